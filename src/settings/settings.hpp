@@ -3,7 +3,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace anyverbs::settings {
@@ -29,6 +31,25 @@ struct Settings {
     bool explain = false;                         // --explain, ANYVERBS_EXPLAIN
 };
 
+// One row of the table that defines both the command's options and the environment variables.
+struct Option {
+    enum class Arity : std::uint8_t { flag, one, many };
+
+    const char* name;      // With its dashes.
+    const char* variable;  // Holds the same text as the option; the values of a repeated option are joined by commas.
+    Arity arity;
+    const char* placeholder;
+    const char* help;
+    void (*parse)(std::string_view text, Settings& settings);
+};
+
+std::span<const Option> options();
+
+// Sets one option from its text. Throws std::invalid_argument, whose text starts with `source`, the option or variable
+// that the text came from.
+void apply(const Option& option, std::string_view source, std::string_view text, Settings& settings);
+
+// An empty variable counts as unset.
 // Throws std::invalid_argument, whose text names the variable, its value and what is accepted.
 Settings from_environment();
 

@@ -1,0 +1,20 @@
+cmake_minimum_required(VERSION 3.25)
+project(anyverbs VERSION 0.1.0 DESCRIPTION "A user-space RDMA stack" LANGUAGES CXX ASM)
+
+include(cmake/Toolchain.cmake)
+include(cmake/Core.cmake)
+include(cmake/Testing.cmake)
+
+foreach(folder src/settings src/nic src/abi src/abi/verbs src/abi/rdmacm src/cli)
+    if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+        add_subdirectory(${folder})
+    endif()
+endforeach()
+
+if(BUILD_TESTING)
+    foreach(folder tests/support tests/verbs tests/nic tests/cm tests/cli tests/abi bench)
+        if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+            add_subdirectory(${folder})
+        endif()
+    endforeach()
+endif()

@@ -1,0 +1,27 @@
+# How test programs are registered with ctest.
+
+option(BUILD_TESTING "Build the tests and benchmarks" ON)
+if(NOT BUILD_TESTING)
+    return()
+endif()
+
+enable_testing()
+find_package(GTest REQUIRED)
+
+# anyverbs_add_test(<name> <target> [TIMEOUT <seconds>] [OPTIONS <launcher option>...] [ARGS <argument>...])
+#
+# Runs the program <target> under `anyverbs run`, on a fabric that no other test or build folder shares.
+function(anyverbs_add_test name target)
+    cmake_parse_arguments(PARSE_ARGV 2 test "" TIMEOUT "OPTIONS;ARGS")
+    if(test_UNPARSED_ARGUMENTS)
+        message(FATAL_ERROR "anyverbs_add_test(${name}): unexpected arguments: ${test_UNPARSED_ARGUMENTS}")
+    endif()
+    if(NOT test_TIMEOUT)
+        set(test_TIMEOUT 180)
+    endif()
+    string(SHA1 digest "${PROJECT_BINARY_DIR}/${name}")
+    string(SUBSTRING ${digest} 0 12 digest)
+    add_test(NAME ${name} COMMAND ${PROJECT_BINARY_DIR}/bin/anyverbs run --fabric test-${digest} ${test_OPTIONS}
+                                  -- $<TARGET_FILE:${target}> ${test_ARGS})
+    set_tests_properties(${name} PROPERTIES TIMEOUT ${test_TIMEOUT})
+endfunction()
