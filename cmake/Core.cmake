@@ -22,4 +22,8 @@ if(NOT ANYVERBS_SANITIZE)
         INTERPROCEDURAL_OPTIMIZATION_RELWITHDEBINFO ON)
 endif()
 
+add_custom_target(check-layers
+    COMMAND ${CMAKE_COMMAND} -DSOURCE_DIR=${PROJECT_SOURCE_DIR} -P ${CMAKE_CURRENT_LIST_DIR}/CheckLayers.cmake)
+add_dependencies(anyverbs-nic check-layers)
+
 install(TARGETS anyverbs-nic LIBRARY DESTINATION ${ANYVERBS_LIBRARY_SUBDIR})

@@ -1,0 +1,16 @@
+find_package(CLI11 REQUIRED)
+
+add_executable(anyverbs child.cpp devices.cpp doctor.cpp installation.cpp main.cpp probes.cpp run.cpp)
+set_target_properties(anyverbs PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+target_compile_definitions(anyverbs PRIVATE
+    ANYVERBS_VERSION="${PROJECT_VERSION}" ANYVERBS_LIBRARY_SUBDIR="${ANYVERBS_LIBRARY_SUBDIR}")
+target_link_libraries(anyverbs PRIVATE anyverbs-settings CLI11::CLI11 Threads::Threads
+                                       ${CMAKE_DL_LIBS})
+add_dependencies(anyverbs anyverbs-libraries)
+
+if(NOT ANYVERBS_SANITIZE)
+    # Loading the shared C++ runtime would take longer than everything else that `anyverbs run` does.
+    target_link_options(anyverbs PRIVATE -static-libstdc++ LINKER:--as-needed LINKER:--exclude-libs,ALL)
+endif()
+
+install(TARGETS anyverbs RUNTIME DESTINATION bin)

@@ -1,0 +1,152 @@
+// The command line of `anyverbs`.
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "cli/commands.hpp"
+#include "settings/settings.hpp"
+#include "settings/spelling.hpp"
+
+namespace anyverbs::cli {
+namespace {
+
+using settings::Option;
+
+constexpr int status_usage = 2;
+
+constexpr const char* examples = R"(Examples:
+  anyverbs run -- ib_send_lat              Start a server in one terminal...
+  anyverbs run -- ib_send_lat 127.0.0.1    ...and its client in another
+  anyverbs run --link ethernet -- ibv_devinfo -v
+  anyverbs run --fabric job-17 --explain -- ./my_tests
+  anyverbs run -- gdb --args ./my_program
+  anyverbs devices --nic generic --nic generic
+
+`anyverbs run --help` lists the options.)";
+
+constexpr const char* run_footer = R"(COMMAND and its children see the software NIC in place of any RDMA hardware.
+Its exit status and signals pass through. An option overrides its variable.
+
+Example:
+  anyverbs run --link ethernet -- ibv_rc_pingpong -g 0)";
+
+// Shows the program after the options of `run`, which CLI11 never sees.
+class HelpFormatter : public CLI::Formatter {
+public:
+    std::string make_usage(const CLI::App* app, std::string name) const override {
+        if (app->get_name() == "run") return "Usage: anyverbs run [OPTIONS] [--] COMMAND [ARGUMENT...]\n";
+        return Formatter::make_usage(app, name);
+    }
+};
+
+bool takes_value(std::string_view word) {
+    return std::ranges::any_of(settings::options(), [name = settings::folded(word)](const Option& option) {
+        return name == option.name && option.arity != Option::Arity::flag;
+    });
+}
+
+// How many leading words are ours. The rest belong to the program, and no parser may reinterpret them.
+std::size_t count_own_words(std::span<char*> words) {
+    if (words.size() < 2 || settings::folded(words[1]) != "run") return words.size();
+    bool value_due = false;
+    for (std::size_t i = 2; i < words.size(); ++i) {
+        const std::string_view word = words[i];
+        if (word == "--" || (!value_due && !word.starts_with('-'))) return i;
+        value_due = !value_due && takes_value(word);
+    }
+    return words.size();
+}
+
+void add_options(CLI::App& subcommand) {
+    for (const Option& option : settings::options()) {
+        const std::string help = std::string(option.help) + "\nVariable: " + option.variable;
+        CLI::Option* added = option.arity == Option::Arity::flag
+                                 ? subcommand.add_flag(option.name)->description(help)
+                                 : subcommand.add_option(option.name)->description(help)->type_name(option.placeholder);
+        added->ignore_case()->take_all();
+    }
+}
+
+// Checks the options that were given and passes them on in their variables.
+void export_options(const CLI::App& subcommand) {
+    for (const Option& option : settings::options()) {
+        const std::vector<std::string>& values = subcommand.get_option(option.name)->results();
+        if (values.empty()) continue;
+        const std::string text = option.arity == Option::Arity::many ? CLI::detail::join(values, ",") : values.back();
+        settings::Settings checked;
+        settings::apply(option, option.name, text, checked);
+        setenv(option.variable, text.c_str(), 1);
+    }
+}
+
+[[noreturn]] void refuse_word(const std::string& word, bool after_subcommand) {
+    if (word.starts_with('-')) {
+        const std::string name = word.substr(0, word.find('='));
+        std::vector<std::string> names{"--help", "--version"};
+        for (const Option& option : settings::options()) names.emplace_back(option.name);
+        if (std::ranges::count(names, name) != 0) {
+            throw std::invalid_argument(
+                name + (after_subcommand && name == "--version" ? " goes before" : " goes after") + " the subcommand.");
+        }
+        throw std::invalid_argument("unknown option '" + name + "'." + settings::suggestion(name, names));
+    }
+    if (after_subcommand) throw std::invalid_argument("unexpected argument '" + word + "'.");
+    const std::string hint = settings::suggestion(word, {"run", "devices", "doctor"});
+    throw std::invalid_argument("unknown subcommand '" + word + "'." +
+                                (hint.empty() ? " To run a program: anyverbs run -- " + word : hint));
+}
+
+int dispatch(std::span<char*> words) {
+    CLI::App app("Runs RDMA programs on a software NIC: no hardware, root, kernel module or daemon.", "anyverbs");
+    app.formatter(std::make_shared<HelpFormatter>());
+    app.ignore_case()->allow_extras()->require_subcommand(0, 1)->footer("");
+    app.set_version_flag("--version", "anyverbs " ANYVERBS_VERSION, "Print the version and exit");
+    CLI::App* run_command = app.add_subcommand("run", "Run a program on the software NIC")->footer(run_footer);
+    CLI::App* devices_command = app.add_subcommand("devices", "List the devices that a program would see");
+    CLI::App* doctor_command = app.add_subcommand("doctor", "Show which routes this machine allows, with remedies");
+    for (CLI::App* subcommand : {run_command, devices_command, doctor_command}) add_options(*subcommand);
+    app.footer(examples);
+
+    const std::size_t own_words = count_own_words(words);
+    try {
+        app.parse(static_cast<int>(own_words), words.data());
+    } catch (const CLI::Success& request) {
+        return app.exit(request);
+    } catch (const CLI::ParseError& error) {
+        throw std::invalid_argument(error.what());
+    }
+    if (!app.remaining().empty()) refuse_word(app.remaining().front(), false);
+    if (app.get_subcommands().empty()) throw std::invalid_argument("give a subcommand: run, devices or doctor.");
+    const CLI::App* chosen = app.get_subcommands().front();
+    if (!chosen->remaining().empty()) refuse_word(chosen->remaining().front(), true);
+
+    export_options(*chosen);
+    const settings::Settings settings = settings::from_environment();
+    if (chosen == devices_command) return list_devices();
+    if (chosen == doctor_command) return diagnose(settings);
+
+    std::span<char*> command = words.subspan(own_words);
+    if (!command.empty() && std::string_view(command.front()) == "--") command = command.subspan(1);
+    if (command.empty()) throw std::invalid_argument("give a command to run, as in: anyverbs run -- ibv_devinfo");
+    return run(command.data());
+}
+
+}  // namespace
+}  // namespace anyverbs::cli
+
+int main(int argc, char** argv) {
+    try {
+        return anyverbs::cli::dispatch({argv, static_cast<std::size_t>(argc)});
+    } catch (const std::invalid_argument& mistake) {
+        std::fprintf(stderr, "anyverbs: %s\nSee 'anyverbs --help'.\n", mistake.what());
+        return anyverbs::cli::status_usage;
+    } catch (const std::exception& failure) {
+        std::fprintf(stderr, "anyverbs: %s\n", failure.what());
+        return EXIT_FAILURE;
+    }
+}

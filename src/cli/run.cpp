@@ -1,0 +1,94 @@
+// `anyverbs run`: puts our libraries in LD_PRELOAD and becomes the program.
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "cli/commands.hpp"
+#include "cli/installation.hpp"
+
+namespace anyverbs::cli {
+namespace {
+
+constexpr int status_cannot_execute = 126;
+constexpr int status_not_found = 127;
+constexpr std::string_view preload_separators = ": ";
+
+// Preloading by absolute path is the only way to win over a program's RPATH.
+constexpr std::array<std::string_view, 8> preloaded{
+    "libibverbs.so.1",     "librdmacm.so.1",     "libmlx5.so.1",     "libefa.so.1",
+    "libibverbs-alias.so", "librdmacm-alias.so", "libmlx5-alias.so", "libefa-alias.so",
+};
+
+std::string_view variable(const char* name) {
+    const char* value = std::getenv(name);
+    return value != nullptr ? value : "";
+}
+
+// True for what an outer `anyverbs run` added, from this installation or another.
+bool is_ours(std::string_view entry) {
+    return std::ranges::any_of(preloaded, [entry](std::string_view name) {
+        return entry.ends_with("/" ANYVERBS_LIBRARY_SUBDIR "/" + std::string(name));
+    });
+}
+
+// The user's entries stay first, so that a sanitizer runtime or a tracer of verbs calls keeps working.
+std::string preload_list() {
+    std::string list;
+    for (std::string_view rest = variable("LD_PRELOAD"); !rest.empty();) {
+        const std::string_view entry = rest.substr(0, rest.find_first_of(preload_separators));
+        rest.remove_prefix(std::min(rest.size(), entry.size() + 1));
+        if (!entry.empty() && !is_ours(entry)) list.append(entry).push_back(':');
+    }
+    for (const std::string_view name : preloaded) {
+        const std::string path = library_path(name);
+        if (path.find_first_of(preload_separators) != std::string::npos) {
+            throw std::runtime_error("cannot preload '" + path +
+                                     "': LD_PRELOAD cannot hold a space or a colon. Move anyverbs to a path without.");
+        }
+        list.append(path).push_back(':');
+    }
+    list.pop_back();
+    return list;
+}
+
+// AddressSanitizer refuses to start behind a preloaded library, in case that replaces malloc. Ours do not.
+void admit_address_sanitizer() {
+    const std::string_view options = variable("ASAN_OPTIONS");
+    if (options.find("verify_asan_link_order") != std::string_view::npos) return;
+    std::string extended = "verify_asan_link_order=0";
+    if (!options.empty()) extended.append(":").append(options);
+    setenv("ASAN_OPTIONS", extended.c_str(), 1);
+}
+
+const char* why_not_found(const char* program) {
+    if (std::strchr(program, '/') != nullptr && access(program, F_OK) == 0) return "its interpreter does not exist.";
+    if (std::strchr(program, ' ') != nullptr) {
+        return "command not found. Give the program and its arguments as separate words, or use sh -c.";
+    }
+    if (std::strchr(program, '=') != nullptr) return "command not found. To set a variable, put env before it.";
+    if (std::strchr(program, '/') != nullptr) return "no such file.";
+    return "command not found. Install it, or give its path.";
+}
+
+}  // namespace
+
+int run(char* const* command) {
+    setenv("LD_PRELOAD", preload_list().c_str(), 1);
+    admit_address_sanitizer();
+    execvp(command[0], command);
+
+    const bool missing = errno == ENOENT;
+    const char* reason = missing ? why_not_found(command[0]) : std::strerror(errno);
+    std::fprintf(stderr, "anyverbs: cannot run '%s': %s\n", command[0], reason);
+    return missing ? status_not_found : status_cannot_execute;
+}
+
+}  // namespace anyverbs::cli
