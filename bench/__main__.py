@@ -1,0 +1,90 @@
+"""Measure the software NIC beside UCX and the machine's own limits, and print a Markdown table."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from bench import report
+from bench.instruments import Instruments
+from bench.processes import RunError
+from bench.rounds import Round, take_rounds
+from bench.rows import Row, all_rows
+
+SPEED_ROUNDS = 15
+OTHER_ROUNDS = 3
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number of at least 1")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+    parser.add_argument("rows", nargs="*", type=str.lower, metavar="ROW", help="run the rows whose name contains this")
+    parser.add_argument("--list", action="store_true", help="name the rows and stop")
+    parser.add_argument(
+        "--rounds", type=_count, metavar="N", help=f"default: {SPEED_ROUNDS} for perftest rows, else {OTHER_ROUNDS}"
+    )
+    parser.add_argument("--cpus", type=int, nargs=2, metavar="CPU", help="default: the first two allowed")
+    parser.add_argument("--verbose", action="store_true", help="print every round to standard error")
+    return parser
+
+
+def _instruments(parser: argparse.ArgumentParser, chosen_cpus: list[int] | None) -> Instruments:
+    allowed = sorted(os.sched_getaffinity(0))
+    cpus = chosen_cpus or allowed[:2]
+    if len(set(cpus) & set(allowed)) != 2:
+        parser.error(f"two different CPUs are needed, not {cpus}; this process may use {allowed}")
+    build = Path(os.environ.get("ANYVERBS_BUILD", "build/release")).resolve()
+    conda = os.environ.get("ANYVERBS_CONDA_ENV")
+    return Instruments(build, Path(conda or "/usr", "bin"), (cpus[0], cpus[1]))
+
+
+def _print_table(use: Instruments, rows: list[Row], count: int | None, *, verbose: bool) -> bool:
+    """Returns whether every row ran. A missed target is shown, but is no failure: the machine may be busy."""
+    print(report.machine(use), "", report.table_head(), sep="\n", flush=True)
+    taken: list[Round] = []
+    all_ran = True
+    for row in rows:
+        wanted = count or (SPEED_ROUNDS if row.is_two_core else OTHER_ROUNDS)
+        try:
+            for one in take_rounds(row, wanted, lambda: use.ping_pong("one-line", 10_000)):
+                taken.append(one)
+                if verbose:
+                    print(report.round_line(row, one), file=sys.stderr)
+            print(report.table_line(row, taken[-wanted:]), flush=True)
+        except RunError as error:
+            all_ran = False
+            print(report.failed_line(row), flush=True)
+            print(f"{row.name}: {error}", file=sys.stderr)
+    print(report.placement(taken), end="")
+    return all_ran
+
+
+def main() -> int:
+    parser = _parser()
+    options = parser.parse_args()
+    use = _instruments(parser, options.cpus)
+    rows = all_rows(use)
+    for word in options.rows:
+        if not any(word in row.name for row in rows):
+            parser.error(f"no row is named like '{word}'; there are: {', '.join(row.name for row in rows)}")
+    rows = [row for row in rows if not options.rows or any(word in row.name for word in options.rows)]
+    if options.list:
+        print("\n".join(f"{row.name:30}{row.title.replace('`', '')}" for row in rows))
+        return 0
+    for program in ("bin/anyverbs", "bench/machine-limits", "bench/verbs-scale"):
+        if not (use.build / program).exists():
+            parser.error(f"{use.build / program} is missing; run ./dev build")
+    try:
+        return 0 if _print_table(use, rows, options.rounds, verbose=options.verbose) else 1
+    except RunError as error:
+        print(error, file=sys.stderr)
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

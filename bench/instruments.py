@@ -1,0 +1,114 @@
+"""One run of each measuring program, converted to common units: ns, bytes per second, messages per second."""
+
+import contextlib
+import functools
+import math
+import os
+import re
+import statistics
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.ports import LOOPBACK, free_port
+from bench.processes import RunError, run, run_pair
+
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+
+
+def _figures(text: str) -> dict[str, float]:
+    return {name: float(value) for name, value in re.findall(r"^(\w+) (-?[\d.]+)$", text, re.MULTILINE)}
+
+
+def _column(text: str, first_fields: list[int], index: int) -> float:
+    """A figure from the result line that starts with the given numbers."""
+    expected = [str(field) for field in first_fields]
+    for line in text.splitlines():
+        fields = line.replace(",", " ").split()
+        if fields[: len(expected)] == expected and len(fields) > index and 0 < float(fields[index]) < math.inf:
+            return float(fields[index])
+    raise RunError(f"no usable result in:\n{text}")
+
+
+def _spawn_seconds(command: list[str]) -> float:
+    start = time.perf_counter()
+    status = os.waitpid(os.posix_spawn(command[0], command, os.environ), 0)[1]
+    elapsed = time.perf_counter() - start
+    if status != 0:
+        raise RunError(f"`{' '.join(command)}` ended with wait status {status}")
+    return elapsed
+
+
+@dataclass(frozen=True)
+class Instruments:
+    build: Path
+    ucx_folder: Path
+    cpus: tuple[int, int]
+
+    @property
+    def launcher(self) -> list[str]:
+        return [str(self.build / "bin/anyverbs"), "run", "--fabric", f"bench-{os.getpid()}", "--"]
+
+    @functools.cached_property
+    def ucx_version(self) -> str:
+        found = re.search(r"\d+\.\d+\.\d+", run([self.ucx_folder / "ucx_info", "-v"]))
+        return found[0] if found else "of unknown version"
+
+    def perftest_latency(self, tool: str, size: int, iterations: int, *, shareable: bool = False) -> float:
+        # In microseconds perftest would round the median to 10 ns.
+        text = self._perftest([tool, "--report-cycles"], size, iterations, shareable)
+        return _column(text, [size, iterations], 4) / self._cycles_per_ns
+
+    def perftest_rate(self, tool: str, size: int, iterations: int, *, shareable: bool = False) -> float:
+        # Finding the peak takes time quadratic in the iterations.
+        text = self._perftest([tool, "--noPeak"], size, iterations, shareable)
+        return _column(text, [size, iterations], 4) * 1e6
+
+    def ucx_latency(self, size: int, iterations: int) -> float:
+        return _column(self._ucx("tag_lat", size, iterations), [iterations], 1) * 1e3
+
+    def ucx_rate(self, size: int, iterations: int) -> float:
+        return _column(self._ucx("tag_bw", size, iterations), [iterations], 7)
+
+    def ping_pong(self, lines: str, iterations: int) -> float:
+        return self._machine(lines, *self.cpus, iterations)["cycles"] / self._cycles_per_ns
+
+    def copy_rate(self, method: str, size: int, iterations: int) -> float:
+        return self._machine(method, *self.cpus, iterations, size)["bytes_per_second"]
+
+    def scale(self, *arguments: object) -> dict[str, float]:
+        return _figures(run([*self.launcher, self.build / "bench/verbs-scale", *arguments]))
+
+    def launcher_seconds(self, starts: int) -> float:
+        """What the launcher adds to a program that does nothing."""
+        program = ["/bin/true"]
+        added = (_spawn_seconds([*self.launcher, *program]) - _spawn_seconds(program) for _ in range(starts))
+        return statistics.median(added)
+
+    @functools.cached_property
+    def _cycles_per_ns(self) -> float:
+        return self._machine("cycle-rate")["cycles_per_ns"]
+
+    def _machine(self, *arguments: object) -> dict[str, float]:
+        return _figures(run([self.build / "bench/machine-limits", *arguments]))
+
+    def _perftest(self, tool: list[str], size: int, iterations: int, shareable: bool) -> str:
+        port = free_port()
+        command = [*self.launcher, *tool, "--CPU-freq", "-p", port, "-s", size, "-n", iterations]
+        with contextlib.ExitStack() as files:
+
+            def memory() -> list[str]:
+                if not shareable:
+                    return []
+                file = files.enter_context(tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="anyverbs-bench-"))
+                os.posix_fallocate(file.fileno(), 0, 4 * max(size, _PAGE_BYTES))
+                return [f"--mmap={file.name}"]
+
+            return run_pair([*command, *memory()], [*command, *memory(), LOOPBACK], port, self.cpus)
+
+    def _ucx(self, test: str, size: int, iterations: int) -> str:
+        port = free_port()
+        command = ["env", "UCX_TLS=sm", self.ucx_folder / "ucx_perftest", "-p", port]
+        options = ["-t", test, "-s", size, "-n", iterations, "-w", iterations // 20, "-f", "-v"]
+        return run_pair(command, [*command, LOOPBACK, *options], port, self.cpus)

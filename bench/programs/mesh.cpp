@@ -1,0 +1,269 @@
+// Processes connected all-to-all by reliable queue pairs.
+#include <pthread.h>
+#include <sched.h>
+
+#include <array>
+#include <ctime>
+#include <thread>
+
+#include "verbs_scale.hpp"
+
+namespace anyverbs::bench {
+namespace {
+
+constexpr std::uint8_t port = 1;
+constexpr std::size_t completions_per_queue_pair = std::size_t{2} * queue_depth;
+constexpr std::size_t queue_pairs_per_batch = max_mesh_processes;
+constexpr int cq_depth = queue_pairs_per_batch * completions_per_queue_pair;
+
+struct Address {
+    ibv_gid gid;
+    std::uint16_t lid;
+    std::uint32_t qp_number;
+};
+
+// One end of a connection: the `lane`th queue pair from process `rank` to process `peer`.
+struct End {
+    std::size_t rank;
+    std::size_t peer;
+    std::size_t lane;
+
+    [[nodiscard]] End opposite() const { return {.rank = peer, .peer = rank, .lane = lane}; }
+};
+
+// Where the processes meet. It is made before they fork.
+class Board {
+public:
+    explicit Board(const MeshShape& mesh)
+        : shape(mesh),
+          addresses(mesh.processes * mesh.processes * mesh.queue_pairs_per_peer, MAP_SHARED),
+          grown_bytes(mesh.processes, MAP_SHARED),
+          barrier_(1, MAP_SHARED) {
+        pthread_barrierattr_t attr;
+        pthread_barrierattr_init(&attr);
+        pthread_barrierattr_setpshared(&attr, PTHREAD_PROCESS_SHARED);
+        check(pthread_barrier_init(barrier_.data(), &attr, static_cast<unsigned>(mesh.processes)),
+              "pthread_barrier_init");
+    }
+
+    void meet() const { pthread_barrier_wait(barrier_.data()); }
+    [[nodiscard]] std::size_t index(const End& end) const {
+        return (end.rank * shape.processes + end.peer) * shape.queue_pairs_per_peer + end.lane;
+    }
+
+    MeshShape shape;
+    Pages<Address> addresses;
+    Pages<double> grown_bytes;
+
+private:
+    Pages<pthread_barrier_t> barrier_;
+};
+
+// Private and shared pages alike, but not program text.
+double resident_bytes() { return status_bytes("RssAnon") + status_bytes("RssShmem"); }
+
+void connect(ibv_qp* qp, const Address& peer, const ibv_port_attr& link) {
+    ibv_qp_attr attr{};
+    attr.qp_state = IBV_QPS_INIT;
+    attr.port_num = port;
+    check(ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS),
+          "ibv_modify_qp to INIT");
+
+    attr.qp_state = IBV_QPS_RTR;
+    attr.path_mtu = link.active_mtu;
+    attr.dest_qp_num = peer.qp_number;
+    attr.max_dest_rd_atomic = 1;
+    attr.min_rnr_timer = 12;
+    attr.ah_attr.port_num = port;
+    attr.ah_attr.dlid = peer.lid;
+    attr.ah_attr.is_global = link.link_layer == IBV_LINK_LAYER_ETHERNET ? 1 : 0;
+    attr.ah_attr.grh.dgid = peer.gid;
+    attr.ah_attr.grh.hop_limit = 1;
+    check(ibv_modify_qp(qp, &attr,
+                        IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+                            IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER),
+          "ibv_modify_qp to RTR");
+
+    attr.qp_state = IBV_QPS_RTS;
+    attr.timeout = 18;
+    attr.retry_cnt = attr.rnr_retry = 7;
+    attr.max_rd_atomic = 1;
+    check(ibv_modify_qp(qp, &attr,
+                        IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
+                            IBV_QP_MAX_QP_RD_ATOMIC),
+          "ibv_modify_qp to RTS");
+}
+
+// One process of the mesh. Its queue pairs all complete on one CQ.
+class Member {
+public:
+    Member(const Board& board, std::size_t rank)
+        : board_(board),
+          rank_(rank),
+          peers_(board.shape.processes - 1),
+          count_(peers_ * board.shape.queue_pairs_per_peer),
+          mailboxes_(count_, MAP_PRIVATE),
+          mr_(own(ibv_reg_mr(device_.pd.get(), mailboxes_.data(), mailboxes_.bytes(), IBV_ACCESS_LOCAL_WRITE),
+                  "ibv_reg_mr")),
+          cq_(own(ibv_create_cq(device_.context.get(), cq_depth, nullptr, nullptr, 0), "ibv_create_cq")) {}
+
+    void connect_all() {
+        ibv_port_attr link{};
+        check(ibv_query_port(device_.context.get(), port, &link), "ibv_query_port");
+        ibv_gid gid{};
+        require(ibv_query_gid(device_.context.get(), port, 0, &gid) == 0, "ibv_query_gid");
+        for (std::size_t i = 0; i < count_; ++i) {
+            qps_.push_back(own(create_queue_pair(device_, cq_.get(), queue_depth, 1), "ibv_create_qp"));
+            board_.addresses[board_.index(end(i))] = {.gid = gid, .lid = link.lid, .qp_number = qps_[i]->qp_num};
+        }
+        board_.meet();
+        for (std::size_t i = 0; i < count_; ++i) {
+            connect(qps_[i].get(), board_.addresses[board_.index(end(i).opposite())], link);
+            post_receives(i);
+        }
+        board_.meet();
+    }
+
+    // All processes work on the same whole lanes at a time, so that no CQ can overrun.
+    void exchange() {
+        const std::size_t batch = queue_pairs_per_batch / peers_ * peers_;
+        for (std::size_t first = 0; first < count_; first += batch) {
+            const std::size_t last = std::min(first + batch, count_);
+            for (std::size_t i = first; i < last; ++i) post_sends(i);
+            await((last - first) * completions_per_queue_pair);
+            for (std::size_t i = first; i < last; ++i) {
+                verify(i);
+                post_receives(i);
+            }
+            board_.meet();
+        }
+    }
+
+    [[nodiscard]] double empty_poll_ns() const {
+        constexpr int polls = 20'000;
+        std::vector<double> samples(51);
+        for (double& sample : samples) {
+            sample = 1e9 / polls * seconds_of([&] {
+                         ibv_wc completion;
+                         for (int i = 0; i < polls; ++i) {
+                             if (ibv_poll_cq(cq_.get(), 1, &completion) != 0) {
+                                 throw std::runtime_error("an idle CQ was not empty");
+                             }
+                         }
+                     });
+        }
+        return median(std::move(samples));
+    }
+
+private:
+    struct Mailbox {
+        std::array<std::uint64_t, queue_depth> sent;
+        std::array<std::uint64_t, queue_depth> received;
+    };
+
+    [[nodiscard]] End end(std::size_t i) const {
+        return {.rank = rank_, .peer = (rank_ + 1 + i % peers_) % board_.shape.processes, .lane = i / peers_};
+    }
+    // Different for every message of the mesh, and never zero.
+    [[nodiscard]] std::uint64_t message(const End& sender, std::size_t slot) const {
+        return board_.index(sender) * queue_depth + slot + 1;
+    }
+    [[nodiscard]] ibv_sge sge_of(const std::uint64_t& word) const {
+        return {.addr = reinterpret_cast<std::uintptr_t>(&word), .length = sizeof word, .lkey = mr_->lkey};
+    }
+
+    void post_receives(std::size_t i) {
+        for (const std::uint64_t& word : mailboxes_[i].received) {
+            ibv_sge sge = sge_of(word);
+            ibv_recv_wr request{.wr_id = i, .next = nullptr, .sg_list = &sge, .num_sge = 1};
+            ibv_recv_wr* refused = nullptr;
+            check(ibv_post_recv(qps_[i].get(), &request, &refused), "ibv_post_recv");
+        }
+    }
+
+    void post_sends(std::size_t i) {
+        for (std::size_t slot = 0; slot < queue_depth; ++slot) {
+            mailboxes_[i].sent[slot] = message(end(i), slot);
+            ibv_sge sge = sge_of(mailboxes_[i].sent[slot]);
+            ibv_send_wr request{};
+            request.wr_id = i;
+            request.sg_list = &sge;
+            request.num_sge = 1;
+            request.opcode = IBV_WR_SEND;
+            ibv_send_wr* refused = nullptr;
+            check(ibv_post_send(qps_[i].get(), &request, &refused), "ibv_post_send");
+        }
+    }
+
+    void await(std::size_t completions) {
+        while (completions > 0) {
+            ibv_wc completion{};
+            const int found = ibv_poll_cq(cq_.get(), 1, &completion);
+            if (found < 0) throw std::runtime_error("ibv_poll_cq failed");
+            if (found == 0) {
+                sched_yield();  // There may be more processes than cores.
+                continue;
+            }
+            if (completion.status != IBV_WC_SUCCESS) throw std::runtime_error(ibv_wc_status_str(completion.status));
+            --completions;
+        }
+    }
+
+    void verify(std::size_t i) const {
+        for (std::size_t slot = 0; slot < queue_depth; ++slot) {
+            if (mailboxes_[i].received[slot] != message(end(i).opposite(), slot)) {
+                throw std::runtime_error("wrong data in message " + std::to_string(slot) + " of queue pair " +
+                                         std::to_string(i));
+            }
+        }
+    }
+
+    const Board& board_;
+    std::size_t rank_;
+    std::size_t peers_;
+    std::size_t count_;
+    Device device_;
+    Pages<Mailbox> mailboxes_;
+    Owned<ibv_mr> mr_;
+    Owned<ibv_cq> cq_;
+    std::vector<Owned<ibv_qp>> qps_;
+};
+
+// The processor time of all threads, as a share of one core.
+double idle_share(std::chrono::milliseconds time) {
+    const std::clock_t before = std::clock();
+    const double seconds = seconds_of([&] { std::this_thread::sleep_for(time); });
+    return static_cast<double>(std::clock() - before) / CLOCKS_PER_SEC / seconds;
+}
+
+void take_part(const Board& board, std::size_t rank) {
+    Member member(board, rank);
+    board.meet();
+    const double before = resident_bytes();
+    const double seconds = seconds_of([&] {
+        member.connect_all();
+        member.exchange();
+    });
+    board.grown_bytes[rank] = resident_bytes() - before;
+    board.meet();
+    if (rank == 0) {
+        const MeshShape& shape = board.shape;
+        const double most = *std::max_element(board.grown_bytes.data(), board.grown_bytes.data() + shape.processes);
+        report("seconds", seconds);
+        report("bytes_per_queue_pair", most / static_cast<double>((shape.processes - 1) * shape.queue_pairs_per_peer));
+        report("empty_poll_ns", member.empty_poll_ns());
+        if (shape.idle_time.count() > 0) report("idle_share", idle_share(shape.idle_time));
+    }
+    board.meet();
+}
+
+}  // namespace
+
+void measure_mesh(const MeshShape& shape) {
+    const Board board(shape);
+    Children members;
+    for (std::size_t rank = 0; rank < shape.processes; ++rank) members.start([&] { take_part(board, rank); });
+    members.join();
+}
+
+}  // namespace anyverbs::bench

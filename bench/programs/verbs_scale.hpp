@@ -1,0 +1,67 @@
+// The scale measurements, and the few verbs objects that they share.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string_view>
+
+#include "support.hpp"
+
+namespace anyverbs::bench {
+
+struct MeshShape {
+    std::size_t processes;
+    std::size_t queue_pairs_per_peer;
+    std::chrono::milliseconds idle_time;
+};
+
+inline constexpr std::size_t max_mesh_processes = 128;
+inline constexpr std::uint32_t queue_depth = 16;
+
+// Connects every process to every other, fills each queue once with checked messages, then measures them idle.
+void measure_mesh(const MeshShape& shape);
+void measure_registration(std::size_t bytes);
+// Throws unless creation past each limit is refused and the device still works afterwards.
+void check_limits();
+
+struct Release {
+    void operator()(ibv_device** list) const { ibv_free_device_list(list); }
+    void operator()(ibv_context* context) const { ibv_close_device(context); }
+    void operator()(ibv_pd* pd) const { ibv_dealloc_pd(pd); }
+    void operator()(ibv_mr* mr) const { ibv_dereg_mr(mr); }
+    void operator()(ibv_cq* cq) const { ibv_destroy_cq(cq); }
+    void operator()(ibv_qp* qp) const { ibv_destroy_qp(qp); }
+    void operator()(ibv_srq* srq) const { ibv_destroy_srq(srq); }
+};
+
+template <typename T>
+using Owned = std::unique_ptr<T, Release>;
+
+template <typename T>
+Owned<T> own(T* object, const char* call) {
+    require(object != nullptr, call);
+    return Owned<T>(object);
+}
+
+// For the calls that return an errno value.
+inline void check(int error, const char* call) {
+    if (error != 0) throw std::system_error(error, std::generic_category(), call);
+}
+
+struct Device {
+    Device();  // Opens the first one.
+
+    Owned<ibv_context> context;
+    Owned<ibv_pd> pd;
+};
+
+// A reliable connected queue pair, or null with errno set.
+ibv_qp* create_queue_pair(const Device& device, ibv_cq* cq, std::uint32_t depth, std::uint32_t sges);
+
+// A "kB" field of /proc/self/status, in bytes.
+double status_bytes(std::string_view field);
+
+}  // namespace anyverbs::bench

@@ -1,0 +1,190 @@
+"""What is measured, beside what, and against which target."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from bench.instruments import Instruments
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+Measure = Callable[[], float]
+
+
+@dataclass(frozen=True)
+class Unit:
+    name: str
+    size: float  # In what the instruments return.
+
+
+@dataclass(frozen=True)
+class Target:
+    """A bound on the ratio, or where a row has no baseline on its figure, in the row's unit."""
+
+    bound: float
+    is_upper: bool
+
+    def met_by(self, value: float) -> bool:
+        return value <= self.bound if self.is_upper else value >= self.bound
+
+
+@dataclass(frozen=True)
+class Baseline:
+    title: str
+    measure: Measure
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    title: str
+    unit: Unit
+    measure: Measure
+    baseline: Baseline | None = None
+    target: Target | None = None
+    # Speed between two cores depends on where they lie, so those rows take many rounds and watch the placement.
+    is_two_core: bool = False
+
+
+NS = Unit("ns", 1)
+MS = Unit("ms", 1e-3)
+SECONDS = Unit("s", 1)
+MILLIONS_PER_S = Unit("M/s", 1e6)
+GB_PER_S = Unit("GB/s", 1e9)
+PERCENT = Unit("% of a core", 0.01)
+KIBIBYTES = Unit("KiB", 1024)
+QUEUE_PAIRS = Unit("QPs", 1)
+
+
+def at_most(bound: float) -> Target:
+    return Target(bound, is_upper=True)
+
+
+def at_least(bound: float) -> Target:
+    return Target(bound, is_upper=False)
+
+
+def _speed_rows(use: Instruments) -> list[Row]:
+    # Each run lasts a few tenths of a second at most, to keep the two halves of a round close in time.
+    pings, small_messages, large_messages = 100_000, 1_000_000, 1500
+
+    def bandwidth(tool: str, *, shareable: bool = False) -> Measure:
+        return lambda: MIB * use.perftest_rate(tool, MIB, large_messages, shareable=shareable)
+
+    def shareable_write_latency() -> float:
+        return use.perftest_latency("ib_write_lat", 8, pings, shareable=True)
+
+    process_vm = Baseline("`process_vm_writev`", lambda: use.copy_rate("process-vm", MIB, large_messages))
+    row = functools.partial(Row, is_two_core=True)
+    return [
+        row(
+            "send-latency",
+            "`ib_send_lat`, 8 B",
+            NS,
+            lambda: use.perftest_latency("ib_send_lat", 8, pings),
+            Baseline("UCX `tag_lat`", lambda: use.ucx_latency(8, pings)),
+            at_most(1.5),
+        ),
+        row(
+            "send-rate",
+            "`ib_send_bw`, 8 B",
+            MILLIONS_PER_S,
+            lambda: use.perftest_rate("ib_send_bw", 8, small_messages),
+            Baseline("UCX `tag_bw`", lambda: use.ucx_rate(8, small_messages)),
+            at_least(0.6),
+        ),
+        row(
+            "send-bandwidth",
+            "`ib_send_bw`, 1 MiB",
+            GB_PER_S,
+            bandwidth("ib_send_bw"),
+            Baseline("UCX `tag_bw`", lambda: MIB * use.ucx_rate(MIB, large_messages)),
+            at_least(1.5),
+        ),
+        row("write-bandwidth", "`ib_write_bw`, 1 MiB", GB_PER_S, bandwidth("ib_write_bw"), process_vm, at_least(0.95)),
+        row("read-bandwidth", "`ib_read_bw`, 1 MiB", GB_PER_S, bandwidth("ib_read_bw"), process_vm, at_least(0.95)),
+        row(
+            "shareable-latency",
+            "`ib_write_lat --mmap`, 8 B",
+            NS,
+            shareable_write_latency,
+            Baseline("ping-pong, one cache line", lambda: use.ping_pong("one-line", pings)),
+            at_most(1.5),
+        ),
+        row(
+            "shareable-latency-two-lines",
+            "`ib_write_lat --mmap`, 8 B",
+            NS,
+            shareable_write_latency,
+            Baseline("ping-pong, a line each way", lambda: use.ping_pong("two-lines", pings)),
+        ),
+        row(
+            "shareable-bandwidth",
+            "`ib_write_bw --mmap`, 1 MiB",
+            GB_PER_S,
+            bandwidth("ib_write_bw", shareable=True),
+            Baseline("`memcpy`", lambda: use.copy_rate("memcpy", MIB, large_messages)),
+            at_least(0.8),
+        ),
+    ]
+
+
+def _cost_rows(use: Instruments) -> list[Row]:
+    def figure(name: str, *arguments: object) -> Measure:
+        return lambda: use.scale(*arguments)[name]
+
+    pairs, mesh = ("mesh", 2, 10_000, 0), ("mesh", 64, 1, 0)
+    return [
+        Row(
+            "idle",
+            "Idle process, 16 connected QPs",
+            PERCENT,
+            figure("idle_share", "mesh", 2, 16, 2000),
+            target=at_most(0.5),
+        ),
+        Row("launcher", "Time added by the launcher", MS, lambda: use.launcher_seconds(100), target=at_most(5)),
+        Row("pairs-time", "10,000 QPs, two processes: connect and exchange", SECONDS, figure("seconds", *pairs)),
+        Row(
+            "pairs-memory",
+            "10,000 QPs, two processes: memory per idle QP",
+            KIBIBYTES,
+            figure("bytes_per_queue_pair", *pairs),
+            target=at_most(16),
+        ),
+        Row("mesh-time", "64 processes all-to-all: connect and exchange", SECONDS, figure("seconds", *mesh)),
+        Row(
+            "mesh-memory",
+            "64 processes all-to-all: memory per idle QP",
+            KIBIBYTES,
+            figure("bytes_per_queue_pair", *mesh),
+            target=at_most(16),
+        ),
+        Row(
+            "poll",
+            "Empty poll, 10,000 idle QPs",
+            NS,
+            figure("empty_poll_ns", *pairs),
+            Baseline("one idle QP", figure("empty_poll_ns", "mesh", 2, 1, 0)),
+            at_most(1.2),
+        ),
+        Row("register-time", "Registering 1 GiB: time", MS, figure("seconds", "register", GIB)),
+        Row(
+            "register-memory",
+            "Registering 1 GiB: memory added",
+            KIBIBYTES,
+            figure("added_bytes", "register", GIB),
+            target=at_most(1024),
+        ),
+        Row(
+            "limits",
+            "Clean refusal past each device limit; QPs granted",
+            QUEUE_PAIRS,
+            figure("max_qp", "limits"),
+            target=at_least(10_000),
+        ),
+    ]
+
+
+def all_rows(use: Instruments) -> list[Row]:
+    return _speed_rows(use) + _cost_rows(use)
