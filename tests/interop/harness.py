@@ -1,0 +1,153 @@
+"""Runs third-party programs on the software NIC as an ordinary user, and reads what the NIC counted."""
+
+import collections
+import contextlib
+import json
+import os
+import pwd
+import shlex
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from bench.ports import is_listening
+
+TIME_LIMIT_S = 60
+
+
+def ordinary_user():
+    """Arguments for subprocess that give up root, if we have it."""
+    if os.getuid() != 0:
+        return {}
+    nobody = pwd.getpwnam("nobody")
+    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+
+def session_members(session):
+    """The live processes of a session. Some clients give their children process groups of their own."""
+    members = []
+    for pid in (int(name) for name in os.listdir("/proc") if name.isdecimal()):
+        with contextlib.suppress(ProcessLookupError):
+            if os.getsid(pid) == session:
+                members.append(pid)
+    return members
+
+
+def thread_states(pid):
+    states = []
+    for thread in Path(f"/proc/{pid}/task").glob("*"):
+        with contextlib.suppress(OSError):
+            states.append((thread / "stat").read_text().rpartition(")")[2].split()[0])
+    return states
+
+
+class Program:
+    def __init__(self, words, environment, folder, log):
+        self.command = shlex.join(words)
+        self.log = log
+        with log.open("w") as output:
+            self.process = subprocess.Popen(
+                words,
+                env=environment,
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+                **ordinary_user(),
+            )
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    def wait(self, time_limit_s):
+        self.wait_until(lambda: self.process.poll() is not None, "end", time_limit_s)
+
+    def finish(self, time_limit_s=TIME_LIMIT_S):
+        """Waits for a successful end, and returns the output."""
+        self.wait(time_limit_s)
+        if self.process.returncode != 0:
+            pytest.fail(f"status {self.process.returncode} from {self.command}", pytrace=False)
+        return self.output
+
+    def wait_until(self, condition, what, time_limit_s=TIME_LIMIT_S):
+        deadline = time.monotonic() + time_limit_s
+        while True:
+            ended = self.process.poll() is not None
+            if condition():
+                return
+            if ended:
+                pytest.fail(f"{self.command} ended with {self.process.returncode} and did not {what}", pytrace=False)
+            if time.monotonic() > deadline:
+                pytest.fail(f"{self.command} did not {what} in {time_limit_s} s", pytrace=False)
+            time.sleep(0.01)
+
+    def wait_for_tcp_listener(self, port):
+        self.wait_until(lambda: is_listening(port), f"listen on port {port}")
+
+    def wait_until_asleep(self):
+        """For servers that listen through the connection manager, which no public table shows."""
+        recent = collections.deque(maxlen=10)
+
+        def asleep():
+            recent.append({state for pid in session_members(self.process.pid) for state in thread_states(pid)})
+            return recent.count({"S"}) == recent.maxlen
+
+        self.wait_until(asleep, "wait for a client")
+
+    def stop(self):
+        for pid in session_members(self.process.pid):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self.process.wait()
+
+
+class Fabric:
+    """The programs of one test. They see one another and nobody else."""
+
+    def __init__(self, launcher, folder):
+        self.launcher = launcher
+        self.folder = folder
+        self.link = "infiniband"
+        self.environment = {"PATH": "/usr/bin:/bin:/usr/sbin:/sbin", "HOME": str(folder), "TMPDIR": str(folder)}
+        self.counters_file = folder / "counters.jsonl"
+        self.programs = []
+
+    def start(self, *command):
+        options = ["--fabric", self.folder.name, "--link", self.link, "--counters", self.counters_file, "--explain"]
+        words = [str(word) for word in (self.launcher, "run", *options, "--", *command)]
+        self.programs.append(Program(words, self.environment, self.folder, self.folder / f"{len(self.programs)}.log"))
+        return self.programs[-1]
+
+    def run(self, *command):
+        return self.start(*command).finish()
+
+    def run_pair(self, server_command, client_command, tcp_port=None):
+        """Returns the output of the server and of the client. Without `tcp_port` they meet through rdma_cm."""
+        server = self.start(*server_command)
+        if tcp_port is None:
+            server.wait_until_asleep()
+        else:
+            server.wait_for_tcp_listener(tcp_port)
+        client_output = self.run(*client_command)
+        return server.finish(), client_output
+
+    def counters(self):
+        """One entry for each process that has closed the device or exited."""
+        lines = self.counters_file.read_text().splitlines() if self.counters_file.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def assert_carried(self, **least):
+        """Shows that the traffic crossed our NIC: each named counter, summed over the processes, reached its bound."""
+        for name, bound in least.items():
+            total = sum(process[name] for process in self.counters())
+            assert total >= bound, f"the NIC counted {total} {name}, not at least {bound}: {self.counters()}"
+
+    def close(self):
+        for program in self.programs:
+            program.stop()
+            print(f"$ {program.command}\n{program.output[-6000:]}")  # pytest shows this if the test failed.

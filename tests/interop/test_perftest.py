@@ -1,0 +1,62 @@
+"""Debian's perftest. It checks completions but not data."""
+
+import re
+
+import pytest
+
+from bench.ports import LOOPBACK
+
+VERBS = ["send", "write", "read", "atomic"]
+LATENCY = [f"ib_{verb}_lat" for verb in VERBS]
+BANDWIDTH = [f"ib_{verb}_bw" for verb in VERBS]
+ALL_SIZES = [2**power for power in range(1, 24)]
+
+CASES = [
+    *LATENCY,
+    *BANDWIDTH,
+    *(f"{tool} -a" for tool in LATENCY + BANDWIDTH if "atomic" not in tool),
+    *(f"{tool} {option}" for tool in BANDWIDTH for option in ("-b", "-q 8")),
+    *(f"{tool} {option}" for tool in LATENCY + BANDWIDTH for option in ("-R", "-c XRC")),
+    *(f"ib_{verb}_{kind} -c UC" for verb in ("send", "write") for kind in ("lat", "bw")),
+    "ib_send_lat -c UD",
+    "ib_send_bw -c UD",
+    "ib_send_lat -c UD -R",
+    "ib_send_lat -e",
+    "ib_send_bw -e",
+    "ib_read_lat -e",
+    "ib_send_bw --use-srq",
+    "ib_write_bw -l 8",
+    "ib_write_bw --odp",
+    "ib_atomic_bw -A CMP_AND_SWAP",
+]
+
+
+def perftest(fabric, port, case):
+    words = case.split()
+    iterations = 16 if "-a" in words else 200
+    # Cycles spare the latency tools a slow clock calibration for each size.
+    units = ["-C"] if words[0] in LATENCY else []
+    command = [*words, *units, "-F", "-p", port, "-n", iterations]
+    _, output = fabric.run_pair(command, [*command, LOOPBACK], None if "-R" in words else port)
+
+    sizes = [int(size) for size in re.findall(r"^ (\d+) +\d+ ", output, re.MULTILINE)]
+    if "-a" in words:
+        assert sizes == ALL_SIZES
+    else:
+        assert len(sizes) == 1
+    streams = 8 if "-q" in words else 2 if "-b" in words else 1
+    messages = streams * iterations
+    fabric.assert_carried(requests=messages * len(sizes), request_bytes=messages * sum(sizes))
+    if "send" in words[0]:
+        fabric.assert_carried(receives=messages * len(sizes))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_on_infiniband(fabric, port, case):
+    perftest(fabric, port, case)
+
+
+@pytest.mark.parametrize("case", [*BANDWIDTH, "ib_send_lat -c UD", "ib_write_lat -R"])
+def test_on_ethernet(fabric, port, case):
+    fabric.link = "ethernet"
+    perftest(fabric, port, case)
