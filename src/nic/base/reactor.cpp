@@ -1,0 +1,106 @@
+#include "nic/base/reactor.hpp"
+
+#include <sys/eventfd.h>
+#include <sys/timerfd.h>
+
+#include <algorithm>
+
+#include "nic/base/refusal.hpp"
+#include "nic/inspect/explain.hpp"
+
+namespace anyverbs::nic {
+namespace {
+
+void add_to(const Descriptor& epoll, int fd, std::uint32_t events) {
+    epoll_event event{.events = events, .data = {.fd = fd}};
+    if (epoll_ctl(epoll.get(), EPOLL_CTL_ADD, fd, &event) != 0) refuse_errno("watch a descriptor");
+}
+
+// Calls a copy, because a handler may destroy its owner.
+void call(const std::function<void()>& handler) noexcept {
+    try {
+        const auto copy = handler;  // NOLINT(performance-unnecessary-copy-initialization)
+        copy();
+    } catch (const std::exception& error) {
+        explain("NIC thread: {}", error.what());
+    }
+}
+
+}  // namespace
+
+Watch::Watch(Reactor& reactor, int fd, std::function<void()> handler) : reactor_(reactor), fd_(fd) {
+    reactor.handlers_[fd] = std::move(handler);
+    add_to(reactor.epoll_, fd, EPOLLIN);
+}
+
+Watch::~Watch() {
+    if (reactor_.handlers_.erase(fd_) != 0) epoll_ctl(reactor_.epoll_.get(), EPOLL_CTL_DEL, fd_, nullptr);
+}
+
+void Timer::start(std::uint64_t delay_ns) noexcept {
+    cancel();
+    deadline_ns_ = now_ns() + delay_ns;
+    Timer* earlier = reactor_.timers_.last();
+    while (earlier != nullptr && earlier->deadline_ns_ > deadline_ns_) earlier = reactor_.timers_.before(*earlier);
+    reactor_.timers_.insert_after(earlier, *this);
+    reactor_.set_alarm(deadline_ns_);
+}
+
+void Reactor::open() {
+    epoll_ = Descriptor::checked(epoll_create1(EPOLL_CLOEXEC), "create an epoll descriptor");
+    wake_ = Descriptor::checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event descriptor");
+    alarm_ = Descriptor::checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "create a timer");
+    // Edge-triggered, so that neither ever has to be read.
+    add_to(epoll_, wake_.get(), EPOLLIN | EPOLLET);
+    add_to(epoll_, alarm_.get(), EPOLLIN | EPOLLET);
+}
+
+void Reactor::close() noexcept {
+    epoll_ = {};
+    wake_ = {};
+    alarm_ = {};
+    alarm_ns_ = 0;
+    handlers_.clear();
+    timers_.clear();
+    ready_count_ = 0;
+}
+
+bool Reactor::wait(int timeout_ms) noexcept {
+    ready_count_ = std::max(0, epoll_wait(epoll_.get(), ready_.data(), static_cast<int>(ready_.size()), timeout_ms));
+    return ready_count_ > 0;
+}
+
+void Reactor::dispatch() noexcept {
+    for (int i = 0; i < ready_count_; ++i) {
+        const int fd = ready_[static_cast<std::size_t>(i)].data.fd;
+        if (fd == alarm_.get()) {
+            run_timers();
+        } else if (const auto found = handlers_.find(fd); found != handlers_.end()) {
+            call(found->second);
+        }
+    }
+    ready_count_ = 0;
+}
+
+void Reactor::wake() noexcept {
+    const std::uint64_t one = 1;
+    write_bytes(wake_.get(), &one, sizeof one);
+}
+
+void Reactor::run_timers() {
+    alarm_ns_ = 0;
+    const std::uint64_t now = now_ns();
+    while (!timers_.empty() && timers_.first()->deadline_ns_ <= now) call(timers_.pop_front()->handler_);
+    if (!timers_.empty()) set_alarm(timers_.first()->deadline_ns_);
+}
+
+void Reactor::set_alarm(std::uint64_t deadline_ns) noexcept {
+    if (alarm_ns_ != 0 && alarm_ns_ <= deadline_ns) return;
+    alarm_ns_ = deadline_ns;
+    const itimerspec when{.it_interval = {},
+                          .it_value = {.tv_sec = static_cast<time_t>(deadline_ns / 1'000'000'000),
+                                       .tv_nsec = static_cast<long>(deadline_ns % 1'000'000'000)}};
+    timerfd_settime(alarm_.get(), TFD_TIMER_ABSTIME, &when, nullptr);
+}
+
+}  // namespace anyverbs::nic

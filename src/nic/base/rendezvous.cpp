@@ -1,0 +1,147 @@
+#include "nic/base/rendezvous.hpp"
+
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cstring>
+
+#include "nic/base/refusal.hpp"
+
+// The calls that libc makes cancellation points go through syscall() here: our callers hold the engine's lock.
+
+namespace anyverbs::nic {
+namespace {
+
+class Address {
+public:
+    Address(std::string_view prefix, std::string_view name) {
+        // The leading zero byte makes the name abstract.
+        const auto result =
+            fmt::format_to_n(&address_.sun_path[1], sizeof address_.sun_path - 1, "{}{}", prefix, name);
+        if (result.size >= sizeof address_.sun_path) refuse(ENAMETOOLONG, "socket name {}{} is too long", prefix, name);
+        length_ = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + result.size);
+    }
+    [[nodiscard]] bool bind(const Descriptor& socket) const {
+        if (syscall(SYS_bind, socket.get(), &address_, length_) == 0) return true;
+        if (errno != EADDRINUSE) refuse_errno("bind an abstract Unix socket");
+        return false;
+    }
+    [[nodiscard]] bool connect(const Descriptor& socket) const {
+        if (syscall(SYS_connect, socket.get(), &address_, length_) == 0) return true;
+        if (errno != ECONNREFUSED) refuse_errno("connect to an abstract Unix socket");
+        return false;
+    }
+
+private:
+    sockaddr_un address_{.sun_family = AF_UNIX, .sun_path = {}};
+    socklen_t length_ = 0;
+};
+
+Descriptor open_socket(int type) {
+    return Descriptor::checked(socket(AF_UNIX, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "create a Unix socket");
+}
+
+ucred credentials(const Descriptor& socket) noexcept {
+    ucred peer{.pid = 0, .uid = static_cast<uid_t>(-1), .gid = 0};
+    socklen_t length = sizeof peer;
+    getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length);
+    return peer;
+}
+
+bool is_this_user(const Descriptor& socket) noexcept { return credentials(socket).uid == geteuid(); }
+
+struct alignas(cmsghdr) FileSpace {
+    std::array<char, CMSG_SPACE(max_files_in_message * sizeof(int))> bytes{};
+};
+
+}  // namespace
+
+Rendezvous::Rendezvous(std::string_view fabric) : prefix_(fmt::format("anyverbs/{}/{}/", geteuid(), fabric)) {}
+
+Descriptor Rendezvous::claim(std::string_view name) const {
+    Descriptor socket = open_socket(SOCK_SEQPACKET);
+    if (!Address(prefix_, name).bind(socket)) return {};
+    if (listen(socket.get(), SOMAXCONN) != 0) refuse_errno("listen on a Unix socket");
+    return socket;
+}
+
+Descriptor Rendezvous::connect(std::string_view name) const {
+    Descriptor socket = open_socket(SOCK_SEQPACKET);
+    if (!Address(prefix_, name).connect(socket) || !is_this_user(socket)) return {};
+    return socket;
+}
+
+Descriptor Rendezvous::accept(const Descriptor& listener) {
+    while (true) {
+        Descriptor socket(
+            static_cast<int>(syscall(SYS_accept4, listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)));
+        if (!socket && errno == EAGAIN) return {};
+        if (!socket && errno != ECONNABORTED) refuse_errno("accept a peer");
+        if (socket && is_this_user(socket)) return socket;
+    }
+}
+
+Descriptor Rendezvous::mark(std::string_view name) const {
+    Descriptor socket = open_socket(SOCK_DGRAM);
+    if (!Address(prefix_, name).bind(socket)) return {};
+    return socket;
+}
+
+bool Rendezvous::is_marked(std::string_view name) const {
+    return Address(prefix_, name).connect(open_socket(SOCK_DGRAM));
+}
+
+pid_t peer_pid(const Descriptor& socket) noexcept { return credentials(socket).pid; }
+
+bool send_message(const Descriptor& socket, const void* message, std::size_t length,
+                  std::initializer_list<int> files) noexcept {
+    iovec piece{const_cast<void*>(message), length};
+    FileSpace space;
+    msghdr header{};
+    header.msg_iov = &piece;
+    header.msg_iovlen = 1;
+    if (const std::size_t bytes = std::min(files.size(), max_files_in_message) * sizeof(int); bytes != 0) {
+        header.msg_control = space.bytes.data();
+        header.msg_controllen = CMSG_SPACE(bytes);
+        auto* rights = reinterpret_cast<cmsghdr*>(space.bytes.data());
+        rights->cmsg_level = SOL_SOCKET;
+        rights->cmsg_type = SCM_RIGHTS;
+        rights->cmsg_len = CMSG_LEN(bytes);
+        std::memcpy(CMSG_DATA(rights), files.begin(), bytes);
+    }
+    return syscall(SYS_sendmsg, socket.get(), &header, MSG_NOSIGNAL) >= 0;
+}
+
+Received receive_message(const Descriptor& socket, void* message, std::size_t length,
+                         std::span<Descriptor> files) noexcept {
+    std::memset(message, 0, length);
+    iovec piece{message, length};
+    FileSpace space;
+    msghdr header{};
+    header.msg_iov = &piece;
+    header.msg_iovlen = 1;
+    header.msg_control = space.bytes.data();
+    header.msg_controllen = space.bytes.size();
+    long got = syscall(SYS_recvmsg, socket.get(), &header, MSG_CMSG_CLOEXEC);
+    // A peer that closes with messages unread is reported once, ahead of the messages that it did send.
+    if (got < 0 && errno == ECONNRESET) got = syscall(SYS_recvmsg, socket.get(), &header, MSG_CMSG_CLOEXEC);
+    if (got < 0 && errno == EAGAIN) return Received::nothing;
+    if (got <= 0) return Received::closed;
+
+    if (const cmsghdr* rights = CMSG_FIRSTHDR(&header); rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
+        for (std::size_t i = 0; CMSG_LEN((i + 1) * sizeof(int)) <= rights->cmsg_len; ++i) {
+            int fd = -1;
+            std::memcpy(&fd, CMSG_DATA(rights) + i * sizeof(int), sizeof fd);
+            Descriptor file(fd);
+            if (i < files.size()) files[i] = std::move(file);
+        }
+    }
+    return Received::message;
+}
+
+}  // namespace anyverbs::nic

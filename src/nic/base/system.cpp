@@ -1,0 +1,61 @@
+#include "nic/base/system.hpp"
+
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "nic/base/refusal.hpp"
+
+namespace anyverbs::nic {
+
+Descriptor::~Descriptor() {
+    if (fd_ >= 0) syscall(SYS_close, fd_);  // close() is a cancellation point, and a destructor must not unwind.
+}
+
+Descriptor Descriptor::checked(int fd, const char* what) {
+    if (fd < 0) refuse_errno(what);
+    return Descriptor(fd);
+}
+
+Mapping::Mapping(const Descriptor& file, std::size_t length, std::uint64_t offset, bool writable) : length_(length) {
+    void* base = mmap(nullptr, length, writable ? PROT_READ | PROT_WRITE : PROT_READ, MAP_SHARED, file.get(),
+                      static_cast<off_t>(offset));
+    if (base == MAP_FAILED) refuse_errno("map shared memory");
+    base_ = base;
+}
+
+Mapping::~Mapping() {
+    if (base_ != nullptr) munmap(base_, length_);
+}
+
+Descriptor make_memory_file(const char* label, std::size_t length) {
+    // Past this limit ftruncate does not just fail: it kills the process with SIGXFSZ.
+    if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && length > limit.rlim_cur) {
+        refuse(ENOMEM, "{} bytes of shared memory exceed the file size limit of {}. Raise it with `ulimit -f`", length,
+               limit.rlim_cur);
+    }
+    auto file = Descriptor::checked(memfd_create(label, MFD_CLOEXEC), "create shared memory");
+    if (ftruncate(file.get(), static_cast<off_t>(length)) != 0) refuse_errno("size shared memory");
+    return file;
+}
+
+std::size_t page_size() noexcept { return static_cast<std::size_t>(getpagesize()); }
+
+std::uint64_t random_bits() noexcept {
+    std::uint64_t bits = 0;
+    if (syscall(SYS_getrandom, &bits, sizeof bits, GRND_NONBLOCK) == sizeof bits) return bits;
+    return (now_ns() + static_cast<std::uint64_t>(getpid())) * 0x9e3779b97f4a7c15;
+}
+
+void write_bytes(int fd, const void* bytes, std::size_t length) noexcept { syscall(SYS_write, fd, bytes, length); }
+
+void sleep_ns(long duration) noexcept {
+    const timespec time{0, duration};
+    syscall(SYS_clock_nanosleep, CLOCK_MONOTONIC, 0, &time, nullptr);
+}
+
+}  // namespace anyverbs::nic

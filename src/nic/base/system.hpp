@@ -1,0 +1,92 @@
+// Owners for descriptors and mappings, and the few system calls that the data path makes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <ctime>
+#include <utility>
+
+namespace anyverbs::nic {
+
+inline constexpr std::size_t cache_line = 64;
+
+class Descriptor {
+public:
+    Descriptor() = default;
+    explicit Descriptor(int fd) noexcept : fd_(fd) {}
+    Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+    Descriptor& operator=(Descriptor other) noexcept {
+        std::swap(fd_, other.fd_);
+        return *this;
+    }
+    ~Descriptor();
+
+    // Takes the result of a call that makes a descriptor, and refuses if that failed.
+    static Descriptor checked(int fd, const char* what);
+
+    [[nodiscard]] int get() const noexcept { return fd_; }
+    explicit operator bool() const noexcept { return fd_ >= 0; }
+
+private:
+    int fd_ = -1;
+};
+
+class Mapping {
+public:
+    Mapping() = default;
+    Mapping(const Descriptor& file, std::size_t length, std::uint64_t offset = 0, bool writable = true);
+    Mapping(Mapping&& other) noexcept : base_(std::exchange(other.base_, nullptr)), length_(other.length_) {}
+    Mapping& operator=(Mapping other) noexcept {
+        std::swap(base_, other.base_);
+        std::swap(length_, other.length_);
+        return *this;
+    }
+    ~Mapping();
+
+    template <class T = std::byte>
+    [[nodiscard]] T* as() const noexcept {
+        return static_cast<T*>(base_);
+    }
+    [[nodiscard]] std::size_t length() const noexcept { return length_; }
+
+private:
+    void* base_ = nullptr;
+    std::size_t length_ = 0;
+};
+
+// Zeroed memory that has no name in any file system and takes no room until it is touched.
+Descriptor make_memory_file(const char* label, std::size_t length);
+
+std::size_t page_size() noexcept;
+
+template <class T>
+constexpr T round_up(T value, T unit) noexcept {
+    return (value + unit - 1) / unit * unit;
+}
+
+inline std::uint64_t now_ns(clockid_t clock = CLOCK_MONOTONIC) noexcept {
+    timespec now{};
+    clock_gettime(clock, &now);
+    return static_cast<std::uint64_t>(now.tv_sec) * 1'000'000'000 + static_cast<std::uint64_t>(now.tv_nsec);
+}
+
+std::uint64_t random_bits() noexcept;
+
+inline void spin_pause() noexcept {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+}
+
+// These two are not cancellation points, unlike their libc twins: callers hold locks.
+void write_bytes(int fd, const void* bytes, std::size_t length) noexcept;
+void sleep_ns(long duration) noexcept;
+
+inline std::byte* to_pointer(std::uint64_t address) noexcept {
+    return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr): verbs passes integers.
+}
+inline std::uint64_t to_address(const void* pointer) noexcept { return reinterpret_cast<std::uintptr_t>(pointer); }
+
+}  // namespace anyverbs::nic

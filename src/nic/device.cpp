@@ -1,0 +1,191 @@
+#include "nic/device.hpp"
+
+#include <endian.h>
+#include <netinet/in.h>
+
+#include <cstring>
+
+#include "nic/base/refusal.hpp"
+
+namespace anyverbs::nic {
+namespace {
+
+static_assert(settings::max_nics <= ethernet_port);
+
+constexpr std::uint64_t first_guid = 0x02616e79'00000001;
+constexpr std::uint64_t link_local_prefix = 0xfe80'0000'0000'0000;
+constexpr std::uint64_t ipv4_mapped = 0xffff'0000'0000;
+constexpr std::uint16_t first_multicast_lid = 0xc000;
+
+ibv_gid make_gid(std::uint64_t high, std::uint64_t low) noexcept {
+    return {.global = {.subnet_prefix = htobe64(high), .interface_id = htobe64(low)}};
+}
+
+// On Ethernet each address comes twice, as on ConnectX: RoCE v1, then v2.
+ibv_gid gid_of(PortId port, std::uint32_t index) noexcept {
+    const std::uint64_t position = port % ethernet_port;
+    return index < 2 ? make_gid(link_local_prefix, first_guid + position)
+                     : make_gid(0, ipv4_mapped + INADDR_LOOPBACK + position);
+}
+
+bool same(const ibv_gid& a, const ibv_gid& b) noexcept { return std::memcmp(a.raw, b.raw, sizeof a.raw) == 0; }
+
+PortId port_at(const ibv_ah_attr& address, bool ethernet) noexcept {
+    for (PortId position = 0; position < settings::max_nics; ++position) {
+        const auto port = static_cast<PortId>(ethernet ? position | ethernet_port : position);
+        const bool gid_matches = same(address.grh.dgid, gid_of(port, ethernet ? address.grh.sgid_index : 0));
+        if (ethernet ? gid_matches : address.dlid == lid_of(port) && (address.is_global == 0 || gid_matches)) {
+            return port;
+        }
+    }
+    return no_port;
+}
+
+template <std::size_t Size, class... Arguments>
+void print(char (&field)[Size], fmt::format_string<Arguments...> text, Arguments... arguments) {  // NOLINT(*-c-arrays)
+    *fmt::vformat_to_n(&field[0], Size - 1, text, fmt::make_format_args(arguments...)).out = '\0';
+}
+
+}  // namespace
+
+bool is_ipv4(const ibv_gid& gid) noexcept {
+    return gid.global.subnet_prefix == 0 && be64toh(gid.global.interface_id) >> 32 == 0xffff;
+}
+
+bool is_multicast(const ibv_gid& gid) noexcept { return gid.raw[0] == 0xff || (is_ipv4(gid) && gid.raw[12] >> 4 == 14); }
+
+Device::Device(std::uint8_t position, std::string_view verbs_name, const Profile& profile, settings::LinkLayer link)
+    : ibv_device{},
+      profile_(&profile),
+      port_(link == settings::LinkLayer::ethernet ? position | ethernet_port : position) {
+    node_type = IBV_NODE_CA;
+    transport_type = IBV_TRANSPORT_IB;
+    print(name, "{}", verbs_name);
+    print(dev_name, "uverbs{}", position);
+    print(dev_path, "/sys/class/infiniband_verbs/uverbs{}", position);
+    print(ibdev_path, "/sys/class/infiniband/{}", verbs_name);
+}
+
+__be64 Device::guid() const noexcept { return gid_of(port_, 0).global.interface_id; }
+
+ibv_device_attr_ex Device::attributes() const noexcept {
+    const Profile& limits = *profile_;
+    const auto count = [](std::uint32_t value) { return static_cast<int>(value); };
+    ibv_device_attr_ex extended{};
+    ibv_device_attr& basic = extended.orig_attr;
+    print(basic.fw_ver, "{}", ANYVERBS_VERSION);
+    basic.node_guid = basic.sys_image_guid = guid();
+    basic.max_mr_size = UINT64_MAX;
+    basic.page_size_cap = ~std::uint64_t{0xfff};
+    basic.vendor_id = limits.vendor_id;
+    basic.vendor_part_id = limits.part_id;
+    basic.device_cap_flags = IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_RC_RNR_NAK_GEN |
+                             IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_XRC |
+                             IBV_DEVICE_MEM_MGT_EXTENSIONS;
+    basic.max_qp = count(limits.max_qp);
+    basic.max_qp_wr = basic.max_srq_wr = count(limits.max_wr);
+    basic.max_sge = basic.max_sge_rd = basic.max_srq_sge = count(limits.max_sge);
+    basic.max_cq = count(limits.max_cq);
+    basic.max_cqe = count(limits.max_cqe);
+    basic.max_mr = count(limits.max_mr);
+    basic.max_mw = count(limits.max_mw);
+    basic.max_pd = count(limits.max_pd);
+    basic.max_ah = count(limits.max_ah);
+    basic.max_srq = count(limits.max_srq);
+    basic.max_qp_rd_atom = basic.max_qp_init_rd_atom = count(limits.max_rd_atomic);
+    basic.max_res_rd_atom = count(limits.max_rd_atomic * limits.max_qp);
+    basic.atomic_cap = IBV_ATOMIC_HCA;
+    basic.max_mcast_grp = count(limits.max_multicast_groups);
+    basic.max_mcast_qp_attach = count(limits.max_group_members);
+    basic.max_total_mcast_qp_attach = count(limits.max_multicast_groups * limits.max_group_members);
+    basic.max_pkeys = 1;
+    basic.local_ca_ack_delay = 16;
+    basic.phys_port_cnt = 1;
+
+    constexpr std::uint32_t messages = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
+    constexpr std::uint32_t all = messages | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC;
+    extended.odp_caps = {.general_caps = IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
+                         .per_transport_caps = {
+                             .rc_odp_caps = all, .uc_odp_caps = messages | IBV_ODP_SUPPORT_WRITE, .ud_odp_caps = messages}};
+    extended.xrc_odp_caps = all;
+    extended.completion_timestamp_mask = UINT64_MAX;
+    extended.hca_core_clock = 1'000'000;  // In kHz: timestamps are nanoseconds.
+    extended.device_cap_flags_ex = basic.device_cap_flags;
+    extended.max_dm_size = limits.max_device_memory;
+    extended.phys_port_cnt_ex = 1;
+    return extended;
+}
+
+ibv_port_attr Device::port_attributes() const noexcept {
+    ibv_port_attr port{};
+    port.state = IBV_PORT_ACTIVE;
+    port.phys_state = 5;  // Link up.
+    port.max_mtu = port.active_mtu = IBV_MTU_4096;
+    port.gid_tbl_len = gid_table_length;
+    port.pkey_tbl_len = 1;
+    port.max_msg_sz = profile_->max_message;
+    port.max_vl_num = 1;
+    port.active_width = 2;   // 4x...
+    port.active_speed = 32;  // ...25 Gb/s.
+    if (is_ethernet()) {
+        port.link_layer = IBV_LINK_LAYER_ETHERNET;
+        port.port_cap_flags = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS;
+        port.flags = IBV_QPF_GRH_REQUIRED;
+    } else {
+        port.link_layer = IBV_LINK_LAYER_INFINIBAND;
+        port.port_cap_flags = IBV_PORT_CM_SUP | IBV_PORT_SYS_IMAGE_GUID_SUP;
+        port.lid = lid();
+        port.sm_lid = 1;
+        port.subnet_timeout = 18;
+    }
+    return port;
+}
+
+void Device::check_port(std::uint32_t number) const {
+    if (number != 1) refuse(EINVAL, "{} has no port {}: its only port is number 1", &name[0], number);
+}
+
+ibv_gid Device::gid(std::uint32_t index) const noexcept { return index < gid_count() ? gid_of(port_, index) : ibv_gid{}; }
+
+ibv_gid_type Device::gid_type(std::uint32_t index) const noexcept {
+    if (!is_ethernet()) return IBV_GID_TYPE_IB;
+    return index % 2 == 0 ? IBV_GID_TYPE_ROCE_V1 : IBV_GID_TYPE_ROCE_V2;
+}
+
+std::optional<std::uint8_t> Device::find_gid(const ibv_gid& wanted, ibv_gid_type type) const noexcept {
+    for (std::uint8_t index = 0; index < gid_count(); ++index) {
+        if (gid_type(index) == type && same(gid(index), wanted)) return index;
+    }
+    return std::nullopt;
+}
+
+Path Device::resolve(const ibv_ah_attr& address) const {
+    check_port(address.port_num);
+    const bool global = address.is_global != 0;
+    const ibv_global_route& route = address.grh;
+    if (is_ethernet() && !global) {
+        refuse(EINVAL, "a RoCE port needs a global route: set is_global, grh.dgid and grh.sgid_index");
+    }
+    if (global && route.sgid_index >= gid_count()) {
+        refuse(EINVAL, "sgid_index {} names no GID: {} has {}, from index 0", route.sgid_index, &name[0], gid_count());
+    }
+    if (is_ethernet() && route.dgid.global.subnet_prefix == 0 && route.dgid.global.interface_id == 0) {
+        refuse(EINVAL, "grh.dgid is all zeros: a RoCE port is addressed by its GID, from ibv_query_gid");
+    }
+    if (is_ethernet() && !is_multicast(route.dgid) && is_ipv4(route.dgid) != is_ipv4(gid(route.sgid_index))) {
+        refuse(EINVAL, "of grh.dgid and the GID at sgid_index {}, one is IPv4 and one is not: use the same index on "
+               "both sides", route.sgid_index);
+    }
+    if (address.sl > 15) refuse(EINVAL, "service level {} is over the limit of 15", address.sl);
+    return {.destination_gid = route.dgid,
+            .flow_label = route.flow_label & 0xfffff,
+            .destination = port_at(address, is_ethernet()),
+            .multicast = global && is_multicast(route.dgid) && (is_ethernet() || address.dlid >= first_multicast_lid),
+            .global = global,
+            .source_gid_index = route.sgid_index,
+            .hop_limit = route.hop_limit,
+            .traffic_class = route.traffic_class,
+            .service_level = address.sl};
+}
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,72 @@
+// One NIC with one port: its identity, its tables, and how an address picks a port.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "nic/profile.hpp"
+
+namespace anyverbs::nic {
+
+// Names a port in every process of the fabric: the device's position, and its link layer.
+using PortId = std::uint8_t;
+inline constexpr PortId ethernet_port = 8;
+inline constexpr PortId no_port = 0xff;
+
+constexpr std::uint16_t lid_of(PortId port) noexcept {
+    return (port & ethernet_port) != 0 ? 0 : static_cast<std::uint16_t>(port + 1);
+}
+
+// A checked address vector.
+struct Path {
+    ibv_gid destination_gid;
+    std::uint32_t flow_label;
+    PortId destination;  // no_port if nothing on the fabric answers to the address.
+    bool multicast;
+    bool global;
+    std::uint8_t source_gid_index;
+    std::uint8_t hop_limit;
+    std::uint8_t traffic_class;
+    std::uint8_t service_level;
+};
+
+bool is_ipv4(const ibv_gid& gid) noexcept;
+bool is_multicast(const ibv_gid& gid) noexcept;
+
+class Device : public ibv_device {
+public:
+    static constexpr std::uint16_t default_pkey = 0xffff;
+
+    Device(std::uint8_t position, std::string_view verbs_name, const Profile& profile, settings::LinkLayer link);
+    static Device& from(ibv_device* handle) noexcept { return *static_cast<Device*>(handle); }
+
+    [[nodiscard]] const Profile& profile() const noexcept { return *profile_; }
+    [[nodiscard]] int index() const noexcept { return port_ & ~ethernet_port; }
+    [[nodiscard]] PortId port() const noexcept { return port_; }
+    [[nodiscard]] bool is_ethernet() const noexcept { return (port_ & ethernet_port) != 0; }
+    [[nodiscard]] std::uint16_t lid() const noexcept { return lid_of(port_); }
+    [[nodiscard]] __be64 guid() const noexcept;
+
+    [[nodiscard]] ibv_device_attr_ex attributes() const noexcept;
+    [[nodiscard]] ibv_port_attr port_attributes() const noexcept;
+    void check_port(std::uint32_t number) const;
+
+    // Entries from gid_count() up to the table's length exist, and are empty.
+    static constexpr std::uint32_t gid_table_length = 8;
+    [[nodiscard]] std::uint32_t gid_count() const noexcept { return is_ethernet() ? 4 : 1; }
+    [[nodiscard]] ibv_gid gid(std::uint32_t index) const noexcept;
+    [[nodiscard]] ibv_gid_type gid_type(std::uint32_t index) const noexcept;
+    [[nodiscard]] std::optional<std::uint8_t> find_gid(const ibv_gid& wanted, ibv_gid_type type) const noexcept;
+
+    // Refuses an address that this port could not send to. One that merely leads nowhere is accepted.
+    [[nodiscard]] Path resolve(const ibv_ah_attr& address) const;
+
+private:
+    const Profile* profile_;
+    PortId port_;
+};
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,96 @@
+// The software NIC of this process. All its devices share one engine, one lock and one thread.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "nic/base/biased_lock.hpp"
+#include "nic/base/intrusive_list.hpp"
+#include "nic/base/reactor.hpp"
+#include "nic/device.hpp"
+#include "nic/inspect/counters.hpp"
+#include "nic/memory/key_table.hpp"
+#include "nic/nic_thread.hpp"
+#include "nic/number_table.hpp"
+#include "nic/objects/object.hpp"
+#include "nic/transport/link.hpp"
+#include "nic/transport/multicast.hpp"
+#include "settings/settings.hpp"
+
+namespace anyverbs::nic {
+
+class Context;
+class QueuePair;
+class Requester;
+class SharedReceiveQueue;
+
+class Engine {
+public:
+    // Makes the engine on first use; it is never destroyed, since threads may outlive exit(). Refuses bad settings.
+    static Engine& obtain();
+
+    Context& open(Device& device);
+    // Destroys what the program left in the context. Closing the last one stops the link and the thread.
+    void close(Context& context);
+
+    // Guards everything below it, and every verbs object.
+    BiasedLock lock;
+
+    // Joins the fabric and starts the NIC thread, unless they are running. Some context must be open.
+    void start();
+    // One bounded round of whatever is waiting. False if nothing was.
+    bool progress() noexcept;
+    // Takes in what has already happened, before a control call changes what it would mean.
+    void catch_up() noexcept;
+    // Returns once no peer can still be acting on a record that has been closed.
+    void quiesce() noexcept {
+        if (link) link->quiesce();
+    }
+
+    // Null if this process has no such queue.
+    [[nodiscard]] QueuePair* find_queue_pair(std::uint32_t number) const noexcept {
+        return node_of(number) == node ? queue_pairs[index_of(number)] : nullptr;
+    }
+    [[nodiscard]] SharedReceiveQueue* find_shared_queue(std::uint32_t number) const noexcept {
+        return node_of(number) == node ? shared_queues[index_of(number)] : nullptr;
+    }
+
+    std::unique_ptr<Link> link;       // Null until start().
+    std::uint32_t node = node_count;  // No number matches until start().
+    IntrusiveList<Requester> runnable;
+    KeyTable keys;
+    NumberTable<QueuePair> queue_pairs{queues_per_node};
+    NumberTable<SharedReceiveQueue> shared_queues{queues_per_node};
+    Counters counters;
+    NicThread thread{*this};
+    Reactor reactor;
+    MulticastGroups groups;
+    std::array<std::uint32_t, object_kinds> object_counts{};
+    std::uint64_t device_memory_used = 0;
+
+    const settings::Settings settings;
+    std::vector<Device> devices;
+
+    // A number that this process has not used before, and that is never zero.
+    std::uint32_t next_serial() noexcept { return ++serial_ != 0 ? serial_ : ++serial_; }
+
+private:
+    explicit Engine(settings::Settings chosen);
+    void stop() noexcept;
+    void report_counters() noexcept;
+    void leave_parent() noexcept;
+
+    std::mutex lifecycle_;  // Taken before `lock`. Keeps an open from meeting a half-stopped engine.
+    IntrusiveList<Context> contexts_;
+    std::uint32_t serial_ = 0;
+};
+
+extern Engine* the_engine;
+
+// For code that holds a verbs object, which proves that the engine exists.
+inline Engine& engine() noexcept { return *the_engine; }
+
+}  // namespace anyverbs::nic

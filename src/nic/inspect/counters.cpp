@@ -1,0 +1,36 @@
+#include "nic/inspect/counters.hpp"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "nic/base/refusal.hpp"
+#include "nic/base/system.hpp"
+#include "nic/inspect/explain.hpp"
+
+namespace anyverbs::nic {
+
+void Counters::report(const std::string& path) noexcept {
+    try {
+        std::string program = program_invocation_short_name;
+        std::replace_if(
+            program.begin(), program.end(), [](char c) { return c < ' ' || c > '~' || c == '"' || c == '\\'; }, '?');
+        const std::string line =
+            fmt::format(R"({{"pid":{},"program":"{}","requests":{},"request_bytes":{},"receives":{},)"
+                        R"("receive_bytes":{},"errors":{},"routes":{{"ring":{},"mapped":{},"cross_memory":{}}}}})"
+                        "\n",
+                        getpid(), program, requests, request_bytes, receives, receive_bytes, errors, ring_bytes,
+                        mapped_bytes, cross_memory_bytes);
+        const std::string what = "append counters to " + path;
+        const auto file =
+            Descriptor::checked(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666), what.c_str());
+        write_bytes(file.get(), line.data(), line.size());
+    } catch (const std::exception& error) {
+        warn(error.what());
+    }
+    *this = {};
+}
+
+}  // namespace anyverbs::nic

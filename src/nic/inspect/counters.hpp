@@ -1,0 +1,23 @@
+// What this process has sent and received, for --counters.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace anyverbs::nic {
+
+struct Counters {
+    std::uint64_t requests = 0;  // Send-queue work that succeeded.
+    std::uint64_t request_bytes = 0;
+    std::uint64_t receives = 0;
+    std::uint64_t receive_bytes = 0;
+    std::uint64_t errors = 0;  // Error completions other than flushes.
+    std::uint64_t ring_bytes = 0;
+    std::uint64_t mapped_bytes = 0;
+    std::uint64_t cross_memory_bytes = 0;
+
+    // Appends one line of JSON to the file, and starts again from zero.
+    void report(const std::string& path) noexcept;
+};
+
+}  // namespace anyverbs::nic

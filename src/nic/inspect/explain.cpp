@@ -1,0 +1,40 @@
+#include "nic/inspect/explain.hpp"
+
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <cerrno>
+
+#include "nic/base/system.hpp"
+
+namespace anyverbs::nic {
+namespace {
+
+std::atomic<bool> explaining{false};
+
+// One write from the stack: lines of different processes stay whole, and it works when memory has run out.
+void print_line(fmt::string_view text, fmt::format_args arguments) noexcept {
+    const int saved_errno = errno;
+    std::array<char, 1024> line{};
+    try {
+        char* end = fmt::format_to(line.data(), "anyverbs[{}]: ", getpid());
+        end = fmt::vformat_to_n(end, static_cast<std::size_t>(&line.back() - end), text, arguments).out;
+        *end++ = '\n';
+        write_bytes(STDERR_FILENO, line.data(), static_cast<std::size_t>(end - line.data()));
+    } catch (const std::exception&) {  // The program's own error code matters more than our words.
+    }
+    errno = saved_errno;
+}
+
+}  // namespace
+
+void enable_explanations(bool enabled) noexcept { explaining = enabled; }
+
+void print_explanation(fmt::string_view cause, fmt::format_args arguments) noexcept {
+    if (explaining) print_line(cause, arguments);
+}
+
+void warn(std::string_view text) noexcept { print_line("{}", fmt::make_format_args(text)); }
+
+}  // namespace anyverbs::nic
