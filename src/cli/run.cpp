@@ -22,9 +22,9 @@ constexpr int status_not_found = 127;
 constexpr std::string_view preload_separators = ": ";
 
 // Preloading by absolute path is the only way to win over a program's RPATH.
-constexpr std::array<std::string_view, 8> preloaded{
-    "libibverbs.so.1",     "librdmacm.so.1",     "libmlx5.so.1",     "libefa.so.1",
-    "libibverbs-alias.so", "librdmacm-alias.so", "libmlx5-alias.so", "libefa-alias.so",
+constexpr std::array<std::string_view, 9> preloaded{
+    "libibverbs.so.1",    "librdmacm.so.1",   "libmlx5.so.1",    "libefa.so.1",          "libibverbs-alias.so",
+    "librdmacm-alias.so", "libmlx5-alias.so", "libefa-alias.so", "libanyverbs-paths.so",
 };
 
 std::string_view variable(const char* name) {
