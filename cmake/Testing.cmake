@@ -25,3 +25,9 @@ function(anyverbs_add_test name target)
                                   -- $<TARGET_FILE:${target}> ${test_ARGS})
     set_tests_properties(${name} PROPERTIES TIMEOUT ${test_TIMEOUT})
 endfunction()
+
+# anyverbs_add_pytest(<name>): runs the Python tests of the current folder, which start the command themselves.
+function(anyverbs_add_pytest name)
+    add_test(NAME ${name} COMMAND /usr/bin/python3 -m pytest -q -ra -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR})
+    set_tests_properties(${name} PROPERTIES TIMEOUT 180 ENVIRONMENT ANYVERBS_BUILD=${PROJECT_BINARY_DIR})
+endfunction()

@@ -1,0 +1,87 @@
+"""Options, variables and the messages for mistakes."""
+
+import re
+
+import pytest
+
+
+def test_help_has_examples_and_every_variable(anyverbs):
+    assert "anyverbs run -- ib_send_lat 127.0.0.1" in anyverbs.output("--help")
+    text = anyverbs.output("run", "--help")
+    for option in ("fabric", "nic", "link", "direct-copy", "explain"):
+        assert f"--{option}" in text
+        assert f"ANYVERBS_{option.upper().replace('-', '_')}" in text
+
+
+def test_version(anyverbs):
+    assert re.fullmatch(r"anyverbs \d+\.\d+\.\d+\n", anyverbs.output("--version"))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "give a subcommand"),
+        ("docter", "Did you mean 'doctor'?"),
+        ("ib_send_lat", "anyverbs run -- ib_send_lat"),
+        ("run", "give a command"),
+        ("run --link ib --", "give a command"),
+        ("run --fabrik a -- true", "Did you mean '--fabric'?"),
+        ("run --lnk=ib true", "Did you mean '--link'?"),
+        ("run -x true", "unknown option '-x'"),
+        ("run --link", "--link"),
+        ("run --link -- true", "--link"),
+        ("--explain run true", "--explain goes after the subcommand"),
+        ("run --link ethrnet true", "Did you mean 'ethernet'?"),
+        ("run --nic mlx4 true", "--nic cannot be 'mlx4': use generic"),
+        ("run --nic generic, true", "--nic cannot be 'generic,'"),
+        ("run" + " --nic generic" * 9 + " true", "9 devices; use at most 8"),
+        ("run --fabric a/b true", "--fabric cannot be 'a/b'"),
+        (f"run --fabric {'a' * 49} true", "1 to 48"),
+        ("run --direct-copy maybe true", "on, no-ptracer or off"),
+        ("devices all", "unexpected argument 'all'"),
+    ],
+)
+def test_mistake_is_explained(anyverbs, line, message):
+    result = anyverbs(*line.split())
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize("name", ["FABRIC", "NIC", "LINK", "DIRECT_COPY", "EXPLAIN"])
+def test_bad_variable_stops_the_program_from_starting(anyverbs, name):
+    result = anyverbs("run", "echo", "started", env={f"ANYVERBS_{name}": "?"})
+    assert (result.returncode, result.stdout) == (2, "")
+    assert f"ANYVERBS_{name} cannot be '?'" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "variable", "value"),
+    [
+        (f"--fabric {'A_.-9' * 9}abc", "FABRIC", "A_.-9" * 9 + "abc"),
+        ("--fabric first --FABRIC=last", "FABRIC", "last"),
+        ("--nic generic --nic GENERIC,generic", "NIC", "generic,GENERIC,generic"),
+        ("--direct-copy No_Ptracer", "DIRECT_COPY", "No_Ptracer"),
+        ("--explain", "EXPLAIN", "true"),
+        ("--explain=off", "EXPLAIN", "off"),
+    ],
+)
+def test_option_overrides_its_variable(anyverbs, line, variable, value):
+    name = f"ANYVERBS_{variable}"
+    assert anyverbs.output("run", *line.split(), "printenv", name, env={name: "?"}) == value + "\n"
+
+
+@pytest.mark.parametrize(
+    ("spelling", "layer"),
+    [("ib", "InfiniBand"), ("InfiniBand", "InfiniBand"), ("ETH", "Ethernet"), ("RoCE", "Ethernet"), ("", "InfiniBand")],
+)
+def test_link_spellings(anyverbs, spelling, layer):
+    assert f"port 1  {layer}, active" in anyverbs.output("devices", env={"ANYVERBS_LINK": spelling})
+
+
+def test_devices_lists_each_nic(anyverbs):
+    assert anyverbs.output("devices", "--nic", "generic,generic").splitlines()[4:] == [
+        "any_1",
+        "  GUID    02616e7900000002",
+        "  port 1  InfiniBand, active, LID 2",
+        "  GID 0   fe80::261:6e79:0:2",
+    ]
