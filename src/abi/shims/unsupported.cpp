@@ -1,4 +1,6 @@
 // Where the unsupported rows of the symbol tables lead: one function for each upstream way of reporting failure.
+#include <unistd.h>
+
 #include <cerrno>
 #include <cstdio>
 #include <exception>
@@ -16,7 +18,8 @@ bool explaining() noexcept {
 }
 
 long refuse(const char* function, long result) {
-    if (explaining()) std::fprintf(stderr, "anyverbs: %s refused (EOPNOTSUPP): it is not implemented.\n", function);
+    if (explaining())
+        std::fprintf(stderr, "anyverbs[%d]: %s refused (EOPNOTSUPP): it is not implemented\n", getpid(), function);
     errno = EOPNOTSUPP;
     return result;
 }
