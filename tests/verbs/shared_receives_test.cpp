@@ -1,0 +1,379 @@
+// Shared receive queues, and the extended reliable connections that are built on them.
+#include <fcntl.h>
+
+#include "support/endpoint.hpp"
+
+namespace anyverbs::test {
+namespace {
+
+constexpr Options shared{.shared_receives = true};
+
+ibv_srq_attr attributes_of(ibv_srq* srq) {
+    ibv_srq_attr attributes{};
+    must(ibv_query_srq(srq, &attributes));
+    return attributes;
+}
+
+// A second queue pair on an endpoint's shared receive queue and completion queues.
+Owned<ibv_qp> sibling_of(const Endpoint& end) {
+    auto description = describe_qp(end.options, end.device.pd.get(), end.send_cq.get(), end.receive_cq.get());
+    description.srq = end.srq.get();
+    return create_qp(end.device.context.get(), description);
+}
+
+TEST(SharedReceives, ServeSeveralProcesses) {
+    static constexpr std::size_t each = 60;
+    static constexpr std::size_t slot = 50UL * kib;
+    static constexpr Options options{.bytes = 4 * slot, .shared_receives = true, .rnr_timer = 1};
+    const auto size_of = [](std::size_t message) { return message % 5 == 0 ? slot : message; };
+    const Part sender = connected(options, [&](Side& side) {
+        for (std::size_t message = 0; message < each; ++message) {
+            fill(side.bytes(0, size_of(message)), message);
+            side.run(side.work(IBV_WR_SEND, size_of(message)));
+        }
+    });
+    Child first(sender);
+    Child second(sender);
+    const Device device;
+    Endpoint end(device, options);
+    const auto sibling = sibling_of(end);
+    end.connect(first.channel());
+    bring_up(sibling.get(), device, options, second.channel().exchange(Card{device.address(sibling->qp_num)}).address);
+    second.channel().barrier();
+    for (std::size_t id = 0; id < 4; ++id) {
+        end.receive(slot, id * slot, id);
+    }
+    std::size_t from_first = 0;
+    std::size_t from_second = 0;
+    while (from_first + from_second < 2 * each) {
+        const ibv_wc got = end.received();
+        const std::size_t message = (got.qp_num == sibling->qp_num ? from_second : from_first)++;
+        ASSERT_EQ(got.byte_len, size_of(message));
+        ASSERT_TRUE(holds(end.bytes(got.wr_id * slot, got.byte_len), message));
+        end.receive(slot, got.wr_id * slot, got.wr_id);
+    }
+    EXPECT_EQ(from_first, each);
+    first.channel().barrier();
+    second.channel().barrier();
+}
+
+TEST(SharedReceives, ServeDatagrams) {
+    const Loopback pair({.type = IBV_QPT_UD, .shared_receives = true});
+    pair.b.receive(kib, 0, 3);
+    pair.a.run(pair.a.work(IBV_WR_SEND));
+    EXPECT_EQ(pair.b.received().wr_id, 3U);
+}
+
+TEST(SharedReceives, EmptyQueueIsNotReady) {
+    const Loopback pair({.shared_receives = true, .rnr_retries = 1});
+    pair.a.run(pair.a.work(IBV_WR_SEND), IBV_WC_RNR_RETRY_EXC_ERR);
+}
+
+TEST(SharedReceives, HaveLimits) {
+    const Loopback pair(shared);
+    const auto attempt = [&](int depth, int pieces) {
+        ibv_srq_init_attr description{.attr = {static_cast<std::uint32_t>(depth), static_cast<std::uint32_t>(pieces)}};
+        return refusal(ibv_create_srq(pair.device.pd.get(), &description));
+    };
+    EXPECT_EQ(attempt(limits().max_srq_wr + 1, 1), EINVAL);
+    EXPECT_EQ(attempt(1, 4 * limits().max_srq_sge), EINVAL);
+    ibv_srq* const srq = pair.b.srq.get();
+    const ibv_srq_attr granted = attributes_of(srq);
+    EXPECT_GE(granted.max_wr, shared.depth);
+    EXPECT_EQ(post_receive(srq, Pieces(granted.max_sge + 1, pair.b.memory.piece(0, 1))), EINVAL);
+    for (std::uint32_t slot = 0; slot < granted.max_wr; ++slot) {
+        pair.b.receive();
+    }
+    EXPECT_EQ(post_receive(srq, {}), ENOMEM);
+    EXPECT_EQ(post_receive(pair.b.qp.get(), {}), EINVAL);
+}
+
+TEST(SharedReceives, WarnOnceWhenTheyFallBelowTheLimit) {
+    across(
+        shared,
+        [](Side& side) {
+            for (const int messages : {2, 1, 1}) {
+                side.barrier();
+                for (int i = 0; i < messages; ++i) {
+                    side.run(side.work(IBV_WR_SEND));
+                }
+            }
+        },
+        [](Side& side) {
+            for (std::uint64_t id = 0; id < 5; ++id) {
+                side.receive(8, 0, id);
+            }
+            ibv_srq_attr limit{.srq_limit = 2 * attributes_of(side.srq.get()).max_wr};
+            EXPECT_EQ(ibv_modify_srq(side.srq.get(), &limit, IBV_SRQ_LIMIT), EINVAL);
+            limit.srq_limit = 3;
+            must(ibv_modify_srq(side.srq.get(), &limit, IBV_SRQ_LIMIT));
+            EXPECT_EQ(attributes_of(side.srq.get()).srq_limit, 3U);
+            side.barrier();
+            EXPECT_EQ(side.received().wr_id, 0U);
+            EXPECT_EQ(side.received().wr_id, 1U);
+            EXPECT_TRUE(side.device.stays_quiet());
+            side.barrier();
+            const ibv_async_event event = side.device.next_event();
+            EXPECT_EQ(event.event_type, IBV_EVENT_SRQ_LIMIT_REACHED);
+            EXPECT_EQ(event.element.srq, side.srq.get());
+            EXPECT_EQ(attributes_of(side.srq.get()).srq_limit, 0U);
+            side.barrier();
+            side.received();
+            side.received();
+            EXPECT_TRUE(side.device.stays_quiet());
+        });
+}
+
+TEST(SharedReceives, AreNotFlushedWithAQueuePair) {
+    const Loopback pair(shared);
+    const auto sibling = sibling_of(pair.b);
+    bring_up(sibling.get(), pair.device, shared, pair.device.address(sibling->qp_num));
+    pair.b.receive(8, 0, 4);
+    must(move_to(sibling.get(), IBV_QPS_ERR));
+    pair.a.run(pair.a.work(IBV_WR_SEND));
+    EXPECT_EQ(pair.b.received().wr_id, 4U);
+}
+
+TEST(SharedReceives, QueuePairInErrorSaysThatItHasTakenItsLast) {
+    const Loopback pair(shared);
+    must(move_to(pair.b.qp.get(), IBV_QPS_ERR));
+    const ibv_async_event event = pair.device.next_event();
+    EXPECT_EQ(event.event_type, IBV_EVENT_QP_LAST_WQE_REACHED);
+    EXPECT_EQ(event.element.qp, pair.b.qp.get());
+}
+
+TEST(SharedReceives, CanGrow) {
+    SKIP_UNLESS(offers(IBV_DEVICE_SRQ_RESIZE));
+    const Loopback pair({.depth = 4, .shared_receives = true});
+    pair.b.receive(8, 0, 0);
+    ibv_srq_attr larger{.max_wr = 40};
+    must(ibv_modify_srq(pair.b.srq.get(), &larger, IBV_SRQ_MAX_WR));
+    for (std::uint64_t id = 1; id < 40; ++id) {
+        pair.b.receive(8, 0, id);
+    }
+    for (std::uint64_t id = 0; id < 40; ++id) {
+        pair.a.run(pair.a.work(IBV_WR_SEND));
+        EXPECT_EQ(pair.b.received().wr_id, id);
+    }
+}
+
+constexpr Options initiator{.type = IBV_QPT_XRC_SEND};
+constexpr Options target{.type = IBV_QPT_XRC_RECV};
+
+ibv_xrcd* open_domain(const Device& device, int file, int flags = O_CREAT) {
+    ibv_xrcd_init_attr description{IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, file, flags};
+    return ibv_open_xrcd(device.context.get(), &description);
+}
+
+// Where an initiator can deliver.
+struct Destination {
+    std::uint32_t srq_number;
+    Remote memory;
+};
+
+// An XRC shared receive queue with its own protection domain, memory and completion queue.
+struct Mailbox {
+    Mailbox(const Device& device, ibv_xrcd* domain)
+        : pd(own(ibv_alloc_pd(device.context.get()))), memory(pd.get(), mib), cq(device.create_cq(16)) {
+        ibv_srq_init_attr_ex description{
+            .attr = {.max_wr = 8, .max_sge = 1},
+            .comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ,
+            .srq_type = IBV_SRQT_XRC,
+            .pd = pd.get(),
+            .xrcd = domain,
+            .cq = cq.get(),
+        };
+        srq = own(ibv_create_srq_ex(device.context.get(), &description));
+        must(ibv_get_srq_num(srq.get(), &destination.srq_number));
+        destination.memory = memory.remote();
+        must(post_receive(srq.get(), {memory.piece(0, mib / 4)}));
+        must(post_receive(srq.get(), {memory.piece(mib / 4, 8)}));
+    }
+    // What `deliver` leaves.
+    void expect_delivery(std::uint64_t seed) const {
+        EXPECT_EQ(next(cq.get(), IBV_WC_SUCCESS).byte_len, mib / 8);
+        EXPECT_EQ(next(cq.get(), IBV_WC_SUCCESS).byte_len, 8U);
+        EXPECT_TRUE(holds(memory.bytes(0, mib / 8), seed) && holds(memory.bytes(mib / 2, kib), seed));
+        EXPECT_EQ(load_word(memory.bytes(mib - 8)), seed);
+    }
+    Owned<ibv_pd> pd;
+    Region memory;
+    Owned<ibv_cq> cq;
+    Owned<ibv_srq> srq;
+    Destination destination{};
+};
+
+void deliver(const Endpoint& from, const Destination& to, std::uint64_t seed) {
+    fill(from.bytes(0, mib / 8), seed);
+    from.run(from.work(IBV_WR_SEND, mib / 8).to_srq(to.srq_number));
+    from.run(from.work(IBV_WR_RDMA_WRITE, kib).to(to.memory + mib / 2).to_srq(to.srq_number));
+    from.run(from.work(IBV_WR_RDMA_READ, kib, mib / 2).to(to.memory + mib / 2).to_srq(to.srq_number));
+    EXPECT_TRUE(holds(from.bytes(mib / 2, kib), seed));
+    from.run(from.work(IBV_WR_ATOMIC_FETCH_AND_ADD).to(to.memory + (mib - 8)).operands(seed).to_srq(to.srq_number));
+    from.run(from.work(IBV_WR_SEND).to_srq(to.srq_number));
+}
+
+Owned<ibv_qp> create_target(const Device& device, ibv_xrcd* domain) {
+    return create_qp(device.context.get(),
+                     {.qp_type = target.type, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .xrcd = domain});
+}
+
+ibv_qp* open_target(const Device& device, ibv_xrcd* domain, std::uint32_t number) {
+    ibv_qp_open_attr wanted{IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE, number, domain,
+                            nullptr, target.type};
+    return ibv_open_qp(device.context.get(), &wanted);
+}
+
+Owned<ibv_qp> accept(const Device& device, ibv_xrcd* domain, Channel& other) {
+    auto qp = create_target(device, domain);
+    bring_up(qp.get(), device, target, other.exchange(Card{device.address(qp->qp_num)}).address, IBV_QPS_RTS);
+    other.barrier();
+    return qp;
+}
+
+class Xrc : public testing::Test {
+protected:
+    void SetUp() override { SKIP_UNLESS(offers(IBV_DEVICE_XRC)); }
+
+    static Part initiating(const Role& role, bool builders = false) {
+        return connected({.type = initiator.type, .builders = builders, .bytes = mib}, role);
+    }
+};
+
+TEST_F(Xrc, OneConnectionReachesSeveralQueues) {
+    const auto role = [](Side& side) {
+        deliver(side, side.other.hear<Destination>(), 1);
+        deliver(side, side.other.hear<Destination>(), 2);
+    };
+    for (const bool builders : {false, true}) {
+        in_two_processes(initiating(role, builders), [](Channel& other) {
+            const Device device;
+            const auto domain = own(open_domain(device, -1));
+            const auto qp = accept(device, domain.get(), other);
+            const Mailbox first(device, domain.get());
+            const Mailbox second(device, domain.get());
+            other.tell(first.destination);
+            other.tell(second.destination);
+            other.barrier();
+            first.expect_delivery(1);
+            second.expect_delivery(2);
+            ASSERT_EQ(ibv_destroy_cq(first.cq.get()), EBUSY);
+        });
+    }
+}
+
+TEST_F(Xrc, QueueMayLiveInAnotherProcessThanTheTarget) {
+    const Mapping name(1, Memory::shared_file);
+    Child neighbour([&](Channel& parent) {
+        const Device device;
+        const auto domain = own(open_domain(device, name.file()));
+        const Mailbox mailbox(device, domain.get());
+        parent.tell(mailbox.destination);
+        mailbox.expect_delivery(1);
+        parent.barrier();
+    });
+    Child sender(initiating([](Side& side) {
+        const auto far = side.other.hear<Destination>();
+        const auto near = side.other.hear<Destination>();
+        deliver(side, far, 1);
+        deliver(side, near, 2);
+    }));
+    const Device device;
+    const auto domain = own(open_domain(device, name.file()));
+    const auto qp = accept(device, domain.get(), sender.channel());
+    const Mailbox mailbox(device, domain.get());
+    sender.channel().tell(neighbour.channel().hear<Destination>());
+    sender.channel().tell(mailbox.destination);
+    mailbox.expect_delivery(2);
+    sender.channel().barrier();
+    neighbour.channel().barrier();
+}
+
+TEST_F(Xrc, QueueOfAnotherDomainIsOutOfReach) {
+    const auto role = [](Side& side) {
+        side.run(side.work(IBV_WR_SEND).to_srq(side.other.hear<Destination>().srq_number), IBV_WC_REM_INV_REQ_ERR);
+    };
+    in_two_processes(initiating(role), [](Channel& other) {
+        const Device device;
+        const auto domain = own(open_domain(device, -1));
+        const auto foreign = own(open_domain(device, -1));
+        const auto qp = accept(device, domain.get(), other);
+        const Mailbox mailbox(device, foreign.get());
+        other.tell(mailbox.destination);
+        other.barrier();
+        EXPECT_TRUE(stays_empty(mailbox.cq.get()));
+    });
+}
+
+TEST_F(Xrc, OpenedTargetOutlivesTheFirstHandle) {
+    const Mapping name(1, Memory::shared_file);
+    in_two_processes(initiating([](Side& side) { deliver(side, side.other.hear<Destination>(), 1); }),
+                     [&](Channel& other) {
+                         const Device device;
+                         const auto domain = own(open_domain(device, name.file()));
+                         auto created = accept(device, domain.get(), other);
+                         const auto opened = own(open_target(device, domain.get(), created->qp_num));
+                         EXPECT_EQ(opened->qp_num, created->qp_num);
+                         EXPECT_EQ(refusal(open_target(device, domain.get(), created->qp_num ^ 0x800U)), EINVAL);
+                         created.reset();
+                         const Mailbox mailbox(device, domain.get());
+                         other.tell(mailbox.destination);
+                         other.barrier();
+                         mailbox.expect_delivery(1);
+                     });
+}
+
+TEST_F(Xrc, AnotherProcessCanOpenTheTarget) {
+    const Mapping name(1, Memory::shared_file);
+    Child neighbour([&](Channel& parent) {
+        const auto number = parent.hear<std::uint32_t>();
+        const Device device;
+        const auto domain = own(open_domain(device, name.file(), 0));
+        const auto opened = own(open_target(device, domain.get(), number));
+        EXPECT_EQ(state_of(opened.get()), IBV_QPS_RTS);
+        const Mailbox mailbox(device, domain.get());
+        parent.tell(mailbox.destination);
+        mailbox.expect_delivery(1);
+        parent.barrier();
+    });
+    Child sender(initiating([](Side& side) { deliver(side, side.other.hear<Destination>(), 1); }));
+    const Device device;
+    const auto domain = own(open_domain(device, name.file()));
+    auto created = accept(device, domain.get(), sender.channel());
+    neighbour.channel().tell(created->qp_num);
+    const auto destination = neighbour.channel().hear<Destination>();
+    created.reset();
+    sender.channel().tell(destination);
+    sender.channel().barrier();
+    neighbour.channel().barrier();
+}
+
+TEST_F(Xrc, DomainExistsWhileAnyProcessHoldsIt) {
+    const Mapping name(1, Memory::shared_file);
+    in_two_processes(
+        [&](Channel& other) {
+            const Device device;
+            EXPECT_NE(refusal(open_domain(device, name.file(), 0)), 0);
+            auto domain = own(open_domain(device, name.file(), O_CREAT | O_EXCL));
+            other.barrier();
+            other.barrier();
+            domain.reset();
+            EXPECT_NE(refusal(open_domain(device, name.file(), O_CREAT | O_EXCL)), 0);
+            other.barrier();
+            other.barrier();
+            EXPECT_EQ(refusal(open_domain(device, name.file(), O_CREAT | O_EXCL)), 0);
+        },
+        [&](Channel& other) {
+            const Device device;
+            other.barrier();
+            EXPECT_NE(refusal(open_domain(device, name.file(), O_CREAT | O_EXCL)), 0);
+            auto domain = own(open_domain(device, name.file(), 0));
+            other.barrier();
+            other.barrier();
+            domain.reset();
+            other.barrier();
+        });
+}
+
+}  // namespace
+}  // namespace anyverbs::test
