@@ -5,10 +5,8 @@
 #include <cstring>
 #include <string>
 
-// NOLINTBEGIN(readability-identifier-naming)
 void PrintTo(ibv_wc_status status, std::ostream* out) { *out << ibv_wc_status_str(status); }
 void PrintTo(ibv_event_type type, std::ostream* out) { *out << ibv_event_type_str(type); }
-// NOLINTEND(readability-identifier-naming)
 
 namespace anyverbs::test {
 namespace {

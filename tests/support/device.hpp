@@ -12,8 +12,8 @@
 #include "support/memory.hpp"
 
 // GoogleTest finds these beside the types.
-void PrintTo(ibv_wc_status status, std::ostream* out);  // NOLINT(readability-identifier-naming)
-void PrintTo(ibv_event_type type, std::ostream* out);   // NOLINT(readability-identifier-naming)
+void PrintTo(ibv_wc_status status, std::ostream* out);
+void PrintTo(ibv_event_type type, std::ostream* out);
 
 #define SKIP_UNLESS(capability) \
     if (!(capability)) GTEST_SKIP() << "the device does not advertise " #capability
@@ -75,7 +75,7 @@ struct Device {
     [[nodiscard]] Owned<ibv_mr> enrol(Bytes bytes, unsigned access = full_access, Here here = Here()) const;
 
     // Waits for the next asynchronous event and acknowledges it.
-    ibv_async_event next_event(Here here = Here()) const;  // NOLINT(modernize-use-nodiscard)
+    ibv_async_event next_event(Here here = Here()) const;
     [[nodiscard]] bool stays_quiet() const { return !readable_within(a_while, context->async_fd); }
 
     Owned<ibv_context> context;

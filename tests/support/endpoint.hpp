@@ -74,7 +74,7 @@ struct Endpoint {
     void post(const Work& work, Here here = Here()) const { must(try_post(work), here); }
     void receive(std::size_t length = 8, std::size_t offset = 0, std::uint64_t id = 0, Here here = Here()) const;
 
-    // NOLINTBEGIN(modernize-use-nodiscard): these check the status, which is often all that matters.
+    // These check the status, which is often all that matters.
     ibv_wc sent(ibv_wc_status status = IBV_WC_SUCCESS, Here here = Here()) const {
         return next(send_cq.get(), status, here);
     }
@@ -85,7 +85,6 @@ struct Endpoint {
         post(work, here);
         return sent(status, here);
     }
-    // NOLINTEND(modernize-use-nodiscard)
 
     [[nodiscard]] ibv_qp_state state() const { return state_of(qp.get()); }
     [[nodiscard]] Bytes bytes(std::size_t offset = 0, std::size_t length = std::dynamic_extent) const {

@@ -37,7 +37,7 @@ struct Envelope {
         ADD_FAILURE() << error.what();
     }
     // Not _exit: the sanitizers give their verdict in exit handlers.
-    std::exit(testing::Test::HasFailure() ? EXIT_FAILURE : EXIT_SUCCESS);  // NOLINT(concurrency-mt-unsafe)
+    std::exit(testing::Test::HasFailure() ? EXIT_FAILURE : EXIT_SUCCESS);
 }
 
 }  // namespace

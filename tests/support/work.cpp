@@ -125,7 +125,7 @@ void Work::build(ibv_qp_ex* qp) {
     if ((request_.send_flags & IBV_SEND_INLINE) != 0) {
         std::vector<ibv_data_buf> buffers;
         for (const ibv_sge& piece : pieces_) {
-            buffers.push_back({reinterpret_cast<void*>(piece.addr), piece.length});  // NOLINT(*-no-int-to-ptr)
+            buffers.push_back({reinterpret_cast<void*>(piece.addr), piece.length});
         }
         if (buffers.size() == 1) {
             ibv_wr_set_inline_data(qp, buffers[0].addr, buffers[0].length);

@@ -288,6 +288,7 @@ void sleep_for_completion(const Endpoint& end, const Owned<ibv_cq>& cq) {
 
 TEST(Notification, NoneIsLostInALongRally) {
     const auto player = [](Side& side) {
+        side.receive(64UL * kib);  // One ahead, so that nobody waits for a retry.
         for (std::size_t round = 0; round < 1500; ++round) {
             side.receive(64UL * kib);
             side.post(side.work(IBV_WR_SEND, round % 100 == 0 ? 64 * kib : 8));

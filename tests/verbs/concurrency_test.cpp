@@ -209,6 +209,7 @@ TEST(Connections, ManyShareOneCompletionQueue) {
 void trade(Side& side, std::uint64_t seed) {
     fill(side.bytes(0, 5000), seed);
     side.receive(5000, 5000);
+    side.barrier();
     side.run(side.work(IBV_WR_RDMA_WRITE, 5000).to(side.peer.memory + 10000));
     side.run(side.work(IBV_WR_SEND, 5000));
     side.received();

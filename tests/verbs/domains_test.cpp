@@ -103,7 +103,7 @@ TEST(ParentDomain, QueuesLiveInTheAllocatorsMemory) {
 
 TEST(ParentDomain, AllocatorMayDeferToTheDefault) {
     const Device device;
-    Allocator allocator{.grants = 0, .afterwards = IBV_ALLOCATOR_USE_DEFAULT};  // NOLINT(*-no-int-to-ptr)
+    Allocator allocator{.grants = 0, .afterwards = IBV_ALLOCATOR_USE_DEFAULT};
     expect_traffic(device, allocator.domain_on(device).get());
     EXPECT_GT(allocator.calls, 0);
 }

@@ -138,26 +138,28 @@ int registration(const Device& device, Bytes bytes, unsigned access) {
     return refusal(ibv_reg_mr(device.pd.get(), bytes.data(), bytes.size(), access));
 }
 
-TEST(Regions, ReadOnlyMemoryCanOnlyBeRead) {
-    for (const Memory memory : {Memory::ordinary, Memory::dev_shm}) {
-        across(
-            {},
-            [](Side& side) {
-                side.run(side.work(IBV_WR_RDMA_READ, span).to(side.other.hear<Remote>()));
-                EXPECT_TRUE(holds(side.bytes(0, span), 1));
-                side.barrier();
-            },
-            [&](Side& side) {
-                const Mapping mapping(span, memory);
-                fill(mapping.bytes(), 1);
-                must(mprotect(mapping.data(), span, PROT_READ));
-                EXPECT_EQ(registration(side.device, mapping.bytes(), IBV_ACCESS_LOCAL_WRITE), EFAULT);
-                const auto mr = side.device.enrol(mapping.bytes(), IBV_ACCESS_REMOTE_READ);
-                side.other.tell(remote_of(mr.get()));
-                side.barrier();
-            });
-    }
+void expect_only_readable(Memory memory) {
+    across(
+        {},
+        [](Side& side) {
+            side.run(side.work(IBV_WR_RDMA_READ, span).to(side.other.hear<Remote>()));
+            EXPECT_TRUE(holds(side.bytes(0, span), 1));
+            side.barrier();
+        },
+        [&](Side& side) {
+            const Mapping mapping(span, memory);
+            fill(mapping.bytes(), 1);
+            must(mprotect(mapping.data(), span, PROT_READ));
+            EXPECT_EQ(registration(side.device, mapping.bytes(), IBV_ACCESS_LOCAL_WRITE), EFAULT);
+            const auto mr = side.device.enrol(mapping.bytes(), IBV_ACCESS_REMOTE_READ);
+            side.other.tell(remote_of(mr.get()));
+            side.barrier();
+        });
 }
+
+TEST(Regions, ReadOnlyPrivateMemory) { expect_only_readable(Memory::ordinary); }
+
+TEST(Regions, ReadOnlySharedMemory) { expect_only_readable(Memory::dev_shm); }
 
 TEST(Regions, EveryPageMustBeThere) {
     const Device device;
