@@ -30,14 +30,24 @@ struct Envelope {
     msghdr message{};
 };
 
+int failures_so_far() {
+    const testing::TestResult& result = *testing::UnitTest::GetInstance()->current_test_info()->result();
+    int failures = 0;
+    for (int i = 0; i < result.total_part_count(); ++i) {
+        failures += result.GetTestPartResult(i).failed() ? 1 : 0;
+    }
+    return failures;
+}
+
 [[noreturn]] void play(const Part& part, Channel channel) {
+    const int inherited = failures_so_far();
     try {
         part(channel);
     } catch (const std::exception& error) {
         ADD_FAILURE() << error.what();
     }
     // Not _exit: the sanitizers give their verdict in exit handlers.
-    std::exit(testing::Test::HasFailure() ? EXIT_FAILURE : EXIT_SUCCESS);
+    std::exit(failures_so_far() > inherited ? EXIT_FAILURE : EXIT_SUCCESS);
 }
 
 }  // namespace

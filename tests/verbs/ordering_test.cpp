@@ -144,10 +144,8 @@ void respond(Side& side, const std::vector<Step>& plan, Model& model) {
     EXPECT_TRUE(same(side.bytes(), model.responder));
 }
 
-class Ordering : public testing::TestWithParam<Memory> {};
-
-TEST_P(Ordering, MixedWorkMatchesTheModel) {
-    for (std::uint64_t seed = 1; seed <= 4; ++seed) {
+void expect_the_model(Memory memory, bool builders, std::initializer_list<std::uint64_t> seeds) {
+    for (const std::uint64_t seed : seeds) {
         SCOPED_TRACE(testing::Message() << "seed " << seed);
         const std::vector<Step> plan = make_plan(seed);
         Model model(plan);
@@ -158,10 +156,16 @@ TEST_P(Ordering, MixedWorkMatchesTheModel) {
                 play(side, plan, model);
             };
         };
-        across({.builders = seed % 2 == 0, .bytes = model.requester.size(), .memory = GetParam(), .rnr_timer = 1},
+        across({.builders = builders, .bytes = model.requester.size(), .memory = memory, .rnr_timer = 1},
                role(source_seed, request), role(target_seed, respond));
     }
 }
+
+class Ordering : public testing::TestWithParam<Memory> {};
+
+TEST_P(Ordering, MixedWorkMatchesTheModel) { expect_the_model(GetParam(), false, {1, 3}); }
+
+TEST_P(Ordering, MixedWorkThroughBuildersMatchesTheModel) { expect_the_model(GetParam(), true, {2, 4}); }
 
 // The specification does not promise this, but ConnectX does it and programs poll on it.
 TEST_P(Ordering, LastByteOfAWriteLandsLast) {

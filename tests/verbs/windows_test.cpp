@@ -24,7 +24,9 @@ struct Window {
         start = (rights & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : range.addr;
         if (mw->type == IBV_MW_TYPE_2) {
             key = ibv_inc_rkey(key);
-            return end.try_post(Work(IBV_WR_BIND_MW, {}).binding(mw.get(), key, range));
+            const int result = end.try_post(Work(IBV_WR_BIND_MW, {}).binding(mw.get(), key, range));
+            mw->rkey = key;  // For this type the program keeps the field up to date.
+            return result;
         }
         ibv_mw_bind request{.send_flags = IBV_SEND_SIGNALED, .bind_info = range};
         const int result = ibv_bind_mw(end.qp.get(), mw.get(), &request);
