@@ -13,6 +13,8 @@ namespace {
 
 // Both sides start with an arena, where requests overlap. Behind it each step has a place that no other uses.
 constexpr std::size_t arena_size = std::size_t{192} * kib;
+constexpr std::uint32_t steps = 400;
+constexpr std::size_t in_flight = 32;
 constexpr std::uint64_t source_seed = 1;
 constexpr std::uint64_t target_seed = 2;
 
@@ -46,7 +48,7 @@ std::vector<Step> make_plan(std::uint64_t seed) {
     std::vector<Step> plan;
     std::vector<Step> unfenced;  // A later write may overtake these.
     std::size_t place = arena_size;
-    for (int count = 0; count < 400; ++count) {
+    for (std::uint32_t count = 0; count < steps; ++count) {
         Step step{.opcode = opcodes.at(random() % opcodes.size()), .place = place};
         const bool atomic = step.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
         const std::size_t ceiling = ceilings.at(random() % ceilings.size());
@@ -98,9 +100,10 @@ struct Model {
 };
 
 void request(Side& side, const std::vector<Step>& plan, Model& model) {
+    side.barrier();
     std::size_t posted = 0;
     for (std::size_t done = 0; done < plan.size(); ++done) {
-        for (; posted < plan.size() && posted < done + side.options.depth / 2; ++posted) {
+        for (; posted < plan.size() && posted < done + in_flight; ++posted) {
             const Step& step = plan[posted];
             Work work = side.work(step.opcode, step.length, step.fetches() ? step.place : step.source);
             side.post(work.operands(step.source)
@@ -117,15 +120,18 @@ void request(Side& side, const std::vector<Step>& plan, Model& model) {
     EXPECT_TRUE(same(side.bytes(), model.requester));
 }
 
-void respond(Side& side, const std::vector<Step>& plan, Model& model) {
+// Keeps receives posted for the next `lookahead` steps.
+void respond(Side& side, const std::vector<Step>& plan, Model& model, std::size_t lookahead) {
     std::size_t posted = 0;
     std::size_t checked = 0;
     for (std::size_t done = 0; done < plan.size(); ++done) {
-        // Few enough that the requester often has to wait.
-        for (; posted < plan.size() && posted < done + 12; ++posted) {
+        for (; posted < plan.size() && posted < done + lookahead; ++posted) {
             if (plan[posted].needs_receive()) {
                 side.receive(plan[posted].length, plan[posted].place, posted);
             }
+        }
+        if (done == 0) {
+            side.barrier();
         }
         if (!plan[done].needs_receive()) {
             continue;
@@ -144,28 +150,36 @@ void respond(Side& side, const std::vector<Step>& plan, Model& model) {
     EXPECT_TRUE(same(side.bytes(), model.responder));
 }
 
-void expect_the_model(Memory memory, bool builders, std::initializer_list<std::uint64_t> seeds) {
+void expect_the_model(Options options, std::size_t lookahead, std::initializer_list<std::uint64_t> seeds) {
     for (const std::uint64_t seed : seeds) {
         SCOPED_TRACE(testing::Message() << "seed " << seed);
         const std::vector<Step> plan = make_plan(seed);
         Model model(plan);
-        const auto role = [&](std::uint64_t contents, auto play) {
-            return [&, contents, play](Side& side) {
-                fill(side.bytes(0, arena_size), contents);
-                side.barrier();
-                play(side, plan, model);
-            };
-        };
-        across({.builders = builders, .bytes = model.requester.size(), .memory = memory, .rnr_timer = 1},
-               role(source_seed, request), role(target_seed, respond));
+        options.bytes = model.requester.size();
+        options.depth = steps;
+        options.rnr_timer = 1;
+        across(
+            options,
+            [&](Side& side) {
+                fill(side.bytes(0, arena_size), source_seed);
+                request(side, plan, model);
+            },
+            [&](Side& side) {
+                fill(side.bytes(0, arena_size), target_seed);
+                respond(side, plan, model, lookahead);
+            });
     }
 }
 
 class Ordering : public testing::TestWithParam<Memory> {};
 
-TEST_P(Ordering, MixedWorkMatchesTheModel) { expect_the_model(GetParam(), false, {1, 3}); }
+TEST_P(Ordering, MixedWorkMatchesTheModel) { expect_the_model({.memory = GetParam()}, steps, {1, 2}); }
 
-TEST_P(Ordering, MixedWorkThroughBuildersMatchesTheModel) { expect_the_model(GetParam(), true, {2, 4}); }
+TEST_P(Ordering, MixedWorkShortOfReceivesMatchesTheModel) { expect_the_model({.memory = GetParam()}, 12, {3, 4}); }
+
+TEST_P(Ordering, MixedWorkThroughBuildersMatchesTheModel) {
+    expect_the_model({.builders = true, .memory = GetParam()}, 40, {5});
+}
 
 // The specification does not promise this, but ConnectX does it and programs poll on it.
 TEST_P(Ordering, LastByteOfAWriteLandsLast) {
