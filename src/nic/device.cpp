@@ -52,7 +52,9 @@ bool is_ipv4(const ibv_gid& gid) noexcept {
     return gid.global.subnet_prefix == 0 && be64toh(gid.global.interface_id) >> 32 == 0xffff;
 }
 
-bool is_multicast(const ibv_gid& gid) noexcept { return gid.raw[0] == 0xff || (is_ipv4(gid) && gid.raw[12] >> 4 == 14); }
+bool is_multicast(const ibv_gid& gid) noexcept {
+    return gid.raw[0] == 0xff || (is_ipv4(gid) && gid.raw[12] >> 4 == 14);
+}
 
 Device::Device(std::uint8_t position, std::string_view verbs_name, const Profile& profile, settings::LinkLayer link)
     : ibv_device{},
@@ -104,9 +106,10 @@ ibv_device_attr_ex Device::attributes() const noexcept {
 
     constexpr std::uint32_t messages = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
     constexpr std::uint32_t all = messages | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC;
-    extended.odp_caps = {.general_caps = IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
-                         .per_transport_caps = {
-                             .rc_odp_caps = all, .uc_odp_caps = messages | IBV_ODP_SUPPORT_WRITE, .ud_odp_caps = messages}};
+    extended.odp_caps = {
+        .general_caps = IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
+        .per_transport_caps = {
+            .rc_odp_caps = all, .uc_odp_caps = messages | IBV_ODP_SUPPORT_WRITE, .ud_odp_caps = messages}};
     extended.xrc_odp_caps = all;
     extended.completion_timestamp_mask = UINT64_MAX;
     extended.hca_core_clock = 1'000'000;  // In kHz: timestamps are nanoseconds.
@@ -145,7 +148,9 @@ void Device::check_port(std::uint32_t number) const {
     if (number != 1) refuse(EINVAL, "{} has no port {}: its only port is number 1", &name[0], number);
 }
 
-ibv_gid Device::gid(std::uint32_t index) const noexcept { return index < gid_count() ? gid_of(port_, index) : ibv_gid{}; }
+ibv_gid Device::gid(std::uint32_t index) const noexcept {
+    return index < gid_count() ? gid_of(port_, index) : ibv_gid{};
+}
 
 ibv_gid_type Device::gid_type(std::uint32_t index) const noexcept {
     if (!is_ethernet()) return IBV_GID_TYPE_IB;
@@ -173,8 +178,10 @@ Path Device::resolve(const ibv_ah_attr& address) const {
         refuse(EINVAL, "grh.dgid is all zeros: a RoCE port is addressed by its GID, from ibv_query_gid");
     }
     if (is_ethernet() && !is_multicast(route.dgid) && is_ipv4(route.dgid) != is_ipv4(gid(route.sgid_index))) {
-        refuse(EINVAL, "of grh.dgid and the GID at sgid_index {}, one is IPv4 and one is not: use the same index on "
-               "both sides", route.sgid_index);
+        refuse(EINVAL,
+               "of grh.dgid and the GID at sgid_index {}, one is IPv4 and one is not: use the same index on "
+               "both sides",
+               route.sgid_index);
     }
     if (address.sl > 15) refuse(EINVAL, "service level {} is over the limit of 15", address.sl);
     return {.destination_gid = route.dgid,

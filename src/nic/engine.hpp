@@ -3,8 +3,10 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
+#include <unordered_map>
 #include <vector>
 
 #include "nic/base/biased_lock.hpp"
@@ -13,6 +15,7 @@
 #include "nic/device.hpp"
 #include "nic/inspect/counters.hpp"
 #include "nic/memory/key_table.hpp"
+#include "nic/memory/shareable.hpp"
 #include "nic/nic_thread.hpp"
 #include "nic/number_table.hpp"
 #include "nic/objects/object.hpp"
@@ -50,6 +53,9 @@ public:
         if (link) link->quiesce();
     }
 
+    // Drops the lock, for the NIC thread to hear from peers, until `done` says so or two seconds have passed.
+    void wait_until(const std::function<bool()>& done);
+
     // Null if this process has no such queue.
     [[nodiscard]] QueuePair* find_queue_pair(std::uint32_t number) const noexcept {
         return node_of(number) == node ? queue_pairs[index_of(number)] : nullptr;
@@ -68,6 +74,8 @@ public:
     NicThread thread{*this};
     Reactor reactor;
     MulticastGroups groups;
+    SharedFiles shared_files;
+    std::unordered_multimap<std::uint32_t, QueuePair*> opened_queue_pairs;  // Handles from ibv_open_qp.
     std::array<std::uint32_t, object_kinds> object_counts{};
     std::uint64_t device_memory_used = 0;
 
@@ -82,6 +90,7 @@ private:
     void stop() noexcept;
     void report_counters() noexcept;
     void leave_parent() noexcept;
+    void finish_at_exit() noexcept;
 
     std::mutex lifecycle_;  // Taken before `lock`. Keeps an open from meeting a half-stopped engine.
     IntrusiveList<Context> contexts_;

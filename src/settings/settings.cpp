@@ -88,6 +88,11 @@ void parse_explain(std::string_view text, Settings& settings) {
                                     "1 (or on, yes, true) or 0 (or off, no, false)");
 }
 
+void parse_counters(std::string_view text, Settings& settings) {
+    if (text.empty()) throw std::invalid_argument("name a file.");
+    settings.counters = text;
+}
+
 constexpr std::array option_table{
     Option{"--fabric", "ANYVERBS_FABRIC", Option::Arity::one, "NAME",
            "Reach only the processes that use the same name (default: default)", parse_fabric},
@@ -99,6 +104,8 @@ constexpr std::array option_table{
            "Copy straight between processes: on (default), no-ptracer or off", parse_direct_copy},
     Option{"--explain", "ANYVERBS_EXPLAIN", Option::Arity::flag, "",
            "Print the cause of each refused call and failed request on stderr", parse_explain},
+    Option{"--counters", "ANYVERBS_COUNTERS", Option::Arity::one, "FILE",
+           "Have each process append a line of JSON with its traffic to this file", parse_counters},
 };
 
 }  // namespace

@@ -29,6 +29,7 @@ struct Settings {
     LinkLayer link = LinkLayer::infiniband;       // --link, ANYVERBS_LINK
     DirectCopy direct_copy = DirectCopy::on;      // --direct-copy, ANYVERBS_DIRECT_COPY
     bool explain = false;                         // --explain, ANYVERBS_EXPLAIN
+    std::string counters;                         // --counters, ANYVERBS_COUNTERS
 };
 
 // One row of the table that defines both the command's options and the environment variables.

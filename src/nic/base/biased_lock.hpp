@@ -32,6 +32,12 @@ public:
         }
     }
 
+    // For code that a signal handler may call. Entering again as the favourite would succeed, and break the lock.
+    [[nodiscard]] bool held_as_favourite() const noexcept {
+        const Seat* seat = favourite_.load(std::memory_order_acquire);  // Pairs with the release in unlock_mutex().
+        return seat != nullptr && seat->thread == __builtin_thread_pointer() && seat->occupied != 0;
+    }
+
     // For the child of a fork made while holding the lock: the threads that were waiting do not exist here.
     void unlock_after_fork() noexcept;
 

@@ -21,8 +21,7 @@ class Address {
 public:
     Address(std::string_view prefix, std::string_view name) {
         // The leading zero byte makes the name abstract.
-        const auto result =
-            fmt::format_to_n(&address_.sun_path[1], sizeof address_.sun_path - 1, "{}{}", prefix, name);
+        const auto result = fmt::format_to_n(&address_.sun_path[1], sizeof address_.sun_path - 1, "{}{}", prefix, name);
         if (result.size >= sizeof address_.sun_path) refuse(ENAMETOOLONG, "socket name {}{} is too long", prefix, name);
         length_ = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + result.size);
     }

@@ -1,5 +1,6 @@
 #include "nic/base/system.hpp"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/resource.h>
@@ -33,14 +34,22 @@ Mapping::~Mapping() {
 }
 
 Descriptor make_memory_file(const char* label, std::size_t length) {
+    auto file = Descriptor::checked(memfd_create(label, MFD_CLOEXEC), "create shared memory");
+    resize_memory_file(file, length);
+    return file;
+}
+
+void resize_memory_file(const Descriptor& file, std::size_t length) {
     // Past this limit ftruncate does not just fail: it kills the process with SIGXFSZ.
     if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && length > limit.rlim_cur) {
         refuse(ENOMEM, "{} bytes of shared memory exceed the file size limit of {}. Raise it with `ulimit -f`", length,
                limit.rlim_cur);
     }
-    auto file = Descriptor::checked(memfd_create(label, MFD_CLOEXEC), "create shared memory");
     if (ftruncate(file.get(), static_cast<off_t>(length)) != 0) refuse_errno("size shared memory");
-    return file;
+}
+
+Descriptor reopen(int fd, int flags) {
+    return Descriptor(open(fmt::format("/proc/thread-self/fd/{}", fd).c_str(), flags | O_CLOEXEC));
 }
 
 std::size_t page_size() noexcept { return static_cast<std::size_t>(getpagesize()); }

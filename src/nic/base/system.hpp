@@ -56,6 +56,10 @@ private:
 
 // Zeroed memory that has no name in any file system and takes no room until it is touched.
 Descriptor make_memory_file(const char* label, std::size_t length);
+void resize_memory_file(const Descriptor& file, std::size_t length);
+
+// A new open file for what `fd` refers to, with its own mode and locks. Empty on failure.
+Descriptor reopen(int fd, int flags);
 
 std::size_t page_size() noexcept;
 
@@ -87,6 +91,6 @@ void sleep_ns(long duration) noexcept;
 inline std::byte* to_pointer(std::uint64_t address) noexcept {
     return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr): verbs passes integers.
 }
-inline std::uint64_t to_address(const void* pointer) noexcept { return reinterpret_cast<std::uintptr_t>(pointer); }
+inline std::uint64_t address_of(const void* pointer) noexcept { return reinterpret_cast<std::uintptr_t>(pointer); }
 
 }  // namespace anyverbs::nic

@@ -1,0 +1,1 @@
+target_sources(anyverbs-nic PRIVATE completion.cpp device.cpp memory.cpp names.cpp query.cpp queues.cpp work_builders.cpp)

@@ -1,0 +1,98 @@
+// Devices, contexts, asynchronous events and fork.
+
+#include <fcntl.h>
+#include <infiniband/verbs.h>
+#include <unistd.h>
+
+#include <string>
+
+#include "abi/entry.hpp"
+#include "abi/verbs/operations.hpp"
+#include "nic/engine.hpp"
+#include "nic/objects/context.hpp"
+#include "nic/objects/queue_pair.hpp"
+
+using namespace anyverbs;
+using namespace anyverbs::abi;
+
+extern "C" {
+
+ibv_device** ibv_get_device_list(int* num_devices) {
+    if (num_devices != nullptr) *num_devices = 0;
+    return returning_pointer(__func__, [&] {
+        auto& devices = nic::Engine::obtain().devices;
+        auto** list = new ibv_device* [devices.size() + 1] {};
+        for (std::size_t i = 0; i < devices.size(); ++i) list[i] = &devices[i];
+        if (num_devices != nullptr) *num_devices = static_cast<int>(devices.size());
+        return list;
+    });
+}
+
+void ibv_free_device_list(ibv_device** list) { delete[] list; }
+
+const char* ibv_get_device_name(ibv_device* device) { return device != nullptr ? &device->name[0] : nullptr; }
+
+int ibv_get_device_index(ibv_device* device) { return nic::Device::from(device).index(); }
+
+__be64 ibv_get_device_guid(ibv_device* device) { return nic::Device::from(device).guid(); }
+
+ibv_context* ibv_open_device(ibv_device* device) {
+    return returning_pointer(__func__, [&] {
+        nic::Context& context = nic::Engine::obtain().open(nic::Device::from(given(device, "device")));
+        install_device_operations(context.handle.verbs);
+        install_memory_operations(context.handle.verbs);
+        install_completion_operations(context.handle.verbs);
+        install_queue_operations(context.handle.verbs);
+        return context.verbs();
+    });
+}
+
+int ibv_close_device(ibv_context* context) {
+    return returning_minus_one(__func__, [&] {
+        nic::Context& closing = nic::Context::from(given(context, "context"));
+        nic::engine().close(closing);
+    });
+}
+
+int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
+    return nic::Context::from(context).wait_for_event(*event) ? 0 : -1;
+}
+
+void ibv_ack_async_event(ibv_async_event* event) {
+    switch (event->event_type) {
+        case IBV_EVENT_CQ_ERR: nic::CompletionQueue::from(event->element.cq).acknowledge_events(1); break;
+        case IBV_EVENT_SRQ_LIMIT_REACHED:
+            nic::SharedReceiveQueue::from(event->element.srq).acknowledge_events(1);
+            break;
+        case IBV_EVENT_QP_FATAL:
+        case IBV_EVENT_QP_REQ_ERR:
+        case IBV_EVENT_QP_ACCESS_ERR:
+        case IBV_EVENT_COMM_EST:
+        case IBV_EVENT_SQ_DRAINED:
+        case IBV_EVENT_QP_LAST_WQE_REACHED: nic::QueuePair::from(event->element.qp).acknowledge_events(1); break;
+        default: break;
+    }
+}
+
+// Nothing is pinned, so a fork needs no preparation.
+int ibv_fork_init() { return 0; }
+ibv_fork_status ibv_is_fork_initialized() { return IBV_FORK_UNNEEDED; }
+int ibv_dontfork_range(void* /*base*/, std::size_t /*size*/) { return 0; }
+int ibv_dofork_range(void* /*base*/, std::size_t /*size*/) { return 0; }
+
+const char* ibv_get_sysfs_path() { return "/sys"; }
+
+// Returns the length of the text, without its final newline.
+int ibv_read_sysfs_file(const char* folder, const char* name, char* text, std::size_t size) {
+    ssize_t length = -1;
+    returning_errno(__func__, [&] {
+        const nic::Descriptor file(open((std::string(folder) + "/" + name).c_str(), O_RDONLY | O_CLOEXEC));
+        if (file) length = read(file.get(), text, size);
+    });
+    if (length > 0 && text[length - 1] == '\n') --length;
+    if (length < 0 || static_cast<std::size_t>(length) == size) return -1;
+    text[length] = '\0';
+    return static_cast<int>(length);
+}
+
+}  // extern "C"

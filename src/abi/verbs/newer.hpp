@@ -1,0 +1,33 @@
+// The pieces of libibverbs 45 to 65 that we serve and the oldest supported headers lack. They have names of their own,
+// so that this builds with any headers; tests/abi checks them against those of version 65.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace anyverbs::abi::newer {
+
+// struct ibv_mr_init_attr
+struct RegionAttributes {
+    enum Mask : std::uint64_t { with_iova = 1, with_address = 2, with_buffer = 32 };
+
+    std::size_t length;
+    int access;
+    std::uint64_t comp_mask;
+    std::uint64_t iova;
+    void* address;
+    int fd;
+    std::uint64_t fd_offset;
+    void* dma_handle;
+    void* buffer;
+};
+
+inline constexpr std::size_t wr_flush_offset = 352;        // In struct ibv_qp_ex.
+inline constexpr std::size_t active_speed_ex_offset = 52;  // In struct ibv_port_attr.
+
+}  // namespace anyverbs::abi::newer
+
+// Defines the symbol `name` without declaring that name, which newer headers do with types of their own.
+#define ANYVERBS_NEWER_ENTRY(result, name, parameters)       \
+    extern "C" result anyverbs_##name parameters asm(#name); \
+    result anyverbs_##name parameters

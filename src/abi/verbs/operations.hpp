@@ -1,0 +1,18 @@
+// The inline functions of verbs.h call through pointers in our objects. Each file fills in the ones that it defines.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+namespace anyverbs::nic {
+class QueuePair;
+}
+
+namespace anyverbs::abi {
+
+void install_device_operations(verbs_context& context) noexcept;
+void install_memory_operations(verbs_context& context) noexcept;
+void install_completion_operations(verbs_context& context) noexcept;
+void install_queue_operations(verbs_context& context) noexcept;
+void install_work_builders(nic::QueuePair& queue_pair) noexcept;
+
+}  // namespace anyverbs::abi

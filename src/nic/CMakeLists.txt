@@ -1,0 +1,39 @@
+target_sources(anyverbs-nic PRIVATE
+    base/biased_lock.cpp
+    base/event_queue.cpp
+    base/reactor.cpp
+    base/refusal.cpp
+    base/rendezvous.cpp
+    base/system.cpp
+    device.cpp
+    engine.cpp
+    inspect/counters.cpp
+    inspect/explain.cpp
+    local/inbound.cpp
+    local/local_link.cpp
+    local/outbound.cpp
+    local/peer.cpp
+    local/shared_copy.cpp
+    local/shortcut.cpp
+    memory/address_space.cpp
+    memory/key_table.cpp
+    memory/shareable.cpp
+    nic_thread.cpp
+    objects/address_handle.cpp
+    objects/completion_queue.cpp
+    objects/context.cpp
+    objects/domains.cpp
+    objects/memory_objects.cpp
+    objects/object.cpp
+    objects/qp_rules.cpp
+    objects/queue_pair.cpp
+    objects/shared_receive_queue.cpp
+    objects/work_batch.cpp
+    transport/multicast.cpp
+    transport/receive_queue.cpp
+    transport/requester.cpp
+    transport/responder.cpp
+    transport/send_queue.cpp
+)
+set_source_files_properties(device.cpp TARGET_DIRECTORY anyverbs-nic
+    PROPERTIES COMPILE_DEFINITIONS ANYVERBS_VERSION="${PROJECT_VERSION}")

@@ -1,0 +1,156 @@
+#include "nic/engine.hpp"
+
+#include <pthread.h>
+
+#include <cstdlib>
+
+#include "nic/base/refusal.hpp"
+#include "nic/inspect/explain.hpp"
+#include "nic/objects/context.hpp"
+#include "nic/transport/requester.hpp"
+
+namespace anyverbs::nic {
+namespace {
+
+settings::Settings read_settings() {
+    try {
+        return settings::from_environment();
+    } catch (const std::invalid_argument& error) {
+        warn(error.what());
+        throw Refusal(EINVAL, error.what());
+    }
+}
+
+}  // namespace
+
+Engine* the_engine = nullptr;
+
+Engine& Engine::obtain() {
+    static Engine* const made = new Engine(read_settings());
+    return *made;
+}
+
+Engine::Engine(settings::Settings chosen) : settings(std::move(chosen)) {
+    const auto names = settings::device_names(settings);
+    for (std::size_t i = 0; i < names.size(); ++i) {
+        devices.emplace_back(static_cast<std::uint8_t>(i), names[i], profile_of(settings.nics[i]), settings.link);
+    }
+    enable_explanations(settings.explain);
+    the_engine = this;
+    pthread_atfork(
+        [] {
+            engine().lifecycle_.lock();
+            engine().lock.lock();
+        },
+        [] {
+            engine().lock.unlock();
+            engine().lifecycle_.unlock();
+        },
+        [] { engine().leave_parent(); });
+    std::atexit([] { engine().finish_at_exit(); });
+}
+
+Context& Engine::open(Device& device) {
+    const std::lock_guard opening(lifecycle_);
+    auto* context = new Context(device);
+    const Guard guard(lock);
+    contexts_.push_back(*context);
+    return *context;
+}
+
+void Engine::close(Context& context) {
+    context.discard_objects();
+    const std::lock_guard closing(lifecycle_);
+    {
+        const Guard guard(lock);
+        delete &context;
+    }
+    if (!contexts_.empty()) return;
+    if (link) thread.stop();
+    const Guard guard(lock);
+    stop();
+    report_counters();
+}
+
+void Engine::start() {
+    if (link) return;
+    try {
+        BiasedLock::enable_favours();
+        reactor.open();
+        link = make_local_link(*this);
+        node = link->node();
+        keys.publish_all();
+        thread.start();
+    } catch (...) {
+        stop();
+        throw;
+    }
+}
+
+// The thread has ended, or never existed in this process.
+void Engine::stop() noexcept {
+    reactor.close();
+    link.reset();
+    node = node_count;
+}
+
+bool Engine::progress() noexcept {
+    if (!link) [[unlikely]] {
+        return false;
+    }
+    const bool busy = link->progress();
+    if (runnable.empty()) return busy;
+    IntrusiveList<Requester> round;
+    round.take(runnable);
+    while (Requester* requester = round.pop_front()) requester->run();
+    return true;
+}
+
+void Engine::catch_up() noexcept {
+    // Bounded, because a peer may keep sending for ever.
+    for (int round = 0; round < 16 && progress(); ++round) {
+    }
+}
+
+void Engine::wait_until(const std::function<bool()>& done) {
+    const std::uint64_t deadline = now_ns() + 2'000'000'000;
+    while (!done() && now_ns() < deadline) {
+        lock.unlock();
+        sleep_ns(50'000);
+        lock.lock();
+    }
+}
+
+void Engine::report_counters() noexcept {
+    if (!settings.counters.empty()) counters.report(settings.counters);
+}
+
+// Taking the lock lets the NIC thread finish its turn, and so acknowledge what the program may already have seen.
+void Engine::finish_at_exit() noexcept {
+    // exit() may come from a signal handler that interrupted this very thread inside the lock.
+    for (int tries = 0; tries < 200 && !lock.held_as_favourite(); ++tries) {
+        if (lock.try_lock()) {
+            if (!contexts_.empty()) report_counters();
+            lock.unlock();
+            return;
+        }
+        sleep_ns(100'000);
+    }
+}
+
+// The child keeps its contexts, domains, regions and completion queues. Queue pairs, the link and the thread stay with
+// the parent, and the child gets its own when it makes a queue pair.
+void Engine::leave_parent() noexcept {
+    stop();
+    for (Context* context = contexts_.first(); context != nullptr; context = contexts_.after(*context)) {
+        context->leave_parent();
+    }
+    groups.clear();
+    opened_queue_pairs.clear();
+    shared_files.leave_parent();
+    counters = {};
+    lock.unlock_after_fork();
+    lifecycle_.unlock();
+}
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,136 @@
+#include "nic/local/inbound.hpp"
+
+#include <fcntl.h>
+
+#include <cerrno>
+
+#include "nic/engine.hpp"
+#include "nic/inspect/explain.hpp"
+#include "nic/transport/responder.hpp"
+
+namespace anyverbs::nic::local {
+namespace {
+
+// How much one round takes in. The requester hears of it only at the end.
+constexpr std::uint32_t requests_in_round = 32;
+constexpr std::uint32_t bytes_in_round = 16 * 1024;
+
+}  // namespace
+
+Inbound::Inbound(Descriptor socket, const Identity& self, std::function<void()> on_closed)
+    : peer_(
+          std::move(socket),
+          [this, self](const Message& message, std::span<Descriptor> files) {
+              return on_message(message, files, self);
+          },
+          std::move(on_closed)) {}
+
+bool Inbound::on_message(const Message& message, std::span<Descriptor> files, const Identity& self) noexcept {
+    try {
+        if (message.kind == Message::Kind::hello && channel_ == nullptr) {
+            if (!files[0]) return explained(false, "cannot take a peer's channel: raise the limit with `ulimit -n`");
+            mapping_ = Mapping(files[0], sizeof(Channel));
+            channel_ = mapping_.as<Channel>();
+            node_ = message.number % node_count;
+            peer_.join(channel_->responder, channel_->requester);
+            peer_.meet(files[1], self.directory);
+            if (!peer_.send({.kind = Message::Kind::welcome}, {self.directory_file.get()})) {
+                peer_.send({.kind = Message::Kind::welcome});
+            }
+            return true;
+        }
+        if (message.kind != Message::Kind::want_share) return false;
+        lend_share(message.number);
+    } catch (const std::exception& error) {
+        explain("cannot serve a peer: {}", error.what());
+    }
+    return channel_ != nullptr;
+}
+
+void Inbound::lend_share(std::uint32_t serial) {
+    const Share* share = engine().shared_files.find(serial);
+    if (share == nullptr) {
+        peer_.send({.kind = Message::Kind::forget_share, .number = serial});
+        return;
+    }
+    lent_shares_.insert(serial);
+    if (const Descriptor file = reopen(share->file->get(), share->writable ? O_RDWR : O_RDONLY)) {
+        peer_.send({.kind = Message::Kind::share,
+                    .number = serial,
+                    .writable = share->writable ? 1U : 0U,
+                    .address = share->address,
+                    .length = share->length,
+                    .offset = share->offset},
+                   {file.get()});
+    }
+}
+
+void Inbound::forget_share(std::uint32_t serial) noexcept {
+    if (lent_shares_.erase(serial) != 0) peer_.send({.kind = Message::Kind::forget_share, .number = serial});
+}
+
+bool Inbound::serve() noexcept {
+    const std::uint32_t first = consumed_;
+    std::uint32_t bytes = 0;
+    do {
+        Slot& slot = next_slot();
+        Request request;
+        if (slot.is_short) {
+            std::memcpy(&request, &slot.request, Slot::short_request);
+            request.total = request.length;
+            request.offset = 0;
+        } else {
+            request = slot.request;
+        }
+        Verdict verdict;
+        if (slot.carriage == Carriage::by_reference) {
+            verdict = pull(request, slot);
+        } else {
+            verdict = Responder::serve(
+                request, slot.carriage == Carriage::in_slot ? slot.bytes.data() : &channel_->data[slot.data_offset]);
+        }
+        if (!verdict.accepted()) [[unlikely]] {
+            if (verdict.outcome == Outcome::later) break;
+            channel_->verdicts[consumed_ % Channel::slot_count] = verdict;
+        }
+        ++consumed_;
+        bytes += request.length;
+    } while (consumed_ - first < requests_in_round && bytes < bytes_in_round && has_request());
+
+    if (consumed_ == first) return false;
+    // Before the program can see a completion, since it may then exit. Pairs with the acquire in Outbound::attend().
+    channel_->consumed.store(consumed_, std::memory_order_release);
+    peer_.notify();
+    return true;
+}
+
+// Copies a request's data straight from the requester's memory.
+Verdict Inbound::pull(const Request& request, const Slot& slot) noexcept {
+    if (shared_copy_.helper_late()) return {Outcome::later};
+    if (!peer_.can_copy() || !peer_.alive()) return {Outcome::resend};
+    Responder responder(request);
+    if (const Verdict verdict = responder.admit(); !verdict.accepted()) return verdict;
+    const Piece& last = *(responder.memory().end() - 1);
+    const std::size_t tail = tail_length(address_of(last.address), last.length);
+    {
+        const Hazard hazard(peer_.ours());
+        if (slot.recalled.load(std::memory_order_relaxed)) return {Outcome::resend};
+        std::uint64_t source = slot.reference.address;
+        for (const Piece& piece : responder.memory()) {
+            const auto length = static_cast<std::uint32_t>(piece.length - (&piece == &last ? tail : 0));
+            if (piece.address != nullptr) {
+                const int error = shared_copy_.worth_asking(length)
+                                      ? shared_copy_.drive(Direction::from_peer, piece.address, source, length)
+                                      : peer_.copy(Direction::from_peer, piece.address, source, length);
+                if (error != 0) return {error == EINPROGRESS ? Outcome::later : Outcome::resend};
+            }
+            source += piece.length;
+        }
+    }
+    if (last.address != nullptr) {
+        copy_in_order(last.address + last.length - tail, slot.reference.last_bytes.end() - tail, tail);
+    }
+    return responder.commit();
+}
+
+}  // namespace anyverbs::nic::local

@@ -1,0 +1,49 @@
+// The responder's end of a channel: the requests of one process.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <unordered_set>
+
+#include "nic/local/layout.hpp"
+#include "nic/local/outbound.hpp"
+#include "nic/local/peer.hpp"
+#include "nic/local/shared_copy.hpp"
+
+namespace anyverbs::nic::local {
+
+class Inbound {
+public:
+    // `on_closed` may destroy this object.
+    Inbound(Descriptor socket, const Identity& self, std::function<void()> on_closed);
+
+    bool progress() noexcept {
+        if (channel_ == nullptr) return false;
+        return has_request() ? serve() : shared_copy_.help();
+    }
+    void forget_share(std::uint32_t serial) noexcept;
+
+    [[nodiscard]] Peer& peer() noexcept { return peer_; }
+    [[nodiscard]] std::uint32_t node() const noexcept { return node_; }
+
+private:
+    [[nodiscard]] Slot& next_slot() const noexcept { return channel_->slots[consumed_ % Channel::slot_count]; }
+    [[nodiscard]] bool has_request() const noexcept {
+        return next_slot().turn.load(std::memory_order_acquire) == consumed_ + 1;  // Pairs with Outbound::enqueue().
+    }
+    bool on_message(const Message& message, std::span<Descriptor> files, const Identity& self) noexcept;
+    void lend_share(std::uint32_t serial);
+    bool serve() noexcept;
+    Verdict pull(const Request& request, const Slot& slot) noexcept;
+
+    Channel* channel_ = nullptr;  // Null until the peer has said hello.
+    std::uint32_t consumed_ = 0;
+    std::uint32_t node_ = 0;
+    Mapping mapping_;
+    Peer peer_;
+    SharedCopy shared_copy_{peer_};
+    std::unordered_set<std::uint32_t> lent_shares_;
+};
+
+}  // namespace anyverbs::nic::local

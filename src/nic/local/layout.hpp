@@ -1,0 +1,116 @@
+// Everything that two processes share, and say to each other over their socket. Change `protocol` with any of it.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+#include "nic/memory/key_record.hpp"
+#include "nic/transport/request.hpp"
+#include "nic/transport/responder_record.hpp"
+
+namespace anyverbs::nic::local {
+
+inline constexpr std::uint32_t protocol = 1;
+
+// Processors fetch cache lines in pairs, so what different processes write is kept this far apart.
+inline constexpr std::size_t apart = 2 * cache_line;
+
+// One for each process, mapped by all its peers. Untouched parts take no memory.
+struct Directory {
+    static constexpr std::size_t group_buckets = 4096;
+
+    alignas(apart) std::atomic<std::uint32_t> attention;
+    std::atomic<std::uint32_t> life;  // A robust futex: the kernel marks it when the NIC thread ends.
+    std::uint64_t incarnation;        // Random. A peer that can read it from the process has the right process.
+    std::uint64_t own_address;        // Of this struct in its owner, or zero if the owner declines direct copies.
+
+    alignas(apart) std::array<std::atomic<std::uint32_t>, group_buckets> members;
+    std::array<ResponderRecord, queues_per_node> queue_pairs;
+    std::array<SharedQueueRecord, queues_per_node> shared_queues;
+    std::array<KeyRecord, key_slots> keys;
+
+    // Counts the members of the group, and of any that hashes alike.
+    std::atomic<std::uint32_t>& members_of(const ibv_gid& group) noexcept {
+        return members[((group.global.subnet_prefix ^ group.global.interface_id) * 0x9e3779b97f4a7c15) >> 52];
+    }
+};
+
+// A copy between the two processes that one drives from the front, and the other may help with from the back.
+struct CopyJob {
+    std::atomic<std::uint32_t> unclaimed;  // The first unit, and in the upper half the unit after the last.
+    std::atomic<std::uint32_t> helped;     // Units that the helper is done with.
+    std::atomic<bool> help_failed;
+    bool to_helper;
+    std::uint32_t length;
+    std::atomic<int> driver_cpu;
+    std::uint64_t driver_address;
+    std::uint64_t helper_address;
+};
+
+// What one end of a channel shows the other.
+struct Side {
+    alignas(apart) std::atomic<std::uint32_t> hazard;  // Odd while this end may be touching the other's memory.
+    alignas(apart) std::atomic<bool> can_copy;         // This end may call process_vm_* on the other.
+    alignas(apart) CopyJob job;
+};
+
+enum class Carriage : std::uint8_t { in_slot, in_data, by_reference };
+
+// A short send fits in the first cache line, which is the one that the responder polls.
+struct alignas(apart) Slot {
+    static constexpr std::size_t room = 32;
+    static constexpr std::size_t short_request = offsetof(Request, total);
+
+    std::atomic<std::uint32_t> turn;  // The count of slots produced, this one included.
+    Carriage carriage;
+    bool is_short;               // Only the first `short_request` bytes of the request are written.
+    std::atomic<bool> recalled;  // The memory that it refers to must not be read.
+    union {
+        std::array<std::byte, room> bytes;
+        std::uint32_t data_offset;
+        struct {
+            std::uint64_t address;
+            std::array<std::byte, 8> last_bytes;  // Saves a system call for storing the tail last.
+        } reference;
+    };
+    Request request;
+};
+static_assert(offsetof(Slot, request) + Slot::short_request == cache_line);
+
+// Carries the requests of all queue pairs of one process to one other. Verdicts and fetched data come back in place,
+// so a responder never needs room of its own.
+struct Channel {
+    static constexpr std::uint32_t slot_count = 256;
+    static constexpr std::uint32_t data_size = 256 * 1024;
+
+    alignas(apart) std::atomic<std::uint32_t> consumed;
+    Side requester;
+    Side responder;
+    // Written only to refuse, and cleared by the requester: while all is well these lines never move.
+    alignas(apart) std::array<Verdict, slot_count> verdicts;
+    std::array<Slot, slot_count> slots;
+    alignas(4096) std::array<std::byte, data_size> data;
+};
+
+struct Message {
+    enum class Kind : std::uint32_t {
+        hello = 1,  // `number` is the sender's node. With the channel and the directory.
+        welcome,    // With the directory.
+        wake,
+        want_share,  // `number` is a share's serial, as for the next two.
+        share,       // With the file, unless it cannot be had.
+        forget_share,
+    };
+
+    std::uint32_t version = protocol;  // First in every version.
+    Kind kind{};
+    std::uint32_t number = 0;
+    std::uint32_t writable = 0;
+    std::uint64_t address = 0;
+    std::uint64_t length = 0;
+    std::uint64_t offset = 0;
+};
+
+}  // namespace anyverbs::nic::local

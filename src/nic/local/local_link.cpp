@@ -1,0 +1,261 @@
+// The link between processes of one machine: claims a node, meets peers, and keeps a channel each way with each.
+
+#include <linux/futex.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <bitset>
+#include <optional>
+#include <vector>
+
+#include "nic/base/refusal.hpp"
+#include "nic/base/rendezvous.hpp"
+#include "nic/engine.hpp"
+#include "nic/inspect/explain.hpp"
+#include "nic/local/inbound.hpp"
+#include "nic/local/outbound.hpp"
+#include "nic/objects/queue_pair.hpp"
+
+namespace anyverbs::nic {
+namespace local {
+namespace {
+
+// Node 0 would give the special queue pair numbers 0 and 1, and the last node the multicast number.
+constexpr std::uint32_t first_node = 1;
+constexpr std::uint32_t usable_nodes = node_count - 2;
+constexpr std::uint64_t accept_retry_ns = 20'000'000;
+constexpr std::uint32_t remote_rights = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
+
+std::string node_name(std::uint32_t node) { return fmt::format("node/{}", node); }
+std::string multicast_name(std::uint32_t node) { return fmt::format("multicast/{}", node); }
+
+class LocalLink final : public Link, public Route {
+public:
+    explicit LocalLink(Engine& engine)
+        : engine_(engine),
+          rendezvous_(engine.settings.fabric),
+          directory_file_(make_memory_file("anyverbs-directory", sizeof(Directory))),
+          directory_mapping_(directory_file_, sizeof(Directory)),
+          directory_(*directory_mapping_.as<Directory>()),
+          accept_retry_(engine.reactor, [this] { listen(); }) {
+        directory_.incarnation = random_bits();
+        if (engine.settings.direct_copy != settings::DirectCopy::off) directory_.own_address = address_of(&directory_);
+        // Fails harmlessly where there is no Yama.
+        if (engine.settings.direct_copy == settings::DirectCopy::on) prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
+        claim_node();
+        listen();
+    }
+
+    [[nodiscard]] std::uint32_t node() const noexcept override { return node_; }
+
+    Route* route_to(std::uint32_t number) noexcept override { return outbound_to(node_of(number)); }
+
+    bool progress() noexcept override {
+        bool busy = false;
+        for (const auto& outbound : outbounds_) busy |= outbound->progress();
+        for (const auto& inbound : inbounds_) busy |= inbound->progress();
+        return busy;
+    }
+
+    std::atomic<std::uint32_t>& attention() noexcept override { return directory_.attention; }
+
+    void vouch_with_this_thread() noexcept override {
+        directory_.life = static_cast<std::uint32_t>(gettid());
+        robust_head_.list.next = &robust_entry_;
+        robust_entry_.next = &robust_head_.list;
+        robust_head_.futex_offset = static_cast<long>(address_of(&directory_.life) - address_of(&robust_entry_));
+        syscall(SYS_set_robust_list, &robust_head_, sizeof robust_head_);
+    }
+
+    ResponderRecord& queue_pair_record(std::uint32_t index) noexcept override { return directory_.queue_pairs[index]; }
+    SharedQueueRecord& shared_queue_record(std::uint32_t index) noexcept override {
+        return directory_.shared_queues[index];
+    }
+
+    ForeignRecord foreign_record(std::uint32_t qpn) noexcept override {
+        if (const auto opened = engine_.opened_queue_pairs.find(qpn); opened != engine_.opened_queue_pairs.end()) {
+            return {opened->second->foreign_record(), false};
+        }
+        Outbound* owner = outbound_to(node_of(qpn));
+        Directory* directory = owner != nullptr ? owner->peer().directory() : nullptr;
+        if (directory == nullptr) return {nullptr, owner != nullptr && !owner->peer().met()};
+        return {{owner->peer().directory_mapping(), &directory->queue_pairs[index_of(qpn)]}, false};
+    }
+
+    void publish(const KeyRecord& record) noexcept override {
+        if ((record.access & remote_rights) == 0) return;
+        KeyRecord& shared = directory_.keys[slot_of(record.key)];
+        KeyRecord closed = record;
+        closed.key = 0;
+        shared = closed;
+        std::atomic_ref(shared.key).store(record.key, std::memory_order_release);  // Pairs with Shortcut::attempt().
+    }
+
+    void withdraw(const KeyRecord& record) noexcept override {
+        if ((record.access & remote_rights) != 0) std::atomic_ref(directory_.keys[slot_of(record.key)].key).store(0);
+        if (record.kind == KeyKind::region) {
+            recall([&](const Ticket&, std::uint64_t address) { return address - record.address < record.length; });
+        }
+        quiesce();
+    }
+
+    void recall_requests(std::uint32_t qpn) noexcept override {
+        recall([&](const Ticket& ticket, std::uint64_t) { return ticket.qpn == qpn; });
+        quiesce();
+    }
+
+    void quiesce() noexcept override {
+        // Pairs with the fence in Hazard(): either the peer sees what we have closed, or we see its hazard.
+        std::atomic_thread_fence(std::memory_order_seq_cst);
+        for (const auto& inbound : inbounds_) inbound->peer().await_hazard();
+        for (const auto& outbound : outbounds_) outbound->peer().await_hazard();
+    }
+
+    void forget_share(std::uint32_t serial) noexcept override {
+        for (const auto& inbound : inbounds_) inbound->forget_share(serial);
+    }
+
+    // Each process marks itself before it looks for others, so of any two, at least one finds the other.
+    void meet_multicast_peers() override {
+        if (!multicast_mark_) {
+            multicast_mark_ = rendezvous_.mark(multicast_name(node_));
+            for (std::uint32_t node = first_node; node < first_node + usable_nodes; ++node) {
+                if (rendezvous_.is_marked(multicast_name(node)) && outbound_to(node) != nullptr)
+                    awaited_.push_back(node);
+            }
+        }
+        engine_.wait_until([this] {
+            std::erase_if(awaited_,
+                          [this](std::uint32_t node) { return !routes_[node] || routes_[node]->peer().met(); });
+            return awaited_.empty();
+        });
+        awaited_.clear();
+    }
+
+    void count_member(const ibv_gid& group, int change) noexcept override {
+        directory_.members_of(group) += static_cast<std::uint32_t>(change);
+    }
+
+    Route& multicast_route() noexcept override { return *this; }
+
+    // A multicast goes to all members or, for now, to none.
+    Carried carry(Transfer& transfer) noexcept override {
+        const auto has_members = [&](const Peer& peer) {
+            return peer.directory() != nullptr && peer.directory()->members_of(transfer.request.group) != 0;
+        };
+        std::bitset<node_count> greeted_us;
+        for (const auto& inbound : inbounds_) {
+            if (has_members(inbound->peer()) && outbound_to(inbound->node()) != nullptr)
+                greeted_us.set(inbound->node());
+        }
+        const auto wanted = [&](Outbound& outbound) {
+            return greeted_us[outbound.node()] || has_members(outbound.peer());
+        };
+        for (const auto& outbound : outbounds_) {
+            if (wanted(*outbound) && outbound->holds_back(transfer)) return Carried::when_roomy;
+        }
+        for (const auto& outbound : outbounds_) {
+            if (wanted(*outbound) && outbound->carry(transfer) == Carried::faulted) return Carried::faulted;
+        }
+        return Carried::finished;
+    }
+
+private:
+    [[nodiscard]] Identity identity() const noexcept { return {node_, directory_file_, directory_}; }
+
+    // Starting at random makes it unlikely that a new process gets the numbers of one that has just died.
+    void claim_node() {
+        const auto start = static_cast<std::uint32_t>(directory_.incarnation % usable_nodes);
+        for (std::uint32_t tries = 0; tries < usable_nodes; ++tries) {
+            node_ = first_node + (start + tries) % usable_nodes;
+            listener_ = rendezvous_.claim(node_name(node_));
+            if (listener_) return;
+        }
+        refuse(ENOMEM, "fabric {} has {} processes, which is the limit. Separate jobs with --fabric",
+               engine_.settings.fabric, usable_nodes);
+    }
+
+    void listen() {
+        accepting_.emplace(engine_.reactor, listener_.get(), [this] { accept(); });
+    }
+
+    void accept() {
+        try {
+            while (Descriptor socket = Rendezvous::accept(listener_)) {
+                const int fd = socket.get();
+                inbounds_.push_back(
+                    std::make_unique<Inbound>(std::move(socket), identity(), [this, fd] { close_inbound(fd); }));
+            }
+        } catch (const std::exception& error) {
+            // The peer stays in the backlog, which would keep this thread spinning.
+            explain("{}", error.what());
+            accepting_.reset();
+            accept_retry_.start(accept_retry_ns);
+        }
+    }
+
+    void close_inbound(int fd) noexcept {
+        const auto inbound = std::find_if(inbounds_.begin(), inbounds_.end(),
+                                          [fd](const auto& candidate) { return candidate->peer().socket() == fd; });
+        // What the peer sent before it went is still delivered.
+        while ((*inbound)->progress()) {
+        }
+        inbounds_.erase(inbound);
+    }
+
+    Outbound* outbound_to(std::uint32_t node) noexcept {
+        return routes_[node] != nullptr ? routes_[node] : connect(node);
+    }
+
+    [[gnu::cold]] Outbound* connect(std::uint32_t node) noexcept {
+        try {
+            Descriptor socket = rendezvous_.connect(node_name(node));
+            if (!socket) return nullptr;
+            outbounds_.push_back(std::make_unique<Outbound>(std::move(socket), node, identity(),
+                                                            [this, node] { close_outbound(node); }));
+            return routes_[node] = outbounds_.back().get();
+        } catch (const std::exception& error) {
+            explain("cannot reach the process with queue pairs from {:#x}: {}", node << index_bits, error.what());
+            return nullptr;
+        }
+    }
+
+    void close_outbound(std::uint32_t node) noexcept {
+        routes_[node]->give_up();
+        routes_[node] = nullptr;
+        std::erase_if(outbounds_, [node](const auto& outbound) { return outbound->node() == node; });
+    }
+
+    template <class Predicate>
+    void recall(Predicate matches) noexcept {
+        for (const auto& outbound : outbounds_) outbound->recall(matches);
+    }
+
+    Engine& engine_;
+    std::vector<std::unique_ptr<Inbound>> inbounds_;
+    std::vector<std::unique_ptr<Outbound>> outbounds_;
+    std::array<Outbound*, node_count> routes_{};
+
+    Rendezvous rendezvous_;
+    Descriptor directory_file_;
+    Mapping directory_mapping_;
+    Directory& directory_;
+    robust_list_head robust_head_{};
+    robust_list robust_entry_{};
+
+    std::uint32_t node_ = 0;
+    Descriptor listener_;
+    std::optional<Watch> accepting_;
+    Timer accept_retry_;
+    Descriptor multicast_mark_;
+    std::vector<std::uint32_t> awaited_;
+};
+
+}  // namespace
+}  // namespace local
+
+std::unique_ptr<Link> make_local_link(Engine& engine) { return std::make_unique<local::LocalLink>(engine); }
+
+}  // namespace anyverbs::nic

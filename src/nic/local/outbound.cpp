@@ -1,0 +1,234 @@
+#include "nic/local/outbound.hpp"
+
+#include <algorithm>
+
+#include "nic/base/refusal.hpp"
+#include "nic/engine.hpp"
+#include "nic/memory/address_space.hpp"
+
+namespace anyverbs::nic::local {
+namespace {
+
+// Short enough that both processes copy at once, and that several fit in the ring.
+constexpr std::uint32_t longest_by_value = 32 * 1024;
+constexpr std::uint32_t shortest_by_reference = 16 * 1024;
+constexpr std::uint32_t segments_under_suspicion = 1024;
+constexpr std::uint32_t looks_between_clock_readings = 64;
+constexpr std::uint64_t patience_ns = 40'000;
+constexpr std::uint64_t datagram_lifetime_ns = 500'000'000;
+
+}  // namespace
+
+Outbound::Outbound(Descriptor socket, std::uint32_t node, const Identity& self, std::function<void()> on_closed)
+    : Outbound(std::move(socket), node, self, std::move(on_closed),
+               make_memory_file("anyverbs-channel", sizeof(Channel))) {}
+
+// NOLINTNEXTLINE(*-member-init): entries of pending_ take no memory until they are used.
+Outbound::Outbound(Descriptor socket, std::uint32_t node, const Identity& self, std::function<void()> on_closed,
+                   const Descriptor& channel_file)
+    : mapping_(channel_file, sizeof(Channel)),
+      channel_(*mapping_.as<Channel>()),
+      node_(node),
+      peer_(
+          std::move(socket),
+          [this, &own = self.directory](const Message& message, std::span<Descriptor> files) {
+              return on_message(message, files, own);
+          },
+          std::move(on_closed)),
+      datagram_lifetime_(engine().reactor, [this] {
+          congested_ = true;
+          engine().runnable.take(waiting_);
+      }) {
+    peer_.join(channel_.requester, channel_.responder);
+    if (!peer_.send({.kind = Message::Kind::hello, .number = self.node},
+                    {channel_file.get(), self.directory_file.get()})) {
+        refuse_errno("greet a peer");
+    }
+}
+
+bool Outbound::on_message(const Message& message, std::span<Descriptor> files, const Directory& own) noexcept {
+    if (message.kind == Message::Kind::welcome && !peer_.met()) {
+        peer_.meet(files[0], own);
+        if (produced_ != retired_) peer_.notify();
+    } else if (message.kind == Message::Kind::share) {
+        shortcut_.add_share(message, files[0]);
+    } else if (message.kind == Message::Kind::forget_share) {
+        shortcut_.forget_share(message.number);
+    } else {
+        return false;
+    }
+    return true;
+}
+
+Carried Outbound::carry(Transfer& transfer) noexcept {
+    Request& request = transfer.request;
+    if (shared_copy_.was_late()) [[unlikely]] {
+        return hold(transfer);
+    }
+    if (request.operation != Operation::send && !request.has(Request::with_immediate) && suspect_segments_ == 0) {
+        switch (shortcut_.attempt(transfer)) {
+            case Shortcut::Result::done: return Carried::finished;
+            case Shortcut::Result::possible_when_alone: return Carried::when_alone;
+            case Shortcut::Result::helper_late: return hold(transfer);
+            case Shortcut::Result::faulted: suspect_segments_ = segments_under_suspicion; break;
+            case Shortcut::Result::not_possible: break;
+        }
+    }
+    if (suspect_segments_ != 0) [[unlikely]] {
+        if (!fault_in(transfer.local, fetches(request.operation))) return Carried::faulted;
+        request.flags |= Request::suspect;
+    }
+    return enqueue(transfer);
+}
+
+inline bool Outbound::refers(const Transfer& transfer) const noexcept {
+    const Request& request = transfer.request;
+    if (request.length < shortest_by_reference) return false;
+    // A recalled request is sent again, which only a reliable responder can tell from a new one.
+    const Piece& first = *transfer.local.begin();
+    return is_reliable(request.transport) && !fetches(request.operation) && suspect_segments_ == 0 &&
+           first.address != nullptr && first.length >= shortest_by_reference &&
+           channel_.responder.can_copy.load(std::memory_order_relaxed);
+}
+
+// Data never wraps, and starts again at the front whenever the ring is empty, which keeps its footprint small.
+inline std::uint32_t Outbound::data_start(std::uint32_t length) const noexcept {
+    const bool wraps = data_produced_ % Channel::data_size + length > Channel::data_size;
+    return wraps || data_produced_ == data_retired_ ? round_up(data_produced_, Channel::data_size) : data_produced_;
+}
+
+inline bool Outbound::has_room(std::uint32_t length) const noexcept {
+    if (produced_ - retired_ == Channel::slot_count) return false;
+    return length <= Slot::room || data_produced_ == data_retired_ ||
+           data_start(length) + length - data_retired_ <= Channel::data_size;
+}
+
+inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
+    Request& request = transfer.request;
+    const bool by_reference = refers(transfer);
+    request.length = by_reference ? transfer.local.begin()->length : std::min(request.length, longest_by_value);
+    if (!has_room(by_reference ? 0 : request.length)) [[unlikely]] {
+        return hold(transfer);
+    }
+
+    Slot& slot = channel_.slots[produced_ % Channel::slot_count];
+    Pending& pending = pending_[produced_ % Channel::slot_count];
+    pending.ticket = transfer.requester.ticket_for(request);
+    pending.awaits_verdict = request.transport != Transport::ud;
+    pending.by_reference = by_reference;
+    if (by_reference) {
+        pending.bytes = transfer.local.begin()->address;
+        slot.carriage = Carriage::by_reference;
+        slot.recalled.store(false, std::memory_order_relaxed);
+        slot.reference.address = address_of(pending.bytes);
+        std::memcpy(slot.reference.last_bytes.data(), pending.bytes + request.length - 8, 8);
+        ++references_;
+        engine().counters.cross_memory_bytes += request.length;
+    } else {
+        std::uint32_t offset = 0;
+        const bool in_slot = request.length <= Slot::room;
+        if (!in_slot) {
+            const std::uint32_t start = data_start(request.length);
+            if (data_produced_ == data_retired_) data_retired_ = start;
+            data_produced_ = start + round_up<std::uint32_t>(request.length, cache_line);
+            offset = start % Channel::data_size;
+        }
+        pending.bytes = in_slot ? slot.bytes.data() : &channel_.data[offset];
+        if (!fetches(request.operation)) transfer.local.gather(pending.bytes, request.length);
+        if (!in_slot) slot.data_offset = offset;
+        slot.carriage = in_slot ? Carriage::in_slot : Carriage::in_data;
+        engine().counters.ring_bytes += request.length;
+    }
+    pending.data_end = data_produced_;
+    pending.holds_data = !by_reference && request.length > Slot::room;
+
+    const bool is_short = request.operation == Operation::send && request.length == request.total &&
+                          (request.transport == Transport::rc || request.transport == Transport::uc);
+    if (is_short) {
+        std::memcpy(&slot.request, &request, Slot::short_request);
+    } else {
+        slot.request = request;
+    }
+    slot.is_short = is_short;
+    slot.turn.store(++produced_, std::memory_order_release);  // Pairs with the acquire in Inbound::progress().
+    if (suspect_segments_ != 0) --suspect_segments_;
+    peer_.notify();
+    return pending.awaits_verdict ? Carried::in_flight : Carried::finished;
+}
+
+bool Outbound::holds_back(Transfer& transfer) noexcept {
+    return (shared_copy_.was_late() || !has_room(transfer.request.length)) && hold(transfer) == Carried::when_roomy;
+}
+
+Carried Outbound::hold(Transfer& transfer) noexcept {
+    // As a switch does, give up on a receiver that takes nothing, so that it cannot block datagrams to others for ever.
+    if (transfer.request.transport == Transport::ud) {
+        if (congested_) return Carried::unreachable;
+        if (!datagram_lifetime_.running()) datagram_lifetime_.start(datagram_lifetime_ns);
+    }
+    waiting_.push_back(transfer.requester);
+    return Carried::when_roomy;
+}
+
+bool Outbound::attend() noexcept {
+    if (shared_copy_.was_late() && !shared_copy_.helper_late()) [[unlikely]] {
+        release_waiting();
+    }
+    const std::uint32_t consumed = channel_.consumed.load(std::memory_order_acquire);  // Pairs with Inbound::serve().
+    if (consumed == retired_) {
+        if (references_ != 0 && shared_copy_.help()) return true;
+        if (++idle_looks_ % looks_between_clock_readings == 0) watch_for_stall();
+        return false;
+    }
+    while (retired_ != consumed && retired_ != produced_) {
+        Verdict& shared = channel_.verdicts[retired_ % Channel::slot_count];
+        const Verdict verdict = shared;
+        if (!verdict.accepted()) [[unlikely]] {
+            shared = {};
+            const bool recalled =
+                channel_.slots[retired_ % Channel::slot_count].recalled.load(std::memory_order_relaxed);
+            if (verdict.outcome == Outcome::resend && !recalled && channel_.responder.can_copy) {
+                suspect_segments_ = segments_under_suspicion;
+            }
+        }
+        retire(verdict);
+    }
+    idle_looks_ = 0;
+    prod_at_ns_ = 0;
+    if (!waiting_.empty() || congested_) release_waiting();
+    return true;
+}
+
+inline void Outbound::retire(Verdict verdict) noexcept {
+    const Pending& pending = pending_[retired_++ % Channel::slot_count];
+    if (pending.holds_data) data_retired_ = pending.data_end;
+    if (pending.by_reference) --references_;
+    if (pending.awaits_verdict) Requester::settle(pending.ticket, verdict, pending.bytes);
+}
+
+void Outbound::release_waiting() noexcept {
+    congested_ = false;
+    datagram_lifetime_.cancel();
+    engine().runnable.take(waiting_);
+}
+
+// The peer's program may have stopped polling since its last tick. We are polling, and need not wait for the next.
+void Outbound::watch_for_stall() noexcept {
+    const std::uint32_t hazard = channel_.responder.hazard.load(std::memory_order_relaxed);
+    const bool copying = std::exchange(stalled_hazard_, hazard) != hazard || hazard % 2 != 0;
+    const std::uint64_t now = now_ns();
+    if (prod_at_ns_ == 0 || copying) {
+        prod_at_ns_ = now + patience_ns;
+    } else if (now > prod_at_ns_) {
+        prod_at_ns_ = UINT64_MAX;
+        peer_.prod();
+    }
+}
+
+void Outbound::give_up() noexcept {
+    attend();
+    while (retired_ != produced_) retire({Outcome::dropped});
+    release_waiting();
+}
+
+}  // namespace anyverbs::nic::local

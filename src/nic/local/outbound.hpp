@@ -1,0 +1,101 @@
+// The requester's end of a channel: the route to one process.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+
+#include "nic/base/intrusive_list.hpp"
+#include "nic/base/reactor.hpp"
+#include "nic/local/layout.hpp"
+#include "nic/local/peer.hpp"
+#include "nic/local/shared_copy.hpp"
+#include "nic/local/shortcut.hpp"
+#include "nic/transport/link.hpp"
+#include "nic/transport/requester.hpp"
+
+namespace anyverbs::nic::local {
+
+// What this process tells the peers that it meets.
+struct Identity {
+    std::uint32_t node;
+    const Descriptor& directory_file;
+    const Directory& directory;
+};
+
+class Outbound final : public Route {
+public:
+    // Requests can be queued at once, without waiting for the peer. `on_closed` may destroy this object.
+    Outbound(Descriptor socket, std::uint32_t node, const Identity& self, std::function<void()> on_closed);
+    virtual ~Outbound() = default;
+
+    Carried carry(Transfer& transfer) noexcept override;
+    // For multicast: whether a datagram must wait. If so, the requester is kept until it need not.
+    bool holds_back(Transfer& transfer) noexcept;
+
+    bool progress() noexcept { return (retired_ != produced_ || shared_copy_.was_late()) && attend(); }
+    // For a peer that has gone: settles all that is outstanding.
+    void give_up() noexcept;
+
+    // Stops the peer from starting to read the memory of matching requests. They come back to be sent again.
+    template <class Predicate>
+    void recall(Predicate matches) noexcept {
+        for (std::uint32_t index = retired_; references_ != 0 && index != produced_; ++index) {
+            const Pending& pending = pending_[index % Channel::slot_count];
+            if (pending.by_reference && matches(pending.ticket, address_of(pending.bytes))) {
+                channel_.slots[index % Channel::slot_count].recalled.store(true, std::memory_order_relaxed);
+            }
+        }
+    }
+
+    [[nodiscard]] Peer& peer() noexcept { return peer_; }
+    [[nodiscard]] std::uint32_t node() const noexcept { return node_; }
+
+private:
+    // Our own record of a slot, so that settling it reads nothing that the peer has in its cache.
+    struct Pending {
+        Ticket ticket;
+        std::uint32_t data_end;
+        bool awaits_verdict;
+        bool by_reference;
+        bool holds_data;
+        std::byte* bytes;
+    };
+
+    Outbound(Descriptor socket, std::uint32_t node, const Identity& self, std::function<void()> on_closed,
+             const Descriptor& channel_file);
+    bool on_message(const Message& message, std::span<Descriptor> files, const Directory& own) noexcept;
+    Carried enqueue(Transfer& transfer) noexcept;
+    [[nodiscard]] bool refers(const Transfer& transfer) const noexcept;
+    [[nodiscard]] std::uint32_t data_start(std::uint32_t length) const noexcept;
+    [[nodiscard]] bool has_room(std::uint32_t length) const noexcept;
+    [[gnu::cold]] Carried hold(Transfer& transfer) noexcept;
+    bool attend() noexcept;
+    void retire(Verdict verdict) noexcept;
+    void release_waiting() noexcept;
+    void watch_for_stall() noexcept;
+
+    Mapping mapping_;
+    Channel& channel_;
+    std::uint32_t produced_ = 0;
+    std::uint32_t retired_ = 0;
+    std::uint32_t data_produced_ = 0;
+    std::uint32_t data_retired_ = 0;
+    std::uint32_t references_ = 0;
+    std::uint32_t suspect_segments_ = 0;  // After a fault, this many go through the ring with their memory probed.
+
+    std::uint32_t idle_looks_ = 0;
+    std::uint32_t stalled_hazard_ = 0;
+    std::uint64_t prod_at_ns_ = 0;
+    bool congested_ = false;  // Datagrams have waited their lifetime for room, and are now dropped.
+
+    std::uint32_t node_;
+    Peer peer_;
+    SharedCopy shared_copy_{peer_};
+    Shortcut shortcut_{peer_, shared_copy_};
+    IntrusiveList<Requester> waiting_;
+    Timer datagram_lifetime_;
+    std::array<Pending, Channel::slot_count> pending_;
+};
+
+}  // namespace anyverbs::nic::local

@@ -1,0 +1,128 @@
+#include "nic/local/peer.hpp"
+
+#include <poll.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstring>
+
+#include "nic/base/rendezvous.hpp"
+#include "nic/engine.hpp"
+#include "nic/inspect/explain.hpp"
+
+namespace anyverbs::nic::local {
+
+Peer::Peer(Descriptor socket, Listener listener, std::function<void()> on_closed)
+    : pid_(peer_pid(socket)),
+      listener_(std::move(listener)),
+      on_closed_(std::move(on_closed)),
+      socket_(std::move(socket)),
+      watch_(engine().reactor, socket_.get(), [this] { on_readable(); }) {}
+
+void Peer::on_readable() {
+    // Bounded, so that one peer cannot keep the thread. The socket stays readable if there is more.
+    for (int count = 0; count < 64; ++count) {
+        Message message;
+        std::array<Descriptor, max_files_in_message> files;
+        const Received received = receive_message(socket_, &message, sizeof message, files);
+        if (received == Received::nothing) return;
+        if (received == Received::message && message.version != protocol) {
+            warn(
+                fmt::format("process {} runs another version of anyverbs (protocol {}, and ours is {}), and cannot be "
+                            "talked to. Use one version, or separate them with --fabric",
+                            pid_, message.version, protocol));
+            send({.kind = Message::Kind::wake});  // So that it can say the same.
+        } else if (received == Received::message &&
+                   (message.kind == Message::Kind::wake || listener_(message, files))) {
+            continue;
+        }
+        const auto on_closed = std::move(on_closed_);
+        on_closed();
+        return;
+    }
+}
+
+void Peer::meet(const Descriptor& directory_file, const Directory& own) noexcept {
+    met_ = true;
+    try {
+        mapping_ = std::make_shared<Mapping>(directory_file, sizeof(Directory));
+    } catch (const std::exception& error) {
+        explain("process {} will be reached only through its NIC thread: {}", pid_, error.what());
+        return;
+    }
+    directory_ = mapping_->as<Directory>();
+    is_self_ = directory_->incarnation == own.incarnation;
+    if (own.own_address == 0 || directory_->own_address == 0 || pid_ == 0) return;
+
+    std::uint64_t seen = 0;
+    const int error = copy(Direction::from_peer, reinterpret_cast<std::byte*>(&seen),
+                           directory_->own_address + offsetof(Directory, incarnation), sizeof seen);
+    set_can_copy(error == 0 && seen == directory_->incarnation);
+}
+
+void Peer::set_can_copy(bool can) noexcept {
+    can_copy_ = can;
+    ours_->can_copy.store(can, std::memory_order_relaxed);
+}
+
+bool Peer::send(const Message& message, std::initializer_list<int> files) const noexcept {
+    return send_message(socket_, &message, sizeof message, files);
+}
+
+void Peer::wake_if_asleep() noexcept {
+    if (!met_) return;  // Whoever meets it notifies it.
+    if (directory_ != nullptr) {
+        std::atomic_thread_fence(std::memory_order_seq_cst);  // Pairs with the fence in NicThread::announce().
+        const std::uint32_t word = directory_->attention.load(std::memory_order_relaxed);
+        if (attention_in(word) != Attention::asleep || std::exchange(sleep_ended_, word) == word) return;
+    }
+    send({.kind = Message::Kind::wake});
+}
+
+void Peer::prod() const noexcept {
+    if (directory_ != nullptr &&
+        attention_in(directory_->attention.load(std::memory_order_relaxed)) == Attention::polled) {
+        send({.kind = Message::Kind::wake});
+    }
+}
+
+void Peer::await_change(std::uint32_t seen) const noexcept {
+    constexpr int spins = 2000;
+    constexpr long pause_ns = 100'000;
+    constexpr int pauses_for_dying = 1000;
+    int pauses_since_death = 0;
+    // Pairs with the release in ~Hazard().
+    for (int turn = 0; theirs_->hazard.load(std::memory_order_acquire) == seen; turn += turn < spins ? 1 : 0) {
+        if (turn < spins) {
+            spin_pause();
+            continue;
+        }
+        // The socket closes only when all the peer's threads are gone. The mark can come a moment before that.
+        pollfd socket{.fd = socket_.get(), .events = 0, .revents = 0};
+        timespec pause{0, pause_ns};
+        if (syscall(SYS_ppoll, &socket, 1, &pause, nullptr, 0) > 0) return;
+        if (directory_ != nullptr && !alive() && ++pauses_since_death == pauses_for_dying) return;
+    }
+}
+
+int Peer::copy(Direction direction, std::span<const iovec> own, std::span<const iovec> remote) noexcept {
+    std::size_t length = 0;
+    for (const iovec& piece : remote) length += piece.iov_len;
+    // Not libc's wrappers: a sanitizer in the program would take memory under concurrent DMA for a bug.
+    const long copied = syscall(direction == Direction::to_peer ? SYS_process_vm_writev : SYS_process_vm_readv, pid_,
+                                own.data(), own.size(), remote.data(), remote.size(), 0);
+    if (copied >= 0) return static_cast<std::size_t>(copied) == length ? 0 : EFAULT;
+    const int error = errno;
+    if (error != EFAULT && error != ENOMEM) set_can_copy(false);
+    return error;
+}
+
+int Peer::copy(Direction direction, std::byte* own, std::uint64_t remote, std::size_t length) noexcept {
+    const iovec here{own, length};
+    const iovec there{to_pointer(remote), length};
+    return copy(direction, {&here, 1}, {&there, 1});
+}
+
+}  // namespace anyverbs::nic::local

@@ -1,0 +1,145 @@
+#include "nic/local/shortcut.hpp"
+
+#include <array>
+#include <cerrno>
+
+#include "nic/engine.hpp"
+#include "nic/inspect/explain.hpp"
+
+namespace anyverbs::nic::local {
+namespace {
+
+// Behind other requests, up to this much is quicker through the ring than a round trip and a system call.
+constexpr std::uint32_t longest_queued_behind = 4096;
+
+void through_mapping(const Transfer& transfer, std::byte* target) noexcept {
+    const Request& request = transfer.request;
+    if (!fetches(request.operation)) {
+        transfer.local.gather_in_order(target, request.length);
+    } else if (request.operation == Operation::read) {
+        transfer.local.scatter(target, request.length);
+    } else {
+        const std::uint64_t before = apply_atomic(request, target);
+        transfer.local.scatter(reinterpret_cast<const std::byte*>(&before), sizeof before);
+    }
+    engine().counters.mapped_bytes += request.length;
+}
+
+}  // namespace
+
+Shortcut::Result Shortcut::attempt(Transfer& transfer) noexcept {
+    Directory* directory = peer_.directory();
+    if (directory == nullptr) return Result::not_possible;
+    const Request& request = transfer.request;
+    const bool plain_copy = request.operation == Operation::write || request.operation == Operation::read;
+    KeyRecord& key = directory->keys[slot_of(request.key)];
+    if (!transfer.alone) {
+        // Only a guess, so it needs no Hazard.
+        const bool better = (plain_copy && peer_.can_copy() && request.total > longest_queued_behind) ||
+                            (key.key == request.key && mapped(key, key.address) != nullptr);
+        return better ? Result::possible_when_alone : Result::not_possible;
+    }
+
+    const Hazard hazard(peer_.ours());
+    ResponderRecord& record = directory->queue_pairs[index_of(request.destination)];
+    if (!peer_.alive() || vet(record, request) != Objection::none ||
+        !record.established.load(std::memory_order_relaxed)) {
+        return Result::not_possible;
+    }
+    std::uint32_t domain = record.domain;
+    if (request.transport == Transport::xrc) {
+        const SharedQueueRecord& queue = directory->shared_queues[index_of(request.srq_number)];
+        if (vet(record, queue, request) != Objection::none) return Result::not_possible;
+        domain = queue.domain;
+    }
+    if (request.total != 0) {
+        // Pairs with the release in LocalLink::publish().
+        if (std::atomic_ref(key.key).load(std::memory_order_acquire) != request.key ||
+            check_key(key, remote_use(request, domain)) != KeyFault::none) {
+            return Result::not_possible;
+        }
+        const std::uint64_t address = key.translate(request.remote_address) + request.offset;
+        if (!plain_copy && address % 8 != 0) return Result::not_possible;
+        if (std::byte* target = mapped(key, address)) {
+            through_mapping(transfer, target);
+        } else if (!plain_copy || !peer_.can_copy()) {
+            return Result::not_possible;
+        } else if (const Result result = cross_memory(transfer, address); result != Result::done) {
+            return result;
+        }
+    }
+    advance(record, request);
+    return Result::done;
+}
+
+Shortcut::Result Shortcut::cross_memory(Transfer& transfer, std::uint64_t address) noexcept {
+    Request& request = transfer.request;
+    std::array<iovec, max_pieces> own;
+    std::size_t count = 0;
+    for (const Piece& piece : transfer.local) {
+        if (piece.address == nullptr) return Result::not_possible;
+        own[count++] = {piece.address, piece.length};
+    }
+    const bool writing = request.operation == Operation::write;
+    const Direction direction = writing ? Direction::to_peer : Direction::from_peer;
+    const Piece& first = *transfer.local.begin();
+    const bool shared = shared_copy_.worth_asking(first.length);
+    const std::uint32_t length = shared ? first.length : request.length;
+    const auto tail = static_cast<std::uint32_t>(writing ? tail_length(address, length) : 0);
+    const std::uint32_t body = length - tail;
+
+    int error = 0;
+    if (shared) {
+        error = shared_copy_.drive(direction, first.address, address, body);
+        if (error == 0 && tail != 0) error = peer_.copy(direction, first.address + body, address + body, tail);
+    } else {
+        // The kernel finishes one remote piece before it starts on the next, and skips an empty one.
+        const std::array<iovec, 2> remote{{{to_pointer(address), body}, {to_pointer(address + body), tail}}};
+        error = peer_.copy(direction, {own.data(), count}, remote);
+    }
+    if (error == EINPROGRESS) return Result::helper_late;
+    if (error != 0) return error == EFAULT ? Result::faulted : Result::not_possible;
+    request.length = length;
+    engine().counters.cross_memory_bytes += length;
+    return Result::done;
+}
+
+// Null unless the address, which is within the key, can be reached by plain loads and stores.
+inline std::byte* Shortcut::mapped(const KeyRecord& key, std::uint64_t address) noexcept {
+    if (peer_.is_self()) return key.paged ? nullptr : to_pointer(address);
+    const std::uint32_t serial = key.share;
+    if (serial == 0) return nullptr;
+    const MappedShare* share = serial == recent_serial_ ? recent_ : find_share(serial);
+    return share != nullptr ? share->mapping.as() + (address - share->address) : nullptr;
+}
+
+const Shortcut::MappedShare* Shortcut::find_share(std::uint32_t serial) noexcept {
+    try {
+        const auto [entry, is_new] = shares_.try_emplace(serial);
+        if (is_new) peer_.send({.kind = Message::Kind::want_share, .number = serial});
+        if (entry->second.mapping.as() == nullptr) return nullptr;
+        recent_serial_ = serial;
+        return recent_ = &entry->second;
+    } catch (const std::bad_alloc&) {
+        return nullptr;
+    }
+}
+
+void Shortcut::add_share(const Message& share, const Descriptor& file) noexcept {
+    const auto entry = shares_.find(share.number);
+    if (entry == shares_.end() || !file) return;
+    const std::uint64_t slack = share.offset % page_size();
+    try {
+        entry->second = {Mapping(file, share.length + slack, share.offset - slack, share.writable != 0),
+                         share.address - slack};
+    } catch (const std::exception& error) {
+        explain("a peer's shared region will be reached by a slower route: {}", error.what());
+    }
+}
+
+void Shortcut::forget_share(std::uint32_t serial) noexcept {
+    shares_.erase(serial);
+    recent_serial_ = 0;
+}
+
+}  // namespace anyverbs::nic::local

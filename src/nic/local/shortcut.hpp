@@ -1,0 +1,44 @@
+// One-sided requests carried out by the requester itself, through a mapping or process_vm_*. It does so only when the
+// responder's own rules, applied to the responder's shared records, accept. Anything else goes through the ring, where
+// the responder makes the error.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <unordered_map>
+
+#include "nic/local/peer.hpp"
+#include "nic/local/shared_copy.hpp"
+#include "nic/transport/link.hpp"
+
+namespace anyverbs::nic::local {
+
+class Shortcut {
+public:
+    enum class Result : std::uint8_t { done, not_possible, possible_when_alone, helper_late, faulted };
+
+    Shortcut(Peer& peer, SharedCopy& shared_copy) noexcept : peer_(peer), shared_copy_(shared_copy) {}
+
+    Result attempt(Transfer& transfer) noexcept;
+
+    void add_share(const Message& share, const Descriptor& file) noexcept;
+    void forget_share(std::uint32_t serial) noexcept;
+
+private:
+    struct MappedShare {
+        Mapping mapping;            // Empty until the peer has answered, and if it could not.
+        std::uint64_t address = 0;  // Of its first byte, in the peer.
+    };
+
+    std::byte* mapped(const KeyRecord& key, std::uint64_t address) noexcept;
+    [[gnu::cold]] const MappedShare* find_share(std::uint32_t serial) noexcept;
+    Result cross_memory(Transfer& transfer, std::uint64_t address) noexcept;
+
+    Peer& peer_;
+    SharedCopy& shared_copy_;
+    std::uint32_t recent_serial_ = 0;
+    const MappedShare* recent_ = nullptr;
+    std::unordered_map<std::uint32_t, MappedShare> shares_;
+};
+
+}  // namespace anyverbs::nic::local

@@ -1,0 +1,51 @@
+// What a memory key allows. Peers read copies of these records, and apply the same check.
+#pragma once
+
+#include <cstdint>
+
+namespace anyverbs::nic {
+
+// A key is, from the top: 6 bits that change when its slot is reused, the slot, and a tag that window binds change.
+inline constexpr std::uint32_t key_slots = 1U << 18;
+constexpr std::uint32_t slot_of(std::uint32_t key) noexcept { return (key >> 8) % key_slots; }
+
+enum class KeyKind : std::uint8_t { region, null_region, window };
+
+struct KeyRecord {
+    std::uint32_t key;  // Zero while nothing may be accessed through this slot.
+    std::uint32_t domain;
+    std::uint32_t access;
+    std::uint32_t bound_qpn;  // The only queue pair that may use a type 2 window, or zero.
+    std::uint64_t iova;
+    std::uint64_t length;
+    std::uint64_t address;  // Where `iova` is in the owner's address space.
+    std::uint32_t share;    // Names the file that peers can map instead, or is zero.
+    KeyKind kind;
+    bool paged;  // The memory may be absent, and must be probed before each use.
+
+    [[nodiscard]] std::uint64_t translate(std::uint64_t wanted) const noexcept { return address + (wanted - iova); }
+};
+
+struct KeyUse {
+    std::uint32_t key;
+    std::uint32_t domain;
+    std::uint32_t qpn;  // The responder, for a remote access. Zero for a local one.
+    std::uint32_t access;
+    std::uint64_t iova;
+    std::uint64_t length;
+};
+
+enum class KeyFault : std::uint8_t { none, unknown, other_domain, other_queue_pair, no_right, out_of_bounds, absent };
+
+inline KeyFault check_key(const KeyRecord& record, const KeyUse& use) noexcept {
+    if (record.key != use.key || use.key == 0) return KeyFault::unknown;
+    if (record.kind == KeyKind::window && use.qpn == 0) return KeyFault::unknown;
+    if (record.domain != use.domain) return KeyFault::other_domain;
+    if (record.bound_qpn != 0 && record.bound_qpn != use.qpn) return KeyFault::other_queue_pair;
+    if ((record.access & use.access) != use.access) return KeyFault::no_right;
+    const std::uint64_t offset = use.iova - record.iova;
+    if (offset > record.length || use.length > record.length - offset) return KeyFault::out_of_bounds;
+    return KeyFault::none;
+}
+
+}  // namespace anyverbs::nic

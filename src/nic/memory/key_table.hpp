@@ -1,0 +1,85 @@
+// The memory keys of this process, and the way from a key to memory.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstdint>
+#include <deque>
+#include <span>
+
+#include "nic/memory/key_record.hpp"
+#include "nic/memory/pieces.hpp"
+#include "nic/number_table.hpp"
+
+namespace anyverbs::nic {
+
+class Object;
+
+class KeyTable {
+public:
+    // A new key, which allows nothing until it is enabled.
+    std::uint32_t reserve(Object& owner);
+    void release(std::uint32_t key) noexcept;
+
+    void enable(const KeyRecord& record) noexcept;
+    // When this returns, nothing in any process is using the key.
+    void disable(std::uint32_t key) noexcept;
+    // Tells a new link of the keys that were enabled before it.
+    void publish_all() noexcept;
+
+    // The region or window that the key belongs to, whatever its tag, or null.
+    [[nodiscard]] Object* owner(std::uint32_t key) const noexcept;
+    [[nodiscard]] const KeyRecord& record(std::uint32_t key) const noexcept { return entries_[slot_of(key)].record; }
+
+    // Checks all of `use`, and adds `length` bytes of it from `offset` to `pieces`. Explains a failure.
+    bool resolve(const KeyUse& use, std::uint32_t offset, std::uint32_t length, Pieces& pieces,
+                 std::uint32_t for_qpn) const noexcept {
+        const KeyRecord& found = record(use.key);
+        KeyFault fault = check_key(found, use);
+        std::byte* address = to_pointer(found.translate(use.iova) + offset);
+        if (found.paged && fault == KeyFault::none) [[unlikely]] {
+            fault = page_in(address, length, use.access);
+        }
+        if (fault != KeyFault::none) [[unlikely]] {
+            explain_fault(fault, use, for_qpn);
+            return false;
+        }
+        pieces.add(found.kind == KeyKind::null_region ? nullptr : address, length);
+        return true;
+    }
+
+    // The same for the part of a scatter/gather list that `length` bytes from `offset` touch.
+    bool resolve(std::span<const ibv_sge> list, std::uint32_t domain, std::uint32_t access, std::uint32_t offset,
+                 std::uint32_t length, Pieces& pieces, std::uint32_t for_qpn) const noexcept {
+        for (const ibv_sge& entry : list) {
+            if (length == 0) break;
+            if (offset >= entry.length) {
+                offset -= entry.length;
+                continue;
+            }
+            const std::uint32_t part = entry.length - offset < length ? entry.length - offset : length;
+            if (!resolve({entry.lkey, domain, 0, access, entry.addr, entry.length}, offset, part, pieces, for_qpn)) {
+                return false;
+            }
+            offset = 0;
+            length -= part;
+        }
+        return true;
+    }
+
+private:
+    struct Entry {
+        KeyRecord record;
+        Object* owner;
+        std::uint32_t issued;  // The key that reserve() last gave for this slot.
+    };
+
+    static KeyFault page_in(std::byte* address, std::uint32_t length, std::uint32_t access) noexcept;
+    [[gnu::cold]] void explain_fault(KeyFault fault, KeyUse use, std::uint32_t for_qpn) const noexcept;
+
+    ZeroedArray<Entry> entries_{key_slots};
+    std::uint32_t slots_used_ = 1;  // Slot zero stays empty, so that small numbers are never keys.
+    std::deque<std::uint32_t> free_slots_;
+};
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,105 @@
+// Checked memory of this process, and copies to and from it.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "nic/base/system.hpp"
+#include "nic/profile.hpp"
+
+namespace anyverbs::nic {
+
+// Programs watch the end of a buffer to learn that all of it has arrived, often as a whole word. So the bytes in the
+// last aligned word are always stored last, and together.
+inline std::size_t tail_length(std::uint64_t address, std::size_t length) noexcept {
+    const std::size_t in_last_word = (address + length - 1) % 8 + 1;
+    return in_last_word < length ? in_last_word : length;
+}
+
+// memcpy, without the call for the sizes where the call is most of the cost.
+inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t length) noexcept {
+    if (length > 16) {
+        std::memcpy(to, from, length);
+    } else if (length >= 8) {
+        std::memcpy(to, from, 8);
+        if (length > 8) std::memcpy(to + length - 8, from + length - 8, 8);
+    } else if (length >= 4) {
+        std::memcpy(to, from, 4);
+        if (length > 4) std::memcpy(to + length - 4, from + length - 4, 4);
+    } else if (length >= 2) {
+        if (length == 3) *to = *from;
+        std::memcpy(to + length - 2, from + length - 2, 2);
+    } else if (length == 1) {
+        *to = *from;
+    }
+}
+
+// Never stores a byte of the tail twice: the program may already have answered the first store.
+inline void copy_in_order(std::byte* to, const std::byte* from, std::size_t length) noexcept {
+    const std::size_t tail = tail_length(address_of(to), length);
+    std::size_t done = length - tail;
+    if (length > tail) copy_bytes(to, from, done);
+    std::atomic_thread_fence(std::memory_order_release);  // Pairs with the program's acquire of the last byte.
+    if (tail == 8) {
+        std::memcpy(to + done, from + done, 8);
+    } else if (tail == 4) {
+        std::memcpy(to + done, from + done, 4);
+    } else if (tail == 2) {
+        std::memcpy(to + done, from + done, 2);
+    } else {
+        for (; done < length; ++done) {
+            std::atomic_thread_fence(std::memory_order_release);
+            to[done] = from[done];
+        }
+    }
+}
+
+struct Piece {
+    std::byte* address;  // Null for the null region, which reads as zeros and ignores writes.
+    std::uint32_t length;
+};
+
+// NOLINTNEXTLINE(*-member-init): the data path makes one of these for each request, and reads only what it has added.
+class Pieces {
+public:
+    void add(std::byte* address, std::uint32_t length) noexcept {
+        if (length != 0) items_[count_++] = {address, length};
+    }
+    [[nodiscard]] const Piece* begin() const noexcept { return items_.data(); }
+    [[nodiscard]] const Piece* end() const noexcept { return items_.data() + count_; }
+
+    // Each of these covers the first `length` bytes of the pieces.
+    void gather(std::byte* to, std::uint32_t length) const noexcept { gather_with(copy_bytes, to, length); }
+    void gather_in_order(std::byte* to, std::uint32_t length) const noexcept { gather_with(copy_in_order, to, length); }
+    void scatter(const std::byte* from, std::uint32_t length) const noexcept {
+        for (const Piece* piece = begin(); length != 0; ++piece) {
+            const std::uint32_t part = piece->length < length ? piece->length : length;
+            if (piece->address != nullptr) copy_in_order(piece->address, from, part);
+            from += part;
+            length -= part;
+        }
+    }
+
+private:
+    template <class Copy>
+    [[gnu::always_inline]] void gather_with(Copy copy, std::byte* to, std::uint32_t length) const noexcept {
+        for (const Piece* piece = begin(); length != 0; ++piece) {
+            const std::uint32_t part = piece->length < length ? piece->length : length;
+            if (piece->address != nullptr) [[likely]] {
+                copy(to, piece->address, part);
+            } else {
+                std::memset(to, 0, part);
+            }
+            to += part;
+            length -= part;
+        }
+    }
+
+    std::uint32_t count_ = 0;
+    std::array<Piece, max_pieces> items_;
+};
+
+}  // namespace anyverbs::nic

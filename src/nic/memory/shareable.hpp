@@ -1,0 +1,66 @@
+// Memory that peers can map for themselves: finding the file behind a region, and allocating such memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <utility>
+
+#include "nic/base/system.hpp"
+#include "nic/memory/address_space.hpp"
+
+namespace anyverbs::nic {
+
+struct Share {
+    std::shared_ptr<const Descriptor> file;  // O_PATH, since closing any other kind would drop the program's locks.
+    std::uint64_t address;
+    std::uint64_t length;
+    std::uint64_t offset;
+    bool writable;
+};
+
+// Regions of one file use one descriptor between them. Needs the engine's lock.
+class SharedFiles {
+public:
+    // Returns a new serial number, or zero if the file cannot be found again, as for MAP_SHARED | MAP_ANONYMOUS.
+    std::uint32_t add(const FileRange& range, std::uint64_t address, std::uint64_t length);
+
+    // Null if its region has gone.
+    [[nodiscard]] const Share* find(std::uint32_t serial) const noexcept;
+    void remove(std::uint32_t serial) noexcept { shares_.erase(serial); }
+
+    struct Arena {
+        Descriptor file;
+        std::uint64_t size = 0;
+    };
+    std::shared_ptr<Arena> arena();
+    // A child must not carve its parent's arena.
+    void leave_parent() noexcept { arena_.reset(); }
+
+private:
+    std::map<std::pair<dev_t, ino_t>, std::weak_ptr<const Descriptor>> files_;
+    std::map<std::uint32_t, Share> shares_;
+    std::weak_ptr<Arena> arena_;
+};
+
+// Zeroed, page-aligned and shareable. All such buffers are parts of one file, and so use one descriptor.
+class ShareableBuffer {
+public:
+    explicit ShareableBuffer(std::size_t length);
+    ShareableBuffer(const ShareableBuffer&) = delete;
+    ShareableBuffer& operator=(const ShareableBuffer&) = delete;
+    ~ShareableBuffer();
+
+    [[nodiscard]] std::byte* data() const noexcept { return mapping_.as(); }
+    [[nodiscard]] std::size_t size() const noexcept { return size_; }
+
+private:
+    std::shared_ptr<SharedFiles::Arena> arena_;
+    std::uint64_t offset_ = 0;
+    std::size_t size_;
+    pid_t creator_;
+    Mapping mapping_;
+};
+
+}  // namespace anyverbs::nic

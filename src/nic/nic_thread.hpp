@@ -1,0 +1,68 @@
+// The one thread that does whatever the program's own calls do not, and the rules for when it must be woken.
+#pragma once
+
+#include <pthread.h>
+
+#include <atomic>
+#include <cstdint>
+
+#include "nic/transport/link.hpp"
+
+namespace anyverbs::nic {
+
+class Engine;
+
+// Needs the engine's lock, except where it says otherwise.
+class NicThread {
+public:
+    explicit NicThread(Engine& engine) noexcept : engine_(engine) {}
+
+    void start();
+    // Without the lock.
+    void stop() noexcept;
+
+    // For a requester that could go on, but has had its share of this call.
+    void run_later(Requester& requester) noexcept;
+    // The program may be asleep, and so not polling, while any completion queue is armed.
+    void add_sleeper() noexcept;
+    void remove_sleeper() noexcept { --sleepers_; }
+
+    // These two are for the program's polls, with or without the lock.
+    void note_poll() noexcept { polled_.store(true, std::memory_order_relaxed); }
+    void rest_if_idle(bool busy) noexcept {
+        const std::uint32_t idle = busy ? 0 : idle_polls_.load(std::memory_order_relaxed) + 1;
+        idle_polls_.store(idle, std::memory_order_relaxed);
+        if (idle >= idle_polls_allowed_.load(std::memory_order_relaxed)) [[unlikely]] {
+            offer_core();
+        }
+    }
+
+private:
+    static constexpr std::uint32_t idle_polls_on_own_core = 2048;
+
+    void run() noexcept;
+    int turn(bool program_polled) noexcept;
+    bool keep_lingering(bool busy) noexcept;
+    [[nodiscard]] Attention attention() const noexcept;
+    void announce(Attention attention) noexcept;
+    void wake_if_asleep() noexcept;
+    void offer_core() noexcept;
+
+    std::atomic<bool> polled_{false};
+    std::atomic<std::uint32_t> idle_polls_{0};
+    std::atomic<std::uint32_t> idle_polls_allowed_{idle_polls_on_own_core};
+
+    Engine& engine_;
+    pthread_t thread_{};
+    bool stopping_ = false;
+    std::uint32_t sleepers_ = 0;
+    std::uint32_t sleeps_ = 0;
+    bool owes_tick_ = false;
+
+    std::uint64_t linger_until_ns_ = 0;
+    bool lingered_idle_ = false;
+    std::uint32_t linger_backoff_ = 0;
+    std::uint32_t lingers_to_skip_ = 0;
+};
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,32 @@
+// The destination of a datagram.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include "nic/device.hpp"
+#include "nic/objects/domains.hpp"
+#include "nic/objects/object.hpp"
+
+namespace anyverbs::nic {
+
+class AddressHandle : public Exposed<ibv_ah, AddressHandle>, public Object {
+public:
+    AddressHandle(ProtectionDomain& domain, const ibv_ah_attr& address);
+
+    [[nodiscard]] const Path& path() const noexcept { return path_; }
+    [[nodiscard]] std::uint32_t domain() const noexcept { return domain_->number(); }
+
+private:
+    void attach() override;
+
+    Use<ProtectionDomain> domain_;
+    Path path_;
+};
+
+// The 40 bytes that come before a datagram with a global route. For RoCE v2 over IPv4 the last 20 are an IPv4 header.
+ibv_grh make_grh(const Device& device, const Path& path, std::uint32_t payload_length, bool with_immediate) noexcept;
+
+// The address that answers a received datagram.
+ibv_ah_attr reply_address(const Device& device, std::uint8_t port, const ibv_wc& completion, const ibv_grh* header);
+
+}  // namespace anyverbs::nic

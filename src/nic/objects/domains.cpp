@@ -1,0 +1,109 @@
+#include "nic/objects/domains.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <cstdlib>
+#include <functional>
+
+#include "nic/base/refusal.hpp"
+#include "nic/engine.hpp"
+#include "nic/objects/context.hpp"
+
+namespace anyverbs::nic {
+
+ThreadDomain::ThreadDomain(Context& context, const ibv_td_init_attr& attributes)
+    : Object(context, ObjectKind::thread_domain) {
+    if (attributes.comp_mask != 0) refuse(EINVAL, "comp_mask is {:#x}, and must be 0", attributes.comp_mask);
+    handle.context = context.verbs();
+}
+
+ProtectionDomain::ProtectionDomain(Context& context) : Object(context, ObjectKind::protection_domain) {
+    handle.context = context.verbs();
+}
+
+ProtectionDomain::ProtectionDomain(Context& context, const ibv_parent_domain_init_attr& attributes)
+    : Object(context, ObjectKind::parent_domain),
+      protection_(use_in<ProtectionDomain>(context, attributes.pd)),
+      thread_domain_(use_in<ThreadDomain>(context, attributes.td)) {
+    constexpr std::uint32_t known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+    if (!protection_) refuse(EINVAL, "a parent domain needs a protection domain");
+    if ((attributes.comp_mask & ~known) != 0)
+        refuse(EINVAL, "comp_mask has unknown bits {:#x}", attributes.comp_mask & ~known);
+    if ((attributes.comp_mask & IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS) != 0) {
+        if (attributes.alloc == nullptr || attributes.free == nullptr)
+            refuse(EINVAL, "both alloc and free must be given");
+        allocate_ = attributes.alloc;
+        free_ = attributes.free;
+    }
+    if ((attributes.comp_mask & IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT) != 0)
+        allocator_context_ = attributes.pd_context;
+    handle.context = context.verbs();
+}
+
+void ProtectionDomain::attach() { handle.handle = protection_ ? protection_->number() : engine().next_serial(); }
+
+QueueMemory::QueueMemory(ProtectionDomain* domain, Purpose purpose, std::size_t size) : purpose_(purpose) {
+    if (size == 0) return;
+    size = round_up(size, cache_line);
+    if (domain != nullptr && domain->allocate_ != nullptr) {
+        data_ = domain->allocate_(&domain->handle, domain->allocator_context_, size, cache_line,
+                                  static_cast<std::uint64_t>(purpose));
+        if (data_ == nullptr) refuse(ENOMEM, "the parent domain's allocator gave null for {} bytes", size);
+        if (data_ != IBV_ALLOCATOR_USE_DEFAULT) {  // NOLINT(performance-no-int-to-ptr)
+            lender_ = domain;
+            return;
+        }
+    }
+    data_ = std::aligned_alloc(cache_line, size);
+    if (data_ == nullptr) refuse(ENOMEM, "no memory for a queue of {} bytes", size);
+}
+
+QueueMemory::~QueueMemory() {
+    if (lender_ != nullptr) {
+        lender_->free_(&lender_->handle, lender_->allocator_context_, data_, static_cast<std::uint64_t>(purpose_));
+    } else {
+        std::free(data_);
+    }
+}
+
+void QueueMemory::swap(QueueMemory& other) noexcept {
+    std::swap(data_, other.data_);
+    std::swap(lender_, other.lender_);
+    std::swap(purpose_, other.purpose_);
+}
+
+XrcDomain::XrcDomain(Context& context, const ibv_xrcd_init_attr& attributes) : Object(context, ObjectKind::xrc_domain) {
+    constexpr std::uint32_t needed = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
+    if (attributes.comp_mask != needed) {
+        refuse(EINVAL, "comp_mask is {:#x}, and must be IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS",
+               attributes.comp_mask);
+    }
+    handle.context = context.verbs();
+    if (attributes.fd == -1) {
+        identity_ = random_bits() | 1;
+        return;
+    }
+    struct stat file {};
+    if (fstat(attributes.fd, &file) != 0) refuse_errno("examine the XRC domain's file");
+    identity_ = std::hash<std::string>()(
+                    fmt::format("{}/{}/{}/{}", engine().settings.fabric, device().index(), file.st_dev, file.st_ino)) |
+                1;
+
+    // The domain exists while any process holds a read lock on its own far-off byte of the file.
+    presence_ = reopen(attributes.fd, O_RDONLY);
+    if (!presence_) refuse_errno("reopen the XRC domain's file for reading");
+    const struct flock byte {
+        .l_type = F_RDLCK, .l_whence = SEEK_SET, .l_start = static_cast<off_t>(identity_ >> 2 | 1ULL << 61), .l_len = 1
+    };
+    struct flock other = byte;
+    other.l_type = F_WRLCK;
+    if (fcntl(presence_.get(), F_OFD_SETLK, &byte) != 0 || fcntl(presence_.get(), F_OFD_GETLK, &other) != 0) {
+        refuse_errno("lock the XRC domain's file");
+    }
+    const bool exists = other.l_type != F_UNLCK;
+    if (!exists && (attributes.oflags & O_CREAT) == 0) refuse(EAGAIN, "the file has no XRC domain yet. Pass O_CREAT");
+    if (exists && (attributes.oflags & O_EXCL) != 0) refuse(EINVAL, "O_EXCL is given, and the file has an XRC domain");
+}
+
+}  // namespace anyverbs::nic

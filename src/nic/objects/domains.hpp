@@ -1,0 +1,71 @@
+// Protection, parent, thread and XRC domains.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "nic/base/system.hpp"
+#include "nic/objects/object.hpp"
+
+namespace anyverbs::nic {
+
+// A promise that one thread at a time uses some queues. The engine's lock already costs such a thread nothing.
+class ThreadDomain : public Exposed<ibv_td, ThreadDomain>, public Object {
+public:
+    ThreadDomain(Context& context, const ibv_td_init_attr& attributes);
+};
+
+class ProtectionDomain : public Exposed<ibv_pd, ProtectionDomain>, public Object {
+public:
+    explicit ProtectionDomain(Context& context);
+    // A parent domain: the same protection as another, with the program's allocator.
+    ProtectionDomain(Context& context, const ibv_parent_domain_init_attr& attributes);
+
+    [[nodiscard]] std::uint32_t number() const noexcept { return handle.handle; }
+
+private:
+    friend class QueueMemory;
+    void attach() override;
+
+    Use<ProtectionDomain> protection_;
+    Use<ThreadDomain> thread_domain_;
+    decltype(ibv_parent_domain_init_attr::alloc) allocate_ = nullptr;
+    decltype(ibv_parent_domain_init_attr::free) free_ = nullptr;
+    void* allocator_context_ = nullptr;
+};
+
+// The ring of a queue, from the domain's allocator if it has one. It is not cleared.
+class QueueMemory {
+public:
+    // The allocator's resource_type, numbered as mlx5 numbers them.
+    enum class Purpose : std::uint8_t { queue_pair = 1, shared_receive_queue = 4, completion_queue = 5 };
+
+    QueueMemory(ProtectionDomain* domain, Purpose purpose, std::size_t size);
+    QueueMemory(const QueueMemory&) = delete;
+    QueueMemory& operator=(const QueueMemory&) = delete;
+    ~QueueMemory();
+
+    void swap(QueueMemory& other) noexcept;
+    [[nodiscard]] std::byte* data() const noexcept { return static_cast<std::byte*>(data_); }
+
+private:
+    void* data_ = nullptr;
+    ProtectionDomain* lender_ = nullptr;
+    Purpose purpose_;
+};
+
+// Processes that open it with the same file are in the same domain.
+class XrcDomain : public Exposed<ibv_xrcd, XrcDomain>, public Object {
+public:
+    XrcDomain(Context& context, const ibv_xrcd_init_attr& attributes);
+
+    [[nodiscard]] std::uint64_t identity() const noexcept { return identity_; }
+
+private:
+    std::uint64_t identity_ = 0;
+    Descriptor presence_;
+};
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,288 @@
+#include "nic/objects/memory_objects.hpp"
+
+#include "nic/base/refusal.hpp"
+#include "nic/engine.hpp"
+#include "nic/inspect/explain.hpp"
+#include "nic/objects/context.hpp"
+
+namespace anyverbs::nic {
+namespace {
+
+constexpr std::uint32_t remote_changes = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
+constexpr std::uint32_t remote_rights = remote_changes | IBV_ACCESS_REMOTE_READ;
+constexpr std::uint32_t flush_rights = 3U << 8;  // IBV_ACCESS_FLUSH_GLOBAL and _PERSISTENT, in newer headers.
+
+bool on_demand(const Registration& registration) noexcept { return (registration.access & IBV_ACCESS_ON_DEMAND) != 0; }
+
+Registration checked(Registration wanted) {
+    constexpr std::uint32_t known = IBV_ACCESS_LOCAL_WRITE | remote_rights | IBV_ACCESS_MW_BIND |
+                                    IBV_ACCESS_ZERO_BASED | IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB;
+    wanted.access &= ~static_cast<std::uint32_t>(IBV_ACCESS_OPTIONAL_RANGE);
+    if ((wanted.access & flush_rights) != 0) refuse(EOPNOTSUPP, "the flush access flags are not supported");
+    if ((wanted.access & ~known) != 0)
+        refuse(EINVAL, "the access flags have unknown bits {:#x}", wanted.access & ~known);
+    if ((wanted.access & remote_changes) != 0 && (wanted.access & IBV_ACCESS_LOCAL_WRITE) == 0) {
+        refuse(EINVAL, "remote write and remote atomic access need IBV_ACCESS_LOCAL_WRITE as well");
+    }
+    if (wanted.length == 0) refuse(EINVAL, "a memory region must have at least one byte");
+    if (wanted.address + wanted.length < wanted.address || wanted.iova + wanted.length < wanted.iova) {
+        refuse(EINVAL, "{} bytes from {:#x} run past the end of the address space", wanted.length, wanted.address);
+    }
+    if ((wanted.address - wanted.iova) % page_size() != 0) {
+        refuse(EINVAL, "address {:#x} and iova {:#x} must have the same offset in a page", wanted.address, wanted.iova);
+    }
+    if ((wanted.access & IBV_ACCESS_ZERO_BASED) != 0) wanted.iova = 0;
+    return wanted;
+}
+
+std::optional<FileRange> examine(const Registration& registration) {
+    if (on_demand(registration)) return std::nullopt;
+    return examine_range(registration.address, registration.length,
+                         (registration.access & IBV_ACCESS_LOCAL_WRITE) != 0);
+}
+
+// Zero if peers will have to reach the memory by another route.
+std::uint32_t share(const Registration& registration, const std::optional<FileRange>& file) noexcept {
+    if (!file || (registration.access & (remote_rights | IBV_ACCESS_MW_BIND)) == 0) return 0;
+    try {
+        return engine().shared_files.add(*file, registration.address, registration.length);
+    } catch (const std::bad_alloc&) {
+        return 0;
+    }
+}
+
+std::size_t device_memory_size(const Context& context, const ibv_alloc_dm_attr& attributes) {
+    const std::uint32_t limit = context.device().profile().max_device_memory;
+    if (attributes.comp_mask != 0) refuse(EINVAL, "comp_mask is {:#x}, and must be 0", attributes.comp_mask);
+    if (attributes.log_align_req > 12)
+        refuse(EINVAL, "log_align_req {} is over the limit of 12", attributes.log_align_req);
+    if (attributes.length > limit) refuse(EINVAL, "{} bytes are more than the device's {}", attributes.length, limit);
+    return attributes.length;
+}
+
+template <class T>
+T* owner_of(std::uint32_t key, ObjectKind kind) noexcept {
+    Object* owner = engine().keys.owner(key);
+    return owner != nullptr && owner->kind() == kind ? static_cast<T*>(owner) : nullptr;
+}
+
+}  // namespace
+
+DeviceMemory::DeviceMemory(Context& context, const ibv_alloc_dm_attr& attributes)
+    : Object(context, ObjectKind::device_memory), buffer_(device_memory_size(context, attributes)) {
+    handle.context = context.verbs();
+}
+
+void DeviceMemory::attach() {
+    const std::uint64_t left = device().profile().max_device_memory - engine().device_memory_used;
+    if (buffer_.size() > left) refuse(ENOMEM, "{} bytes are asked for, and {} are left", buffer_.size(), left);
+    engine().device_memory_used += buffer_.size();
+}
+
+void DeviceMemory::detach() noexcept { engine().device_memory_used -= buffer_.size(); }
+
+std::byte* DeviceMemory::part(std::uint64_t offset, std::uint64_t length, int error) const {
+    if (offset > buffer_.size() || length > buffer_.size() - offset) {
+        refuse(error, "{} bytes from offset {} are not within the block's {}", length, offset, buffer_.size());
+    }
+    return buffer_.data() + offset;
+}
+
+std::byte* DeviceMemory::words(std::uint64_t offset, std::uint64_t length) const {
+    std::byte* address = part(offset, length, EFAULT);
+    if ((offset | length) % 4 != 0) refuse(EINVAL, "offset {} and length {} must be multiples of 4", offset, length);
+    return address;
+}
+
+void Buffer::check_holds(const ProtectionDomain& domain, std::uint64_t address, std::uint64_t length) const {
+    if (&domain != domain_) refuse(EINVAL, "the buffer was allocated for another protection domain");
+    const std::uint64_t offset = address - address_of(data());
+    if (offset > memory_.size() || length > memory_.size() - offset) {
+        refuse(EINVAL, "{} bytes at {:#x} are not within the buffer's {} at {:#x}", length, address, memory_.size(),
+               address_of(data()));
+    }
+}
+
+MemoryRegion::MemoryRegion(ProtectionDomain& domain, const Registration& wanted)
+    : Object(domain.context(), ObjectKind::region),
+      domain_(&domain),
+      registration_(checked(wanted)),
+      file_(examine(registration_)) {}
+
+MemoryRegion::MemoryRegion(ProtectionDomain& domain, DeviceMemory& memory, std::uint64_t offset, std::uint64_t length,
+                           std::uint32_t access)
+    : MemoryRegion(domain, {address_of(memory.part(offset, length, EINVAL)), length, offset, access}) {
+    if ((access & IBV_ACCESS_ZERO_BASED) == 0 || on_demand(registration_)) {
+        refuse(EINVAL, "device memory must be registered with IBV_ACCESS_ZERO_BASED, and not on demand");
+    }
+    device_memory_ = use_in<DeviceMemory>(context(), &memory.handle);
+}
+
+MemoryRegion::MemoryRegion(ProtectionDomain& domain)
+    : Object(domain.context(), ObjectKind::region),
+      domain_(&domain),
+      key_kind_(KeyKind::null_region),
+      registration_{0, SIZE_MAX, 0, IBV_ACCESS_LOCAL_WRITE} {}
+
+void MemoryRegion::attach() {
+    handle.lkey = handle.rkey = engine().keys.reserve(*this);
+    handle.handle = slot_of(handle.lkey);
+    handle.context = context().verbs();
+    enable();
+}
+
+void MemoryRegion::detach() noexcept {
+    disable();
+    engine().keys.release(handle.lkey);
+}
+
+void MemoryRegion::enable() noexcept {
+    handle.pd = &domain_->handle;
+    handle.addr = device_memory_ ? nullptr : to_pointer(registration_.address);
+    handle.length = registration_.length;
+    engine().keys.enable({.key = handle.lkey,
+                          .domain = domain_->number(),
+                          .access = registration_.access,
+                          .bound_qpn = 0,
+                          .iova = registration_.iova,
+                          .length = registration_.length,
+                          .address = registration_.address,
+                          .share = share(registration_, file_),
+                          .kind = key_kind_,
+                          .paged = on_demand(registration_)});
+}
+
+void MemoryRegion::disable() noexcept {
+    Engine& nic = engine();
+    const std::uint32_t serial = nic.keys.record(handle.lkey).share;
+    nic.keys.disable(handle.lkey);
+    nic.shared_files.remove(serial);
+    if (serial != 0 && nic.link) nic.link->forget_share(serial);
+}
+
+void MemoryRegion::reregister(int changes, ProtectionDomain* domain, std::uint64_t address, std::uint64_t length,
+                              std::uint32_t access) {
+    if (device_memory_ || key_kind_ != KeyKind::region) refuse(EINVAL, "only a region of host memory can be changed");
+    Registration wanted = registration_;
+    if ((changes & IBV_REREG_MR_CHANGE_TRANSLATION) != 0) wanted = {address, length, address, wanted.access};
+    if ((changes & IBV_REREG_MR_CHANGE_ACCESS) != 0) wanted.access = access;
+    if ((wanted.access & IBV_ACCESS_ZERO_BASED) != 0) wanted.iova = wanted.address;
+    wanted = checked(wanted);
+    auto file = examine(wanted);
+    auto new_domain = use_in<ProtectionDomain>(context(), domain != nullptr ? &domain->handle : handle.pd);
+
+    const Guard guard(engine().lock);
+    if (users() != 0) refuse(EBUSY, "{} memory windows are bound to the region. Unbind them first", users());
+    disable();
+    domain_ = std::move(new_domain);
+    registration_ = wanted;
+    file_ = std::move(file);
+    enable();
+}
+
+void MemoryRegion::advise(ProtectionDomain& domain, ibv_advise_mr_advice advice, std::uint32_t flags,
+                          std::span<const ibv_sge> ranges) {
+    const bool writing = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
+    const bool faulting = writing || advice == IBV_ADVISE_MR_ADVICE_PREFETCH;
+    if (!faulting && advice != IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT) {
+        refuse(EOPNOTSUPP, "advice {} is not supported", static_cast<int>(advice));
+    }
+    if ((flags & ~std::uint32_t{IBV_ADVISE_MR_FLAG_FLUSH}) != 0) refuse(EINVAL, "flags {:#x} have unknown bits", flags);
+    if (ranges.empty()) refuse(EINVAL, "no range is given");
+    for (const ibv_sge& range : ranges) {
+        KeyRecord record{};
+        {
+            const Guard guard(engine().lock);
+            record = engine().keys.record(range.lkey);
+        }
+        const std::uint32_t access = writing ? IBV_ACCESS_LOCAL_WRITE : 0;
+        switch (check_key(record, {range.lkey, domain.number(), 0, access, range.addr, range.length})) {
+            case KeyFault::none: break;
+            case KeyFault::unknown: refuse(ENOENT, "lkey {:#x} is unknown", range.lkey);
+            case KeyFault::out_of_bounds:
+                refuse(EFAULT, "{} bytes at {:#x} are not all within lkey {:#x}", range.length, range.addr, range.lkey);
+            default: refuse(EPERM, "lkey {:#x} is of another protection domain, or does not allow writes", range.lkey);
+        }
+        if (!record.paged) refuse(EINVAL, "lkey {:#x} was not registered with IBV_ACCESS_ON_DEMAND", range.lkey);
+        if (faulting && !fault_in(record.translate(range.addr), range.length, writing) && flags != 0) {
+            refuse(EFAULT, "the {} bytes at {:#x} are unmapped or protected", range.length, range.addr);
+        }
+    }
+}
+
+MemoryWindow::MemoryWindow(ProtectionDomain& domain, ibv_mw_type type)
+    : Object(domain.context(), ObjectKind::window), domain_(&domain) {
+    if (type != IBV_MW_TYPE_1 && type != IBV_MW_TYPE_2)
+        refuse(EINVAL, "window type {} is not 1 or 2", static_cast<int>(type));
+    handle.context = context().verbs();
+    handle.pd = &domain.handle;
+    handle.type = type;
+}
+
+void MemoryWindow::attach() {
+    handle.rkey = first_key_ = engine().keys.reserve(*this);
+    handle.handle = slot_of(first_key_);
+}
+
+void MemoryWindow::detach() noexcept {
+    unbind();
+    engine().keys.release(first_key_);
+}
+
+void MemoryWindow::unbind() noexcept {
+    engine().keys.disable(first_key_);
+    region_ = {};
+}
+
+bool MemoryWindow::bind(const WindowBinding& binding, std::uint32_t domain, std::uint32_t qpn) noexcept {
+    const auto refused = [&](const char* cause) {
+        return explained(false, "qp {:#x}: cannot bind rkey {:#x}: {}", qpn, binding.new_key, cause);
+    };
+    auto* window = owner_of<MemoryWindow>(binding.new_key, ObjectKind::window);
+    if (window == nullptr) return refused("only its low 8 bits may differ from a window's key. Use ibv_inc_rkey");
+    const bool type_2 = window->handle.type == IBV_MW_TYPE_2;
+    if (window->domain_->number() != domain) return refused("the window is of another protection domain");
+    if (type_2 && window->region_) return refused("a type 2 window must be invalidated before it is bound again");
+    if (type_2 && binding.length == 0) return refused("a type 2 window cannot be empty");
+    if (!type_2 && (binding.access & IBV_ACCESS_ZERO_BASED) != 0) return refused("only type 2 can be zero-based");
+    if (binding.length == 0) {
+        window->unbind();
+        return true;
+    }
+
+    const std::uint32_t needed =
+        IBV_ACCESS_MW_BIND | ((binding.access & remote_changes) != 0 ? IBV_ACCESS_LOCAL_WRITE : 0);
+    Pieces unused;
+    if (!engine().keys.resolve({binding.region_key, domain, 0, needed, binding.iova, binding.length}, 0, 0, unused,
+                               qpn)) {
+        return false;
+    }
+    window->unbind();
+    window->region_ = Use(owner_of<MemoryRegion>(binding.region_key, ObjectKind::region));
+    KeyRecord record = engine().keys.record(binding.region_key);
+    record.address = record.translate(binding.iova);
+    record.key = binding.new_key;
+    record.access = binding.access & remote_rights;
+    record.bound_qpn = type_2 ? qpn : 0;
+    record.iova = (binding.access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : binding.iova;
+    record.length = binding.length;
+    record.kind = KeyKind::window;
+    engine().keys.enable(record);
+    return true;
+}
+
+bool MemoryWindow::invalidate(std::uint32_t key, std::uint32_t domain, std::uint32_t qpn) noexcept {
+    auto* window = owner_of<MemoryWindow>(key, ObjectKind::window);
+    const KeyRecord& record = engine().keys.record(key);
+    if (window == nullptr || window->handle.type != IBV_MW_TYPE_2 || window->domain_->number() != domain ||
+        (window->region_ && record.key != key)) {
+        return explained(false,
+                         "qp {:#x}: cannot invalidate {:#x}: it is not the key of a type 2 window in this "
+                         "protection domain",
+                         qpn, key);
+    }
+    window->unbind();
+    return true;
+}
+
+}  // namespace anyverbs::nic

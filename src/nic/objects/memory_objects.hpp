@@ -1,0 +1,108 @@
+// Memory regions and windows, and the memory that the device hands out.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "nic/memory/key_record.hpp"
+#include "nic/memory/shareable.hpp"
+#include "nic/objects/domains.hpp"
+#include "nic/objects/object.hpp"
+
+namespace anyverbs::nic {
+
+class DeviceMemory : public Exposed<ibv_dm, DeviceMemory>, public Object {
+public:
+    DeviceMemory(Context& context, const ibv_alloc_dm_attr& attributes);
+
+    // The address of a part of it, which must exist.
+    [[nodiscard]] std::byte* part(std::uint64_t offset, std::uint64_t length, int error) const;
+    // The same for a copy, which hardware makes in 32-bit words.
+    [[nodiscard]] std::byte* words(std::uint64_t offset, std::uint64_t length) const;
+
+private:
+    void attach() override;
+    void detach() noexcept override;
+
+    ShareableBuffer buffer_;
+};
+
+// From ibv_alloc_buf.
+class Buffer : public Object {
+public:
+    Buffer(ProtectionDomain& domain, std::size_t size)
+        : Object(domain.context(), ObjectKind::buffer), domain_(&domain), memory_(size) {}
+
+    [[nodiscard]] std::byte* data() const noexcept { return memory_.data(); }
+    void check_holds(const ProtectionDomain& domain, std::uint64_t address, std::uint64_t length) const;
+
+private:
+    const ProtectionDomain* domain_;  // Only ever compared.
+    ShareableBuffer memory_;
+};
+
+struct Registration {
+    std::uint64_t address;
+    std::uint64_t length;
+    std::uint64_t iova;
+    std::uint32_t access;
+};
+
+class MemoryRegion : public Exposed<ibv_mr, MemoryRegion>, public Object {
+public:
+    MemoryRegion(ProtectionDomain& domain, const Registration& wanted);
+    MemoryRegion(ProtectionDomain& domain, DeviceMemory& memory, std::uint64_t offset, std::uint64_t length,
+                 std::uint32_t access);
+    // The null region.
+    explicit MemoryRegion(ProtectionDomain& domain);
+
+    // Without the engine's lock. A refusal leaves the region as it was.
+    void reregister(int changes, ProtectionDomain* domain, std::uint64_t address, std::uint64_t length,
+                    std::uint32_t access);
+    // Without the engine's lock.
+    static void advise(ProtectionDomain& domain, ibv_advise_mr_advice advice, std::uint32_t flags,
+                       std::span<const ibv_sge> ranges);
+
+private:
+    void attach() override;
+    void detach() noexcept override;
+    void enable() noexcept;
+    void disable() noexcept;
+
+    Use<ProtectionDomain> domain_;
+    Use<DeviceMemory> device_memory_;
+    KeyKind key_kind_ = KeyKind::region;
+    Registration registration_;
+    std::optional<FileRange> file_;
+};
+
+struct WindowBinding {
+    std::uint32_t new_key;
+    std::uint32_t region_key;
+    std::uint64_t iova;
+    std::uint64_t length;
+    std::uint32_t access;
+};
+
+class MemoryWindow : public Exposed<ibv_mw, MemoryWindow>, public Object {
+public:
+    MemoryWindow(ProtectionDomain& domain, ibv_mw_type type);
+
+    // These two are work of the queue pair `qpn`, in `domain`. They explain a failure.
+    static bool bind(const WindowBinding& binding, std::uint32_t domain, std::uint32_t qpn) noexcept;
+    static bool invalidate(std::uint32_t key, std::uint32_t domain, std::uint32_t qpn) noexcept;
+
+private:
+    void attach() override;
+    void detach() noexcept override;
+    void unbind() noexcept;
+
+    Use<ProtectionDomain> domain_;
+    Use<MemoryRegion> region_;
+    std::uint32_t first_key_ = 0;
+};
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,128 @@
+// What all verbs objects share: an owning context, a limit on their number, users that keep them, and events.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include "nic/base/intrusive_list.hpp"
+
+namespace anyverbs::nic {
+
+class Context;
+class Device;
+
+// In an order in which they can be destroyed: each uses only later kinds.
+enum class ObjectKind : std::uint8_t {
+    queue_pair,
+    window,
+    shared_receive_queue,
+    address_handle,
+    region,
+    buffer,
+    device_memory,
+    completion_queue,
+    completion_channel,
+    xrc_domain,
+    parent_domain,
+    protection_domain,
+    thread_domain,
+};
+inline constexpr std::size_t object_kinds = static_cast<std::size_t>(ObjectKind::thread_domain) + 1;
+
+// The C struct that the program holds.
+template <class Handle, class Owner>
+struct Exposed {
+    Handle handle{};
+
+    static Owner& from(const Handle* pointer) noexcept {
+        return static_cast<Owner&>(*reinterpret_cast<Exposed*>(const_cast<Handle*>(pointer)));
+    }
+};
+
+// Constructors and destructors run without the engine's lock, since they may call the program's allocators.
+class Object : public ListLink<Object> {
+public:
+    Object(Context& context, ObjectKind kind) noexcept : context_(context), kind_(kind) {}
+    virtual ~Object() = default;
+
+    // The program owns the result until it calls destroy(), or closes the context.
+    template <class T, class... Arguments>
+    static T& create(Arguments&&... arguments) {
+        auto object = std::make_unique<T>(std::forward<Arguments>(arguments)...);
+        static_cast<Object&>(*object).enlist();
+        return *object.release();
+    }
+    // Refuses while other objects use this one. Waits until the program has acknowledged its events.
+    void destroy();
+    // For a context that is closing: neither refuses nor waits.
+    void discard() noexcept;
+
+    [[nodiscard]] Context& context() const noexcept { return context_; }
+    [[nodiscard]] const Device& device() const noexcept;
+    [[nodiscard]] ObjectKind kind() const noexcept { return kind_; }
+    void check_same_context(const Context& other) const;
+
+    void add_user() noexcept { ++users_; }
+    void remove_user() noexcept { --users_; }
+    [[nodiscard]] std::uint32_t users() const noexcept { return users_; }
+
+    void count_delivered_event() noexcept { ++unacknowledged_; }
+    void acknowledge_events(std::uint32_t count) noexcept { unacknowledged_ -= static_cast<std::int32_t>(count); }
+
+    // In the child of a fork: lets go of what is shared with the parent, without touching it.
+    virtual void leave_parent() noexcept {}
+
+protected:
+    // These two join and leave the engine, under its lock.
+    virtual void attach() {}
+    virtual void detach() noexcept {}
+
+private:
+    void enlist();
+    void delist() noexcept;
+
+    Context& context_;
+    ObjectKind kind_;
+    std::atomic<std::uint32_t> users_{0};
+    std::atomic<std::int32_t> unacknowledged_{0};
+};
+
+// Keeps another object from being destroyed. May be null.
+template <class T>
+class Use {
+public:
+    Use() = default;
+    explicit Use(T* object) noexcept : object_(object) {
+        if (object_ != nullptr) object_->add_user();
+    }
+    Use(Use&& other) noexcept : object_(std::exchange(other.object_, nullptr)) {}
+    Use& operator=(Use other) noexcept {
+        std::swap(object_, other.object_);
+        return *this;
+    }
+    ~Use() {
+        if (object_ != nullptr) object_->remove_user();
+    }
+
+    [[nodiscard]] T* get() const noexcept { return object_; }
+    T* operator->() const noexcept { return object_; }
+    T& operator*() const noexcept { return *object_; }
+    explicit operator bool() const noexcept { return object_ != nullptr; }
+
+private:
+    T* object_ = nullptr;
+};
+
+// Takes an optional argument of a creation call, which must belong to the same context.
+template <class T, class Handle>
+Use<T> use_in(const Context& context, Handle* handle) {
+    if (handle == nullptr) return {};
+    T& object = T::from(handle);
+    object.check_same_context(context);
+    return Use<T>(&object);
+}
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,217 @@
+#include "nic/objects/qp_rules.hpp"
+
+#include <array>
+#include <optional>
+#include <string>
+
+#include "nic/base/refusal.hpp"
+#include "nic/transport/send_queue.hpp"
+
+namespace anyverbs::nic {
+namespace {
+
+struct Masks {
+    int required;
+    int optional;
+};
+
+// The table for RC. Other types have the same one, less the attributes that they lack.
+std::optional<Masks> masks_of(ibv_qp_state from, ibv_qp_state to, bool datagram) noexcept {
+    const int access = datagram ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS;
+    const int identity = IBV_QP_PKEY_INDEX | IBV_QP_PORT | access;
+    constexpr int retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
+    constexpr int responder = IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+    constexpr int migration = IBV_QP_ALT_PATH | IBV_QP_PATH_MIG_STATE;
+    const int running = IBV_QP_CUR_STATE | access | migration | IBV_QP_MIN_RNR_TIMER;
+    const auto is = [&](ibv_qp_state a, ibv_qp_state b) { return from == a && to == b; };
+
+    if (to == IBV_QPS_RESET || (to == IBV_QPS_ERR && from != IBV_QPS_RESET)) return Masks{0, 0};
+    if (is(IBV_QPS_RESET, IBV_QPS_INIT)) return Masks{identity, 0};
+    if (is(IBV_QPS_INIT, IBV_QPS_INIT)) return Masks{0, identity};
+    if (is(IBV_QPS_INIT, IBV_QPS_RTR)) {
+        return Masks{IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | responder,
+                     IBV_QP_ALT_PATH | IBV_QP_PKEY_INDEX | access};
+    }
+    if (is(IBV_QPS_RTR, IBV_QPS_RTS)) return Masks{IBV_QP_SQ_PSN | retries, running};
+    if (is(IBV_QPS_RTS, IBV_QPS_RTS) || is(IBV_QPS_SQD, IBV_QPS_RTS)) return Masks{0, running};
+    if (is(IBV_QPS_RTS, IBV_QPS_SQD)) return Masks{0, IBV_QP_EN_SQD_ASYNC_NOTIFY};
+    if (is(IBV_QPS_SQD, IBV_QPS_SQD)) return Masks{0, identity | IBV_QP_AV | retries | responder | migration};
+    if (is(IBV_QPS_SQE, IBV_QPS_RTS)) return Masks{0, IBV_QP_CUR_STATE | access};
+    return std::nullopt;
+}
+
+int attributes_lacked_by(ibv_qp_type type) noexcept {
+    constexpr int of_requester = IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
+    constexpr int of_responder = IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+    constexpr int of_reliability = of_requester | of_responder | IBV_QP_TIMEOUT;
+    constexpr int of_connection =
+        IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_ALT_PATH | IBV_QP_PATH_MIG_STATE;
+    switch (type) {
+        case IBV_QPT_XRC_SEND: return of_responder;
+        case IBV_QPT_XRC_RECV: return of_requester;
+        case IBV_QPT_UC: return of_reliability;
+        case IBV_QPT_UD: return of_reliability | of_connection;
+        default: return 0;
+    }
+}
+
+std::string names_in(int mask) {
+    constexpr std::array names{"STATE",
+                               "CUR_STATE",
+                               "EN_SQD_ASYNC_NOTIFY",
+                               "ACCESS_FLAGS",
+                               "PKEY_INDEX",
+                               "PORT",
+                               "QKEY",
+                               "AV",
+                               "PATH_MTU",
+                               "TIMEOUT",
+                               "RETRY_CNT",
+                               "RNR_RETRY",
+                               "RQ_PSN",
+                               "MAX_QP_RD_ATOMIC",
+                               "ALT_PATH",
+                               "MIN_RNR_TIMER",
+                               "SQ_PSN",
+                               "MAX_DEST_RD_ATOMIC",
+                               "PATH_MIG_STATE",
+                               "CAP",
+                               "DEST_QPN"};
+    std::string text;
+    for (unsigned bit = 0; bit < 32; ++bit) {
+        if ((static_cast<unsigned>(mask) >> bit & 1) == 0) continue;
+        if (!text.empty()) text += " | ";
+        text += bit < names.size() ? fmt::format("IBV_QP_{}", names[bit]) : fmt::format("{:#x}", 1U << bit);
+    }
+    return text;
+}
+
+void check_limit(const char* name, std::uint32_t value, std::uint32_t limit) {
+    if (value > limit) refuse(EINVAL, "{} is {}, over the limit of {}", name, value, limit);
+}
+
+}  // namespace
+
+const char* name_of(ibv_qp_state state) noexcept {
+    constexpr std::array names{"RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"};
+    return static_cast<std::size_t>(state) < names.size() ? names[state] : "an unknown state";
+}
+
+Transport transport_of(ibv_qp_type type) {
+    switch (type) {
+        case IBV_QPT_RC: return Transport::rc;
+        case IBV_QPT_UC: return Transport::uc;
+        case IBV_QPT_UD: return Transport::ud;
+        case IBV_QPT_XRC_SEND:
+        case IBV_QPT_XRC_RECV: return Transport::xrc;
+        default: refuse(EOPNOTSUPP, "qp_type {} is not supported: RC, UC, UD and XRC are", static_cast<int>(type));
+    }
+}
+
+ibv_qp_init_attr_ex checked_creation(const Device& device, const ibv_qp_init_attr_ex& wanted) {
+    const Profile& limits = device.profile();
+    check_limit("max_send_wr", wanted.cap.max_send_wr, limits.max_wr);
+    check_limit("max_send_sge", wanted.cap.max_send_sge, limits.max_sge);
+    check_limit("max_inline_data", wanted.cap.max_inline_data, limits.max_inline);
+    if (wanted.srq == nullptr) {
+        check_limit("max_recv_wr", wanted.cap.max_recv_wr, limits.max_wr);
+        check_limit("max_recv_sge", wanted.cap.max_recv_sge, limits.max_sge);
+    }
+    const Transport transport = transport_of(wanted.qp_type);
+    constexpr std::uint32_t known =
+        IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+    if ((wanted.comp_mask & ~known) != 0)
+        refuse(EOPNOTSUPP, "comp_mask bits {:#x} are not supported", wanted.comp_mask & ~known);
+    const auto has = [&](std::uint32_t bit) { return (wanted.comp_mask & bit) != 0; };
+
+    ibv_qp_init_attr_ex result{.qp_context = wanted.qp_context, .qp_type = wanted.qp_type};
+    if (wanted.qp_type == IBV_QPT_XRC_RECV) {
+        if (!has(IBV_QP_INIT_ATTR_XRCD) || wanted.xrcd == nullptr) refuse(EINVAL, "an XRC target needs an XRC domain");
+        result.xrcd = wanted.xrcd;
+        return result;
+    }
+    if (!has(IBV_QP_INIT_ATTR_PD) || wanted.pd == nullptr) refuse(EINVAL, "a queue pair needs a protection domain");
+    if (wanted.send_cq == nullptr) refuse(EINVAL, "send_cq is null");
+    result.comp_mask = wanted.comp_mask;
+    result.pd = wanted.pd;
+    result.send_cq = wanted.send_cq;
+    result.sq_sig_all = wanted.sq_sig_all;
+    // Every send queue entry of real hardware has room for one piece.
+    result.cap = {.max_send_wr = wanted.cap.max_send_wr,
+                  .max_send_sge = std::max(wanted.cap.max_send_sge, 1U),
+                  .max_inline_data = wanted.cap.max_inline_data};
+    if (wanted.qp_type != IBV_QPT_XRC_SEND) {
+        if (wanted.recv_cq == nullptr) refuse(EINVAL, "recv_cq is null");
+        result.recv_cq = wanted.recv_cq;
+        result.srq = wanted.srq;
+        if (wanted.srq == nullptr) {
+            result.cap.max_recv_wr = wanted.cap.max_recv_wr;
+            result.cap.max_recv_sge = std::max(wanted.cap.max_recv_sge, 1U);
+        }
+    }
+    if (has(IBV_QP_INIT_ATTR_CREATE_FLAGS)) result.create_flags = wanted.create_flags;
+    const std::uint32_t allowed_flags = transport == Transport::ud ? IBV_QP_CREATE_BLOCK_SELF_MCAST_LB : 0;
+    if ((result.create_flags & ~allowed_flags) != 0) {
+        refuse(EOPNOTSUPP, "create_flags {:#x} are not supported", result.create_flags & ~allowed_flags);
+    }
+    if (has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)) result.send_ops_flags = wanted.send_ops_flags;
+    if (const std::uint64_t lacked = result.send_ops_flags & ~builder_flags(transport); lacked != 0) {
+        refuse(EOPNOTSUPP, "this type of queue pair does not have send_ops_flags {:#x}", lacked);
+    }
+    return result;
+}
+
+int checked_mask(ibv_qp_type type, ibv_qp_state from, ibv_qp_state to, int mask) {
+    const auto masks = masks_of(from, to, type == IBV_QPT_UD);
+    if (!masks) refuse(EINVAL, "there is no transition from {} to {}", name_of(from), name_of(to));
+    int lacked = attributes_lacked_by(type);
+    // The kernel ignores the attributes of the other half of an XRC connection, so that RC code serves for both.
+    if (transport_of(type) == Transport::xrc) mask &= ~lacked;
+    if (from == IBV_QPS_SQD && !is_reliable(transport_of(type))) lacked |= IBV_QP_PORT;
+
+    const int missing = masks->required & ~lacked & ~mask;
+    const int surplus = mask & ~(((masks->required | masks->optional) & ~lacked) | IBV_QP_STATE);
+    if (missing != 0 || surplus != 0) {
+        refuse(EINVAL, "from {} to {}, the mask{}{}{}{}{}", name_of(from), name_of(to), missing != 0 ? " lacks " : "",
+               names_in(missing), missing != 0 && surplus != 0 ? ", and" : "", surplus != 0 ? " must not have " : "",
+               names_in(surplus));
+    }
+    return mask;
+}
+
+void merge_attributes(const Device& device, const ibv_qp_attr& wanted, int mask, ibv_qp_attr& current) {
+    const auto take = [&](int bit, auto ibv_qp_attr::*field, const char* name, std::uint32_t limit) {
+        if ((mask & bit) == 0) return;
+        check_limit(name, wanted.*field, limit);
+        current.*field = wanted.*field;
+    };
+    const std::uint32_t max_depth = device.profile().max_rd_atomic;
+    take(IBV_QP_ACCESS_FLAGS, &ibv_qp_attr::qp_access_flags, "qp_access_flags", UINT32_MAX);
+    take(IBV_QP_PKEY_INDEX, &ibv_qp_attr::pkey_index, "pkey_index", 0);
+    take(IBV_QP_QKEY, &ibv_qp_attr::qkey, "qkey", UINT32_MAX);
+    take(IBV_QP_PATH_MTU, &ibv_qp_attr::path_mtu, "path_mtu", IBV_MTU_4096);
+    take(IBV_QP_TIMEOUT, &ibv_qp_attr::timeout, "timeout", 31);
+    take(IBV_QP_RETRY_CNT, &ibv_qp_attr::retry_cnt, "retry_cnt", 7);
+    take(IBV_QP_RNR_RETRY, &ibv_qp_attr::rnr_retry, "rnr_retry", 7);
+    take(IBV_QP_MIN_RNR_TIMER, &ibv_qp_attr::min_rnr_timer, "min_rnr_timer", 31);
+    take(IBV_QP_MAX_QP_RD_ATOMIC, &ibv_qp_attr::max_rd_atomic, "max_rd_atomic", max_depth);
+    take(IBV_QP_MAX_DEST_RD_ATOMIC, &ibv_qp_attr::max_dest_rd_atomic, "max_dest_rd_atomic", max_depth);
+    take(IBV_QP_DEST_QPN, &ibv_qp_attr::dest_qp_num, "dest_qp_num", low_24_bits);
+    if ((mask & IBV_QP_PATH_MTU) != 0 && wanted.path_mtu < IBV_MTU_256) {
+        refuse(EINVAL, "path_mtu is 0, and must be one of IBV_MTU_256 to IBV_MTU_4096");
+    }
+    if ((mask & IBV_QP_PORT) != 0) {
+        device.check_port(wanted.port_num);
+        current.port_num = wanted.port_num;
+    }
+    if ((mask & IBV_QP_AV) != 0) current.ah_attr = wanted.ah_attr;
+    if ((mask & IBV_QP_RQ_PSN) != 0) current.rq_psn = wanted.rq_psn & low_24_bits;
+    if ((mask & IBV_QP_SQ_PSN) != 0) current.sq_psn = wanted.sq_psn & low_24_bits;
+    current.en_sqd_async_notify = (mask & IBV_QP_EN_SQD_ASYNC_NOTIFY) != 0 ? wanted.en_sqd_async_notify : 0;
+    if ((mask & IBV_QP_ALT_PATH) != 0 ||
+        ((mask & IBV_QP_PATH_MIG_STATE) != 0 && wanted.path_mig_state != IBV_MIG_MIGRATED)) {
+        refuse(EOPNOTSUPP, "the device lacks IBV_DEVICE_AUTO_PATH_MIG, and has no alternate path");
+    }
+}
+
+}  // namespace anyverbs::nic

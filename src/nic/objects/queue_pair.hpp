@@ -1,0 +1,115 @@
+// A queue pair: its queues, its state, and what each change of state does to them.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "nic/objects/completion_queue.hpp"
+#include "nic/objects/domains.hpp"
+#include "nic/objects/object.hpp"
+#include "nic/objects/shared_receive_queue.hpp"
+#include "nic/objects/work_batch.hpp"
+#include "nic/transport/receive_queue.hpp"
+#include "nic/transport/requester.hpp"
+#include "nic/transport/responder_record.hpp"
+#include "nic/transport/send_queue.hpp"
+
+namespace anyverbs::nic {
+
+// ibv_qp_ex grows at the end, and programs built with newer headers call through its new slots unchecked.
+struct QueuePairHandle {
+    ibv_qp_ex extended;
+    std::array<void*, 4> newer_slots;
+};
+
+class QueuePair : public Exposed<QueuePairHandle, QueuePair>, public Object {
+public:
+    // `wanted` comes from checked_creation().
+    QueuePair(Context& context, const ibv_qp_init_attr_ex& wanted);
+    // Another handle on an XRC target, which may be in another process.
+    QueuePair(Context& context, const ibv_qp_open_attr& wanted);
+
+    static QueuePair& from(const ibv_qp* qp) noexcept {
+        return Exposed::from(reinterpret_cast<const QueuePairHandle*>(qp));
+    }
+    static QueuePair& from(const ibv_qp_ex* qp) noexcept { return from(&qp->qp_base); }
+    [[nodiscard]] ibv_qp* verbs() noexcept { return &handle.extended.qp_base; }
+
+    // These take the engine's lock themselves. The posts return 0 or an errno.
+    int post_send(ibv_send_wr* chain, ibv_send_wr** refused) noexcept;
+    int post_all_or_nothing(const ibv_send_wr* chain) noexcept;
+    int post_receive(ibv_recv_wr* chain, ibv_recv_wr** refused) noexcept;
+    void modify(const ibv_qp_attr& wanted, int mask);
+    void query(ibv_qp_attr& current, ibv_qp_init_attr& creation);
+
+    // Null unless it was made for the ibv_wr_* calls.
+    [[nodiscard]] WorkBatch* batch() const noexcept { return batch_.get(); }
+
+    [[nodiscard]] std::uint32_t number() const noexcept { return handle.extended.qp_base.qp_num; }
+    [[nodiscard]] Transport transport() const noexcept { return transport_; }
+    [[nodiscard]] ibv_qp_state state() const noexcept { return attributes_.qp_state; }
+    [[nodiscard]] bool can_send() const noexcept { return state() == IBV_QPS_RTS || state() == IBV_QPS_SQD; }
+    [[nodiscard]] const ibv_qp_attr& attributes() const noexcept { return attributes_; }
+    [[nodiscard]] const Path& path() const noexcept { return path_; }
+    [[nodiscard]] std::uint32_t domain() const noexcept { return domain_number_; }
+    [[nodiscard]] bool blocks_own_multicast() const noexcept { return blocks_own_multicast_; }
+    [[nodiscard]] Requester& requester() noexcept { return requester_; }
+    [[nodiscard]] ResponderRecord& record() const noexcept { return *record_; }
+    [[nodiscard]] const std::shared_ptr<ResponderRecord>& foreign_record() const noexcept { return foreign_record_; }
+    [[nodiscard]] SharedReceiveQueue* shared_queue() const noexcept { return shared_queue_.get(); }
+    [[nodiscard]] ReceiveQueue& receives() noexcept {
+        return shared_queue_ ? shared_queue_->receives() : own_receives_;
+    }
+    [[nodiscard]] CompletionQueue& send_completions() const noexcept { return *send_completions_; }
+    [[nodiscard]] CompletionQueue& receive_completions() const noexcept { return *receive_completions_; }
+
+    // Enters ERR, flushes both queues, and raises the event if there is one.
+    void fail(std::optional<ibv_event_type> event) noexcept;
+    // After a send has failed. Only a reliable connection cannot go on receiving.
+    void fail_sending() noexcept;
+    void announce_if_drained() noexcept;
+    // For the responder, which knows a number that any count of handles in this process may have.
+    static void fail_handles(ResponderRecord& record, std::uint32_t qpn, std::optional<ibv_event_type> event) noexcept;
+    static void raise_on_handles(std::uint32_t qpn, ibv_event_type event) noexcept;
+
+    void check_not_inherited() const;
+    void leave_parent() noexcept override;
+
+private:
+    void attach() override;
+    void attach_opened();
+    void detach() noexcept override;
+    [[nodiscard]] int check_can_post() const noexcept;
+    void learn_state_from_record() noexcept;
+    void set_state(ibv_qp_state state) noexcept;
+    void close_gate() noexcept;
+    void publish(int mask) noexcept;
+    void flush_receives() noexcept;
+    void empty_queues() noexcept;
+    void raise(ibv_event_type event) noexcept;
+
+    Transport transport_;
+    bool signal_all_;
+    bool blocks_own_multicast_;
+    bool opened_ = false;
+    Use<ProtectionDomain> domain_;
+    Use<XrcDomain> xrc_domain_;
+    Use<CompletionQueue> send_completions_;
+    Use<CompletionQueue> receive_completions_;
+    Use<SharedReceiveQueue> shared_queue_;
+    std::uint32_t domain_number_;
+    ResponderRecord* record_ = nullptr;                // Null in the child of a fork.
+    std::shared_ptr<ResponderRecord> foreign_record_;  // Keeps an opened target usable after its creator has gone.
+    SendQueue send_queue_;
+    ReceiveQueue own_receives_;
+    Requester requester_;
+    ibv_qp_attr attributes_{};
+    Path path_{};
+    std::unique_ptr<WorkBatch> batch_;
+};
+
+}  // namespace anyverbs::nic

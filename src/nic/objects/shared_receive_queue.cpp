@@ -1,0 +1,97 @@
+#include "nic/objects/shared_receive_queue.hpp"
+
+#include "nic/base/refusal.hpp"
+#include "nic/engine.hpp"
+#include "nic/objects/context.hpp"
+
+namespace anyverbs::nic {
+namespace {
+
+bool is_xrc(const ibv_srq_init_attr_ex& attributes) noexcept {
+    return (attributes.comp_mask & IBV_SRQ_INIT_ATTR_TYPE) != 0 && attributes.srq_type == IBV_SRQT_XRC;
+}
+
+const ibv_srq_init_attr_ex& checked(const Context& context, const ibv_srq_init_attr_ex& attributes) {
+    const Profile& limits = context.device().profile();
+    const std::uint32_t mask = attributes.comp_mask;
+    if (mask >= IBV_SRQ_INIT_ATTR_RESERVED) refuse(EINVAL, "comp_mask {:#x} has unknown bits", mask);
+    if ((mask & IBV_SRQ_INIT_ATTR_TYPE) != 0 && attributes.srq_type != IBV_SRQT_BASIC && !is_xrc(attributes)) {
+        refuse(EOPNOTSUPP, "srq_type {} is not supported: only basic and XRC are",
+               static_cast<int>(attributes.srq_type));
+    }
+    if ((mask & IBV_SRQ_INIT_ATTR_PD) == 0 || attributes.pd == nullptr) refuse(EINVAL, "a protection domain is needed");
+    if (is_xrc(attributes) && ((mask & IBV_SRQ_INIT_ATTR_XRCD) == 0 || attributes.xrcd == nullptr ||
+                               (mask & IBV_SRQ_INIT_ATTR_CQ) == 0 || attributes.cq == nullptr)) {
+        refuse(EINVAL, "an XRC queue needs xrcd and cq, with their bits in comp_mask");
+    }
+    if (attributes.attr.max_wr < 1 || attributes.attr.max_wr > limits.max_wr) {
+        refuse(EINVAL, "max_wr is {}, and must be 1 to {}", attributes.attr.max_wr, limits.max_wr);
+    }
+    if (attributes.attr.max_sge > limits.max_sge) {
+        refuse(EINVAL, "max_sge is {}, over the limit of {}", attributes.attr.max_sge, limits.max_sge);
+    }
+    return attributes;
+}
+
+}  // namespace
+
+SharedReceiveQueue::SharedReceiveQueue(Context& context, const ibv_srq_init_attr_ex& attributes)
+    : Object(context, ObjectKind::shared_receive_queue),
+      domain_(use_in<ProtectionDomain>(context, checked(context, attributes).pd)),
+      xrc_domain_(use_in<XrcDomain>(context, is_xrc(attributes) ? attributes.xrcd : nullptr)),
+      completions_(use_in<CompletionQueue>(context, is_xrc(attributes) ? attributes.cq : nullptr)),
+      receives_(domain_.get(), QueueMemory::Purpose::shared_receive_queue, attributes.attr.max_wr,
+                std::max(attributes.attr.max_sge, 1U)) {
+    handle.context = context.verbs();
+    handle.srq_context = attributes.srq_context;
+    handle.pd = attributes.pd;
+}
+
+void SharedReceiveQueue::attach() {
+    Engine& nic = engine();
+    nic.start();
+    const auto index = nic.shared_queues.claim(*this, [](std::uint32_t) { return true; });
+    if (!index) refuse(ENOMEM, "all {} shared receive queue numbers are in use", queues_per_node);
+    handle.handle = nic.node << index_bits | *index;
+    record_ = &nic.link->shared_queue_record(*index);
+    if (!xrc_domain_) return;
+    record_->domain = domain();
+    record_->xrc_domain = xrc_domain_->identity();
+    record_->gate.store(number(), std::memory_order_release);  // Pairs with the acquire in vet().
+}
+
+void SharedReceiveQueue::detach() noexcept {
+    if (completions_) completions_->purge([this](const Completion& entry) { return receives_.owns(entry); });
+    if (record_ == nullptr) return;
+    record_->gate = 0;
+    engine().quiesce();
+    engine().shared_queues[index_of(number())] = nullptr;
+}
+
+void SharedReceiveQueue::leave_parent() noexcept {
+    if (std::exchange(record_, nullptr) != nullptr) engine().shared_queues[index_of(number())] = nullptr;
+}
+
+void SharedReceiveQueue::modify(const ibv_srq_attr& attributes, int mask) {
+    if ((mask & ~(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT)) != 0) refuse(EINVAL, "the mask {:#x} has unknown bits", mask);
+    if ((mask & IBV_SRQ_MAX_WR) != 0) refuse(EOPNOTSUPP, "the device lacks IBV_DEVICE_SRQ_RESIZE");
+    if ((mask & IBV_SRQ_LIMIT) == 0) return;
+    if (attributes.srq_limit > receives_.depth()) {
+        refuse(EINVAL, "srq_limit {} is more than the queue's {} entries", attributes.srq_limit, receives_.depth());
+    }
+    const Guard guard(engine().lock);
+    engine().catch_up();
+    limit_ = attributes.srq_limit;
+}
+
+ibv_srq_attr SharedReceiveQueue::query() const noexcept {
+    const Guard guard(engine().lock);
+    return {receives_.depth(), receives_.max_entries(), limit_};
+}
+
+void SharedReceiveQueue::raise_limit_event() noexcept {
+    limit_ = 0;
+    context().raise(*this, {.element = {.srq = &handle}, .event_type = IBV_EVENT_SRQ_LIMIT_REACHED});
+}
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,51 @@
+// A receive queue that many queue pairs draw from, or that XRC requests name.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstdint>
+
+#include "nic/objects/completion_queue.hpp"
+#include "nic/objects/domains.hpp"
+#include "nic/objects/object.hpp"
+#include "nic/transport/receive_queue.hpp"
+
+namespace anyverbs::nic {
+
+class SharedReceiveQueue : public Exposed<ibv_srq, SharedReceiveQueue>, public Object {
+public:
+    SharedReceiveQueue(Context& context, const ibv_srq_init_attr_ex& attributes);
+
+    [[nodiscard]] std::uint32_t number() const noexcept { return handle.handle; }
+    [[nodiscard]] std::uint32_t domain() const noexcept { return domain_->number(); }
+    // Null unless it is for XRC.
+    [[nodiscard]] CompletionQueue* completions() const noexcept { return completions_.get(); }
+    [[nodiscard]] ReceiveQueue& receives() noexcept { return receives_; }
+
+    // These two take the engine's lock themselves.
+    void modify(const ibv_srq_attr& attributes, int mask);
+    [[nodiscard]] ibv_srq_attr query() const noexcept;
+
+    // After a message has taken a receive.
+    void check_limit() noexcept {
+        if (receives_.waiting() < limit_) [[unlikely]] {
+            raise_limit_event();
+        }
+    }
+
+    void leave_parent() noexcept override;
+
+private:
+    void attach() override;
+    void detach() noexcept override;
+    void raise_limit_event() noexcept;
+
+    Use<ProtectionDomain> domain_;
+    Use<XrcDomain> xrc_domain_;
+    Use<CompletionQueue> completions_;
+    ReceiveQueue receives_;
+    std::uint32_t limit_ = 0;  // Zero while it is not armed.
+    SharedQueueRecord* record_ = nullptr;
+};
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,84 @@
+#include "nic/objects/work_batch.hpp"
+
+#include <algorithm>
+
+#include "nic/inspect/explain.hpp"
+#include "nic/objects/queue_pair.hpp"
+
+namespace anyverbs::nic {
+
+constexpr std::uint32_t word = 8;
+
+WorkBatch::WorkBatch(QueuePair& owner, const ibv_qp_cap& capacity, std::uint64_t operations)
+    : owner_(owner),
+      capacity_(capacity),
+      operations_(operations),
+      stride_(sizeof(ibv_send_wr) + std::max(capacity.max_send_sge * sizeof(ibv_sge),
+                                             sizeof(ibv_sge) + round_up(capacity.max_inline_data + 1, word))),
+      memory_(nullptr, QueueMemory::Purpose::queue_pair, capacity.max_send_wr * stride_) {}
+
+void WorkBatch::start() noexcept {
+    building_.lock();
+    count_ = 0;
+    error_ = 0;
+    current_ = &dummy_;
+}
+
+int WorkBatch::post() noexcept {
+    const auto* first = count_ != 0 ? reinterpret_cast<ibv_send_wr*>(memory_.data()) : nullptr;
+    const int error = error_ != 0 ? error_ : owner_.post_all_or_nothing(first);
+    building_.unlock();
+    return error;
+}
+
+ibv_send_wr& WorkBatch::add(ibv_wr_opcode opcode) noexcept {
+    if ((operations_ & builder_flag(opcode)) == 0) mistake(EOPNOTSUPP, "send_ops_flags did not ask for this operation");
+    if (count_ == capacity_.max_send_wr) mistake(ENOMEM, "it has more requests than max_send_wr");
+    if (error_ != 0) return dummy_;
+    auto* wr = reinterpret_cast<ibv_send_wr*>(memory_.data() + count_++ * stride_);
+    current_->next = wr;
+    current_ = wr;
+    const ibv_qp_ex& qp = owner_.handle.extended;
+    wr->wr_id = qp.wr_id;
+    wr->next = nullptr;
+    wr->sg_list = room();
+    wr->num_sge = 0;
+    wr->opcode = opcode;
+    wr->send_flags = qp.wr_flags & ~unsigned{IBV_SEND_INLINE};  // Here the setter decides.
+    wr->imm_data = 0;
+    wr->wr.ud.ah = nullptr;
+    wr->qp_type.xrc.remote_srqn = 0;
+    return *wr;
+}
+
+void WorkBatch::set_entries(std::span<const ibv_sge> entries) noexcept {
+    if (entries.size() > capacity_.max_send_sge) mistake(ENOMEM, "a request has more entries than max_send_sge");
+    if (current_ == &dummy_) return mistake(EINVAL, "data is set before any request is begun");
+    std::copy(entries.begin(), entries.end(), room());
+    current_->num_sge = static_cast<int>(entries.size());
+}
+
+void WorkBatch::set_inline(std::span<const ibv_data_buf> pieces) noexcept {
+    if (current_ == &dummy_) return mistake(EINVAL, "data is set before any request is begun");
+    const std::size_t limit = current_->opcode == IBV_WR_ATOMIC_WRITE ? word : capacity_.max_inline_data;
+    auto* data = reinterpret_cast<std::byte*>(room() + 1);
+    std::size_t length = 0;
+    for (const ibv_data_buf& piece : pieces) {
+        if (piece.length > limit - length) return mistake(ENOMEM, "a request has more bytes than max_inline_data");
+        copy_bytes(data + length, static_cast<const std::byte*>(piece.addr), piece.length);
+        length += piece.length;
+    }
+    *room() = {address_of(data), static_cast<std::uint32_t>(length), 0};
+    current_->num_sge = 1;
+    current_->send_flags |= IBV_SEND_INLINE;
+}
+
+void WorkBatch::mistake(int error, const char* cause) noexcept {
+    current_ = &dummy_;
+    if (error_ != 0) return;
+    error_ =
+        explained(error, "qp {:#x}: batch refused: {} (max_send_wr {}, max_send_sge {}, max_inline_data {})",
+                  owner_.number(), cause, capacity_.max_send_wr, capacity_.max_send_sge, capacity_.max_inline_data);
+}
+
+}  // namespace anyverbs::nic

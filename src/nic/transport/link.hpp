@@ -1,0 +1,107 @@
+// What the engine asks of a link. A link moves requests and verdicts; it knows none of the verbs rules.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+
+#include "nic/memory/key_record.hpp"
+#include "nic/memory/pieces.hpp"
+#include "nic/transport/request.hpp"
+#include "nic/transport/responder_record.hpp"
+
+namespace anyverbs::nic {
+
+class Engine;
+class Requester;
+
+// No request is offered to a link in longer segments, which bounds the time for which one holds the engine's lock.
+inline constexpr std::uint32_t max_segment = 1 << 20;
+
+// Comes back with the verdict on a segment.
+struct Ticket {
+    std::uint32_t qpn;
+    std::uint32_t epoch;
+    std::uint32_t index;
+    std::uint32_t psn;
+    std::uint32_t offset;
+    std::uint32_t length;
+};
+
+struct Transfer {
+    Transfer(const Request& pattern, Requester& sender, bool nothing_in_flight) noexcept
+        : request(pattern), requester(sender), alone(nothing_in_flight) {}
+
+    Request request;  // The route lowers its length to what it has carried.
+    Pieces local;     // The source, or the destination if the request fetches.
+    Requester& requester;
+    bool alone;  // The requester has nothing in flight, so this cannot overtake anything.
+};
+
+enum class Carried : std::uint8_t {
+    finished,     // It has taken effect, or is a datagram on its way.
+    in_flight,    // A verdict will come, in order, through Requester::settle().
+    when_alone,   // There is a better way for it, once nothing is in flight.
+    when_roomy,   // The route has kept the requester, and will make it runnable.
+    unreachable,  // Nothing is there.
+    faulted,      // The local memory has been unmapped or protected since it was registered.
+};
+
+// The way to one destination.
+class Route {
+public:
+    virtual Carried carry(Transfer& transfer) noexcept = 0;
+
+protected:
+    ~Route() = default;
+};
+
+// Whether a peer that has left us work must wake our NIC thread. The bits above these count the thread's sleeps, so
+// that each peer wakes it once for each.
+enum class Attention : std::uint32_t {
+    asleep,  // It must.
+    awake,   // The thread will look again before it sleeps.
+    polled,  // The program is polling, and the thread looks once a tick in case it stops.
+};
+inline constexpr std::uint32_t attention_values = 4;
+constexpr Attention attention_in(std::uint32_t word) noexcept { return Attention{word % attention_values}; }
+
+class Link {
+public:
+    virtual ~Link() = default;
+
+    [[nodiscard]] virtual std::uint32_t node() const noexcept = 0;
+    // The way to the process that owns a queue number, or null if there is none.
+    virtual Route* route_to(std::uint32_t number) noexcept = 0;
+    // Serves requests and delivers verdicts, a bounded number of each. False if there were none.
+    virtual bool progress() noexcept = 0;
+
+    virtual std::atomic<std::uint32_t>& attention() noexcept = 0;
+    // Peers take the end of the calling thread for the end of this process.
+    virtual void vouch_with_this_thread() noexcept = 0;
+
+    virtual ResponderRecord& queue_pair_record(std::uint32_t index) noexcept = 0;
+    virtual SharedQueueRecord& shared_queue_record(std::uint32_t index) noexcept = 0;
+    struct ForeignRecord {
+        std::shared_ptr<ResponderRecord> record;  // Null if the owner is gone...
+        bool pending;                             // ...or has not answered yet.
+    };
+    virtual ForeignRecord foreign_record(std::uint32_t qpn) noexcept = 0;
+
+    virtual void publish(const KeyRecord& record) noexcept = 0;
+    // These three return once no peer is still touching memory on the strength of what they take away.
+    virtual void withdraw(const KeyRecord& record) noexcept = 0;
+    virtual void recall_requests(std::uint32_t qpn) noexcept = 0;
+    virtual void quiesce() noexcept = 0;
+    // The share's serial number will not be used again.
+    virtual void forget_share(std::uint32_t serial) noexcept = 0;
+
+    // Introduces this process to all others that use multicast. Drops the engine's lock while it waits for them.
+    virtual void meet_multicast_peers() = 0;
+    virtual void count_member(const ibv_gid& group, int change) noexcept = 0;
+    virtual Route& multicast_route() noexcept = 0;
+};
+
+std::unique_ptr<Link> make_local_link(Engine& engine);
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,59 @@
+#include "nic/transport/multicast.hpp"
+
+#include <algorithm>
+
+#include "nic/base/refusal.hpp"
+#include "nic/engine.hpp"
+#include "nic/objects/queue_pair.hpp"
+
+namespace anyverbs::nic {
+
+void MulticastGroups::attach(QueuePair& member, const ibv_gid& group, std::uint16_t lid) {
+    const Profile& limits = member.device().profile();
+    member.check_not_inherited();
+    if (member.transport() != Transport::ud)
+        refuse(EINVAL, "qp {:#x} is not UD, and only UD multicasts", member.number());
+    if (!is_multicast(group)) refuse(EINVAL, "the GID is not a multicast address: its first byte must be 0xff");
+    if (!member.device().is_ethernet() && (lid < 0xc000 || lid == 0xffff)) {
+        refuse(EINVAL, "LID {:#x} is not a multicast LID: those are 0xc000 to 0xfffe", lid);
+    }
+    engine().link->meet_multicast_peers();
+    engine().catch_up();
+
+    const auto* present = members(group);
+    if (present == nullptr && groups_.size() == limits.max_multicast_groups) {
+        refuse(ENOMEM, "this process is in {} multicast groups, which is the limit", groups_.size());
+    }
+    if (present != nullptr && std::find(present->begin(), present->end(), &member) != present->end()) return;
+    if (present != nullptr && present->size() == limits.max_group_members) {
+        refuse(ENOMEM, "the group has {} members in this process, which is the limit", present->size());
+    }
+    groups_[name_of(group)].push_back(&member);
+    member.add_user();
+    engine().link->count_member(group, 1);
+}
+
+void MulticastGroups::detach(QueuePair& member, const ibv_gid& group) {
+    engine().catch_up();
+    if (!remove(member, name_of(group))) refuse(EINVAL, "qp {:#x} is not attached to that group", member.number());
+}
+
+void MulticastGroups::detach_from_all(QueuePair& member) noexcept {
+    for (auto group = groups_.begin(); group != groups_.end();) remove(member, (group++)->first);
+}
+
+const std::vector<QueuePair*>* MulticastGroups::members(const ibv_gid& group) const noexcept {
+    const auto found = groups_.find(name_of(group));
+    return found != groups_.end() ? &found->second : nullptr;
+}
+
+bool MulticastGroups::remove(QueuePair& member, Name name) noexcept {
+    const auto found = groups_.find(name);
+    if (found == groups_.end() || std::erase(found->second, &member) == 0) return false;
+    if (found->second.empty()) groups_.erase(found);
+    member.remove_user();
+    engine().link->count_member({.global = {name.first, name.second}}, -1);
+    return true;
+}
+
+}  // namespace anyverbs::nic

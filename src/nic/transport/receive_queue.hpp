@@ -1,0 +1,88 @@
+// Posted receives, of one queue pair or shared. Messages take them in order, but may finish with them in any order.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstdint>
+#include <span>
+
+#include "nic/objects/completion_queue.hpp"
+#include "nic/objects/domains.hpp"
+#include "nic/transport/responder_record.hpp"
+
+namespace anyverbs::nic {
+
+struct Receive {
+    std::uint64_t wr_id;
+    std::uint64_t capacity;
+    std::uint32_t next;
+    std::uint32_t entry_count;
+
+    // The scatter list follows it in the queue's memory.
+    [[nodiscard]] std::span<ibv_sge> entries() noexcept { return {reinterpret_cast<ibv_sge*>(this + 1), entry_count}; }
+};
+
+class ReceiveQueue {
+public:
+    ReceiveQueue(ProtectionDomain* domain, QueueMemory::Purpose purpose, std::uint32_t depth, std::uint32_t max_entries)
+        : depth_(depth),
+          max_entries_(max_entries),
+          stride_(sizeof(Receive) + max_entries * sizeof(ibv_sge)),
+          memory_(domain, purpose, depth * stride_) {}
+
+    // Posts the chain up to the first receive that it cannot take. `kind` and `number` name the queue in explanations.
+    int post(ibv_recv_wr* chain, ibv_recv_wr** refused, const char* kind, std::uint32_t number) noexcept;
+
+    [[nodiscard]] Receive& at(std::uint32_t index) const noexcept {
+        return *reinterpret_cast<Receive*>(memory_.data() + index * stride_);
+    }
+    [[nodiscard]] std::uint32_t waiting() const noexcept { return waiting_; }
+    [[nodiscard]] std::uint32_t depth() const noexcept { return depth_; }
+    [[nodiscard]] std::uint32_t max_entries() const noexcept { return max_entries_; }
+    [[nodiscard]] bool owns(const Completion& completion) const noexcept {
+        return completion.slots.released == &released_;
+    }
+
+    // The oldest receive, or no_receive.
+    std::uint32_t take() noexcept {
+        if (waiting_ == 0) return no_receive;
+        --waiting_;
+        return std::exchange(oldest_, at(oldest_).next);
+    }
+    // For a message that was abandoned half way.
+    void put_back(std::uint32_t index) noexcept {
+        at(index).next = std::exchange(oldest_, index);
+        if (waiting_++ == 0) newest_ = index;
+    }
+    // Ends a taken receive with a completion. False if the completion queue has overrun.
+    template <class Fill>
+    bool complete(std::uint32_t index, CompletionQueue& completions, bool solicited, Fill fill) noexcept {
+        Receive& receive = at(index);
+        receive.next = std::exchange(free_, index);
+        return completions.push({&released_, 1}, solicited, [&](ibv_wc& wc) {
+            wc.wr_id = receive.wr_id;
+            wc.opcode = IBV_WC_RECV;
+            fill(wc);
+        });
+    }
+    bool fail(std::uint32_t index, CompletionQueue& completions, ibv_wc_status status, std::uint32_t qpn) noexcept;
+    void clear() noexcept {
+        posted_ = released_ = waiting_ = never_used_ = 0;
+        free_ = no_receive;
+    }
+
+private:
+    std::uint32_t depth_;
+    std::uint32_t max_entries_;
+    std::size_t stride_;
+    QueueMemory memory_;
+    std::uint32_t posted_ = 0;
+    std::uint32_t released_ = 0;
+    std::uint32_t waiting_ = 0;
+    std::uint32_t oldest_ = 0;
+    std::uint32_t newest_ = 0;
+    std::uint32_t free_ = no_receive;
+    std::uint32_t never_used_ = 0;  // Entries from here on have not been touched, and so take no memory.
+};
+
+}  // namespace anyverbs::nic

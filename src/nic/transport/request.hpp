@@ -1,0 +1,125 @@
+// What a requester asks of a responder, and what the responder answers. Every link carries these.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+#include "nic/device.hpp"
+
+namespace anyverbs::nic {
+
+enum class Operation : std::uint8_t {
+    send,
+    write,
+    atomic_write,
+    read,
+    compare_swap,
+    fetch_add,
+    bind_window,
+    invalidate,
+};
+
+constexpr bool is_local(Operation operation) noexcept { return operation >= Operation::bind_window; }
+constexpr bool is_atomic(Operation operation) noexcept {
+    return operation == Operation::compare_swap || operation == Operation::fetch_add;
+}
+// Its data comes back from the responder.
+constexpr bool fetches(Operation operation) noexcept { return operation == Operation::read || is_atomic(operation); }
+
+constexpr std::uint32_t right_needed(Operation operation) noexcept {
+    if (operation == Operation::send) return 0;
+    if (operation == Operation::read) return IBV_ACCESS_REMOTE_READ;
+    return is_atomic(operation) ? IBV_ACCESS_REMOTE_ATOMIC : IBV_ACCESS_REMOTE_WRITE;
+}
+
+// A queue pair and the port that it is on.
+using QueueAddress = std::uint32_t;
+inline constexpr std::uint32_t low_24_bits = 0xffffff;
+constexpr QueueAddress queue_address(PortId port, std::uint32_t qpn) noexcept {
+    return std::uint32_t{port} << 24 | (qpn & low_24_bits);
+}
+constexpr std::uint32_t qpn_of(QueueAddress address) noexcept { return address & low_24_bits; }
+constexpr PortId port_of(QueueAddress address) noexcept { return static_cast<PortId>(address >> 24); }
+
+enum class Transport : std::uint8_t { rc, xrc, uc, ud };
+constexpr bool is_reliable(Transport transport) noexcept { return transport <= Transport::xrc; }
+
+inline constexpr std::uint32_t grh_length = sizeof(ibv_grh);
+
+// One segment of a message. A link chooses how long its segments are; all carry the message's first sequence number.
+struct Request {
+    enum Flag : std::uint8_t {
+        with_immediate = 1,
+        with_invalidate = 2,
+        solicited = 4,
+        with_grh = 8,
+        suspect = 16,  // A copy has faulted, so the responder must probe its memory before touching it.
+    };
+
+    Operation operation;
+    std::uint8_t flags;
+    Transport transport;
+    std::uint8_t mtu : 4;  // An ibv_mtu.
+    std::uint8_t service_level : 4;
+    QueueAddress destination;
+    QueueAddress source;
+    std::uint32_t psn;
+    std::uint32_t length;
+    std::uint32_t immediate;  // Or the key to invalidate.
+
+    // A connected send in one segment needs nothing from here on.
+    std::uint32_t total;
+    std::uint32_t offset;
+    std::uint64_t remote_address;
+    std::uint32_t key;  // The rkey, or the qkey of a datagram.
+    std::uint32_t srq_number;
+    union {
+        struct {
+            std::uint64_t compare_or_add;
+            std::uint64_t swap;
+        } atomic;
+        ibv_gid group;
+    };
+
+    [[nodiscard]] bool has(Flag flag) const noexcept { return (flags & flag) != 0; }
+    [[nodiscard]] bool is_last() const noexcept { return offset + length == total; }
+    [[nodiscard]] bool needs_receive() const noexcept {
+        return operation == Operation::send || (has(with_immediate) && is_last());
+    }
+    // Sequence numbers advance as they would on a wire, by one for each packet.
+    [[nodiscard]] std::uint32_t next_psn() const noexcept {
+        return (psn + 1 + (total == 0 ? 0 : (total - 1) >> (7 + mtu))) & low_24_bits;
+    }
+};
+
+// Carries out an atomic request on an aligned word, and returns what was there.
+inline std::uint64_t apply_atomic(const Request& request, std::byte* address) noexcept {
+    const std::atomic_ref word(*reinterpret_cast<std::uint64_t*>(address));
+    std::uint64_t value = request.atomic.compare_or_add;
+    if (request.operation == Operation::fetch_add) return word.fetch_add(value);
+    word.compare_exchange_strong(value, request.atomic.swap);
+    return value;
+}
+
+enum class Outcome : std::uint8_t {
+    accepted,
+    dropped,    // Hardware would stay silent, and the requester would time out.
+    not_ready,  // No receive is posted.
+    invalid_request,
+    access_error,
+    operation_error,
+    resend,  // The link could not carry it as it was. This costs no retry.
+    later,   // The responder cannot tell yet: offer it again. Never reaches a requester.
+};
+
+struct Verdict {
+    Outcome outcome = Outcome::accepted;
+    std::uint8_t rnr_timer = 0;
+
+    [[nodiscard]] bool accepted() const noexcept { return outcome == Outcome::accepted; }
+};
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,347 @@
+#include "nic/transport/requester.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "nic/engine.hpp"
+#include "nic/inspect/explain.hpp"
+#include "nic/objects/address_handle.hpp"
+#include "nic/objects/queue_pair.hpp"
+
+namespace anyverbs::nic {
+namespace {
+
+constexpr std::uint8_t retry_for_ever = 7;
+constexpr std::uint32_t controlled_qkey = 1U << 31;
+
+// The codes from 2 up step through 20, 30, 40, 60, 80, 120... microseconds, and 0 stands where 32 would.
+constexpr std::uint64_t rnr_delay_ns(unsigned code) noexcept {
+    if (code == 1) return 10'000;
+    if (code == 0) code = 32;
+    return (code % 2 == 0 ? 20'000ULL : 30'000ULL) << (code / 2 - 1);
+}
+static_assert(rnr_delay_ns(12) == 640'000 && rnr_delay_ns(31) == 491'520'000 && rnr_delay_ns(0) == 655'360'000);
+
+constexpr std::array<ibv_wc_opcode, 8> completion_opcodes{IBV_WC_SEND,      IBV_WC_RDMA_WRITE, IBV_WC_ATOMIC_WRITE,
+                                                          IBV_WC_RDMA_READ, IBV_WC_COMP_SWAP,  IBV_WC_FETCH_ADD,
+                                                          IBV_WC_BIND_MW,   IBV_WC_LOCAL_INV};
+
+}  // namespace
+
+Requester::Requester(QueuePair& owner, SendQueue& queue)
+    : owner_(owner), queue_(queue), timer_(engine().reactor, [this] { on_timer(); }) {}
+
+void Requester::configure() noexcept {
+    const ibv_qp_attr& attributes = owner_.attributes();
+    pattern_.transport = owner_.transport();
+    pattern_.mtu = owner_.transport() == Transport::ud ? IBV_MTU_4096 : attributes.path_mtu;
+    pattern_.service_level = owner_.path().service_level;
+    pattern_.destination = queue_address(owner_.path().destination, attributes.dest_qp_num);
+    pattern_.source = queue_address(owner_.device().port(), owner_.number());
+    if (epoch_ == 0) epoch_ = engine().next_serial();
+}
+
+void Requester::run() noexcept {
+    if (!owner_.can_send()) [[unlikely]] {
+        flush();
+        return;
+    }
+    if (pause_ != Pause::none || rewinding_) return;
+    std::uint32_t budget = max_segment;
+    while (next_ != queue_.posted()) {
+        Work& work = queue_.at(next_);
+        if (offset_ == 0 && !may_start(work)) return;
+        if (budget == 0) {
+            engine().thread.run_later(*this);
+            return;
+        }
+        if (next_ == started_) ++started_;
+        if (!step(work, budget)) return;
+    }
+}
+
+inline bool Requester::may_start(const Work& work) const noexcept {
+    if (owner_.state() == IBV_QPS_SQD && next_ == started_) return false;
+    if (fetches_in_flight_ == 0) return true;
+    return !work.fenced && !(fetches(work.operation) && fetches_in_flight_ >= owner_.attributes().max_rd_atomic);
+}
+
+// False if the requester must wait, or has failed.
+inline bool Requester::step(Work& work, std::uint32_t& budget) noexcept {
+    if (work.status != IBV_WC_SUCCESS) [[unlikely]] {
+        return fail_when_oldest(static_cast<ibv_wc_status>(work.status));
+    }
+    if (is_local(work.operation)) [[unlikely]] {
+        return step_local(work);
+    }
+    if (fetches(work.operation) && owner_.attributes().max_rd_atomic == 0) [[unlikely]] {
+        work.status = explained(IBV_WC_LOC_QP_OP_ERR, "qp {:#x}: reads and atomics need a max_rd_atomic of 1 or more",
+                                owner_.number());
+        return true;
+    }
+
+    Transfer transfer(pattern_, *this, in_flight_ == 0);
+    Request& request = transfer.request;
+    request.operation = work.operation;
+    request.flags = work.flags;
+    request.psn = psn_;
+    request.immediate = work.immediate;
+    request.total = work.length;
+    request.offset = offset_;
+    request.length = std::min(work.length - offset_, max_segment);
+    const std::uint32_t offered = request.length;
+
+    ibv_grh header;
+    Route* route = nullptr;
+    if (request.transport == Transport::ud) {
+        route = address_datagram(work, transfer, header);
+    } else {
+        if (work.operation != Operation::send) {
+            request.remote_address = work.remote_address;
+            request.key = work.key;
+            if (is_atomic(work.operation)) request.atomic = work.atomic;
+        }
+        if (request.transport == Transport::xrc) {
+            // Two processes cannot keep an order between them.
+            if (in_flight_ != 0 && node_of(work.remote_queue) != node_in_flight_) return false;
+            request.srq_number = work.remote_queue;
+            route = route_to_shared_queue(work);
+        } else {
+            route = engine().link->route_to(request.destination);
+        }
+    }
+    if (!resolve(work, offset_, offered, transfer.local)) [[unlikely]] {
+        work.status = IBV_WC_LOC_PROT_ERR;
+        return true;
+    }
+
+    const bool reachable = route != nullptr && port_of(request.destination) != no_port;
+    const Carried carried = reachable ? route->carry(transfer) : Carried::unreachable;
+    if (carried == Carried::when_alone || carried == Carried::when_roomy) return false;
+    if (carried == Carried::faulted) [[unlikely]] {
+        work.status = explained(IBV_WC_LOC_PROT_ERR,
+                                "qp {:#x}: memory was unmapped or protected while still registered", owner_.number());
+        return true;
+    }
+    if (carried == Carried::unreachable) [[unlikely]] {
+        if (in_flight_ != 0) return false;
+        if (is_reliable(request.transport)) {
+            await_timeout();
+            return false;
+        }
+        request.length = request.total - request.offset;  // Lost on the way, as far as the sender can know.
+    }
+
+    budget -= std::min(budget, request.length);
+    if (carried == Carried::in_flight) ++in_flight_;
+    if (!request.is_last()) {
+        offset_ += request.length;
+        return true;
+    }
+    offset_ = 0;
+    psn_ = request.next_psn();
+    ++next_;
+    if (carried != Carried::in_flight) {
+        complete();
+    } else if (fetches(work.operation)) {
+        ++fetches_in_flight_;
+    }
+    return true;
+}
+
+bool Requester::step_local(const Work& work) noexcept {
+    if (done_ != next_) return false;
+    const bool succeeded = work.operation == Operation::bind_window
+                               ? MemoryWindow::bind(work.binding, owner_.domain(), owner_.number())
+                               : MemoryWindow::invalidate(work.immediate, owner_.domain(), owner_.number());
+    if (!succeeded) return fail_when_oldest(IBV_WC_MW_BIND_ERR);
+    ++next_;
+    complete();
+    return true;
+}
+
+inline bool Requester::resolve(Work& work, std::uint32_t offset, std::uint32_t length, Pieces& pieces) const noexcept {
+    if (work.is_inline) {
+        pieces.add(work.data() + offset, length);
+        return true;
+    }
+    const std::uint32_t access = fetches(work.operation) ? IBV_ACCESS_LOCAL_WRITE : 0;
+    return engine().keys.resolve(work.entries(), owner_.domain(), access, offset, length, pieces, owner_.number());
+}
+
+Route* Requester::address_datagram(const Work& work, Transfer& transfer, ibv_grh& header) const noexcept {
+    Request& request = transfer.request;
+    request.key = (work.key & controlled_qkey) != 0 ? owner_.attributes().qkey : work.key;
+    request.service_level = work.path.service_level;
+    if (work.path.global) {
+        header = make_grh(owner_.device(), work.path, work.length, request.has(Request::with_immediate));
+        transfer.local.add(reinterpret_cast<std::byte*>(&header), grh_length);
+        request.flags |= Request::with_grh;
+        request.total = request.length += grh_length;
+    }
+    if (work.remote_queue != multicast_qpn) {
+        request.destination = queue_address(work.path.destination, work.remote_queue);
+        return engine().link->route_to(request.destination);
+    }
+    request.destination = queue_address(port_of(request.source), multicast_qpn);
+    request.group = work.path.destination_gid;
+    return work.path.multicast ? &engine().link->multicast_route() : nullptr;
+}
+
+Route* Requester::route_to_shared_queue(const Work& work) noexcept {
+    node_in_flight_ = node_of(work.remote_queue);
+    Route* route = engine().link->route_to(work.remote_queue);
+    // If nobody has that queue, the target queue pair is the one to say so.
+    return route != nullptr || in_flight_ != 0 ? route : engine().link->route_to(pattern_.destination);
+}
+
+void Requester::settle(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept {
+    QueuePair* owner = engine().queue_pairs[index_of(ticket.qpn)];
+    if (owner != nullptr && owner->requester().epoch_ == ticket.epoch) {
+        owner->requester().on_verdict(ticket, verdict, response);
+    }
+}
+
+inline void Requester::on_verdict(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept {
+    --in_flight_;
+    if (rewinding_) [[unlikely]] {
+        rewinding_ = in_flight_ != 0;
+    } else if (!verdict.accepted() && is_reliable(pattern_.transport)) [[unlikely]] {
+        on_refusal(ticket, verdict);
+    } else {
+        Work& work = queue_.at(ticket.index);
+        const bool last = ticket.offset + ticket.length == work.length;
+        if (fetches(work.operation)) {
+            Pieces pieces;
+            if (!resolve(work, ticket.offset, ticket.length, pieces)) return fail(IBV_WC_LOC_PROT_ERR);
+            pieces.scatter(response, ticket.length);
+            if (last) --fetches_in_flight_;
+        }
+        if (last) complete();
+    }
+    if (next_ != queue_.posted() && !linked()) engine().runnable.push_back(*this);
+}
+
+void Requester::on_refusal(const Ticket& ticket, Verdict verdict) noexcept {
+    next_ = ticket.index;
+    offset_ = ticket.offset;
+    psn_ = ticket.psn;
+    fetches_in_flight_ = 0;
+    rewinding_ = in_flight_ != 0;
+
+    const std::uint32_t peer = qpn_of(pattern_.destination);
+    const auto refused = [&](ibv_wc_status status, const char* why) {
+        fail(explained(status, "qp {:#x}: qp {:#x} refused a request: {}. Its process can tell more", owner_.number(),
+                       peer, why));
+    };
+    switch (verdict.outcome) {
+        case Outcome::invalid_request: return refused(IBV_WC_REM_INV_REQ_ERR, "it is not valid there");
+        case Outcome::access_error: return refused(IBV_WC_REM_ACCESS_ERR, "the rkey does not allow it");
+        case Outcome::operation_error: return refused(IBV_WC_REM_OP_ERR, "its receive or completion queue is at fault");
+        case Outcome::dropped: return await_timeout();
+        case Outcome::not_ready: break;
+        default: return;
+    }
+    const std::uint8_t allowed = owner_.attributes().rnr_retry;
+    if (allowed != retry_for_ever && rnr_retries_used_++ >= allowed) {
+        return fail(explained(IBV_WC_RNR_RETRY_EXC_ERR,
+                              "qp {:#x}: qp {:#x} had no receive posted, and rnr_retry is {}. Post receives sooner, or "
+                              "set it to 7 to retry for ever",
+                              owner_.number(), peer, allowed));
+    }
+    retries_used_ = 0;
+    pause_ = Pause::receiver_not_ready;
+    timer_.start(rnr_delay_ns(verdict.rnr_timer));
+}
+
+// We know at once that no answer will come. Hardware finds out by waiting, and programs count on that time.
+void Requester::await_timeout() noexcept {
+    pause_ = Pause::timeout;
+    if (const unsigned timeout = owner_.attributes().timeout; timeout != 0) {
+        timer_.start(4096ULL << timeout);
+    } else {
+        explain("qp {:#x}: qp {:#x} does not answer, and a timeout of 0 waits for ever", owner_.number(),
+                qpn_of(pattern_.destination));
+    }
+}
+
+void Requester::on_timer() noexcept {
+    const std::uint8_t allowed = owner_.attributes().retry_cnt;
+    if (std::exchange(pause_, Pause::none) == Pause::timeout && retries_used_++ >= allowed) {
+        const char* why = port_of(pattern_.destination) == no_port
+                              ? "No port has the LID or GID in ah_attr"
+                              : "It is gone, on another fabric, not in RTR, or expects another peer or sequence number";
+        return fail(explained(IBV_WC_RETRY_EXC_ERR, "qp {:#x}: qp {:#x} did not answer {} tries. {}", owner_.number(),
+                              qpn_of(pattern_.destination), allowed + 1, why));
+    }
+    run();
+}
+
+inline void Requester::complete() noexcept {
+    const Work& work = queue_.at(done_++);
+    retries_used_ = rnr_retries_used_ = 0;
+    ++unreported_;
+    ++engine().counters.requests;
+    engine().counters.request_bytes += work.length;
+    if (work.signalled && !report(work, IBV_WC_SUCCESS)) [[unlikely]] {
+        owner_.fail(IBV_EVENT_QP_FATAL);
+    } else if (owner_.state() == IBV_QPS_SQD) [[unlikely]] {
+        owner_.announce_if_drained();
+    }
+}
+
+inline bool Requester::report(const Work& work, ibv_wc_status status) noexcept {
+    return owner_.send_completions().push(queue_.release(std::exchange(unreported_, 0)), false, [&](ibv_wc& wc) {
+        wc.wr_id = work.wr_id;
+        wc.status = status;
+        wc.opcode = completion_opcodes[static_cast<std::size_t>(work.operation)];
+        wc.byte_len = work.length;
+        wc.qp_num = owner_.number();
+    });
+}
+
+// Work completes in order, so a failure waits for the verdicts on all that came before it.
+bool Requester::fail_when_oldest(ibv_wc_status status) noexcept {
+    if (done_ == next_) fail(status);
+    return false;
+}
+
+void Requester::fail(ibv_wc_status status) noexcept {
+    stop();
+    ++engine().counters.errors;
+    ++unreported_;
+    const bool reported = report(queue_.at(done_++), status);
+    if (reported) {
+        owner_.fail_sending();
+    } else {
+        owner_.fail(IBV_EVENT_QP_FATAL);
+    }
+}
+
+void Requester::stop() noexcept {
+    if (in_flight_ != 0 && engine().link) engine().link->recall_requests(owner_.number());
+    unlink();
+    timer_.cancel();
+    epoch_ = engine().next_serial();
+    in_flight_ = fetches_in_flight_ = offset_ = 0;
+    next_ = started_ = queue_.posted();
+    rewinding_ = false;
+    pause_ = Pause::none;
+    retries_used_ = rnr_retries_used_ = 0;
+}
+
+void Requester::flush() noexcept {
+    stop();
+    while (done_ != queue_.posted()) {
+        ++unreported_;
+        report(queue_.at(done_++), IBV_WC_WR_FLUSH_ERR);
+    }
+}
+
+void Requester::abandon() noexcept {
+    stop();
+    done_ = queue_.posted();
+    unreported_ = 0;
+}
+
+}  // namespace anyverbs::nic

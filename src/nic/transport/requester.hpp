@@ -1,0 +1,86 @@
+// The sending half of a queue pair: takes work from the send queue in order, hands it to a route segment by segment,
+// and turns verdicts into completions, retries and errors.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstdint>
+
+#include "nic/base/intrusive_list.hpp"
+#include "nic/base/reactor.hpp"
+#include "nic/transport/link.hpp"
+#include "nic/transport/send_queue.hpp"
+
+namespace anyverbs::nic {
+
+class QueuePair;
+
+// It is on at most one list: the engine's runnable requesters, or those that wait for room on a route.
+class Requester : public ListLink<Requester> {
+public:
+    Requester(QueuePair& owner, SendQueue& queue);
+
+    // Does what can be done now, up to a bound, and sees to it that the rest will be.
+    void run() noexcept;
+
+    // For a route that is putting `request` in flight.
+    [[nodiscard]] Ticket ticket_for(const Request& request) const noexcept {
+        return {qpn_of(request.source), epoch_, next_, request.psn, request.offset, request.length};
+    }
+    // `response` holds what an accepted request has fetched.
+    static void settle(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept;
+
+    // The queue pair's attributes have changed.
+    void configure() noexcept;
+    void set_psn(std::uint32_t psn) noexcept { psn_ = psn; }
+    [[nodiscard]] std::uint32_t psn() const noexcept { return psn_; }
+    // In SQD: work that has started is still to finish.
+    [[nodiscard]] bool draining() const noexcept { return done_ != started_; }
+
+    // Both end all outstanding work: one with flushed completions, and one without a trace.
+    void flush() noexcept;
+    void abandon() noexcept;
+
+private:
+    [[nodiscard]] bool may_start(const Work& work) const noexcept;
+    bool step(Work& work, std::uint32_t& budget) noexcept;
+    bool step_local(const Work& work) noexcept;
+    bool resolve(Work& work, std::uint32_t offset, std::uint32_t length, Pieces& pieces) const noexcept;
+    Route* address_datagram(const Work& work, Transfer& transfer, ibv_grh& header) const noexcept;
+    Route* route_to_shared_queue(const Work& work) noexcept;
+    void on_verdict(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept;
+    [[gnu::cold]] void on_refusal(const Ticket& ticket, Verdict verdict) noexcept;
+    [[gnu::cold]] void await_timeout() noexcept;
+    void on_timer() noexcept;
+    void complete() noexcept;
+    bool report(const Work& work, ibv_wc_status status) noexcept;
+    [[gnu::cold]] bool fail_when_oldest(ibv_wc_status status) noexcept;
+    [[gnu::cold]] void fail(ibv_wc_status status) noexcept;
+    void stop() noexcept;
+
+    enum class Pause : std::uint8_t { none, receiver_not_ready, timeout };
+
+    QueuePair& owner_;
+    SendQueue& queue_;
+    Request pattern_{};  // What all requests of this connection have in common.
+
+    // Positions in the send queue, in this order: done_ <= next_ <= started_ <= posted.
+    std::uint32_t done_ = 0;
+    std::uint32_t next_ = 0;
+    std::uint32_t started_ = 0;
+    std::uint32_t offset_ = 0;  // Of the next segment, within the work at next_.
+    std::uint32_t psn_ = 0;     // Of the work at next_.
+    std::uint32_t unreported_ = 0;
+
+    std::uint32_t epoch_ = 0;  // Tickets from before a flush or reset have another.
+    std::uint32_t in_flight_ = 0;
+    std::uint32_t fetches_in_flight_ = 0;
+    std::uint32_t node_in_flight_ = 0;  // For XRC, whose requests go to the process with the shared queue.
+    bool rewinding_ = false;            // What is in flight follows a refused segment, and will be refused too.
+    Pause pause_ = Pause::none;
+    std::uint8_t retries_used_ = 0;
+    std::uint8_t rnr_retries_used_ = 0;
+    Timer timer_;
+};
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,55 @@
+// The receiving half of a queue pair. A link makes one for each segment that arrives, and calls admit(); if that
+// accepts, it moves the bytes to or from memory() and calls commit(). It may admit the same segment again instead.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstdint>
+#include <memory>
+
+#include "nic/memory/pieces.hpp"
+#include "nic/transport/request.hpp"
+#include "nic/transport/responder_record.hpp"
+
+namespace anyverbs::nic {
+
+class CompletionQueue;
+class ReceiveQueue;
+class SharedReceiveQueue;
+
+class Responder {
+public:
+    explicit Responder(const Request& request) noexcept : request_(request) {}
+
+    // All three steps, for a segment whose bytes are at hand. What a request fetches replaces them.
+    static Verdict serve(const Request& request, std::byte* bytes) noexcept;
+
+    Verdict admit() noexcept;
+    [[nodiscard]] const Pieces& memory() const noexcept { return memory_; }
+    Verdict commit() noexcept;
+
+private:
+    static void serve_group(const Request& request, std::byte* bytes) noexcept;
+    Verdict find_target() noexcept;
+    Verdict find_xrc_target() noexcept;
+    Verdict admit_receive() noexcept;
+    Verdict complete_receive() noexcept;
+    [[nodiscard]] std::uint32_t qpn() const noexcept { return qpn_of(request_.destination); }
+    [[nodiscard]] std::uint32_t header_room() const noexcept;
+
+    [[gnu::cold]] Verdict probe_memory() noexcept;
+    [[gnu::cold]] Verdict object(Objection objection) noexcept;
+    [[gnu::cold]] Verdict reject(Outcome outcome) noexcept;
+    [[gnu::cold]] Verdict fail_receive(ibv_wc_status status, Outcome outcome) noexcept;
+
+    const Request& request_;
+    ResponderRecord* record_ = nullptr;
+    std::shared_ptr<ResponderRecord> foreign_;  // Keeps the record of an XRC target in another process mapped.
+    SharedReceiveQueue* shared_queue_ = nullptr;
+    ReceiveQueue* receives_ = nullptr;
+    CompletionQueue* completions_ = nullptr;
+    std::uint32_t domain_ = 0;
+    Pieces memory_;
+};
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,104 @@
+// All that decides whether a queue pair accepts a request. It lives in shared memory, so that a requester that takes a
+// shortcut, or a process that serves an XRC target of another, applies the very same rules.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+
+#include "nic/base/system.hpp"
+#include "nic/memory/key_record.hpp"
+#include "nic/transport/request.hpp"
+
+namespace anyverbs::nic {
+
+inline constexpr std::uint32_t no_receive = UINT32_MAX;
+
+struct alignas(cache_line) ResponderRecord {
+    // Its own address while it accepts requests, and otherwise zero. The plain fields change only while it is zero:
+    // the release store that opens it pairs with the acquire in vet().
+    std::atomic<QueueAddress> gate;
+    QueueAddress peer;
+    std::uint32_t domain;
+    std::uint32_t qkey;
+    std::uint64_t xrc_domain;
+    std::atomic<std::uint64_t> position;  // The sequence number and offset that must come next.
+    std::atomic<std::uint32_t> handles;   // The number is in use while any process has a handle.
+    std::uint32_t held_receive;           // Taken for a message that has not ended.
+    std::uint32_t held_from;              // The shared receive queue that it came from, for XRC.
+    Transport transport;
+    PortId port;
+    std::uint8_t mtu;
+    std::uint8_t access;
+    std::uint8_t read_depth;
+    std::uint8_t rnr_timer;
+    std::atomic<std::uint8_t> state;  // An ibv_qp_state.
+    std::atomic<bool> established;    // IBV_EVENT_COMM_EST is no longer owed.
+};
+
+// The same for the shared receive queue that an XRC request names.
+struct SharedQueueRecord {
+    std::atomic<std::uint32_t> gate;  // Its number.
+    std::uint32_t domain;
+    std::uint64_t xrc_domain;
+};
+
+constexpr std::uint64_t position_at(std::uint32_t psn, std::uint32_t offset) noexcept {
+    return std::uint64_t{psn} << 32 | offset;
+}
+constexpr std::uint32_t psn_at(std::uint64_t position) noexcept { return static_cast<std::uint32_t>(position >> 32); }
+
+enum class Objection : std::uint8_t {
+    none,
+    // The request is dropped.
+    closed,
+    other_transport,
+    other_peer,
+    other_qkey,
+    out_of_sequence,
+    // The request is invalid.
+    other_mtu,
+    not_enabled,
+    no_read_depth,
+    misaligned,
+    other_xrc_domain,
+};
+
+inline Objection vet(const ResponderRecord& record, const Request& request) noexcept {
+    if (record.gate.load(std::memory_order_acquire) != request.destination) return Objection::closed;
+    if (record.transport != request.transport) return Objection::other_transport;
+    if (request.transport == Transport::ud) return record.qkey == request.key ? Objection::none : Objection::other_qkey;
+    if (record.peer != request.source) return Objection::other_peer;
+    // Pairs with the release in advance(), which another process may have made.
+    const bool in_sequence =
+        record.position.load(std::memory_order_acquire) == position_at(request.psn, request.offset);
+    if (!in_sequence && (is_reliable(request.transport) || request.offset != 0)) return Objection::out_of_sequence;
+    if (record.mtu != request.mtu && request.total > 128U << std::min<unsigned>(record.mtu, request.mtu)) {
+        return Objection::other_mtu;
+    }
+    if (request.operation == Operation::send) return Objection::none;
+    if ((record.access & right_needed(request.operation)) == 0) return Objection::not_enabled;
+    if (fetches(request.operation) && record.read_depth == 0) return Objection::no_read_depth;
+    const bool word = is_atomic(request.operation) || request.operation == Operation::atomic_write;
+    return word && request.remote_address % 8 != 0 ? Objection::misaligned : Objection::none;
+}
+
+inline Objection vet(const ResponderRecord& record, const SharedQueueRecord& queue, const Request& request) noexcept {
+    // Pairs with the release store that opens the gate.
+    const bool open = queue.gate.load(std::memory_order_acquire) == request.srq_number;
+    return open && queue.xrc_domain == record.xrc_domain ? Objection::none : Objection::other_xrc_domain;
+}
+
+// Every segment is checked against the whole message, so that one that will fail changes nothing.
+inline KeyUse remote_use(const Request& request, std::uint32_t domain) noexcept {
+    return {request.key,  domain, qpn_of(request.destination), right_needed(request.operation), request.remote_address,
+            request.total};
+}
+
+inline void advance(ResponderRecord& record, const Request& request) noexcept {
+    record.position.store(request.is_last() ? position_at(request.next_psn(), 0)
+                                            : position_at(request.psn, request.offset + request.length),
+                          std::memory_order_release);
+}
+
+}  // namespace anyverbs::nic
