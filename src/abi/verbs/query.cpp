@@ -72,7 +72,7 @@ std::uint32_t checked_gid_index(std::uint32_t index) {
 }
 
 void check_gid_query(std::uint32_t flags, std::size_t entry_size) {
-    if (flags != 0) nic::refuse(EOPNOTSUPP, "flags are {:#x}, and must be 0", flags);
+    if (flags != 0) nic::refuse(EINVAL, "flags are {:#x}, and must be 0", flags);
     if (entry_size < sizeof(ibv_gid_entry))
         nic::refuse(EINVAL, "an entry has {} bytes, not {}", sizeof(ibv_gid_entry), entry_size);
 }
