@@ -24,7 +24,6 @@ Registration checked(Registration wanted) {
     if ((wanted.access & remote_changes) != 0 && (wanted.access & IBV_ACCESS_LOCAL_WRITE) == 0) {
         refuse(EINVAL, "remote write and remote atomic access need IBV_ACCESS_LOCAL_WRITE as well");
     }
-    if (wanted.length == 0) refuse(EINVAL, "a memory region must have at least one byte");
     if (wanted.address + wanted.length < wanted.address || wanted.iova + wanted.length < wanted.iova) {
         refuse(EINVAL, "{} bytes from {:#x} run past the end of the address space", wanted.length, wanted.address);
     }
@@ -36,6 +35,7 @@ Registration checked(Registration wanted) {
 }
 
 std::optional<FileRange> examine(const Registration& registration) {
+    if (registration.length == 0) refuse(EINVAL, "a memory region must have at least one byte");
     if (on_demand(registration)) return std::nullopt;
     return examine_range(registration.address, registration.length,
                          (registration.access & IBV_ACCESS_LOCAL_WRITE) != 0);
@@ -111,11 +111,14 @@ MemoryRegion::MemoryRegion(ProtectionDomain& domain, const Registration& wanted)
 
 MemoryRegion::MemoryRegion(ProtectionDomain& domain, DeviceMemory& memory, std::uint64_t offset, std::uint64_t length,
                            std::uint32_t access)
-    : MemoryRegion(domain, {address_of(memory.part(offset, length, EINVAL)), length, offset, access}) {
+    : Object(domain.context(), ObjectKind::region),
+      domain_(&domain),
+      device_memory_(use_in<DeviceMemory>(context(), &memory.handle)),
+      registration_(checked({address_of(memory.part(offset, length, EINVAL)), length, offset, access})),
+      file_(examine_range(registration_.address, length, true)) {
     if ((access & IBV_ACCESS_ZERO_BASED) == 0 || on_demand(registration_)) {
         refuse(EINVAL, "device memory must be registered with IBV_ACCESS_ZERO_BASED, and not on demand");
     }
-    device_memory_ = use_in<DeviceMemory>(context(), &memory.handle);
 }
 
 MemoryRegion::MemoryRegion(ProtectionDomain& domain)
