@@ -37,3 +37,4 @@ target_sources(anyverbs-nic PRIVATE
 )
 set_source_files_properties(device.cpp TARGET_DIRECTORY anyverbs-nic
     PROPERTIES COMPILE_DEFINITIONS ANYVERBS_VERSION="${PROJECT_VERSION}")
+add_subdirectory(cm)

@@ -1,0 +1,67 @@
+// What librdmacm keeps for the whole process: the manager, the event channels, and a context on each device.
+#pragma once
+
+#include <rdma/rdma_cma.h>
+
+#include <cerrno>
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "nic/base/biased_lock.hpp"
+#include "nic/cm/channel.hpp"
+#include "nic/cm/manager.hpp"
+
+namespace anyverbs::abi::rdmacm {
+
+struct EventChannel : rdma_event_channel {
+    EventChannel() : rdma_event_channel{} { fd = events.fd(); }
+    nic::cm::Channel events;
+};
+
+// Call all of this without the engine's lock.
+class Library {
+public:
+    // Made on first use and never destroyed, like the engine.
+    static Library& obtain();
+
+    rdma_event_channel* create_channel();
+    // A thread that is waiting on the channel keeps it alive, as it would keep the kernel's file.
+    std::shared_ptr<EventChannel> find_channel(rdma_event_channel* channel);
+    void destroy_channel(rdma_event_channel* channel) noexcept;
+
+    // Each is made when first asked for, and stays for good.
+    [[nodiscard]] std::size_t device_count() const noexcept { return devices_.size(); }
+    ibv_context* context(std::size_t device);
+    ibv_pd* default_pd(std::size_t device);
+    ibv_xrcd* default_xrcd(std::size_t device);
+
+    nic::BiasedLock& lock;  // The engine's.
+    nic::cm::Manager manager;
+
+private:
+    struct OpenDevice {
+        ibv_context* context = nullptr;
+        ibv_pd* pd = nullptr;
+        ibv_xrcd* xrcd = nullptr;
+    };
+
+    explicit Library(nic::Engine& engine);
+    void leave_parent() noexcept;
+
+    std::map<rdma_event_channel*, std::shared_ptr<EventChannel>> channels_;  // Guarded by `lock`.
+    std::mutex opening_;  // Guards `devices_`. Taken before the engine's locks.
+    std::vector<OpenDevice> devices_;
+};
+
+// Passes on the failure of a verbs call, which has explained itself.
+void check_verb(int result, const char* verb);
+template <class T>
+T* check_verb(T* result, const char* verb) {
+    if (result == nullptr) check_verb(errno != 0 ? errno : EIO, verb);
+    return result;
+}
+
+}  // namespace anyverbs::abi::rdmacm

@@ -1,0 +1,158 @@
+// How an id gets its addresses, its device and its path, and joins multicast groups.
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "nic/base/refusal.hpp"
+#include "nic/cm/id.hpp"
+#include "nic/cm/manager.hpp"
+#include "nic/engine.hpp"
+#include "nic/inspect/explain.hpp"
+
+namespace anyverbs::nic::cm {
+
+const Device& Id::owner_of(const Address& address) const noexcept {
+    const auto& devices = manager_.engine.devices;
+    return devices[address.device_position(devices.size())];
+}
+
+void Id::use_device_of(const Address& address) {
+    route_.device = &owner_of(address);
+    route_.source_gid = gid_for(*route_.device, address);
+}
+
+std::uint32_t Id::qkey() const noexcept {
+    constexpr std::uint32_t ipoib_broadcast_qkey = 0x0b1b;
+    return space_ == RDMA_PS_IPOIB ? ipoib_broadcast_qkey : RDMA_UDP_QKEY;
+}
+
+void Id::bind(const Address& address) { bind(address, reuse_address_ ? PortUse::shared : PortUse::exclusive); }
+
+void Id::bind(const Address& address, PortUse use) {
+    require(state_ == State::idle, "an id is bound only once");
+    if (!address.is_wildcard() && !address.is_local()) {
+        refuse(EADDRNOTAVAIL,
+               "{} is not an address of this host: bind the wildcard, loopback or an interface's address",
+               address.text());
+    }
+    if (address.port() != 0 && address.port() < IPPORT_RESERVED && geteuid() != 0) {
+        refuse(EACCES, "port {} is reserved for root: use {} or above", address.port(), int{IPPORT_RESERVED});
+    }
+    binding_ = manager_.transport->bind({space_, address}, use, ipv6_only_);
+    route_.source = address.with_port(binding_->port());
+    if (!address.is_wildcard()) use_device_of(address);
+    state_ = State::bound;
+}
+
+void Id::listen() {
+    if (state_ == State::idle) bind(Address::wildcard(AF_INET));
+    require(state_ == State::bound, "only an id that is new or just bound can listen");
+    manager_.engine.start();
+    binding_->listen(ipv6_only_);
+    manager_.add_listener(*this);
+    state_ = State::listening;
+}
+
+bool Id::listens_for(const Service& service) const noexcept {
+    const Address& own = route_.source;
+    if (service.space != space_ || service.address.port() != own.port()) return false;
+    if (!own.is_wildcard()) return own.same_host(service.address);
+    return own.family() == service.address.family() || (!own.is_ipv4() && !ipv6_only_);
+}
+
+void Id::resolve_address(const std::optional<Address>& source, Address destination) {
+    require(state_ == State::idle || state_ == State::bound, "only an id that is new or just bound can resolve");
+    const Address from =
+        state_ == State::idle ? source.value_or(Address::wildcard(destination.family())) : route_.source;
+    if (from.family() != destination.family()) {
+        refuse(EINVAL, "source {} and destination {} must both be IPv4 or both IPv6", from.text(), destination.text());
+    }
+    if (state_ == State::idle) {
+        from.port() == 0 ? bind(from, PortUse::outgoing) : bind(from);
+    }
+    if (destination.is_wildcard()) {
+        destination = from.is_wildcard() ? Address::loopback(from.family(), destination.port())
+                                         : from.with_port(destination.port());
+    }
+    const bool multicast = destination.is_multicast();
+    if (!multicast && !destination.is_local()) {
+        explain("{} cannot be resolved: the fabric reaches only this host's own addresses", destination.text());
+        post(RDMA_CM_EVENT_ADDR_ERROR, -EHOSTUNREACH);
+        return;
+    }
+    binding_->turn_outgoing();
+    if (from.is_wildcard()) {
+        const std::uint16_t port = binding_->port();
+        route_.source = multicast ? Address::loopback(from.family(), port) : destination.with_port(port);
+        use_device_of(route_.source);
+    }
+    route_.destination = destination;
+    route_.destination_gid = multicast ? group_gid_for(device(), destination, space_ == RDMA_PS_UDP)
+                                       : gid_for(owner_of(destination), destination);
+    state_ = State::address_resolved;
+    post(RDMA_CM_EVENT_ADDR_RESOLVED);
+}
+
+void Id::resolve_route() {
+    require(state_ == State::address_resolved, "a route is resolved once, after RDMA_CM_EVENT_ADDR_RESOLVED");
+    const ibv_gid& gid = route_.destination_gid;
+    const std::uint16_t lid = is_multicast(gid) ? group_lid_for(gid) : owner_of(route_.destination).lid();
+    route_.path = make_path(device(), route_.source_gid, gid, lid, type_of_service_);
+    state_ = State::route_resolved;
+    post(RDMA_CM_EVENT_ROUTE_RESOLVED);
+}
+
+void Id::set_path(const ibv_path_record& record) {
+    require(state_ == State::address_resolved, "a path is set once, after RDMA_CM_EVENT_ADDR_RESOLVED");
+    const ibv_sa_path_rec path = unpack_path(record);
+    if (path.mtu < IBV_MTU_256 || path.mtu > IBV_MTU_4096) {
+        refuse(EINVAL, "the path's MTU code is {}: use one from IBV_MTU_256 (1) to IBV_MTU_4096 (5)", path.mtu);
+    }
+    if (!ends_at(reversed(path), device(), route_.source)) {
+        refuse(EINVAL, "the path's sgid and slid are not those of {}, the id's device", &device().name[0]);
+    }
+    route_.path = path;
+    state_ = State::route_resolved;
+    post(RDMA_CM_EVENT_ROUTE_RESOLVED);
+}
+
+void Id::join(const Address& group, bool receives, void* context) {
+    if (!is_datagram()) refuse(EINVAL, "only a datagram id can join a group: create it with RDMA_PS_UDP");
+    require(state_ == State::bound || state_ == State::address_resolved,
+            "join a group after binding or resolving an address, and before resolving a route");
+    const ibv_gid gid = group_gid_for(device(), group, space_ == RDMA_PS_UDP);
+    const std::uint16_t lid = group_lid_for(gid);
+
+    auto event = make_event(RDMA_CM_EVENT_MULTICAST_JOIN);
+    event->parameters.ud = {
+        .private_data = context,
+        .ah_attr = address_vector(device(), make_path(device(), route_.source_gid, gid, lid, type_of_service_)),
+        .qp_num = multicast_qpn,
+        .qkey = qkey()};
+    event->attach = receives;
+    memberships_.push_back({group, gid, lid, receives});
+    post(std::move(event));
+}
+
+Membership Id::leave(const Address& group) {
+    require_usable();
+    const auto found =
+        std::ranges::find_if(memberships_, [&](const auto& held) { return held.group.same_host(group); });
+    if (found == memberships_.end()) refuse(EADDRNOTAVAIL, "the id has not joined {}", group.text());
+    Membership membership = *found;
+    memberships_.erase(found);
+
+    const auto unfetched = std::ranges::find_if(events_, [&](const auto& event) {
+        return event->type == RDMA_CM_EVENT_MULTICAST_JOIN &&
+               std::ranges::equal(event->parameters.ud.ah_attr.grh.dgid.raw, membership.gid.raw);
+    });
+    if (unfetched != events_.end()) {
+        channel_->withdraw(**unfetched);
+        events_.erase(unfetched);
+        membership.receives = false;  // Fetching the event is what attaches the queue pair.
+    }
+    return membership;
+}
+
+}  // namespace anyverbs::nic::cm

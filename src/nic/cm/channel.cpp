@@ -1,0 +1,34 @@
+#include "nic/cm/channel.hpp"
+
+#include <cstring>
+
+#include "nic/cm/id.hpp"
+
+namespace anyverbs::nic::cm {
+
+Event::Event(Id& subject, int kind, int result) : id(subject), type(kind), status(result) {
+    std::memset(&parameters, 0, sizeof parameters);  // Braces clear only a union's first member.
+}
+
+Event::~Event() = default;
+
+std::unique_ptr<Event> Channel::take() noexcept {
+    Event* event = events_.pop_front();
+    return event != nullptr ? event->id.release_first_event() : nullptr;
+}
+
+void Channel::close_ids() noexcept {
+    while (!ids_.empty()) ids_.first()->close();
+}
+
+void Channel::add(Event& event) noexcept {
+    events_.push_back(event);
+    tokens_.add();
+}
+
+void Channel::withdraw(Event& event) noexcept {
+    event.unlink();
+    tokens_.take_if_any();
+}
+
+}  // namespace anyverbs::nic::cm

@@ -1,0 +1,53 @@
+// Events, and the channel on which a program waits for them. All but wait() need the engine's lock.
+#pragma once
+
+#include <rdma/rdma_cma.h>
+
+#include <cstdint>
+#include <memory>
+
+#include "nic/base/event_queue.hpp"
+#include "nic/base/intrusive_list.hpp"
+#include "nic/cm/message.hpp"
+
+namespace anyverbs::nic::cm {
+
+class Id;
+
+// Belongs to its id and is listed in the id's channel, so that one id's events are withdrawn without a search.
+struct Event : ListLink<Event> {
+    Event(Id& subject, int kind, int result);
+    ~Event();
+
+    Id& id;
+    int type;  // An rdma_cm_event_type, perhaps one newer than our headers.
+    int status;
+    decltype(rdma_cm_event::param) parameters{};  // If they give a length of private data, it is in `private_data`.
+    PrivateData private_data{};
+    std::unique_ptr<Id> requester;  // The new id of a connection request; `id` is the listener.
+    bool attach = false;            // A multicast join that the id's queue pair should receive from.
+};
+
+class Channel {
+public:
+    [[nodiscard]] int fd() const noexcept { return tokens_.fd(); }
+
+    // Blocks unless the program has set O_NONBLOCK. False leaves the reason in errno. A cancellation point.
+    [[nodiscard]] bool wait() const { return tokens_.take(); }
+    // Follows a wait(). Null if the event has been withdrawn since.
+    std::unique_ptr<Event> take() noexcept;
+
+    void close_ids() noexcept;
+    void renew_after_fork() noexcept { tokens_.renew_after_fork(); }
+
+private:
+    friend class Id;
+    void add(Event& event) noexcept;
+    void withdraw(Event& event) noexcept;
+
+    TokenDescriptor tokens_;
+    IntrusiveList<Event> events_;
+    IntrusiveList<Id> ids_;
+};
+
+}  // namespace anyverbs::nic::cm

@@ -1,0 +1,141 @@
+#include "nic/cm/id.hpp"
+
+#include <array>
+#include <cerrno>
+#include <cstring>
+
+#include "nic/base/refusal.hpp"
+#include "nic/cm/manager.hpp"
+#include "nic/engine.hpp"
+
+namespace anyverbs::nic::cm {
+namespace {
+
+ibv_qp_type implied_type(rdma_port_space space, ibv_qp_type wanted) {
+    switch (space) {
+        case RDMA_PS_TCP: return IBV_QPT_RC;
+        case RDMA_PS_UDP:
+        case RDMA_PS_IPOIB: return IBV_QPT_UD;
+        case RDMA_PS_IB: return wanted;
+    }
+    refuse(EINVAL, "{:#x} is not a port space: use RDMA_PS_TCP, RDMA_PS_UDP, RDMA_PS_IB or RDMA_PS_IPOIB",
+           static_cast<unsigned>(space));
+}
+
+}  // namespace
+
+Id::Id(Manager& manager, rdma_port_space space, ibv_qp_type qp_type)
+    : manager_(manager),
+      space_(space),
+      qp_type_(implied_type(space, qp_type)),
+      starting_psn_(random_bits() & 0xffffff),
+      number_(manager.enrol(*this)),
+      time_wait_(manager.engine.reactor, [this] { post(RDMA_CM_EVENT_TIMEWAIT_EXIT); }) {}
+
+Id::~Id() {
+    close();
+    manager_.remove(number_);
+}
+
+void Id::require(bool allowed, const char* remedy) const {
+    static constexpr std::array descriptions{
+        "has no address",
+        "is bound",
+        "is listening",
+        "has resolved its address",
+        "has resolved its route",
+        "has sent a connection request",
+        "holds a connection request",
+        "has accepted a request",
+        "has been accepted",
+        "is connected",
+        "is disconnecting",
+        "has finished with its peer, or lost it",
+    };
+    static_assert(descriptions.size() == static_cast<std::size_t>(State::closed));
+    require_usable();
+    if (!allowed) refuse(EINVAL, "the id {}: {}", descriptions.at(static_cast<std::size_t>(state_)), remedy);
+}
+
+void Id::require_usable() const {
+    if (state_ == State::closed) refuse(EINVAL, "the id or its event channel has been destroyed");
+    if (state_ == State::inherited) refuse(EINVAL, "the id belongs to the parent process: create ids after fork");
+}
+
+const Device& Id::device() const {
+    require(route_.device != nullptr, "it gets a device when it resolves an address, or binds one that is no wildcard");
+    return *route_.device;
+}
+
+void Id::move_to(Channel& channel) {
+    require_usable();
+    for (const auto& event : events_) {
+        channel_->withdraw(*event);
+        channel.add(*event);
+    }
+    channel.ids_.push_back(*this);
+    channel_ = &channel;
+}
+
+void Id::close() noexcept {
+    if (is_inherited()) return;
+    say_goodbye();
+    for (const auto& event : events_) channel_->withdraw(*event);
+    release();
+    state_ = State::closed;
+    events_.clear();  // This rejects the requests that the program never saw.
+}
+
+// The events stay until the id is destroyed: they may own other ids, which the manager is walking over.
+void Id::leave_parent() noexcept {
+    for (const auto& event : events_) event->unlink();
+    release();
+    state_ = State::inherited;
+}
+
+void Id::release() noexcept {
+    if (state_ == State::listening) manager_.remove_listener(*this);
+    finish();
+    time_wait_.cancel();
+    binding_.reset();
+    memberships_.clear();
+    unlink();
+    channel_ = nullptr;
+}
+
+std::unique_ptr<Event> Id::make_event(int type, int status) { return std::make_unique<Event>(*this, type, status); }
+
+void Id::post(std::unique_ptr<Event> event) { channel_->add(*events_.emplace_back(std::move(event))); }
+
+void Id::post_notice(int type, int status, std::uint64_t argument) {
+    require_usable();
+    auto event = make_event(type, status);
+    std::memcpy(&event->parameters, &argument, sizeof argument);
+    post(std::move(event));
+}
+
+std::unique_ptr<Event> Id::release_first_event() noexcept {
+    auto event = std::move(events_.front());
+    events_.pop_front();
+    return event;
+}
+
+void Id::set_reuse_address(bool value) {
+    require(state_ == State::idle || (value && state_ != State::listening), "set REUSEADDR before binding");
+    reuse_address_ = value;
+}
+
+void Id::set_ipv6_only(bool value) {
+    require(state_ == State::idle || state_ == State::bound, "set AFONLY before listening or resolving");
+    ipv6_only_ = value;
+}
+
+void Id::set_ack_timeout(std::uint8_t value) {
+    if (qp_type_ != IBV_QPT_RC && qp_type_ != IBV_QPT_XRC_SEND) {
+        refuse(EINVAL, "only an RC or XRC send id waits for acknowledgements, and has an ACK timeout");
+    }
+    if (value > 31) refuse(EINVAL, "ACK timeout {} is over the limit of 31: it means 4.096 us * 2^timeout", value);
+    ack_timeout_ = value;
+}
+
+}  // namespace anyverbs::nic::cm

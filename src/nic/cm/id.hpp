@@ -1,0 +1,158 @@
+// A connection manager id: the part of an rdma_cm_id that Linux keeps in the kernel. It never touches a queue pair.
+// Everything here needs the engine's lock.
+#pragma once
+
+#include <rdma/rdma_cma.h>
+
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "nic/base/intrusive_list.hpp"
+#include "nic/base/reactor.hpp"
+#include "nic/cm/channel.hpp"
+#include "nic/cm/message.hpp"
+#include "nic/cm/route.hpp"
+#include "nic/cm/transport.hpp"
+
+namespace anyverbs::nic::cm {
+
+class Manager;
+
+struct Membership {
+    Address group;
+    ibv_gid gid;
+    std::uint16_t lid;
+    bool receives;
+};
+
+class Id : public ListLink<Id> {
+public:
+    // Only the IB port space lets `qp_type` choose; the others imply a type.
+    Id(Manager& manager, rdma_port_space space, ibv_qp_type qp_type);
+    ~Id();
+
+    // id.cpp: life, events and options.
+    void move_to(Channel& channel);
+    // Ends whatever the id takes part in and withdraws its events. Later calls are refused.
+    void close() noexcept;
+    void leave_parent() noexcept;
+    void post_notice(int type, int status, std::uint64_t argument);
+    std::unique_ptr<Event> release_first_event() noexcept;
+    void set_type_of_service(std::uint8_t value) noexcept { type_of_service_ = value; }
+    void set_reuse_address(bool value);
+    void set_ipv6_only(bool value);
+    void set_ack_timeout(std::uint8_t value);
+
+    // addressing.cpp: binding, resolution and multicast.
+    void bind(const Address& address);
+    void listen();
+    void check_listening() const { require(state_ == State::listening, "call rdma_listen first"); }
+    void resolve_address(const std::optional<Address>& source, Address destination);
+    void resolve_route();
+    void set_path(const ibv_path_record& record);
+    void join(const Address& group, bool receives, void* context);
+    Membership leave(const Address& group);
+    [[nodiscard]] bool listens_for(const Service& service) const noexcept;
+
+    // connection.cpp: the state machine. Read depths in `parameters` are final: 0xff has no meaning here.
+    void connect(const rdma_conn_param& parameters);
+    void check_accept(const rdma_conn_param& parameters) const;
+    void accept(const rdma_conn_param& parameters);
+    void reject(const void* private_data, std::uint8_t length, Status reason);
+    void establish();
+    void notify_established();
+    // True if an event is queued or will be.
+    bool disconnect();
+    void take_request(const std::shared_ptr<Peer>& peer, const Message& request);
+    void received(const Message& message);
+    void peer_lost();
+
+    // attributes.cpp: what a queue pair needs to reach `attributes.qp_state`. Returns the mask.
+    int describe_transition(ibv_qp_attr& attributes) const;
+
+    [[nodiscard]] const Route& route() const noexcept { return route_; }
+    [[nodiscard]] const Device& device() const;
+    [[nodiscard]] const Peer* peer() const noexcept { return peer_.get(); }
+    [[nodiscard]] const Offer& remote_offer() const noexcept { return remote_; }
+    [[nodiscard]] bool is_datagram() const noexcept { return qp_type_ == IBV_QPT_UD; }
+    [[nodiscard]] bool is_inherited() const noexcept { return state_ == State::inherited; }
+
+    void* owner = nullptr;  // The program's handle.
+    ibv_ece local_ece{};
+
+private:
+    enum class State : std::uint8_t {
+        idle,
+        bound,
+        listening,
+        address_resolved,
+        route_resolved,
+        request_sent,
+        request_received,
+        reply_sent,
+        reply_received,
+        established,
+        disconnect_sent,
+        finished,
+        closed,
+        inherited,
+    };
+
+    void require(bool allowed, const char* remedy) const;
+    void require_usable() const;
+    std::unique_ptr<Event> make_event(int type, int status = 0);
+    void post(std::unique_ptr<Event> event);
+    void post(int type, int status = 0) { post(make_event(type, status)); }
+    void release() noexcept;
+
+    void bind(const Address& address, PortUse use);
+    void use_device_of(const Address& address);
+    [[nodiscard]] const Device& owner_of(const Address& address) const noexcept;
+    [[nodiscard]] std::uint32_t qkey() const noexcept;
+
+    [[nodiscard]] Message make_message(MessageKind kind, Status status = Status::success) const noexcept;
+    [[nodiscard]] Message make_offer(MessageKind kind, const rdma_conn_param& parameters) const;
+    std::unique_ptr<Event> make_event(int type, const Message& cause);
+    void send_request(const Peer* outdated);
+    bool ask_again();
+    void request_failed(const Message& answer);
+    void take_reply(const Message& reply);
+    void take_datagram_reply(const Message& reply);
+    void take_reject(const Message& rejection);
+    void disconnected();
+    void say_goodbye() noexcept;
+    void finish() noexcept;
+
+    Manager& manager_;
+    const rdma_port_space space_;
+    const ibv_qp_type qp_type_;
+    const std::uint32_t starting_psn_;
+    const std::uint32_t number_;
+    State state_ = State::idle;
+
+    Channel* channel_ = nullptr;
+    std::list<std::unique_ptr<Event>> events_;  // Not yet fetched, oldest first.
+
+    std::uint8_t type_of_service_ = 0;
+    std::optional<std::uint8_t> ack_timeout_;
+    bool reuse_address_ = false;
+    bool ipv6_only_ = false;
+
+    Route route_;
+    std::unique_ptr<Binding> binding_;
+    std::vector<Membership> memberships_;
+
+    std::shared_ptr<Peer> peer_;
+    std::unique_ptr<Message> request_;  // Kept while it may have to go to another peer.
+    std::uint32_t remote_number_ = 0;
+    Offer remote_{};
+    std::uint8_t responder_resources_ = 0;
+    std::uint8_t initiator_depth_ = 0;
+    std::uint8_t retry_count_ = 0;
+    Timer time_wait_;
+};
+
+}  // namespace anyverbs::nic::cm

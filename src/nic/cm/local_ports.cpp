@@ -1,0 +1,114 @@
+#include "nic/cm/local_ports.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cerrno>
+#include <optional>
+
+#include "nic/base/refusal.hpp"
+
+// Names cannot be listed, so a wildcard could not find the bindings to single addresses that it overlaps. Each of
+// those therefore also takes one of a few numbered seats on its port. Both kinds take their own names before they look
+// for the other's, so two that race cannot both win.
+
+namespace anyverbs::nic::cm {
+namespace {
+
+constexpr unsigned seats_per_port = 32;
+
+// Linux's default range of local ports, in whole blocks.
+constexpr unsigned first_ephemeral_port = 32768;
+constexpr unsigned block_size = 64;
+constexpr unsigned block_count = 441;
+
+std::string name_of(const Service& service) {
+    const Address& address = service.address;
+    return fmt::format("cm/{:x}/{}/{}{:x}", static_cast<unsigned>(service.space), address.port(),
+                       address.is_ipv4() ? 4 : 6, address.is_wildcard() ? 0 : digest(address.host()));
+}
+
+std::string wildcard_name(const Service& service, sa_family_t family) {
+    return name_of({service.space, Address::wildcard(family).with_port(service.address.port())});
+}
+
+std::string seat_name(const std::string& wildcard, unsigned seat) { return fmt::format("{}/{}", wildcard, seat); }
+
+Descriptor take_seat(const Rendezvous& rendezvous, const Service& service) {
+    const std::string wildcard = wildcard_name(service, service.address.family());
+    for (unsigned seat = 0; seat < seats_per_port; ++seat) {
+        if (Descriptor mark = rendezvous.mark(seat_name(wildcard, seat))) return mark;
+    }
+    refuse(EADDRINUSE, "port {} is bound on {} addresses, which is the limit: bind the wildcard address instead",
+           service.address.port(), seats_per_port);
+}
+
+// Whether a binding of the other kind is in the way.
+bool is_overlapped(const Rendezvous& rendezvous, const Service& service, bool ipv6_only) {
+    if (!service.address.is_wildcard()) return rendezvous.is_marked(wildcard_name(service, service.address.family()));
+    for (const std::string& wildcard : port_names(service, ipv6_only)) {
+        for (unsigned seat = 0; seat < seats_per_port; ++seat) {
+            if (rendezvous.is_marked(seat_name(wildcard, seat))) return true;
+        }
+    }
+    return false;
+}
+
+}  // namespace
+
+std::vector<std::string> port_names(const Service& service, bool ipv6_only) {
+    std::vector names{name_of(service)};
+    if (service.address.is_wildcard() && !service.address.is_ipv4() && !ipv6_only) {
+        names.push_back(wildcard_name(service, AF_INET));
+    }
+    return names;
+}
+
+std::vector<Descriptor> guard_port(const Rendezvous& rendezvous, const Service& service, bool ipv6_only) {
+    std::vector<Descriptor> marks;
+    for (const std::string& name : port_names(service, ipv6_only)) {
+        if (!marks.emplace_back(rendezvous.mark(name))) return {};
+    }
+    if (!service.address.is_wildcard()) marks.push_back(take_seat(rendezvous, service));
+    if (is_overlapped(rendezvous, service, ipv6_only)) return {};
+    return marks;
+}
+
+bool is_port_guarded(const Rendezvous& rendezvous, const Service& service, bool ipv6_only) {
+    const auto marked = [&](const std::string& name) { return rendezvous.is_marked(name); };
+    return std::ranges::any_of(port_names(service, ipv6_only), marked) || is_overlapped(rendezvous, service, ipv6_only);
+}
+
+std::uint16_t EphemeralPorts::take() {
+    const auto roomy = std::ranges::find_if(blocks_, [](const auto& entry) { return ~entry.second.used != 0; });
+    const unsigned index = roomy != blocks_.end() ? roomy->first : add_block();
+    std::uint64_t& used = blocks_[index].used;
+    const auto offset = static_cast<unsigned>(std::countr_one(used));
+    used |= std::uint64_t{1} << offset;
+    return static_cast<std::uint16_t>(first_ephemeral_port + index * block_size + offset);
+}
+
+void EphemeralPorts::give_back(std::uint16_t port) noexcept {
+    const auto block = blocks_.find((port - first_ephemeral_port) / block_size);
+    block->second.used &= ~(std::uint64_t{1} << (port % block_size));
+    if (block->second.used == 0) blocks_.erase(block);
+}
+
+unsigned EphemeralPorts::add_block() {
+    const auto start = static_cast<unsigned>(random_bits() % block_count);
+    std::optional<unsigned> foreign;
+    for (unsigned step = 0; step < block_count; ++step) {
+        const unsigned index = (start + step) % block_count;
+        if (blocks_.contains(index)) continue;
+        if (Descriptor reservation = rendezvous_.mark(fmt::format("cm/block/{}", index))) {
+            blocks_[index].reservation = std::move(reservation);
+            return index;
+        }
+        if (!foreign) foreign = index;
+    }
+    // No message is routed by its source port, so sharing numbers with another process beats failing.
+    if (foreign) return *foreign;
+    refuse(EADDRNOTAVAIL, "this process holds all {} ephemeral ports: destroy the ids that it no longer needs",
+           block_count * block_size);
+}
+
+}  // namespace anyverbs::nic::cm

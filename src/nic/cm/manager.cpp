@@ -1,0 +1,61 @@
+#include "nic/cm/manager.hpp"
+
+#include <algorithm>
+
+#include "nic/cm/id.hpp"
+#include "nic/cm/local_transport.hpp"
+#include "nic/engine.hpp"
+
+namespace anyverbs::nic::cm {
+
+Manager::Manager(Engine& host)
+    : engine(host), transport(make_local_transport(host.settings.fabric, host.reactor, *this)) {}
+
+std::uint32_t Manager::enrol(Id& id) {
+    do {
+        ++last_number_;
+    } while (last_number_ == 0 || !ids_.try_emplace(last_number_, &id).second);
+    return last_number_;
+}
+
+void Manager::remove_requester(const Peer& peer, std::uint32_t sender, const Id& id) noexcept {
+    const auto found = requesters_.find({&peer, sender});
+    if (found != requesters_.end() && found->second == &id) requesters_.erase(found);
+}
+
+void Manager::leave_parent() noexcept {
+    transport->leave_parent();
+    for (const auto& [number, id] : ids_) id->leave_parent();
+}
+
+void Manager::received(const std::shared_ptr<Peer>& peer, const Message& message) {
+    if (message.kind != MessageKind::request && message.kind != MessageKind::datagram_request) {
+        // A message for an id that has gone needs no answer: the id's own last message is on its way.
+        if (Id* id = addressee(*peer, message)) id->received(message);
+        return;
+    }
+    const Service service{message.space, message.destination};
+    const auto listener = std::ranges::find_if(listeners_, [&](const Id* id) { return id->listens_for(service); });
+    if (listener == listeners_.end()) {
+        peer->send(refusal_of(message, Status::no_listener));
+    } else {
+        (*listener)->take_request(peer, message);
+    }
+}
+
+Id* Manager::addressee(const Peer& peer, const Message& message) const noexcept {
+    if (message.receiver == 0) {
+        const auto found = requesters_.find({&peer, message.sender});
+        return found != requesters_.end() && message.kind == MessageKind::reject ? found->second : nullptr;
+    }
+    const auto found = ids_.find(message.receiver);
+    return found != ids_.end() && found->second->peer() == &peer ? found->second : nullptr;
+}
+
+void Manager::lost(const Peer& peer) {
+    for (const auto& [number, id] : ids_) {
+        if (id->peer() == &peer) id->peer_lost();
+    }
+}
+
+}  // namespace anyverbs::nic::cm
