@@ -3,6 +3,10 @@
 # Usage: perftest.sh [PATH_TO_ANYVERBS]
 set -euo pipefail
 
+# perftest's server listens on every interface, so where the system allows it we use a network that has only loopback.
+isolated=(unshare --map-root-user --net sh -c 'ip link set lo up && exec "$@"' sh env DEMO_ISOLATED=1)
+if [[ ! -v DEMO_ISOLATED ]] && "${isolated[@]}" test -x "$0" 2>/dev/null; then exec "${isolated[@]}" "$0" "$@"; fi
+
 anyverbs=${1:-anyverbs}
 export ANYVERBS_FABRIC=demo-$$
 server=
@@ -15,7 +19,7 @@ has_socket() { grep -qsE "^ *[0-9]+: [0-9A-F]+:$(printf %04X "$1") [0-9A-F:]+ ${
 measure() {
     local port=$((20000 + RANDOM % 10000)) status=0 report
     while has_socket $port; do ((++port)); done
-    local command=(timeout 60 "$anyverbs" run -- "$@" --CPU-freq --port "$port" --source_ip 127.0.0.1)
+    local command=(timeout 60 "$anyverbs" run -- "$@" --CPU-freq --port "$port")
 
     printf '\n$ anyverbs run -- %s &\n$ anyverbs run -- %s 127.0.0.1\n' "$*" "$*"
     "${command[@]}" >/dev/null &
