@@ -101,7 +101,8 @@ TEST(Device, GidTableHasEmptyEntriesAndAnEnd) {
     ibv_gid_entry entry{};
     ibv_gid gid{.raw = {1}};
     EXPECT_EQ(ibv_query_gid_ex(context, port_number, length, &entry, 0), EINVAL);
-    EXPECT_EQ(ibv_query_gid_ex(context, port_number, 0, &entry, 1), EINVAL);
+    const int unknown_flag = ibv_query_gid_ex(context, port_number, 0, &entry, 1);
+    EXPECT_TRUE(unknown_flag == EINVAL || unknown_flag == EOPNOTSUPP);  // libibverbs gives either, by kernel version.
     EXPECT_EQ(ibv_query_gid(context, port_number, device.port.gid_tbl_len, &gid), -1);
     if (ibv_query_gid_ex(context, port_number, length - 1, &entry, 0) == ENODATA) {
         EXPECT_EQ(ibv_query_gid(context, port_number, device.port.gid_tbl_len - 1, &gid), 0);
