@@ -229,6 +229,24 @@ TEST(Connection, IsRejectedWhereNobodyListens) {
     });
 }
 
+TEST(Connection, FindsAListenerThatComesAMomentLate) {
+    ONLY_ON_ANYVERBS();
+    in_a_process([] {
+        const Events events;
+        const Id listener = events.bound(local_host());
+        const Ip destination(local_host(), port_of(listener.get()));
+        const Id withdrawn = events.routed(destination);
+        const Id id = events.routed(destination);
+        must(rdma_connect(withdrawn.get(), nominal_parameters()));
+        must(rdma_reject(withdrawn.get(), nullptr, 0));
+        must(rdma_connect(id.get(), nominal_parameters()));
+        must(rdma_listen(listener.get(), 0));
+        const Id passive = events.request();
+        EXPECT_EQ(rdma_get_dst_port(passive.get()), rdma_get_src_port(id.get()));
+        EXPECT_TRUE(events.stays_quiet());
+    });
+}
+
 TEST(Connection, IsRejectedWhenItsListenerGoesWithTheRequestUnseen) {
     in_a_process([] {
         const Events server;

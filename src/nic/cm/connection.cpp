@@ -21,6 +21,11 @@ namespace {
 constexpr std::uint8_t max_retry_count = 7;
 constexpr std::uint64_t time_wait_ns = 4096ULL << 17;  // A packet's lifetime, there and back.
 
+// On hardware, resolution and the wire give a server that starts to listen as its client connects a head start, and
+// programs rely on it. Here the scheduler decides, so a request looks for its listener for 255 ms in all.
+constexpr std::uint64_t first_look_ns = 1'000'000;
+constexpr unsigned max_looks = 8;
+
 void check_private_data(MessageKind kind, const void* data, std::uint8_t length) {
     if (data != nullptr && length > private_data_room(kind)) {
         refuse(EINVAL, "{} bytes of private data are over this message's limit of {}: send the rest once connected",
@@ -98,17 +103,23 @@ void Id::connect(const rdma_conn_param& parameters) {
 
 void Id::send_request(const Peer* outdated) {
     const Contact contact = manager_.transport->reach({space_, route_.destination}, outdated);
-    if (!contact.peer) {
-        request_failed(refusal_of(*request_, Status::no_listener));
-        return;
-    }
     peer_ = contact.peer;
     state_ = State::request_sent;
-    peer_->send(*request_);
-    if (!contact.remembered || outdated != nullptr) request_.reset();
+    if (peer_) {
+        peer_->send(*request_);
+        if (!contact.remembered || outdated != nullptr) request_.reset();
+    } else if (looks_ < max_looks) {
+        timer_.start(first_look_ns << looks_++);
+    } else {
+        request_failed(refusal_of(*request_, Status::no_listener));
+    }
 }
 
-// The port may have passed to another process since the transport last looked. False if that cannot be.
+void Id::timer_expired() {
+    if (!ask_again()) post(RDMA_CM_EVENT_TIMEWAIT_EXIT);
+}
+
+// The port may have got a new listener since the transport last looked. False if the request has had its chance.
 bool Id::ask_again() {
     if (!request_) return false;
     try {
@@ -194,7 +205,7 @@ void Id::reject(const void* private_data, std::uint8_t length, Status reason) {
     Message rejection = is_datagram() ? make_message(MessageKind::datagram_reply, Status::datagram_rejected)
                                       : make_message(MessageKind::reject, reason);
     put_private_data(rejection, private_data, length);
-    peer_->send(rejection);
+    if (peer_) peer_->send(rejection);
     finish();
 }
 
@@ -295,7 +306,7 @@ void Id::peer_lost() {
 void Id::disconnected() {
     finish();
     post(RDMA_CM_EVENT_DISCONNECTED);
-    time_wait_.start(time_wait_ns);
+    timer_.start(time_wait_ns);
 }
 
 void Id::say_goodbye() noexcept {
@@ -319,6 +330,7 @@ void Id::finish() noexcept {
     if (peer_) manager_.remove_requester(*peer_, remote_number_, *this);
     peer_.reset();
     request_.reset();
+    timer_.cancel();
     state_ = State::finished;
 }
 

@@ -30,7 +30,7 @@ Id::Id(Manager& manager, rdma_port_space space, ibv_qp_type qp_type)
       qp_type_(implied_type(space, qp_type)),
       starting_psn_(random_bits() & 0xffffff),
       number_(manager.enrol(*this)),
-      time_wait_(manager.engine.reactor, [this] { post(RDMA_CM_EVENT_TIMEWAIT_EXIT); }) {}
+      timer_(manager.engine.reactor, [this] { timer_expired(); }) {}
 
 Id::~Id() {
     close();
@@ -96,7 +96,6 @@ void Id::leave_parent() noexcept {
 void Id::release() noexcept {
     if (state_ == State::listening) manager_.remove_listener(*this);
     finish();
-    time_wait_.cancel();
     binding_.reset();
     memberships_.clear();
     unlink();

@@ -117,6 +117,7 @@ private:
     [[nodiscard]] Message make_offer(MessageKind kind, const rdma_conn_param& parameters) const;
     std::unique_ptr<Event> make_event(int type, const Message& cause);
     void send_request(const Peer* outdated);
+    void timer_expired();
     bool ask_again();
     void request_failed(const Message& answer);
     void take_reply(const Message& reply);
@@ -152,7 +153,8 @@ private:
     std::uint8_t responder_resources_ = 0;
     std::uint8_t initiator_depth_ = 0;
     std::uint8_t retry_count_ = 0;
-    Timer time_wait_;
+    unsigned looks_ = 0;
+    Timer timer_;  // For the next look for a listener, or the end of the time-wait state.
 };
 
 }  // namespace anyverbs::nic::cm
