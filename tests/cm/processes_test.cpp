@@ -222,9 +222,10 @@ TEST(Peer, ThatIsStoppedLosesNoneOfThousandsOfRequests) {
             must(rdma_connect(ids.emplace_back(events.routed(address)).get(), nominal_parameters()));
         server.resume();
         server.channel().barrier();
+        for (std::size_t i = 0; i < count; ++i) events.expect(RDMA_CM_EVENT_CONNECT_RESPONSE);
 
         server.stop();  // The last messages wait in the sender after all its ids have gone.
-        for (std::size_t i = 0; i < count; ++i) must(rdma_establish(events.expect(RDMA_CM_EVENT_CONNECT_RESPONSE)->id));
+        for (const Id& id : ids) must(rdma_establish(id.get()));
         ids.clear();
         server.resume();
         server.channel().barrier();
