@@ -1,11 +1,11 @@
-"""qperf's RDMA tests. Each runs for a set time and is ended by a signal."""
+"""qperf's RDMA tests; Debian builds it without XRC. Each runs for a set time and is ended by a signal."""
 
 import pytest
 
 from bench.ports import LOOPBACK
 
 TESTS = [
-    *(f"{transport}_{kind}" for transport in ("rc", "uc", "ud", "xrc") for kind in ("bw", "bi_bw", "lat")),
+    *(f"{transport}_{kind}" for transport in ("rc", "uc", "ud") for kind in ("bw", "bi_bw", "lat")),
     *(f"{transport}_rdma_write_{kind}" for transport in ("rc", "uc") for kind in ("bw", "lat", "poll_lat")),
     "rc_rdma_read_bw",
     "rc_rdma_read_lat",

@@ -1,5 +1,7 @@
 """ucx_perftest with a single verbs transport, so that UCX has no other way to its peer."""
 
+from pathlib import Path
+
 import pytest
 
 from bench.ports import LOOPBACK
@@ -21,6 +23,9 @@ CASES = [
 def ucx_perftest(fabric, prefix, port, transport, test, size):
     # rc_verbs sets up its connections over ud_verbs, which UCX adds for that purpose only.
     fabric.environment |= {"UCX_TLS": transport, "UCX_NET_DEVICES": "any_0:1"}
+    if prefix != Path("/usr") and (transport, test) == ("rc_v", "ucp_put_bw"):
+        # The strong fence of UCX 1.22 reads with a key that only its mlx5 driver sets, and is rightly refused.
+        fabric.environment["UCX_FENCE_MODE"] = "weak"
     command = [prefix / "bin/ucx_perftest", "-p", port]
     options = ["-t", test, "-s", size, "-n", ITERATIONS, "-w", 10]
     _, output = fabric.run_pair(command, [*command, LOOPBACK, *options], port)
