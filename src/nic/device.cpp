@@ -41,6 +41,12 @@ PortId port_at(const ibv_ah_attr& address, bool ethernet) noexcept {
     return no_port;
 }
 
+// RoCE has no service level. ConnectX reports the kind of packet in its place, and programs find the GRH by that.
+std::uint8_t packet_type(ibv_gid_type type, const ibv_gid& destination) noexcept {
+    if (type != IBV_GID_TYPE_ROCE_V2) return 0;
+    return is_ipv4(destination) ? 0xa : 0x9;
+}
+
 template <std::size_t Size, class... Arguments>
 void print(char (&field)[Size], fmt::format_string<Arguments...> text, Arguments... arguments) {  // NOLINT(*-c-arrays)
     *fmt::vformat_to_n(&field[0], Size - 1, text, fmt::make_format_args(arguments...)).out = '\0';
@@ -192,7 +198,7 @@ Path Device::resolve(const ibv_ah_attr& address) const {
             .source_gid_index = route.sgid_index,
             .hop_limit = route.hop_limit,
             .traffic_class = route.traffic_class,
-            .service_level = address.sl};
+            .service_level = is_ethernet() ? packet_type(gid_type(route.sgid_index), route.dgid) : address.sl};
 }
 
 }  // namespace anyverbs::nic

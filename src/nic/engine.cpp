@@ -94,12 +94,15 @@ void Engine::stop() noexcept {
     node = node_count;
 }
 
-bool Engine::progress() noexcept {
+bool Engine::progress(Look look) noexcept {
     if (!link) [[unlikely]] {
         return false;
     }
-    const bool busy = link->progress();
-    if (runnable.empty()) return busy;
+    const bool busy = link->progress(look);
+    return runnable.empty() ? busy : run_requesters();
+}
+
+bool Engine::run_requesters() noexcept {
     IntrusiveList<Requester> round;
     round.take(runnable);
     while (Requester* requester = round.pop_front()) requester->run();

@@ -46,7 +46,7 @@ private:
     [[nodiscard]] Attention attention() const noexcept;
     void announce(Attention attention) noexcept;
     void wake_if_asleep() noexcept;
-    void offer_core() noexcept;
+    [[gnu::noinline]] void offer_core() noexcept;
 
     std::atomic<bool> polled_{false};
     std::atomic<std::uint32_t> idle_polls_{0};

@@ -68,11 +68,11 @@ private:
         }
     }
 
-    void lock_mutex() noexcept;
-    bool try_lock_mutex() noexcept;
-    void unlock_mutex() noexcept;
+    [[gnu::noinline]] void lock_mutex() noexcept;
+    [[gnu::noinline]] bool try_lock_mutex() noexcept;
+    [[gnu::noinline]] void unlock_mutex() noexcept;
     void end_favour() noexcept;
-    static void wake_successor(Seat& seat) noexcept;
+    [[gnu::cold, gnu::noinline]] static void wake_successor(Seat& seat) noexcept;
 
     std::atomic<Seat*> favourite_{nullptr};
     Seat* held_from_ = nullptr;  // Null when the holder came through the mutex.

@@ -84,6 +84,14 @@ inline void spin_pause() noexcept {
 #endif
 }
 
+inline void prefetch_to_write(const void* address) noexcept {
+#if defined(__x86_64__)
+    asm volatile("prefetchw %0" : : "m"(*static_cast<const char*>(address)));  // The builtin needs a -march for this.
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
 // These two are not cancellation points, unlike their libc twins: callers hold locks.
 void write_bytes(int fd, const void* bytes, std::size_t length) noexcept;
 void sleep_ns(long duration) noexcept;

@@ -26,10 +26,10 @@ struct Directory {
     std::uint64_t incarnation;        // Random. A peer that can read it from the process has the right process.
     std::uint64_t own_address;        // Of this struct in its owner, or zero if the owner declines direct copies.
 
-    alignas(apart) std::array<std::atomic<std::uint32_t>, group_buckets> members;
-    std::array<ResponderRecord, queues_per_node> queue_pairs;
+    alignas(apart) std::array<ResponderRecord, queues_per_node> queue_pairs;
     std::array<SharedQueueRecord, queues_per_node> shared_queues;
     std::array<KeyRecord, key_slots> keys;
+    std::array<std::atomic<std::uint32_t>, group_buckets> members;
 
     // Counts the members of the group, and of any that hashes alike.
     std::atomic<std::uint32_t>& members_of(const ibv_gid& group) noexcept {
@@ -63,10 +63,16 @@ struct alignas(apart) Slot {
     static constexpr std::size_t room = 32;
     static constexpr std::size_t short_request = offsetof(Request, total);
 
-    std::atomic<std::uint32_t> turn;  // The count of slots produced, this one included.
+    enum Mark : std::uint8_t {
+        is_short = 1,  // Only the first `short_request` bytes of the request are written.
+        acknowledges = 2,
+    };
+
+    std::atomic<std::uint8_t> lap;  // From lap_of(). Stored last.
     Carriage carriage;
-    bool is_short;               // Only the first `short_request` bytes of the request are written.
+    std::uint8_t marks;
     std::atomic<bool> recalled;  // The memory that it refers to must not be read.
+    std::uint32_t consumed;      // If it acknowledges: a copy of that field of the channel in the other direction.
     union {
         std::array<std::byte, room> bytes;
         std::uint32_t data_offset;
@@ -84,6 +90,10 @@ static_assert(offsetof(Slot, request) + Slot::short_request == cache_line);
 struct Channel {
     static constexpr std::uint32_t slot_count = 256;
     static constexpr std::uint32_t data_size = 256 * 1024;
+
+    static constexpr std::uint8_t lap_of(std::uint32_t index) noexcept {
+        return static_cast<std::uint8_t>(index / slot_count + 1);
+    }
 
     alignas(apart) std::atomic<std::uint32_t> consumed;
     Side requester;

@@ -50,11 +50,9 @@ public:
 
     [[nodiscard]] std::uint32_t node() const noexcept override { return node_; }
 
-    Route* route_to(std::uint32_t number) noexcept override { return outbound_to(node_of(number)); }
-
-    bool progress() noexcept override {
+    bool progress(Look look) noexcept override {
         bool busy = false;
-        for (const auto& outbound : outbounds_) busy |= outbound->progress();
+        for (const auto& outbound : outbounds_) busy |= outbound->progress(look);
         for (const auto& inbound : inbounds_) busy |= inbound->progress();
         return busy;
     }
@@ -128,7 +126,7 @@ public:
         }
         engine_.wait_until([this] {
             std::erase_if(awaited_,
-                          [this](std::uint32_t node) { return !routes_[node] || routes_[node]->peer().met(); });
+                          [this](std::uint32_t node) { return !routes_[node] || outbound_to(node)->peer().met(); });
             return awaited_.empty();
         });
         awaited_.clear();
@@ -163,7 +161,20 @@ public:
     }
 
 private:
-    [[nodiscard]] Identity identity() const noexcept { return {node_, directory_file_, directory_}; }
+    [[nodiscard]] Identity identity() noexcept {
+        return {node_, directory_file_, directory_, [this] { pair_channels(); }};
+    }
+
+    void pair_channels() noexcept {
+        for (const auto& inbound : inbounds_) {
+            auto* outbound = static_cast<Outbound*>(routes_[inbound->node()]);
+            const Directory* from = inbound->peer().directory();
+            const Directory* to = outbound != nullptr ? outbound->peer().directory() : nullptr;
+            // A node number passes to another process when its owner dies.
+            inbound->set_reverse(from != nullptr && to != nullptr && from->incarnation == to->incarnation ? outbound
+                                                                                                          : nullptr);
+        }
+    }
 
     // Starting at random makes it unlikely that a new process gets the numbers of one that has just died.
     void claim_node() {
@@ -202,14 +213,13 @@ private:
         // What the peer sent before it went is still delivered.
         while ((*inbound)->progress()) {
         }
+        (*inbound)->set_reverse(nullptr);
         inbounds_.erase(inbound);
     }
 
-    Outbound* outbound_to(std::uint32_t node) noexcept {
-        return routes_[node] != nullptr ? routes_[node] : connect(node);
-    }
+    Outbound* outbound_to(std::uint32_t node) noexcept { return static_cast<Outbound*>(route_to(node << index_bits)); }
 
-    [[gnu::cold]] Outbound* connect(std::uint32_t node) noexcept {
+    [[gnu::cold, gnu::noinline]] Route* connect(std::uint32_t node) noexcept override {
         try {
             Descriptor socket = rendezvous_.connect(node_name(node));
             if (!socket) return nullptr;
@@ -223,8 +233,9 @@ private:
     }
 
     void close_outbound(std::uint32_t node) noexcept {
-        routes_[node]->give_up();
+        outbound_to(node)->give_up();
         routes_[node] = nullptr;
+        pair_channels();
         std::erase_if(outbounds_, [node](const auto& outbound) { return outbound->node() == node; });
     }
 
@@ -236,7 +247,6 @@ private:
     Engine& engine_;
     std::vector<std::unique_ptr<Inbound>> inbounds_;
     std::vector<std::unique_ptr<Outbound>> outbounds_;
-    std::array<Outbound*, node_count> routes_{};
 
     Rendezvous rendezvous_;
     Descriptor directory_file_;

@@ -12,10 +12,15 @@ namespace {
 // Short enough that both processes copy at once, and that several fit in the ring.
 constexpr std::uint32_t longest_by_value = 32 * 1024;
 constexpr std::uint32_t shortest_by_reference = 16 * 1024;
+constexpr std::uint32_t prefetch_distance = 8;  // In slots, for a stream.
 constexpr std::uint32_t segments_under_suspicion = 1024;
 constexpr std::uint32_t looks_between_clock_readings = 64;
 constexpr std::uint64_t patience_ns = 40'000;
 constexpr std::uint64_t datagram_lifetime_ns = 500'000'000;
+
+Carriage by_value(std::uint32_t length) noexcept {
+    return length <= Slot::room ? Carriage::in_slot : Carriage::in_data;
+}
 
 }  // namespace
 
@@ -31,8 +36,8 @@ Outbound::Outbound(Descriptor socket, std::uint32_t node, const Identity& self, 
       node_(node),
       peer_(
           std::move(socket),
-          [this, &own = self.directory](const Message& message, std::span<Descriptor> files) {
-              return on_message(message, files, own);
+          [this, self](const Message& message, std::span<Descriptor> files) {
+              return on_message(message, files, self);
           },
           std::move(on_closed)),
       datagram_lifetime_(engine().reactor, [this] {
@@ -46,9 +51,10 @@ Outbound::Outbound(Descriptor socket, std::uint32_t node, const Identity& self, 
     }
 }
 
-bool Outbound::on_message(const Message& message, std::span<Descriptor> files, const Directory& own) noexcept {
+bool Outbound::on_message(const Message& message, std::span<Descriptor> files, const Identity& self) noexcept {
     if (message.kind == Message::Kind::welcome && !peer_.met()) {
-        peer_.meet(files[0], own);
+        peer_.meet(files[0], self.directory);
+        self.on_met();
         if (produced_ != retired_) peer_.notify();
     } else if (message.kind == Message::Kind::share) {
         shortcut_.add_share(message, files[0]);
@@ -103,6 +109,72 @@ inline bool Outbound::has_room(std::uint32_t length) const noexcept {
            data_start(length) + length - data_retired_ <= Channel::data_size;
 }
 
+// Takes room for data that does not fit in the slot.
+inline std::byte* Outbound::reserve(Slot& slot, std::uint32_t length) noexcept {
+    if (length <= Slot::room) return slot.bytes.data();
+    const std::uint32_t start = data_start(length);
+    if (data_produced_ == data_retired_) data_retired_ = start;
+    data_produced_ = start + round_up<std::uint32_t>(length, cache_line);
+    return &channel_.data[start % Channel::data_size];
+}
+
+// The responder is polling the slot, and takes its cache line back between stores that are not close together.
+inline void Outbound::publish(Slot& slot, const Request& request, const Pending& sent) noexcept {
+    const bool is_short = request.operation == Operation::send && request.length == request.total &&
+                          (request.transport == Transport::rc || request.transport == Transport::uc);
+    const std::uint32_t index = produced_;
+    const std::uint32_t* consumed = reverse_consumed_;
+    if (sent.carriage == Carriage::in_data)
+        slot.data_offset = static_cast<std::uint32_t>(sent.bytes - channel_.data.data());
+    if (is_short) {
+        // Not one wide copy, which would wait for the narrow stores that have just made the request.
+        slot.request.operation = Operation::send;
+        slot.request.flags = request.flags;
+        slot.request.transport = request.transport;
+        slot.request.mtu = request.mtu;
+        slot.request.service_level = request.service_level;
+        slot.request.destination = request.destination;
+        slot.request.source = request.source;
+        slot.request.psn = request.psn;
+        slot.request.length = request.length;
+        slot.request.immediate = request.immediate;
+    } else {
+        slot.request = request;
+    }
+    slot.carriage = sent.carriage;
+    slot.marks = (is_short ? Slot::is_short : 0) | (consumed != nullptr ? Slot::acknowledges : 0);
+    if (consumed != nullptr) slot.consumed = *consumed;
+    slot.lap.store(Channel::lap_of(index),
+                   std::memory_order_release);  // Pairs with the acquire in Inbound::has_request().
+
+    pending_[index % Channel::slot_count] = sent;
+    produced_ = index + 1;
+    if (index - retired_ >= prefetch_distance)
+        prefetch_to_write(&channel_.slots[(index + prefetch_distance) % Channel::slot_count]);
+    peer_.notify();
+}
+
+[[gnu::flatten]] bool Outbound::send_at_once(const Request& pattern, const std::byte* bytes, std::uint32_t epoch,
+                                             std::uint32_t work) noexcept {
+    const Request request = whole_message(pattern, Operation::send);
+    if (shared_copy_.was_late() || suspect_segments_ != 0 || !has_room(request.length)) return false;
+    Slot& slot = next_slot();
+    std::byte* room = reserve(slot, request.length);
+    copy_bytes(room, bytes, request.length);
+    publish(slot, request,
+            {{qpn_of(request.source), epoch, work, request.psn, 0, request.length},
+             data_produced_,
+             true,
+             by_value(request.length),
+             room});
+    engine().counters.ring_bytes += request.length;
+    return true;
+}
+
+bool Outbound::write_at_once(const Request& request, const std::byte* bytes) noexcept {
+    return !shared_copy_.was_late() && suspect_segments_ == 0 && shortcut_.write_at_once(request, bytes);
+}
+
 inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
     Request& request = transfer.request;
     const bool by_reference = refers(transfer);
@@ -111,49 +183,26 @@ inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
         return hold(transfer);
     }
 
-    Slot& slot = channel_.slots[produced_ % Channel::slot_count];
-    Pending& pending = pending_[produced_ % Channel::slot_count];
-    pending.ticket = transfer.requester.ticket_for(request);
-    pending.awaits_verdict = request.transport != Transport::ud;
-    pending.by_reference = by_reference;
+    Slot& slot = next_slot();
+    std::byte* bytes = nullptr;
     if (by_reference) {
-        pending.bytes = transfer.local.begin()->address;
-        slot.carriage = Carriage::by_reference;
+        bytes = transfer.local.begin()->address;
         slot.recalled.store(false, std::memory_order_relaxed);
-        slot.reference.address = address_of(pending.bytes);
-        std::memcpy(slot.reference.last_bytes.data(), pending.bytes + request.length - 8, 8);
+        slot.reference.address = address_of(bytes);
+        std::memcpy(slot.reference.last_bytes.data(), bytes + request.length - 8, 8);
         ++references_;
         engine().counters.cross_memory_bytes += request.length;
     } else {
-        std::uint32_t offset = 0;
-        const bool in_slot = request.length <= Slot::room;
-        if (!in_slot) {
-            const std::uint32_t start = data_start(request.length);
-            if (data_produced_ == data_retired_) data_retired_ = start;
-            data_produced_ = start + round_up<std::uint32_t>(request.length, cache_line);
-            offset = start % Channel::data_size;
-        }
-        pending.bytes = in_slot ? slot.bytes.data() : &channel_.data[offset];
-        if (!fetches(request.operation)) transfer.local.gather(pending.bytes, request.length);
-        if (!in_slot) slot.data_offset = offset;
-        slot.carriage = in_slot ? Carriage::in_slot : Carriage::in_data;
+        bytes = reserve(slot, request.length);
+        if (!fetches(request.operation)) transfer.local.gather(bytes, request.length);
         engine().counters.ring_bytes += request.length;
     }
-    pending.data_end = data_produced_;
-    pending.holds_data = !by_reference && request.length > Slot::room;
-
-    const bool is_short = request.operation == Operation::send && request.length == request.total &&
-                          (request.transport == Transport::rc || request.transport == Transport::uc);
-    if (is_short) {
-        std::memcpy(&slot.request, &request, Slot::short_request);
-    } else {
-        slot.request = request;
-    }
-    slot.is_short = is_short;
-    slot.turn.store(++produced_, std::memory_order_release);  // Pairs with the acquire in Inbound::progress().
+    const bool awaits_verdict = request.transport != Transport::ud;
+    publish(slot, request,
+            {transfer.requester.ticket_for(request), data_produced_, awaits_verdict,
+             by_reference ? Carriage::by_reference : by_value(request.length), bytes});
     if (suspect_segments_ != 0) --suspect_segments_;
-    peer_.notify();
-    return pending.awaits_verdict ? Carried::in_flight : Carried::finished;
+    return awaits_verdict ? Carried::in_flight : Carried::finished;
 }
 
 bool Outbound::holds_back(Transfer& transfer) noexcept {
@@ -180,29 +229,46 @@ bool Outbound::attend() noexcept {
         if (++idle_looks_ % looks_between_clock_readings == 0) watch_for_stall();
         return false;
     }
+    retire_up_to(consumed);
+    return true;
+}
+
+void Outbound::acknowledge(std::uint32_t consumed) noexcept {
+    // A count from before those that we have seen is far away, in unsigned terms.
+    if (consumed - retired_ - 1 < produced_ - retired_) retire_up_to(consumed);
+    if (consumed != produced_) return;
+    if (replies_to_distrust_ == 0) {
+        looks_to_skip_ = looks_left_to_a_reply;
+    } else {
+        --replies_to_distrust_;
+    }
+}
+
+void Outbound::retire_up_to(std::uint32_t consumed) noexcept {
     while (retired_ != consumed && retired_ != produced_) {
-        Verdict& shared = channel_.verdicts[retired_ % Channel::slot_count];
-        const Verdict verdict = shared;
+        const Verdict verdict = channel_.verdicts[retired_ % Channel::slot_count];
         if (!verdict.accepted()) [[unlikely]] {
-            shared = {};
-            const bool recalled =
-                channel_.slots[retired_ % Channel::slot_count].recalled.load(std::memory_order_relaxed);
-            if (verdict.outcome == Outcome::resend && !recalled && channel_.responder.can_copy) {
-                suspect_segments_ = segments_under_suspicion;
-            }
+            note_refusal(verdict);
         }
         retire(verdict);
     }
     idle_looks_ = 0;
     prod_at_ns_ = 0;
     if (!waiting_.empty() || congested_) release_waiting();
-    return true;
+}
+
+void Outbound::note_refusal(Verdict verdict) noexcept {
+    channel_.verdicts[retired_ % Channel::slot_count] = {};
+    const bool recalled = channel_.slots[retired_ % Channel::slot_count].recalled.load(std::memory_order_relaxed);
+    if (verdict.outcome == Outcome::resend && !recalled && channel_.responder.can_copy) {
+        suspect_segments_ = segments_under_suspicion;
+    }
 }
 
 inline void Outbound::retire(Verdict verdict) noexcept {
     const Pending& pending = pending_[retired_++ % Channel::slot_count];
-    if (pending.holds_data) data_retired_ = pending.data_end;
-    if (pending.by_reference) --references_;
+    if (pending.carriage == Carriage::in_data) data_retired_ = pending.data_end;
+    if (pending.carriage == Carriage::by_reference) --references_;
     if (pending.awaits_verdict) Requester::settle(pending.ticket, verdict, pending.bytes);
 }
 

@@ -21,6 +21,7 @@ struct Identity {
     std::uint32_t node;
     const Descriptor& directory_file;
     const Directory& directory;
+    std::function<void()> on_met;
 };
 
 class Outbound final : public Route {
@@ -30,10 +31,24 @@ public:
     virtual ~Outbound() = default;
 
     Carried carry(Transfer& transfer) noexcept override;
+    bool send_at_once(const Request& pattern, const std::byte* bytes, std::uint32_t epoch,
+                      std::uint32_t work) noexcept override;
+    bool write_at_once(const Request& request, const std::byte* bytes) noexcept override;
     // For multicast: whether a datagram must wait. If so, the requester is kept until it need not.
     bool holds_back(Transfer& transfer) noexcept;
 
-    bool progress() noexcept { return (retired_ != produced_ || shared_copy_.was_late()) && attend(); }
+    bool progress(Look look) noexcept {
+        if (retired_ == produced_ && !shared_copy_.was_late()) return false;
+        if (looks_to_skip_ == 0 || look == Look::thorough) return attend();
+        if (--looks_to_skip_ == 0) replies_to_distrust_ = replies_distrusted_after_a_miss;
+        return false;
+    }
+    // In a conversation the reply brings the count of consumed slots. Looking for that count in the channel would take
+    // its cache line from the responder, and make the reply wait behind fetching it back.
+    void acknowledge(std::uint32_t consumed) noexcept;
+    // Where to find the count that our own requests bring to the peer. May be null.
+    void set_reverse(const std::uint32_t* consumed) noexcept { reverse_consumed_ = consumed; }
+
     // For a peer that has gone: settles all that is outstanding.
     void give_up() noexcept;
 
@@ -42,7 +57,7 @@ public:
     void recall(Predicate matches) noexcept {
         for (std::uint32_t index = retired_; references_ != 0 && index != produced_; ++index) {
             const Pending& pending = pending_[index % Channel::slot_count];
-            if (pending.by_reference && matches(pending.ticket, address_of(pending.bytes))) {
+            if (pending.carriage == Carriage::by_reference && matches(pending.ticket, address_of(pending.bytes))) {
                 channel_.slots[index % Channel::slot_count].recalled.store(true, std::memory_order_relaxed);
             }
         }
@@ -52,28 +67,35 @@ public:
     [[nodiscard]] std::uint32_t node() const noexcept { return node_; }
 
 private:
+    static constexpr std::uint32_t looks_left_to_a_reply = 64;
+    static constexpr std::uint32_t replies_distrusted_after_a_miss = 64;
+
     // Our own record of a slot, so that settling it reads nothing that the peer has in its cache.
     struct Pending {
         Ticket ticket;
         std::uint32_t data_end;
         bool awaits_verdict;
-        bool by_reference;
-        bool holds_data;
+        Carriage carriage;
         std::byte* bytes;
     };
 
     Outbound(Descriptor socket, std::uint32_t node, const Identity& self, std::function<void()> on_closed,
              const Descriptor& channel_file);
-    bool on_message(const Message& message, std::span<Descriptor> files, const Directory& own) noexcept;
+    bool on_message(const Message& message, std::span<Descriptor> files, const Identity& self) noexcept;
     Carried enqueue(Transfer& transfer) noexcept;
     [[nodiscard]] bool refers(const Transfer& transfer) const noexcept;
     [[nodiscard]] std::uint32_t data_start(std::uint32_t length) const noexcept;
     [[nodiscard]] bool has_room(std::uint32_t length) const noexcept;
-    [[gnu::cold]] Carried hold(Transfer& transfer) noexcept;
-    bool attend() noexcept;
+    [[gnu::cold, gnu::noinline]] Carried hold(Transfer& transfer) noexcept;
+    [[nodiscard]] Slot& next_slot() const noexcept { return channel_.slots[produced_ % Channel::slot_count]; }
+    std::byte* reserve(Slot& slot, std::uint32_t length) noexcept;
+    void publish(Slot& slot, const Request& request, const Pending& sent) noexcept;
+    [[gnu::noinline]] bool attend() noexcept;
+    void retire_up_to(std::uint32_t consumed) noexcept;
+    [[gnu::cold, gnu::noinline]] void note_refusal(Verdict verdict) noexcept;
     void retire(Verdict verdict) noexcept;
-    void release_waiting() noexcept;
-    void watch_for_stall() noexcept;
+    [[gnu::noinline]] void release_waiting() noexcept;
+    [[gnu::noinline]] void watch_for_stall() noexcept;
 
     Mapping mapping_;
     Channel& channel_;
@@ -82,6 +104,9 @@ private:
     std::uint32_t data_produced_ = 0;
     std::uint32_t data_retired_ = 0;
     std::uint32_t references_ = 0;
+    std::uint32_t looks_to_skip_ = 0;
+    std::uint32_t replies_to_distrust_ = 0;
+    const std::uint32_t* reverse_consumed_ = nullptr;
     std::uint32_t suspect_segments_ = 0;  // After a fault, this many go through the ring with their memory probed.
 
     std::uint32_t idle_looks_ = 0;

@@ -77,7 +77,7 @@ public:
 
 private:
     void on_readable();
-    void wake_if_asleep() noexcept;
+    [[gnu::noinline]] void wake_if_asleep() noexcept;
     void await_change(std::uint32_t seen) const noexcept;
     void set_can_copy(bool can) noexcept;
 

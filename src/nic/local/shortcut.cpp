@@ -27,12 +27,48 @@ void through_mapping(const Transfer& transfer, std::byte* target) noexcept {
 
 }  // namespace
 
+// Under a Hazard. The responder's record if it accepts the request, with the key for any bytes; otherwise null.
+inline ResponderRecord* Shortcut::authorise(const Request& request, KeyRecord& key) const noexcept {
+    Directory& directory = *peer_.directory();
+    ResponderRecord& record = directory.queue_pairs[index_of(request.destination)];
+    if (!peer_.alive() || vet(record, request) != Objection::none ||
+        !record.established.load(std::memory_order_relaxed)) {
+        return nullptr;
+    }
+    std::uint32_t domain = record.domain;
+    if (request.transport == Transport::xrc) {
+        const SharedQueueRecord& queue = directory.shared_queues[index_of(request.srq_number)];
+        if (vet(record, queue, request) != Objection::none) return nullptr;
+        domain = queue.domain;
+    }
+    // Pairs with the release in LocalLink::publish().
+    const bool allowed =
+        request.total == 0 || (std::atomic_ref(key.key).load(std::memory_order_acquire) == request.key &&
+                               check_key(key, remote_use(request, domain)) == KeyFault::none);
+    return allowed ? &record : nullptr;
+}
+
+[[gnu::flatten]] bool Shortcut::write_at_once(const Request& pattern, const std::byte* bytes) noexcept {
+    if (peer_.directory() == nullptr) return false;
+    KeyRecord& key = peer_.directory()->keys[slot_of(pattern.key)];
+    if (key.share == 0 && !peer_.is_self()) return false;  // Only a guess, so it needs no Hazard.
+
+    const Hazard hazard(peer_.ours());
+    const Request request = whole_message(pattern, Operation::write);
+    ResponderRecord* record = authorise(request, key);
+    std::byte* target = record != nullptr ? mapped(key, key.translate(request.remote_address)) : nullptr;
+    if (target == nullptr) return false;
+    copy_in_order(target, bytes, request.length);
+    advance(*record, request);
+    engine().counters.mapped_bytes += request.length;
+    return true;
+}
+
 Shortcut::Result Shortcut::attempt(Transfer& transfer) noexcept {
-    Directory* directory = peer_.directory();
-    if (directory == nullptr) return Result::not_possible;
+    if (peer_.directory() == nullptr) return Result::not_possible;
     const Request& request = transfer.request;
     const bool plain_copy = request.operation == Operation::write || request.operation == Operation::read;
-    KeyRecord& key = directory->keys[slot_of(request.key)];
+    KeyRecord& key = peer_.directory()->keys[slot_of(request.key)];
     if (!transfer.alone) {
         // Only a guess, so it needs no Hazard.
         const bool better = (plain_copy && peer_.can_copy() && request.total > longest_queued_behind) ||
@@ -41,23 +77,9 @@ Shortcut::Result Shortcut::attempt(Transfer& transfer) noexcept {
     }
 
     const Hazard hazard(peer_.ours());
-    ResponderRecord& record = directory->queue_pairs[index_of(request.destination)];
-    if (!peer_.alive() || vet(record, request) != Objection::none ||
-        !record.established.load(std::memory_order_relaxed)) {
-        return Result::not_possible;
-    }
-    std::uint32_t domain = record.domain;
-    if (request.transport == Transport::xrc) {
-        const SharedQueueRecord& queue = directory->shared_queues[index_of(request.srq_number)];
-        if (vet(record, queue, request) != Objection::none) return Result::not_possible;
-        domain = queue.domain;
-    }
+    ResponderRecord* record = authorise(request, key);
+    if (record == nullptr) return Result::not_possible;
     if (request.total != 0) {
-        // Pairs with the release in LocalLink::publish().
-        if (std::atomic_ref(key.key).load(std::memory_order_acquire) != request.key ||
-            check_key(key, remote_use(request, domain)) != KeyFault::none) {
-            return Result::not_possible;
-        }
         const std::uint64_t address = key.translate(request.remote_address) + request.offset;
         if (!plain_copy && address % 8 != 0) return Result::not_possible;
         if (std::byte* target = mapped(key, address)) {
@@ -68,7 +90,7 @@ Shortcut::Result Shortcut::attempt(Transfer& transfer) noexcept {
             return result;
         }
     }
-    advance(record, request);
+    advance(*record, request);
     return Result::done;
 }
 

@@ -20,6 +20,8 @@ public:
     Shortcut(Peer& peer, SharedCopy& shared_copy) noexcept : peer_(peer), shared_copy_(shared_copy) {}
 
     Result attempt(Transfer& transfer) noexcept;
+    // Only through a mapping.
+    bool write_at_once(const Request& pattern, const std::byte* bytes) noexcept;
 
     void add_share(const Message& share, const Descriptor& file) noexcept;
     void forget_share(std::uint32_t serial) noexcept;
@@ -30,8 +32,9 @@ private:
         std::uint64_t address = 0;  // Of its first byte, in the peer.
     };
 
+    ResponderRecord* authorise(const Request& request, KeyRecord& key) const noexcept;
     std::byte* mapped(const KeyRecord& key, std::uint64_t address) noexcept;
-    [[gnu::cold]] const MappedShare* find_share(std::uint32_t serial) noexcept;
+    [[gnu::cold, gnu::noinline]] const MappedShare* find_share(std::uint32_t serial) noexcept;
     Result cross_memory(Transfer& transfer, std::uint64_t address) noexcept;
 
     Peer& peer_;

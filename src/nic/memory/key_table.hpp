@@ -48,7 +48,17 @@ public:
         return true;
     }
 
-    // The same for the part of a scatter/gather list that `length` bytes from `offset` touch.
+    // The address of all of `entry`, if that is allowed and takes no more than a pointer. Otherwise null.
+    [[nodiscard]] std::byte* find_plain(const ibv_sge& entry, std::uint32_t domain,
+                                        std::uint32_t access) const noexcept {
+        const KeyRecord& found = record(entry.lkey);
+        const bool plain =
+            check_key(found, {entry.lkey, domain, 0, access, entry.addr, entry.length}) == KeyFault::none &&
+            found.kind == KeyKind::region && !found.paged;
+        return plain ? to_pointer(found.translate(entry.addr)) : nullptr;
+    }
+
+    // As resolve(), for the part of a scatter/gather list that `length` bytes from `offset` touch.
     bool resolve(std::span<const ibv_sge> list, std::uint32_t domain, std::uint32_t access, std::uint32_t offset,
                  std::uint32_t length, Pieces& pieces, std::uint32_t for_qpn) const noexcept {
         for (const ibv_sge& entry : list) {
@@ -75,7 +85,7 @@ private:
     };
 
     static KeyFault page_in(std::byte* address, std::uint32_t length, std::uint32_t access) noexcept;
-    [[gnu::cold]] void explain_fault(KeyFault fault, KeyUse use, std::uint32_t for_qpn) const noexcept;
+    [[gnu::cold, gnu::noinline]] void explain_fault(KeyFault fault, KeyUse use, std::uint32_t for_qpn) const noexcept;
 
     ZeroedArray<Entry> entries_{key_slots};
     std::uint32_t slots_used_ = 1;  // Slot zero stays empty, so that small numbers are never keys.

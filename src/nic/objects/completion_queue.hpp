@@ -45,11 +45,12 @@ public:
     using Exposed::from;
     [[nodiscard]] ibv_cq* verbs() noexcept { return ibv_cq_ex_to_cq(&handle); }
 
+    [[nodiscard]] bool has_room() const noexcept { return size() < capacity_; }
     // False if the queue has overrun, which is fatal to the queue pair whose completion it was.
     template <class Fill>
     bool push(SlotRelease slots, bool solicited, Fill fill) noexcept {
         const std::uint32_t tail = tail_.load(std::memory_order_relaxed);
-        if (tail - head_.load(std::memory_order_relaxed) >= capacity_ && !make_room()) [[unlikely]] {
+        if (!has_room() && !make_room()) [[unlikely]] {
             *slots.released += slots.count;
             return false;
         }
@@ -100,8 +101,8 @@ private:
     }
     template <class Take>
     std::uint32_t poll_with(std::uint32_t wanted, Take take) noexcept;
-    [[gnu::cold]] bool make_room() noexcept;
-    void notify(bool solicited) noexcept;
+    [[gnu::cold, gnu::noinline]] bool make_room() noexcept;
+    [[gnu::noinline]] void notify(bool solicited) noexcept;
     void disarm() noexcept;
     void attach() override;
     void detach() noexcept override;

@@ -136,10 +136,11 @@ ibv_qp_init_attr_ex checked_creation(const Device& device, const ibv_qp_init_att
     result.pd = wanted.pd;
     result.send_cq = wanted.send_cq;
     result.sq_sig_all = wanted.sq_sig_all;
-    // Every send queue entry of real hardware has room for one piece.
+    // On all hardware an entry has room for one piece, and inline data may use the room of the gather list.
+    const std::uint32_t pieces = std::max(wanted.cap.max_send_sge, 1U);
     result.cap = {.max_send_wr = wanted.cap.max_send_wr,
-                  .max_send_sge = std::max(wanted.cap.max_send_sge, 1U),
-                  .max_inline_data = wanted.cap.max_inline_data};
+                  .max_send_sge = pieces,
+                  .max_inline_data = std::max<std::uint32_t>(wanted.cap.max_inline_data, pieces * sizeof(ibv_sge))};
     if (wanted.qp_type != IBV_QPT_XRC_SEND) {
         if (wanted.recv_cq == nullptr) refuse(EINVAL, "recv_cq is null");
         result.recv_cq = wanted.recv_cq;

@@ -152,6 +152,11 @@ inline int QueuePair::check_can_post() const noexcept {
 
 int QueuePair::post_send(ibv_send_wr* chain, ibv_send_wr** refused) noexcept {
     const Guard guard(engine().lock);
+    while (chain != nullptr && requester_.post_at_once(*chain)) chain = chain->next;
+    return chain == nullptr ? 0 : queue_and_run(chain, refused);
+}
+
+int QueuePair::queue_and_run(ibv_send_wr* chain, ibv_send_wr** refused) noexcept {
     int error = check_can_post();
     if (error == 0) {
         while (chain != nullptr && (error = send_queue_.append(*chain, number())) == 0) chain = chain->next;
@@ -163,6 +168,7 @@ int QueuePair::post_send(ibv_send_wr* chain, ibv_send_wr** refused) noexcept {
 
 int QueuePair::post_all_or_nothing(const ibv_send_wr* chain) noexcept {
     const Guard guard(engine().lock);
+    if (chain != nullptr && chain->next == nullptr && requester_.post_at_once(*chain)) return 0;
     const std::uint32_t before = send_queue_.posted();
     int error = check_can_post();
     for (; chain != nullptr && error == 0; chain = chain->next) error = send_queue_.append(*chain, number());

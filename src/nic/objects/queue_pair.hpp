@@ -68,12 +68,13 @@ public:
     [[nodiscard]] CompletionQueue& receive_completions() const noexcept { return *receive_completions_; }
 
     // Enters ERR, flushes both queues, and raises the event if there is one.
-    void fail(std::optional<ibv_event_type> event) noexcept;
+    [[gnu::cold, gnu::noinline]] void fail(std::optional<ibv_event_type> event) noexcept;
     // After a send has failed. Only a reliable connection cannot go on receiving.
     void fail_sending() noexcept;
-    void announce_if_drained() noexcept;
+    [[gnu::cold, gnu::noinline]] void announce_if_drained() noexcept;
     // For the responder, which knows a number that any count of handles in this process may have.
-    static void fail_handles(ResponderRecord& record, std::uint32_t qpn, std::optional<ibv_event_type> event) noexcept;
+    [[gnu::cold, gnu::noinline]] static void fail_handles(ResponderRecord& record, std::uint32_t qpn,
+                                                          std::optional<ibv_event_type> event) noexcept;
     static void raise_on_handles(std::uint32_t qpn, ibv_event_type event) noexcept;
 
     void check_not_inherited() const;
@@ -83,12 +84,13 @@ private:
     void attach() override;
     void attach_opened();
     void detach() noexcept override;
+    [[gnu::noinline]] int queue_and_run(ibv_send_wr* chain, ibv_send_wr** refused) noexcept;
     [[nodiscard]] int check_can_post() const noexcept;
     void learn_state_from_record() noexcept;
     void set_state(ibv_qp_state state) noexcept;
     void close_gate() noexcept;
     void publish(int mask) noexcept;
-    void flush_receives() noexcept;
+    [[gnu::cold, gnu::noinline]] void flush_receives() noexcept;
     void empty_queues() noexcept;
     void raise(ibv_event_type event) noexcept;
 

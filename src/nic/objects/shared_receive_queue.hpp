@@ -38,7 +38,7 @@ public:
 private:
     void attach() override;
     void detach() noexcept override;
-    void raise_limit_event() noexcept;
+    [[gnu::cold, gnu::noinline]] void raise_limit_event() noexcept;
 
     Use<ProtectionDomain> domain_;
     Use<XrcDomain> xrc_domain_;

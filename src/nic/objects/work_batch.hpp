@@ -29,7 +29,7 @@ public:
     [[nodiscard]] ibv_send_wr& current() noexcept { return *current_; }
     void set_entries(std::span<const ibv_sge> entries) noexcept;
     void set_inline(std::span<const ibv_data_buf> pieces) noexcept;
-    [[gnu::cold]] void mistake(int error, const char* cause) noexcept;
+    [[gnu::cold, gnu::noinline]] void mistake(int error, const char* cause) noexcept;
 
 private:
     // Each request is followed by room for a gather list, or for one entry and the inline data that it points to.

@@ -1,6 +1,7 @@
 // What the engine asks of a link. A link moves requests and verdicts; it knows none of the verbs rules.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <memory>
@@ -17,6 +18,8 @@ class Requester;
 
 // No request is offered to a link in longer segments, which bounds the time for which one holds the engine's lock.
 inline constexpr std::uint32_t max_segment = 1 << 20;
+
+inline constexpr std::uint32_t max_at_once = 4096;
 
 // Comes back with the verdict on a segment.
 struct Ticket {
@@ -52,6 +55,14 @@ class Route {
 public:
     virtual Carried carry(Transfer& transfer) noexcept = 0;
 
+    // Quicker forms for a whole small RC message that lies in one piece. A route may decline, having done nothing.
+    // The send is then in flight, as `work` of that epoch. The write, which is alone, is then finished.
+    virtual bool send_at_once(const Request& /*request*/, const std::byte* /*bytes*/, std::uint32_t /*epoch*/,
+                              std::uint32_t /*work*/) noexcept {
+        return false;
+    }
+    virtual bool write_at_once(const Request& /*request*/, const std::byte* /*bytes*/) noexcept { return false; }
+
 protected:
     ~Route() = default;
 };
@@ -66,15 +77,21 @@ enum class Attention : std::uint32_t {
 inline constexpr std::uint32_t attention_values = 4;
 constexpr Attention attention_in(std::uint32_t word) noexcept { return Attention{word % attention_values}; }
 
+// A program's poll may miss a verdict, since it will poll again. The NIC thread and control calls may not.
+enum class Look : std::uint8_t { quick, thorough };
+
 class Link {
 public:
     virtual ~Link() = default;
 
     [[nodiscard]] virtual std::uint32_t node() const noexcept = 0;
     // The way to the process that owns a queue number, or null if there is none.
-    virtual Route* route_to(std::uint32_t number) noexcept = 0;
+    Route* route_to(std::uint32_t number) noexcept {
+        Route* known = routes_[node_of(number)];
+        return known != nullptr ? known : connect(node_of(number));
+    }
     // Serves requests and delivers verdicts, a bounded number of each. False if there were none.
-    virtual bool progress() noexcept = 0;
+    virtual bool progress(Look look) noexcept = 0;
 
     virtual std::atomic<std::uint32_t>& attention() noexcept = 0;
     // Peers take the end of the calling thread for the end of this process.
@@ -100,6 +117,11 @@ public:
     virtual void meet_multicast_peers() = 0;
     virtual void count_member(const ibv_gid& group, int change) noexcept = 0;
     virtual Route& multicast_route() noexcept = 0;
+
+protected:
+    virtual Route* connect(std::uint32_t node) noexcept = 0;
+
+    std::array<Route*, node_count> routes_{};  // NOLINT(*-non-private-member-variables-in-classes)
 };
 
 std::unique_ptr<Link> make_local_link(Engine& engine);

@@ -43,6 +43,10 @@ public:
         return completion.slots.released == &released_;
     }
 
+    // The first entry of the oldest receive, or null.
+    [[nodiscard]] const ibv_sge* next_entry() const noexcept {
+        return waiting_ != 0 && at(oldest_).entry_count != 0 ? at(oldest_).entries().data() : nullptr;
+    }
     // The oldest receive, or no_receive.
     std::uint32_t take() noexcept {
         if (waiting_ == 0) return no_receive;

@@ -52,10 +52,10 @@ inline constexpr std::uint32_t grh_length = sizeof(ibv_grh);
 // One segment of a message. A link chooses how long its segments are; all carry the message's first sequence number.
 struct Request {
     enum Flag : std::uint8_t {
-        with_immediate = 1,
-        with_invalidate = 2,
-        solicited = 4,
-        with_grh = 8,
+        with_grh = IBV_WC_GRH,  // These three go into the completion as they are.
+        with_immediate = IBV_WC_WITH_IMM,
+        with_invalidate = IBV_WC_WITH_INV,
+        solicited = 32,
         suspect = 16,  // A copy has faulted, so the responder must probe its memory before touching it.
     };
 
@@ -94,6 +94,25 @@ struct Request {
         return (psn + 1 + (total == 0 ? 0 : (total - 1) >> (7 + mtu))) & low_24_bits;
     }
 };
+
+// A copy of an RC request that is a whole message. What it states outright, the compiler need not check.
+inline Request whole_message(const Request& request, Operation operation) noexcept {
+    const bool is_send = operation == Operation::send;
+    return {.operation = operation,
+            .flags = request.flags,
+            .transport = Transport::rc,
+            .mtu = request.mtu,
+            .service_level = request.service_level,
+            .destination = request.destination,
+            .source = request.source,
+            .psn = request.psn,
+            .length = request.length,
+            .immediate = request.immediate,
+            .total = request.length,
+            .offset = 0,
+            .remote_address = is_send ? 0 : request.remote_address,
+            .key = is_send ? 0 : request.key};
+}
 
 // Carries out an atomic request on an aligned word, and returns what was there.
 inline std::uint64_t apply_atomic(const Request& request, std::byte* address) noexcept {

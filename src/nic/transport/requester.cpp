@@ -38,6 +38,7 @@ void Requester::configure() noexcept {
     pattern_.service_level = owner_.path().service_level;
     pattern_.destination = queue_address(owner_.path().destination, attributes.dest_qp_num);
     pattern_.source = queue_address(owner_.device().port(), owner_.number());
+    connected_rc_ = owner_.transport() == Transport::rc && owner_.path().destination != no_port;
     if (epoch_ == 0) epoch_ = engine().next_serial();
 }
 
@@ -138,14 +139,55 @@ inline bool Requester::step(Work& work, std::uint32_t& budget) noexcept {
         offset_ += request.length;
         return true;
     }
-    offset_ = 0;
-    psn_ = request.next_psn();
-    ++next_;
+    pass(request);
     if (carried != Carried::in_flight) {
         complete();
     } else if (fetches(work.operation)) {
         ++fetches_in_flight_;
     }
+    return true;
+}
+
+inline void Requester::pass(const Request& last_segment) noexcept {
+    offset_ = 0;
+    psn_ = last_segment.next_psn();
+    ++next_;
+}
+
+[[gnu::flatten]] bool Requester::post_at_once(const ibv_send_wr& wr) noexcept {
+    const bool is_write = wr.opcode == IBV_WR_RDMA_WRITE;
+    if (is_write ? in_flight_ != 0
+                 : (wr.opcode != IBV_WR_SEND && wr.opcode != IBV_WR_SEND_WITH_IMM) || fetches_in_flight_ != 0) {
+        return false;
+    }
+    if (wr.num_sge != 1 || next_ != queue_.posted() || queue_.full() || !connected_rc_ ||
+        owner_.state() != IBV_QPS_RTS) {
+        return false;
+    }
+    const ibv_sge& entry = *wr.sg_list;
+    const bool is_inline = (wr.send_flags & IBV_SEND_INLINE) != 0;
+    if (entry.length - 1 >= (is_inline ? owner_.attributes().cap.max_inline_data : max_at_once)) return false;
+    const std::byte* bytes = is_inline ? to_pointer(entry.addr) : engine().keys.find_plain(entry, owner_.domain(), 0);
+    Route* route = engine().link->route_to(pattern_.destination);
+    if (bytes == nullptr || route == nullptr) return false;
+
+    Request& request = pattern_;
+    request.psn = psn_;
+    request.total = request.length = entry.length;
+    if (is_write) {
+        request.remote_address = wr.wr.rdma.remote_addr;
+        request.key = wr.wr.rdma.rkey;
+        if (!route->write_at_once(request, bytes)) return false;
+    } else {
+        request.flags = request_flags(wr);
+        request.immediate = wr.imm_data;
+        if (!route->send_at_once(request, bytes, epoch_, next_)) return false;
+        ++in_flight_;
+    }
+    queue_.append(wr, owner_.number());
+    pass(request);
+    started_ = next_;
+    if (is_write) complete();
     return true;
 }
 
@@ -195,7 +237,7 @@ Route* Requester::route_to_shared_queue(const Work& work) noexcept {
     return route != nullptr || in_flight_ != 0 ? route : engine().link->route_to(pattern_.destination);
 }
 
-void Requester::settle(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept {
+[[gnu::flatten]] void Requester::settle(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept {
     QueuePair* owner = engine().queue_pairs[index_of(ticket.qpn)];
     if (owner != nullptr && owner->requester().epoch_ == ticket.epoch) {
         owner->requester().on_verdict(ticket, verdict, response);
@@ -212,14 +254,19 @@ inline void Requester::on_verdict(const Ticket& ticket, Verdict verdict, const s
         Work& work = queue_.at(ticket.index);
         const bool last = ticket.offset + ticket.length == work.length;
         if (fetches(work.operation)) {
-            Pieces pieces;
-            if (!resolve(work, ticket.offset, ticket.length, pieces)) return fail(IBV_WC_LOC_PROT_ERR);
-            pieces.scatter(response, ticket.length);
+            if (!place_response(work, ticket, response)) return fail(IBV_WC_LOC_PROT_ERR);
             if (last) --fetches_in_flight_;
         }
         if (last) complete();
     }
     if (next_ != queue_.posted() && !linked()) engine().runnable.push_back(*this);
+}
+
+bool Requester::place_response(Work& work, const Ticket& ticket, const std::byte* response) const noexcept {
+    Pieces pieces;
+    if (!resolve(work, ticket.offset, ticket.length, pieces)) return false;
+    pieces.scatter(response, ticket.length);
+    return true;
 }
 
 void Requester::on_refusal(const Ticket& ticket, Verdict verdict) noexcept {

@@ -23,6 +23,10 @@ public:
     // Does what can be done now, up to a bound, and sees to it that the rest will be.
     void run() noexcept;
 
+    // Starts a small RC send or write before queueing it, which takes the queueing off its latency. Anything unusual
+    // or wrong is declined, with nothing done, and left to SendQueue::append() and run().
+    bool post_at_once(const ibv_send_wr& wr) noexcept;
+
     // For a route that is putting `request` in flight.
     [[nodiscard]] Ticket ticket_for(const Request& request) const noexcept {
         return {qpn_of(request.source), epoch_, next_, request.psn, request.offset, request.length};
@@ -49,13 +53,15 @@ private:
     Route* address_datagram(const Work& work, Transfer& transfer, ibv_grh& header) const noexcept;
     Route* route_to_shared_queue(const Work& work) noexcept;
     void on_verdict(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept;
-    [[gnu::cold]] void on_refusal(const Ticket& ticket, Verdict verdict) noexcept;
-    [[gnu::cold]] void await_timeout() noexcept;
+    [[gnu::noinline]] bool place_response(Work& work, const Ticket& ticket, const std::byte* response) const noexcept;
+    [[gnu::cold, gnu::noinline]] void on_refusal(const Ticket& ticket, Verdict verdict) noexcept;
+    [[gnu::cold, gnu::noinline]] void await_timeout() noexcept;
     void on_timer() noexcept;
+    void pass(const Request& last_segment) noexcept;
     void complete() noexcept;
     bool report(const Work& work, ibv_wc_status status) noexcept;
-    [[gnu::cold]] bool fail_when_oldest(ibv_wc_status status) noexcept;
-    [[gnu::cold]] void fail(ibv_wc_status status) noexcept;
+    [[gnu::cold, gnu::noinline]] bool fail_when_oldest(ibv_wc_status status) noexcept;
+    [[gnu::cold, gnu::noinline]] void fail(ibv_wc_status status) noexcept;
     void stop() noexcept;
 
     enum class Pause : std::uint8_t { none, receiver_not_ready, timeout };
@@ -63,6 +69,7 @@ private:
     QueuePair& owner_;
     SendQueue& queue_;
     Request pattern_{};  // What all requests of this connection have in common.
+    bool connected_rc_ = false;
 
     // Positions in the send queue, in this order: done_ <= next_ <= started_ <= posted.
     std::uint32_t done_ = 0;

@@ -7,6 +7,59 @@
 #include "nic/objects/shared_receive_queue.hpp"
 
 namespace anyverbs::nic {
+namespace {
+
+// A datagram's receive starts with room for a routing header, whether or not one came.
+std::uint32_t header_room(const Request& request) noexcept {
+    return request.transport == Transport::ud && !request.has(Request::with_grh) ? grh_length : 0;
+}
+
+// False if the completion queue has overrun.
+bool report(const Request& request, ReceiveQueue& receives, std::uint32_t index,
+            CompletionQueue& completions) noexcept {
+    ++engine().counters.receives;
+    engine().counters.receive_bytes += request.total;
+    return receives.complete(index, completions, request.has(Request::solicited), [&](ibv_wc& wc) {
+        if (request.operation != Operation::send) wc.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
+        wc.byte_len = request.total + header_room(request);
+        wc.qp_num = qpn_of(request.destination);
+        wc.src_qp = qpn_of(request.source);
+        wc.slid = lid_of(port_of(request.source));
+        wc.sl = request.service_level;
+        wc.wc_flags = request.flags & (Request::with_grh | Request::with_immediate | Request::with_invalidate);
+        if (request.has(Request::with_immediate) || request.has(Request::with_invalidate))
+            wc.imm_data = request.immediate;
+    });
+}
+
+}  // namespace
+
+[[gnu::flatten]] bool Responder::serve_at_once(const Request& head, const std::byte* bytes) noexcept {
+    if (head.transport != Transport::rc || head.has(Request::with_invalidate) || head.has(Request::suspect))
+        return false;
+    const Request request = whole_message(head, Operation::send);
+    QueuePair* target = engine().find_queue_pair(qpn_of(request.destination));
+    if (target == nullptr) return false;
+    ResponderRecord& record = target->record();
+    if (vet(record, request) != Objection::none || !record.established.load(std::memory_order_relaxed) ||
+        record.held_receive != no_receive) {
+        return false;
+    }
+    SharedReceiveQueue* shared_queue = target->shared_queue();
+    ReceiveQueue& receives = target->receives();
+    CompletionQueue& completions = target->receive_completions();
+    const ibv_sge* entry = receives.next_entry();
+    if (entry == nullptr || request.length - 1 >= entry->length || !completions.has_room()) return false;
+    std::byte* memory = engine().keys.find_plain(
+        *entry, shared_queue != nullptr ? shared_queue->domain() : record.domain, IBV_ACCESS_LOCAL_WRITE);
+    if (memory == nullptr) return false;
+
+    advance(record, request);
+    copy_in_order(memory, bytes, request.length);
+    report(request, receives, receives.take(), completions);
+    if (shared_queue != nullptr) shared_queue->check_limit();
+    return true;
+}
 
 Verdict Responder::serve(const Request& request, std::byte* bytes) noexcept {
     if (qpn_of(request.destination) == multicast_qpn) [[unlikely]] {
@@ -106,11 +159,6 @@ Verdict Responder::find_xrc_target() noexcept {
     return {};
 }
 
-// A datagram's receive starts with room for a routing header, whether or not one came.
-inline std::uint32_t Responder::header_room() const noexcept {
-    return request_.transport == Transport::ud && !request_.has(Request::with_grh) ? grh_length : 0;
-}
-
 inline Verdict Responder::admit_receive() noexcept {
     if (record_->held_receive == no_receive) {
         record_->held_receive = receives_->take();
@@ -120,15 +168,16 @@ inline Verdict Responder::admit_receive() noexcept {
     if (request_.operation != Operation::send) return {};
 
     Receive& receive = receives_->at(record_->held_receive);
-    if (std::uint64_t{request_.total} + header_room() > receive.capacity) [[unlikely]] {
+    if (std::uint64_t{request_.total} + header_room(request_) > receive.capacity) [[unlikely]] {
         explain("qp {:#x}: a message of {} bytes{} from qp {:#x} does not fit its receive of {}", qpn(),
-                request_.total + header_room(), request_.transport == Transport::ud ? ", with 40 for the GRH," : "",
-                qpn_of(request_.source), receive.capacity);
+                request_.total + header_room(request_),
+                request_.transport == Transport::ud ? ", with 40 for the GRH," : "", qpn_of(request_.source),
+                receive.capacity);
         return fail_receive(IBV_WC_LOC_LEN_ERR, Outcome::invalid_request);
     }
     if (!engine().keys.resolve(receive.entries(), shared_queue_ != nullptr ? shared_queue_->domain() : domain_,
-                               IBV_ACCESS_LOCAL_WRITE, request_.offset + header_room(), request_.length, memory_,
-                               qpn())) [[unlikely]] {
+                               IBV_ACCESS_LOCAL_WRITE, request_.offset + header_room(request_), request_.length,
+                               memory_, qpn())) [[unlikely]] {
         return fail_receive(IBV_WC_LOC_PROT_ERR, Outcome::operation_error);
     }
     return {};
@@ -143,25 +192,8 @@ inline Verdict Responder::complete_receive() noexcept {
     if (request_.has(Request::with_invalidate) && !MemoryWindow::invalidate(request_.immediate, domain_, qpn())) {
         return reject(Outcome::invalid_request);
     }
-    ++engine().counters.receives;
-    engine().counters.receive_bytes += request_.total;
     const std::uint32_t index = std::exchange(record_->held_receive, no_receive);
-    const bool reported = receives_->complete(index, *completions_, request_.has(Request::solicited), [&](ibv_wc& wc) {
-        if (request_.operation != Operation::send) wc.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
-        wc.byte_len = request_.total + header_room();
-        wc.qp_num = qpn();
-        wc.src_qp = qpn_of(request_.source);
-        wc.slid = lid_of(port_of(request_.source));
-        wc.sl = request_.service_level;
-        if (request_.has(Request::with_grh)) wc.wc_flags |= IBV_WC_GRH;
-        if (request_.has(Request::with_immediate)) wc.wc_flags |= IBV_WC_WITH_IMM;
-        if (request_.has(Request::with_invalidate)) wc.wc_flags |= IBV_WC_WITH_INV;
-        if ((request_.flags & (Request::with_immediate | Request::with_invalidate)) != 0)
-            wc.imm_data = request_.immediate;
-    });
-    if (reported) [[likely]] {
-        return {};
-    }
+    if (report(request_, *receives_, index, *completions_)) return {};
     QueuePair::fail_handles(*record_, qpn(), IBV_EVENT_QP_FATAL);
     return {Outcome::operation_error};
 }

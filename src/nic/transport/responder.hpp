@@ -24,6 +24,10 @@ public:
     // All three steps, for a segment whose bytes are at hand. What a request fetches replaces them.
     static Verdict serve(const Request& request, std::byte* bytes) noexcept;
 
+    // The same for a whole connected send that lands in one piece, of which only the fields before `total` are read.
+    // Anything unusual or wrong is declined, with nothing done, and left to serve().
+    static bool serve_at_once(const Request& head, const std::byte* bytes) noexcept;
+
     Verdict admit() noexcept;
     [[nodiscard]] const Pieces& memory() const noexcept { return memory_; }
     Verdict commit() noexcept;
@@ -35,12 +39,11 @@ private:
     Verdict admit_receive() noexcept;
     Verdict complete_receive() noexcept;
     [[nodiscard]] std::uint32_t qpn() const noexcept { return qpn_of(request_.destination); }
-    [[nodiscard]] std::uint32_t header_room() const noexcept;
 
-    [[gnu::cold]] Verdict probe_memory() noexcept;
-    [[gnu::cold]] Verdict object(Objection objection) noexcept;
-    [[gnu::cold]] Verdict reject(Outcome outcome) noexcept;
-    [[gnu::cold]] Verdict fail_receive(ibv_wc_status status, Outcome outcome) noexcept;
+    [[gnu::cold, gnu::noinline]] Verdict probe_memory() noexcept;
+    [[gnu::cold, gnu::noinline]] Verdict object(Objection objection) noexcept;
+    [[gnu::cold, gnu::noinline]] Verdict reject(Outcome outcome) noexcept;
+    [[gnu::cold, gnu::noinline]] Verdict fail_receive(ibv_wc_status status, Outcome outcome) noexcept;
 
     const Request& request_;
     ResponderRecord* record_ = nullptr;

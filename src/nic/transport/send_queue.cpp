@@ -50,6 +50,10 @@ bool carries(Transport transport, ibv_wr_opcode opcode) noexcept {
 
 std::uint64_t builder_flag(ibv_wr_opcode opcode) noexcept { return opcode_facts[opcode].builder_flag; }
 
+std::uint8_t request_flags(const ibv_send_wr& wr) noexcept {
+    return opcode_facts[wr.opcode].flags | ((wr.send_flags & IBV_SEND_SOLICITED) != 0 ? Request::solicited : 0);
+}
+
 std::uint64_t builder_flags(Transport transport) noexcept {
     std::uint64_t flags = 0;
     for (const OpcodeFacts& facts : opcode_facts) {
@@ -77,14 +81,13 @@ int SendQueue::append(const ibv_send_wr& wr, std::uint32_t qpn) noexcept {
         return explained(EINVAL, "qp {:#x}: send refused: this type of queue pair has no opcode {}", qpn,
                          static_cast<int>(wr.opcode));
     }
-    if (posted_ - released_ == depth_) [[unlikely]] {
+    if (full()) [[unlikely]] {
         return refuse_full(qpn);
     }
-    const OpcodeFacts& facts = opcode_facts[wr.opcode];
     Work& work = at(posted_);
     work.wr_id = wr.wr_id;
-    work.operation = facts.operation;
-    work.flags = facts.flags | ((wr.send_flags & IBV_SEND_SOLICITED) != 0 ? Request::solicited : 0);
+    work.operation = opcode_facts[wr.opcode].operation;
+    work.flags = request_flags(wr);
     work.status = IBV_WC_SUCCESS;
     work.signalled = signal_all_ || (wr.send_flags & IBV_SEND_SIGNALED) != 0;
     work.fenced = (wr.send_flags & IBV_SEND_FENCE) != 0;

@@ -43,6 +43,9 @@ struct Work {
 std::uint64_t builder_flag(ibv_wr_opcode opcode) noexcept;
 std::uint64_t builder_flags(Transport transport) noexcept;
 
+// The Request flags of a work request whose opcode we have.
+std::uint8_t request_flags(const ibv_send_wr& wr) noexcept;
+
 class SendQueue {
 public:
     SendQueue(ProtectionDomain* domain, const Profile& profile, Transport transport, const ibv_qp_cap& capacity,
@@ -54,6 +57,7 @@ public:
     void truncate(std::uint32_t posted) noexcept { posted_ = posted; }
     void clear() noexcept { released_ = posted_; }
 
+    [[nodiscard]] bool full() const noexcept { return posted_ - released_ == depth_; }
     [[nodiscard]] std::uint32_t posted() const noexcept { return posted_; }
     [[nodiscard]] Work& at(std::uint32_t index) const noexcept {
         return *reinterpret_cast<Work*>(memory_.data() + (index & mask_) * stride_);
@@ -66,7 +70,7 @@ public:
 private:
     int describe_payload(const ibv_send_wr& wr, Work& work, std::uint32_t qpn) const noexcept;
     int describe_target(const ibv_send_wr& wr, Work& work, std::uint32_t qpn) const noexcept;
-    [[gnu::cold, nodiscard]] int refuse_full(std::uint32_t qpn) const noexcept;
+    [[gnu::cold, gnu::noinline, nodiscard]] int refuse_full(std::uint32_t qpn) const noexcept;
 
     std::uint32_t posted_ = 0;
     std::uint32_t released_ = 0;
