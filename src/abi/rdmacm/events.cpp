@@ -1,6 +1,5 @@
 // Fetching events, and the work that librdmacm does on the way: new ids, queue pair transitions, multicast attachment.
 #include <array>
-#include <bit>
 #include <cstdlib>
 #include <cstring>
 
@@ -11,6 +10,13 @@ namespace anyverbs::abi::rdmacm {
 namespace {
 
 using nic::cm::Id;
+
+// The newer types lie outside the enumeration that we may be compiled with, so a type is never loaded as one.
+int number_of(const rdma_cm_event_type& type) noexcept {
+    int number = 0;
+    std::memcpy(&number, &type, sizeof number);
+    return number;
+}
 
 // An event that the program holds.
 struct Delivery : rdma_cm_event {
@@ -26,9 +32,8 @@ struct Delivery : rdma_cm_event {
     Delivery& operator=(const Delivery&) = delete;
     ~Delivery() { --*count; }
 
-    // The newer types lie outside the enumeration that we may be compiled with.
     void set_type(int type) noexcept { std::memcpy(&event, &type, sizeof type); }
-    [[nodiscard]] int type() const noexcept { return std::bit_cast<int>(event); }
+    [[nodiscard]] int type() const noexcept { return number_of(event); }
 
     // Runs `step`, and turns this into an event of type `failure` if it is refused.
     template <class Step>
@@ -150,7 +155,7 @@ int rdma_ack_cm_event(rdma_cm_event* event) {
 
 int rdma_write_cm_event(rdma_cm_id* id, rdma_cm_event_type event, int status, std::uint64_t arg) {
     return returning_minus_one(__func__, [&] {
-        const int type = std::bit_cast<int>(event);
+        const int type = number_of(event);
         if (type != event_user) nic::refuse(EINVAL, "event {} cannot be written: only RDMA_CM_EVENT_USER can", type);
         Handle::from(id).locked([&](Id& inner) { inner.post_notice(type, status, arg); });
     });
@@ -166,7 +171,7 @@ const char* rdma_event_str(rdma_cm_event_type event) {
         "RDMA_CM_EVENT_TIMEWAIT_EXIT",  "RDMA_CM_EVENT_ADDRINFO_RESOLVED", "RDMA_CM_EVENT_ADDRINFO_ERROR",
     };
     static_assert(names.size() == event_addrinfo_error + 1);
-    const auto index = std::bit_cast<unsigned>(event);
+    const auto index = static_cast<std::size_t>(number_of(event));
     return index < names.size() ? names[index] : "UNKNOWN EVENT";
 }
 

@@ -1,5 +1,7 @@
 #include "nic/cm/channel.hpp"
 
+#include <unistd.h>
+
 #include <cstring>
 
 #include "nic/cm/id.hpp"
@@ -11,6 +13,13 @@ Event::Event(Id& subject, int kind, int result) : id(subject), type(kind), statu
 }
 
 Event::~Event() = default;
+
+// Cancellation would leave this frame's red zones poisoned, and AddressSanitizer trips over them in the callers'
+// cleanup.
+[[gnu::no_sanitize_address]] bool Channel::wait() const {
+    std::uint64_t token = 0;
+    return read(fd(), &token, sizeof token) == sizeof token;
+}
 
 std::unique_ptr<Event> Channel::take() noexcept {
     Event* event = events_.pop_front();

@@ -33,7 +33,7 @@ public:
     [[nodiscard]] int fd() const noexcept { return tokens_.fd(); }
 
     // Blocks unless the program has set O_NONBLOCK. False leaves the reason in errno. A cancellation point.
-    [[nodiscard]] bool wait() const { return tokens_.take(); }
+    [[nodiscard]] bool wait() const;
     // Follows a wait(). Null if the event has been withdrawn since.
     std::unique_ptr<Event> take() noexcept;
 
