@@ -94,11 +94,11 @@ void Engine::stop() noexcept {
     node = node_count;
 }
 
-bool Engine::progress(Look look) noexcept {
+bool Engine::progress() noexcept {
     if (!link) [[unlikely]] {
         return false;
     }
-    const bool busy = link->progress(look);
+    const bool busy = link->progress();
     return runnable.empty() ? busy : run_requesters();
 }
 

@@ -45,7 +45,7 @@ public:
     // Joins the fabric and starts the NIC thread, unless they are running. Some context must be open.
     void start();
     // One bounded round of whatever is waiting. False if nothing was.
-    bool progress(Look look = Look::thorough) noexcept;
+    bool progress() noexcept;
     // Takes in what has already happened, before a control call changes what it would mean.
     void catch_up() noexcept;
     // Returns once no peer can still be acting on a record that has been closed.
@@ -58,7 +58,7 @@ public:
 
     // Null if this process has no such queue.
     [[nodiscard]] QueuePair* find_queue_pair(std::uint32_t number) const noexcept {
-        return node_of(number) == node ? queue_pairs[index_of(number)] : nullptr;
+        return rarely(node_of(number) != node) ? nullptr : queue_pairs[index_of(number)];
     }
     [[nodiscard]] SharedReceiveQueue* find_shared_queue(std::uint32_t number) const noexcept {
         return node_of(number) == node ? shared_queues[index_of(number)] : nullptr;

@@ -27,14 +27,15 @@ public:
     void add_sleeper() noexcept;
     void remove_sleeper() noexcept { --sleepers_; }
 
-    // These two are for the program's polls, with or without the lock.
+    // These three are for the program's polls, with or without the lock.
     void note_poll() noexcept { polled_.store(true, std::memory_order_relaxed); }
-    void rest_if_idle(bool busy) noexcept {
-        const std::uint32_t idle = busy ? 0 : idle_polls_.load(std::memory_order_relaxed) + 1;
-        idle_polls_.store(idle, std::memory_order_relaxed);
-        if (idle >= idle_polls_allowed_.load(std::memory_order_relaxed)) [[unlikely]] {
+    void count_poll(bool busy) noexcept {
+        idle_polls_.store(busy ? 0 : idle_polls_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+    }
+    // Before a poll and not after it, or "nothing" could be a whole time slice out of date when the program hears it.
+    void rest_if_idle() noexcept {
+        if (rarely(idle_polls_.load(std::memory_order_relaxed) >= idle_polls_allowed_.load(std::memory_order_relaxed)))
             offer_core();
-        }
     }
 
 private:

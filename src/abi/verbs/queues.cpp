@@ -47,7 +47,10 @@ int post_recv(ibv_qp* qp, ibv_recv_wr* chain, ibv_recv_wr** refused) {
 int post_srq_recv(ibv_srq* srq, ibv_recv_wr* chain, ibv_recv_wr** refused) {
     SharedReceiveQueue& queue = SharedReceiveQueue::from(srq);
     const Guard guard(nic::engine().lock);
-    return queue.receives().post(chain, refused, "srq", queue.number());
+    ibv_recv_wr* left_over = queue.receives().post(chain);
+    if (left_over == nullptr) return 0;
+    *refused = left_over;
+    return queue.receives().refuse(*left_over, "srq", queue.number());
 }
 
 int bind_mw(ibv_qp* qp, ibv_mw* mw, ibv_mw_bind* bind) {

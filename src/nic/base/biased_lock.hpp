@@ -10,6 +10,8 @@
 #include <cstdint>
 #include <mutex>
 
+#include "nic/base/system.hpp"
+
 namespace anyverbs::nic {
 
 class BiasedLock {
@@ -50,7 +52,7 @@ private:
 
     bool enter_as_favourite() noexcept {
         Seat* seat = favourite_.load(std::memory_order_acquire);  // Pairs with the release in unlock_mutex().
-        if (seat == nullptr || seat->thread != __builtin_thread_pointer()) return false;
+        if (rarely(seat == nullptr || seat->thread != __builtin_thread_pointer())) return false;
         seat->occupied.store(1, std::memory_order_relaxed);
         std::atomic_signal_fence(std::memory_order_seq_cst);  // The membarrier in end_favour() makes this a full fence.
         if (favourite_.load(std::memory_order_acquire) == seat) [[likely]] {

@@ -18,7 +18,8 @@ void TokenDescriptor::add() noexcept {
     write_bytes(fd(), &one, sizeof one);
 }
 
-bool TokenDescriptor::take() const {
+// Cancellation unwinds through this frame behind the back of ASan, which would leave its poison on the stack.
+[[gnu::no_sanitize_address]] bool TokenDescriptor::take() const {
     std::uint64_t token = 0;
     return read(fd(), &token, sizeof token) == sizeof token;
 }

@@ -10,6 +10,11 @@ namespace anyverbs::nic {
 
 inline constexpr std::size_t cache_line = 64;
 
+// [[unlikely]] for a condition. After a run of early returns without it, GCC takes what is left for cold code.
+[[gnu::always_inline]] inline bool rarely(bool condition) noexcept {
+    return __builtin_expect_with_probability(condition ? 1 : 0, 0, 0.999) != 0;
+}
+
 class Descriptor {
 public:
     Descriptor() = default;

@@ -1,7 +1,5 @@
 #include "nic/cm/channel.hpp"
 
-#include <unistd.h>
-
 #include <cstring>
 
 #include "nic/cm/id.hpp"
@@ -14,12 +12,7 @@ Event::Event(Id& subject, int kind, int result) : id(subject), type(kind), statu
 
 Event::~Event() = default;
 
-// Cancellation would leave this frame's red zones poisoned, and AddressSanitizer trips over them in the callers'
-// cleanup.
-[[gnu::no_sanitize_address]] bool Channel::wait() const {
-    std::uint64_t token = 0;
-    return read(fd(), &token, sizeof token) == sizeof token;
-}
+bool Channel::wait() const { return tokens_.take(); }
 
 std::unique_ptr<Event> Channel::take() noexcept {
     Event* event = events_.pop_front();

@@ -34,7 +34,6 @@ bool Inbound::on_message(const Message& message, std::span<Descriptor> files, co
             node_ = message.number % node_count;
             peer_.join(channel_->responder, channel_->requester);
             peer_.meet(files[1], self.directory);
-            self.on_met();
             if (!peer_.send({.kind = Message::Kind::welcome}, {self.directory_file.get()})) {
                 peer_.send({.kind = Message::Kind::welcome});
             }
@@ -66,27 +65,21 @@ void Inbound::lend_share(std::uint32_t serial) {
     }
 }
 
-void Inbound::set_reverse(Outbound* reverse) noexcept {
-    if (reverse_ != nullptr) reverse_->set_reverse(nullptr);
-    reverse_ = reverse;
-    if (reverse_ != nullptr) reverse_->set_reverse(&consumed_);
-}
-
 void Inbound::forget_share(std::uint32_t serial) noexcept {
     if (lent_shares_.erase(serial) != 0) peer_.send({.kind = Message::Kind::forget_share, .number = serial});
 }
 
 bool Inbound::serve() noexcept {
+    prefetch_to_write(&channel_->consumed);  // The requester is polling it.
     const std::uint32_t first = consumed_;
     // A request that has only just come is probably alone, and finding that out can cost as much as fetching it did.
     const std::uint32_t limit = std::exchange(caught_up_, false) ? 1 : requests_in_round;
     std::uint32_t bytes = 0;
     do {
         Slot& slot = next_slot();
-        if ((slot.marks & Slot::acknowledges) != 0 && reverse_ != nullptr) reverse_->acknowledge(slot.consumed);
         std::byte* payload = slot.carriage == Carriage::in_data ? &channel_->data[slot.data_offset] : slot.bytes.data();
-        if ((slot.marks & Slot::is_short) == 0 || slot.carriage == Carriage::by_reference ||
-            !Responder::serve_at_once(slot.request, payload)) {
+        if (rarely(!slot.is_short || slot.carriage == Carriage::by_reference ||
+                   !Responder::serve_at_once(slot.request, payload))) {
             const Verdict verdict = serve_in_full(slot, payload);
             if (verdict.outcome == Outcome::later) break;
             if (!verdict.accepted()) channel_->verdicts[consumed_ % Channel::slot_count] = verdict;
@@ -104,7 +97,7 @@ bool Inbound::serve() noexcept {
 
 Verdict Inbound::serve_in_full(Slot& slot, std::byte* bytes) noexcept {
     Request request;
-    if ((slot.marks & Slot::is_short) != 0) {
+    if (slot.is_short) {
         std::memcpy(&request, &slot.request, Slot::short_request);
         request.total = request.length;
         request.offset = 0;

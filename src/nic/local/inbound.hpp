@@ -24,8 +24,6 @@ public:
         caught_up_ = true;
         return shared_copy_.help();
     }
-    // The channel back to the same process, whose verdicts then ride on requests. May be null.
-    void set_reverse(Outbound* reverse) noexcept;
     void forget_share(std::uint32_t serial) noexcept;
 
     [[nodiscard]] Peer& peer() noexcept { return peer_; }
@@ -35,7 +33,7 @@ private:
     [[nodiscard]] Slot& next_slot() const noexcept { return channel_->slots[consumed_ % Channel::slot_count]; }
     [[nodiscard]] bool has_request() const noexcept {
         // Pairs with the release in Outbound::publish().
-        return next_slot().lap.load(std::memory_order_acquire) == Channel::lap_of(consumed_);
+        return next_slot().turn.load(std::memory_order_acquire) == consumed_ + 1;
     }
     bool on_message(const Message& message, std::span<Descriptor> files, const Identity& self) noexcept;
     void lend_share(std::uint32_t serial);
@@ -47,7 +45,6 @@ private:
     std::uint32_t consumed_ = 0;
     std::uint32_t node_ = 0;
     bool caught_up_ = false;  // The last look found nothing.
-    Outbound* reverse_ = nullptr;
     Mapping mapping_;
     Peer peer_;
     SharedCopy shared_copy_{peer_};

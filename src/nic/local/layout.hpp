@@ -63,16 +63,10 @@ struct alignas(apart) Slot {
     static constexpr std::size_t room = 32;
     static constexpr std::size_t short_request = offsetof(Request, total);
 
-    enum Mark : std::uint8_t {
-        is_short = 1,  // Only the first `short_request` bytes of the request are written.
-        acknowledges = 2,
-    };
-
-    std::atomic<std::uint8_t> lap;  // From lap_of(). Stored last.
+    std::atomic<std::uint32_t> turn;  // The count of slots produced, this one included. Stored last.
     Carriage carriage;
-    std::uint8_t marks;
+    bool is_short;               // Only the first `short_request` bytes of the request are written.
     std::atomic<bool> recalled;  // The memory that it refers to must not be read.
-    std::uint32_t consumed;      // If it acknowledges: a copy of that field of the channel in the other direction.
     union {
         std::array<std::byte, room> bytes;
         std::uint32_t data_offset;
@@ -90,10 +84,6 @@ static_assert(offsetof(Slot, request) + Slot::short_request == cache_line);
 struct Channel {
     static constexpr std::uint32_t slot_count = 256;
     static constexpr std::uint32_t data_size = 256 * 1024;
-
-    static constexpr std::uint8_t lap_of(std::uint32_t index) noexcept {
-        return static_cast<std::uint8_t>(index / slot_count + 1);
-    }
 
     alignas(apart) std::atomic<std::uint32_t> consumed;
     Side requester;

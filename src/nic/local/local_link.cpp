@@ -50,9 +50,9 @@ public:
 
     [[nodiscard]] std::uint32_t node() const noexcept override { return node_; }
 
-    bool progress(Look look) noexcept override {
+    bool progress() noexcept override {
         bool busy = false;
-        for (const auto& outbound : outbounds_) busy |= outbound->progress(look);
+        for (const auto& outbound : outbounds_) busy |= outbound->progress();
         for (const auto& inbound : inbounds_) busy |= inbound->progress();
         return busy;
     }
@@ -161,20 +161,7 @@ public:
     }
 
 private:
-    [[nodiscard]] Identity identity() noexcept {
-        return {node_, directory_file_, directory_, [this] { pair_channels(); }};
-    }
-
-    void pair_channels() noexcept {
-        for (const auto& inbound : inbounds_) {
-            auto* outbound = static_cast<Outbound*>(routes_[inbound->node()]);
-            const Directory* from = inbound->peer().directory();
-            const Directory* to = outbound != nullptr ? outbound->peer().directory() : nullptr;
-            // A node number passes to another process when its owner dies.
-            inbound->set_reverse(from != nullptr && to != nullptr && from->incarnation == to->incarnation ? outbound
-                                                                                                          : nullptr);
-        }
-    }
+    [[nodiscard]] Identity identity() const noexcept { return {node_, directory_file_, directory_}; }
 
     // Starting at random makes it unlikely that a new process gets the numbers of one that has just died.
     void claim_node() {
@@ -213,7 +200,6 @@ private:
         // What the peer sent before it went is still delivered.
         while ((*inbound)->progress()) {
         }
-        (*inbound)->set_reverse(nullptr);
         inbounds_.erase(inbound);
     }
 
@@ -235,7 +221,6 @@ private:
     void close_outbound(std::uint32_t node) noexcept {
         outbound_to(node)->give_up();
         routes_[node] = nullptr;
-        pair_channels();
         std::erase_if(outbounds_, [node](const auto& outbound) { return outbound->node() == node; });
     }
 

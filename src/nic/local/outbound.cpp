@@ -54,7 +54,6 @@ Outbound::Outbound(Descriptor socket, std::uint32_t node, const Identity& self, 
 bool Outbound::on_message(const Message& message, std::span<Descriptor> files, const Identity& self) noexcept {
     if (message.kind == Message::Kind::welcome && !peer_.met()) {
         peer_.meet(files[0], self.directory);
-        self.on_met();
         if (produced_ != retired_) peer_.notify();
     } else if (message.kind == Message::Kind::share) {
         shortcut_.add_share(message, files[0]);
@@ -123,7 +122,6 @@ inline void Outbound::publish(Slot& slot, const Request& request, const Pending&
     const bool is_short = request.operation == Operation::send && request.length == request.total &&
                           (request.transport == Transport::rc || request.transport == Transport::uc);
     const std::uint32_t index = produced_;
-    const std::uint32_t* consumed = reverse_consumed_;
     if (sent.carriage == Carriage::in_data)
         slot.data_offset = static_cast<std::uint32_t>(sent.bytes - channel_.data.data());
     if (is_short) {
@@ -142,10 +140,8 @@ inline void Outbound::publish(Slot& slot, const Request& request, const Pending&
         slot.request = request;
     }
     slot.carriage = sent.carriage;
-    slot.marks = (is_short ? Slot::is_short : 0) | (consumed != nullptr ? Slot::acknowledges : 0);
-    if (consumed != nullptr) slot.consumed = *consumed;
-    slot.lap.store(Channel::lap_of(index),
-                   std::memory_order_release);  // Pairs with the acquire in Inbound::has_request().
+    slot.is_short = is_short;
+    slot.turn.store(index + 1, std::memory_order_release);  // Pairs with the acquire in Inbound::has_request().
 
     pending_[index % Channel::slot_count] = sent;
     produced_ = index + 1;
@@ -157,7 +153,7 @@ inline void Outbound::publish(Slot& slot, const Request& request, const Pending&
 [[gnu::flatten]] bool Outbound::send_at_once(const Request& pattern, const std::byte* bytes, std::uint32_t epoch,
                                              std::uint32_t work) noexcept {
     const Request request = whole_message(pattern, Operation::send);
-    if (shared_copy_.was_late() || suspect_segments_ != 0 || !has_room(request.length)) return false;
+    if (rarely(shared_copy_.was_late() || suspect_segments_ != 0 || !has_room(request.length))) return false;
     Slot& slot = next_slot();
     std::byte* room = reserve(slot, request.length);
     copy_bytes(room, bytes, request.length);
@@ -171,7 +167,7 @@ inline void Outbound::publish(Slot& slot, const Request& request, const Pending&
     return true;
 }
 
-bool Outbound::write_at_once(const Request& request, const std::byte* bytes) noexcept {
+[[gnu::flatten]] bool Outbound::write_at_once(const Request& request, const std::byte* bytes) noexcept {
     return !shared_copy_.was_late() && suspect_segments_ == 0 && shortcut_.write_at_once(request, bytes);
 }
 
@@ -219,7 +215,7 @@ Carried Outbound::hold(Transfer& transfer) noexcept {
     return Carried::when_roomy;
 }
 
-bool Outbound::attend() noexcept {
+[[gnu::flatten]] bool Outbound::attend() noexcept {
     if (shared_copy_.was_late() && !shared_copy_.helper_late()) [[unlikely]] {
         release_waiting();
     }
@@ -229,22 +225,6 @@ bool Outbound::attend() noexcept {
         if (++idle_looks_ % looks_between_clock_readings == 0) watch_for_stall();
         return false;
     }
-    retire_up_to(consumed);
-    return true;
-}
-
-void Outbound::acknowledge(std::uint32_t consumed) noexcept {
-    // A count from before those that we have seen is far away, in unsigned terms.
-    if (consumed - retired_ - 1 < produced_ - retired_) retire_up_to(consumed);
-    if (consumed != produced_) return;
-    if (replies_to_distrust_ == 0) {
-        looks_to_skip_ = looks_left_to_a_reply;
-    } else {
-        --replies_to_distrust_;
-    }
-}
-
-void Outbound::retire_up_to(std::uint32_t consumed) noexcept {
     while (retired_ != consumed && retired_ != produced_) {
         const Verdict verdict = channel_.verdicts[retired_ % Channel::slot_count];
         if (!verdict.accepted()) [[unlikely]] {
@@ -254,7 +234,8 @@ void Outbound::retire_up_to(std::uint32_t consumed) noexcept {
     }
     idle_looks_ = 0;
     prod_at_ns_ = 0;
-    if (!waiting_.empty() || congested_) release_waiting();
+    if (rarely(!waiting_.empty() || congested_)) release_waiting();
+    return true;
 }
 
 void Outbound::note_refusal(Verdict verdict) noexcept {

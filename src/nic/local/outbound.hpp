@@ -21,7 +21,6 @@ struct Identity {
     std::uint32_t node;
     const Descriptor& directory_file;
     const Directory& directory;
-    std::function<void()> on_met;
 };
 
 class Outbound final : public Route {
@@ -37,18 +36,7 @@ public:
     // For multicast: whether a datagram must wait. If so, the requester is kept until it need not.
     bool holds_back(Transfer& transfer) noexcept;
 
-    bool progress(Look look) noexcept {
-        if (retired_ == produced_ && !shared_copy_.was_late()) return false;
-        if (looks_to_skip_ == 0 || look == Look::thorough) return attend();
-        if (--looks_to_skip_ == 0) replies_to_distrust_ = replies_distrusted_after_a_miss;
-        return false;
-    }
-    // In a conversation the reply brings the count of consumed slots. Looking for that count in the channel would take
-    // its cache line from the responder, and make the reply wait behind fetching it back.
-    void acknowledge(std::uint32_t consumed) noexcept;
-    // Where to find the count that our own requests bring to the peer. May be null.
-    void set_reverse(const std::uint32_t* consumed) noexcept { reverse_consumed_ = consumed; }
-
+    bool progress() noexcept { return (retired_ != produced_ || shared_copy_.was_late()) && attend(); }
     // For a peer that has gone: settles all that is outstanding.
     void give_up() noexcept;
 
@@ -67,9 +55,6 @@ public:
     [[nodiscard]] std::uint32_t node() const noexcept { return node_; }
 
 private:
-    static constexpr std::uint32_t looks_left_to_a_reply = 64;
-    static constexpr std::uint32_t replies_distrusted_after_a_miss = 64;
-
     // Our own record of a slot, so that settling it reads nothing that the peer has in its cache.
     struct Pending {
         Ticket ticket;
@@ -91,7 +76,6 @@ private:
     std::byte* reserve(Slot& slot, std::uint32_t length) noexcept;
     void publish(Slot& slot, const Request& request, const Pending& sent) noexcept;
     [[gnu::noinline]] bool attend() noexcept;
-    void retire_up_to(std::uint32_t consumed) noexcept;
     [[gnu::cold, gnu::noinline]] void note_refusal(Verdict verdict) noexcept;
     void retire(Verdict verdict) noexcept;
     [[gnu::noinline]] void release_waiting() noexcept;
@@ -104,9 +88,6 @@ private:
     std::uint32_t data_produced_ = 0;
     std::uint32_t data_retired_ = 0;
     std::uint32_t references_ = 0;
-    std::uint32_t looks_to_skip_ = 0;
-    std::uint32_t replies_to_distrust_ = 0;
-    const std::uint32_t* reverse_consumed_ = nullptr;
     std::uint32_t suspect_segments_ = 0;  // After a fault, this many go through the ring with their memory probed.
 
     std::uint32_t idle_looks_ = 0;

@@ -30,7 +30,7 @@ public:
 private:
     static constexpr std::uint32_t first_of(std::uint32_t unclaimed) noexcept { return unclaimed & 0xffff; }
     static constexpr std::uint32_t end_of(std::uint32_t unclaimed) noexcept { return unclaimed >> 16; }
-    bool still_owed() noexcept;
+    [[gnu::cold, gnu::noinline]] bool still_owed() noexcept;
     [[gnu::noinline]] bool take_part() noexcept;
     void note_help(bool came) noexcept;
 

@@ -31,14 +31,13 @@ void through_mapping(const Transfer& transfer, std::byte* target) noexcept {
 inline ResponderRecord* Shortcut::authorise(const Request& request, KeyRecord& key) const noexcept {
     Directory& directory = *peer_.directory();
     ResponderRecord& record = directory.queue_pairs[index_of(request.destination)];
-    if (!peer_.alive() || vet(record, request) != Objection::none ||
-        !record.established.load(std::memory_order_relaxed)) {
+    if (rarely(!peer_.alive() || vet(record, request) != Objection::none ||
+               !record.established.load(std::memory_order_relaxed)))
         return nullptr;
-    }
     std::uint32_t domain = record.domain;
     if (request.transport == Transport::xrc) {
         const SharedQueueRecord& queue = directory.shared_queues[index_of(request.srq_number)];
-        if (vet(record, queue, request) != Objection::none) return nullptr;
+        if (rarely(vet(record, queue, request) != Objection::none)) return nullptr;
         domain = queue.domain;
     }
     // Pairs with the release in LocalLink::publish().
@@ -49,15 +48,15 @@ inline ResponderRecord* Shortcut::authorise(const Request& request, KeyRecord& k
 }
 
 [[gnu::flatten]] bool Shortcut::write_at_once(const Request& pattern, const std::byte* bytes) noexcept {
-    if (peer_.directory() == nullptr) return false;
+    if (rarely(peer_.directory() == nullptr)) return false;
     KeyRecord& key = peer_.directory()->keys[slot_of(pattern.key)];
-    if (key.share == 0 && !peer_.is_self()) return false;  // Only a guess, so it needs no Hazard.
+    if (rarely(key.share == 0 && !peer_.is_self())) return false;  // Only a guess, so it needs no Hazard.
 
     const Hazard hazard(peer_.ours());
     const Request request = whole_message(pattern, Operation::write);
     ResponderRecord* record = authorise(request, key);
     std::byte* target = record != nullptr ? mapped(key, key.translate(request.remote_address)) : nullptr;
-    if (target == nullptr) return false;
+    if (rarely(target == nullptr)) return false;
     copy_in_order(target, bytes, request.length);
     advance(*record, request);
     engine().counters.mapped_bytes += request.length;

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "nic/base/system.hpp"
+
 namespace anyverbs::nic {
 
 // A key is, from the top: 6 bits that change when its slot is reused, the slot, and a tag that window binds change.
@@ -23,6 +25,10 @@ struct KeyRecord {
     KeyKind kind;
     bool paged;  // The memory may be absent, and must be probed before each use.
 
+    [[nodiscard]] bool covers(std::uint64_t start, std::uint64_t count) const noexcept {
+        const std::uint64_t offset = start - iova;
+        return offset <= length && count <= length - offset;
+    }
     [[nodiscard]] std::uint64_t translate(std::uint64_t wanted) const noexcept { return address + (wanted - iova); }
 };
 
@@ -38,13 +44,12 @@ struct KeyUse {
 enum class KeyFault : std::uint8_t { none, unknown, other_domain, other_queue_pair, no_right, out_of_bounds, absent };
 
 inline KeyFault check_key(const KeyRecord& record, const KeyUse& use) noexcept {
-    if (record.key != use.key || use.key == 0) return KeyFault::unknown;
-    if (record.kind == KeyKind::window && use.qpn == 0) return KeyFault::unknown;
-    if (record.domain != use.domain) return KeyFault::other_domain;
-    if (record.bound_qpn != 0 && record.bound_qpn != use.qpn) return KeyFault::other_queue_pair;
-    if ((record.access & use.access) != use.access) return KeyFault::no_right;
-    const std::uint64_t offset = use.iova - record.iova;
-    if (offset > record.length || use.length > record.length - offset) return KeyFault::out_of_bounds;
+    if (rarely(record.key != use.key || use.key == 0)) return KeyFault::unknown;
+    if (rarely(record.kind == KeyKind::window && use.qpn == 0)) return KeyFault::unknown;
+    if (rarely(record.domain != use.domain)) return KeyFault::other_domain;
+    if (rarely(record.bound_qpn != 0 && record.bound_qpn != use.qpn)) return KeyFault::other_queue_pair;
+    if (rarely((record.access & use.access) != use.access)) return KeyFault::no_right;
+    if (rarely(!record.covers(use.iova, use.length))) return KeyFault::out_of_bounds;
     return KeyFault::none;
 }
 

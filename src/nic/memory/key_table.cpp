@@ -52,6 +52,7 @@ void KeyTable::release(std::uint32_t key) noexcept {
 
 void KeyTable::enable(const KeyRecord& record) noexcept {
     entries_[slot_of(record.key)].record = record;
+    entries_[slot_of(record.key)].plain = record.kind == KeyKind::region && !record.paged;
     if (engine().link) engine().link->publish(record);
 }
 
@@ -59,6 +60,7 @@ void KeyTable::disable(std::uint32_t key) noexcept {
     KeyRecord& record = entries_[slot_of(key)].record;
     if (record.key != 0 && engine().link) engine().link->withdraw(record);
     record = {};
+    entries_[slot_of(key)].plain = false;
 }
 
 void KeyTable::publish_all() noexcept {

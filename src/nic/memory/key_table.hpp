@@ -51,11 +51,11 @@ public:
     // The address of all of `entry`, if that is allowed and takes no more than a pointer. Otherwise null.
     [[nodiscard]] std::byte* find_plain(const ibv_sge& entry, std::uint32_t domain,
                                         std::uint32_t access) const noexcept {
-        const KeyRecord& found = record(entry.lkey);
-        const bool plain =
-            check_key(found, {entry.lkey, domain, 0, access, entry.addr, entry.length}) == KeyFault::none &&
-            found.kind == KeyKind::region && !found.paged;
-        return plain ? to_pointer(found.translate(entry.addr)) : nullptr;
+        const Entry& slot = entries_[slot_of(entry.lkey)];
+        const KeyRecord& found = slot.record;
+        const bool plain = slot.plain && found.key == entry.lkey && found.domain == domain &&
+                           (found.access & access) == access && found.covers(entry.addr, entry.length);
+        return rarely(!plain) ? nullptr : to_pointer(found.translate(entry.addr));
     }
 
     // As resolve(), for the part of a scatter/gather list that `length` bytes from `offset` touch.
@@ -82,6 +82,7 @@ private:
         KeyRecord record;
         Object* owner;
         std::uint32_t issued;  // The key that reserve() last gave for this slot.
+        bool plain;            // An enabled region of memory that is always present.
     };
 
     static KeyFault page_in(std::byte* address, std::uint32_t length, std::uint32_t access) noexcept;

@@ -1,6 +1,8 @@
 // Checked memory of this process, and copies to and from it.
 #pragma once
 
+#include <infiniband/verbs.h>
+
 #include <array>
 #include <atomic>
 #include <cstddef>
@@ -55,6 +57,18 @@ inline void copy_in_order(std::byte* to, const std::byte* from, std::size_t leng
             to[done] = from[done];
         }
     }
+}
+
+// Field by field: the program has often just stored one of them, and a wider load would have to wait for that.
+inline void copy_entries(ibv_sge* to, const ibv_sge* from, std::uint32_t count) noexcept {
+    if (rarely(count != 1)) {
+        for (std::uint32_t i = 0; i < count; ++i) to[i] = from[i];
+        return;
+    }
+    to->addr = from->addr;
+    std::atomic_signal_fence(std::memory_order_seq_cst);  // Keeps the compiler from merging them again.
+    to->length = from->length;
+    to->lkey = from->lkey;
 }
 
 struct Piece {

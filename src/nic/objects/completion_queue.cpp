@@ -90,11 +90,12 @@ void CompletionQueue::detach() noexcept {
 template <class Take>
 [[gnu::always_inline]] inline std::uint32_t CompletionQueue::poll_with(std::uint32_t wanted, Take take) noexcept {
     Engine& nic = engine();
-    if (!nic.lock.try_lock()) [[unlikely]] {
+    nic.thread.rest_if_idle();
+    if (rarely(!nic.lock.try_lock())) {
         // Whoever holds the lock is making the progress that we would.
         if (size() == 0) {
             nic.thread.note_poll();
-            nic.thread.rest_if_idle(false);
+            nic.thread.count_poll(false);
             return 0;
         }
         nic.lock.lock();
@@ -103,7 +104,7 @@ template <class Take>
     bool busy = false;
     if (size() < wanted) {
         nic.thread.note_poll();
-        busy = nic.progress(Look::quick);
+        busy = nic.progress();
     }
     const std::uint32_t head = head_.load(std::memory_order_relaxed);
     const std::uint32_t count = std::min(size(), wanted);
@@ -114,16 +115,16 @@ template <class Take>
     }
     head_.store(head + count, std::memory_order_relaxed);
     nic.lock.unlock();
-    nic.thread.rest_if_idle(busy || count != 0);
+    nic.thread.count_poll(busy || count != 0);
     return count;
 }
 
-int CompletionQueue::poll(int wanted, ibv_wc* results) noexcept {
+[[gnu::flatten]] int CompletionQueue::poll(int wanted, ibv_wc* results) noexcept {
     return static_cast<int>(poll_with(static_cast<std::uint32_t>(std::max(wanted, 0)),
                                       [results](std::uint32_t i, const Completion& entry) { results[i] = entry.wc; }));
 }
 
-bool CompletionQueue::poll_into_current() noexcept {
+[[gnu::flatten]] bool CompletionQueue::poll_into_current() noexcept {
     return poll_with(1, [this](std::uint32_t, const Completion& entry) { current = entry; }) != 0;
 }
 

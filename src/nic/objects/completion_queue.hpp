@@ -58,7 +58,7 @@ public:
         entry.wc = {};
         fill(entry.wc);
         entry.slots = slots;
-        if (timestamps_) entry.timestamp_ns = now_ns();
+        if (rarely(timestamps_)) entry.timestamp_ns = now_ns();
         tail_.store(tail + 1, std::memory_order_relaxed);
         if (armed_ != Armed::no) [[unlikely]] {
             notify(solicited || entry.wc.status != IBV_WC_SUCCESS);

@@ -150,10 +150,10 @@ inline int QueuePair::check_can_post() const noexcept {
                      send_completions_ && record_ != nullptr ? name_of(state()) : "");
 }
 
-int QueuePair::post_send(ibv_send_wr* chain, ibv_send_wr** refused) noexcept {
+[[gnu::flatten]] int QueuePair::post_send(ibv_send_wr* chain, ibv_send_wr** refused) noexcept {
     const Guard guard(engine().lock);
-    while (chain != nullptr && requester_.post_at_once(*chain)) chain = chain->next;
-    return chain == nullptr ? 0 : queue_and_run(chain, refused);
+    if (chain != nullptr && requester_.post_at_once(*chain)) chain = chain->next;
+    return rarely(chain != nullptr) ? queue_and_run(chain, refused) : 0;
 }
 
 int QueuePair::queue_and_run(ibv_send_wr* chain, ibv_send_wr** refused) noexcept {
@@ -180,19 +180,23 @@ int QueuePair::post_all_or_nothing(const ibv_send_wr* chain) noexcept {
     return error;
 }
 
-int QueuePair::post_receive(ibv_recv_wr* chain, ibv_recv_wr** refused) noexcept {
+[[gnu::flatten]] int QueuePair::post_receive(ibv_recv_wr* chain, ibv_recv_wr** refused) noexcept {
     const Guard guard(engine().lock);
-    if (state() == IBV_QPS_RESET || shared_queue_ || !receive_completions_) [[unlikely]] {
-        *refused = chain;
-        return explained(EINVAL, "qp {:#x}: receive refused: {}", number(),
-                         shared_queue_ || !receive_completions_ ? "it has no receive queue. Use ibv_post_srq_recv"
-                                                                : "the state is RESET. Move it to INIT first");
+    // One without a receive queue has one of depth zero.
+    if (!rarely(state() == IBV_QPS_RESET)) chain = own_receives_.post(chain);
+    return rarely(chain != nullptr || state() == IBV_QPS_ERR) ? end_unusual_receive(chain, refused) : 0;
+}
+
+int QueuePair::end_unusual_receive(ibv_recv_wr* left_over, ibv_recv_wr** refused) noexcept {
+    if (state() == IBV_QPS_ERR) flush_receives();
+    if (left_over == nullptr) return 0;
+    *refused = left_over;
+    if (shared_queue_ || !receive_completions_) {
+        return explained(EINVAL, "qp {:#x}: receive refused: it has no receive queue. Use ibv_post_srq_recv", number());
     }
-    const int error = own_receives_.post(chain, refused, "qp", number());
-    if (state() == IBV_QPS_ERR) [[unlikely]] {
-        flush_receives();
-    }
-    return error;
+    if (state() == IBV_QPS_RESET)
+        return explained(EINVAL, "qp {:#x}: receive refused: the state is RESET. Move it to INIT first", number());
+    return own_receives_.refuse(*left_over, "qp", number());
 }
 
 void QueuePair::modify(const ibv_qp_attr& wanted, int mask) {

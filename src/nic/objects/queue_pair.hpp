@@ -85,6 +85,7 @@ private:
     void attach_opened();
     void detach() noexcept override;
     [[gnu::noinline]] int queue_and_run(ibv_send_wr* chain, ibv_send_wr** refused) noexcept;
+    [[gnu::cold, gnu::noinline]] int end_unusual_receive(ibv_recv_wr* left_over, ibv_recv_wr** refused) noexcept;
     [[nodiscard]] int check_can_post() const noexcept;
     void learn_state_from_record() noexcept;
     void set_state(ibv_qp_state state) noexcept;

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <span>
 
+#include "nic/memory/pieces.hpp"
 #include "nic/objects/completion_queue.hpp"
 #include "nic/objects/domains.hpp"
 #include "nic/transport/responder_record.hpp"
@@ -14,12 +15,16 @@ namespace anyverbs::nic {
 
 struct Receive {
     std::uint64_t wr_id;
-    std::uint64_t capacity;
     std::uint32_t next;
     std::uint32_t entry_count;
 
     // The scatter list follows it in the queue's memory.
     [[nodiscard]] std::span<ibv_sge> entries() noexcept { return {reinterpret_cast<ibv_sge*>(this + 1), entry_count}; }
+    [[nodiscard]] std::uint64_t capacity() noexcept {
+        std::uint64_t sum = 0;
+        for (const ibv_sge& entry : entries()) sum += entry.length;
+        return sum;
+    }
 };
 
 class ReceiveQueue {
@@ -30,8 +35,17 @@ public:
           stride_(sizeof(Receive) + max_entries * sizeof(ibv_sge)),
           memory_(domain, purpose, depth * stride_) {}
 
-    // Posts the chain up to the first receive that it cannot take. `kind` and `number` name the queue in explanations.
-    int post(ibv_recv_wr* chain, ibv_recv_wr** refused, const char* kind, std::uint32_t number) noexcept;
+    // Posts the chain up to the first receive that it cannot take, and returns that one.
+    ibv_recv_wr* post(ibv_recv_wr* chain) noexcept {
+        while (chain != nullptr && append(*chain)) {
+            chain = chain->next;
+            if (!rarely(chain != nullptr)) break;
+        }
+        return chain;
+    }
+    // The errno for a receive that it could not take. `kind` and `number` name the queue in the explanation.
+    [[gnu::cold, gnu::noinline]] int refuse(const ibv_recv_wr& wr, const char* kind,
+                                            std::uint32_t number) const noexcept;
 
     [[nodiscard]] Receive& at(std::uint32_t index) const noexcept {
         return *reinterpret_cast<Receive*>(memory_.data() + index * stride_);
@@ -45,7 +59,7 @@ public:
 
     // The first entry of the oldest receive, or null.
     [[nodiscard]] const ibv_sge* next_entry() const noexcept {
-        return waiting_ != 0 && at(oldest_).entry_count != 0 ? at(oldest_).entries().data() : nullptr;
+        return rarely(waiting_ == 0 || at(oldest_).entry_count == 0) ? nullptr : at(oldest_).entries().data();
     }
     // The oldest receive, or no_receive.
     std::uint32_t take() noexcept {
@@ -76,6 +90,20 @@ public:
     }
 
 private:
+    bool append(const ibv_recv_wr& wr) noexcept {
+        const auto count = static_cast<std::uint32_t>(wr.num_sge);
+        if (rarely(posted_ - released_ == depth_ || count > max_entries_)) return false;
+        const std::uint32_t index = rarely(free_ == no_receive) ? never_used_++ : std::exchange(free_, at(free_).next);
+        Receive& receive = at(index);
+        receive.wr_id = wr.wr_id;
+        receive.entry_count = count;
+        copy_entries(receive.entries().data(), wr.sg_list, count);
+        (waiting_++ == 0 ? oldest_ : at(newest_).next) = index;
+        newest_ = index;
+        ++posted_;
+        return true;
+    }
+
     std::uint32_t depth_;
     std::uint32_t max_entries_;
     std::size_t stride_;

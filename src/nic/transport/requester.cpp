@@ -156,20 +156,18 @@ inline void Requester::pass(const Request& last_segment) noexcept {
 
 [[gnu::flatten]] bool Requester::post_at_once(const ibv_send_wr& wr) noexcept {
     const bool is_write = wr.opcode == IBV_WR_RDMA_WRITE;
-    if (is_write ? in_flight_ != 0
-                 : (wr.opcode != IBV_WR_SEND && wr.opcode != IBV_WR_SEND_WITH_IMM) || fetches_in_flight_ != 0) {
+    if (rarely(is_write ? in_flight_ != 0
+                        : (wr.opcode != IBV_WR_SEND && wr.opcode != IBV_WR_SEND_WITH_IMM) || fetches_in_flight_ != 0))
         return false;
-    }
-    if (wr.num_sge != 1 || next_ != queue_.posted() || queue_.full() || !connected_rc_ ||
-        owner_.state() != IBV_QPS_RTS) {
+    if (rarely(wr.num_sge != 1 || next_ != queue_.posted() || queue_.full() || !connected_rc_ ||
+               owner_.state() != IBV_QPS_RTS))
         return false;
-    }
     const ibv_sge& entry = *wr.sg_list;
     const bool is_inline = (wr.send_flags & IBV_SEND_INLINE) != 0;
-    if (entry.length - 1 >= (is_inline ? owner_.attributes().cap.max_inline_data : max_at_once)) return false;
+    if (rarely(entry.length - 1 >= (is_inline ? owner_.attributes().cap.max_inline_data : max_at_once))) return false;
     const std::byte* bytes = is_inline ? to_pointer(entry.addr) : engine().keys.find_plain(entry, owner_.domain(), 0);
     Route* route = engine().link->route_to(pattern_.destination);
-    if (bytes == nullptr || route == nullptr) return false;
+    if (rarely(bytes == nullptr || route == nullptr)) return false;
 
     Request& request = pattern_;
     request.psn = psn_;
@@ -177,18 +175,22 @@ inline void Requester::pass(const Request& last_segment) noexcept {
     if (is_write) {
         request.remote_address = wr.wr.rdma.remote_addr;
         request.key = wr.wr.rdma.rkey;
-        if (!route->write_at_once(request, bytes)) return false;
+        if (rarely(!route->write_at_once(request, bytes))) return false;
     } else {
         request.flags = request_flags(wr);
         request.immediate = wr.imm_data;
-        if (!route->send_at_once(request, bytes, epoch_, next_)) return false;
+        if (rarely(!route->send_at_once(request, bytes, epoch_, next_))) return false;
         ++in_flight_;
     }
-    queue_.append(wr, owner_.number());
-    pass(request);
-    started_ = next_;
-    if (is_write) complete();
+    queue_started(wr, is_write);
     return true;
+}
+
+[[gnu::flatten]] void Requester::queue_started(const ibv_send_wr& wr, bool finished) noexcept {
+    queue_.append_simple(wr, pattern_.length);
+    pass(pattern_);
+    started_ = next_;
+    if (finished) complete();
 }
 
 bool Requester::step_local(const Work& work) noexcept {

@@ -57,6 +57,7 @@ private:
     [[gnu::cold, gnu::noinline]] void on_refusal(const Ticket& ticket, Verdict verdict) noexcept;
     [[gnu::cold, gnu::noinline]] void await_timeout() noexcept;
     void on_timer() noexcept;
+    [[gnu::noinline]] void queue_started(const ibv_send_wr& wr, bool finished) noexcept;
     void pass(const Request& last_segment) noexcept;
     void complete() noexcept;
     bool report(const Work& work, ibv_wc_status status) noexcept;

@@ -34,25 +34,24 @@ bool report(const Request& request, ReceiveQueue& receives, std::uint32_t index,
 
 }  // namespace
 
-[[gnu::flatten]] bool Responder::serve_at_once(const Request& head, const std::byte* bytes) noexcept {
-    if (head.transport != Transport::rc || head.has(Request::with_invalidate) || head.has(Request::suspect))
+[[gnu::flatten, gnu::noinline]] bool Responder::serve_at_once(const Request& head, const std::byte* bytes) noexcept {
+    if (rarely(head.transport != Transport::rc || head.has(Request::with_invalidate) || head.has(Request::suspect)))
         return false;
     const Request request = whole_message(head, Operation::send);
     QueuePair* target = engine().find_queue_pair(qpn_of(request.destination));
-    if (target == nullptr) return false;
+    if (rarely(target == nullptr)) return false;
     ResponderRecord& record = target->record();
-    if (vet(record, request) != Objection::none || !record.established.load(std::memory_order_relaxed) ||
-        record.held_receive != no_receive) {
+    if (rarely(vet(record, request) != Objection::none || !record.established.load(std::memory_order_relaxed) ||
+               record.held_receive != no_receive))
         return false;
-    }
     SharedReceiveQueue* shared_queue = target->shared_queue();
     ReceiveQueue& receives = target->receives();
     CompletionQueue& completions = target->receive_completions();
     const ibv_sge* entry = receives.next_entry();
-    if (entry == nullptr || request.length - 1 >= entry->length || !completions.has_room()) return false;
+    if (rarely(entry == nullptr || request.length - 1 >= entry->length || !completions.has_room())) return false;
     std::byte* memory = engine().keys.find_plain(
         *entry, shared_queue != nullptr ? shared_queue->domain() : record.domain, IBV_ACCESS_LOCAL_WRITE);
-    if (memory == nullptr) return false;
+    if (rarely(memory == nullptr)) return false;
 
     advance(record, request);
     copy_in_order(memory, bytes, request.length);
@@ -168,11 +167,11 @@ inline Verdict Responder::admit_receive() noexcept {
     if (request_.operation != Operation::send) return {};
 
     Receive& receive = receives_->at(record_->held_receive);
-    if (std::uint64_t{request_.total} + header_room(request_) > receive.capacity) [[unlikely]] {
+    if (std::uint64_t{request_.total} + header_room(request_) > receive.capacity()) [[unlikely]] {
         explain("qp {:#x}: a message of {} bytes{} from qp {:#x} does not fit its receive of {}", qpn(),
                 request_.total + header_room(request_),
                 request_.transport == Transport::ud ? ", with 40 for the GRH," : "", qpn_of(request_.source),
-                receive.capacity);
+                receive.capacity());
         return fail_receive(IBV_WC_LOC_LEN_ERR, Outcome::invalid_request);
     }
     if (!engine().keys.resolve(receive.entries(), shared_queue_ != nullptr ? shared_queue_->domain() : domain_,

@@ -65,20 +65,20 @@ enum class Objection : std::uint8_t {
 };
 
 inline Objection vet(const ResponderRecord& record, const Request& request) noexcept {
-    if (record.gate.load(std::memory_order_acquire) != request.destination) return Objection::closed;
-    if (record.transport != request.transport) return Objection::other_transport;
+    if (rarely(record.gate.load(std::memory_order_acquire) != request.destination)) return Objection::closed;
+    if (rarely(record.transport != request.transport)) return Objection::other_transport;
     if (request.transport == Transport::ud) return record.qkey == request.key ? Objection::none : Objection::other_qkey;
-    if (record.peer != request.source) return Objection::other_peer;
+    if (rarely(record.peer != request.source)) return Objection::other_peer;
     // Pairs with the release in advance(), which another process may have made.
     const bool in_sequence =
         record.position.load(std::memory_order_acquire) == position_at(request.psn, request.offset);
-    if (!in_sequence && (is_reliable(request.transport) || request.offset != 0)) return Objection::out_of_sequence;
-    if (record.mtu != request.mtu && request.total > 128U << std::min<unsigned>(record.mtu, request.mtu)) {
+    if (rarely(!in_sequence && (is_reliable(request.transport) || request.offset != 0)))
+        return Objection::out_of_sequence;
+    if (rarely(record.mtu != request.mtu && request.total > 128U << std::min<unsigned>(record.mtu, request.mtu)))
         return Objection::other_mtu;
-    }
     if (request.operation == Operation::send) return Objection::none;
-    if ((record.access & right_needed(request.operation)) == 0) return Objection::not_enabled;
-    if (fetches(request.operation) && record.read_depth == 0) return Objection::no_read_depth;
+    if (rarely((record.access & right_needed(request.operation)) == 0)) return Objection::not_enabled;
+    if (rarely(fetches(request.operation) && record.read_depth == 0)) return Objection::no_read_depth;
     const bool word = is_atomic(request.operation) || request.operation == Operation::atomic_write;
     return word && request.remote_address % 8 != 0 ? Objection::misaligned : Objection::none;
 }

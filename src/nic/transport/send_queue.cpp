@@ -76,14 +76,7 @@ SendQueue::SendQueue(ProtectionDomain* domain, const Profile& profile, Transport
       signal_all_(signal_all),
       memory_(domain, QueueMemory::Purpose::queue_pair, depth_ == 0 ? 0 : (mask_ + 1) * stride_) {}
 
-int SendQueue::append(const ibv_send_wr& wr, std::uint32_t qpn) noexcept {
-    if (!carries(transport_, wr.opcode)) [[unlikely]] {
-        return explained(EINVAL, "qp {:#x}: send refused: this type of queue pair has no opcode {}", qpn,
-                         static_cast<int>(wr.opcode));
-    }
-    if (full()) [[unlikely]] {
-        return refuse_full(qpn);
-    }
+inline Work& SendQueue::begin(const ibv_send_wr& wr) const noexcept {
     Work& work = at(posted_);
     work.wr_id = wr.wr_id;
     work.operation = opcode_facts[wr.opcode].operation;
@@ -93,6 +86,32 @@ int SendQueue::append(const ibv_send_wr& wr, std::uint32_t qpn) noexcept {
     work.fenced = (wr.send_flags & IBV_SEND_FENCE) != 0;
     work.immediate = wr.imm_data;
     work.length = 0;
+    return work;
+}
+
+void SendQueue::append_simple(const ibv_send_wr& wr, std::uint32_t length) noexcept {
+    Work& work = begin(wr);
+    work.length = length;
+    ++posted_;
+    if (work.operation != Operation::send) return;
+    work.is_inline = (wr.send_flags & IBV_SEND_INLINE) != 0;
+    work.entry_count = 1;
+    if (work.is_inline) {
+        copy_bytes(work.data(), to_pointer(wr.sg_list->addr), length);
+    } else {
+        copy_entries(work.entries().data(), wr.sg_list, 1);
+    }
+}
+
+int SendQueue::append(const ibv_send_wr& wr, std::uint32_t qpn) noexcept {
+    if (!carries(transport_, wr.opcode)) [[unlikely]] {
+        return explained(EINVAL, "qp {:#x}: send refused: this type of queue pair has no opcode {}", qpn,
+                         static_cast<int>(wr.opcode));
+    }
+    if (full()) [[unlikely]] {
+        return refuse_full(qpn);
+    }
+    Work& work = begin(wr);
     if (!is_local(work.operation)) {
         if (const int error = describe_payload(wr, work, qpn); error != 0) return error;
     }
@@ -130,10 +149,7 @@ inline int SendQueue::describe_payload(const ibv_send_wr& wr, Work& work, std::u
         }
     } else {
         work.entry_count = static_cast<std::uint8_t>(entries.size());
-        // Field by field: the program has often just stored one of them, and a wider load would have to wait.
-        for (std::size_t i = 0; i < entries.size(); ++i) {
-            work.entries()[i] = {entries[i].addr, entries[i].length, entries[i].lkey};
-        }
+        copy_entries(work.entries().data(), entries.data(), work.entry_count);
     }
 
     if (is_atomic(work.operation) && length < word) [[unlikely]] {
