@@ -94,11 +94,11 @@ void Engine::stop() noexcept {
     node = node_count;
 }
 
-bool Engine::progress() noexcept {
+bool Engine::progress(Look look) noexcept {
     if (!link) [[unlikely]] {
         return false;
     }
-    const bool busy = link->progress();
+    const bool busy = link->progress(look);
     return runnable.empty() ? busy : run_requesters();
 }
 

@@ -45,7 +45,7 @@ public:
     // Joins the fabric and starts the NIC thread, unless they are running. Some context must be open.
     void start();
     // One bounded round of whatever is waiting. False if nothing was.
-    bool progress() noexcept;
+    bool progress(Look look = Look::thorough) noexcept;
     // Takes in what has already happened, before a control call changes what it would mean.
     void catch_up() noexcept;
     // Returns once no peer can still be acting on a record that has been closed.

@@ -15,6 +15,8 @@ namespace {
 constexpr std::uint32_t requests_in_round = 32;
 constexpr std::uint32_t bytes_in_round = 16 * 1024;
 
+constexpr std::uint32_t head_start_ns = 1000;
+
 }  // namespace
 
 Inbound::Inbound(Descriptor socket, const Identity& self, std::function<void()> on_closed)
@@ -70,10 +72,10 @@ void Inbound::forget_share(std::uint32_t serial) noexcept {
 }
 
 bool Inbound::serve() noexcept {
-    prefetch_to_write(&channel_->consumed);  // The requester is polling it.
     const std::uint32_t first = consumed_;
     // A request that has only just come is probably alone, and finding that out can cost as much as fetching it did.
-    const std::uint32_t limit = std::exchange(caught_up_, false) ? 1 : requests_in_round;
+    const bool in_stream = next_slot().in_stream;
+    const std::uint32_t limit = std::exchange(idle_looks_, 0) != 0 && !in_stream ? 1 : requests_in_round;
     std::uint32_t bytes = 0;
     do {
         Slot& slot = next_slot();
@@ -92,6 +94,8 @@ bool Inbound::serve() noexcept {
     // Before the program can see a completion, since it may then exit. Pairs with the acquire in Outbound::attend().
     channel_->consumed.store(consumed_, std::memory_order_release);
     peer_.notify();
+    // Having caught up with a stream, let it get ahead again. In lockstep, every slot would change hands twice.
+    if (in_stream && consumed_ - first < limit && bytes < bytes_in_round) hold_off_.start(head_start_ns);
     return true;
 }
 

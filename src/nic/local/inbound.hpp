@@ -6,6 +6,7 @@
 #include <span>
 #include <unordered_set>
 
+#include "nic/local/hold_off.hpp"
 #include "nic/local/layout.hpp"
 #include "nic/local/outbound.hpp"
 #include "nic/local/peer.hpp"
@@ -18,10 +19,13 @@ public:
     // `on_closed` may destroy this object.
     Inbound(Descriptor socket, const Identity& self, std::function<void()> on_closed);
 
-    bool progress() noexcept {
-        if (channel_ == nullptr) return false;
+    bool progress(Look look) noexcept {
+        if (channel_ == nullptr || hold_off_.skips(look)) return false;
         if (has_request()) return serve();
-        caught_up_ = true;
+        if (idle_looks_ < looks_in_conversation) {
+            ++idle_looks_;
+            prefetch_to_write(&channel_->consumed);  // Takes it back from the requester, before it is needed.
+        }
         return shared_copy_.help();
     }
     void forget_share(std::uint32_t serial) noexcept;
@@ -30,6 +34,8 @@ public:
     [[nodiscard]] std::uint32_t node() const noexcept { return node_; }
 
 private:
+    static constexpr std::uint32_t looks_in_conversation = 256;
+
     [[nodiscard]] Slot& next_slot() const noexcept { return channel_->slots[consumed_ % Channel::slot_count]; }
     [[nodiscard]] bool has_request() const noexcept {
         // Pairs with the release in Outbound::publish().
@@ -44,7 +50,8 @@ private:
     Channel* channel_ = nullptr;  // Null until the peer has said hello.
     std::uint32_t consumed_ = 0;
     std::uint32_t node_ = 0;
-    bool caught_up_ = false;  // The last look found nothing.
+    std::uint32_t idle_looks_ = 0;
+    HoldOff hold_off_;
     Mapping mapping_;
     Peer peer_;
     SharedCopy shared_copy_{peer_};

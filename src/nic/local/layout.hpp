@@ -66,6 +66,7 @@ struct alignas(apart) Slot {
     std::atomic<std::uint32_t> turn;  // The count of slots produced, this one included. Stored last.
     Carriage carriage;
     bool is_short;               // Only the first `short_request` bytes of the request are written.
+    bool in_stream;              // Several requests were outstanding before it, so more are likely to follow.
     std::atomic<bool> recalled;  // The memory that it refers to must not be read.
     union {
         std::array<std::byte, room> bytes;

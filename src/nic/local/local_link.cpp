@@ -50,10 +50,10 @@ public:
 
     [[nodiscard]] std::uint32_t node() const noexcept override { return node_; }
 
-    bool progress() noexcept override {
+    bool progress(Look look) noexcept override {
         bool busy = false;
-        for (const auto& outbound : outbounds_) busy |= outbound->progress();
-        for (const auto& inbound : inbounds_) busy |= inbound->progress();
+        for (const auto& outbound : outbounds_) busy |= outbound->progress(look);
+        for (const auto& inbound : inbounds_) busy |= inbound->progress(look);
         return busy;
     }
 
@@ -198,7 +198,7 @@ private:
         const auto inbound = std::find_if(inbounds_.begin(), inbounds_.end(),
                                           [fd](const auto& candidate) { return candidate->peer().socket() == fd; });
         // What the peer sent before it went is still delivered.
-        while ((*inbound)->progress()) {
+        while ((*inbound)->progress(Look::thorough)) {
         }
         inbounds_.erase(inbound);
     }

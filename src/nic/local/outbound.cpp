@@ -13,6 +13,7 @@ namespace {
 constexpr std::uint32_t longest_by_value = 32 * 1024;
 constexpr std::uint32_t shortest_by_reference = 16 * 1024;
 constexpr std::uint32_t prefetch_distance = 8;  // In slots, for a stream.
+constexpr std::uint32_t longest_answer_time_ns = 400;
 constexpr std::uint32_t segments_under_suspicion = 1024;
 constexpr std::uint32_t looks_between_clock_readings = 64;
 constexpr std::uint64_t patience_ns = 40'000;
@@ -122,6 +123,7 @@ inline void Outbound::publish(Slot& slot, const Request& request, const Pending&
     const bool is_short = request.operation == Operation::send && request.length == request.total &&
                           (request.transport == Transport::rc || request.transport == Transport::uc);
     const std::uint32_t index = produced_;
+    const bool in_stream = index - retired_ >= prefetch_distance;
     if (sent.carriage == Carriage::in_data)
         slot.data_offset = static_cast<std::uint32_t>(sent.bytes - channel_.data.data());
     if (is_short) {
@@ -141,12 +143,13 @@ inline void Outbound::publish(Slot& slot, const Request& request, const Pending&
     }
     slot.carriage = sent.carriage;
     slot.is_short = is_short;
+    slot.in_stream = in_stream;
     slot.turn.store(index + 1, std::memory_order_release);  // Pairs with the acquire in Inbound::has_request().
 
     pending_[index % Channel::slot_count] = sent;
     produced_ = index + 1;
-    if (index - retired_ >= prefetch_distance)
-        prefetch_to_write(&channel_.slots[(index + prefetch_distance) % Channel::slot_count]);
+    if (in_stream) prefetch_to_write(&channel_.slots[(index + prefetch_distance) % Channel::slot_count]);
+    if (index == retired_) hold_off_.start(answer_time_ns_);
     peer_.notify();
 }
 
@@ -232,6 +235,9 @@ Carried Outbound::hold(Transfer& transfer) noexcept {
         }
         retire(verdict);
     }
+    // Settles where about one look in nine comes too soon.
+    answer_time_ns_ =
+        idle_looks_ == 0 ? std::max(answer_time_ns_, 1U) - 1 : std::min(answer_time_ns_ + 8, longest_answer_time_ns);
     idle_looks_ = 0;
     prod_at_ns_ = 0;
     if (rarely(!waiting_.empty() || congested_)) release_waiting();

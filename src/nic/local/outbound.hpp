@@ -7,6 +7,7 @@
 
 #include "nic/base/intrusive_list.hpp"
 #include "nic/base/reactor.hpp"
+#include "nic/local/hold_off.hpp"
 #include "nic/local/layout.hpp"
 #include "nic/local/peer.hpp"
 #include "nic/local/shared_copy.hpp"
@@ -36,7 +37,9 @@ public:
     // For multicast: whether a datagram must wait. If so, the requester is kept until it need not.
     bool holds_back(Transfer& transfer) noexcept;
 
-    bool progress() noexcept { return (retired_ != produced_ || shared_copy_.was_late()) && attend(); }
+    bool progress(Look look) noexcept {
+        return (retired_ != produced_ || shared_copy_.was_late()) && !hold_off_.skips(look) && attend();
+    }
     // For a peer that has gone: settles all that is outstanding.
     void give_up() noexcept;
 
@@ -88,6 +91,8 @@ private:
     std::uint32_t data_produced_ = 0;
     std::uint32_t data_retired_ = 0;
     std::uint32_t references_ = 0;
+    std::uint32_t answer_time_ns_ = 0;  // An estimate of how soon a lone request can be answered.
+    HoldOff hold_off_;
     std::uint32_t suspect_segments_ = 0;  // After a fault, this many go through the ring with their memory probed.
 
     std::uint32_t idle_looks_ = 0;

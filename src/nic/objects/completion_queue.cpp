@@ -104,7 +104,7 @@ template <class Take>
     bool busy = false;
     if (size() < wanted) {
         nic.thread.note_poll();
-        busy = nic.progress();
+        busy = nic.progress(Look::quick);
     }
     const std::uint32_t head = head_.load(std::memory_order_relaxed);
     const std::uint32_t count = std::min(size(), wanted);

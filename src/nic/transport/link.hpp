@@ -77,6 +77,10 @@ enum class Attention : std::uint32_t {
 inline constexpr std::uint32_t attention_values = 4;
 constexpr Attention attention_in(std::uint32_t word) noexcept { return Attention{word % attention_values}; }
 
+// A program's poll may miss what has only just come, since it will poll again. The NIC thread and control calls may
+// not.
+enum class Look : std::uint8_t { quick, thorough };
+
 class Link {
 public:
     virtual ~Link() = default;
@@ -88,7 +92,7 @@ public:
         return rarely(known == nullptr) ? connect(node_of(number)) : known;
     }
     // Serves requests and delivers verdicts, a bounded number of each. False if there were none.
-    virtual bool progress() noexcept = 0;
+    virtual bool progress(Look look) noexcept = 0;
 
     virtual std::atomic<std::uint32_t>& attention() noexcept = 0;
     // Peers take the end of the calling thread for the end of this process.
