@@ -40,7 +40,6 @@ foreach(library ibverbs rdmacm mlx5 efa)
 endforeach()
 
 add_library(anyverbs-entries OBJECT ${entry_tables})
-target_compile_definitions(anyverbs-entries PRIVATE ALLOW_MISSING_ENTRIES)
 target_link_libraries(anyverbs-nic PRIVATE anyverbs-entries)
 target_sources(anyverbs-nic PRIVATE shims/unsupported.cpp)
 

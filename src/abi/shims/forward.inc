@@ -58,9 +58,6 @@ forwarder_\index:
 
 // Hidden, so that a missing definition fails the link and cannot bind to the shim's own forwarder.
 .macro core_entry name
-#ifdef ALLOW_MISSING_ENTRIES
-    .weak \name
-#endif
     .hidden \name
     .quad \name
 .endm

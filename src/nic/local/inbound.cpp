@@ -15,7 +15,8 @@ namespace {
 constexpr std::uint32_t requests_in_round = 32;
 constexpr std::uint32_t bytes_in_round = 16 * 1024;
 
-constexpr std::uint32_t head_start_ns = 1000;
+constexpr std::uint32_t head_start_ns = 500;
+constexpr std::uint32_t prefetch_distance = 2;  // In slots. Further ahead, the requester may not have written them yet.
 
 }  // namespace
 
@@ -79,9 +80,9 @@ bool Inbound::serve() noexcept {
     std::uint32_t bytes = 0;
     do {
         Slot& slot = next_slot();
+        if (in_stream) __builtin_prefetch(&channel_->slot(consumed_ + prefetch_distance));
         std::byte* payload = slot.carriage == Carriage::in_data ? &channel_->data[slot.data_offset] : slot.bytes.data();
-        if (rarely(!slot.is_short || slot.carriage == Carriage::by_reference ||
-                   !Responder::serve_at_once(slot.request, payload))) {
+        if (rarely(!slot.is_short || !Responder::serve_at_once(slot.request, payload))) {
             const Verdict verdict = serve_in_full(slot, payload);
             if (verdict.outcome == Outcome::later) break;
             if (!verdict.accepted()) channel_->verdicts[consumed_ % Channel::slot_count] = verdict;

@@ -36,7 +36,7 @@ public:
 private:
     static constexpr std::uint32_t looks_in_conversation = 256;
 
-    [[nodiscard]] Slot& next_slot() const noexcept { return channel_->slots[consumed_ % Channel::slot_count]; }
+    [[nodiscard]] Slot& next_slot() const noexcept { return channel_->slot(consumed_); }
     [[nodiscard]] bool has_request() const noexcept {
         // Pairs with the release in Outbound::publish().
         return next_slot().turn.load(std::memory_order_acquire) == consumed_ + 1;

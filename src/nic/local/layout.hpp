@@ -80,10 +80,27 @@ struct alignas(apart) Slot {
 };
 static_assert(offsetof(Slot, request) + Slot::short_request == cache_line);
 
+// Slots are used in a shuffled order. In a straight one, the responder's hardware prefetcher keeps taking the lines
+// that the requester is about to write. The first few stay together, so that a channel that is hardly used takes one
+// page.
+inline constexpr auto slot_order = [] {
+    constexpr std::size_t together = 20;
+    std::array<std::uint8_t, 256> order{};
+    std::uint32_t random = 1;
+    for (std::size_t i = 0; i < order.size(); ++i) {
+        random = random * 1664525 + 1013904223;
+        const std::size_t first = i < together ? 0 : together;
+        const std::size_t other = first + (random >> 16) % (i - first + 1);
+        order[i] = order[other];
+        order[other] = static_cast<std::uint8_t>(i);
+    }
+    return order;
+}();
+
 // Carries the requests of all queue pairs of one process to one other. Verdicts and fetched data come back in place,
 // so a responder never needs room of its own.
 struct Channel {
-    static constexpr std::uint32_t slot_count = 256;
+    static constexpr std::uint32_t slot_count = slot_order.size();
     static constexpr std::uint32_t data_size = 256 * 1024;
 
     alignas(apart) std::atomic<std::uint32_t> consumed;
@@ -93,6 +110,8 @@ struct Channel {
     alignas(apart) std::array<Verdict, slot_count> verdicts;
     std::array<Slot, slot_count> slots;
     alignas(4096) std::array<std::byte, data_size> data;
+
+    Slot& slot(std::uint32_t index) noexcept { return slots[slot_order[index % slot_count]]; }
 };
 
 struct Message {

@@ -120,13 +120,11 @@ inline std::byte* Outbound::reserve(Slot& slot, std::uint32_t length) noexcept {
 
 // The responder is polling the slot, and takes its cache line back between stores that are not close together.
 inline void Outbound::publish(Slot& slot, const Request& request, const Pending& sent) noexcept {
-    const bool is_short = request.operation == Operation::send && request.length == request.total &&
-                          (request.transport == Transport::rc || request.transport == Transport::uc);
     const std::uint32_t index = produced_;
     const bool in_stream = index - retired_ >= prefetch_distance;
     if (sent.carriage == Carriage::in_data)
         slot.data_offset = static_cast<std::uint32_t>(sent.bytes - channel_.data.data());
-    if (is_short) {
+    if (sent.is_short) {
         // Not one wide copy, which would wait for the narrow stores that have just made the request.
         slot.request.operation = Operation::send;
         slot.request.flags = request.flags;
@@ -142,13 +140,13 @@ inline void Outbound::publish(Slot& slot, const Request& request, const Pending&
         slot.request = request;
     }
     slot.carriage = sent.carriage;
-    slot.is_short = is_short;
+    slot.is_short = sent.is_short;
     slot.in_stream = in_stream;
     slot.turn.store(index + 1, std::memory_order_release);  // Pairs with the acquire in Inbound::has_request().
 
-    pending_[index % Channel::slot_count] = sent;
+    pending(index) = sent;
     produced_ = index + 1;
-    if (in_stream) prefetch_to_write(&channel_.slots[(index + prefetch_distance) % Channel::slot_count]);
+    if (in_stream) prefetch_to_write(&channel_.slot(index + prefetch_distance));
     if (index == retired_) hold_off_.start(answer_time_ns_);
     peer_.notify();
 }
@@ -163,6 +161,7 @@ inline void Outbound::publish(Slot& slot, const Request& request, const Pending&
     publish(slot, request,
             {{qpn_of(request.source), epoch, work, request.psn, 0, request.length},
              data_produced_,
+             true,
              true,
              by_value(request.length),
              room});
@@ -196,9 +195,11 @@ inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
         if (!fetches(request.operation)) transfer.local.gather(bytes, request.length);
         engine().counters.ring_bytes += request.length;
     }
+    const bool is_short = request.operation == Operation::send && request.length == request.total && !by_reference &&
+                          (request.transport == Transport::rc || request.transport == Transport::uc);
     const bool awaits_verdict = request.transport != Transport::ud;
     publish(slot, request,
-            {transfer.requester.ticket_for(request), data_produced_, awaits_verdict,
+            {transfer.requester.ticket_for(request), data_produced_, awaits_verdict, is_short,
              by_reference ? Carriage::by_reference : by_value(request.length), bytes});
     if (suspect_segments_ != 0) --suspect_segments_;
     return awaits_verdict ? Carried::in_flight : Carried::finished;
@@ -230,10 +231,12 @@ Carried Outbound::hold(Transfer& transfer) noexcept {
     }
     while (retired_ != consumed && retired_ != produced_) {
         const Verdict verdict = channel_.verdicts[retired_ % Channel::slot_count];
-        if (!verdict.accepted()) [[unlikely]] {
-            note_refusal(verdict);
+        if (rarely(!verdict.accepted())) note_refusal(verdict);
+        if (verdict.accepted() && pending(retired_).is_short) {
+            retire_short_sends(consumed);
+        } else {
+            retire(verdict);
         }
-        retire(verdict);
     }
     // Settles where about one look in nine comes too soon.
     answer_time_ns_ =
@@ -246,17 +249,33 @@ Carried Outbound::hold(Transfer& transfer) noexcept {
 
 void Outbound::note_refusal(Verdict verdict) noexcept {
     channel_.verdicts[retired_ % Channel::slot_count] = {};
-    const bool recalled = channel_.slots[retired_ % Channel::slot_count].recalled.load(std::memory_order_relaxed);
+    const bool recalled = channel_.slot(retired_).recalled.load(std::memory_order_relaxed);
     if (verdict.outcome == Outcome::resend && !recalled && channel_.responder.can_copy) {
         suspect_segments_ = segments_under_suspicion;
     }
 }
 
-inline void Outbound::retire(Verdict verdict) noexcept {
-    const Pending& pending = pending_[retired_++ % Channel::slot_count];
-    if (pending.carriage == Carriage::in_data) data_retired_ = pending.data_end;
-    if (pending.carriage == Carriage::by_reference) --references_;
-    if (pending.awaits_verdict) Requester::settle(pending.ticket, verdict, pending.bytes);
+inline const Outbound::Pending& Outbound::free_oldest() noexcept {
+    const Pending& oldest = pending(retired_++);
+    if (oldest.carriage == Carriage::in_data) data_retired_ = oldest.data_end;
+    return oldest;
+}
+
+void Outbound::retire(Verdict verdict) noexcept {
+    const Pending& oldest = free_oldest();
+    if (oldest.carriage == Carriage::by_reference) --references_;
+    if (oldest.awaits_verdict) Requester::settle(oldest.ticket, verdict, oldest.bytes);
+}
+
+// As many as the same queue pair had accepted in a row.
+inline void Outbound::retire_short_sends(std::uint32_t consumed) noexcept {
+    const std::uint32_t first = retired_;
+    const Ticket& ticket = free_oldest().ticket;
+    while (retired_ != consumed && pending(retired_).is_short && pending(retired_).ticket.epoch == ticket.epoch &&
+           channel_.verdicts[retired_ % Channel::slot_count].accepted()) {
+        free_oldest();
+    }
+    Requester::settle_sends(ticket, retired_ - first);
 }
 
 void Outbound::release_waiting() noexcept {

@@ -47,9 +47,9 @@ public:
     template <class Predicate>
     void recall(Predicate matches) noexcept {
         for (std::uint32_t index = retired_; references_ != 0 && index != produced_; ++index) {
-            const Pending& pending = pending_[index % Channel::slot_count];
-            if (pending.carriage == Carriage::by_reference && matches(pending.ticket, address_of(pending.bytes))) {
-                channel_.slots[index % Channel::slot_count].recalled.store(true, std::memory_order_relaxed);
+            const Pending& sent = pending(index);
+            if (sent.carriage == Carriage::by_reference && matches(sent.ticket, address_of(sent.bytes))) {
+                channel_.slot(index).recalled.store(true, std::memory_order_relaxed);
             }
         }
     }
@@ -63,6 +63,7 @@ private:
         Ticket ticket;
         std::uint32_t data_end;
         bool awaits_verdict;
+        bool is_short;  // A whole connected send, by value.
         Carriage carriage;
         std::byte* bytes;
     };
@@ -75,12 +76,15 @@ private:
     [[nodiscard]] std::uint32_t data_start(std::uint32_t length) const noexcept;
     [[nodiscard]] bool has_room(std::uint32_t length) const noexcept;
     [[gnu::cold, gnu::noinline]] Carried hold(Transfer& transfer) noexcept;
-    [[nodiscard]] Slot& next_slot() const noexcept { return channel_.slots[produced_ % Channel::slot_count]; }
+    [[nodiscard]] Slot& next_slot() const noexcept { return channel_.slot(produced_); }
     std::byte* reserve(Slot& slot, std::uint32_t length) noexcept;
     void publish(Slot& slot, const Request& request, const Pending& sent) noexcept;
     [[gnu::noinline]] bool attend() noexcept;
     [[gnu::cold, gnu::noinline]] void note_refusal(Verdict verdict) noexcept;
-    void retire(Verdict verdict) noexcept;
+    Pending& pending(std::uint32_t index) noexcept { return pending_[index % Channel::slot_count]; }
+    const Pending& free_oldest() noexcept;
+    [[gnu::noinline]] void retire(Verdict verdict) noexcept;
+    void retire_short_sends(std::uint32_t consumed) noexcept;
     [[gnu::noinline]] void release_waiting() noexcept;
     [[gnu::noinline]] void watch_for_stall() noexcept;
 

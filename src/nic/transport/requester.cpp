@@ -156,6 +156,7 @@ inline void Requester::pass(const Request& last_segment) noexcept {
 
 [[gnu::flatten]] bool Requester::post_at_once(const ibv_send_wr& wr) noexcept {
     const bool is_write = wr.opcode == IBV_WR_RDMA_WRITE;
+    // A fence that has nothing to wait for now will have nothing when the send is tried again.
     if (rarely(is_write ? in_flight_ != 0
                         : (wr.opcode != IBV_WR_SEND && wr.opcode != IBV_WR_SEND_WITH_IMM) || fetches_in_flight_ != 0))
         return false;
@@ -176,21 +177,18 @@ inline void Requester::pass(const Request& last_segment) noexcept {
         request.remote_address = wr.wr.rdma.remote_addr;
         request.key = wr.wr.rdma.rkey;
         if (rarely(!route->write_at_once(request, bytes))) return false;
+        queue_.append_finished(wr, request.length);
     } else {
         request.flags = request_flags(wr);
         request.immediate = wr.imm_data;
         if (rarely(!route->send_at_once(request, bytes, epoch_, next_))) return false;
+        queue_.append_sent(wr, request);
         ++in_flight_;
     }
-    queue_started(wr, is_write);
-    return true;
-}
-
-[[gnu::flatten]] void Requester::queue_started(const ibv_send_wr& wr, bool finished) noexcept {
-    queue_.append_simple(wr, pattern_.length);
-    pass(pattern_);
+    pass(request);
     started_ = next_;
-    if (finished) complete();
+    if (is_write) complete();
+    return true;
 }
 
 bool Requester::step_local(const Work& work) noexcept {
@@ -239,11 +237,31 @@ Route* Requester::route_to_shared_queue(const Work& work) noexcept {
     return route != nullptr || in_flight_ != 0 ? route : engine().link->route_to(pattern_.destination);
 }
 
-[[gnu::flatten]] void Requester::settle(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept {
+// Null if the queue pair has been flushed, reset or destroyed since.
+inline Requester* Requester::holder_of(const Ticket& ticket) noexcept {
     QueuePair* owner = engine().queue_pairs[index_of(ticket.qpn)];
-    if (owner != nullptr && owner->requester().epoch_ == ticket.epoch) {
-        owner->requester().on_verdict(ticket, verdict, response);
+    return rarely(owner == nullptr || owner->requester().epoch_ != ticket.epoch) ? nullptr : &owner->requester();
+}
+
+void Requester::settle(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept {
+    if (Requester* holder = holder_of(ticket)) holder->on_verdict(ticket, verdict, response);
+}
+
+void Requester::settle_sends(const Ticket& first, std::uint32_t count) noexcept {
+    Requester* holder = holder_of(first);
+    if (holder == nullptr) return;
+    holder->in_flight_ -= count;
+    if (rarely(holder->rewinding_)) {
+        holder->rewinding_ = holder->in_flight_ != 0;
+    } else {
+        // A completion that overruns its queue flushes the rest.
+        for (; count != 0 && holder->epoch_ == first.epoch; --count) holder->complete();
     }
+    holder->resume();
+}
+
+inline void Requester::resume() noexcept {
+    if (next_ != queue_.posted() && !linked()) engine().runnable.push_back(*this);
 }
 
 inline void Requester::on_verdict(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept {
@@ -261,7 +279,7 @@ inline void Requester::on_verdict(const Ticket& ticket, Verdict verdict, const s
         }
         if (last) complete();
     }
-    if (next_ != queue_.posted() && !linked()) engine().runnable.push_back(*this);
+    resume();
 }
 
 bool Requester::place_response(Work& work, const Ticket& ticket, const std::byte* response) const noexcept {

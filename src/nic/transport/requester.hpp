@@ -33,6 +33,8 @@ public:
     }
     // `response` holds what an accepted request has fetched.
     static void settle(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept;
+    // The same for `count` whole sends in a row, all accepted, of which `first` is the first.
+    static void settle_sends(const Ticket& first, std::uint32_t count) noexcept;
 
     // The queue pair's attributes have changed.
     void configure() noexcept;
@@ -57,7 +59,8 @@ private:
     [[gnu::cold, gnu::noinline]] void on_refusal(const Ticket& ticket, Verdict verdict) noexcept;
     [[gnu::cold, gnu::noinline]] void await_timeout() noexcept;
     void on_timer() noexcept;
-    [[gnu::noinline]] void queue_started(const ibv_send_wr& wr, bool finished) noexcept;
+    static Requester* holder_of(const Ticket& ticket) noexcept;
+    void resume() noexcept;
     void pass(const Request& last_segment) noexcept;
     void complete() noexcept;
     bool report(const Work& work, ibv_wc_status status) noexcept;

@@ -76,31 +76,34 @@ SendQueue::SendQueue(ProtectionDomain* domain, const Profile& profile, Transport
       signal_all_(signal_all),
       memory_(domain, QueueMemory::Purpose::queue_pair, depth_ == 0 ? 0 : (mask_ + 1) * stride_) {}
 
-inline Work& SendQueue::begin(const ibv_send_wr& wr) const noexcept {
+inline Work& SendQueue::begin(const ibv_send_wr& wr, Operation operation, std::uint32_t length) noexcept {
     Work& work = at(posted_);
     work.wr_id = wr.wr_id;
-    work.operation = opcode_facts[wr.opcode].operation;
-    work.flags = request_flags(wr);
-    work.status = IBV_WC_SUCCESS;
+    work.operation = operation;
     work.signalled = signal_all_ || (wr.send_flags & IBV_SEND_SIGNALED) != 0;
-    work.fenced = (wr.send_flags & IBV_SEND_FENCE) != 0;
-    work.immediate = wr.imm_data;
-    work.length = 0;
+    work.status = IBV_WC_SUCCESS;
+    work.fenced = false;
+    work.length = length;
     return work;
 }
 
-void SendQueue::append_simple(const ibv_send_wr& wr, std::uint32_t length) noexcept {
-    Work& work = begin(wr);
-    work.length = length;
+void SendQueue::append_finished(const ibv_send_wr& wr, std::uint32_t length) noexcept {
+    begin(wr, Operation::write, length);
     ++posted_;
-    if (work.operation != Operation::send) return;
+}
+
+void SendQueue::append_sent(const ibv_send_wr& wr, const Request& request) noexcept {
+    Work& work = begin(wr, Operation::send, request.length);
+    work.flags = request.flags;
+    work.immediate = request.immediate;
     work.is_inline = (wr.send_flags & IBV_SEND_INLINE) != 0;
     work.entry_count = 1;
     if (work.is_inline) {
-        copy_bytes(work.data(), to_pointer(wr.sg_list->addr), length);
+        copy_bytes(work.data(), to_pointer(wr.sg_list->addr), request.length);
     } else {
         copy_entries(work.entries().data(), wr.sg_list, 1);
     }
+    ++posted_;
 }
 
 int SendQueue::append(const ibv_send_wr& wr, std::uint32_t qpn) noexcept {
@@ -111,7 +114,10 @@ int SendQueue::append(const ibv_send_wr& wr, std::uint32_t qpn) noexcept {
     if (full()) [[unlikely]] {
         return refuse_full(qpn);
     }
-    Work& work = begin(wr);
+    Work& work = begin(wr, opcode_facts[wr.opcode].operation, 0);
+    work.flags = request_flags(wr);
+    work.fenced = (wr.send_flags & IBV_SEND_FENCE) != 0;
+    work.immediate = wr.imm_data;
     if (!is_local(work.operation)) {
         if (const int error = describe_payload(wr, work, qpn); error != 0) return error;
     }

@@ -54,7 +54,8 @@ public:
     // Returns 0 or an errno, which it explains.
     int append(const ibv_send_wr& wr, std::uint32_t qpn) noexcept;
     // For what Requester::post_at_once() has accepted: a send, which may have to be sent again, or a finished write.
-    void append_simple(const ibv_send_wr& wr, std::uint32_t length) noexcept;
+    void append_sent(const ibv_send_wr& wr, const Request& request) noexcept;
+    void append_finished(const ibv_send_wr& wr, std::uint32_t length) noexcept;
     // Takes back what was appended since `posted` was read, before the requester has seen it.
     void truncate(std::uint32_t posted) noexcept { posted_ = posted; }
     void clear() noexcept { released_ = posted_; }
@@ -70,7 +71,7 @@ public:
     }
 
 private:
-    [[nodiscard]] Work& begin(const ibv_send_wr& wr) const noexcept;
+    Work& begin(const ibv_send_wr& wr, Operation operation, std::uint32_t length) noexcept;
     int describe_payload(const ibv_send_wr& wr, Work& work, std::uint32_t qpn) const noexcept;
     int describe_target(const ibv_send_wr& wr, Work& work, std::uint32_t qpn) const noexcept;
     [[gnu::cold, gnu::noinline, nodiscard]] int refuse_full(std::uint32_t qpn) const noexcept;
