@@ -161,6 +161,13 @@ def _cost_rows(use: Instruments) -> list[Row]:
             target=at_most(16),
         ),
         Row(
+            "mesh-memory-mapped",
+            "The same, counting a shared page in every process",
+            KIBIBYTES,
+            figure("mapped_bytes_per_queue_pair", *mesh),
+        ),
+        Row("mesh-poll", "Empty poll, 63 idle peer processes", NS, figure("empty_poll_ns", *mesh)),
+        Row(
             "poll",
             "Empty poll, 10,000 idle QPs",
             NS,

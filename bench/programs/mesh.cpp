@@ -31,6 +31,11 @@ struct End {
     [[nodiscard]] End opposite() const { return {.rank = peer, .peer = rank, .lane = lane}; }
 };
 
+struct Resident {
+    double own_share;  // A page that several processes map is divided among them.
+    double mapped;     // It counts in full for each.
+};
+
 // Where the processes meet. It is made before they fork.
 class Board {
 public:
@@ -53,14 +58,18 @@ public:
 
     MeshShape shape;
     Pages<Address> addresses;
-    Pages<double> grown_bytes;
+    Pages<Resident> grown_bytes;
 
 private:
     Pages<pthread_barrier_t> barrier_;
 };
 
 // Private and shared pages alike, but not program text.
-double resident_bytes() { return status_bytes("RssAnon") + status_bytes("RssShmem"); }
+Resident resident_bytes() {
+    const char* rollup = "/proc/self/smaps_rollup";
+    return {.own_share = status_bytes("Pss_Anon", rollup) + status_bytes("Pss_Shmem", rollup),
+            .mapped = status_bytes("RssAnon") + status_bytes("RssShmem")};
+}
 
 void connect(ibv_qp* qp, const Address& peer, const ibv_port_attr& link) {
     ibv_qp_attr attr{};
@@ -239,18 +248,24 @@ double idle_share(std::chrono::milliseconds time) {
 void take_part(const Board& board, std::size_t rank) {
     Member member(board, rank);
     board.meet();
-    const double before = resident_bytes();
+    const Resident before = resident_bytes();
     const double seconds = seconds_of([&] {
         member.connect_all();
         member.exchange();
     });
-    board.grown_bytes[rank] = resident_bytes() - before;
+    const Resident after = resident_bytes();
+    board.grown_bytes[rank] = {after.own_share - before.own_share, after.mapped - before.mapped};
     board.meet();
     if (rank == 0) {
         const MeshShape& shape = board.shape;
-        const double most = *std::max_element(board.grown_bytes.data(), board.grown_bytes.data() + shape.processes);
+        const auto most_per_queue_pair = [&](double Resident::*kind) {
+            double most = 0;
+            for (std::size_t i = 0; i < shape.processes; ++i) most = std::max(most, board.grown_bytes[i].*kind);
+            return most / static_cast<double>((shape.processes - 1) * shape.queue_pairs_per_peer);
+        };
         report("seconds", seconds);
-        report("bytes_per_queue_pair", most / static_cast<double>((shape.processes - 1) * shape.queue_pairs_per_peer));
+        report("bytes_per_queue_pair", most_per_queue_pair(&Resident::own_share));
+        report("mapped_bytes_per_queue_pair", most_per_queue_pair(&Resident::mapped));
         report("empty_poll_ns", member.empty_poll_ns());
         if (shape.idle_time.count() > 0) report("idle_share", idle_share(shape.idle_time));
     }

@@ -25,12 +25,12 @@ ibv_qp* create_queue_pair(const Device& device, ibv_cq* cq, std::uint32_t depth,
     return ibv_create_qp(device.pd.get(), &attr);
 }
 
-double status_bytes(std::string_view field) {
-    std::ifstream status("/proc/self/status");
+double status_bytes(std::string_view field, const char* file) {
+    std::ifstream status(file);
     for (std::string line; std::getline(status, line);) {
         if (line.starts_with(field)) return std::stod(line.substr(field.size() + 1)) * 1024;
     }
-    throw std::runtime_error("/proc/self/status has no " + std::string(field));
+    throw std::runtime_error(std::string(file) + " has no " + std::string(field));
 }
 
 namespace {

@@ -62,6 +62,6 @@ struct Device {
 ibv_qp* create_queue_pair(const Device& device, ibv_cq* cq, std::uint32_t depth, std::uint32_t sges);
 
 // A "kB" field of /proc/self/status, in bytes.
-double status_bytes(std::string_view field);
+double status_bytes(std::string_view field, const char* file = "/proc/self/status");
 
 }  // namespace anyverbs::bench

@@ -80,7 +80,7 @@ void export_options(const CLI::App& subcommand) {
         const std::string text = option.arity == Option::Arity::many ? CLI::detail::join(values, ",") : values.back();
         settings::Settings checked;
         settings::apply(option, option.name, text, checked);
-        setenv(option.variable, text.c_str(), 1);
+        setenv(option.variable, checked.counters.empty() ? text.c_str() : checked.counters.c_str(), 1);
     }
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <filesystem>
 #include <initializer_list>
 #include <stdexcept>
 
@@ -90,7 +91,8 @@ void parse_explain(std::string_view text, Settings& settings) {
 
 void parse_counters(std::string_view text, Settings& settings) {
     if (text.empty()) throw std::invalid_argument("name a file.");
-    settings.counters = text;
+    // Absolute, because the program and its children may change folder.
+    settings.counters = std::filesystem::absolute(text);
 }
 
 constexpr std::array option_table{

@@ -136,3 +136,12 @@ def test_new_program_links_against_our_library(libraries, tmp_path):
     link = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-libverbs"]
     subprocess.run(["c++", source, "-o", tmp_path / "program", *link], check=True)
     assert subprocess.run([tmp_path / "program"], capture_output=True, text=True, check=True).stdout == "any_0\n"
+
+
+def test_newer_declarations_match_the_newest_headers(tmp_path):
+    for folder in ("infiniband", "rdma"):
+        (tmp_path / folder).symlink_to(conda_libraries().parent / "include" / folder)
+    here = Path(__file__).parent
+    flags = ["-std=c++20", "-fsyntax-only", "-DNEWEST_HEADERS", "-isystem", tmp_path, "-I", here.parents[1] / "src"]
+    result = subprocess.run(["c++", *flags, here / "newer_layout.cpp"], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr

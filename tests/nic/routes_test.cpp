@@ -1,6 +1,7 @@
 // The ways that data takes between processes: each works, and the cheap ones are really taken.
 #include <dlfcn.h>
 #include <sched.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <array>
@@ -289,6 +290,29 @@ TEST(Huge, TwoGibibytesIsTheLongestMessage) {
                 EXPECT_TRUE(holds(side.bytes(at, 32), 1, at)) << at;
             }
         });
+}
+
+// Hardware would have the pages pinned. We have not, and must not bring down either process.
+TEST(ProtectedWhileRegistered, EndsALargeTransferInAnError) {
+    if (!direct_copy_works()) {
+        GTEST_SKIP() << "this system denies process_vm_readv";
+    }
+    for (const ibv_wr_opcode opcode : {IBV_WR_SEND, IBV_WR_RDMA_WRITE}) {
+        across(
+            roomy,
+            [&](Side& side) {
+                side.run(side.work(IBV_WR_RDMA_WRITE));  // The two have now met.
+                side.barrier();
+                side.barrier();
+                side.run(side.work(opcode, mib), opcode == IBV_WR_SEND ? IBV_WC_REM_OP_ERR : IBV_WC_REM_ACCESS_ERR);
+            },
+            [](Side& side) {
+                side.receive(mib);
+                side.barrier();
+                ASSERT_EQ(mprotect(side.bytes(512UL * kib).data(), page_size(), PROT_NONE), 0);
+                side.barrier();
+            });
+    }
 }
 
 }  // namespace

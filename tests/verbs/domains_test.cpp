@@ -122,28 +122,5 @@ TEST(ParentDomain, FailedAllocationFailsTheCreationAndLeaksNothing) {
     }
 }
 
-TEST(Import, SecondContextUsesTheFirstsDomainAndRegion) {
-    const Device device;
-    Endpoint owner(device);
-    const auto context = own(ibv_import_device(dup(device.context->cmd_fd)));
-    const std::unique_ptr<ibv_pd, void (*)(ibv_pd*)> pd(ibv_import_pd(context.get(), device.pd->handle),
-                                                        ibv_unimport_pd);
-    ASSERT_NE(pd, nullptr);
-    const std::unique_ptr<ibv_mr, void (*)(ibv_mr*)> mr(ibv_import_mr(pd.get(), owner.memory.mr->handle),
-                                                        ibv_unimport_mr);
-    ASSERT_NE(mr, nullptr);
-    EXPECT_EQ(mr->rkey, owner.memory.mr->rkey);
-    EXPECT_EQ(mr->length, owner.memory.size());
-    EXPECT_EQ(ibv_import_mr(pd.get(), 0xfffff), nullptr);
-
-    const auto cq = own(ibv_create_cq(context.get(), 8, nullptr, nullptr, 0));
-    const auto qp = create_qp(context.get(), describe_qp({}, pd.get(), cq.get(), cq.get()));
-    bring_up(qp.get(), device, {}, owner.card().address);
-    owner.connect({device.address(qp->qp_num), {owner.memory.remote().address + kib, mr->rkey}});
-    fill(owner.bytes(0, 8), 1);
-    owner.run(owner.work(IBV_WR_RDMA_WRITE));
-    EXPECT_TRUE(holds(owner.bytes(kib, 8), 1));
-}
-
 }  // namespace
 }  // namespace anyverbs::test

@@ -416,5 +416,16 @@ TEST(Reliable, AtomicWrite) {
         });
 }
 
+// rdma_xclient, for one, asks for no inline room and relies on this.
+TEST(Inline, MayUseTheRoomOfTheGatherList) {
+    const Loopback pair({.pieces = 1, .inline_bytes = 0});
+    EXPECT_GE(pair.a.capacity.max_inline_data, 16U);
+    fill(pair.a.bytes(0, 16), 1);
+    pair.b.receive(16);
+    pair.a.run(pair.a.work(IBV_WR_SEND, 16).flag(IBV_SEND_INLINE));
+    pair.b.received();
+    EXPECT_TRUE(holds(pair.b.bytes(0, 16), 1));
+}
+
 }  // namespace
 }  // namespace anyverbs::test
