@@ -1,6 +1,5 @@
 // `anyverbs devices`: asks our libibverbs, as any program would.
 #include <arpa/inet.h>
-#include <dlfcn.h>
 #include <infiniband/verbs.h>
 
 #include <array>
@@ -9,36 +8,14 @@
 #include <cstdlib>
 #include <memory>
 #include <span>
-#include <stdexcept>
 #include <string>
 #include <system_error>
 
 #include "cli/commands.hpp"
-#include "cli/installation.hpp"
+#include "cli/verbs.hpp"
 
 namespace anyverbs::cli {
 namespace {
-
-class Verbs {
-    void* library_ = dlopen(library_path("libibverbs.so.1").c_str(), RTLD_NOW);
-
-    template <class Function>
-    Function* load(const char* name) const {
-        void* address = library_ != nullptr ? dlsym(library_, name) : nullptr;
-        if (address == nullptr) throw std::runtime_error(dlerror());
-        return reinterpret_cast<Function*>(address);
-    }
-
-public:
-    decltype(&ibv_get_device_list) get_device_list = load<decltype(ibv_get_device_list)>("ibv_get_device_list");
-    decltype(&ibv_free_device_list) free_device_list = load<decltype(ibv_free_device_list)>("ibv_free_device_list");
-    decltype(&ibv_open_device) open_device = load<decltype(ibv_open_device)>("ibv_open_device");
-    decltype(&ibv_close_device) close_device = load<decltype(ibv_close_device)>("ibv_close_device");
-    decltype(&ibv_query_device) query_device = load<decltype(ibv_query_device)>("ibv_query_device");
-    decltype(&ibv_query_port) query_port = load<decltype(ibv_query_port)>("ibv_query_port");
-    decltype(&_ibv_query_gid_ex) query_gid = load<decltype(_ibv_query_gid_ex)>("_ibv_query_gid_ex");
-    decltype(&ibv_port_state_str) port_state_str = load<decltype(ibv_port_state_str)>("ibv_port_state_str");
-};
 
 void check(int error, const std::string& action) {
     if (error != 0) throw std::system_error(error, std::generic_category(), "cannot " + action);

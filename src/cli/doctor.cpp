@@ -67,7 +67,9 @@ void print(const char* route, const Finding& finding) {
 
 int diagnose(const settings::Settings& settings) {
     const Restrictions restrictions;
-    const Finding ring{probe_shared_ring(), "Allow memfd_create and Unix sockets with descriptor passing."};
+    const Finding ring{
+        probe_shared_ring(),
+        "Allow memfd_create and Unix sockets with descriptor passing, and raise `ulimit -n` if it is low."};
     const Finding mapped = ring.outcome.ok() ? Finding{probe_reopening(), "Mount /proc."} : ring;
     const Finding direct = examine_direct_copy(settings.direct_copy, restrictions);
     const Finding relayed =
@@ -83,7 +85,14 @@ int diagnose(const settings::Settings& settings) {
     print("One-sided access through the target's NIC thread", relayed);
 
     const bool fatal_copy = direct.outcome.killed;
-    if (!relayed.outcome.ok()) {
+    bool works = relayed.outcome.ok();
+    if (works && !fatal_copy) {
+        std::fflush(stdout);
+        const Finding trial{probe_queue_pair(), "See the explanation above, and the limits that `ulimit -a` shows."};
+        works = trial.outcome.ok();
+        if (!works) print("Connecting a queue pair", trial);
+    }
+    if (!works) {
         std::puts("\nThe software NIC cannot work here.");
     } else if (fatal_copy) {
         std::puts("\nThe software NIC needs --direct-copy off here.");
@@ -92,7 +101,7 @@ int diagnose(const settings::Settings& settings) {
     } else {
         std::puts("\nThe software NIC works here, on every route.");
     }
-    return relayed.outcome.ok() && !fatal_copy ? EXIT_SUCCESS : EXIT_FAILURE;
+    return works && !fatal_copy ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
 }  // namespace anyverbs::cli

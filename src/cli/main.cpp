@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
+#include <fstream>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -78,6 +80,10 @@ void export_options(const CLI::App& subcommand) {
         const std::vector<std::string>& values = subcommand.get_option(option.name)->results();
         if (values.empty()) continue;
         const std::string text = option.arity == Option::Arity::many ? CLI::detail::join(values, ",") : values.back();
+        for (const std::string& value : values) {
+            if (value.starts_with("--"))
+                throw std::invalid_argument(std::string(option.name) + " needs a value before '" + value + "'.");
+        }
         settings::Settings checked;
         settings::apply(option, option.name, text, checked);
         setenv(option.variable, checked.counters.empty() ? text.c_str() : checked.counters.c_str(), 1);
@@ -85,6 +91,8 @@ void export_options(const CLI::App& subcommand) {
 }
 
 [[noreturn]] void refuse_word(const std::string& word, bool after_subcommand) {
+    if (word == "--" && !after_subcommand) throw std::invalid_argument("to run a program: anyverbs run -- COMMAND");
+    if (word == "help" || word == "version") throw std::invalid_argument("use anyverbs --" + word);
     if (word.starts_with('-')) {
         const std::string name = word.substr(0, word.find('='));
         std::vector<std::string> names{"--help", "--version"};
@@ -133,6 +141,10 @@ int dispatch(std::span<char*> words) {
     std::span<char*> command = words.subspan(own_words);
     if (!command.empty() && std::string_view(command.front()) == "--") command = command.subspan(1);
     if (command.empty()) throw std::invalid_argument("give a command to run, as in: anyverbs run -- ibv_devinfo");
+    if (!settings.counters.empty() && !std::ofstream(settings.counters, std::ios::app)) {
+        throw std::invalid_argument("--counters cannot be '" + settings.counters + "': " + std::strerror(errno) +
+                                    ". Name a file that you can write.");
+    }
     return run(command.data());
 }
 

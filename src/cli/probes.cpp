@@ -16,6 +16,8 @@
 #include <stdexcept>
 #include <thread>
 
+#include "cli/verbs.hpp"
+
 namespace anyverbs::cli {
 namespace {
 
@@ -123,6 +125,37 @@ Outcome probe_direct_copy(bool with_ptracer) {
 
 Outcome probe_thread() {
     const Child child([] { std::thread([] {}).join(); });
+    return child.outcome();
+}
+
+Outcome probe_queue_pair() {
+    const Child child([] {
+        setenv("ANYVERBS_EXPLAIN", "1", 1);
+        const auto made = [](auto* object, const char* call) {
+            checked(object != nullptr ? 0 : -1, call);
+            return object;
+        };
+        // The process ends without destroying any of this.
+        const Verbs verbs;
+        ibv_context* context =
+            made(verbs.open_device(*made(verbs.get_device_list(nullptr), "ibv_get_device_list")), "ibv_open_device");
+        ibv_cq* cq = made(verbs.create_cq(context, 1, nullptr, nullptr, 0), "ibv_create_cq");
+        ibv_qp_init_attr wanted{.send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_UC};
+        ibv_qp* qp = made(verbs.create_qp(made(verbs.alloc_pd(context), "ibv_alloc_pd"), &wanted), "ibv_create_qp");
+        ibv_gid_entry own{};
+        verbs.query_gid(context, 1, 0, &own, 0, sizeof own);
+        ibv_qp_attr attributes{.qp_state = IBV_QPS_INIT,
+                               .path_mtu = IBV_MTU_256,
+                               .dest_qp_num = qp->qp_num,
+                               .ah_attr = {.grh = {.dgid = own.gid}, .dlid = 1, .is_global = 1, .port_num = 1},
+                               .port_num = 1};
+        checked(-verbs.modify_qp(qp, &attributes, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS),
+                "ibv_modify_qp");
+        attributes.qp_state = IBV_QPS_RTR;
+        checked(-verbs.modify_qp(qp, &attributes,
+                                 IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN),
+                "ibv_modify_qp");
+    });
     return child.outcome();
 }
 

@@ -16,4 +16,7 @@ Outcome probe_direct_copy(bool with_ptracer);
 
 Outcome probe_thread();
 
+// Connects a queue pair of the real software NIC to itself. The NIC explains a failure on stderr.
+Outcome probe_queue_pair();
+
 }  // namespace anyverbs::cli

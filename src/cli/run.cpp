@@ -68,6 +68,15 @@ void admit_address_sanitizer() {
     setenv("ASAN_OPTIONS", extended.c_str(), 1);
 }
 
+bool is_in_path(const char* program) {
+    for (std::string_view rest = variable("PATH"); !rest.empty();) {
+        const std::string_view folder = rest.substr(0, rest.find(':'));
+        if (access((std::string(folder.empty() ? "." : folder) + "/" + program).c_str(), F_OK) == 0) return true;
+        rest.remove_prefix(std::min(rest.size(), folder.size() + 1));
+    }
+    return false;
+}
+
 const char* why_not_found(const char* program) {
     if (std::strchr(program, '/') != nullptr && access(program, F_OK) == 0) return "its interpreter does not exist.";
     if (std::strchr(program, ' ') != nullptr) {
@@ -85,8 +94,11 @@ int run(char* const* command) {
     admit_address_sanitizer();
     execvp(command[0], command);
 
-    const bool missing = errno == ENOENT;
-    const char* reason = missing ? why_not_found(command[0]) : std::strerror(errno);
+    // execvp gives EACCES for a folder in PATH that it cannot search, even if the program is nowhere.
+    const int error = errno;
+    const bool missing =
+        error == ENOENT || (error == EACCES && std::strchr(command[0], '/') == nullptr && !is_in_path(command[0]));
+    const char* reason = missing ? why_not_found(command[0]) : std::strerror(error);
     std::fprintf(stderr, "anyverbs: cannot run '%s': %s\n", command[0], reason);
     return missing ? status_not_found : status_cannot_execute;
 }

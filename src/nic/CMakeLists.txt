@@ -1,6 +1,7 @@
 target_sources(anyverbs-nic PRIVATE
     base/biased_lock.cpp
     base/event_queue.cpp
+    base/fault_guard.cpp
     base/reactor.cpp
     base/refusal.cpp
     base/rendezvous.cpp

@@ -164,8 +164,8 @@ ibv_gid_type Device::gid_type(std::uint32_t index) const noexcept {
 }
 
 std::optional<std::uint8_t> Device::find_gid(const ibv_gid& wanted, ibv_gid_type type) const noexcept {
-    for (std::uint8_t index = 0; index < gid_count(); ++index) {
-        if (gid_type(index) == type && same(gid(index), wanted)) return index;
+    for (std::uint32_t index = 0; index < gid_count(); ++index) {
+        if (gid_type(index) == type && same(gid(index), wanted)) return static_cast<std::uint8_t>(index);
     }
     return std::nullopt;
 }

@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 
+#include "nic/base/fault_guard.hpp"
 #include "nic/base/refusal.hpp"
 #include "nic/inspect/explain.hpp"
 #include "nic/objects/context.hpp"
@@ -76,6 +77,7 @@ void Engine::start() {
     if (link) return;
     try {
         BiasedLock::enable_favours();
+        install_fault_guard();
         reactor.open();
         link = make_local_link(*this);
         node = link->node();

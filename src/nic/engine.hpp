@@ -49,8 +49,8 @@ public:
     // Takes in what has already happened, before a control call changes what it would mean.
     void catch_up() noexcept;
     // Returns once no peer can still be acting on a record that has been closed.
-    void quiesce() noexcept {
-        if (link) link->quiesce();
+    void revoke(const Revoked& revoked) noexcept {
+        if (link) link->revoke(revoked);
     }
 
     // Drops the lock, for the NIC thread to hear from peers, until `done` says so or two seconds have passed.

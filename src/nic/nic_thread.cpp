@@ -1,12 +1,16 @@
 #include "nic/nic_thread.hpp"
 
+#include <fcntl.h>
 #include <sched.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <csignal>
+#include <cstdio>
+#include <cstring>
 
 #include "nic/base/refusal.hpp"
 #include "nic/engine.hpp"
@@ -16,7 +20,7 @@ namespace anyverbs::nic {
 namespace {
 
 constexpr int tick_ms = 1;
-constexpr int for_ever = -1;
+constexpr int long_sleep_ms = 1000;
 constexpr std::uint64_t linger_ns = 60'000;
 constexpr std::uint32_t longest_linger_backoff = 63;
 constexpr std::uint32_t idle_polls_on_shared_core = 16;
@@ -35,6 +39,19 @@ void ask_for_prompt_wakeups() noexcept {
     if (sched_getscheduler(0) == SCHED_OTHER) syscall(SYS_sched_setattr, 0, &attributes, 0);
 }
 
+// After pthread_exit() the main thread stays counted, as a zombie.
+bool is_last_thread() noexcept {
+    const Descriptor file(open("/proc/self/stat", O_RDONLY | O_CLOEXEC));
+    std::array<char, 512> text{};
+    if (!file || read(file.get(), text.data(), text.size() - 1) <= 0) return false;
+    const char* after_name = std::strrchr(text.data(), ')');
+    int threads = 0;
+    return after_name != nullptr &&
+           std::sscanf(after_name, ") Z %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %d",
+                       &threads) == 1 &&
+           threads == 2;
+}
+
 }  // namespace
 
 void NicThread::start() {
@@ -42,6 +59,9 @@ void NicThread::start() {
     sigset_t all;
     sigset_t previous;
     sigfillset(&all);
+    // Blocked, a fault of this thread would kill the process without reaching the guard.
+    sigdelset(&all, SIGSEGV);
+    sigdelset(&all, SIGBUS);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
     const int error = pthread_create(
         &thread_, nullptr,
@@ -74,6 +94,8 @@ void NicThread::run() noexcept {
         const bool program_polled = polled_.exchange(false, std::memory_order_relaxed);
         // Taking the lock here would end the polling thread's favour, a thousand times a second.
         if (!woken && program_polled && attention() == Attention::polled) continue;
+        // A process ends with its last thread, and this one must not keep it alive and deaf to signals.
+        if (!woken && timeout == long_sleep_ms && is_last_thread()) return;
         const Guard guard(engine_.lock);
         if (stopping_) return;
         timeout = turn(program_polled);
@@ -95,7 +117,7 @@ int NicThread::turn(bool program_polled) noexcept {
     announce(Attention::asleep);
     if (engine_.progress()) return 0;
     // A peer that saw `polled` made no fence, so its work may have been invisible just now.
-    return std::exchange(owes_tick_, false) ? tick_ms : for_ever;
+    return std::exchange(owes_tick_, false) ? tick_ms : long_sleep_ms;
 }
 
 // Waking this thread costs far more than a message, so it stays up a little after work. Where that brings nothing, as

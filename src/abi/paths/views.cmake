@@ -11,6 +11,8 @@ function(write_files folder)
     while(ARGN)
         list(POP_FRONT ARGN name line)
         file(WRITE ${folder}/${name} "${line}\n")
+        # A program can reach these by a relative path, which is not redirected.
+        file(CHMOD ${folder}/${name} PERMISSIONS OWNER_READ GROUP_READ WORLD_READ)
     endwhile()
 endfunction()
 

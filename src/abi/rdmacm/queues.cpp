@@ -57,6 +57,10 @@ void create_queue_pair(Handle& handle, ibv_qp_init_attr_ex& wanted) {
     if (wanted.pd->context != handle.verbs) {
         nic::refuse(EINVAL, "the protection domain belongs to another context: allocate it on id->verbs");
     }
+    if ((wanted.qp_type == IBV_QPT_UD) != (handle.qp_type == IBV_QPT_UD)) {
+        nic::refuse(EINVAL,
+                    "qp_type does not suit the id: IBV_QPT_UD goes with RDMA_PS_UDP, and IBV_QPT_RC with RDMA_PS_TCP");
+    }
     const auto differ = [](const ibv_cq* a, const ibv_cq* b) { return a != nullptr && b != nullptr && a != b; };
     if (differ(wanted.send_cq, handle.send_cq) || differ(wanted.recv_cq, handle.recv_cq)) {
         nic::refuse(EINVAL, "the id has other completion queues already: leave send_cq and recv_cq null");

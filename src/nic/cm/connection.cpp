@@ -295,7 +295,6 @@ void Id::take_reject(const Message& rejection) {
 // Acts as if the peer had destroyed its id, which is what its kernel would do for it.
 void Id::peer_lost() {
     if (state_ == State::established) {
-        explain("the process at {} has ended without disconnecting", route_.destination.text());
         disconnected();
     } else if (!ask_again()) {
         take_reject(is_datagram() ? make_message(MessageKind::datagram_reply, Status::datagram_rejected)

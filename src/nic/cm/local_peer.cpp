@@ -57,7 +57,10 @@ void LocalPeer::send(const Message& message) noexcept {
 
 // False if it must be tried again. A dead peer takes everything: the watch is about to report it.
 bool LocalPeer::transmit(const Message& message) noexcept {
-    const Packet packet{Packet::current_format, message};
+    Packet packet{Packet::current_format, message};
+#if __has_builtin(__builtin_clear_padding)
+    __builtin_clear_padding(&packet);  // Or Valgrind reports it in every program.
+#endif
     return send_message(socket_, &packet, sizeof packet) || errno == EPIPE || errno == ECONNRESET;
 }
 

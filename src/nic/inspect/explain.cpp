@@ -35,6 +35,15 @@ void print_explanation(fmt::string_view cause, fmt::format_args arguments) noexc
     if (explaining) print_line(cause, arguments);
 }
 
+void print_warning(fmt::string_view text, fmt::format_args arguments) noexcept { print_line(text, arguments); }
+
 void warn(std::string_view text) noexcept { print_line("{}", fmt::make_format_args(text)); }
+
+void complain(std::string_view text) noexcept {
+    static std::atomic<std::uint64_t> quiet_until_ns{0};
+    if (now_ns() < quiet_until_ns) return;
+    quiet_until_ns = now_ns() + 10'000'000'000;
+    warn(text);
+}
 
 }  // namespace anyverbs::nic

@@ -25,5 +25,12 @@ template <class Code, class... Arguments>
 
 // Prints whether or not explanations are on: for faults in the set-up, which no errno can describe.
 void warn(std::string_view text) noexcept;
+void print_warning(fmt::string_view text, fmt::format_args arguments) noexcept;
+template <class... Arguments>
+void warn_with(fmt::format_string<Arguments...> text, Arguments... arguments) noexcept {
+    print_warning(text, fmt::make_format_args(arguments...));
+}
+// The same for a want of resources that keeps traffic waiting, and so comes again and again: once in ten seconds.
+void complain(std::string_view text) noexcept;
 
 }  // namespace anyverbs::nic

@@ -4,6 +4,7 @@
 
 #include <cerrno>
 
+#include "nic/base/refusal.hpp"
 #include "nic/engine.hpp"
 #include "nic/inspect/explain.hpp"
 #include "nic/transport/responder.hpp"
@@ -31,7 +32,8 @@ Inbound::Inbound(Descriptor socket, const Identity& self, std::function<void()> 
 bool Inbound::on_message(const Message& message, std::span<Descriptor> files, const Identity& self) noexcept {
     try {
         if (message.kind == Message::Kind::hello && channel_ == nullptr) {
-            if (!files[0]) return explained(false, "cannot take a peer's channel: raise the limit with `ulimit -n`");
+            if (!files[0])
+                refuse(EMFILE, "cannot take a peer's channel: too many open files. Raise the limit with `ulimit -n`");
             mapping_ = Mapping(files[0], sizeof(Channel));
             channel_ = mapping_.as<Channel>();
             node_ = message.number % node_count;
@@ -45,7 +47,7 @@ bool Inbound::on_message(const Message& message, std::span<Descriptor> files, co
         if (message.kind != Message::Kind::want_share) return false;
         lend_share(message.number);
     } catch (const std::exception& error) {
-        explain("cannot serve a peer: {}", error.what());
+        complain(error.what());
     }
     return channel_ != nullptr;
 }
@@ -66,6 +68,12 @@ void Inbound::lend_share(std::uint32_t serial) {
                     .offset = share->offset},
                    {file.get()});
     }
+}
+
+void Inbound::revoke(const Revoked& revoked) noexcept {
+    if (channel_ == nullptr) return;
+    shared_copy_.await_helper(revoked);
+    peer_.await_hazard([&](std::uint64_t hazard) { return Hazard::concerns(hazard, revoked); });
 }
 
 void Inbound::forget_share(std::uint32_t serial) noexcept {
@@ -121,24 +129,25 @@ Verdict Inbound::pull(const Request& request, const Slot& slot) noexcept {
     const Piece& last = *(responder.memory().end() - 1);
     const std::size_t tail = tail_length(address_of(last.address), last.length);
     {
-        const Hazard hazard(peer_.ours());
+        const Hazard hazard(peer_.ours(), request);
         if (slot.recalled.load(std::memory_order_relaxed)) return {Outcome::resend};
         std::uint64_t source = slot.reference.address;
         for (const Piece& piece : responder.memory()) {
             const auto length = static_cast<std::uint32_t>(piece.length - (&piece == &last ? tail : 0));
             if (piece.address != nullptr) {
                 const int error = shared_copy_.worth_asking(length)
-                                      ? shared_copy_.drive(Direction::from_peer, piece.address, source, length)
+                                      ? shared_copy_.drive(qpn_of(request.destination), Direction::from_peer,
+                                                           piece.address, source, length)
                                       : peer_.copy(Direction::from_peer, piece.address, source, length);
                 if (error != 0) return {error == EINPROGRESS ? Outcome::later : Outcome::resend};
             }
             source += piece.length;
         }
     }
-    if (last.address != nullptr) {
-        copy_in_order(last.address + last.length - tail, slot.reference.last_bytes.end() - tail, tail);
-    }
-    return responder.commit();
+    const bool placed =
+        last.address == nullptr ||
+        try_copy<copy_in_order>(last.address + last.length - tail, slot.reference.last_bytes.end() - tail, tail);
+    return placed ? responder.commit() : responder.memory_gone();
 }
 
 }  // namespace anyverbs::nic::local

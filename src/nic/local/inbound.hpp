@@ -28,6 +28,8 @@ public:
         }
         return shared_copy_.help();
     }
+    // Returns once the peer has let go of that memory. The caller has made a full fence.
+    void revoke(const Revoked& revoked) noexcept;
     void forget_share(std::uint32_t serial) noexcept;
 
     [[nodiscard]] Peer& peer() noexcept { return peer_; }

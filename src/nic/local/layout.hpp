@@ -51,8 +51,9 @@ struct CopyJob {
 
 // What one end of a channel shows the other.
 struct Side {
-    alignas(apart) std::atomic<std::uint32_t> hazard;  // Odd while this end may be touching the other's memory.
-    alignas(apart) std::atomic<bool> can_copy;         // This end may call process_vm_* on the other.
+    alignas(
+        apart) std::atomic<std::uint64_t> hazard;  // Odd while this end may be touching the other's memory. See Hazard.
+    alignas(apart) std::atomic<bool> can_copy;     // This end may call process_vm_* on the other.
     alignas(apart) CopyJob job;
 };
 

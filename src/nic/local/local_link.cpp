@@ -93,22 +93,16 @@ public:
 
     void withdraw(const KeyRecord& record) noexcept override {
         if ((record.access & remote_rights) != 0) std::atomic_ref(directory_.keys[slot_of(record.key)].key).store(0);
-        if (record.kind == KeyKind::region) {
-            recall([&](const Ticket&, std::uint64_t address) { return address - record.address < record.length; });
-        }
-        quiesce();
+        revoke({.key = record.key,
+                .address = record.address,
+                .length = record.kind != KeyKind::null_region ? record.length : 0});
     }
 
-    void recall_requests(std::uint32_t qpn) noexcept override {
-        recall([&](const Ticket& ticket, std::uint64_t) { return ticket.qpn == qpn; });
-        quiesce();
-    }
-
-    void quiesce() noexcept override {
+    void revoke(const Revoked& revoked) noexcept override {
+        for (const auto& outbound : outbounds_) outbound->revoke(revoked);
         // Pairs with the fence in Hazard(): either the peer sees what we have closed, or we see its hazard.
         std::atomic_thread_fence(std::memory_order_seq_cst);
-        for (const auto& inbound : inbounds_) inbound->peer().await_hazard();
-        for (const auto& outbound : outbounds_) outbound->peer().await_hazard();
+        for (const auto& inbound : inbounds_) inbound->revoke(revoked);
     }
 
     void forget_share(std::uint32_t serial) noexcept override {
@@ -118,11 +112,12 @@ public:
     // Each process marks itself before it looks for others, so of any two, at least one finds the other.
     void meet_multicast_peers() override {
         if (!multicast_mark_) {
-            multicast_mark_ = rendezvous_.mark(multicast_name(node_));
+            Descriptor mark = rendezvous_.mark(multicast_name(node_));
             for (std::uint32_t node = first_node; node < first_node + usable_nodes; ++node) {
-                if (rendezvous_.is_marked(multicast_name(node)) && outbound_to(node) != nullptr)
+                if (rendezvous_.is_marked(multicast_name(node)) && meet(node << index_bits) != nullptr)
                     awaited_.push_back(node);
             }
+            multicast_mark_ = std::move(mark);
         }
         engine_.wait_until([this] {
             std::erase_if(awaited_,
@@ -188,7 +183,7 @@ private:
             }
         } catch (const std::exception& error) {
             // The peer stays in the backlog, which would keep this thread spinning.
-            explain("{}", error.what());
+            complain(error.what());
             accepting_.reset();
             accept_retry_.start(accept_retry_ns);
         }
@@ -207,26 +202,27 @@ private:
 
     [[gnu::cold, gnu::noinline]] Route* connect(std::uint32_t node) noexcept override {
         try {
-            Descriptor socket = rendezvous_.connect(node_name(node));
-            if (!socket) return nullptr;
-            outbounds_.push_back(std::make_unique<Outbound>(std::move(socket), node, identity(),
-                                                            [this, node] { close_outbound(node); }));
-            return routes_[node] = outbounds_.back().get();
+            return meet(node << index_bits);
         } catch (const std::exception& error) {
-            explain("cannot reach the process with queue pairs from {:#x}: {}", node << index_bits, error.what());
+            complain(error.what());
             return nullptr;
         }
+    }
+
+    Route* meet(std::uint32_t number) override {
+        const std::uint32_t node = node_of(number);
+        if (routes_[node] != nullptr) return routes_[node];
+        Descriptor socket = rendezvous_.connect(node_name(node));
+        if (!socket) return nullptr;
+        outbounds_.push_back(
+            std::make_unique<Outbound>(std::move(socket), node, identity(), [this, node] { close_outbound(node); }));
+        return routes_[node] = outbounds_.back().get();
     }
 
     void close_outbound(std::uint32_t node) noexcept {
         outbound_to(node)->give_up();
         routes_[node] = nullptr;
         std::erase_if(outbounds_, [node](const auto& outbound) { return outbound->node() == node; });
-    }
-
-    template <class Predicate>
-    void recall(Predicate matches) noexcept {
-        for (const auto& outbound : outbounds_) outbound->recall(matches);
     }
 
     Engine& engine_;

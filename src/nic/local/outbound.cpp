@@ -4,7 +4,6 @@
 
 #include "nic/base/refusal.hpp"
 #include "nic/engine.hpp"
-#include "nic/memory/address_space.hpp"
 
 namespace anyverbs::nic::local {
 namespace {
@@ -71,18 +70,13 @@ Carried Outbound::carry(Transfer& transfer) noexcept {
     if (shared_copy_.was_late()) [[unlikely]] {
         return hold(transfer);
     }
-    if (request.operation != Operation::send && !request.has(Request::with_immediate) && suspect_segments_ == 0) {
+    if (request.operation != Operation::send && !request.has(Request::with_immediate)) {
         switch (shortcut_.attempt(transfer)) {
             case Shortcut::Result::done: return Carried::finished;
             case Shortcut::Result::possible_when_alone: return Carried::when_alone;
             case Shortcut::Result::helper_late: return hold(transfer);
-            case Shortcut::Result::faulted: suspect_segments_ = segments_under_suspicion; break;
             case Shortcut::Result::not_possible: break;
         }
-    }
-    if (suspect_segments_ != 0) [[unlikely]] {
-        if (!fault_in(transfer.local, fetches(request.operation))) return Carried::faulted;
-        request.flags |= Request::suspect;
     }
     return enqueue(transfer);
 }
@@ -109,13 +103,15 @@ inline bool Outbound::has_room(std::uint32_t length) const noexcept {
            data_start(length) + length - data_retired_ <= Channel::data_size;
 }
 
-// Takes room for data that does not fit in the slot.
-inline std::byte* Outbound::reserve(Slot& slot, std::uint32_t length) noexcept {
-    if (length <= Slot::room) return slot.bytes.data();
+inline std::byte* Outbound::room_for(Slot& slot, std::uint32_t length) const noexcept {
+    return length <= Slot::room ? slot.bytes.data() : &channel_.data[data_start(length) % Channel::data_size];
+}
+
+inline void Outbound::take_room(std::uint32_t length) noexcept {
+    if (length <= Slot::room) return;
     const std::uint32_t start = data_start(length);
     if (data_produced_ == data_retired_) data_retired_ = start;
     data_produced_ = start + round_up<std::uint32_t>(length, cache_line);
-    return &channel_.data[start % Channel::data_size];
 }
 
 // The responder is polling the slot, and takes its cache line back between stores that are not close together.
@@ -154,10 +150,11 @@ inline void Outbound::publish(Slot& slot, const Request& request, const Pending&
 [[gnu::flatten]] bool Outbound::send_at_once(const Request& pattern, const std::byte* bytes, std::uint32_t epoch,
                                              std::uint32_t work) noexcept {
     const Request request = whole_message(pattern, Operation::send);
-    if (rarely(shared_copy_.was_late() || suspect_segments_ != 0 || !has_room(request.length))) return false;
+    if (rarely(shared_copy_.was_late() || !has_room(request.length))) return false;
     Slot& slot = next_slot();
-    std::byte* room = reserve(slot, request.length);
-    copy_bytes(room, bytes, request.length);
+    std::byte* room = room_for(slot, request.length);
+    if (rarely(!try_copy<copy_bytes>(room, bytes, request.length))) return false;
+    take_room(request.length);
     publish(slot, request,
             {{qpn_of(request.source), epoch, work, request.psn, 0, request.length},
              data_produced_,
@@ -170,7 +167,7 @@ inline void Outbound::publish(Slot& slot, const Request& request, const Pending&
 }
 
 [[gnu::flatten]] bool Outbound::write_at_once(const Request& request, const std::byte* bytes) noexcept {
-    return !shared_copy_.was_late() && suspect_segments_ == 0 && shortcut_.write_at_once(request, bytes);
+    return !shared_copy_.was_late() && shortcut_.write_at_once(request, bytes);
 }
 
 inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
@@ -187,12 +184,14 @@ inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
         bytes = transfer.local.begin()->address;
         slot.recalled.store(false, std::memory_order_relaxed);
         slot.reference.address = address_of(bytes);
-        std::memcpy(slot.reference.last_bytes.data(), bytes + request.length - 8, 8);
+        if (!try_copy<copy_bytes>(slot.reference.last_bytes.data(), bytes + request.length - 8, 8))
+            return Carried::faulted;
         ++references_;
         engine().counters.cross_memory_bytes += request.length;
     } else {
-        bytes = reserve(slot, request.length);
-        if (!fetches(request.operation)) transfer.local.gather(bytes, request.length);
+        bytes = room_for(slot, request.length);
+        if (!fetches(request.operation) && !transfer.local.gather(bytes, request.length)) return Carried::faulted;
+        take_room(request.length);
         engine().counters.ring_bytes += request.length;
     }
     const bool is_short = request.operation == Operation::send && request.length == request.total && !by_reference &&
@@ -286,7 +285,7 @@ void Outbound::release_waiting() noexcept {
 
 // The peer's program may have stopped polling since its last tick. We are polling, and need not wait for the next.
 void Outbound::watch_for_stall() noexcept {
-    const std::uint32_t hazard = channel_.responder.hazard.load(std::memory_order_relaxed);
+    const std::uint64_t hazard = channel_.responder.hazard.load(std::memory_order_relaxed);
     const bool copying = std::exchange(stalled_hazard_, hazard) != hazard || hazard % 2 != 0;
     const std::uint64_t now = now_ns();
     if (prod_at_ns_ == 0 || copying) {
@@ -295,6 +294,22 @@ void Outbound::watch_for_stall() noexcept {
         prod_at_ns_ = UINT64_MAX;
         peer_.prod();
     }
+}
+
+void Outbound::revoke(const Revoked& revoked) noexcept {
+    shared_copy_.await_helper(revoked);
+    bool recalled = false;
+    for (std::uint32_t index = retired_; references_ != 0 && index != produced_; ++index) {
+        const Pending& sent = pending(index);
+        if (sent.carriage != Carriage::by_reference || !revoked.covers(sent.ticket.qpn, address_of(sent.bytes)))
+            continue;
+        channel_.slot(index).recalled.store(true, std::memory_order_relaxed);
+        recalled = true;
+    }
+    if (!recalled) return;
+    // Pairs with the fence in Hazard(): either the peer sees the mark, or we see its hazard.
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    peer_.await_hazard([](std::uint64_t) { return true; });
 }
 
 void Outbound::give_up() noexcept {

@@ -43,16 +43,8 @@ public:
     // For a peer that has gone: settles all that is outstanding.
     void give_up() noexcept;
 
-    // Stops the peer from starting to read the memory of matching requests. They come back to be sent again.
-    template <class Predicate>
-    void recall(Predicate matches) noexcept {
-        for (std::uint32_t index = retired_; references_ != 0 && index != produced_; ++index) {
-            const Pending& sent = pending(index);
-            if (sent.carriage == Carriage::by_reference && matches(sent.ticket, address_of(sent.bytes))) {
-                channel_.slot(index).recalled.store(true, std::memory_order_relaxed);
-            }
-        }
-    }
+    // Returns once the peer has let go of that memory. Requests that referred to it come back, to be sent again.
+    void revoke(const Revoked& revoked) noexcept;
 
     [[nodiscard]] Peer& peer() noexcept { return peer_; }
     [[nodiscard]] std::uint32_t node() const noexcept { return node_; }
@@ -77,7 +69,8 @@ private:
     [[nodiscard]] bool has_room(std::uint32_t length) const noexcept;
     [[gnu::cold, gnu::noinline]] Carried hold(Transfer& transfer) noexcept;
     [[nodiscard]] Slot& next_slot() const noexcept { return channel_.slot(produced_); }
-    std::byte* reserve(Slot& slot, std::uint32_t length) noexcept;
+    std::byte* room_for(Slot& slot, std::uint32_t length) const noexcept;
+    void take_room(std::uint32_t length) noexcept;
     void publish(Slot& slot, const Request& request, const Pending& sent) noexcept;
     [[gnu::noinline]] bool attend() noexcept;
     [[gnu::cold, gnu::noinline]] void note_refusal(Verdict verdict) noexcept;
@@ -97,10 +90,10 @@ private:
     std::uint32_t references_ = 0;
     std::uint32_t answer_time_ns_ = 0;  // An estimate of how soon a lone request can be answered.
     HoldOff hold_off_;
-    std::uint32_t suspect_segments_ = 0;  // After a fault, this many go through the ring with their memory probed.
+    std::uint32_t suspect_segments_ = 0;  // After a fault, this many go by value, which shows whose it is.
 
     std::uint32_t idle_looks_ = 0;
-    std::uint32_t stalled_hazard_ = 0;
+    std::uint64_t stalled_hazard_ = 0;
     std::uint64_t prod_at_ns_ = 0;
     bool congested_ = false;  // Datagrams have waited their lifetime for room, and are now dropped.
 

@@ -4,10 +4,12 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstring>
 
+#include "nic/base/refusal.hpp"
 #include "nic/base/rendezvous.hpp"
 #include "nic/engine.hpp"
 #include "nic/inspect/explain.hpp"
@@ -29,10 +31,10 @@ void Peer::on_readable() {
         const Received received = receive_message(socket_, &message, sizeof message, files);
         if (received == Received::nothing) return;
         if (received == Received::message && message.version != protocol) {
-            warn(
-                fmt::format("process {} runs another version of anyverbs (protocol {}, and ours is {}), and cannot be "
-                            "talked to. Use one version, or separate them with --fabric",
-                            pid_, message.version, protocol));
+            warn_with(
+                "process {} runs another version of anyverbs (protocol {}, and ours is {}), and cannot be "
+                "talked to. Use one version, or separate them with --fabric",
+                pid_, message.version, protocol);
             send({.kind = Message::Kind::wake});  // So that it can say the same.
         } else if (received == Received::message &&
                    (message.kind == Message::Kind::wake || listener_(message, files))) {
@@ -47,6 +49,7 @@ void Peer::on_readable() {
 void Peer::meet(const Descriptor& directory_file, const Directory& own) noexcept {
     met_ = true;
     try {
+        if (!directory_file) refuse(EMFILE, "too many open files. Raise the limit with `ulimit -n`");
         mapping_ = std::make_shared<Mapping>(directory_file, sizeof(Directory));
     } catch (const std::exception& error) {
         explain("process {} will be reached only through its NIC thread: {}", pid_, error.what());
@@ -88,22 +91,27 @@ void Peer::prod() const noexcept {
     }
 }
 
-void Peer::await_change(std::uint32_t seen) const noexcept {
+void Peer::await(const std::function<bool()>& over) const noexcept {
     constexpr int spins = 2000;
-    constexpr long pause_ns = 100'000;
-    constexpr int pauses_for_dying = 1000;
-    int pauses_since_death = 0;
-    // Pairs with the release in ~Hazard().
-    for (int turn = 0; theirs_->hazard.load(std::memory_order_acquire) == seen; turn += turn < spins ? 1 : 0) {
-        if (turn < spins) {
-            spin_pause();
-            continue;
-        }
+    constexpr long longest_pause_ns = 10'000'000;
+    constexpr std::uint64_t time_to_die_ns = 100'000'000;
+    constexpr std::uint64_t time_to_explain_ns = 2'000'000'000;
+    for (int spin = 0; spin < spins && !over(); ++spin) spin_pause();
+    const std::uint64_t start = now_ns();
+    std::uint64_t last_alive = start;
+    bool told = false;
+    for (long pause_ns = 50'000; !over(); pause_ns = std::min(pause_ns * 2, longest_pause_ns)) {
         // The socket closes only when all the peer's threads are gone. The mark can come a moment before that.
         pollfd socket{.fd = socket_.get(), .events = 0, .revents = 0};
         timespec pause{0, pause_ns};
         if (syscall(SYS_ppoll, &socket, 1, &pause, nullptr, 0) > 0) return;
-        if (directory_ != nullptr && !alive() && ++pauses_since_death == pauses_for_dying) return;
+        if (directory_ == nullptr || alive()) last_alive = now_ns();
+        if (now_ns() - last_alive > time_to_die_ns) return;
+        if (now_ns() - start > time_to_explain_ns && !std::exchange(told, true)) {
+            warn_with(
+                "waiting for process {}, which has stopped in the middle of copying our memory. Continue or kill it",
+                pid_);
+        }
     }
 }
 

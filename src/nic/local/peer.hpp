@@ -63,13 +63,16 @@ public:
     // For a peer that is thought to be polling, and is not answering.
     void prod() const noexcept;
 
-    // Returns once the peer has left any access to our memory that it is in. The caller has made a full fence.
-    void await_hazard() const noexcept {
-        if (theirs_ == nullptr) return;
-        // Pairs with the release in ~Hazard().
-        if (const std::uint32_t seen = theirs_->hazard.load(std::memory_order_acquire); seen % 2 != 0)
-            await_change(seen);
+    // Returns once the peer has left the Hazard that it is in, if that matters. The caller has made a full fence.
+    template <class Predicate>
+    void await_hazard(Predicate matters) const noexcept {
+        const auto& hazard = theirs_->hazard;
+        // Both loads pair with the release in ~Hazard().
+        const std::uint64_t seen = hazard.load(std::memory_order_acquire);
+        if (seen % 2 != 0 && matters(seen)) await([&] { return hazard.load(std::memory_order_acquire) != seen; });
     }
+    // Returns once a copy of the peer's is over, or the peer is dead.
+    [[gnu::cold, gnu::noinline]] void await(const std::function<bool()>& over) const noexcept;
 
     // Returns 0 or an errno. A denial turns can_copy() off.
     int copy(Direction direction, std::span<const iovec> own, std::span<const iovec> remote) noexcept;
@@ -78,7 +81,6 @@ public:
 private:
     void on_readable();
     [[gnu::noinline]] void wake_if_asleep() noexcept;
-    void await_change(std::uint32_t seen) const noexcept;
     void set_can_copy(bool can) noexcept;
 
     Directory* directory_ = nullptr;
@@ -96,12 +98,15 @@ private:
     Watch watch_;
 };
 
-// While one exists, the peer will not finish taking away anything that was open to us after it was made.
+// While one exists, the peer will not finish taking away the queue pair or key that the request names.
 class Hazard {
 public:
-    explicit Hazard(Side& ours) noexcept : word_(ours.hazard) {
-        // A full fence, which pairs with the one in LocalLink::quiesce().
-        entered_ = word_.fetch_add(1, std::memory_order_seq_cst) + 1;
+    Hazard(Side& ours, const Request& request) noexcept : word_(ours.hazard) {
+        entered_ = std::uint64_t{index_of(request.destination)} << queue_shift |
+                   std::uint64_t{slot_of(request.key)} << key_shift |
+                   (request.transport == Transport::xrc ? names_shared_queue : 0) |
+                   (word_.load(std::memory_order_relaxed) + 1) % names_shared_queue;
+        word_.exchange(entered_, std::memory_order_seq_cst);  // A full fence, which pairs with those in revoke().
 #if !defined(__x86_64__)
         std::atomic_thread_fence(std::memory_order_seq_cst);
 #endif
@@ -111,9 +116,20 @@ public:
     // Pairs with the acquire in Peer::await_hazard().
     ~Hazard() { word_.store(entered_ + 1, std::memory_order_release); }
 
+    static bool concerns(std::uint64_t word, const Revoked& revoked) noexcept {
+        return (revoked.qpn != 0 && word >> queue_shift == index_of(revoked.qpn)) ||
+               (revoked.key != 0 && (word >> key_shift) % key_slots == slot_of(revoked.key)) ||
+               (revoked.shared_queue && (word & names_shared_queue) != 0);
+    }
+
 private:
-    std::atomic<std::uint32_t>& word_;
-    std::uint32_t entered_;
+    // Below these is a count, which is odd inside.
+    static constexpr std::uint64_t names_shared_queue = 1U << 31;
+    static constexpr unsigned key_shift = 32;
+    static constexpr unsigned queue_shift = 64 - index_bits;
+
+    std::atomic<std::uint64_t>& word_;
+    std::uint64_t entered_;
 };
 
 }  // namespace anyverbs::nic::local

@@ -42,7 +42,8 @@ void SharedCopy::note_help(bool came) noexcept {
     copies_to_skip_ = backoff_ > misses_forgiven ? backoff_ : 0;
 }
 
-int SharedCopy::drive(Direction direction, std::byte* own, std::uint64_t remote, std::uint32_t length) noexcept {
+int SharedCopy::drive(std::uint32_t own_qpn, Direction direction, std::byte* own, std::uint64_t remote,
+                      std::uint32_t length) noexcept {
     CopyJob& job = peer_.ours().job;
     const std::uint32_t units = (length + unit - 1) / unit;
     job.helped.store(0, std::memory_order_relaxed);
@@ -75,6 +76,7 @@ int SharedCopy::drive(Direction direction, std::byte* own, std::uint64_t remote,
          job.helped.load(std::memory_order_acquire) != claimed;) {
         if (now_ns() > deadline) {
             owed_ = claimed;
+            owed_for_qpn_ = own_qpn;
             copies_to_skip_ = backoff_ = longest_backoff;
             return EINPROGRESS;
         }
@@ -89,29 +91,35 @@ bool SharedCopy::still_owed() noexcept {
     return owed_ != 0;
 }
 
+void SharedCopy::await_helper(const Revoked& revoked) noexcept {
+    if (owed_ == 0) return;
+    const CopyJob& job = peer_.ours().job;
+    // A window may begin inside the copy.
+    if (!revoked.covers(owed_for_qpn_, job.driver_address) && revoked.address - job.driver_address >= job.length)
+        return;
+    // Pairs with the release in take_part().
+    peer_.await([&] { return job.helped.load(std::memory_order_acquire) == owed_; });
+}
+
 bool SharedCopy::take_part() noexcept {
     CopyJob& job = peer_.theirs().job;
     // On the driver's own core we would only be in its way.
     if (!peer_.can_copy() || !peer_.alive() || job.driver_cpu.load(std::memory_order_relaxed) == sched_getcpu())
         return false;
-    {
-        // While units are unclaimed the driver is inside its own Hazard, so both ends of the copy are still allowed.
-        const Hazard hazard(peer_.ours());
-        std::uint32_t unclaimed = job.unclaimed.load(std::memory_order_relaxed);
-        std::uint32_t count = 0;
-        do {
-            count = claim_size(end_of(unclaimed) - first_of(unclaimed));
-            if (count == 0) return false;
-        } while (!job.unclaimed.compare_exchange_weak(unclaimed, unclaimed - (count << 16), std::memory_order_acquire));
+    // While units are unclaimed the driver is inside its own Hazard, so both ends of the copy are still allowed.
+    std::uint32_t unclaimed = job.unclaimed.load(std::memory_order_relaxed);
+    std::uint32_t count = 0;
+    do {
+        count = claim_size(end_of(unclaimed) - first_of(unclaimed));
+        if (count == 0) return false;
+    } while (!job.unclaimed.compare_exchange_weak(unclaimed, unclaimed - (count << 16), std::memory_order_acquire));
 
-        const Part part = part_of(job.length, end_of(unclaimed) - count, count);
-        if (peer_.copy(job.to_helper ? Direction::from_peer : Direction::to_peer,
-                       to_pointer(job.helper_address + part.offset), job.driver_address + part.offset,
-                       part.length) != 0) {
-            job.help_failed.store(true, std::memory_order_relaxed);
-        }
-        job.helped.fetch_add(count, std::memory_order_release);  // Pairs with the acquires in drive() and still_owed().
+    const Part part = part_of(job.length, end_of(unclaimed) - count, count);
+    if (peer_.copy(job.to_helper ? Direction::from_peer : Direction::to_peer,
+                   to_pointer(job.helper_address + part.offset), job.driver_address + part.offset, part.length) != 0) {
+        job.help_failed.store(true, std::memory_order_relaxed);
     }
+    job.helped.fetch_add(count, std::memory_order_release);  // Pairs with the acquires in drive() and still_owed().
     peer_.notify();
     return true;
 }

@@ -17,9 +17,12 @@ public:
 
     // Under a Hazard. Returns 0 or an errno. EINPROGRESS means that the helper has been stopped half way: nothing that
     // must come after the copy may be done until helper_late() is false, and then the copy must be made again.
-    int drive(Direction direction, std::byte* own, std::uint64_t remote, std::uint32_t length) noexcept;
+    int drive(std::uint32_t own_qpn, Direction direction, std::byte* own, std::uint64_t remote,
+              std::uint32_t length) noexcept;
     bool helper_late() noexcept { return owed_ != 0 && still_owed(); }
     [[nodiscard]] bool was_late() const noexcept { return owed_ != 0; }
+    // Returns once a late helper has let go of that memory.
+    void await_helper(const Revoked& revoked) noexcept;
 
     // Does a part of the peer's copy, if it has one open.
     bool help() noexcept {
@@ -36,6 +39,7 @@ private:
 
     Peer& peer_;
     std::uint32_t owed_ = 0;  // Units that a late helper has claimed.
+    std::uint32_t owed_for_qpn_ = 0;
     std::uint32_t backoff_ = 0;
     std::uint32_t copies_to_skip_ = 0;
 };

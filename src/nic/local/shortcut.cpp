@@ -12,17 +12,21 @@ namespace {
 // Behind other requests, up to this much is quicker through the ring than a round trip and a system call.
 constexpr std::uint32_t longest_queued_behind = 4096;
 
-void through_mapping(const Transfer& transfer, std::byte* target) noexcept {
+// Each is a mapping, and a process may have 65,530 in all. Further regions take the routes of ordinary memory.
+constexpr std::size_t most_shares = 1024;
+
+// False if either side's memory has gone.
+bool through_mapping(const Transfer& transfer, std::byte* target) noexcept {
     const Request& request = transfer.request;
-    if (!fetches(request.operation)) {
-        transfer.local.gather_in_order(target, request.length);
-    } else if (request.operation == Operation::read) {
-        transfer.local.scatter(target, request.length);
-    } else {
-        const std::uint64_t before = apply_atomic(request, target);
-        transfer.local.scatter(reinterpret_cast<const std::byte*>(&before), sizeof before);
-    }
     engine().counters.mapped_bytes += request.length;
+    if (!fetches(request.operation)) return transfer.local.gather_in_order(target, request.length);
+    if (request.operation == Operation::read) return transfer.local.scatter(target, request.length);
+    // The result's place is tried first, since an atomic that has been carried out cannot be sent again.
+    std::array<std::byte, sizeof(std::uint64_t)> before{};
+    return transfer.local.gather(before.data(), before.size()) &&
+           transfer.local.scatter(before.data(), before.size()) &&
+           survives<apply_atomic>(&request, target, before.data()) &&
+           transfer.local.scatter(before.data(), before.size());
 }
 
 }  // namespace
@@ -52,12 +56,11 @@ inline ResponderRecord* Shortcut::authorise(const Request& request, KeyRecord& k
     KeyRecord& key = peer_.directory()->keys[slot_of(pattern.key)];
     if (rarely(key.share == 0 && !peer_.is_self())) return false;  // Only a guess, so it needs no Hazard.
 
-    const Hazard hazard(peer_.ours());
     const Request request = whole_message(pattern, Operation::write);
+    const Hazard hazard(peer_.ours(), request);
     ResponderRecord* record = authorise(request, key);
     std::byte* target = record != nullptr ? mapped(key, key.translate(request.remote_address)) : nullptr;
-    if (rarely(target == nullptr)) return false;
-    copy_in_order(target, bytes, request.length);
+    if (rarely(target == nullptr || !try_copy<copy_in_order>(target, bytes, request.length))) return false;
     advance(*record, request);
     engine().counters.mapped_bytes += request.length;
     return true;
@@ -75,14 +78,14 @@ Shortcut::Result Shortcut::attempt(Transfer& transfer) noexcept {
         return better ? Result::possible_when_alone : Result::not_possible;
     }
 
-    const Hazard hazard(peer_.ours());
+    const Hazard hazard(peer_.ours(), request);
     ResponderRecord* record = authorise(request, key);
     if (record == nullptr) return Result::not_possible;
     if (request.total != 0) {
         const std::uint64_t address = key.translate(request.remote_address) + request.offset;
         if (!plain_copy && address % 8 != 0) return Result::not_possible;
         if (std::byte* target = mapped(key, address)) {
-            through_mapping(transfer, target);
+            if (!through_mapping(transfer, target)) return Result::not_possible;
         } else if (!plain_copy || !peer_.can_copy()) {
             return Result::not_possible;
         } else if (const Result result = cross_memory(transfer, address); result != Result::done) {
@@ -111,7 +114,7 @@ Shortcut::Result Shortcut::cross_memory(Transfer& transfer, std::uint64_t addres
 
     int error = 0;
     if (shared) {
-        error = shared_copy_.drive(direction, first.address, address, body);
+        error = shared_copy_.drive(qpn_of(request.source), direction, first.address, address, body);
         if (error == 0 && tail != 0) error = peer_.copy(direction, first.address + body, address + body, tail);
     } else {
         // The kernel finishes one remote piece before it starts on the next, and skips an empty one.
@@ -119,7 +122,7 @@ Shortcut::Result Shortcut::cross_memory(Transfer& transfer, std::uint64_t addres
         error = peer_.copy(direction, {own.data(), count}, remote);
     }
     if (error == EINPROGRESS) return Result::helper_late;
-    if (error != 0) return error == EFAULT ? Result::faulted : Result::not_possible;
+    if (error != 0) return Result::not_possible;
     request.length = length;
     engine().counters.cross_memory_bytes += length;
     return Result::done;
@@ -130,13 +133,14 @@ inline std::byte* Shortcut::mapped(const KeyRecord& key, std::uint64_t address) 
     if (peer_.is_self()) return key.paged ? nullptr : to_pointer(address);
     const std::uint32_t serial = key.share;
     if (serial == 0) return nullptr;
-    const MappedShare* share = serial == recent_serial_ ? recent_ : find_share(serial);
+    const MappedShare* share = serial == recent_serial_ ? recent_ : find_share(serial, slot_of(key.key));
     return share != nullptr ? share->mapping.as() + (address - share->address) : nullptr;
 }
 
-const Shortcut::MappedShare* Shortcut::find_share(std::uint32_t serial) noexcept {
+const Shortcut::MappedShare* Shortcut::find_share(std::uint32_t serial, std::uint32_t key_slot) noexcept {
+    if (shares_.size() >= most_shares && !shares_.contains(serial)) return nullptr;
     try {
-        const auto [entry, is_new] = shares_.try_emplace(serial);
+        const auto [entry, is_new] = shares_.try_emplace(serial, MappedShare{.key_slot = key_slot});
         if (is_new) peer_.send({.kind = Message::Kind::want_share, .number = serial});
         if (entry->second.mapping.as() == nullptr) return nullptr;
         recent_serial_ = serial;
@@ -151,15 +155,19 @@ void Shortcut::add_share(const Message& share, const Descriptor& file) noexcept 
     if (entry == shares_.end() || !file) return;
     const std::uint64_t slack = share.offset % page_size();
     try {
-        entry->second = {Mapping(file, share.length + slack, share.offset - slack, share.writable != 0),
-                         share.address - slack};
+        entry->second.mapping = Mapping(file, share.length + slack, share.offset - slack, share.writable != 0);
+        entry->second.address = share.address - slack;
     } catch (const std::exception& error) {
         explain("a peer's shared region will be reached by a slower route: {}", error.what());
     }
 }
 
 void Shortcut::forget_share(std::uint32_t serial) noexcept {
-    shares_.erase(serial);
+    // Also any whose message was lost to a full socket.
+    std::erase_if(shares_, [&](const auto& entry) {
+        const KeyRecord& key = peer_.directory()->keys[entry.second.key_slot];
+        return entry.first == serial || key.key == 0 || key.share != entry.first;
+    });
     recent_serial_ = 0;
 }
 

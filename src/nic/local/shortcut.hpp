@@ -15,7 +15,7 @@ namespace anyverbs::nic::local {
 
 class Shortcut {
 public:
-    enum class Result : std::uint8_t { done, not_possible, possible_when_alone, helper_late, faulted };
+    enum class Result : std::uint8_t { done, not_possible, possible_when_alone, helper_late };
 
     Shortcut(Peer& peer, SharedCopy& shared_copy) noexcept : peer_(peer), shared_copy_(shared_copy) {}
 
@@ -28,13 +28,14 @@ public:
 
 private:
     struct MappedShare {
-        Mapping mapping;            // Empty until the peer has answered, and if it could not.
-        std::uint64_t address = 0;  // Of its first byte, in the peer.
+        Mapping mapping;             // Empty until the peer has answered, and if it could not.
+        std::uint32_t key_slot = 0;  // Of a key that led to it.
+        std::uint64_t address = 0;   // Of its first byte, in the peer.
     };
 
     ResponderRecord* authorise(const Request& request, KeyRecord& key) const noexcept;
     std::byte* mapped(const KeyRecord& key, std::uint64_t address) noexcept;
-    [[gnu::cold, gnu::noinline]] const MappedShare* find_share(std::uint32_t serial) noexcept;
+    [[gnu::cold, gnu::noinline]] const MappedShare* find_share(std::uint32_t serial, std::uint32_t key_slot) noexcept;
     Result cross_memory(Transfer& transfer, std::uint64_t address) noexcept;
 
     Peer& peer_;

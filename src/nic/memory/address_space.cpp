@@ -112,8 +112,14 @@ bool continues(const FileRange& range, std::uint64_t range_start, const Area& ar
 std::optional<FileRange> examine_range(std::uint64_t address, std::uint64_t length, bool writing) {
     Maps maps;
     if (!maps) {
-        if (on_pages(SYS_msync, address, length, MS_ASYNC) == ENOMEM) {
-            refuse(EFAULT, "the {} bytes at {:#x} are not all mapped", length, address);
+        // Without /proc or a free descriptor: fault the pages in, as pinning would. An old kernel can only say what is
+        // mapped.
+        const int advice = writing ? populate_write : populate_read;
+        const bool can_populate = on_pages(SYS_madvise, 0, 0, advice) == 0;
+        if ((can_populate ? on_pages(SYS_madvise, address, length, advice)
+                          : on_pages(SYS_msync, address, length, MS_ASYNC)) != 0) {
+            refuse(EFAULT, "the {} bytes at {:#x} are not all mapped and {}", length, address,
+                   writing ? "writable" : "readable");
         }
         return std::nullopt;
     }
@@ -153,12 +159,6 @@ bool fault_in(std::uint64_t address, std::uint64_t length, bool writing) noexcep
     } catch (const std::exception&) {
         return false;
     }
-}
-
-bool fault_in(const Pieces& pieces, bool writing) noexcept {
-    return std::all_of(pieces.begin(), pieces.end(), [&](const Piece& piece) {
-        return piece.address == nullptr || fault_in(address_of(piece.address), piece.length, writing);
-    });
 }
 
 }  // namespace anyverbs::nic

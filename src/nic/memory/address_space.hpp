@@ -8,8 +8,6 @@
 #include <optional>
 #include <string>
 
-#include "nic/memory/pieces.hpp"
-
 namespace anyverbs::nic {
 
 // The range is all one shared mapping of this file.
@@ -26,6 +24,5 @@ std::optional<FileRange> examine_range(std::uint64_t address, std::uint64_t leng
 
 // Makes the pages present, as a page fault of the NIC would. False if they cannot be.
 bool fault_in(std::uint64_t address, std::uint64_t length, bool writing) noexcept;
-bool fault_in(const Pieces& pieces, bool writing) noexcept;
 
 }  // namespace anyverbs::nic

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "nic/base/fault_guard.hpp"
 #include "nic/base/system.hpp"
 #include "nic/profile.hpp"
 
@@ -22,7 +23,7 @@ inline std::size_t tail_length(std::uint64_t address, std::size_t length) noexce
 }
 
 // memcpy, without the call for the sizes where the call is most of the cost.
-inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t length) noexcept {
+[[gnu::always_inline]] inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t length) noexcept {
     if (length > 16) {
         std::memcpy(to, from, length);
     } else if (length >= 8) {
@@ -40,7 +41,7 @@ inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t length)
 }
 
 // Never stores a byte of the tail twice: the program may already have answered the first store.
-inline void copy_in_order(std::byte* to, const std::byte* from, std::size_t length) noexcept {
+[[gnu::always_inline]] inline void copy_in_order(std::byte* to, const std::byte* from, std::size_t length) noexcept {
     const std::size_t tail = tail_length(address_of(to), length);
     std::size_t done = length - tail;
     if (length > tail) copy_bytes(to, from, done);
@@ -57,6 +58,12 @@ inline void copy_in_order(std::byte* to, const std::byte* from, std::size_t leng
             to[done] = from[done];
         }
     }
+}
+
+// For registered memory, which may have gone: false if it has.
+template <auto copy>
+[[nodiscard]] bool try_copy(std::byte* to, const std::byte* from, std::size_t length) noexcept {
+    return survives<copy>(to, from, length);
 }
 
 // Field by field: the program has often just stored one of them, and a wider load would have to wait for that.
@@ -85,31 +92,39 @@ public:
     [[nodiscard]] const Piece* begin() const noexcept { return items_.data(); }
     [[nodiscard]] const Piece* end() const noexcept { return items_.data() + count_; }
 
-    // Each of these covers the first `length` bytes of the pieces.
-    void gather(std::byte* to, std::uint32_t length) const noexcept { gather_with(copy_bytes, to, length); }
-    void gather_in_order(std::byte* to, std::uint32_t length) const noexcept { gather_with(copy_in_order, to, length); }
-    void scatter(const std::byte* from, std::uint32_t length) const noexcept {
+    // Each of these covers the first `length` bytes of the pieces, and is false if some memory was not there.
+    [[nodiscard]] bool gather(std::byte* to, std::uint32_t length) const noexcept {
+        return gather_with<copy_bytes>(to, length);
+    }
+    [[nodiscard]] bool gather_in_order(std::byte* to, std::uint32_t length) const noexcept {
+        return gather_with<copy_in_order>(to, length);
+    }
+    [[nodiscard]] bool scatter(const std::byte* from, std::uint32_t length) const noexcept {
         for (const Piece* piece = begin(); length != 0; ++piece) {
             const std::uint32_t part = piece->length < length ? piece->length : length;
-            if (piece->address != nullptr) copy_in_order(piece->address, from, part);
+            if (piece->address != nullptr && !try_copy<copy_in_order>(piece->address, from, part)) return false;
             from += part;
             length -= part;
         }
+        return true;
     }
 
 private:
-    template <class Copy>
-    [[gnu::always_inline]] void gather_with(Copy copy, std::byte* to, std::uint32_t length) const noexcept {
+    static void store_zeros(std::byte* to, const std::byte* /*from*/, std::size_t length) noexcept {
+        std::memset(to, 0, length);
+    }
+
+    template <auto copy>
+    bool gather_with(std::byte* to, std::uint32_t length) const noexcept {
         for (const Piece* piece = begin(); length != 0; ++piece) {
             const std::uint32_t part = piece->length < length ? piece->length : length;
-            if (piece->address != nullptr) [[likely]] {
-                copy(to, piece->address, part);
-            } else {
-                std::memset(to, 0, part);
-            }
+            const bool copied = rarely(piece->address == nullptr) ? try_copy<store_zeros>(to, nullptr, part)
+                                                                  : try_copy<copy>(to, piece->address, part);
+            if (rarely(!copied)) return false;
             to += part;
             length -= part;
         }
+        return true;
     }
 
     std::uint32_t count_ = 0;

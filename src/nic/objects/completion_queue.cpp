@@ -149,16 +149,22 @@ void CompletionQueue::arm(bool solicited_only) noexcept {
     const bool was_armed = armed_ != Armed::no;
     armed_ = solicited_only && armed_ != Armed::any ? Armed::solicited : Armed::any;
     if (!was_armed) engine().thread.add_sleeper();
+
+    // ConnectX also announces what came since the last event and has not been polled. The specification does not ask
+    // for that, but UCX arms and sleeps without polling again.
+    const std::uint32_t first_unheard = announced_end_ - head_ <= size() ? announced_end_ : head_.load();
+    if (armed_ != Armed::no && first_unheard != tail_) notify(urgent_end_ - first_unheard - 1 < tail_ - first_unheard);
 }
 
 void CompletionQueue::disarm() noexcept {
     if (std::exchange(armed_, Armed::no) != Armed::no) engine().thread.remove_sleeper();
 }
 
-void CompletionQueue::notify(bool solicited) noexcept {
-    if (armed_ == Armed::solicited && !solicited) return;
+void CompletionQueue::notify(bool urgent) noexcept {
+    if (armed_ == Armed::solicited && !urgent) return;
     try {
         channel_->events.push(this);
+        announced_end_ = tail_;
         disarm();
     } catch (const std::bad_alloc&) {
         warn("out of memory: a completion event is put off until the next completion");

@@ -60,9 +60,9 @@ public:
         entry.slots = slots;
         if (rarely(timestamps_)) entry.timestamp_ns = now_ns();
         tail_.store(tail + 1, std::memory_order_relaxed);
-        if (armed_ != Armed::no) [[unlikely]] {
-            notify(solicited || entry.wc.status != IBV_WC_SUCCESS);
-        }
+        const bool urgent = solicited || entry.wc.status != IBV_WC_SUCCESS;
+        if (rarely(urgent)) urgent_end_ = tail + 1;
+        if (rarely(armed_ != Armed::no)) notify(urgent);
         return true;
     }
 
@@ -72,6 +72,9 @@ public:
         std::uint32_t kept = head_;
         for (std::uint32_t index = head_; index != tail_; ++index) {
             if (const Completion& entry = at(index); matches(entry)) {
+                // Positions after it move up with the entries.
+                for (std::uint32_t* end : {&announced_end_, &urgent_end_})
+                    *end -= *end - kept - 1 < tail_ - kept ? 1 : 0;
                 *entry.slots.released += entry.slots.count;
             } else {
                 at(kept++) = entry;
@@ -102,7 +105,7 @@ private:
     template <class Take>
     std::uint32_t poll_with(std::uint32_t wanted, Take take) noexcept;
     [[gnu::cold, gnu::noinline]] bool make_room() noexcept;
-    [[gnu::noinline]] void notify(bool solicited) noexcept;
+    [[gnu::noinline]] void notify(bool urgent) noexcept;
     void disarm() noexcept;
     void attach() override;
     void detach() noexcept override;
@@ -112,6 +115,8 @@ private:
     std::atomic<std::uint32_t> tail_{0};
     std::uint32_t capacity_;  // Zero after an overrun.
     std::uint32_t mask_;
+    std::uint32_t announced_end_ = 0;  // The tail at the last event.
+    std::uint32_t urgent_end_ = 0;     // The tail after the last solicited or failed completion.
     Armed armed_ = Armed::no;
     bool timestamps_;
     bool ignore_overrun_ = false;

@@ -274,7 +274,7 @@ bool MemoryWindow::bind(const WindowBinding& binding, std::uint32_t domain, std:
     return true;
 }
 
-bool MemoryWindow::invalidate(std::uint32_t key, std::uint32_t domain, std::uint32_t qpn) noexcept {
+bool MemoryWindow::invalidate(std::uint32_t key, std::uint32_t domain, std::uint32_t qpn, bool by_peer) noexcept {
     auto* window = owner_of<MemoryWindow>(key, ObjectKind::window);
     const KeyRecord& record = engine().keys.record(key);
     if (window == nullptr || window->handle.type != IBV_MW_TYPE_2 || window->domain_->number() != domain ||
@@ -283,6 +283,10 @@ bool MemoryWindow::invalidate(std::uint32_t key, std::uint32_t domain, std::uint
                          "qp {:#x}: cannot invalidate {:#x}: it is not the key of a type 2 window in this "
                          "protection domain",
                          qpn, key);
+    }
+    if (by_peer && window->region_ && record.bound_qpn != qpn) {
+        return explained(false, "qp {:#x}: its peer cannot invalidate {:#x}, which is bound to qp {:#x}", qpn, key,
+                         record.bound_qpn);
     }
     window->unbind();
     return true;

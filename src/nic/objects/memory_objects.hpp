@@ -93,7 +93,7 @@ public:
 
     // These two are work of the queue pair `qpn`, in `domain`. They explain a failure.
     static bool bind(const WindowBinding& binding, std::uint32_t domain, std::uint32_t qpn) noexcept;
-    static bool invalidate(std::uint32_t key, std::uint32_t domain, std::uint32_t qpn) noexcept;
+    static bool invalidate(std::uint32_t key, std::uint32_t domain, std::uint32_t qpn, bool by_peer = false) noexcept;
 
 private:
     void attach() override;

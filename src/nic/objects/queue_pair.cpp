@@ -1,5 +1,7 @@
 #include "nic/objects/queue_pair.hpp"
 
+#include <tuple>
+
 #include "nic/base/refusal.hpp"
 #include "nic/engine.hpp"
 #include "nic/inspect/explain.hpp"
@@ -25,6 +27,11 @@ void for_each_handle(std::uint32_t qpn, Action action) noexcept {
     if (QueuePair* created = engine().find_queue_pair(qpn)) action(*created);
     for (auto [opened, end] = engine().opened_queue_pairs.equal_range(qpn); opened != end; ++opened)
         action(*opened->second);
+}
+
+auto responder_rules(const ibv_qp_attr& attributes) noexcept {
+    return std::tuple(attributes.qp_access_flags, attributes.qkey, attributes.max_dest_rd_atomic,
+                      attributes.min_rnr_timer);
 }
 
 bool accepts_requests(ibv_qp_state state) noexcept { return state >= IBV_QPS_RTR && state <= IBV_QPS_SQE; }
@@ -80,7 +87,6 @@ void QueuePair::attach() {
     record_->xrc_domain = xrc_domain_ ? xrc_domain_->identity() : 0;
     record_->transport = transport_;
     record_->port = device().port();
-    record_->held_receive = no_receive;
     record_->state = IBV_QPS_RESET;
     record_->handles = 1;
 }
@@ -216,11 +222,16 @@ void QueuePair::modify(const ibv_qp_attr& wanted, int mask) {
     }
     ibv_qp_attr merged = attributes_;
     merge_attributes(device(), wanted, mask, merged);
-    if ((mask & IBV_QP_AV) != 0) path_ = device().resolve(merged.ah_attr);
+    const Path path = (mask & IBV_QP_AV) != 0 ? device().resolve(merged.ah_attr) : path_;
+    // Meeting the peer now keeps that off the first message, and lets a want of descriptors be reported.
+    if ((mask & IBV_QP_DEST_QPN) != 0 && send_completions_) engine().link->meet(merged.dest_qp_num);
+    path_ = path;
 
     verbs()->state = to;
     if (to == IBV_QPS_ERR) return fail(std::nullopt);
-    close_gate();
+    // A process that serves an XRC target of ours would take a closed gate for a dead peer.
+    if (to == IBV_QPS_RESET || (mask & IBV_QP_AV) != 0 || responder_rules(merged) != responder_rules(attributes_))
+        close_gate();
     if (to == IBV_QPS_RESET) {
         empty_queues();
         merged = {.cap = attributes_.cap};
@@ -230,8 +241,6 @@ void QueuePair::modify(const ibv_qp_attr& wanted, int mask) {
     publish(mask);
     requester_.configure();
     if ((mask & IBV_QP_SQ_PSN) != 0) requester_.set_psn(merged.sq_psn);
-    // Meeting the peer now keeps that off the first message.
-    if ((mask & IBV_QP_DEST_QPN) != 0 && send_completions_) engine().link->route_to(merged.dest_qp_num);
     if (to == IBV_QPS_SQD) announce_if_drained();
     if (to == IBV_QPS_RTS && send_completions_) requester_.run();
 }
@@ -270,18 +279,19 @@ void QueuePair::set_state(ibv_qp_state state) noexcept {
 }
 
 void QueuePair::close_gate() noexcept {
-    if (record_->gate.exchange(0) != 0) engine().quiesce();
+    if (record_->gate.exchange(0) != 0) engine().revoke({.qpn = number()});
 }
 
 void QueuePair::publish(int mask) noexcept {
     ResponderRecord& record = *record_;
+    record.established = state() != IBV_QPS_RTR || transport_ == Transport::ud;
+    if (record.gate != 0) return;  // Nothing else in it has changed.
     record.peer = queue_address(path_.destination, attributes_.dest_qp_num);
     record.qkey = attributes_.qkey;
     record.mtu = static_cast<std::uint8_t>(attributes_.path_mtu);
     record.access = static_cast<std::uint8_t>(attributes_.qp_access_flags);
     record.read_depth = attributes_.max_dest_rd_atomic;
     record.rnr_timer = attributes_.min_rnr_timer;
-    record.established = state() != IBV_QPS_RTR || transport_ == Transport::ud;
     if ((mask & IBV_QP_RQ_PSN) != 0) record.position = position_at(attributes_.rq_psn, 0);
     if (accepts_requests(state()) && verbs()->qp_type != IBV_QPT_XRC_SEND) {
         // Pairs with the acquire in vet().
@@ -323,14 +333,19 @@ void QueuePair::announce_if_drained() noexcept {
     if (!requester_.draining() && std::exchange(attributes_.en_sqd_async_notify, 0) != 0) raise(IBV_EVENT_SQ_DRAINED);
 }
 
+// With the shared queue that it came from, if any. A queue of another process keeps what it holds for an XRC target.
+std::pair<SharedReceiveQueue*, std::uint32_t> QueuePair::release_held_receive() noexcept {
+    if (!xrc_domain_) return {shared_queue(), std::exchange(held_receive_, no_receive)};
+    SharedReceiveQueue* queue =
+        record_ != nullptr && record_->gate == 0 ? engine().find_shared_queue(record_->last_shared_queue) : nullptr;
+    return {queue, queue != nullptr ? queue->release_held(number()) : no_receive};
+}
+
 void QueuePair::flush_receives() noexcept {
-    const std::uint32_t held = std::exchange(record_->held_receive, no_receive);
-    if (xrc_domain_) {
-        SharedReceiveQueue* queue = held != no_receive ? engine().find_shared_queue(record_->held_from) : nullptr;
-        if (queue != nullptr) queue->receives().fail(held, *queue->completions(), IBV_WC_WR_FLUSH_ERR, number());
-        return;
+    if (const auto [lender, held] = release_held_receive(); held != no_receive) {
+        (lender != nullptr ? lender->receives() : own_receives_)
+            .fail(held, xrc_domain_ ? *lender->completions() : *receive_completions_, IBV_WC_WR_FLUSH_ERR, number());
     }
-    if (held != no_receive) receives().fail(held, *receive_completions_, IBV_WC_WR_FLUSH_ERR, number());
     while (own_receives_.waiting() != 0) {
         own_receives_.fail(own_receives_.take(), *receive_completions_, IBV_WC_WR_FLUSH_ERR, number());
     }
@@ -338,10 +353,8 @@ void QueuePair::flush_receives() noexcept {
 
 void QueuePair::empty_queues() noexcept {
     requester_.abandon();
-    if (record_ != nullptr && record_->gate == 0) {
-        const std::uint32_t held = std::exchange(record_->held_receive, no_receive);
-        SharedReceiveQueue* lender = xrc_domain_ ? engine().find_shared_queue(record_->held_from) : shared_queue();
-        if (held != no_receive && lender != nullptr) lender->receives().put_back(held);
+    if (const auto [lender, held] = release_held_receive(); held != no_receive && lender != nullptr) {
+        lender->receives().put_back(held);
     }
     if (send_completions_)
         send_completions_->purge([this](const Completion& entry) { return send_queue_.owns(entry); });

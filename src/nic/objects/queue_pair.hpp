@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <utility>
 
 #include "nic/objects/completion_queue.hpp"
 #include "nic/objects/domains.hpp"
@@ -58,6 +59,8 @@ public:
     [[nodiscard]] std::uint32_t domain() const noexcept { return domain_number_; }
     [[nodiscard]] bool blocks_own_multicast() const noexcept { return blocks_own_multicast_; }
     [[nodiscard]] Requester& requester() noexcept { return requester_; }
+    // The receive that an unfinished message has taken, or no_receive.
+    [[nodiscard]] std::uint32_t& held_receive() noexcept { return held_receive_; }
     [[nodiscard]] ResponderRecord& record() const noexcept { return *record_; }
     [[nodiscard]] const std::shared_ptr<ResponderRecord>& foreign_record() const noexcept { return foreign_record_; }
     [[nodiscard]] SharedReceiveQueue* shared_queue() const noexcept { return shared_queue_.get(); }
@@ -92,6 +95,7 @@ private:
     void close_gate() noexcept;
     void publish(int mask) noexcept;
     [[gnu::cold, gnu::noinline]] void flush_receives() noexcept;
+    std::pair<SharedReceiveQueue*, std::uint32_t> release_held_receive() noexcept;
     void empty_queues() noexcept;
     void raise(ibv_event_type event) noexcept;
 
@@ -105,6 +109,7 @@ private:
     Use<CompletionQueue> receive_completions_;
     Use<SharedReceiveQueue> shared_queue_;
     std::uint32_t domain_number_;
+    std::uint32_t held_receive_ = no_receive;
     ResponderRecord* record_ = nullptr;                // Null in the child of a fork.
     std::shared_ptr<ResponderRecord> foreign_record_;  // Keeps an opened target usable after its creator has gone.
     SendQueue send_queue_;

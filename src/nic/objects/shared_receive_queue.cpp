@@ -63,8 +63,7 @@ void SharedReceiveQueue::attach() {
 void SharedReceiveQueue::detach() noexcept {
     if (completions_) completions_->purge([this](const Completion& entry) { return receives_.owns(entry); });
     if (record_ == nullptr) return;
-    record_->gate = 0;
-    engine().quiesce();
+    if (record_->gate.exchange(0) != 0) engine().revoke({.shared_queue = true});
     engine().shared_queues[index_of(number())] = nullptr;
 }
 
@@ -87,6 +86,18 @@ void SharedReceiveQueue::modify(const ibv_srq_attr& attributes, int mask) {
 ibv_srq_attr SharedReceiveQueue::query() const noexcept {
     const Guard guard(engine().lock);
     return {receives_.depth(), receives_.max_entries(), limit_};
+}
+
+void SharedReceiveQueue::reclaim_abandoned() noexcept {
+    for (auto& [qpn, held] : held_) {
+        if (held == no_receive || node_of(qpn) == engine().node) continue;
+        const auto [record, pending] = engine().link->foreign_record(qpn);
+        const bool open =
+            record && record->handles != 0 && record->state >= IBV_QPS_RTR && record->state != IBV_QPS_ERR;
+        if (open || pending) continue;
+        engine().revoke({.qpn = qpn});
+        receives_.put_back(std::exchange(held, no_receive));
+    }
 }
 
 void SharedReceiveQueue::raise_limit_event() noexcept {

@@ -4,11 +4,13 @@
 #include <infiniband/verbs.h>
 
 #include <cstdint>
+#include <unordered_map>
 
 #include "nic/objects/completion_queue.hpp"
 #include "nic/objects/domains.hpp"
 #include "nic/objects/object.hpp"
 #include "nic/transport/receive_queue.hpp"
+#include "nic/transport/responder_record.hpp"
 
 namespace anyverbs::nic {
 
@@ -25,6 +27,15 @@ public:
     // These two take the engine's lock themselves.
     void modify(const ibv_srq_attr& attributes, int mask);
     [[nodiscard]] ibv_srq_attr query() const noexcept;
+
+    // The receive that an unfinished message through this XRC target has taken, or no_receive.
+    std::uint32_t& held_through(std::uint32_t qpn) { return held_.try_emplace(qpn, no_receive).first->second; }
+    std::uint32_t release_held(std::uint32_t qpn) noexcept {
+        const auto entry = held_.extract(qpn);
+        return entry ? entry.mapped() : no_receive;
+    }
+    // Takes back those whose target, in another process, has failed or gone. That process cannot tell us.
+    void reclaim_abandoned() noexcept;
 
     // After a message has taken a receive.
     void check_limit() noexcept {
@@ -45,6 +56,7 @@ private:
     Use<CompletionQueue> completions_;
     ReceiveQueue receives_;
     std::uint32_t limit_ = 0;  // Zero while it is not armed.
+    std::unordered_map<std::uint32_t, std::uint32_t> held_;
     SharedQueueRecord* record_ = nullptr;
 };
 

@@ -81,6 +81,19 @@ constexpr Attention attention_in(std::uint32_t word) noexcept { return Attention
 // not.
 enum class Look : std::uint8_t { quick, thorough };
 
+// What has just been closed to peers. A member left at zero matches nothing.
+struct Revoked {
+    std::uint32_t qpn = 0;
+    std::uint32_t key = 0;
+    std::uint64_t address = 0;  // Of the key's memory.
+    std::uint64_t length = 0;
+    bool shared_queue = false;  // Any that XRC requests can name.
+
+    [[nodiscard]] bool covers(std::uint32_t user_qpn, std::uint64_t used_address) const noexcept {
+        return user_qpn == qpn || used_address - address < length;
+    }
+};
+
 class Link {
 public:
     virtual ~Link() = default;
@@ -107,10 +120,9 @@ public:
     virtual ForeignRecord foreign_record(std::uint32_t qpn) noexcept = 0;
 
     virtual void publish(const KeyRecord& record) noexcept = 0;
-    // These three return once no peer is still touching memory on the strength of what they take away.
+    // These two return once no peer is still touching memory on the strength of what has been taken away.
     virtual void withdraw(const KeyRecord& record) noexcept = 0;
-    virtual void recall_requests(std::uint32_t qpn) noexcept = 0;
-    virtual void quiesce() noexcept = 0;
+    virtual void revoke(const Revoked& revoked) noexcept = 0;
     // The share's serial number will not be used again.
     virtual void forget_share(std::uint32_t serial) noexcept = 0;
 
@@ -118,6 +130,9 @@ public:
     virtual void meet_multicast_peers() = 0;
     virtual void count_member(const ibv_gid& group, int change) noexcept = 0;
     virtual Route& multicast_route() noexcept = 0;
+
+    // As route_to(), but refuses if this process lacks the means to try.
+    virtual Route* meet(std::uint32_t number) = 0;
 
 protected:
     virtual Route* connect(std::uint32_t node) noexcept = 0;

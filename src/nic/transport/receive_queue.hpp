@@ -9,9 +9,10 @@
 #include "nic/memory/pieces.hpp"
 #include "nic/objects/completion_queue.hpp"
 #include "nic/objects/domains.hpp"
-#include "nic/transport/responder_record.hpp"
 
 namespace anyverbs::nic {
+
+inline constexpr std::uint32_t no_receive = UINT32_MAX;
 
 struct Receive {
     std::uint64_t wr_id;

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #include "nic/device.hpp"
 
@@ -56,7 +57,6 @@ struct Request {
         with_immediate = IBV_WC_WITH_IMM,
         with_invalidate = IBV_WC_WITH_INV,
         solicited = 32,
-        suspect = 16,  // A copy has faulted, so the responder must probe its memory before touching it.
     };
 
     Operation operation;
@@ -114,13 +114,16 @@ inline Request whole_message(const Request& request, Operation operation) noexce
             .key = is_send ? 0 : request.key};
 }
 
-// Carries out an atomic request on an aligned word, and returns what was there.
-inline std::uint64_t apply_atomic(const Request& request, std::byte* address) noexcept {
+// Carries out an atomic request on an aligned word, and stores what was there in `before`. Use it through survives().
+inline void apply_atomic(const Request* request, std::byte* address, std::byte* before) noexcept {
     const std::atomic_ref word(*reinterpret_cast<std::uint64_t*>(address));
-    std::uint64_t value = request.atomic.compare_or_add;
-    if (request.operation == Operation::fetch_add) return word.fetch_add(value);
-    word.compare_exchange_strong(value, request.atomic.swap);
-    return value;
+    std::uint64_t value = request->atomic.compare_or_add;
+    if (request->operation == Operation::fetch_add) {
+        value = word.fetch_add(value);
+    } else {
+        word.compare_exchange_strong(value, request->atomic.swap);
+    }
+    std::memcpy(before, &value, sizeof value);
 }
 
 enum class Outcome : std::uint8_t {

@@ -11,6 +11,9 @@
 namespace anyverbs::nic {
 namespace {
 
+constexpr const char* memory_gone = "qp {:#x}: memory was unmapped, protected or truncated while still registered";
+constexpr const char* no_such_port = "No port has the LID or GID in ah_attr. Do both sides have the same --link?";
+constexpr std::uint64_t rnr_wait_worth_telling_ns = 1'000'000'000;
 constexpr std::uint8_t retry_for_ever = 7;
 constexpr std::uint32_t controlled_qkey = 1U << 31;
 
@@ -120,8 +123,7 @@ inline bool Requester::step(Work& work, std::uint32_t& budget) noexcept {
     const Carried carried = reachable ? route->carry(transfer) : Carried::unreachable;
     if (carried == Carried::when_alone || carried == Carried::when_roomy) return false;
     if (carried == Carried::faulted) [[unlikely]] {
-        work.status = explained(IBV_WC_LOC_PROT_ERR,
-                                "qp {:#x}: memory was unmapped or protected while still registered", owner_.number());
+        work.status = explained(IBV_WC_LOC_PROT_ERR, memory_gone, owner_.number());
         return true;
     }
     if (carried == Carried::unreachable) [[unlikely]] {
@@ -130,6 +132,7 @@ inline bool Requester::step(Work& work, std::uint32_t& budget) noexcept {
             await_timeout();
             return false;
         }
+        explain_loss(request);
         request.length = request.total - request.offset;  // Lost on the way, as far as the sender can know.
     }
 
@@ -285,8 +288,7 @@ inline void Requester::on_verdict(const Ticket& ticket, Verdict verdict, const s
 bool Requester::place_response(Work& work, const Ticket& ticket, const std::byte* response) const noexcept {
     Pieces pieces;
     if (!resolve(work, ticket.offset, ticket.length, pieces)) return false;
-    pieces.scatter(response, ticket.length);
-    return true;
+    return pieces.scatter(response, ticket.length) || explained(false, memory_gone, owner_.number());
 }
 
 void Requester::on_refusal(const Ticket& ticket, Verdict verdict) noexcept {
@@ -318,7 +320,20 @@ void Requester::on_refusal(const Ticket& ticket, Verdict verdict) noexcept {
     }
     retries_used_ = 0;
     pause_ = Pause::receiver_not_ready;
+    if (std::exchange(rnr_wait_of_, next_) != next_ || rnr_since_ns_ == 0) rnr_since_ns_ = now_ns();
+    if (now_ns() - rnr_since_ns_ > rnr_wait_worth_telling_ns && !std::exchange(told_of_waiting_, true)) {
+        explain("qp {:#x}: qp {:#x} has had no receive posted for a second, and an rnr_retry of 7 waits for ever",
+                owner_.number(), peer);
+    }
     timer_.start(rnr_delay_ns(verdict.rnr_timer));
+}
+
+void Requester::explain_loss(const Request& request) noexcept {
+    if (std::exchange(told_of_loss_, true)) return;
+    explain(
+        "qp {:#x}: a message to qp {:#x} is lost, and completes all the same. {}", owner_.number(),
+        qpn_of(request.destination),
+        port_of(request.destination) == no_port ? no_such_port : "Its process is gone, on another fabric, or stopped");
 }
 
 // We know at once that no answer will come. Hardware finds out by waiting, and programs count on that time.
@@ -336,7 +351,7 @@ void Requester::on_timer() noexcept {
     const std::uint8_t allowed = owner_.attributes().retry_cnt;
     if (std::exchange(pause_, Pause::none) == Pause::timeout && retries_used_++ >= allowed) {
         const char* why = port_of(pattern_.destination) == no_port
-                              ? "No port has the LID or GID in ah_attr"
+                              ? no_such_port
                               : "It is gone, on another fabric, not in RTR, or expects another peer or sequence number";
         return fail(explained(IBV_WC_RETRY_EXC_ERR, "qp {:#x}: qp {:#x} did not answer {} tries. {}", owner_.number(),
                               qpn_of(pattern_.destination), allowed + 1, why));
@@ -386,7 +401,8 @@ void Requester::fail(ibv_wc_status status) noexcept {
 }
 
 void Requester::stop() noexcept {
-    if (in_flight_ != 0 && engine().link) engine().link->recall_requests(owner_.number());
+    // Started work may be in the ring by its address, or in the hands of a peer that helps to copy it.
+    if (done_ != started_) engine().revoke({.qpn = owner_.number()});
     unlink();
     timer_.cancel();
     epoch_ = engine().next_serial();

@@ -58,6 +58,7 @@ private:
     [[gnu::noinline]] bool place_response(Work& work, const Ticket& ticket, const std::byte* response) const noexcept;
     [[gnu::cold, gnu::noinline]] void on_refusal(const Ticket& ticket, Verdict verdict) noexcept;
     [[gnu::cold, gnu::noinline]] void await_timeout() noexcept;
+    [[gnu::cold, gnu::noinline]] void explain_loss(const Request& request) noexcept;
     void on_timer() noexcept;
     static Requester* holder_of(const Ticket& ticket) noexcept;
     void resume() noexcept;
@@ -92,6 +93,12 @@ private:
     std::uint8_t retries_used_ = 0;
     std::uint8_t rnr_retries_used_ = 0;
     Timer timer_;
+
+    // For explaining, once each, the two mistakes that no completion reports.
+    bool told_of_loss_ = false;
+    bool told_of_waiting_ = false;
+    std::uint32_t rnr_wait_of_ = 0;
+    std::uint64_t rnr_since_ns_ = 0;
 };
 
 }  // namespace anyverbs::nic

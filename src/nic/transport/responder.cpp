@@ -2,7 +2,6 @@
 
 #include "nic/engine.hpp"
 #include "nic/inspect/explain.hpp"
-#include "nic/memory/address_space.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "nic/objects/shared_receive_queue.hpp"
 
@@ -35,14 +34,13 @@ bool report(const Request& request, ReceiveQueue& receives, std::uint32_t index,
 }  // namespace
 
 [[gnu::flatten, gnu::noinline]] bool Responder::serve_at_once(const Request& head, const std::byte* bytes) noexcept {
-    if (rarely(head.transport != Transport::rc || head.has(Request::with_invalidate) || head.has(Request::suspect)))
-        return false;
+    if (rarely(head.transport != Transport::rc || head.has(Request::with_invalidate))) return false;
     const Request request = whole_message(head, Operation::send);
     QueuePair* target = engine().find_queue_pair(qpn_of(request.destination));
     if (rarely(target == nullptr)) return false;
     ResponderRecord& record = target->record();
     if (rarely(vet(record, request) != Objection::none || !record.established.load(std::memory_order_relaxed) ||
-               record.held_receive != no_receive))
+               target->held_receive() != no_receive))
         return false;
     SharedReceiveQueue* shared_queue = target->shared_queue();
     ReceiveQueue& receives = target->receives();
@@ -51,10 +49,9 @@ bool report(const Request& request, ReceiveQueue& receives, std::uint32_t index,
     if (rarely(entry == nullptr || request.length - 1 >= entry->length || !completions.has_room())) return false;
     std::byte* memory = engine().keys.find_plain(
         *entry, shared_queue != nullptr ? shared_queue->domain() : record.domain, IBV_ACCESS_LOCAL_WRITE);
-    if (rarely(memory == nullptr)) return false;
+    if (rarely(memory == nullptr || !try_copy<copy_in_order>(memory, bytes, request.length))) return false;
 
     advance(record, request);
-    copy_in_order(memory, bytes, request.length);
     report(request, receives, receives.take(), completions);
     if (shared_queue != nullptr) shared_queue->check_limit();
     return true;
@@ -68,15 +65,12 @@ Verdict Responder::serve(const Request& request, std::byte* bytes) noexcept {
     }
     Responder responder(request);
     if (const Verdict verdict = responder.admit(); !verdict.accepted()) return verdict;
-    if (!fetches(request.operation)) {
-        responder.memory().scatter(bytes, request.length);
-    } else if (request.operation == Operation::read) {
-        responder.memory().gather(bytes, request.length);
-    } else {
-        const std::uint64_t before = apply_atomic(request, responder.memory().begin()->address);
-        std::memcpy(bytes, &before, sizeof before);
-    }
-    return responder.commit();
+    const Pieces& memory = responder.memory();
+    const bool moved = !fetches(request.operation) ? memory.scatter(bytes, request.length)
+                       : request.operation == Operation::read
+                           ? memory.gather(bytes, request.length)
+                           : survives<apply_atomic>(&request, memory.begin()->address, bytes);
+    return moved ? responder.commit() : responder.memory_gone();
 }
 
 void Responder::serve_group(const Request& request, std::byte* bytes) noexcept {
@@ -106,13 +100,11 @@ Verdict Responder::admit() noexcept {
             return object(Objection::misaligned);
         }
     }
-    const Verdict verdict = request_.needs_receive() ? admit_receive() : Verdict{};
-    return request_.has(Request::suspect) && verdict.accepted() ? probe_memory() : verdict;
+    return request_.needs_receive() ? admit_receive() : Verdict{};
 }
 
-Verdict Responder::probe_memory() noexcept {
-    if (fault_in(memory_, request_.operation != Operation::read)) return {};
-    explain("qp {:#x}: memory was unmapped or protected while still registered", qpn());
+Verdict Responder::memory_gone() noexcept {
+    explain("qp {:#x}: memory was unmapped, protected or truncated while still registered", qpn());
     return request_.operation == Operation::send ? fail_receive(IBV_WC_LOC_PROT_ERR, Outcome::operation_error)
                                                  : reject(Outcome::access_error);
 }
@@ -128,6 +120,7 @@ inline Verdict Responder::find_target() noexcept {
     shared_queue_ = target->shared_queue();
     receives_ = &target->receives();
     completions_ = &target->receive_completions();
+    held_ = &target->held_receive();
     domain_ = record_->domain;
     return {};
 }
@@ -152,21 +145,27 @@ Verdict Responder::find_xrc_target() noexcept {
     receives_ = &shared_queue_->receives();
     completions_ = shared_queue_->completions();
     domain_ = shared_queue_->domain();
-    // A receive held from some other queue means nothing in this one.
-    if (std::exchange(record_->held_from, request_.srq_number) != request_.srq_number)
-        record_->held_receive = no_receive;
+    record_->last_shared_queue.store(request_.srq_number, std::memory_order_relaxed);
+    try {
+        held_ = &shared_queue_->held_through(qpn());
+    } catch (const std::bad_alloc&) {
+        return {Outcome::dropped};
+    }
     return {};
 }
 
 inline Verdict Responder::admit_receive() noexcept {
-    if (record_->held_receive == no_receive) {
-        record_->held_receive = receives_->take();
-        if (record_->held_receive == no_receive) return {Outcome::not_ready, record_->rnr_timer};
+    if (*held_ == no_receive) {
+        *held_ = receives_->take();
+        if (*held_ == no_receive) {
+            if (request_.transport == Transport::xrc) shared_queue_->reclaim_abandoned();
+            return {Outcome::not_ready, record_->rnr_timer};
+        }
         if (shared_queue_ != nullptr) shared_queue_->check_limit();
     }
     if (request_.operation != Operation::send) return {};
 
-    Receive& receive = receives_->at(record_->held_receive);
+    Receive& receive = receives_->at(*held_);
     if (std::uint64_t{request_.total} + header_room(request_) > receive.capacity()) [[unlikely]] {
         explain("qp {:#x}: a message of {} bytes{} from qp {:#x} does not fit its receive of {}", qpn(),
                 request_.total + header_room(request_),
@@ -183,15 +182,17 @@ inline Verdict Responder::admit_receive() noexcept {
 }
 
 Verdict Responder::commit() noexcept {
+    // Its owner does not wait for us before it resets or destroys an XRC target.
+    if (foreign_ && vet(*record_, request_) != Objection::none) return {Outcome::dropped};
     if (request_.transport != Transport::ud) advance(*record_, request_);
     return request_.is_last() && request_.needs_receive() ? complete_receive() : Verdict{};
 }
 
 inline Verdict Responder::complete_receive() noexcept {
-    if (request_.has(Request::with_invalidate) && !MemoryWindow::invalidate(request_.immediate, domain_, qpn())) {
+    if (request_.has(Request::with_invalidate) && !MemoryWindow::invalidate(request_.immediate, domain_, qpn(), true)) {
         return reject(Outcome::invalid_request);
     }
-    const std::uint32_t index = std::exchange(record_->held_receive, no_receive);
+    const std::uint32_t index = std::exchange(*held_, no_receive);
     if (report(request_, *receives_, index, *completions_)) return {};
     QueuePair::fail_handles(*record_, qpn(), IBV_EVENT_QP_FATAL);
     return {Outcome::operation_error};
@@ -230,7 +231,7 @@ Verdict Responder::reject(Outcome outcome) noexcept {
 
 // The completion tells the program, so there is no event.
 Verdict Responder::fail_receive(ibv_wc_status status, Outcome outcome) noexcept {
-    receives_->fail(std::exchange(record_->held_receive, no_receive), *completions_, status, qpn());
+    receives_->fail(std::exchange(*held_, no_receive), *completions_, status, qpn());
     QueuePair::fail_handles(*record_, qpn(), std::nullopt);
     return {outcome};
 }

@@ -31,6 +31,8 @@ public:
     Verdict admit() noexcept;
     [[nodiscard]] const Pieces& memory() const noexcept { return memory_; }
     Verdict commit() noexcept;
+    // In place of commit(), if copying faulted.
+    [[gnu::cold, gnu::noinline]] Verdict memory_gone() noexcept;
 
 private:
     static void serve_group(const Request& request, std::byte* bytes) noexcept;
@@ -40,7 +42,6 @@ private:
     Verdict complete_receive() noexcept;
     [[nodiscard]] std::uint32_t qpn() const noexcept { return qpn_of(request_.destination); }
 
-    [[gnu::cold, gnu::noinline]] Verdict probe_memory() noexcept;
     [[gnu::cold, gnu::noinline]] Verdict object(Objection objection) noexcept;
     [[gnu::cold, gnu::noinline]] Verdict reject(Outcome outcome) noexcept;
     [[gnu::cold, gnu::noinline]] Verdict fail_receive(ibv_wc_status status, Outcome outcome) noexcept;
@@ -51,6 +52,7 @@ private:
     SharedReceiveQueue* shared_queue_ = nullptr;
     ReceiveQueue* receives_ = nullptr;
     CompletionQueue* completions_ = nullptr;
+    std::uint32_t* held_ = nullptr;
     std::uint32_t domain_ = 0;
     Pieces memory_;
 };

@@ -12,8 +12,6 @@
 
 namespace anyverbs::nic {
 
-inline constexpr std::uint32_t no_receive = UINT32_MAX;
-
 struct alignas(cache_line) ResponderRecord {
     // Its own address while it accepts requests, and otherwise zero. The plain fields change only while it is zero:
     // the release store that opens it pairs with the acquire in vet().
@@ -22,10 +20,9 @@ struct alignas(cache_line) ResponderRecord {
     std::uint32_t domain;
     std::uint32_t qkey;
     std::uint64_t xrc_domain;
-    std::atomic<std::uint64_t> position;  // The sequence number and offset that must come next.
-    std::atomic<std::uint32_t> handles;   // The number is in use while any process has a handle.
-    std::uint32_t held_receive;           // Taken for a message that has not ended.
-    std::uint32_t held_from;              // The shared receive queue that it came from, for XRC.
+    std::atomic<std::uint64_t> position;           // The sequence number and offset that must come next.
+    std::atomic<std::uint32_t> handles;            // The number is in use while any process has a handle.
+    std::atomic<std::uint32_t> last_shared_queue;  // For XRC: where a message that has not ended holds a receive.
     Transport transport;
     PortId port;
     std::uint8_t mtu;

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "nic/inspect/explain.hpp"
+#include "nic/memory/pieces.hpp"
 #include "nic/objects/address_handle.hpp"
 
 namespace anyverbs::nic {

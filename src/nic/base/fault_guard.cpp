@@ -1,0 +1,62 @@
+#include "nic/base/fault_guard.hpp"
+
+#include <pthread.h>
+#include <ucontext.h>
+
+#include <csignal>
+#include <utility>
+
+namespace anyverbs::nic {
+
+GuardedCopy guarded_copy;
+
+namespace {
+
+struct sigaction earlier_segv;
+struct sigaction earlier_bus;
+
+void pass_on(int number, siginfo_t* info, void* context) {
+    struct sigaction& earlier = number == SIGSEGV ? earlier_segv : earlier_bus;
+    const bool sent = info->si_code <= 0;
+    const struct sigaction next = earlier;
+    if (next.sa_handler == SIG_IGN && sent) return;
+    if (next.sa_handler == SIG_DFL || next.sa_handler == SIG_IGN) {
+        // A fault comes again when we return, and dumps core with its own address and stack.
+        signal(number, SIG_DFL);
+        if (sent) raise(number);
+        return;
+    }
+    if ((next.sa_flags & SA_RESETHAND) != 0) earlier.sa_handler = SIG_DFL;
+    sigset_t blocked = static_cast<ucontext_t*>(context)->uc_sigmask;
+    sigorset(&blocked, &blocked, &next.sa_mask);
+    if ((next.sa_flags & SA_NODEFER) == 0) sigaddset(&blocked, number);
+    pthread_sigmask(SIG_SETMASK, &blocked, nullptr);
+    if ((next.sa_flags & SA_SIGINFO) != 0) {
+        next.sa_sigaction(number, info, context);
+    } else {
+        next.sa_handler(number);
+    }
+}
+
+void on_fault(int number, siginfo_t* info, void* context) {
+    if (info->si_code <= 0 || guarded_copy.thread.load(std::memory_order_relaxed) != __builtin_thread_pointer()) {
+        return pass_on(number, info, context);
+    }
+    guarded_copy.thread.store(nullptr, std::memory_order_relaxed);
+    pthread_sigmask(SIG_SETMASK, &static_cast<ucontext_t*>(context)->uc_sigmask, nullptr);  // As returning would.
+    ANYVERBS_JUMP(guarded_copy.way_out);
+}
+
+}  // namespace
+
+void install_fault_guard() noexcept {
+    static bool installed = false;  // Twice, and a handler installed in between could pass a fault back to us for ever.
+    if (std::exchange(installed, true)) return;
+    struct sigaction ours {};
+    ours.sa_sigaction = on_fault;
+    ours.sa_flags = SA_SIGINFO | SA_ONSTACK | SA_RESTART;
+    sigaction(SIGSEGV, &ours, &earlier_segv);
+    sigaction(SIGBUS, &ours, &earlier_bus);
+}
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,44 @@
+// Hardware pins registered memory and we cannot, so a program may unmap it, or a peer truncate its file, under our
+// copies. This turns the fault into a result. All other faults go on to whatever handled them before.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <csetjmp>
+
+namespace anyverbs::nic {
+
+// A program that later installs a handler of its own, and does not pass faults on, gets ours too.
+void install_fault_guard() noexcept;
+
+// The compiler's own jump saves three words and makes no call, but sanitizers cannot follow it.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__) || !defined(__x86_64__)
+#define ANYVERBS_SET_JUMP(place) _setjmp(place)
+#define ANYVERBS_JUMP(place) _longjmp(place, 1)
+using JumpPlace = std::jmp_buf;
+#else
+#define ANYVERBS_SET_JUMP(place) __builtin_setjmp((place).data())
+#define ANYVERBS_JUMP(place) __builtin_longjmp((place).data(), 1)
+using JumpPlace = std::array<void*, 5>;
+#endif
+
+// One is enough, because copies are made under the engine's lock.
+struct GuardedCopy {
+    std::atomic<const void*> thread;
+    JumpPlace way_out;
+};
+extern GuardedCopy guarded_copy;
+
+// False if `copy` faulted. It is then abandoned where it was, so it must own nothing.
+template <auto copy, class... Arguments>
+[[gnu::noinline]] bool survives(Arguments... arguments) noexcept {
+    if (__builtin_expect(ANYVERBS_SET_JUMP(guarded_copy.way_out), 0) != 0) return false;
+    guarded_copy.thread.store(__builtin_thread_pointer(), std::memory_order_relaxed);
+    std::atomic_signal_fence(std::memory_order_seq_cst);  // This and the next pair with the handler.
+    copy(arguments...);
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    guarded_copy.thread.store(nullptr, std::memory_order_relaxed);
+    return true;
+}
+
+}  // namespace anyverbs::nic
