@@ -28,6 +28,8 @@ if(ANYVERBS_SANITIZE)
     # A target that is loaded into unsanitized programs opts out by setting the property UNSANITIZED.
     set(sanitized "$<NOT:$<BOOL:$<TARGET_PROPERTY:UNSANITIZED>>>")
     set(flags -fsanitize=${ANYVERBS_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+    # The vptr check opens a pipe, and so reports every virtual call in the tests that use up all descriptors.
+    list(APPEND flags -fno-sanitize=vptr)
     add_compile_options("$<${sanitized}:${flags}>" "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-tsan>")
     add_link_options("$<${sanitized}:-fsanitize=${ANYVERBS_SANITIZE}>")
 endif()

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import platform
+import resource
 import struct
 
 import pytest
@@ -59,3 +60,10 @@ def test_nothing_works_without_memfd(anyverbs):
     assert result.returncode == 1
     assert "Cause: memfd_create: Operation not permitted" in result.stdout
     assert "cannot work here" in result.stdout
+
+
+def test_a_limit_that_only_the_real_nic_meets_is_found(anyverbs):
+    result = anyverbs("doctor", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)))
+    assert result.returncode == 1
+    assert "cannot work here" in result.stdout
+    assert "ulimit -f" in result.stderr

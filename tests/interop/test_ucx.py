@@ -20,14 +20,14 @@ CASES = [
 ]
 
 
-def ucx_perftest(fabric, prefix, port, transport, test, size):
+def ucx_perftest(fabric, prefix, port, transport, test, size, *more):
     # rc_verbs sets up its connections over ud_verbs, which UCX adds for that purpose only.
     fabric.environment |= {"UCX_TLS": transport, "UCX_NET_DEVICES": "any_0:1"}
     if prefix != Path("/usr") and (transport, test) == ("rc_v", "ucp_put_bw"):
         # The strong fence of UCX 1.22 reads with a key that only its mlx5 driver sets, and is rightly refused.
         fabric.environment["UCX_FENCE_MODE"] = "weak"
     command = [prefix / "bin/ucx_perftest", "-p", port]
-    options = ["-t", test, "-s", size, "-n", ITERATIONS, "-w", 10]
+    options = ["-t", test, "-s", size, "-n", ITERATIONS, "-w", 10, *more]
     _, output = fabric.run_pair(command, [*command, LOOPBACK, *options], port)
     assert "Final:" in output
     fabric.assert_carried(request_bytes=ITERATIONS * size)
@@ -49,3 +49,8 @@ def test_on_infiniband(fabric, prefix, port, transport, test, size):
 def test_on_ethernet(fabric, prefix, port, transport):
     fabric.link = "ethernet"
     ucx_perftest(fabric, prefix, port, transport, "tag_bw", 65536)
+
+
+@pytest.mark.parametrize("transport", ["rc_v", "ud_v"])
+def test_sleeping_on_events(fabric, prefix, port, transport):
+    ucx_perftest(fabric, prefix, port, transport, "tag_lat", 8, "-E", "sleep", "-n", 5000)

@@ -1,5 +1,6 @@
 # What only the software NIC promises. Every test opens the device in a child, which may change the settings first.
-add_executable(nic-tests confinement.cpp fabric_test.cpp footprint_test.cpp inspect_test.cpp routes_test.cpp)
+add_executable(nic-tests confinement.cpp connectx_test.cpp fabric_test.cpp footprint_test.cpp inspect_test.cpp mishaps_test.cpp
+                         routes_test.cpp)
 target_link_libraries(nic-tests PRIVATE test-support ${CMAKE_DL_LIBS})
 target_compile_options(nic-tests PRIVATE -O0 -g1)
 

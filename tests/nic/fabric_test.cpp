@@ -164,16 +164,5 @@ TEST(Profile, CreationFailsCleanlyAtEachLimit) {
     });
 }
 
-// UCX finds the routing header by this, as ConnectX reports it.
-TEST(Ethernet, DatagramsTellTheirPacketTypeInTheServiceLevel) {
-    in_a_process([] {
-        must(setenv("ANYVERBS_LINK", "ethernet", 1));
-        const Loopback pair({.type = IBV_QPT_UD});
-        pair.b.receive(48);
-        pair.a.run(pair.a.work(IBV_WR_SEND));
-        EXPECT_EQ(pair.b.received().sl, 0xa);
-    });
-}
-
 }  // namespace
 }  // namespace anyverbs::test

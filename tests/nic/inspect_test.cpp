@@ -59,6 +59,20 @@ TEST(Explain, NamesEachCause) {
     }
 }
 
+TEST(Explain, TellsOfTheWaitsAndLossesThatNoCompletionReports) {
+    const Transcript transcript;
+    in_a_process([&] {
+        setenv("ANYVERBS_EXPLAIN", "1", 1);
+        transcript.take_stderr();
+        const Loopback datagrams({.type = IBV_QPT_UD});
+        datagrams.a.run(datagrams.a.work(IBV_WR_SEND).to(datagrams.a.ah.get(), 2, test_qkey));
+        const Loopback pair;
+        pair.a.post(pair.a.work(IBV_WR_SEND));
+        wait_until([&] { return transcript.text().find("has had no receive posted") != std::string::npos; });
+    });
+    EXPECT_NE(transcript.text().find("a message to qp 0x2 is lost"), std::string::npos) << transcript.text();
+}
+
 TEST(Explain, IsSilentUnlessAsked) { EXPECT_EQ(stderr_of_three_mistakes("0"), ""); }
 
 TEST(Counters, AddUpWhenTheLastContextCloses) {

@@ -1,11 +1,12 @@
 // The ways that data takes between processes: each works, and the cheap ones are really taken.
 #include <dlfcn.h>
 #include <sched.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <fstream>
 
 #include "confinement.hpp"
 #include "support/endpoint.hpp"
@@ -292,27 +293,29 @@ TEST(Huge, TwoGibibytesIsTheLongestMessage) {
         });
 }
 
-// Hardware would have the pages pinned. We have not, and must not bring down either process.
-TEST(ProtectedWhileRegistered, EndsALargeTransferInAnError) {
-    if (!direct_copy_works()) {
-        GTEST_SKIP() << "this system denies process_vm_readv";
-    }
-    for (const ibv_wr_opcode opcode : {IBV_WR_SEND, IBV_WR_RDMA_WRITE}) {
-        across(
-            roomy,
-            [&](Side& side) {
-                side.run(side.work(IBV_WR_RDMA_WRITE));  // The two have now met.
-                side.barrier();
-                side.barrier();
-                side.run(side.work(opcode, mib), opcode == IBV_WR_SEND ? IBV_WC_REM_OP_ERR : IBV_WC_REM_ACCESS_ERR);
-            },
-            [](Side& side) {
-                side.receive(mib);
-                side.barrier();
-                ASSERT_EQ(mprotect(side.bytes(512UL * kib).data(), page_size(), PROT_NONE), 0);
-                side.barrier();
-            });
-    }
+TEST(SharedRegions, TakeABoundedNumberOfMappingsAndGiveThemBack) {
+    constexpr std::size_t count = 3000;
+    const auto mappings = [] {
+        std::ifstream maps("/proc/self/maps");
+        return std::count(std::istreambuf_iterator<char>(maps), {}, '\n');
+    };
+    Child target(connected({.memory = Memory::memfd}, [](Side& side) {
+        std::vector<Owned<ibv_mr>> regions;
+        for (std::size_t i = 0; i < count; ++i) {
+            side.other.tell(remote_of(regions.emplace_back(side.device.enrol(side.bytes(0, 8))).get()));
+        }
+        side.barrier();
+    }));
+    in_a_process([&] {
+        connected({}, [&](Side& side) {
+            const auto before = mappings();
+            for (std::size_t i = 0; i < count; ++i)
+                side.run(side.work(IBV_WR_RDMA_WRITE).to(side.other.hear<Remote>()));
+            EXPECT_LT(mappings(), before + 1200);
+            side.barrier();
+            wait_until([&] { return mappings() < before + 100; });
+        })(target.channel());
+    });
 }
 
 }  // namespace

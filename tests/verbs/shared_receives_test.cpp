@@ -1,5 +1,6 @@
 // Shared receive queues, and the extended reliable connections that are built on them.
 #include <fcntl.h>
+#include <unistd.h>
 
 #include "support/endpoint.hpp"
 
@@ -346,6 +347,50 @@ TEST_F(Xrc, AnotherProcessCanOpenTheTarget) {
     sender.channel().tell(destination);
     sender.channel().barrier();
     neighbour.channel().barrier();
+}
+
+TEST_F(Xrc, DestroyingTheTargetUnderTrafficCostsAnotherProcessNoReceive) {
+    constexpr int rounds = 20;
+    const Mapping name(1, Memory::shared_file);
+    Child neighbour([&](Channel& parent) {
+        const Device device;
+        const auto domain = own(open_domain(device, name.file()));
+        const Mailbox mailbox(device, domain.get());
+        parent.tell(mailbox.destination);
+        mailbox.expect_delivery(1);
+        while (!parent.has_news()) {
+            must(post_receive(mailbox.srq.get(), {mailbox.memory.piece(0, mib / 4)}));
+            ibv_wc completion{};
+            wait_until([&] { return ibv_poll_cq(mailbox.cq.get(), 1, &completion) == 1 || parent.has_news(); });
+        }
+    });
+    Child sender([&](Channel& parent) {
+        const Device device;
+        const auto to = parent.hear<Destination>();
+        for (int round = 0; round < rounds; ++round) {
+            Endpoint end(device, {.type = initiator.type, .bytes = mib, .timeout = 8, .rnr_timer = 1});
+            end.connect(parent);
+            if (round == 0) deliver(end, to, 1);
+            const ibv_sge piece = end.memory.piece(0, mib / 16);
+            const Work message = end.work(IBV_WR_SEND).from({piece, piece, piece, piece}).to_srq(to.srq_number);
+            end.run(message);
+            parent.barrier();
+            do {
+                end.post(message);
+            } while (next(end.send_cq.get()).status == IBV_WC_SUCCESS);
+        }
+    });
+    const Device device;
+    const auto domain = own(open_domain(device, name.file()));
+    sender.channel().tell(neighbour.channel().hear<Destination>());
+    for (int round = 0; round < rounds; ++round) {
+        const auto qp = accept(device, domain.get(), sender.channel());
+        sender.channel().barrier();
+        usleep(100 * round);
+    }
+    sender.join();
+    neighbour.channel().tell('.');
+    neighbour.join();
 }
 
 TEST_F(Xrc, DomainExistsWhileAnyProcessHoldsIt) {

@@ -233,5 +233,20 @@ TEST(Invalidation, OfAnOrdinaryRegionFails) {
     }
 }
 
+TEST(BoundWindow, CannotBeInvalidatedOverAnotherConnection) {
+    SKIP_UNLESS(has_type_2());
+    in_a_process([] {
+        const Loopback owners(bindable);
+        Window window(owners.b, IBV_MW_TYPE_2);
+        const Remote range = window.bind(0, kib);
+        Endpoint stranger(owners.device, bindable);
+        stranger.connect(stranger.card());
+        stranger.receive();
+        stranger.post(stranger.work(IBV_WR_SEND_WITH_INV).invalidating(range.key));
+        EXPECT_NE(next(stranger.send_cq.get()).status, IBV_WC_SUCCESS);
+        owners.a.run(owners.a.work(IBV_WR_RDMA_WRITE).to(range));
+    });
+}
+
 }  // namespace
 }  // namespace anyverbs::test

@@ -34,9 +34,10 @@ template <auto copy, class... Arguments>
 [[gnu::noinline]] bool survives(Arguments... arguments) noexcept {
     if (__builtin_expect(ANYVERBS_SET_JUMP(guarded_copy.way_out), 0) != 0) return false;
     guarded_copy.thread.store(__builtin_thread_pointer(), std::memory_order_relaxed);
-    std::atomic_signal_fence(std::memory_order_seq_cst);  // This and the next pair with the handler.
-    copy(arguments...);
-    std::atomic_signal_fence(std::memory_order_seq_cst);
+    // The compiler prepares for a jump only out of a call that it cannot see into.
+    auto* unseen = copy;
+    asm("" : "+r"(unseen));
+    unseen(arguments...);
     guarded_copy.thread.store(nullptr, std::memory_order_relaxed);
     return true;
 }

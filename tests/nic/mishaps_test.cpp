@@ -1,0 +1,183 @@
+// What hardware is spared, and we must survive: memory that goes away, peers that stop, and the lack of descriptors.
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <thread>
+
+#include "support/endpoint.hpp"
+
+namespace anyverbs::test {
+namespace {
+
+constexpr Options roomy{.bytes = 2UL * mib};
+
+void protect(const Endpoint& end) { must(mprotect(end.bytes().data(), end.bytes().size(), PROT_NONE)); }
+
+struct Case {
+    ibv_wr_opcode opcode;
+    std::size_t size;
+};
+
+std::vector<Case> every_case() {
+    std::vector<Case> cases{{IBV_WR_ATOMIC_FETCH_AND_ADD, 8}};
+    for (const ibv_wr_opcode opcode : {IBV_WR_SEND, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ}) {
+        for (const std::size_t size : {8U, 5000U, mib}) cases.push_back({opcode, size});
+    }
+    return cases;
+}
+
+TEST(VanishedMemory, OfTheResponderIsARemoteError) {
+    for (const Case& one : every_case()) {
+        across(
+            roomy,
+            [&](Side& side) {
+                side.barrier();
+                side.run(side.work(one.opcode, one.size),
+                         one.opcode == IBV_WR_SEND ? IBV_WC_REM_OP_ERR : IBV_WC_REM_ACCESS_ERR);
+            },
+            [](Side& side) {
+                side.receive(mib);
+                protect(side);
+                side.barrier();
+            });
+    }
+}
+
+TEST(VanishedMemory, OfTheRequesterIsALocalError) {
+    for (const Case& one : every_case()) {
+        across(
+            roomy,
+            [&](Side& side) {
+                side.run(side.work(IBV_WR_RDMA_WRITE));
+                protect(side);
+                side.barrier();
+                side.run(side.work(one.opcode, one.size), IBV_WC_LOC_PROT_ERR);
+            },
+            [](Side& side) {
+                side.receive(mib);
+                side.barrier();
+            });
+    }
+}
+
+TEST(VanishedMemory, OfAFileThatThePeerTruncatesIsARemoteError) {
+    for (const Case& one : every_case()) {
+        if (one.opcode == IBV_WR_SEND) continue;
+        across(
+            {.bytes = mib, .memory = Memory::dev_shm},
+            [&](Side& side) {
+                // Long enough for the mapping to arrive.
+                happens_within(a_while,
+                               [&] { return side.run(side.work(IBV_WR_RDMA_WRITE)).status != IBV_WC_SUCCESS; });
+                side.barrier();
+                side.barrier();
+                side.run(side.work(one.opcode, one.size), IBV_WC_REM_ACCESS_ERR);
+            },
+            [](Side& side) {
+                side.barrier();
+                must(ftruncate(side.memory.file(), 0));
+                side.barrier();
+            });
+    }
+}
+
+// The wait status of a process that runs `body` and does not return from it.
+int fate_of(const std::function<void()>& body) {
+    const pid_t pid = fork();
+    if (pid == 0) {
+        const rlimit no_core{0, 0};
+        setrlimit(RLIMIT_CORE, &no_core);
+        body();
+        _exit(99);
+    }
+    int status = 0;
+    if (!happens_within(patience(), [&] { return waitpid(pid, &status, WNOHANG) == pid; })) {
+        kill(pid, SIGKILL);
+        waitpid(pid, &status, 0);
+    }
+    return status;
+}
+
+int fate_of_a_fault(void (*handler)(int)) {
+    return fate_of([&] {
+        signal(SIGSEGV, handler);
+        const Loopback pair;
+        pair.a.run(pair.a.work(IBV_WR_RDMA_WRITE));
+        protect(pair.a);
+        store_word(pair.a.bytes(), 1);
+    });
+}
+
+TEST(ProgramsOwnFault, ReachesItsHandlerOrKillsIt) {
+    const int handled = fate_of_a_fault([](int) { _exit(7); });
+    EXPECT_TRUE(WIFEXITED(handled) && WEXITSTATUS(handled) == 7) << handled;
+    const int unhandled = fate_of_a_fault(SIG_DFL);
+    EXPECT_TRUE(WIFSIGNALED(unhandled) && WTERMSIG(unhandled) == SIGSEGV) << unhandled;
+}
+
+TEST(LastThread, EndsTheProcessThoughTheDeviceIsOpen) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+    GTEST_SKIP() << "the sanitizers have threads of their own, and would report the open device as a leak";
+#endif
+    const auto leave_main_thread = [] {
+        const auto* pair = new Loopback;
+        pair->a.run(pair->a.work(IBV_WR_RDMA_WRITE));
+        syscall(SYS_exit, 0);  // What pthread_exit comes to, without unwinding through GoogleTest.
+    };
+    EXPECT_EQ(fate_of(leave_main_thread), 0);
+}
+
+TEST(StoppedInMidCopy, HoldsUpOnlyWhatItIsUsing) {
+    in_a_process([] {
+        Child writer([](Channel& parent) {
+            const Device device;
+            Endpoint end(device, roomy);
+            end.connect(parent);
+            while (!parent.has_news()) end.run(end.work(IBV_WR_RDMA_WRITE, mib));
+        });
+        const Device device;
+        Endpoint end(device, roomy);
+        end.connect(writer.channel());
+        for (int round = 0; round < 10; ++round) {
+            std::this_thread::sleep_for(std::chrono::milliseconds(2));
+            writer.stop();
+            Endpoint unrelated(device);
+            unrelated.connect(unrelated.card());
+            unrelated.qp.reset();
+            unrelated.memory.mr.reset();
+            writer.resume();
+        }
+        writer.channel().tell('.');
+        writer.join();
+    });
+}
+
+TEST(NoDescriptorLeft, IsReportedAndChangesNothing) {
+    in_a_process([] {
+        const Device device;
+        const Endpoint end(device);
+        const Mapping unreadable(page_size());
+        must(mprotect(unreadable.data(), unreadable.size(), PROT_NONE));
+        bring_up(end.qp.get(), device, {}, end.card().address, IBV_QPS_INIT);
+        Transition to_ready = transition_to(IBV_QPS_RTR, device, {}, end.card().address);
+
+        rlimit usual{};
+        must(getrlimit(RLIMIT_NOFILE, &usual));
+        const rlimit none{0, usual.rlim_max};
+        must(setrlimit(RLIMIT_NOFILE, &none));
+        const int connecting = to_ready.apply(end.qp.get());
+        const int registering = refusal(ibv_reg_mr(device.pd.get(), unreadable.data(), unreadable.size(), full_access));
+        must(setrlimit(RLIMIT_NOFILE, &usual));
+
+        EXPECT_EQ(connecting, EMFILE);
+        EXPECT_EQ(registering, EFAULT);
+        EXPECT_EQ(to_ready.apply(end.qp.get()), 0);
+    });
+}
+
+}  // namespace
+}  // namespace anyverbs::test
