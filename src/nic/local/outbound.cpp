@@ -149,9 +149,10 @@ inline void Outbound::publish(Slot& slot, const Request& request, const Pending&
 
 [[gnu::flatten]] bool Outbound::send_at_once(const Request& pattern, const std::byte* bytes, std::uint32_t epoch,
                                              std::uint32_t work) noexcept {
+    Slot& slot = next_slot();
+    prefetch_to_write(&slot);
     const Request request = whole_message(pattern, Operation::send);
     if (rarely(shared_copy_.was_late() || !has_room(request.length))) return false;
-    Slot& slot = next_slot();
     std::byte* room = room_for(slot, request.length);
     if (rarely(!try_copy<copy_bytes>(room, bytes, request.length))) return false;
     take_room(request.length);

@@ -52,6 +52,8 @@ inline ResponderRecord* Shortcut::authorise(const Request& request, KeyRecord& k
 }
 
 [[gnu::flatten]] bool Shortcut::write_at_once(const Request& pattern, const std::byte* bytes) noexcept {
+    // Fetching the target's cache line takes as long as the checks do, and a wrong guess does no harm.
+    if (pattern.key == last_key_) prefetch_to_write(to_pointer(pattern.remote_address + last_shift_));
     if (rarely(peer_.directory() == nullptr)) return false;
     KeyRecord& key = peer_.directory()->keys[slot_of(pattern.key)];
     if (rarely(key.share == 0 && !peer_.is_self())) return false;  // Only a guess, so it needs no Hazard.
@@ -62,6 +64,8 @@ inline ResponderRecord* Shortcut::authorise(const Request& request, KeyRecord& k
     std::byte* target = record != nullptr ? mapped(key, key.translate(request.remote_address)) : nullptr;
     if (rarely(target == nullptr || !try_copy<copy_in_order>(target, bytes, request.length))) return false;
     advance(*record, request);
+    last_key_ = request.key;
+    last_shift_ = address_of(target) - request.remote_address;
     engine().counters.mapped_bytes += request.length;
     return true;
 }

@@ -40,6 +40,8 @@ private:
 
     Peer& peer_;
     SharedCopy& shared_copy_;
+    std::uint32_t last_key_ = 0;
+    std::uint64_t last_shift_ = 0;  // From an address under that key to where we have it mapped.
     std::uint32_t recent_serial_ = 0;
     const MappedShare* recent_ = nullptr;
     std::unordered_map<std::uint32_t, MappedShare> shares_;
