@@ -48,7 +48,7 @@ std::uint8_t packet_type(ibv_gid_type type, const ibv_gid& destination) noexcept
 }
 
 template <std::size_t Size, class... Arguments>
-void print(char (&field)[Size], fmt::format_string<Arguments...> text, Arguments... arguments) {  // NOLINT(*-c-arrays)
+void print(char (&field)[Size], fmt::format_string<Arguments...> text, Arguments... arguments) {
     *fmt::vformat_to_n(&field[0], Size - 1, text, fmt::make_format_args(arguments...)).out = '\0';
 }
 

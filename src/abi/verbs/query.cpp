@@ -117,7 +117,6 @@ int ibv_query_gid_type(ibv_context* context, std::uint8_t port_num, unsigned ind
     });
 }
 
-// NOLINTNEXTLINE(*-reserved-identifier,*-identifier-naming)
 int _ibv_query_gid_ex(ibv_context* context, std::uint32_t port_num, std::uint32_t gid_index, ibv_gid_entry* entry,
                       std::uint32_t flags, std::size_t entry_size) {
     bool empty = false;  // Scanning the table is no mistake, so this gets no explanation.
@@ -130,7 +129,6 @@ int _ibv_query_gid_ex(ibv_context* context, std::uint32_t port_num, std::uint32_
     return empty ? errno = ENODATA : error;
 }
 
-// NOLINTNEXTLINE(*-reserved-identifier,*-identifier-naming)
 ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entries, std::size_t max_entries, std::uint32_t flags,
                              std::size_t entry_size) {
     std::uint32_t count = 0;

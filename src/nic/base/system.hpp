@@ -101,9 +101,7 @@ inline void prefetch_to_write(const void* address) noexcept {
 void write_bytes(int fd, const void* bytes, std::size_t length) noexcept;
 void sleep_ns(long duration) noexcept;
 
-inline std::byte* to_pointer(std::uint64_t address) noexcept {
-    return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr): verbs passes integers.
-}
+inline std::byte* to_pointer(std::uint64_t address) noexcept { return reinterpret_cast<std::byte*>(address); }
 inline std::uint64_t address_of(const void* pointer) noexcept { return reinterpret_cast<std::uintptr_t>(pointer); }
 
 }  // namespace anyverbs::nic

@@ -88,7 +88,7 @@ public:
         KeyRecord closed = record;
         closed.key = 0;
         shared = closed;
-        std::atomic_ref(shared.key).store(record.key, std::memory_order_release);  // Pairs with Shortcut::attempt().
+        std::atomic_ref(shared.key).store(record.key, std::memory_order_release);  // Pairs with Shortcut::authorise().
     }
 
     void withdraw(const KeyRecord& record) noexcept override {

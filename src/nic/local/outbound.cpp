@@ -28,7 +28,7 @@ Outbound::Outbound(Descriptor socket, std::uint32_t node, const Identity& self, 
     : Outbound(std::move(socket), node, self, std::move(on_closed),
                make_memory_file("anyverbs-channel", sizeof(Channel))) {}
 
-// NOLINTNEXTLINE(*-member-init): entries of pending_ take no memory until they are used.
+// Entries of pending_ are left as they are, and so take no memory until they are used.
 Outbound::Outbound(Descriptor socket, std::uint32_t node, const Identity& self, std::function<void()> on_closed,
                    const Descriptor& channel_file)
     : mapping_(channel_file, sizeof(Channel)),

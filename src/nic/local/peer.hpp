@@ -36,7 +36,7 @@ public:
     // Maps the peer's directory, and finds out whether its memory can be reached.
     void meet(const Descriptor& directory_file, const Directory& own) noexcept;
     // Most callers need not check: a full socket already has something in it to wake the peer.
-    bool send(const Message& message, std::initializer_list<int> files = {}) const noexcept;  // NOLINT(*-nodiscard)
+    bool send(const Message& message, std::initializer_list<int> files = {}) const noexcept;
 
     [[nodiscard]] int socket() const noexcept { return socket_.get(); }
     [[nodiscard]] bool met() const noexcept { return met_; }

@@ -83,7 +83,7 @@ struct Piece {
     std::uint32_t length;
 };
 
-// NOLINTNEXTLINE(*-member-init): the data path makes one of these for each request, and reads only what it has added.
+// Not cleared: the data path makes one of these for each request, and reads only what it has added.
 class Pieces {
 public:
     void add(std::byte* address, std::uint32_t length) noexcept {

@@ -15,7 +15,7 @@ Context::Context(Device& device)
     context.cmd_fd = command_.get();
     context.async_fd = events_.fd();
     context.num_comp_vectors = static_cast<int>(device.profile().completion_vectors);
-    context.abi_compat = __VERBS_ABI_IS_EXTENDED;  // NOLINT(performance-no-int-to-ptr)
+    context.abi_compat = __VERBS_ABI_IS_EXTENDED;
 }
 
 Context& Context::from(const ibv_context* context) noexcept {

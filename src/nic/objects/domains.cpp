@@ -50,7 +50,7 @@ QueueMemory::QueueMemory(ProtectionDomain* domain, Purpose purpose, std::size_t 
         data_ = domain->allocate_(&domain->handle, domain->allocator_context_, size, cache_line,
                                   static_cast<std::uint64_t>(purpose));
         if (data_ == nullptr) refuse(ENOMEM, "the parent domain's allocator gave null for {} bytes", size);
-        if (data_ != IBV_ALLOCATOR_USE_DEFAULT) {  // NOLINT(performance-no-int-to-ptr)
+        if (data_ != IBV_ALLOCATOR_USE_DEFAULT) {
             lender_ = domain;
             return;
         }

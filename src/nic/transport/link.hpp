@@ -137,7 +137,7 @@ public:
 protected:
     virtual Route* connect(std::uint32_t node) noexcept = 0;
 
-    std::array<Route*, node_count> routes_{};  // NOLINT(*-non-private-member-variables-in-classes)
+    std::array<Route*, node_count> routes_{};
 };
 
 std::unique_ptr<Link> make_local_link(Engine& engine);
