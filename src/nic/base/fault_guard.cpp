@@ -4,6 +4,7 @@
 #include <ucontext.h>
 
 #include <csignal>
+#include <cstdint>
 #include <utility>
 
 namespace anyverbs::nic {
@@ -38,13 +39,22 @@ void pass_on(int number, siginfo_t* info, void* context) {
     }
 }
 
+[[noreturn]] void abandon_copy() { ANYVERBS_JUMP(guarded_copy.way_out); }
+
 void on_fault(int number, siginfo_t* info, void* context) {
     if (info->si_code <= 0 || guarded_copy.thread.load(std::memory_order_relaxed) != __builtin_thread_pointer()) {
         return pass_on(number, info, context);
     }
     guarded_copy.thread.store(nullptr, std::memory_order_relaxed);
-    pthread_sigmask(SIG_SETMASK, &static_cast<ucontext_t*>(context)->uc_sigmask, nullptr);  // As returning would.
-    ANYVERBS_JUMP(guarded_copy.way_out);
+    // The handler returns, and only then jumps, so that the kernel and any sanitizer see the signal end.
+    mcontext_t& registers = static_cast<ucontext_t*>(context)->uc_mcontext;
+#if defined(__x86_64__)
+    constexpr greg_t red_zone = 128;
+    registers.gregs[REG_RSP] = ((registers.gregs[REG_RSP] - red_zone) & -16) - 8;  // As after a call.
+    registers.gregs[REG_RIP] = reinterpret_cast<greg_t>(&abandon_copy);
+#else
+    registers.pc = reinterpret_cast<std::uintptr_t>(&abandon_copy);
+#endif
 }
 
 }  // namespace

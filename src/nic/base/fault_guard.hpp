@@ -14,7 +14,7 @@ void install_fault_guard() noexcept;
 // The compiler's own jump saves three words and makes no call, but sanitizers cannot follow it.
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__) || !defined(__x86_64__)
 #define ANYVERBS_SET_JUMP(place) _setjmp(place)
-#define ANYVERBS_JUMP(place) _longjmp(place, 1)
+#define ANYVERBS_JUMP(place) longjmp(place, 1)
 using JumpPlace = std::jmp_buf;
 #else
 #define ANYVERBS_SET_JUMP(place) __builtin_setjmp((place).data())
