@@ -23,7 +23,10 @@ struct Case {
 };
 
 std::vector<Case> every_case() {
-    std::vector<Case> cases{{IBV_WR_ATOMIC_FETCH_AND_ADD, 8}};
+    std::vector<Case> cases;
+#if !defined(__SANITIZE_THREAD__)  // It carries out atomics under a lock of its own, which a fault would leave held.
+    cases.push_back({IBV_WR_ATOMIC_FETCH_AND_ADD, 8});
+#endif
     for (const ibv_wr_opcode opcode : {IBV_WR_SEND, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ}) {
         for (const std::size_t size : {8U, 5000U, mib}) cases.push_back({opcode, size});
     }

@@ -248,6 +248,9 @@ TEST(SystemCalls, AreNotMadePerMappedWrite) {
 }
 
 TEST(SystemCalls, AreNotMadePerSmallSend) {
+#if defined(__SANITIZE_THREAD__)
+    GTEST_SKIP() << "a poll is so slow under ThreadSanitizer that each side keeps waking the other's NIC thread";
+#endif
     static constexpr std::size_t depth = 256;
     static constexpr std::size_t messages = 10 * depth;
     // A side that loses its core may have to be woken, once for each full queue.
@@ -264,7 +267,7 @@ TEST(SystemCalls, AreNotMadePerSmallSend) {
                 }
             };
             // On a busy machine that can be often, so one undisturbed stream is what shows the route.
-            for (int tries = 0; tries < 100; ++tries) {
+            for (int tries = 0; tries < 30; ++tries) {
                 const bool few = count_system_calls([&] { stream(messages); }) < messages / 10;
                 if (side.other.exchange(few) && few) {
                     return;
