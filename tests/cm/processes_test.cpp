@@ -75,6 +75,26 @@ TEST(EventChannel, DestroyingAnIdWaitsForAcknowledgement) {
     });
 }
 
+// As in rping, where the main thread destroys an id between the event thread's poll and its fetch.
+TEST(EventChannel, DestroyingAnIdLetsAnotherThreadFetchWhatItHasPolledFor) {
+    ONLY_ON_ANYVERBS();
+    in_a_process([] {
+        const Events events;
+        const Id first = resolving(events);
+        events.expect(RDMA_CM_EVENT_ADDR_RESOLVED);
+        Id second = resolving(events);
+        std::atomic<bool> destroying = false;
+        std::thread destroyer([&] {
+            destroying = true;
+            second.reset();
+        });
+        wait_until([&] { return destroying.load(); });
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+        events.expect(RDMA_CM_EVENT_ADDR_RESOLVED);
+        destroyer.join();
+    });
+}
+
 TEST(EventChannel, MigrationTakesPendingEventsAlong) {
     in_a_process([] {
         const Events first;

@@ -1,5 +1,7 @@
 #include "nic/cm/channel.hpp"
 
+#include <fcntl.h>
+
 #include <cstring>
 
 #include "nic/cm/id.hpp"
@@ -15,8 +17,13 @@ Event::~Event() = default;
 bool Channel::wait() const { return tokens_.take(); }
 
 std::unique_ptr<Event> Channel::take() noexcept {
+    reader_ = __builtin_thread_pointer();
     Event* event = events_.pop_front();
     return event != nullptr ? event->id.release_first_event() : nullptr;
+}
+
+bool Channel::has_other_blocking_reader() const noexcept {
+    return reader_ != nullptr && reader_ != __builtin_thread_pointer() && (fcntl(fd(), F_GETFL) & O_NONBLOCK) == 0;
 }
 
 void Channel::close_ids() noexcept {

@@ -37,6 +37,10 @@ public:
     // Follows a wait(). Null if the event has been withdrawn since.
     std::unique_ptr<Event> take() noexcept;
 
+    // Whether another thread reads this channel, and would block if an event that it has polled for were withdrawn.
+    [[nodiscard]] bool has_other_blocking_reader() const noexcept;
+    void forget_reader() noexcept { reader_ = nullptr; }
+
     void close_ids() noexcept;
     void renew_after_fork() noexcept { tokens_.renew_after_fork(); }
 
@@ -46,6 +50,7 @@ private:
     void withdraw(Event& event) noexcept;
 
     TokenDescriptor tokens_;
+    const void* reader_ = nullptr;  // The thread that last fetched an event.
     IntrusiveList<Event> events_;
     IntrusiveList<Id> ids_;
 };

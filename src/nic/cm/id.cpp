@@ -77,6 +77,19 @@ void Id::move_to(Channel& channel) {
     channel_ = &channel;
 }
 
+// That thread may have seen the channel readable already. Linux has the same race, but our events come so soon after
+// the calls that cause them that programs such as rping would often lose it, and block for ever.
+void Id::let_events_be_fetched() noexcept {
+    constexpr std::uint64_t patience_ns = 200'000'000;
+    const std::uint64_t deadline = now_ns() + patience_ns;
+    while (!events_.empty() && channel_->has_other_blocking_reader()) {
+        if (now_ns() > deadline) return channel_->forget_reader();
+        manager_.engine.lock.unlock();
+        sleep_ns(50'000);
+        manager_.engine.lock.lock();
+    }
+}
+
 void Id::close() noexcept {
     if (is_inherited()) return;
     say_goodbye();

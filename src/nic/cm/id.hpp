@@ -36,6 +36,8 @@ public:
 
     // id.cpp: life, events and options.
     void move_to(Channel& channel);
+    // Before close(). Drops the engine's lock for a bounded time, while the program's event thread fetches our events.
+    void let_events_be_fetched() noexcept;
     // Ends whatever the id takes part in and withdraws its events. Later calls are refused.
     void close() noexcept;
     void leave_parent() noexcept;
