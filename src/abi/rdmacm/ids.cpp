@@ -97,7 +97,7 @@ int rdma_destroy_id(rdma_cm_id* id) {
     bool inherited = false;
     const auto close = [&](Id& inner) {
         inherited = inner.is_inherited();
-        inner.let_events_be_fetched();
+        if (!Handle::from(id).synchronous) inner.let_events_be_fetched();
         inner.close();
     };
     if (returning_errno(__func__, [&] { Handle::from(id).locked(close); }) != 0) return -1;
