@@ -22,6 +22,7 @@ int returning_errno(const char* call, Body body) noexcept {
         body();
     } catch (const nic::Refusal& refusal) {
         code = nic::explained(refusal.code(), "{} refused: {}", call, refusal.what());
+        nic::keep_cause(refusal.what());
     } catch (const std::bad_alloc&) {
         code = nic::explained(ENOMEM, "{} refused: out of memory", call);
     } catch (const std::exception& error) {

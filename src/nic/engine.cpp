@@ -13,11 +13,19 @@
 namespace anyverbs::nic {
 namespace {
 
+enum class Offer : std::uint8_t { usual, all_profiles, made };
+std::atomic<Offer> offer{Offer::usual};
+
 settings::Settings read_settings() {
     try {
-        return settings::from_environment();
+        using enum settings::NicKind;
+        settings::Settings defaults;
+        if (offer == Offer::all_profiles) defaults.nics = {generic, mlx5, efa};
+        settings::Settings chosen = settings::from_environment(defaults);
+        offer = Offer::made;
+        return chosen;
     } catch (const std::invalid_argument& error) {
-        warn(error.what());
+        warn("{}", error.what());
         throw Refusal(EINVAL, error.what());
     }
 }
@@ -29,6 +37,11 @@ Engine* the_engine = nullptr;
 Engine& Engine::obtain() {
     static Engine* const made = new Engine(read_settings());
     return *made;
+}
+
+bool Engine::offer_all_profiles() noexcept {
+    Offer before = Offer::usual;
+    return offer.compare_exchange_strong(before, Offer::all_profiles) || before == Offer::all_profiles;
 }
 
 Engine::Engine(settings::Settings chosen) : settings(std::move(chosen)) {
@@ -71,6 +84,31 @@ void Engine::close(Context& context) {
     const Guard guard(lock);
     stop();
     report_counters();
+}
+
+void Engine::join_fabric(std::string_view name) {
+    settings::Settings wanted;
+    try {
+        settings::apply(settings::option("--fabric"), "the fabric", name, wanted);
+    } catch (const std::invalid_argument& error) {
+        throw Refusal(EINVAL, error.what());
+    }
+    const std::lock_guard joining(lifecycle_);
+    {
+        const Guard guard(lock);
+        if (wanted.fabric == settings.fabric) return;
+        const std::uint32_t users = object_counts[static_cast<std::size_t>(ObjectKind::queue_pair)] +
+                                    object_counts[static_cast<std::size_t>(ObjectKind::shared_receive_queue)] +
+                                    connection_ids;
+        if (users != 0) {
+            refuse(EBUSY, "{} queue pairs, shared receive queues or ids are still on fabric {}. Close them first",
+                   users, settings.fabric);
+        }
+    }
+    if (link) thread.stop();
+    const Guard guard(lock);
+    stop();
+    settings.fabric = wanted.fabric;
 }
 
 void Engine::start() {

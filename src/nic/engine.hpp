@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <string_view>
 #include <unordered_map>
 #include <vector>
 
@@ -34,10 +35,14 @@ class Engine {
 public:
     // Makes the engine on first use; it is never destroyed, since threads may outlive exit(). Refuses bad settings.
     static Engine& obtain();
+    // Changes the default devices. False if it is too late.
+    static bool offer_all_profiles() noexcept;
 
     Context& open(Device& device);
     // Destroys what the program left in the context. Closing the last one stops the link and the thread.
     void close(Context& context);
+    // Refuses while anything is on the present one. No other thread may be making such a thing.
+    void join_fabric(std::string_view name);
 
     // Guards everything below it, and every verbs object.
     BiasedLock lock;
@@ -78,8 +83,9 @@ public:
     std::unordered_multimap<std::uint32_t, QueuePair*> opened_queue_pairs;  // Handles from ibv_open_qp.
     std::array<std::uint32_t, object_kinds> object_counts{};
     std::uint64_t device_memory_used = 0;
+    std::uint32_t connection_ids = 0;
 
-    const settings::Settings settings;
+    settings::Settings settings;  // Only the fabric ever changes.
     std::vector<Device> devices;
 
     // A number that this process has not used before, and that is never zero.

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <cstdlib>
 #include <filesystem>
 #include <initializer_list>
+#include <optional>
 #include <stdexcept>
 
 #include "settings/spelling.hpp"
@@ -29,6 +31,22 @@ Value choose(std::string_view text, std::initializer_list<Spelling<Value>> spell
     throw std::invalid_argument("use " + std::string(accepted) + "." + suggestion(typed, words));
 }
 
+std::optional<bool> yes_or_no(std::string_view text) {
+    constexpr std::array<std::string_view, 8> words{"on", "yes", "true", "1", "off", "no", "false", "0"};
+    const auto* found = std::ranges::find(words, folded(text));
+    if (found == words.end()) return std::nullopt;
+    return found - words.begin() < 4;
+}
+
+template <bool Settings::*field>
+void parse_flag(std::string_view text, Settings& settings) {
+    const auto answer = yes_or_no(text);
+    settings.*field =
+        answer ? *answer
+               : choose<bool>(text, {{"on", true}, {"yes", true}, {"true", true}, {"off", false}, {"false", false}},
+                              "1 (or on, yes, true) or 0 (or off, no, false)");
+}
+
 void parse_fabric(std::string_view text, Settings& settings) {
     const bool well_formed =
         folded(text).find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789.-") == std::string::npos;
@@ -40,6 +58,7 @@ void parse_fabric(std::string_view text, Settings& settings) {
 }
 
 void parse_nics(std::string_view text, Settings& settings) {
+    using enum NicKind;
     const auto count = static_cast<std::size_t>(std::ranges::count(text, ',')) + 1;
     if (count > max_nics) {
         throw std::invalid_argument("that is " + std::to_string(count) + " devices; use at most " +
@@ -48,7 +67,8 @@ void parse_nics(std::string_view text, Settings& settings) {
     settings.nics.clear();
     while (settings.nics.size() < count) {
         const std::string_view kind = text.substr(0, text.find(','));
-        settings.nics.push_back(choose<NicKind>(kind, {{"generic", NicKind::generic}}, "generic for each device"));
+        settings.nics.push_back(choose<NicKind>(kind, {{"generic", generic}, {"mlx5", mlx5}, {"efa", efa}},
+                                                "generic, mlx5 or efa for each device"));
         text.remove_prefix(std::min(text.size(), kind.size() + 1));
     }
 }
@@ -63,30 +83,19 @@ void parse_link(std::string_view text, Settings& settings) {
 
 void parse_direct_copy(std::string_view text, Settings& settings) {
     using enum DirectCopy;
-    settings.direct_copy = choose<DirectCopy>(text,
-                                              {{"on", on},
-                                               {"yes", on},
-                                               {"true", on},
-                                               {"1", on},  //
-                                               {"off", off},
-                                               {"no", off},
-                                               {"false", off},
-                                               {"0", off},
-                                               {"no-ptracer", no_ptracer}},
-                                              "on, no-ptracer or off");
+    const auto answer = yes_or_no(text);
+    settings.direct_copy = answer ? (*answer ? on : off)
+                                  : choose<DirectCopy>(text, {{"on", on}, {"off", off}, {"no-ptracer", no_ptracer}},
+                                                       "on, no-ptracer or off");
 }
 
-void parse_explain(std::string_view text, Settings& settings) {
-    settings.explain = choose<bool>(text,
-                                    {{"on", true},
-                                     {"yes", true},
-                                     {"true", true},
-                                     {"1", true},  //
-                                     {"off", false},
-                                     {"no", false},
-                                     {"false", false},
-                                     {"0", false}},
-                                    "1 (or on, yes, true) or 0 (or off, no, false)");
+void parse_seed(std::string_view text, Settings& settings) {
+    const bool hexadecimal = folded(text).starts_with("0x");
+    if (hexadecimal) text.remove_prefix(2);
+    const auto [end, error] = std::from_chars(text.begin(), text.end(), settings.seed, hexadecimal ? 16 : 10);
+    if (error != std::errc() || end != text.end()) {
+        throw std::invalid_argument("use a whole number from 0 to 2^64 - 1, in decimal or after 0x.");
+    }
 }
 
 void parse_counters(std::string_view text, Settings& settings) {
@@ -99,13 +108,17 @@ constexpr std::array option_table{
     Option{"--fabric", "ANYVERBS_FABRIC", Option::Arity::one, "NAME",
            "Reach only the processes that use the same name (default: default)", parse_fabric},
     Option{"--nic", "ANYVERBS_NIC", Option::Arity::many, "KIND",
-           "The kind of device: generic. Repeat it for up to 8 devices (default: one)", parse_nics},
+           "The kind of device: generic (default), mlx5 or efa. Repeat it for up to 8 devices", parse_nics},
     Option{"--link", "ANYVERBS_LINK", Option::Arity::one, "LAYER",
            "The link layer of every port: infiniband (default) or ethernet", parse_link},
     Option{"--direct-copy", "ANYVERBS_DIRECT_COPY", Option::Arity::one, "MODE",
            "Copy straight between processes: on (default), no-ptracer or off", parse_direct_copy},
+    Option{"--reorder", "ANYVERBS_REORDER", Option::Arity::flag, "",
+           "Deliver and complete SRD requests out of order, as EFA may", parse_flag<&Settings::reorder>},
+    Option{"--seed", "ANYVERBS_SEED", Option::Arity::one, "NUMBER",
+           "The same number gives the same reordering (default: 1)", parse_seed},
     Option{"--explain", "ANYVERBS_EXPLAIN", Option::Arity::flag, "",
-           "Print the cause of each refused call and failed request on stderr", parse_explain},
+           "Print the cause of each refused call and failed request on stderr", parse_flag<&Settings::explain>},
     Option{"--counters", "ANYVERBS_COUNTERS", Option::Arity::one, "FILE",
            "Have each process append a line of JSON with its traffic to this file", parse_counters},
 };
@@ -113,6 +126,10 @@ constexpr std::array option_table{
 }  // namespace
 
 std::span<const Option> options() { return option_table; }
+
+const Option& option(std::string_view name) {
+    return *std::ranges::find_if(option_table, [name](const Option& row) { return row.name == name; });
+}
 
 void apply(const Option& option, std::string_view source, std::string_view text, Settings& settings) {
     try {
@@ -122,8 +139,8 @@ void apply(const Option& option, std::string_view source, std::string_view text,
     }
 }
 
-Settings from_environment() {
-    Settings settings;
+Settings from_environment(Settings defaults) {
+    Settings settings = std::move(defaults);
     for (const Option& option : option_table) {
         const char* text = std::getenv(option.variable);
         if (text != nullptr && *text != '\0') apply(option, option.variable, text, settings);
@@ -132,8 +149,13 @@ Settings from_environment() {
 }
 
 std::vector<std::string> device_names(const Settings& settings) {
-    std::vector<std::string> names(settings.nics.size());
-    for (std::size_t i = 0; i < names.size(); ++i) names[i] = "any_" + std::to_string(i);
+    constexpr std::array prefixes{"any_", "mlx5_", "efa_"};
+    std::array<unsigned, prefixes.size()> counts{};
+    std::vector<std::string> names;
+    for (const NicKind kind : settings.nics) {
+        const auto row = static_cast<std::size_t>(kind);
+        names.push_back(prefixes[row] + std::to_string(counts[row]++));
+    }
     return names;
 }
 

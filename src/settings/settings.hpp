@@ -13,7 +13,7 @@ namespace anyverbs::settings {
 inline constexpr std::size_t max_fabric_length = 48;
 inline constexpr std::size_t max_nics = 8;
 
-enum class NicKind : std::uint8_t { generic };
+enum class NicKind : std::uint8_t { generic, mlx5, efa };
 enum class LinkLayer : std::uint8_t { infiniband, ethernet };
 
 // Whether processes may copy straight to and from each other's ordinary memory.
@@ -28,6 +28,8 @@ struct Settings {
     std::vector<NicKind> nics{NicKind::generic};  // --nic, ANYVERBS_NIC
     LinkLayer link = LinkLayer::infiniband;       // --link, ANYVERBS_LINK
     DirectCopy direct_copy = DirectCopy::on;      // --direct-copy, ANYVERBS_DIRECT_COPY
+    bool reorder = false;                         // --reorder, ANYVERBS_REORDER
+    std::uint64_t seed = 1;                       // --seed, ANYVERBS_SEED
     bool explain = false;                         // --explain, ANYVERBS_EXPLAIN
     std::string counters;                         // --counters, ANYVERBS_COUNTERS
 };
@@ -45,6 +47,8 @@ struct Option {
 };
 
 std::span<const Option> options();
+// By its name, which must exist.
+const Option& option(std::string_view name);
 
 // Sets one option from its text. Throws std::invalid_argument, whose text starts with `source`, the option or variable
 // that the text came from.
@@ -52,9 +56,9 @@ void apply(const Option& option, std::string_view source, std::string_view text,
 
 // An empty variable counts as unset.
 // Throws std::invalid_argument, whose text names the variable, its value and what is accepted.
-Settings from_environment();
+Settings from_environment(Settings defaults = {});
 
-// The verbs name of each entry of `nics`: any_0, any_1...
+// The verbs name of each entry of `nics`: any_0, mlx5_0, efa_0, any_1...
 std::vector<std::string> device_names(const Settings& settings);
 
 }  // namespace anyverbs::settings

@@ -55,7 +55,9 @@ def test_private_exports_are_under_every_private_node(libraries):
 
 
 def test_core_exports_only_what_our_other_libraries_need(libraries):
-    expected = {f"anyverbs_entries_{name}" for name in NAMES} | {"anyverbs_locate_view"}
+    expected = {f"anyverbs_entries_{name}" for name in NAMES} | {
+        f"anyverbs_{name}" for name in ("locate_view", "last_cause", "offer_all_profiles", "join_fabric")
+    }
     assert exports(libraries / "libanyverbs-nic.so") == expected
 
 

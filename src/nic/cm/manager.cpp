@@ -8,15 +8,20 @@
 
 namespace anyverbs::nic::cm {
 
-Manager::Manager(Engine& host)
-    : engine(host), transport(make_local_transport(host.settings.fabric, host.reactor, *this)) {}
-
 std::uint32_t Manager::enrol(Id& id) {
+    if (fabric_ != engine.settings.fabric) {
+        leave_parent();  // It has no ids, so this only drops the old fabric's peers.
+        transport = make_local_transport(engine.settings.fabric, engine.reactor, *this);
+        fabric_ = engine.settings.fabric;
+    }
     do {
         ++last_number_;
     } while (last_number_ == 0 || !ids_.try_emplace(last_number_, &id).second);
+    ++engine.connection_ids;
     return last_number_;
 }
+
+void Manager::remove(std::uint32_t number) noexcept { engine.connection_ids -= ids_.erase(number); }
 
 void Manager::remove_requester(const Peer& peer, std::uint32_t sender, const Id& id) noexcept {
     const auto found = requesters_.find({&peer, sender});
@@ -24,7 +29,7 @@ void Manager::remove_requester(const Peer& peer, std::uint32_t sender, const Id&
 }
 
 void Manager::leave_parent() noexcept {
-    transport->leave_parent();
+    if (transport) transport->leave_parent();
     for (const auto& [number, id] : ids_) id->leave_parent();
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -19,11 +20,11 @@ class Id;
 
 class Manager final : public Receiver {
 public:
-    explicit Manager(Engine& host);
+    explicit Manager(Engine& host) noexcept : engine(host) {}
 
     // Gives the id its communication id.
     std::uint32_t enrol(Id& id);
-    void remove(std::uint32_t number) noexcept { ids_.erase(number); }
+    void remove(std::uint32_t number) noexcept;
     void add_listener(Id& id) { listeners_.push_back(&id); }
     void remove_listener(Id& id) noexcept { std::erase(listeners_, &id); }
     // A sender that gives up before our reply can name the connection only by its own number.
@@ -34,7 +35,7 @@ public:
     void leave_parent() noexcept;
 
     Engine& engine;
-    const std::unique_ptr<Transport> transport;
+    std::unique_ptr<Transport> transport;  // Made with the first id on each fabric.
 
 private:
     void received(const std::shared_ptr<Peer>& peer, const Message& message) override;
@@ -45,6 +46,7 @@ private:
     std::vector<Id*> listeners_;
     std::map<std::pair<const Peer*, std::uint32_t>, Id*> requesters_;
     std::uint32_t last_number_ = 0;
+    std::string fabric_;
 };
 
 }  // namespace anyverbs::nic::cm

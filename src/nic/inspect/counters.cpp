@@ -28,7 +28,7 @@ void Counters::report(const std::string& path) noexcept {
             Descriptor::checked(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666), what.c_str());
         write_bytes(file.get(), line.data(), line.size());
     } catch (const std::exception& error) {
-        warn(error.what());
+        warn("{}", error.what());
     }
     *this = {};
 }

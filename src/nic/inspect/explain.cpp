@@ -13,6 +13,23 @@ namespace {
 
 std::atomic<bool> explaining{false};
 
+struct Cause {
+    std::array<char, 400> text;
+    bool fresh;
+};
+thread_local Cause last_cause;
+
+void format_cause(fmt::string_view cause, fmt::format_args arguments) noexcept {
+    try {
+        *fmt::vformat_to_n(last_cause.text.data(), last_cause.text.size() - 1, cause, arguments).out = '\0';
+        last_cause.fresh = true;
+    } catch (const std::exception&) {
+        last_cause.fresh = false;
+    }
+}
+
+}  // namespace
+
 // One write from the stack: lines of different processes stay whole, and it works when memory has run out.
 void print_line(fmt::string_view text, fmt::format_args arguments) noexcept {
     const int saved_errno = errno;
@@ -27,23 +44,22 @@ void print_line(fmt::string_view text, fmt::format_args arguments) noexcept {
     errno = saved_errno;
 }
 
-}  // namespace
-
 void enable_explanations(bool enabled) noexcept { explaining = enabled; }
 
 void print_explanation(fmt::string_view cause, fmt::format_args arguments) noexcept {
+    format_cause(cause, arguments);
     if (explaining) print_line(cause, arguments);
 }
 
-void print_warning(fmt::string_view text, fmt::format_args arguments) noexcept { print_line(text, arguments); }
+void keep_cause(std::string_view cause) noexcept { format_cause("{}", fmt::make_format_args(cause)); }
 
-void warn(std::string_view text) noexcept { print_line("{}", fmt::make_format_args(text)); }
+const char* take_last_cause() noexcept { return std::exchange(last_cause.fresh, false) ? last_cause.text.data() : ""; }
 
 void complain(std::string_view text) noexcept {
     static std::atomic<std::uint64_t> quiet_until_ns{0};
     if (now_ns() < quiet_until_ns) return;
     quiet_until_ns = now_ns() + 10'000'000'000;
-    warn(text);
+    warn("{}", text);
 }
 
 }  // namespace anyverbs::nic

@@ -23,12 +23,15 @@ template <class Code, class... Arguments>
     return code;
 }
 
+// Each thread keeps its last explanation, printed or not, for the API to put in its errors. Taking it clears it.
+void keep_cause(std::string_view cause) noexcept;
+const char* take_last_cause() noexcept;
+
 // Prints whether or not explanations are on: for faults in the set-up, which no errno can describe.
-void warn(std::string_view text) noexcept;
-void print_warning(fmt::string_view text, fmt::format_args arguments) noexcept;
+void print_line(fmt::string_view text, fmt::format_args arguments) noexcept;
 template <class... Arguments>
-void warn_with(fmt::format_string<Arguments...> text, Arguments... arguments) noexcept {
-    print_warning(text, fmt::make_format_args(arguments...));
+void warn(fmt::format_string<Arguments...> text, Arguments... arguments) noexcept {
+    print_line(text, fmt::make_format_args(arguments...));
 }
 // The same for a want of resources that keeps traffic waiting, and so comes again and again: once in ten seconds.
 void complain(std::string_view text) noexcept;

@@ -31,7 +31,7 @@ void Peer::on_readable() {
         const Received received = receive_message(socket_, &message, sizeof message, files);
         if (received == Received::nothing) return;
         if (received == Received::message && message.version != protocol) {
-            warn_with(
+            warn(
                 "process {} runs another version of anyverbs (protocol {}, and ours is {}), and cannot be "
                 "talked to. Use one version, or separate them with --fabric",
                 pid_, message.version, protocol);
@@ -108,9 +108,8 @@ void Peer::await(const std::function<bool()>& over) const noexcept {
         if (directory_ == nullptr || alive()) last_alive = now_ns();
         if (now_ns() - last_alive > time_to_die_ns) return;
         if (now_ns() - start > time_to_explain_ns && !std::exchange(told, true)) {
-            warn_with(
-                "waiting for process {}, which has stopped in the middle of copying our memory. Continue or kill it",
-                pid_);
+            warn("waiting for process {}, which has stopped in the middle of copying our memory. Continue or kill it",
+                 pid_);
         }
     }
 }
