@@ -6,7 +6,8 @@ set_target_properties(anyverbs-nic PROPERTIES
     CXX_VISIBILITY_PRESET hidden
     VISIBILITY_INLINES_HIDDEN ON
     LINK_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/core.map)
-target_link_libraries(anyverbs-nic PRIVATE anyverbs-settings fmt::fmt-header-only Threads::Threads)
+target_link_libraries(anyverbs-nic PRIVATE anyverbs-settings anyverbs-fmt Threads::Threads)
+anyverbs_precompile(anyverbs-nic <fmt/core.h>)
 
 # nodelete: the NIC thread may still be running when a program calls dlclose.
 target_link_options(anyverbs-nic PRIVATE
@@ -17,9 +18,12 @@ if(NOT ANYVERBS_SANITIZE)
     # A private C++ runtime cannot clash with the program's. The unwinder stays shared, because pthread_cancel unwinds
     # through our frames with the system's.
     target_link_options(anyverbs-nic PRIVATE -static-libstdc++ -shared-libgcc LINKER:-z,defs LINKER:--gc-sections)
-    set_target_properties(anyverbs-nic PROPERTIES
-        INTERPROCEDURAL_OPTIMIZATION_RELEASE ON
-        INTERPROCEDURAL_OPTIMIZATION_RELWITHDEBINFO ON)
+    # -DCMAKE_INTERPROCEDURAL_OPTIMIZATION=OFF makes rebuilding after a small edit much quicker.
+    if(NOT DEFINED CMAKE_INTERPROCEDURAL_OPTIMIZATION)
+        set_target_properties(anyverbs-nic PROPERTIES
+            INTERPROCEDURAL_OPTIMIZATION_RELEASE ON
+            INTERPROCEDURAL_OPTIMIZATION_RELWITHDEBINFO ON)
+    endif()
 endif()
 
 add_custom_target(check-layers

@@ -1,4 +1,4 @@
-# How test programs are registered with ctest.
+# How test programs are built, and registered with ctest.
 
 option(BUILD_TESTING "Build the tests and benchmarks" ON)
 if(NOT BUILD_TESTING)
@@ -7,6 +7,29 @@ endif()
 
 enable_testing()
 find_package(GTest REQUIRED)
+
+# All test programs share one precompiled header, so they must share the options that it depends on. The time of a test
+# goes into the library and the helpers; optimising the assertions would only slow the build.
+function(anyverbs_compile_as_test target)
+    target_compile_options(${target} PRIVATE -O0 -g1)
+    set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+endfunction()
+
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/empty.cpp CONTENT "")
+add_library(test-headers OBJECT ${PROJECT_BINARY_DIR}/empty.cpp)
+target_link_libraries(test-headers PRIVATE GTest::gtest)
+anyverbs_compile_as_test(test-headers)
+anyverbs_precompile(test-headers <fstream> <future> <random> <thread> <gtest/gtest.h>)
+
+# anyverbs_add_test_program(<target> <source>...)
+#
+# A GoogleTest program with the helpers and the main() of tests/support. Give it no other -O or -g option.
+function(anyverbs_add_test_program target)
+    add_executable(${target} ${ARGN})
+    target_link_libraries(${target} PRIVATE test-support ${CMAKE_DL_LIBS})
+    anyverbs_compile_as_test(${target})
+    target_precompile_headers(${target} REUSE_FROM test-headers)
+endfunction()
 
 # anyverbs_add_test(<name> <target> [TIMEOUT <seconds>] [OPTIONS <launcher option>...] [ARGS <argument>...])
 #

@@ -15,7 +15,8 @@ endif()
 
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-    set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+    # The first setting lets it cache what uses a precompiled header. The second saves a preprocessor run on a miss.
+    set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros CCACHE_DEPEND=1 ${CCACHE})
 endif()
 
 # Designated initialisers of the verbs structs leave most fields zero on purpose.
@@ -42,3 +43,20 @@ find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
 find_path(RDMA_INCLUDE_DIR infiniband/verbs.h REQUIRED)
 include_directories(SYSTEM ${RDMA_INCLUDE_DIR})
+
+# Link this instead of fmt::fmt, and include <fmt/core.h>. Distributions ship no static fmt, and as a header-only
+# library it adds half a second to every source.
+add_library(anyverbs-fmt STATIC ${CMAKE_CURRENT_LIST_DIR}/fmt.cpp)
+set_target_properties(anyverbs-fmt PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON UNSANITIZED ON)
+target_compile_options(anyverbs-fmt PRIVATE -O1 -g1 -ffunction-sections -fdata-sections)
+target_include_directories(anyverbs-fmt SYSTEM PUBLIC $<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>)
+
+# anyverbs_precompile(<target> [<header>...])
+#
+# Precompiles the common standard headers, and any others named, such as <fmt/core.h>. It pays from about six sources
+# on. Sources must still include what they use: the linter reads them without this.
+function(anyverbs_precompile target)
+    target_precompile_headers(${target} PRIVATE
+        <algorithm> <array> <atomic> <chrono> <deque> <functional> <list> <map> <memory> <mutex> <optional> <span>
+        <stdexcept> <string> <string_view> <unordered_map> <vector> ${ARGN})
+endfunction()

@@ -8,6 +8,9 @@ target_link_libraries(anyverbs PRIVATE anyverbs-settings CLI11::CLI11 Threads::T
                                        ${CMAKE_DL_LIBS})
 add_dependencies(anyverbs anyverbs-libraries)
 
+# Optimising the argument parser takes far longer than it will ever run.
+set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS "-O0;-g1")
+
 if(NOT ANYVERBS_SANITIZE)
     # Loading the shared C++ runtime would take longer than everything else that `anyverbs run` does.
     target_link_options(anyverbs PRIVATE -static-libstdc++ LINKER:--as-needed LINKER:--exclude-libs,ALL)
