@@ -1,0 +1,117 @@
+// Completions, and the ways to wait for them.
+#pragma once
+
+#include <endian.h>
+#include <infiniband/verbs.h>
+
+#include <cerrno>
+#include <cstdint>
+#include <optional>
+
+#include "anyverbs/base.hpp"
+#include "anyverbs/device.hpp"
+#include "anyverbs/error.hpp"
+
+namespace anyverbs {
+
+// The values are those of ibv_wc_opcode.
+enum class Opcode {
+    send = IBV_WC_SEND,
+    write = IBV_WC_RDMA_WRITE,
+    read = IBV_WC_RDMA_READ,
+    compare_swap = IBV_WC_COMP_SWAP,
+    fetch_add = IBV_WC_FETCH_ADD,
+    bind = IBV_WC_BIND_MW,
+    invalidate = IBV_WC_LOCAL_INV,
+    receive = IBV_WC_RECV,
+    receive_write = IBV_WC_RECV_RDMA_WITH_IMM,  // A peer's write with an immediate.
+    layout = IBV_WC_DRIVER1,                    // Of an mlx5::IndirectKey.
+};
+
+std::string to_string(Opcode opcode);
+
+// Of a failed completion only id(), status() and queue_pair() mean anything. It has the layout of ibv_wc.
+class Completion {
+public:
+    [[nodiscard]] std::uint64_t id() const noexcept { return raw_.wr_id; }
+    [[nodiscard]] bool ok() const noexcept { return raw_.status == IBV_WC_SUCCESS; }
+    [[nodiscard]] Status status() const noexcept { return static_cast<Status>(raw_.status); }
+    [[nodiscard]] Opcode opcode() const noexcept { return static_cast<Opcode>(raw_.opcode); }
+    // The bytes received or read. On UD this counts the 40 of the header.
+    [[nodiscard]] std::uint32_t length() const noexcept { return raw_.byte_len; }
+    [[nodiscard]] std::optional<std::uint32_t> immediate() const noexcept {
+        if ((raw_.wc_flags & IBV_WC_WITH_IMM) == 0) return std::nullopt;
+        return be32toh(raw_.imm_data);
+    }
+    [[nodiscard]] std::optional<std::uint32_t> invalidated_key() const noexcept {
+        if ((raw_.wc_flags & IBV_WC_WITH_INV) == 0) return std::nullopt;
+        return raw_.invalidated_rkey;
+    }
+    // The numbers of the local queue pair, and of a datagram's sender.
+    [[nodiscard]] std::uint32_t queue_pair() const noexcept { return raw_.qp_num; }
+    [[nodiscard]] std::uint32_t source() const noexcept { return raw_.src_qp; }
+    [[nodiscard]] const ibv_wc& raw() const noexcept { return raw_; }
+
+    // Throws EIO, with the status and its usual causes, if the work failed.
+    Completion check() const {  // NOLINT(modernize-use-nodiscard)
+        if (!ok()) [[unlikely]]
+            raise();
+        return *this;
+    }
+
+private:
+    [[noreturn]] void raise() const;
+
+    ibv_wc raw_;
+};
+
+// One descriptor for many completion queues.
+class CompletionChannel : public Owner<ibv_comp_channel> {
+public:
+    CompletionChannel() = default;
+    explicit CompletionChannel(const Device& device);
+
+    // The raw() of an armed queue that has had a completion, to compare with. The event has been acknowledged.
+    const ibv_cq* next_event(Timeout timeout = forever);
+    // Null if there is none.
+    const ibv_cq* try_next_event(Timeout timeout = no_wait);
+    // Readable while an event waits.
+    [[nodiscard]] int descriptor() const;
+};
+
+struct CompletionQueueOptions {
+    std::uint32_t depth = 256;
+    // By default the queue has a channel of its own. With a shared one, its waits cannot sleep: wait on the channel.
+    const CompletionChannel* channel = nullptr;
+    int vector = 0;
+    const ProtectionDomain* parent_domain = nullptr;
+};
+
+class CompletionQueue : public Owner<ibv_cq> {
+public:
+    CompletionQueue() = default;
+    explicit CompletionQueue(const Device& device, const CompletionQueueOptions& options = {});
+
+    // Takes the completions that are there. Returns how many, or a negative number if the queue is closed or broken.
+    [[nodiscard]] int poll(std::span<Completion> into) noexcept {
+        if (raw() == nullptr) [[unlikely]]
+            return -EBADF;
+        return ibv_poll_cq(raw(), static_cast<int>(into.size()), reinterpret_cast<ibv_wc*>(into.data()));
+    }
+
+    // These poll for a few microseconds and then sleep. A failed completion is returned like any other.
+    Completion next(Timeout timeout = forever);
+    std::optional<Completion> try_next(Timeout timeout = no_wait);
+    // Waits for the first, and takes as many as fit. Returns 0 when the time is up.
+    std::size_t try_next(std::span<Completion> into, Timeout timeout = no_wait);
+
+    // For event loops: arm(), poll again, and only if that finds nothing sleep until descriptor() is readable.
+    // arm() also clears the descriptor, if the channel is the queue's own.
+    void arm(bool solicited_only = false);
+    [[nodiscard]] int descriptor() const;
+
+    [[nodiscard]] std::uint32_t depth() const;
+    void resize(std::uint32_t depth);
+};
+
+}  // namespace anyverbs

@@ -1,0 +1,115 @@
+// A reliable connection with messages and one-sided operations, and nothing to post or poll by hand.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "anyverbs/cm.hpp"
+
+namespace anyverbs {
+
+struct ConnectionOptions {
+    // send() waits while this many bytes of large messages are on their way. One message may be of any size.
+    std::size_t send_buffer = std::size_t{16} << 20;
+    // A side that waits to send takes in up to this many bytes meanwhile, so that both can send before either receives.
+    std::size_t receive_buffer = std::size_t{64} << 20;
+    // How long closing waits for what was sent to arrive.
+    Timeout linger = std::chrono::seconds(10);
+};
+
+// Operations are numbered from 1 as they are started, and finish in that order.
+using Ticket = std::uint64_t;
+
+// Any threads may call it at once, except to close it. It has no thread of its own, and needs none for a peer's reads,
+// writes and atomics, or to deliver a message that send() has accepted.
+//
+// When the connection has ended, messages that had arrived can still be received. Every other call throws: EPIPE if
+// either side closed it, ECONNRESET if the peer went away without, or EIO if an operation failed. By then the device
+// has finished with the memory of every operation.
+class Connection : public Owner<rdma_cm_id> {
+public:
+    // Copies a message of any size, and returns when it is on its way. A timeout means that none of it was sent.
+    void send(Bytes message, Timeout timeout = forever) {
+        if (!try_send(message, timeout)) detail::throw_timeout("Connection::send");
+    }
+    bool try_send(Bytes message, Timeout timeout = no_wait);
+
+    // A timeout consumes nothing.
+    std::vector<std::byte> receive(Timeout timeout = forever);
+    std::optional<std::vector<std::byte>> try_receive(Timeout timeout = no_wait);
+    // Allocates nothing, and returns the size. A message that does not fit is EMSGSIZE, and stays.
+    std::size_t receive_into(MutableBytes buffer, Timeout timeout = forever);
+    // The size of the next message, once it can be received without waiting.
+    std::optional<std::size_t> try_peek(Timeout timeout = no_wait);
+
+    // A buffer's descriptor, as a message. Any other message is EBADMSG, and stays.
+    void send(const RemoteBuffer& buffer, Timeout timeout = forever) { send(buffer.serialize(), timeout); }
+    RemoteBuffer receive_remote(Timeout timeout = forever);
+
+    // Another owner of the domain to register memory in. All connections on one device share it.
+    [[nodiscard]] ProtectionDomain domain() const;
+
+    // These return when the operation has finished. After a timeout it goes on, and flush() waits for it.
+    void write(const Slice& from, const RemoteBuffer& to, Timeout timeout = forever) {
+        wait(start(Work::write(from, to)), timeout);
+    }
+    void read(const Slice& into, const RemoteBuffer& from, Timeout timeout = forever) {
+        wait(start(Work::read(into, from)), timeout);
+    }
+    // These return the old value. To have it even after a timeout, use start().
+    std::uint64_t fetch_add(const RemoteBuffer& word, std::uint64_t addend, Timeout timeout = forever);
+    std::uint64_t compare_swap(const RemoteBuffer& word, std::uint64_t expected, std::uint64_t desired,
+                               Timeout timeout = forever);
+
+    // Starts a write, read or atomic of one slice, and never waits. A message sent later arrives after a write's data.
+    Ticket start(const Work& work);
+    void wait(Ticket ticket, Timeout timeout = forever) {
+        if (!try_wait(ticket, timeout)) detail::throw_timeout("Connection::wait");
+    }
+    bool try_wait(Ticket ticket, Timeout timeout = no_wait);
+    // The last operation whose memory the device is known to have finished with, whether it succeeded or not.
+    [[nodiscard]] Ticket finished() const;
+
+    // Waits until every operation has finished and every message is in the peer's memory.
+    void flush(Timeout timeout = forever) {
+        if (!try_flush(timeout)) detail::throw_timeout("Connection::flush");
+    }
+    bool try_flush(Timeout timeout = no_wait);
+
+    // After start_connect(): whether the connection is made. Throws if it cannot be.
+    bool try_establish(Timeout timeout = no_wait);
+    // Ends the connection now, without lingering, and wakes the threads that wait on it.
+    void disconnect();
+    // False once it is known to have ended.
+    [[nodiscard]] bool is_connected() const;
+
+    // For event loops. When try_ calls have failed, call arm(). If it returns true, sleep until descriptor() is
+    // readable. If it returns false, something has happened since the last arm(): first try all of them again.
+    [[nodiscard]] bool arm();
+    [[nodiscard]] int descriptor() const;
+
+    [[nodiscard]] SocketAddress local_address() const;
+    [[nodiscard]] SocketAddress peer_address() const;
+};
+
+class Listener : public Owner<rdma_cm_id> {
+public:
+    Connection accept(Timeout timeout = forever);
+    std::optional<Connection> try_accept(Timeout timeout = no_wait);
+    // Readable while a request waits.
+    [[nodiscard]] int descriptor() const;
+    [[nodiscard]] SocketAddress local_address() const;
+};
+
+// An empty host is every IPv4 address, and port 0 is any free port.
+Listener listen(std::string_view host, std::uint16_t port, const ConnectionOptions& options = {});
+
+// Returns when the peer has accepted. Throws ECONNREFUSED if nobody listens.
+Connection connect(std::string_view host, std::uint16_t port, Timeout timeout = forever,
+                   const ConnectionOptions& options = {});
+// Returns at once. Connection::try_establish() does the rest.
+Connection start_connect(std::string_view host, std::uint16_t port, const ConnectionOptions& options = {});
+
+}  // namespace anyverbs
