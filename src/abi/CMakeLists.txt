@@ -33,10 +33,13 @@ foreach(library ibverbs rdmacm mlx5 efa)
     target_link_options(alias-${library} PRIVATE LINKER:-soname,lib${library}.so)
     target_link_libraries(alias-${library} PRIVATE shim-${library})
 
-    # The name that `-libverbs` looks for.
-    file(MAKE_DIRECTORY ${ANYVERBS_LIBRARY_DIR})
-    file(CREATE_LINK lib${library}.so.1 ${ANYVERBS_LIBRARY_DIR}/lib${library}.so SYMBOLIC)
-    install(FILES ${ANYVERBS_LIBRARY_DIR}/lib${library}.so DESTINATION ${ANYVERBS_LIBRARY_SUBDIR})
+    # What `-libverbs` looks for. A linker script, because a Python wheel cannot hold a symbolic link.
+    set(script ${ANYVERBS_LIBRARY_DIR}/lib${library}.so)
+    if(IS_SYMLINK ${script})
+        file(REMOVE ${script})
+    endif()
+    file(CONFIGURE OUTPUT ${script} CONTENT "INPUT(lib${library}.so.1)\n")
+    install(FILES ${script} DESTINATION ${ANYVERBS_LIBRARY_SUBDIR})
 endforeach()
 
 add_library(anyverbs-entries OBJECT ${entry_tables})

@@ -29,11 +29,18 @@ const char* gid_type_suffix(std::uint32_t type) {
     }
 }
 
+const char* link_layer_name(std::uint8_t layer) {
+    switch (layer) {
+        case IBV_LINK_LAYER_INFINIBAND: return "InfiniBand";
+        case IBV_LINK_LAYER_ETHERNET: return "Ethernet";
+        default: return "Unknown";
+    }
+}
+
 void print_port(const Verbs& verbs, ibv_context* context, std::uint8_t number) {
     ibv_port_attr port{};
     check(verbs.query_port(context, number, reinterpret_cast<_compat_ibv_port_attr*>(&port)), "query a port");
-    std::printf("  port %d  %s, %s, LID %d\n", number,
-                port.link_layer == IBV_LINK_LAYER_ETHERNET ? "Ethernet" : "InfiniBand",
+    std::printf("  port %d  %s, %s, LID %d\n", number, link_layer_name(port.link_layer),
                 verbs.port_state_str(port.state), port.lid);
     for (int index = 0; index < port.gid_tbl_len; ++index) {
         ibv_gid_entry entry{};

@@ -27,7 +27,8 @@ constexpr const char* examples = R"(Examples:
   anyverbs run --link ethernet -- ibv_devinfo -v
   anyverbs run --fabric job-17 --explain -- ./my_tests
   anyverbs run -- gdb --args ./my_program
-  anyverbs devices --nic generic --nic generic
+  anyverbs run --nic efa --reorder --seed 7 -- ./my_tests
+  anyverbs devices --nic mlx5 --nic efa
 
 `anyverbs run --help` lists the options.)";
 

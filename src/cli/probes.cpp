@@ -131,6 +131,8 @@ Outcome probe_thread() {
 Outcome probe_queue_pair() {
     const Child child([] {
         setenv("ANYVERBS_EXPLAIN", "1", 1);
+        // Every kind needs the same of the machine, but EFA has no UC.
+        setenv("ANYVERBS_NIC", "generic", 1);
         const auto made = [](auto* object, const char* call) {
             checked(object != nullptr ? 0 : -1, call);
             return object;

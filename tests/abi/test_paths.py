@@ -10,26 +10,25 @@ import subprocess
 import pytest
 
 DEVICE = "/sys/class/infiniband/any_0"
+MIX = ["--nic", "efa,generic,mlx5,mlx5,generic,efa,efa,mlx5"]
+MIX_NAMES = ["efa_0", "any_0", "mlx5_0", "mlx5_1", "any_1", "efa_1", "efa_2", "mlx5_2"]
 
 
-def nics(count):
-    return ["--nic", ",".join(["generic"] * count)]
+@pytest.mark.parametrize(("options", "names"), [([], ["any_0"]), (["--nic", "mlx5"], ["mlx5_0"]), (MIX, MIX_NAMES)])
+def test_each_device_is_listed(anyverbs, options, names):
+    def words(command):
+        return anyverbs.output("run", *options, "sh", "-c", command).split()
 
-
-@pytest.mark.parametrize("count", [1, 3, 8])
-def test_each_device_is_listed(anyverbs, count):
-    def listing(folder):
-        return anyverbs.output("run", *nics(count), "ls", folder).split()
-
-    nodes = [f"uverbs{i}" for i in range(count)]
-    assert listing("/sys/class/infiniband") == [f"any_{i}" for i in range(count)]
-    assert listing("/sys/class/infiniband_verbs/") == ["abi_version", *nodes]
-    assert listing("//dev//infiniband") == ["rdma_cm", *nodes]
+    nodes = [f"uverbs{i}" for i in range(len(names))]
+    assert words("ls /sys/class/infiniband") == sorted(names)
+    assert words("ls -a /sys/class/infiniband_verbs/") == [".", "..", "abi_version", *nodes]
+    assert words("ls //dev//infiniband") == ["rdma_cm", *nodes]
+    assert words("cat /sys/class/infiniband_verbs/*/ibdev") == names
 
 
 @pytest.mark.parametrize("link", ["infiniband", "ethernet"])
 def test_files_agree_with_the_verbs(anyverbs, link):
-    options = [*nics(8), "--link", link]
+    options = [*MIX, "--link", link]
     script = """
         from pathlib import Path
         result = {
@@ -40,7 +39,7 @@ def test_files_agree_with_the_verbs(anyverbs, link):
     views = anyverbs.python(script, *options)
     version = anyverbs.output("--version").split()[1]
     reports = re.findall(r"^(\w+)\n((?:  .*\n)+)", anyverbs.output("devices", *options), re.MULTILINE)
-    assert len(reports) == len(views) == 8
+    assert [name for name, _ in reports] == MIX_NAMES
     for name, report in reports:
         files = views[name]
         assert files["fw_ver"] == version
@@ -51,28 +50,83 @@ def test_files_agree_with_the_verbs(anyverbs, link):
         for index, address, kind in gids:
             assert ipaddress.ip_address(files[f"ports/1/gids/{index}"]) == ipaddress.ip_address(address)
             assert files[f"ports/1/gid_attrs/types/{index}"] == ("RoCE v2" if "v2" in kind else "IB/RoCE v1")
-            assert files.get(f"ports/1/gid_attrs/ndevs/{index}") == ("lo" if link == "ethernet" else None)
+            assert files.get(f"ports/1/gid_attrs/ndevs/{index}") == ("lo" if "Ethernet" in report else None)
 
 
-def test_everyday_tools(anyverbs):
+@pytest.mark.parametrize(
+    ("name", "address", "facts"),
+    [
+        ("mlx5_1", "6179:10:03.0", ["0x15b3", "0x101b", "mlx5_core", "netdev"]),
+        ("efa_1", "6179:10:05.0", ["0x1d0f", "0xefa1", "efa"]),
+    ],
+)
+def test_cards_sit_on_a_pci_bus(anyverbs, name, address, facts):
+    script = f"""
+        device=/sys/class/infiniband/{name}
+        realpath -e $device/../.. $device/device /sys/bus/pci/devices/{address}
+        cat $device/../../vendor $device/device/device
+        test -d $device/device/driver && basename $(readlink $device/device/driver)
+        ! test -e $device/device/net || echo netdev
+    """
+    parent = f"/sys/devices/pci6179:10/{address}"
+    assert anyverbs.output("run", *MIX, "sh", "-ec", script).split() == [parent] * 3 + facts
+
+
+def test_everyday_tools(anyverbs, tmp_path):
     script = f"""
         set -e
-        ls -la {DEVICE}/ /dev/infiniband >/dev/null
+        ls -laR {DEVICE}/ /dev/infiniband >/dev/null
         realpath {DEVICE} {DEVICE}/../.. {DEVICE}/device/driver
-        ls {DEVICE}/device/net
+        cat {DEVICE}/device/net/*/ifindex
         cat /sys/class/infiniband/*/ports/1/state
-        cd {DEVICE}/ports/1 && cat pkeys/0
+        find {DEVICE}/ -type l
+        grep -r LinkUp {DEVICE}/ports
+        cp -r {DEVICE}/ports/1/pkeys . && cat pkeys/0 && chmod u+w pkeys
         test -c /dev/infiniband/uverbs0 -a -r /dev/infiniband/uverbs0 -a -w /dev/infiniband/uverbs0
-        test ! -e /dev/infiniband/uverbs1
+        test ! -e /dev/infiniband/uverbs1 -a ! -w {DEVICE}/fw_ver
     """
-    assert anyverbs.output("run", "bash", "-c", script).splitlines() == [
+    assert anyverbs.output("run", "bash", "-c", script, cwd=tmp_path).splitlines() == [
         "/sys/devices/anyverbs.0/infiniband/any_0",
         "/sys/devices/anyverbs.0",
         "/sys/bus/anyverbs/drivers/anyverbs",
-        "lo",
+        "1",
         "4: ACTIVE",
+        f"{DEVICE}/device",
+        f"{DEVICE}/ports/1/phys_state:5: LinkUp",
         "0xffff",
     ]
+
+
+def test_every_way_to_list_a_folder(anyverbs):
+    script = """
+        import os
+        from ctypes import CDLL, CFUNCTYPE, POINTER, byref, c_int, c_long, c_void_p, create_string_buffer, string_at
+        libc, folder = CDLL(None), b"/dev/infiniband"
+        libc.opendir.restype = libc.readdir.restype = c_void_p
+        def name(entry):
+            return string_at(entry + 19).decode()
+
+        entries = POINTER(c_void_p)()
+        keep = CFUNCTYPE(c_int, c_void_p)(lambda entry: name(entry) != "..")
+        backwards = CFUNCTYPE(c_int, c_void_p, c_void_p)(lambda a, b: libc.alphasort(c_void_p(b), c_void_p(a)))
+        count = libc.scandir(folder, byref(entries), keep, backwards)
+        result = [[name(entry) for entry in entries[:count]], os.listdir(os.open(folder, os.O_DIRECTORY))]
+
+        stream, room, entry = c_void_p(libc.opendir(folder)), create_string_buffer(280), c_void_p()
+        read = [name(libc.readdir(stream)) for _ in range(2)]
+        position = libc.telldir(stream)
+        libc.rewinddir(stream)
+        read.append(name(libc.readdir(stream)))
+        libc.seekdir(stream, c_long(position))
+        while libc.readdir_r(stream, room, byref(entry)) == 0 and entry:
+            read.append(name(entry.value))
+        descriptor = libc.dirfd(stream)
+        result += [read, os.access("rdma_cm", os.W_OK, dir_fd=descriptor), libc.closedir(stream)]
+        # The number now names a real folder.
+        result.append(os.open("/", os.O_DIRECTORY) == descriptor and "usr" in os.listdir(descriptor))
+    """
+    nodes = ["rdma_cm", "uverbs0"]
+    assert anyverbs.python(script) == [["uverbs0", "rdma_cm", "."], nodes, [".", "..", ".", *nodes], True, 0, True]
 
 
 def test_every_stat_sees_a_character_device(anyverbs):
@@ -101,10 +155,13 @@ def test_every_stat_sees_a_character_device(anyverbs):
         ("/sys/class/infiniband", "/sys/class/infiniband"),
         ("/dev/infiniband/uverbs0", "/dev/infiniband/uverbs0"),
         ("/sys/class/infiniband/any_1", None),
+        (f"{DEVICE}/device/net/lo", os.path.realpath("/sys/class/net/lo")),
+        ("/sys/class/infiniband/../net", "/sys/class/net"),
+        ("/dev/infiniband/../..", "/"),
         ("/usr/lib/..", "/usr"),
     ],
 )
-def test_every_realpath_hides_the_tree(anyverbs, path, resolved):
+def test_every_realpath(anyverbs, path, resolved):
     script = """
         import ctypes
         libc, path, out = ctypes.CDLL(None), given.encode(), ctypes.create_string_buffer(4096)
@@ -128,14 +185,19 @@ def test_errors(anyverbs):
         result = []
         for function, *arguments in [
             (libc.open, file, os.O_WRONLY), (libc.open, file, os.O_TRUNC), (libc.fopen, file, b"r+"),
-            (libc.open, b"/dev/infiniband/new", os.O_CREAT, 0o600),
-            (libc.open, file + b"/." * 2020, 0), (libc.open, file + b"x", 0), (libc.open, None, 0),
+            (libc.open, b"/dev/infiniband/new", os.O_CREAT, 0o600), (libc.open, file + b"x", 0),
+            (libc.open, file + b"/", 0), (libc.opendir, file), (libc.open, file + b"/." * 2040, 0),
+            (libc.open, given.encode(), os.O_NOFOLLOW),
+            (libc.opendir, given.encode() + b"/device/infiniband/any_0" * 40),
+            (libc.readlink, file, None, 0), (libc.chdir, given.encode()), (libc.open, None, 0),
+            (libc.write, os.open(file, 0), b"x", 1),
         ]:
             ctypes.set_errno(0)
             function(*arguments)
             result.append(ctypes.get_errno())
     """
-    expected = [errno.EACCES] * 4 + [errno.ENAMETOOLONG, errno.ENOENT, errno.EFAULT]
+    names = "EACCES EACCES EACCES ENOENT ENOENT ENOTDIR ENOTDIR ENAMETOOLONG ELOOP ELOOP EINVAL EOPNOTSUPP EFAULT EPERM"
+    expected = [getattr(errno, name) for name in names.split()]
     assert anyverbs.python(script, given=DEVICE) == expected
 
 

@@ -42,6 +42,7 @@ def test_version(anyverbs):
         ("run --fabric a/b true", "--fabric cannot be 'a/b'"),
         (f"run --fabric {'a' * 49} true", "1 to 48"),
         ("run --direct-copy maybe true", "on, no-ptracer or off"),
+        (f"run --seed {2**64} true", "from 0 to 2^64 - 1"),
         ("devices all", "unexpected argument 'all'"),
     ],
 )
@@ -51,7 +52,7 @@ def test_mistake_is_explained(anyverbs, line, message):
     assert message in result.stderr
 
 
-@pytest.mark.parametrize("name", ["FABRIC", "NIC", "LINK", "DIRECT_COPY", "EXPLAIN"])
+@pytest.mark.parametrize("name", ["FABRIC", "NIC", "LINK", "DIRECT_COPY", "REORDER", "SEED", "EXPLAIN"])
 def test_bad_variable_stops_the_program_from_starting(anyverbs, name):
     result = anyverbs("run", "echo", "started", env={f"ANYVERBS_{name}": "?"})
     assert (result.returncode, result.stdout) == (2, "")
@@ -65,6 +66,7 @@ def test_bad_variable_stops_the_program_from_starting(anyverbs, name):
         ("--fabric first --FABRIC=last", "FABRIC", "last"),
         ("--nic generic --nic GENERIC,generic", "NIC", "generic,GENERIC,generic"),
         ("--direct-copy No_Ptracer", "DIRECT_COPY", "No_Ptracer"),
+        ("--reorder --seed 0xFF", "SEED", "0xFF"),
         ("--explain", "EXPLAIN", "true"),
         ("--explain=off", "EXPLAIN", "off"),
     ],

@@ -33,6 +33,10 @@ def verdicts(result):
     return [line.split()[0] for line in result.stdout.splitlines() if line.startswith(("yes ", "NO "))]
 
 
+def test_every_kind_works(anyverbs):
+    assert "The software NIC works here" in anyverbs.output("doctor", "--nic", "efa,mlx5")
+
+
 def test_routes_that_need_no_permission(anyverbs):
     ring, mapping, _direct, relayed = verdicts(anyverbs("doctor"))
     assert ring == mapping == relayed == "yes"

@@ -102,6 +102,13 @@ def test_installation_can_be_moved_and_linked_to(anyverbs, build, installed, tmp
     assert str(build) not in maps
 
 
+def test_installation_has_no_symbolic_link_and_can_be_linked_against(installed, tmp_path):
+    assert [path for path in installed.rglob("*") if path.is_symlink()] == []
+    libraries = installed / "lib/anyverbs"
+    link = ["ld", "-shared", "--trace", f"-L{libraries}", "-libverbs", "-o", tmp_path / "linked.so"]
+    assert f"{libraries}/libibverbs.so.1" in subprocess.check_output(link, text=True)
+
+
 @pytest.mark.parametrize("name", ["with space", "with:colon"])
 def test_path_that_cannot_be_preloaded_is_refused(anyverbs, installed, name):
     anyverbs.path = installed.rename(installed.with_name(name)) / "bin/anyverbs"

@@ -1,16 +1,8 @@
-# The views of /sys and /dev/infiniband: a static tree beside the libraries, and a preloaded library that leads there.
+# The view of /sys and /dev/infiniband. The core describes it, and a preloaded library serves it from memory.
 
-target_sources(anyverbs-nic PRIVATE locate.cpp)
+target_sources(anyverbs-nic PRIVATE view.cpp)
 
-set(views ${ANYVERBS_LIBRARY_DIR}/views)
-add_custom_command(
-    OUTPUT views.stamp
-    COMMAND ${CMAKE_COMMAND} -DOUTPUT_DIR=${views} -DVERSION=${PROJECT_VERSION}
-            -P ${CMAKE_CURRENT_SOURCE_DIR}/views.cmake
-    COMMAND ${CMAKE_COMMAND} -E touch views.stamp
-    DEPENDS views.cmake)
-
-add_library(anyverbs-paths SHARED interpose.cpp redirect.cpp views.stamp)
+add_library(anyverbs-paths SHARED files.cpp interpose.cpp listing.cpp lookup.cpp)
 set_target_properties(anyverbs-paths PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY ${ANYVERBS_LIBRARY_DIR}
     INSTALL_RPATH $ORIGIN BUILD_WITH_INSTALL_RPATH ON
@@ -23,4 +15,3 @@ target_link_libraries(anyverbs-paths PRIVATE anyverbs-nic ${CMAKE_DL_LIBS})
 add_dependencies(anyverbs-libraries anyverbs-paths)
 
 install(TARGETS anyverbs-paths LIBRARY DESTINATION ${ANYVERBS_LIBRARY_SUBDIR})
-install(DIRECTORY ${views} DESTINATION ${ANYVERBS_LIBRARY_SUBDIR})
