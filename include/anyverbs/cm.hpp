@@ -73,7 +73,7 @@ class EventChannel;
 // unused. One made without is synchronous: each step waits, and throws if it fails. After ETIMEDOUT, or with `no_wait`
 // (which never throws that), the step goes on and try_finish() waits for it.
 //
-// A host is a name or a numeric address. Looking a name up blocks.
+// A host is a name or a numeric address; looking a name up blocks. An empty destination is this machine.
 class Id : public Owner<rdma_cm_id> {
 public:
     Id() = default;

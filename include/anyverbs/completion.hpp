@@ -53,7 +53,7 @@ public:
     [[nodiscard]] const ibv_wc& raw() const noexcept { return raw_; }
 
     // Throws EIO, with the status and its usual causes, if the work failed.
-    Completion check() const {  // NOLINT(modernize-use-nodiscard)
+    Completion check() const {
         if (!ok()) [[unlikely]]
             raise();
         return *this;
@@ -99,7 +99,7 @@ public:
         return ibv_poll_cq(raw(), static_cast<int>(into.size()), reinterpret_cast<ibv_wc*>(into.data()));
     }
 
-    // These poll for a few microseconds and then sleep. A failed completion is returned like any other.
+    // These poll for 50 microseconds and then sleep. A failed completion is returned like any other.
     Completion next(Timeout timeout = forever);
     std::optional<Completion> try_next(Timeout timeout = no_wait);
     // Waits for the first, and takes as many as fit. Returns 0 when the time is up.

@@ -106,7 +106,7 @@ public:
 // An empty host is every IPv4 address, and port 0 is any free port.
 Listener listen(std::string_view host, std::uint16_t port, const ConnectionOptions& options = {});
 
-// Returns when the peer has accepted. Throws ECONNREFUSED if nobody listens.
+// Returns when the peer has accepted. An empty host is this machine. Throws ECONNREFUSED if nobody listens.
 Connection connect(std::string_view host, std::uint16_t port, Timeout timeout = forever,
                    const ConnectionOptions& options = {});
 // Returns at once. Connection::try_establish() does the rest.

@@ -12,8 +12,6 @@
 #include "anyverbs/mlx5.hpp"
 #include "anyverbs/work.hpp"
 
-struct mlx5dv_qp_ex;
-
 namespace anyverbs {
 
 struct SharedReceiveQueueOptions {
@@ -117,9 +115,8 @@ public:
     void detach(const Gid& group, std::uint16_t lid = 0);
 
     Posted post(const Work& work) noexcept {
-        if (raw() == nullptr || style_ != Style::plain || work.extra_.kind != Work::Kind::ordinary) [[unlikely]] {
+        if (raw() == nullptr || work.extra_.kind != direct_) [[unlikely]]
             return post_translated({&work, 1});
-        }
         ibv_send_wr* refused;
         const int error = ibv_post_send(raw(), const_cast<ibv_send_wr*>(&work.request_), &refused);
         return {error == 0 ? 1U : 0U, error};
@@ -127,9 +124,21 @@ public:
 
     // One doorbell for the batch, which is linked in place during the call.
     Posted post(std::span<Work> batch) noexcept {
-        if (raw() == nullptr || style_ != Style::plain || batch.empty()) [[unlikely]]
+        if (raw() == nullptr || batch.empty()) [[unlikely]]
             return post_translated(batch);
-        return post_linked(batch);
+        bool direct = batch.back().extra_.kind == direct_;
+        for (std::size_t i = 1; i < batch.size(); ++i) {
+            batch[i - 1].request_.next = &batch[i].request_;
+            direct &= batch[i - 1].extra_.kind == direct_;
+        }
+        ibv_send_wr* refused = &batch.front().request_;
+        const int error = direct ? ibv_post_send(raw(), refused, &refused) : 0;
+        for (Work& work : batch) work.request_.next = nullptr;
+        if (!direct) [[unlikely]]
+            return post_translated(batch);
+        if (error == 0 || refused == nullptr) [[likely]]
+            return {error == 0 ? batch.size() : 0, error};
+        return {static_cast<std::size_t>(reinterpret_cast<Work*>(refused) - batch.data()), error};
     }
 
     Posted post(Receive receive) noexcept { return post(std::span(&receive, 1)); }
@@ -145,33 +154,12 @@ public:
 private:
     friend detail::Inside;
 
-    // How work reaches the device: as it is, with a destination copied in, or through the ibv_wr_* builders.
-    enum class Style : std::uint8_t { plain, datagram, built, built_srd, built_dc, no_sends };
-
-    Posted post_linked(std::span<Work> batch) noexcept {
-        bool ordinary = batch.back().extra_.kind == Work::Kind::ordinary;
-        for (std::size_t i = 1; i < batch.size(); ++i) {
-            batch[i - 1].request_.next = &batch[i].request_;
-            ordinary &= batch[i - 1].extra_.kind == Work::Kind::ordinary;
-        }
-        ibv_send_wr* refused = nullptr;
-        const int error = ordinary ? ibv_post_send(raw(), &batch.front().request_, &refused) : 0;
-        for (Work& work : batch) work.request_.next = nullptr;
-        if (!ordinary) [[unlikely]]
-            return post_translated(batch);
-        if (error == 0) [[likely]]
-            return {batch.size(), 0};
-        return {refused != nullptr ? static_cast<std::size_t>(reinterpret_cast<Work*>(refused) - batch.data()) : 0,
-                error};
-    }
+    // Posts through the ibv_wr_* builders, or says why the work cannot be posted.
     Posted post_translated(std::span<const Work> batch) noexcept;
-    [[nodiscard]] Posted refuse_receives() const noexcept;
+    Posted refuse_receives() const noexcept;
 
-    Style style_ = Style::plain;
+    Work::Kind direct_ = Work::Kind::none;  // The work that goes straight to ibv_post_send.
     bool takes_receives_ = false;
-    std::uint32_t operations_ = 0;  // What its builders can do: a bit for each ibv_wr_opcode.
-    ibv_qp_ex* builders_ = nullptr;
-    mlx5dv_qp_ex* mlx5_builders_ = nullptr;
 };
 
 }  // namespace anyverbs

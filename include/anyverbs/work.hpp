@@ -117,6 +117,9 @@ public:
         extra_.peer = peer.raw();
         extra_.number = number;
         extra_.key = key;
+        const bool sends = request_.opcode == IBV_WR_SEND || request_.opcode == IBV_WR_SEND_WITH_IMM;
+        if (sends) request_.wr.ud = {peer.raw(), number, static_cast<std::uint32_t>(key)};
+        if (extra_.kind <= Kind::addressed) extra_.kind = sends && peer ? Kind::datagram : Kind::addressed;
         return *this;
     }
     // For XRC: the number of the peer's shared receive queue.
@@ -131,7 +134,17 @@ private:
     friend QueuePair;
     friend detail::Inside;
 
-    enum class Kind : std::uint8_t { ordinary, too_long, contradictory, list_layout, interleaved_layout };
+    // ibv_post_send can take the first two as they are. No request has the last.
+    enum class Kind : std::uint8_t {
+        ordinary,
+        datagram,
+        addressed,
+        too_long,
+        contradictory,
+        list_layout,
+        interleaved_layout,
+        none,
+    };
 
     // What ibv_send_wr has no room for.
     struct Extra {

@@ -1,0 +1,27 @@
+# The C++ API. It links to no verbs library, but loads them at run time (table.hpp).
+
+# A module that carries the API inside it links these objects, and has the software NIC in anyverbs/ or lib/anyverbs/
+# beside it. Everything else links anyverbs::anyverbs.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+add_library(anyverbs-api-objects OBJECT ${sources})
+set_target_properties(anyverbs-api-objects PROPERTIES VISIBILITY_INLINES_HIDDEN ON)
+target_include_directories(anyverbs-api-objects PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_compile_definitions(anyverbs-api-objects PRIVATE
+    ANYVERBS_VERSION="${PROJECT_VERSION}" ANYVERBS_LIBRARY_SUBDIR="${ANYVERBS_LIBRARY_SUBDIR}")
+target_compile_options(anyverbs-api-objects PRIVATE -fno-semantic-interposition -g1)
+target_link_libraries(anyverbs-api-objects PRIVATE anyverbs-fmt Threads::Threads ${CMAKE_DL_LIBS})
+anyverbs_precompile(anyverbs-api-objects <memory_resource> <fmt/core.h> <infiniband/mlx5dv.h>)
+
+add_library(anyverbs-api SHARED)
+add_library(anyverbs::anyverbs ALIAS anyverbs-api)
+set_target_properties(anyverbs-api PROPERTIES
+    OUTPUT_NAME anyverbs EXPORT_NAME anyverbs SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib
+    LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+target_link_libraries(anyverbs-api PRIVATE anyverbs-api-objects)
+target_link_options(anyverbs-api PRIVATE
+    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:-Bsymbolic-functions LINKER:-z,defs)
+target_compile_features(anyverbs-api PUBLIC cxx_std_20)
+target_include_directories(anyverbs-api PUBLIC
+    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+add_dependencies(anyverbs-api anyverbs-libraries)

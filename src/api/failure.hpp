@@ -1,0 +1,47 @@
+// How errors get their cause: from our own checks, from the software NIC, or from what the errno usually means.
+#pragma once
+
+#include <fmt/core.h>
+
+#include <cerrno>
+#include <cstdint>
+#include <string>
+
+#include "anyverbs/error.hpp"
+
+namespace anyverbs::detail {
+
+[[noreturn]] void fail_with(const char* call, int number, fmt::string_view cause, fmt::format_args arguments);
+
+// For what our own checks find.
+template <class... Arguments>
+[[noreturn]] void fail(const char* call, int number, fmt::format_string<Arguments...> cause,
+                       const Arguments&... arguments) {
+    fail_with(call, number, cause, fmt::make_format_args(arguments...));
+}
+
+// For a verbs call that failed. The hint stands in where the library gives no cause.
+[[noreturn]] void refused(const char* call, int number, const std::string& hint = {});
+
+// The software NIC's cause for this thread's last refused call, or "". Reading clears it.
+const char* take_cause() noexcept;
+
+// For a result that is 0, an errno, or -1 with errno set.
+inline void check(const char* call, int result) {
+    if (result != 0) refused(call, result > 0 ? result : errno);
+}
+
+template <class Raw>
+Raw* check(const char* call, Raw* made) {
+    if (made == nullptr) refused(call, errno);
+    return made;
+}
+
+// Throws EINVAL, naming all four, if `value` is over `limit`.
+void check_limit(const char* call, const char* what, std::uint64_t value, std::uint64_t limit,
+                 const std::string& whose);
+
+// What usually makes work end so.
+const char* usual_cause(Status status);
+
+}  // namespace anyverbs::detail

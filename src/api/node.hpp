@@ -1,0 +1,191 @@
+// What lies behind an owner. Nodes are shared, and each holds those that must outlast it.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "anyverbs/queue_pair.hpp"
+#include "api/failure.hpp"
+#include "api/table.hpp"
+
+namespace anyverbs::detail {
+
+struct Node {
+    Node() noexcept { ++count; }
+    Node(const Node&) = delete;
+    Node& operator=(const Node&) = delete;
+    virtual ~Node() { --count; }
+
+    static inline std::atomic<std::size_t> count{0};
+};
+
+template <class Raw>
+struct Handle : Node {
+    ~Handle() override {
+        if (raw == nullptr || destroy == nullptr || destroy(raw) == 0) return;
+        // Something made through a raw handle still uses it, so the device may still use all that it needs.
+        [[maybe_unused]] const auto* leaked = new (std::nothrow) auto(std::move(needs));
+        take_cause();
+    }
+
+    // Call it straight after the function that made the object, for errno's sake.
+    void own(const char* call, Raw* made, int (*destroyer)(Raw*)) {
+        raw = check(call, made);
+        destroy = destroyer;
+    }
+
+    Raw* raw = nullptr;
+    int (*destroy)(Raw*) = nullptr;
+    std::vector<std::shared_ptr<const void>> needs;  // Released after the object is destroyed.
+};
+
+struct DomainNode;
+
+struct DeviceNode : Handle<ibv_context> {
+    static constexpr const char* name = "Device";
+
+    DeviceInfo info;
+    ibv_device_attr limits{};
+    std::mutex mutex;
+    std::weak_ptr<DomainNode> domain_of_ids;  // Under `mutex`.
+};
+
+// An object of a device.
+template <class Raw>
+struct Child : Handle<Raw> {
+    explicit Child(const std::shared_ptr<DeviceNode>& parent) : device(parent) { this->needs.push_back(parent); }
+
+    std::shared_ptr<DeviceNode> device;
+};
+
+struct DomainNode : Child<ibv_pd> {
+    static constexpr const char* name = "ProtectionDomain";
+    using Child::Child;
+};
+
+// An object of a protection domain.
+template <class Raw>
+struct Protected : Child<Raw> {
+    explicit Protected(const std::shared_ptr<DomainNode>& parent) : Child<Raw>(parent->device), domain(parent) {
+        this->needs.push_back(parent);
+    }
+
+    std::shared_ptr<DomainNode> domain;
+};
+
+struct XrcDomainNode : Child<ibv_xrcd> {
+    static constexpr const char* name = "XrcDomain";
+    using Child::Child;
+};
+
+struct ChannelNode : Child<ibv_comp_channel> {
+    static constexpr const char* name = "CompletionChannel";
+    using Child::Child;
+};
+
+struct CompletionsNode : Child<ibv_cq> {
+    static constexpr const char* name = "CompletionQueue";
+    using Child::Child;
+
+    bool shares_channel = false;
+    std::mutex sleeping;  // Held by the one waiter that sleeps on the channel.
+};
+
+struct SharedReceivesNode : Protected<ibv_srq> {
+    static constexpr const char* name = "SharedReceiveQueue";
+    using Protected::Protected;
+};
+
+struct QueuePairNode : Child<ibv_qp> {
+    static constexpr const char* name = "QueuePair";
+    using Child::Child;
+    ~QueuePairNode() override;
+
+    QueuePairOptions options;
+    std::uint32_t psn = 0;
+    std::optional<Address> peer;
+    std::vector<std::pair<Gid, std::uint16_t>> groups;
+
+    std::uint64_t operations = 0;  // What its builders can do: ibv_qp_create_send_ops_flags.
+    ibv_qp_ex* builders = nullptr;
+    mlx5dv_qp_ex* mlx5_builders = nullptr;
+};
+
+// The way into the private parts of the public classes.
+struct Inside {
+    using Kind = Work::Kind;
+
+    template <class Raw>
+    static const std::shared_ptr<Node>& node(const Owner<Raw>& owner) noexcept {
+        return owner.node_;
+    }
+    template <class Raw>
+    static void set(Owner<Raw>& owner, std::type_identity_t<Raw>* raw, std::shared_ptr<Node> node) noexcept {
+        owner.raw_ = raw;
+        owner.node_ = std::move(node);
+    }
+
+    static ibv_send_wr& request(Work& work) noexcept { return work.request_; }
+    static Work::Extra& extra(Work& work) noexcept { return work.extra_; }
+    static const Work::Extra& extra(const Work& work) noexcept { return work.extra_; }
+
+    static void describe(MemoryRegion& region, void* start, std::uint64_t address, std::size_t size,
+                         Access access) noexcept {
+        region.start_ = start;
+        region.address_ = address;
+        region.size_ = size;
+        region.access_ = access;
+    }
+    static void route(QueuePair& pair, Kind direct, bool takes_receives) noexcept {
+        pair.direct_ = direct;
+        pair.takes_receives_ = takes_receives;
+    }
+};
+
+[[noreturn]] inline void fail_closed(const char* name) {
+    fail(name, EBADF, "this {} is closed, moved from, or was never opened", name);
+}
+
+template <class Kind, class Raw>
+Kind& node_of(const Owner<Raw>& owner) {
+    if (!owner) fail_closed(Kind::name);
+    return static_cast<Kind&>(*Inside::node(owner));
+}
+
+template <class Kind, class Raw>
+std::shared_ptr<Kind> share(const Owner<Raw>& owner) {
+    return {Inside::node(owner), &node_of<Kind>(owner)};
+}
+
+template <class Raw, class Kind>
+void give(Owner<Raw>& owner, const std::shared_ptr<Kind>& node) noexcept {
+    Inside::set(owner, node->raw, node);
+}
+
+// Another owner of a node, for the classes that have no members of their own.
+template <class Public, class Kind>
+Public owner_of(const std::shared_ptr<Kind>& node) noexcept {
+    Public owner;
+    give(owner, node);
+    return owner;
+}
+
+// Makes `node` hold `other`, which must be of the same open device, and returns the other's handle.
+template <class Kind, class Raw, class OtherRaw>
+OtherRaw* depend(Child<Raw>& node, const Owner<OtherRaw>& other) {
+    auto needed = share<Kind>(other);
+    if (needed->device->raw != node.device->raw) {
+        fail(Kind::name, EINVAL, "this {} was made on another opening of a device ({}). Make all on the same Device",
+             Kind::name, needed->device->info.name);
+    }
+    node.needs.push_back(std::move(needed));
+    return other.raw();
+}
+
+// The node of a context that the connection manager owns.
+std::shared_ptr<DeviceNode> borrowed_device(ibv_context* context);
+
+}  // namespace anyverbs::detail

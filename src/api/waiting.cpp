@@ -1,0 +1,39 @@
+#include "api/waiting.hpp"
+
+#include <fcntl.h>
+#include <poll.h>
+
+#include <array>
+
+#include "api/failure.hpp"
+
+namespace anyverbs::detail {
+
+Descriptor::Descriptor(const char* call, int number) : number_(number) {
+    if (number >= 0) return;
+    const int error = errno;
+    throw Error(call, error, error == EMFILE ? "the process has no free file descriptor. Raise `ulimit -n`" : "");
+}
+
+void make_nonblocking(int descriptor) {
+    const int flags = fcntl(descriptor, F_GETFL);
+    if (flags < 0 || fcntl(descriptor, F_SETFL, flags | O_NONBLOCK) != 0) throw Error("fcntl", errno, "");
+}
+
+bool sleep_on(std::initializer_list<int> descriptors, const Deadline& deadline) {
+    const Timeout left = deadline.left();
+    if (left == no_wait) return false;
+    std::array<pollfd, 4> watched{};
+    nfds_t count = 0;
+    for (const int descriptor : descriptors) watched.at(count++) = {.fd = descriptor, .events = POLLIN};
+    const timespec time{.tv_sec = left.count() / 1'000'000'000, .tv_nsec = left.count() % 1'000'000'000};
+    if (ppoll(watched.data(), count, &time, nullptr) < 0 && errno != EINTR) throw Error("ppoll", errno, "");
+    return true;
+}
+
+void check_empty(const char* call) {
+    if (errno != EAGAIN && errno != EINTR) refused(call, errno);
+    take_cause();
+}
+
+}  // namespace anyverbs::detail

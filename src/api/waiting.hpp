@@ -1,0 +1,68 @@
+// Deadlines and descriptors.
+#pragma once
+
+#include <unistd.h>
+
+#include <chrono>
+#include <initializer_list>
+#include <optional>
+#include <utility>
+
+#include "anyverbs/base.hpp"
+#include "anyverbs/error.hpp"
+
+namespace anyverbs::detail {
+
+using Clock = std::chrono::steady_clock;
+
+// How long a wait polls before it sleeps: several round trips, and about what a sleep and a wake-up cost.
+inline constexpr std::chrono::microseconds spin_time{50};
+
+class Deadline {
+public:
+    explicit Deadline(Timeout timeout, Clock::time_point now = Clock::now())
+        : end_(timeout >= Clock::time_point::max() - now ? Clock::time_point::max() : now + timeout) {}
+
+    [[nodiscard]] Clock::time_point end() const { return end_; }
+    [[nodiscard]] bool passed(Clock::time_point now = Clock::now()) const { return now >= end_; }
+    [[nodiscard]] Timeout left() const { return std::max(end_ - Clock::now(), no_wait); }
+
+private:
+    Clock::time_point end_;
+};
+
+class Descriptor {
+public:
+    Descriptor() = default;
+    // Takes the result of `call`, and throws if that failed.
+    Descriptor(const char* call, int number);
+    Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+    Descriptor& operator=(Descriptor&& other) noexcept {
+        std::swap(number_, other.number_);
+        return *this;
+    }
+    ~Descriptor() {
+        if (number_ >= 0) ::close(number_);
+    }
+
+    [[nodiscard]] int get() const { return number_; }
+
+private:
+    int number_ = -1;
+};
+
+void make_nonblocking(int descriptor);
+
+// Sleeps until one of at most four descriptors is readable, a signal comes, or the deadline. False if that had passed.
+bool sleep_on(std::initializer_list<int> descriptors, const Deadline& deadline);
+
+// After a read of a non-blocking channel has failed: throws unless the channel was only empty.
+void check_empty(const char* call);
+
+template <class Value>
+Value or_timeout(const char* call, std::optional<Value> value) {
+    if (!value) throw_timeout(call);
+    return std::move(*value);
+}
+
+}  // namespace anyverbs::detail

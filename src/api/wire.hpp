@@ -1,0 +1,23 @@
+// Little-endian fields of the stored formats, which docs/cpp.md describes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "anyverbs/base.hpp"
+
+namespace anyverbs::detail {
+
+template <class Number>
+void store(std::byte* at, Number value) noexcept {
+    for (std::size_t i = 0; i < sizeof value; ++i) at[i] = static_cast<std::byte>(value >> (8 * i));
+}
+
+template <class Number>
+Number load(const std::byte* at) noexcept {
+    std::uint64_t value = 0;
+    for (std::size_t i = 0; i < sizeof(Number); ++i) value |= std::to_integer<std::uint64_t>(at[i]) << (8 * i);
+    return static_cast<Number>(value);
+}
+
+}  // namespace anyverbs::detail
