@@ -80,7 +80,8 @@ public:
 
     // After start_connect(): whether the connection is made. Throws if it cannot be.
     bool try_establish(Timeout timeout = no_wait);
-    // Ends the connection now, without lingering, and wakes the threads that wait on it.
+    // Ends the connection without lingering, and wakes the threads that wait on it. It gives the peer's device up to 2
+    // seconds to take the news.
     void disconnect();
     // False once it is known to have ended.
     [[nodiscard]] bool is_connected() const;

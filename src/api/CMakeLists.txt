@@ -12,10 +12,11 @@ target_compile_options(anyverbs-api-objects PRIVATE -fno-semantic-interposition 
 target_link_libraries(anyverbs-api-objects PRIVATE anyverbs-fmt Threads::Threads ${CMAKE_DL_LIBS})
 anyverbs_precompile(anyverbs-api-objects <memory_resource> <fmt/core.h> <infiniband/mlx5dv.h>)
 
+set(soname libanyverbs.so.${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 add_library(anyverbs-api SHARED)
 add_library(anyverbs::anyverbs ALIAS anyverbs-api)
 set_target_properties(anyverbs-api PROPERTIES
-    OUTPUT_NAME anyverbs EXPORT_NAME anyverbs SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+    PREFIX "" SUFFIX "" OUTPUT_NAME ${soname} EXPORT_NAME anyverbs
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib
     LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_link_libraries(anyverbs-api PRIVATE anyverbs-api-objects)
@@ -25,3 +26,18 @@ target_compile_features(anyverbs-api PUBLIC cxx_std_20)
 target_include_directories(anyverbs-api PUBLIC
     $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 add_dependencies(anyverbs-api anyverbs-libraries)
+# What `-lanyverbs` looks for. An installation holds no symbolic link.
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/lib/libanyverbs.so CONTENT "INPUT(${soname})\n")
+
+# The package, for find_package(anyverbs) and pkg-config. It can be moved. It is in lib/ on every distribution, since
+# the library finds the software NIC beside itself.
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(anyverbs-config-version.cmake COMPATIBILITY SameMinorVersion)
+configure_file(anyverbs.pc.in anyverbs.pc @ONLY)
+install(TARGETS anyverbs-api EXPORT anyverbs-targets LIBRARY DESTINATION lib COMPONENT cpp)
+install(FILES ${PROJECT_BINARY_DIR}/lib/libanyverbs.so DESTINATION lib COMPONENT cpp)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/anyverbs DESTINATION include COMPONENT cpp)
+install(EXPORT anyverbs-targets NAMESPACE anyverbs:: DESTINATION lib/cmake/anyverbs COMPONENT cpp)
+install(FILES anyverbs-config.cmake ${CMAKE_CURRENT_BINARY_DIR}/anyverbs-config-version.cmake
+        DESTINATION lib/cmake/anyverbs COMPONENT cpp)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/anyverbs.pc DESTINATION lib/pkgconfig COMPONENT cpp)

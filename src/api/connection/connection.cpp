@@ -1,0 +1,177 @@
+#include "anyverbs/connection.hpp"
+
+#include <algorithm>
+
+#include "api/connection/monitor.hpp"
+
+namespace anyverbs {
+
+using namespace detail;
+
+namespace {
+
+using Turn = Monitor::Turn;
+
+struct ListenerNode : Node {
+    static constexpr const char* name = "Listener";
+
+    cm::Id id{cm::PortSpace::tcp};
+    ConnectionOptions options;
+};
+
+Connection open_connection(cm::Id id, const ConnectionOptions& options, bool passive) {
+    rdma_cm_id* raw = id.raw();
+    Connection connection;
+    Inside::set(connection, raw, std::make_shared<Monitor>(std::move(id), options, passive));
+    return connection;
+}
+
+std::optional<Bytes> next_message(Turn& session, Timeout timeout) {
+    std::optional<Bytes> message;
+    session.wait(timeout, false, [&] { return (message = session->peek()).has_value(); });
+    return message;
+}
+
+}  // namespace
+
+bool Connection::try_send(Bytes message, Timeout timeout) {
+    Turn session(node_of<Monitor>(*this));
+    if (!session.wait(timeout, true, [&] { return session->can_send(message.size()); })) return false;
+    session->send(message);
+    return true;
+}
+
+std::vector<std::byte> Connection::receive(Timeout timeout) {
+    return or_timeout("Connection::receive", try_receive(timeout));
+}
+
+std::optional<std::vector<std::byte>> Connection::try_receive(Timeout timeout) {
+    Turn session(node_of<Monitor>(*this));
+    const auto message = next_message(session, timeout);
+    if (!message) return std::nullopt;
+    std::vector copy(message->begin(), message->end());
+    session->pop();
+    return copy;
+}
+
+std::size_t Connection::receive_into(MutableBytes buffer, Timeout timeout) {
+    constexpr const char* call = "Connection::receive_into";
+    Turn session(node_of<Monitor>(*this));
+    const Bytes message = or_timeout(call, next_message(session, timeout));
+    if (message.size() > buffer.size()) {
+        fail(call, EMSGSIZE, "the message has {} bytes, and the buffer only {}. It can still be received",
+             message.size(), buffer.size());
+    }
+    std::ranges::copy(message, buffer.begin());
+    session->pop();
+    return message.size();
+}
+
+std::optional<std::size_t> Connection::try_peek(Timeout timeout) {
+    Turn session(node_of<Monitor>(*this));
+    const auto message = next_message(session, timeout);
+    return message ? std::optional(message->size()) : std::nullopt;
+}
+
+RemoteBuffer Connection::receive_remote(Timeout timeout) {
+    Turn session(node_of<Monitor>(*this));
+    const auto buffer = RemoteBuffer::parse(or_timeout("Connection::receive_remote", next_message(session, timeout)));
+    session->pop();
+    return buffer;
+}
+
+ProtectionDomain Connection::domain() const { return Turn(node_of<Monitor>(*this))->id().domain(); }
+
+std::uint64_t Connection::fetch_add(const RemoteBuffer& word, std::uint64_t addend, Timeout timeout) {
+    const auto make = [](const Slice& old, const RemoteBuffer& target, std::uint64_t value, std::uint64_t) {
+        return Work::fetch_add(old, target, value);
+    };
+    return node_of<Monitor>(*this).atomic(make, word, addend, 0, timeout);
+}
+
+std::uint64_t Connection::compare_swap(const RemoteBuffer& word, std::uint64_t expected, std::uint64_t desired,
+                                       Timeout timeout) {
+    return node_of<Monitor>(*this).atomic(Work::compare_swap, word, expected, desired, timeout);
+}
+
+Ticket Connection::start(const Work& work) { return Turn(node_of<Monitor>(*this))->start(work); }
+
+bool Connection::try_wait(Ticket ticket, Timeout timeout) {
+    Turn session(node_of<Monitor>(*this));
+    if (ticket > session->started()) {
+        fail("Connection::wait", EINVAL, "there is no ticket {}: the latest is {}", ticket, session->started());
+    }
+    return session.wait(timeout, false, [&] { return session->succeeded() >= ticket; });
+}
+
+Ticket Connection::finished() const {
+    const Turn session(node_of<Monitor>(*this));
+    return session->has_ended() ? session->started() : session->succeeded();
+}
+
+bool Connection::try_flush(Timeout timeout) { return node_of<Monitor>(*this).flush(timeout); }
+
+bool Connection::try_establish(Timeout timeout) {
+    Turn session(node_of<Monitor>(*this));
+    return session.wait(timeout, false, [&] { return session->was_established(); });
+}
+
+void Connection::disconnect() { node_of<Monitor>(*this).disconnect(); }
+
+bool Connection::is_connected() const {
+    const Turn session(node_of<Monitor>(*this));
+    session->poll_events();
+    return session->is_open() && (session->was_established() || session->is_passive());
+}
+
+bool Connection::arm() { return node_of<Monitor>(*this).arm(); }
+
+int Connection::descriptor() const { return node_of<Monitor>(*this).descriptor(); }
+
+SocketAddress Connection::local_address() const { return Turn(node_of<Monitor>(*this))->id().local_address(); }
+
+SocketAddress Connection::peer_address() const { return Turn(node_of<Monitor>(*this))->id().peer_address(); }
+
+Connection Listener::accept(Timeout timeout) { return or_timeout("Listener::accept", try_accept(timeout)); }
+
+std::optional<Connection> Listener::try_accept(Timeout timeout) {
+    auto& node = node_of<ListenerNode>(*this);
+    const Deadline deadline(timeout);
+    while (auto request = node.id.try_next_request(deadline.left())) {
+        // Any other request is dropped, which rejects it.
+        if (Session::is_greeting(request->last_event().parameters.private_data)) {
+            return open_connection(std::move(*request), node.options, true);
+        }
+    }
+    return std::nullopt;
+}
+
+int Listener::descriptor() const { return node_of<ListenerNode>(*this).id.descriptor(); }
+
+SocketAddress Listener::local_address() const { return node_of<ListenerNode>(*this).id.local_address(); }
+
+Listener listen(std::string_view host, std::uint16_t port, const ConnectionOptions& options) {
+    const auto node = std::make_shared<ListenerNode>();
+    node->options = options;
+    node->id.bind(host, port);
+    node->id.listen();
+    Listener listener;
+    Inside::set(listener, node->id.raw(), node);
+    return listener;
+}
+
+Connection start_connect(std::string_view host, std::uint16_t port, const ConnectionOptions& options) {
+    cm::Id id(cm::PortSpace::tcp);
+    id.resolve_address(host, port, no_wait);
+    return open_connection(std::move(id), options, false);
+}
+
+Connection connect(std::string_view host, std::uint16_t port, Timeout timeout, const ConnectionOptions& options) {
+    Connection connection = start_connect(host, port, options);
+    if (!connection.try_establish(timeout)) {
+        fail("connect", ETIMEDOUT, "{} did not accept in time", to_string(SocketAddress{std::string(host), port}));
+    }
+    return connection;
+}
+
+}  // namespace anyverbs

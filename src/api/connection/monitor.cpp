@@ -1,0 +1,171 @@
+#include "api/connection/monitor.hpp"
+
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <cstring>
+
+namespace anyverbs::detail {
+namespace {
+
+// Looking for events takes a system call, so a caller that never sleeps does so only this often.
+constexpr std::chrono::milliseconds event_interval{1};
+// A live peer's device takes a goodbye at once. This is for one that has stopped.
+constexpr std::chrono::seconds longest_goodbye{2};
+
+Descriptor new_alarm() { return {"eventfd", eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)}; }
+
+void clear_alarm(const Descriptor& alarm) {
+    eventfd_t count = 0;
+    eventfd_read(alarm.get(), &count);
+}
+
+void add_to_poll_set(const Descriptor& set, int descriptor) {
+    epoll_event interest{.events = EPOLLIN};
+    if (epoll_ctl(set.get(), EPOLL_CTL_ADD, descriptor, &interest) != 0) throw Error("epoll_ctl", errno, "");
+}
+
+}  // namespace
+
+Monitor::Monitor(cm::Id id, const ConnectionOptions& options, bool passive)
+    : linger_(options.linger), alarm_(new_alarm()), session_(std::move(id), options, passive) {
+    session_.poll_events();
+}
+
+Monitor::~Monitor() {
+    if (getpid() != process_) return;  // A forked child's copy: the connection is the parent's.
+    try {
+        flush(linger_);
+    } catch (const std::exception&) {  // It has ended already.
+    }
+    disconnect();
+}
+
+bool Monitor::flush(Timeout timeout) {
+    Turn session(*this);
+    const Ticket last = session->started();
+    const Session::Mark mark = session->mark();
+    return session.wait(timeout, true, [&] { return session->succeeded() >= last && session->has_delivered(mark); });
+}
+
+void Monitor::disconnect() {
+    Turn session(*this);
+    if (session->has_ended()) return;
+    try {
+        session->say_goodbye();
+        if (session->was_established() || session->is_passive()) {
+            session.wait(longest_goodbye, false, [&] { return session->has_said_goodbye(); });
+        }
+    } catch (const std::exception&) {  // The peer was quicker.
+    }
+    session->end();
+}
+
+std::uint64_t Monitor::atomic(Work (*make)(const Slice&, const RemoteBuffer&, std::uint64_t, std::uint64_t),
+                              const RemoteBuffer& word, std::uint64_t first, std::uint64_t second, Timeout timeout) {
+    const Deadline deadline(timeout);
+    Turn session(*this);
+    auto* user = scratch_.end();
+    const auto has_room = [&] {
+        user = std::ranges::find_if(scratch_, [&](Ticket ticket) { return ticket <= session->succeeded(); });
+        return session->was_established() && user != scratch_.end();
+    };
+    if (!session.wait(timeout, false, has_room)) throw_timeout("Connection's atomic");
+
+    const Slice old = session->scratch(user - scratch_.begin());
+    const Ticket ticket = session->start(make(old, word, first, second));
+    *user = rest;
+    const bool done = session.wait(deadline.left(), false, [&] { return session->succeeded() >= ticket; });
+    *user = ticket;
+    session->note_change();
+    if (!done) throw_timeout("Connection's atomic");
+    std::uint64_t value = 0;
+    std::memcpy(&value, reinterpret_cast<const void*>(old.address), sizeof value);
+    return value;
+}
+
+void Monitor::look(Clock::time_point now, bool hungry) {
+    if (!session_.was_established() || now - last_events_ >= event_interval) {
+        last_events_ = now;
+        session_.poll_events();
+    } else {
+        session_.poll();
+    }
+    if (hungry) session_.take_in();
+}
+
+void Monitor::pause(std::unique_lock<std::mutex>& lock, bool may_sleep, const Deadline& deadline) {
+    announce();
+    if (!may_sleep) {
+        lock.unlock();
+        lock.lock();
+        return;
+    }
+    if (asleep_at_) {
+        woken_.wait_until(lock, deadline.end());
+        return;
+    }
+    const std::uint64_t known = session_.changes();
+    session_.arm();
+    session_.poll_events();
+    if (session_.changes() != known) return;
+
+    const int completions = session_.completion_descriptor();
+    asleep_at_ = known;
+    lock.unlock();
+    std::exception_ptr failure;
+    try {
+        sleep_on({alarm_.get(), session_.id().descriptor(), completions}, deadline);
+    } catch (const Error&) {
+        failure = std::current_exception();
+    }
+    lock.lock();
+    if (asleep_at_ != known) clear_alarm(alarm_);
+    asleep_at_.reset();
+    woken_.notify_all();
+    if (failure) std::rethrow_exception(failure);
+}
+
+void Monitor::announce() noexcept {
+    if (asleep_at_ && *asleep_at_ != session_.changes()) {
+        asleep_at_ = session_.changes();
+        eventfd_write(alarm_.get(), 1);
+    }
+    if (loop_asleep_ && loop_knows_ != session_.changes()) {
+        loop_asleep_ = false;
+        eventfd_write(loop_alarm_.get(), 1);
+    }
+}
+
+void Monitor::watch() {
+    if (loop_.get() < 0) {
+        Descriptor set("epoll_create1", epoll_create1(EPOLL_CLOEXEC));
+        loop_alarm_ = new_alarm();
+        add_to_poll_set(set, loop_alarm_.get());
+        add_to_poll_set(set, session_.id().descriptor());
+        loop_ = std::move(set);
+    }
+    if (!loop_has_completions_ && session_.completion_descriptor() >= 0) {
+        add_to_poll_set(loop_, session_.completion_descriptor());
+        loop_has_completions_ = true;
+    }
+}
+
+int Monitor::descriptor() {
+    const Turn session(*this);
+    watch();
+    return loop_.get();
+}
+
+bool Monitor::arm() {
+    const Turn session(*this);
+    watch();
+    clear_alarm(loop_alarm_);
+    session->arm();
+    session->poll_events();
+    loop_asleep_ = std::exchange(loop_knows_, session->changes()) == session->changes();
+    return loop_asleep_;
+}
+
+}  // namespace anyverbs::detail

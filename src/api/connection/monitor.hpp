@@ -1,0 +1,88 @@
+// Lets any threads, and an event loop, use and wait on one session.
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+
+#include "api/connection/session.hpp"
+#include "api/node.hpp"
+#include "api/waiting.hpp"
+
+namespace anyverbs::detail {
+
+class Monitor final : public Node {
+public:
+    static constexpr const char* name = "Connection";
+
+    // The session, locked. When it ends, whoever sleeps is told of what has changed.
+    class Turn {
+    public:
+        explicit Turn(Monitor& monitor) : monitor_(monitor), lock_(monitor.mutex_) {}
+        Turn(const Turn&) = delete;
+        Turn& operator=(const Turn&) = delete;
+        ~Turn() { monitor_.announce(); }
+
+        Session* operator->() const { return &monitor_.session_; }
+
+        // False when the time is up; throws once the connection has ended. A wait that depends on the peer's receiving
+        // must be `hungry`, or two of them would wait for each other.
+        template <class Done>
+        bool wait(Timeout timeout, bool hungry, const Done& done) {
+            if (done()) return true;
+            monitor_.session_.poll();
+            if (done()) return true;
+            const Clock::time_point start = Clock::now();
+            const Deadline deadline(timeout, start);
+            for (Clock::time_point now = start;; now = Clock::now()) {
+                monitor_.look(now, hungry);
+                if (done()) return true;
+                if (monitor_.session_.has_ended()) monitor_.session_.raise();
+                if (deadline.passed(now)) return false;
+                monitor_.pause(lock_, now - start >= spin_time, deadline);
+            }
+        }
+
+    private:
+        Monitor& monitor_;
+        std::unique_lock<std::mutex> lock_;
+    };
+
+    Monitor(cm::Id id, const ConnectionOptions& options, bool passive);
+    ~Monitor() override;
+
+    bool flush(Timeout timeout);
+    void disconnect();
+    std::uint64_t atomic(Work (*make)(const Slice&, const RemoteBuffer&, std::uint64_t, std::uint64_t),
+                         const RemoteBuffer& word, std::uint64_t first, std::uint64_t second, Timeout timeout);
+    bool arm();
+    int descriptor();
+
+private:
+    void look(Clock::time_point now, bool hungry);
+    void pause(std::unique_lock<std::mutex>& lock, bool may_sleep, const Deadline& deadline);
+    void announce() noexcept;
+    void watch();
+
+    const pid_t process_ = getpid();
+    const Timeout linger_;
+    std::mutex mutex_;
+    Descriptor alarm_;  // Wakes the sleeping thread.
+    Session session_;
+    Clock::time_point last_events_;
+
+    // One thread sleeps on the descriptors, and any others until it wakes.
+    std::optional<std::uint64_t> asleep_at_;  // The session's changes() that it knows of.
+    std::condition_variable woken_;
+
+    // The event loop has an alarm of its own, which no thread clears.
+    Descriptor loop_;
+    Descriptor loop_alarm_;
+    bool loop_has_completions_ = false;
+    bool loop_asleep_ = false;
+    std::uint64_t loop_knows_ = 0;
+
+    // The operation that last used each scratch word, or `rest` until its caller has the result.
+    std::array<Ticket, Session::scratch_words> scratch_{};
+};
+
+}  // namespace anyverbs::detail
