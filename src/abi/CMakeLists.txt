@@ -46,4 +46,6 @@ add_library(anyverbs-entries OBJECT ${entry_tables})
 target_link_libraries(anyverbs-nic PRIVATE anyverbs-entries)
 target_sources(anyverbs-nic PRIVATE shims/unsupported.cpp)
 
+add_subdirectory(efa)
+add_subdirectory(mlx5)
 add_subdirectory(paths)

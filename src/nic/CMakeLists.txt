@@ -7,6 +7,8 @@ target_sources(anyverbs-nic PRIVATE
     base/rendezvous.cpp
     base/system.cpp
     device.cpp
+    efa/qp_plan.cpp
+    efa/unordered_requester.cpp
     engine.cpp
     inspect/counters.cpp
     inspect/explain.cpp
@@ -17,8 +19,18 @@ target_sources(anyverbs-nic PRIVATE
     local/shared_copy.cpp
     local/shortcut.cpp
     memory/address_space.cpp
+    memory/indirect_layout.cpp
     memory/key_table.cpp
     memory/shareable.cpp
+    mlx5/completion_ring.cpp
+    mlx5/doorbell_watch.cpp
+    mlx5/doorbells.cpp
+    mlx5/indirect_key.cpp
+    mlx5/qp_plan.cpp
+    mlx5/receive_ring.cpp
+    mlx5/work_rings.cpp
+    mlx5/wqe_reader.cpp
+    mlx5/wqe_writer.cpp
     nic_thread.cpp
     objects/address_handle.cpp
     objects/completion_queue.cpp
@@ -26,8 +38,10 @@ target_sources(anyverbs-nic PRIVATE
     objects/domains.cpp
     objects/memory_objects.cpp
     objects/object.cpp
+    objects/qp_plan.cpp
     objects/qp_rules.cpp
     objects/queue_pair.cpp
+    objects/queue_pair_posting.cpp
     objects/shared_receive_queue.cpp
     objects/work_batch.cpp
     transport/multicast.cpp
@@ -35,6 +49,7 @@ target_sources(anyverbs-nic PRIVATE
     transport/requester.cpp
     transport/responder.cpp
     transport/send_queue.cpp
+    transport/work.cpp
 )
 set_source_files_properties(device.cpp TARGET_DIRECTORY anyverbs-nic
     PROPERTIES COMPILE_DEFINITIONS ANYVERBS_VERSION="${PROJECT_VERSION}")

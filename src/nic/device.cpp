@@ -21,20 +21,14 @@ ibv_gid make_gid(std::uint64_t high, std::uint64_t low) noexcept {
     return {.global = {.subnet_prefix = htobe64(high), .interface_id = htobe64(low)}};
 }
 
-// On Ethernet each address comes twice, as on ConnectX: RoCE v1, then v2.
-ibv_gid gid_of(PortId port, std::uint32_t index) noexcept {
-    const std::uint64_t position = port % ethernet_port;
-    return index < 2 ? make_gid(link_local_prefix, first_guid + position)
-                     : make_gid(0, ipv4_mapped + INADDR_LOOPBACK + position);
-}
-
 bool same(const ibv_gid& a, const ibv_gid& b) noexcept { return std::memcmp(a.raw, b.raw, sizeof a.raw) == 0; }
 
-PortId port_at(const ibv_ah_attr& address, bool ethernet) noexcept {
+// `layer` is what all ports that can be reached have in common.
+PortId port_at(const ibv_ah_attr& address, PortId layer) noexcept {
     for (PortId position = 0; position < settings::max_nics; ++position) {
-        const auto port = static_cast<PortId>(ethernet ? position | ethernet_port : position);
-        const bool gid_matches = same(address.grh.dgid, gid_of(port, ethernet ? address.grh.sgid_index : 0));
-        if (ethernet ? gid_matches : address.dlid == lid_of(port) && (address.is_global == 0 || gid_matches)) {
+        const auto port = static_cast<PortId>(layer | position);
+        const bool gid_matches = same(address.grh.dgid, gid_of(port, layer != 0 ? address.grh.sgid_index : 0));
+        if (layer != 0 ? gid_matches : address.dlid == lid_of(port) && (address.is_global == 0 || gid_matches)) {
             return port;
         }
     }
@@ -54,6 +48,13 @@ void print(char (&field)[Size], fmt::format_string<Arguments...> text, Arguments
 
 }  // namespace
 
+// On Ethernet each address comes twice, as on ConnectX: RoCE v1, then v2.
+ibv_gid gid_of(PortId port, std::uint32_t index) noexcept {
+    const std::uint64_t position = position_of(port);
+    return index < 2 ? make_gid(link_local_prefix, first_guid + position)
+                     : make_gid(0, ipv4_mapped + INADDR_LOOPBACK + position);
+}
+
 bool is_ipv4(const ibv_gid& gid) noexcept {
     return gid.global.subnet_prefix == 0 && be64toh(gid.global.interface_id) >> 32 == 0xffff;
 }
@@ -65,9 +66,11 @@ bool is_multicast(const ibv_gid& gid) noexcept {
 Device::Device(std::uint8_t position, std::string_view verbs_name, const Profile& profile, settings::LinkLayer link)
     : ibv_device{},
       profile_(&profile),
-      port_(link == settings::LinkLayer::ethernet ? position | ethernet_port : position) {
-    node_type = IBV_NODE_CA;
-    transport_type = IBV_TRANSPORT_IB;
+      port_(position | (profile.is_efa()                        ? efa_port
+                        : link == settings::LinkLayer::ethernet ? ethernet_port
+                                                                : 0)) {
+    node_type = profile.is_efa() ? IBV_NODE_UNSPECIFIED : IBV_NODE_CA;
+    transport_type = profile.is_efa() ? IBV_TRANSPORT_UNSPECIFIED : IBV_TRANSPORT_IB;
     print(name, "{}", verbs_name);
     print(dev_name, "uverbs{}", position);
     print(dev_path, "/sys/class/infiniband_verbs/uverbs{}", position);
@@ -87,12 +90,11 @@ ibv_device_attr_ex Device::attributes() const noexcept {
     basic.page_size_cap = ~std::uint64_t{0xfff};
     basic.vendor_id = limits.vendor_id;
     basic.vendor_part_id = limits.part_id;
-    basic.device_cap_flags = IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_RC_RNR_NAK_GEN |
-                             IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_XRC |
-                             IBV_DEVICE_MEM_MGT_EXTENSIONS;
     basic.max_qp = count(limits.max_qp);
-    basic.max_qp_wr = basic.max_srq_wr = count(limits.max_wr);
-    basic.max_sge = basic.max_sge_rd = basic.max_srq_sge = count(limits.max_sge);
+    basic.max_qp_wr = count(limits.max_wr);
+    basic.max_srq_wr = count(limits.max_srq_wr);
+    basic.max_sge = count(limits.max_sge);
+    basic.max_sge_rd = count(limits.max_rdma_sge);
     basic.max_cq = count(limits.max_cq);
     basic.max_cqe = count(limits.max_cqe);
     basic.max_mr = count(limits.max_mr);
@@ -102,13 +104,19 @@ ibv_device_attr_ex Device::attributes() const noexcept {
     basic.max_srq = count(limits.max_srq);
     basic.max_qp_rd_atom = basic.max_qp_init_rd_atom = count(limits.max_rd_atomic);
     basic.max_res_rd_atom = count(limits.max_rd_atomic * limits.max_qp);
-    basic.atomic_cap = IBV_ATOMIC_HCA;
     basic.max_mcast_grp = count(limits.max_multicast_groups);
     basic.max_mcast_qp_attach = count(limits.max_group_members);
     basic.max_total_mcast_qp_attach = count(limits.max_multicast_groups * limits.max_group_members);
     basic.max_pkeys = 1;
+    extended.phys_port_cnt_ex = basic.phys_port_cnt = 1;
+    if (limits.is_efa()) return extended;
+
+    basic.device_cap_flags = IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_RC_RNR_NAK_GEN |
+                             IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_XRC |
+                             IBV_DEVICE_MEM_MGT_EXTENSIONS;
+    basic.max_srq_sge = basic.max_sge;
+    basic.atomic_cap = IBV_ATOMIC_HCA;
     basic.local_ca_ack_delay = 16;
-    basic.phys_port_cnt = 1;
 
     constexpr std::uint32_t messages = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
     constexpr std::uint32_t all = messages | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC;
@@ -121,7 +129,6 @@ ibv_device_attr_ex Device::attributes() const noexcept {
     extended.hca_core_clock = 1'000'000;  // In kHz: timestamps are nanoseconds.
     extended.device_cap_flags_ex = basic.device_cap_flags;
     extended.max_dm_size = limits.max_device_memory;
-    extended.phys_port_cnt_ex = 1;
     return extended;
 }
 
@@ -136,7 +143,10 @@ ibv_port_attr Device::port_attributes() const noexcept {
     port.max_vl_num = 1;
     port.active_width = 2;   // 4x...
     port.active_speed = 32;  // ...25 Gb/s.
-    if (is_ethernet()) {
+    if (profile_->is_efa()) {
+        port.link_layer = IBV_LINK_LAYER_UNSPECIFIED;
+        port.max_msg_sz = profile_->max_datagram;
+    } else if (is_ethernet()) {
         port.link_layer = IBV_LINK_LAYER_ETHERNET;
         port.port_cap_flags = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS;
         port.flags = IBV_QPF_GRH_REQUIRED;
@@ -170,15 +180,28 @@ std::optional<std::uint8_t> Device::find_gid(const ibv_gid& wanted, ibv_gid_type
     return std::nullopt;
 }
 
-Path Device::resolve(const ibv_ah_attr& address) const {
+void Device::require(bool has_it, const char* feature) const {
+    if (!has_it) refuse(EOPNOTSUPP, "{} has no {}. Choose another kind of device with --nic", &name[0], feature);
+}
+
+void Device::check_source(const ibv_ah_attr& address) const {
     check_port(address.port_num);
-    const bool global = address.is_global != 0;
-    const ibv_global_route& route = address.grh;
-    if (is_ethernet() && !global) {
-        refuse(EINVAL, "a RoCE port needs a global route: set is_global, grh.dgid and grh.sgid_index");
+    if (lid() == 0 && address.is_global == 0) {
+        refuse(EINVAL, "{} port needs a global route: set is_global, grh.dgid and grh.sgid_index",
+               is_ethernet() ? "a RoCE" : "an EFA");
     }
-    if (global && route.sgid_index >= gid_count()) {
-        refuse(EINVAL, "sgid_index {} names no GID: {} has {}, from index 0", route.sgid_index, &name[0], gid_count());
+    if (address.is_global != 0 && address.grh.sgid_index >= gid_count()) {
+        refuse(EINVAL, "sgid_index {} names no GID: {} has {}, from index 0", address.grh.sgid_index, &name[0],
+               gid_count());
+    }
+}
+
+Path Device::resolve(const ibv_ah_attr& address) const {
+    check_source(address);
+    const bool global = address.is_global != 0 && !profile_->is_efa();  // EFA sends no routing header.
+    const ibv_global_route& route = address.grh;
+    if (profile_->is_efa() && be64toh(route.dgid.global.subnet_prefix) != link_local_prefix) {
+        refuse(EINVAL, "grh.dgid is not the GID of an EFA port, which starts with fe80::. Get it from ibv_query_gid");
     }
     if (is_ethernet() && route.dgid.global.subnet_prefix == 0 && route.dgid.global.interface_id == 0) {
         refuse(EINVAL, "grh.dgid is all zeros: a RoCE port is addressed by its GID, from ibv_query_gid");
@@ -192,7 +215,8 @@ Path Device::resolve(const ibv_ah_attr& address) const {
     if (address.sl > 15) refuse(EINVAL, "service level {} is over the limit of 15", address.sl);
     return {.destination_gid = route.dgid,
             .flow_label = route.flow_label & 0xfffff,
-            .destination = port_at(address, is_ethernet()),
+            .destination_lid = address.dlid,
+            .destination = port_at(address, port_ - position_of(port_)),
             .multicast = global && is_multicast(route.dgid) && (is_ethernet() || address.dlid >= first_multicast_lid),
             .global = global,
             .source_gid_index = route.sgid_index,

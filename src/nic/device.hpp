@@ -14,16 +14,20 @@ namespace anyverbs::nic {
 // Names a port in every process of the fabric: the device's position, and its link layer.
 using PortId = std::uint8_t;
 inline constexpr PortId ethernet_port = 8;
+inline constexpr PortId efa_port = 16;
 inline constexpr PortId no_port = 0xff;
 
+constexpr std::uint8_t position_of(PortId port) noexcept { return port % ethernet_port; }
 constexpr std::uint16_t lid_of(PortId port) noexcept {
-    return (port & ethernet_port) != 0 ? 0 : static_cast<std::uint16_t>(port + 1);
+    return port >= ethernet_port ? 0 : static_cast<std::uint16_t>(port + 1);
 }
+ibv_gid gid_of(PortId port, std::uint32_t index) noexcept;
 
 // A checked address vector.
 struct Path {
     ibv_gid destination_gid;
     std::uint32_t flow_label;
+    std::uint16_t destination_lid;
     PortId destination;  // no_port if nothing on the fabric answers to the address.
     bool multicast;
     bool global;
@@ -44,7 +48,7 @@ public:
     static Device& from(ibv_device* handle) noexcept { return *static_cast<Device*>(handle); }
 
     [[nodiscard]] const Profile& profile() const noexcept { return *profile_; }
-    [[nodiscard]] int index() const noexcept { return port_ & ~ethernet_port; }
+    [[nodiscard]] int index() const noexcept { return position_of(port_); }
     [[nodiscard]] PortId port() const noexcept { return port_; }
     [[nodiscard]] bool is_ethernet() const noexcept { return (port_ & ethernet_port) != 0; }
     [[nodiscard]] std::uint16_t lid() const noexcept { return lid_of(port_); }
@@ -63,6 +67,11 @@ public:
 
     // Refuses an address that this port could not send to. One that merely leads nowhere is accepted.
     [[nodiscard]] Path resolve(const ibv_ah_attr& address) const;
+    // The part of that which concerns this port alone.
+    void check_source(const ibv_ah_attr& address) const;
+
+    // Refuses, naming `feature`, unless this device has it.
+    void require(bool has_it, const char* feature) const;
 
 private:
     const Profile* profile_;

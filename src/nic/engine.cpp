@@ -8,7 +8,6 @@
 #include "nic/base/refusal.hpp"
 #include "nic/inspect/explain.hpp"
 #include "nic/objects/context.hpp"
-#include "nic/transport/requester.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -99,9 +98,9 @@ void Engine::join_fabric(std::string_view name) {
         if (wanted.fabric == settings.fabric) return;
         const std::uint32_t users = object_counts[static_cast<std::size_t>(ObjectKind::queue_pair)] +
                                     object_counts[static_cast<std::size_t>(ObjectKind::shared_receive_queue)] +
-                                    connection_ids;
+                                    connection_ids + reserved_numbers + doorbells.count();
         if (users != 0) {
-            refuse(EBUSY, "{} queue pairs, shared receive queues or ids are still on fabric {}. Close them first",
+            refuse(EBUSY, "{} queue pairs, shared or exported queues, or ids are still on fabric {}. Close them first",
                    users, settings.fabric);
         }
     }
@@ -142,14 +141,28 @@ bool Engine::progress(Look look) noexcept {
     return runnable.empty() ? busy : run_requesters();
 }
 
+std::uint32_t Engine::free_queue_pair_index(const Device& device) {
+    start();
+    const bool efa = device.profile().is_efa();
+    if (efa && node >= low_nodes) {
+        refuse(ENOMEM, "fabric {} has {} processes that can use EFA, which is the limit. Separate jobs with --fabric",
+               settings.fabric, low_nodes - 1);
+    }
+    const auto index = queue_pairs.find_free(
+        efa, [&](std::uint32_t candidate) { return link->queue_pair_record(candidate).handles == 0; });
+    if (!index) refuse(ENOMEM, "all {} queue pair numbers of this process are in use", device.profile().max_qp);
+    return *index;
+}
+
 bool Engine::run_requesters() noexcept {
-    IntrusiveList<Requester> round;
+    IntrusiveList<Sender> round;
     round.take(runnable);
-    while (Requester* requester = round.pop_front()) requester->run();
+    while (Sender* sender = round.pop_front()) sender->run();
     return true;
 }
 
 void Engine::catch_up() noexcept {
+    doorbells.attend();
     // Bounded, because a peer may keep sending for ever.
     for (int round = 0; round < 16 && progress(); ++round) {
     }

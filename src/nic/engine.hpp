@@ -17,6 +17,7 @@
 #include "nic/inspect/counters.hpp"
 #include "nic/memory/key_table.hpp"
 #include "nic/memory/shareable.hpp"
+#include "nic/mlx5/doorbells.hpp"
 #include "nic/nic_thread.hpp"
 #include "nic/number_table.hpp"
 #include "nic/objects/object.hpp"
@@ -28,7 +29,6 @@ namespace anyverbs::nic {
 
 class Context;
 class QueuePair;
-class Requester;
 class SharedReceiveQueue;
 
 class Engine {
@@ -61,6 +61,9 @@ public:
     // Drops the lock, for the NIC thread to hear from peers, until `done` says so or two seconds have passed.
     void wait_until(const std::function<bool()>& done);
 
+    // The index of a queue pair number that is not in use. Refuses if there is none that the device could have.
+    std::uint32_t free_queue_pair_index(const Device& device);
+
     // Null if this process has no such queue.
     [[nodiscard]] QueuePair* find_queue_pair(std::uint32_t number) const noexcept {
         return rarely(node_of(number) != node) ? nullptr : queue_pairs[index_of(number)];
@@ -71,19 +74,21 @@ public:
 
     std::unique_ptr<Link> link;       // Null until start().
     std::uint32_t node = node_count;  // No number matches until start().
-    IntrusiveList<Requester> runnable;
+    IntrusiveList<Sender> runnable;
     KeyTable keys;
-    NumberTable<QueuePair> queue_pairs{queues_per_node};
-    NumberTable<SharedReceiveQueue> shared_queues{queues_per_node};
+    NumberTable<QueuePair> queue_pairs;
+    NumberTable<SharedReceiveQueue> shared_queues;
     Counters counters;
     NicThread thread{*this};
     Reactor reactor;
+    mlx5::Doorbells doorbells;
     MulticastGroups groups;
     SharedFiles shared_files;
     std::unordered_multimap<std::uint32_t, QueuePair*> opened_queue_pairs;  // Handles from ibv_open_qp.
     std::array<std::uint32_t, object_kinds> object_counts{};
     std::uint64_t device_memory_used = 0;
     std::uint32_t connection_ids = 0;
+    std::uint32_t reserved_numbers = 0;
 
     settings::Settings settings;  // Only the fabric ever changes.
     std::vector<Device> devices;

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sched.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -14,7 +15,6 @@
 
 #include "nic/base/refusal.hpp"
 #include "nic/engine.hpp"
-#include "nic/transport/requester.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -37,6 +37,7 @@ void ask_for_prompt_wakeups() noexcept {
     } attributes{
         .size = sizeof attributes, .policy = SCHED_OTHER, .nice = getpriority(PRIO_PROCESS, 0), .runtime_ns = 100'000};
     if (sched_getscheduler(0) == SCHED_OTHER) syscall(SYS_sched_setattr, 0, &attributes, 0);
+    prctl(PR_SET_TIMERSLACK, 1'000UL, 0, 0, 0);  // The default is longer than a short nap.
 }
 
 // After pthread_exit() the main thread stays counted, as a zombie.
@@ -89,8 +90,9 @@ void NicThread::run() noexcept {
     pthread_setname_np(pthread_self(), "anyverbs-nic");
     ask_for_prompt_wakeups();
     engine_.link->vouch_with_this_thread();
+    mlx5::DoorbellWatch watch(engine_.doorbells, engine_.reactor);
     for (int timeout = 0;;) {
-        const bool woken = engine_.reactor.wait(timeout);
+        const bool woken = watch.wait(timeout);
         const bool program_polled = polled_.exchange(false, std::memory_order_relaxed);
         // Taking the lock here would end the polling thread's favour, a thousand times a second.
         if (!woken && program_polled && attention() == Attention::polled) continue;
@@ -98,16 +100,19 @@ void NicThread::run() noexcept {
         if (!woken && timeout == long_sleep_ms && is_last_thread()) return;
         const Guard guard(engine_.lock);
         if (stopping_) return;
-        timeout = turn(program_polled);
+        timeout = turn(program_polled, watch);
     }
 }
 
 // Returns how long to wait before the next turn.
-int NicThread::turn(bool program_polled) noexcept {
+int NicThread::turn(bool program_polled, mlx5::DoorbellWatch& watch) noexcept {
     const bool program_serves = program_polled && sleepers_ == 0;
     announce(program_serves ? Attention::polled : Attention::awake);
+    program_waits_ = program_polled || sleepers_ != 0;
+    const bool rung = engine_.doorbells.attend();
     engine_.reactor.dispatch();
-    const bool busy = engine_.progress();
+    const bool busy = engine_.progress() || rung;
+    if (busy) watch.note_work();
     if (program_serves) {
         owes_tick_ = true;
         return tick_ms;
@@ -158,8 +163,8 @@ void NicThread::wake_if_asleep() noexcept {
     engine_.reactor.wake();
 }
 
-void NicThread::run_later(Requester& requester) noexcept {
-    engine_.runnable.push_back(requester);
+void NicThread::run_later(Sender& sender) noexcept {
+    engine_.runnable.push_back(sender);
     wake_if_asleep();
 }
 

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdint>
 
+#include "nic/mlx5/doorbell_watch.hpp"
 #include "nic/transport/link.hpp"
 
 namespace anyverbs::nic {
@@ -22,10 +23,13 @@ public:
     void stop() noexcept;
 
     // For a requester that could go on, but has had its share of this call.
-    void run_later(Requester& requester) noexcept;
+    void run_later(Sender& sender) noexcept;
     // The program may be asleep, and so not polling, while any completion queue is armed.
     void add_sleeper() noexcept;
     void remove_sleeper() noexcept { --sleepers_; }
+
+    // For a timer's handler: the program has just polled in vain, or may be asleep.
+    [[nodiscard]] bool program_waits() const noexcept { return program_waits_; }
 
     // These three are for the program's polls, with or without the lock.
     void note_poll() noexcept { polled_.store(true, std::memory_order_relaxed); }
@@ -42,7 +46,7 @@ private:
     static constexpr std::uint32_t idle_polls_on_own_core = 2048;
 
     void run() noexcept;
-    int turn(bool program_polled) noexcept;
+    int turn(bool program_polled, mlx5::DoorbellWatch& watch) noexcept;
     bool keep_lingering(bool busy) noexcept;
     [[nodiscard]] Attention attention() const noexcept;
     void announce(Attention attention) noexcept;
@@ -59,6 +63,7 @@ private:
     std::uint32_t sleepers_ = 0;
     std::uint32_t sleeps_ = 0;
     bool owes_tick_ = false;
+    bool program_waits_ = false;
 
     std::uint64_t linger_until_ns_ = 0;
     bool lingered_idle_ = false;

@@ -1,11 +1,14 @@
 // Finds an object by a small index, and hands indexes out in rotation so that a freed one is not soon reused.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <cstdlib>
 #include <memory>
 #include <new>
 #include <optional>
+
+#include "nic/profile.hpp"
 
 namespace anyverbs::nic {
 
@@ -30,26 +33,30 @@ private:
 template <class T>
 class NumberTable {
 public:
-    explicit NumberTable(std::uint32_t size) : entries_(size), size_(size) {}
-
     T*& operator[](std::uint32_t index) const noexcept { return entries_[index]; }
 
+    // Only EFA needs low indexes, so others are given them last.
     template <class Predicate>
-    std::optional<std::uint32_t> claim(T& object, Predicate usable) noexcept {
-        for (std::uint32_t tries = 0; tries < size_; ++tries) {
-            cursor_ = (cursor_ + 1) % size_;
-            if (entries_[cursor_] == nullptr && usable(cursor_)) {
-                entries_[cursor_] = &object;
-                return cursor_;
+    std::optional<std::uint32_t> find_free(bool low_only, Predicate usable) noexcept {
+        for (Range* range = low_only ? &ranges_[1] : ranges_.begin(); range != ranges_.end(); ++range) {
+            for (std::uint32_t tries = 0; tries < range->count; ++tries) {
+                range->cursor = (range->cursor + 1) % range->count;
+                const std::uint32_t index = range->first + range->cursor;
+                if (entries_[index] == nullptr && usable(index)) return index;
             }
         }
         return std::nullopt;
     }
 
 private:
-    ZeroedArray<T*> entries_;
-    std::uint32_t size_;
-    std::uint32_t cursor_ = 0;
+    struct Range {
+        std::uint32_t first;
+        std::uint32_t count;
+        std::uint32_t cursor;
+    };
+
+    ZeroedArray<T*> entries_{queues_per_node};
+    std::array<Range, 2> ranges_{{{low_indexes, queues_per_node - low_indexes, 0}, {0, low_indexes, 0}}};
 };
 
 }  // namespace anyverbs::nic

@@ -117,9 +117,6 @@ def test_unsupported_symbols_fail_as_their_rows_say(anyverbs, name):
 @pytest.mark.parametrize(
     ("symbol", "node", "value"),
     [
-        ("efadv_query_device", "EFA_1.1", errno.EOPNOTSUPP),  # Anything else ends libfabric's scan of the devices.
-        ("mlx5dv_is_supported", "MLX5_1.8", 0),
-        ("mlx5dv_open_device", "MLX5_1.7", 0),
         ("ibv_reg_dmabuf_mr", "IBVERBS_1.12", 0),  # EBADF would mean "supported" to UCX and NCCL.
         ("rsocket", "RDMACM_1.0", -1),
     ],

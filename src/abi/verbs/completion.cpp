@@ -37,8 +37,18 @@ void install_reader(Result (*&reader)(ibv_cq_ex*)) noexcept {
 }
 
 ibv_cq_ex* create_cq_ex(ibv_context* context, ibv_cq_init_attr_ex* attributes) {
-    ibv_cq_ex* cq = create<CompletionQueue>("ibv_create_cq", context, attributes);
-    if (cq == nullptr) return nullptr;
+    return returning_pointer("ibv_create_cq",
+                             [&] { return make_completion_queue(context_of(context), *given(attributes, "attr")); });
+}
+
+int poll_cq(ibv_cq* cq, int wanted, ibv_wc* results) { return CompletionQueue::from(cq).poll(wanted, results); }
+
+}  // namespace
+
+ibv_cq_ex* abi::make_completion_queue(nic::Context& context, const ibv_cq_init_attr_ex& wanted,
+                                      nic::EntryFormat format) {
+    ibv_cq_ex* cq = &nic::Object::create<CompletionQueue>(context, wanted, format).handle;
+    if (context.device().profile().is_efa()) install_efa_readers(CompletionQueue::from(cq));
     cq->start_poll = start_poll;
     cq->next_poll = next_poll;
     cq->end_poll = end_poll;
@@ -63,10 +73,6 @@ ibv_cq_ex* create_cq_ex(ibv_context* context, ibv_cq_init_attr_ex* attributes) {
     cq->read_tm_info = [](ibv_cq_ex*, ibv_wc_tm_info* info) { *info = {}; };
     return cq;
 }
-
-int poll_cq(ibv_cq* cq, int wanted, ibv_wc* results) { return CompletionQueue::from(cq).poll(wanted, results); }
-
-}  // namespace
 
 void abi::install_completion_operations(verbs_context& context) noexcept {
     context.create_cq_ex = create_cq_ex;

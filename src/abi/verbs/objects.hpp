@@ -4,13 +4,25 @@
 #include <infiniband/verbs.h>
 
 #include "abi/entry.hpp"
+#include "nic/objects/completion_queue.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/domains.hpp"
+#include "nic/objects/qp_plan.hpp"
 
 namespace anyverbs::abi {
 
 inline nic::Context& context_of(ibv_context* context) { return nic::Context::from(given(context, "context")); }
 inline nic::ProtectionDomain& domain_of(ibv_pd* pd) { return nic::ProtectionDomain::from(given(pd, "pd")); }
+
+inline ibv_qp_init_attr_ex extended(const ibv_qp_init_attr& basic, ibv_pd* pd) noexcept {
+    return {basic.qp_context, basic.send_cq,    basic.recv_cq,       basic.srq, basic.cap,
+            basic.qp_type,    basic.sq_sig_all, IBV_QP_INIT_ATTR_PD, pd};
+}
+
+// `granted` receives the capacities that the queue pair really has.
+ibv_qp* make_queue_pair(nic::Context& context, const nic::QueuePairPlan& plan, ibv_qp_cap& granted);
+ibv_cq_ex* make_completion_queue(nic::Context& context, const ibv_cq_init_attr_ex& wanted,
+                                 nic::EntryFormat format = {});
 
 template <class T, class Attributes>
 decltype(T::handle)* create(const char* call, ibv_context* context, const Attributes* attributes) noexcept {

@@ -4,8 +4,9 @@
 #include <infiniband/verbs.h>
 
 namespace anyverbs::nic {
+class CompletionQueue;
 class QueuePair;
-}
+}  // namespace anyverbs::nic
 
 namespace anyverbs::abi {
 
@@ -14,5 +15,7 @@ void install_memory_operations(verbs_context& context) noexcept;
 void install_completion_operations(verbs_context& context) noexcept;
 void install_queue_operations(verbs_context& context) noexcept;
 void install_work_builders(nic::QueuePair& queue_pair) noexcept;
+void install_mlx5_builders(nic::QueuePair& queue_pair) noexcept;
+void install_efa_readers(nic::CompletionQueue& queue) noexcept;
 
 }  // namespace anyverbs::abi

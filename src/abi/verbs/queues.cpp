@@ -7,7 +7,7 @@
 #include "abi/verbs/operations.hpp"
 #include "nic/engine.hpp"
 #include "nic/objects/address_handle.hpp"
-#include "nic/objects/qp_rules.hpp"
+#include "nic/objects/qp_plan.hpp"
 #include "nic/objects/queue_pair.hpp"
 
 using namespace anyverbs;
@@ -22,16 +22,13 @@ namespace {
 QueuePair& queue_pair_of(ibv_qp* qp) { return QueuePair::from(given(qp, "qp")); }
 SharedReceiveQueue& shared_queue_of(ibv_srq* srq) { return SharedReceiveQueue::from(given(srq, "srq")); }
 
-// `granted` receives the capacities that the queue pair really has.
-ibv_qp* make_queue_pair(nic::Context& context, const ibv_qp_init_attr_ex& wanted, ibv_qp_cap& granted) {
-    auto& queue_pair = Object::create<QueuePair>(context, nic::checked_creation(context.device(), wanted));
-    if (queue_pair.batch() != nullptr) install_work_builders(queue_pair);
-    granted = queue_pair.attributes().cap;
-    return queue_pair.verbs();
+ibv_qp* make_standard(nic::Context& context, const ibv_qp_init_attr_ex& wanted, ibv_qp_cap& granted) {
+    return make_queue_pair(context, nic::plan_queue_pair(context.device(), wanted), granted);
 }
 
 ibv_srq* make_shared_queue(nic::Context& context, const ibv_srq_init_attr_ex& wanted, ibv_srq_attr& granted) {
     auto& queue = Object::create<SharedReceiveQueue>(context, wanted);
+    granted.max_wr = queue.receives().depth();
     granted.max_sge = queue.receives().max_entries();
     return &queue.handle;
 }
@@ -54,7 +51,7 @@ int post_srq_recv(ibv_srq* srq, ibv_recv_wr* chain, ibv_recv_wr** refused) {
 }
 
 int bind_mw(ibv_qp* qp, ibv_mw* mw, ibv_mw_bind* bind) {
-    ibv_send_wr wr{.wr_id = bind->wr_id, .opcode = IBV_WR_BIND_MW, .send_flags = bind->send_flags};
+    nic::BuiltRequest wr{{.wr_id = bind->wr_id, .opcode = IBV_WR_BIND_MW, .send_flags = bind->send_flags}};
     wr.bind_mw = {.mw = mw, .rkey = ibv_inc_rkey(mw->rkey), .bind_info = bind->bind_info};
     const int error = QueuePair::from(qp).post_all_or_nothing(&wr);
     if (error == 0) mw->rkey = wr.bind_mw.rkey;
@@ -63,6 +60,13 @@ int bind_mw(ibv_qp* qp, ibv_mw* mw, ibv_mw_bind* bind) {
 
 }  // namespace
 
+ibv_qp* abi::make_queue_pair(nic::Context& context, const nic::QueuePairPlan& plan, ibv_qp_cap& granted) {
+    auto& queue_pair = Object::create<QueuePair>(context, plan);
+    if (queue_pair.batch() != nullptr) install_work_builders(queue_pair);
+    granted = queue_pair.attributes().cap;
+    return queue_pair.verbs();
+}
+
 void abi::install_queue_operations(verbs_context& context) noexcept {
     context.context.ops.post_send = post_send;
     context.context.ops.post_recv = post_recv;
@@ -70,7 +74,7 @@ void abi::install_queue_operations(verbs_context& context) noexcept {
     context.context.ops.bind_mw = bind_mw;
     context.create_qp_ex = [](ibv_context* owner, ibv_qp_init_attr_ex* wanted) {
         return returning_pointer("ibv_create_qp_ex",
-                                 [&] { return make_queue_pair(context_of(owner), *wanted, wanted->cap); });
+                                 [&] { return make_standard(context_of(owner), *wanted, wanted->cap); });
     };
     context.open_qp = [](ibv_context* owner, ibv_qp_open_attr* wanted) {
         return returning_pointer("ibv_open_qp", [&] {
@@ -92,10 +96,7 @@ extern "C" {
 ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
     return returning_pointer(__func__, [&] {
         ibv_qp_init_attr& basic = *given(qp_init_attr, "qp_init_attr");
-        return make_queue_pair(domain_of(pd).context(),
-                               {basic.qp_context, basic.send_cq, basic.recv_cq, basic.srq, basic.cap, basic.qp_type,
-                                basic.sq_sig_all, IBV_QP_INIT_ATTR_PD, pd},
-                               basic.cap);
+        return make_standard(domain_of(pd).context(), extended(basic, pd), basic.cap);
     });
 }
 

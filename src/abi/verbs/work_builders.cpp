@@ -34,6 +34,7 @@ void unsupported(ibv_qp_ex* qp) { batch_of(qp).mistake(EOPNOTSUPP, "flush and TS
 }  // namespace
 
 void install_work_builders(nic::QueuePair& queue_pair) noexcept {
+    if (queue_pair.device().profile().is_mlx5()) install_mlx5_builders(queue_pair);
     ibv_qp_ex& slots = queue_pair.handle.extended;
     slots.wr_start = [](ibv_qp_ex* qp) { batch_of(qp).start(); };
     slots.wr_complete = [](ibv_qp_ex* qp) { return batch_of(qp).post(); };
@@ -71,7 +72,7 @@ void install_work_builders(nic::QueuePair& queue_pair) noexcept {
     std::memcpy(reinterpret_cast<std::byte*>(&queue_pair.handle) + newer::wr_flush_offset, &wr_flush, sizeof wr_flush);
 
     slots.wr_set_ud_addr = [](ibv_qp_ex* qp, ibv_ah* ah, uint32_t qpn, uint32_t qkey) {
-        batch_of(qp).current().wr.ud = {ah, qpn, qkey};
+        batch_of(qp).current().destination = {ah, qpn, 0, qkey};
     };
     slots.wr_set_xrc_srqn = [](ibv_qp_ex* qp, uint32_t number) {
         batch_of(qp).current().qp_type.xrc.remote_srqn = number;

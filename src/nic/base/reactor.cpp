@@ -1,5 +1,6 @@
 #include "nic/base/reactor.hpp"
 
+#include <poll.h>
 #include <sys/eventfd.h>
 #include <sys/timerfd.h>
 
@@ -68,6 +69,13 @@ void Reactor::close() noexcept {
 bool Reactor::wait(int timeout_ms) noexcept {
     ready_count_ = std::max(0, epoll_wait(epoll_.get(), ready_.data(), static_cast<int>(ready_.size()), timeout_ms));
     return ready_count_ > 0;
+}
+
+bool Reactor::nap(std::uint64_t duration_ns) noexcept {
+    pollfd events{.fd = epoll_.get(), .events = POLLIN, .revents = 0};
+    const timespec duration{static_cast<time_t>(duration_ns / 1'000'000'000),
+                            static_cast<long>(duration_ns % 1'000'000'000)};
+    return ppoll(&events, 1, &duration, nullptr) > 0 && wait(0);
 }
 
 void Reactor::dispatch() noexcept {

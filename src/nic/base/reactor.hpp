@@ -1,5 +1,5 @@
 // What the NIC thread waits for: descriptors and deadlines. Handlers run on that thread, under the engine's lock, and
-// everything here but wait() and wake() needs that lock.
+// everything here but wait(), nap() and wake() needs that lock.
 #pragma once
 
 #include <sys/epoll.h>
@@ -52,8 +52,9 @@ public:
     // Leaves the kernel's objects as they are, which a parent process may still be using, and forgets all handlers.
     void close() noexcept;
 
-    // True if there is something to dispatch. A negative timeout is for ever. NIC thread only.
+    // These two are true if there is something to dispatch. A negative timeout is for ever. NIC thread only.
     bool wait(int timeout_ms) noexcept;
+    bool nap(std::uint64_t duration_ns) noexcept;
     void dispatch() noexcept;
     // Ends a wait, from any thread.
     void wake() noexcept;

@@ -12,9 +12,14 @@
 
 namespace anyverbs::nic::cm {
 
-const Device& Id::owner_of(const Address& address) const noexcept {
+const Device& Id::owner_of(const Address& address) const {
     const auto& devices = manager_.engine.devices;
-    return devices[address.device_position(devices.size())];
+    const auto connects = [](const Device& device) { return !device.profile().is_efa(); };
+    if (const Device& named = devices[address.device_position(devices.size())]; connects(named)) return named;
+    const auto first = std::ranges::find_if(devices, connects);
+    if (first == devices.end())
+        refuse(ENODEV, "EFA has no connection manager. Add a device with --nic generic or mlx5");
+    return *first;
 }
 
 void Id::use_device_of(const Address& address) {

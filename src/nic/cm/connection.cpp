@@ -143,8 +143,9 @@ void Id::request_failed(const Message& answer) {
 
 void Id::take_request(const std::shared_ptr<Peer>& peer, const Message& request) {
     const auto& devices = manager_.engine.devices;
-    const auto target = std::ranges::find_if(
-        devices, [&](const Device& candidate) { return ends_at(request.path, candidate, request.destination); });
+    const auto target = std::ranges::find_if(devices, [&](const Device& candidate) {
+        return !candidate.profile().is_efa() && ends_at(request.path, candidate, request.destination);
+    });
     if (target == devices.end() || (route_.device != nullptr && route_.device != &*target)) {
         explain(
             "the request from {} is for a port that the listener is not on: give both sides the same --nic and "

@@ -112,7 +112,7 @@ private:
 
     void bind(const Address& address, PortUse use);
     void use_device_of(const Address& address);
-    [[nodiscard]] const Device& owner_of(const Address& address) const noexcept;
+    [[nodiscard]] const Device& owner_of(const Address& address) const;
     [[nodiscard]] std::uint32_t qkey() const noexcept;
 
     [[nodiscard]] Message make_message(MessageKind kind, Status status = Status::success) const noexcept;

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
 #include <cerrno>
 
 #include "nic/base/refusal.hpp"
@@ -80,6 +81,12 @@ void Inbound::forget_share(std::uint32_t serial) noexcept {
     if (lent_shares_.erase(serial) != 0) peer_.send({.kind = Message::Kind::forget_share, .number = serial});
 }
 
+inline bool Inbound::serve_at_once(const Slot& slot, const std::byte* bytes) const noexcept {
+    if (!is_addressed(slot.request.transport)) return Responder::serve_at_once(slot.request, bytes);
+    return (refused_initiators_.empty() || std::ranges::count(refused_initiators_, slot.request.source) == 0) &&
+           Responder::serve_addressed_at_once(slot.request, slot.addressed.access_key, bytes);
+}
+
 bool Inbound::serve() noexcept {
     const std::uint32_t first = consumed_;
     // A request that has only just come is probably alone, and finding that out can cost as much as fetching it did.
@@ -90,7 +97,7 @@ bool Inbound::serve() noexcept {
         Slot& slot = next_slot();
         if (in_stream) __builtin_prefetch(&channel_->slot(consumed_ + prefetch_distance));
         std::byte* payload = slot.carriage == Carriage::in_data ? &channel_->data[slot.data_offset] : slot.bytes.data();
-        if (rarely(!slot.is_short || !Responder::serve_at_once(slot.request, payload))) {
+        if (rarely(!slot.is_short || !serve_at_once(slot, payload))) {
             const Verdict verdict = serve_in_full(slot, payload);
             if (verdict.outcome == Outcome::later) break;
             if (!verdict.accepted()) channel_->verdicts[consumed_ % Channel::slot_count] = verdict;
@@ -114,10 +121,29 @@ Verdict Inbound::serve_in_full(Slot& slot, std::byte* bytes) noexcept {
         std::memcpy(&request, &slot.request, Slot::short_request);
         request.total = request.length;
         request.offset = 0;
+        request.access_key = slot.addressed.access_key;
     } else {
         request = slot.request;
     }
+    if (request.transport == Transport::dc) return serve_initiator(request, slot, bytes);
     return slot.carriage == Carriage::by_reference ? pull(request, slot) : Responder::serve(request, bytes);
+}
+
+// Keeps an initiator's requests in order, across all the targets of this process.
+Verdict Inbound::serve_initiator(const Request& request, const Slot& slot, std::byte* bytes) noexcept {
+    if (request.has(Request::chained) && std::ranges::count(refused_initiators_, request.source) != 0)
+        return {Outcome::dropped};
+    std::erase(refused_initiators_, request.source);
+    try {
+        if (refused_initiators_.size() == refused_initiators_.capacity())
+            refused_initiators_.reserve(refused_initiators_.size() * 2 + 4);
+    } catch (const std::bad_alloc&) {
+        return {Outcome::later};
+    }
+    const Verdict verdict =
+        slot.carriage == Carriage::by_reference ? pull(request, slot) : Responder::serve(request, bytes);
+    if (!verdict.accepted() && verdict.outcome != Outcome::later) refused_initiators_.push_back(request.source);
+    return verdict;
 }
 
 // Copies a request's data straight from the requester's memory.
@@ -126,6 +152,7 @@ Verdict Inbound::pull(const Request& request, const Slot& slot) noexcept {
     if (!peer_.can_copy() || !peer_.alive()) return {Outcome::resend};
     Responder responder(request);
     if (const Verdict verdict = responder.admit(); !verdict.accepted()) return verdict;
+    if (responder.memory().any_indirect()) return {Outcome::resend};
     const Piece& last = *(responder.memory().end() - 1);
     const std::size_t tail = tail_length(address_of(last.address), last.length);
     {

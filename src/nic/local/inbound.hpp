@@ -5,6 +5,7 @@
 #include <functional>
 #include <span>
 #include <unordered_set>
+#include <vector>
 
 #include "nic/local/hold_off.hpp"
 #include "nic/local/layout.hpp"
@@ -46,6 +47,8 @@ private:
     bool on_message(const Message& message, std::span<Descriptor> files, const Identity& self) noexcept;
     void lend_share(std::uint32_t serial);
     [[gnu::noinline]] bool serve() noexcept;
+    bool serve_at_once(const Slot& slot, const std::byte* bytes) const noexcept;
+    [[gnu::noinline]] Verdict serve_initiator(const Request& request, const Slot& slot, std::byte* bytes) noexcept;
     [[gnu::noinline]] Verdict serve_in_full(Slot& slot, std::byte* bytes) noexcept;
     Verdict pull(const Request& request, const Slot& slot) noexcept;
 
@@ -58,6 +61,7 @@ private:
     Peer peer_;
     SharedCopy shared_copy_{peer_};
     std::unordered_set<std::uint32_t> lent_shares_;
+    std::vector<QueueAddress> refused_initiators_;  // Those of DC whose last request was refused.
 };
 
 }  // namespace anyverbs::nic::local

@@ -12,7 +12,7 @@
 
 namespace anyverbs::nic::local {
 
-inline constexpr std::uint32_t protocol = 1;
+inline constexpr std::uint32_t protocol = 2;
 
 // Processors fetch cache lines in pairs, so what different processes write is kept this far apart.
 inline constexpr std::size_t apart = 2 * cache_line;
@@ -72,6 +72,10 @@ struct alignas(apart) Slot {
     union {
         std::array<std::byte, room> bytes;
         std::uint32_t data_offset;
+        struct {
+            std::array<std::byte, room - sizeof(std::uint64_t)> bytes;
+            std::uint64_t access_key;
+        } addressed;  // For a short DC or SRD send.
         struct {
             std::uint64_t address;
             std::array<std::byte, 8> last_bytes;  // Saves a system call for storing the tail last.

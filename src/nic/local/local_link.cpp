@@ -26,7 +26,6 @@ namespace {
 constexpr std::uint32_t first_node = 1;
 constexpr std::uint32_t usable_nodes = node_count - 2;
 constexpr std::uint64_t accept_retry_ns = 20'000'000;
-constexpr std::uint32_t remote_rights = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
 
 std::string node_name(std::uint32_t node) { return fmt::format("node/{}", node); }
 std::string multicast_name(std::uint32_t node) { return fmt::format("multicast/{}", node); }
@@ -73,6 +72,7 @@ public:
     }
 
     ForeignRecord foreign_record(std::uint32_t qpn) noexcept override {
+        if (node_of(qpn) == node_) return {{std::shared_ptr<void>(), &queue_pair_record(index_of(qpn))}, false};
         if (const auto opened = engine_.opened_queue_pairs.find(qpn); opened != engine_.opened_queue_pairs.end()) {
             return {opened->second->foreign_record(), false};
         }
@@ -83,7 +83,7 @@ public:
     }
 
     void publish(const KeyRecord& record) noexcept override {
-        if ((record.access & remote_rights) == 0) return;
+        if ((record.access & remote_rights) == 0 || record.kind == KeyKind::indirect) return;
         KeyRecord& shared = directory_.keys[slot_of(record.key)];
         KeyRecord closed = record;
         closed.key = 0;
@@ -95,7 +95,7 @@ public:
         if ((record.access & remote_rights) != 0) std::atomic_ref(directory_.keys[slot_of(record.key)].key).store(0);
         revoke({.key = record.key,
                 .address = record.address,
-                .length = record.kind != KeyKind::null_region ? record.length : 0});
+                .length = record.kind == KeyKind::region || record.kind == KeyKind::window ? record.length : 0});
     }
 
     void revoke(const Revoked& revoked) noexcept override {
@@ -114,7 +114,7 @@ public:
         if (!multicast_mark_) {
             Descriptor mark = rendezvous_.mark(multicast_name(node_));
             for (std::uint32_t node = first_node; node < first_node + usable_nodes; ++node) {
-                if (rendezvous_.is_marked(multicast_name(node)) && meet(node << index_bits) != nullptr)
+                if (rendezvous_.is_marked(multicast_name(node)) && meet(number_at(node)) != nullptr)
                     awaited_.push_back(node);
             }
             multicast_mark_ = std::move(mark);
@@ -159,10 +159,15 @@ private:
     [[nodiscard]] Identity identity() const noexcept { return {node_, directory_file_, directory_}; }
 
     // Starting at random makes it unlikely that a new process gets the numbers of one that has just died.
+    // EFA's numbers need a low node, so a process without such a device tries those last.
     void claim_node() {
-        const auto start = static_cast<std::uint32_t>(directory_.incarnation % usable_nodes);
+        constexpr std::uint32_t low = low_nodes - first_node;
+        const bool wants_low = std::ranges::count(engine_.settings.nics, settings::NicKind::efa) != 0;
+        const std::uint32_t first = wants_low ? 0 : low;
+        const std::uint32_t preferred = wants_low ? low : usable_nodes - low;
         for (std::uint32_t tries = 0; tries < usable_nodes; ++tries) {
-            node_ = first_node + (start + tries) % usable_nodes;
+            const auto place = tries < preferred ? (directory_.incarnation % preferred + tries) % preferred : tries;
+            node_ = first_node + static_cast<std::uint32_t>(first + place) % usable_nodes;
             listener_ = rendezvous_.claim(node_name(node_));
             if (listener_) return;
         }
@@ -198,11 +203,11 @@ private:
         inbounds_.erase(inbound);
     }
 
-    Outbound* outbound_to(std::uint32_t node) noexcept { return static_cast<Outbound*>(route_to(node << index_bits)); }
+    Outbound* outbound_to(std::uint32_t node) noexcept { return static_cast<Outbound*>(route_to(number_at(node))); }
 
     [[gnu::cold, gnu::noinline]] Route* connect(std::uint32_t node) noexcept override {
         try {
-            return meet(node << index_bits);
+            return meet(number_at(node));
         } catch (const std::exception& error) {
             complain(error.what());
             return nullptr;

@@ -4,6 +4,7 @@
 
 #include "nic/base/refusal.hpp"
 #include "nic/engine.hpp"
+#include "nic/transport/requester.hpp"
 
 namespace anyverbs::nic::local {
 namespace {
@@ -115,12 +116,12 @@ inline void Outbound::take_room(std::uint32_t length) noexcept {
 }
 
 // The responder is polling the slot, and takes its cache line back between stores that are not close together.
-inline void Outbound::publish(Slot& slot, const Request& request, const Pending& sent) noexcept {
+inline void Outbound::publish(Slot& slot, const Request& request, bool is_short, const Pending& sent) noexcept {
     const std::uint32_t index = produced_;
     const bool in_stream = index - retired_ >= prefetch_distance;
     if (sent.carriage == Carriage::in_data)
         slot.data_offset = static_cast<std::uint32_t>(sent.bytes - channel_.data.data());
-    if (sent.is_short) {
+    if (is_short) {
         // Not one wide copy, which would wait for the narrow stores that have just made the request.
         slot.request.operation = Operation::send;
         slot.request.flags = request.flags;
@@ -136,7 +137,7 @@ inline void Outbound::publish(Slot& slot, const Request& request, const Pending&
         slot.request = request;
     }
     slot.carriage = sent.carriage;
-    slot.is_short = sent.is_short;
+    slot.is_short = is_short;
     slot.in_stream = in_stream;
     slot.turn.store(index + 1, std::memory_order_release);  // Pairs with the acquire in Inbound::has_request().
 
@@ -147,24 +148,38 @@ inline void Outbound::publish(Slot& slot, const Request& request, const Pending&
     peer_.notify();
 }
 
-[[gnu::flatten]] bool Outbound::send_at_once(const Request& pattern, const std::byte* bytes, std::uint32_t epoch,
-                                             std::uint32_t work) noexcept {
+inline bool Outbound::send_short(const Request& request, const std::byte* bytes, std::uint32_t epoch,
+                                 std::uint32_t work) noexcept {
     Slot& slot = next_slot();
-    prefetch_to_write(&slot);
-    const Request request = whole_message(pattern, Operation::send);
-    if (rarely(shared_copy_.was_late() || !has_room(request.length))) return false;
-    std::byte* room = room_for(slot, request.length);
+    const bool addressed = is_addressed(request.transport);
+    const std::uint32_t needed = request.length + (addressed ? sizeof request.access_key : 0);
+    if (rarely(shared_copy_.was_late() || !has_room(needed))) return false;
+    std::byte* room = room_for(slot, needed);
     if (rarely(!try_copy<copy_bytes>(room, bytes, request.length))) return false;
-    take_room(request.length);
-    publish(slot, request,
+    if (addressed) slot.addressed.access_key = request.access_key;
+    take_room(needed);
+    publish(slot, request, true,
             {{qpn_of(request.source), epoch, work, request.psn, 0, request.length},
              data_produced_,
              true,
-             true,
-             by_value(request.length),
+             request.transport != Transport::srd,
+             by_value(needed),
              room});
     engine().counters.ring_bytes += request.length;
     return true;
+}
+
+[[gnu::flatten]] bool Outbound::send_at_once(const Request& pattern, const std::byte* bytes, std::uint32_t epoch,
+                                             std::uint32_t work) noexcept {
+    prefetch_to_write(&next_slot());
+    return send_short(whole_message(pattern, Operation::send), bytes, epoch, work);
+}
+
+[[gnu::flatten]] bool Outbound::send_addressed_at_once(const Request& pattern, const std::byte* bytes,
+                                                       std::uint32_t epoch, std::uint32_t work) noexcept {
+    prefetch_to_write(&next_slot());
+    const Transport transport = pattern.transport == Transport::dc ? Transport::dc : Transport::srd;
+    return send_short(whole_message(pattern, Operation::send, transport, pattern.access_key), bytes, epoch, work);
 }
 
 [[gnu::flatten]] bool Outbound::write_at_once(const Request& request, const std::byte* bytes) noexcept {
@@ -198,8 +213,8 @@ inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
     const bool is_short = request.operation == Operation::send && request.length == request.total && !by_reference &&
                           (request.transport == Transport::rc || request.transport == Transport::uc);
     const bool awaits_verdict = request.transport != Transport::ud;
-    publish(slot, request,
-            {transfer.requester.ticket_for(request), data_produced_, awaits_verdict, is_short,
+    publish(slot, request, is_short,
+            {transfer.ticket(), data_produced_, awaits_verdict, is_short,
              by_reference ? Carriage::by_reference : by_value(request.length), bytes});
     if (suspect_segments_ != 0) --suspect_segments_;
     return awaits_verdict ? Carried::in_flight : Carried::finished;
@@ -215,7 +230,7 @@ Carried Outbound::hold(Transfer& transfer) noexcept {
         if (congested_) return Carried::unreachable;
         if (!datagram_lifetime_.running()) datagram_lifetime_.start(datagram_lifetime_ns);
     }
-    waiting_.push_back(transfer.requester);
+    waiting_.push_back(transfer.sender);
     return Carried::when_roomy;
 }
 

@@ -13,7 +13,6 @@
 #include "nic/local/shared_copy.hpp"
 #include "nic/local/shortcut.hpp"
 #include "nic/transport/link.hpp"
-#include "nic/transport/requester.hpp"
 
 namespace anyverbs::nic::local {
 
@@ -33,6 +32,8 @@ public:
     Carried carry(Transfer& transfer) noexcept override;
     bool send_at_once(const Request& pattern, const std::byte* bytes, std::uint32_t epoch,
                       std::uint32_t work) noexcept override;
+    bool send_addressed_at_once(const Request& pattern, const std::byte* bytes, std::uint32_t epoch,
+                                std::uint32_t work) noexcept override;
     bool write_at_once(const Request& request, const std::byte* bytes) noexcept override;
     // For multicast: whether a datagram must wait. If so, the requester is kept until it need not.
     bool holds_back(Transfer& transfer) noexcept;
@@ -55,7 +56,7 @@ private:
         Ticket ticket;
         std::uint32_t data_end;
         bool awaits_verdict;
-        bool is_short;  // A whole connected send, by value.
+        bool is_short;  // A whole send, by value, of a queue pair that completes in order.
         Carriage carriage;
         std::byte* bytes;
     };
@@ -71,7 +72,8 @@ private:
     [[nodiscard]] Slot& next_slot() const noexcept { return channel_.slot(produced_); }
     std::byte* room_for(Slot& slot, std::uint32_t length) const noexcept;
     void take_room(std::uint32_t length) noexcept;
-    void publish(Slot& slot, const Request& request, const Pending& sent) noexcept;
+    bool send_short(const Request& request, const std::byte* bytes, std::uint32_t epoch, std::uint32_t work) noexcept;
+    void publish(Slot& slot, const Request& request, bool is_short, const Pending& sent) noexcept;
     [[gnu::noinline]] bool attend() noexcept;
     [[gnu::cold, gnu::noinline]] void note_refusal(Verdict verdict) noexcept;
     Pending& pending(std::uint32_t index) noexcept { return pending_[index % Channel::slot_count]; }
@@ -101,7 +103,7 @@ private:
     Peer peer_;
     SharedCopy shared_copy_{peer_};
     Shortcut shortcut_{peer_, shared_copy_};
-    IntrusiveList<Requester> waiting_;
+    IntrusiveList<Sender> waiting_;
     Timer datagram_lifetime_;
     std::array<Pending, Channel::slot_count> pending_;
 };

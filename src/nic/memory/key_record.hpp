@@ -1,6 +1,8 @@
 // What a memory key allows. Peers read copies of these records, and apply the same check.
 #pragma once
 
+#include <infiniband/verbs.h>
+
 #include <cstdint>
 
 #include "nic/base/system.hpp"
@@ -11,7 +13,10 @@ namespace anyverbs::nic {
 inline constexpr std::uint32_t key_slots = 1U << 18;
 constexpr std::uint32_t slot_of(std::uint32_t key) noexcept { return (key >> 8) % key_slots; }
 
-enum class KeyKind : std::uint8_t { region, null_region, window };
+inline constexpr std::uint32_t remote_changes = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
+inline constexpr std::uint32_t remote_rights = remote_changes | IBV_ACCESS_REMOTE_READ;
+
+enum class KeyKind : std::uint8_t { region, null_region, window, indirect };
 
 struct KeyRecord {
     std::uint32_t key;  // Zero while nothing may be accessed through this slot.
@@ -20,10 +25,10 @@ struct KeyRecord {
     std::uint32_t bound_qpn;  // The only queue pair that may use a type 2 window, or zero.
     std::uint64_t iova;
     std::uint64_t length;
-    std::uint64_t address;  // Where `iova` is in the owner's address space.
+    std::uint64_t address;  // Where `iova` is in the owner's address space; of an indirect key, where its layout is.
     std::uint32_t share;    // Names the file that peers can map instead, or is zero.
     KeyKind kind;
-    bool paged;  // The memory may be absent, and must be probed before each use.
+    bool paged;  // The memory may be absent, or is behind other keys: it must be looked for at each use.
 
     [[nodiscard]] bool covers(std::uint64_t start, std::uint64_t count) const noexcept {
         const std::uint64_t offset = start - iova;

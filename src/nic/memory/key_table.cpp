@@ -37,6 +37,8 @@ std::uint32_t KeyTable::reserve(Object& owner) {
     const auto reuses = entry.issued == 0 ? static_cast<std::uint32_t>(random_bits())
                                           : ((entry.issued & 0xff) << 6 | entry.issued >> 26) + 1;
     entry.issued = reuses << 26 | slot << 8 | (reuses >> 6 & 0xff);
+    // In ConnectX's WQEs, 0x100 ends a scatter list and 0x400 begins a repeat block.
+    if (entry.issued == 0x100 || entry.issued == 0x400) entry.issued |= 1U << 26;
     entry.owner = &owner;
     return entry.issued;
 }
@@ -69,13 +71,7 @@ void KeyTable::publish_all() noexcept {
     }
 }
 
-Object* KeyTable::owner(std::uint32_t key) const noexcept {
-    const Entry& entry = entries_[slot_of(key)];
-    return entry.issued >> 8 == key >> 8 ? entry.owner : nullptr;
-}
-
-KeyFault KeyTable::page_in(std::byte* address, std::uint32_t length, std::uint32_t access) noexcept {
-    const bool writing = (access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) != 0;
+KeyFault KeyTable::page_in(std::byte* address, std::uint32_t length, bool writing) noexcept {
     return fault_in(address_of(address), length, writing) ? KeyFault::none : KeyFault::absent;
 }
 

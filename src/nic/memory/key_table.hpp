@@ -10,10 +10,9 @@
 #include "nic/memory/key_record.hpp"
 #include "nic/memory/pieces.hpp"
 #include "nic/number_table.hpp"
+#include "nic/objects/object.hpp"
 
 namespace anyverbs::nic {
-
-class Object;
 
 class KeyTable {
 public:
@@ -27,8 +26,13 @@ public:
     // Tells a new link of the keys that were enabled before it.
     void publish_all() noexcept;
 
-    // The region or window that the key belongs to, whatever its tag, or null.
-    [[nodiscard]] Object* owner(std::uint32_t key) const noexcept;
+    // The object of that kind that the key belongs to, whatever its tag, or null.
+    template <class T>
+    [[nodiscard]] T* owner(std::uint32_t key, ObjectKind kind) const noexcept {
+        const Entry& entry = entries_[slot_of(key)];
+        const bool found = entry.issued >> 8 == key >> 8 && entry.owner != nullptr && entry.owner->kind() == kind;
+        return found ? static_cast<T*>(entry.owner) : nullptr;
+    }
     [[nodiscard]] const KeyRecord& record(std::uint32_t key) const noexcept { return entries_[slot_of(key)].record; }
 
     // Checks all of `use`, and adds `length` bytes of it from `offset` to `pieces`. Explains a failure.
@@ -38,7 +42,12 @@ public:
         KeyFault fault = check_key(found, use);
         std::byte* address = to_pointer(found.translate(use.iova) + offset);
         if (found.paged && fault == KeyFault::none) [[unlikely]] {
-            fault = page_in(address, length, use.access);
+            const bool writing = (use.access & (IBV_ACCESS_LOCAL_WRITE | remote_changes)) != 0;
+            if (found.kind == KeyKind::indirect) {
+                return reinterpret_cast<const IndirectLayout*>(found.address)
+                    ->resolve(use.iova - found.iova + offset, length, writing, pieces, for_qpn);
+            }
+            fault = page_in(address, length, writing);
         }
         if (fault != KeyFault::none) [[unlikely]] {
             explain_fault(fault, use, for_qpn);
@@ -85,7 +94,7 @@ private:
         bool plain;            // An enabled region of memory that is always present.
     };
 
-    static KeyFault page_in(std::byte* address, std::uint32_t length, std::uint32_t access) noexcept;
+    static KeyFault page_in(std::byte* address, std::uint32_t length, bool writing) noexcept;
     [[gnu::cold, gnu::noinline]] void explain_fault(KeyFault fault, KeyUse use, std::uint32_t for_qpn) const noexcept;
 
     ZeroedArray<Entry> entries_{key_slots};

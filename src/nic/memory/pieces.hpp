@@ -3,6 +3,7 @@
 
 #include <infiniband/verbs.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstddef>
@@ -11,6 +12,7 @@
 
 #include "nic/base/fault_guard.hpp"
 #include "nic/base/system.hpp"
+#include "nic/memory/indirect_layout.hpp"
 #include "nic/profile.hpp"
 
 namespace anyverbs::nic {
@@ -79,15 +81,35 @@ inline void copy_entries(ibv_sge* to, const ibv_sge* from, std::uint32_t count) 
 }
 
 struct Piece {
-    std::byte* address;  // Null for the null region, which reads as zeros and ignores writes.
+    std::byte* address;  // Null if it is indirect, and for the null region, which reads as zeros and ignores writes.
     std::uint32_t length;
+    bool indirect;  // It spans entries of an indirect key: there can be thousands, so they are found while copying.
 };
+
+struct IndirectRange {
+    const IndirectLayout* layout;
+    std::uint64_t offset;
+    std::uint32_t for_qpn;
+};
+
+inline constexpr const char* memory_gone_cause =
+    "qp {:#x}: memory was unmapped, protected or truncated while still registered, or a key behind an indirect one "
+    "failed";
 
 // Not cleared: the data path makes one of these for each request, and reads only what it has added.
 class Pieces {
 public:
     void add(std::byte* address, std::uint32_t length) noexcept {
-        if (length != 0) items_[count_++] = {address, length};
+        if (length != 0) items_[count_++] = {address, length, false};
+    }
+    void add(const IndirectRange& range, std::uint32_t length) noexcept {
+        ranges_[count_] = range;
+        items_[count_++] = {nullptr, length, true};
+    }
+    void clear() noexcept { count_ = 0; }
+    [[nodiscard]] std::uint32_t size() const noexcept { return count_; }
+    [[nodiscard]] bool any_indirect() const noexcept {
+        return std::any_of(begin(), end(), [](const Piece& piece) { return piece.indirect; });
     }
     [[nodiscard]] const Piece* begin() const noexcept { return items_.data(); }
     [[nodiscard]] const Piece* end() const noexcept { return items_.data() + count_; }
@@ -102,7 +124,9 @@ public:
     [[nodiscard]] bool scatter(const std::byte* from, std::uint32_t length) const noexcept {
         for (const Piece* piece = begin(); length != 0; ++piece) {
             const std::uint32_t part = piece->length < length ? piece->length : length;
-            if (piece->address != nullptr && !try_copy<copy_in_order>(piece->address, from, part)) return false;
+            const bool copied = rarely(piece->address == nullptr) ? scatter_unusual(*piece, from, part)
+                                                                  : try_copy<copy_in_order>(piece->address, from, part);
+            if (rarely(!copied)) return false;
             from += part;
             length -= part;
         }
@@ -114,11 +138,23 @@ private:
         std::memset(to, 0, length);
     }
 
+    [[gnu::noinline]] bool gather_unusual(const Piece& piece, std::byte* to, std::uint32_t length) const noexcept {
+        if (!piece.indirect) return try_copy<store_zeros>(to, nullptr, length);
+        const IndirectRange& range = ranges_[&piece - begin()];
+        return range.layout->gather(range.offset, to, length, range.for_qpn);
+    }
+    [[gnu::noinline]] bool scatter_unusual(const Piece& piece, const std::byte* from,
+                                           std::uint32_t length) const noexcept {
+        if (!piece.indirect) return true;
+        const IndirectRange& range = ranges_[&piece - begin()];
+        return range.layout->scatter(range.offset, from, length, range.for_qpn);
+    }
+
     template <auto copy>
     bool gather_with(std::byte* to, std::uint32_t length) const noexcept {
         for (const Piece* piece = begin(); length != 0; ++piece) {
             const std::uint32_t part = piece->length < length ? piece->length : length;
-            const bool copied = rarely(piece->address == nullptr) ? try_copy<store_zeros>(to, nullptr, part)
+            const bool copied = rarely(piece->address == nullptr) ? gather_unusual(*piece, to, part)
                                                                   : try_copy<copy>(to, piece->address, part);
             if (rarely(!copied)) return false;
             to += part;
@@ -129,6 +165,7 @@ private:
 
     std::uint32_t count_ = 0;
     std::array<Piece, max_pieces> items_;
+    std::array<IndirectRange, max_pieces> ranges_;
 };
 
 }  // namespace anyverbs::nic

@@ -43,9 +43,19 @@ AddressHandle::AddressHandle(ProtectionDomain& domain, const ibv_ah_attr& addres
 
 void AddressHandle::attach() {
     handle.handle = engine().next_serial();
+    if (device().profile().is_efa() && path_.destination != no_port) {
+        engine().catch_up();
+        domain_->count_address(path_.destination, 1);
+    }
     if (!path_.multicast) return;
     engine().start();
     engine().link->meet_multicast_peers();
+}
+
+void AddressHandle::detach() noexcept {
+    if (!device().profile().is_efa() || path_.destination == no_port) return;
+    engine().catch_up();
+    domain_->count_address(path_.destination, -1);
 }
 
 ibv_grh make_grh(const Device& device, const Path& path, std::uint32_t payload_length, bool with_immediate) noexcept {

@@ -1,7 +1,10 @@
 // The destination of a datagram.
 #pragma once
 
+#include <infiniband/mlx5dv.h>
 #include <infiniband/verbs.h>
+
+#include <memory>
 
 #include "nic/device.hpp"
 #include "nic/objects/domains.hpp"
@@ -16,8 +19,12 @@ public:
     [[nodiscard]] const Path& path() const noexcept { return path_; }
     [[nodiscard]] std::uint32_t domain() const noexcept { return domain_->number(); }
 
+    // For mlx5dv_init_obj, which gives out a pointer to it.
+    std::unique_ptr<mlx5_wqe_av> exported;
+
 private:
     void attach() override;
+    void detach() noexcept override;
 
     Use<ProtectionDomain> domain_;
     Path path_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 
 #include "nic/base/refusal.hpp"
 #include "nic/engine.hpp"
@@ -19,7 +20,20 @@ std::uint32_t checked_capacity(const Context& context, std::uint32_t entries) {
     if (entries < 1 || entries > limit) {
         refuse(EINVAL, "a completion queue has 1 to {} entries, not {}", limit, static_cast<int>(entries));
     }
-    return entries;
+    return context.device().profile().is_mlx5() ? std::bit_ceil(entries + 1) - 1 : entries;
+}
+
+// Zero unless the device is ConnectX.
+std::uint32_t checked_entry_size(const Context& context, const EntryFormat& format) {
+    if (!context.device().profile().is_mlx5()) return 0;
+    const char* variable = std::getenv("MLX5_CQE_SIZE");
+    const std::uint64_t size = format.size != 0      ? format.size
+                               : variable != nullptr ? std::strtoul(variable, nullptr, 10)
+                                                     : 64;
+    if (size != 64 && size != 128)
+        refuse(EINVAL, "{} is {}, and must be 64 or 128", format.size != 0 ? "cqe_size" : "MLX5_CQE_SIZE", size);
+    if (format.padded && size != 128) refuse(EINVAL, "only a cqe_size of 128 can be padded");
+    return static_cast<std::uint32_t>(size);
 }
 
 ibv_pd* parent_in(const ibv_cq_init_attr_ex& attributes) {
@@ -47,14 +61,18 @@ CompletionQueue* CompletionChannel::wait() {
     return result;
 }
 
-CompletionQueue::CompletionQueue(Context& context, const ibv_cq_init_attr_ex& attributes)
+CompletionQueue::CompletionQueue(Context& context, const ibv_cq_init_attr_ex& attributes, EntryFormat format)
     : Object(context, ObjectKind::completion_queue),
       capacity_(checked_capacity(context, attributes.cqe)),
       mask_(std::bit_ceil(capacity_) - 1),
       timestamps_((attributes.wc_flags & timestamp_fields) != 0),
+      entry_size_(checked_entry_size(context, format)),
+      payload_room_(format.padded ? entry_size_ / 4 : entry_size_ / 2),
       channel_(use_in<CompletionChannel>(context, attributes.channel)),
       parent_(use_in<ProtectionDomain>(context, parent_in(attributes))),
-      memory_(parent_.get(), QueueMemory::Purpose::completion_queue, (mask_ + 1) * sizeof(Completion)) {
+      memory_(parent_.get(), QueueMemory::Purpose::completion_queue, (mask_ + 1) * sizeof(Completion)),
+      payloads_(nullptr, QueueMemory::Purpose::completion_queue,
+                payload_room_ != 0 ? (mask_ + 1) * sizeof(HeldPayload) : 0) {
     constexpr std::uint32_t known_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD;
     constexpr std::uint32_t known_flags = IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN;
     const std::uint32_t flags = (attributes.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) != 0 ? attributes.flags : 0;
@@ -69,6 +87,10 @@ CompletionQueue::CompletionQueue(Context& context, const ibv_cq_init_attr_ex& at
         refuse(EOPNOTSUPP, "wc_flags {:#x} are not supported: only the standard fields and timestamps are", unknown);
     }
     ignore_overrun_ = (flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN) != 0;
+    device().require(!device().profile().is_efa() || !timestamps_, "completion timestamps");
+    device().require(!device().profile().is_efa() || !ignore_overrun_, "IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN");
+    if (entry_size_ != 0 && QueueMemory::is_placed(parent_.get(), QueueMemory::Purpose::completion_queue))
+        ring_ = std::make_unique<mlx5::CompletionRing>(parent_.get(), mask_ + 1, entry_size_);
     handle.context = context.verbs();
     handle.channel = attributes.channel;
     handle.cq_context = attributes.cq_context;
@@ -82,6 +104,7 @@ void CompletionQueue::attach() {
 
 void CompletionQueue::detach() noexcept {
     disarm();
+    doorbell_.reset();
     if (!channel_) return;
     channel_->events.withdraw([this](const CompletionQueue* queue) { return queue == this; });
     --channel_->handle.refcnt;
@@ -104,16 +127,19 @@ template <class Take>
     bool busy = false;
     if (size() < wanted) {
         nic.thread.note_poll();
-        busy = nic.progress(Look::quick);
+        if (rarely(serves_doorbells_)) busy = nic.doorbells.attend();
+        busy |= nic.progress(Look::quick);
     }
     const std::uint32_t head = head_.load(std::memory_order_relaxed);
     const std::uint32_t count = std::min(size(), wanted);
     for (std::uint32_t i = 0; i < count; ++i) {
         const Completion& entry = at(head + i);
+        if (entry.origin.held != 0) deliver_payload(head + i);
         take(i, entry);
-        *entry.slots.released += entry.slots.count;
+        entry.release_slots();
     }
     head_.store(head + count, std::memory_order_relaxed);
+    if (rarely(doorbell_ != nullptr) && count != 0) ring_->set_consumed(head + count);
     nic.lock.unlock();
     nic.thread.count_poll(busy || count != 0);
     return count;
@@ -128,10 +154,48 @@ template <class Take>
     return poll_with(1, [this](std::uint32_t, const Completion& entry) { current = entry; }) != 0;
 }
 
+inline void CompletionQueue::deliver_payload(std::uint32_t index) noexcept {
+    ibv_wc& wc = at(index).wc;
+    if (rarely(!payload(index).deliver(at(index).origin.held)))
+        wc.status = explained(IBV_WC_LOC_PROT_ERR, memory_gone_cause, wc.qp_num);
+}
+
+void CompletionQueue::stamp(std::uint32_t index, bool solicited) noexcept {
+    at(index).timestamp_ns = now_ns();
+    if (doorbell_) ring_->write(index, at(index), payload(index), solicited);
+}
+
+void CompletionQueue::purge(const std::function<bool(const Completion&)>& matches) noexcept {
+    std::uint32_t kept = head_;
+    for (std::uint32_t index = head_; index != tail_; ++index) {
+        Completion& entry = at(index);
+        if (matches(entry)) {
+            entry.release_slots();
+            entry.origin = {&slots_of_nobody_};
+            if (!doorbell_) {
+                // Positions after it move up with the entries.
+                for (std::uint32_t* end : {&announced_end_, &urgent_end_})
+                    *end -= *end - kept - 1 < tail_ - kept ? 1 : 0;
+                continue;
+            }
+        }
+        if (entry.origin.held != 0) payload(kept) = payload(index);
+        at(kept++) = entry;
+    }
+    tail_ = kept;
+}
+
 bool CompletionQueue::make_room() noexcept {
+    // What the program has read from the ring itself frees no slot of a work queue, as on hardware.
+    if (const std::uint32_t read = doorbell_ ? (ring_->consumed() - head_) & low_24_bits : 0;
+        capacity_ != 0 && read != 0 && read <= size()) {
+        head_ += read;
+        return true;
+    }
     if (ignore_overrun_) {
-        const Completion& oldest = at(head_++);
-        *oldest.slots.released += oldest.slots.count;
+        const std::uint32_t oldest = head_.load(std::memory_order_relaxed);
+        at(oldest).release_slots();
+        head_.store(oldest + 1, std::memory_order_relaxed);
         return true;
     }
     if (capacity_ != 0) {
@@ -146,13 +210,22 @@ bool CompletionQueue::make_room() noexcept {
 void CompletionQueue::arm(bool solicited_only) noexcept {
     if (!channel_) return;
     const Guard guard(engine().lock);
+    // ConnectX also announces what came since the last event and has not been polled. The specification does not ask
+    // for that, but UCX arms and sleeps without polling again.
+    arm_from(announced_end_ - head_ <= size() ? announced_end_ : head_.load(), solicited_only);
+}
+
+void CompletionQueue::on_doorbell(std::uint32_t named) noexcept {
+    if (named != handle.handle)
+        return explain("cq {}: its doorbell was rung for cq {}, and is ignored", handle.handle, named);
+    const auto [first_unseen, solicited_only] = ring_->arming();
+    if (channel_) arm_from(tail_ - ((tail_ - first_unseen) & low_24_bits), solicited_only);
+}
+
+void CompletionQueue::arm_from(std::uint32_t first_unheard, bool solicited_only) noexcept {
     const bool was_armed = armed_ != Armed::no;
     armed_ = solicited_only && armed_ != Armed::any ? Armed::solicited : Armed::any;
     if (!was_armed) engine().thread.add_sleeper();
-
-    // ConnectX also announces what came since the last event and has not been polled. The specification does not ask
-    // for that, but UCX arms and sleeps without polling again.
-    const std::uint32_t first_unheard = announced_end_ - head_ <= size() ? announced_end_ : head_.load();
     if (armed_ != Armed::no && first_unheard != tail_) notify(urgent_end_ - first_unheard - 1 < tail_ - first_unheard);
 }
 
@@ -171,22 +244,48 @@ void CompletionQueue::notify(bool urgent) noexcept {
     }
 }
 
+void CompletionQueue::export_to(mlx5dv_cq& description) {
+    const Guard guard(engine().lock);
+    if (!doorbell_) {
+        if (!ring_) ring_ = std::make_unique<mlx5::CompletionRing>(nullptr, mask_ + 1, entry_size_);
+        doorbell_ = std::make_unique<mlx5::Doorbell>([this](std::uint32_t named) { on_doorbell(named); });
+        ring_->clear();
+        ring_->set_consumed(head_);
+        for (std::uint32_t index = head_; index != tail_; ++index) {
+            if (!timestamps_) at(index).timestamp_ns = now_ns();
+            ring_->write(index, at(index), payload(index), false);
+        }
+        timestamps_ = serves_doorbells_ = true;
+    }
+    description = {.cq_uar = doorbell_->address() + mlx5::register_half - MLX5_CQ_DOORBELL, .cqn = handle.handle};
+    ring_->describe(description);
+}
+
 void CompletionQueue::resize(int entries) {
+    device().require(!device().profile().is_efa(), "ibv_resize_cq");
     const std::uint32_t capacity = checked_capacity(context(), static_cast<std::uint32_t>(entries));
     const std::uint32_t mask = std::bit_ceil(capacity) - 1;
     QueueMemory memory(parent_.get(), QueueMemory::Purpose::completion_queue, (mask + 1) * sizeof(Completion));
+    QueueMemory payloads(nullptr, QueueMemory::Purpose::completion_queue,
+                         payload_room_ != 0 ? (mask + 1) * sizeof(HeldPayload) : 0);
+    std::unique_ptr<mlx5::CompletionRing> ring;
+    if (ring_) ring = std::make_unique<mlx5::CompletionRing>(parent_.get(), mask + 1, entry_size_);
 
     const Guard guard(engine().lock);
     engine().catch_up();
+    if (doorbell_) refuse(EOPNOTSUPP, "cq {} is exported, and its ring cannot move. Resize it first", handle.handle);
     if (capacity_ == 0) refuse(EINVAL, "cq {} has overrun, and can only be destroyed", handle.handle);
     if (size() > capacity) refuse(EINVAL, "{} completions do not fit in {} entries. Poll them first", size(), capacity);
     for (std::uint32_t index = head_; index != tail_; ++index) {
         reinterpret_cast<Completion*>(memory.data())[index & mask] = at(index);
+        if (at(index).origin.held != 0) reinterpret_cast<HeldPayload*>(payloads.data())[index & mask] = payload(index);
     }
     memory_.swap(memory);
+    payloads_.swap(payloads);
+    ring_.swap(ring);
     capacity_ = capacity;
     mask_ = mask;
-    handle.cqe = entries;
+    handle.cqe = static_cast<int>(capacity);
 }
 
 }  // namespace anyverbs::nic

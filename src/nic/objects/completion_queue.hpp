@@ -5,9 +5,14 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
+#include <memory>
 
 #include "nic/base/biased_lock.hpp"
 #include "nic/base/event_queue.hpp"
+#include "nic/mlx5/completion_ring.hpp"
+#include "nic/mlx5/doorbells.hpp"
+#include "nic/objects/completion.hpp"
 #include "nic/objects/domains.hpp"
 #include "nic/objects/object.hpp"
 
@@ -26,39 +31,33 @@ public:
     EventQueue<CompletionQueue*> events;
 };
 
-// As on hardware, a work queue gets its slots back only when a completion is polled.
-struct SlotRelease {
-    std::uint32_t* released;
-    std::uint32_t count;
-};
-
-struct Completion {
-    ibv_wc wc;
-    SlotRelease slots;
-    std::uint64_t timestamp_ns;
+// For an mlx5 device.
+struct EntryFormat {
+    std::uint32_t size = 0;  // Zero for the default.
+    bool padded = false;
 };
 
 class CompletionQueue : public Exposed<ibv_cq_ex, CompletionQueue>, public Object {
 public:
-    CompletionQueue(Context& context, const ibv_cq_init_attr_ex& attributes);
+    CompletionQueue(Context& context, const ibv_cq_init_attr_ex& attributes, EntryFormat format = {});
     static CompletionQueue& from(const ibv_cq* cq) noexcept { return from(reinterpret_cast<const ibv_cq_ex*>(cq)); }
     using Exposed::from;
     [[nodiscard]] ibv_cq* verbs() noexcept { return ibv_cq_ex_to_cq(&handle); }
 
-    [[nodiscard]] bool has_room() const noexcept { return size() < capacity_; }
+    [[nodiscard]] bool has_room() const noexcept { return size() < capacity_ || ignore_overrun_; }
     // False if the queue has overrun, which is fatal to the queue pair whose completion it was.
     template <class Fill>
-    bool push(SlotRelease slots, bool solicited, Fill fill) noexcept {
+    bool push(std::uint32_t& released, std::uint32_t slots, bool solicited, Fill fill) noexcept {
         const std::uint32_t tail = tail_.load(std::memory_order_relaxed);
-        if (!has_room() && !make_room()) [[unlikely]] {
-            *slots.released += slots.count;
+        if (size() >= capacity_ && !make_room()) [[unlikely]] {
+            released += slots;
             return false;
         }
         Completion& entry = at(tail);
         entry.wc = {};
-        fill(entry.wc);
-        entry.slots = slots;
-        if (rarely(timestamps_)) entry.timestamp_ns = now_ns();
+        entry.origin = {&released, static_cast<std::uint16_t>(slots)};
+        fill(entry.wc, entry.origin);
+        if (rarely(timestamps_)) stamp(tail, solicited);
         tail_.store(tail + 1, std::memory_order_relaxed);
         const bool urgent = solicited || entry.wc.status != IBV_WC_SUCCESS;
         if (rarely(urgent)) urgent_end_ = tail + 1;
@@ -66,32 +65,27 @@ public:
         return true;
     }
 
-    // Removes the completions of a queue that is being reset or destroyed.
-    template <class Predicate>
-    void purge(Predicate matches) noexcept {
-        std::uint32_t kept = head_;
-        for (std::uint32_t index = head_; index != tail_; ++index) {
-            if (const Completion& entry = at(index); matches(entry)) {
-                // Positions after it move up with the entries.
-                for (std::uint32_t* end : {&announced_end_, &urgent_end_})
-                    *end -= *end - kept - 1 < tail_ - kept ? 1 : 0;
-                *entry.slots.released += entry.slots.count;
-            } else {
-                at(kept++) = entry;
-            }
-        }
-        tail_ = kept;
-    }
+    // The longest payload that a completion can hold, and the place for that of the next one.
+    [[nodiscard]] std::uint32_t payload_room() const noexcept { return payload_room_; }
+    [[nodiscard]] HeldPayload& next_payload() const noexcept { return payload(tail_.load(std::memory_order_relaxed)); }
+
+    // Removes the completions of a queue that is being reset or destroyed. An exported queue keeps them.
+    void purge(const std::function<bool(const Completion&)>& matches) noexcept;
+    [[nodiscard]] bool is_exported() const noexcept { return doorbell_ != nullptr; }
+    // From now on, polling it does the work of any doorbell that has been rung.
+    void serve_doorbells() noexcept { serves_doorbells_ = true; }
 
     // These take the engine's lock themselves.
     int poll(int wanted, ibv_wc* results) noexcept;
     bool poll_into_current() noexcept;
     void arm(bool solicited_only) noexcept;
     void resize(int entries);
+    void export_to(mlx5dv_cq& description);
 
     // For the extended interface, which reads one completion field by field between start_poll and end_poll.
     BiasedLock reading;
     Completion current{};
+    VendorTable<CompletionQueue, 6> vendor{{}, this};
 
 private:
     enum class Armed : std::uint8_t { no, solicited, any };
@@ -99,12 +93,19 @@ private:
     [[nodiscard]] Completion& at(std::uint32_t index) const noexcept {
         return reinterpret_cast<Completion*>(memory_.data())[index & mask_];
     }
+    [[nodiscard]] HeldPayload& payload(std::uint32_t index) const noexcept {
+        return reinterpret_cast<HeldPayload*>(payloads_.data())[index & mask_];
+    }
     [[nodiscard]] std::uint32_t size() const noexcept {
         return tail_.load(std::memory_order_relaxed) - head_.load(std::memory_order_relaxed);
     }
     template <class Take>
     std::uint32_t poll_with(std::uint32_t wanted, Take take) noexcept;
-    [[gnu::cold, gnu::noinline]] bool make_room() noexcept;
+    [[gnu::noinline]] bool make_room() noexcept;
+    [[gnu::noinline]] void stamp(std::uint32_t index, bool solicited) noexcept;
+    void deliver_payload(std::uint32_t index) noexcept;
+    void arm_from(std::uint32_t first_unheard, bool solicited_only) noexcept;
+    void on_doorbell(std::uint32_t named) noexcept;
     [[gnu::noinline]] void notify(bool urgent) noexcept;
     void disarm() noexcept;
     void attach() override;
@@ -120,9 +121,16 @@ private:
     Armed armed_ = Armed::no;
     bool timestamps_;
     bool ignore_overrun_ = false;
+    bool serves_doorbells_ = false;
+    std::uint32_t entry_size_;  // In ConnectX's format.
+    std::uint32_t payload_room_;
+    std::uint32_t slots_of_nobody_ = 0;
     Use<CompletionChannel> channel_;
     Use<ProtectionDomain> parent_;
     QueueMemory memory_;
+    QueueMemory payloads_;
+    std::unique_ptr<mlx5::CompletionRing> ring_;  // Made early if the program supplies its memory.
+    std::unique_ptr<mlx5::Doorbell> doorbell_;    // Null until the queue is exported.
 };
 
 }  // namespace anyverbs::nic

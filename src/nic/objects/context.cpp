@@ -2,6 +2,7 @@
 
 #include <sys/eventfd.h>
 
+#include "nic/base/refusal.hpp"
 #include "nic/engine.hpp"
 #include "nic/inspect/explain.hpp"
 
@@ -42,7 +43,26 @@ bool Context::wait_for_event(ibv_async_event& event) {
     });
 }
 
+std::uint32_t Context::reserve_number() {
+    Engine& nic = engine();
+    const Guard guard(nic.lock);
+    const std::uint32_t index = nic.free_queue_pair_index(device_);
+    const std::uint32_t number = *reserved_numbers_.insert(number_at(nic.node, index)).first;
+    nic.link->queue_pair_record(index).xrc_domain = 0;  // So that it cannot be opened.
+    nic.link->queue_pair_record(index).handles = 1;
+    ++nic.reserved_numbers;
+    return number;
+}
+
+void Context::release_number(std::uint32_t number) {
+    const Guard guard(engine().lock);
+    if (reserved_numbers_.erase(number) == 0) refuse(EINVAL, "this context has not reserved the number {:#x}", number);
+    engine().link->queue_pair_record(index_of(number)).handles = 0;
+    --engine().reserved_numbers;
+}
+
 void Context::discard_objects() noexcept {
+    while (!reserved_numbers_.empty()) release_number(*reserved_numbers_.begin());
     // Only the program makes and destroys objects, and it is closing this context: the list needs no lock.
     for (std::size_t kind = 0; kind < object_kinds; ++kind) {
         for (Object* object = objects.last(); object != nullptr;) {
@@ -55,6 +75,8 @@ void Context::discard_objects() noexcept {
 
 void Context::leave_parent() noexcept {
     events_.renew_after_fork();
+    reserved_numbers_.clear();
+    engine().reserved_numbers = 0;
     for (Object* object = objects.first(); object != nullptr; object = objects.after(*object)) object->leave_parent();
 }
 

@@ -4,6 +4,8 @@
 #include <infiniband/verbs.h>
 
 #include <array>
+#include <cstdint>
+#include <set>
 
 #include "nic/base/event_queue.hpp"
 #include "nic/base/intrusive_list.hpp"
@@ -35,6 +37,10 @@ public:
     void discard_objects() noexcept;
     void leave_parent() noexcept;
 
+    // A queue pair number that no queue pair will have, until it is released or the context is closed.
+    std::uint32_t reserve_number();
+    void release_number(std::uint32_t number);
+
     IntrusiveList<Object> objects;
 
 private:
@@ -46,6 +52,7 @@ private:
     const Device& device_;
     Descriptor command_;  // There are no commands, but programs expect a descriptor that they can duplicate.
     EventQueue<Event> events_;
+    std::set<std::uint32_t> reserved_numbers_;
 };
 
 }  // namespace anyverbs::nic

@@ -3,10 +3,12 @@
 
 #include <infiniband/verbs.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
 #include "nic/base/system.hpp"
+#include "nic/device.hpp"
 #include "nic/objects/object.hpp"
 
 namespace anyverbs::nic {
@@ -24,6 +26,11 @@ public:
     ProtectionDomain(Context& context, const ibv_parent_domain_init_attr& attributes);
 
     [[nodiscard]] std::uint32_t number() const noexcept { return handle.handle; }
+    [[nodiscard]] bool has_allocator() const noexcept { return allocate_ != nullptr; }
+
+    // For EFA, where a queue pair knows the senders that its domain has an address handle for.
+    void count_address(PortId port, int change) noexcept;
+    [[nodiscard]] std::uint8_t known_ports() const noexcept;
 
 private:
     friend class QueueMemory;
@@ -34,26 +41,41 @@ private:
     decltype(ibv_parent_domain_init_attr::alloc) allocate_ = nullptr;
     decltype(ibv_parent_domain_init_attr::free) free_ = nullptr;
     void* allocator_context_ = nullptr;
+    std::array<std::uint32_t, settings::max_nics> addresses_{};
 };
 
 // The ring of a queue, from the domain's allocator if it has one. It is not cleared.
 class QueueMemory {
 public:
     // The allocator's resource_type, numbered as mlx5 numbers them.
-    enum class Purpose : std::uint8_t { queue_pair = 1, shared_receive_queue = 4, completion_queue = 5 };
+    enum class Purpose : std::uint8_t {
+        queue_pair = 1,
+        doorbell_record = 3,
+        shared_receive_queue = 4,
+        completion_queue = 5
+    };
 
+    // In our own format. An mlx5 device keeps those to itself, and takes only the next kind from the allocator.
     QueueMemory(ProtectionDomain* domain, Purpose purpose, std::size_t size);
+    // In ConnectX's format.
+    QueueMemory(ProtectionDomain* domain, Purpose purpose, std::size_t size, std::size_t alignment);
     QueueMemory(const QueueMemory&) = delete;
     QueueMemory& operator=(const QueueMemory&) = delete;
     ~QueueMemory();
+
+    // Whether the program chooses where such a ring lies, with an allocator or a variable. If not, it can be made late.
+    static bool is_placed(const ProtectionDomain* domain, Purpose purpose) noexcept;
 
     void swap(QueueMemory& other) noexcept;
     [[nodiscard]] std::byte* data() const noexcept { return static_cast<std::byte*>(data_); }
 
 private:
+    void allocate(ProtectionDomain* domain, std::size_t size, std::size_t alignment);
+
     void* data_ = nullptr;
     ProtectionDomain* lender_ = nullptr;
-    Purpose purpose_;
+    std::size_t huge_length_ = 0;  // Zero unless it is on huge pages.
+    std::uint64_t purpose_;
 };
 
 // Processes that open it with the same file are in the same domain.

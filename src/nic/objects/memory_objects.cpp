@@ -8,19 +8,20 @@
 namespace anyverbs::nic {
 namespace {
 
-constexpr std::uint32_t remote_changes = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
-constexpr std::uint32_t remote_rights = remote_changes | IBV_ACCESS_REMOTE_READ;
 constexpr std::uint32_t flush_rights = 3U << 8;  // IBV_ACCESS_FLUSH_GLOBAL and _PERSISTENT, in newer headers.
 
 bool on_demand(const Registration& registration) noexcept { return (registration.access & IBV_ACCESS_ON_DEMAND) != 0; }
 
-Registration checked(Registration wanted) {
+Registration checked(const Device& device, Registration wanted) {
     constexpr std::uint32_t known = IBV_ACCESS_LOCAL_WRITE | remote_rights | IBV_ACCESS_MW_BIND |
                                     IBV_ACCESS_ZERO_BASED | IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB;
     wanted.access &= ~static_cast<std::uint32_t>(IBV_ACCESS_OPTIONAL_RANGE);
     if ((wanted.access & flush_rights) != 0) refuse(EOPNOTSUPP, "the flush access flags are not supported");
     if ((wanted.access & ~known) != 0)
         refuse(EINVAL, "the access flags have unknown bits {:#x}", wanted.access & ~known);
+    constexpr std::uint32_t on_efa = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
+    device.require(!device.profile().is_efa() || (wanted.access & ~on_efa) == 0,
+                   "access flags but local write, remote read and remote write");
     if ((wanted.access & remote_changes) != 0 && (wanted.access & IBV_ACCESS_LOCAL_WRITE) == 0) {
         refuse(EINVAL, "remote write and remote atomic access need IBV_ACCESS_LOCAL_WRITE as well");
     }
@@ -58,12 +59,6 @@ std::size_t device_memory_size(const Context& context, const ibv_alloc_dm_attr& 
         refuse(EINVAL, "log_align_req {} is over the limit of 12", attributes.log_align_req);
     if (attributes.length > limit) refuse(EINVAL, "{} bytes are more than the device's {}", attributes.length, limit);
     return attributes.length;
-}
-
-template <class T>
-T* owner_of(std::uint32_t key, ObjectKind kind) noexcept {
-    Object* owner = engine().keys.owner(key);
-    return owner != nullptr && owner->kind() == kind ? static_cast<T*>(owner) : nullptr;
 }
 
 }  // namespace
@@ -106,7 +101,7 @@ void Buffer::check_holds(const ProtectionDomain& domain, std::uint64_t address, 
 MemoryRegion::MemoryRegion(ProtectionDomain& domain, const Registration& wanted)
     : Object(domain.context(), ObjectKind::region),
       domain_(&domain),
-      registration_(checked(wanted)),
+      registration_(checked(device(), wanted)),
       file_(examine(registration_)) {}
 
 MemoryRegion::MemoryRegion(ProtectionDomain& domain, DeviceMemory& memory, std::uint64_t offset, std::uint64_t length,
@@ -114,7 +109,7 @@ MemoryRegion::MemoryRegion(ProtectionDomain& domain, DeviceMemory& memory, std::
     : Object(domain.context(), ObjectKind::region),
       domain_(&domain),
       device_memory_(use_in<DeviceMemory>(context(), &memory.handle)),
-      registration_(checked({address_of(memory.part(offset, length, EINVAL)), length, offset, access})),
+      registration_(checked(device(), {address_of(memory.part(offset, length, EINVAL)), length, offset, access})),
       file_(examine_range(registration_.address, length, true)) {
     if ((access & IBV_ACCESS_ZERO_BASED) == 0 || on_demand(registration_)) {
         refuse(EINVAL, "device memory must be registered with IBV_ACCESS_ZERO_BASED, and not on demand");
@@ -125,7 +120,9 @@ MemoryRegion::MemoryRegion(ProtectionDomain& domain)
     : Object(domain.context(), ObjectKind::region),
       domain_(&domain),
       key_kind_(KeyKind::null_region),
-      registration_{0, SIZE_MAX, 0, IBV_ACCESS_LOCAL_WRITE} {}
+      registration_{0, SIZE_MAX, 0, IBV_ACCESS_LOCAL_WRITE} {
+    device().require(!device().profile().is_efa(), "null memory region");
+}
 
 void MemoryRegion::attach() {
     handle.lkey = handle.rkey = engine().keys.reserve(*this);
@@ -165,12 +162,13 @@ void MemoryRegion::disable() noexcept {
 
 void MemoryRegion::reregister(int changes, ProtectionDomain* domain, std::uint64_t address, std::uint64_t length,
                               std::uint32_t access) {
+    device().require(!device().profile().is_efa(), "ibv_rereg_mr");
     if (device_memory_ || key_kind_ != KeyKind::region) refuse(EINVAL, "only a region of host memory can be changed");
     Registration wanted = registration_;
     if ((changes & IBV_REREG_MR_CHANGE_TRANSLATION) != 0) wanted = {address, length, address, wanted.access};
     if ((changes & IBV_REREG_MR_CHANGE_ACCESS) != 0) wanted.access = access;
     if ((wanted.access & IBV_ACCESS_ZERO_BASED) != 0) wanted.iova = wanted.address;
-    wanted = checked(wanted);
+    wanted = checked(device(), wanted);
     auto file = examine(wanted);
     auto new_domain = use_in<ProtectionDomain>(context(), domain != nullptr ? &domain->handle : handle.pd);
 
@@ -185,6 +183,7 @@ void MemoryRegion::reregister(int changes, ProtectionDomain* domain, std::uint64
 
 void MemoryRegion::advise(ProtectionDomain& domain, ibv_advise_mr_advice advice, std::uint32_t flags,
                           std::span<const ibv_sge> ranges) {
+    domain.device().require(!domain.device().profile().is_efa(), "on-demand paging");
     const bool writing = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
     const bool faulting = writing || advice == IBV_ADVISE_MR_ADVICE_PREFETCH;
     if (!faulting && advice != IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT) {
@@ -241,7 +240,7 @@ bool MemoryWindow::bind(const WindowBinding& binding, std::uint32_t domain, std:
     const auto refused = [&](const char* cause) {
         return explained(false, "qp {:#x}: cannot bind rkey {:#x}: {}", qpn, binding.new_key, cause);
     };
-    auto* window = owner_of<MemoryWindow>(binding.new_key, ObjectKind::window);
+    auto* window = engine().keys.owner<MemoryWindow>(binding.new_key, ObjectKind::window);
     if (window == nullptr) return refused("only its low 8 bits may differ from a window's key. Use ibv_inc_rkey");
     const bool type_2 = window->handle.type == IBV_MW_TYPE_2;
     if (window->domain_->number() != domain) return refused("the window is of another protection domain");
@@ -255,13 +254,15 @@ bool MemoryWindow::bind(const WindowBinding& binding, std::uint32_t domain, std:
 
     const std::uint32_t needed =
         IBV_ACCESS_MW_BIND | ((binding.access & remote_changes) != 0 ? IBV_ACCESS_LOCAL_WRITE : 0);
+    auto* region = engine().keys.owner<MemoryRegion>(binding.region_key, ObjectKind::region);
+    if (region == nullptr) return refused("what it is bound to is not a registered memory region");
     Pieces unused;
     if (!engine().keys.resolve({binding.region_key, domain, 0, needed, binding.iova, binding.length}, 0, 0, unused,
                                qpn)) {
         return false;
     }
     window->unbind();
-    window->region_ = Use(owner_of<MemoryRegion>(binding.region_key, ObjectKind::region));
+    window->region_ = Use(region);
     KeyRecord record = engine().keys.record(binding.region_key);
     record.address = record.translate(binding.iova);
     record.key = binding.new_key;
@@ -275,7 +276,7 @@ bool MemoryWindow::bind(const WindowBinding& binding, std::uint32_t domain, std:
 }
 
 bool MemoryWindow::invalidate(std::uint32_t key, std::uint32_t domain, std::uint32_t qpn, bool by_peer) noexcept {
-    auto* window = owner_of<MemoryWindow>(key, ObjectKind::window);
+    auto* window = engine().keys.owner<MemoryWindow>(key, ObjectKind::window);
     const KeyRecord& record = engine().keys.record(key);
     if (window == nullptr || window->handle.type != IBV_MW_TYPE_2 || window->domain_->number() != domain ||
         (window->region_ && record.key != key)) {

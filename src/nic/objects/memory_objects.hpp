@@ -18,6 +18,7 @@ class DeviceMemory : public Exposed<ibv_dm, DeviceMemory>, public Object {
 public:
     DeviceMemory(Context& context, const ibv_alloc_dm_attr& attributes);
 
+    [[nodiscard]] std::span<std::byte> bytes() const noexcept { return {buffer_.data(), buffer_.size()}; }
     // The address of a part of it, which must exist.
     [[nodiscard]] std::byte* part(std::uint64_t offset, std::uint64_t length, int error) const;
     // The same for a copy, which hardware makes in 32-bit words.

@@ -12,19 +12,21 @@ struct KindFacts {
     const char* name;
     const char* users;
     std::uint32_t Profile::*limit;
+    std::uint32_t Profile::*needs = nullptr;  // A device for which this is zero has none.
 };
 
 constexpr std::array<KindFacts, object_kinds> kind_facts{{
-    {"queue pair", "multicast attachments", &Profile::max_qp},
-    {"memory window", "", &Profile::max_mw},
-    {"shared receive queue", "queue pairs", &Profile::max_srq},
+    {"queue pair", "multicast attachments", nullptr},  // Its numbers run out instead.
+    {"memory window", "", &Profile::max_mw, &Profile::max_mw},
+    {"indirect key", "", nullptr},
+    {"shared receive queue", "queue pairs", &Profile::max_srq, &Profile::max_srq},
     {"address handle", "", &Profile::max_ah},
     {"memory region", "bound memory windows", &Profile::max_mr},
     {"buffer", "", nullptr},
-    {"device memory block", "memory regions", nullptr},
+    {"device memory block", "memory regions", nullptr, &Profile::max_device_memory},
     {"completion queue", "work queues", &Profile::max_cq},
     {"completion channel", "completion queues", nullptr},
-    {"XRC domain", "queue pairs and shared receive queues", nullptr},
+    {"XRC domain", "queue pairs and shared receive queues", nullptr, &Profile::max_srq},
     {"parent domain", "queues, regions, windows and address handles", &Profile::max_pd},
     {"protection domain", "queues, regions, windows, address handles and parent domains", &Profile::max_pd},
     {"thread domain", "parent domains", nullptr},
@@ -33,6 +35,11 @@ constexpr std::array<KindFacts, object_kinds> kind_facts{{
 std::size_t position(ObjectKind kind) noexcept { return static_cast<std::size_t>(kind); }
 
 }  // namespace
+
+Object::Object(Context& context, ObjectKind kind) : context_(context), kind_(kind) {
+    const KindFacts& facts = kind_facts[position(kind)];
+    device().require(facts.needs == nullptr || device().profile().*facts.needs != 0, facts.name);
+}
 
 const Device& Object::device() const noexcept { return context_.device(); }
 

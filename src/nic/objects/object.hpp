@@ -1,6 +1,7 @@
 // What all verbs objects share: an owning context, a limit on their number, users that keep them, and events.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -18,6 +19,7 @@ class Device;
 enum class ObjectKind : std::uint8_t {
     queue_pair,
     window,
+    indirect_key,
     shared_receive_queue,
     address_handle,
     region,
@@ -42,10 +44,20 @@ struct Exposed {
     }
 };
 
+// A vendor's table of functions that the program holds beside it, with room for what newer headers add.
+template <class Owner, std::size_t Slots>
+struct VendorTable {
+    std::array<void*, Slots> slots;
+    Owner* owner;
+
+    static Owner& from(const void* table) noexcept { return *static_cast<const VendorTable*>(table)->owner; }
+};
+
 // Constructors and destructors run without the engine's lock, since they may call the program's allocators.
 class Object : public ListLink<Object> {
 public:
-    Object(Context& context, ObjectKind kind) noexcept : context_(context), kind_(kind) {}
+    // Refuses a kind that the device lacks.
+    Object(Context& context, ObjectKind kind);
     virtual ~Object() = default;
 
     // The program owns the result until it calls destroy(), or closes the context.

@@ -5,7 +5,6 @@
 #include <string>
 
 #include "nic/base/refusal.hpp"
-#include "nic/transport/send_queue.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -15,11 +14,12 @@ struct Masks {
     int optional;
 };
 
+constexpr int retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
+
 // The table for RC. Other types have the same one, less the attributes that they lack.
 std::optional<Masks> masks_of(ibv_qp_state from, ibv_qp_state to, bool datagram) noexcept {
     const int access = datagram ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS;
     const int identity = IBV_QP_PKEY_INDEX | IBV_QP_PORT | access;
-    constexpr int retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
     constexpr int responder = IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
     constexpr int migration = IBV_QP_ALT_PATH | IBV_QP_PATH_MIG_STATE;
     const int running = IBV_QP_CUR_STATE | access | migration | IBV_QP_MIN_RNR_TIMER;
@@ -40,17 +40,35 @@ std::optional<Masks> masks_of(ibv_qp_state from, ibv_qp_state to, bool datagram)
     return std::nullopt;
 }
 
-int attributes_lacked_by(ibv_qp_type type) noexcept {
+std::optional<Masks> dc_masks_of(QpKind kind, ibv_qp_state from, ibv_qp_state to) noexcept {
+    constexpr int identity = IBV_QP_PKEY_INDEX | IBV_QP_PORT;
+    const auto is = [&](ibv_qp_state a, ibv_qp_state b) { return from == a && to == b; };
+    if (kind == QpKind::dc_target) {
+        if (is(IBV_QPS_RESET, IBV_QPS_INIT)) return Masks{identity | IBV_QP_ACCESS_FLAGS, 0};
+        if (is(IBV_QPS_INIT, IBV_QPS_RTR)) return Masks{IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_MIN_RNR_TIMER, 0};
+        return std::nullopt;
+    }
+    if (to == IBV_QPS_RESET || (to == IBV_QPS_ERR && from != IBV_QPS_RESET)) return Masks{0, 0};
+    if (is(IBV_QPS_RESET, IBV_QPS_INIT)) return Masks{identity, 0};
+    if (is(IBV_QPS_INIT, IBV_QPS_INIT)) return Masks{0, identity};
+    if (is(IBV_QPS_INIT, IBV_QPS_RTR)) return Masks{IBV_QP_PATH_MTU, IBV_QP_PKEY_INDEX | IBV_QP_AV};
+    if (is(IBV_QPS_RTR, IBV_QPS_RTS)) return Masks{IBV_QP_SQ_PSN | retries, IBV_QP_MIN_RNR_TIMER};
+    if (is(IBV_QPS_RTS, IBV_QPS_RTS)) return Masks{0, IBV_QP_MIN_RNR_TIMER};
+    return std::nullopt;
+}
+
+int attributes_lacked_by(QpKind kind) noexcept {
     constexpr int of_requester = IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
     constexpr int of_responder = IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
     constexpr int of_reliability = of_requester | of_responder | IBV_QP_TIMEOUT;
     constexpr int of_connection =
         IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_ALT_PATH | IBV_QP_PATH_MIG_STATE;
-    switch (type) {
-        case IBV_QPT_XRC_SEND: return of_responder;
-        case IBV_QPT_XRC_RECV: return of_requester;
-        case IBV_QPT_UC: return of_reliability;
-        case IBV_QPT_UD: return of_reliability | of_connection;
+    switch (kind) {
+        case QpKind::xrc_send: return of_responder;
+        case QpKind::xrc_target: return of_requester;
+        case QpKind::uc: return of_reliability;
+        case QpKind::ud:
+        case QpKind::srd: return of_reliability | of_connection;
         default: return 0;
     }
 }
@@ -86,10 +104,6 @@ std::string names_in(int mask) {
     return text;
 }
 
-void check_limit(const char* name, std::uint32_t value, std::uint32_t limit) {
-    if (value > limit) refuse(EINVAL, "{} is {}, over the limit of {}", name, value, limit);
-}
-
 }  // namespace
 
 const char* name_of(ibv_qp_state state) noexcept {
@@ -97,81 +111,25 @@ const char* name_of(ibv_qp_state state) noexcept {
     return static_cast<std::size_t>(state) < names.size() ? names[state] : "an unknown state";
 }
 
-Transport transport_of(ibv_qp_type type) {
-    switch (type) {
-        case IBV_QPT_RC: return Transport::rc;
-        case IBV_QPT_UC: return Transport::uc;
-        case IBV_QPT_UD: return Transport::ud;
-        case IBV_QPT_XRC_SEND:
-        case IBV_QPT_XRC_RECV: return Transport::xrc;
-        default: refuse(EOPNOTSUPP, "qp_type {} is not supported: RC, UC, UD and XRC are", static_cast<int>(type));
-    }
-}
-
-ibv_qp_init_attr_ex checked_creation(const Device& device, const ibv_qp_init_attr_ex& wanted) {
-    const Profile& limits = device.profile();
-    check_limit("max_send_wr", wanted.cap.max_send_wr, limits.max_wr);
-    check_limit("max_send_sge", wanted.cap.max_send_sge, limits.max_sge);
-    check_limit("max_inline_data", wanted.cap.max_inline_data, limits.max_inline);
-    if (wanted.srq == nullptr) {
-        check_limit("max_recv_wr", wanted.cap.max_recv_wr, limits.max_wr);
-        check_limit("max_recv_sge", wanted.cap.max_recv_sge, limits.max_sge);
-    }
-    const Transport transport = transport_of(wanted.qp_type);
-    constexpr std::uint32_t known =
-        IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
-    if ((wanted.comp_mask & ~known) != 0)
-        refuse(EOPNOTSUPP, "comp_mask bits {:#x} are not supported", wanted.comp_mask & ~known);
-    const auto has = [&](std::uint32_t bit) { return (wanted.comp_mask & bit) != 0; };
-
-    ibv_qp_init_attr_ex result{.qp_context = wanted.qp_context, .qp_type = wanted.qp_type};
-    if (wanted.qp_type == IBV_QPT_XRC_RECV) {
-        if (!has(IBV_QP_INIT_ATTR_XRCD) || wanted.xrcd == nullptr) refuse(EINVAL, "an XRC target needs an XRC domain");
-        result.xrcd = wanted.xrcd;
-        return result;
-    }
-    if (!has(IBV_QP_INIT_ATTR_PD) || wanted.pd == nullptr) refuse(EINVAL, "a queue pair needs a protection domain");
-    if (wanted.send_cq == nullptr) refuse(EINVAL, "send_cq is null");
-    result.comp_mask = wanted.comp_mask;
-    result.pd = wanted.pd;
-    result.send_cq = wanted.send_cq;
-    result.sq_sig_all = wanted.sq_sig_all;
-    // On all hardware an entry has room for one piece, and inline data may use the room of the gather list.
-    const std::uint32_t pieces = std::max(wanted.cap.max_send_sge, 1U);
-    result.cap = {.max_send_wr = wanted.cap.max_send_wr,
-                  .max_send_sge = pieces,
-                  .max_inline_data = std::max<std::uint32_t>(wanted.cap.max_inline_data, pieces * sizeof(ibv_sge))};
-    if (wanted.qp_type != IBV_QPT_XRC_SEND) {
-        if (wanted.recv_cq == nullptr) refuse(EINVAL, "recv_cq is null");
-        result.recv_cq = wanted.recv_cq;
-        result.srq = wanted.srq;
-        if (wanted.srq == nullptr) {
-            result.cap.max_recv_wr = wanted.cap.max_recv_wr;
-            result.cap.max_recv_sge = std::max(wanted.cap.max_recv_sge, 1U);
-        }
-    }
-    if (has(IBV_QP_INIT_ATTR_CREATE_FLAGS)) result.create_flags = wanted.create_flags;
-    const std::uint32_t allowed_flags = transport == Transport::ud ? IBV_QP_CREATE_BLOCK_SELF_MCAST_LB : 0;
-    if ((result.create_flags & ~allowed_flags) != 0) {
-        refuse(EOPNOTSUPP, "create_flags {:#x} are not supported", result.create_flags & ~allowed_flags);
-    }
-    if (has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)) result.send_ops_flags = wanted.send_ops_flags;
-    if (const std::uint64_t lacked = result.send_ops_flags & ~builder_flags(transport); lacked != 0) {
-        refuse(EOPNOTSUPP, "this type of queue pair does not have send_ops_flags {:#x}", lacked);
-    }
-    return result;
-}
-
-int checked_mask(ibv_qp_type type, ibv_qp_state from, ibv_qp_state to, int mask) {
-    const auto masks = masks_of(from, to, type == IBV_QPT_UD);
-    if (!masks) refuse(EINVAL, "there is no transition from {} to {}", name_of(from), name_of(to));
-    int lacked = attributes_lacked_by(type);
+int checked_mask(const Device& device, QpKind kind, ibv_qp_state from, ibv_qp_state to, int mask) {
+    constexpr int on_efa = IBV_QP_STATE | IBV_QP_CUR_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY | IBV_QP_PKEY_INDEX |
+                           IBV_QP_PORT | IBV_QP_QKEY | IBV_QP_SQ_PSN | IBV_QP_RNR_RETRY;
+    if (device.profile().is_efa() && (mask & ~on_efa) != 0)
+        refuse(EOPNOTSUPP, "EFA does not have {}", names_in(mask & ~on_efa));
+    const Transport transport = transport_of(kind);
+    const bool datagram = kind == QpKind::ud || kind == QpKind::srd;
+    auto masks = transport == Transport::dc ? dc_masks_of(kind, from, to) : masks_of(from, to, datagram);
+    if (!masks) refuse(EINVAL, "this type of queue pair has no transition from {} to {}", name_of(from), name_of(to));
+    int lacked = attributes_lacked_by(kind);
     // The kernel ignores the attributes of the other half of an XRC connection, so that RC code serves for both.
-    if (transport_of(type) == Transport::xrc) mask &= ~lacked;
-    if (from == IBV_QPS_SQD && !is_reliable(transport_of(type))) lacked |= IBV_QP_PORT;
+    if (transport == Transport::xrc) mask &= ~lacked;
+    if (from == IBV_QPS_SQD && (datagram || kind == QpKind::uc)) lacked |= IBV_QP_PORT;
+    int allowed = ((masks->required | masks->optional) & ~lacked) | IBV_QP_STATE;
+    if (kind == QpKind::srd && from == IBV_QPS_RTR && to == IBV_QPS_RTS) allowed |= IBV_QP_RNR_RETRY;
+    if (transport == Transport::dc) masks->required |= IBV_QP_STATE;
 
     const int missing = masks->required & ~lacked & ~mask;
-    const int surplus = mask & ~(((masks->required | masks->optional) & ~lacked) | IBV_QP_STATE);
+    const int surplus = mask & ~allowed;
     if (missing != 0 || surplus != 0) {
         refuse(EINVAL, "from {} to {}, the mask{}{}{}{}{}", name_of(from), name_of(to), missing != 0 ? " lacks " : "",
                names_in(missing), missing != 0 && surplus != 0 ? ", and" : "", surplus != 0 ? " must not have " : "",

@@ -11,15 +11,22 @@
 namespace anyverbs::nic {
 namespace {
 
-ibv_qp_init_attr_ex as_creation(const ibv_qp_open_attr& wanted) {
+QueuePairPlan as_creation(const ibv_qp_open_attr& wanted) {
     constexpr std::uint32_t needed = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
     if ((wanted.comp_mask & ~std::uint32_t{IBV_QP_OPEN_ATTR_CONTEXT}) != needed || wanted.xrcd == nullptr) {
         refuse(EINVAL, "qp_num, xrcd and qp_type are needed, with their bits in comp_mask");
     }
     if (wanted.qp_type != IBV_QPT_XRC_RECV) refuse(EINVAL, "only an IBV_QPT_XRC_RECV queue pair can be opened");
-    return {.qp_context = (wanted.comp_mask & IBV_QP_OPEN_ATTR_CONTEXT) != 0 ? wanted.qp_context : nullptr,
-            .qp_type = wanted.qp_type,
-            .xrcd = wanted.xrcd};
+    void* context = (wanted.comp_mask & IBV_QP_OPEN_ATTR_CONTEXT) != 0 ? wanted.qp_context : nullptr;
+    return {.verbs = {.qp_context = context, .qp_type = wanted.qp_type, .xrcd = wanted.xrcd},
+            .kind = QpKind::xrc_target};
+}
+
+ibv_qp_attr first_attributes(QpKind kind, const ibv_qp_cap& capacity) noexcept {
+    ibv_qp_attr attributes{.cap = capacity};
+    if (kind == QpKind::srd) attributes.rnr_retry = retry_for_ever;
+    if (kind == QpKind::dc_target) attributes.max_dest_rd_atomic = mlx5_profile.max_rd_atomic;
+    return attributes;
 }
 
 template <class Action>
@@ -38,27 +45,34 @@ bool accepts_requests(ibv_qp_state state) noexcept { return state >= IBV_QPS_RTR
 
 }  // namespace
 
-QueuePair::QueuePair(Context& context, const ibv_qp_init_attr_ex& wanted)
+QueuePair::QueuePair(Context& context, const QueuePairPlan& plan)
     : Object(context, ObjectKind::queue_pair),
-      transport_(transport_of(wanted.qp_type)),
-      signal_all_(wanted.sq_sig_all != 0),
-      blocks_own_multicast_((wanted.create_flags & IBV_QP_CREATE_BLOCK_SELF_MCAST_LB) != 0),
-      domain_(use_in<ProtectionDomain>(context, wanted.pd)),
-      xrc_domain_(use_in<XrcDomain>(context, wanted.xrcd)),
-      send_completions_(use_in<CompletionQueue>(context, wanted.send_cq)),
-      receive_completions_(use_in<CompletionQueue>(context, wanted.recv_cq)),
-      shared_queue_(use_in<SharedReceiveQueue>(context, wanted.srq)),
+      qp_kind_(plan.kind),
+      transport_(transport_of(plan.kind)),
+      signal_all_(plan.verbs.sq_sig_all != 0),
+      blocks_own_multicast_((plan.verbs.create_flags & IBV_QP_CREATE_BLOCK_SELF_MCAST_LB) != 0),
+      options_(plan.options),
+      domain_(use_in<ProtectionDomain>(context, plan.verbs.pd)),
+      xrc_domain_(use_in<XrcDomain>(context, plan.verbs.xrcd)),
+      send_completions_(use_in<CompletionQueue>(context, plan.verbs.send_cq)),
+      receive_completions_(use_in<CompletionQueue>(context, plan.verbs.recv_cq)),
+      shared_queue_(use_in<SharedReceiveQueue>(context, plan.verbs.srq)),
       domain_number_(domain_ ? domain_->number() : 0),
-      send_queue_(domain_.get(), device().profile(), transport_, wanted.cap, signal_all_),
-      own_receives_(domain_.get(), QueueMemory::Purpose::queue_pair, wanted.cap.max_recv_wr, wanted.cap.max_recv_sge),
-      requester_(*this, send_queue_) {
+      send_queue_(domain_.get(), device().profile(), plan),
+      own_receives_(domain_.get(), QueueMemory::Purpose::queue_pair, plan.verbs.cap.max_recv_wr,
+                    plan.verbs.cap.max_recv_sge),
+      requester_(*this, send_queue_),
+      attributes_(first_attributes(qp_kind_, plan.verbs.cap)) {
+    const ibv_qp_init_attr_ex& wanted = plan.verbs;
+    const Profile& profile = device().profile();
     if (shared_queue_ && shared_queue_->completions() != nullptr) {
         refuse(EINVAL, "an XRC shared receive queue is named by requests, and cannot be given to a queue pair");
     }
-    if ((wanted.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0) {
-        batch_ = std::make_unique<WorkBatch>(*this, wanted.cap, wanted.send_ops_flags);
-    }
-    attributes_.cap = wanted.cap;
+    if ((wanted.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0) batch_ = std::make_unique<WorkBatch>(*this, plan);
+    if (profile.is_efa()) unordered_ = std::make_unique<efa::UnorderedRequester>(*this, send_queue_);
+    if (profile.is_mlx5() && send_completions_ &&
+        QueueMemory::is_placed(domain_.get(), QueueMemory::Purpose::queue_pair))
+        rings_ = std::make_unique<mlx5::QueuePairRings>(*this, domain_.get());
     ibv_qp& qp = *verbs();
     qp.context = context.verbs();
     qp.qp_context = wanted.qp_context;
@@ -71,18 +85,19 @@ QueuePair::QueuePair(Context& context, const ibv_qp_init_attr_ex& wanted)
 
 QueuePair::QueuePair(Context& context, const ibv_qp_open_attr& wanted) : QueuePair(context, as_creation(wanted)) {
     opened_ = true;
-    verbs()->handle = verbs()->qp_num = wanted.qp_num & low_24_bits;
+    verbs()->handle = verbs()->qp_num = number_ = wanted.qp_num & low_24_bits;
 }
 
 void QueuePair::attach() {
     Engine& nic = engine();
     nic.start();
     if (opened_) return attach_opened();
-    const auto index = nic.queue_pairs.claim(
-        *this, [&](std::uint32_t candidate) { return nic.link->queue_pair_record(candidate).handles == 0; });
-    if (!index) refuse(ENOMEM, "all {} queue pair numbers of this process are in use", queues_per_node);
-    verbs()->handle = verbs()->qp_num = nic.node << index_bits | *index;
-    record_ = &nic.link->queue_pair_record(*index);
+    const std::uint32_t index = nic.free_queue_pair_index(device());
+    nic.queue_pairs[index] = this;
+    verbs()->handle = number_ = number_at(nic.node, index);
+    if (qp_kind_ != QpKind::dc_target) verbs()->qp_num = number_;
+    record_ = &nic.link->queue_pair_record(index);
+    record_->known_ports = unordered_ ? domain_->known_ports() : 0;
     record_->domain = domain();
     record_->xrc_domain = xrc_domain_ ? xrc_domain_->identity() : 0;
     record_->transport = transport_;
@@ -130,13 +145,15 @@ void QueuePair::detach() noexcept {
         }
     }
     empty_queues();
+    if (rings_) rings_->close();
 }
 
 void QueuePair::leave_parent() noexcept {
     if (std::exchange(record_, nullptr) == nullptr) return;
     if (!opened_) engine().queue_pairs[index_of(number())] = nullptr;
     while (users() != 0) remove_user();
-    requester_.abandon();
+    with_requester([](auto& requester) { requester.abandon(); });
+    if (rings_) rings_->close();
     attributes_.qp_state = IBV_QPS_RESET;
 }
 
@@ -145,64 +162,38 @@ void QueuePair::check_not_inherited() const {
         refuse(EINVAL, "qp {:#x} stayed with the parent process at fork. Create a new one", number());
 }
 
-inline int QueuePair::check_can_post() const noexcept {
-    if (state() >= IBV_QPS_RTS && send_completions_) [[likely]] {
-        return 0;
-    }
-    return explained(EINVAL, "qp {:#x}: send refused: {}{}", number(),
-                     !send_completions_   ? "an XRC target has no send queue"
-                     : record_ == nullptr ? "the queue pair stayed with the parent process at fork"
-                                          : "it needs RTS, and the state is ",
-                     send_completions_ && record_ != nullptr ? name_of(state()) : "");
-}
-
-[[gnu::flatten]] int QueuePair::post_send(ibv_send_wr* chain, ibv_send_wr** refused) noexcept {
+void QueuePair::export_to(mlx5dv_qp& description) {
     const Guard guard(engine().lock);
-    if (chain != nullptr && requester_.post_at_once(*chain)) chain = chain->next;
-    return rarely(chain != nullptr) ? queue_and_run(chain, refused) : 0;
-}
-
-int QueuePair::queue_and_run(ibv_send_wr* chain, ibv_send_wr** refused) noexcept {
-    int error = check_can_post();
-    if (error == 0) {
-        while (chain != nullptr && (error = send_queue_.append(*chain, number())) == 0) chain = chain->next;
-        requester_.run();
+    check_not_inherited();
+    if (!send_completions_) refuse(EINVAL, "an XRC or DC target has no rings. Export its shared receive queue");
+    if (!exported_) {
+        if (!rings_) rings_ = std::make_unique<mlx5::QueuePairRings>(*this, nullptr);
+        send_queue_.widen();
+        rings_->open();
+        own_receives_.use_ring(rings_->receives());
+        requester_.use_rings(*rings_);
+        send_completions_->serve_doorbells();
+        if (receive_completions_) receive_completions_->serve_doorbells();
+        exported_ = true;
     }
-    if (error != 0) *refused = chain;
-    return error;
+    rings_->describe(description);
 }
 
-int QueuePair::post_all_or_nothing(const ibv_send_wr* chain) noexcept {
+void QueuePair::reset_stream(std::uint16_t stream) {
     const Guard guard(engine().lock);
-    if (chain != nullptr && chain->next == nullptr && requester_.post_at_once(*chain)) return 0;
-    const std::uint32_t before = send_queue_.posted();
-    int error = check_can_post();
-    for (; chain != nullptr && error == 0; chain = chain->next) error = send_queue_.append(*chain, number());
-    if (error == 0) {
-        requester_.run();
-    } else {
-        send_queue_.truncate(before);
-    }
-    return error;
+    check_not_inherited();
+    engine().catch_up();
+    if (options_.failed_streams == 0) refuse(EINVAL, "qp {:#x} is not a DC initiator with streams", number());
+    if (state() != IBV_QPS_RTS)
+        refuse(EINVAL, "a stream can be reset only in RTS, and the state is {}", name_of(state()));
+    if (!requester_.reset_stream(stream)) refuse(EINVAL, "stream {} of qp {:#x} is not in error", stream, number());
 }
 
-[[gnu::flatten]] int QueuePair::post_receive(ibv_recv_wr* chain, ibv_recv_wr** refused) noexcept {
-    const Guard guard(engine().lock);
-    // One without a receive queue has one of depth zero.
-    if (!rarely(state() == IBV_QPS_RESET)) chain = own_receives_.post(chain);
-    return rarely(chain != nullptr || state() == IBV_QPS_ERR) ? end_unusual_receive(chain, refused) : 0;
-}
-
-int QueuePair::end_unusual_receive(ibv_recv_wr* left_over, ibv_recv_wr** refused) noexcept {
-    if (state() == IBV_QPS_ERR) flush_receives();
-    if (left_over == nullptr) return 0;
-    *refused = left_over;
-    if (shared_queue_ || !receive_completions_) {
-        return explained(EINVAL, "qp {:#x}: receive refused: it has no receive queue. Use ibv_post_srq_recv", number());
-    }
-    if (state() == IBV_QPS_RESET)
-        return explained(EINVAL, "qp {:#x}: receive refused: the state is RESET. Move it to INIT first", number());
-    return own_receives_.refuse(*left_over, "qp", number());
+// A DC queue pair has no one destination, and takes from the address only what concerns its own port.
+Path QueuePair::checked_path(const ibv_ah_attr& address) const {
+    if (transport_ != Transport::dc) return device().resolve(address);
+    device().check_source(address);
+    return path_;
 }
 
 void QueuePair::modify(const ibv_qp_attr& wanted, int mask) {
@@ -212,17 +203,17 @@ void QueuePair::modify(const ibv_qp_attr& wanted, int mask) {
     learn_state_from_record();
     const ibv_qp_state from = state();
     const ibv_qp_state to = (mask & IBV_QP_STATE) != 0 ? wanted.qp_state : from;
-    mask = checked_mask(verbs()->qp_type, from, to, mask);
+    mask = checked_mask(device(), qp_kind_, from, to, mask);
     if ((mask & IBV_QP_CUR_STATE) != 0 && wanted.cur_qp_state != from) {
         refuse(EINVAL, "cur_qp_state is {}, and the state is {}", name_of(wanted.cur_qp_state), name_of(from));
     }
-    if (from == IBV_QPS_SQD && to != IBV_QPS_ERR && to != IBV_QPS_RESET && requester_.draining() &&
+    if (from == IBV_QPS_SQD && to != IBV_QPS_ERR && to != IBV_QPS_RESET && draining() &&
         (mask & ~(IBV_QP_STATE | IBV_QP_CUR_STATE)) != 0) {
         refuse(EBUSY, "the send queue is still draining. Wait for IBV_EVENT_SQ_DRAINED");
     }
     ibv_qp_attr merged = attributes_;
     merge_attributes(device(), wanted, mask, merged);
-    const Path path = (mask & IBV_QP_AV) != 0 ? device().resolve(merged.ah_attr) : path_;
+    const Path path = (mask & IBV_QP_AV) != 0 ? checked_path(merged.ah_attr) : path_;
     // Meeting the peer now keeps that off the first message, and lets a want of descriptors be reported.
     if ((mask & IBV_QP_DEST_QPN) != 0 && send_completions_) engine().link->meet(merged.dest_qp_num);
     path_ = path;
@@ -234,15 +225,17 @@ void QueuePair::modify(const ibv_qp_attr& wanted, int mask) {
         close_gate();
     if (to == IBV_QPS_RESET) {
         empty_queues();
-        merged = {.cap = attributes_.cap};
+        merged = first_attributes(qp_kind_, attributes_.cap);
+        if (exported_) rings_->rewind();
     }
     attributes_ = merged;
     set_state(to);
     publish(mask);
-    requester_.configure();
+    if (to == IBV_QPS_RTR) verbs()->qp_num = number_;
+    with_requester([](auto& requester) { requester.configure(); });
     if ((mask & IBV_QP_SQ_PSN) != 0) requester_.set_psn(merged.sq_psn);
     if (to == IBV_QPS_SQD) announce_if_drained();
-    if (to == IBV_QPS_RTS && send_completions_) requester_.run();
+    if (to == IBV_QPS_RTS && send_completions_) with_requester([](auto& requester) { requester.run(); });
 }
 
 void QueuePair::query(ibv_qp_attr& current, ibv_qp_init_attr& creation) {
@@ -252,9 +245,9 @@ void QueuePair::query(ibv_qp_attr& current, ibv_qp_init_attr& creation) {
     learn_state_from_record();
     current = attributes_;
     current.cur_qp_state = verbs()->state = state();
-    current.sq_draining = state() == IBV_QPS_SQD && requester_.draining() ? 1 : 0;
+    current.sq_draining = state() == IBV_QPS_SQD && draining() ? 1 : 0;
     if (state() >= IBV_QPS_RTS) current.sq_psn = requester_.psn();
-    if (state() >= IBV_QPS_RTR) current.rq_psn = psn_at(record_->position);
+    if (state() >= IBV_QPS_RTR && !is_addressed(transport_)) current.rq_psn = psn_at(record_->position);
     const ibv_qp& qp = *verbs();
     creation = {qp.qp_context, qp.send_cq, qp.recv_cq, qp.srq, attributes_.cap, qp.qp_type, signal_all_ ? 1 : 0};
 }
@@ -284,16 +277,16 @@ void QueuePair::close_gate() noexcept {
 
 void QueuePair::publish(int mask) noexcept {
     ResponderRecord& record = *record_;
-    record.established = state() != IBV_QPS_RTR || transport_ == Transport::ud;
+    record.established = state() != IBV_QPS_RTR || is_addressed(transport_);
     if (record.gate != 0) return;  // Nothing else in it has changed.
     record.peer = queue_address(path_.destination, attributes_.dest_qp_num);
-    record.qkey = attributes_.qkey;
+    record.access_key = transport_ == Transport::dc ? options_.dc_key : attributes_.qkey;
     record.mtu = static_cast<std::uint8_t>(attributes_.path_mtu);
     record.access = static_cast<std::uint8_t>(attributes_.qp_access_flags);
     record.read_depth = attributes_.max_dest_rd_atomic;
     record.rnr_timer = attributes_.min_rnr_timer;
     if ((mask & IBV_QP_RQ_PSN) != 0) record.position = position_at(attributes_.rq_psn, 0);
-    if (accepts_requests(state()) && verbs()->qp_type != IBV_QPT_XRC_SEND) {
+    if (accepts_requests(state()) && qp_kind_ != QpKind::xrc_send && qp_kind_ != QpKind::dc_initiator) {
         // Pairs with the acquire in vet().
         record.gate.store(queue_address(record.port, number()), std::memory_order_release);
     }
@@ -304,15 +297,16 @@ void QueuePair::fail(std::optional<ibv_event_type> event) noexcept {
     close_gate();
     set_state(IBV_QPS_ERR);
     if (event && !already) raise(*event);
-    if (send_completions_) requester_.flush();
+    if (exported_) rings_->read_record();
+    if (send_completions_) with_requester([](auto& requester) { requester.flush(); });
     flush_receives();
     if (shared_queue_ && !already) raise(IBV_EVENT_QP_LAST_WQE_REACHED);
 }
 
 void QueuePair::fail_sending() noexcept {
-    if (is_reliable(transport_)) return fail(std::nullopt);
+    if (is_reliable(transport_) && !unordered_) return fail(std::nullopt);
     set_state(IBV_QPS_SQE);
-    requester_.flush();
+    with_requester([](auto& requester) { requester.flush(); });
 }
 
 void QueuePair::fail_handles(ResponderRecord& record, std::uint32_t qpn, std::optional<ibv_event_type> event) noexcept {
@@ -330,7 +324,7 @@ void QueuePair::raise_on_handles(std::uint32_t qpn, ibv_event_type event) noexce
 }
 
 void QueuePair::announce_if_drained() noexcept {
-    if (!requester_.draining() && std::exchange(attributes_.en_sqd_async_notify, 0) != 0) raise(IBV_EVENT_SQ_DRAINED);
+    if (!draining() && std::exchange(attributes_.en_sqd_async_notify, 0) != 0) raise(IBV_EVENT_SQ_DRAINED);
 }
 
 // With the shared queue that it came from, if any. A queue of another process keeps what it holds for an XRC target.
@@ -346,13 +340,15 @@ void QueuePair::flush_receives() noexcept {
         (lender != nullptr ? lender->receives() : own_receives_)
             .fail(held, xrc_domain_ ? *lender->completions() : *receive_completions_, IBV_WC_WR_FLUSH_ERR, number());
     }
-    while (own_receives_.waiting() != 0) {
-        own_receives_.fail(own_receives_.take(), *receive_completions_, IBV_WC_WR_FLUSH_ERR, number());
+    // Bounded, because the program may be refilling an exported ring.
+    for (std::uint32_t left = std::min(own_receives_.waiting(), own_receives_.depth()); left != 0; --left) {
+        const std::uint32_t index = own_receives_.take();
+        if (index != no_receive) own_receives_.fail(index, *receive_completions_, IBV_WC_WR_FLUSH_ERR, number());
     }
 }
 
 void QueuePair::empty_queues() noexcept {
-    requester_.abandon();
+    with_requester([](auto& requester) { requester.abandon(); });
     if (const auto [lender, held] = release_held_receive(); held != no_receive && lender != nullptr) {
         lender->receives().put_back(held);
     }

@@ -9,9 +9,12 @@
 #include <optional>
 #include <utility>
 
+#include "nic/efa/unordered_requester.hpp"
+#include "nic/mlx5/work_rings.hpp"
 #include "nic/objects/completion_queue.hpp"
 #include "nic/objects/domains.hpp"
 #include "nic/objects/object.hpp"
+#include "nic/objects/qp_plan.hpp"
 #include "nic/objects/shared_receive_queue.hpp"
 #include "nic/objects/work_batch.hpp"
 #include "nic/transport/receive_queue.hpp"
@@ -29,8 +32,7 @@ struct QueuePairHandle {
 
 class QueuePair : public Exposed<QueuePairHandle, QueuePair>, public Object {
 public:
-    // `wanted` comes from checked_creation().
-    QueuePair(Context& context, const ibv_qp_init_attr_ex& wanted);
+    QueuePair(Context& context, const QueuePairPlan& plan);
     // Another handle on an XRC target, which may be in another process.
     QueuePair(Context& context, const ibv_qp_open_attr& wanted);
 
@@ -42,23 +44,32 @@ public:
 
     // These take the engine's lock themselves. The posts return 0 or an errno.
     int post_send(ibv_send_wr* chain, ibv_send_wr** refused) noexcept;
-    int post_all_or_nothing(const ibv_send_wr* chain) noexcept;
+    int post_all_or_nothing(const BuiltRequest* chain) noexcept;
     int post_receive(ibv_recv_wr* chain, ibv_recv_wr** refused) noexcept;
     void modify(const ibv_qp_attr& wanted, int mask);
     void query(ibv_qp_attr& current, ibv_qp_init_attr& creation);
+    void export_to(mlx5dv_qp& description);
+    void reset_stream(std::uint16_t stream);
 
     // Null unless it was made for the ibv_wr_* calls.
     [[nodiscard]] WorkBatch* batch() const noexcept { return batch_.get(); }
 
-    [[nodiscard]] std::uint32_t number() const noexcept { return handle.extended.qp_base.qp_num; }
+    [[nodiscard]] std::uint32_t number() const noexcept { return number_; }
+    [[nodiscard]] QpKind qp_kind() const noexcept { return qp_kind_; }
+    [[nodiscard]] const QpOptions& options() const noexcept { return options_; }
     [[nodiscard]] Transport transport() const noexcept { return transport_; }
     [[nodiscard]] ibv_qp_state state() const noexcept { return attributes_.qp_state; }
     [[nodiscard]] bool can_send() const noexcept { return state() == IBV_QPS_RTS || state() == IBV_QPS_SQD; }
     [[nodiscard]] const ibv_qp_attr& attributes() const noexcept { return attributes_; }
     [[nodiscard]] const Path& path() const noexcept { return path_; }
     [[nodiscard]] std::uint32_t domain() const noexcept { return domain_number_; }
+    [[nodiscard]] bool signals_all() const noexcept { return signal_all_; }
     [[nodiscard]] bool blocks_own_multicast() const noexcept { return blocks_own_multicast_; }
+    [[nodiscard]] SendQueue& send_queue() noexcept { return send_queue_; }
+    [[nodiscard]] const SendQueue& send_queue() const noexcept { return send_queue_; }
     [[nodiscard]] Requester& requester() noexcept { return requester_; }
+    // On EFA this does the requester's work. Elsewhere it is null.
+    [[nodiscard]] efa::UnorderedRequester* unordered() const noexcept { return unordered_.get(); }
     // The receive that an unfinished message has taken, or no_receive.
     [[nodiscard]] std::uint32_t& held_receive() noexcept { return held_receive_; }
     [[nodiscard]] ResponderRecord& record() const noexcept { return *record_; }
@@ -72,7 +83,7 @@ public:
 
     // Enters ERR, flushes both queues, and raises the event if there is one.
     [[gnu::cold, gnu::noinline]] void fail(std::optional<ibv_event_type> event) noexcept;
-    // After a send has failed. Only a reliable connection cannot go on receiving.
+    // After a send has failed. Only RC, XRC and DC cannot go on.
     void fail_sending() noexcept;
     [[gnu::cold, gnu::noinline]] void announce_if_drained() noexcept;
     // For the responder, which knows a number that any count of handles in this process may have.
@@ -87,9 +98,21 @@ private:
     void attach() override;
     void attach_opened();
     void detach() noexcept override;
+    template <class Action>
+    auto with_requester(Action action) noexcept {
+        return unordered_ ? action(*unordered_) : action(requester_);
+    }
     [[gnu::noinline]] int queue_and_run(ibv_send_wr* chain, ibv_send_wr** refused) noexcept;
-    [[gnu::cold, gnu::noinline]] int end_unusual_receive(ibv_recv_wr* left_over, ibv_recv_wr** refused) noexcept;
-    [[nodiscard]] int check_can_post() const noexcept;
+    [[gnu::noinline]] int queue_and_run(const BuiltRequest* chain) noexcept;
+    void run_from(std::uint32_t first) noexcept;
+    [[gnu::cold, gnu::noinline]] int post_unusual_receive(ibv_recv_wr* chain, ibv_recv_wr** refused) noexcept;
+    [[gnu::cold, gnu::noinline]] int refuse_receive(ibv_recv_wr* left_over, ibv_recv_wr** refused) noexcept;
+    [[nodiscard]] bool takes_receives() noexcept;
+    [[nodiscard]] int prepare_to_post() noexcept;
+    [[nodiscard]] Path checked_path(const ibv_ah_attr& address) const;
+    [[nodiscard]] bool draining() noexcept {
+        return with_requester([](auto& requester) { return requester.draining(); });
+    }
     void learn_state_from_record() noexcept;
     void set_state(ibv_qp_state state) noexcept;
     void close_gate() noexcept;
@@ -99,10 +122,14 @@ private:
     void empty_queues() noexcept;
     void raise(ibv_event_type event) noexcept;
 
+    std::uint32_t number_ = 0;  // The program sees that of a DC target only from RTR on.
+    QpKind qp_kind_;
     Transport transport_;
+    bool exported_ = false;
     bool signal_all_;
     bool blocks_own_multicast_;
     bool opened_ = false;
+    QpOptions options_;
     Use<ProtectionDomain> domain_;
     Use<XrcDomain> xrc_domain_;
     Use<CompletionQueue> send_completions_;
@@ -118,6 +145,8 @@ private:
     ibv_qp_attr attributes_{};
     Path path_{};
     std::unique_ptr<WorkBatch> batch_;
+    std::unique_ptr<efa::UnorderedRequester> unordered_;
+    std::unique_ptr<mlx5::QueuePairRings> rings_;  // Made early if the program supplies their memory.
 };
 
 }  // namespace anyverbs::nic

@@ -1,5 +1,7 @@
 #include "nic/objects/shared_receive_queue.hpp"
 
+#include <bit>
+
 #include "nic/base/refusal.hpp"
 #include "nic/engine.hpp"
 #include "nic/objects/context.hpp"
@@ -24,13 +26,18 @@ const ibv_srq_init_attr_ex& checked(const Context& context, const ibv_srq_init_a
                                (mask & IBV_SRQ_INIT_ATTR_CQ) == 0 || attributes.cq == nullptr)) {
         refuse(EINVAL, "an XRC queue needs xrcd and cq, with their bits in comp_mask");
     }
-    if (attributes.attr.max_wr < 1 || attributes.attr.max_wr > limits.max_wr) {
-        refuse(EINVAL, "max_wr is {}, and must be 1 to {}", attributes.attr.max_wr, limits.max_wr);
+    if ((attributes.attr.max_wr < 1 && !limits.is_mlx5()) || attributes.attr.max_wr > limits.max_srq_wr) {
+        refuse(EINVAL, "max_wr is {}, and must be 1 to {}", attributes.attr.max_wr, limits.max_srq_wr);
     }
     if (attributes.attr.max_sge > limits.max_sge) {
         refuse(EINVAL, "max_sge is {}, over the limit of {}", attributes.attr.max_sge, limits.max_sge);
     }
     return attributes;
+}
+
+// ConnectX's ring, and each entry of it, has a power of two of places, of which one is not the program's.
+std::uint32_t granted(const Device& device, std::uint32_t wanted) noexcept {
+    return device.profile().is_mlx5() ? std::bit_ceil(std::max(wanted, 1U) + 1) - 1 : std::max(wanted, 1U);
 }
 
 }  // namespace
@@ -40,8 +47,11 @@ SharedReceiveQueue::SharedReceiveQueue(Context& context, const ibv_srq_init_attr
       domain_(use_in<ProtectionDomain>(context, checked(context, attributes).pd)),
       xrc_domain_(use_in<XrcDomain>(context, is_xrc(attributes) ? attributes.xrcd : nullptr)),
       completions_(use_in<CompletionQueue>(context, is_xrc(attributes) ? attributes.cq : nullptr)),
-      receives_(domain_.get(), QueueMemory::Purpose::shared_receive_queue, attributes.attr.max_wr,
-                std::max(attributes.attr.max_sge, 1U)) {
+      receives_(domain_.get(), QueueMemory::Purpose::shared_receive_queue, granted(device(), attributes.attr.max_wr),
+                granted(device(), attributes.attr.max_sge)) {
+    if (device().profile().is_mlx5() &&
+        QueueMemory::is_placed(domain_.get(), QueueMemory::Purpose::shared_receive_queue))
+        ring_ = std::make_unique<mlx5::SharedRing>(domain_.get(), receives_.depth(), receives_.max_entries());
     handle.context = context.verbs();
     handle.srq_context = attributes.srq_context;
     handle.pd = attributes.pd;
@@ -50,9 +60,10 @@ SharedReceiveQueue::SharedReceiveQueue(Context& context, const ibv_srq_init_attr
 void SharedReceiveQueue::attach() {
     Engine& nic = engine();
     nic.start();
-    const auto index = nic.shared_queues.claim(*this, [](std::uint32_t) { return true; });
+    const auto index = nic.shared_queues.find_free(false, [](std::uint32_t) { return true; });
     if (!index) refuse(ENOMEM, "all {} shared receive queue numbers are in use", queues_per_node);
-    handle.handle = nic.node << index_bits | *index;
+    nic.shared_queues[*index] = this;
+    handle.handle = number_at(nic.node, *index);
     record_ = &nic.link->shared_queue_record(*index);
     if (!xrc_domain_) return;
     record_->domain = domain();
@@ -69,6 +80,18 @@ void SharedReceiveQueue::detach() noexcept {
 
 void SharedReceiveQueue::leave_parent() noexcept {
     if (std::exchange(record_, nullptr) != nullptr) engine().shared_queues[index_of(number())] = nullptr;
+}
+
+void SharedReceiveQueue::export_to(mlx5dv_srq& description) {
+    const Guard guard(engine().lock);
+    if (!ring_) ring_ = std::make_unique<mlx5::SharedRing>(nullptr, receives_.depth(), receives_.max_entries());
+    if (!receives_.has_ring()) {
+        ring_->receives().format();
+        receives_.use_ring(ring_->receives());
+    }
+    ring_->describe(description, receives_.outstanding());
+    description.comp_mask &= MLX5DV_SRQ_MASK_SRQN;
+    if (description.comp_mask != 0) description.srqn = number();
 }
 
 void SharedReceiveQueue::modify(const ibv_srq_attr& attributes, int mask) {
@@ -90,7 +113,7 @@ ibv_srq_attr SharedReceiveQueue::query() const noexcept {
 
 void SharedReceiveQueue::reclaim_abandoned() noexcept {
     for (auto& [qpn, held] : held_) {
-        if (held == no_receive || node_of(qpn) == engine().node) continue;
+        if (held == no_receive) continue;
         const auto [record, pending] = engine().link->foreign_record(qpn);
         const bool open =
             record && record->handles != 0 && record->state >= IBV_QPS_RTR && record->state != IBV_QPS_ERR;

@@ -4,8 +4,10 @@
 #include <infiniband/verbs.h>
 
 #include <cstdint>
+#include <memory>
 #include <unordered_map>
 
+#include "nic/mlx5/work_rings.hpp"
 #include "nic/objects/completion_queue.hpp"
 #include "nic/objects/domains.hpp"
 #include "nic/objects/object.hpp"
@@ -24,24 +26,24 @@ public:
     [[nodiscard]] CompletionQueue* completions() const noexcept { return completions_.get(); }
     [[nodiscard]] ReceiveQueue& receives() noexcept { return receives_; }
 
-    // These two take the engine's lock themselves.
+    // These three take the engine's lock themselves.
+    void export_to(mlx5dv_srq& description);
     void modify(const ibv_srq_attr& attributes, int mask);
     [[nodiscard]] ibv_srq_attr query() const noexcept;
 
-    // The receive that an unfinished message through this XRC target has taken, or no_receive.
+    // The receive that an unfinished message through this XRC target, or from this DC initiator, has taken, or
+    // no_receive.
     std::uint32_t& held_through(std::uint32_t qpn) { return held_.try_emplace(qpn, no_receive).first->second; }
     std::uint32_t release_held(std::uint32_t qpn) noexcept {
         const auto entry = held_.extract(qpn);
         return entry ? entry.mapped() : no_receive;
     }
-    // Takes back those whose target, in another process, has failed or gone. That process cannot tell us.
+    // Takes back those whose target or initiator has failed or gone. Its process cannot tell us.
     void reclaim_abandoned() noexcept;
 
     // After a message has taken a receive.
     void check_limit() noexcept {
-        if (receives_.waiting() < limit_) [[unlikely]] {
-            raise_limit_event();
-        }
+        if (rarely(limit_ != 0) && receives_.waiting() < limit_) raise_limit_event();
     }
 
     void leave_parent() noexcept override;
@@ -55,7 +57,8 @@ private:
     Use<XrcDomain> xrc_domain_;
     Use<CompletionQueue> completions_;
     ReceiveQueue receives_;
-    std::uint32_t limit_ = 0;  // Zero while it is not armed.
+    std::unique_ptr<mlx5::SharedRing> ring_;  // Made early if the program supplies its memory.
+    std::uint32_t limit_ = 0;                 // Zero while it is not armed.
     std::unordered_map<std::uint32_t, std::uint32_t> held_;
     SharedQueueRecord* record_ = nullptr;
 };

@@ -3,19 +3,26 @@
 #include <algorithm>
 
 #include "nic/inspect/explain.hpp"
+#include "nic/mlx5/wqe_format.hpp"
 #include "nic/objects/queue_pair.hpp"
 
 namespace anyverbs::nic {
 
 constexpr std::uint32_t word = 8;
 
-WorkBatch::WorkBatch(QueuePair& owner, const ibv_qp_cap& capacity, std::uint64_t operations)
-    : owner_(owner),
-      capacity_(capacity),
-      operations_(operations),
-      stride_(sizeof(ibv_send_wr) + std::max(capacity.max_send_sge * sizeof(ibv_sge),
-                                             sizeof(ibv_sge) + round_up(capacity.max_inline_data + 1, word))),
-      memory_(nullptr, QueueMemory::Purpose::queue_pair, capacity.max_send_wr * stride_) {}
+// ConnectX's library has every operation of the transport, whichever were asked for.
+WorkBatch::WorkBatch(QueuePair& owner, const QueuePairPlan& plan)
+    : vendor{{}, &owner},
+      owner_(owner),
+      capacity_(plan.verbs.cap),
+      operations_(owner.device().profile().is_mlx5() ? builder_flags(mlx5_profile, owner.transport())
+                                                     : plan.verbs.send_ops_flags),
+      too_much_(owner.device().profile().is_efa() ? EINVAL : ENOMEM),
+      stride_(sizeof(BuiltRequest) +
+              std::max<std::size_t>({capacity_.max_send_sge * sizeof(ibv_sge),
+                                     sizeof(ibv_sge) + round_up(capacity_.max_inline_data + 1, word),
+                                     plan.options.mlx5_operations != 0 ? mlx5::longest_wqe : 0})),
+      memory_(nullptr, QueueMemory::Purpose::queue_pair, capacity_.max_send_wr * stride_) {}
 
 void WorkBatch::start() noexcept {
     building_.lock();
@@ -25,17 +32,30 @@ void WorkBatch::start() noexcept {
 }
 
 int WorkBatch::post() noexcept {
-    const auto* first = count_ != 0 ? reinterpret_cast<ibv_send_wr*>(memory_.data()) : nullptr;
+    const auto* first = count_ != 0 ? reinterpret_cast<BuiltRequest*>(memory_.data()) : nullptr;
     const int error = error_ != 0 ? error_ : owner_.post_all_or_nothing(first);
     building_.unlock();
     return error;
 }
 
-ibv_send_wr& WorkBatch::add(ibv_wr_opcode opcode) noexcept {
+BuiltRequest& WorkBatch::add(ibv_wr_opcode opcode) noexcept {
     if ((operations_ & builder_flag(opcode)) == 0) mistake(EOPNOTSUPP, "send_ops_flags did not ask for this operation");
+    return begin(opcode);
+}
+
+std::byte* WorkBatch::add_wqe(std::uint64_t operations) noexcept {
+    if ((owner_.options().mlx5_operations & operations) == 0)
+        mistake(EOPNOTSUPP, "the mlx5 send_ops_flags did not ask for this operation");
+    BuiltRequest& request = begin(BuiltRequest::wqe_opcode);
+    request.setters_left = 0;
+    request.raw = false;
+    return error_ == 0 ? reinterpret_cast<std::byte*>(room()) : nullptr;
+}
+
+inline BuiltRequest& WorkBatch::begin(ibv_wr_opcode opcode) noexcept {
     if (count_ == capacity_.max_send_wr) mistake(ENOMEM, "it has more requests than max_send_wr");
     if (error_ != 0) return dummy_;
-    auto* wr = reinterpret_cast<ibv_send_wr*>(memory_.data() + count_++ * stride_);
+    auto* wr = reinterpret_cast<BuiltRequest*>(memory_.data() + count_++ * stride_);
     current_->next = wr;
     current_ = wr;
     const ibv_qp_ex& qp = owner_.handle.extended;
@@ -46,25 +66,31 @@ ibv_send_wr& WorkBatch::add(ibv_wr_opcode opcode) noexcept {
     wr->opcode = opcode;
     wr->send_flags = qp.wr_flags & ~unsigned{IBV_SEND_INLINE};  // Here the setter decides.
     wr->imm_data = 0;
-    wr->wr.ud.ah = nullptr;
+    wr->destination = {};
     wr->qp_type.xrc.remote_srqn = 0;
     return *wr;
 }
 
+inline bool WorkBatch::takes_data() noexcept {
+    if (current_ != &dummy_ && current_->opcode != BuiltRequest::wqe_opcode) return true;
+    mistake(EINVAL, "data is set, and no request that takes any has been begun");
+    return false;
+}
+
 void WorkBatch::set_entries(std::span<const ibv_sge> entries) noexcept {
-    if (entries.size() > capacity_.max_send_sge) mistake(ENOMEM, "a request has more entries than max_send_sge");
-    if (current_ == &dummy_) return mistake(EINVAL, "data is set before any request is begun");
-    std::copy(entries.begin(), entries.end(), room());
+    if (entries.size() > capacity_.max_send_sge) mistake(too_much_, "a request has more entries than max_send_sge");
+    if (rarely(!takes_data())) return;
+    copy_entries(room(), entries.data(), static_cast<std::uint32_t>(entries.size()));
     current_->num_sge = static_cast<int>(entries.size());
 }
 
 void WorkBatch::set_inline(std::span<const ibv_data_buf> pieces) noexcept {
-    if (current_ == &dummy_) return mistake(EINVAL, "data is set before any request is begun");
+    if (rarely(!takes_data())) return;
     const std::size_t limit = current_->opcode == IBV_WR_ATOMIC_WRITE ? word : capacity_.max_inline_data;
     auto* data = reinterpret_cast<std::byte*>(room() + 1);
     std::size_t length = 0;
     for (const ibv_data_buf& piece : pieces) {
-        if (piece.length > limit - length) return mistake(ENOMEM, "a request has more bytes than max_inline_data");
+        if (piece.length > limit - length) return mistake(too_much_, "a request has more bytes than max_inline_data");
         copy_bytes(data + length, static_cast<const std::byte*>(piece.addr), piece.length);
         length += piece.length;
     }

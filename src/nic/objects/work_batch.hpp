@@ -10,14 +10,16 @@
 
 #include "nic/base/biased_lock.hpp"
 #include "nic/objects/domains.hpp"
+#include "nic/transport/work.hpp"
 
 namespace anyverbs::nic {
 
 class QueuePair;
+struct QueuePairPlan;
 
 class WorkBatch {
 public:
-    WorkBatch(QueuePair& owner, const ibv_qp_cap& capacity, std::uint64_t operations);
+    WorkBatch(QueuePair& owner, const QueuePairPlan& plan);
 
     // Other threads wait in start() until the batch is posted or aborted.
     void start() noexcept;
@@ -25,26 +27,33 @@ public:
     void abort() noexcept { building_.unlock(); }
 
     // Begins a request. After a mistake the result is a dummy, and post() reports the first mistake.
-    ibv_send_wr& add(ibv_wr_opcode opcode) noexcept;
-    [[nodiscard]] ibv_send_wr& current() noexcept { return *current_; }
+    BuiltRequest& add(ibv_wr_opcode opcode) noexcept;
+    // The same for a ConnectX WQE, which needs one of `operations`. Returns the place for it, or null.
+    std::byte* add_wqe(std::uint64_t operations) noexcept;
+    [[nodiscard]] BuiltRequest& current() noexcept { return *current_; }
     void set_entries(std::span<const ibv_sge> entries) noexcept;
     void set_inline(std::span<const ibv_data_buf> pieces) noexcept;
     [[gnu::cold, gnu::noinline]] void mistake(int error, const char* cause) noexcept;
 
+    VendorTable<QueuePair, 20> vendor;
+
 private:
-    // Each request is followed by room for a gather list, or for one entry and the inline data that it points to.
+    BuiltRequest& begin(ibv_wr_opcode opcode) noexcept;
+    bool takes_data() noexcept;
+    // Each request is followed by room for a gather list, a WQE, or one entry and the inline data that it points to.
     [[nodiscard]] ibv_sge* room() const noexcept { return reinterpret_cast<ibv_sge*>(current_ + 1); }
 
     QueuePair& owner_;
     ibv_qp_cap capacity_;
     std::uint64_t operations_;
+    int too_much_;  // The errno for too many entries or inline bytes.
     std::size_t stride_;
     QueueMemory memory_;
     BiasedLock building_;
     std::uint32_t count_ = 0;
     int error_ = 0;
-    ibv_send_wr dummy_{};
-    ibv_send_wr* current_ = &dummy_;
+    BuiltRequest dummy_{};
+    BuiltRequest* current_ = &dummy_;
 };
 
 }  // namespace anyverbs::nic

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "nic/base/intrusive_list.hpp"
 #include "nic/memory/key_record.hpp"
 #include "nic/memory/pieces.hpp"
 #include "nic/transport/request.hpp"
@@ -14,7 +15,16 @@
 namespace anyverbs::nic {
 
 class Engine;
-class Requester;
+
+// Whatever hands work to routes. It is on at most one list: the engine's runnable ones, or those that wait for room.
+class Sender : public ListLink<Sender> {
+public:
+    // Does what can be done now, up to a bound, and sees to it that the rest will be.
+    virtual void run() noexcept = 0;
+
+protected:
+    ~Sender() = default;
+};
 
 // No request is offered to a link in longer segments, which bounds the time for which one holds the engine's lock.
 inline constexpr std::uint32_t max_segment = 1 << 20;
@@ -32,20 +42,27 @@ struct Ticket {
 };
 
 struct Transfer {
-    Transfer(const Request& pattern, Requester& sender, bool nothing_in_flight) noexcept
-        : request(pattern), requester(sender), alone(nothing_in_flight) {}
+    Transfer(const Request& pattern, Sender& by, std::uint32_t its_epoch, std::uint32_t its_work,
+             bool overtakes_nothing) noexcept
+        : request(pattern), sender(by), epoch(its_epoch), work(its_work), alone(overtakes_nothing) {}
+
+    [[nodiscard]] Ticket ticket() const noexcept {
+        return {qpn_of(request.source), epoch, work, request.psn, request.offset, request.length};
+    }
 
     Request request;  // The route lowers its length to what it has carried.
     Pieces local;     // The source, or the destination if the request fetches.
-    Requester& requester;
-    bool alone;  // The requester has nothing in flight, so this cannot overtake anything.
+    Sender& sender;
+    std::uint32_t epoch;
+    std::uint32_t work;
+    bool alone;  // The sender has nothing in flight, or promises no order.
 };
 
 enum class Carried : std::uint8_t {
     finished,     // It has taken effect, or is a datagram on its way.
     in_flight,    // A verdict will come, in order, through Requester::settle().
     when_alone,   // There is a better way for it, once nothing is in flight.
-    when_roomy,   // The route has kept the requester, and will make it runnable.
+    when_roomy,   // The route has kept the sender, and will make it runnable.
     unreachable,  // Nothing is there.
     faulted,      // The local memory has been unmapped or protected since it was registered.
 };
@@ -59,6 +76,11 @@ public:
     // The send is then in flight, as `work` of that epoch. The write, which is alone, is then finished.
     virtual bool send_at_once(const Request& /*request*/, const std::byte* /*bytes*/, std::uint32_t /*epoch*/,
                               std::uint32_t /*work*/) noexcept {
+        return false;
+    }
+    // The same for a DC or SRD send.
+    virtual bool send_addressed_at_once(const Request& /*request*/, const std::byte* /*bytes*/, std::uint32_t /*epoch*/,
+                                        std::uint32_t /*work*/) noexcept {
         return false;
     }
     virtual bool write_at_once(const Request& /*request*/, const std::byte* /*bytes*/) noexcept { return false; }

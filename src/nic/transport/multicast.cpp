@@ -10,6 +10,7 @@ namespace anyverbs::nic {
 
 void MulticastGroups::attach(QueuePair& member, const ibv_gid& group, std::uint16_t lid) {
     const Profile& limits = member.device().profile();
+    member.device().require(limits.max_multicast_groups != 0, "multicast");
     member.check_not_inherited();
     if (member.transport() != Transport::ud)
         refuse(EINVAL, "qp {:#x} is not UD, and only UD multicasts", member.number());

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "nic/memory/pieces.hpp"
+#include "nic/mlx5/receive_ring.hpp"
 #include "nic/objects/completion_queue.hpp"
 #include "nic/objects/domains.hpp"
 
@@ -17,7 +18,9 @@ inline constexpr std::uint32_t no_receive = UINT32_MAX;
 struct Receive {
     std::uint64_t wr_id;
     std::uint32_t next;
-    std::uint32_t entry_count;
+    std::uint8_t entry_count;
+    std::uint8_t slots;  // Zero if the program wrote it to an exported ring.
+    std::uint16_t ring_index;
 
     // The scatter list follows it in the queue's memory.
     [[nodiscard]] std::span<ibv_sge> entries() noexcept { return {reinterpret_cast<ibv_sge*>(this + 1), entry_count}; }
@@ -38,6 +41,7 @@ public:
 
     // Posts the chain up to the first receive that it cannot take, and returns that one.
     ibv_recv_wr* post(ibv_recv_wr* chain) noexcept {
+        if (rarely(ring_ != nullptr)) return post_and_show(chain);
         while (chain != nullptr && append(*chain)) {
             chain = chain->next;
             if (!rarely(chain != nullptr)) break;
@@ -51,20 +55,22 @@ public:
     [[nodiscard]] Receive& at(std::uint32_t index) const noexcept {
         return *reinterpret_cast<Receive*>(memory_.data() + index * stride_);
     }
-    [[nodiscard]] std::uint32_t waiting() const noexcept { return waiting_; }
+    [[nodiscard]] std::uint32_t waiting() const noexcept { return waiting_ + (ring_ != nullptr ? ring_->unread() : 0); }
+    [[nodiscard]] std::uint32_t outstanding() const noexcept { return posted_ - released_; }
     [[nodiscard]] std::uint32_t depth() const noexcept { return depth_; }
     [[nodiscard]] std::uint32_t max_entries() const noexcept { return max_entries_; }
     [[nodiscard]] bool owns(const Completion& completion) const noexcept {
-        return completion.slots.released == &released_;
+        return completion.origin.released == &released_;
     }
 
     // The first entry of the oldest receive, or null.
-    [[nodiscard]] const ibv_sge* next_entry() const noexcept {
-        return rarely(waiting_ == 0 || at(oldest_).entry_count == 0) ? nullptr : at(oldest_).entries().data();
+    [[nodiscard]] const ibv_sge* next_entry() noexcept {
+        return rarely((waiting_ == 0 && !fetch()) || at(oldest_).entry_count == 0) ? nullptr
+                                                                                   : at(oldest_).entries().data();
     }
     // The oldest receive, or no_receive.
     std::uint32_t take() noexcept {
-        if (waiting_ == 0) return no_receive;
+        if (rarely(waiting_ == 0) && !fetch()) return no_receive;
         --waiting_;
         return std::exchange(oldest_, at(oldest_).next);
     }
@@ -78,29 +84,46 @@ public:
     bool complete(std::uint32_t index, CompletionQueue& completions, bool solicited, Fill fill) noexcept {
         Receive& receive = at(index);
         receive.next = std::exchange(free_, index);
-        return completions.push({&released_, 1}, solicited, [&](ibv_wc& wc) {
+        return completions.push(released_, receive.slots, solicited, [&](ibv_wc& wc, Origin& origin) {
             wc.wr_id = receive.wr_id;
             wc.opcode = IBV_WC_RECV;
-            fill(wc);
+            origin.ring_index = receive.ring_index;
+            fill(wc, origin);
         });
+    }
+    // A completion that takes no receive.
+    template <class Fill>
+    bool complete_none(CompletionQueue& completions, Fill fill) noexcept {
+        return completions.push(released_, 0, false, fill);
     }
     bool fail(std::uint32_t index, CompletionQueue& completions, ibv_wc_status status, std::uint32_t qpn) noexcept;
     void clear() noexcept {
         posted_ = released_ = waiting_ = never_used_ = 0;
         free_ = no_receive;
     }
+    // From now on, receives also come from the ring, and those of the library are shown there.
+    void use_ring(mlx5::ReceiveRing& ring) noexcept;
+    [[nodiscard]] bool has_ring() const noexcept { return ring_ != nullptr; }
 
 private:
+    [[gnu::noinline]] ibv_recv_wr* post_and_show(ibv_recv_wr* chain) noexcept;
+    [[gnu::noinline]] bool fetch() noexcept;
+    [[nodiscard]] bool has_free_entry() const noexcept { return free_ != no_receive || never_used_ != depth_; }
+    Receive& enqueue() noexcept {
+        const std::uint32_t index = rarely(free_ == no_receive) ? never_used_++ : std::exchange(free_, at(free_).next);
+        (waiting_++ == 0 ? oldest_ : at(newest_).next) = index;
+        newest_ = index;
+        return at(index);
+    }
     bool append(const ibv_recv_wr& wr) noexcept {
         const auto count = static_cast<std::uint32_t>(wr.num_sge);
         if (rarely(posted_ - released_ == depth_ || count > max_entries_)) return false;
-        const std::uint32_t index = rarely(free_ == no_receive) ? never_used_++ : std::exchange(free_, at(free_).next);
-        Receive& receive = at(index);
+        Receive& receive = enqueue();
         receive.wr_id = wr.wr_id;
-        receive.entry_count = count;
+        receive.entry_count = static_cast<std::uint8_t>(count);
+        receive.slots = 1;
+        receive.ring_index = 0;
         copy_entries(receive.entries().data(), wr.sg_list, count);
-        (waiting_++ == 0 ? oldest_ : at(newest_).next) = index;
-        newest_ = index;
         ++posted_;
         return true;
     }
@@ -109,6 +132,7 @@ private:
     std::uint32_t max_entries_;
     std::size_t stride_;
     QueueMemory memory_;
+    mlx5::ReceiveRing* ring_ = nullptr;
     std::uint32_t posted_ = 0;
     std::uint32_t released_ = 0;
     std::uint32_t waiting_ = 0;

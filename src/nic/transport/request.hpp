@@ -21,6 +21,9 @@ enum class Operation : std::uint8_t {
     fetch_add,
     bind_window,
     invalidate,
+    configure_key,
+    copy,
+    nop,
 };
 
 constexpr bool is_local(Operation operation) noexcept { return operation >= Operation::bind_window; }
@@ -45,9 +48,14 @@ constexpr QueueAddress queue_address(PortId port, std::uint32_t qpn) noexcept {
 constexpr std::uint32_t qpn_of(QueueAddress address) noexcept { return address & low_24_bits; }
 constexpr PortId port_of(QueueAddress address) noexcept { return static_cast<PortId>(address >> 24); }
 
-enum class Transport : std::uint8_t { rc, xrc, uc, ud };
-constexpr bool is_reliable(Transport transport) noexcept { return transport <= Transport::xrc; }
+enum class Transport : std::uint8_t { uc, rc, xrc, dc, srd, ud };
+constexpr bool is_reliable(Transport transport) noexcept {
+    return transport != Transport::uc && transport != Transport::ud;
+}
+// Each request names its destination, and the responder keeps nothing about the sender.
+constexpr bool is_addressed(Transport transport) noexcept { return transport >= Transport::dc; }
 
+inline constexpr std::uint8_t retry_for_ever = 7;  // As an rnr_retry.
 inline constexpr std::uint32_t grh_length = sizeof(ibv_grh);
 
 // One segment of a message. A link chooses how long its segments are; all carry the message's first sequence number.
@@ -57,6 +65,10 @@ struct Request {
         with_immediate = IBV_WC_WITH_IMM,
         with_invalidate = IBV_WC_WITH_INV,
         solicited = 32,
+        // For DC, which has no sequence numbers here: if the link refused the sender's last request, it drops this one.
+        chained = 64,
+        unsolicited = 128,  // For SRD: the sender counts on its write taking no receive.
+        of_one_try = chained | unsolicited,
     };
 
     Operation operation;
@@ -70,12 +82,13 @@ struct Request {
     std::uint32_t length;
     std::uint32_t immediate;  // Or the key to invalidate.
 
-    // A connected send in one segment needs nothing from here on.
+    // A send in one segment needs nothing from here on, but an addressed one its access key.
     std::uint32_t total;
     std::uint32_t offset;
     std::uint64_t remote_address;
-    std::uint32_t key;  // The rkey, or the qkey of a datagram.
+    std::uint32_t key;
     std::uint32_t srq_number;
+    std::uint64_t access_key;  // The qkey, or the DC key.
     union {
         struct {
             std::uint64_t compare_or_add;
@@ -95,12 +108,13 @@ struct Request {
     }
 };
 
-// A copy of an RC request that is a whole message. What it states outright, the compiler need not check.
-inline Request whole_message(const Request& request, Operation operation) noexcept {
+// A copy of a request that is a whole message. What it states outright, the compiler need not check.
+inline Request whole_message(const Request& request, Operation operation, Transport transport = Transport::rc,
+                             std::uint64_t access_key = 0) noexcept {
     const bool is_send = operation == Operation::send;
     return {.operation = operation,
             .flags = request.flags,
-            .transport = Transport::rc,
+            .transport = transport,
             .mtu = request.mtu,
             .service_level = request.service_level,
             .destination = request.destination,
@@ -111,7 +125,8 @@ inline Request whole_message(const Request& request, Operation operation) noexce
             .total = request.length,
             .offset = 0,
             .remote_address = is_send ? 0 : request.remote_address,
-            .key = is_send ? 0 : request.key};
+            .key = is_send ? 0 : request.key,
+            .access_key = access_key};
 }
 
 // Carries out an atomic request on an aligned word, and stores what was there in `before`. Use it through survives().
@@ -133,6 +148,9 @@ enum class Outcome : std::uint8_t {
     invalid_request,
     access_error,
     operation_error,
+    no_such_queue,  // These three are for SRD, whose responder always answers.
+    unknown_sender,
+    feature_mismatch,
     resend,  // The link could not carry it as it was. This costs no retry.
     later,   // The responder cannot tell yet: offer it again. Never reaches a requester.
 };

@@ -5,16 +5,16 @@
 
 #include "nic/engine.hpp"
 #include "nic/inspect/explain.hpp"
+#include "nic/mlx5/indirect_key.hpp"
+#include "nic/mlx5/wqe_writer.hpp"
 #include "nic/objects/address_handle.hpp"
 #include "nic/objects/queue_pair.hpp"
+#include "nic/transport/describe.hpp"
 
 namespace anyverbs::nic {
 namespace {
 
-constexpr const char* memory_gone = "qp {:#x}: memory was unmapped, protected or truncated while still registered";
-constexpr const char* no_such_port = "No port has the LID or GID in ah_attr. Do both sides have the same --link?";
 constexpr std::uint64_t rnr_wait_worth_telling_ns = 1'000'000'000;
-constexpr std::uint8_t retry_for_ever = 7;
 constexpr std::uint32_t controlled_qkey = 1U << 31;
 
 // The codes from 2 up step through 20, 30, 40, 60, 80, 120... microseconds, and 0 stands where 32 would.
@@ -25,14 +25,38 @@ constexpr std::uint64_t rnr_delay_ns(unsigned code) noexcept {
 }
 static_assert(rnr_delay_ns(12) == 640'000 && rnr_delay_ns(31) == 491'520'000 && rnr_delay_ns(0) == 655'360'000);
 
-constexpr std::array<ibv_wc_opcode, 8> completion_opcodes{IBV_WC_SEND,      IBV_WC_RDMA_WRITE, IBV_WC_ATOMIC_WRITE,
-                                                          IBV_WC_RDMA_READ, IBV_WC_COMP_SWAP,  IBV_WC_FETCH_ADD,
-                                                          IBV_WC_BIND_MW,   IBV_WC_LOCAL_INV};
+constexpr std::array completion_opcodes{IBV_WC_SEND,      IBV_WC_RDMA_WRITE, IBV_WC_ATOMIC_WRITE, IBV_WC_RDMA_READ,
+                                        IBV_WC_COMP_SWAP, IBV_WC_FETCH_ADD,  IBV_WC_BIND_MW,      IBV_WC_LOCAL_INV,
+                                        IBV_WC_DRIVER1,   IBV_WC_DRIVER3,    IBV_WC_SEND};
+static_assert(completion_opcodes.size() == static_cast<std::size_t>(Operation::nop) + 1);
+
+Route* address_datagram(const Work& work, const QueuePair& owner, Transfer& transfer, ibv_grh& header) noexcept {
+    Request& request = transfer.request;
+    describe_destination(work, request);
+    if ((work.access_key & controlled_qkey) != 0) request.access_key = owner.attributes().qkey;
+    if (work.path.global) {
+        header = make_grh(owner.device(), work.path, work.length, request.has(Request::with_immediate));
+        transfer.local.add(reinterpret_cast<std::byte*>(&header), grh_length);
+        request.flags |= Request::with_grh;
+        request.total = request.length += grh_length;
+    }
+    if (work.remote_queue != multicast_qpn) return engine().link->route_to(request.destination);
+    request.destination = queue_address(port_of(request.source), multicast_qpn);
+    request.group = work.path.destination_gid;
+    return work.path.multicast ? &engine().link->multicast_route() : nullptr;
+}
 
 }  // namespace
 
 Requester::Requester(QueuePair& owner, SendQueue& queue)
-    : owner_(owner), queue_(queue), timer_(engine().reactor, [this] { on_timer(); }) {}
+    : owner_(owner), queue_(queue), timer_(engine().reactor, [this] { on_timer(); }) {
+    failed_streams_.reserve(owner.options().failed_streams);
+}
+
+void Requester::use_rings(mlx5::QueuePairRings& rings) noexcept {
+    rings_ = &rings;
+    connected_rc_ = plain_dc_ = false;
+}
 
 void Requester::configure() noexcept {
     const ibv_qp_attr& attributes = owner_.attributes();
@@ -41,7 +65,8 @@ void Requester::configure() noexcept {
     pattern_.service_level = owner_.path().service_level;
     pattern_.destination = queue_address(owner_.path().destination, attributes.dest_qp_num);
     pattern_.source = queue_address(owner_.device().port(), owner_.number());
-    connected_rc_ = owner_.transport() == Transport::rc && owner_.path().destination != no_port;
+    connected_rc_ = rings_ == nullptr && owner_.transport() == Transport::rc && owner_.path().destination != no_port;
+    plain_dc_ = rings_ == nullptr && owner_.qp_kind() == QpKind::dc_initiator;
     if (epoch_ == 0) epoch_ = engine().next_serial();
 }
 
@@ -52,7 +77,7 @@ void Requester::run() noexcept {
     }
     if (pause_ != Pause::none || rewinding_) return;
     std::uint32_t budget = max_segment;
-    while (next_ != queue_.posted()) {
+    while (next_ != queue_.posted() || (rarely(rings_ != nullptr) && rings_->fetch(next_ - done_))) {
         Work& work = queue_.at(next_);
         if (offset_ == 0 && !may_start(work)) return;
         if (budget == 0) {
@@ -72,11 +97,13 @@ inline bool Requester::may_start(const Work& work) const noexcept {
 
 // False if the requester must wait, or has failed.
 inline bool Requester::step(Work& work, std::uint32_t& budget) noexcept {
+    if (rarely(!failed_streams_.empty()) && std::ranges::count(failed_streams_, work.stream) != 0)
+        return fail_when_oldest(IBV_WC_WR_FLUSH_ERR);
     if (work.status != IBV_WC_SUCCESS) [[unlikely]] {
         return fail_when_oldest(static_cast<ibv_wc_status>(work.status));
     }
     if (is_local(work.operation)) [[unlikely]] {
-        return step_local(work);
+        return step_local(work, budget);
     }
     if (fetches(work.operation) && owner_.attributes().max_rd_atomic == 0) [[unlikely]] {
         work.status = explained(IBV_WC_LOC_QP_OP_ERR, "qp {:#x}: reads and atomics need a max_rd_atomic of 1 or more",
@@ -84,46 +111,40 @@ inline bool Requester::step(Work& work, std::uint32_t& budget) noexcept {
         return true;
     }
 
-    Transfer transfer(pattern_, *this, in_flight_ == 0);
+    Transfer transfer(pattern_, *this, epoch_, next_, in_flight_ == 0);
     Request& request = transfer.request;
-    request.operation = work.operation;
-    request.flags = work.flags;
+    describe_segment(work, offset_, request);
     request.psn = psn_;
-    request.immediate = work.immediate;
-    request.total = work.length;
-    request.offset = offset_;
-    request.length = std::min(work.length - offset_, max_segment);
     const std::uint32_t offered = request.length;
 
     ibv_grh header;
     Route* route = nullptr;
-    if (request.transport == Transport::ud) {
-        route = address_datagram(work, transfer, header);
+    if (request.transport <= Transport::rc) {
+        route = engine().link->route_to(request.destination);
+    } else if (request.transport == Transport::ud) {
+        route = address_datagram(work, owner_, transfer, header);
+    } else if (in_flight_ != 0 && node_of(work.remote_queue) != node_in_flight_) {
+        return false;  // Two processes cannot keep an order between them.
+    } else if (request.transport == Transport::xrc) {
+        request.srq_number = work.remote_queue;
+        route = route_to_shared_queue(work);
     } else {
-        if (work.operation != Operation::send) {
-            request.remote_address = work.remote_address;
-            request.key = work.key;
-            if (is_atomic(work.operation)) request.atomic = work.atomic;
-        }
-        if (request.transport == Transport::xrc) {
-            // Two processes cannot keep an order between them.
-            if (in_flight_ != 0 && node_of(work.remote_queue) != node_in_flight_) return false;
-            request.srq_number = work.remote_queue;
-            route = route_to_shared_queue(work);
-        } else {
-            route = engine().link->route_to(request.destination);
-        }
+        describe_destination(work, request);
+        if (in_flight_ != 0) request.flags |= Request::chained;
+        node_in_flight_ = node_of(work.remote_queue);
+        route = engine().link->route_to(request.destination);
     }
-    if (!resolve(work, offset_, offered, transfer.local)) [[unlikely]] {
+    if (!resolve_work(work, owner_, offset_, offered, transfer.local)) [[unlikely]] {
         work.status = IBV_WC_LOC_PROT_ERR;
         return true;
     }
+    if (fetches(work.operation) && owner_.options().scatters_responses) scatter_if_small(work, transfer.local);
 
     const bool reachable = route != nullptr && port_of(request.destination) != no_port;
     const Carried carried = reachable ? route->carry(transfer) : Carried::unreachable;
     if (carried == Carried::when_alone || carried == Carried::when_roomy) return false;
     if (carried == Carried::faulted) [[unlikely]] {
-        work.status = explained(IBV_WC_LOC_PROT_ERR, memory_gone, owner_.number());
+        work.status = explained(IBV_WC_LOC_PROT_ERR, memory_gone_cause, owner_.number());
         return true;
     }
     if (carried == Carried::unreachable) [[unlikely]] {
@@ -163,26 +184,21 @@ inline void Requester::pass(const Request& last_segment) noexcept {
     if (rarely(is_write ? in_flight_ != 0
                         : (wr.opcode != IBV_WR_SEND && wr.opcode != IBV_WR_SEND_WITH_IMM) || fetches_in_flight_ != 0))
         return false;
-    if (rarely(wr.num_sge != 1 || next_ != queue_.posted() || queue_.full() || !connected_rc_ ||
-               owner_.state() != IBV_QPS_RTS))
-        return false;
-    const ibv_sge& entry = *wr.sg_list;
-    const bool is_inline = (wr.send_flags & IBV_SEND_INLINE) != 0;
-    if (rarely(entry.length - 1 >= (is_inline ? owner_.attributes().cap.max_inline_data : max_at_once))) return false;
-    const std::byte* bytes = is_inline ? to_pointer(entry.addr) : engine().keys.find_plain(entry, owner_.domain(), 0);
+    if (rarely(next_ != queue_.posted() || !connected_rc_ || owner_.state() != IBV_QPS_RTS)) return false;
+    const std::byte* bytes = queue_.small_payload(wr);
     Route* route = engine().link->route_to(pattern_.destination);
     if (rarely(bytes == nullptr || route == nullptr)) return false;
 
     Request& request = pattern_;
     request.psn = psn_;
-    request.total = request.length = entry.length;
+    request.total = request.length = wr.sg_list->length;
     if (is_write) {
         request.remote_address = wr.wr.rdma.remote_addr;
         request.key = wr.wr.rdma.rkey;
         if (rarely(!route->write_at_once(request, bytes))) return false;
         queue_.append_finished(wr, request.length);
     } else {
-        request.flags = request_flags(wr);
+        request.flags = request_flags(wr.opcode, wr.send_flags);
         request.immediate = wr.imm_data;
         if (rarely(!route->send_at_once(request, bytes, epoch_, next_))) return false;
         queue_.append_sent(wr, request);
@@ -194,43 +210,72 @@ inline void Requester::pass(const Request& last_segment) noexcept {
     return true;
 }
 
-bool Requester::step_local(const Work& work) noexcept {
+[[gnu::flatten]] bool Requester::post_at_once(const ibv_send_wr& wr, const Destination& destination) noexcept {
+    if (rarely((wr.opcode != IBV_WR_SEND && wr.opcode != IBV_WR_SEND_WITH_IMM) || fetches_in_flight_ != 0 ||
+               next_ != queue_.posted() || !plain_dc_ || owner_.state() != IBV_QPS_RTS || rewinding_ ||
+               !failed_streams_.empty() || (in_flight_ != 0 && node_of(destination.qpn) != node_in_flight_)))
+        return false;
+    const std::byte* bytes = queue_.small_payload(wr);
+    const Path* path = queue_.plain_path(destination);
+    Route* route = engine().link->route_to(destination.qpn);
+    if (rarely(bytes == nullptr || path == nullptr || route == nullptr)) return false;
+
+    Request& request = pattern_;
+    request.destination = queue_address(path->destination, destination.qpn);
+    request.access_key = destination.access_key;
+    request.service_level = path->service_level;
+    request.psn = psn_;
+    request.total = request.length = wr.sg_list->length;
+    request.flags = request_flags(wr.opcode, wr.send_flags) | (in_flight_ != 0 ? Request::chained : 0);
+    request.immediate = wr.imm_data;
+    if (rarely(!route->send_addressed_at_once(request, bytes, epoch_, next_))) return false;
+    record_destination(destination, *path, queue_.append_sent(wr, request));
+    node_in_flight_ = node_of(destination.qpn);
+    ++in_flight_;
+    pass(request);
+    started_ = next_;
+    return true;
+}
+
+bool Requester::step_local(Work& work, std::uint32_t& budget) noexcept {
     if (done_ != next_) return false;
-    const bool succeeded = work.operation == Operation::bind_window
-                               ? MemoryWindow::bind(work.binding, owner_.domain(), owner_.number())
-                               : MemoryWindow::invalidate(work.immediate, owner_.domain(), owner_.number());
-    if (!succeeded) return fail_when_oldest(IBV_WC_MW_BIND_ERR);
+    const std::uint32_t domain = owner_.domain();
+    const std::uint32_t qpn = owner_.number();
+    if (work.operation == Operation::copy) {
+        const std::uint32_t length = std::min(work.length - offset_, max_segment);
+        if (!mlx5::run_copy(work, owner_, offset_, length)) return fail_when_oldest(IBV_WC_LOC_PROT_ERR);
+        budget -= std::min(budget, length);
+        if ((offset_ += length) != work.length) return true;
+        offset_ = 0;
+    } else if ((work.operation == Operation::bind_window && !MemoryWindow::bind(work.binding, domain, qpn)) ||
+               (work.operation == Operation::invalidate && !mlx5::invalidate_key(work.immediate, domain, qpn)) ||
+               (work.operation == Operation::configure_key && !mlx5::run_umr(work.data(), domain, qpn))) {
+        return fail_when_oldest(IBV_WC_MW_BIND_ERR);
+    }
     ++next_;
     complete();
     return true;
 }
 
-inline bool Requester::resolve(Work& work, std::uint32_t offset, std::uint32_t length, Pieces& pieces) const noexcept {
-    if (work.is_inline) {
-        pieces.add(work.data() + offset, length);
-        return true;
-    }
-    const std::uint32_t access = fetches(work.operation) ? IBV_ACCESS_LOCAL_WRITE : 0;
-    return engine().keys.resolve(work.entries(), owner_.domain(), access, offset, length, pieces, owner_.number());
+void Requester::scatter_if_small(Work& work, Pieces& destination) const noexcept {
+    if (!work.signalled || work.length - 1 >= owner_.send_completions().payload_room() ||
+        !HeldPayload::can_deliver_to(destination))
+        return;
+    work.marks |= Work::scattered;
+    destination.clear();
+    destination.add(queue_.response_of(work), work.length);
 }
 
-Route* Requester::address_datagram(const Work& work, Transfer& transfer, ibv_grh& header) const noexcept {
-    Request& request = transfer.request;
-    request.key = (work.key & controlled_qkey) != 0 ? owner_.attributes().qkey : work.key;
-    request.service_level = work.path.service_level;
-    if (work.path.global) {
-        header = make_grh(owner_.device(), work.path, work.length, request.has(Request::with_immediate));
-        transfer.local.add(reinterpret_cast<std::byte*>(&header), grh_length);
-        request.flags |= Request::with_grh;
-        request.total = request.length += grh_length;
-    }
-    if (work.remote_queue != multicast_qpn) {
-        request.destination = queue_address(work.path.destination, work.remote_queue);
-        return engine().link->route_to(request.destination);
-    }
-    request.destination = queue_address(port_of(request.source), multicast_qpn);
-    request.group = work.path.destination_gid;
-    return work.path.multicast ? &engine().link->multicast_route() : nullptr;
+void Requester::hold_response(Work& work, Origin& origin) const noexcept {
+    Pieces destination;
+    if (!resolve_work(work, owner_, 0, work.length, destination) || !HeldPayload::can_deliver_to(destination)) return;
+    owner_.send_completions().next_payload().hold(queue_.response_of(work), work.length, destination);
+    origin.held = static_cast<std::uint8_t>(work.length);
+}
+
+// Of the work that is next.
+QueueAddress Requester::peer() const noexcept {
+    return pattern_.transport == Transport::dc ? queue_.at(next_).destination() : pattern_.destination;
 }
 
 Route* Requester::route_to_shared_queue(const Work& work) noexcept {
@@ -247,7 +292,12 @@ inline Requester* Requester::holder_of(const Ticket& ticket) noexcept {
 }
 
 void Requester::settle(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept {
-    if (Requester* holder = holder_of(ticket)) holder->on_verdict(ticket, verdict, response);
+    if (Requester* holder = holder_of(ticket)) {
+        holder->on_verdict(ticket, verdict, response);
+    } else if (const QueuePair* owner = engine().queue_pairs[index_of(ticket.qpn)];
+               owner != nullptr && owner->unordered() != nullptr) {
+        owner->unordered()->settle(ticket, verdict, response);
+    }
 }
 
 void Requester::settle_sends(const Ticket& first, std::uint32_t count) noexcept {
@@ -264,7 +314,7 @@ void Requester::settle_sends(const Ticket& first, std::uint32_t count) noexcept 
 }
 
 inline void Requester::resume() noexcept {
-    if (next_ != queue_.posted() && !linked()) engine().runnable.push_back(*this);
+    if ((next_ != queue_.posted() || rarely(rings_ != nullptr)) && !linked()) engine().runnable.push_back(*this);
 }
 
 inline void Requester::on_verdict(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept {
@@ -286,9 +336,9 @@ inline void Requester::on_verdict(const Ticket& ticket, Verdict verdict, const s
 }
 
 bool Requester::place_response(Work& work, const Ticket& ticket, const std::byte* response) const noexcept {
-    Pieces pieces;
-    if (!resolve(work, ticket.offset, ticket.length, pieces)) return false;
-    return pieces.scatter(response, ticket.length) || explained(false, memory_gone, owner_.number());
+    if (!work.is(Work::scattered)) return place_fetched(work, owner_, ticket, response);
+    std::memcpy(queue_.response_of(work), response, ticket.length);
+    return true;
 }
 
 void Requester::on_refusal(const Ticket& ticket, Verdict verdict) noexcept {
@@ -298,14 +348,14 @@ void Requester::on_refusal(const Ticket& ticket, Verdict verdict) noexcept {
     fetches_in_flight_ = 0;
     rewinding_ = in_flight_ != 0;
 
-    const std::uint32_t peer = qpn_of(pattern_.destination);
+    const std::uint32_t peer = qpn_of(this->peer());
     const auto refused = [&](ibv_wc_status status, const char* why) {
         fail(explained(status, "qp {:#x}: qp {:#x} refused a request: {}. Its process can tell more", owner_.number(),
                        peer, why));
     };
     switch (verdict.outcome) {
         case Outcome::invalid_request: return refused(IBV_WC_REM_INV_REQ_ERR, "it is not valid there");
-        case Outcome::access_error: return refused(IBV_WC_REM_ACCESS_ERR, "the rkey does not allow it");
+        case Outcome::access_error: return refused(IBV_WC_REM_ACCESS_ERR, "the rkey, or the DC key, does not allow it");
         case Outcome::operation_error: return refused(IBV_WC_REM_OP_ERR, "its receive or completion queue is at fault");
         case Outcome::dropped: return await_timeout();
         case Outcome::not_ready: break;
@@ -343,26 +393,26 @@ void Requester::await_timeout() noexcept {
         timer_.start(4096ULL << timeout);
     } else {
         explain("qp {:#x}: qp {:#x} does not answer, and a timeout of 0 waits for ever", owner_.number(),
-                qpn_of(pattern_.destination));
+                qpn_of(peer()));
     }
 }
 
 void Requester::on_timer() noexcept {
     const std::uint8_t allowed = owner_.attributes().retry_cnt;
     if (std::exchange(pause_, Pause::none) == Pause::timeout && retries_used_++ >= allowed) {
-        const char* why = port_of(pattern_.destination) == no_port
+        const char* why = port_of(peer()) == no_port
                               ? no_such_port
                               : "It is gone, on another fabric, not in RTR, or expects another peer or sequence number";
         return fail(explained(IBV_WC_RETRY_EXC_ERR, "qp {:#x}: qp {:#x} did not answer {} tries. {}", owner_.number(),
-                              qpn_of(pattern_.destination), allowed + 1, why));
+                              qpn_of(peer()), allowed + 1, why));
     }
     run();
 }
 
 inline void Requester::complete() noexcept {
-    const Work& work = queue_.at(done_++);
+    Work& work = queue_.at(done_++);
     retries_used_ = rnr_retries_used_ = 0;
-    ++unreported_;
+    unreported_ += work.is(Work::from_ring) ? 0 : 1;
     ++engine().counters.requests;
     engine().counters.request_bytes += work.length;
     if (work.signalled && !report(work, IBV_WC_SUCCESS)) [[unlikely]] {
@@ -372,14 +422,21 @@ inline void Requester::complete() noexcept {
     }
 }
 
-inline bool Requester::report(const Work& work, ibv_wc_status status) noexcept {
-    return owner_.send_completions().push(queue_.release(std::exchange(unreported_, 0)), false, [&](ibv_wc& wc) {
+inline bool Requester::report(Work& work, ibv_wc_status status) noexcept {
+    if (status != IBV_WC_SUCCESS && !work.is(Work::from_ring)) ++unreported_;
+    const auto fill = [&](ibv_wc& wc, Origin& origin) {
         wc.wr_id = work.wr_id;
         wc.status = status;
         wc.opcode = completion_opcodes[static_cast<std::size_t>(work.operation)];
         wc.byte_len = work.length;
         wc.qp_num = owner_.number();
-    });
+        if (!rarely(work.marks != 0 || owner_.send_completions().is_exported())) return;
+        if (work.is(Work::raw)) wc.opcode = IBV_WC_DRIVER2;
+        if (work.is(Work::scattered) && status == IBV_WC_SUCCESS) hold_response(work, origin);
+        origin.ring_index = work.ring_index;
+        origin.ring_opcode = mlx5::wqe_opcode(work);
+    };
+    return owner_.send_completions().push(queue_.released(), std::exchange(unreported_, 0), false, fill);
 }
 
 // Work completes in order, so a failure waits for the verdicts on all that came before it.
@@ -389,15 +446,37 @@ bool Requester::fail_when_oldest(ibv_wc_status status) noexcept {
 }
 
 void Requester::fail(ibv_wc_status status) noexcept {
+    if (status != IBV_WC_WR_FLUSH_ERR) ++engine().counters.errors;
+    if (fail_stream(status)) return;
     stop();
-    ++engine().counters.errors;
-    ++unreported_;
     const bool reported = report(queue_.at(done_++), status);
     if (reported) {
         owner_.fail_sending();
     } else {
         owner_.fail(IBV_EVENT_QP_FATAL);
     }
+}
+
+// Fails the oldest work and its stream alone. False if that is not allowed, or one stream too many.
+bool Requester::fail_stream(ibv_wc_status status) noexcept {
+    Work& work = queue_.at(done_);
+    // Work after it may have taken effect, and could not be sent again.
+    if (owner_.options().failed_streams == 0 || next_ != done_) return false;
+    if (status != IBV_WC_WR_FLUSH_ERR) {
+        if (failed_streams_.size() + 1 >= owner_.options().failed_streams) return false;
+        failed_streams_.push_back(work.stream);
+        engine().revoke({.qpn = owner_.number()});
+    }
+    rewinding_ = in_flight_ != 0;
+    next_ = ++done_;
+    offset_ = 0;
+    retries_used_ = rnr_retries_used_ = 0;
+    if (report(work, status)) {
+        engine().thread.run_later(*this);
+    } else {
+        owner_.fail(IBV_EVENT_QP_FATAL);
+    }
+    return true;
 }
 
 void Requester::stop() noexcept {
@@ -408,6 +487,7 @@ void Requester::stop() noexcept {
     epoch_ = engine().next_serial();
     in_flight_ = fetches_in_flight_ = offset_ = 0;
     next_ = started_ = queue_.posted();
+    failed_streams_.clear();
     rewinding_ = false;
     pause_ = Pause::none;
     retries_used_ = rnr_retries_used_ = 0;
@@ -415,10 +495,9 @@ void Requester::stop() noexcept {
 
 void Requester::flush() noexcept {
     stop();
-    while (done_ != queue_.posted()) {
-        ++unreported_;
+    while (done_ != queue_.posted() || (rings_ != nullptr && rings_->fetch(0)))
         report(queue_.at(done_++), IBV_WC_WR_FLUSH_ERR);
-    }
+    next_ = started_ = done_;
 }
 
 void Requester::abandon() noexcept {

@@ -5,6 +5,7 @@
 #include <infiniband/verbs.h>
 
 #include <cstdint>
+#include <vector>
 
 #include "nic/base/intrusive_list.hpp"
 #include "nic/base/reactor.hpp"
@@ -14,23 +15,22 @@
 namespace anyverbs::nic {
 
 class QueuePair;
+namespace mlx5 {
+class QueuePairRings;
+}
 
-// It is on at most one list: the engine's runnable requesters, or those that wait for room on a route.
-class Requester : public ListLink<Requester> {
+class Requester final : public Sender {
 public:
     Requester(QueuePair& owner, SendQueue& queue);
 
-    // Does what can be done now, up to a bound, and sees to it that the rest will be.
-    void run() noexcept;
+    void run() noexcept override;
 
     // Starts a small RC send or write before queueing it, which takes the queueing off its latency. Anything unusual
     // or wrong is declined, with nothing done, and left to SendQueue::append() and run().
     bool post_at_once(const ibv_send_wr& wr) noexcept;
+    // The same for a DC send.
+    bool post_at_once(const ibv_send_wr& wr, const Destination& destination) noexcept;
 
-    // For a route that is putting `request` in flight.
-    [[nodiscard]] Ticket ticket_for(const Request& request) const noexcept {
-        return {qpn_of(request.source), epoch_, next_, request.psn, request.offset, request.length};
-    }
     // `response` holds what an accepted request has fetched.
     static void settle(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept;
     // The same for `count` whole sends in a row, all accepted, of which `first` is the first.
@@ -43,6 +43,11 @@ public:
     // In SQD: work that has started is still to finish.
     [[nodiscard]] bool draining() const noexcept { return done_ != started_; }
 
+    // From now on, work also comes from the send ring.
+    void use_rings(mlx5::QueuePairRings& rings) noexcept;
+    // False if that stream of a DC initiator is not in error.
+    bool reset_stream(std::uint16_t stream) noexcept { return std::erase(failed_streams_, stream) != 0; }
+
     // Both end all outstanding work: one with flushed completions, and one without a trace.
     void flush() noexcept;
     void abandon() noexcept;
@@ -50,9 +55,10 @@ public:
 private:
     [[nodiscard]] bool may_start(const Work& work) const noexcept;
     bool step(Work& work, std::uint32_t& budget) noexcept;
-    bool step_local(const Work& work) noexcept;
-    bool resolve(Work& work, std::uint32_t offset, std::uint32_t length, Pieces& pieces) const noexcept;
-    Route* address_datagram(const Work& work, Transfer& transfer, ibv_grh& header) const noexcept;
+    [[gnu::noinline]] bool step_local(Work& work, std::uint32_t& budget) noexcept;
+    [[gnu::noinline]] void scatter_if_small(Work& work, Pieces& destination) const noexcept;
+    [[gnu::noinline]] void hold_response(Work& work, Origin& origin) const noexcept;
+    [[nodiscard]] QueueAddress peer() const noexcept;
     Route* route_to_shared_queue(const Work& work) noexcept;
     void on_verdict(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept;
     [[gnu::noinline]] bool place_response(Work& work, const Ticket& ticket, const std::byte* response) const noexcept;
@@ -64,17 +70,21 @@ private:
     void resume() noexcept;
     void pass(const Request& last_segment) noexcept;
     void complete() noexcept;
-    bool report(const Work& work, ibv_wc_status status) noexcept;
+    bool report(Work& work, ibv_wc_status status) noexcept;
     [[gnu::cold, gnu::noinline]] bool fail_when_oldest(ibv_wc_status status) noexcept;
     [[gnu::cold, gnu::noinline]] void fail(ibv_wc_status status) noexcept;
+    bool fail_stream(ibv_wc_status status) noexcept;
     void stop() noexcept;
 
     enum class Pause : std::uint8_t { none, receiver_not_ready, timeout };
 
     QueuePair& owner_;
     SendQueue& queue_;
-    Request pattern_{};  // What all requests of this connection have in common.
-    bool connected_rc_ = false;
+    Request pattern_{};          // What all requests of this connection have in common.
+    bool connected_rc_ = false;  // These two allow post_at_once().
+    bool plain_dc_ = false;
+    mlx5::QueuePairRings* rings_ = nullptr;
+    std::vector<std::uint16_t> failed_streams_;
 
     // Positions in the send queue, in this order: done_ <= next_ <= started_ <= posted.
     std::uint32_t done_ = 0;
@@ -87,7 +97,7 @@ private:
     std::uint32_t epoch_ = 0;  // Tickets from before a flush or reset have another.
     std::uint32_t in_flight_ = 0;
     std::uint32_t fetches_in_flight_ = 0;
-    std::uint32_t node_in_flight_ = 0;  // For XRC, whose requests go to the process with the shared queue.
+    std::uint32_t node_in_flight_ = 0;  // For XRC and DC, whose requests may go to many processes.
     bool rewinding_ = false;            // What is in flight follows a refused segment, and will be refused too.
     Pause pause_ = Pause::none;
     std::uint8_t retries_used_ = 0;

@@ -2,6 +2,7 @@
 
 #include "nic/engine.hpp"
 #include "nic/inspect/explain.hpp"
+#include "nic/mlx5/indirect_key.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "nic/objects/shared_receive_queue.hpp"
 
@@ -13,31 +14,46 @@ std::uint32_t header_room(const Request& request) noexcept {
     return request.transport == Transport::ud && !request.has(Request::with_grh) ? grh_length : 0;
 }
 
-// False if the completion queue has overrun.
-bool report(const Request& request, ReceiveQueue& receives, std::uint32_t index,
-            CompletionQueue& completions) noexcept {
+bool on_efa(const Request& request) noexcept {
+    return request.transport >= Transport::srd && port_of(request.destination) >= efa_port;
+}
+
+void describe_arrival(const Request& request, const ResponderRecord& record, ibv_wc& wc, Origin& origin) noexcept {
     ++engine().counters.receives;
     engine().counters.receive_bytes += request.total;
-    return receives.complete(index, completions, request.has(Request::solicited), [&](ibv_wc& wc) {
-        if (request.operation != Operation::send) wc.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
-        wc.byte_len = request.total + header_room(request);
-        wc.qp_num = qpn_of(request.destination);
-        wc.src_qp = qpn_of(request.source);
-        wc.slid = lid_of(port_of(request.source));
+    if (request.operation != Operation::send) wc.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
+    wc.byte_len = request.total + header_room(request);
+    wc.qp_num = qpn_of(request.destination);
+    wc.src_qp = qpn_of(request.source);
+    wc.wc_flags = request.flags & (Request::with_grh | Request::with_immediate | Request::with_invalidate);
+    if (request.has(Request::with_immediate) || request.has(Request::with_invalidate)) wc.imm_data = request.immediate;
+    const PortId source = port_of(request.source);
+    if (on_efa(request)) {
+        wc.slid = knows(record, source) ? position_of(source) : unknown_address_number;
+        origin.source = source;
+    } else {
+        wc.slid = lid_of(source);
         wc.sl = request.service_level;
-        wc.wc_flags = request.flags & (Request::with_grh | Request::with_immediate | Request::with_invalidate);
-        if (request.has(Request::with_immediate) || request.has(Request::with_invalidate))
-            wc.imm_data = request.immediate;
+    }
+}
+
+// False if the completion queue has overrun.
+bool report(const Request& request, const ResponderRecord& record, ReceiveQueue& receives, std::uint32_t index,
+            CompletionQueue& completions, bool payload_held) noexcept {
+    return receives.complete(index, completions, request.has(Request::solicited), [&](ibv_wc& wc, Origin& origin) {
+        describe_arrival(request, record, wc, origin);
+        if (payload_held) origin.held = static_cast<std::uint8_t>(request.total);
     });
 }
 
-}  // namespace
+bool fits_completion(const Request& request, const QueuePair& target) noexcept {
+    return target.options().scatters_receives && request.total - 1 < target.receive_completions().payload_room();
+}
 
-[[gnu::flatten, gnu::noinline]] bool Responder::serve_at_once(const Request& head, const std::byte* bytes) noexcept {
-    if (rarely(head.transport != Transport::rc || head.has(Request::with_invalidate))) return false;
-    const Request request = whole_message(head, Operation::send);
+// The transport is known when this is inlined, and what does not concern it falls away.
+[[gnu::always_inline]] inline bool place_at_once(const Request& request, const std::byte* bytes) noexcept {
     QueuePair* target = engine().find_queue_pair(qpn_of(request.destination));
-    if (rarely(target == nullptr)) return false;
+    if (rarely(target == nullptr || request.has(Request::with_invalidate))) return false;
     ResponderRecord& record = target->record();
     if (rarely(vet(record, request) != Objection::none || !record.established.load(std::memory_order_relaxed) ||
                target->held_receive() != no_receive))
@@ -49,12 +65,31 @@ bool report(const Request& request, ReceiveQueue& receives, std::uint32_t index,
     if (rarely(entry == nullptr || request.length - 1 >= entry->length || !completions.has_room())) return false;
     std::byte* memory = engine().keys.find_plain(
         *entry, shared_queue != nullptr ? shared_queue->domain() : record.domain, IBV_ACCESS_LOCAL_WRITE);
-    if (rarely(memory == nullptr || !try_copy<copy_in_order>(memory, bytes, request.length))) return false;
+    if (rarely(memory == nullptr)) return false;
+    const bool held = fits_completion(request, *target);
+    if (held) {
+        completions.next_payload().hold(bytes, request.length, memory);
+    } else if (rarely(!try_copy<copy_in_order>(memory, bytes, request.length))) {
+        return false;
+    }
 
     advance(record, request);
-    report(request, receives, receives.take(), completions);
+    report(request, record, receives, receives.take(), completions, held);
     if (shared_queue != nullptr) shared_queue->check_limit();
     return true;
+}
+
+}  // namespace
+
+[[gnu::flatten, gnu::noinline]] bool Responder::serve_at_once(const Request& head, const std::byte* bytes) noexcept {
+    return !rarely(head.transport != Transport::rc) && place_at_once(whole_message(head, Operation::send), bytes);
+}
+
+[[gnu::flatten, gnu::noinline]] bool Responder::serve_addressed_at_once(const Request& head, std::uint64_t access_key,
+                                                                        const std::byte* bytes) noexcept {
+    return head.transport == Transport::dc
+               ? place_at_once(whole_message(head, Operation::send, Transport::dc, access_key), bytes)
+               : place_at_once(whole_message(head, Operation::send, Transport::srd, access_key), bytes);
 }
 
 Verdict Responder::serve(const Request& request, std::byte* bytes) noexcept {
@@ -65,6 +100,7 @@ Verdict Responder::serve(const Request& request, std::byte* bytes) noexcept {
     }
     Responder responder(request);
     if (const Verdict verdict = responder.admit(); !verdict.accepted()) return verdict;
+    if (responder.hold_in_completion(bytes)) return responder.commit();
     const Pieces& memory = responder.memory();
     const bool moved = !fetches(request.operation) ? memory.scatter(bytes, request.length)
                        : request.operation == Operation::read
@@ -80,7 +116,7 @@ void Responder::serve_group(const Request& request, std::byte* bytes) noexcept {
     for (const QueuePair* member : *members) {
         const PortId port = member->device().port();
         copy.destination = queue_address(port, member->number());
-        const bool same_link = ((port ^ port_of(request.source)) & ethernet_port) == 0;
+        const bool same_link = (port ^ port_of(request.source)) < ethernet_port;
         if (same_link && !(copy.destination == request.source && member->blocks_own_multicast())) serve(copy, bytes);
     }
 }
@@ -96,15 +132,34 @@ Verdict Responder::admit() noexcept {
         if (!engine().keys.resolve(remote_use(request_, domain_), request_.offset, request_.length, memory_, qpn())) {
             return reject(Outcome::access_error);
         }
-        if (is_atomic(request_.operation) && address_of(memory_.begin()->address) % 8 != 0) {
+        if (is_atomic(request_.operation) &&
+            (memory_.any_indirect() || address_of(memory_.begin()->address) % 8 != 0)) {
             return object(Objection::misaligned);
         }
     }
-    return request_.needs_receive() ? admit_receive() : Verdict{};
+    if (rarely(request_.has(Request::unsolicited)) && !is_unsolicited()) return {Outcome::feature_mismatch};
+    return request_.needs_receive() && !is_unsolicited() ? admit_receive() : Verdict{};
+}
+
+inline bool Responder::is_unsolicited() const noexcept {
+    return request_.transport == Transport::srd && request_.operation == Operation::write &&
+           target_->options().unsolicited_writes;
+}
+
+// One sender's mistake must not cut off all the others.
+inline bool Responder::outlives_errors() const noexcept {
+    return request_.transport == Transport::dc || on_efa(request_);
+}
+
+inline bool Responder::hold_in_completion(const std::byte* bytes) noexcept {
+    payload_held_ = request_.operation == Operation::send && target_ != nullptr &&
+                    fits_completion(request_, *target_) && HeldPayload::can_deliver_to(memory_);
+    if (payload_held_) completions_->next_payload().hold(bytes, request_.total, memory_);
+    return payload_held_;
 }
 
 Verdict Responder::memory_gone() noexcept {
-    explain("qp {:#x}: memory was unmapped, protected or truncated while still registered", qpn());
+    explain(memory_gone_cause, qpn());
     return request_.operation == Operation::send ? fail_receive(IBV_WC_LOC_PROT_ERR, Outcome::operation_error)
                                                  : reject(Outcome::access_error);
 }
@@ -122,7 +177,22 @@ inline Verdict Responder::find_target() noexcept {
     completions_ = &target->receive_completions();
     held_ = &target->held_receive();
     domain_ = record_->domain;
-    return {};
+    target_ = target;
+    held_by_initiator_ =
+        request_.transport == Transport::dc && request_.operation == Operation::send && request_.total > max_at_once;
+    return held_by_initiator_ ? find_receive_of_initiator() : Verdict{};
+}
+
+// Long messages of several initiators may be under way at once.
+Verdict Responder::find_receive_of_initiator() noexcept {
+    try {
+        held_ = &shared_queue_->held_through(qpn_of(request_.source));
+    } catch (const std::bad_alloc&) {
+        return {Outcome::dropped};
+    }
+    if (request_.offset == 0 || *held_ != no_receive) return {};
+    shared_queue_->release_held(qpn_of(request_.source));
+    return {Outcome::dropped};
 }
 
 Verdict Responder::find_xrc_target() noexcept {
@@ -158,7 +228,8 @@ inline Verdict Responder::admit_receive() noexcept {
     if (*held_ == no_receive) {
         *held_ = receives_->take();
         if (*held_ == no_receive) {
-            if (request_.transport == Transport::xrc) shared_queue_->reclaim_abandoned();
+            if (request_.transport == Transport::xrc || request_.transport == Transport::dc)
+                shared_queue_->reclaim_abandoned();
             return {Outcome::not_ready, record_->rnr_timer};
         }
         if (shared_queue_ != nullptr) shared_queue_->check_limit();
@@ -184,18 +255,29 @@ inline Verdict Responder::admit_receive() noexcept {
 Verdict Responder::commit() noexcept {
     // Its owner does not wait for us before it resets or destroys an XRC target.
     if (foreign_ && vet(*record_, request_) != Objection::none) return {Outcome::dropped};
-    if (request_.transport != Transport::ud) advance(*record_, request_);
+    advance(*record_, request_);
     return request_.is_last() && request_.needs_receive() ? complete_receive() : Verdict{};
 }
 
 inline Verdict Responder::complete_receive() noexcept {
-    if (request_.has(Request::with_invalidate) && !MemoryWindow::invalidate(request_.immediate, domain_, qpn(), true)) {
+    if (request_.has(Request::with_invalidate) && !mlx5::invalidate_key(request_.immediate, domain_, qpn(), true)) {
         return reject(Outcome::invalid_request);
     }
-    const std::uint32_t index = std::exchange(*held_, no_receive);
-    if (report(request_, *receives_, index, *completions_)) return {};
+    const bool reported = is_unsolicited()
+                              ? receives_->complete_none(*completions_,
+                                                         [&](ibv_wc& wc, Origin& origin) {
+                                                             describe_arrival(request_, *record_, wc, origin);
+                                                             origin.unsolicited = true;
+                                                         })
+                              : report(request_, *record_, *receives_, release_receive(), *completions_, payload_held_);
+    if (reported) return {};
     QueuePair::fail_handles(*record_, qpn(), IBV_EVENT_QP_FATAL);
     return {Outcome::operation_error};
+}
+
+inline std::uint32_t Responder::release_receive() noexcept {
+    return held_by_initiator_ ? shared_queue_->release_held(qpn_of(request_.source))
+                              : std::exchange(*held_, no_receive);
 }
 
 Verdict Responder::object(Objection objection) noexcept {
@@ -209,8 +291,16 @@ Verdict Responder::object(Objection objection) noexcept {
         case Objection::other_transport: because("it is another type of queue pair"); break;
         case Objection::other_peer: because("dest_qp_num and ah_attr name another peer"); break;
         case Objection::other_qkey:
-            explain("qp {:#x}: dropped a datagram with qkey {:#x}: ours is {:#x}", qpn(), request_.key, record_->qkey);
+            explain("qp {:#x}: dropped a datagram with qkey {:#x}: ours is {:#x}", qpn(), request_.access_key,
+                    record_->access_key);
             break;
+        case Objection::other_dc_key:
+            explain("qp {:#x}: refused qp {:#x}: its DC key is {:#x}, and dct_access_key is {:#x}", qpn(), sender,
+                    request_.access_key, record_->access_key);
+            return {Outcome::access_error};
+        case Objection::unknown_sender:
+            because("a read or a write needs this protection domain to have an address handle for the sender");
+            return {Outcome::unknown_sender};
         case Objection::other_mtu: because("the two sides have different values of path_mtu"); break;
         case Objection::not_enabled: because("qp_access_flags do not allow this operation"); break;
         case Objection::no_read_depth: because("reads and atomics need a max_dest_rd_atomic of 1 or more"); break;
@@ -219,11 +309,13 @@ Verdict Responder::object(Objection objection) noexcept {
             because("remote_srqn names no shared receive queue of this XRC domain");
             break;
     }
-    return objection < Objection::other_mtu ? Verdict{Outcome::dropped} : reject(Outcome::invalid_request);
+    if (objection >= Objection::other_mtu) return reject(Outcome::invalid_request);
+    return {request_.transport == Transport::srd ? Outcome::no_such_queue : Outcome::dropped};
 }
 
 Verdict Responder::reject(Outcome outcome) noexcept {
     if (!is_reliable(request_.transport)) return {Outcome::dropped};
+    if (outlives_errors()) return {outcome};
     QueuePair::fail_handles(*record_, qpn(),
                             outcome == Outcome::access_error ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR);
     return {outcome};
@@ -231,8 +323,8 @@ Verdict Responder::reject(Outcome outcome) noexcept {
 
 // The completion tells the program, so there is no event.
 Verdict Responder::fail_receive(ibv_wc_status status, Outcome outcome) noexcept {
-    receives_->fail(std::exchange(*held_, no_receive), *completions_, status, qpn());
-    QueuePair::fail_handles(*record_, qpn(), std::nullopt);
+    receives_->fail(release_receive(), *completions_, status, qpn());
+    if (!outlives_errors()) QueuePair::fail_handles(*record_, qpn(), std::nullopt);
     return {outcome};
 }
 

@@ -14,6 +14,7 @@
 namespace anyverbs::nic {
 
 class CompletionQueue;
+class QueuePair;
 class ReceiveQueue;
 class SharedReceiveQueue;
 
@@ -24,9 +25,10 @@ public:
     // All three steps, for a segment whose bytes are at hand. What a request fetches replaces them.
     static Verdict serve(const Request& request, std::byte* bytes) noexcept;
 
-    // The same for a whole connected send that lands in one piece, of which only the fields before `total` are read.
+    // The same for a whole reliable send that lands in one piece, of which only the fields before `total` are read.
     // Anything unusual or wrong is declined, with nothing done, and left to serve().
     static bool serve_at_once(const Request& head, const std::byte* bytes) noexcept;
+    static bool serve_addressed_at_once(const Request& head, std::uint64_t access_key, const std::byte* bytes) noexcept;
 
     Verdict admit() noexcept;
     [[nodiscard]] const Pieces& memory() const noexcept { return memory_; }
@@ -38,8 +40,13 @@ private:
     static void serve_group(const Request& request, std::byte* bytes) noexcept;
     Verdict find_target() noexcept;
     Verdict find_xrc_target() noexcept;
+    Verdict find_receive_of_initiator() noexcept;
     Verdict admit_receive() noexcept;
+    bool hold_in_completion(const std::byte* bytes) noexcept;
+    [[nodiscard]] bool is_unsolicited() const noexcept;
+    [[nodiscard]] bool outlives_errors() const noexcept;
     Verdict complete_receive() noexcept;
+    std::uint32_t release_receive() noexcept;
     [[nodiscard]] std::uint32_t qpn() const noexcept { return qpn_of(request_.destination); }
 
     [[gnu::cold, gnu::noinline]] Verdict object(Objection objection) noexcept;
@@ -47,6 +54,7 @@ private:
     [[gnu::cold, gnu::noinline]] Verdict fail_receive(ibv_wc_status status, Outcome outcome) noexcept;
 
     const Request& request_;
+    const QueuePair* target_ = nullptr;  // Null for XRC.
     ResponderRecord* record_ = nullptr;
     std::shared_ptr<ResponderRecord> foreign_;  // Keeps the record of an XRC target in another process mapped.
     SharedReceiveQueue* shared_queue_ = nullptr;
@@ -54,6 +62,8 @@ private:
     CompletionQueue* completions_ = nullptr;
     std::uint32_t* held_ = nullptr;
     std::uint32_t domain_ = 0;
+    bool held_by_initiator_ = false;
+    bool payload_held_ = false;
     Pieces memory_;
 };
 

@@ -18,7 +18,7 @@ struct alignas(cache_line) ResponderRecord {
     std::atomic<QueueAddress> gate;
     QueueAddress peer;
     std::uint32_t domain;
-    std::uint32_t qkey;
+    std::uint64_t access_key;  // The qkey, or the DC key.
     std::uint64_t xrc_domain;
     std::atomic<std::uint64_t> position;           // The sequence number and offset that must come next.
     std::atomic<std::uint32_t> handles;            // The number is in use while any process has a handle.
@@ -29,9 +29,11 @@ struct alignas(cache_line) ResponderRecord {
     std::uint8_t access;
     std::uint8_t read_depth;
     std::uint8_t rnr_timer;
-    std::atomic<std::uint8_t> state;  // An ibv_qp_state.
-    std::atomic<bool> established;    // IBV_EVENT_COMM_EST is no longer owed.
+    std::atomic<std::uint8_t> state;        // An ibv_qp_state.
+    std::atomic<bool> established;          // IBV_EVENT_COMM_EST is no longer owed.
+    std::atomic<std::uint8_t> known_ports;  // For EFA: a bit for each port that its domain has an address handle for.
 };
+static_assert(sizeof(ResponderRecord) == cache_line);
 
 // The same for the shared receive queue that an XRC request names.
 struct SharedQueueRecord {
@@ -54,6 +56,8 @@ enum class Objection : std::uint8_t {
     other_qkey,
     out_of_sequence,
     // The request is invalid.
+    other_dc_key,
+    unknown_sender,
     other_mtu,
     not_enabled,
     no_read_depth,
@@ -61,16 +65,29 @@ enum class Objection : std::uint8_t {
     other_xrc_domain,
 };
 
+inline constexpr std::uint16_t unknown_address_number = 0xffff;  // Known ports go by their positions.
+
+inline bool knows(const ResponderRecord& record, PortId port) noexcept {
+    return (record.known_ports.load(std::memory_order_relaxed) >> position_of(port) & 1) != 0;
+}
+
 inline Objection vet(const ResponderRecord& record, const Request& request) noexcept {
     if (rarely(record.gate.load(std::memory_order_acquire) != request.destination)) return Objection::closed;
     if (rarely(record.transport != request.transport)) return Objection::other_transport;
-    if (request.transport == Transport::ud) return record.qkey == request.key ? Objection::none : Objection::other_qkey;
-    if (rarely(record.peer != request.source)) return Objection::other_peer;
-    // Pairs with the release in advance(), which another process may have made.
-    const bool in_sequence =
-        record.position.load(std::memory_order_acquire) == position_at(request.psn, request.offset);
-    if (rarely(!in_sequence && (is_reliable(request.transport) || request.offset != 0)))
-        return Objection::out_of_sequence;
+    if (request.transport == Transport::dc) {
+        if (rarely(record.access_key != request.access_key)) return Objection::other_dc_key;
+    } else if (is_addressed(request.transport)) {
+        if (rarely(record.access_key != request.access_key)) return Objection::other_qkey;
+        const bool allowed = request.operation == Operation::send || knows(record, port_of(request.source));
+        return allowed ? Objection::none : Objection::unknown_sender;
+    } else {
+        if (rarely(record.peer != request.source)) return Objection::other_peer;
+        // Pairs with the release in advance(), which another process may have made.
+        const bool in_sequence =
+            record.position.load(std::memory_order_acquire) == position_at(request.psn, request.offset);
+        if (rarely(!in_sequence && (is_reliable(request.transport) || request.offset != 0)))
+            return Objection::out_of_sequence;
+    }
     if (rarely(record.mtu != request.mtu && request.total > 128U << std::min<unsigned>(record.mtu, request.mtu)))
         return Objection::other_mtu;
     if (request.operation == Operation::send) return Objection::none;
@@ -93,6 +110,7 @@ inline KeyUse remote_use(const Request& request, std::uint32_t domain) noexcept 
 }
 
 inline void advance(ResponderRecord& record, const Request& request) noexcept {
+    if (is_addressed(request.transport)) return;
     record.position.store(request.is_last() ? position_at(request.next_psn(), 0)
                                             : position_at(request.psn, request.offset + request.length),
                           std::memory_order_release);

@@ -1,101 +1,88 @@
 #include "nic/transport/send_queue.hpp"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 
+#include "nic/engine.hpp"
 #include "nic/inspect/explain.hpp"
 #include "nic/memory/pieces.hpp"
+#include "nic/mlx5/wqe_format.hpp"
+#include "nic/mlx5/wqe_reader.hpp"
 #include "nic/objects/address_handle.hpp"
+#include "nic/objects/queue_pair.hpp"
 
 namespace anyverbs::nic {
 namespace {
 
-constexpr std::uint8_t on(Transport transport) noexcept { return 1U << static_cast<unsigned>(transport); }
-constexpr std::uint8_t reliable = on(Transport::rc) | on(Transport::xrc);
-constexpr std::uint8_t connected = reliable | on(Transport::uc);
-constexpr std::uint8_t any = connected | on(Transport::ud);
-
-struct OpcodeFacts {
-    Operation operation;
-    std::uint8_t flags;
-    std::uint8_t transports;
-    std::uint32_t builder_flag;
-};
-
-constexpr auto opcode_facts = [] {
-    std::array<OpcodeFacts, IBV_WR_ATOMIC_WRITE + 1> facts{};
-    facts[IBV_WR_SEND] = {Operation::send, 0, any, IBV_QP_EX_WITH_SEND};
-    facts[IBV_WR_SEND_WITH_IMM] = {Operation::send, Request::with_immediate, any, IBV_QP_EX_WITH_SEND_WITH_IMM};
-    facts[IBV_WR_SEND_WITH_INV] = {Operation::send, Request::with_invalidate, reliable, IBV_QP_EX_WITH_SEND_WITH_INV};
-    facts[IBV_WR_RDMA_WRITE] = {Operation::write, 0, connected, IBV_QP_EX_WITH_RDMA_WRITE};
-    facts[IBV_WR_RDMA_WRITE_WITH_IMM] = {Operation::write, Request::with_immediate, connected,
-                                         IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM};
-    facts[IBV_WR_RDMA_READ] = {Operation::read, 0, reliable, IBV_QP_EX_WITH_RDMA_READ};
-    facts[IBV_WR_ATOMIC_CMP_AND_SWP] = {Operation::compare_swap, 0, reliable, IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP};
-    facts[IBV_WR_ATOMIC_FETCH_AND_ADD] = {Operation::fetch_add, 0, reliable, IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD};
-    facts[IBV_WR_ATOMIC_WRITE] = {Operation::atomic_write, 0, reliable, IBV_QP_EX_WITH_ATOMIC_WRITE};
-    facts[IBV_WR_BIND_MW] = {Operation::bind_window, 0, connected, IBV_QP_EX_WITH_BIND_MW};
-    facts[IBV_WR_LOCAL_INV] = {Operation::invalidate, 0, connected, IBV_QP_EX_WITH_LOCAL_INV};
-    return facts;
-}();
-
 constexpr std::uint32_t word = 8;
 
-bool carries(Transport transport, ibv_wr_opcode opcode) noexcept {
-    const auto index = static_cast<std::size_t>(opcode);
-    return index < opcode_facts.size() && (opcode_facts[index].transports & on(transport)) != 0;
+std::size_t data_room(const QueuePairPlan& plan) noexcept {
+    const ibv_qp_cap& capacity = plan.verbs.cap;
+    if (plan.options.mlx5_operations != 0) return mlx5::longest_wqe;
+    return std::max<std::size_t>(
+        {capacity.max_send_sge * sizeof(ibv_sge), round_up(capacity.max_inline_data, word), word});
 }
 
 }  // namespace
 
-std::uint64_t builder_flag(ibv_wr_opcode opcode) noexcept { return opcode_facts[opcode].builder_flag; }
-
-std::uint8_t request_flags(const ibv_send_wr& wr) noexcept {
-    return opcode_facts[wr.opcode].flags | ((wr.send_flags & IBV_SEND_SOLICITED) != 0 ? Request::solicited : 0);
-}
-
-std::uint64_t builder_flags(Transport transport) noexcept {
-    std::uint64_t flags = 0;
-    for (const OpcodeFacts& facts : opcode_facts) {
-        if ((facts.transports & on(transport)) != 0) flags |= facts.builder_flag;
-    }
-    return flags;
-}
-
-SendQueue::SendQueue(ProtectionDomain* domain, const Profile& profile, Transport transport, const ibv_qp_cap& capacity,
-                     bool signal_all)
-    : depth_(capacity.max_send_wr),
+SendQueue::SendQueue(ProtectionDomain* domain, const Profile& profile, const QueuePairPlan& plan)
+    : depth_(plan.verbs.cap.max_send_wr),
       mask_(std::bit_ceil(depth_) - 1),
-      max_entries_(capacity.max_send_sge),
-      max_inline_(capacity.max_inline_data),
-      max_message_(transport == Transport::ud ? port_mtu : profile.max_message),
+      max_entries_(plan.verbs.cap.max_send_sge),
+      max_inline_(plan.verbs.cap.max_inline_data),
       domain_(domain != nullptr ? domain->number() : 0),
-      stride_(sizeof(Work) +
-              std::max<std::size_t>({max_entries_ * sizeof(ibv_sge), round_up(max_inline_, word), word})),
-      transport_(transport),
-      signal_all_(signal_all),
-      memory_(domain, QueueMemory::Purpose::queue_pair, depth_ == 0 ? 0 : (mask_ + 1) * stride_) {}
+      response_room_(plan.options.scatters_responses ? HeldPayload::room : 0),
+      stride_(sizeof(Work) + data_room(plan) + response_room_),
+      operations_(builder_flags(profile, transport_of(plan.kind))),
+      profile_(profile),
+      transport_(transport_of(plan.kind)),
+      signal_all_(plan.verbs.sq_sig_all != 0),
+      memory_(domain, QueueMemory::Purpose::queue_pair, depth_ == 0 ? 0 : capacity() * stride_) {}
 
-inline Work& SendQueue::begin(const ibv_send_wr& wr, Operation operation, std::uint32_t length) noexcept {
-    Work& work = at(posted_);
+void SendQueue::widen() {
+    constexpr std::uint32_t least_room_for_ring = 64;
+    const std::uint32_t mask = std::bit_ceil(depth_ + least_room_for_ring) - 1;
+    const std::size_t stride = sizeof(Work) + round_up(mlx5::longest_wqe, mlx5::wqe_block) + response_room_;
+    QueueMemory memory(nullptr, QueueMemory::Purpose::queue_pair, (mask + 1) * stride);
+    for (std::uint32_t index = released_; index != posted_; ++index) {
+        std::byte* entry = memory.data() + (index & mask) * stride;
+        std::memcpy(entry, &at(index), stride_ - response_room_);
+        std::memcpy(entry + stride - response_room_, response_of(at(index)), response_room_);
+    }
+    memory_.swap(memory);
+    mask_ = mask;
+    stride_ = stride;
+}
+
+void SendQueue::begin(Work& work, const ibv_send_wr& wr, Operation operation, std::uint32_t length) const noexcept {
     work.wr_id = wr.wr_id;
     work.operation = operation;
     work.signalled = signal_all_ || (wr.send_flags & IBV_SEND_SIGNALED) != 0;
     work.status = IBV_WC_SUCCESS;
     work.fenced = false;
+    work.marks = 0;
+    work.stream = 0;
+    work.ring_index = UINT16_MAX;
     work.length = length;
-    return work;
 }
 
-void SendQueue::append_finished(const ibv_send_wr& wr, std::uint32_t length) noexcept {
-    begin(wr, Operation::write, length);
-    ++posted_;
+const std::byte* SendQueue::small_payload(const ibv_send_wr& wr) const noexcept {
+    if (rarely(wr.num_sge != 1 || full())) return nullptr;
+    const ibv_sge& entry = *wr.sg_list;
+    const bool is_inline = (wr.send_flags & IBV_SEND_INLINE) != 0;
+    if (rarely(entry.length - 1 >= (is_inline ? max_inline_ : max_at_once))) return nullptr;
+    return is_inline ? to_pointer(entry.addr) : engine().keys.find_plain(entry, domain_, 0);
 }
 
-void SendQueue::append_sent(const ibv_send_wr& wr, const Request& request) noexcept {
-    Work& work = begin(wr, Operation::send, request.length);
-    work.flags = request.flags;
+const Path* SendQueue::plain_path(const Destination& destination) const noexcept {
+    if (rarely(destination.address == nullptr)) return nullptr;
+    const AddressHandle& address = AddressHandle::from(destination.address);
+    return rarely(address.domain() != domain_ || address.path().destination == no_port) ? nullptr : &address.path();
+}
+
+void SendQueue::describe_sent(Work& work, const ibv_send_wr& wr, const Request& request) const noexcept {
+    begin(work, wr, Operation::send, request.length);
+    work.flags = request.flags & ~Request::of_one_try;
     work.immediate = request.immediate;
     work.is_inline = (wr.send_flags & IBV_SEND_INLINE) != 0;
     work.entry_count = 1;
@@ -104,33 +91,78 @@ void SendQueue::append_sent(const ibv_send_wr& wr, const Request& request) noexc
     } else {
         copy_entries(work.entries().data(), wr.sg_list, 1);
     }
-    ++posted_;
 }
 
 int SendQueue::append(const ibv_send_wr& wr, std::uint32_t qpn) noexcept {
-    if (!carries(transport_, wr.opcode)) [[unlikely]] {
+    if (transport_ == Transport::dc ||
+        (transport_ == Transport::srd && wr.opcode != IBV_WR_SEND && wr.opcode != IBV_WR_SEND_WITH_IMM)) [[unlikely]] {
+        return explained(EINVAL, "qp {:#x}: send refused: ibv_send_wr cannot address it. Use the ibv_wr_* calls", qpn);
+    }
+    return append(wr, destination_of(wr), qpn);
+}
+
+int SendQueue::append(const BuiltRequest& request, const QueuePair& owner) noexcept {
+    if (request.opcode != BuiltRequest::wqe_opcode) return append(request, request.destination, owner.number());
+    if (request.setters_left != 0) {
+        return explained(EINVAL,
+                         "qp {:#x}: send refused: {} of the setters that mlx5dv_wr_mkey_configure was promised "
+                         "did not follow",
+                         owner.number(), request.setters_left);
+    }
+    if (full()) return refuse_full(owner.number());
+    Work& work = at(posted_++);
+    const auto* wqe = reinterpret_cast<const std::byte*>(request.sg_list);
+    std::memcpy(work.data(), wqe, std::max(mlx5::wqe_length(wqe), mlx5::wqe_unit));
+    work.wr_id = request.wr_id;
+    work.marks = Work::wqe | (request.raw ? Work::raw : 0);
+    work.ring_index = UINT16_MAX;
+    mlx5::read_wqe(work, owner);
+    return 0;
+}
+
+int SendQueue::append(const ibv_send_wr& wr, const Destination& destination, std::uint32_t qpn) noexcept {
+    if (!carries(transport_, wr.opcode) || (operations_ & builder_flag(wr.opcode)) == 0) [[unlikely]] {
         return explained(EINVAL, "qp {:#x}: send refused: this type of queue pair has no opcode {}", qpn,
                          static_cast<int>(wr.opcode));
     }
+    if (const int error = profile_.is_efa() ? check_for_efa(wr, qpn) : 0; error != 0) return error;
     if (full()) [[unlikely]] {
         return refuse_full(qpn);
     }
-    Work& work = begin(wr, opcode_facts[wr.opcode].operation, 0);
-    work.flags = request_flags(wr);
+    Work& work = at(posted_);
+    begin(work, wr, operation_of(wr.opcode), 0);
+    work.flags = request_flags(wr.opcode, wr.send_flags);
     work.fenced = (wr.send_flags & IBV_SEND_FENCE) != 0;
     work.immediate = wr.imm_data;
+    work.stream = destination.stream;
     if (!is_local(work.operation)) {
         if (const int error = describe_payload(wr, work, qpn); error != 0) return error;
+        if (is_addressed(transport_)) {
+            if (const int error = describe_destination(destination, work, qpn); error != 0) return error;
+        }
     }
-    if (const int error = describe_target(wr, work, qpn); error != 0) return error;
+    if (const int error = describe_memory(wr, work, qpn); error != 0) return error;
     ++posted_;
     return 0;
 }
 
+inline int SendQueue::check_for_efa(const ibv_send_wr& wr, std::uint32_t qpn) const noexcept {
+    const char* cause = nullptr;
+    if (!has_flags_for_efa(wr)) {
+        cause =
+            "on EFA every request needs IBV_SEND_SIGNALED or sq_sig_all, and the only other flag is IBV_SEND_INLINE";
+    } else if (operation_of(wr.opcode) != Operation::send &&
+               (wr.num_sge > 1 || (wr.send_flags & IBV_SEND_INLINE) != 0)) {
+        cause = "on EFA a read or a write has one entry, and is not inline";
+    }
+    return cause == nullptr ? 0 : explained(EINVAL, "qp {:#x}: send refused: {}", qpn, cause);
+}
+
 inline int SendQueue::describe_payload(const ibv_send_wr& wr, Work& work, std::uint32_t qpn) const noexcept {
+    const int too_much = profile_.is_efa() ? EINVAL : ENOMEM;
     const std::span entries(wr.sg_list, static_cast<std::uint32_t>(wr.num_sge));
     if (entries.size() > max_entries_) [[unlikely]] {
-        return explained(ENOMEM, "qp {:#x}: send refused: num_sge is {}, and max_send_sge is {}", qpn, wr.num_sge,
+        return explained(too_much, "qp {:#x}: send refused: num_sge is {}, and max_send_sge is {}", qpn, wr.num_sge,
                          max_entries_);
     }
     std::uint64_t length = 0;
@@ -146,7 +178,7 @@ inline int SendQueue::describe_payload(const ibv_send_wr& wr, Work& work, std::u
             return explained(EINVAL, "qp {:#x}: send refused: an atomic write is 8 bytes, not {}", qpn, length);
         }
         if (!one_word && length > max_inline_) [[unlikely]] {
-            return explained(ENOMEM, "qp {:#x}: send refused: {} bytes are inline, and max_inline_data is {}", qpn,
+            return explained(too_much, "qp {:#x}: send refused: {} bytes are inline, and max_inline_data is {}", qpn,
                              length, max_inline_);
         }
         std::byte* to = work.data();
@@ -159,31 +191,44 @@ inline int SendQueue::describe_payload(const ibv_send_wr& wr, Work& work, std::u
         copy_entries(work.entries().data(), entries.data(), work.entry_count);
     }
 
-    if (is_atomic(work.operation) && length < word) [[unlikely]] {
-        work.status =
-            explained(IBV_WC_LOC_LEN_ERR, "qp {:#x}: an atomic needs 8 bytes for its result, not {}", qpn, length);
-    } else if (length > max_message_) [[unlikely]] {
-        work.status = explained(IBV_WC_LOC_LEN_ERR, "qp {:#x}: a message of {} bytes is over the limit of {}", qpn,
-                                length, max_message_);
-    } else {
-        work.length = is_atomic(work.operation) ? word : static_cast<std::uint32_t>(length);
-    }
+    set_length(work, length, qpn);
     return 0;
 }
 
-inline int SendQueue::describe_target(const ibv_send_wr& wr, Work& work, std::uint32_t qpn) const noexcept {
-    if (transport_ == Transport::ud) {
-        if (wr.wr.ud.ah == nullptr) return explained(EINVAL, "qp {:#x}: send refused: wr.ud.ah is null", qpn);
-        const AddressHandle& address = AddressHandle::from(wr.wr.ud.ah);
-        if (address.domain() != domain_) [[unlikely]] {
-            work.status =
-                explained(IBV_WC_LOC_QP_OP_ERR, "qp {:#x}: the address handle is of another protection domain", qpn);
-        }
-        work.path = address.path();
-        work.remote_queue = wr.wr.ud.remote_qpn & low_24_bits;
-        work.key = wr.wr.ud.remote_qkey;
-        return 0;
+void SendQueue::set_length(Work& work, std::uint64_t length, std::uint32_t qpn) const noexcept {
+    const bool one_packet =
+        transport_ == Transport::ud || (transport_ == Transport::srd && work.operation == Operation::send);
+    const std::uint32_t limit = one_packet ? profile_.max_datagram : profile_.max_message;
+    if (is_atomic(work.operation) && length < word) [[unlikely]] {
+        work.status =
+            explained(IBV_WC_LOC_LEN_ERR, "qp {:#x}: an atomic needs 8 bytes for its result, not {}", qpn, length);
+    } else if (length > limit) [[unlikely]] {
+        work.status = explained(IBV_WC_LOC_LEN_ERR, "qp {:#x}: a message of {} bytes is over the limit of {}", qpn,
+                                length, limit);
+    } else {
+        work.length = is_atomic(work.operation) ? word : static_cast<std::uint32_t>(length);
     }
+}
+
+inline int SendQueue::describe_destination(const Destination& destination, Work& work,
+                                           std::uint32_t qpn) const noexcept {
+    if (destination.address == nullptr) {
+        return explained(EINVAL, "qp {:#x}: send refused: it has no address handle. Give one in {}", qpn,
+                         transport_ == Transport::dc ? "mlx5dv_wr_set_dc_addr" : "wr.ud.ah or ibv_wr_set_ud_addr");
+    }
+    const AddressHandle& address = AddressHandle::from(destination.address);
+    // ConnectX copies the address into the WQE, where it belongs to nobody.
+    if (address.domain() != domain_ && !profile_.is_mlx5()) [[unlikely]] {
+        work.status =
+            explained(IBV_WC_LOC_QP_OP_ERR, "qp {:#x}: the address handle is of another protection domain", qpn);
+    }
+    work.path = address.path();
+    work.remote_queue = destination.qpn & (profile_.is_efa() ? 0xffff : low_24_bits);
+    work.access_key = destination.access_key;
+    return 0;
+}
+
+inline int SendQueue::describe_memory(const ibv_send_wr& wr, Work& work, std::uint32_t qpn) const noexcept {
     if (transport_ == Transport::xrc) work.remote_queue = wr.qp_type.xrc.remote_srqn & low_24_bits;
     if (is_atomic(work.operation)) {
         work.remote_address = wr.wr.atomic.remote_addr;

@@ -1,0 +1,184 @@
+// libefa's entry points.
+
+#include <algorithm>
+#include <cstring>
+
+#include "abi/efa/newer.hpp"
+#include "abi/verbs/newer.hpp"
+#include "abi/verbs/objects.hpp"
+#include "abi/verbs/operations.hpp"
+#include "nic/efa/qp_plan.hpp"
+#include "nic/objects/address_handle.hpp"
+#include "nic/objects/memory_objects.hpp"
+#include "nic/transport/responder_record.hpp"
+
+using namespace anyverbs;
+using namespace anyverbs::abi;
+using namespace anyverbs::abi::newer;
+using nic::CompletionQueue;
+using nic::efa_profile;
+using std::uint32_t;
+
+namespace {
+
+constexpr uint32_t driver_type_srd = 0;
+
+template <class T>
+T& on_efa(T& object) {
+    object.device().require(object.device().profile().is_efa(), "EFA direct verbs");
+    return object;
+}
+
+nic::Context& efa_context(ibv_context* context) { return on_efa(context_of(context)); }
+
+void check_length(const void* attributes, uint32_t length, std::size_t shortest) {
+    given(attributes, "attr");
+    if (length < shortest)
+        nic::refuse(EINVAL, "inlen is {}, and must be at least {}: the struct's size", length, shortest);
+}
+
+// The caller's struct may be older and shorter than ours, or newer if it leaves the rest at zero.
+template <class T>
+T copy_in(const void* attributes, uint32_t length, std::size_t shortest) {
+    check_length(attributes, length, shortest);
+    T result{};
+    const std::size_t known = std::min<std::size_t>(length, sizeof result);
+    std::memcpy(&result, attributes, known);
+    const auto* bytes = static_cast<const unsigned char*>(attributes);
+    if (result.comp_mask != 0 ||
+        std::any_of(bytes + known, bytes + length, [](unsigned char byte) { return byte != 0; }))
+        nic::refuse(EINVAL, "comp_mask, and any bytes after the first {}, must be zero", sizeof result);
+    return result;
+}
+
+template <class T>
+void copy_out(const T& value, void* result, uint32_t length, std::size_t shortest) {
+    check_length(result, length, shortest);
+    std::memset(result, 0, length);
+    std::memcpy(result, &value, std::min<std::size_t>(length, sizeof value));
+}
+
+ibv_qp* make_srd(nic::Context& context, const ibv_qp_init_attr_ex& wanted, const EfaQueuePair& extras,
+                 ibv_qp_cap& granted) {
+    if (wanted.qp_type != IBV_QPT_DRIVER)
+        nic::refuse(EINVAL, "qp_type must be IBV_QPT_DRIVER. Make UD with ibv_create_qp");
+    if (extras.reserved != 0) nic::refuse(EINVAL, "the reserved byte is {}, and must be 0", extras.reserved);
+    if (extras.driver_qp_type != driver_type_srd)
+        nic::refuse(EOPNOTSUPP, "driver_qp_type is {}, and the only one is EFADV_QP_DRIVER_TYPE_SRD",
+                    extras.driver_qp_type);
+    if (extras.wr_flags != 0) nic::refuse(EOPNOTSUPP, "wr_flags {:#x} are not supported", extras.wr_flags);
+    return make_queue_pair(context, nic::efa::plan_queue_pair(context.device(), wanted, nic::QpKind::srd, extras.flags),
+                           granted);
+}
+
+using ReaderTable = decltype(CompletionQueue::vendor);
+static_assert(sizeof(EfaReaders) <= sizeof(ReaderTable::slots));
+
+int read_source_gid(EfaReaders* self, ibv_gid* gid) {
+    const nic::Completion& current = ReaderTable::from(self).current;
+    if (!current.is_receive() || current.wc.slid != nic::unknown_address_number) return -ENOENT;
+    *gid = nic::gid_of(current.origin.source, 0);
+    return 0;
+}
+
+}  // namespace
+
+ANYVERBS_NEWER_ENTRY(int, efadv_query_device, (ibv_context * context, void* result, uint32_t length)) {
+    return returning_errno("efadv_query_device", [&] {
+        efa_context(context);
+        const EfaDevice limits{.max_sq_wr = efa_profile.max_wr,
+                               .max_rq_wr = nic::efa_receive_descriptors,
+                               .max_sq_sge = efa_profile.max_sge,
+                               .max_rq_sge = nic::efa_max_receive_sge,
+                               .inline_buf_size = efa_profile.max_inline,
+                               .inline_buf_size_ex = efa_profile.max_inline,
+                               .device_caps = EfaDevice::read | EfaDevice::rnr_retry | EfaDevice::source_gid |
+                                              EfaDevice::write | EfaDevice::unsolicited_write,
+                               .max_rdma_size = efa_profile.max_message};
+        copy_out(limits, result, length, offsetof(EfaDevice, inline_buf_size_ex));
+    });
+}
+
+ANYVERBS_NEWER_ENTRY(int, efadv_query_ah, (ibv_ah * ah, void* result, uint32_t length)) {
+    return returning_errno("efadv_query_ah", [&] {
+        const nic::Path& path = on_efa(nic::AddressHandle::from(given(ah, "ibvah"))).path();
+        // Addresses that lead nowhere get numbers that no completion will have.
+        const auto number = path.destination != nic::no_port ? nic::position_of(path.destination)
+                                                             : settings::max_nics + ah->handle % 0x8000;
+        copy_out(EfaAddress{.ahn = static_cast<std::uint16_t>(number)}, result, length, offsetof(EfaAddress, reserved));
+    });
+}
+
+// The ids name the PCI links that the region is reached through. There are none, so none is marked valid.
+ANYVERBS_NEWER_ENTRY(int, efadv_query_mr, (ibv_mr * mr, void* result, uint32_t length)) {
+    return returning_errno("efadv_query_mr", [&] {
+        on_efa(nic::MemoryRegion::from(given(mr, "ibvmr")));
+        copy_out(EfaRegion{}, result, length, sizeof(EfaRegion));
+    });
+}
+
+ANYVERBS_NEWER_ENTRY(int, efadv_get_max_sq_depth, (ibv_context * context, const void* attributes, uint32_t length)) {
+    const int error = returning_errno("efadv_get_max_sq_depth", [&] {
+        efa_context(context);
+        const auto wanted = copy_in<EfaSendDepth>(attributes, length, sizeof(EfaSendDepth));
+        if (wanted.flags != 0)
+            nic::refuse(EOPNOTSUPP, "flags {:#x} are not supported: writes cannot be inline", wanted.flags);
+        nic::check_limit("max_send_sge", wanted.max_send_sge, efa_profile.max_sge);
+        nic::check_limit("max_rdma_sge", wanted.max_rdma_sge, efa_profile.max_rdma_sge);
+        nic::check_limit("max_inline_data", wanted.max_inline_data, efa_profile.max_inline);
+    });
+    return error != 0 ? -error : static_cast<int>(efa_profile.max_wr);
+}
+
+ANYVERBS_NEWER_ENTRY(int, efadv_get_max_rq_depth, (ibv_context * context, const void* attributes, uint32_t length)) {
+    uint32_t entries = 0;
+    const int error = returning_errno("efadv_get_max_rq_depth", [&] {
+        efa_context(context);
+        entries = copy_in<EfaReceiveDepth>(attributes, length, offsetof(EfaReceiveDepth, max_recv_sge) + sizeof entries)
+                      .max_recv_sge;
+        nic::check_limit("max_recv_sge", entries, nic::efa_max_receive_sge);
+    });
+    return error != 0 ? -error : static_cast<int>(nic::efa_receive_descriptors / std::max(entries, 1U));
+}
+
+ANYVERBS_NEWER_ENTRY(ibv_qp*, efadv_create_driver_qp, (ibv_pd * pd, ibv_qp_init_attr* attributes, uint32_t type)) {
+    return returning_pointer("efadv_create_driver_qp", [&] {
+        nic::Context& context = on_efa(domain_of(pd)).context();
+        ibv_qp_init_attr& basic = *given(attributes, "attr");
+        return make_srd(context, extended(basic, pd), {.driver_qp_type = type}, basic.cap);
+    });
+}
+
+ANYVERBS_NEWER_ENTRY(ibv_qp*, efadv_create_qp_ex,
+                     (ibv_context * context, ibv_qp_init_attr_ex* attributes, const void* extras, uint32_t length)) {
+    return returning_pointer("efadv_create_qp_ex", [&] {
+        nic::Context& owner = efa_context(context);
+        ibv_qp_init_attr_ex& wanted = *given(attributes, "attr_ex");
+        return make_srd(owner, wanted, copy_in<EfaQueuePair>(extras, length, offsetof(EfaQueuePair, flags)),
+                        wanted.cap);
+    });
+}
+
+ANYVERBS_NEWER_ENTRY(ibv_cq_ex*, efadv_create_cq,
+                     (ibv_context * context, ibv_cq_init_attr_ex* attributes, const void* extras, uint32_t length)) {
+    return returning_pointer("efadv_create_cq", [&] {
+        nic::Context& owner = efa_context(context);
+        const auto wanted = copy_in<EfaCompletionQueue>(extras, length, offsetof(EfaCompletionQueue, flags));
+        if (wanted.wc_flags > (EfaCompletionQueue::source_gid | EfaCompletionQueue::unsolicited))
+            nic::refuse(EOPNOTSUPP, "the EFA wc_flags {:#x} have bits that are not supported", wanted.wc_flags);
+        if (wanted.flags != 0)
+            nic::refuse(EOPNOTSUPP, "flags {:#x} are not supported: there is no dma-buf", wanted.flags);
+        return make_completion_queue(owner, *given(attributes, "attr_ex"));
+    });
+}
+
+ANYVERBS_NEWER_ENTRY(void*, efadv_cq_from_ibv_cq_ex, (ibv_cq_ex * cq)) {
+    return returning_pointer("efadv_cq_from_ibv_cq_ex", [&]() -> void* {
+        return on_efa(CompletionQueue::from(given(cq, "ibvcqx"))).vendor.slots.data();
+    });
+}
+
+void abi::install_efa_readers(CompletionQueue& queue) noexcept {
+    new (queue.vendor.slots.data()) EfaReaders{
+        0, read_source_gid, [](EfaReaders* self) { return ReaderTable::from(self).current.origin.unsolicited; }};
+}

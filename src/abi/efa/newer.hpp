@@ -1,0 +1,83 @@
+// The structs of libefa 65, which the oldest supported headers have in shorter forms or not at all. They have names of
+// their own, so that this builds with any headers; tests/abi checks them against those of version 65.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <array>
+#include <cstdint>
+
+namespace anyverbs::abi::newer {
+
+// struct efadv_device_attr
+struct EfaDevice {
+    enum Capability : std::uint32_t { read = 1, rnr_retry = 2, source_gid = 4, write = 8, unsolicited_write = 16 };
+
+    std::uint64_t comp_mask;
+    std::uint32_t max_sq_wr;
+    std::uint32_t max_rq_wr;
+    std::uint16_t max_sq_sge;
+    std::uint16_t max_rq_sge;
+    std::uint16_t inline_buf_size;
+    std::uint16_t inline_buf_size_ex;
+    std::uint32_t device_caps;
+    std::uint32_t max_rdma_size;
+};
+
+// struct efadv_ah_attr
+struct EfaAddress {
+    std::uint64_t comp_mask;
+    std::uint16_t ahn;
+    std::array<std::uint8_t, 6> reserved;
+};
+
+// struct efadv_mr_attr
+struct EfaRegion {
+    std::uint64_t comp_mask;
+    std::uint16_t ic_id_validity;
+    std::array<std::uint16_t, 3> ic_ids;
+};
+
+// struct efadv_qp_init_attr
+struct EfaQueuePair {
+    std::uint64_t comp_mask;
+    std::uint32_t driver_qp_type;
+    std::uint16_t flags;
+    std::uint8_t sl;
+    std::uint8_t reserved;
+    std::uint64_t wr_flags;
+};
+
+// struct efadv_cq_init_attr
+struct EfaCompletionQueue {
+    enum Field : std::uint64_t { source_gid = 1, unsolicited = 2 };
+
+    std::uint64_t comp_mask;
+    std::uint64_t wc_flags;
+    std::uint64_t flags;
+    std::array<std::uint64_t, 4> ext_mem_dmabuf;
+};
+
+// struct efadv_cq
+struct EfaReaders {
+    std::uint64_t comp_mask;
+    int (*wc_read_sgid)(EfaReaders* self, ibv_gid* gid);
+    bool (*wc_is_unsolicited)(EfaReaders* self);
+};
+
+// struct efadv_sq_depth_attr
+struct EfaSendDepth {
+    std::uint64_t comp_mask;
+    std::uint32_t flags;
+    std::uint32_t max_send_sge;
+    std::uint32_t max_rdma_sge;
+    std::uint32_t max_inline_data;
+};
+
+// struct efadv_rq_depth_attr
+struct EfaReceiveDepth {
+    std::uint64_t comp_mask;
+    std::uint32_t max_recv_sge;
+};
+
+}  // namespace anyverbs::abi::newer

@@ -1,0 +1,331 @@
+#include "nic/efa/unordered_requester.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <new>
+
+#include "nic/engine.hpp"
+#include "nic/inspect/explain.hpp"
+#include "nic/objects/queue_pair.hpp"
+#include "nic/transport/describe.hpp"
+
+namespace anyverbs::nic::efa {
+namespace {
+
+constexpr std::uint64_t first_retry_delay_ns = 100'000;
+constexpr std::uint32_t most_delay_doublings = 4;
+constexpr std::uint32_t waits_worth_telling = 600;  // About a second.
+
+// Work that is held back goes when later work has overtaken it, or when none comes.
+constexpr std::uint64_t release_tick_ns = 1'000'000;
+constexpr std::uint32_t ticks_for_waiting_program = 2;
+constexpr std::uint32_t ticks_for_busy_program = 100;
+
+// SplitMix64.
+std::uint64_t next_random(std::uint64_t& state) noexcept {
+    std::uint64_t bits = state += 0x9e3779b97f4a7c15;
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+    return bits ^ bits >> 31;
+}
+
+const char* cause_of(Status status) noexcept {
+    switch (status) {
+        case Status::bad_remote_address: return "the rkey does not allow it. Its process can tell more";
+        case Status::no_such_queue: return "it is gone, on another fabric, not in RTR, or has another qkey";
+        case Status::not_ready: return "it had no receive posted. Post receives sooner, or set rnr_retry to 7";
+        case Status::receive_too_short: return "its receive is too short";
+        case Status::stopped_answering: return "its process ended before it answered";
+        case Status::unknown_sender:
+            return "reads and writes need the target's domain to have an address handle for us";
+        case Status::never_answered: return "no port has the GID in the address handle";
+        case Status::feature_mismatch: return "only our side has EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV";
+        case Status::flushed: return "the address handle has been destroyed";
+        default: return "its receive or completion queue is at fault";
+    }
+}
+
+}  // namespace
+
+UnorderedRequester::UnorderedRequester(QueuePair& owner, SendQueue& queue)
+    : owner_(owner),
+      queue_(queue),
+      entries_(queue.capacity()),
+      retry_timer_(engine().reactor, [this] { on_timer(); }),
+      reorders_(engine().settings.reorder && owner.transport() == Transport::srd),
+      random_(engine().settings.seed),
+      release_timer_(engine().reactor, [this] {
+          const bool waiting = engine().thread.program_waits();
+          if (++quiet_ticks_ < (waiting ? ticks_for_waiting_program : ticks_for_busy_program))
+              return release_timer_.start(release_tick_ns);
+          release_held_back(true);
+      }) {}
+
+void UnorderedRequester::configure() noexcept {
+    pattern_.transport = owner_.transport();
+    pattern_.mtu = IBV_MTU_4096;
+    pattern_.source = queue_address(owner_.device().port(), owner_.number());
+    if (epoch_ == 0) epoch_ = engine().next_serial();
+}
+
+// There is always one, since each holds a slot of the send queue.
+inline UnorderedRequester::Entry& UnorderedRequester::take_entry() noexcept {
+    Entry* entry = free_.pop_front();
+    if (rarely(entry == nullptr)) {
+        entry = new (&entries_[entries_made_]) Entry;
+        entry->index = entries_made_++;
+    }
+    entry->offset = entry->waits = 0;
+    entry->serial = ++serial_;
+    entry->in_use = true;
+    ++unfinished_;
+    ++taken_;
+    return *entry;
+}
+
+[[gnu::flatten]] bool UnorderedRequester::post_at_once(const ibv_send_wr& wr, const Destination& destination) noexcept {
+    if (rarely((wr.opcode != IBV_WR_SEND && wr.opcode != IBV_WR_SEND_WITH_IMM) ||
+               pattern_.transport != Transport::srd || owner_.state() != IBV_QPS_RTS || reorders_ ||
+               !queue_.has_flags_for_efa(wr) || destination.qpn > 0xffff))
+        return false;
+    const std::byte* bytes = queue_.small_payload(wr);
+    const Path* path = queue_.plain_path(destination);
+    Route* route = engine().link->route_to(destination.qpn);
+    if (rarely(bytes == nullptr || path == nullptr || route == nullptr || free_.empty())) return false;
+
+    Request& request = pattern_;
+    request.destination = queue_address(path->destination, destination.qpn);
+    request.access_key = destination.access_key;
+    request.length = wr.sg_list->length;
+    request.flags = request_flags(wr.opcode, 0);
+    request.immediate = wr.imm_data;
+    if (rarely(!route->send_addressed_at_once(request, bytes, epoch_, free_.first()->index))) return false;
+    Work& work = take_entry().work;
+    queue_.describe_sent(work, wr, request);
+    queue_.count_sent();
+    record_destination(destination, *path, work);
+    return true;
+}
+
+void UnorderedRequester::run() noexcept {
+    if (!owner_.can_send()) return flush();
+    while (owner_.state() == IBV_QPS_RTS && taken_ != queue_.posted()) {
+        Work& posted = queue_.at(taken_);
+        Entry& entry = take_entry();
+        entry.work = posted;
+        std::memcpy(entry.work.data(), posted.data(), posted.is_inline ? posted.length : posted.entries().size_bytes());
+        admit(entry);
+    }
+}
+
+// With --reorder, one request in four lets one to seven later ones go first.
+inline void UnorderedRequester::admit(Entry& entry) noexcept {
+    if (!reorders_) return make_ready(entry);
+    if (const std::uint64_t random = next_random(random_); random % 4 == 0) {
+        entry.due = entry.serial + 1 + static_cast<std::uint32_t>((random >> 8) % 7);
+        held_back_.push_back(entry);
+    } else {
+        make_ready(entry);
+    }
+    release_held_back(false);
+    quiet_ticks_ = 0;
+    if (!held_back_.empty() && !release_timer_.running()) release_timer_.start(release_tick_ns);
+}
+
+void UnorderedRequester::release_held_back(bool all) noexcept {
+    const std::uint32_t epoch = epoch_;
+    for (Entry* entry = held_back_.first(); entry != nullptr && epoch_ == epoch;) {
+        Entry* next = held_back_.after(*entry);
+        if (all || entry->due == serial_) make_ready(*entry);
+        entry = next;
+    }
+}
+
+// Starts it, unless earlier work for the same process is waiting.
+void UnorderedRequester::make_ready(Entry& entry) noexcept {
+    Lane* lane = nullptr;
+    try {
+        lane = &lanes_.try_emplace(node_of(entry.work.remote_queue), *this).first->second;
+    } catch (const std::bad_alloc&) {
+        entry.due = 0;
+        delayed_.push_back(entry);
+        return retry_timer_.start(first_retry_delay_ns);
+    }
+    lane->ready.push_back(entry);
+    if (!lane->linked()) run_lane(*lane);
+}
+
+void UnorderedRequester::run_lane(Lane& lane) noexcept {
+    std::uint32_t budget = max_segment;
+    while (Entry* entry = lane.ready.first()) {
+        if (budget == 0) return engine().thread.run_later(lane);
+        if (!step(*entry, lane, budget)) return;
+    }
+}
+
+inline std::uint8_t UnorderedRequester::flags_of(const Work& work) const noexcept {
+    const bool writes_data = work.operation == Operation::write && (work.flags & Request::with_immediate) != 0;
+    return work.flags | (writes_data && owner_.options().unsolicited_writes ? Request::unsolicited : 0);
+}
+
+// False if the lane must wait.
+bool UnorderedRequester::step(Entry& entry, Lane& lane, std::uint32_t& budget) noexcept {
+    Work& work = entry.work;
+    Transfer transfer(pattern_, lane, epoch_, entry.index, true);
+    Request& request = transfer.request;
+    describe_segment(work, entry.offset, request);
+    describe_destination(work, request);
+    request.flags = flags_of(work);
+    if (work.status == IBV_WC_SUCCESS && !resolve_work(work, owner_, entry.offset, request.length, transfer.local))
+        work.status = IBV_WC_LOC_PROT_ERR;
+    if (rarely(work.status != IBV_WC_SUCCESS)) {
+        fail_locally(entry, static_cast<ibv_wc_status>(work.status));
+        return true;
+    }
+    const bool has_port = work.path.destination != no_port;
+    if (rarely(has_port && !knows(owner_.record(), work.path.destination))) {
+        fail_remotely(entry, Status::flushed);
+        return true;
+    }
+
+    Route* route = has_port ? engine().link->route_to(request.destination) : nullptr;
+    switch (route != nullptr ? route->carry(transfer) : Carried::unreachable) {
+        case Carried::when_alone:
+        case Carried::when_roomy: return false;
+        case Carried::in_flight: entry.unlink(); break;
+        case Carried::finished:
+            if ((entry.offset += request.length) == work.length) finish(entry, Status::ok);
+            break;
+        case Carried::faulted:
+            fail_locally(entry, explained(IBV_WC_LOC_PROT_ERR, memory_gone_cause, owner_.number()));
+            break;
+        case Carried::unreachable:
+            if (request.transport == Transport::ud) {
+                finish(entry, Status::ok);
+            } else {
+                fail_remotely(entry, has_port ? Status::no_such_queue : Status::never_answered);
+            }
+    }
+    budget -= std::min(budget, request.length);
+    return true;
+}
+
+void UnorderedRequester::settle(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept {
+    if (rarely(ticket.epoch != epoch_)) return;
+    Entry& entry = entries_[ticket.index];
+    if (rarely(!verdict.accepted())) return on_refusal(entry, verdict.outcome);
+    if (fetches(entry.work.operation) && !place_fetched(entry.work, owner_, ticket, response))
+        return fail_locally(entry, IBV_WC_LOC_PROT_ERR);
+    if ((entry.offset += ticket.length) == entry.work.length) return finish(entry, Status::ok);
+    continue_later(entry);
+}
+
+// A route that is delivering verdicts is not to be given more work from inside.
+void UnorderedRequester::continue_later(Entry& entry) noexcept {
+    Lane& lane = lanes_.find(node_of(entry.work.remote_queue))->second;
+    lane.ready.insert_after(nullptr, entry);
+    if (!lane.linked()) engine().runnable.push_back(lane);
+}
+
+void UnorderedRequester::on_refusal(Entry& entry, Outcome outcome) noexcept {
+    switch (outcome) {
+        case Outcome::resend: return continue_later(entry);
+        case Outcome::not_ready: break;
+        case Outcome::dropped: return fail_remotely(entry, Status::stopped_answering);
+        case Outcome::no_such_queue: return fail_remotely(entry, Status::no_such_queue);
+        case Outcome::invalid_request: return fail_remotely(entry, Status::receive_too_short);
+        case Outcome::access_error: return fail_remotely(entry, Status::bad_remote_address);
+        case Outcome::unknown_sender: return fail_remotely(entry, Status::unknown_sender);
+        case Outcome::feature_mismatch: return fail_remotely(entry, Status::feature_mismatch);
+        default: return fail_remotely(entry, Status::bad_response);
+    }
+    const std::uint8_t allowed = owner_.attributes().rnr_retry;
+    if (allowed != retry_for_ever && entry.waits >= allowed) return fail_remotely(entry, Status::not_ready);
+    if (entry.waits == waits_worth_telling && !std::exchange(told_of_waiting_, true)) {
+        explain("qp {:#x}: qp {:#x} has had no receive posted for a second, and an rnr_retry of 7 waits for ever",
+                owner_.number(), entry.work.remote_queue);
+    }
+    entry.due = now_ns() + (first_retry_delay_ns << std::min(entry.waits++, most_delay_doublings));
+    delayed_.push_back(entry);
+    if (!retry_timer_.running() || entry.waits == 1) retry_timer_.start(first_retry_delay_ns);
+}
+
+void UnorderedRequester::on_timer() noexcept {
+    const std::uint64_t now = now_ns();
+    std::uint64_t soonest = UINT64_MAX;
+    IntrusiveList<Entry> due;
+    for (Entry* entry = delayed_.first(); entry != nullptr;) {
+        Entry* next = delayed_.after(*entry);
+        if (entry->due <= now) {
+            due.push_back(*entry);
+        } else {
+            soonest = std::min(soonest, entry->due);
+        }
+        entry = next;
+    }
+    if (!delayed_.empty()) retry_timer_.start(std::max(soonest - now, first_retry_delay_ns));
+    while (Entry* entry = due.pop_front()) make_ready(*entry);
+}
+
+void UnorderedRequester::fail_remotely(Entry& entry, Status status) noexcept {
+    ++engine().counters.errors;
+    explain("qp {:#x}: a request to qp {:#x} failed with status {}: {}", owner_.number(), entry.work.remote_queue,
+            static_cast<int>(status), cause_of(status));
+    finish(entry, status);
+}
+
+// Unlike a peer's refusal, a fault in the request itself stops the send queue.
+void UnorderedRequester::fail_locally(Entry& entry, ibv_wc_status status) noexcept {
+    ++engine().counters.errors;
+    finish(entry, local_status(status));
+    if (owner_.can_send()) owner_.fail_sending();
+}
+
+inline void UnorderedRequester::finish(Entry& entry, Status status) noexcept {
+    entry.in_use = false;
+    --unfinished_;
+    free_.insert_after(nullptr, entry);
+    if (status == Status::ok) {
+        ++engine().counters.requests;
+        engine().counters.request_bytes += entry.work.length;
+    }
+    if (rarely(!report(entry.work, status))) {
+        owner_.fail(IBV_EVENT_QP_FATAL);
+    } else if (rarely(owner_.state() == IBV_QPS_SQD)) {
+        owner_.announce_if_drained();
+    }
+}
+
+// The device gives no length, and does not tell a read from a send.
+inline bool UnorderedRequester::report(const Work& work, Status status) noexcept {
+    return owner_.send_completions().push(queue_.released(), 1, false, [&](ibv_wc& wc, Origin&) {
+        wc.wr_id = work.wr_id;
+        wc.status = verbs_status(status);
+        wc.vendor_err = static_cast<std::uint32_t>(status);
+        wc.opcode = work.operation == Operation::write ? IBV_WC_RDMA_WRITE : IBV_WC_SEND;
+        wc.qp_num = owner_.number();
+    });
+}
+
+void UnorderedRequester::stop(bool report_flushes) noexcept {
+    if (unfinished_ != 0) engine().revoke({.qpn = owner_.number()});
+    epoch_ = engine().next_serial();
+    retry_timer_.cancel();
+    release_timer_.cancel();
+    for (auto& [node, lane] : lanes_) lane.unlink();
+    for (std::uint32_t index = 0; unfinished_ != 0; ++index) {
+        Entry& entry = entries_[index];
+        if (!std::exchange(entry.in_use, false)) continue;
+        --unfinished_;
+        free_.push_back(entry);
+        if (report_flushes) report(entry.work, Status::flushed);
+    }
+    for (; taken_ != queue_.posted(); ++taken_) {
+        if (report_flushes) report(queue_.at(taken_), Status::flushed);
+    }
+}
+
+void UnorderedRequester::flush() noexcept { stop(true); }
+void UnorderedRequester::abandon() noexcept { stop(false); }
+
+}  // namespace anyverbs::nic::efa

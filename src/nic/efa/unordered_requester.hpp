@@ -1,0 +1,94 @@
+// The sending half of an EFA queue pair. Each request has its own destination and its own fate: one that waits or fails
+// holds up no other, and they complete in any order.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <array>
+#include <cstdint>
+#include <unordered_map>
+
+#include "nic/base/intrusive_list.hpp"
+#include "nic/base/reactor.hpp"
+#include "nic/efa/status.hpp"
+#include "nic/number_table.hpp"
+#include "nic/transport/link.hpp"
+#include "nic/transport/send_queue.hpp"
+
+namespace anyverbs::nic::efa {
+
+// As Requester, where the names are the same.
+class UnorderedRequester {
+public:
+    UnorderedRequester(QueuePair& owner, SendQueue& queue);
+
+    void run() noexcept;
+    bool post_at_once(const ibv_send_wr& wr, const Destination& destination) noexcept;
+    void settle(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept;
+
+    void configure() noexcept;
+    [[nodiscard]] bool draining() const noexcept { return unfinished_ != 0; }
+    void flush() noexcept;
+    void abandon() noexcept;
+
+private:
+    // Work moves here from the send queue, whose entries are reused in order. It is on no list while in flight.
+    struct Entry : ListLink<Entry> {
+        std::uint32_t index;
+        std::uint32_t offset;
+        std::uint32_t waits;  // The times that the receiver was not ready.
+        std::uint32_t serial;
+        std::uint64_t due;  // While it is delayed, a time. While it is held back, a serial.
+        bool in_use = false;
+        Work work;
+        std::array<std::byte, efa_profile.max_inline> data;
+    };
+
+    // The work that is ready for one process, so that a full route holds up no other.
+    struct Lane final : Sender {
+        explicit Lane(UnorderedRequester& of) noexcept : requester(of) {}
+        void run() noexcept override { requester.run_lane(*this); }
+
+        UnorderedRequester& requester;
+        IntrusiveList<Entry> ready;
+    };
+
+    Entry& take_entry() noexcept;
+    void admit(Entry& entry) noexcept;
+    void make_ready(Entry& entry) noexcept;
+    void continue_later(Entry& entry) noexcept;
+    void run_lane(Lane& lane) noexcept;
+    bool step(Entry& entry, Lane& lane, std::uint32_t& budget) noexcept;
+    [[nodiscard]] std::uint8_t flags_of(const Work& work) const noexcept;
+    void finish(Entry& entry, Status status) noexcept;
+    bool report(const Work& work, Status status) noexcept;
+    [[gnu::cold, gnu::noinline]] void fail_locally(Entry& entry, ibv_wc_status status) noexcept;
+    [[gnu::cold, gnu::noinline]] void fail_remotely(Entry& entry, Status status) noexcept;
+    [[gnu::cold, gnu::noinline]] void on_refusal(Entry& entry, Outcome outcome) noexcept;
+    void release_held_back(bool all) noexcept;
+    void on_timer() noexcept;
+    void stop(bool report_flushes) noexcept;
+
+    QueuePair& owner_;
+    SendQueue& queue_;
+    Request pattern_{};
+    std::uint32_t epoch_ = 0;
+    std::uint32_t taken_ = 0;  // The position in the send queue up to which work has been moved here.
+    std::uint32_t unfinished_ = 0;
+    std::uint32_t serial_ = 0;
+    ZeroedArray<Entry> entries_;
+    std::uint32_t entries_made_ = 0;
+    IntrusiveList<Entry> free_;
+    std::unordered_map<std::uint32_t, Lane> lanes_;  // By node.
+    IntrusiveList<Entry> delayed_;
+    Timer retry_timer_;
+    bool told_of_waiting_ = false;
+
+    bool reorders_;
+    std::uint64_t random_;
+    std::uint32_t quiet_ticks_ = 0;
+    IntrusiveList<Entry> held_back_;
+    Timer release_timer_;
+};
+
+}  // namespace anyverbs::nic::efa

@@ -1,0 +1,65 @@
+// What an indirect key stands for: rounds of bytes from other keys, each entry in turn. A list is one such round.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+namespace anyverbs::nic {
+
+class Pieces;
+
+class IndirectLayout {
+public:
+    static constexpr std::uint32_t max_entries = 52;  // As many as one WQE can carry.
+
+    struct Entry {
+        std::uint64_t address;
+        std::uint32_t key;
+        std::uint32_t length;
+        std::uint32_t stride;  // From one round to the next.
+    };
+
+    explicit IndirectLayout(std::uint32_t domain) noexcept : domain_(domain) {}
+
+    void begin(std::uint32_t rounds) noexcept {
+        rounds_ = rounds;
+        count_ = 0;
+        round_length_ = 0;
+    }
+    void add(const Entry& entry) noexcept {
+        entries_[count_++] = entry;
+        round_length_ += entry.length;
+    }
+    [[nodiscard]] std::uint64_t length() const noexcept { return round_length_ * rounds_; }
+
+    // The range must be within length(). The keys behind it are checked as they are reached, and a failure is
+    // explained.
+    bool resolve(std::uint64_t offset, std::uint32_t length, bool writing, Pieces& pieces,
+                 std::uint32_t for_qpn) const noexcept;
+    bool gather(std::uint64_t offset, std::byte* to, std::uint32_t length, std::uint32_t for_qpn) const noexcept;
+    bool scatter(std::uint64_t offset, const std::byte* from, std::uint32_t length,
+                 std::uint32_t for_qpn) const noexcept;
+
+private:
+    struct Cursor {
+        std::uint64_t round;
+        std::uint32_t entry;
+        std::uint64_t within;
+    };
+
+    [[nodiscard]] Cursor seek(std::uint64_t offset) const noexcept;
+    bool resolve_part(const Cursor& at, std::uint32_t length, bool writing, Pieces& pieces,
+                      std::uint32_t for_qpn) const noexcept;
+    template <class Copy>
+    bool walk(std::uint64_t offset, std::uint32_t length, bool writing, std::uint32_t for_qpn,
+              Copy copy) const noexcept;
+
+    std::uint32_t domain_;
+    std::uint32_t rounds_ = 0;
+    std::uint32_t count_ = 0;
+    std::uint64_t round_length_ = 0;
+    std::array<Entry, max_entries> entries_{};
+};
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,80 @@
+// The send and receive rings of a queue pair, and the ring of a shared receive queue, as mlx5dv_init_obj gives them
+// out.
+#pragma once
+
+#include <infiniband/mlx5dv.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "nic/mlx5/doorbell_record.hpp"
+#include "nic/mlx5/doorbells.hpp"
+#include "nic/mlx5/receive_ring.hpp"
+
+namespace anyverbs::nic {
+class QueuePair;
+struct Work;
+}  // namespace anyverbs::nic
+
+namespace anyverbs::nic::mlx5 {
+
+// All but the constructor and destructor need the engine's lock.
+class QueuePairRings {
+public:
+    QueuePairRings(QueuePair& owner, ProtectionDomain* domain);
+
+    // Until this is called, the rings are only memory.
+    void open();
+    void close() noexcept { doorbell_.reset(); }
+    void describe(mlx5dv_qp& description) const noexcept;
+    [[nodiscard]] ReceiveRing& receives() noexcept { return receives_; }
+
+    // For a queue pair that has been reset.
+    void rewind() noexcept;
+    // Takes all that the doorbell record announces as rung.
+    void read_record() noexcept;
+    // Moves rung WQEs to the send queue, where `outstanding` are unfinished, as far as it has room. False if none.
+    bool fetch(std::uint32_t outstanding) noexcept;
+    // The program has announced WQEs that have not been fetched, so the library has nowhere to write.
+    [[nodiscard]] bool is_busy() const noexcept { return announced() != next_block_; }
+    // For work that the library has posted.
+    void show(Work& work) noexcept;
+
+private:
+    [[nodiscard]] std::uint16_t announced() const noexcept {
+        return static_cast<std::uint16_t>(record_.get(MLX5_SND_DBR));
+    }
+    [[nodiscard]] std::byte* block(std::uint32_t index) const noexcept;
+    void on_doorbell(std::uint32_t named) noexcept;
+    void read_next(Work& work) noexcept;
+
+    QueuePair& owner_;
+    std::uint32_t send_blocks_;
+    std::uint32_t receive_count_;
+    std::uint32_t receive_stride_;
+    QueueMemory memory_;  // The receive ring, then the send ring.
+    DoorbellRecord record_;
+    ReceiveRing receives_;
+    std::optional<Doorbell> doorbell_;
+    std::uint16_t next_block_ = 0;
+    std::uint16_t rung_end_ = 0;
+};
+
+class SharedRing {
+public:
+    SharedRing(ProtectionDomain* domain, std::uint32_t depth, std::uint32_t max_entries);
+
+    // `outstanding` receives have been posted through the library, and not polled.
+    void describe(mlx5dv_srq& description, std::uint32_t outstanding) const noexcept;
+    [[nodiscard]] ReceiveRing& receives() noexcept { return receives_; }
+
+private:
+    std::uint32_t count_;
+    std::uint32_t stride_;
+    QueueMemory memory_;
+    DoorbellRecord record_;
+    ReceiveRing receives_;
+};
+
+}  // namespace anyverbs::nic::mlx5

@@ -1,0 +1,74 @@
+// What waits in a completion queue.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "nic/device.hpp"
+#include "nic/memory/pieces.hpp"
+
+namespace anyverbs::nic {
+
+struct Origin {
+    // As on hardware, a work queue gets its slots back only when a completion is polled.
+    std::uint32_t* released;
+    std::uint16_t slots;
+
+    std::uint16_t ring_index;  // These two are for ConnectX's format: where the WQE was, and a sender's opcode.
+    std::uint8_t ring_opcode;
+    std::uint8_t held;  // The length of its HeldPayload, if it has one.
+    PortId source;      // These two are for EFA's receives.
+    bool unsolicited;
+};
+
+struct Completion {
+    ibv_wc wc;
+    Origin origin;
+    std::uint64_t timestamp_ns;
+
+    [[nodiscard]] bool is_receive() const noexcept { return (wc.opcode & ~1) == IBV_WC_RECV; }
+    void release_slots() const noexcept { *origin.released += origin.slots; }
+};
+
+// ConnectX puts a small payload in the completion, and the buffer gets it only from the call that polls.
+class HeldPayload {
+public:
+    static constexpr std::uint32_t room = 64;
+
+    static bool can_deliver_to(const Pieces& pieces) noexcept {
+        return pieces.size() <= most_pieces &&
+               std::all_of(pieces.begin(), pieces.end(), [](const Piece& piece) { return piece.address != nullptr; });
+    }
+    void hold(const std::byte* from, std::uint32_t length, std::byte* to) noexcept {
+        copy_bytes(bytes_.data(), from, length);
+        addresses_[0] = to;
+        lengths_[0] = static_cast<std::uint8_t>(length);
+    }
+    void hold(const std::byte* from, std::uint32_t length, const Pieces& to) noexcept {
+        copy_bytes(bytes_.data(), from, length);
+        for (std::uint32_t i = 0; i < to.size(); ++i) {
+            addresses_[i] = to.begin()[i].address;
+            lengths_[i] = static_cast<std::uint8_t>(to.begin()[i].length);
+        }
+    }
+    // False if the buffer has gone.
+    [[nodiscard]] bool deliver(std::uint32_t length) const noexcept {
+        for (std::uint32_t i = 0, done = 0; done < length; done += lengths_[i++]) {
+            if (!try_copy<copy_bytes>(addresses_[i], &bytes_[done], lengths_[i])) return false;
+        }
+        return true;
+    }
+    [[nodiscard]] const std::byte* bytes() const noexcept { return bytes_.data(); }
+
+private:
+    static constexpr std::uint32_t most_pieces = 4;
+
+    std::array<std::uint8_t, most_pieces> lengths_;
+    std::array<std::byte*, most_pieces> addresses_;
+    std::array<std::byte, room> bytes_;
+};
+
+}  // namespace anyverbs::nic

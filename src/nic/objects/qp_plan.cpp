@@ -1,0 +1,109 @@
+#include "nic/objects/qp_plan.hpp"
+
+#include <array>
+
+#include "nic/base/refusal.hpp"
+#include "nic/efa/qp_plan.hpp"
+#include "nic/mlx5/qp_plan.hpp"
+#include "nic/transport/work.hpp"
+
+namespace anyverbs::nic {
+namespace {
+
+void plan_receiving(const Profile& limits, const ibv_qp_init_attr_ex& wanted, ibv_qp_init_attr_ex& result) {
+    if (wanted.recv_cq == nullptr) refuse(EINVAL, "recv_cq is null");
+    result.recv_cq = wanted.recv_cq;
+    result.srq = wanted.srq;
+    if (wanted.srq != nullptr) return;
+    result.cap.max_recv_wr = wanted.cap.max_recv_wr;
+    result.cap.max_recv_sge = std::max(wanted.cap.max_recv_sge, 1U);
+    if (limits.is_efa()) {
+        check_limit("max_recv_sge", result.cap.max_recv_sge, efa_max_receive_sge);
+        check_limit("max_recv_wr", result.cap.max_recv_wr, efa_receive_descriptors / result.cap.max_recv_sge);
+    } else {
+        check_limit("max_recv_wr", result.cap.max_recv_wr, limits.max_wr);
+        check_limit("max_recv_sge", result.cap.max_recv_sge, limits.max_sge);
+    }
+}
+
+void plan_sending(const Profile& limits, const ibv_qp_init_attr_ex& wanted, ibv_qp_init_attr_ex& result) {
+    check_limit("max_send_wr", wanted.cap.max_send_wr, limits.max_wr);
+    check_limit("max_send_sge", wanted.cap.max_send_sge, limits.max_sge);
+    check_limit("max_inline_data", wanted.cap.max_inline_data, limits.max_inline);
+    if (wanted.send_cq == nullptr) refuse(EINVAL, "send_cq is null");
+    result.send_cq = wanted.send_cq;
+    result.sq_sig_all = wanted.sq_sig_all;
+    // On all hardware an entry has room for one piece, and inline data may use the room of the gather list.
+    const std::uint32_t pieces = std::max(wanted.cap.max_send_sge, 1U);
+    result.cap.max_send_wr = wanted.cap.max_send_wr;
+    result.cap.max_send_sge = pieces;
+    result.cap.max_inline_data = std::max<std::uint32_t>(wanted.cap.max_inline_data, pieces * sizeof(ibv_sge));
+}
+
+}  // namespace
+
+void check_limit(const char* name, std::uint32_t value, std::uint32_t limit) {
+    if (value > limit) refuse(EINVAL, "{} is {}, over the limit of {}", name, value, limit);
+}
+
+Transport transport_of(QpKind kind) noexcept {
+    using enum Transport;
+    constexpr std::array transports{rc, uc, ud, xrc, xrc, dc, dc, srd};
+    return transports[static_cast<std::size_t>(kind)];
+}
+
+QpKind standard_kind(ibv_qp_type type) {
+    switch (type) {
+        case IBV_QPT_RC: return QpKind::rc;
+        case IBV_QPT_UC: return QpKind::uc;
+        case IBV_QPT_UD: return QpKind::ud;
+        case IBV_QPT_XRC_SEND: return QpKind::xrc_send;
+        case IBV_QPT_XRC_RECV: return QpKind::xrc_target;
+        case IBV_QPT_RAW_PACKET: refuse(EOPNOTSUPP, "raw packet queue pairs are not supported");
+        case IBV_QPT_DRIVER:
+            refuse(EOPNOTSUPP, "IBV_QPT_DRIVER needs mlx5dv_create_qp on an mlx5 device, or efadv_create_qp_ex on EFA");
+        default: refuse(EOPNOTSUPP, "qp_type {} is not supported", static_cast<int>(type));
+    }
+}
+
+QueuePairPlan plan_queue_pair(const Device& device, const ibv_qp_init_attr_ex& wanted) {
+    if (device.profile().is_mlx5()) return mlx5::plan_queue_pair(device, wanted, {});
+    const QpKind kind = standard_kind(wanted.qp_type);
+    return device.profile().is_efa() ? efa::plan_queue_pair(device, wanted, kind, 0)
+                                     : plan_common_part(device, wanted, kind);
+}
+
+QueuePairPlan plan_common_part(const Device& device, const ibv_qp_init_attr_ex& wanted, QpKind kind) {
+    const Profile& limits = device.profile();
+    constexpr std::uint32_t known =
+        IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+    if ((wanted.comp_mask & ~known) != 0)
+        refuse(EOPNOTSUPP, "comp_mask bits {:#x} are not supported", wanted.comp_mask & ~known);
+    const auto has = [&](std::uint32_t bit) { return (wanted.comp_mask & bit) != 0; };
+
+    QueuePairPlan plan{.verbs = {.qp_context = wanted.qp_context, .qp_type = wanted.qp_type}, .kind = kind};
+    ibv_qp_init_attr_ex& result = plan.verbs;
+    if (kind == QpKind::xrc_target) {
+        if (!has(IBV_QP_INIT_ATTR_XRCD) || wanted.xrcd == nullptr) refuse(EINVAL, "an XRC target needs an XRC domain");
+        result.xrcd = wanted.xrcd;
+        return plan;
+    }
+    if (!has(IBV_QP_INIT_ATTR_PD) || wanted.pd == nullptr) refuse(EINVAL, "a queue pair needs a protection domain");
+    result.comp_mask = wanted.comp_mask;
+    result.pd = wanted.pd;
+    if (kind != QpKind::dc_target) plan_sending(limits, wanted, result);
+    if (kind != QpKind::xrc_send && kind != QpKind::dc_initiator) plan_receiving(limits, wanted, result);
+
+    if (has(IBV_QP_INIT_ATTR_CREATE_FLAGS)) result.create_flags = wanted.create_flags;
+    const std::uint32_t allowed_flags = kind == QpKind::ud ? IBV_QP_CREATE_BLOCK_SELF_MCAST_LB : 0;
+    if ((result.create_flags & ~allowed_flags) != 0) {
+        refuse(EOPNOTSUPP, "create_flags {:#x} are not supported", result.create_flags & ~allowed_flags);
+    }
+    if (has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)) result.send_ops_flags = wanted.send_ops_flags;
+    if (const std::uint64_t lacked = result.send_ops_flags & ~builder_flags(limits, transport_of(kind)); lacked != 0) {
+        refuse(EOPNOTSUPP, "this type of queue pair does not have send_ops_flags {:#x}", lacked);
+    }
+    return plan;
+}
+
+}  // namespace anyverbs::nic
