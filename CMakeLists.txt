@@ -9,6 +9,11 @@ foreach(folder src/settings src/nic src/abi src/abi/verbs src/abi/rdmacm src/api
     add_subdirectory(${folder})
 endforeach()
 
+set(ANYVERBS_PYTHON "" CACHE FILEPATH "Build the Python module for this interpreter, which must have nanobind")
+if(ANYVERBS_PYTHON OR SKBUILD)
+    add_subdirectory(python)
+endif()
+
 if(BUILD_TESTING)
     foreach(folder tests/support tests/verbs tests/nic tests/cm tests/cli tests/abi bench)
         add_subdirectory(${folder})

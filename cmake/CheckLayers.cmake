@@ -14,6 +14,6 @@ function(forbid_includes folders forbidden)
     endforeach()
 endfunction()
 
-forbid_includes("include;src/api;src/cli;examples" "nic|abi")
+forbid_includes("include;src/api;src/cli;examples;python" "nic|abi")
 forbid_includes("src/nic;src/abi" "anyverbs|api|cli")
 forbid_includes("src/settings" "anyverbs|api|cli|nic|abi")

@@ -1,0 +1,126 @@
+"""RDMA from Python: on hardware where there is some, and otherwise on a software NIC that needs no set-up.
+
+listen() and connect() give a Connection, with messages and one-sided reads, writes and atomics. Below that are the
+connection manager in `cm`, and the verbs: Device, ProtectionDomain, MemoryRegion, CompletionQueue, QueuePair and Work.
+
+Every wait takes a timeout in seconds, where None is for ever; releases the GIL; answers Ctrl-C; and has a twin for
+asyncio whose name ends in _async.
+"""
+
+from anyverbs import _native, cm, efa, mlx5
+from anyverbs._addresses import Address, AddressHandle, Path, Route
+from anyverbs._attributes import (
+    Atomics,
+    DeviceAttributes,
+    DeviceFlags,
+    DeviceInfo,
+    GidEntry,
+    GidType,
+    LinkLayer,
+    NodeType,
+    PortAttributes,
+    PortState,
+    TransportType,
+)
+from anyverbs._backend import backend, join_fabric, use
+from anyverbs._buffers import Buffer
+from anyverbs._completions import CompletionChannel, CompletionQueue
+from anyverbs._connection import Connection, Listener, connect, connect_async, listen
+from anyverbs._devices import Device, DeviceEvent, DeviceEventType, ProtectionDomain, ThreadDomain, XrcDomain, devices
+from anyverbs._enums import Access, Backend, Opcode, State, Status, Transport
+from anyverbs._errors import (
+    ClosedError,
+    DisconnectedError,
+    Error,
+    InvalidArgumentError,
+    RefusedError,
+    ResourceError,
+    TimedOutError,
+    UnsupportedError,
+    UnusableBufferError,
+    WorkError,
+)
+from anyverbs._hosts import SocketAddress
+from anyverbs._memory import DeviceMemory, Local, MemoryPool, MemoryRegion, MemoryWindow
+from anyverbs._native import Completion, Owner, Receive, RemoteBuffer, Slice, Work
+from anyverbs._queue_pairs import (
+    QueuePair,
+    QueuePairAttributes,
+    QueuePairOptions,
+    SharedReceiveQueue,
+    SharedReceiveQueueAttributes,
+)
+
+__version__ = _native.version()
+
+__all__ = [
+    "Access",
+    "Address",
+    "AddressHandle",
+    "Atomics",
+    "Backend",
+    "Buffer",
+    "ClosedError",
+    "Completion",
+    "CompletionChannel",
+    "CompletionQueue",
+    "Connection",
+    "Device",
+    "DeviceAttributes",
+    "DeviceEvent",
+    "DeviceEventType",
+    "DeviceFlags",
+    "DeviceInfo",
+    "DeviceMemory",
+    "DisconnectedError",
+    "Error",
+    "GidEntry",
+    "GidType",
+    "InvalidArgumentError",
+    "LinkLayer",
+    "Listener",
+    "Local",
+    "MemoryPool",
+    "MemoryRegion",
+    "MemoryWindow",
+    "NodeType",
+    "Opcode",
+    "Owner",
+    "Path",
+    "PortAttributes",
+    "PortState",
+    "ProtectionDomain",
+    "QueuePair",
+    "QueuePairAttributes",
+    "QueuePairOptions",
+    "Receive",
+    "RefusedError",
+    "RemoteBuffer",
+    "ResourceError",
+    "Route",
+    "SharedReceiveQueue",
+    "SharedReceiveQueueAttributes",
+    "Slice",
+    "SocketAddress",
+    "State",
+    "Status",
+    "ThreadDomain",
+    "TimedOutError",
+    "Transport",
+    "TransportType",
+    "UnsupportedError",
+    "UnusableBufferError",
+    "Work",
+    "WorkError",
+    "XrcDomain",
+    "backend",
+    "cm",
+    "connect",
+    "connect_async",
+    "devices",
+    "efa",
+    "join_fabric",
+    "listen",
+    "mlx5",
+    "use",
+]

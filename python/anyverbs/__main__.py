@@ -1,0 +1,22 @@
+"""The `anyverbs` command, which is a native program inside the package."""
+
+import contextlib
+import os
+import signal
+import sys
+
+
+def main() -> None:
+    program = os.path.join(os.path.dirname(__file__), "bin", "anyverbs")
+    # Python ignores these two, and the user's program would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    # In the C locale it also sets this variable.
+    with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as given:
+        if b"\0LC_CTYPE=" not in b"\0" + given.read():
+            os.environ.pop("LC_CTYPE", None)
+    os.execv(program, ["anyverbs", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,158 @@
+"""Every wait of the package.
+
+The native module never blocks. A wait tries a call, and sleeps on the object's descriptor until it is worth trying
+again. So sleeping is Python's own, which releases the GIL and runs signal handlers; and a wait that is interrupted or
+cancelled has taken nothing.
+
+One waiter can take the event that another sleeps for. So each has an alarm besides the descriptor, which rings when
+another leaves, when another finds that something has happened, and when the object is closed.
+"""
+
+import errno
+import math
+import os
+import select
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+from typing import Any, Protocol, TypeVar
+
+from anyverbs._errors import InvalidArgumentError, TimedOutError
+
+T = TypeVar("T")
+# None or False means "not yet". The result is never False.
+Attempt = Callable[[], T | None]
+# Clears the descriptor and asks for the next event. False means that something has happened since the last call.
+Arm = Callable[[], bool | None]
+
+_SPIN_SECONDS = 50e-6  # Several round trips, and about what a sleep and a wake-up cost.
+_LONGEST_SLEEP_MS = 2**31 - 1
+
+# By the id of a source, its waiters and how to ring the alarm of each.
+_waiters: dict[int, dict[object, Callable[[], object]]] = {}
+os.register_at_fork(after_in_child=_waiters.clear)
+
+
+class Source(Protocol):
+    def fileno(self) -> int: ...
+
+
+def wake(source: object, but: object = None, waiters: Any = _waiters) -> None:
+    """Has all that wait on `source` try again. It may be called at exit, after this module's names are gone."""
+    for waiter, ring in waiters.get(id(source), {}).copy().items():
+        if waiter is not but:
+            ring()
+
+
+def _enrol(source: Source, waiter: object, ring: Callable[[], object]) -> None:
+    """The group lasts as long as the source, so that joining and leaving need no lock."""
+    if id(source) not in _waiters:
+        weakref.finalize(source, _waiters.pop, id(source), None).atexit = False  # type: ignore[misc]
+    _waiters.setdefault(id(source), {})[waiter] = ring
+
+
+def _leave(source: Source, waiter: object) -> None:
+    _waiters.get(id(source), {}).pop(waiter, None)
+    wake(source)
+
+
+def deadline_after(timeout: float | None) -> float:
+    if timeout is None:
+        return math.inf
+    if not timeout >= 0:
+        raise InvalidArgumentError(errno.EINVAL, "timeout", f"{timeout} is not a number of seconds from 0 up, or None")
+    return monotonic() + timeout
+
+
+def _timed_out(call: str, timeout: float | None) -> TimedOutError:
+    return TimedOutError(errno.ETIMEDOUT, call, f"it was not done within {timeout:g} s")
+
+
+class _Alarm:
+    """Whoever is about to ring it holds it too, so the descriptor is closed only with the last reference."""
+
+    descriptor = -1
+
+    def __init__(self) -> None:
+        self.descriptor = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+
+    def ring(self) -> None:
+        os.eventfd_write(self.descriptor, 1)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self.descriptor >= 0:
+            close(self.descriptor)
+
+
+def wait(call: str, source: Source, attempt: Attempt[T], timeout: float | None, arm: Arm | None = None) -> T:
+    """With `arm`, the source is a data path, and is polled for a moment first."""
+    deadline = deadline_after(timeout)
+    if (result := attempt()) is not None and result is not False:
+        return result
+    if arm is not None:
+        spin_end = min(monotonic() + _SPIN_SECONDS, deadline)
+        while monotonic() < spin_end:
+            if (result := attempt()) is not None and result is not False:
+                return result
+    if timeout == 0:
+        raise _timed_out(call, timeout)
+
+    alarm, poller = _Alarm(), select.poll()
+    try:
+        _enrol(source, alarm, alarm.ring)
+        poller.register(alarm.descriptor, select.POLLIN)
+        poller.register(source.fileno(), select.POLLIN)
+        while True:
+            quiet = arm is None or arm() is not False
+            if (result := attempt()) is not None and result is not False:
+                return result
+            if (left := deadline - monotonic()) <= 0:
+                raise _timed_out(call, timeout)
+            if not quiet:
+                wake(source, but=alarm)
+            elif (alarm.descriptor, select.POLLIN) in poller.poll(min(left * 1000, _LONGEST_SLEEP_MS)):
+                os.eventfd_read(alarm.descriptor)
+    finally:
+        _leave(source, alarm)
+        del alarm  # A traceback would keep its descriptor open.
+
+
+async def wait_async(
+    call: str, source: Source, attempt: Attempt[T], timeout: float | None, arm: Arm | None = None
+) -> T:
+    """Nothing is awaited between taking a result and returning it, so a cancellation loses none."""
+    deadline = deadline_after(timeout)
+    if (result := attempt()) is not None and result is not False:
+        return result
+
+    import asyncio  # It would double the time to import the package.
+
+    loop, woken = asyncio.get_running_loop(), asyncio.Event()
+
+    def ring() -> None:
+        with suppress(RuntimeError):  # The loop has been closed.
+            loop.call_soon_threadsafe(woken.set)
+
+    timer = None if deadline == math.inf else loop.call_later(deadline - monotonic(), woken.set)
+    # A loop takes one reader for a descriptor, and must never be left with one that has been closed.
+    descriptor = os.dup(source.fileno())
+    try:
+        _enrol(source, woken, ring)
+        loop.add_reader(descriptor, woken.set)
+        while True:
+            woken.clear()
+            quiet = arm is None or arm() is not False
+            if (result := attempt()) is not None and result is not False:
+                return result
+            if timer is not None and timer.when() <= loop.time() + 0.001:  # A timer can be a little early.
+                raise _timed_out(call, timeout)
+            if not quiet:
+                wake(source, but=woken)
+            await (woken.wait() if quiet else asyncio.sleep(0))
+    finally:
+        if timer is not None:
+            timer.cancel()
+        loop.remove_reader(descriptor)
+        os.close(descriptor)
+        _leave(source, woken)

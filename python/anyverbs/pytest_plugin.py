@@ -1,0 +1,62 @@
+"""The fixture `anyverbs_fabric`. pytest finds it by itself where anyverbs is installed."""
+
+import contextlib
+import errno
+import gc
+import os
+import secrets
+from collections.abc import Iterator
+
+import pytest
+
+import anyverbs
+from anyverbs import Backend
+
+_FABRIC_USERS = (
+    anyverbs.Connection,
+    anyverbs.Listener,
+    anyverbs.cm.Id,
+    anyverbs.QueuePair,
+    anyverbs.SharedReceiveQueue,
+)
+
+
+def _close_all(kinds: tuple[type[anyverbs.Owner], ...]) -> None:
+    for owner in [found for found in gc.get_objects() if issubclass(type(found), kinds)]:
+        with contextlib.suppress(TypeError):  # Its constructor failed.
+            if isinstance(owner, anyverbs.Connection) and not owner.closed:
+                owner.disconnect()  # To close it would linger.
+            owner.close()
+
+
+def _join(fabric: str, *, close_leftovers: bool) -> None:
+    try:
+        anyverbs.join_fabric(fabric)
+    except anyverbs.Error as error:
+        if error.errno != errno.EBUSY:
+            raise
+        gc.collect()
+        if close_leftovers:
+            _close_all(_FABRIC_USERS)
+        anyverbs.join_fabric(fabric)
+
+
+@pytest.fixture
+def anyverbs_fabric() -> Iterator[str]:
+    """Puts the test, and the processes that it starts, on the software NIC and on a fabric that nothing else shares.
+
+    It gives the fabric's name. Afterwards it closes the queue pairs, ids and connections that the test left open.
+    """
+    name = f"pytest-{os.getpid()}-{secrets.token_hex(4)}"
+    former_fabric, former_backend = os.environ.get("ANYVERBS_FABRIC") or "default", anyverbs.backend()
+    backend = Backend.SOFTWARE if former_backend is Backend.HARDWARE else former_backend
+    anyverbs.use(backend)
+    _join(name, close_leftovers=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ANYVERBS_FABRIC", name)
+        patch.setenv("ANYVERBS_BACKEND", backend.value)
+        yield name
+    if former_backend is Backend.HARDWARE:
+        _close_all((anyverbs.Owner,))
+    _join(former_fabric, close_leftovers=True)
+    anyverbs.use(former_backend)

@@ -1,0 +1,106 @@
+// Who keeps what alive. The GIL guards all of it.
+#pragma once
+
+#include <memory>
+#include <typeinfo>
+#include <vector>
+
+#include "boundary.hpp"
+
+namespace anyverbs::python {
+
+class Ledger;
+class Holder;
+
+// A reference to an owner.
+struct Link {
+    Ref object;
+    Holder* holder;
+};
+
+// The Python class Owner: one object of the C++ API, of any type.
+class Holder {
+public:
+    template <class T>
+    static Holder of(std::shared_ptr<T> object, const void* raw) {
+        return {std::move(object), typeid(T), raw};
+    }
+    template <class T>
+    static Holder of(T object) {
+        const void* raw = object.raw();
+        return of(std::make_shared<T>(std::move(object)), raw);
+    }
+    Holder(Holder&& other) noexcept;
+    ~Holder();
+
+    // Throws unless it is open and a T. The pointer survives a close by another thread.
+    template <class T>
+    [[nodiscard]] std::shared_ptr<T> as() const {
+        return {object_, &peek<T>()};
+    }
+    // The same, for a caller that runs no Python code while it uses the result.
+    template <class T>
+    [[nodiscard]] T& peek() const {
+        if (!is<T>() || closed_) [[unlikely]]
+            refuse(typeid(T));
+        return *static_cast<T*>(object_.get());
+    }
+    template <class T>
+    [[nodiscard]] bool is() const {
+        return type_ == &typeid(T);
+    }
+    void require_open() const {
+        if (closed_) [[unlikely]]
+            refuse(*type_);
+    }
+    [[nodiscard]] bool closed() const { return closed_; }
+    [[nodiscard]] const void* raw() const { return raw_; }
+
+    // A closed object lasts while posted work or another owner uses it, unless peers can reach memory through it.
+    void close();
+    void close_at_once() { at_once_ = true; }
+    void add_user() { ++users_; }
+    void remove_user() {
+        if (--users_ == 0 && closed_) destroy();
+    }
+    // Uses these until it is destroyed, in place of those before.
+    void use(std::vector<Link> others);
+
+    // The work that was posted to it.
+    Ledger& ledger();
+    void forget_work();
+
+    int traverse(visitproc visit, void* argument) const;
+    void destroy();
+
+private:
+    Holder(std::shared_ptr<void> object, const std::type_info& type, const void* raw);
+    [[noreturn]] void refuse(const std::type_info& wanted) const;
+
+    std::shared_ptr<void> object_;
+    const std::type_info* type_;
+    const void* raw_;
+    std::unique_ptr<Ledger> ledger_;
+    std::vector<Link> used_;
+    std::size_t users_ = 0;
+    bool closed_ = false;
+    bool at_once_ = false;
+};
+
+Link link_to(nb::handle owner, const char* name);
+
+// An owner that the user passed as the argument `name`. Null for None.
+template <class T>
+std::shared_ptr<T> optional_owner(nb::handle owner, const char* name) {
+    return owner.is_valid() && !owner.is_none() ? link_to(owner, name).holder->as<T>() : nullptr;
+}
+
+// The base of a Python class with methods of its own that are too hot to write in Python.
+template <class Derived>
+nb::class_<Derived, Holder> derived_class(nb::module_& module, const char* name) {
+    return nb::class_<Derived, Holder>(module, name).def("__init__", [](Derived* self, Holder& from) {
+        new (self) Derived{std::move(from)};
+    });
+}
+
+}  // namespace anyverbs::python

@@ -1,0 +1,211 @@
+// The hot path: posting work, and polling for its completions.
+#include <fmt/core.h>
+
+#include <array>
+
+#include "work.hpp"
+
+namespace anyverbs::python {
+namespace {
+
+using namespace nb::literals;
+using Requests =
+    Typed<nb::detail::const_name("Work | Receive | collections.abc.Iterable[Work] | "
+                                 "collections.abc.Iterable[Receive]")>;
+
+struct WorkQueueBase : Holder {};
+struct CompletionQueueBase : Holder {};
+
+struct HeldCompletion {
+    Completion completion;
+    Ref id;
+
+    int traverse(visitproc visit, void* argument) const { return id.traverse(visit, argument); }
+};
+
+PyTypeObject* work_type = nullptr;
+PyTypeObject* receive_type = nullptr;
+PyTypeObject* completion_type = nullptr;
+
+template <class Held>
+const Held& held_by(PyObject* object) {
+    if (Py_TYPE(object) != (std::is_same_v<Held, HeldWork> ? work_type : receive_type) || !nb::inst_ready(object)) {
+        throw_wrong_type("each request", object, "a Work, or else each a Receive");
+    }
+    return *nb::inst_ptr<Held>(object);
+}
+
+Ledger::Tag prepare(Ledger& ledger, PyObject* object, Work& work) {
+    const auto& held = held_by<HeldWork>(object);
+    const bool signaled = (held.work.raw().send_flags & IBV_SEND_SIGNALED) != 0;
+    const auto tag = ledger.enter(object, held, signaled ? Ledger::Ending::with_earlier : Ledger::Ending::with_later);
+    (work = held.work).id(tag);
+    return tag;
+}
+
+Ledger::Tag prepare(Ledger& ledger, PyObject* object, Receive& receive) {
+    const auto& held = held_by<HeldReceive>(object);
+    const auto tag = ledger.enter(object, held, Ledger::Ending::by_itself);
+    receive = Receive(held.into, tag);
+    return tag;
+}
+
+[[noreturn, gnu::cold]] void throw_refusal(const Posted& posted) {
+    try {
+        posted.check();
+    } catch (const Error& error) {
+        const nb::object exception = to_exception(error);
+        exception.attr("posted") = posted.count;
+        PyErr_SetObject(exception.type().ptr(), exception.ptr());
+    }
+    nb::raise_python_error();
+}
+
+// No Python code runs between the first request and the last withdrawal, so one set of lists serves every thread.
+template <class Kind, class Queue>
+void post_all(Holder& holder, std::span<PyObject*> objects) {
+    static std::vector<Kind> requests;
+    static std::vector<Ledger::Tag> tags;
+    Queue& queue = holder.peek<Queue>();
+    Ledger& ledger = holder.ledger();
+    if (requests.size() < objects.size()) [[unlikely]] {
+        tags.resize(objects.size());
+        requests.resize(objects.size());
+    }
+    std::size_t entered = 0;
+    const auto keep_only = [&](std::size_t count) {
+        while (entered > count) ledger.withdraw(tags[--entered]);
+    };
+    try {
+        for (; entered < objects.size(); ++entered)
+            tags[entered] = prepare(ledger, objects[entered], requests[entered]);
+    } catch (...) {
+        keep_only(0);
+        throw;
+    }
+    const Posted posted = entered == 1 ? queue.post(requests[0]) : queue.post(std::span(requests.data(), entered));
+    if (posted) [[likely]]
+        return;
+    keep_only(posted.count);
+    throw_refusal(posted);
+}
+
+void post(WorkQueueBase& self, const Requests& given) {
+    PyObject* one = given.ptr();
+    std::span<PyObject*> objects(&one, 1);
+    nb::object list;
+    if (Py_TYPE(one) != work_type && Py_TYPE(one) != receive_type) {
+        const bool listed = PyList_CheckExact(one) || PyTuple_CheckExact(one);
+        list = listed ? nb::borrow(one) : call_hook("list_requests", nb::make_tuple(given));
+        objects = {PySequence_Fast_ITEMS(list.ptr()), static_cast<std::size_t>(PySequence_Fast_GET_SIZE(list.ptr()))};
+    }
+    if (self.is<SharedReceiveQueue>()) return post_all<Receive, SharedReceiveQueue>(self, objects);
+    if (!objects.empty() && Py_TYPE(objects[0]) == receive_type) return post_all<Receive, QueuePair>(self, objects);
+    post_all<Work, QueuePair>(self, objects);
+}
+
+nb::typed<nb::list, HeldCompletion> poll(const CompletionQueueBase& self, Py_ssize_t limit) {
+    if (limit < 1) throw invalid("poll", fmt::format("the limit is {}, but must be at least 1", limit));
+    std::array<Completion, 64> found;
+    nb::list result;
+    self.require_open();
+    // Settling can run code that closes the queue, and an error must not take the place of completions.
+    while (limit > 0 && !self.closed()) {
+        const std::size_t room = std::min<std::size_t>(limit, found.size());
+        const int count = self.peek<CompletionQueue>().poll({found.data(), room});
+        if (count < 0 && result.empty()) throw Error("ibv_poll_cq", EIO, "the queue is broken. Did it overrun?");
+        for (int i = 0; i < count; ++i) {
+            Ref id = Ledger::settle(found[i].id());
+            const nb::object object = nb::inst_alloc(completion_type);
+            new (nb::inst_ptr<HeldCompletion>(object)) HeldCompletion{found[i], std::move(id)};
+            nb::inst_mark_ready(object);
+            result.append(object);
+        }
+        limit = std::cmp_less(count, room) ? 0 : limit - count;
+    }
+    return result;
+}
+
+MaybeInteger or_none(std::optional<std::uint32_t> value) {
+    return MaybeInteger(value ? nb::object(nb::int_(*value)) : nb::object(nb::none()));
+}
+
+Typed<nb::detail::const_name("typing.Self")> check(nb::pointer_and_handle<HeldCompletion> self) {
+    try {
+        self.p->completion.check();
+    } catch (const Error& error) {
+        const nb::object exception = to_exception(error);
+        exception.attr("id") = self.p->id.or_none();
+        PyErr_SetObject(exception.type().ptr(), exception.ptr());
+        nb::raise_python_error();
+    }
+    return {self.h, nb::detail::borrow_t{}};
+}
+
+}  // namespace
+
+void bind_posting(nb::module_& module) {
+    using Self = const HeldCompletion&;
+    using StatusName = Typed<nb::detail::const_name("anyverbs.Status")>;
+    using OpcodeName = Typed<nb::detail::const_name("anyverbs.Opcode")>;
+    nb::class_<HeldCompletion>(module, "Completion", nb::is_final(), nb::pooled(), collectable<HeldCompletion>(),
+                               "How a request ended. Of a failure, only id, status and queue_pair mean anything.")
+        .def_prop_ro(
+            "id", [](Self self) { return self.id.or_none(); },
+            "The request's id; None if its queue was closed or reset before this was polled.")
+        .def_prop_ro(
+            "ok", [](Self self) { return self.completion.ok(); }, "Whether it succeeded.")
+        .def_prop_ro(
+            "status",
+            [](Self self) {
+                return StatusName(call_hook("Status", nb::make_tuple(int{self.completion.raw().status})));
+            },
+            "How it ended.")
+        .def_prop_ro(
+            "opcode",
+            [](Self self) {
+                return OpcodeName(call_hook("Opcode", nb::make_tuple(int{self.completion.raw().opcode})));
+            },
+            "What it was.")
+        .def_prop_ro(
+            "length", [](Self self) { return self.completion.length(); },
+            "The bytes received or read. On UD this counts the 40 of the header.")
+        .def_prop_ro(
+            "immediate", [](Self self) { return or_none(self.completion.immediate()); },
+            "The 32 bits that the peer's work carried, if any.")
+        .def_prop_ro(
+            "invalidated_key", [](Self self) { return or_none(self.completion.invalidated_key()); },
+            "The key that the peer's send revoked, if any.")
+        .def_prop_ro(
+            "queue_pair", [](Self self) { return self.completion.queue_pair(); }, "The number of the local queue pair.")
+        .def_prop_ro(
+            "source", [](Self self) { return self.completion.source(); }, "The number of a datagram's sender.")
+        .def_prop_ro(
+            "source_lid", [](Self self) { return self.completion.raw().slid; },
+            "The LID of a datagram's sender; on EFA, its efa.handle_number().")
+        .def_prop_ro(
+            "vendor_error", [](Self self) { return self.completion.raw().vendor_err; },
+            "The device's own code for a failure.")
+        .def("check", check, "Returns itself, or raises WorkError, with the usual causes, if the work failed.")
+        .def("__repr__",
+             [](nb::handle self) { return nb::str(call_hook("describe_completion", nb::make_tuple(self))); });
+
+    work_type = reinterpret_cast<PyTypeObject*>(nb::type<HeldWork>().ptr());
+    receive_type = reinterpret_cast<PyTypeObject*>(nb::type<HeldReceive>().ptr());
+    completion_type = reinterpret_cast<PyTypeObject*>(nb::type<HeldCompletion>().ptr());
+
+    derived_class<WorkQueueBase>(module, "WorkQueueBase")
+        .def("post", post,
+             "Posts a request, or many with one doorbell. It never waits. All that they use stays alive until they are "
+             "known to have ended. If the device refuses one, Error.posted says how many before it were accepted.");
+    derived_class<CompletionQueueBase>(module, "CompletionQueueBase")
+        .def("poll", poll, "limit"_a = 64, "Takes the completions that are there, up to `limit`. It never waits.");
+
+    module.def("reply_to", [](const Holder& domain, Self received, const nb::bytes& header, nb::handle key,
+                              nb::handle port) {
+        return Holder::of(AddressHandle::reply_to(*domain.as<ProtectionDomain>(), received.completion, bytes_of(header),
+                                                  to<std::uint32_t>(key, "key"), to<std::uint8_t>(port, "port")));
+    });
+}
+
+}  // namespace anyverbs::python

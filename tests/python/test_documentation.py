@@ -1,0 +1,46 @@
+import inspect
+import re
+import subprocess
+import sys
+
+import pytest
+from harness import ROOT
+
+import anyverbs
+
+MODULES = [anyverbs, anyverbs.cm, anyverbs.mlx5, anyverbs.efa]
+PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
+
+
+def test_the_stub_is_that_of_the_module(tmp_path):
+    """To renew it: python -m nanobind.stubgen -m anyverbs._native -o python/anyverbs/_native.pyi"""
+    fresh = tmp_path / "_native.pyi"
+    subprocess.run([sys.executable, "-m", "nanobind.stubgen", "-q", "-m", "anyverbs._native", "-o", fresh], check=True)
+    assert fresh.read_text() == (ROOT / "python/anyverbs/_native.pyi").read_text()
+
+
+def own_members(kind):
+    for base in kind.__mro__:
+        if base.__module__.startswith("anyverbs"):
+            for name, member in vars(base).items():
+                if not name.startswith("_") and (callable(member) or isinstance(member, property | classmethod)):
+                    yield name, getattr(kind, name)
+
+
+def test_everything_public_has_a_docstring_and_is_in_the_reference():
+    reference = set(re.findall(r"\w+", (ROOT / "docs/python.md").read_text()))
+    found = list(PUBLIC.items())
+    for kind in filter(inspect.isclass, PUBLIC.values()):
+        found += own_members(kind)
+    assert [name for name, member in found if not member.__doc__] == []
+    assert sorted({name for name, _ in found if name.removesuffix("_async") not in reference}) == []
+
+
+@pytest.mark.parametrize("page", ["docs/python-tutorial.md", "README.md"])
+def test_the_code_on_a_page_runs(page, tmp_path):
+    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+    code = "\n".join(blocks)
+    (tmp_path / "page.py").write_text(code)
+    result = subprocess.run([sys.executable, tmp_path / "page.py"], capture_output=True, text=True, timeout=100)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.splitlines() == re.findall(r"print\(.*\)  # (.*)", code) != []
