@@ -80,6 +80,13 @@ class Instruments:
     def scale(self, *arguments: object) -> dict[str, float]:
         return _figures(run([*self.launcher, self.build / "bench/verbs-scale", *arguments]))
 
+    def python_writes(self, library: str, mode: str, size: int, writes: int, memory: str = "shareable") -> float:
+        """Writes per second. The interpreter is the one that ./dev has set up."""
+        python = ["env", f"PYTHONPATH={self.build / 'python'}", self.build.parent / "python-tools/bin/python"]
+        program = [Path(__file__).parent / "programs/python_writes.py", library, mode, size, writes]
+        options = ["--memory", memory, "--cpus", *self.cpus]
+        return _figures(run([*self.launcher, *python, *program, *options]))["writes_per_second"]
+
     def launcher_seconds(self, starts: int) -> float:
         """What the launcher adds to a program that does nothing."""
         program = ["/bin/true"]

@@ -130,6 +130,44 @@ def _speed_rows(use: Instruments) -> list[Row]:
     ]
 
 
+def _python_rows(use: Instruments) -> list[Row]:
+    def small(library: str, mode: str, memory: str = "shareable") -> Measure:
+        writes = 2_000_000 if mode == "batch" else 200_000 if memory == "shareable" else 50_000
+        return lambda: use.python_writes(library, mode, 8, writes, memory)
+
+    def row(name: str, title: str, ours: Measure, rival: str, theirs: Measure, target: Target | None = None) -> Row:
+        return Row(f"python-{name}", title, MILLIONS_PER_S, ours, Baseline(rival, theirs), target, is_two_core=True)
+
+    singly, batched, large_writes = "Python, 8 B writes, one at a time", "Python, 8 B writes, 64 to a call", 6400
+    single, batch = small("anyverbs", "single"), small("anyverbs", "batch")
+    return [
+        row("single", singly, single, "pyverbs", small("pyverbs", "single"), at_least(3)),
+        row("single-rdma4py", singly, single, "rdma4py", small("rdma4py", "single"), at_least(1)),
+        row(
+            "single-ordinary",
+            "The same, to ordinary memory",
+            small("anyverbs", "single", "ordinary"),
+            "pyverbs",
+            small("pyverbs", "single", "ordinary"),
+        ),
+        row("batch", batched, batch, "pyverbs, one at a time", small("pyverbs", "single"), at_least(10)),
+        row("batch-chain", batched, batch, "pyverbs, a ready chain of 64", small("pyverbs", "batch")),
+        row("batch-rdma4py", batched, batch, "rdma4py, a list of 64", small("rdma4py", "batch"), at_least(1)),
+        Row(
+            "python-bandwidth",
+            "Python, 1 MiB writes, one at a time",
+            GB_PER_S,
+            lambda: MIB * use.python_writes("anyverbs", "single", MIB, large_writes),
+            Baseline(
+                "`ib_write_bw --mmap`",
+                lambda: MIB * use.perftest_rate("ib_write_bw", MIB, large_writes, shareable=True),
+            ),
+            at_least(0.95),
+            is_two_core=True,
+        ),
+    ]
+
+
 def _cost_rows(use: Instruments) -> list[Row]:
     def figure(name: str, *arguments: object) -> Measure:
         return lambda: use.scale(*arguments)[name]
@@ -194,4 +232,4 @@ def _cost_rows(use: Instruments) -> list[Row]:
 
 
 def all_rows(use: Instruments) -> list[Row]:
-    return _speed_rows(use) + _cost_rows(use)
+    return _speed_rows(use) + _python_rows(use) + _cost_rows(use)
