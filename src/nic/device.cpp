@@ -137,7 +137,7 @@ ibv_port_attr Device::port_attributes() const noexcept {
     port.state = IBV_PORT_ACTIVE;
     port.phys_state = 5;  // Link up.
     port.max_mtu = port.active_mtu = IBV_MTU_4096;
-    port.gid_tbl_len = gid_table_length;
+    port.gid_tbl_len = static_cast<int>(gid_table_length());
     port.pkey_tbl_len = 1;
     port.max_msg_sz = profile_->max_message;
     port.max_vl_num = 1;

@@ -59,7 +59,7 @@ public:
     void check_port(std::uint32_t number) const;
 
     // Entries from gid_count() up to the table's length exist, and are empty.
-    static constexpr std::uint32_t gid_table_length = 8;
+    [[nodiscard]] std::uint32_t gid_table_length() const noexcept { return profile_->is_efa() ? 1 : 8; }
     [[nodiscard]] std::uint32_t gid_count() const noexcept { return is_ethernet() ? 4 : 1; }
     [[nodiscard]] ibv_gid gid(std::uint32_t index) const noexcept;
     [[nodiscard]] ibv_gid_type gid_type(std::uint32_t index) const noexcept;

@@ -1,6 +1,10 @@
-// Compiles only if src/abi/verbs/newer.hpp, and the room that our objects leave to grow, fit the headers in use.
+// Compiles only if each newer.hpp of src/abi, and the room that our objects leave to grow, fit the headers in use.
+#include <infiniband/efadv.h>
+#include <infiniband/mlx5dv.h>
 #include <infiniband/verbs.h>
 
+#include "abi/efa/newer.hpp"
+#include "abi/mlx5/newer.hpp"
 #include "abi/verbs/newer.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/queue_pair.hpp"
@@ -20,6 +24,44 @@ static_assert(+Ours::with_iova == +IBV_REG_MR_MASK_IOVA && +Ours::with_address =
               +Ours::with_buffer == +IBV_REG_MR_MASK_BUF);
 static_assert(abi::newer::wr_flush_offset == offsetof(ibv_qp_ex, wr_flush));
 static_assert(abi::newer::active_speed_ex_offset == offsetof(ibv_port_attr, active_speed_ex));
+
+static_assert(abi::newer::with_blue_flame == MLX5DV_CONTEXT_FLAGS_BLUEFLAME);
+static_assert(abi::newer::mask_dc_read_depth == MLX5DV_CONTEXT_MASK_MAX_DC_RD_ATOM);
+static_assert(abi::newer::dc_read_depth_offset == offsetof(mlx5dv_context, max_dc_rd_atom));
+static_assert(abi::newer::dc_read_depth_offset + 8 == offsetof(mlx5dv_context, max_dc_init_rd_atom));
+
+#define SAME_FIELD(ours, theirs, field)                                           \
+    static_assert(sizeof(abi::newer::ours) == sizeof(theirs) &&                   \
+                  offsetof(abi::newer::ours, field) == offsetof(theirs, field) && \
+                  sizeof(abi::newer::ours::field) == sizeof(theirs::field))
+SAME_FIELD(EfaDevice, efadv_device_attr, max_sq_wr);
+SAME_FIELD(EfaDevice, efadv_device_attr, max_rq_wr);
+SAME_FIELD(EfaDevice, efadv_device_attr, max_sq_sge);
+SAME_FIELD(EfaDevice, efadv_device_attr, max_rq_sge);
+SAME_FIELD(EfaDevice, efadv_device_attr, inline_buf_size);
+SAME_FIELD(EfaDevice, efadv_device_attr, inline_buf_size_ex);
+SAME_FIELD(EfaDevice, efadv_device_attr, device_caps);
+SAME_FIELD(EfaDevice, efadv_device_attr, max_rdma_size);
+SAME_FIELD(EfaAddress, efadv_ah_attr, ahn);
+SAME_FIELD(EfaRegion, efadv_mr_attr, ic_id_validity);
+SAME_FIELD(EfaQueuePair, efadv_qp_init_attr, driver_qp_type);
+SAME_FIELD(EfaQueuePair, efadv_qp_init_attr, flags);
+SAME_FIELD(EfaQueuePair, efadv_qp_init_attr, sl);
+SAME_FIELD(EfaQueuePair, efadv_qp_init_attr, reserved);
+SAME_FIELD(EfaQueuePair, efadv_qp_init_attr, wr_flags);
+SAME_FIELD(EfaCompletionQueue, efadv_cq_init_attr, wc_flags);
+SAME_FIELD(EfaCompletionQueue, efadv_cq_init_attr, flags);
+SAME_FIELD(EfaCompletionQueue, efadv_cq_init_attr, ext_mem_dmabuf);
+SAME_FIELD(EfaReaders, efadv_cq, wc_read_sgid);
+SAME_FIELD(EfaReaders, efadv_cq, wc_is_unsolicited);
+SAME_FIELD(EfaSendDepth, efadv_sq_depth_attr, flags);
+SAME_FIELD(EfaSendDepth, efadv_sq_depth_attr, max_send_sge);
+SAME_FIELD(EfaSendDepth, efadv_sq_depth_attr, max_rdma_sge);
+SAME_FIELD(EfaSendDepth, efadv_sq_depth_attr, max_inline_data);
+SAME_FIELD(EfaReceiveDepth, efadv_rq_depth_attr, max_recv_sge);
+static_assert(+abi::newer::EfaDevice::write == +EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE);
+static_assert(+abi::newer::EfaDevice::unsolicited_write == +EFADV_DEVICE_ATTR_CAPS_UNSOLICITED_WRITE_RECV);
+static_assert(+abi::newer::EfaCompletionQueue::unsolicited == +EFADV_WC_EX_WITH_IS_UNSOLICITED);
 
 // The sizes in rdma-core 44, with our spare slots.
 static_assert(sizeof(verbs_context) <= 648 + sizeof(nic::ContextHandle::newer_slots));

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "abi/mlx5/newer.hpp"
 #include "abi/mlx5/objects.hpp"
 #include "nic/mlx5/indirect_key.hpp"
 #include "nic/mlx5/qp_plan.hpp"
@@ -13,11 +14,6 @@ using namespace anyverbs::abi::mlx5;
 using nic::mlx5::IndirectKey;
 
 namespace {
-
-// Newer than some headers. The two limits follow crypto_caps in struct mlx5dv_context.
-constexpr std::uint64_t with_blue_flame = 1 << 8;
-constexpr std::uint64_t mask_dc_read_depth = 1 << 14;
-constexpr std::size_t dc_read_depth_offset = 152;
 
 constexpr std::uint64_t clock_info_lifetime_ns = 1'000'000'000;  // The wall clock may be set meanwhile.
 
@@ -31,7 +27,7 @@ void describe(const nic::Device& device, mlx5dv_context& result) noexcept {
     };
     result.version = 0;
     result.flags = MLX5DV_CONTEXT_FLAGS_CQE_V1 | MLX5DV_CONTEXT_FLAGS_CQE_128B_PAD |
-                   MLX5DV_CONTEXT_FLAGS_PACKET_BASED_CREDIT_MODE | with_blue_flame;
+                   MLX5DV_CONTEXT_FLAGS_PACKET_BASED_CREDIT_MODE | newer::with_blue_flame;
     serve(MLX5DV_CONTEXT_MASK_CQE_COMPRESION, result.cqe_comp_caps, {});
     serve(MLX5DV_CONTEXT_MASK_SWP, result.sw_parsing_caps, {});
     serve(MLX5DV_CONTEXT_MASK_STRIDING_RQ, result.striding_rq_caps, {});
@@ -45,7 +41,8 @@ void describe(const nic::Device& device, mlx5dv_context& result) noexcept {
     serve(MLX5DV_CONTEXT_MASK_WR_MEMCPY_LENGTH, result.max_wr_memcpy_length, nic::mlx5::longest_copy);
     serve(MLX5DV_CONTEXT_MASK_CRYPTO_OFFLOAD, result.crypto_caps, {});
     using Depths = std::array<std::uint64_t, 2>;
-    serve(mask_dc_read_depth, *reinterpret_cast<Depths*>(reinterpret_cast<std::byte*>(&result) + dc_read_depth_offset),
+    serve(newer::mask_dc_read_depth,
+          *reinterpret_cast<Depths*>(reinterpret_cast<std::byte*>(&result) + newer::dc_read_depth_offset),
           {device.profile().max_rd_atomic, device.profile().max_rd_atomic});
 }
 

@@ -5,6 +5,7 @@
 #include "abi/entry.hpp"
 #include "abi/verbs/objects.hpp"
 #include "abi/verbs/operations.hpp"
+#include "nic/inspect/explain.hpp"
 #include "nic/objects/completion_queue.hpp"
 
 using namespace anyverbs;
@@ -78,7 +79,11 @@ void abi::install_completion_operations(verbs_context& context) noexcept {
     context.create_cq_ex = create_cq_ex;
     context.context.ops.poll_cq = poll_cq;
     context.context.ops.req_notify_cq = [](ibv_cq* cq, int solicited_only) {
-        CompletionQueue::from(cq).arm(solicited_only != 0);
+        CompletionQueue& queue = CompletionQueue::from(cq);
+        if (solicited_only != 0 && queue.device().profile().is_efa())
+            return nic::explained(EOPNOTSUPP,
+                                  "ibv_req_notify_cq: EFA has no solicited events: solicited_only must be 0");
+        queue.arm(solicited_only != 0);
         return 0;
     };
 }

@@ -64,10 +64,10 @@ int query_rt_values(ibv_context* context, ibv_values_ex* values) {
     });
 }
 
-std::uint32_t checked_gid_index(std::uint32_t index) {
-    if (index >= nic::Device::gid_table_length) {
+std::uint32_t checked_gid_index(const nic::Device& device, std::uint32_t index) {
+    if (index >= device.gid_table_length()) {
         nic::refuse(EINVAL, "GID index {} is outside the table of {}", static_cast<int>(index),
-                    nic::Device::gid_table_length);
+                    device.gid_table_length());
     }
     return index;
 }
@@ -106,7 +106,8 @@ int ibv_query_port(ibv_context* context, std::uint8_t port_num, _compat_ibv_port
 
 int ibv_query_gid(ibv_context* context, std::uint8_t port_num, int index, ibv_gid* gid) {
     return returning_minus_one(__func__, [&] {
-        *given(gid, "gid") = port_of(context, port_num).gid(checked_gid_index(static_cast<std::uint32_t>(index)));
+        const nic::Device& device = port_of(context, port_num);
+        *given(gid, "gid") = device.gid(checked_gid_index(device, static_cast<std::uint32_t>(index)));
     });
 }
 
@@ -114,7 +115,8 @@ int ibv_query_gid(ibv_context* context, std::uint8_t port_num, int index, ibv_gi
 int ibv_query_gid_type(ibv_context* context, std::uint8_t port_num, unsigned index, int* type) {
     return returning_minus_one(__func__, [&] {
         const nic::Device& device = port_of(context, port_num);
-        *type = checked_gid_index(index) < device.gid_count() && device.gid_type(index) == IBV_GID_TYPE_ROCE_V2 ? 1 : 0;
+        const bool filled = checked_gid_index(device, index) < device.gid_count();
+        *type = filled && device.gid_type(index) == IBV_GID_TYPE_ROCE_V2 ? 1 : 0;
     });
 }
 
@@ -124,7 +126,7 @@ int _ibv_query_gid_ex(ibv_context* context, std::uint32_t port_num, std::uint32_
     const int error = returning_errno("ibv_query_gid_ex", [&] {
         check_gid_query(flags, entry_size);
         const nic::Device& device = port_of(context, port_num);
-        empty = checked_gid_index(gid_index) >= device.gid_count();
+        empty = checked_gid_index(device, gid_index) >= device.gid_count();
         if (!empty) copy_out(gid_entry(device, gid_index), entry, entry_size);
     });
     return empty ? errno = ENODATA : error;

@@ -23,6 +23,8 @@ QueuePairPlan plan_queue_pair(const Device& device, const ibv_qp_init_attr_ex& w
     plan.options.unsolicited_writes = (flags & unsolicited_writes) != 0;
     ibv_qp_cap& granted = plan.verbs.cap;
     granted.max_send_wr = std::bit_ceil(granted.max_send_wr);
+    if (granted.max_recv_wr != 0)
+        granted.max_recv_wr = std::bit_ceil(granted.max_recv_wr * granted.max_recv_sge) / granted.max_recv_sge;
     granted.max_inline_data = wanted.cap.max_inline_data;
     return plan;
 }

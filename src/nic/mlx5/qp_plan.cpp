@@ -7,6 +7,7 @@
 #include "nic/base/refusal.hpp"
 #include "nic/base/system.hpp"
 #include "nic/mlx5/wqe_format.hpp"
+#include "nic/objects/completion_queue.hpp"
 
 namespace anyverbs::nic::mlx5 {
 namespace {
@@ -61,7 +62,10 @@ void plan_scatter(QueuePairPlan& plan, std::uint32_t flags, bool has_builders) n
                      (variable != nullptr && std::string_view(variable) == "0")))
         return;
     const QpKind kind = plan.kind;
-    plan.options.scatters_receives = kind == QpKind::rc || kind == QpKind::uc || kind == QpKind::dc_target;
+    // A DC target can only use the first half of a 128-byte entry.
+    plan.options.scatters_receives =
+        kind == QpKind::rc || kind == QpKind::uc ||
+        (kind == QpKind::dc_target && CompletionQueue::from(plan.verbs.recv_cq).entry_size() == 128);
     plan.options.scatters_responses = (kind == QpKind::rc || (kind == QpKind::dc_initiator && !has_builders)) &&
                                       (allowed || plan.verbs.sq_sig_all != 0);
 }

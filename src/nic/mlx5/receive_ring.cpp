@@ -13,9 +13,10 @@ void ReceiveRing::format() noexcept {
     rewind();
 }
 
-void ReceiveRing::rewind() noexcept {
-    taken_ = position_ = 0;
-    record_.set(MLX5_RCV_DBR, 0);
+void ReceiveRing::start_after(std::uint32_t receives) noexcept {
+    taken_ = static_cast<std::uint16_t>(receives);
+    position_ = shared_ ? taken_ & (count_ - 1) : taken_;
+    record_.set(MLX5_RCV_DBR, taken_);
 }
 
 std::span<mlx5_wqe_data_seg> ReceiveRing::segments() const noexcept {

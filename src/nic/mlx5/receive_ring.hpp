@@ -19,7 +19,9 @@ public:
         : entries_(entries), count_(count), stride_(stride), record_(record), shared_(shared) {}
 
     void format() noexcept;
-    void rewind() noexcept;
+    void rewind() noexcept { start_after(0); }
+    // As if so many receives had been posted and taken.
+    void start_after(std::uint32_t receives) noexcept;
 
     // Receives that the program has written, and that have not been read.
     [[nodiscard]] std::uint32_t unread() const noexcept {

@@ -23,6 +23,9 @@ std::uint32_t checked_capacity(const Context& context, std::uint32_t entries) {
     return context.device().profile().is_mlx5() ? std::bit_ceil(entries + 1) - 1 : entries;
 }
 
+// ConnectX's ring is always longer than the capacity, which matters only when that is 1.
+std::uint32_t mask_for(std::uint32_t capacity) noexcept { return std::bit_ceil(std::max(capacity, 2U)) - 1; }
+
 // Zero unless the device is ConnectX.
 std::uint32_t checked_entry_size(const Context& context, const EntryFormat& format) {
     if (!context.device().profile().is_mlx5()) return 0;
@@ -64,7 +67,7 @@ CompletionQueue* CompletionChannel::wait() {
 CompletionQueue::CompletionQueue(Context& context, const ibv_cq_init_attr_ex& attributes, EntryFormat format)
     : Object(context, ObjectKind::completion_queue),
       capacity_(checked_capacity(context, attributes.cqe)),
-      mask_(std::bit_ceil(capacity_) - 1),
+      mask_(mask_for(capacity_)),
       timestamps_((attributes.wc_flags & timestamp_fields) != 0),
       entry_size_(checked_entry_size(context, format)),
       payload_room_(format.padded ? entry_size_ / 4 : entry_size_ / 2),
@@ -264,7 +267,7 @@ void CompletionQueue::export_to(mlx5dv_cq& description) {
 void CompletionQueue::resize(int entries) {
     device().require(!device().profile().is_efa(), "ibv_resize_cq");
     const std::uint32_t capacity = checked_capacity(context(), static_cast<std::uint32_t>(entries));
-    const std::uint32_t mask = std::bit_ceil(capacity) - 1;
+    const std::uint32_t mask = mask_for(capacity);
     QueueMemory memory(parent_.get(), QueueMemory::Purpose::completion_queue, (mask + 1) * sizeof(Completion));
     QueueMemory payloads(nullptr, QueueMemory::Purpose::completion_queue,
                          payload_room_ != 0 ? (mask + 1) * sizeof(HeldPayload) : 0);

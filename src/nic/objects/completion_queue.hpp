@@ -67,6 +67,7 @@ public:
 
     // The longest payload that a completion can hold, and the place for that of the next one.
     [[nodiscard]] std::uint32_t payload_room() const noexcept { return payload_room_; }
+    [[nodiscard]] std::uint32_t entry_size() const noexcept { return entry_size_; }
     [[nodiscard]] HeldPayload& next_payload() const noexcept { return payload(tail_.load(std::memory_order_relaxed)); }
 
     // Removes the completions of a queue that is being reset or destroyed. An exported queue keeps them.

@@ -19,6 +19,7 @@ int ReceiveQueue::refuse(const ibv_recv_wr& wr, const char* kind, std::uint32_t 
 
 void ReceiveQueue::use_ring(mlx5::ReceiveRing& ring) noexcept {
     ring_ = &ring;
+    ring.start_after(posted_ - waiting_);
     for (std::uint32_t left = waiting_, index = oldest_; left != 0; --left, index = at(index).next) {
         at(index).ring_index = ring.position();
         ring.show(at(index).entries());

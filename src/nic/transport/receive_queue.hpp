@@ -122,7 +122,7 @@ private:
         receive.wr_id = wr.wr_id;
         receive.entry_count = static_cast<std::uint8_t>(count);
         receive.slots = 1;
-        receive.ring_index = 0;
+        receive.ring_index = static_cast<std::uint16_t>(posted_);
         copy_entries(receive.entries().data(), wr.sg_list, count);
         ++posted_;
         return true;
