@@ -15,7 +15,7 @@ if(ANYVERBS_PYTHON OR SKBUILD)
 endif()
 
 if(BUILD_TESTING)
-    foreach(folder tests/support tests/verbs tests/nic tests/cm tests/cli tests/abi bench)
+    foreach(folder tests/support tests/verbs tests/nic tests/cm tests/mlx5 tests/efa tests/cli tests/abi bench)
         add_subdirectory(${folder})
     endforeach()
 endif()

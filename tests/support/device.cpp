@@ -64,7 +64,7 @@ Device::Device(int index) : context(open_device(index)), pd(own(ibv_alloc_pd(con
 
 ibv_ah_attr Device::route_to(const Address& peer, bool global) const {
     ibv_ah_attr route{.dlid = peer.lid, .port_num = port_number};
-    if (global || ethernet()) {
+    if (global || port.link_layer != IBV_LINK_LAYER_INFINIBAND) {
         route.is_global = 1;
         route.grh = {.dgid = peer.gid, .sgid_index = static_cast<std::uint8_t>(gid_index), .hop_limit = 1};
     }

@@ -1,0 +1,9 @@
+# The mlx5 profile, through libmlx5's ABI.
+find_library(SYSTEM_MLX5 mlx5 REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+anyverbs_add_test_program(mlx5-tests ${sources} ../cm/ids.cpp)
+target_link_libraries(mlx5-tests PRIVATE ${SYSTEM_MLX5} ${SYSTEM_RDMACM})
+
+anyverbs_add_test(mlx5.infiniband mlx5-tests OPTIONS --nic mlx5 ARGS --gtest_brief=1)
+anyverbs_add_test(mlx5.ethernet mlx5-tests OPTIONS --nic mlx5 --link ethernet --direct-copy off ARGS --gtest_brief=1)
