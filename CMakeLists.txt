@@ -15,7 +15,8 @@ if(ANYVERBS_PYTHON OR SKBUILD)
 endif()
 
 if(BUILD_TESTING)
-    foreach(folder tests/support tests/verbs tests/nic tests/cm tests/mlx5 tests/efa tests/cli tests/abi bench)
+    foreach(folder tests/support tests/verbs tests/nic tests/cm tests/mlx5 tests/efa tests/cli tests/abi tests/api bench)
         add_subdirectory(${folder})
     endforeach()
+    add_subdirectory(examples/cpp EXCLUDE_FROM_ALL)  # The tests build them against an installation.
 endif()

@@ -5,3 +5,7 @@ add_executable(verbs-scale programs/verbs_scale.cpp programs/mesh.cpp programs/r
 target_link_libraries(verbs-scale PRIVATE ibverbs Threads::Threads)
 
 set_target_properties(machine-limits verbs-scale PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bench")
+
+add_executable(api-overhead programs/api_overhead.cpp)
+target_link_libraries(api-overhead PRIVATE anyverbs::anyverbs)
+set_target_properties(api-overhead PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bench")

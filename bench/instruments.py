@@ -80,6 +80,9 @@ class Instruments:
     def scale(self, *arguments: object) -> dict[str, float]:
         return _figures(run([*self.launcher, self.build / "bench/verbs-scale", *arguments]))
 
+    def api_overhead(self, mode: str) -> dict[str, float]:
+        return _figures(run([*self.launcher, self.build / "bench/api-overhead", mode], self.cpus[0]))
+
     def python_writes(self, library: str, mode: str, size: int, writes: int, memory: str = "shareable") -> float:
         """Writes per second. The interpreter is the one that ./dev has set up."""
         python = ["env", f"PYTHONPATH={self.build / 'python'}", self.build.parent / "python-tools/bin/python"]

@@ -130,9 +130,11 @@ void Id::bind(std::string_view host, std::uint16_t port) {
     rdma_cm_id* id = node_of<IdNode>(*this).id->raw;
     sockaddr_storage address = look_up("Id::bind", host, port, true);
     if (verbs().rdma_bind_addr(id, generic(address)) == 0) return;
-    const int error = errno;
-    refused("rdma_bind_addr", error,
-            fmt::format("{} is taken, or no RDMA device has that address", to_string(describe(address))));
+    int error = errno;
+    const SocketAddress wanted = describe(address);
+    // Linux says this of a taken port too, and a wildcard is never the address at fault.
+    if (error == EADDRNOTAVAIL && (wanted.host == "0.0.0.0" || wanted.host == "::")) error = EADDRINUSE;
+    refused("rdma_bind_addr", error, fmt::format("{} is taken, or no RDMA device has that address", to_string(wanted)));
 }
 
 void Id::listen(int backlog) {

@@ -1,5 +1,5 @@
-// One end of a connection, with no lock and no waiting: each call does what can be done now. It uses only the public
-// API. session.cpp has its life and its send queue, and messages.cpp its messages.
+// One end of a connection, with no lock and no waiting: each call does what can be done now.
+// session.cpp has its life and its send queue, and messages.cpp its messages.
 #pragma once
 
 #include <deque>

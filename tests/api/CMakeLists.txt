@@ -1,0 +1,14 @@
+# The C++ API. Suites that are not named Software* also pass on real devices: see docs/testing.md.
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+anyverbs_add_test_program(api-tests ${sources})
+target_link_libraries(api-tests PRIVATE anyverbs::anyverbs)
+
+# Once with no launcher, where the library loads the NIC itself, and once with the NIC loaded already.
+string(SHA1 digest ${PROJECT_BINARY_DIR})
+add_test(NAME api COMMAND api-tests)
+set_tests_properties(api PROPERTIES TIMEOUT 180 ENVIRONMENT "ANYVERBS_BACKEND=software;ANYVERBS_FABRIC=api-${digest}")
+anyverbs_add_test(api-launched api-tests OPTIONS --link ethernet ARGS --gtest_filter=-Software*)
+
+if(NOT ANYVERBS_SANITIZE)
+    anyverbs_add_pytest(api-package)
+endif()

@@ -1,0 +1,149 @@
+// DC, indirect keys and SRD, on the software NIC's mlx5 and EFA profiles.
+#include <set>
+
+#include "api/helpers.hpp"
+
+namespace anyverbs::test {
+namespace {
+
+TEST(SoftwareProfiles, ChooseTheDefaultDevice) {
+    in_a_process([] {
+        use("MLX5");
+        const Device card = Device::open();
+        EXPECT_EQ(card.info().name, "mlx5_0");
+        EXPECT_TRUE(mlx5::is_supported(card));
+        EXPECT_FALSE(efa::is_supported(card));
+        EXPECT_NO_THROW(mlx5::capabilities(card));
+        EXPECT_ERROR(EOPNOTSUPP, "mlx5_0 has no EFA capabilities", efa::capabilities(card));
+
+        use(Backend::efa);
+        const ProtectionDomain domain(Device::open());
+        EXPECT_EQ(domain.device().info().name, "efa_0");
+        EXPECT_TRUE(efa::capabilities(domain.device()).read);
+        EXPECT_ERROR(EOPNOTSUPP, "", QueuePair(domain, CompletionQueue(domain.device())));
+        EXPECT_ERROR(EOPNOTSUPP, "no shared receive queues", SharedReceiveQueue(domain));
+    });
+}
+
+TEST(SoftwareMlx5, InitiatorAlternatesBetweenTargetsAndRecoversFromAWrongKey) {
+    between(
+        {},
+        [](Host& host) {
+            QueuePair pair(host.domain, host.completions, {.transport = Transport::dc_initiator, .inline_size = 16});
+            const std::array targets{AddressHandle(host.domain, host.peer.hear<Address>()),
+                                     AddressHandle(host.domain, host.peer.hear<Address>())};
+            fill(host.bytes(0, 100), 1);
+            std::array batch{Work::write(host.region.slice(0, 100), host.remote).to(targets[0]),
+                             Work::send(Slice::unregistered("one")).inlined().to(targets[1]),
+                             Work::read(host.region.slice(200, 100), host.remote).to(targets[1]),
+                             Work::fetch_add(host.region.slice(400), host.remote.slice(400), 1).to(targets[0])};
+            pair.post(batch).check();
+            for (const Opcode opcode : {Opcode::write, Opcode::send, Opcode::read, Opcode::fetch_add}) {
+                EXPECT_EQ(host.next().check().opcode(), opcode);
+            }
+            EXPECT_TRUE(holds(host.bytes(200, 100), 1));
+            EXPECT_ERROR(EDESTADDRREQ, "to()", pair.post(Work()).check());
+
+            pair.post(Work().to(targets[0], targets[0].number(), targets[0].key() ^ 1ULL << 40U)).check();
+            EXPECT_FALSE(host.next().ok());
+            pair.move_to(State::ready_to_send);
+            pair.post(Work().immediate(2).to(targets[0])).check();
+            host.next().check();
+            host.peer.barrier();
+        },
+        [](Host& host) {
+            EXPECT_ERROR(EINVAL, "shared_receives",
+                         QueuePair(host.domain, host.completions, {.transport = Transport::dc_target}));
+            SharedReceiveQueue shared(host.domain);
+            for (int i = 0; i < 2; ++i) shared.post(Receive(host.region.slice(1000, 10))).check();
+            std::array<QueuePair, 2> targets;
+            for (std::uint64_t i = 0; i < 2; ++i) {
+                targets.at(i) =
+                    QueuePair(host.domain, host.completions,
+                              {.transport = Transport::dc_target, .shared_receives = &shared, .key = i << 50U});
+                EXPECT_EQ(targets.at(i).state(), State::ready_to_receive);
+                host.peer.tell(targets.at(i).address());
+            }
+            EXPECT_EQ(text_of(host.bytes(1000, host.next().check().length())), "one");
+            EXPECT_EQ(host.next().check().immediate(), 2U);
+            host.peer.barrier();
+        },
+        Backend::mlx5);
+}
+
+TEST(SoftwareMlx5, IndirectKeyPresentsScatteredMemory) {
+    between(
+        {.inline_size = 64,
+         .mlx5_flags = mlx5::CreateFlags::disable_scatter_to_cqe,
+         .mlx5_send_ops = mlx5::SendOps::list_layout | mlx5::SendOps::interleaved_layout},
+        [](Host& host) {
+            for (const char* expected : {"xyzabc", "abmdengho"}) {
+                const auto remote = host.peer.hear<RemoteBuffer>();
+                host.run(Work::read(host.region.slice(0, remote.length), remote)).check();
+                EXPECT_EQ(text_of(host.bytes(0, remote.length)), expected);
+                host.peer.barrier();
+            }
+        },
+        [](Host& host) {
+            std::string letters = "abcdefghijklmnopqrstuvwxyz";
+            const MemoryRegion region(host.domain, letters, Access::remote_read);
+            mlx5::IndirectKey key(host.domain, 4);
+            const std::array pieces{region.slice(23, 3), region.slice(0, 3)};
+            EXPECT_EQ(host.run(key.list(pieces, Access::remote_read)).check().opcode(), Opcode::layout);
+            host.peer.tell(key.remote());
+            host.peer.barrier();
+
+            host.run(Work::invalidate(key.remote().key)).check();
+            std::array strides{mlx5::Stride{region.slice(0, 2), 1}, mlx5::Stride{region.slice(12, 1), 0}};
+            host.run(key.interleave(strides, 3, Access::remote_read)).check();
+            host.peer.tell(key.remote());
+            host.peer.barrier();
+
+            strides[0].skip = 65'535;
+            EXPECT_ERROR(EINVAL, "at most 65535", key.interleave(strides, 3, Access::none));
+            EXPECT_ERROR(EINVAL, "max_entries", key.list(std::vector(100, pieces[0]), Access::none));
+            QueuePair plain(host.domain, host.completions);
+            EXPECT_ERROR(EOPNOTSUPP, "mlx5_send_ops", plain.post(key.list(pieces, Access::none)).check());
+        },
+        Backend::mlx5);
+}
+
+TEST(SoftwareEfa, SrdSendsReadsAndWritesAndOutlivesAnError) {
+    between(
+        {.transport = Transport::srd},
+        [](Host& host) {
+            const AddressHandle peer(host.domain, host.other);
+            host.peer.barrier();
+            for (std::uint32_t i = 0; i < 20; ++i) host.pair.post(Work().immediate(i).to(peer)).check();
+            for (int i = 0; i < 20; ++i) host.next().check();
+
+            fill(host.bytes(0, 20'000), 1);
+            RemoteBuffer wrong = host.remote;
+            wrong.address += wrong.length;
+            EXPECT_EQ(host.run(Work::read(host.region.slice(0, 8), wrong).to(peer)).status(),
+                      Status::remote_access_error);
+            host.run(Work::write(host.region.slice(0, 20'000), host.remote).to(peer)).check();
+            host.run(Work::read(host.region.slice(30'000, 20'000), host.remote).to(peer)).check();
+            EXPECT_TRUE(holds(host.bytes(30'000, 20'000), 1));
+            EXPECT_ERROR(EOPNOTSUPP, "no atomics",
+                         host.pair.post(Work::fetch_add(host.region, host.remote, 1).to(peer)).check());
+            host.peer.barrier();
+        },
+        [](Host& host) {
+            const AddressHandle peer(host.domain, host.other);
+            for (int i = 0; i < 20; ++i) host.pair.post(Receive(host.region.slice(60'000, 8))).check();
+            host.peer.barrier();
+            std::set<std::optional<std::uint32_t>> seen;
+            for (int i = 0; i < 20; ++i) {
+                const Completion received = host.next().check();
+                EXPECT_EQ(received.raw().slid, efa::handle_number(peer));
+                seen.insert(received.immediate());
+            }
+            EXPECT_EQ(seen.size(), 20U);
+            host.peer.barrier();
+        },
+        Backend::efa);
+}
+
+}  // namespace
+}  // namespace anyverbs::test
