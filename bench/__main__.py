@@ -77,7 +77,7 @@ def main() -> int:
     if options.list:
         print("\n".join(f"{row.name:30}{row.title.replace('`', '')}" for row in rows))
         return 0
-    for program in ("bin/anyverbs", "bench/machine-limits", "bench/verbs-scale"):
+    for program in ("bin/anyverbs", "bench/machine-limits", "bench/verbs-scale", "bench/mlx5-direct"):
         if not (use.build / program).exists():
             parser.error(f"{use.build / program} is missing; run ./dev build")
     try:

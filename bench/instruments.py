@@ -45,10 +45,11 @@ class Instruments:
     build: Path
     ucx_folder: Path
     cpus: tuple[int, int]
+    nic: str = "generic"
 
     @property
     def launcher(self) -> list[str]:
-        return [str(self.build / "bin/anyverbs"), "run", "--fabric", f"bench-{os.getpid()}", "--"]
+        return [str(self.build / "bin/anyverbs"), "run", "--nic", self.nic, "--fabric", f"bench-{os.getpid()}", "--"]
 
     @functools.cached_property
     def ucx_version(self) -> str:
@@ -57,7 +58,7 @@ class Instruments:
 
     def perftest_latency(self, tool: str, size: int, iterations: int, *, shareable: bool = False) -> float:
         # In microseconds perftest would round the median to 10 ns.
-        text = self._perftest([tool, "--report-cycles"], size, iterations, shareable)
+        text = self._perftest([*tool.split(), "--report-cycles"], size, iterations, shareable)
         return _column(text, [size, iterations], 4) / self._cycles_per_ns
 
     def perftest_rate(self, tool: str, size: int, iterations: int, *, shareable: bool = False) -> float:
@@ -89,6 +90,9 @@ class Instruments:
         program = [Path(__file__).parent / "programs/python_writes.py", library, mode, size, writes]
         options = ["--memory", memory, "--cpus", *self.cpus]
         return _figures(run([*self.launcher, *python, *program, *options]))["writes_per_second"]
+
+    def mlx5_direct(self, what: str, *arguments: object) -> dict[str, float]:
+        return _figures(run([*self.launcher, self.build / "bench/mlx5-direct", what, *self.cpus, *arguments]))
 
     def launcher_seconds(self, starts: int) -> float:
         """What the launcher adds to a program that does nothing."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bench.instruments import Instruments
 
@@ -231,5 +231,33 @@ def _cost_rows(use: Instruments) -> list[Row]:
     ]
 
 
+def _profile_rows(use: Instruments) -> list[Row]:
+    mlx5, efa = replace(use, nic="mlx5"), replace(use, nic="efa")
+
+    def latency(on: Instruments, options: str) -> Measure:
+        return lambda: on.perftest_latency(f"ib_send_lat {options}", 8, 100_000)
+
+    def direct(name: str, what: str, *arguments: object) -> Measure:
+        return lambda: mlx5.mlx5_direct(what, *arguments)[name]
+
+    reliable = Baseline("RC on `generic`", latency(use, "-c RC"))
+    row = functools.partial(Row, is_two_core=True)
+    return [
+        row("dc-latency", "`ib_send_lat -c DC`, 8 B", NS, latency(mlx5, "-c DC"), reliable, at_most(1.25)),
+        row("srd-latency", "`ib_send_lat -c SRD`, 8 B", NS, latency(efa, "-c SRD -x 0"), reliable, at_most(1.25)),
+        row(
+            "dc-targets",
+            "One DCI sending 8 B to 1,000 targets in turn",
+            MILLIONS_PER_S,
+            direct("messages_per_second", "targets", 1000),
+            Baseline("one target", direct("messages_per_second", "targets", 1)),
+            at_least(0.5),
+        ),
+        row("doorbell", "Raw doorbell to CQE, 8 B write", NS, direct("ns", "doorbell", 20_000, 0), None, at_most(2000)),
+        Row("doorbell-rested", "The same after 20 ms of rest", NS, direct("ns", "doorbell", 51, 20_000)),
+        Row("exported-idle", "Idle process, 16 exported QPs", PERCENT, direct("share", "idle", 16), None, at_most(2)),
+    ]
+
+
 def all_rows(use: Instruments) -> list[Row]:
-    return _speed_rows(use) + _python_rows(use) + _cost_rows(use)
+    return _speed_rows(use) + _profile_rows(use) + _python_rows(use) + _cost_rows(use)

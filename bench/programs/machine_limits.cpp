@@ -46,13 +46,6 @@ double cycles_per_ns() {
     return static_cast<double>(elapsed) / (seconds * 1e9);
 }
 
-void pin(std::size_t cpu) {
-    cpu_set_t set;
-    CPU_ZERO(&set);
-    CPU_SET(cpu, &set);
-    require(sched_setaffinity(0, sizeof set, &set) == 0, "sched_setaffinity");
-}
-
 // A page apart, so that no prefetcher couples two of them.
 struct alignas(4096) Line {
     std::atomic<std::size_t> turn;

@@ -1,6 +1,7 @@
 // What the benchmark programs share: errors, arguments, memory, child processes and output.
 #pragma once
 
+#include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -42,6 +43,14 @@ inline std::size_t parse_number(std::string_view text, std::size_t least, std::s
 inline void report(const char* name, double value) {
     std::printf("%s %.6f\n", name, value);
     std::fflush(stdout);
+}
+
+// The calling thread, and those that it starts later.
+inline void pin(std::size_t cpu) {
+    cpu_set_t set;
+    CPU_ZERO(&set);
+    CPU_SET(cpu, &set);
+    require(sched_setaffinity(0, sizeof set, &set) == 0, "sched_setaffinity");
 }
 
 template <typename Work>

@@ -7,14 +7,6 @@
 
 namespace anyverbs::bench {
 
-Device::Device() {
-    int count = 0;
-    const auto list = own(ibv_get_device_list(&count), "ibv_get_device_list");
-    if (count == 0) throw std::runtime_error("there is no RDMA device; start this program with `anyverbs run --`");
-    context = own(ibv_open_device(*list), "ibv_open_device");
-    pd = own(ibv_alloc_pd(context.get()), "ibv_alloc_pd");
-}
-
 ibv_qp* create_queue_pair(const Device& device, ibv_cq* cq, std::uint32_t depth, std::uint32_t sges) {
     ibv_qp_init_attr attr{};
     attr.send_cq = attr.recv_cq = cq;

@@ -35,6 +35,7 @@ struct Release {
     void operator()(ibv_cq* cq) const { ibv_destroy_cq(cq); }
     void operator()(ibv_qp* qp) const { ibv_destroy_qp(qp); }
     void operator()(ibv_srq* srq) const { ibv_destroy_srq(srq); }
+    void operator()(ibv_ah* ah) const { ibv_destroy_ah(ah); }
 };
 
 template <typename T>
@@ -52,7 +53,14 @@ inline void check(int error, const char* call) {
 }
 
 struct Device {
-    Device();  // Opens the first one.
+    // Opens the first one.
+    Device() {
+        int count = 0;
+        const auto list = own(ibv_get_device_list(&count), "ibv_get_device_list");
+        if (count == 0) throw std::runtime_error("there is no RDMA device; start this program with `anyverbs run --`");
+        context = own(ibv_open_device(*list), "ibv_open_device");
+        pd = own(ibv_alloc_pd(context.get()), "ibv_alloc_pd");
+    }
 
     Owned<ibv_context> context;
     Owned<ibv_pd> pd;
