@@ -112,13 +112,21 @@ class Fabric:
     def __init__(self, launcher, folder):
         self.launcher = launcher
         self.folder = folder
+        self.nic = "generic"
         self.link = "infiniband"
         self.environment = {"PATH": "/usr/bin:/bin:/usr/sbin:/sbin", "HOME": str(folder), "TMPDIR": str(folder)}
         self.counters_file = folder / "counters.jsonl"
         self.programs = []
 
+    def confine_ucx(self, transport):
+        """Leaves UCX one transport, on the NIC that has it. Connected transports add a UD one for their set-up."""
+        self.nic = "efa" if transport == "srd" else "mlx5" if transport.endswith("_x") else "generic"
+        device = "any" if self.nic == "generic" else self.nic
+        self.environment |= {"UCX_TLS": transport, "UCX_NET_DEVICES": f"{device}_0:1"}
+
     def start(self, *command):
-        options = ["--fabric", self.folder.name, "--link", self.link, "--counters", self.counters_file, "--explain"]
+        options = ["--fabric", self.folder.name, "--nic", self.nic, "--link", self.link]
+        options += ["--counters", self.counters_file, "--explain"]
         words = [str(word) for word in (self.launcher, "run", *options, "--", *command)]
         self.programs.append(Program(words, self.environment, self.folder, self.folder / f"{len(self.programs)}.log"))
         return self.programs[-1]

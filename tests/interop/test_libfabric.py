@@ -1,4 +1,4 @@
-"""fi_pingpong, with its data check, over libfabric's verbs provider."""
+"""fi_pingpong, with its data check, over libfabric's verbs and EFA providers."""
 
 from pathlib import Path
 
@@ -17,6 +17,13 @@ def libfabric(fabric, prefix):
         assert "libfabric: 2." in fabric.run("fi_info", "--version")
 
 
+def fi_pingpong(fabric, port, provider, endpoint, mode, size):
+    command = ["fi_pingpong", "-c", "-p", provider, "-e", endpoint, "-m", mode, "-I", ITERATIONS, "-S", size]
+    _, output = fabric.run_pair([*command, "-B", port], [*command, "-P", port, LOOPBACK], port)
+    fabric.assert_carried(request_bytes=2 * ITERATIONS * size)
+    return output
+
+
 @pytest.mark.usefixtures("libfabric", "link")
 @pytest.mark.parametrize("size", [64, 1 << 20])
 @pytest.mark.parametrize(
@@ -25,6 +32,28 @@ def libfabric(fabric, prefix):
     ids=["msg", "rdm", "rdm-tagged"],
 )
 def test_fi_pingpong(fabric, port, provider, endpoint, mode, size):
-    command = ["fi_pingpong", "-c", "-p", provider, "-e", endpoint, "-m", mode, "-I", ITERATIONS, "-S", size]
-    fabric.run_pair([*command, "-B", port], [*command, "-P", port, LOOPBACK], port)
-    fabric.assert_carried(request_bytes=2 * ITERATIONS * size)
+    fi_pingpong(fabric, port, provider, endpoint, mode, size)
+
+
+def efa_pingpong(fabric, port, name, endpoint, mode, size):
+    """This fi_pingpong cannot name a fabric. libfabric gives it efa-direct where that will do, and its log tells."""
+    fabric.nic = "efa"
+    fabric.environment |= {"FI_EFA_ENABLE_SHM_TRANSFER": "0", "FI_LOG_LEVEL": "info", "FI_LOG_PROV": "core"}
+    assert f"Opened fabric: {name}\n" in fi_pingpong(fabric, port, "efa", endpoint, mode, size)
+
+
+# fi_pingpong offers FI_MSG_PREFIX, which the efa fabric of 2.6 mishandles on RDM endpoints. test_mpi.py covers those.
+@pytest.mark.parametrize(
+    ("name", "endpoint", "size"),
+    [("efa", "dgram", 16), ("efa", "dgram", 4000), ("efa-direct", "rdm", 16), ("efa-direct", "rdm", 8192)],
+)
+@pytest.mark.parametrize("prefix", ["conda"], indirect=True)
+@pytest.mark.usefixtures("libfabric")
+def test_efa_provider_of_2_6(fabric, port, name, endpoint, size):
+    efa_pingpong(fabric, port, name, endpoint, "msg", size)
+
+
+@pytest.mark.parametrize(("mode", "size"), [("msg", 64), ("tagged", 60_000), ("tagged", 4 << 20)])
+def test_efa_provider_of_1_17_with_reordering(fabric, port, mode, size):
+    fabric.environment["ANYVERBS_REORDER"] = "1"
+    efa_pingpong(fabric, port, "efa", "rdm", mode, size)

@@ -60,3 +60,27 @@ def test_on_infiniband(fabric, port, case):
 def test_on_ethernet(fabric, port, case):
     fabric.link = "ethernet"
     perftest(fabric, port, case)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(f"{tool} -c DC" for tool in LATENCY + BANDWIDTH),
+        "ib_send_bw -c DC -s 8",
+        "ib_write_bw -c DC -q 8",
+        *BANDWIDTH,
+        "ib_send_lat -c UD",
+    ],
+)
+def test_on_mlx5(fabric, port, case):
+    fabric.nic = "mlx5"
+    perftest(fabric, port, case)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [*(f"ib_{verb}_{kind} -c SRD" for verb in ("send", "read") for kind in ("lat", "bw")), "ib_send_lat -c UD"],
+)
+def test_on_efa(fabric, port, case):
+    fabric.nic = "efa"
+    perftest(fabric, port, f"{case} -x 0")

@@ -1,5 +1,6 @@
 """rdma-core's own tests. They skip what a device lacks, so the passes are counted too."""
 
+import contextlib
 import re
 import shutil
 from pathlib import Path
@@ -7,42 +8,68 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-LEAST_PASSES = 135
 TIME_LIMIT_S = 400
+
+# For each run of the suite: the NIC, its link, and the fewest passes.
+RUNS = {
+    "infiniband": ("generic", "infiniband", 135),
+    "ethernet": ("generic", "ethernet", 135),
+    "mlx5": ("mlx5", "infiniband", 165),
+    "efa": ("efa", "infiniband", 55),
+}
+LEAST_PASSES = 185
+
+VENDOR_FILES = [
+    *(("mlx5", f"test_mlx5_{name}") for name in ("dc", "mkey", "raw_wqe", "rdmacm")),
+    ("efa", "test_efa_srd"),
+    ("efa", "test_efadv"),
+]
 
 
 @pytest.fixture(scope="module")
 def results(stage, new_fabric):
-    """For each link type, the outcome and the reason of each test."""
+    """For each run, the outcome and the reason of each test. The runs go side by side, since they often sleep."""
     runner = shutil.copyfile(HERE / "pyverbs_suite.py", stage / "pyverbs_suite.py")
     found = {}
-    for link in ("infiniband", "ethernet"):
-        with new_fabric() as fabric:
-            fabric.link = link
-            suite = fabric.start("/usr/bin/python3", runner)
+    with contextlib.ExitStack() as fabrics:
+        started = {}
+        for run, (nic, link, _) in RUNS.items():
+            fabric = fabrics.enter_context(new_fabric())
+            fabric.nic, fabric.link = nic, link
+            started[run] = fabric, fabric.start("/usr/bin/python3", runner)
+        for run, (fabric, suite) in started.items():
             suite.wait(TIME_LIMIT_S)
-            assert re.search(r"^\d+ pass, \d+ skip", suite.output, re.MULTILINE), "the suite did not run to its end"
+            assert re.search(r"^\d+ pass, \d+ skip", suite.output, re.MULTILINE), f"the {run} run did not reach its end"
             fabric.assert_carried(requests=1000)
             rows = re.findall(r"^(tests\.\S+)\t(\w+)\t(.*)$", suite.output, re.MULTILINE)
-            found[link] = {test: (outcome, reason) for test, outcome, reason in rows}
+            found[run] = {test: (outcome, reason) for test, outcome, reason in rows}
     return found
 
 
-def passes(results):
-    return {test for rows in results.values() for test, (outcome, _) in rows.items() if outcome == "pass"}
+def passes(*runs):
+    return {test for rows in runs for test, (outcome, _) in rows.items() if outcome == "pass"}
 
 
-@pytest.mark.parametrize("link_type", ["infiniband", "ethernet"])
-def test_nothing_fails(results, link_type):
-    failed = [f"{test}: {why}" for test, (outcome, why) in results[link_type].items() if outcome in ("fail", "error")]
+@pytest.mark.parametrize("run", RUNS)
+def test_nothing_fails(results, run):
+    failed = [f"{test}: {why}" for test, (outcome, why) in results[run].items() if outcome in ("fail", "error")]
     assert not failed, "\n".join(failed)
+    assert len(passes(results[run])) >= RUNS[run][2]
 
 
 def test_passes_all_that_soft_roce_does(results):
     wanted = {line for line in (HERE / "softroce_passes.txt").read_text().splitlines() if not line.startswith("#")}
-    missing = [f"{test}: {results['ethernet'].get(test)}" for test in sorted(wanted - passes(results))]
+    passed = passes(results["infiniband"], results["ethernet"])
+    missing = [f"{test}: {results['ethernet'].get(test)}" for test in sorted(wanted - passed)]
     assert not missing, "\n".join(missing)
 
 
-def test_passes_enough(results):
-    assert len(passes(results)) >= LEAST_PASSES
+@pytest.mark.parametrize(("run", "file"), VENDOR_FILES)
+def test_passes_the_whole_file_but_for_signature_offloads(results, run, file):
+    rows = {test: row for test, row in results[run].items() if f".{file}." in test and ".test_mkey_sig_" not in test}
+    assert rows
+    assert not {test: row for test, row in rows.items() if row[0] != "pass"}
+
+
+def test_passes_enough_over_all_profiles(results):
+    assert len(passes(*results.values())) >= LEAST_PASSES

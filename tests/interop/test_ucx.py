@@ -1,5 +1,6 @@
-"""ucx_perftest with a single verbs transport, so that UCX has no other way to its peer."""
+"""ucx_perftest with a single transport, so that UCX has no other way to its peer."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -19,12 +20,13 @@ CASES = [
     ("ucp_fadd", 8),
 ]
 
+STRONGLY_FENCED = {"rc_v": ["ucp_put_bw"], "rc_x": ["ucp_put_bw", "ucp_get"], "dc_x": ["ucp_put_bw", "ucp_get"]}
+
 
 def ucx_perftest(fabric, prefix, port, transport, test, size, *more):
-    # rc_verbs sets up its connections over ud_verbs, which UCX adds for that purpose only.
-    fabric.environment |= {"UCX_TLS": transport, "UCX_NET_DEVICES": "any_0:1"}
-    if prefix != Path("/usr") and (transport, test) == ("rc_v", "ucp_put_bw"):
-        # The strong fence of UCX 1.22 reads with a key that only its mlx5 driver sets, and is rightly refused.
+    fabric.confine_ucx(transport)
+    if prefix != Path("/usr") and test in STRONGLY_FENCED.get(transport, ()):
+        # The strong fence of UCX 1.22 reads with a key that only its DevX code sets, and is rightly refused.
         fabric.environment["UCX_FENCE_MODE"] = "weak"
     command = [prefix / "bin/ucx_perftest", "-p", port]
     options = ["-t", test, "-s", size, "-n", ITERATIONS, "-w", 10, *more]
@@ -33,24 +35,35 @@ def ucx_perftest(fabric, prefix, port, transport, test, size, *more):
     fabric.assert_carried(request_bytes=ITERATIONS * size)
 
 
-def test_ucx_info_lists_both_transports(fabric, prefix, link):
+def transports(fabric, prefix, device):
     output = fabric.run(prefix / "bin/ucx_info", "-d")
-    for expected in ("Transport: rc_verbs", "Transport: ud_verbs", "Device: any_0:1"):
-        assert expected in output
+    return set(re.findall(rf"Transport: (\w+)\n# +Device: {device}:1", output))
+
+
+def test_ucx_info_lists_the_transports_of_each_nic(fabric, prefix, link):
+    verbs = {"rc_verbs", "ud_verbs"}
+    assert transports(fabric, prefix, "any_0") == verbs
+    fabric.nic = "mlx5"
+    assert transports(fabric, prefix, "mlx5_0") == verbs | {"rc_mlx5", "ud_mlx5", "dc_mlx5"}
 
 
 @pytest.mark.parametrize(("test", "size"), CASES)
-@pytest.mark.parametrize("transport", ["rc_v", "ud_v"])
+@pytest.mark.parametrize("transport", ["rc_v", "ud_v", "rc_x", "dc_x"])
 def test_on_infiniband(fabric, prefix, port, transport, test, size):
     ucx_perftest(fabric, prefix, port, transport, test, size)
 
 
-@pytest.mark.parametrize("transport", ["rc_v", "ud_v"])
+@pytest.mark.parametrize("transport", ["rc_v", "ud_v", "rc_x", "dc_x", "ud_x"])
 def test_on_ethernet(fabric, prefix, port, transport):
     fabric.link = "ethernet"
     ucx_perftest(fabric, prefix, port, transport, "tag_bw", 65536)
 
 
-@pytest.mark.parametrize("transport", ["rc_v", "ud_v"])
+@pytest.mark.parametrize("transport", ["rc_v", "ud_v", "rc_x", "dc_x"])
 def test_sleeping_on_events(fabric, prefix, port, transport):
     ucx_perftest(fabric, prefix, port, transport, "tag_lat", 8, "-E", "sleep", "-n", 5000)
+
+
+@pytest.mark.parametrize(("test", "size"), CASES)
+def test_srd(fabric, conda, port, test, size):
+    ucx_perftest(fabric, conda, port, "srd", test, size)
