@@ -13,6 +13,8 @@ ibv_wc_status status_of(Fault fault) {
         case Fault::reset_by_peer: return IBV_WC_REM_ABORT_ERR;
         case Fault::no_such_qp: return IBV_WC_REM_INV_RD_REQ_ERR;
         case Fault::not_ready: return IBV_WC_RNR_RETRY_EXC_ERR;
+        case Fault::bad_response: return IBV_WC_BAD_RESP_ERR;
+        case Fault::feature_mismatch:
         case Fault::receive_too_short: return IBV_WC_REM_INV_REQ_ERR;
         case Fault::unknown_to_peer: return IBV_WC_REM_OP_ERR;
         case Fault::peer_stopped_answering:

@@ -19,9 +19,11 @@ enum class Fault : std::uint8_t {
     no_such_qp = 9,
     not_ready = 10,
     receive_too_short = 11,
+    bad_response = 12,
     peer_stopped_answering = 13,
     unknown_to_peer = 14,
     peer_never_answered = 15,
+    feature_mismatch = 18,
 };
 testing::AssertionResult failed_with(const ibv_wc& completion, Fault fault);
 

@@ -403,6 +403,28 @@ TEST(SrdFaults, ShortReceiveFailsOnlyThatSend) {
         });
 }
 
+TEST(SrdFaults, ReceiveWithABadKeyFailsAtBothEnds) {
+    alone({}, [](Station& station) {
+        ibv_sge piece = station.memory.piece(0, 8);
+        piece.lkey ^= 1U;
+        must(post_receive(station.qp.get(), {piece}));
+        EXPECT_TRUE(failed_with(station.attempt(station.work(IBV_WR_SEND)), Fault::bad_response));
+        EXPECT_TRUE(failed_with(next(station.receive_cq()), Fault::bad_local_key));
+        station.receive();
+        station.run(station.work(IBV_WR_SEND));
+    });
+}
+
+TEST(SrdFaults, UnsolicitedWriteNeedsTheFlagAtTheTargetToo) {
+    alone({.unsolicited = true}, [](Station& station) {
+        const Station plain(station.device);
+        plain.receive();
+        station.learn(plain.card());
+        EXPECT_TRUE(failed_with(station.attempt(station.work(IBV_WR_RDMA_WRITE_WITH_IMM)), Fault::feature_mismatch));
+        station.run(station.work(IBV_WR_SEND));
+    });
+}
+
 // Which status it is depends on how far the request had come.
 TEST(SrdFaults, PeerThatDiesFailsWhatWaitsForItAndNothingElse) {
     in_a_process([] {
