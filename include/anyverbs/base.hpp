@@ -26,7 +26,10 @@ template <class Range>
 using ElementOf = typename decltype(std::span(std::declval<Range&>()))::element_type;
 
 template <class Range>
-concept Plain = std::is_trivially_copyable_v<ElementOf<Range>>;
+concept Readable = std::is_trivially_copyable_v<ElementOf<const Range>>;
+
+template <class Range>
+concept Writable = Readable<Range> && !std::is_const_v<ElementOf<Range>> && std::ranges::borrowed_range<Range>;
 
 }  // namespace detail
 
@@ -91,9 +94,8 @@ inline constexpr Timeout no_wait = Timeout::zero();
 struct Bytes : std::span<const std::byte> {
     Bytes() = default;
     Bytes(const void* start, std::size_t length) noexcept : span(static_cast<const std::byte*>(start), length) {}
-    template <class Range>
-    requires detail::Plain<const Range> Bytes(const Range& range)
-    noexcept : span(std::as_bytes(std::span(range))) {}
+    template <detail::Readable Range>
+    Bytes(const Range& range) noexcept : span(std::as_bytes(std::span(range))) {}
     // Text, without its terminator.
     Bytes(const char* text) noexcept : Bytes(std::string_view(text)) {}
 };
@@ -102,11 +104,8 @@ struct Bytes : std::span<const std::byte> {
 struct MutableBytes : std::span<std::byte> {
     MutableBytes() = default;
     MutableBytes(void* start, std::size_t length) noexcept : span(static_cast<std::byte*>(start), length) {}
-    template <class Range>
-    requires(detail::Plain<Range> && !std::is_const_v<detail::ElementOf<Range>> && std::ranges::borrowed_range<Range>)
-        MutableBytes(Range&& range)
-    noexcept  // NOLINT(bugprone-forwarding-reference-overload)
-        : span(std::as_writable_bytes(std::span(range))) {}
+    template <detail::Writable Range>  // NOLINTNEXTLINE(bugprone-forwarding-reference-overload)
+    MutableBytes(Range&& range) noexcept : span(std::as_writable_bytes(std::span(range))) {}
 };
 
 }  // namespace anyverbs

@@ -123,9 +123,9 @@ struct Inside {
         return owner.node_;
     }
     template <class Raw>
-    static void set(Owner<Raw>& owner, std::type_identity_t<Raw>* raw, std::shared_ptr<Node> node) noexcept {
+    static void set(Owner<Raw>& owner, std::type_identity_t<Raw>* raw, const std::shared_ptr<Node>& node) noexcept {
         owner.raw_ = raw;
-        owner.node_ = std::move(node);
+        owner.node_ = node;
     }
 
     static ibv_send_wr& request(Work& work) noexcept { return work.request_; }
