@@ -77,6 +77,14 @@ std::string registration_hint(int error, std::size_t size) {
     return error == EFAULT ? "the memory is not mapped, is read-only, or is a GPU's that the device cannot reach" : "";
 }
 
+[[noreturn]] void refuse_registration(int error, std::size_t size) {
+    if (error == EFAULT && verbs().is_software()) {
+        fail("ibv_reg_mr", error, "{}. If this is a GPU's memory, the software NIC cannot reach it: use host memory",
+             take_cause());
+    }
+    refused("ibv_reg_mr", error, registration_hint(error, size));
+}
+
 void register_in_place(MemoryRegion& region, const ProtectionDomain& domain, Bytes memory, Access access,
                        std::shared_ptr<const void> keep) {
     auto node = std::make_shared<RegionNode>(share<DomainNode>(domain));
@@ -90,7 +98,7 @@ void register_in_place(MemoryRegion& region, const ProtectionDomain& domain, Byt
     auto* start = const_cast<std::byte*>(memory.data());
     const auto address = reinterpret_cast<std::uintptr_t>(start);
     ibv_mr* made = verbs().ibv_reg_mr_iova2(domain.raw(), start, memory.size(), address, static_cast<unsigned>(access));
-    if (const int error = errno; made == nullptr) refused("ibv_reg_mr", error, registration_hint(error, memory.size()));
+    if (made == nullptr) refuse_registration(errno, memory.size());
     node->own("ibv_reg_mr", made, verbs().ibv_dereg_mr);
     give(region, node);
     Inside::describe(region, start, address, memory.size(), access);

@@ -136,6 +136,7 @@ TEST(Refusals, NameTheValueAndTheLimit) {
         EXPECT_ERROR(EINVAL, "at least 1", CompletionQueue(device, {.depth = 0}));
         EXPECT_ERROR(EINVAL, "at least one byte", MemoryRegion::allocate(domain, 0));
         EXPECT_ERROR(ENOMEM, "cannot be mapped", MemoryRegion::allocate(domain, SIZE_MAX));
+        EXPECT_ERROR(EFAULT, "GPU", MemoryRegion(domain, {reinterpret_cast<void*>(4096), 4096}));
         EXPECT_ERROR(EINVAL, "writable", MemoryRegion::read_only(domain, "text", Access::remote_write));
         EXPECT_ERROR(EADDRNOTAVAIL, "index 200", QueuePair(domain, completions, {.path = {.gid_index = 200}}));
         if (!mlx5::is_supported(device)) {
