@@ -250,8 +250,9 @@ inline int SendQueue::describe_memory(const ibv_send_wr& wr, Work& work, std::ui
 }
 
 int SendQueue::refuse_full(std::uint32_t qpn) const noexcept {
-    bool any_signalled = false;
-    for (std::uint32_t index = released_; index != posted_; ++index) any_signalled |= at(index).signalled;
+    bool any_signalled = profile_.is_efa();  // There all are, and SRD's work need not be in this queue.
+    for (std::uint32_t index = released_; !any_signalled && index != posted_; ++index)
+        any_signalled = at(index).signalled;
     return explained(ENOMEM, "qp {:#x}: send refused: all {} slots are held. {}", qpn, depth_,
                      any_signalled
                          ? "Slots are freed by polling the send completion queue"
