@@ -5,5 +5,12 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 anyverbs_add_test_program(mlx5-tests ${sources} ../cm/ids.cpp)
 target_link_libraries(mlx5-tests PRIVATE ${SYSTEM_MLX5} ${SYSTEM_RDMACM})
 
-anyverbs_add_test(mlx5.infiniband mlx5-tests OPTIONS --nic mlx5 ARGS --gtest_brief=1)
-anyverbs_add_test(mlx5.ethernet mlx5-tests OPTIONS --nic mlx5 --link ethernet --direct-copy off ARGS --gtest_brief=1)
+# The tests that wrap 16-bit counters take most of the time, so only the plain build's first run has them all.
+if(ANYVERBS_SANITIZE)
+    anyverbs_add_test(mlx5 mlx5-tests OPTIONS --nic mlx5
+                      ARGS --gtest_brief=1 --gtest_filter=-*CounterWraps*:*IndexesWrap*/RC:*IndexesWrap*/U?)
+else()
+    anyverbs_add_test(mlx5 mlx5-tests OPTIONS --nic mlx5 ARGS --gtest_brief=1)
+    anyverbs_add_test(mlx5.ethernet mlx5-tests OPTIONS --nic mlx5 --link ethernet --direct-copy off
+                      ARGS --gtest_brief=1 --gtest_filter=-*Wrap*)
+endif()
