@@ -7,6 +7,10 @@ set_target_properties(anyverbs-nic PROPERTIES
     VISIBILITY_INLINES_HIDDEN ON
     LINK_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/core.map)
 target_link_libraries(anyverbs-nic PRIVATE anyverbs-settings anyverbs-fmt Threads::Threads)
+
+# For its carry-less-multiply CRC-32. The static library, where there is one, keeps the core free of dependencies.
+find_library(DEFLATE_LIBRARY NAMES libdeflate.a deflate REQUIRED)
+target_link_libraries(anyverbs-nic PRIVATE ${DEFLATE_LIBRARY})
 anyverbs_precompile(anyverbs-nic <fmt/core.h>)
 
 # nodelete: the NIC thread may still be running when a program calls dlclose.

@@ -44,6 +44,16 @@ target_sources(anyverbs-nic PRIVATE
     objects/queue_pair_posting.cpp
     objects/shared_receive_queue.cpp
     objects/work_batch.cpp
+    roce/datagram_route.cpp
+    roce/flow.cpp
+    roce/icrc.cpp
+    roce/inlet.cpp
+    roce/outbox.cpp
+    roce/packet.cpp
+    roce/roce_link.cpp
+    roce/shared_port.cpp
+    roce/steering.cpp
+    roce/udp_medium.cpp
     transport/multicast.cpp
     transport/receive_queue.cpp
     transport/requester.cpp

@@ -3,7 +3,8 @@
 #include <endian.h>
 #include <netinet/in.h>
 
-#include <cstring>
+#include <algorithm>
+#include <bit>
 
 #include "nic/base/refusal.hpp"
 
@@ -14,32 +15,9 @@ static_assert(settings::max_nics <= ethernet_port);
 
 constexpr std::uint64_t first_guid = 0x02616e79'00000001;
 constexpr std::uint64_t link_local_prefix = 0xfe80'0000'0000'0000;
-constexpr std::uint64_t ipv4_mapped = 0xffff'0000'0000;
 constexpr std::uint16_t first_multicast_lid = 0xc000;
 
-ibv_gid make_gid(std::uint64_t high, std::uint64_t low) noexcept {
-    return {.global = {.subnet_prefix = htobe64(high), .interface_id = htobe64(low)}};
-}
-
-bool same(const ibv_gid& a, const ibv_gid& b) noexcept { return std::memcmp(a.raw, b.raw, sizeof a.raw) == 0; }
-
-// `layer` is what all ports that can be reached have in common.
-PortId port_at(const ibv_ah_attr& address, PortId layer) noexcept {
-    for (PortId position = 0; position < settings::max_nics; ++position) {
-        const auto port = static_cast<PortId>(layer | position);
-        const bool gid_matches = same(address.grh.dgid, gid_of(port, layer != 0 ? address.grh.sgid_index : 0));
-        if (layer != 0 ? gid_matches : address.dlid == lid_of(port) && (address.is_global == 0 || gid_matches)) {
-            return port;
-        }
-    }
-    return no_port;
-}
-
-// RoCE has no service level. ConnectX reports the kind of packet in its place, and programs find the GRH by that.
-std::uint8_t packet_type(ibv_gid_type type, const ibv_gid& destination) noexcept {
-    if (type != IBV_GID_TYPE_ROCE_V2) return 0;
-    return is_ipv4(destination) ? 0xa : 0x9;
-}
+ibv_gid gid_from(const settings::IpAddress& address) noexcept { return std::bit_cast<ibv_gid>(address); }
 
 template <std::size_t Size, class... Arguments>
 void print(char (&field)[Size], fmt::format_string<Arguments...> text, Arguments... arguments) {
@@ -49,23 +27,22 @@ void print(char (&field)[Size], fmt::format_string<Arguments...> text, Arguments
 }  // namespace
 
 // On Ethernet each address comes twice, as on ConnectX: RoCE v1, then v2.
-ibv_gid gid_of(PortId port, std::uint32_t index) noexcept {
+ibv_gid default_gid(PortId port, std::uint32_t index) noexcept {
     const std::uint64_t position = position_of(port);
     return index < 2 ? make_gid(link_local_prefix, first_guid + position)
-                     : make_gid(0, ipv4_mapped + INADDR_LOOPBACK + position);
+                     : mapped_gid(htonl(INADDR_LOOPBACK + position));
 }
 
-bool is_ipv4(const ibv_gid& gid) noexcept {
-    return gid.global.subnet_prefix == 0 && be64toh(gid.global.interface_id) >> 32 == 0xffff;
+std::uint8_t packet_type(ibv_gid_type type, const ibv_gid& address) noexcept {
+    if (type != IBV_GID_TYPE_ROCE_V2) return 0;
+    return is_ipv4(address) ? 0xa : 0x9;
 }
 
-bool is_multicast(const ibv_gid& gid) noexcept {
-    return gid.raw[0] == 0xff || (is_ipv4(gid) && gid.raw[12] >> 4 == 14);
-}
-
-Device::Device(std::uint8_t position, std::string_view verbs_name, const Profile& profile, settings::LinkLayer link)
+Device::Device(std::uint8_t position, std::string_view verbs_name, const Profile& profile, settings::LinkLayer link,
+               const settings::Interface* interface)
     : ibv_device{},
       profile_(&profile),
+      interface_(interface),
       port_(position | (profile.is_efa()                        ? efa_port
                         : link == settings::LinkLayer::ethernet ? ethernet_port
                                                                 : 0)) {
@@ -77,7 +54,20 @@ Device::Device(std::uint8_t position, std::string_view verbs_name, const Profile
     print(ibdev_path, "/sys/class/infiniband/{}", verbs_name);
 }
 
-__be64 Device::guid() const noexcept { return gid_of(port_, 0).global.interface_id; }
+// Connection managers tell hosts apart by it.
+__be64 Device::guid() const noexcept {
+    const std::uint64_t of_host =
+        is_on_wire() ? std::uint64_t{digest_of(gid_from(interface_->addresses.back()))} << 8 : 0;
+    return htobe64((first_guid + position_of(port_)) ^ of_host);
+}
+
+ibv_mtu Device::mtu(std::uint32_t extra_headers) const noexcept {
+    constexpr std::uint32_t longest_headers = 96;  // As Linux reckons: IPv6, UDP, the transport's, and the ICRC.
+    int code = IBV_MTU_4096;
+    while (is_on_wire() && code > IBV_MTU_256 && (128U << code) + longest_headers + extra_headers > interface_->mtu)
+        --code;
+    return static_cast<ibv_mtu>(code);
+}
 
 ibv_device_attr_ex Device::attributes() const noexcept {
     const Profile& limits = *profile_;
@@ -136,7 +126,8 @@ ibv_port_attr Device::port_attributes() const noexcept {
     ibv_port_attr port{};
     port.state = IBV_PORT_ACTIVE;
     port.phys_state = 5;  // Link up.
-    port.max_mtu = port.active_mtu = IBV_MTU_4096;
+    port.max_mtu = IBV_MTU_4096;
+    port.active_mtu = profile_->is_efa() ? IBV_MTU_4096 : mtu();
     port.gid_tbl_len = static_cast<int>(gid_table_length());
     port.pkey_tbl_len = 1;
     port.max_msg_sz = profile_->max_message;
@@ -164,18 +155,27 @@ void Device::check_port(std::uint32_t number) const {
     if (number != 1) refuse(EINVAL, "{} has no port {}: its only port is number 1", &name[0], number);
 }
 
+std::uint32_t Device::gid_count() const noexcept {
+    if (!is_ethernet()) return 1;
+    return is_on_wire() ? static_cast<std::uint32_t>(interface_->addresses.size()) : 4;
+}
+
 ibv_gid Device::gid(std::uint32_t index) const noexcept {
-    return index < gid_count() ? gid_of(port_, index) : ibv_gid{};
+    if (index >= gid_count()) return {};
+    if (!is_on_wire()) return default_gid(port_, index);
+    // EFA's one GID is the first address that is not link-local.
+    const auto& addresses = interface_->addresses;
+    return gid_from(addresses[profile_->is_efa() && addresses.size() > 1 ? 1 : index]);
 }
 
 ibv_gid_type Device::gid_type(std::uint32_t index) const noexcept {
     if (!is_ethernet()) return IBV_GID_TYPE_IB;
-    return index % 2 == 0 ? IBV_GID_TYPE_ROCE_V1 : IBV_GID_TYPE_ROCE_V2;
+    return index % 2 == 0 && !is_on_wire() ? IBV_GID_TYPE_ROCE_V1 : IBV_GID_TYPE_ROCE_V2;
 }
 
 std::optional<std::uint8_t> Device::find_gid(const ibv_gid& wanted, ibv_gid_type type) const noexcept {
     for (std::uint32_t index = 0; index < gid_count(); ++index) {
-        if (gid_type(index) == type && same(gid(index), wanted)) return static_cast<std::uint8_t>(index);
+        if (gid_type(index) == type && same_gid(gid(index), wanted)) return static_cast<std::uint8_t>(index);
     }
     return std::nullopt;
 }
@@ -196,17 +196,37 @@ void Device::check_source(const ibv_ah_attr& address) const {
     }
 }
 
+// A port reaches only those of its own link layer. One that is on the wire reaches no other device of this host.
+PortId Device::port_at(const ibv_ah_attr& address) const noexcept {
+    const ibv_gid& wanted = address.grh.dgid;
+    if (is_on_wire()) {
+        const auto is_wanted = [&](const settings::IpAddress& own) { return same_gid(gid_from(own), wanted); };
+        if (std::any_of(interface_->addresses.begin(), interface_->addresses.end(), is_wanted)) return port_;
+        return is_multicast(wanted) ? no_port : wire_port;
+    }
+    const auto layer = static_cast<PortId>(port_ - position_of(port_));
+    for (PortId position = 0; position < settings::max_nics; ++position) {
+        const auto port = static_cast<PortId>(layer | position);
+        const bool gid_matches = same_gid(wanted, default_gid(port, layer != 0 ? address.grh.sgid_index : 0));
+        if (layer != 0 ? gid_matches : address.dlid == lid_of(port) && (address.is_global == 0 || gid_matches))
+            return port;
+    }
+    return no_port;
+}
+
 Path Device::resolve(const ibv_ah_attr& address) const {
     check_source(address);
     const bool global = address.is_global != 0 && !profile_->is_efa();  // EFA sends no routing header.
     const ibv_global_route& route = address.grh;
-    if (profile_->is_efa() && be64toh(route.dgid.global.subnet_prefix) != link_local_prefix) {
+    if (profile_->is_efa() && !is_on_wire() && be64toh(route.dgid.global.subnet_prefix) != link_local_prefix) {
         refuse(EINVAL, "grh.dgid is not the GID of an EFA port, which starts with fe80::. Get it from ibv_query_gid");
     }
-    if (is_ethernet() && route.dgid.global.subnet_prefix == 0 && route.dgid.global.interface_id == 0) {
+    if ((is_ethernet() || is_on_wire()) && route.dgid.global.subnet_prefix == 0 &&
+        route.dgid.global.interface_id == 0) {
         refuse(EINVAL, "grh.dgid is all zeros: a RoCE port is addressed by its GID, from ibv_query_gid");
     }
-    if (is_ethernet() && !is_multicast(route.dgid) && is_ipv4(route.dgid) != is_ipv4(gid(route.sgid_index))) {
+    if ((is_on_wire() || (is_ethernet() && !is_multicast(route.dgid))) &&
+        is_ipv4(route.dgid) != is_ipv4(gid(route.sgid_index))) {
         refuse(EINVAL,
                "of grh.dgid and the GID at sgid_index {}, one is IPv4 and one is not: use the same index on "
                "both sides",
@@ -216,7 +236,7 @@ Path Device::resolve(const ibv_ah_attr& address) const {
     return {.destination_gid = route.dgid,
             .flow_label = route.flow_label & 0xfffff,
             .destination_lid = address.dlid,
-            .destination = port_at(address, port_ - position_of(port_)),
+            .destination = port_at(address),
             .multicast = global && is_multicast(route.dgid) && (is_ethernet() || address.dlid >= first_multicast_lid),
             .global = global,
             .source_gid_index = route.sgid_index,

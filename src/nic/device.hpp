@@ -7,6 +7,7 @@
 #include <optional>
 #include <string_view>
 
+#include "nic/gid.hpp"
 #include "nic/profile.hpp"
 
 namespace anyverbs::nic {
@@ -15,13 +16,16 @@ namespace anyverbs::nic {
 using PortId = std::uint8_t;
 inline constexpr PortId ethernet_port = 8;
 inline constexpr PortId efa_port = 16;
+inline constexpr PortId wire_port = 0xfe;  // Of any other host.
 inline constexpr PortId no_port = 0xff;
 
 constexpr std::uint8_t position_of(PortId port) noexcept { return port % ethernet_port; }
+constexpr bool is_efa(PortId port) noexcept { return port - position_of(port) == efa_port; }
 constexpr std::uint16_t lid_of(PortId port) noexcept {
     return port >= ethernet_port ? 0 : static_cast<std::uint16_t>(port + 1);
 }
-ibv_gid gid_of(PortId port, std::uint32_t index) noexcept;
+// Of a port that is not on the wire.
+ibv_gid default_gid(PortId port, std::uint32_t index) noexcept;
 
 // A checked address vector.
 struct Path {
@@ -37,14 +41,15 @@ struct Path {
     std::uint8_t service_level;
 };
 
-bool is_ipv4(const ibv_gid& gid) noexcept;
-bool is_multicast(const ibv_gid& gid) noexcept;
+// RoCE has no service level. ConnectX reports the kind of packet in its place, and programs find the GRH by that.
+std::uint8_t packet_type(ibv_gid_type type, const ibv_gid& address) noexcept;
 
 class Device : public ibv_device {
 public:
     static constexpr std::uint16_t default_pkey = 0xffff;
 
-    Device(std::uint8_t position, std::string_view verbs_name, const Profile& profile, settings::LinkLayer link);
+    Device(std::uint8_t position, std::string_view verbs_name, const Profile& profile, settings::LinkLayer link,
+           const settings::Interface* interface);
     static Device& from(ibv_device* handle) noexcept { return *static_cast<Device*>(handle); }
 
     [[nodiscard]] const Profile& profile() const noexcept { return *profile_; }
@@ -53,6 +58,11 @@ public:
     [[nodiscard]] bool is_ethernet() const noexcept { return (port_ & ethernet_port) != 0; }
     [[nodiscard]] std::uint16_t lid() const noexcept { return lid_of(port_); }
     [[nodiscard]] __be64 guid() const noexcept;
+    // Null unless the port reaches other hosts.
+    [[nodiscard]] const settings::Interface* interface() const noexcept { return interface_; }
+    [[nodiscard]] bool is_on_wire() const noexcept { return interface_ != nullptr; }
+    // The largest that leaves a packet room for so many bytes of headers beyond the standard's.
+    [[nodiscard]] ibv_mtu mtu(std::uint32_t extra_headers = 0) const noexcept;
 
     [[nodiscard]] ibv_device_attr_ex attributes() const noexcept;
     [[nodiscard]] ibv_port_attr port_attributes() const noexcept;
@@ -60,7 +70,7 @@ public:
 
     // Entries from gid_count() up to the table's length exist, and are empty.
     [[nodiscard]] std::uint32_t gid_table_length() const noexcept { return profile_->is_efa() ? 1 : 8; }
-    [[nodiscard]] std::uint32_t gid_count() const noexcept { return is_ethernet() ? 4 : 1; }
+    [[nodiscard]] std::uint32_t gid_count() const noexcept;
     [[nodiscard]] ibv_gid gid(std::uint32_t index) const noexcept;
     [[nodiscard]] ibv_gid_type gid_type(std::uint32_t index) const noexcept;
     [[nodiscard]] std::optional<std::uint8_t> find_gid(const ibv_gid& wanted, ibv_gid_type type) const noexcept;
@@ -74,7 +84,10 @@ public:
     void require(bool has_it, const char* feature) const;
 
 private:
+    [[nodiscard]] PortId port_at(const ibv_ah_attr& address) const noexcept;
+
     const Profile* profile_;
+    const settings::Interface* interface_;
     PortId port_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "nic/base/fault_guard.hpp"
@@ -46,7 +47,13 @@ bool Engine::offer_all_profiles() noexcept {
 Engine::Engine(settings::Settings chosen) : settings(std::move(chosen)) {
     const auto names = settings::device_names(settings);
     for (std::size_t i = 0; i < names.size(); ++i) {
-        devices.emplace_back(static_cast<std::uint8_t>(i), names[i], profile_of(settings.nics[i]), settings.link);
+        // They would all have the same GIDs, so only the first EFA device and the first other one are on the wire.
+        const Profile& profile = profile_of(settings.nics[i]);
+        const bool is_first = std::none_of(devices.begin(), devices.end(), [&](const Device& earlier) {
+            return earlier.profile().is_efa() == profile.is_efa();
+        });
+        devices.emplace_back(static_cast<std::uint8_t>(i), names[i], profile, settings.link,
+                             settings.net && is_first ? &*settings.net : nullptr);
     }
     enable_explanations(settings.explain);
     the_engine = this;
@@ -116,7 +123,9 @@ void Engine::start() {
         BiasedLock::enable_favours();
         install_fault_guard();
         reactor.open();
-        link = make_local_link(*this);
+        SeatedWire seated = settings.net ? open_wire(*this) : SeatedWire{};
+        wire = std::move(seated.wire);
+        link = make_local_link(*this, seated.nodes);
         node = link->node();
         keys.publish_all();
         thread.start();
@@ -129,6 +138,7 @@ void Engine::start() {
 // The thread has ended, or never existed in this process.
 void Engine::stop() noexcept {
     reactor.close();
+    wire.reset();
     link.reset();
     node = node_count;
 }
@@ -137,7 +147,8 @@ bool Engine::progress(Look look) noexcept {
     if (!link) [[unlikely]] {
         return false;
     }
-    const bool busy = link->progress(look);
+    bool busy = link->progress(look);
+    if (rarely(wire != nullptr)) busy |= wire->progress(look);
     return runnable.empty() ? busy : run_requesters();
 }
 
@@ -186,6 +197,7 @@ void Engine::finish_at_exit() noexcept {
     // exit() may come from a signal handler that interrupted this very thread inside the lock.
     for (int tries = 0; tries < 200 && !lock.held_as_favourite(); ++tries) {
         if (lock.try_lock()) {
+            if (wire) wire->say_goodbye();
             if (!contexts_.empty()) report_counters();
             lock.unlock();
             return;

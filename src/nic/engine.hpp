@@ -14,6 +14,7 @@
 #include "nic/base/intrusive_list.hpp"
 #include "nic/base/reactor.hpp"
 #include "nic/device.hpp"
+#include "nic/efa/host_numbers.hpp"
 #include "nic/inspect/counters.hpp"
 #include "nic/memory/key_table.hpp"
 #include "nic/memory/shareable.hpp"
@@ -23,6 +24,7 @@
 #include "nic/objects/object.hpp"
 #include "nic/transport/link.hpp"
 #include "nic/transport/multicast.hpp"
+#include "nic/transport/wire.hpp"
 #include "settings/settings.hpp"
 
 namespace anyverbs::nic {
@@ -47,6 +49,9 @@ public:
     // Guards everything below it, and every verbs object.
     BiasedLock lock;
 
+    // What start() calls for --net. A simulation may replace it.
+    std::function<SeatedWire(Engine&)> open_wire = make_wire;
+
     // Joins the fabric and starts the NIC thread, unless they are running. Some context must be open.
     void start();
     // One bounded round of whatever is waiting. False if nothing was.
@@ -64,6 +69,11 @@ public:
     // The index of a queue pair number that is not in use. Refuses if there is none that the device could have.
     std::uint32_t free_queue_pair_index(const Device& device);
 
+    // The way to a queue pair at the end of a path, or null if there is none.
+    Route* route_to(const QueuePair& from, const Path& path, std::uint32_t qpn) const noexcept {
+        return rarely(path.destination == wire_port) ? wire->route(from, path, qpn) : link->route_to(qpn);
+    }
+
     // Null if this process has no such queue.
     [[nodiscard]] QueuePair* find_queue_pair(std::uint32_t number) const noexcept {
         return rarely(node_of(number) != node) ? nullptr : queue_pairs[index_of(number)];
@@ -73,6 +83,7 @@ public:
     }
 
     std::unique_ptr<Link> link;       // Null until start().
+    std::unique_ptr<Wire> wire;       // The same, and always without --net.
     std::uint32_t node = node_count;  // No number matches until start().
     IntrusiveList<Sender> runnable;
     KeyTable keys;
@@ -83,6 +94,7 @@ public:
     Reactor reactor;
     mlx5::Doorbells doorbells;
     MulticastGroups groups;
+    efa::HostNumbers hosts;
     SharedFiles shared_files;
     std::unordered_multimap<std::uint32_t, QueuePair*> opened_queue_pairs;  // Handles from ibv_open_qp.
     std::array<std::uint32_t, object_kinds> object_counts{};

@@ -151,6 +151,7 @@ Attention NicThread::attention() const noexcept {
 void NicThread::announce(Attention next) noexcept {
     if (next == attention()) return;
     if (next == Attention::asleep) ++sleeps_;
+    if (engine_.wire) engine_.wire->set_polled(next == Attention::polled);
     engine_.link->attention().store(sleeps_ * attention_values + static_cast<std::uint32_t>(next),
                                     std::memory_order_relaxed);
     // Pairs with the fence in Peer::notify(): either the peer sees this, or our next look sees its work.

@@ -89,6 +89,20 @@ void parse_direct_copy(std::string_view text, Settings& settings) {
                                                        "on, no-ptracer or off");
 }
 
+void parse_net(std::string_view text, Settings& settings) {
+    settings.net = find_interface(text);
+    settings.link = LinkLayer::ethernet;
+}
+
+void parse_allowed(std::string_view text, Settings& settings) {
+    settings.allowed.clear();
+    for (std::size_t start = 0; start <= text.size();) {
+        const std::size_t end = std::min(text.find(',', start), text.size());
+        settings.allowed.push_back(parse_subnet(text.substr(start, end - start)));
+        start = end + 1;
+    }
+}
+
 void parse_seed(std::string_view text, Settings& settings) {
     const bool hexadecimal = folded(text).starts_with("0x");
     if (hexadecimal) text.remove_prefix(2);
@@ -111,6 +125,10 @@ constexpr std::array option_table{
            "The kind of device: generic (default), mlx5 or efa. Repeat it for up to 8 devices", parse_nics},
     Option{"--link", "ANYVERBS_LINK", Option::Arity::one, "LAYER",
            "The link layer of every port: infiniband (default) or ethernet", parse_link},
+    Option{"--net", "ANYVERBS_NET", Option::Arity::one, "INTERFACE",
+           "Reach other hosts by RoCEv2, on UDP port 4791 of this interface. Makes the link layer ethernet", parse_net},
+    Option{"--allow", "ANYVERBS_ALLOW", Option::Arity::many, "CIDR",
+           "With --net, take packets only from these addresses (default: from all). May be repeated", parse_allowed},
     Option{"--direct-copy", "ANYVERBS_DIRECT_COPY", Option::Arity::one, "MODE",
            "Copy straight between processes: on (default), no-ptracer or off", parse_direct_copy},
     Option{"--reorder", "ANYVERBS_REORDER", Option::Arity::flag, "",

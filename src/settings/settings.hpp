@@ -3,10 +3,13 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "settings/network.hpp"
 
 namespace anyverbs::settings {
 
@@ -28,6 +31,8 @@ struct Settings {
     std::vector<NicKind> nics{NicKind::generic};  // --nic, ANYVERBS_NIC
     LinkLayer link = LinkLayer::infiniband;       // --link, ANYVERBS_LINK
     DirectCopy direct_copy = DirectCopy::on;      // --direct-copy, ANYVERBS_DIRECT_COPY
+    std::optional<Interface> net;                 // --net, ANYVERBS_NET
+    std::vector<Subnet> allowed;                  // --allow, ANYVERBS_ALLOW. Empty allows all.
     bool reorder = false;                         // --reorder, ANYVERBS_REORDER
     std::uint64_t seed = 1;                       // --seed, ANYVERBS_SEED
     bool explain = false;                         // --explain, ANYVERBS_EXPLAIN

@@ -8,9 +8,9 @@
 #include "abi/verbs/objects.hpp"
 #include "abi/verbs/operations.hpp"
 #include "nic/efa/qp_plan.hpp"
+#include "nic/engine.hpp"
 #include "nic/objects/address_handle.hpp"
 #include "nic/objects/memory_objects.hpp"
-#include "nic/transport/responder_record.hpp"
 
 using namespace anyverbs;
 using namespace anyverbs::abi;
@@ -76,9 +76,18 @@ static_assert(sizeof(EfaReaders) <= sizeof(ReaderTable::slots));
 
 int read_source_gid(EfaReaders* self, ibv_gid* gid) {
     const nic::Completion& current = ReaderTable::from(self).current;
-    if (!current.is_receive() || current.wc.slid != nic::unknown_address_number) return -ENOENT;
-    *gid = nic::gid_of(current.origin.source, 0);
-    return 0;
+    if (!current.is_receive() || current.wc.slid != nic::efa::unknown_address_number) return -ENOENT;
+    const std::uint16_t number = current.origin.address_number;
+    nic::Engine& engine = nic::engine();
+    const nic::Guard guard(engine.lock);
+    if (const ibv_gid* host = engine.hosts.find(number)) {
+        *gid = *host;
+    } else if (number < engine.devices.size()) {
+        *gid = engine.devices[number].gid(0);
+    } else {
+        *gid = nic::default_gid(number, 0);
+    }
+    return number != nic::efa::unknown_address_number ? 0 : -ENOENT;
 }
 
 }  // namespace
@@ -102,10 +111,13 @@ ANYVERBS_NEWER_ENTRY(int, efadv_query_device, (ibv_context * context, void* resu
 ANYVERBS_NEWER_ENTRY(int, efadv_query_ah, (ibv_ah * ah, void* result, uint32_t length)) {
     return returning_errno("efadv_query_ah", [&] {
         const nic::Path& path = on_efa(nic::AddressHandle::from(given(ah, "ibvah"))).path();
-        // Addresses that lead nowhere get numbers that no completion will have.
-        const auto number = path.destination != nic::no_port ? nic::position_of(path.destination)
-                                                             : settings::max_nics + ah->handle % 0x8000;
-        copy_out(EfaAddress{.ahn = static_cast<std::uint16_t>(number)}, result, length, offsetof(EfaAddress, reserved));
+        const nic::Guard guard(nic::engine().lock);
+        const std::uint16_t number = path.destination < nic::wire_port
+                                         ? nic::position_of(path.destination)
+                                         : nic::engine().hosts.number_of(path.destination_gid);
+        if (number == nic::efa::unknown_address_number)
+            nic::refuse(ENOMEM, "this process has seen more GIDs than there are 16-bit numbers");
+        copy_out(EfaAddress{.ahn = number}, result, length, offsetof(EfaAddress, reserved));
     });
 }
 

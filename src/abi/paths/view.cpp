@@ -49,6 +49,8 @@ const char* link_layer_name(std::uint8_t layer) {
     }
 }
 
+std::string netdev_of(const nic::Device& device) { return device.is_on_wire() ? device.interface()->name : "lo"; }
+
 class Tree {
 public:
     explicit Tree(const nic::Engine& engine) {
@@ -105,7 +107,7 @@ private:
         add(driver, Node::Type::folder);
         add_link(parent + "/driver", driver);
         add_file(parent + "/numa_node", "-1");
-        if (card.has_netdev) add_link(parent + "/net/lo", "/sys/class/net/lo");
+        if (card.has_netdev) add_link(parent + "/net/" + netdev_of(device), "/sys/class/net/" + netdev_of(device));
 
         const std::string folder = parent + "/infiniband/" + name;
         const ibv_device_attr attributes = device.attributes().orig_attr;
@@ -143,7 +145,7 @@ private:
             add_file(entry("gids"), in_groups(gid.global.subnet_prefix) + ":" + in_groups(gid.global.interface_id));
             add_file(entry("gid_attrs/types"),
                      device.gid_type(index) == IBV_GID_TYPE_ROCE_V2 ? "RoCE v2" : "IB/RoCE v1");
-            if (port.link_layer == IBV_LINK_LAYER_ETHERNET) add_file(entry("gid_attrs/ndevs"), "lo");
+            if (port.link_layer == IBV_LINK_LAYER_ETHERNET) add_file(entry("gid_attrs/ndevs"), netdev_of(device));
         }
     }
 

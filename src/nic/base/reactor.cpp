@@ -38,6 +38,14 @@ Watch::~Watch() {
     if (reactor_.handlers_.erase(fd_) != 0) epoll_ctl(reactor_.epoll_.get(), EPOLL_CTL_DEL, fd_, nullptr);
 }
 
+// Leaving the set, and not just asking for no events, also spares each arrival the call into epoll.
+void Watch::set_enabled(bool enabled) noexcept {
+    epoll_event event{.events = EPOLLIN, .data = {.fd = fd_}};
+    if (enabled != enabled_ &&
+        epoll_ctl(reactor_.epoll_.get(), enabled ? EPOLL_CTL_ADD : EPOLL_CTL_DEL, fd_, &event) == 0)
+        enabled_ = enabled;
+}
+
 void Timer::start(std::uint64_t delay_ns) noexcept {
     cancel();
     deadline_ns_ = now_ns() + delay_ns;

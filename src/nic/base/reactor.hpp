@@ -25,9 +25,12 @@ public:
     Watch& operator=(const Watch&) = delete;
     ~Watch();
 
+    void set_enabled(bool enabled) noexcept;
+
 private:
     Reactor& reactor_;
     int fd_;
+    bool enabled_ = true;
 };
 
 // Calls its handler once, no sooner than asked. The handler may restart or destroy its Timer.

@@ -95,6 +95,31 @@ bool Rendezvous::is_marked(std::string_view name) const {
     return Address(prefix_, name).connect(open_socket(SOCK_DGRAM));
 }
 
+Descriptor Rendezvous::open_mailbox(std::string_view name) const {
+    Descriptor socket = mark(name);
+    const int on = 1;
+    if (socket) setsockopt(socket.get(), SOL_SOCKET, SO_PASSCRED, &on, sizeof on);
+    return socket;
+}
+
+bool Rendezvous::post(std::string_view name, std::span<const std::byte> mail) const {
+    const Descriptor socket = open_socket(SOCK_DGRAM);
+    if (!Address(prefix_, name).connect(socket)) return false;
+    send_message(socket, mail.data(), mail.size());
+    return true;
+}
+
+std::size_t Rendezvous::take_mail(const Descriptor& mailbox, std::span<std::byte> mail) noexcept {
+    iovec piece{mail.data(), mail.size()};
+    alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(ucred))> space{};
+    msghdr header{.msg_iov = &piece, .msg_iovlen = 1, .msg_control = space.data(), .msg_controllen = space.size()};
+    const long length = syscall(SYS_recvmsg, mailbox.get(), &header, 0);
+    const cmsghdr* sender = length > 0 ? CMSG_FIRSTHDR(&header) : nullptr;
+    const bool ours = sender != nullptr && sender->cmsg_type == SCM_CREDENTIALS &&
+                      reinterpret_cast<const ucred*>(CMSG_DATA(sender))->uid == geteuid();
+    return ours ? static_cast<std::size_t>(length) : 0;
+}
+
 pid_t peer_pid(const Descriptor& socket) noexcept { return credentials(socket).pid; }
 
 bool send_message(const Descriptor& socket, const void* message, std::size_t length,

@@ -30,6 +30,13 @@ public:
     [[nodiscard]] Descriptor mark(std::string_view name) const;
     [[nodiscard]] bool is_marked(std::string_view name) const;
 
+    // A name that takes datagrams. Empty if it is taken.
+    [[nodiscard]] Descriptor open_mailbox(std::string_view name) const;
+    // False if nobody has the name. A full mailbox loses the mail.
+    [[nodiscard]] bool post(std::string_view name, std::span<const std::byte> mail) const;
+    // Returns its length: zero if there is none, or if another user sent it.
+    static std::size_t take_mail(const Descriptor& mailbox, std::span<std::byte> mail) noexcept;
+
 private:
     std::string prefix_;
 };

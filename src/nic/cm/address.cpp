@@ -4,11 +4,13 @@
 #include <ifaddrs.h>
 
 #include <array>
+#include <bit>
 #include <cerrno>
 #include <cstring>
 #include <memory>
 
 #include "nic/base/refusal.hpp"
+#include "nic/base/system.hpp"
 
 namespace anyverbs::nic::cm {
 
@@ -41,6 +43,30 @@ Address Address::decode(const sockaddr& address) noexcept {
         result.port_ = ntohs(ipv6.sin6_port);
     }
     return result;
+}
+
+Address Address::from_gid(const ibv_gid& gid, std::uint16_t port, std::uint32_t interface) noexcept {
+    const bool ipv4 = nic::is_ipv4(gid);
+    Address result = wildcard(ipv4 ? AF_INET : AF_INET6).with_port(port);
+    std::memcpy(&result.host_, &gid.raw[ipv4 ? 12 : 0], result.host().size());
+    if (!ipv4 && IN6_IS_ADDR_LINKLOCAL(&result.host_)) result.scope_ = interface;
+    return result;
+}
+
+ibv_gid Address::as_gid() const noexcept {
+    return is_ipv4() ? mapped_gid(host_.s6_addr32[0]) : std::bit_cast<ibv_gid>(host_);
+}
+
+std::optional<Address> Address::source_on(const std::string& interface) const {
+    const auto socket = Descriptor::checked(::socket(family_, SOCK_DGRAM | SOCK_CLOEXEC, 0), "look up a route");
+    sockaddr_storage storage{};
+    store(storage);
+    auto* address = reinterpret_cast<sockaddr*>(&storage);
+    socklen_t length = sizeof storage;
+    if (setsockopt(socket.get(), SOL_SOCKET, SO_BINDTODEVICE, interface.data(), interface.size()) != 0 ||
+        connect(socket.get(), address, length) != 0 || getsockname(socket.get(), address, &length) != 0)
+        return std::nullopt;
+    return decode(*address);
 }
 
 Address Address::wildcard(sa_family_t family) noexcept {

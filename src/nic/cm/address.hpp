@@ -5,8 +5,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
+
+#include "nic/gid.hpp"
 
 namespace anyverbs::nic::cm {
 
@@ -15,6 +18,7 @@ public:
     Address() = default;
     // Refuses a null pointer and any family but IPv4 and IPv6. `name` is the argument's, for the refusal.
     static Address from(const sockaddr* address, const char* name);
+    static Address from_gid(const ibv_gid& gid, std::uint16_t port, std::uint32_t interface) noexcept;
     static Address wildcard(sa_family_t family) noexcept;
     static Address loopback(sa_family_t family, std::uint16_t port) noexcept;
 
@@ -25,11 +29,15 @@ public:
     // Four or sixteen bytes, in network order.
     [[nodiscard]] std::span<const std::uint8_t> host() const noexcept;
 
+    [[nodiscard]] ibv_gid as_gid() const noexcept;
+
     [[nodiscard]] bool is_wildcard() const noexcept;
     [[nodiscard]] bool is_multicast() const noexcept;
     // True of every loopback address and of the addresses of this host's interfaces. Sends nothing.
     [[nodiscard]] bool is_local() const;
     [[nodiscard]] bool same_host(const Address& other) const noexcept;
+    // The address from which the kernel would reach this one through that interface, if it would. Sends nothing.
+    [[nodiscard]] std::optional<Address> source_on(const std::string& interface) const;
     // 127.0.0.(i + 1) belongs to device i where that exists, and every other address to device 0.
     [[nodiscard]] std::size_t device_position(std::size_t device_count) const noexcept;
 

@@ -81,19 +81,25 @@ void Id::resolve_address(const std::optional<Address>& source, Address destinati
                                          : from.with_port(destination.port());
     }
     const bool multicast = destination.is_multicast();
-    if (!multicast && !destination.is_local()) {
-        explain("{} cannot be resolved: the fabric reaches only this host's own addresses", destination.text());
+    const auto& net = manager_.engine.settings.net;
+    const bool remote = !multicast && !destination.is_local();
+    std::optional<Address> near_end = multicast ? Address::loopback(from.family(), 0) : destination;
+    if (remote) near_end = !net ? std::nullopt : from.is_wildcard() ? destination.source_on(net->name) : from;
+    if (remote && (!near_end || !owner_of(*near_end).find_gid(near_end->as_gid(), IBV_GID_TYPE_ROCE_V2))) {
+        explain("{} cannot be resolved: {}", destination.text(),
+                net ? "no route leads there from an address of the interface that --net names"
+                    : "another host needs --net");
         post(RDMA_CM_EVENT_ADDR_ERROR, -EHOSTUNREACH);
         return;
     }
     binding_->turn_outgoing();
     if (from.is_wildcard()) {
-        const std::uint16_t port = binding_->port();
-        route_.source = multicast ? Address::loopback(from.family(), port) : destination.with_port(port);
+        route_.source = near_end->with_port(binding_->port());
         use_device_of(route_.source);
     }
     route_.destination = destination;
     route_.destination_gid = multicast ? group_gid_for(device(), destination, space_ == RDMA_PS_UDP)
+                             : remote  ? destination.as_gid()
                                        : gid_for(owner_of(destination), destination);
     state_ = State::address_resolved;
     post(RDMA_CM_EVENT_ADDR_RESOLVED);

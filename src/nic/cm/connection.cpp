@@ -154,6 +154,12 @@ void Id::take_request(const std::shared_ptr<Peer>& peer, const Message& request)
         peer->send(refusal_of(request, Status::invalid_gid));
         return;
     }
+    if (request.kind == MessageKind::request && (request.path.mtu < IBV_MTU_256 || request.path.mtu > target->mtu())) {
+        explain("the request from {} is for an MTU of {}, and this port allows {}: give both interfaces the same MTU",
+                request.source.text(), 128 << request.path.mtu, 128 << target->mtu());
+        peer->send(refusal_of(request, Status::invalid_mtu));
+        return;
+    }
     if (counterpart(request.qp_type) != qp_type_) {
         explain("the request from {} has queue pair type {}, which cannot connect to the listener's type {}",
                 request.source.text(), static_cast<int>(request.qp_type), static_cast<int>(qp_type_));
@@ -255,6 +261,7 @@ void Id::received(const Message& message) {
             if (state_ == State::disconnect_sent) disconnected();
             break;
         case MessageKind::request:
+        case MessageKind::receipt:
         case MessageKind::datagram_request: break;
     }
 }
@@ -301,6 +308,13 @@ void Id::peer_lost() {
         take_reject(is_datagram() ? make_message(MessageKind::datagram_reply, Status::datagram_rejected)
                                   : make_message(MessageKind::reject, Status::rejected));
     }
+}
+
+void Id::peer_timed_out() {
+    if (state_ == State::disconnect_sent) return disconnected();
+    explain("{} does not answer. Does it run with --net, and does UDP port 4791 reach it?", route_.destination.text());
+    finish();
+    post(RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
 }
 
 void Id::disconnected() {

@@ -71,6 +71,7 @@ public:
     void take_request(const std::shared_ptr<Peer>& peer, const Message& request);
     void received(const Message& message);
     void peer_lost();
+    void peer_timed_out();
 
     // attributes.cpp: what a queue pair needs to reach `attributes.qp_state`. Returns the mask.
     int describe_transition(ibv_qp_attr& attributes) const;
@@ -80,6 +81,7 @@ public:
     [[nodiscard]] const Peer* peer() const noexcept { return peer_.get(); }
     [[nodiscard]] const Offer& remote_offer() const noexcept { return remote_; }
     [[nodiscard]] bool is_datagram() const noexcept { return qp_type_ == IBV_QPT_UD; }
+    [[nodiscard]] bool is_established() const noexcept { return state_ == State::established; }
     [[nodiscard]] bool is_inherited() const noexcept { return state_ == State::inherited; }
 
     void* owner = nullptr;  // The program's handle.

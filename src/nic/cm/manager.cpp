@@ -4,6 +4,7 @@
 
 #include "nic/cm/id.hpp"
 #include "nic/cm/local_transport.hpp"
+#include "nic/cm/wire_transport.hpp"
 #include "nic/engine.hpp"
 
 namespace anyverbs::nic::cm {
@@ -12,6 +13,7 @@ std::uint32_t Manager::enrol(Id& id) {
     if (fabric_ != engine.settings.fabric) {
         leave_parent();  // It has no ids, so this only drops the old fabric's peers.
         transport = make_local_transport(engine.settings.fabric, engine.reactor, *this);
+        if (engine.settings.net) transport = make_wire_transport(std::move(transport), engine, *this);
         fabric_ = engine.settings.fabric;
     }
     do {
@@ -34,7 +36,7 @@ void Manager::leave_parent() noexcept {
 }
 
 void Manager::received(const std::shared_ptr<Peer>& peer, const Message& message) {
-    if (message.kind != MessageKind::request && message.kind != MessageKind::datagram_request) {
+    if (!is_request(message.kind)) {
         // A message for an id that has gone needs no answer: the id's own last message is on its way.
         if (Id* id = addressee(*peer, message)) id->received(message);
         return;
@@ -55,6 +57,17 @@ Id* Manager::addressee(const Peer& peer, const Message& message) const noexcept 
     }
     const auto found = ids_.find(message.receiver);
     return found != ids_.end() && found->second->peer() == &peer ? found->second : nullptr;
+}
+
+void Manager::timed_out(const Peer& peer) {
+    for (const auto& [number, id] : ids_) {
+        if (id->peer() == &peer) id->peer_timed_out();
+    }
+}
+
+bool Manager::is_connected(const Peer& peer) const noexcept {
+    return std::ranges::any_of(
+        ids_, [&](const auto& entry) { return entry.second->peer() == &peer && entry.second->is_established(); });
 }
 
 void Manager::lost(const Peer& peer) {

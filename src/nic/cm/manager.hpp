@@ -40,6 +40,8 @@ public:
 private:
     void received(const std::shared_ptr<Peer>& peer, const Message& message) override;
     void lost(const Peer& peer) override;
+    void timed_out(const Peer& peer) override;
+    [[nodiscard]] bool is_connected(const Peer& peer) const noexcept override;
     [[nodiscard]] Id* addressee(const Peer& peer, const Message& message) const noexcept;
 
     std::map<std::uint32_t, Id*> ids_;

@@ -14,6 +14,7 @@ namespace anyverbs::nic::cm {
 // The values are the attribute ids of the management datagrams.
 enum class MessageKind : std::uint8_t {
     request = 0x10,             // REQ
+    receipt = 0x11,             // MRA, which no id sees.
     reject = 0x12,              // REJ
     reply = 0x13,               // REP
     ready = 0x14,               // RTU
@@ -23,14 +24,20 @@ enum class MessageKind : std::uint8_t {
     datagram_reply = 0x18,      // SIDR_REP
 };
 
+constexpr bool is_request(MessageKind kind) noexcept {
+    return kind == MessageKind::request || kind == MessageKind::datagram_request;
+}
+
 // The reason in a REJ or the status in a SIDR_REP. The program sees it as its event's status.
 enum class Status : std::uint8_t {
     success = 0,
     datagram_no_listener = 1,
     datagram_rejected = 2,
     given_up = 4,
+    unknown_connection = 6,
     no_listener = 8,
     invalid_gid = 12,
+    invalid_mtu = 26,
     rejected = 28,
     vendor_option = 35,
 };

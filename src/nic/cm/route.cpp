@@ -22,13 +22,14 @@ constexpr std::uint64_t ipv4_group_prefix = 0xff12'401b'ffff'0000;
 constexpr std::uint64_t ipv6_group_prefix = 0xff12'601b'ffff'0000;
 constexpr std::uint64_t assigned_group_prefix = 0xff12'a01b'ffff'0000;
 
-std::uint8_t gid_index(const Device& device, bool ipv4) noexcept {
-    if (!device.is_ethernet()) return 0;
-    return ipv4 ? 3 : 1;  // The RoCE v2 entries.
-}
-
-ibv_gid make_gid(std::uint64_t high, std::uint64_t low) noexcept {
-    return {.global = {.subnet_prefix = htobe64(high), .interface_id = htobe64(low)}};
+// The entry with that very address, or else the first for RoCE v2 of its family, preferring one that is not link-local.
+std::uint8_t gid_index(const Device& device, const ibv_gid& address) noexcept {
+    if (const auto exact = device.find_gid(address, IBV_GID_TYPE_ROCE_V2)) return *exact;
+    for (std::uint32_t index = 1; index < device.gid_count(); ++index) {
+        if (device.gid_type(index) == IBV_GID_TYPE_ROCE_V2 && is_ipv4(device.gid(index)) == is_ipv4(address))
+            return static_cast<std::uint8_t>(index);
+    }
+    return 0;
 }
 
 // The address, right-aligned in sixteen bytes.
@@ -41,7 +42,7 @@ ibv_gid widened(const Address& address) noexcept {
 }  // namespace
 
 ibv_gid gid_for(const Device& device, const Address& address) noexcept {
-    return device.gid(gid_index(device, address.is_ipv4()));
+    return device.gid(gid_index(device, address.as_gid()));
 }
 
 ibv_gid group_gid_for(const Device& device, const Address& group, bool udp_port_space) {
@@ -125,7 +126,7 @@ ibv_ah_attr address_vector(const Device& from, const ibv_sa_path_rec& path) noex
         vector.is_global = 1;
         vector.grh = {.dgid = path.dgid,
                       .flow_label = be32toh(path.flow_label),
-                      .sgid_index = gid_index(from, is_ipv4(path.dgid)),
+                      .sgid_index = gid_index(from, path.sgid),
                       .hop_limit = path.hop_limit,
                       .traffic_class = path.traffic_class};
     }

@@ -25,6 +25,9 @@ public:
     virtual void received(const std::shared_ptr<Peer>& peer, const Message& message) = 0;
     // Comes after the peer's last message.
     virtual void lost(const Peer& peer) = 0;
+    // It has left a message unanswered for too long.
+    virtual void timed_out(const Peer& peer) = 0;
+    [[nodiscard]] virtual bool is_connected(const Peer& peer) const noexcept = 0;
 };
 
 struct Service {

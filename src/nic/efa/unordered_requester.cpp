@@ -29,16 +29,22 @@ std::uint64_t next_random(std::uint64_t& state) noexcept {
     return bits ^ bits >> 31;
 }
 
+// One for each route.
+std::uint64_t lane_of(const Work& work) noexcept {
+    if (work.path.destination != wire_port) return node_of(work.remote_queue);
+    return std::uint64_t{digest_of(work.path.destination_gid)} << 32 | 1U << 31 | work.remote_queue;
+}
+
 const char* cause_of(Status status) noexcept {
     switch (status) {
         case Status::bad_remote_address: return "the rkey does not allow it. Its process can tell more";
         case Status::no_such_queue: return "it is gone, on another fabric, not in RTR, or has another qkey";
         case Status::not_ready: return "it had no receive posted. Post receives sooner, or set rnr_retry to 7";
         case Status::receive_too_short: return "its receive is too short";
-        case Status::stopped_answering: return "its process ended before it answered";
+        case Status::stopped_answering: return "it has stopped answering";
         case Status::unknown_sender:
             return "reads and writes need the target's domain to have an address handle for us";
-        case Status::never_answered: return "no port has the GID in the address handle";
+        case Status::never_answered: return "nothing answers at the GID in the address handle";
         case Status::feature_mismatch: return "only our side has EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV";
         case Status::flushed: return "the address handle has been destroyed";
         default: return "its receive or completion queue is at fault";
@@ -90,8 +96,8 @@ inline UnorderedRequester::Entry& UnorderedRequester::take_entry() noexcept {
         return false;
     const std::byte* bytes = queue_.small_payload(wr);
     const Path* path = queue_.plain_path(destination);
-    Route* route = engine().link->route_to(destination.qpn);
-    if (rarely(bytes == nullptr || path == nullptr || route == nullptr || free_.empty())) return false;
+    Route* route = path != nullptr ? engine().link->route_to(destination.qpn) : nullptr;
+    if (rarely(bytes == nullptr || route == nullptr || free_.empty())) return false;
 
     Request& request = pattern_;
     request.destination = queue_address(path->destination, destination.qpn);
@@ -116,6 +122,17 @@ void UnorderedRequester::run() noexcept {
         std::memcpy(entry.work.data(), posted.data(), posted.is_inline ? posted.length : posted.entries().size_bytes());
         admit(entry);
     }
+    flush_wire();
+}
+
+inline void UnorderedRequester::flush_wire() const noexcept {
+    if (rarely(engine().wire != nullptr)) engine().wire->flush();
+}
+
+bool UnorderedRequester::Lane::find_memory(const Ticket& ticket, std::uint32_t offset, std::uint32_t length,
+                                           Pieces& pieces) noexcept {
+    return resolve_work(requester.entries_[ticket.index].work, requester.owner_, ticket.offset + offset, length,
+                        pieces);
 }
 
 // With --reorder, one request in four lets one to seven later ones go first.
@@ -145,7 +162,7 @@ void UnorderedRequester::release_held_back(bool all) noexcept {
 void UnorderedRequester::make_ready(Entry& entry) noexcept {
     Lane* lane = nullptr;
     try {
-        lane = &lanes_.try_emplace(node_of(entry.work.remote_queue), *this).first->second;
+        lane = &lanes_.try_emplace(lane_of(entry.work), *this).first->second;
     } catch (const std::bad_alloc&) {
         entry.due = 0;
         delayed_.push_back(entry);
@@ -183,12 +200,14 @@ bool UnorderedRequester::step(Entry& entry, Lane& lane, std::uint32_t& budget) n
         return true;
     }
     const bool has_port = work.path.destination != no_port;
-    if (rarely(has_port && !knows(owner_.record(), work.path.destination))) {
+    const bool has_handle = work.path.destination == wire_port ? owner_.knows_host(work.path.destination_gid)
+                                                               : knows(owner_.record(), work.path.destination);
+    if (rarely(has_port && !has_handle)) {
         fail_remotely(entry, Status::flushed);
         return true;
     }
 
-    Route* route = has_port ? engine().link->route_to(request.destination) : nullptr;
+    Route* route = has_port ? engine().route_to(owner_, work.path, work.remote_queue) : nullptr;
     switch (route != nullptr ? route->carry(transfer) : Carried::unreachable) {
         case Carried::when_alone:
         case Carried::when_roomy: return false;
@@ -222,7 +241,7 @@ void UnorderedRequester::settle(const Ticket& ticket, Verdict verdict, const std
 
 // A route that is delivering verdicts is not to be given more work from inside.
 void UnorderedRequester::continue_later(Entry& entry) noexcept {
-    Lane& lane = lanes_.find(node_of(entry.work.remote_queue))->second;
+    Lane& lane = lanes_.find(lane_of(entry.work))->second;
     lane.ready.insert_after(nullptr, entry);
     if (!lane.linked()) engine().runnable.push_back(lane);
 }
@@ -232,6 +251,8 @@ void UnorderedRequester::on_refusal(Entry& entry, Outcome outcome) noexcept {
         case Outcome::resend: return continue_later(entry);
         case Outcome::not_ready: break;
         case Outcome::dropped: return fail_remotely(entry, Status::stopped_answering);
+        case Outcome::timed_out: return fail_remotely(entry, Status::never_answered);
+        case Outcome::local_fault: return fail_locally(entry, IBV_WC_LOC_PROT_ERR);
         case Outcome::no_such_queue: return fail_remotely(entry, Status::no_such_queue);
         case Outcome::invalid_request: return fail_remotely(entry, Status::receive_too_short);
         case Outcome::access_error: return fail_remotely(entry, Status::bad_remote_address);
@@ -310,6 +331,7 @@ inline bool UnorderedRequester::report(const Work& work, Status status) noexcept
 void UnorderedRequester::stop(bool report_flushes) noexcept {
     if (unfinished_ != 0) engine().revoke({.qpn = owner_.number()});
     epoch_ = engine().next_serial();
+    if (engine().wire) engine().wire->forget_requests(owner_.number());
     retry_timer_.cancel();
     release_timer_.cancel();
     for (auto& [node, lane] : lanes_) lane.unlink();

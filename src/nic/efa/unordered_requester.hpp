@@ -47,7 +47,12 @@ private:
     // The work that is ready for one process, so that a full route holds up no other.
     struct Lane final : Sender {
         explicit Lane(UnorderedRequester& of) noexcept : requester(of) {}
-        void run() noexcept override { requester.run_lane(*this); }
+        void run() noexcept override {
+            requester.run_lane(*this);
+            requester.flush_wire();
+        }
+        bool find_memory(const Ticket& ticket, std::uint32_t offset, std::uint32_t length,
+                         Pieces& pieces) noexcept override;
 
         UnorderedRequester& requester;
         IntrusiveList<Entry> ready;
@@ -58,6 +63,7 @@ private:
     void make_ready(Entry& entry) noexcept;
     void continue_later(Entry& entry) noexcept;
     void run_lane(Lane& lane) noexcept;
+    void flush_wire() const noexcept;
     bool step(Entry& entry, Lane& lane, std::uint32_t& budget) noexcept;
     [[nodiscard]] std::uint8_t flags_of(const Work& work) const noexcept;
     void finish(Entry& entry, Status status) noexcept;
@@ -79,7 +85,7 @@ private:
     ZeroedArray<Entry> entries_;
     std::uint32_t entries_made_ = 0;
     IntrusiveList<Entry> free_;
-    std::unordered_map<std::uint32_t, Lane> lanes_;  // By node.
+    std::unordered_map<std::uint64_t, Lane> lanes_;
     IntrusiveList<Entry> delayed_;
     Timer retry_timer_;
     bool told_of_waiting_ = false;

@@ -19,10 +19,13 @@ void Counters::report(const std::string& path) noexcept {
             program.begin(), program.end(), [](char c) { return c < ' ' || c > '~' || c == '"' || c == '\\'; }, '?');
         const std::string line =
             fmt::format(R"({{"pid":{},"program":"{}","requests":{},"request_bytes":{},"receives":{},)"
-                        R"("receive_bytes":{},"errors":{},"routes":{{"ring":{},"mapped":{},"cross_memory":{}}}}})"
+                        R"("receive_bytes":{},"errors":{},"routes":{{"ring":{},"mapped":{},"cross_memory":{}}},)"
+                        R"("wire":{{"sent":{},"received":{},"resent":{},"dropped":{{"malformed":{},"bad_icrc":{},)"
+                        R"("not_allowed":{},"no_queue":{},"out_of_window":{},"overload":{}}}}}}})"
                         "\n",
                         getpid(), program, requests, request_bytes, receives, receive_bytes, errors, ring_bytes,
-                        mapped_bytes, cross_memory_bytes);
+                        mapped_bytes, cross_memory_bytes, wire.sent, wire.received, wire.resent, wire.malformed,
+                        wire.bad_icrc, wire.not_allowed, wire.no_queue, wire.out_of_window, wire.overload);
         const std::string what = "append counters to " + path;
         const auto file =
             Descriptor::checked(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666), what.c_str());

@@ -16,6 +16,19 @@ struct Counters {
     std::uint64_t mapped_bytes = 0;
     std::uint64_t cross_memory_bytes = 0;
 
+    // Packets. All after the first three were dropped.
+    struct {
+        std::uint64_t sent;
+        std::uint64_t received;
+        std::uint64_t resent;
+        std::uint64_t malformed;
+        std::uint64_t bad_icrc;
+        std::uint64_t not_allowed;
+        std::uint64_t no_queue;
+        std::uint64_t out_of_window;
+        std::uint64_t overload;
+    } wire{};
+
     // Appends one line of JSON to the file, and starts again from zero.
     void report(const std::string& path) noexcept;
 };

@@ -32,7 +32,7 @@ std::string multicast_name(std::uint32_t node) { return fmt::format("multicast/{
 
 class LocalLink final : public Link, public Route {
 public:
-    explicit LocalLink(Engine& engine)
+    LocalLink(Engine& engine, NodeChoice nodes)
         : engine_(engine),
           rendezvous_(engine.settings.fabric),
           directory_file_(make_memory_file("anyverbs-directory", sizeof(Directory))),
@@ -43,7 +43,7 @@ public:
         if (engine.settings.direct_copy != settings::DirectCopy::off) directory_.own_address = address_of(&directory_);
         // Fails harmlessly where there is no Yama.
         if (engine.settings.direct_copy == settings::DirectCopy::on) prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
-        claim_node();
+        claim_node(nodes);
         listen();
     }
 
@@ -160,7 +160,7 @@ private:
 
     // Starting at random makes it unlikely that a new process gets the numbers of one that has just died.
     // EFA's numbers need a low node, so a process without such a device tries those last.
-    void claim_node() {
+    void claim_node(NodeChoice nodes) {
         constexpr std::uint32_t low = low_nodes - first_node;
         const bool wants_low = std::ranges::count(engine_.settings.nics, settings::NicKind::efa) != 0;
         const std::uint32_t first = wants_low ? 0 : low;
@@ -168,6 +168,7 @@ private:
         for (std::uint32_t tries = 0; tries < usable_nodes; ++tries) {
             const auto place = tries < preferred ? (directory_.incarnation % preferred + tries) % preferred : tries;
             node_ = first_node + static_cast<std::uint32_t>(first + place) % usable_nodes;
+            if (node_ % nodes.modulus != nodes.remainder) continue;
             listener_ = rendezvous_.claim(node_name(node_));
             if (listener_) return;
         }
@@ -252,6 +253,8 @@ private:
 }  // namespace
 }  // namespace local
 
-std::unique_ptr<Link> make_local_link(Engine& engine) { return std::make_unique<local::LocalLink>(engine); }
+std::unique_ptr<Link> make_local_link(Engine& engine, NodeChoice nodes) {
+    return std::make_unique<local::LocalLink>(engine, nodes);
+}
 
 }  // namespace anyverbs::nic

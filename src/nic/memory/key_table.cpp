@@ -23,19 +23,32 @@ const char* name_of_right(std::uint32_t access) noexcept {
 
 }  // namespace
 
-std::uint32_t KeyTable::reserve(Object& owner) {
-    std::uint32_t slot = slots_used_;
-    if (free_slots_.size() > slots_kept_free || (slot == key_slots && !free_slots_.empty())) {
-        slot = free_slots_.front();
+std::uint32_t KeyTable::next_slot() {
+    if (free_slots_.size() > slots_kept_free || (slots_used_ == key_slots && !free_slots_.empty())) {
+        const std::uint32_t slot = free_slots_.front();
         free_slots_.pop_front();
-    } else if (slot == key_slots) {
-        refuse(ENOMEM, "all {} memory keys are in use. Deregister some memory", key_slots - 1);
-    } else {
-        ++slots_used_;
+        return slot;
     }
+    return slots_used_ != key_slots ? slots_used_++ : 0;
+}
+
+std::uint32_t KeyTable::random_slot() noexcept {
+    slots_used_ = key_slots;
+    for (std::uint64_t slot = random_bits() % key_slots, tries = 0; tries < key_slots;
+         slot = (slot + 1) % key_slots, ++tries) {
+        if (slot != 0 && entries_[slot].owner == nullptr) return static_cast<std::uint32_t>(slot);
+    }
+    return 0;
+}
+
+// Where other hosts can try keys, all 32 bits of one are random.
+std::uint32_t KeyTable::reserve(Object& owner) {
+    const bool at_random = engine().settings.net.has_value();
+    const std::uint32_t slot = at_random ? random_slot() : next_slot();
+    if (slot == 0) refuse(ENOMEM, "all {} memory keys are in use. Deregister some memory", key_slots - 1);
     Entry& entry = entries_[slot];
-    const auto reuses = entry.issued == 0 ? static_cast<std::uint32_t>(random_bits())
-                                          : ((entry.issued & 0xff) << 6 | entry.issued >> 26) + 1;
+    const auto reuses = entry.issued == 0 || at_random ? static_cast<std::uint32_t>(random_bits())
+                                                       : ((entry.issued & 0xff) << 6 | entry.issued >> 26) + 1;
     entry.issued = reuses << 26 | slot << 8 | (reuses >> 6 & 0xff);
     // In ConnectX's WQEs, 0x100 ends a scatter list and 0x400 begins a repeat block.
     if (entry.issued == 0x100 || entry.issued == 0x400) entry.issued |= 1U << 26;
@@ -47,7 +60,7 @@ void KeyTable::release(std::uint32_t key) noexcept {
     disable(key);
     entries_[slot_of(key)].owner = nullptr;
     try {
-        free_slots_.push_back(slot_of(key));
+        if (!engine().settings.net) free_slots_.push_back(slot_of(key));
     } catch (const std::bad_alloc&) {  // The slot is lost, and the key is gone all the same.
     }
 }

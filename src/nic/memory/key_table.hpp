@@ -94,6 +94,9 @@ private:
         bool plain;            // An enabled region of memory that is always present.
     };
 
+    // These two give zero if there is none.
+    std::uint32_t next_slot();
+    std::uint32_t random_slot() noexcept;
     static KeyFault page_in(std::byte* address, std::uint32_t length, bool writing) noexcept;
     [[gnu::cold, gnu::noinline]] void explain_fault(KeyFault fault, KeyUse use, std::uint32_t for_qpn) const noexcept;
 

@@ -26,13 +26,6 @@ std::uint16_t checksum(const iphdr& header) noexcept {
     return static_cast<std::uint16_t>(~sum);
 }
 
-ibv_gid mapped_gid(std::uint32_t address) noexcept {
-    ibv_gid gid{};
-    gid.raw[10] = gid.raw[11] = 0xff;
-    std::memcpy(&gid.raw[12], &address, sizeof address);
-    return gid;
-}
-
 }  // namespace
 
 AddressHandle::AddressHandle(ProtectionDomain& domain, const ibv_ah_attr& address)
@@ -43,24 +36,26 @@ AddressHandle::AddressHandle(ProtectionDomain& domain, const ibv_ah_attr& addres
 
 void AddressHandle::attach() {
     handle.handle = engine().next_serial();
-    if (device().profile().is_efa() && path_.destination != no_port) {
-        engine().catch_up();
-        domain_->count_address(path_.destination, 1);
-    }
+    count_in_domain(1);
     if (!path_.multicast) return;
     engine().start();
     engine().link->meet_multicast_peers();
 }
 
-void AddressHandle::detach() noexcept {
+void AddressHandle::detach() noexcept { count_in_domain(-1); }
+
+void AddressHandle::count_in_domain(int change) {
     if (!device().profile().is_efa() || path_.destination == no_port) return;
     engine().catch_up();
-    domain_->count_address(path_.destination, -1);
+    if (path_.destination == wire_port) {
+        domain_->count_host(path_.destination_gid, change);
+    } else {
+        domain_->count_address(path_.destination, change);
+    }
 }
 
-ibv_grh make_grh(const Device& device, const Path& path, std::uint32_t payload_length, bool with_immediate) noexcept {
-    const ibv_gid source = device.gid(path.source_gid_index);
-    const bool over_udp = device.gid_type(path.source_gid_index) == IBV_GID_TYPE_ROCE_V2;
+ibv_grh make_grh(const ibv_gid& source, bool over_udp, const Path& path, std::uint32_t payload_length,
+                 bool with_immediate) noexcept {
     // UDP, the base and datagram transport headers, the immediate, the padded payload and the CRC.
     const auto length = static_cast<std::uint16_t>((over_udp ? 8 : 0) + 12 + 8 + (with_immediate ? 4 : 0) +
                                                    round_up(payload_length, 4U) + 4);

@@ -25,13 +25,15 @@ public:
 private:
     void attach() override;
     void detach() noexcept override;
+    void count_in_domain(int change);
 
     Use<ProtectionDomain> domain_;
     Path path_;
 };
 
 // The 40 bytes that come before a datagram with a global route. For RoCE v2 over IPv4 the last 20 are an IPv4 header.
-ibv_grh make_grh(const Device& device, const Path& path, std::uint32_t payload_length, bool with_immediate) noexcept;
+ibv_grh make_grh(const ibv_gid& source, bool over_udp, const Path& path, std::uint32_t payload_length,
+                 bool with_immediate) noexcept;
 
 // The address that answers a received datagram.
 ibv_ah_attr reply_address(const Device& device, std::uint8_t port, const ibv_wc& completion, const ibv_grh* header);

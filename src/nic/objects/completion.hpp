@@ -17,10 +17,12 @@ struct Origin {
     std::uint32_t* released;
     std::uint16_t slots;
 
-    std::uint16_t ring_index;  // These two are for ConnectX's format: where the WQE was, and a sender's opcode.
-    std::uint8_t ring_opcode;
-    std::uint8_t held;  // The length of its HeldPayload, if it has one.
-    PortId source;      // These two are for EFA's receives.
+    union {
+        std::uint16_t ring_index;      // For ConnectX's format: where the WQE was...
+        std::uint16_t address_number;  // For EFA: of the sender, even if the receiver has no handle for it.
+    };
+    std::uint8_t ring_opcode;  // ...and a sender's opcode.
+    std::uint8_t held;         // The length of its HeldPayload, if it has one.
     bool unsolicited;
 };
 

@@ -76,6 +76,15 @@ void ProtectionDomain::count_address(PortId port, int change) noexcept {
     }
 }
 
+void ProtectionDomain::count_host(const ibv_gid& host, int change) {
+    if (protection_) return protection_->count_host(host, change);
+    if ((hosts_[key_of(host)] += static_cast<std::uint32_t>(change)) == 0) hosts_.erase(key_of(host));
+}
+
+bool ProtectionDomain::knows_host(const ibv_gid& host) const noexcept {
+    return protection_ ? protection_->knows_host(host) : hosts_.contains(key_of(host));
+}
+
 std::uint8_t ProtectionDomain::known_ports() const noexcept {
     if (protection_) return protection_->known_ports();
     std::uint8_t ports = 0;

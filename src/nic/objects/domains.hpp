@@ -6,6 +6,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 
 #include "nic/base/system.hpp"
 #include "nic/device.hpp"
@@ -31,6 +32,8 @@ public:
     // For EFA, where a queue pair knows the senders that its domain has an address handle for.
     void count_address(PortId port, int change) noexcept;
     [[nodiscard]] std::uint8_t known_ports() const noexcept;
+    void count_host(const ibv_gid& host, int change);
+    [[nodiscard]] bool knows_host(const ibv_gid& host) const noexcept;
 
 private:
     friend class QueueMemory;
@@ -42,6 +45,7 @@ private:
     decltype(ibv_parent_domain_init_attr::free) free_ = nullptr;
     void* allocator_context_ = nullptr;
     std::array<std::uint32_t, settings::max_nics> addresses_{};
+    std::map<GidKey, std::uint32_t> hosts_;
 };
 
 // The ring of a queue, from the domain's allocator if it has one. It is not cleared.

@@ -149,6 +149,10 @@ void merge_attributes(const Device& device, const ibv_qp_attr& wanted, int mask,
     take(IBV_QP_PKEY_INDEX, &ibv_qp_attr::pkey_index, "pkey_index", 0);
     take(IBV_QP_QKEY, &ibv_qp_attr::qkey, "qkey", UINT32_MAX);
     take(IBV_QP_PATH_MTU, &ibv_qp_attr::path_mtu, "path_mtu", IBV_MTU_4096);
+    if ((mask & IBV_QP_PATH_MTU) != 0 && wanted.path_mtu > device.mtu()) {
+        refuse(EINVAL, "path_mtu is {} bytes, and the MTU of {} allows {}. Use the port's active_mtu",
+               128 << wanted.path_mtu, device.interface()->name, 128 << device.mtu());
+    }
     take(IBV_QP_TIMEOUT, &ibv_qp_attr::timeout, "timeout", 31);
     take(IBV_QP_RETRY_CNT, &ibv_qp_attr::retry_cnt, "retry_cnt", 7);
     take(IBV_QP_RNR_RETRY, &ibv_qp_attr::rnr_retry, "rnr_retry", 7);

@@ -135,6 +135,7 @@ void QueuePair::detach() noexcept {
     Engine& nic = engine();
     if (record_ != nullptr) {
         nic.groups.detach_from_all(*this);
+        if (nic.wire) nic.wire->release_receives(number());
         // Closing first keeps the number from being reused under a peer that is still taking a shortcut.
         if (record_->handles == 1) close_gate();
         if (--record_->handles == 0) record_->gate = 0;
@@ -215,7 +216,8 @@ void QueuePair::modify(const ibv_qp_attr& wanted, int mask) {
     merge_attributes(device(), wanted, mask, merged);
     const Path path = (mask & IBV_QP_AV) != 0 ? checked_path(merged.ah_attr) : path_;
     // Meeting the peer now keeps that off the first message, and lets a want of descriptors be reported.
-    if ((mask & IBV_QP_DEST_QPN) != 0 && send_completions_) engine().link->meet(merged.dest_qp_num);
+    if ((mask & IBV_QP_DEST_QPN) != 0 && send_completions_ && path.destination != wire_port)
+        engine().link->meet(merged.dest_qp_num);
     path_ = path;
 
     verbs()->state = to;
@@ -280,6 +282,7 @@ void QueuePair::publish(int mask) noexcept {
     record.established = state() != IBV_QPS_RTR || is_addressed(transport_);
     if (record.gate != 0) return;  // Nothing else in it has changed.
     record.peer = queue_address(path_.destination, attributes_.dest_qp_num);
+    if ((mask & IBV_QP_AV) != 0) record.peer_host = digest_of(path_.destination_gid);
     record.access_key = transport_ == Transport::dc ? options_.dc_key : attributes_.qkey;
     record.mtu = static_cast<std::uint8_t>(attributes_.path_mtu);
     record.access = static_cast<std::uint8_t>(attributes_.qp_access_flags);
@@ -296,6 +299,7 @@ void QueuePair::fail(std::optional<ibv_event_type> event) noexcept {
     const bool already = state() == IBV_QPS_ERR;
     close_gate();
     set_state(IBV_QPS_ERR);
+    if (engine().wire) engine().wire->release_receives(number());
     if (event && !already) raise(*event);
     if (exported_) rings_->read_record();
     if (send_completions_) with_requester([](auto& requester) { requester.flush(); });
@@ -348,6 +352,7 @@ void QueuePair::flush_receives() noexcept {
 }
 
 void QueuePair::empty_queues() noexcept {
+    if (engine().wire && record_ != nullptr) engine().wire->forget_peer(number());
     with_requester([](auto& requester) { requester.abandon(); });
     if (const auto [lender, held] = release_held_receive(); held != no_receive && lender != nullptr) {
         lender->receives().put_back(held);

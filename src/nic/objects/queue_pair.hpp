@@ -63,6 +63,7 @@ public:
     [[nodiscard]] const ibv_qp_attr& attributes() const noexcept { return attributes_; }
     [[nodiscard]] const Path& path() const noexcept { return path_; }
     [[nodiscard]] std::uint32_t domain() const noexcept { return domain_number_; }
+    [[nodiscard]] bool knows_host(const ibv_gid& host) const noexcept { return domain_->knows_host(host); }
     [[nodiscard]] bool signals_all() const noexcept { return signal_all_; }
     [[nodiscard]] bool blocks_own_multicast() const noexcept { return blocks_own_multicast_; }
     [[nodiscard]] SendQueue& send_queue() noexcept { return send_queue_; }

@@ -56,8 +56,9 @@ inline bool resolve_work(Work& work, const QueuePair& owner, std::uint32_t offse
     return engine().keys.resolve(work.entries(), owner.domain(), access, offset, length, pieces, owner.number());
 }
 
-// Copies what a segment has fetched to the work's memory. Explains a failure.
+// Copies what a segment has fetched to the work's memory, unless the route has. Explains a failure.
 inline bool place_fetched(Work& work, const QueuePair& owner, const Ticket& ticket, const std::byte* bytes) noexcept {
+    if (bytes == nullptr) return true;
     Pieces pieces;
     if (!resolve_work(work, owner, ticket.offset, ticket.length, pieces)) return false;
     return pieces.scatter(bytes, ticket.length) || explained(false, memory_gone_cause, owner.number());

@@ -15,12 +15,16 @@
 namespace anyverbs::nic {
 
 class Engine;
+struct Ticket;
 
 // Whatever hands work to routes. It is on at most one list: the engine's runnable ones, or those that wait for room.
 class Sender : public ListLink<Sender> {
 public:
     // Does what can be done now, up to a bound, and sees to it that the rest will be.
     virtual void run() noexcept = 0;
+    // For a route that keeps no copy of a segment in flight: a part of its local memory. Explains a failure.
+    virtual bool find_memory(const Ticket& ticket, std::uint32_t offset, std::uint32_t length,
+                             Pieces& pieces) noexcept = 0;
 
 protected:
     ~Sender() = default;
@@ -162,6 +166,12 @@ protected:
     std::array<Route*, node_count> routes_{};
 };
 
-std::unique_ptr<Link> make_local_link(Engine& engine);
+// The nodes that leave this remainder.
+struct NodeChoice {
+    std::uint32_t modulus = 1;
+    std::uint32_t remainder = 0;
+};
+
+std::unique_ptr<Link> make_local_link(Engine& engine, NodeChoice nodes);
 
 }  // namespace anyverbs::nic

@@ -29,14 +29,15 @@ void MulticastGroups::attach(QueuePair& member, const ibv_gid& group, std::uint1
     if (present != nullptr && present->size() == limits.max_group_members) {
         refuse(ENOMEM, "the group has {} members in this process, which is the limit", present->size());
     }
-    groups_[name_of(group)].push_back(&member);
+    if (member.device().is_on_wire()) engine().wire->join(group);
+    groups_[key_of(group)].push_back(&member);
     member.add_user();
     engine().link->count_member(group, 1);
 }
 
 void MulticastGroups::detach(QueuePair& member, const ibv_gid& group) {
     engine().catch_up();
-    if (!remove(member, name_of(group))) refuse(EINVAL, "qp {:#x} is not attached to that group", member.number());
+    if (!remove(member, key_of(group))) refuse(EINVAL, "qp {:#x} is not attached to that group", member.number());
 }
 
 void MulticastGroups::detach_from_all(QueuePair& member) noexcept {
@@ -44,16 +45,18 @@ void MulticastGroups::detach_from_all(QueuePair& member) noexcept {
 }
 
 const std::vector<QueuePair*>* MulticastGroups::members(const ibv_gid& group) const noexcept {
-    const auto found = groups_.find(name_of(group));
+    const auto found = groups_.find(key_of(group));
     return found != groups_.end() ? &found->second : nullptr;
 }
 
-bool MulticastGroups::remove(QueuePair& member, Name name) noexcept {
+bool MulticastGroups::remove(QueuePair& member, GidKey name) noexcept {
     const auto found = groups_.find(name);
     if (found == groups_.end() || std::erase(found->second, &member) == 0) return false;
     if (found->second.empty()) groups_.erase(found);
     member.remove_user();
-    engine().link->count_member({.global = {name.first, name.second}}, -1);
+    const ibv_gid group{.global = {name.first, name.second}};
+    engine().link->count_member(group, -1);
+    if (member.device().is_on_wire()) engine().wire->leave(group);
     return true;
 }
 

@@ -5,8 +5,9 @@
 
 #include <cstdint>
 #include <map>
-#include <utility>
 #include <vector>
+
+#include "nic/gid.hpp"
 
 namespace anyverbs::nic {
 
@@ -23,13 +24,9 @@ public:
     [[nodiscard]] const std::vector<QueuePair*>* members(const ibv_gid& group) const noexcept;
 
 private:
-    using Name = std::pair<__be64, __be64>;
-    static Name name_of(const ibv_gid& group) noexcept {
-        return {group.global.subnet_prefix, group.global.interface_id};
-    }
-    bool remove(QueuePair& member, Name name) noexcept;
+    bool remove(QueuePair& member, GidKey name) noexcept;
 
-    std::map<Name, std::vector<QueuePair*>> groups_;
+    std::map<GidKey, std::vector<QueuePair*>> groups_;
 };
 
 }  // namespace anyverbs::nic

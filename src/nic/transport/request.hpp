@@ -64,6 +64,7 @@ struct Request {
         with_grh = IBV_WC_GRH,  // These three go into the completion as they are.
         with_immediate = IBV_WC_WITH_IMM,
         with_invalidate = IBV_WC_WITH_INV,
+        from_known_host = 16,  // For EFA on the wire: the receiver has an address handle for the sender.
         solicited = 32,
         // For DC, which has no sequence numbers here: if the link refused the sender's last request, it drops this one.
         chained = 64,
@@ -87,7 +88,10 @@ struct Request {
     std::uint32_t offset;
     std::uint64_t remote_address;
     std::uint32_t key;
-    std::uint32_t srq_number;
+    union {
+        std::uint32_t srq_number;
+        std::uint32_t address_number;  // For EFA on the wire: of the sender.
+    };
     std::uint64_t access_key;  // The qkey, or the DC key.
     union {
         struct {
@@ -151,8 +155,10 @@ enum class Outcome : std::uint8_t {
     no_such_queue,  // These three are for SRD, whose responder always answers.
     unknown_sender,
     feature_mismatch,
-    resend,  // The link could not carry it as it was. This costs no retry.
-    later,   // The responder cannot tell yet: offer it again. Never reaches a requester.
+    timed_out,    // The link has tried for as long as the queue pair allows.
+    local_fault,  // The link could not reach the requester's own memory.
+    resend,       // The link could not carry it as it was. This costs no retry.
+    later,        // The responder cannot tell yet: offer it again. Never reaches a requester.
 };
 
 struct Verdict {

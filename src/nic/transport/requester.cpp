@@ -35,12 +35,14 @@ Route* address_datagram(const Work& work, const QueuePair& owner, Transfer& tran
     describe_destination(work, request);
     if ((work.access_key & controlled_qkey) != 0) request.access_key = owner.attributes().qkey;
     if (work.path.global) {
-        header = make_grh(owner.device(), work.path, work.length, request.has(Request::with_immediate));
+        const std::uint8_t index = work.path.source_gid_index;
+        header = make_grh(owner.device().gid(index), owner.device().gid_type(index) == IBV_GID_TYPE_ROCE_V2, work.path,
+                          work.length, request.has(Request::with_immediate));
         transfer.local.add(reinterpret_cast<std::byte*>(&header), grh_length);
         request.flags |= Request::with_grh;
         request.total = request.length += grh_length;
     }
-    if (work.remote_queue != multicast_qpn) return engine().link->route_to(request.destination);
+    if (work.remote_queue != multicast_qpn) return engine().route_to(owner, work.path, work.remote_queue);
     request.destination = queue_address(port_of(request.source), multicast_qpn);
     request.group = work.path.destination_gid;
     return work.path.multicast ? &engine().link->multicast_route() : nullptr;
@@ -65,12 +67,25 @@ void Requester::configure() noexcept {
     pattern_.service_level = owner_.path().service_level;
     pattern_.destination = queue_address(owner_.path().destination, attributes.dest_qp_num);
     pattern_.source = queue_address(owner_.device().port(), owner_.number());
-    connected_rc_ = rings_ == nullptr && owner_.transport() == Transport::rc && owner_.path().destination != no_port;
+    connected_rc_ = rings_ == nullptr && owner_.transport() == Transport::rc && owner_.path().destination < wire_port;
+    on_wire_ = owner_.device().is_on_wire();
     plain_dc_ = rings_ == nullptr && owner_.qp_kind() == QpKind::dc_initiator;
     if (epoch_ == 0) epoch_ = engine().next_serial();
 }
 
 void Requester::run() noexcept {
+    run_queue();
+    if (rarely(on_wire_)) engine().wire->flush();
+}
+
+bool Requester::find_memory(const Ticket& ticket, std::uint32_t offset, std::uint32_t length, Pieces& pieces) noexcept {
+    Work& work = queue_.at(ticket.index);
+    if (!work.is(Work::scattered)) return resolve_work(work, owner_, ticket.offset + offset, length, pieces);
+    pieces.add(queue_.response_of(work), length);
+    return true;
+}
+
+inline void Requester::run_queue() noexcept {
     if (!owner_.can_send()) [[unlikely]] {
         flush();
         return;
@@ -120,7 +135,7 @@ inline bool Requester::step(Work& work, std::uint32_t& budget) noexcept {
     ibv_grh header;
     Route* route = nullptr;
     if (request.transport <= Transport::rc) {
-        route = engine().link->route_to(request.destination);
+        route = engine().route_to(owner_, owner_.path(), qpn_of(request.destination));
     } else if (request.transport == Transport::ud) {
         route = address_datagram(work, owner_, transfer, header);
     } else if (in_flight_ != 0 && node_of(work.remote_queue) != node_in_flight_) {
@@ -131,8 +146,11 @@ inline bool Requester::step(Work& work, std::uint32_t& budget) noexcept {
     } else {
         describe_destination(work, request);
         if (in_flight_ != 0) request.flags |= Request::chained;
+        route = engine().route_to(owner_, work.path, work.remote_queue);
+        Route* flow = work.path.destination == wire_port ? route : nullptr;
+        if (in_flight_ != 0 && flow != flow_in_flight_) return false;
         node_in_flight_ = node_of(work.remote_queue);
-        route = engine().link->route_to(request.destination);
+        flow_in_flight_ = flow;
     }
     if (!resolve_work(work, owner_, offset_, offered, transfer.local)) [[unlikely]] {
         work.status = IBV_WC_LOC_PROT_ERR;
@@ -143,6 +161,8 @@ inline bool Requester::step(Work& work, std::uint32_t& budget) noexcept {
     const bool reachable = route != nullptr && port_of(request.destination) != no_port;
     const Carried carried = reachable ? route->carry(transfer) : Carried::unreachable;
     if (carried == Carried::when_alone || carried == Carried::when_roomy) return false;
+    if (rarely(on_wire_) && carried == Carried::finished && qpn_of(request.destination) == multicast_qpn)
+        engine().wire->route(owner_, work.path, multicast_qpn)->carry(transfer);
     if (carried == Carried::faulted) [[unlikely]] {
         work.status = explained(IBV_WC_LOC_PROT_ERR, memory_gone_cause, owner_.number());
         return true;
@@ -213,12 +233,13 @@ inline void Requester::pass(const Request& last_segment) noexcept {
 [[gnu::flatten]] bool Requester::post_at_once(const ibv_send_wr& wr, const Destination& destination) noexcept {
     if (rarely((wr.opcode != IBV_WR_SEND && wr.opcode != IBV_WR_SEND_WITH_IMM) || fetches_in_flight_ != 0 ||
                next_ != queue_.posted() || !plain_dc_ || owner_.state() != IBV_QPS_RTS || rewinding_ ||
-               !failed_streams_.empty() || (in_flight_ != 0 && node_of(destination.qpn) != node_in_flight_)))
+               !failed_streams_.empty() ||
+               (in_flight_ != 0 && (node_of(destination.qpn) != node_in_flight_ || flow_in_flight_ != nullptr))))
         return false;
     const std::byte* bytes = queue_.small_payload(wr);
     const Path* path = queue_.plain_path(destination);
-    Route* route = engine().link->route_to(destination.qpn);
-    if (rarely(bytes == nullptr || path == nullptr || route == nullptr)) return false;
+    Route* route = path != nullptr ? engine().link->route_to(destination.qpn) : nullptr;
+    if (rarely(bytes == nullptr || route == nullptr)) return false;
 
     Request& request = pattern_;
     request.destination = queue_address(path->destination, destination.qpn);
@@ -231,6 +252,7 @@ inline void Requester::pass(const Request& last_segment) noexcept {
     if (rarely(!route->send_addressed_at_once(request, bytes, epoch_, next_))) return false;
     record_destination(destination, *path, queue_.append_sent(wr, request));
     node_in_flight_ = node_of(destination.qpn);
+    flow_in_flight_ = nullptr;
     ++in_flight_;
     pass(request);
     started_ = next_;
@@ -280,6 +302,8 @@ QueueAddress Requester::peer() const noexcept {
 
 Route* Requester::route_to_shared_queue(const Work& work) noexcept {
     node_in_flight_ = node_of(work.remote_queue);
+    if (owner_.path().destination == wire_port)
+        return engine().wire->route(owner_, owner_.path(), qpn_of(pattern_.destination));
     Route* route = engine().link->route_to(work.remote_queue);
     // If nobody has that queue, the target queue pair is the one to say so.
     return route != nullptr || in_flight_ != 0 ? route : engine().link->route_to(pattern_.destination);
@@ -337,11 +361,12 @@ inline void Requester::on_verdict(const Ticket& ticket, Verdict verdict, const s
 
 bool Requester::place_response(Work& work, const Ticket& ticket, const std::byte* response) const noexcept {
     if (!work.is(Work::scattered)) return place_fetched(work, owner_, ticket, response);
-    std::memcpy(queue_.response_of(work), response, ticket.length);
+    if (response != nullptr) std::memcpy(queue_.response_of(work), response, ticket.length);
     return true;
 }
 
 void Requester::on_refusal(const Ticket& ticket, Verdict verdict) noexcept {
+    const std::uint32_t end_of_sent = next_ + (offset_ != 0 ? 1 : 0);
     next_ = ticket.index;
     offset_ = ticket.offset;
     psn_ = ticket.psn;
@@ -358,6 +383,14 @@ void Requester::on_refusal(const Ticket& ticket, Verdict verdict) noexcept {
         case Outcome::access_error: return refused(IBV_WC_REM_ACCESS_ERR, "the rkey, or the DC key, does not allow it");
         case Outcome::operation_error: return refused(IBV_WC_REM_OP_ERR, "its receive or completion queue is at fault");
         case Outcome::dropped: return await_timeout();
+        case Outcome::local_fault: return give_up(IBV_WC_LOC_PROT_ERR, end_of_sent);
+        case Outcome::timed_out:
+            explain(
+                "qp {:#x}: qp {:#x} on another host did not answer in the time that timeout and retry_cnt allow. It is "
+                "gone, "
+                "not in RTR, or expects another peer or sequence number, or UDP port 4791 does not reach it",
+                owner_.number(), peer);
+            return give_up(IBV_WC_RETRY_EXC_ERR, end_of_sent);
         case Outcome::not_ready: break;
         default: return;
     }
@@ -376,6 +409,12 @@ void Requester::on_refusal(const Ticket& ticket, Verdict verdict) noexcept {
                 owner_.number(), peer);
     }
     timer_.start(rnr_delay_ns(verdict.rnr_timer));
+}
+
+// What was sent after the oldest work may have taken effect, so another stream must not send it again.
+void Requester::give_up(ibv_wc_status status, std::uint32_t end) noexcept {
+    for (std::uint32_t index = done_; index != end; ++index) queue_.at(index).status = status;
+    fail(status);
 }
 
 void Requester::explain_loss(const Request& request) noexcept {
@@ -482,6 +521,7 @@ bool Requester::fail_stream(ibv_wc_status status) noexcept {
 void Requester::stop() noexcept {
     // Started work may be in the ring by its address, or in the hands of a peer that helps to copy it.
     if (done_ != started_) engine().revoke({.qpn = owner_.number()});
+    if (on_wire_ && engine().wire) engine().wire->forget_requests(owner_.number());
     unlink();
     timer_.cancel();
     epoch_ = engine().next_serial();

@@ -24,6 +24,8 @@ public:
     Requester(QueuePair& owner, SendQueue& queue);
 
     void run() noexcept override;
+    bool find_memory(const Ticket& ticket, std::uint32_t offset, std::uint32_t length,
+                     Pieces& pieces) noexcept override;
 
     // Starts a small RC send or write before queueing it, which takes the queueing off its latency. Anything unusual
     // or wrong is declined, with nothing done, and left to SendQueue::append() and run().
@@ -31,7 +33,7 @@ public:
     // The same for a DC send.
     bool post_at_once(const ibv_send_wr& wr, const Destination& destination) noexcept;
 
-    // `response` holds what an accepted request has fetched.
+    // `response` holds what an accepted request has fetched, or is null if the route has put that in place.
     static void settle(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept;
     // The same for `count` whole sends in a row, all accepted, of which `first` is the first.
     static void settle_sends(const Ticket& first, std::uint32_t count) noexcept;
@@ -53,6 +55,7 @@ public:
     void abandon() noexcept;
 
 private:
+    void run_queue() noexcept;
     [[nodiscard]] bool may_start(const Work& work) const noexcept;
     bool step(Work& work, std::uint32_t& budget) noexcept;
     [[gnu::noinline]] bool step_local(Work& work, std::uint32_t& budget) noexcept;
@@ -63,6 +66,7 @@ private:
     void on_verdict(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept;
     [[gnu::noinline]] bool place_response(Work& work, const Ticket& ticket, const std::byte* response) const noexcept;
     [[gnu::cold, gnu::noinline]] void on_refusal(const Ticket& ticket, Verdict verdict) noexcept;
+    [[gnu::cold, gnu::noinline]] void give_up(ibv_wc_status status, std::uint32_t end) noexcept;
     [[gnu::cold, gnu::noinline]] void await_timeout() noexcept;
     [[gnu::cold, gnu::noinline]] void explain_loss(const Request& request) noexcept;
     void on_timer() noexcept;
@@ -83,6 +87,7 @@ private:
     Request pattern_{};          // What all requests of this connection have in common.
     bool connected_rc_ = false;  // These two allow post_at_once().
     bool plain_dc_ = false;
+    bool on_wire_ = false;
     mlx5::QueuePairRings* rings_ = nullptr;
     std::vector<std::uint16_t> failed_streams_;
 
@@ -98,6 +103,7 @@ private:
     std::uint32_t in_flight_ = 0;
     std::uint32_t fetches_in_flight_ = 0;
     std::uint32_t node_in_flight_ = 0;  // For XRC and DC, whose requests may go to many processes.
+    Route* flow_in_flight_ = nullptr;   // For DC on the wire, where each target has an order of its own.
     bool rewinding_ = false;            // What is in flight follows a refused segment, and will be refused too.
     Pause pause_ = Pause::none;
     std::uint8_t retries_used_ = 0;

@@ -15,7 +15,7 @@ std::uint32_t header_room(const Request& request) noexcept {
 }
 
 bool on_efa(const Request& request) noexcept {
-    return request.transport >= Transport::srd && port_of(request.destination) >= efa_port;
+    return request.transport >= Transport::srd && is_efa(port_of(request.destination));
 }
 
 void describe_arrival(const Request& request, const ResponderRecord& record, ibv_wc& wc, Origin& origin) noexcept {
@@ -29,8 +29,8 @@ void describe_arrival(const Request& request, const ResponderRecord& record, ibv
     if (request.has(Request::with_immediate) || request.has(Request::with_invalidate)) wc.imm_data = request.immediate;
     const PortId source = port_of(request.source);
     if (on_efa(request)) {
-        wc.slid = knows(record, source) ? position_of(source) : unknown_address_number;
-        origin.source = source;
+        origin.address_number = source == wire_port ? request.address_number : position_of(source);
+        wc.slid = knows_sender(record, request) ? origin.address_number : efa::unknown_address_number;
     } else {
         wc.slid = lid_of(source);
         wc.sl = request.service_level;
@@ -98,15 +98,17 @@ Verdict Responder::serve(const Request& request, std::byte* bytes) noexcept {
         serve_group(request, bytes);
         return {};
     }
-    Responder responder(request);
-    if (const Verdict verdict = responder.admit(); !verdict.accepted()) return verdict;
-    if (responder.hold_in_completion(bytes)) return responder.commit();
-    const Pieces& memory = responder.memory();
-    const bool moved = !fetches(request.operation) ? memory.scatter(bytes, request.length)
-                       : request.operation == Operation::read
-                           ? memory.gather(bytes, request.length)
-                           : survives<apply_atomic>(&request, memory.begin()->address, bytes);
-    return moved ? responder.commit() : responder.memory_gone();
+    return Responder(request).serve(bytes);
+}
+
+Verdict Responder::serve(std::byte* bytes) noexcept {
+    if (const Verdict verdict = admit(); !verdict.accepted()) return verdict;
+    if (hold_in_completion(bytes)) return commit();
+    const bool moved = !fetches(request_.operation) ? memory_.scatter(bytes, request_.length)
+                       : request_.operation == Operation::read
+                           ? memory_.gather(bytes, request_.length)
+                           : survives<apply_atomic>(&request_, memory_.begin()->address, bytes);
+    return moved ? commit() : memory_gone();
 }
 
 void Responder::serve_group(const Request& request, std::byte* bytes) noexcept {
@@ -116,7 +118,8 @@ void Responder::serve_group(const Request& request, std::byte* bytes) noexcept {
     for (const QueuePair* member : *members) {
         const PortId port = member->device().port();
         copy.destination = queue_address(port, member->number());
-        const bool same_link = (port ^ port_of(request.source)) < ethernet_port;
+        const PortId source = port_of(request.source);
+        const bool same_link = source == wire_port ? member->device().is_on_wire() : (port ^ source) < ethernet_port;
         if (same_link && !(copy.destination == request.source && member->blocks_own_multicast())) serve(copy, bytes);
     }
 }
@@ -175,9 +178,10 @@ inline Verdict Responder::find_target() noexcept {
     shared_queue_ = target->shared_queue();
     receives_ = &target->receives();
     completions_ = &target->receive_completions();
-    held_ = &target->held_receive();
     domain_ = record_->domain;
     target_ = target;
+    if (rarely(held_ != nullptr)) return {};
+    held_ = &target->held_receive();
     held_by_initiator_ =
         request_.transport == Transport::dc && request_.operation == Operation::send && request_.total > max_at_once;
     return held_by_initiator_ ? find_receive_of_initiator() : Verdict{};

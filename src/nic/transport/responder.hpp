@@ -20,10 +20,13 @@ class SharedReceiveQueue;
 
 class Responder {
 public:
-    explicit Responder(const Request& request) noexcept : request_(request) {}
+    // A link that knows its senders apart may keep, in `held`, the receive that an unfinished message has taken.
+    explicit Responder(const Request& request, std::uint32_t* held = nullptr) noexcept
+        : request_(request), held_(held) {}
 
     // All three steps, for a segment whose bytes are at hand. What a request fetches replaces them.
     static Verdict serve(const Request& request, std::byte* bytes) noexcept;
+    Verdict serve(std::byte* bytes) noexcept;
 
     // The same for a whole reliable send that lands in one piece, of which only the fields before `total` are read.
     // Anything unusual or wrong is declined, with nothing done, and left to serve().
@@ -32,6 +35,7 @@ public:
 
     Verdict admit() noexcept;
     [[nodiscard]] const Pieces& memory() const noexcept { return memory_; }
+    [[nodiscard]] std::uint32_t domain() const noexcept { return domain_; }
     Verdict commit() noexcept;
     // In place of commit(), if copying faulted.
     [[gnu::cold, gnu::noinline]] Verdict memory_gone() noexcept;
@@ -60,7 +64,7 @@ private:
     SharedReceiveQueue* shared_queue_ = nullptr;
     ReceiveQueue* receives_ = nullptr;
     CompletionQueue* completions_ = nullptr;
-    std::uint32_t* held_ = nullptr;
+    std::uint32_t* held_;
     std::uint32_t domain_ = 0;
     bool held_by_initiator_ = false;
     bool payload_held_ = false;

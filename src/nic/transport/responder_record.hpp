@@ -18,6 +18,7 @@ struct alignas(cache_line) ResponderRecord {
     std::atomic<QueueAddress> gate;
     QueueAddress peer;
     std::uint32_t domain;
+    std::uint32_t peer_host;   // For a peer on the wire, the digest of its GID.
     std::uint64_t access_key;  // The qkey, or the DC key.
     std::uint64_t xrc_domain;
     std::atomic<std::uint64_t> position;           // The sequence number and offset that must come next.
@@ -65,10 +66,13 @@ enum class Objection : std::uint8_t {
     other_xrc_domain,
 };
 
-inline constexpr std::uint16_t unknown_address_number = 0xffff;  // Known ports go by their positions.
-
 inline bool knows(const ResponderRecord& record, PortId port) noexcept {
     return (record.known_ports.load(std::memory_order_relaxed) >> position_of(port) & 1) != 0;
+}
+
+inline bool knows_sender(const ResponderRecord& record, const Request& request) noexcept {
+    const PortId port = port_of(request.source);
+    return rarely(port == wire_port) ? request.has(Request::from_known_host) : knows(record, port);
 }
 
 inline Objection vet(const ResponderRecord& record, const Request& request) noexcept {
@@ -78,7 +82,7 @@ inline Objection vet(const ResponderRecord& record, const Request& request) noex
         if (rarely(record.access_key != request.access_key)) return Objection::other_dc_key;
     } else if (is_addressed(request.transport)) {
         if (rarely(record.access_key != request.access_key)) return Objection::other_qkey;
-        const bool allowed = request.operation == Operation::send || knows(record, port_of(request.source));
+        const bool allowed = request.operation == Operation::send || knows_sender(record, request);
         return allowed ? Objection::none : Objection::unknown_sender;
     } else {
         if (rarely(record.peer != request.source)) return Objection::other_peer;

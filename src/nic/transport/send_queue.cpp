@@ -32,6 +32,7 @@ SendQueue::SendQueue(ProtectionDomain* domain, const Profile& profile, const Que
       max_inline_(plan.verbs.cap.max_inline_data),
       domain_(domain != nullptr ? domain->number() : 0),
       response_room_(plan.options.scatters_responses ? HeldPayload::room : 0),
+      max_datagram_(profile.is_efa() || domain == nullptr ? profile.max_datagram : 128U << domain->device().mtu()),
       stride_(sizeof(Work) + data_room(plan) + response_room_),
       operations_(builder_flags(profile, transport_of(plan.kind))),
       profile_(profile),
@@ -77,7 +78,7 @@ const std::byte* SendQueue::small_payload(const ibv_send_wr& wr) const noexcept 
 const Path* SendQueue::plain_path(const Destination& destination) const noexcept {
     if (rarely(destination.address == nullptr)) return nullptr;
     const AddressHandle& address = AddressHandle::from(destination.address);
-    return rarely(address.domain() != domain_ || address.path().destination == no_port) ? nullptr : &address.path();
+    return rarely(address.domain() != domain_ || address.path().destination >= wire_port) ? nullptr : &address.path();
 }
 
 void SendQueue::describe_sent(Work& work, const ibv_send_wr& wr, const Request& request) const noexcept {
@@ -198,7 +199,7 @@ inline int SendQueue::describe_payload(const ibv_send_wr& wr, Work& work, std::u
 void SendQueue::set_length(Work& work, std::uint64_t length, std::uint32_t qpn) const noexcept {
     const bool one_packet =
         transport_ == Transport::ud || (transport_ == Transport::srd && work.operation == Operation::send);
-    const std::uint32_t limit = one_packet ? profile_.max_datagram : profile_.max_message;
+    const std::uint32_t limit = one_packet ? max_datagram_ : profile_.max_message;
     if (is_atomic(work.operation) && length < word) [[unlikely]] {
         work.status =
             explained(IBV_WC_LOC_LEN_ERR, "qp {:#x}: an atomic needs 8 bytes for its result, not {}", qpn, length);

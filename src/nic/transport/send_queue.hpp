@@ -85,6 +85,7 @@ private:
     std::uint32_t max_inline_;
     std::uint32_t domain_;
     std::uint32_t response_room_;
+    std::uint32_t max_datagram_;
     std::size_t stride_;
     std::uint64_t operations_;
     const Profile& profile_;

@@ -1,0 +1,62 @@
+// The other end of one connection on the wire. It makes the datagrams of QP 1 into the reliable stream that an id
+// expects: it sends a message until it is answered, and answers a duplicate as it answered the first.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "nic/base/reactor.hpp"
+#include "nic/cm/mad.hpp"
+#include "nic/cm/transport.hpp"
+#include "nic/roce/medium.hpp"
+
+namespace anyverbs::nic::cm {
+
+void transmit(const roce::Ends& ends, const Mad& mad) noexcept;
+
+class WirePeer final : public Peer, public std::enable_shared_from_this<WirePeer> {
+public:
+    // `number` is what the connection is called on the wire.
+    WirePeer(Reactor& reactor, Receiver& receiver, std::uint32_t number, const ibv_gid& host);
+
+    void send(const Message& message) noexcept override;
+    void catch_up() override;
+
+    // The first request, or anything that comes after it.
+    void take(const roce::Ends& ends, const Mad& mad);
+    // For a process that is ending.
+    void disconnect() noexcept;
+    // Sends nothing more.
+    void abandon() noexcept { resend_.cancel(); }
+
+    [[nodiscard]] const ibv_gid& host() const noexcept { return ends_.remote; }
+    [[nodiscard]] bool is_half_open() const noexcept { return is_passive_ && stage_ < Stage::established; }
+    [[nodiscard]] bool awaits_answer() const noexcept { return resend_.running(); }
+
+    std::uint32_t idle_sweeps = 0;
+
+private:
+    enum class Stage : std::uint8_t { fresh, requested, replied, established, finished };
+
+    void send_mad(const Message& message, bool until_answered) noexcept;
+    void take_request(const roce::Ends& ends, const Mad& mad);
+    void hand_over(Message message);
+    void repeat_answer(Mad::About about) const noexcept;
+    void on_timer();
+
+    Receiver& receiver_;
+    const std::uint32_t number_;
+    std::uint32_t id_number_ = 0;  // What our id calls itself.
+    std::uint32_t remote_number_ = 0;
+    roce::Ends ends_;
+    Stage stage_ = Stage::fresh;
+    bool is_passive_ = false;
+    bool has_answered_ = false;  // `last_` answers the peer's latest message.
+    unsigned misses_ = 0;
+    Mad last_{};
+    Timer resend_;
+    std::uint64_t interval_ns_ = 0;
+    std::uint64_t give_up_ns_ = 0;
+};
+
+}  // namespace anyverbs::nic::cm

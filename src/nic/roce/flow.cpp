@@ -1,0 +1,279 @@
+#include "nic/roce/flow.hpp"
+
+#include <algorithm>
+
+#include "nic/engine.hpp"
+#include "nic/inspect/explain.hpp"
+#include "nic/transport/requester.hpp"
+
+namespace anyverbs::nic::roce {
+namespace {
+
+constexpr std::size_t most_segments = 256;
+constexpr std::uint32_t first_window = 32;  // In packets.
+constexpr std::uint32_t least_window = 4;
+constexpr std::uint32_t widest_window_bytes = 1 << 20;
+constexpr std::uint32_t packets_between_acknowledgements = 32;
+// Nothing paces the response to a read, so a long one is asked for in parts. They keep their bounds when they are asked
+// for again, since a responder repeats only what lies within one earlier request.
+constexpr std::uint32_t packets_in_read = 30;
+constexpr std::uint64_t shortest_wait_ns = 4'000'000;  // A peer whose program has stopped polling answers in 2 ms.
+
+bool has_session(Transport transport) noexcept { return is_addressed(transport); }
+bool gets_response(Operation operation) noexcept { return fetches(operation) || operation == Operation::atomic_write; }
+bool is_before(std::uint32_t a, std::uint32_t b) noexcept { return static_cast<std::int32_t>(a - b) < 0; }
+
+}  // namespace
+
+void describe_packet(const Request& segment, std::uint32_t index, Packet& packet) noexcept {
+    const std::uint32_t within = index * bytes_of(packet.mtu);
+    const std::uint32_t offset = segment.offset + within;
+    packet.kind = static_cast<Kind>(segment.operation);
+    packet.length = std::min(segment.length - within, bytes_of(packet.mtu));
+    const bool ends_message = offset + packet.length == segment.total;
+    // In a session, other requests may come between two segments, so each segment of a write is a message.
+    const bool stands_alone = has_session(segment.transport) && segment.operation == Operation::write;
+    packet.first = stands_alone ? index == 0 : offset == 0;
+    packet.last = stands_alone ? within + packet.length == segment.length : ends_message;
+    packet.flags = ends_message ? segment.flags & ~Request::chained : 0;
+    packet.immediate = segment.immediate;
+    packet.remote_address = segment.remote_address + offset;
+    packet.key = segment.key;
+    packet.total = stands_alone ? segment.length : segment.total;
+}
+
+Flow::Flow(Medium& medium, IntrusiveList<Flow>& eager) noexcept
+    : medium_(medium),
+      eager_(eager),
+      window_(first_window),
+      threshold_(UINT32_MAX),
+      progress_ns_(medium.now()),
+      session_(random_bits()) {}
+
+Carried Flow::carry(Transfer& transfer) noexcept {
+    const Request& request = transfer.request;
+    if (segments_.empty()) {
+        if (!has_session(request.transport)) end_ = request.psn + request.offset / bytes_of(terms_.mtu);
+        unacknowledged_ = next_ = sent_ = end_;
+        cursor_ = 0;
+        progress_ns_ = medium_.now();
+        resends_ = 0;
+        resend_at_ns_ = progress_ns_ + resend_wait();
+    }
+    const std::uint32_t count = packets_for(request.length, terms_.mtu);
+    if (segments_.size() == most_segments ||
+        !segments_.push({request, transfer.ticket(), &transfer.sender, end_, count, false})) {
+        if (segments_.empty()) return Carried::unreachable;
+        waiting_.push_back(transfer.sender);
+        return Carried::when_roomy;
+    }
+    end_ += count;
+    eager_.push_back(*this);
+    return Carried::in_flight;
+}
+
+void Flow::pump(Outbox& outbox) noexcept {
+    while (next_ != end_ && next_ - unacknowledged_ < window_) {
+        while (!is_before(next_, segments_[cursor_].end())) ++cursor_;
+        const std::uint32_t psn = next_;
+        if (!emit(segments_[cursor_], outbox)) return;
+        if (is_before(psn, sent_)) {
+            ++engine().counters.wire.resent;
+        } else if (timed_since_ns_ == 0) {
+            timed_packet_ = psn;
+            timed_since_ns_ = medium_.now();
+        }
+        if (is_before(sent_, next_)) sent_ = next_;
+    }
+}
+
+Packet Flow::header_for(const Segment& segment) const noexcept {
+    const Request& request = segment.request;
+    return {.transport = request.transport,
+            .mtu = terms_.mtu,
+            .destination = qpn_of(request.destination),
+            .psn = next_ & low_24_bits,
+            .source = qpn_of(request.source),
+            .generation = generation_,
+            .session = session_,
+            .access_key = request.access_key,
+            .shared_queue = request.srq_number};
+}
+
+// Sends the packet at next_, and moves past what it asks for. False if it must wait.
+bool Flow::emit(Segment& segment, Outbox& outbox) noexcept {
+    const Request& request = segment.request;
+    const std::uint32_t index = next_ - segment.first;
+    const std::uint32_t within = index * bytes_of(terms_.mtu);
+    Packet packet = header_for(segment);
+    describe_packet(request, index, packet);
+
+    std::uint32_t count = 1;
+    if (fetches(request.operation)) {
+        count = std::min(packets_in_read - index % packets_in_read, segment.count - index);
+        const bool adds = request.operation == Operation::fetch_add;
+        packet.first = packet.last = true;
+        packet.length = packet.flags = 0;
+        packet.total = std::min(request.length - within, count * bytes_of(terms_.mtu));
+        packet.value = adds ? request.atomic.compare_or_add : request.atomic.swap;
+        packet.compare = adds ? 0 : request.atomic.compare_or_add;
+    }
+    if (gets_response(request.operation) &&
+        (fetch_ends_.size() >= std::max<std::size_t>(terms_.read_depth, 1) || !fetch_ends_.push(next_ + count)))
+        return false;
+    packet.wants_acknowledgement = index + count == segment.count || next_ + 1 - unacknowledged_ == window_ ||
+                                   next_ % packets_between_acknowledgements == 0;
+
+    Pieces memory;
+    segment.faulted =
+        segment.faulted || !segment.sender->find_memory(segment.ticket, within, packet.length, memory) ||
+        (!outbox.add(terms_.ends, packet, &memory) && explained(true, memory_gone_cause, segment.ticket.qpn));
+    if (!segment.faulted) next_ += count;
+    return !segment.faulted;
+}
+
+bool Flow::on_response(const Ends& ends, const Packet& packet) noexcept {
+    const std::uint32_t psn = unacknowledged_ + psn_distance(unacknowledged_, packet.psn);
+    if (segments_.empty() || !is_before(psn, end_) || !same_gid(ends.remote, terms_.ends.remote) ||
+        packet.transport != segments_.front().request.transport ||
+        (packet.has_session() && (packet.session != session_ || packet.generation != generation_)))
+        return false;
+    was_answered_ = true;
+    const bool is_positive = syndrome::is_positive(packet.syndrome);
+    // Every response also acknowledges all that came before it.
+    if (!acknowledge_before(packet.kind == Kind::acknowledge && is_positive ? psn + 1 : psn)) return true;
+    if (packet.syndrome == syndrome::out_of_sequence) {
+        go_back(true);
+    } else if (is_positive) {
+        if (packet.kind != Kind::acknowledge) take_fetched(packet);
+    } else if (const auto verdict = syndrome::verdict_in(packet.syndrome)) {
+        refuse(*verdict, {Outcome::resend});
+    }
+    return true;
+}
+
+// False if nothing is left, or if a response to something before it has been lost.
+bool Flow::acknowledge_before(std::uint32_t psn) noexcept {
+    while (!segments_.empty() && is_before(unacknowledged_, psn)) {
+        const Segment& oldest = segments_.front();
+        if (gets_response(oldest.request.operation)) {
+            go_back(true);
+            return false;
+        }
+        advance(std::min(psn - unacknowledged_, oldest.end() - unacknowledged_));
+    }
+    return !segments_.empty();
+}
+
+void Flow::take_fetched(const Packet& packet) noexcept {
+    const Segment& oldest = segments_.front();
+    const Operation operation = oldest.request.operation;
+    const std::uint32_t within = (unacknowledged_ - oldest.first) * bytes_of(terms_.mtu);
+    const std::uint32_t length =
+        fetches(operation) ? std::min(oldest.request.length - within, bytes_of(terms_.mtu)) : 0;
+    const bool fits = is_atomic(operation) ? packet.kind == Kind::atomic_acknowledge
+                                           : packet.kind == Kind::read_response && packet.length == length;
+    if (!gets_response(operation) || !fits) {
+        ++engine().counters.wire.malformed;
+        return;
+    }
+    Pieces memory;
+    const std::byte* bytes = is_atomic(operation) ? reinterpret_cast<const std::byte*>(&packet.value) : packet.payload;
+    if (oldest.sender->find_memory(oldest.ticket, within, length, memory) &&
+        (memory.scatter(bytes, length) || explained(false, memory_gone_cause, oldest.ticket.qpn))) {
+        advance(1);
+    } else {
+        refuse({Outcome::local_fault}, {Outcome::local_fault});
+    }
+}
+
+// The packets are all of the oldest segment. Its verdict may make the requester abandon the flow.
+void Flow::advance(std::uint32_t packets) noexcept {
+    unacknowledged_ += packets;
+    if (is_before(next_, unacknowledged_)) next_ = unacknowledged_;
+    while (!fetch_ends_.empty() && !is_before(unacknowledged_, fetch_ends_.front())) fetch_ends_.pop();
+
+    progress_ns_ = medium_.now();
+    if (timed_since_ns_ != 0 && is_before(timed_packet_, unacknowledged_)) {
+        const std::uint64_t sample = progress_ns_ - std::exchange(timed_since_ns_, 0);
+        round_trip_ns_ = round_trip_ns_ == 0 ? sample : (3 * round_trip_ns_ + sample) / 4;
+    }
+    resends_ = 0;
+    resend_at_ns_ = progress_ns_ + resend_wait();
+
+    growth_ += packets;
+    const std::uint32_t gain = window_ < threshold_ ? std::exchange(growth_, 0) : growth_ / window_;
+    growth_ %= window_;
+    window_ = std::min(window_ + gain, widest_window_bytes / bytes_of(terms_.mtu));
+    if (next_ != end_) eager_.push_back(*this);
+
+    if (unacknowledged_ != segments_.front().end()) return;
+    const Ticket ticket = segments_.front().ticket;
+    segments_.pop();
+    cursor_ -= cursor_ != 0 ? 1 : 0;
+    engine().runnable.take(waiting_);
+    Requester::settle(ticket, {}, nullptr);
+}
+
+void Flow::go_back(bool told_by_responder) noexcept {
+    const std::uint64_t now = medium_.now();
+    // One loss shows in every response that was already on its way.
+    if (told_by_responder && gone_back_to_ == unacknowledged_ &&
+        now - gone_back_ns_ < std::max(round_trip_ns_, shortest_wait_ns / 16))
+        return;
+    gone_back_to_ = next_ = unacknowledged_;
+    gone_back_ns_ = now;
+    cursor_ = 0;
+    fetch_ends_.clear();
+    timed_since_ns_ = 0;
+    threshold_ = std::max(window_ / 2, least_window);
+    window_ = told_by_responder ? threshold_ : least_window;
+    resend_at_ns_ = now + resend_wait();
+    eager_.push_back(*this);
+}
+
+std::uint64_t Flow::resend_wait() const noexcept {
+    constexpr std::uint32_t most_doublings = 12;
+    return std::min(std::max(3 * round_trip_ns_, shortest_wait_ns) << std::min(resends_, most_doublings),
+                    terms_.longest_wait_ns);
+}
+
+std::uint64_t Flow::deadline() const noexcept {
+    return terms_.patience_ns == 0 ? resend_at_ns_ : std::min(resend_at_ns_, progress_ns_ + terms_.patience_ns);
+}
+
+void Flow::on_alarm(std::uint64_t now) noexcept {
+    if (segments_.front().faulted) return refuse({Outcome::local_fault}, {Outcome::local_fault});
+    if (terms_.patience_ns != 0 && now - progress_ns_ >= terms_.patience_ns) {
+        // Only SRD tells a peer that has stopped answering from one that never did.
+        const bool stopped = was_answered_ && segments_.front().request.transport == Transport::srd;
+        const Verdict verdict{stopped ? Outcome::dropped : Outcome::timed_out};
+        return refuse(verdict, verdict);
+    }
+    ++resends_;
+    go_back(false);
+}
+
+void Flow::refuse(Verdict first, Verdict rest) noexcept {
+    begin_generation();
+    for (Verdict verdict = first; !segments_.empty(); verdict = rest) {
+        const Ticket ticket = segments_.front().ticket;
+        segments_.pop();
+        Requester::settle(ticket, verdict, nullptr);
+    }
+}
+
+void Flow::abandon() noexcept {
+    if (!segments_.empty()) begin_generation();
+    segments_.clear();
+}
+
+void Flow::begin_generation() noexcept {
+    ++generation_;
+    unacknowledged_ = next_ = end_ = 0;
+    fetch_ends_.clear();
+    timed_since_ns_ = 0;
+    engine().runnable.take(waiting_);
+}
+
+}  // namespace anyverbs::nic::roce

@@ -1,0 +1,103 @@
+// The requester's end of a reliable connection on the wire: a window of packets, sent again from the first that is
+// lost.
+#pragma once
+
+#include <cstdint>
+
+#include "nic/base/fifo.hpp"
+#include "nic/base/intrusive_list.hpp"
+#include "nic/roce/outbox.hpp"
+#include "nic/roce/packet.hpp"
+#include "nic/transport/link.hpp"
+
+namespace anyverbs::nic::roce {
+
+// The part of a request's packets that says what they carry. `index` counts them from the start of the segment.
+void describe_packet(const Request& segment, std::uint32_t index, Packet& packet) noexcept;
+
+// It is on a list while it has something to send.
+class Flow final : public Route, public ListLink<Flow> {
+public:
+    struct Terms {
+        Ends ends;
+        std::uint8_t mtu;
+        std::uint8_t read_depth;
+        std::uint64_t patience_ns;      // With no progress for so long, it fails. Zero is for ever.
+        std::uint64_t longest_wait_ns;  // Before a packet is sent again.
+    };
+
+    Flow(Medium& medium, IntrusiveList<Flow>& eager) noexcept;
+    virtual ~Flow() = default;
+
+    void agree(const Terms& terms) noexcept { terms_ = terms; }
+    Carried carry(Transfer& transfer) noexcept override;
+    // Sends what the window allows.
+    void pump(Outbox& outbox) noexcept;
+    // False if it answers nothing that is outstanding.
+    bool on_response(const Ends& ends, const Packet& packet) noexcept;
+    // The time by which on_alarm() must be called, if anything is outstanding.
+    [[nodiscard]] std::uint64_t deadline() const noexcept;
+    void on_alarm(std::uint64_t now) noexcept;
+    // Forgets all that is outstanding, and gives no verdict.
+    void abandon() noexcept;
+
+    [[nodiscard]] bool is_idle() const noexcept { return segments_.empty(); }
+    [[nodiscard]] std::uint64_t last_progress() const noexcept { return progress_ns_; }
+
+private:
+    // Sequence numbers have 32 bits here, of which the wire shows the low 24.
+    struct Segment {
+        Request request;
+        Ticket ticket;
+        Sender* sender;
+        std::uint32_t first;
+        std::uint32_t count;
+        bool faulted;  // Its memory has gone.
+
+        [[nodiscard]] std::uint32_t end() const noexcept { return first + count; }
+    };
+
+    bool emit(Segment& segment, Outbox& outbox) noexcept;
+    [[nodiscard]] Packet header_for(const Segment& segment) const noexcept;
+    bool acknowledge_before(std::uint32_t psn) noexcept;
+    void take_fetched(const Packet& packet) noexcept;
+    void advance(std::uint32_t packets) noexcept;
+    void go_back(bool told_by_responder) noexcept;
+    void refuse(Verdict first, Verdict rest) noexcept;
+    void begin_generation() noexcept;
+    [[nodiscard]] std::uint64_t resend_wait() const noexcept;
+
+    Medium& medium_;
+    IntrusiveList<Flow>& eager_;
+    Terms terms_{};
+    Fifo<Segment> segments_;
+    Fifo<std::uint32_t> fetch_ends_;  // Of the reads and atomics that the responder is working on.
+    IntrusiveList<Sender> waiting_;
+
+    // unacknowledged_ <= next_ <= end_. Packets before sent_ have been sent at least once.
+    std::uint32_t unacknowledged_ = 0;
+    std::uint32_t next_ = 0;
+    std::uint32_t sent_ = 0;
+    std::uint32_t end_ = 0;
+    std::size_t cursor_ = 0;  // No segment before this one holds next_.
+
+    std::uint32_t window_;
+    std::uint32_t threshold_;  // Below it the window grows quickly.
+    std::uint32_t growth_ = 0;
+    std::uint32_t gone_back_to_ = 0;
+    std::uint64_t gone_back_ns_ = 0;
+
+    std::uint64_t progress_ns_;
+    std::uint64_t resend_at_ns_ = 0;
+    std::uint32_t resends_ = 0;  // In a row.
+    std::uint64_t round_trip_ns_ = 0;
+    std::uint32_t timed_packet_ = 0;
+    std::uint64_t timed_since_ns_ = 0;  // Zero if none is being timed.
+
+    // For DC and SRD. After a refusal the responder takes nothing until a new generation starts, from packet 0.
+    std::uint64_t session_;
+    std::uint32_t generation_ = 0;
+    bool was_answered_ = false;
+};
+
+}  // namespace anyverbs::nic::roce

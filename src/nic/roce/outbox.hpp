@@ -1,0 +1,37 @@
+// Builds packets, and gathers them into bursts that the kernel takes in one call.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "nic/memory/pieces.hpp"
+#include "nic/number_table.hpp"
+#include "nic/roce/medium.hpp"
+#include "nic/roce/packet.hpp"
+
+namespace anyverbs::nic::roce {
+
+class Outbox {
+public:
+    explicit Outbox(Medium& medium) : medium_(medium) {}
+
+    // The payload is packet.payload, or else the start of `memory`. False, with nothing added, if that has gone.
+    bool add(const Ends& ends, const Packet& packet, const Pieces* memory = nullptr) noexcept;
+    void send() noexcept;
+
+private:
+    static constexpr std::size_t longest_burst = 65000;     // With its IP and UDP headers, within a datagram's 65,535.
+    static constexpr std::size_t room = 2 * longest_burst;  // Small enough to stay in the cache.
+
+    [[nodiscard]] bool extends_last(const Ends& ends, std::uint32_t seat, std::size_t size) const noexcept;
+
+    Medium& medium_;
+    ZeroedArray<std::byte> bytes_{room};
+    std::size_t used_ = 0;
+    std::array<Burst, 32> bursts_{};
+    std::size_t count_ = 0;
+    std::uint32_t last_seat_ = 0;
+};
+
+}  // namespace anyverbs::nic::roce

@@ -1,0 +1,333 @@
+#include "nic/roce/roce_link.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "nic/cm/wire_transport.hpp"
+#include "nic/engine.hpp"
+#include "nic/objects/queue_pair.hpp"
+#include "nic/roce/icrc.hpp"
+#include "nic/roce/steering.hpp"
+
+namespace anyverbs::nic::roce {
+namespace {
+
+constexpr std::uint64_t millisecond = 1'000'000;
+constexpr std::uint64_t second = 1000 * millisecond;
+constexpr std::uint8_t least_timeout = 12;  // 17 ms. A process can be kept off its core for longer than less allows.
+constexpr std::uint64_t srd_patience_ns = 5 * second;
+constexpr std::uint64_t longest_wait_ns = 250 * millisecond;
+constexpr std::uint64_t alarm_grain_ns = millisecond / 2;
+
+// A requester gives a session up well before its responder does.
+constexpr std::uint64_t sweep_interval_ns = 5 * second;
+constexpr std::uint64_t flow_lifetime_ns = 15 * second;
+constexpr std::uint64_t session_lifetime_ns = 60 * second;
+constexpr std::uint32_t most_sessions = 65536;
+
+constexpr std::uint64_t busy_for_ns = 50 * millisecond;
+
+// The part of a map whose names begin with that queue pair.
+template <class Map>
+auto of_queue_pair(Map& map, std::uint32_t qpn) noexcept {
+    return std::pair(map.lower_bound({qpn, {}, 0}), map.lower_bound({qpn + 1, {}, 0}));
+}
+
+bool is_allowed(const ibv_gid& sender) noexcept {
+    const auto& allowed = engine().settings.allowed;
+    settings::IpAddress address{};
+    std::memcpy(address.data(), &sender, address.size());
+    return allowed.empty() ||
+           std::any_of(allowed.begin(), allowed.end(), [&](const auto& range) { return range.contains(address); });
+}
+
+Flow::Terms terms_of(const QueuePair& owner, const Ends& ends) noexcept {
+    const ibv_qp_attr& attributes = owner.attributes();
+    const std::uint8_t port_mtu = owner.device().mtu(is_addressed(owner.transport()) ? session_header : 0);
+    if (owner.transport() == Transport::srd)
+        return {ends, port_mtu, generic_profile.max_rd_atomic, srd_patience_ns, longest_wait_ns};
+    const std::uint64_t timeout = attributes.timeout == 0 ? 0 : 4096ULL << std::max(attributes.timeout, least_timeout);
+    const auto mtu = static_cast<std::uint8_t>(attributes.path_mtu);
+    return {ends, owner.transport() == Transport::dc ? std::min(mtu, port_mtu) : mtu, attributes.max_rd_atomic,
+            timeout * (attributes.retry_cnt + 1), timeout == 0 ? longest_wait_ns : std::min(timeout, longest_wait_ns)};
+}
+
+}  // namespace
+
+RoceLink::RoceLink(std::unique_ptr<Medium> medium, std::uint32_t seat) : medium_(std::move(medium)), seat_(seat) {
+    medium_->serve(*this);
+}
+
+Route* RoceLink::route(const QueuePair& owner, const Path& path, std::uint32_t destination_qpn) noexcept {
+    const Ends ends{owner.device().gid(path.source_gid_index), path.destination_gid, path.traffic_class,
+                    path.hop_limit};
+    const Transport transport = owner.transport();
+    if (!is_reliable(transport)) {
+        datagrams_.aim(ends, transport == Transport::uc ? owner.attributes().path_mtu : owner.device().mtu());
+        return &datagrams_;
+    }
+    try {
+        const Name name = is_addressed(transport) ? Name{owner.number(), key_of(ends.remote), destination_qpn}
+                                                  : Name{owner.number(), {}, 0};
+        Flow& flow = flows_.try_emplace(name, *medium_, eager_).first->second;
+        flow.agree(terms_of(owner, ends));
+        return &flow;
+    } catch (const std::bad_alloc&) {
+        return nullptr;
+    }
+}
+
+bool RoceLink::progress(Look look) noexcept {
+    if (in_receive_) return false;
+    if (look == Look::quick && busy_until_ns_ == 0) return false;
+    const bool owed = send_owed(false);
+    packets_in_round_ = 0;
+    in_receive_ = true;
+    const bool received = medium_->receive();
+    in_receive_ = false;
+    // The answer to a lone message can share a system call with the program's reply. Otherwise its next poll sends it.
+    send_owed(look == Look::quick && polled_ && packets_in_round_ <= 2);
+    choose_reader(medium_->now());
+    return received || owed;
+}
+
+// True if there was anything.
+bool RoceLink::send_owed(bool acknowledgements_may_wait) noexcept {
+    const bool any = !eager_.empty() || !owing_.empty();
+    if (!eager_.empty()) busy_until_ns_ = medium_->now() + busy_for_ns;
+    while (Flow* flow = eager_.pop_front()) {
+        flow->pump(outbox_);
+        if (!flow->is_idle()) ensure_alarm(flow->deadline());
+    }
+    bool more = false;
+    for (Inlet* inlet = owing_.first(); inlet != nullptr;) {
+        Inlet* next = owing_.after(*inlet);
+        if (!acknowledgements_may_wait || !inlet->owes_only_acknowledgement()) inlet->answer(outbox_);
+        more |= !inlet->owes_only_acknowledgement();
+        if (!inlet->owes_answer()) inlet->unlink();
+        inlet = next;
+    }
+    outbox_.send();
+    if (more) ensure_alarm(medium_->now());
+    return any;
+}
+
+void RoceLink::set_polled(bool polled) noexcept {
+    polled_ = polled;
+    if (!polled && !in_receive_) send_owed(false);
+    choose_reader(medium_->now());
+}
+
+// Waking the NIC thread for a packet that the program is about to read would cost more than the packet. But a program
+// that waits for a write by watching its memory reads nothing.
+void RoceLink::choose_reader(std::uint64_t now) noexcept {
+    if (now > busy_until_ns_) busy_until_ns_ = 0;
+    medium_->wake_on_arrival(!polled_ || busy_until_ns_ == 0 || now < one_sided_until_ns_);
+}
+
+void RoceLink::on_burst(const Burst& burst) noexcept {
+    auto& counters = engine().counters.wire;
+    const bool allowed = is_allowed(burst.ends.remote);
+    if (allowed) busy_until_ns_ = medium_->now() + busy_for_ns;
+    std::span<const std::byte> rest = burst.bytes;
+    std::uint16_t place = 0;
+    do {
+        const auto bytes = rest.first(std::min<std::size_t>(rest.size(), burst.packet_size));
+        rest = rest.subspan(bytes.size());
+        ++counters.received;
+        ++packets_in_round_;
+        if (!allowed) {
+            ++counters.not_allowed;
+        } else if (bytes.size() < base_header + icrc_size ||
+                   bytes.size() > longest_headers + longest_payload + icrc_size) {
+            ++counters.malformed;
+        } else if (!has_valid_icrc({burst.ends.remote, burst.ends.local, burst.source_port, place++}, bytes)) {
+            ++counters.bad_icrc;
+        } else {
+            dispatch(burst.ends, bytes.first(bytes.size() - icrc_size), false);
+        }
+    } while (!rest.empty());
+}
+
+void RoceLink::on_forwarded(const Ends& ends, std::span<const std::byte> bytes) noexcept {
+    if (is_allowed(ends.remote)) return dispatch(ends, bytes, true);
+    ++engine().counters.wire.not_allowed;
+}
+
+void RoceLink::dispatch(const Ends& ends, std::span<const std::byte> bytes, bool forwarded) noexcept {
+    auto& counters = engine().counters.wire;
+    const std::optional<Packet> packet = parse(bytes);
+    const bool to_group = is_multicast(ends.local);
+    if (!packet || (to_group && (packet->transport != Transport::ud || packet->destination != multicast_qpn))) {
+        ++counters.malformed;
+        return;
+    }
+    // A network card may join the packets of two processes into one burst.
+    if (const std::uint32_t seat = seat_for(bytes); !to_group && seat != seat_ && seat != common_seat) {
+        if (forwarded || !medium_->forward(seat_mailbox(seat), ends, bytes)) ++counters.no_queue;
+        return;
+    }
+    try {
+        if (packet->transport == Transport::ud && packet->destination == management_qpn) {
+            cm::take_management(*this, ends, *packet, bytes, forwarded);
+        } else if (packet->transport == Transport::ud) {
+            take_datagram(ends, *packet);
+        } else if (!packet->is_request()) {
+            take_response(ends, *packet);
+        } else if (packet->has_session()) {
+            take_in_session(ends, *packet);
+        } else {
+            take_connected(ends, *packet);
+        }
+    } catch (const std::exception&) {
+        ++counters.overload;
+    }
+}
+
+void RoceLink::take_response(const Ends& ends, const Packet& packet) noexcept {
+    const auto found = flows_.find(packet.has_session() ? Name{packet.destination, key_of(ends.remote), packet.source}
+                                                        : Name{packet.destination, {}, 0});
+    if (found == flows_.end()) {
+        ++engine().counters.wire.no_queue;
+    } else if (!found->second.on_response(ends, packet)) {
+        ++engine().counters.wire.out_of_window;
+    }
+}
+
+void RoceLink::take_connected(const Ends& ends, const Packet& packet) {
+    Engine& nic = engine();
+    const QueuePair* target = nic.find_queue_pair(packet.destination);
+    // An XRC target may be in another process than the shared queue.
+    const bool may_be_foreign =
+        packet.transport == Transport::xrc && nic.find_shared_queue(packet.shared_queue) != nullptr;
+    const auto record =
+        target != nullptr || may_be_foreign ? nic.link->foreign_record(packet.destination).record : nullptr;
+    // Pairs with the release store that opens the gate.
+    if (!record || qpn_of(record->gate.load(std::memory_order_acquire)) != packet.destination ||
+        record->transport != packet.transport || port_of(record->peer) != wire_port ||
+        record->peer_host != digest_of(ends.remote) ||
+        (packet.transport != Transport::xrc && !same_gid(target->path().destination_gid, ends.remote))) {
+        ++nic.counters.wire.no_queue;
+        return;
+    }
+    Ends back = ends;
+    if (target != nullptr) back.traffic_class = target->path().traffic_class;
+    give_to(inlets_[{packet.destination, {}, 0}], back, packet, *record);
+}
+
+void RoceLink::take_in_session(const Ends& ends, const Packet& packet) {
+    const QueuePair* target = engine().find_queue_pair(packet.destination);
+    ResponderRecord closed{.port = no_port};
+    ResponderRecord& record = target != nullptr && target->device().is_on_wire() ? target->record() : closed;
+    if (record.gate == 0 || record.transport != packet.transport || record.access_key != packet.access_key) {
+        // A sender without the key is told so, and leaves nothing behind.
+        ++engine().counters.wire.no_queue;
+        const auto known = inlets_.find({packet.destination, key_of(ends.remote), packet.session});
+        if (known != inlets_.end() && record.transport == packet.transport)
+            return give_to(known->second, ends, packet, record);
+        if (packet.first && (packet.psn == 0 || target == nullptr)) Inlet().refuse(ends, packet, record, outbox_);
+        return;
+    }
+    const Name name{packet.destination, key_of(ends.remote), packet.session};
+    if (sessions_ == most_sessions && !inlets_.contains(name)) {
+        ++engine().counters.wire.overload;
+        return;
+    }
+    const auto [entry, is_new] = inlets_.try_emplace(name);
+    if (is_new) {
+        ++sessions_;
+        ensure_alarm(medium_->now() + sweep_interval_ns);
+    }
+    give_to(entry->second, ends, packet, record);
+}
+
+void RoceLink::give_to(Inlet& inlet, const Ends& ends, const Packet& packet, ResponderRecord& record) noexcept {
+    inlet.last_heard_ns = busy_until_ns_;
+    if (packet.kind != Kind::send) one_sided_until_ns_ = busy_until_ns_;
+    inlet.take(ends, packet, record, outbox_);
+    if (inlet.owes_answer() && !inlet.linked()) owing_.push_back(inlet);
+}
+
+void RoceLink::ensure_alarm(std::uint64_t time) noexcept {
+    if (time < alarm_ns_) medium_->set_alarm(alarm_ns_ = time);
+}
+
+void RoceLink::on_alarm() noexcept {
+    // What has arrived may make the alarm needless.
+    for (int round = 0; round < 16 && progress(Look::thorough); ++round) {
+    }
+    const std::uint64_t now = medium_->now();
+    alarm_ns_ = UINT64_MAX;
+    if (now >= sweep_ns_) sweep(now);
+    std::uint64_t next = flows_.empty() && sessions_ == 0 ? UINT64_MAX : sweep_ns_;
+    for (auto& [name, flow] : flows_) {
+        if (!flow.is_idle() && flow.deadline() <= now) flow.on_alarm(now);
+        if (!flow.is_idle()) next = std::min(next, std::max(flow.deadline(), now + alarm_grain_ns));
+    }
+    ensure_alarm(next);
+    send_owed(false);
+}
+
+void RoceLink::sweep(std::uint64_t now) noexcept {
+    sweep_ns_ = now + sweep_interval_ns;
+    std::erase_if(flows_, [now](const auto& entry) {
+        return entry.second.is_idle() && now > entry.second.last_progress() + flow_lifetime_ns;
+    });
+    for (auto entry = inlets_.begin(); entry != inlets_.end();) {
+        const bool expired =
+            std::get<GidKey>(entry->first) != GidKey{} && now > entry->second.last_heard_ns + session_lifetime_ns;
+        if (expired) entry->second.let_go();
+        sessions_ -= expired ? 1 : 0;
+        entry = expired ? inlets_.erase(entry) : std::next(entry);
+    }
+}
+
+// The flows themselves stay until they are swept: this may be called from inside one.
+void RoceLink::forget_requests(std::uint32_t qpn) noexcept {
+    for (auto [entry, end] = of_queue_pair(flows_, qpn); entry != end; ++entry) entry->second.abandon();
+}
+
+void RoceLink::release_receives(std::uint32_t qpn) noexcept {
+    for (auto [entry, end] = of_queue_pair(inlets_, qpn); entry != end; ++entry) entry->second.let_go();
+}
+
+void RoceLink::forget_peer(std::uint32_t qpn) noexcept {
+    flush();
+    release_receives(qpn);
+    for (auto [entry, end] = of_queue_pair(inlets_, qpn); entry != end; entry = inlets_.erase(entry))
+        sessions_ -= std::get<GidKey>(entry->first) != GidKey{} ? 1 : 0;
+}
+
+void RoceLink::join(const ibv_gid& group) {
+    std::uint32_t& members = groups_[key_of(group)];
+    if (members == 0) medium_->join(group);
+    ++members;
+}
+
+void RoceLink::leave(const ibv_gid& group) noexcept {
+    const auto found = groups_.find(key_of(group));
+    if (found == groups_.end() || --found->second != 0) return;
+    groups_.erase(found);
+    medium_->leave(group);
+}
+
+void RoceLink::say_goodbye() noexcept {
+    flush();
+    cm::disconnect_all_on_wire();
+}
+
+void RoceLink::send_management(const Ends& ends, std::span<const std::byte> datagram) noexcept {
+    // What the program has already received is acknowledged before its connection ends.
+    if (!in_receive_) flush();
+    outbox_.add(ends, {.transport = Transport::ud,
+                       .kind = Kind::send,
+                       .destination = management_qpn,
+                       .psn = management_psn_++ & low_24_bits,
+                       .source = management_qpn,
+                       .access_key = management_qkey,
+                       .length = static_cast<std::uint32_t>(datagram.size()),
+                       .payload = datagram.data()});
+    outbox_.send();
+}
+
+}  // namespace anyverbs::nic::roce

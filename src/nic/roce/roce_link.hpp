@@ -1,0 +1,78 @@
+// The RoCEv2 link: checks what arrives, finds the connection that it is for, and keeps the connections' time.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <tuple>
+
+#include "nic/roce/datagram_route.hpp"
+#include "nic/roce/flow.hpp"
+#include "nic/roce/inlet.hpp"
+#include "nic/roce/medium.hpp"
+#include "nic/roce/outbox.hpp"
+#include "nic/transport/wire.hpp"
+
+namespace anyverbs::nic::roce {
+
+class RoceLink final : public Wire, private Medium::Client {
+public:
+    RoceLink(std::unique_ptr<Medium> medium, std::uint32_t seat);
+
+    Route* route(const QueuePair& owner, const Path& path, std::uint32_t destination_qpn) noexcept override;
+    void flush() noexcept override { send_owed(false); }
+    bool progress(Look look) noexcept override;
+    void set_polled(bool polled) noexcept override;
+    void forget_requests(std::uint32_t qpn) noexcept override;
+    void release_receives(std::uint32_t qpn) noexcept override;
+    void forget_peer(std::uint32_t qpn) noexcept override;
+    void join(const ibv_gid& group) override;
+    void leave(const ibv_gid& group) noexcept override;
+    void say_goodbye() noexcept override;
+
+    // For the connection manager.
+    [[nodiscard]] std::uint32_t seat() const noexcept { return seat_; }
+    [[nodiscard]] Medium& medium() const noexcept { return *medium_; }
+    void send_management(const Ends& ends, std::span<const std::byte> datagram) noexcept;
+
+private:
+    // Our queue pair, then for a session the peer's host and its queue pair or session. The rest is zero.
+    using Name = std::tuple<std::uint32_t, GidKey, std::uint64_t>;
+
+    void on_burst(const Burst& burst) noexcept override;
+    void on_forwarded(const Ends& ends, std::span<const std::byte> bytes) noexcept override;
+    void on_alarm() noexcept override;
+
+    void dispatch(const Ends& ends, std::span<const std::byte> bytes, bool forwarded) noexcept;
+    void take_response(const Ends& ends, const Packet& packet) noexcept;
+    void take_connected(const Ends& ends, const Packet& packet);
+    void take_in_session(const Ends& ends, const Packet& packet);
+    void give_to(Inlet& inlet, const Ends& ends, const Packet& packet, ResponderRecord& record) noexcept;
+    bool send_owed(bool acknowledgements_may_wait) noexcept;
+    void ensure_alarm(std::uint64_t time) noexcept;
+    void sweep(std::uint64_t now) noexcept;
+    void choose_reader(std::uint64_t now) noexcept;
+
+    std::unique_ptr<Medium> medium_;
+    std::uint32_t seat_;
+    Outbox outbox_{*medium_};
+    DatagramRoute datagrams_{outbox_};
+    IntrusiveList<Flow> eager_;
+    IntrusiveList<Inlet> owing_;
+    std::map<Name, Flow> flows_;
+    std::map<Name, Inlet> inlets_;
+    std::map<GidKey, std::uint32_t> groups_;
+    std::uint32_t sessions_ = 0;
+    std::uint32_t management_psn_ = 0;
+
+    std::uint64_t alarm_ns_ = UINT64_MAX;
+    std::uint64_t sweep_ns_ = 0;
+    bool in_receive_ = false;
+    std::uint32_t packets_in_round_ = 0;
+    bool polled_ = false;
+    std::uint64_t busy_until_ns_ = 0;       // Until then, the program's polls read the socket.
+    std::uint64_t one_sided_until_ns_ = 0;  // Until then, the NIC thread does too.
+};
+
+}  // namespace anyverbs::nic::roce

@@ -1,0 +1,126 @@
+#include "settings/network.hpp"
+
+#include <arpa/inet.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <charconv>
+#include <cstring>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+
+#include "settings/spelling.hpp"
+
+namespace anyverbs::settings {
+namespace {
+
+constexpr IpAddress ipv4_prefix{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
+constexpr std::uint32_t least_mtu = 384;  // The smallest RoCE payload, of 256 bytes, and the longest headers.
+
+std::optional<IpAddress> address_in(const sockaddr* address) noexcept {
+    IpAddress result = ipv4_prefix;
+    if (address == nullptr) return std::nullopt;
+    if (address->sa_family == AF_INET) {
+        std::memcpy(&result[12], &reinterpret_cast<const sockaddr_in*>(address)->sin_addr, 4);
+    } else if (address->sa_family == AF_INET6) {
+        std::memcpy(result.data(), &reinterpret_cast<const sockaddr_in6*>(address)->sin6_addr, result.size());
+    } else {
+        return std::nullopt;
+    }
+    return result;
+}
+
+bool is_link_local(const IpAddress& address) noexcept { return address[0] == 0xfe && address[1] >> 6 == 2; }
+
+void put_in_order(std::vector<IpAddress>& addresses) {
+    const auto rank = [](const IpAddress& address) { return is_link_local(address) ? 2 : is_ipv4(address) ? 0 : 1; };
+    std::stable_sort(addresses.begin(), addresses.end(),
+                     [&](const auto& a, const auto& b) { return rank(a) < rank(b); });
+    const auto link_local = std::find_if(addresses.begin(), addresses.end(), is_link_local);
+    if (link_local != addresses.end()) {
+        std::rotate(addresses.begin(), link_local, link_local + 1);
+    } else {
+        addresses.insert(addresses.begin(), IpAddress(addresses.front()));
+    }
+    addresses.resize(std::min(addresses.size(), Interface::max_addresses));
+}
+
+std::uint32_t mtu_of(const std::string& name) {
+    ifreq request{};
+    name.copy(&request.ifr_name[0], sizeof request.ifr_name - 1);
+    const int socket = ::socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    const int error = socket >= 0 && ioctl(socket, SIOCGIFMTU, &request) == 0 ? 0 : errno;
+    if (socket >= 0) close(socket);
+    if (error != 0) throw std::invalid_argument(std::string("its MTU cannot be read: ") + std::strerror(error) + ".");
+    return static_cast<std::uint32_t>(request.ifr_mtu);
+}
+
+}  // namespace
+
+bool is_ipv4(const IpAddress& address) noexcept { return std::equal(&address[0], &address[12], ipv4_prefix.begin()); }
+
+Interface find_interface(std::string_view name) {
+    ifaddrs* first = nullptr;
+    if (getifaddrs(&first) != 0)
+        throw std::invalid_argument(std::string("the interfaces cannot be listed: ") + std::strerror(errno) + ".");
+    const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> list(first, freeifaddrs);
+
+    Interface found{.name = std::string(name)};
+    std::vector<std::string> names;
+    std::string listed;
+    bool up = false;
+    for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+        const std::string_view label = entry->ifa_name;
+        const std::string own_name(label.substr(0, label.find(':')));  // An address may have a label such as eth0:1.
+        if (std::find(names.begin(), names.end(), own_name) == names.end())
+            listed += (listed.empty() ? "" : ", ") + names.emplace_back(own_name);
+        if (own_name != name) continue;
+        up = (entry->ifa_flags & IFF_UP) != 0;
+        if (const auto address = address_in(entry->ifa_addr)) found.addresses.push_back(*address);
+    }
+    found.index = if_nametoindex(found.name.c_str());
+    if (found.index == 0)
+        throw std::invalid_argument("use one of this host's interfaces: " + listed + "." +
+                                    suggestion(folded(name), names));
+    if (!up) throw std::invalid_argument("it is down. Bring it up with `ip link set " + found.name + " up`.");
+    if (found.addresses.empty())
+        throw std::invalid_argument("it has no IP address. Give it one with `ip address add`.");
+    put_in_order(found.addresses);
+    found.mtu = mtu_of(found.name);
+    if (found.mtu < least_mtu) {
+        throw std::invalid_argument("its MTU is " + std::to_string(found.mtu) + ", and must be at least " +
+                                    std::to_string(least_mtu) + ".");
+    }
+    return found;
+}
+
+Subnet parse_subnet(std::string_view text) {
+    const std::size_t slash = text.find('/');
+    const std::string host(text.substr(0, slash));
+    Subnet subnet{ipv4_prefix, 128};
+    const bool ipv4 = inet_pton(AF_INET, host.c_str(), &subnet.address[12]) == 1;
+    if (!ipv4 && inet_pton(AF_INET6, host.c_str(), subnet.address.data()) != 1)
+        throw std::invalid_argument("use addresses or ranges, such as 192.0.2.7, 10.0.0.0/8 or fd00::/64.");
+    if (slash == std::string_view::npos) return subnet;
+
+    const unsigned longest = ipv4 ? 32 : 128;
+    const auto [end, error] = std::from_chars(text.begin() + slash + 1, text.end(), subnet.prefix);
+    if (error != std::errc() || end != text.end() || subnet.prefix > longest)
+        throw std::invalid_argument("after the slash, give a prefix length from 0 to " + std::to_string(longest) + ".");
+    subnet.prefix += 128 - longest;
+    return subnet;
+}
+
+bool Subnet::contains(const IpAddress& candidate) const noexcept {
+    const unsigned whole = prefix / 8;
+    return is_ipv4(candidate) == is_ipv4(address) &&
+           std::equal(address.begin(), address.begin() + whole, candidate.begin()) &&
+           (prefix % 8 == 0 || (address[whole] ^ candidate[whole]) >> (8 - prefix % 8) == 0);
+}
+
+}  // namespace anyverbs::settings
