@@ -13,4 +13,5 @@
 #include "anyverbs/memory.hpp"
 #include "anyverbs/mlx5.hpp"
 #include "anyverbs/queue_pair.hpp"
+#include "anyverbs/triggered.hpp"
 #include "anyverbs/work.hpp"

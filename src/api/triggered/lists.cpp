@@ -1,0 +1,320 @@
+// Filling lists, and firing them on any executor.
+#include <algorithm>
+#include <cstring>
+
+#include "api/triggered/stream.hpp"
+#include "api/waiting.hpp"
+
+namespace anyverbs {
+
+using namespace detail;
+using triggered::Operation;
+
+namespace {
+
+// The operations last, since their room stands for that of the other two.
+[[gnu::noinline]] void grow(Script& script, std::size_t more) {
+    const std::size_t room = 2 * script.operations.size() + more;
+    script.promises.reserve(room);
+    script.targets.reserve(room);
+    script.operations.reserve(room);
+}
+
+// Holding one twice does no harm, so a short look back is enough.
+[[gnu::noinline]] void hold(Held& held, const std::shared_ptr<Node>& needed) {
+    const std::size_t recent = std::min<std::size_t>(held.size(), 8);
+    if (needed && std::find(held.end() - recent, held.end(), needed) == held.end()) held.push_back(needed);
+}
+
+// After this, adding that many operations and a promise cannot fail.
+[[gnu::always_inline]] inline void make_room(Script& script, std::size_t operations,
+                                             const std::shared_ptr<Node>& needed) {
+    if (script.operations.capacity() - script.operations.size() < operations) [[unlikely]]
+        grow(script, operations);
+    if (script.held.empty() || script.held.back() != needed) hold(script.held, needed);
+}
+
+// Field by field: a wide copy of a value that was just built from narrow stores would stall.
+[[gnu::always_inline]] inline void add(Script& script, const Operation& operation, Script::Target target) {
+    Operation& added = script.operations.emplace_back();
+    added.address = operation.address;
+    added.value = operation.value;
+    added.kind = operation.kind;
+    added.condition = operation.condition;
+    added.flush = operation.flush;
+    script.targets.emplace_back().block = target.block;
+    script.targets.back().is_users = target.is_users;
+}
+
+void add_users(Script& script, const MemoryNode& memory, const Operation& operation) {
+    add(script, operation, {memory.block.get(), true});
+    script.needs_gpu |= memory.block->kind == Block::Kind::gpu;
+}
+
+[[gnu::noinline]] void begin(std::unique_ptr<Script>& script) {
+    if (script) fail("triggered::List", EINVAL, "a part of this list has run. Call run() again, or clear()");
+    script = std::make_unique<Script>();
+}
+
+triggered::Stream owner_of_stream(const std::shared_ptr<StreamNode>& node) {
+    triggered::Stream stream;
+    Inside::set(stream, node.get(), node);
+    return stream;
+}
+
+}  // namespace
+
+void Script::check(const char* call, Executor executor, bool is_cpu) const {
+    if (is_cpu && needs_gpu) fail(call, EFAULT, "the list uses Memory::on_gpu(), which only a CUDA stream can reach");
+    for (const Promise& promise : promises) promise.pair->turn = promise.pair->send_queue.fired;
+    for (const Promise& promise : promises) {
+        if (promise.completions != nullptr) continue;
+        promise.pair->send_queue.check_turn(call, std::exchange(promise.pair->turn, promise.end), promise.begin,
+                                            executor);
+    }
+    ring::fence();  // The WQEs and flags must be there before anything can fire.
+}
+
+void Script::mark_fired(Executor executor) noexcept {
+    for (const Promise& promise : promises) {
+        if (promise.completions == nullptr) promise.pair->send_queue.mark_fired(promise.end, executor);
+    }
+    reset();
+}
+
+void Script::reset() noexcept {
+    operations.clear();
+    targets.clear();
+    promises.clear();
+    held.clear();
+    done = 0;
+    needs_gpu = false;
+}
+
+namespace triggered {
+
+List::List() = default;
+List::List(List&& other) noexcept = default;
+List::~List() { clear(); }
+
+List& List::operator=(List&& other) noexcept {
+    if (this == &other) return *this;
+    clear();
+    script_.swap(other.script_);
+    return *this;
+}
+
+inline Script& List::script() {
+    if (!script_ || script_->done != 0) [[unlikely]]
+        begin(script_);
+    return *script_;
+}
+
+[[gnu::flatten]] List& List::send(QueuePair& pair, std::span<const Work> chain) {
+    auto& node = node_of<TriggeredNode>(pair);
+    Script& list = script();
+    make_room(list, 3, Inside::node(pair));
+    const SendQueue::Chain written = node.send_queue.prepare("triggered::List::send", chain);
+    add(list, {node.send_queue.ring.record, written.record, Operation::Kind::write_32}, {node.words});
+    add(list, {nullptr, 0, Operation::Kind::fence}, {});
+    add(list, {written.doorbell, written.first_bytes, Operation::Kind::write_64}, {node.doorbell.get()});
+    list.promises.emplace_back() = {&node, nullptr, written.begin, written.end, list.operations.size() - 1};
+    return *this;
+}
+
+List& List::wait(const CompletionQueue& completions) {
+    constexpr const char* call = "triggered::List::wait";
+    auto& queue = node_of<CompletionRing>(completions);
+    queue.check_ours(call);
+    // One bit tells laps apart, so a wait must not run a lap ahead.
+    if (queue.claimed - queue.consumed == queue.entries.count) [[unlikely]]
+        fail(call, ENOMEM, "all {} entries of the completion queue are claimed. Poll or retire it",
+             queue.entries.count);
+    Script& list = script();
+    make_room(list, 2, Inside::node(completions));
+
+    const std::uint32_t index = queue.claimed++;
+    const bool is_odd = queue.entries.is_odd_lap(index);
+    ring::store(queue.busy(index), 1U);
+    if (queue.pair->words->is_on_gpu()) ring::fence();
+    add(list,
+        {queue.entries.last_word(index), is_odd ? ring::owner_bit : ~ring::owner_bit, Operation::Kind::wait,
+         is_odd ? Condition::any_set : Condition::any_clear, true},
+        {queue.block});
+    add(list, {queue.busy(index), 0, Operation::Kind::write_32}, {queue.pair->words});
+    list.promises.push_back({queue.pair, &queue, index, index + 1, list.operations.size() - 1});
+    return *this;
+}
+
+List& List::wait_value(const Memory& memory, std::size_t offset, Condition condition, std::uint32_t value, bool flush) {
+    constexpr const char* call = "triggered::List::wait_value";
+    const auto& node = node_of<MemoryNode>(memory);
+    std::uint32_t* word = node.words(call, offset);
+    if (condition > Condition::any_clear) fail(call, EINVAL, "there is no condition {}", static_cast<int>(condition));
+    if ((condition == Condition::any_set && value == 0) || (condition == Condition::any_clear && value == UINT32_MAX)) {
+        fail(call, EINVAL, "with the value {:#x} this condition can never hold", value);
+    }
+    make_room(script(), 1, Inside::node(memory));
+    add_users(*script_, node, {word, value, Operation::Kind::wait, condition, flush});
+    return *this;
+}
+
+List& List::write_value(const Memory& memory, std::size_t offset, std::uint32_t value) {
+    return copy(memory, offset, {&value, sizeof value});
+}
+
+List& List::copy(const Memory& memory, std::size_t offset, Bytes bytes) {
+    constexpr const char* call = "triggered::List";
+    const auto& node = node_of<MemoryNode>(memory);
+    if (bytes.size() > longest_copy)
+        fail(call, EINVAL, "a copy has at most {} bytes, not {}", longest_copy, bytes.size());
+    auto* to = reinterpret_cast<std::byte*>(node.words(call, offset, bytes.size()));
+    make_room(script(), bytes.size() / 8 + 2, Inside::node(memory));
+    for (std::size_t done = 0; done < bytes.size();) {
+        const bool is_wide = bytes.size() - done >= 8 && reinterpret_cast<std::uintptr_t>(to + done) % 8 == 0;
+        Operation operation{to + done, 0, is_wide ? Operation::Kind::write_64 : Operation::Kind::write_32};
+        std::memcpy(&operation.value, &bytes[done], is_wide ? 8 : 4);
+        add_users(*script_, node, operation);
+        done += is_wide ? 8 : 4;
+    }
+    return *this;
+}
+
+List& List::fence() {
+    make_room(script(), 1, nullptr);
+    add(*script_, {nullptr, 0, Operation::Kind::fence}, {});
+    return *this;
+}
+
+std::span<const Operation> List::operations() const noexcept {
+    return script_ ? std::span(script_->operations).subspan(script_->done) : std::span<Operation>();
+}
+
+// Promises are kept one by one, so that after a timeout the rest can still be taken back.
+void List::run(Timeout timeout) {
+    constexpr const char* call = "triggered::List::run";
+    if (!script_) return;
+    Script& list = *script_;
+    list.check(call, calling_thread, true);
+    const Deadline deadline(timeout);
+    auto promise = list.promises.begin();
+    for (; list.done < list.operations.size(); ++list.done) {
+        const Operation& next = list.operations[list.done];
+        if (!next.try_run() && !ring::await(deadline.left().count(), [&] { return next.try_run(); })) {
+            list.promises.erase(list.promises.begin(), promise);
+            throw_timeout(call);
+        }
+        if (promise == list.promises.end() || promise->last_operation != list.done) continue;
+        if (promise->completions == nullptr) promise->pair->send_queue.mark_fired(promise->end, calling_thread);
+        ++promise;
+    }
+    list.reset();
+}
+
+void List::clear() noexcept {
+    if (!script_) return;
+    for (std::size_t i = script_->promises.size(); i-- > 0;) {
+        const Script::Promise& promise = script_->promises[i];
+        if (CompletionRing* queue = promise.completions) {
+            ring::store_through(queue->busy(promise.begin), 0U);
+            if (queue->claimed == promise.end) queue->claimed = promise.begin;
+        } else {
+            promise.pair->send_queue.withdraw(promise.begin, promise.end);
+        }
+    }
+    for (const Script::Promise& promise : script_->promises) promise.pair->send_queue.trim();
+    script_->reset();
+}
+
+Stream Stream::open() { return why_no_cuda().empty() ? cuda() : host(); }
+
+Stream Stream::host() { return owner_of_stream(make_host_stream()); }
+
+Stream Stream::cuda(int gpu) { return owner_of_stream(make_cuda_stream(gpu)); }
+
+Stream Stream::from_cuda(void* handle) { return owner_of_stream(borrow_cuda_stream(handle)); }
+
+bool Stream::is_cuda() const { return node_of<StreamNode>(*this).is_cuda(); }
+
+void* Stream::cuda_handle() const {
+    if (!is_cuda()) fail(StreamNode::name, EINVAL, "a host stream has no CUDA handle");
+    return reinterpret_cast<void*>(raw()->executor());
+}
+
+void Stream::submit(List& list) {
+    auto& node = node_of<StreamNode>(*this);
+    Script& script = list.script();
+    script.check("triggered::Stream::submit", node.executor(), !node.is_cuda());
+    node.submit(script);
+}
+
+void Stream::launch(std::function<void()> function) {
+    if (!function) fail("triggered::Stream::launch", EINVAL, "the function is empty");
+    node_of<StreamNode>(*this).launch(std::move(function));
+}
+
+bool Stream::try_synchronize(Timeout timeout) {
+    return node_of<StreamNode>(*this).synchronize(std::max(timeout, no_wait));
+}
+
+void Stream::synchronize(Timeout timeout) {
+    if (!try_synchronize(timeout)) throw_timeout("triggered::Stream::synchronize");
+}
+
+void* Stream::address_of(const Memory& memory) {
+    auto& node = node_of<StreamNode>(*this);
+    Block& block = *node_of<MemoryNode>(memory).block;
+    if (block.kind == Block::Kind::gpu && !node.is_cuda()) {
+        fail("triggered::Stream::address_of", EFAULT, "a host stream cannot reach Memory::on_gpu()");
+    }
+    return node.address_of(block, block.start);
+}
+
+KernelList Stream::hand_over(List& list) {
+    constexpr const char* call = "triggered::Stream::hand_over";
+    auto& node = node_of<StreamNode>(*this);
+    Script& script = list.script();
+    script.check(call, node.executor(), !node.is_cuda());
+    check_limit(call, "the number of operations", script.operations.size(), KernelList::capacity, "a KernelList");
+    KernelList result{};
+    for (Operation operation : script.operations) {
+        if (Block* block = script.targets[result.count].block) {
+            operation.address = node.address_of(*block, operation.address);
+        }
+        result.operations[result.count++] = operation;
+    }
+    script.mark_fired(node.executor());
+    return result;
+}
+
+KernelQueue Stream::hand_over(QueuePair& pair) {
+    constexpr const char* call = "triggered::Stream::hand_over";
+    auto& stream = node_of<StreamNode>(*this);
+    auto& node = node_of<TriggeredNode>(pair);
+    SendQueue& queue = node.send_queue;
+    if (node.options.transport != Transport::rc || node.options.send_depth == 0) {
+        fail(call, EOPNOTSUPP, "kernels build requests only for an RC send queue. Hand over a list instead");
+    }
+    if (queue.refusal == ENOTCONN) fail(call, ENOTCONN, "the queue pair has no peer. Call connect()");
+    if (node.counters || !queue.is_unused() || node.sends.claimed != 0) {
+        fail(call, EBUSY,
+             "the send queue has been used or handed over already. Copy the KernelQueue, or make a new one");
+    }
+
+    const auto translate = [&]<class T>(T*& pointer, Block& block) {
+        pointer = static_cast<T*>(stream.address_of(block, pointer));
+    };
+    ring::SendRing sends = queue.ring;
+    ring::Entries entries = node.sends.entries;
+    translate(sends.units, node.memory->holding(sends.units));
+    translate(sends.record, *node.words);
+    translate(sends.doorbell, *node.doorbell);
+    translate(entries.start, *node.sends.block);
+    translate(entries.record, node.memory->holding(entries.record));
+    node.counters = stream.allocate_zeroed(sizeof(ring::Counters));
+    queue.refusal = EBUSY;
+    return {sends, entries, reinterpret_cast<ring::Counters*>(node.counters->start)};
+}
+
+}  // namespace triggered
+}  // namespace anyverbs

@@ -1,0 +1,61 @@
+// What a list holds, and what the two kinds of stream have in common.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "api/triggered/queues.hpp"
+
+namespace anyverbs::detail {
+
+using Held = std::vector<std::shared_ptr<Node>>;
+
+struct Script {
+    // What an operation acts on.
+    struct Target {
+        Block* block;  // Null for a fence.
+        bool is_users;
+    };
+    // A chain of sends, or a claim.
+    struct Promise {
+        TriggeredNode* pair;
+        CompletionRing* completions;  // Null for sends.
+        std::uint32_t begin;
+        std::uint32_t end;
+        std::size_t last_operation;
+    };
+
+    // Throws if it cannot fire there now.
+    void check(const char* call, Executor executor, bool is_cpu) const;
+    // After check(), once the operations are on their way.
+    void mark_fired(Executor executor) noexcept;
+    void reset() noexcept;
+
+    std::vector<triggered::Operation> operations;
+    std::vector<Target> targets;
+    std::vector<Promise> promises;
+    Held held;
+    std::size_t done = 0;  // By a run() that timed out.
+    bool needs_gpu = false;
+};
+
+struct StreamNode : Node {
+    static constexpr const char* name = "triggered::Stream";
+
+    [[nodiscard]] virtual bool is_cuda() const noexcept = 0;
+    [[nodiscard]] virtual Executor executor() const noexcept = 0;
+    // It fires the script, or throws and leaves it.
+    virtual void submit(Script& script) = 0;
+    virtual void launch(std::function<void()> function) = 0;
+    virtual bool synchronize(Timeout timeout) = 0;
+
+    // For its kernels.
+    virtual void* address_of(Block& block, void* inside) = 0;
+    virtual std::shared_ptr<Block> allocate_zeroed(std::size_t size) = 0;
+};
+
+std::shared_ptr<StreamNode> make_host_stream();
+std::shared_ptr<StreamNode> make_cuda_stream(int gpu);
+std::shared_ptr<StreamNode> borrow_cuda_stream(void* handle);
+
+}  // namespace anyverbs::detail
