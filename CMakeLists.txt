@@ -15,8 +15,10 @@ if(ANYVERBS_PYTHON OR SKBUILD)
 endif()
 
 if(BUILD_TESTING)
+    include(cmake/Cuda.cmake)
     foreach(folder tests/support tests/verbs tests/nic tests/cm tests/mlx5 tests/efa tests/cli tests/abi tests/api bench)
         add_subdirectory(${folder})
     endforeach()
     add_subdirectory(examples/cpp EXCLUDE_FROM_ALL)  # The tests build them against an installation.
+    add_subdirectory(tests/triggered)
 endif()

@@ -13,3 +13,11 @@ set_target_properties(api-overhead PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJEC
 add_executable(mlx5-direct programs/mlx5_direct.cpp)
 target_link_libraries(mlx5-direct PRIVATE ibverbs mlx5)
 set_target_properties(mlx5-direct PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bench")
+
+add_executable(triggered-bench programs/triggered.cpp)
+target_link_libraries(triggered-bench PRIVATE anyverbs::anyverbs)
+set_target_properties(triggered-bench PROPERTIES OUTPUT_NAME triggered RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bench")
+if(ANYVERBS_NVCC)
+    anyverbs_add_cuda(triggered-bench-cuda ${PROJECT_BINARY_DIR}/bench/triggered-cuda
+                      ${CMAKE_CURRENT_SOURCE_DIR}/programs/triggered.cpp OPTIONS -O2)
+endif()

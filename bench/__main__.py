@@ -11,6 +11,7 @@ from bench.instruments import Instruments
 from bench.processes import RunError
 from bench.rounds import Round, take_rounds
 from bench.rows import Row, all_rows
+from bench.triggered_rows import triggered_rows
 
 SPEED_ROUNDS = 15
 OTHER_ROUNDS = 3
@@ -69,7 +70,7 @@ def main() -> int:
     parser = _parser()
     options = parser.parse_args()
     use = _instruments(parser, options.cpus)
-    rows = all_rows(use) + cpp_rows(use)
+    rows = all_rows(use) + cpp_rows(use) + triggered_rows(use)
     for word in options.rows:
         if not any(word in row.name for row in rows):
             parser.error(f"no row is named like '{word}'; there are: {', '.join(row.name for row in rows)}")

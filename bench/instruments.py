@@ -94,6 +94,9 @@ class Instruments:
     def mlx5_direct(self, what: str, *arguments: object) -> dict[str, float]:
         return _figures(run([*self.launcher, self.build / "bench/mlx5-direct", what, *self.cpus, *arguments]))
 
+    def triggered(self, program: str, *arguments: str) -> dict[str, float]:
+        return _figures(run([*self.launcher, self.build / "bench" / program, *arguments]))
+
     def launcher_seconds(self, starts: int) -> float:
         """What the launcher adds to a program that does nothing."""
         program = ["/bin/true"]
