@@ -5,9 +5,11 @@ import os
 import signal
 import sys
 
+from anyverbs import _native
+
 
 def main() -> None:
-    program = os.path.join(os.path.dirname(__file__), "bin", "anyverbs")
+    program = os.path.join(os.path.dirname(_native.__file__), "bin", "anyverbs")
     # Python ignores these two, and the user's program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
