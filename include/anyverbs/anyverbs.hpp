@@ -9,6 +9,7 @@
 #include "anyverbs/connection.hpp"
 #include "anyverbs/device.hpp"
 #include "anyverbs/efa.hpp"
+#include "anyverbs/endpoint.hpp"
 #include "anyverbs/error.hpp"
 #include "anyverbs/memory.hpp"
 #include "anyverbs/mlx5.hpp"

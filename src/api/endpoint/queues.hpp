@@ -1,0 +1,139 @@
+// What lies behind an Endpoint: its queues, and the room in them.
+#pragma once
+
+#include <bit>
+#include <deque>
+#include <exception>
+
+#include "api/endpoint/peers.hpp"
+
+namespace anyverbs::detail {
+
+inline constexpr std::uint32_t inline_limit = 32;
+inline constexpr std::uint32_t signature_size = 8;
+
+// A request's pieces, with room for a header before the caller's.
+using PieceList = std::array<Slice, EndpointLimits::max_pieces + 1>;
+
+// A send queue. SRD and UD have one for all peers. An error stops a DC initiator and flushes work that may or may not
+// have arrived, which therefore cannot be sent again. So an initiator carries one peer's work at a time.
+struct Lane {
+    std::uint64_t peer = 0;  // DC: the mark of its latest peer.
+    std::uint32_t number = 0;
+    std::uint32_t under_way = 0;
+    bool stopped = false;  // It takes no work until all that it has is polled, and it is restarted.
+    QueuePair pair;
+};
+
+// What a request that is held back refers to.
+struct HeldSend {
+    Lane* lane = nullptr;
+    PieceList pieces;
+    std::array<std::byte, inline_limit> bytes{};
+};
+
+struct HeldReceive {
+    std::uint64_t id = 0;
+    PieceList pieces;
+};
+
+// The id of a work request is the address of its context. With no context it is odd, and holds the same two facts.
+inline std::uint64_t remember(OperationContext* context, OperationKind kind, Peer peer) noexcept {
+    if (context == nullptr) return peer << 32U | static_cast<std::uint64_t>(kind) | 1U;
+    *context = {kind, peer};
+    return reinterpret_cast<std::uintptr_t>(context);
+}
+
+inline void recall(std::uint64_t id, EndpointEvent& event) noexcept {
+    if ((id & 1U) != 0) {
+        event.context = nullptr;
+        event.kind = static_cast<OperationKind>(id & 0xfffeU);
+        event.peer = id >> 32U;
+    } else {
+        event.context = reinterpret_cast<OperationContext*>(id);
+        event.kind = event.context->kind;
+        event.peer = event.context->peer;
+    }
+}
+
+inline AddressHandle borrowed(ibv_ah* handle) noexcept {
+    AddressHandle owner;
+    Inside::set(owner, handle, nullptr);
+    return owner;
+}
+
+struct EndpointNode : Node {
+    static constexpr const char* name = "Endpoint";
+
+    EndpointNode(std::shared_ptr<PeersNode> table, const EndpointOptions& chosen);
+    ~EndpointNode() override;
+
+    // Null if there is no room for another request to that peer.
+    Lane* lane_to(const PeersNode::Entry& peer) {
+        if (sends_under_way == options.send_depth) [[unlikely]]
+            return nullptr;
+        if (!recent->stopped && (!is_dc || recent->peer == peer.mark)) [[likely]]
+            return recent;
+        return find_lane(peer.mark);
+    }
+    Lane& lane_of(std::uint32_t number) noexcept {
+        if (recent->number == number) [[likely]]
+            return *recent;
+        return *std::ranges::find(lanes, number, &Lane::number);
+    }
+    OperationCount& count_of(OperationKind kind) noexcept {
+        return counts[std::countr_zero(static_cast<std::uint64_t>(kind) >> 8U) % counts.size()];
+    }
+    [[nodiscard]] std::size_t header_offset(std::uint64_t place) const noexcept {
+        return signature_size + place * header_size;
+    }
+
+    // queues.cpp
+    Lane* find_lane(std::uint64_t peer);
+    Lane& add_lane(Transport transport);
+    void open_targets();
+    void await_remote_write() noexcept;
+    void note_failure(Lane& lane, Status status) noexcept;
+    void restart_if_drained(Lane& lane) noexcept;
+
+    // transfers.cpp
+    void flush_sends();
+    void flush_receives();
+
+    const std::shared_ptr<PeersNode> peers;
+    const EndpointLimits limits;
+    EndpointOptions options;
+    const bool is_dc;
+    EndpointAddress address;
+
+    // Our signature, and then the places where headers arrive: one for each receive if they are read, or one for all.
+    std::uint32_t header_size = 0;
+    bool reads_headers = false;
+    std::vector<std::byte> headers;
+    MemoryRegion header_region;
+    Slice header_memory;
+    std::vector<std::uint32_t> free_headers;
+
+    CompletionQueue completions;
+    // DC has a second target for reads and writes, with empty receives of ours, so that they take none of the caller's.
+    SharedReceiveQueue message_receives;
+    SharedReceiveQueue write_receives;
+    QueuePair message_target;
+    QueuePair memory_target;
+    std::vector<Lane> lanes;  // They never move. Without DC, the one lane also receives.
+    Lane* recent = nullptr;
+
+    std::uint32_t sends_under_way = 0;
+    std::uint32_t receives_under_way = 0;
+    bool receives_stopped = false;
+    std::exception_ptr fault;  // Why a lane could not be restarted.
+    std::array<OperationCount, 8> counts{};
+
+    std::vector<Work> held_work;
+    std::vector<HeldSend> held_sends;
+    std::vector<Receive> held_requests;
+    std::vector<HeldReceive> held_receives;
+    std::deque<ibv_wc> refusals;  // The ends of what was held back, and which the device then would not take.
+};
+
+}  // namespace anyverbs::detail

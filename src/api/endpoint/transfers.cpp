@@ -1,0 +1,341 @@
+// An endpoint's data path: from a call to a work request, and from a completion to an event.
+#include <algorithm>
+#include <cstring>
+
+#include "api/endpoint/queues.hpp"
+#include "api/waiting.hpp"
+
+namespace anyverbs {
+
+using namespace detail;
+
+namespace {
+
+constexpr std::size_t poll_batch = 16;
+
+[[noreturn]] void fail_size(const char* call, const char* what, std::uint64_t length, std::uint64_t limit) {
+    fail(call, EMSGSIZE, "{} bytes are more than the {} that {} can have here. See Endpoint::limits()", length, limit,
+         what);
+}
+
+void check_context(const char* call, const OperationContext* context) {
+    if (reinterpret_cast<std::uintptr_t>(context) % alignof(OperationContext) != 0) [[unlikely]]
+        fail(call, EINVAL, "a context must be aligned to {} bytes", alignof(OperationContext));
+}
+
+// Appends the pieces that are not empty, and returns their length.
+std::uint64_t gather(const char* call, const Pieces& pieces, Slice*& end) {
+    const std::span<const Slice> slices = pieces.slices();
+    if (slices.size() > EndpointLimits::max_pieces) [[unlikely]]
+        fail(call, EINVAL, "{} pieces are more than the {} of a message", slices.size(), EndpointLimits::max_pieces);
+    std::uint64_t length = 0;
+    for (const Slice& slice : slices) {
+        if (slice.length != 0) *end++ = slice;
+        length += slice.length;
+    }
+    return length;
+}
+
+// What is held back must go now, or nothing would ever make room.
+[[gnu::noinline]] bool no_room(EndpointNode& node) {
+    node.flush_sends();
+    node.flush_receives();
+    return false;
+}
+
+[[gnu::noinline]] void hold(EndpointNode& node, Lane& lane, const Work& work) {
+    HeldSend& held = node.held_sends.emplace_back();
+    ibv_send_wr& request = Inside::request(node.held_work.emplace_back(work));
+    held.lane = &lane;
+    std::byte* copy = held.bytes.data();
+    for (int i = 0; i < request.num_sge; ++i) {
+        Slice& piece = held.pieces[i];
+        piece = {request.sg_list[i].addr, request.sg_list[i].length, request.sg_list[i].lkey};
+        if ((request.send_flags & IBV_SEND_INLINE) == 0 || piece.address == node.header_memory.address) continue;
+        std::memcpy(copy, reinterpret_cast<const void*>(piece.address), piece.length);
+        piece.address = reinterpret_cast<std::uintptr_t>(copy);
+        copy += piece.length;
+    }
+    request.sg_list = reinterpret_cast<ibv_sge*>(held.pieces.data());
+}
+
+[[gnu::always_inline]] inline bool start(EndpointNode& node, Work& work, OperationKind kind, Peer peer,
+                                         const PeersNode::Entry& entry, const OperationOptions& options) {
+    Lane* lane = node.lane_to(entry);
+    if (lane == nullptr) [[unlikely]]
+        return no_room(node);
+    const bool to_memory = kind != OperationKind::send && node.is_dc;
+    work.to(borrowed(entry.handle), to_memory ? entry.memory_number : entry.number, entry.key);
+    work.id(remember(options.context, kind, peer));
+    if (options.immediate) work.immediate(*options.immediate);
+
+    const bool batched = options.more || !node.held_work.empty();
+    if (batched) {
+        hold(node, *lane, work);
+    } else {
+        lane->pair.post(work).check();
+    }
+    ++lane->under_way;
+    ++node.sends_under_way;
+    if (batched && !options.more) node.flush_sends();
+    return true;
+}
+
+bool start_transfer(const char* call, EndpointNode& node, OperationKind kind, Peer peer, const Slice& local,
+                    const RemoteBuffer& remote, const OperationOptions& options) {
+    const bool reads = kind == OperationKind::read;
+    const std::uint32_t limit = reads ? node.limits.max_read : node.limits.max_write;
+    if (limit == 0) {
+        fail(call, EOPNOTSUPP, "{} has no {}s",
+             node.limits.transport == Transport::ud ? "the datagram type" : "this EFA device", to_string(kind));
+    }
+    if (local.length > limit) fail_size(call, reads ? "a read" : "a write", local.length, limit);
+    if (local.length > remote.length) {
+        fail(call, EMSGSIZE, "the local buffer has {} bytes, and the remote one only {}", local.length, remote.length);
+    }
+    if (options.inlined) fail(call, EINVAL, "only a send can be inlined");
+    if (reads && options.immediate) fail(call, EINVAL, "only a send or write takes an immediate");
+    check_context(call, options.context);
+    const PeersNode::Entry& entry = node.peers->at(call, peer);
+
+    // EFA wants one piece with a good key, even for no bytes. ConnectX would take an empty piece for 2 GiB.
+    const Slice piece = local.length != 0 ? local : node.header_memory.slice(0, 0);
+    const std::span pieces(&piece, local.length != 0 || !node.is_dc ? 1 : 0);
+    Work work = reads ? Work::read(pieces, remote) : Work::write(pieces, remote);
+    return start(node, work, kind, peer, entry, options);
+}
+
+[[gnu::always_inline]] inline Posted post_receives(EndpointNode& node, std::span<Receive> batch) noexcept {
+    return node.is_dc ? node.message_receives.post(batch) : node.lanes.front().pair.post(batch);
+}
+
+void note_refusal(EndpointNode& node, std::uint64_t id, std::uint32_t queue_pair) {
+    node.refusals.push_back({.wr_id = id, .status = IBV_WC_GENERAL_ERR, .qp_num = queue_pair});
+}
+
+[[gnu::always_inline]] inline void end_transmit(EndpointNode& node, const ibv_wc& completion,
+                                                const EndpointEvent& event) noexcept {
+    Lane& lane = node.lane_of(completion.qp_num);
+    --lane.under_way;
+    --node.sends_under_way;
+    if (!event.ok()) [[unlikely]]
+        node.note_failure(lane, event.status);
+    if (lane.stopped) [[unlikely]]
+        node.restart_if_drained(lane);
+}
+
+// A receive has no peer yet, so what its context holds there is the place of its header.
+[[gnu::always_inline]] inline void end_receive(EndpointNode& node, const ibv_wc& completion,
+                                               EndpointEvent& event) noexcept {
+    const std::byte* header = nullptr;
+    const Peer place = std::exchange(event.peer, unknown_peer);
+    if (node.reads_headers) {
+        const std::uint32_t inside = place < node.options.receive_depth ? place : 0;  // The caller could write to it.
+        header = &node.headers[node.header_offset(inside)];
+        node.free_headers.push_back(inside);
+    }
+    --node.receives_under_way;
+    if (event.ok()) [[likely]] {
+        if (completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM) event.kind = OperationKind::remote_write;
+        event.length = completion.byte_len - std::min(completion.byte_len, node.header_size);
+        if (node.options.names_senders) event.peer = node.peers->sender_of(completion, header);
+    } else if (!node.is_dc) {
+        node.note_failure(node.lanes.front(), event.status);
+    }
+    if (!node.is_dc && node.lanes.front().stopped) [[unlikely]]
+        node.restart_if_drained(node.lanes.front());
+}
+
+void end_remote_write(EndpointNode& node, const ibv_wc& completion, EndpointEvent& event) noexcept {
+    if (node.is_dc && event.status != Status::flushed) node.await_remote_write();
+    event.length = event.ok() ? completion.byte_len : 0;
+    event.peer = event.ok() && node.options.names_senders ? node.peers->sender_of(completion, nullptr) : unknown_peer;
+}
+
+// False if the caller is not to hear of it.
+[[gnu::always_inline]] inline bool finish(EndpointNode& node, const ibv_wc& completion, EndpointEvent& event) noexcept {
+    const bool ok = completion.status == IBV_WC_SUCCESS;
+    // On SRD such a write took no receive, so it has no id.
+    const bool unsolicited = completion.wr_id == 0 ||
+                             (ok && completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM && !node.limits.writes_take_receives);
+    recall(unsolicited ? remember(nullptr, OperationKind::remote_write, 0) : completion.wr_id, event);
+    event.status = static_cast<Status>(completion.status);
+    event.vendor_status = ok ? 0 : completion.vendor_err;
+    event.length = 0;
+    event.immediate.reset();
+
+    if (event.kind == OperationKind::receive || event.kind == OperationKind::remote_write) {
+        if (ok && (completion.wc_flags & IBV_WC_WITH_IMM) != 0) event.immediate = be32toh(completion.imm_data);
+        if (event.kind == OperationKind::receive) {
+            end_receive(node, completion, event);
+        } else {
+            end_remote_write(node, completion, event);
+        }
+    } else {
+        end_transmit(node, completion, event);
+    }
+    OperationCount& count = node.count_of(event.kind);
+    ++(ok ? count.succeeded : count.failed);
+    return event.context != nullptr || !ok || event.kind == OperationKind::remote_write;
+}
+
+[[gnu::noinline]] std::size_t take_refusals(EndpointNode& node, std::span<EndpointEvent> into) {
+    std::size_t count = 0;
+    for (; count < into.size() && !node.refusals.empty(); node.refusals.pop_front()) {
+        finish(node, node.refusals.front(), into[count++]);
+    }
+    return count;
+}
+
+}  // namespace
+
+void EndpointNode::flush_sends() {
+    for (std::size_t first = 0, end = 0; first < held_work.size(); first = end) {
+        Lane& lane = *held_sends[first].lane;
+        while (end < held_work.size() && held_sends[end].lane == &lane) ++end;
+        const Posted posted = lane.pair.post(std::span(held_work).subspan(first, end - first));
+        for (std::size_t i = first + posted.count; i < end; ++i) {
+            note_refusal(*this, held_work[i].raw().wr_id, lane.number);
+        }
+    }
+    held_work.clear();
+    held_sends.clear();
+}
+
+void EndpointNode::flush_receives() {
+    if (held_requests.empty()) return;
+    for (std::size_t i = post_receives(*this, held_requests).count; i < held_requests.size(); ++i) {
+        note_refusal(*this, held_receives[i].id, address.number);
+    }
+    held_requests.clear();
+    held_receives.clear();
+}
+
+bool Endpoint::send(Peer peer, const Pieces& from, const OperationOptions& options) {
+    constexpr const char* call = "Endpoint::send";
+    auto& node = node_of<EndpointNode>(*this);
+    const PeersNode::Entry& entry = node.peers->at(call, peer);
+    PieceList pieces;
+    Slice* end = pieces.data();
+    if (entry.names_senders) *end++ = {node.header_memory.address, signature_size, node.header_memory.key};
+    const std::uint64_t length = gather(call, from, end);
+    const std::uint32_t limit = options.inlined ? node.limits.max_inline : node.limits.max_message;
+    if (length > limit) [[unlikely]]
+        fail_size(call, options.inlined ? "an inlined message" : "a message", length, limit);
+    check_context(call, options.context);
+
+    Work work = Work::send(std::span<const Slice>(pieces.data(), end));
+    work.inlined(options.inlined);
+    return start(node, work, OperationKind::send, peer, entry, options);
+}
+
+bool Endpoint::write(Peer peer, const Slice& from, const RemoteBuffer& to, const OperationOptions& options) {
+    return start_transfer("Endpoint::write", node_of<EndpointNode>(*this), OperationKind::write, peer, from, to,
+                          options);
+}
+
+bool Endpoint::read(Peer peer, const Slice& into, const RemoteBuffer& from, const OperationOptions& options) {
+    return start_transfer("Endpoint::read", node_of<EndpointNode>(*this), OperationKind::read, peer, into, from,
+                          options);
+}
+
+bool Endpoint::receive(const Pieces& into, OperationContext* context, bool more) {
+    constexpr const char* call = "Endpoint::receive";
+    auto& node = node_of<EndpointNode>(*this);
+    PieceList pieces;
+    Slice* end = pieces.data() + (node.header_size != 0 ? 1 : 0);
+    gather(call, into, end);
+    check_context(call, context);
+    if (node.receives_under_way == node.options.receive_depth || node.receives_stopped) [[unlikely]] {
+        if (node.receives_stopped && node.fault) std::rethrow_exception(node.fault);
+        return no_room(node);
+    }
+
+    const Peer place = node.reads_headers ? node.free_headers.back() : 0;
+    if (node.header_size != 0) {
+        pieces[0] = {node.header_memory.address + node.header_offset(place), node.header_size, node.header_memory.key};
+    } else if (end == pieces.data() && !node.is_dc) {
+        *end++ = node.header_memory.slice(0, 0);  // EFA takes no receive without a piece.
+    }
+    const std::size_t count = end - pieces.data();
+    const std::uint64_t id = remember(context, OperationKind::receive, node.reads_headers ? place : unknown_peer);
+    const bool batched = more || !node.held_requests.empty();
+    if (batched) {
+        const HeldReceive& held = node.held_receives.emplace_back(HeldReceive{id, pieces});
+        node.held_requests.emplace_back(std::span(held.pieces.data(), count), id);
+    } else {
+        Receive request(std::span<const Slice>(pieces.data(), count), id);
+        post_receives(node, {&request, 1}).check();
+    }
+    ++node.receives_under_way;
+    if (node.reads_headers) node.free_headers.pop_back();
+    if (batched && !more) node.flush_receives();
+    return true;
+}
+
+void Endpoint::flush() { no_room(node_of<EndpointNode>(*this)); }
+
+std::size_t Endpoint::poll(std::span<EndpointEvent> into) {
+    auto& node = node_of<EndpointNode>(*this);
+    std::size_t count = node.refusals.empty() ? 0 : take_refusals(node, into);
+    std::array<Completion, poll_batch> batch;
+    while (count < into.size()) {
+        const std::size_t wanted = std::min(into.size() - count, batch.size());
+        const int taken = node.completions.poll({batch.data(), wanted});
+        if (taken < 0 && count == 0) [[unlikely]]
+            refused("Endpoint::poll", EIO, "the completion queue has failed; perhaps peers' writes overran it");
+        for (int i = 0; i < taken; ++i) count += finish(node, batch[i].raw(), into[count]) ? 1 : 0;
+        if (taken != static_cast<int>(wanted)) break;
+    }
+    return count;
+}
+
+EndpointEvent Endpoint::next(Timeout timeout) { return or_timeout("Endpoint::next", try_next(timeout)); }
+
+std::optional<EndpointEvent> Endpoint::try_next(Timeout timeout) {
+    EndpointEvent event;
+    if (poll({&event, 1}) != 0) return event;
+    if (timeout <= no_wait) return std::nullopt;
+    auto& node = node_of<EndpointNode>(*this);
+    const Deadline deadline(timeout);
+    while (const std::optional<Completion> completion = node.completions.try_next(deadline.left())) {
+        if (finish(node, completion->raw(), event)) return event;
+    }
+    return std::nullopt;
+}
+
+void Endpoint::arm() { node_of<EndpointNode>(*this).completions.arm(); }
+
+int Endpoint::descriptor() const { return node_of<EndpointNode>(*this).completions.descriptor(); }
+
+OperationCount Endpoint::count(OperationKind kind) const { return node_of<EndpointNode>(*this).count_of(kind); }
+
+std::string Endpoint::describe(const EndpointEvent& event) const {
+    const auto& node = node_of<EndpointNode>(*this);
+    const bool arrives = event.kind == OperationKind::receive || event.kind == OperationKind::remote_write;
+    std::string text = fmt::format("{} at {}", to_string(event.kind), to_string(node.address));
+    if (event.peer != unknown_peer) {
+        const PeersNode::Entry* entry = node.peers->find(event.peer);
+        text += fmt::format(" {} peer {} ({})", arrives || event.kind == OperationKind::read ? "from" : "to",
+                            event.peer, entry != nullptr ? to_string(node.peers->address_of(*entry)) : "removed");
+    }
+    text += ": " + to_string(event.status);
+    if (event.ok()) return text;
+    const bool in_doubt = event.status == Status::flushed && !arrives;
+    return fmt::format("{} (vendor status {}): {}", text, event.vendor_status,
+                       in_doubt ? "it was cancelled by an earlier failure, and may or may not have taken effect"
+                                : usual_cause(event.status));
+}
+
+std::string to_string(OperationKind kind) {
+    switch (kind) {
+        case OperationKind::read: return "read";
+        case OperationKind::write: return "write";
+        case OperationKind::receive: return "receive";
+        case OperationKind::send: return "send";
+        case OperationKind::remote_write: return "remote_write";
+    }
+    return fmt::format("operation {:#x}", static_cast<std::uint64_t>(kind));
+}
+
+}  // namespace anyverbs

@@ -1,0 +1,290 @@
+// The provider's objects. Each begins with the struct that libfabric's callers hold.
+#pragma once
+
+#include <rdma/fabric.h>
+#include <rdma/fi_domain.h>
+#include <rdma/fi_endpoint.h>
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "anyverbs/endpoint.hpp"
+#include "api/waiting.hpp"
+
+namespace anyverbs::provider {
+
+inline constexpr const char* fabric_name = "anyverbs";
+inline constexpr std::size_t prefix_size = 40;  // FI_MSG_PREFIX, of the datagram type.
+inline constexpr std::size_t max_error_text = 512;
+
+// Fills any slot of a table of operations.
+inline constexpr struct Unsupported {
+    template <class Result, class... Arguments>
+    using Slot = Result (*)(Arguments...);
+
+    template <class Result, class... Arguments>
+    constexpr operator Slot<Result, Arguments...>() const {
+        return [](Arguments...) -> Result { return -FI_ENOSYS; };
+    }
+} unsupported;
+
+// Logs the cause as a warning, and returns the negative code.
+[[gnu::cold]] int refuse(int code, const char* cause) noexcept;
+// The same, of the exception that is being handled.
+[[gnu::cold]] int refuse_exception() noexcept;
+
+template <class Action>
+[[gnu::always_inline]] inline auto guarded(const Action& action) noexcept -> decltype(action()) {
+    try {
+        return action();
+    } catch (...) {
+        return refuse_exception();
+    }
+}
+
+// Copies as much of a text as fits, with a terminator, and returns the buffer.
+const char* copy_text(std::string_view text, char* buffer, std::size_t size) noexcept;
+
+template <class Handle>
+struct Object : Handle {
+    Object(std::size_t kind, fi_ops& operations, void* context) : Handle{} { this->fid = {kind, context, &operations}; }
+    Object(const Object&) = delete;
+    Object& operator=(const Object&) = delete;
+
+    using Base = Handle;
+    std::atomic<std::size_t> users{0};
+};
+
+template <class Ours>
+Ours& from(fid* handle) noexcept {
+    return static_cast<Ours&>(*reinterpret_cast<typename Ours::Base*>(handle));
+}
+
+// Keeps an object from being closed.
+template <class Ours>
+class Use {
+public:
+    Use() = default;
+    explicit Use(Ours& object) noexcept : object_(&object) { ++object.users; }
+    Use(Use&& other) noexcept : object_(std::exchange(other.object_, nullptr)) {}
+    Use& operator=(Use&& other) noexcept {
+        std::swap(object_, other.object_);
+        return *this;
+    }
+    ~Use() {
+        if (object_ != nullptr) --object_->users;
+    }
+
+    [[nodiscard]] Ours* get() const noexcept { return object_; }
+    Ours* operator->() const noexcept { return object_; }
+    Ours& operator*() const noexcept { return *object_; }
+    explicit operator bool() const noexcept { return object_ != nullptr; }
+
+private:
+    Ours* object_ = nullptr;
+};
+
+template <class Ours>
+int close_unless_used(fid* handle) noexcept {
+    Ours& object = from<Ours>(handle);
+    if (object.users != 0) return refuse(FI_EBUSY, "close first the objects that were opened on this, or bound to it");
+    delete &object;
+    return 0;
+}
+
+template <class Ours>
+constexpr fi_ops basic_operations(decltype(fi_ops::bind) bind = unsupported,
+                                  decltype(fi_ops::control) control = unsupported) {
+    return {sizeof(fi_ops), close_unless_used<Ours>, bind, control, unsupported, unsupported, unsupported};
+}
+
+struct Fabric : Object<fid_fabric> {
+    using Object::Object;
+};
+
+// One lock for a domain and all that is in it. FI_THREAD_DOMAIN goes without.
+class DomainLock {
+public:
+    void lock() {
+        if (needed) mutex_.lock();
+    }
+    void unlock() {
+        if (needed) mutex_.unlock();
+    }
+
+    bool needed = true;
+
+private:
+    std::mutex mutex_;
+};
+
+struct Region;
+
+struct Domain : Object<fid_domain> {
+    using Object::Object;
+
+    Use<Fabric> fabric;
+    EndpointType type{};
+    EndpointLimits limits;
+    ProtectionDomain protection;
+    DomainLock lock;
+    // The low half of a descriptor is a place here, so that a stale or foreign one can be refused.
+    std::vector<Region*> regions;
+    std::vector<std::uint32_t> free_places;
+};
+
+struct Region : Object<fid_mr> {
+    using Object::Object;
+    ~Region();
+
+    Use<Domain> domain;
+    MemoryRegion memory;
+};
+
+struct Vector : Object<fid_av> {
+    using Object::Object;
+
+    Use<Domain> domain;
+    AddressTable table;
+};
+
+// An endpoint.
+struct Port;
+
+// What a completion queue and a counter share: endpoints to drive, and a way to sleep until they have news.
+class Watcher {
+public:
+    // Without `can_wait` there are no descriptors, and no sleeping.
+    Watcher(Domain& parent, bool can_wait);
+
+    // All of these need the domain's lock.
+    void watch(Port& port);
+    void forget(Port& port) noexcept;
+    void drive();
+    void arm();
+    void wake() noexcept {
+        if (std::exchange(armed_, false)) ring();
+    }
+    // Drives until `done` says so, and lets go of the lock meanwhile. False if the milliseconds ran out.
+    template <class Done>
+    bool wait(std::unique_lock<DomainLock>& lock, int timeout, const Done& done);
+
+    // Any thread may call these.
+    void ring() const noexcept;
+    [[nodiscard]] int descriptor() const noexcept { return poller_.get(); }
+
+    const Use<Domain> domain;
+
+private:
+    std::vector<Port*> ports_;
+    detail::Descriptor poller_;  // An epoll of the bell and of each endpoint's descriptor.
+    detail::Descriptor bell_;
+    bool armed_ = false;
+    bool has_sleeper_ = false;
+};
+
+struct Queue : Object<fid_cq> {
+    Queue(Domain& domain, const fi_cq_attr& attributes, void* context);
+
+    void push(const EndpointEvent& event) {
+        if (tail - head == events.size()) [[unlikely]]
+            grow();
+        events[tail++ & (events.size() - 1)] = event;
+        watcher.wake();
+    }
+    void grow();
+    [[nodiscard]] bool empty() const noexcept { return head == tail; }
+    [[nodiscard]] const EndpointEvent& front() const noexcept { return events[head & (events.size() - 1)]; }
+
+    Watcher watcher;
+    std::size_t entry_size;
+    std::vector<EndpointEvent> events;  // A ring of 2^n. It grows, so that nothing is lost while it is not read.
+    std::size_t head = 0;
+    std::size_t tail = 0;
+    std::deque<std::string> texts;  // One for each failure in the ring.
+    std::string last_text;
+    std::atomic<bool> signalled{false};
+};
+
+struct Counter : Object<fid_cntr> {
+    Counter(Domain& domain, const fi_cntr_attr& attributes, void* context);
+
+    [[nodiscard]] OperationCount value() const;
+
+    Watcher watcher;
+    std::vector<std::pair<const Endpoint*, OperationKind>> sources;
+    OperationCount offset;  // To add to theirs.
+    std::uint64_t seen = 0;  // At the last fi_trywait.
+};
+
+struct Port : Object<fid_ep> {
+    // One way of transfer: transmit or receive.
+    struct Side {
+        Use<Queue> queue;
+        bool selective = false;
+        std::uint64_t flags = 0;  // Of the calls that take none.
+    };
+    struct Tally {
+        Use<Counter> counter;
+        OperationKind kind;
+        std::uint64_t ended = 0;
+    };
+
+    using Object::Object;
+    ~Port();
+
+    // Hands one batch of events to the queues. True if there may be more.
+    bool drive();
+    void detach() noexcept;
+
+    Use<Domain> domain;
+    Use<Vector> peers;
+    Side transmit;
+    Side receive;
+    std::vector<Tally> tallies;
+    std::uint64_t caps = 0;
+    std::size_t prefix = 0;
+    // The device's, or lower if options say so.
+    std::size_t max_message = 0;
+    std::size_t max_transfer = 0;
+    std::size_t max_inject = 0;
+    EndpointOptions options;
+    Endpoint endpoint;  // Empty until it is enabled.
+    std::array<EndpointEvent, 16> batch;
+};
+
+// info.cpp
+int get_info(std::uint32_t version, const char* node, const char* service, std::uint64_t flags, const fi_info* hints,
+             fi_info** result) noexcept;
+// The device and type behind a domain's name.
+std::pair<std::string, EndpointType> parse_domain_name(const char* name);
+std::uint64_t capabilities_of(const EndpointLimits& limits) noexcept;
+// With the modifiers that its primary capabilities imply.
+std::uint64_t with_implied(std::uint64_t caps) noexcept;
+inline constexpr std::uint64_t completion_levels = FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
+// What op_flags may hold. A datagram's arrival is never known.
+constexpr std::uint64_t default_transmit_flags(bool reliable) noexcept {
+    return FI_COMPLETION | FI_INJECT | (reliable ? completion_levels : completion_levels & ~FI_DELIVERY_COMPLETE);
+}
+
+// domain.cpp
+int open_domain(fid_fabric* fabric, fi_info* info, fid_domain** result, void* context) noexcept;
+
+// completions.cpp
+int open_queue(fid_domain* domain, fi_cq_attr* attributes, fid_cq** result, void* context) noexcept;
+int open_counter(fid_domain* domain, fi_cntr_attr* attributes, fid_cntr** result, void* context) noexcept;
+// fi_trywait, of one queue or counter.
+int try_wait(fid* object);
+
+// endpoint.cpp
+int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** result, void* context) noexcept;
+
+// transfers.cpp
+extern fi_ops_msg message_operations;
+extern fi_ops_rma memory_operations;
+
+}  // namespace anyverbs::provider

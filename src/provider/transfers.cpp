@@ -1,0 +1,224 @@
+// fi_msg and fi_rma: each call is checked, and becomes one call of an Endpoint.
+#include <rdma/fi_rma.h>
+
+#include "provider/objects.hpp"
+
+namespace anyverbs::provider {
+namespace {
+
+using std::size_t;
+using std::uint64_t;
+
+// The caller's buffers, and the flags of the call.
+struct Call {
+    const iovec* buffers;
+    void** descriptors;
+    size_t count;
+    void* context;
+    uint64_t flags;
+};
+
+constexpr uint64_t defaults = 1ULL << 63U;  // The call takes no flags, so the endpoint's apply too.
+
+using Slices = std::array<Slice, EndpointLimits::max_pieces>;
+
+int refuse_call(const Port& port, uint64_t capability) noexcept {
+    if (!port.endpoint) return refuse(FI_EOPBADSTATE, "call fi_enable first");
+    if ((port.caps & capability) == 0) return refuse(FI_EOPNOTSUPP, "the endpoint was opened without that capability");
+    return refuse(FI_EBADFLAGS, "that flag is not supported");
+}
+
+// Leaves out the prefix. False if there are too many buffers, or the first is shorter than that.
+[[gnu::always_inline]] inline bool measure(const Port& port, const Call& call, size_t& length) noexcept {
+    if (call.count > EndpointLimits::max_pieces || (call.count != 0 && call.buffers == nullptr)) return false;
+    if (port.prefix != 0 && (call.count == 0 || call.buffers->iov_len < port.prefix)) return false;
+    for (size_t i = 0; i < call.count; ++i) length += std::min<size_t>(call.buffers[i].iov_len, 1ULL << 40U);
+    length -= port.prefix;
+    return true;
+}
+
+int refuse_buffers() noexcept {
+    return refuse(FI_EINVAL, "a message has at most 2 buffers and a read or write 1; a datagram's first has its prefix");
+}
+
+// With `registered`, each buffer must lie in the region of its descriptor, and that must allow `needed`.
+[[gnu::always_inline]] inline int resolve(const Port& port, const Call& call, bool registered, Access needed,
+                                          Slices& slices) {
+    for (size_t i = 0; i < call.count; ++i) {
+        const size_t skipped = i == 0 ? port.prefix : 0;
+        const size_t length = call.buffers[i].iov_len - skipped;
+        if (length == 0) continue;
+        if (call.buffers[i].iov_base == nullptr) return refuse(FI_EINVAL, "a buffer is null");
+        const Bytes bytes(static_cast<const char*>(call.buffers[i].iov_base) + skipped, length);
+        if (!registered) {
+            slices[i] = Slice::unregistered(bytes);
+            continue;
+        }
+        void* descriptor = call.descriptors != nullptr ? call.descriptors[i] : nullptr;
+        const auto place = static_cast<std::uint32_t>(reinterpret_cast<std::uintptr_t>(descriptor));
+        const Region* region = place < port.domain->regions.size() ? port.domain->regions[place] : nullptr;
+        if (region == nullptr || region->mem_desc != descriptor) {
+            return refuse(FI_EINVAL, "a descriptor must be the fi_mr_desc of an open region of this domain");
+        }
+        if (!has(region->memory.access(), needed)) return refuse(FI_EACCES, "the region needs FI_RECV or FI_READ");
+        slices[i] = region->memory.slice(bytes);
+    }
+    return 0;
+}
+
+// Checks what all calls share, and makes sure that a refused call leaves nothing held back by FI_MORE.
+template <class Start>
+[[gnu::always_inline]] inline ssize_t post(fid_ep* handle, uint64_t capability, Call call, const Start& start) noexcept {
+    auto& port = static_cast<Port&>(*handle);
+    const std::lock_guard guard(port.domain->lock);
+    const bool receives = capability == FI_RECV;
+    const Port::Side& side = receives ? port.receive : port.transmit;
+    if ((call.flags & defaults) != 0) call.flags = (call.flags & ~defaults) | side.flags;
+    if (!side.selective) call.flags |= FI_COMPLETION;
+    if ((call.flags & FI_COMPLETION) == 0) call.context = nullptr;
+    const uint64_t allowed = receives ? FI_COMPLETION : default_transmit_flags(port.prefix == 0) | FI_REMOTE_CQ_DATA;
+
+    const int status = guarded([&] {
+        if (!port.endpoint || (port.caps & capability) == 0 || (call.flags & ~(allowed | FI_MORE)) != 0) [[unlikely]]
+            return refuse_call(port, capability);
+        size_t length = 0;
+        return measure(port, call, length) ? start(port, call, length) : refuse_buffers();
+    });
+    if (status != 0 && port.endpoint) [[unlikely]] {
+        guarded([&] {
+            port.endpoint.flush();
+            return status == -FI_EAGAIN && port.drive() ? 1 : 0;  // So that a caller who only retries gets on.
+        });
+    }
+    return status == -ERANGE ? -FI_EINVAL : status;
+}
+
+OperationOptions options_of(const Call& call, uint64_t data) noexcept {
+    OperationOptions options{.context = static_cast<OperationContext*>(call.context), .more = (call.flags & FI_MORE) != 0};
+    if ((call.flags & FI_REMOTE_CQ_DATA) != 0) options.immediate = static_cast<std::uint32_t>(data);
+    return options;
+}
+
+ssize_t send(fid_ep* handle, const Call& given, fi_addr_t peer, uint64_t data = 0) noexcept {
+    return post(handle, FI_SEND, given, [&](Port& port, const Call& call, size_t length) {
+        if (length > ((call.flags & FI_INJECT) != 0 ? port.max_inject : port.max_message)) {
+            return refuse(FI_EMSGSIZE, "the message is longer than FI_OPT_MAX_MSG_SIZE, or an inject than inject_size");
+        }
+        OperationOptions options = options_of(call, data);
+        options.inlined = length <= port.max_inject;
+        Slices slices;
+        if (const int status = resolve(port, call, !options.inlined, Access::none, slices)) return status;
+        return port.endpoint.send(peer, std::span(slices).first(call.count), options) ? 0 : -FI_EAGAIN;
+    });
+}
+
+ssize_t receive(fid_ep* handle, const Call& given) noexcept {
+    return post(handle, FI_RECV, given, [&](Port& port, const Call& call, size_t /*length*/) {
+        Slices slices;
+        if (const int status = resolve(port, call, true, Access::local_write, slices)) return status;
+        const OperationOptions options = options_of(call, 0);
+        return port.endpoint.receive(std::span(slices).first(call.count), options.context, options.more) ? 0 : -FI_EAGAIN;
+    });
+}
+
+// `way` is FI_READ or FI_WRITE.
+ssize_t transfer(fid_ep* handle, uint64_t way, const Call& given, fi_addr_t peer, const fi_rma_iov* remote,
+                 uint64_t data = 0) noexcept {
+    return post(handle, way, given, [&](Port& port, const Call& call, size_t length) {
+        if (way == FI_WRITE && (call.flags & FI_INJECT) != 0) return refuse(FI_ENOSYS, "a write cannot be injected");
+        if (call.count > 1 || remote == nullptr) return refuse_buffers();
+        if (length > port.max_transfer) return refuse(FI_EMSGSIZE, "the transfer is longer than FI_OPT_MAX_RMA_SIZE");
+        if (remote->key > UINT32_MAX) return refuse(FI_EINVAL, "a key has 4 bytes. Take it from fi_mr_key");
+        Slices slices;
+        const Access needed = way == FI_READ ? Access::local_write : Access::none;
+        if (const int status = resolve(port, call, true, needed, slices)) return status;
+        const RemoteBuffer buffer{remote->addr, remote->len, static_cast<std::uint32_t>(remote->key)};
+        const OperationOptions options = options_of(call, data);
+        const bool started = way == FI_READ ? port.endpoint.read(peer, slices[0], buffer, options)
+                                            : port.endpoint.write(peer, slices[0], buffer, options);
+        return started ? 0 : -FI_EAGAIN;
+    });
+}
+
+// The forms of a call: with one buffer, with a list, and with a message.
+
+template <uint64_t Flags>
+ssize_t send_one(fid_ep* port, const void* start, size_t length, void* descriptor, uint64_t data, fi_addr_t peer,
+                 void* context) noexcept {
+    const iovec buffer{const_cast<void*>(start), length};
+    return send(port, {&buffer, &descriptor, 1, context, Flags}, peer, data);
+}
+
+template <uint64_t Way, uint64_t Flags = 0>
+ssize_t transfer_one(fid_ep* port, const void* start, size_t length, void* descriptor, uint64_t data, fi_addr_t peer,
+                     uint64_t address, uint64_t key, void* context) noexcept {
+    const iovec buffer{const_cast<void*>(start), length};
+    const fi_rma_iov remote{address, length, key};
+    return transfer(port, Way, {&buffer, &descriptor, 1, context, defaults | Flags}, peer, &remote, data);
+}
+
+template <uint64_t Way, class Start>
+ssize_t transfer_plain(fid_ep* port, Start start, size_t length, void* descriptor, fi_addr_t peer, uint64_t address,
+                       uint64_t key, void* context) noexcept {
+    return transfer_one<Way>(port, start, length, descriptor, 0, peer, address, key, context);
+}
+
+template <uint64_t Way>
+ssize_t transfer_list(fid_ep* port, const iovec* buffers, void** descriptors, size_t count, fi_addr_t peer,
+                      uint64_t address, uint64_t key, void* context) noexcept {
+    const fi_rma_iov remote{address, rest, key};
+    return transfer(port, Way, {buffers, descriptors, count, context, defaults}, peer, &remote);
+}
+
+template <class Message>
+Call call_of(const Message& message, uint64_t flags) noexcept {
+    return {message.msg_iov, message.desc, message.iov_count, message.context, flags & ~defaults};
+}
+
+template <uint64_t Way>
+ssize_t transfer_message(fid_ep* port, const fi_msg_rma* message, uint64_t flags) noexcept {
+    const fi_rma_iov* remote = message->rma_iov_count == 1 ? message->rma_iov : nullptr;
+    return transfer(port, Way, call_of(*message, flags), message->addr, remote, message->data);
+}
+
+}  // namespace
+
+fi_ops_msg message_operations{
+    .size = sizeof(fi_ops_msg),
+    .recv =
+        [](fid_ep* port, void* start, size_t length, void* descriptor, fi_addr_t, void* context) {
+            const iovec buffer{start, length};
+            return receive(port, {&buffer, &descriptor, 1, context, defaults});
+        },
+    .recvv = [](fid_ep* port, const iovec* buffers, void** descriptors, size_t count, fi_addr_t,
+                void* context) { return receive(port, {buffers, descriptors, count, context, defaults}); },
+    .recvmsg = [](fid_ep* port, const fi_msg* message, uint64_t flags) { return receive(port, call_of(*message, flags)); },
+    .send = [](fid_ep* port, const void* start, size_t length, void* descriptor, fi_addr_t peer,
+               void* context) { return send_one<defaults>(port, start, length, descriptor, 0, peer, context); },
+    .sendv = [](fid_ep* port, const iovec* buffers, void** descriptors, size_t count, fi_addr_t peer,
+                void* context) { return send(port, {buffers, descriptors, count, context, defaults}, peer); },
+    .sendmsg = [](fid_ep* port, const fi_msg* message,
+                  uint64_t flags) { return send(port, call_of(*message, flags), message->addr, message->data); },
+    .inject = [](fid_ep* port, const void* start, size_t length,
+                 fi_addr_t peer) { return send_one<FI_INJECT>(port, start, length, nullptr, 0, peer, nullptr); },
+    .senddata = send_one<defaults | FI_REMOTE_CQ_DATA>,
+    .injectdata =
+        [](fid_ep* port, const void* start, size_t length, uint64_t data, fi_addr_t peer) {
+            return send_one<FI_INJECT | FI_REMOTE_CQ_DATA>(port, start, length, nullptr, data, peer, nullptr);
+        },
+};
+
+fi_ops_rma memory_operations{
+    .size = sizeof(fi_ops_rma),
+    .read = transfer_plain<FI_READ, void*>,
+    .readv = transfer_list<FI_READ>,
+    .readmsg = transfer_message<FI_READ>,
+    .write = transfer_plain<FI_WRITE, const void*>,
+    .writev = transfer_list<FI_WRITE>,
+    .writemsg = transfer_message<FI_WRITE>,
+    .inject = unsupported,
+    .writedata = transfer_one<FI_WRITE, FI_REMOTE_CQ_DATA>,
+    .injectdata = unsupported,
+};
+
+}  // namespace anyverbs::provider
