@@ -5,7 +5,7 @@ include(cmake/Toolchain.cmake)
 include(cmake/Core.cmake)
 include(cmake/Testing.cmake)
 
-foreach(folder src/settings src/nic src/abi src/abi/verbs src/abi/rdmacm src/api src/cli)
+foreach(folder src/settings src/nic src/abi src/abi/verbs src/abi/rdmacm src/api src/provider src/cli)
     add_subdirectory(${folder})
 endforeach()
 
@@ -16,7 +16,8 @@ endif()
 
 if(BUILD_TESTING)
     include(cmake/Cuda.cmake)
-    foreach(folder tests/support tests/verbs tests/nic tests/cm tests/mlx5 tests/efa tests/cli tests/abi tests/api bench)
+    foreach(folder tests/support tests/verbs tests/nic tests/cm tests/mlx5 tests/efa tests/cli tests/abi tests/api
+                   tests/endpoint bench)
         add_subdirectory(${folder})
     endforeach()
     add_subdirectory(examples/cpp EXCLUDE_FROM_ALL)  # The tests build them against an installation.

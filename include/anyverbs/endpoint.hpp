@@ -17,7 +17,7 @@ enum class EndpointType : std::uint8_t {
 };
 
 struct EndpointLimits {
-    static constexpr std::uint32_t max_pieces = 2;  // Of a send or receive. A read or write has one.
+    static constexpr std::uint32_t max_pieces = 2;  // Of a send. A read or write has one.
 
     Transport transport = Transport::ud;  // srd, dc_target or ud
     std::uint32_t max_message = 0;
@@ -25,6 +25,7 @@ struct EndpointLimits {
     std::uint32_t max_write = 0;
     std::uint32_t max_inline = 0;
     std::uint32_t max_depth = 0;
+    std::uint32_t max_receive_pieces = max_pieces;
     bool rnr_retries = false;           // Whether EndpointOptions::rnr_retries can be changed.
     bool writes_take_receives = false;  // Whether a write with an immediate consumes a receive, as on older EFA.
 };

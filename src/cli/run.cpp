@@ -68,6 +68,16 @@ void admit_address_sanitizer() {
     setenv("ASAN_OPTIONS", extended.c_str(), 1);
 }
 
+// Our libfabric provider is beside the libraries, if it was built. The user's folders stay first.
+void offer_provider() {
+    const std::string library = library_path(preloaded.front());
+    const std::string folder = library.substr(0, library.rfind('/'));
+    const std::string path(variable("FI_PROVIDER_PATH"));
+    if (access((folder + "/libanyverbs-fi.so").c_str(), R_OK) != 0) return;
+    if ((":" + path + ":").find(":" + folder + ":") != std::string::npos) return;
+    setenv("FI_PROVIDER_PATH", (path.empty() ? folder : path + ":" + folder).c_str(), 1);
+}
+
 bool is_in_path(const char* program) {
     for (std::string_view rest = variable("PATH"); !rest.empty();) {
         const std::string_view folder = rest.substr(0, rest.find(':'));
@@ -92,6 +102,7 @@ const char* why_not_found(const char* program) {
 int run(char* const* command) {
     setenv("LD_PRELOAD", preload_list().c_str(), 1);
     admit_address_sanitizer();
+    offer_provider();
     execvp(command[0], command);
 
     // execvp gives EACCES for a folder in PATH that it cannot search, even if the program is nowhere.

@@ -1,4 +1,5 @@
-// Completion queues and counters. An endpoint has one verbs queue; whoever polls it hands each event to where it belongs.
+// Completion queues and counters. An endpoint has one verbs queue; whoever polls it hands each event to where it
+// belongs.
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
@@ -79,7 +80,8 @@ ssize_t take(Queue& queue, void* buffer, std::size_t count, fi_addr_t* sources) 
     for (; taken < count && !queue.empty() && queue.front().ok(); ++taken, ++queue.head) {
         const EndpointEvent& event = queue.front();
         auto* entry = reinterpret_cast<fi_cq_tagged_entry*>(static_cast<char*>(buffer) + taken * queue.entry_size);
-        const fi_cq_tagged_entry whole{event.context, flags_of(event), event.length, nullptr, event.immediate.value_or(0)};
+        const fi_cq_tagged_entry whole{event.context, flags_of(event), event.length, nullptr,
+                                       event.immediate.value_or(0)};
         switch (queue.entry_size) {
             case sizeof(fi_cq_entry): std::memcpy(entry, &whole, sizeof(fi_cq_entry)); break;
             case sizeof(fi_cq_msg_entry): std::memcpy(entry, &whole, sizeof(fi_cq_msg_entry)); break;
@@ -165,8 +167,9 @@ fi_ops_cq queue_operations{
     .signal = signal_queue,
     .strerror =
         [](fid_cq*, int, const void* text, char* buffer, std::size_t size) {
-            return copy_text(text != nullptr ? static_cast<const char*>(text) : "a transfer failed; pass err_data for why",
-                             buffer, size);
+            return copy_text(
+                text != nullptr ? static_cast<const char*>(text) : "a transfer failed; pass err_data for why", buffer,
+                size);
         },
 };
 

@@ -57,7 +57,8 @@ int get_option(fid* handle, int level, int name, void* value, std::size_t* size)
 }
 
 int set_rnr_retries(Port& port, std::size_t retries) noexcept {
-    if (port.endpoint || retries > 7) return refuse(FI_EINVAL, "the RNR retry count is 0 to 7, and set before fi_enable");
+    if (port.endpoint || retries > 7)
+        return refuse(FI_EINVAL, "the RNR retry count is 0 to 7, and set before fi_enable");
     if (port.domain->type == EndpointType::datagram) return 0;
     if (!port.domain->limits.rnr_retries) return refuse(FI_ENOSYS, "this device always retries for ever");
     port.options.rnr_retries = static_cast<std::uint8_t>(retries);
@@ -91,7 +92,9 @@ int set_option(fid* handle, int level, int name, const void* value, std::size_t 
         case option::inject_rma_size: return lower(none, 0);
         case FI_OPT_FI_HMEM_P2P:
             return take(int{}, [](int mode) {
-                return mode == FI_HMEM_P2P_DISABLED ? -FI_EOPNOTSUPP : mode < 0 || mode > FI_HMEM_P2P_DISABLED ? -FI_EINVAL : 0;
+                return mode == FI_HMEM_P2P_DISABLED              ? -FI_EOPNOTSUPP
+                       : mode < 0 || mode > FI_HMEM_P2P_DISABLED ? -FI_EINVAL
+                                                                 : 0;
             });
         case option::cuda_api_permitted:
         case option::shared_memory_permitted: return take(char{}, [](char) { return 0; });
@@ -107,7 +110,8 @@ int bind_queue(Port& port, Queue& queue, std::uint64_t flags) noexcept {
     const bool transmits = (flags & FI_TRANSMIT) != 0;
     const bool receives = (flags & FI_RECV) != 0;
     if ((!transmits && !receives) || (flags & ~(FI_TRANSMIT | FI_RECV | FI_SELECTIVE_COMPLETION)) != 0) {
-        return refuse(FI_EBADFLAGS, "bind a queue with FI_TRANSMIT, FI_RECV or both, and perhaps FI_SELECTIVE_COMPLETION");
+        return refuse(FI_EBADFLAGS,
+                      "bind a queue with FI_TRANSMIT, FI_RECV or both, and perhaps FI_SELECTIVE_COMPLETION");
     }
     if ((transmits && port.transmit.queue) || (receives && port.receive.queue)) {
         return refuse(FI_EINVAL, "that direction has a queue already");
@@ -238,7 +242,8 @@ void Port::detach() noexcept {
     for (const Tally& tally : tallies) {
         Counter& counter = *tally.counter;
         counter.watcher.forget(*this);
-        if (std::erase(counter.sources, std::pair<const Endpoint*, OperationKind>(&endpoint, tally.kind)) == 0) continue;
+        if (std::erase(counter.sources, std::pair<const Endpoint*, OperationKind>(&endpoint, tally.kind)) == 0)
+            continue;
         counter.offset.succeeded += endpoint.count(tally.kind).succeeded;
         counter.offset.failed += endpoint.count(tally.kind).failed;
     }
@@ -268,8 +273,8 @@ int open_endpoint(fid_domain* handle, fi_info* info, fid_ep** result, void* cont
             !set_default_flags(*port, false, info->rx_attr->op_flags)) {
             return refuse(FI_EBADFLAGS, "op_flags has a flag that this endpoint cannot honour");
         }
-        static_cast<fid_ep&>(*port) = {port->fid,          &endpoint_operations, &connection_operations,
-                                       &message_operations, &memory_operations,   &tagged_operations,
+        static_cast<fid_ep&>(*port) = {port->fid,           &endpoint_operations,  &connection_operations,
+                                       &message_operations, &memory_operations,    &tagged_operations,
                                        &atomic_operations,  &collective_operations};
         port->caps = info->caps != 0 ? with_implied(info->caps) : possible;
         port->prefix = reliable ? 0 : prefix_size;

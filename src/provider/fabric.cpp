@@ -133,6 +133,14 @@ fi_provider this_provider{.version = FI_VERSION(ANYVERBS_MAJOR, ANYVERBS_MINOR),
                           .fabric = open_fabric,
                           .cleanup = [] {}};
 
+// libfabric lists its utility layers first, so whoever asked for "anyverbs" would get ofi_rxd over our datagrams in
+// place of the reliable type. It spares its own efa and shm that by a flag in fi_provider::context, for which there is
+// no public call. With the flag, "anyverbs;ofi_rxd" still works.
+void decline_unasked_layers() noexcept {
+    constexpr std::size_t offset = sizeof(int) + sizeof(bool);  // After the provider's type and its logging flag.
+    reinterpret_cast<unsigned char*>(&this_provider.context)[offset] = 1;
+}
+
 }  // namespace
 
 int refuse(int code, const char* cause) noexcept {
@@ -161,7 +169,9 @@ const char* copy_text(std::string_view text, char* buffer, std::size_t size) noe
 }  // namespace anyverbs::provider
 
 extern "C" FI_EXT_INI {
+    using namespace anyverbs::provider;
     // libfabric skips a provider that is older than its caller. All of 1.x and 2.x share what we use of the ABI.
-    anyverbs::provider::this_provider.fi_version = std::min<std::uint32_t>(fi_version(), FI_VERSION(2, 0xffff));
-    return &anyverbs::provider::this_provider;
+    this_provider.fi_version = std::min<std::uint32_t>(fi_version(), FI_VERSION(2, 0xffff));
+    if (fi_version() == this_provider.fi_version) decline_unasked_layers();
+    return &this_provider;
 }

@@ -67,7 +67,8 @@ Info describe(const Device& device, const std::string& name, const EndpointLimit
 
     info->tx_attr->inject_size = limits.max_inline;
     info->tx_attr->size = info->rx_attr->size = limits.max_depth;
-    info->tx_attr->iov_limit = info->rx_attr->iov_limit = EndpointLimits::max_pieces;
+    info->tx_attr->iov_limit = EndpointLimits::max_pieces;
+    info->rx_attr->iov_limit = limits.max_receive_pieces;
     info->tx_attr->rma_iov_limit = (info->caps & FI_RMA) != 0 ? 1 : 0;
 
     fi_ep_attr& endpoint = *info->ep_attr;
@@ -189,7 +190,8 @@ Info offer(const std::string& device_name, EndpointType type, const Hints& hints
     const bool reliable = type == EndpointType::reliable;
     const std::string name = device_name + std::string(reliable ? reliable_suffix : datagram_suffix);
     const fi_ep_type wanted = hints.endpoint.type;
-    if (is_named(hints.domain.name, name) && (wanted == FI_EP_UNSPEC || wanted == (reliable ? FI_EP_RDM : FI_EP_DGRAM))) {
+    if (is_named(hints.domain.name, name) &&
+        (wanted == FI_EP_UNSPEC || wanted == (reliable ? FI_EP_RDM : FI_EP_DGRAM))) {
         try {
             const Device device = Device::open(device_name);
             const EndpointLimits limits = endpoint_limits(device, type);

@@ -217,7 +217,7 @@ struct Counter : Object<fid_cntr> {
 
     Watcher watcher;
     std::vector<std::pair<const Endpoint*, OperationKind>> sources;
-    OperationCount offset;  // To add to theirs.
+    OperationCount offset;   // To add to theirs.
     std::uint64_t seen = 0;  // At the last fi_trywait.
 };
 

@@ -38,7 +38,8 @@ int refuse_call(const Port& port, uint64_t capability) noexcept {
 }
 
 int refuse_buffers() noexcept {
-    return refuse(FI_EINVAL, "a message has at most 2 buffers and a read or write 1; a datagram's first has its prefix");
+    return refuse(FI_EINVAL,
+                  "a message has at most 2 buffers and a read or write 1; a datagram's first has its prefix");
 }
 
 // With `registered`, each buffer must lie in the region of its descriptor, and that must allow `needed`.
@@ -68,7 +69,8 @@ int refuse_buffers() noexcept {
 
 // Checks what all calls share, and makes sure that a refused call leaves nothing held back by FI_MORE.
 template <class Start>
-[[gnu::always_inline]] inline ssize_t post(fid_ep* handle, uint64_t capability, Call call, const Start& start) noexcept {
+[[gnu::always_inline]] inline ssize_t post(fid_ep* handle, uint64_t capability, Call call,
+                                           const Start& start) noexcept {
     auto& port = static_cast<Port&>(*handle);
     const std::lock_guard guard(port.domain->lock);
     const bool receives = capability == FI_RECV;
@@ -94,7 +96,8 @@ template <class Start>
 }
 
 OperationOptions options_of(const Call& call, uint64_t data) noexcept {
-    OperationOptions options{.context = static_cast<OperationContext*>(call.context), .more = (call.flags & FI_MORE) != 0};
+    OperationOptions options{.context = static_cast<OperationContext*>(call.context),
+                             .more = (call.flags & FI_MORE) != 0};
     if ((call.flags & FI_REMOTE_CQ_DATA) != 0) options.immediate = static_cast<std::uint32_t>(data);
     return options;
 }
@@ -117,7 +120,8 @@ ssize_t receive(fid_ep* handle, const Call& given) noexcept {
         Slices slices;
         if (const int status = resolve(port, call, true, Access::local_write, slices)) return status;
         const OperationOptions options = options_of(call, 0);
-        return port.endpoint.receive(std::span(slices).first(call.count), options.context, options.more) ? 0 : -FI_EAGAIN;
+        return port.endpoint.receive(std::span(slices).first(call.count), options.context, options.more) ? 0
+                                                                                                         : -FI_EAGAIN;
     });
 }
 
@@ -190,13 +194,18 @@ fi_ops_msg message_operations{
             const iovec buffer{start, length};
             return receive(port, {&buffer, &descriptor, 1, context, defaults});
         },
-    .recvv = [](fid_ep* port, const iovec* buffers, void** descriptors, size_t count, fi_addr_t,
-                void* context) { return receive(port, {buffers, descriptors, count, context, defaults}); },
-    .recvmsg = [](fid_ep* port, const fi_msg* message, uint64_t flags) { return receive(port, call_of(*message, flags)); },
+    .recvv =
+        [](fid_ep* port, const iovec* buffers, void** descriptors, size_t count, fi_addr_t, void* context) {
+            return receive(port, {buffers, descriptors, count, context, defaults});
+        },
+    .recvmsg = [](fid_ep* port, const fi_msg* message,
+                  uint64_t flags) { return receive(port, call_of(*message, flags)); },
     .send = [](fid_ep* port, const void* start, size_t length, void* descriptor, fi_addr_t peer,
                void* context) { return send_one<defaults>(port, start, length, descriptor, 0, peer, context); },
-    .sendv = [](fid_ep* port, const iovec* buffers, void** descriptors, size_t count, fi_addr_t peer,
-                void* context) { return send(port, {buffers, descriptors, count, context, defaults}, peer); },
+    .sendv =
+        [](fid_ep* port, const iovec* buffers, void** descriptors, size_t count, fi_addr_t peer, void* context) {
+            return send(port, {buffers, descriptors, count, context, defaults}, peer);
+        },
     .sendmsg = [](fid_ep* port, const fi_msg* message,
                   uint64_t flags) { return send(port, call_of(*message, flags), message->addr, message->data); },
     .inject = [](fid_ep* port, const void* start, size_t length,

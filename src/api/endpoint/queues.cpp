@@ -48,6 +48,9 @@ EndpointLimits endpoint_limits(const Device& device, EndpointType type, std::uin
     // A ConnectX counts its limit in blocks, of which a request takes several.
     const auto depth = static_cast<std::uint32_t>(std::min(node.limits.max_qp_wr, 4096));
     const bool reliable = type == EndpointType::reliable;
+    // A datagram's header takes one piece.
+    const auto pieces =
+        static_cast<std::uint32_t>(std::min<int>(EndpointLimits::max_pieces, node.limits.max_sge - (reliable ? 0 : 1)));
     if (efa::is_supported(device)) {
         const efa::Capabilities can = efa::capabilities(device);
         return {.transport = reliable ? Transport::srd : Transport::ud,
@@ -56,10 +59,16 @@ EndpointLimits endpoint_limits(const Device& device, EndpointType type, std::uin
                 .max_write = reliable && can.write ? can.max_rdma_size : 0,
                 .max_inline = std::min(inline_limit, can.max_inline_size),
                 .max_depth = depth,
+                .max_receive_pieces = pieces,
                 .rnr_retries = reliable && can.rnr_retry,
                 .writes_take_receives = reliable && can.write && !can.unsolicited_writes};
     }
-    if (!reliable) return {.max_message = 128U << link.active_mtu, .max_inline = inline_limit, .max_depth = depth};
+    if (!reliable) {
+        return {.max_message = 128U << link.active_mtu,
+                .max_inline = inline_limit,
+                .max_depth = depth,
+                .max_receive_pieces = pieces};
+    }
     if (!mlx5::is_supported(device)) {
         fail(EndpointNode::name, EOPNOTSUPP,
              "the reliable type needs SRD (an EFA device) or DC (an mlx5 device), and {} has neither. Use the "
@@ -123,7 +132,7 @@ Lane& EndpointNode::add_lane(Transport transport) {
                     .send_depth = options.send_depth,
                     .receive_depth = options.receive_depth,
                     .send_pieces = is_dc ? pieces + 1 : pieces,
-                    .receive_pieces = is_srd ? pieces : pieces + 1,
+                    .receive_pieces = limits.max_receive_pieces + (is_srd ? 0 : 1),
                     .inline_size = limits.max_inline + (is_dc ? signature_size : 0),
                     .key = address.key,
                     .path = peers->local.path,

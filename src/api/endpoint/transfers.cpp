@@ -24,10 +24,10 @@ void check_context(const char* call, const OperationContext* context) {
 }
 
 // Appends the pieces that are not empty, and returns their length.
-std::uint64_t gather(const char* call, const Pieces& pieces, Slice*& end) {
+std::uint64_t gather(const char* call, const Pieces& pieces, std::uint32_t most, Slice*& end) {
     const std::span<const Slice> slices = pieces.slices();
-    if (slices.size() > EndpointLimits::max_pieces) [[unlikely]]
-        fail(call, EINVAL, "{} pieces are more than the {} of a message", slices.size(), EndpointLimits::max_pieces);
+    if (slices.size() > most) [[unlikely]]
+        fail(call, EINVAL, "{} pieces are more than the {} that it can have here", slices.size(), most);
     std::uint64_t length = 0;
     for (const Slice& slice : slices) {
         if (slice.length != 0) *end++ = slice;
@@ -156,8 +156,8 @@ void end_remote_write(EndpointNode& node, const ibv_wc& completion, EndpointEven
 [[gnu::always_inline]] inline bool finish(EndpointNode& node, const ibv_wc& completion, EndpointEvent& event) noexcept {
     const bool ok = completion.status == IBV_WC_SUCCESS;
     // On SRD such a write took no receive, so it has no id.
-    const bool unsolicited = completion.wr_id == 0 ||
-                             (ok && completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM && !node.limits.writes_take_receives);
+    const bool unsolicited = completion.wr_id == 0 || (ok && completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM &&
+                                                       !node.limits.writes_take_receives);
     recall(unsolicited ? remember(nullptr, OperationKind::remote_write, 0) : completion.wr_id, event);
     event.status = static_cast<Status>(completion.status);
     event.vendor_status = ok ? 0 : completion.vendor_err;
@@ -218,7 +218,7 @@ bool Endpoint::send(Peer peer, const Pieces& from, const OperationOptions& optio
     PieceList pieces;
     Slice* end = pieces.data();
     if (entry.names_senders) *end++ = {node.header_memory.address, signature_size, node.header_memory.key};
-    const std::uint64_t length = gather(call, from, end);
+    const std::uint64_t length = gather(call, from, EndpointLimits::max_pieces, end);
     const std::uint32_t limit = options.inlined ? node.limits.max_inline : node.limits.max_message;
     if (length > limit) [[unlikely]]
         fail_size(call, options.inlined ? "an inlined message" : "a message", length, limit);
@@ -244,7 +244,7 @@ bool Endpoint::receive(const Pieces& into, OperationContext* context, bool more)
     auto& node = node_of<EndpointNode>(*this);
     PieceList pieces;
     Slice* end = pieces.data() + (node.header_size != 0 ? 1 : 0);
-    gather(call, into, end);
+    gather(call, into, node.limits.max_receive_pieces, end);
     check_context(call, context);
     if (node.receives_under_way == node.options.receive_depth || node.receives_stopped) [[unlikely]] {
         if (node.receives_stopped && node.fault) std::rethrow_exception(node.fault);

@@ -1,0 +1,18 @@
+# Endpoint and the libfabric provider, on each transport. Suites named Datagram* pass on any device.
+anyverbs_add_test_program(endpoint-tests endpoint_test.cpp)
+target_link_libraries(endpoint-tests PRIVATE anyverbs::anyverbs)
+anyverbs_add_test(endpoint-efa endpoint-tests OPTIONS --nic efa --reorder --seed 7)
+anyverbs_add_test(endpoint-mlx5 endpoint-tests OPTIONS --nic mlx5 --link ethernet)
+anyverbs_add_test(endpoint-generic endpoint-tests OPTIONS --nic generic ARGS --gtest_filter=Datagram*)
+
+# tests/interop also runs this one on libfabric 2.6, and on its efa-direct.
+if(TARGET anyverbs-fi)
+    anyverbs_add_test_program(fabric-tests fabric_test.cpp)
+    target_link_libraries(fabric-tests PRIVATE ${SYSTEM_LIBFABRIC})
+    add_dependencies(fabric-tests anyverbs-fi)
+    foreach(nic efa mlx5)
+        anyverbs_add_test(fabric-${nic} fabric-tests OPTIONS --nic ${nic})
+        # It keeps libfabric from trying its other providers, some of which leak.
+        set_tests_properties(fabric-${nic} PROPERTIES ENVIRONMENT FI_PROVIDER=anyverbs)
+    endforeach()
+endif()
