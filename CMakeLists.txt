@@ -5,7 +5,7 @@ include(cmake/Toolchain.cmake)
 include(cmake/Core.cmake)
 include(cmake/Testing.cmake)
 
-foreach(folder src/settings src/nic src/abi src/abi/verbs src/abi/rdmacm src/api src/provider src/cli)
+foreach(folder src/settings src/nic src/abi src/abi/verbs src/abi/rdmacm src/api src/cli src/provider)
     add_subdirectory(${folder})
 endforeach()
 

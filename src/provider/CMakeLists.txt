@@ -26,5 +26,6 @@ if(NOT ANYVERBS_SANITIZE)
     # A private C++ runtime cannot clash with the program's.
     target_link_options(anyverbs-fi PRIVATE -static-libstdc++ -shared-libgcc LINKER:-z,defs)
 endif()
+add_dependencies(anyverbs anyverbs-fi)
 
 install(TARGETS anyverbs-fi LIBRARY DESTINATION ${ANYVERBS_LIBRARY_SUBDIR})

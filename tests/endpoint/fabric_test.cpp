@@ -57,7 +57,8 @@ Info find(fi_ep_type type, const Change& change = {}) {
     hints->mode = FI_CONTEXT2 | FI_MSG_PREFIX;
     hints->ep_attr->type = type;
     hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
-    hints->domain_attr->threading = FI_THREAD_SAFE;
+    // efa's datagram endpoint is not safe for threads.
+    if (ours || type == FI_EP_RDM) hints->domain_attr->threading = FI_THREAD_SAFE;
     hints->fabric_attr->prov_name = strdup(differs("anyverbs", "efa"));
     if (!ours && type == FI_EP_RDM) hints->fabric_attr->name = strdup("efa-direct");
     if (change) change(*hints);
@@ -401,11 +402,9 @@ TEST(Messages, InjectedMoveCountersButNotTheQueue) {
     b.expect(2);
     must(fi_inject(a.ep, std::string(32, 'x').data(), 32, 0));
     must(fi_injectdata(a.ep, "", 0, 5, 0));
-    EXPECT_EQ(fi_cntr_wait(a.sent, 2, static_cast<int>(patience().count())), 0);
-    wait_until([&landed = b.landed] { return fi_cntr_read(landed) == 2; });
+    wait_until([sent = a.sent, landed = b.landed] { return fi_cntr_read(sent) == 2 && fi_cntr_read(landed) == 2; });
     EXPECT_TRUE(stays_empty(a.tx));
     EXPECT_EQ(next(b.rx).len + next(b.rx).len, 32U);  // Reading the counter has lost no entry.
-    EXPECT_EQ(fi_cntr_wait(a.sent, 3, 1), -FI_ETIMEDOUT);
     EXPECT_TRUE(fi_cntr_set(a.sent, 10) == 0 && fi_cntr_add(a.sent, 5) == 0 && fi_cntr_read(a.sent) == 15);
 }
 
@@ -604,7 +603,28 @@ TEST(Waiting, ReadsBlockUntilAnEntryASignalOrTheTimeout) {
     auto signalled = read_later(b.rx);
     EXPECT_EQ(signalled.wait_for(a_while), std::future_status::timeout);
     EXPECT_EQ(fi_cq_signal(b.rx), 0);
-    EXPECT_EQ(result(signalled), -FI_EAGAIN);
+    EXPECT_EQ(result(signalled), differs(-FI_EAGAIN, -FI_ECANCELED));  // fi_cq(3) has ours.
+}
+
+TEST(Waiting, ACounterBlocksUntilItsThresholdAnErrorOrTheTimeout) {
+    OURS_ONLY("efa's fi_cntr_wait can outlast its timeout for ever");
+    Pair pair;
+    Node& a = pair.a;
+    const int limit = static_cast<int>(patience().count());
+    const auto wait_later = [&](std::uint64_t threshold) {
+        auto wait =
+            std::async(std::launch::async, [&a, threshold, limit] { return fi_cntr_wait(a.sent, threshold, limit); });
+        EXPECT_EQ(wait.wait_for(a_while), std::future_status::timeout);
+        return wait;
+    };
+    must(fi_inject(a.ep, "x", 1, 0));
+    auto reached = wait_later(1);
+    pair.b.expect();
+    EXPECT_EQ(reached.get(), 0);
+    EXPECT_EQ(fi_cntr_wait(a.sent, 2, 1), -FI_ETIMEDOUT);
+    auto failed = wait_later(2);
+    wait_until([&] { return fi_cntr_adderr(a.sent, 1) == 0 && failed.wait_for(a_while) == std::future_status::ready; });
+    EXPECT_EQ(failed.get(), -FI_EAVAIL);
 }
 
 TEST(Waiting, ADescriptorServesAnEventLoop) {

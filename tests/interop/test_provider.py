@@ -59,7 +59,9 @@ def test_conformance_under_libfabric_2(fabric, conda, provider):
     use(fabric, "efa", conda)
     if provider == "efa":
         fabric.environment["FABRIC_UNDER_TEST"] = provider
-    program = shutil.copy(Path(os.environ.get("ANYVERBS_BUILD", "build/release"), "tests/endpoint/fabric-tests"), fabric.folder)
+    program = shutil.copy(
+        Path(os.environ.get("ANYVERBS_BUILD", "build/release"), "tests/endpoint/fabric-tests"), fabric.folder
+    )
     Path(program).chmod(0o755)
     assert "[  PASSED  ]" in fabric.run(program)
     fabric.assert_carried(requests=100)
