@@ -1,8 +1,7 @@
 # The libfabric provider. It carries the C++ API inside it, and lies beside the software NIC, where `anyverbs run`
 # tells libfabric to look.
 find_path(LIBFABRIC_INCLUDE_DIR rdma/providers/fi_prov.h)
-find_library(SYSTEM_LIBFABRIC fabric)
-if(NOT LIBFABRIC_INCLUDE_DIR OR NOT SYSTEM_LIBFABRIC)
+if(NOT LIBFABRIC_INCLUDE_DIR)
     message(NOTICE "The libfabric provider is not built: that needs the headers of libfabric 1.17 or later.")
     return()
 endif()
@@ -18,7 +17,7 @@ target_include_directories(anyverbs-fi SYSTEM PRIVATE ${LIBFABRIC_INCLUDE_DIR})
 target_compile_definitions(anyverbs-fi PRIVATE
     ANYVERBS_MAJOR=${PROJECT_VERSION_MAJOR} ANYVERBS_MINOR=${PROJECT_VERSION_MINOR})
 target_compile_options(anyverbs-fi PRIVATE -g1)
-target_link_libraries(anyverbs-fi PRIVATE anyverbs-api-objects ${SYSTEM_LIBFABRIC})
+target_link_libraries(anyverbs-fi PRIVATE anyverbs-api-objects ${CMAKE_DL_LIBS})
 # nodelete: libfabric unloads its providers at exit, while other threads may still be inside them.
 target_link_options(anyverbs-fi PRIVATE
     LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:-z,nodelete LINKER:--gc-sections)

@@ -1,5 +1,5 @@
 // The provider's entry point, its log, the fabric and event queues.
-#include <rdma/providers/fi_log.h>
+#include <dlfcn.h>
 #include <rdma/providers/fi_prov.h>
 #include <sys/eventfd.h>
 
@@ -67,7 +67,7 @@ fi_ops_eq event_queue_operations{
     .write = write_event,
     .sread = wait_for_event,
     .strerror = [](fid_eq*, int code, const void*, char* buffer,
-                   std::size_t size) { return copy_text(fi_strerror(code), buffer, size); },
+                   std::size_t size) { return copy_text(core.describe_error(code), buffer, size); },
 };
 
 int open_event_queue(fid_fabric* fabric, fi_eq_attr* attributes, fid_eq** result, void* context) noexcept {
@@ -141,10 +141,28 @@ void decline_unasked_layers() noexcept {
     reinterpret_cast<unsigned char*>(&this_provider.context)[offset] = 1;
 }
 
+// A program may have loaded libfabric privately, or have it linked in.
+bool find_core() noexcept {
+    void* library = dlopen("libfabric.so.1", RTLD_NOW | RTLD_NOLOAD);
+    const auto find = [&]<class Function>(Function& function, const char* name) {
+        function = reinterpret_cast<Function>(dlsym(library != nullptr ? library : RTLD_DEFAULT, name));
+        return function != nullptr;
+    };
+    const bool found = find(core.duplicate_info, "fi_dupinfo") && find(core.free_info, "fi_freeinfo") &&
+                       find(core.describe_error, "fi_strerror") && find(core.version, "fi_version") &&
+                       find(core.logs, "fi_log_enabled") && find(core.log, "fi_log");
+    if (library != nullptr) dlclose(library);
+    return found;
+}
+
 }  // namespace
 
+Core core;
+
 int refuse(int code, const char* cause) noexcept {
-    FI_WARN(&this_provider, FI_LOG_CORE, "%s\n", cause);
+    if (core.logs(&this_provider, FI_LOG_WARN, FI_LOG_CORE) != 0) {
+        core.log(&this_provider, FI_LOG_WARN, FI_LOG_CORE, __func__, __LINE__, "%s\n", cause);
+    }
     return -code;
 }
 
@@ -170,8 +188,9 @@ const char* copy_text(std::string_view text, char* buffer, std::size_t size) noe
 
 extern "C" FI_EXT_INI {
     using namespace anyverbs::provider;
+    if (!find_core()) return nullptr;
     // libfabric skips a provider that is older than its caller. All of 1.x and 2.x share what we use of the ABI.
-    this_provider.fi_version = std::min<std::uint32_t>(fi_version(), FI_VERSION(2, 0xffff));
-    if (fi_version() == this_provider.fi_version) decline_unasked_layers();
+    this_provider.fi_version = std::min<std::uint32_t>(core.version(), FI_VERSION(2, 0xffff));
+    if (core.version() == this_provider.fi_version) decline_unasked_layers();
     return &this_provider;
 }

@@ -57,7 +57,7 @@ char* duplicate(const std::string& text) { return static_cast<char*>(duplicate(t
 
 // The most that a device can do for a type, apart from the modes.
 Info describe(const Device& device, const std::string& name, const EndpointLimits& limits) {
-    Info info(fi_allocinfo(), fi_freeinfo);  // Only libfabric knows how large these structs now are.
+    Info info(core.duplicate_info(nullptr), core.free_info);  // Only libfabric knows how large these structs now are.
     if (!info) throw std::bad_alloc();
     const bool reliable = limits.transport != Transport::ud;
     const ibv_device_attr most = device.attributes().orig_attr;
@@ -205,7 +205,7 @@ Info offer(const std::string& device_name, EndpointType type, const Hints& hints
             refuse_exception();
         }
     }
-    return {nullptr, fi_freeinfo};
+    return {nullptr, core.free_info};
 }
 
 }  // namespace
@@ -237,7 +237,7 @@ int get_info(std::uint32_t version, const char* node, const char* service, std::
     const int status = guarded([&] {
         const Hints wanted(hints);
         if (!is_named(wanted.fabric.name, fabric_name)) return -FI_ENODATA;
-        Info first(nullptr, fi_freeinfo);
+        Info first(nullptr, core.free_info);
         fi_info* last = nullptr;
         for (const EndpointType type : {EndpointType::reliable, EndpointType::datagram}) {
             for (const DeviceInfo& device : devices()) {

@@ -4,6 +4,7 @@
 #include <rdma/fabric.h>
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
+#include <rdma/providers/fi_log.h>
 
 #include <atomic>
 #include <deque>
@@ -31,6 +32,17 @@ inline constexpr struct Unsupported {
         return [](Arguments...) -> Result { return -FI_ENOSYS; };
     }
 } unsupported;
+
+// What we call of the libfabric that loaded us. The provider does not link to it, and so needs only the C library.
+struct Core {
+    decltype(&fi_dupinfo) duplicate_info = nullptr;
+    decltype(&fi_freeinfo) free_info = nullptr;
+    decltype(&fi_strerror) describe_error = nullptr;
+    decltype(&fi_version) version = nullptr;
+    decltype(&fi_log_enabled) logs = nullptr;
+    decltype(&fi_log) log = nullptr;
+};
+extern Core core;
 
 // Logs the cause as a warning, and returns the negative code.
 [[gnu::cold]] int refuse(int code, const char* cause) noexcept;

@@ -7,6 +7,7 @@ anyverbs_add_test(endpoint-generic endpoint-tests OPTIONS --nic generic ARGS --g
 
 # tests/interop also runs this one on libfabric 2.6, and on its efa-direct.
 if(TARGET anyverbs-fi)
+    find_library(SYSTEM_LIBFABRIC fabric REQUIRED)
     anyverbs_add_test_program(fabric-tests fabric_test.cpp)
     target_link_libraries(fabric-tests PRIVATE ${SYSTEM_LIBFABRIC})
     add_dependencies(fabric-tests anyverbs-fi)

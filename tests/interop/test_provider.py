@@ -13,7 +13,7 @@ ITERATIONS = 20
 
 def use(fabric, nic, prefix):
     """conda-forge ships the library without its tools, so Debian's tools are pointed at it."""
-    fabric.environment["ANYVERBS_NIC"] = nic
+    fabric.nic = nic
     if prefix != Path("/usr"):
         fabric.environment["LD_LIBRARY_PATH"] = f"{prefix}/lib"
 
