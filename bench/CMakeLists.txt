@@ -21,3 +21,7 @@ if(ANYVERBS_NVCC)
     anyverbs_add_cuda(triggered-bench-cuda ${PROJECT_BINARY_DIR}/bench/triggered-cuda
                       ${CMAKE_CURRENT_SOURCE_DIR}/programs/triggered.cpp OPTIONS -O2)
 endif()
+
+add_executable(endpoint-overhead programs/endpoint_overhead.cpp)
+target_link_libraries(endpoint-overhead PRIVATE anyverbs::anyverbs)
+set_target_properties(endpoint-overhead PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bench")
