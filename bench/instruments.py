@@ -21,7 +21,7 @@ def _figures(text: str) -> dict[str, float]:
     return {name: float(value) for name, value in re.findall(r"^(\w+) (-?[\d.]+)$", text, re.MULTILINE)}
 
 
-def _column(text: str, first_fields: list[int], index: int) -> float:
+def column(text: str, first_fields: list[int], index: int) -> float:
     """A figure from the result line that starts with the given numbers."""
     expected = [str(field) for field in first_fields]
     for line in text.splitlines():
@@ -59,18 +59,18 @@ class Instruments:
     def perftest_latency(self, tool: str, size: int, iterations: int, *, shareable: bool = False) -> float:
         # In microseconds perftest would round the median to 10 ns.
         text = self._perftest([*tool.split(), "--report-cycles"], size, iterations, shareable)
-        return _column(text, [size, iterations], 4) / self._cycles_per_ns
+        return column(text, [size, iterations], 4) / self._cycles_per_ns
 
     def perftest_rate(self, tool: str, size: int, iterations: int, *, shareable: bool = False) -> float:
         # Finding the peak takes time quadratic in the iterations.
         text = self._perftest([tool, "--noPeak"], size, iterations, shareable)
-        return _column(text, [size, iterations], 4) * 1e6
+        return column(text, [size, iterations], 4) * 1e6
 
     def ucx_latency(self, size: int, iterations: int) -> float:
-        return _column(self._ucx("tag_lat", size, iterations), [iterations], 1) * 1e3
+        return column(self._ucx("tag_lat", size, iterations), [iterations], 1) * 1e3
 
     def ucx_rate(self, size: int, iterations: int) -> float:
-        return _column(self._ucx("tag_bw", size, iterations), [iterations], 7)
+        return column(self._ucx("tag_bw", size, iterations), [iterations], 7)
 
     def ping_pong(self, lines: str, iterations: int) -> float:
         return self._machine(lines, *self.cpus, iterations)["cycles"] / self._cycles_per_ns

@@ -1,5 +1,6 @@
 """TCP ports for servers on this host."""
 
+import contextlib
 import socket
 from pathlib import Path
 
@@ -13,8 +14,10 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def is_listening(port: int) -> bool:
+def is_listening(port: int, process: int | str = "self") -> bool:
     """Asks the kernel, because these servers would take a trial connection for their one client."""
-    tables = [table for table in (Path("/proc/net/tcp"), Path("/proc/net/tcp6")) if table.exists()]
-    sockets = (line.split() for table in tables for line in table.read_text().splitlines()[1:])
+    sockets = []
+    for table in ("tcp", "tcp6"):
+        with contextlib.suppress(OSError):  # There is no IPv6, or the process whose network we ask about has ended.
+            sockets += [line.split() for line in Path(f"/proc/{process}/net/{table}").read_text().splitlines()[1:]]
     return any(fields[1].endswith(f":{port:04X}") and fields[3] == _LISTEN_STATE for fields in sockets)

@@ -47,7 +47,7 @@ class Program:
 
     def await_listening(self, port: int) -> None:
         deadline = time.monotonic() + TIME_LIMIT_S
-        while not is_listening(port):
+        while not is_listening(port, self._process.pid):
             if self._process.poll() is not None:
                 raise self._error(f"ended before it listened:\n{self.output()}")
             if time.monotonic() > deadline:
