@@ -17,7 +17,7 @@ endif()
 if(BUILD_TESTING)
     include(cmake/Cuda.cmake)
     foreach(folder tests/support tests/verbs tests/nic tests/cm tests/mlx5 tests/efa tests/cli tests/abi tests/api
-                   tests/endpoint bench)
+                   tests/endpoint tests/network bench)
         add_subdirectory(${folder})
     endforeach()
     add_subdirectory(examples/cpp EXCLUDE_FROM_ALL)  # The tests build them against an installation.

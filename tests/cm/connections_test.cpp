@@ -9,7 +9,7 @@ namespace {
 TEST(Connection, CarriesMessagesAndAgreesOnBothEnds) {
     const auto check = [](const Id& id, Channel& peer) {
         EXPECT_EQ(ntohs(rdma_get_dst_port(id.get())), peer.exchange(port_of(id.get())));
-        EXPECT_EQ(host_of(rdma_get_peer_addr(id.get())), local_host());
+        EXPECT_EQ(host_of(rdma_get_peer_addr(id.get())), peer_host());
         EXPECT_EQ(id->route.num_paths, 1);
         const ibv_qp_attr own = attributes_of(id->qp);
         EXPECT_EQ(own.qp_state, IBV_QPS_RTS);
@@ -65,7 +65,7 @@ TEST(Connection, PassesParametersAndPrivateData) {
         },
         [&](Channel& server) {
             const Events events;
-            const Id id = events.routed({local_host(), server.hear<std::uint16_t>()});
+            const Id id = events.routed({peer_host(), server.hear<std::uint16_t>()});
             create_queue_pair(id.get());
             EXPECT_EQ(attributes_of(id->qp).qp_state, IBV_QPS_INIT);
             std::uint8_t timeout = 12;
@@ -150,7 +150,7 @@ void connect_own_queue_pairs(bool by_notification) {
         },
         [&](Channel& server) {
             const Events events;
-            const Id id = events.routed({local_host(), server.hear<std::uint16_t>()});
+            const Id id = events.routed({peer_host(), server.hear<std::uint16_t>()});
             OwnQueuePair queue_pair(id.get());
             rdma_conn_param parameters = queue_pair.parameters();
             must(rdma_connect(id.get(), &parameters));
@@ -209,7 +209,7 @@ TEST(Connection, RejectionCarriesDataAndFailsTheQueuePair) {
         },
         [&](Channel& server) {
             const Events events;
-            const Id id = events.routed({local_host(), server.hear<std::uint16_t>()});
+            const Id id = events.routed({peer_host(), server.hear<std::uint16_t>()});
             create_queue_pair(id.get());
             must(rdma_connect(id.get(), nullptr));
             const Event rejected = events.expect(RDMA_CM_EVENT_REJECTED);

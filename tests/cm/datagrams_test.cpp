@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "cm/ids.hpp"
+#include "support/hosts.hpp"
 
 namespace anyverbs::test {
 namespace {
@@ -59,7 +60,7 @@ TEST(Datagrams, ReachTheQueuePairThatAccepted) {
         },
         [&](Channel& server) {
             const Events events;
-            const Id id = events.routed({local_host(), server.hear<std::uint16_t>()}, RDMA_PS_UDP);
+            const Id id = events.routed({peer_host(), server.hear<std::uint16_t>()}, RDMA_PS_UDP);
             create_queue_pair(id.get());
             rdma_conn_param wanted = carrying(data.bytes(0, 181));
             EXPECT_EQ(failure(rdma_connect(id.get(), &wanted)), EINVAL);
@@ -106,12 +107,13 @@ struct Member {
     rdma_ud_param joined{};
 };
 
-void multicast(const std::string& host, const Ip& group, const Ip& other_group) {
+void multicast(const std::string& loopback, const Ip& group, const Ip& other_group) {
+    const auto host = [&] { return has_two_hosts() ? own_address() : loopback; };
     in_two_processes(
         [&](Channel& sender) {
-            const Member staying(host, group, RDMA_MC_JOIN_FLAG_FULLMEMBER);
-            const Member departed(host, group, RDMA_MC_JOIN_FLAG_FULLMEMBER);
-            const Member stranger(host, other_group, RDMA_MC_JOIN_FLAG_FULLMEMBER);
+            const Member staying(host(), group, RDMA_MC_JOIN_FLAG_FULLMEMBER);
+            const Member departed(host(), group, RDMA_MC_JOIN_FLAG_FULLMEMBER);
+            const Member stranger(host(), other_group, RDMA_MC_JOIN_FLAG_FULLMEMBER);
             must(rdma_leave_multicast(departed.id.get(), group.get()));
             EXPECT_EQ(failure(rdma_leave_multicast(departed.id.get(), group.get())), EADDRNOTAVAIL);
             sender.barrier();
@@ -122,8 +124,8 @@ void multicast(const std::string& host, const Ip& group, const Ip& other_group) 
             must(rdma_leave_multicast(stranger.id.get(), other_group.get()));
         },
         [&](Channel& receivers) {
-            const Member neighbour(host, group, RDMA_MC_JOIN_FLAG_FULLMEMBER);
-            const Member sender(host, group, RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER);
+            const Member neighbour(host(), group, RDMA_MC_JOIN_FLAG_FULLMEMBER);
+            const Member sender(host(), group, RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER);
             receivers.barrier();
             send_to(sender.id.get(), sender.joined);
             neighbour.inbox->expect_one();
@@ -135,8 +137,9 @@ void multicast(const std::string& host, const Ip& group, const Ip& other_group) 
 // On a real port these would join groups on its network.
 TEST(Multicast, GivesEachFullMemberOneCopy) {
     ONLY_ON_ANYVERBS();
-    multicast("127.0.0.1", {"239.1.2.3"}, {"239.1.2.4"});
-    multicast("::1", {"ff05::123"}, {"ff05::124"});
+    const bool ipv6_only = local_host().find(':') != std::string::npos;
+    if (!ipv6_only) multicast("127.0.0.1", {"239.1.2.3"}, {"239.1.2.4"});
+    if (ipv6_only || !has_two_hosts()) multicast("::1", {"ff05::123"}, {"ff05::124"});
 }
 
 TEST(Multicast, NeedsABoundDatagramIdAndAGroup) {

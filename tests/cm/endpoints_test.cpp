@@ -12,7 +12,8 @@ Id endpoint(int flags, std::uint16_t port, ibv_qp_type type = IBV_QPT_RC) {
     const rdma_addrinfo hints{
         .ai_flags = flags, .ai_qp_type = type, .ai_port_space = type == IBV_QPT_RC ? RDMA_PS_TCP : RDMA_PS_IB};
     rdma_addrinfo* found = nullptr;
-    must(rdma_getaddrinfo(local_host().c_str(), std::to_string(port).c_str(), &hints, &found));
+    const std::string host = (flags & RAI_PASSIVE) != 0 ? local_host() : peer_host();
+    must(rdma_getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found));
     const std::unique_ptr<rdma_addrinfo, Release> info(found);
     ibv_qp_init_attr wanted = queue_pair_for(type);
     if (type == IBV_QPT_XRC_RECV) wanted.cap.max_send_wr = 0;

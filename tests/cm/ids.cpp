@@ -5,6 +5,8 @@
 #include <array>
 #include <cstdlib>
 
+#include "support/hosts.hpp"
+
 namespace anyverbs::test {
 
 bool on_anyverbs() { return std::getenv("ANYVERBS_FABRIC") != nullptr; }  // NOLINT(concurrency-mt-unsafe)
@@ -22,12 +24,15 @@ Ip::Ip(const std::string& host, std::uint16_t port) {
 }
 
 std::string local_host() {
+    if (has_two_hosts()) return own_address();
     if (on_anyverbs()) return "127.0.0.1";
     const Device device;
     if (!device.ethernet()) give_up("these tests take their address from a RoCE port's GID table");
     std::array<char, INET_ADDRSTRLEN> text{};
     return inet_ntop(AF_INET, &device.gid.raw[12], text.data(), text.size());
 }
+
+std::string peer_host() { return has_two_hosts() ? other_address() : local_host(); }
 
 std::string host_of(const sockaddr* address) {
     std::array<char, INET6_ADDRSTRLEN> text{};

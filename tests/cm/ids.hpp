@@ -36,6 +36,8 @@ private:
 
 // An IPv4 address of the first device.
 std::string local_host();
+// The address of the process at the other end of a test, which differs only when the suite has two hosts.
+std::string peer_host();
 std::string host_of(const sockaddr* address);
 std::uint16_t port_of(rdma_cm_id* id);
 
@@ -69,7 +71,7 @@ public:
 
     // Each tells or hears the port, and returns an established id with a queue pair.
     [[nodiscard]] Id serve(Channel& client, const std::string& host = local_host()) const;
-    [[nodiscard]] Id dial(Channel& server, const std::string& host = local_host()) const;
+    [[nodiscard]] Id dial(Channel& server, const std::string& host = peer_host()) const;
 
 private:
     std::unique_ptr<rdma_event_channel, Release> channel_;

@@ -455,7 +455,7 @@ void meet_through_the_manager(Channel& other, bool active) {
     const Id listener = active ? Id() : events.listener();
     Id id;
     if (active) {
-        id = events.routed({local_host(), other.hear<std::uint16_t>()});
+        id = events.routed({peer_host(), other.hear<std::uint16_t>()});
         must(rdma_connect(id.get(), &parameters));
     } else {
         other.tell(port_of(listener.get()));

@@ -1,9 +1,13 @@
 #include "support/device.hpp"
 
+#include <arpa/inet.h>
 #include <netinet/in.h>
 
 #include <cstring>
 #include <string>
+
+#include "support/hosts.hpp"
+#include "support/processes.hpp"
 
 void PrintTo(ibv_wc_status status, std::ostream* out) { *out << ibv_wc_status_str(status); }
 void PrintTo(ibv_event_type type, std::ostream* out) { *out << ibv_event_type_str(type); }
@@ -22,18 +26,21 @@ Owned<ibv_context> open_device(int index) {
     return own(ibv_open_device(list.get()[index]));
 }
 
-int ipv4_gid_index(ibv_context* context, int table_length) {
+int choose_gid(ibv_context* context, int table_length) {
+    in6_addr ipv6{};
+    const bool wants_ipv6 = has_two_hosts() && inet_pton(AF_INET6, own_address().c_str(), &ipv6) == 1;
     for (int index = 0; index < table_length; ++index) {
         ibv_gid_entry entry{};
         in6_addr address{};
         if (ibv_query_gid_ex(context, port_number, static_cast<std::uint32_t>(index), &entry, 0) == 0) {
             std::memcpy(&address, &entry.gid, sizeof address);
-            if (entry.gid_type == IBV_GID_TYPE_ROCE_V2 && IN6_IS_ADDR_V4MAPPED(&address)) {
+            const bool fits = wants_ipv6 ? IN6_ARE_ADDR_EQUAL(&address, &ipv6) : IN6_IS_ADDR_V4MAPPED(&address);
+            if (entry.gid_type == IBV_GID_TYPE_ROCE_V2 && fits) {
                 return index;
             }
         }
     }
-    give_up("the port has no RoCEv2 GID with an IPv4 address");
+    give_up("the port has no RoCEv2 GID with " + (wants_ipv6 ? own_address() : "an IPv4 address"));
 }
 
 }  // namespace
@@ -57,7 +64,7 @@ void Destroy::operator()(ibv_comp_channel* channel) const {
 Device::Device(int index) : context(open_device(index)), pd(own(ibv_alloc_pd(context.get()))) {
     must(ibv_query_port(context.get(), port_number, &port));
     if (ethernet()) {
-        gid_index = ipv4_gid_index(context.get(), port.gid_tbl_len);
+        gid_index = choose_gid(context.get(), port.gid_tbl_len);
     }
     must(ibv_query_gid(context.get(), port_number, gid_index, &gid));
 }
@@ -91,9 +98,14 @@ ibv_async_event Device::next_event(Here here) const {
 
 const ibv_device_attr_ex& advertised() {
     static const ibv_device_attr_ex attributes = [] {
-        ibv_device_attr_ex queried{};
-        must(ibv_query_device_ex(open_device(0).get(), nullptr, &queried));
-        return queried;
+        const auto query = [] {
+            ibv_device_attr_ex queried{};
+            must(ibv_query_device_ex(open_device(0).get(), nullptr, &queried));
+            return queried;
+        };
+        if (!has_two_hosts()) return query();
+        Child asker(Host::same, [&](Channel& parent) { parent.tell(query()); });
+        return asker.channel().hear<ibv_device_attr_ex>();
     }();
     return attributes;
 }

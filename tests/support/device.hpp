@@ -81,7 +81,7 @@ struct Device {
     Owned<ibv_context> context;
     Owned<ibv_pd> pd;
     ibv_port_attr port{};
-    int gid_index = 0;  // On Ethernet, the first RoCEv2 GID with an IPv4 address.
+    int gid_index = 0;  // On Ethernet, the first RoCEv2 GID with an IPv4 address, unless TEST_HOSTS names IPv6.
     ibv_gid gid{};
 };
 

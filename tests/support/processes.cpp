@@ -13,6 +13,8 @@
 #include <cstring>
 #include <exception>
 
+#include "support/hosts.hpp"
+
 namespace anyverbs::test {
 namespace {
 
@@ -39,9 +41,12 @@ int failures_so_far() {
     return failures;
 }
 
-[[noreturn]] void play(const Part& part, Channel channel) {
+[[noreturn]] void play(const Part& part, Host host, Channel channel) {
     const int inherited = failures_so_far();
     try {
+        if (host == Host::other && has_two_hosts()) {
+            move_to_other_host();
+        }
         part(channel);
     } catch (const std::exception& error) {
         ADD_FAILURE() << error.what();
@@ -107,7 +112,7 @@ Descriptor Channel::take_descriptor(Here here) {
     return Descriptor(descriptor);
 }
 
-Child::Child(const Part& part) {
+Child::Child(Host host, const Part& part) {
     auto [ours, theirs] = Channel::pair();
     must(std::fflush(nullptr));
     pid_ = fork();
@@ -117,7 +122,7 @@ Child::Child(const Part& part) {
     if (pid_ == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         ours = Channel();
-        play(part, std::move(theirs));
+        play(part, host, std::move(theirs));
     }
     channel_ = std::move(ours);
 }
@@ -168,12 +173,12 @@ void in_two_processes(const Part& first, const Part& second) {
         first(ends.first);
     });
     ends.first = Channel();
-    const Child other([&](Channel&) { second(ends.second); });
+    const Child other(Host::same, [&](Channel&) { second(ends.second); });
     ends.second = Channel();
 }
 
 void in_a_process(const std::function<void()>& part) {
-    const Child child([&](Channel&) { part(); });
+    const Child child(Host::same, [&](Channel&) { part(); });
 }
 
 }  // namespace anyverbs::test

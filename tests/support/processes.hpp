@@ -5,6 +5,7 @@
 #include <sys/types.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <type_traits>
 #include <utility>
@@ -66,11 +67,15 @@ private:
 
 using Part = std::function<void(Channel&)>;
 
+// Where a child runs, seen from its parent, when the suite has two hosts (see hosts.hpp).
+enum class Host : std::uint8_t { other, same };
+
 // A forked process that plays `part`, with a channel to its parent. Its failed expectations, exceptions, crashes and
 // sanitizer reports fail the test when it is joined. It never outlives its parent.
 class Child {
 public:
-    explicit Child(const Part& part);
+    explicit Child(const Part& part) : Child(Host::other, part) {}
+    Child(Host host, const Part& part);
     Child(const Child&) = delete;
     Child& operator=(const Child&) = delete;
     ~Child();

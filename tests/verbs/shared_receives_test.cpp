@@ -34,7 +34,7 @@ TEST(SharedReceives, ServeSeveralProcesses) {
         }
     });
     Child first(sender);
-    Child second(sender);
+    Child second(Host::same, sender);
     const Device device;
     Endpoint end(device, options);
     const auto sibling = sibling_of(end);
@@ -265,7 +265,7 @@ TEST_F(Xrc, OneConnectionReachesSeveralQueues) {
 
 TEST_F(Xrc, QueueMayLiveInAnotherProcessThanTheTarget) {
     const Mapping name(1, Memory::shared_file);
-    Child neighbour([&](Channel& parent) {
+    Child neighbour(Host::same, [&](Channel& parent) {
         const Device device;
         const auto domain = own(open_domain(device, name.file()));
         const Mailbox mailbox(device, domain.get());
@@ -326,7 +326,7 @@ TEST_F(Xrc, OpenedTargetOutlivesTheFirstHandle) {
 
 TEST_F(Xrc, AnotherProcessCanOpenTheTarget) {
     const Mapping name(1, Memory::shared_file);
-    Child neighbour([&](Channel& parent) {
+    Child neighbour(Host::same, [&](Channel& parent) {
         const auto number = parent.hear<std::uint32_t>();
         const Device device;
         const auto domain = own(open_domain(device, name.file(), 0));
@@ -352,7 +352,7 @@ TEST_F(Xrc, AnotherProcessCanOpenTheTarget) {
 TEST_F(Xrc, DestroyingTheTargetUnderTrafficCostsAnotherProcessNoReceive) {
     constexpr int rounds = 20;
     const Mapping name(1, Memory::shared_file);
-    Child neighbour([&](Channel& parent) {
+    Child neighbour(Host::same, [&](Channel& parent) {
         const Device device;
         const auto domain = own(open_domain(device, name.file()));
         const Mailbox mailbox(device, domain.get());

@@ -300,7 +300,7 @@ TEST_P(Transfer, AtomicsFromSeveralProcessesLoseNothing) {
     };
     std::list<Child> children;
     for (std::uint64_t i = 0; i < adders; ++i) {
-        children.emplace_back(connected(options(), add));
+        children.emplace_back(i % 2 == 0 ? Host::other : Host::same, connected(options(), add));
     }
     const Device device;
     const Region counters(device.pd.get(), page_size(), full_access, options().memory);

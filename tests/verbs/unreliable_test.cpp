@@ -156,14 +156,14 @@ TEST(Datagrams, GlobalHeaderNamesBothEnds) {
     pair.a.run(pair.a.work(IBV_WR_SEND));
     EXPECT_NE(pair.b.received().wc_flags & IBV_WC_GRH, 0U);
     ibv_gid gid = pair.device.gid;
-    if (pair.device.ethernet()) {  // An IPv4 header fills the second half.
+    if (IN6_IS_ADDR_V4MAPPED(&gid)) {  // An IPv4 header fills the second half.
         const Bytes address = Bytes(gid.raw).last(4);
         EXPECT_EQ(be64toh(load_word(pair.b.bytes(16))) >> 24U & 0xffU, 0x45U);
         EXPECT_TRUE(same(pair.b.bytes(32, 4), address) && same(pair.b.bytes(36, 4), address));
     } else {
         const ibv_grh header = header_in(pair.b);
         EXPECT_EQ(ntohl(header.version_tclass_flow) >> 28U, 6U);
-        EXPECT_EQ(header.next_hdr, 0x1b);
+        EXPECT_EQ(header.next_hdr, pair.device.ethernet() ? IPPROTO_UDP : 0x1b);
         EXPECT_TRUE(same(pair.b.bytes(8, 16), gid.raw) && same(pair.b.bytes(24, 16), gid.raw));
     }
 }
@@ -267,7 +267,8 @@ TEST(Datagrams, BurstArrivesWholeIfReceivesAreThere) {
 
 Address group_on(const Device& device) {
     Address group{.qp_number = 0xffffff, .lid = 0xc001};
-    inet_pton(AF_INET6, device.ethernet() ? "::ffff:239.255.7.7" : "ff12:401b:ffff::707", &group.gid);
+    const char* on_ethernet = IN6_IS_ADDR_V4MAPPED(&device.gid) ? "::ffff:239.255.7.7" : "ff05::707";
+    inet_pton(AF_INET6, device.ethernet() ? on_ethernet : "ff12:401b:ffff::707", &group.gid);
     return group;
 }
 
@@ -300,7 +301,7 @@ TEST(Multicast, EachMemberGetsOneCopyUntilItLeaves) {
         };
     };
     Child staying(member(false));
-    Child leaving(member(true));
+    Child leaving(Host::same, member(true));
     const Device device;
     Endpoint sender(device, ud);
     sender.connect({group_on(device)});

@@ -1,0 +1,76 @@
+"""What the NIC takes from its interface, who shares its UDP port, and who may talk to it."""
+
+import re
+
+import pytest
+from cluster import ROCE_PORT, converse, slow
+
+from bench.hosts import INTERFACE
+
+
+@pytest.mark.parametrize(("mtu", "active"), [(1500, 1024), (9000, 4096)])
+def test_gids_and_mtu_come_from_the_interface(cluster, active):
+    node = cluster.add_node()
+    output = node.run("ibv_devinfo", "-v")
+    assert re.search(r"link_layer:\s+Ethernet", output)
+    assert re.search(rf"active_mtu:\s+{active} ", output)
+    gids = re.findall(r"GID\[ *\d+\]:\s+(\S+), RoCE v2", output)
+    assert gids == ["fe80::1", f"::ffff:{node.address('ipv4')}", node.address("ipv6")]
+
+
+def test_no_port_is_opened_without_net(cluster, port):
+    node = cluster.add_node()
+    command = ["ibv_rc_pingpong", "-g", 1, "-p", port]
+    with_net, node.options = node.options, ["--link", "ethernet"]
+    node.serve(*command, tcp_port=port)
+    assert node.udp_sockets() == ""
+    node.fabric.programs[-1].stop()
+    node.options = with_net
+    node.serve(*command, tcp_port=port)
+    assert node.holds_roce_port()
+
+
+@pytest.mark.parametrize("shares", [False, True], ids=["exclusive", "reuseport"])
+def test_another_holder_of_the_port_is_explained(cluster, port, shares):
+    node = cluster.add_node()
+    script = f"""
+import signal, socket
+holder = socket.socket(type=socket.SOCK_DGRAM)
+holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, {shares})
+holder.bind(("", {ROCE_PORT}))
+signal.pause()"""
+    holder = node.spawn(*node.host.as_user, "python3", "-c", script)
+    holder.wait_until(node.holds_roce_port, "take the port")
+    command = ["ibv_rc_pingpong", "-g", 1, "-p", port]
+    refused = node.start(*command)
+    refused.wait(20)
+    assert refused.process.returncode == 1
+    for expected in (str(ROCE_PORT), INTERFACE, "Couldn't create QP"):
+        assert expected in refused.output
+    holder.stop()
+    node.serve(*command, tcp_port=port)
+
+
+@pytest.mark.parametrize("family", ["ipv4", "ipv6"])
+def test_processes_share_an_address_and_survive_one_another(cluster, pair, family):
+    cluster.run_suite(pair, "network", "SharedAddress.*-*Limit*", family)
+
+
+@slow
+def test_limit_of_processes_on_an_address(cluster, pair):
+    assert "127" in cluster.run_suite(pair, "network", "SharedAddress.*Limit*", time_limit_s=180)
+
+
+@pytest.mark.parametrize("family", ["ipv4", "ipv6"])
+def test_allow_shuts_out_the_rest(cluster, pair, family):
+    pair[0].options += ["--allow", "192.0.2.128/25", "--allow", "2001:db8:1::/48"]
+    cluster.run_suite(pair, "network", "Stranger.*", family)
+    assert pair[0].wire("not_allowed") > 0
+
+
+@pytest.mark.parametrize(("family", "block"), [("ipv4", "192.0.2.2/31"), ("ipv6", "2001:db8::2/127")])
+def test_allow_admits_its_blocks(pair, port, family, block):
+    pair[0].options += ["--allow", "198.51.100.0/24", "--allow", block]
+    command = ["rping", "-V", "-a", pair[0].address(family), "-p", port, "-C", 5]
+    converse(pair, [*command, "-s"], [*command, "-c"])
+    assert pair[0].wire("not_allowed") == 0
