@@ -16,8 +16,8 @@ endif()
 
 if(BUILD_TESTING)
     include(cmake/Cuda.cmake)
-    foreach(folder tests/support tests/verbs tests/nic tests/cm tests/mlx5 tests/efa tests/cli tests/abi tests/api
-                   tests/endpoint tests/network bench)
+    foreach(folder tests/support tests/verbs tests/nic tests/cm tests/mlx5 tests/efa tests/roce tests/cli tests/abi
+                   tests/api tests/endpoint tests/network bench)
         add_subdirectory(${folder})
     endforeach()
     add_subdirectory(examples/cpp EXCLUDE_FROM_ALL)  # The tests build them against an installation.

@@ -1,0 +1,314 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstring>
+#include <thread>
+
+#include "nic/roce/icrc.hpp"
+#include "simulation.hpp"
+
+namespace anyverbs::simulation {
+namespace {
+
+using namespace nic::roce;
+
+void fill(std::span<std::byte> bytes, std::uint64_t seed) {
+    std::minstd_rand random(seed + 1);
+    for (std::size_t at = 0; at < bytes.size(); at += 61) bytes[at] = static_cast<std::byte>(random());
+    if (!bytes.empty()) bytes.back() = static_cast<std::byte>(seed | 1);
+}
+
+bool same(const std::byte* a, const std::byte* b, std::size_t length) { return std::memcmp(a, b, length) == 0; }
+
+std::uint64_t word_at(const std::byte* place) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, place, sizeof word);
+    return word;
+}
+
+class Reliable : public testing::TestWithParam<Transport> {
+protected:
+    Network& network = Network::get();
+    const bool ordered = GetParam() != Transport::srd;
+};
+
+// Each request has a place of its own in both regions. Atomics all add to the last word.
+TEST_P(Reliable, CarriesEveryOperationExactlyOnceInAnyWeather) {
+    constexpr std::uint32_t count = 48;
+    constexpr std::size_t place = 50'000;
+    constexpr std::array weathers{Weather{}, Weather{.loss = 0.1}, Weather{.duplication = 0.3}, Weather{.delay = 0.05},
+                                  Weather{0.2, 0.2, 0.2}};
+    constexpr std::array opcodes{IBV_WR_SEND_WITH_IMM, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_RDMA_READ,
+                                 IBV_WR_ATOMIC_FETCH_AND_ADD};
+    for (std::uint64_t seed = 0; seed < weathers.size(); ++seed) {
+        SCOPED_TRACE(seed);
+        std::minstd_rand random(seed + 1);
+        Pair pair(GetParam(), {.mtu = seed % 2 == 0 ? IBV_MTU_1024 : IBV_MTU_4096, .psn = 0xffffff - 100});
+        network.reset(weathers.at(seed), seed);
+        std::vector<std::pair<ibv_wr_opcode, std::uint32_t>> plan;
+        std::size_t receives = 0;
+        for (std::uint32_t id = 0; id < count; ++id) {
+            const ibv_wr_opcode opcode = opcodes.at(random() % (opcodes.size() - (ordered ? 0 : 1)));
+            const std::uint32_t longest = opcode == IBV_WR_SEND_WITH_IMM ? 8900 : place;
+            const std::uint32_t length = opcode == IBV_WR_ATOMIC_FETCH_AND_ADD ? 8
+                                         : random() % 4 == 0                   ? random() % 3 * 1024
+                                                                               : random() % longest;
+            plan.emplace_back(opcode, length);
+            fill((opcode == IBV_WR_RDMA_READ ? pair.far() : std::span(pair.near)).subspan(id * place, length), id);
+            if (opcode == IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_RDMA_WRITE_WITH_IMM) {
+                pair.post_receive(receives, count * place + receives * 9000, 9000);
+                ++receives;
+            }
+            pair.post(opcode, id, id * place, opcode == IBV_WR_ATOMIC_FETCH_AND_ADD ? Pair::size - 8 : id * place,
+                      length);
+        }
+        ASSERT_TRUE(pair.await(count, receives));
+        network.run(1000 * millisecond);  // For any duplicate that is still to come.
+        pair.poll();
+        ASSERT_EQ(pair.sent.size(), count);
+        ASSERT_EQ(pair.received.size(), receives);
+
+        std::uint64_t sum = 0;
+        std::set<std::uint64_t> seen;
+        for (const ibv_wc& wc : pair.sent) {
+            const auto [opcode, length] = plan.at(wc.wr_id);
+            const std::byte* near = &pair.near[wc.wr_id * place];
+            ASSERT_EQ(wc.status, IBV_WC_SUCCESS);
+            EXPECT_TRUE(!ordered || wc.wr_id == seen.size());
+            EXPECT_TRUE(seen.insert(wc.wr_id).second);
+            if (opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
+                EXPECT_EQ(word_at(near), std::exchange(sum, sum + wc.wr_id));
+            } else if (opcode != IBV_WR_SEND_WITH_IMM) {
+                EXPECT_TRUE(same(near, &pair.far()[wc.wr_id * place], length)) << wc.wr_id;
+            }
+        }
+        EXPECT_EQ(word_at(&pair.far()[Pair::size - 8]), sum);
+        for (const ibv_wc& wc : pair.received) {
+            const auto [opcode, length] = plan.at(wc.imm_data);
+            EXPECT_EQ(wc.byte_len, length);
+            EXPECT_TRUE(!ordered || wc.imm_data >= *seen.begin());
+            EXPECT_EQ(seen.erase(wc.imm_data), 1U);
+            if (ordered) seen.erase(seen.begin(), seen.lower_bound(wc.imm_data));
+            EXPECT_TRUE(opcode != IBV_WR_SEND_WITH_IMM ||
+                        same(&pair.near[wc.imm_data * place], &pair.far()[count * place + wc.wr_id * 9000], length));
+        }
+        EXPECT_TRUE(pair.guards_are_intact());
+        if (weathers.at(seed).duplication + weathers.at(seed).delay == 0) {
+            EXPECT_EQ(Network::counters().resent != 0, weathers.at(seed).loss != 0);
+        }
+    }
+}
+
+TEST_P(Reliable, CarriesMessagesOfSeveralSegments) {
+    Pair pair(GetParam(), {.mtu = IBV_MTU_4096});
+    network.reset({.loss = 0.02}, 1);
+    constexpr std::uint32_t length = Pair::size - 3;
+    std::size_t sent = 0;
+    for (const ibv_wr_opcode opcode : {IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_RDMA_READ, IBV_WR_SEND_WITH_IMM}) {
+        if (opcode == IBV_WR_SEND_WITH_IMM && !ordered) continue;
+        fill(opcode == IBV_WR_RDMA_READ ? pair.far().first(length) : std::span(pair.near).first(length), opcode);
+        if (opcode != IBV_WR_RDMA_READ) pair.post_receive(0, 0, length);
+        pair.post(opcode, 0, 0, 0, length);
+        ASSERT_TRUE(pair.await(++sent));
+        EXPECT_EQ(pair.sent.back().status, IBV_WC_SUCCESS);
+        EXPECT_TRUE(same(pair.near.data(), pair.far().data(), length)) << opcode;
+    }
+}
+
+// The wait between two tries is in real time.
+TEST_P(Reliable, WaitsForAReceiveAndThenDeliversOnce) {
+    Pair pair(GetParam());
+    network.reset({0.1, 0.3, 0.3}, 2);
+    const auto run_until = [&](const auto& done) {
+        for (int turn = 0; turn < 50'000 && !done(); ++turn) {
+            pair.await(SIZE_MAX, 0, 5 * millisecond);
+            std::this_thread::sleep_for(std::chrono::microseconds(50));
+        }
+    };
+    fill(pair.near, 3);
+    pair.post(IBV_WR_SEND_WITH_IMM, 0, 0, 0, 5000);
+    pair.post(IBV_WR_RDMA_WRITE_WITH_IMM, 1, 8000, 20000, 5000);
+    for (std::size_t posted = 0; posted < 2; ++posted) {
+        const std::uint64_t before = Network::counters().sent;
+        run_until([&] { return Network::counters().sent > before + 100; });
+        EXPECT_EQ(pair.sent.size(), posted);
+        pair.post_receive(posted, posted * 8000, 8000);
+        run_until([&] { return pair.sent.size() > posted; });
+    }
+    pair.post_receive(2, 0, 8000);
+    pair.await(3, 3, 100 * millisecond);
+    ASSERT_EQ(pair.sent.size(), 2U);
+    ASSERT_EQ(pair.received.size(), 2U);
+    EXPECT_EQ(pair.sent[0].status | pair.sent[1].status, IBV_WC_SUCCESS);
+    EXPECT_NE(pair.received[0].imm_data, pair.received[1].imm_data);
+    EXPECT_TRUE(same(&pair.near[8000], &pair.far()[20000], 5000));
+}
+
+TEST_P(Reliable, ReportsAWriteOutsideTheRegionAndMakesNoneOfIt) {
+    Pair pair(GetParam());
+    network.reset({}, 0);
+    fill(pair.near, 1);
+    pair.post(IBV_WR_RDMA_WRITE, 0, 0, Pair::size - 4000, 4001);
+    pair.post(IBV_WR_RDMA_WRITE, 1, 0, 0, 100);
+    ASSERT_TRUE(pair.await(2));
+    EXPECT_EQ(pair.sent[0].status, IBV_WC_REM_ACCESS_ERR);
+    EXPECT_EQ(pair.sent[1].status, ordered ? IBV_WC_WR_FLUSH_ERR : IBV_WC_SUCCESS);
+    EXPECT_EQ(std::ranges::count(pair.far().last(4000), std::byte{}), 4000);
+    EXPECT_EQ(same(pair.near.data(), pair.far().data(), 100), !ordered);
+    EXPECT_TRUE(pair.guards_are_intact());
+}
+
+TEST_P(Reliable, GivesUpOnAPartitionOnTimeAndOutlivesAShorterOne) {
+    constexpr std::uint64_t by_attributes = 4 * (4096ULL << 14);
+    const std::uint64_t allowed = ordered ? by_attributes : 5000 * millisecond;
+    Pair pair(GetParam(), {.timeout = 14, .retries = 3});
+    pair.post_receive(0, 0, 100);
+    network.reset({.loss = 1}, 0);
+    pair.post(IBV_WR_SEND_WITH_IMM, 0, 0, 0, 100);
+    EXPECT_FALSE(pair.await(1, 0, allowed * 7 / 10));
+    network.reset({}, 0);
+    ASSERT_TRUE(pair.await(1, 1));
+    EXPECT_EQ(pair.sent[0].status, IBV_WC_SUCCESS);
+
+    network.reset({.loss = 1}, 0);
+    const std::uint64_t start = network.now();
+    pair.post(IBV_WR_RDMA_READ, 1, 0, 0, 100);
+    ASSERT_TRUE(pair.await(2));
+    EXPECT_EQ(pair.sent[1].status, ordered ? IBV_WC_RETRY_EXC_ERR : IBV_WC_RESP_TIMEOUT_ERR);
+    EXPECT_NEAR(network.now() - start, allowed, millisecond);
+}
+
+TEST_P(Reliable, GoesOnAfterItsSessionHasExpired) {
+    Pair pair(GetParam());
+    network.reset({}, 0);
+    for (std::size_t count = 1; count <= 3; ++count) {
+        pair.post_receive(count, 0, 100);
+        pair.post(IBV_WR_SEND_WITH_IMM, count, 0, 0, 100);
+        ASSERT_TRUE(pair.await(count, count));
+        EXPECT_EQ(pair.sent.back().status, IBV_WC_SUCCESS);
+        network.run(count * 40'000 * millisecond);
+    }
+}
+
+INSTANTIATE_TEST_SUITE_P(Wire, Reliable, testing::Values(Transport::rc, Transport::xrc, Transport::dc, Transport::srd));
+
+TEST(Wire, TheWindowBacksOffUnderLoss) {
+    Network& network = Network::get();
+    Pair pair(Transport::rc);
+    network.reset({.loss = 0.05}, 4);
+    pair.post(IBV_WR_RDMA_WRITE, 0, 0, 0, Pair::size);
+    ASSERT_TRUE(pair.await(1));
+    // Going back over a window of 1,024 packets for each loss would send each packet some fifty times.
+    EXPECT_LT(Network::counters().resent, Pair::size / 1024);
+}
+
+TEST(Wire, UcLosesWholeMessagesAndDamagesNone) {
+    Network& network = Network::get();
+    Pair pair(Transport::uc, {.psn = 0xffffff - 20});
+    network.reset({.loss = 0.1}, 5);
+    fill(pair.near, 5);
+    for (std::uint32_t id = 0; id < Pair::depth; ++id) {
+        pair.post_receive(id, id * 4000, 4000);
+        pair.post(IBV_WR_SEND_WITH_IMM, id, id * 4000, 0, 3500);
+    }
+    pair.await(SIZE_MAX, 0, millisecond);
+    EXPECT_EQ(pair.sent.size(), Pair::depth);
+    EXPECT_GT(pair.received.size(), 20U);
+    EXPECT_LT(pair.received.size(), Pair::depth);
+    for (const ibv_wc& wc : pair.received) {
+        EXPECT_EQ(wc.byte_len, 3500U);
+        EXPECT_TRUE(same(&pair.near[wc.imm_data * 4000], &pair.far()[wc.wr_id * 4000], 3500));
+    }
+}
+
+TEST(Wire, DropsAndCountsWhatItMustNotTake) {
+    Network& network = Network::get();
+    Pair pair(Transport::rc);
+    network.reset({}, 0);
+    const Bytes ones(8, std::byte{1});
+    Packet write = pair.request(Kind::write, 0);
+    write.total = write.length = ones.size();
+    write.payload = ones.data();
+    Bytes bytes(100);
+    bytes.resize(std::copy(ones.begin(), ones.end(), write_headers(write, bytes.data())) - bytes.data());
+
+    network.inject(std::span(bytes).first(20));
+    network.inject_raw(std::span(bytes).first(5));
+    network.inject(Bytes(5000));
+    EXPECT_EQ(Network::counters().malformed, 3U);
+    network.inject_raw(bytes);
+    EXPECT_EQ(Network::counters().bad_icrc, 1U);
+    network.inject(write, nic::mapped_gid(htobe32(0xc0000301)));
+    EXPECT_EQ(Network::counters().not_allowed, 1U);
+    network.inject(write, nic::mapped_gid(htobe32(0xc0000202)));  // Allowed, but not the peer.
+    EXPECT_EQ(Network::counters().no_queue, 1U);
+    write.psn = 500;
+    network.inject(write);
+    EXPECT_EQ(Network::counters().out_of_window, 1U);
+    EXPECT_EQ(pair.far()[0], std::byte{});
+
+    write.psn = 0;
+    network.inject(write);
+    EXPECT_EQ(pair.far()[0], std::byte{1});
+}
+
+TEST(Wire, ADuplicateReadIsHeldToItsKey) {
+    Network& network = Network::get();
+    Pair pair(Transport::rc);
+    network.reset({}, 0);
+    int responses = 0;
+    network.set_tap([&](std::span<const std::byte> bytes) {
+        responses += parse(bytes)->kind == Kind::read_response ? 1 : 0;
+        return false;
+    });
+    Packet read = pair.request(Kind::read, 0);
+    read.total = 100;
+    network.inject(read);
+    network.inject(read);
+    EXPECT_EQ(responses, 2);
+    read.remote_address -= 8;
+    network.inject(read);
+    EXPECT_EQ(responses, 2);
+    network.reset({}, 0);
+}
+
+TEST(Wire, TheIcrcNoticesAnyChangedBitWhateverTheIpv4Id) {
+    const ibv_gid from = Network::far_host();
+    Bytes packet(64, std::byte{7});
+    write_icrc({from, from, 49152, 0xbeef}, packet);
+    EXPECT_TRUE(has_valid_icrc({from, from, 49152, 0}, packet));
+    EXPECT_FALSE(has_valid_icrc({from, from, 49153, 0}, packet));
+    for (std::size_t bit = 0; bit < 8 * packet.size(); ++bit) {
+        Bytes changed = packet;
+        changed[bit / 8] ^= static_cast<std::byte>(1 << bit % 8);
+        const bool is_congestion_mark = bit / 8 == 4;
+        EXPECT_EQ(has_valid_icrc({from, from, 49152, 0}, changed), is_congestion_mark) << bit;
+    }
+}
+
+TEST(Wire, SurvivesSeededMutations) {
+    for (const auto& [target, rounds] :
+         {std::pair{&fuzz_packet, 20'000}, {&fuzz_management, 300}, {&fuzz_responder, 600}}) {
+        std::minstd_rand random(1);
+        const std::vector<Bytes> seeds = seeds_for(target);
+        for (int round = 0; round < rounds; ++round) {
+            Bytes input = seeds[round % seeds.size()];
+            // Mostly where the headers are.
+            for (int changes = round < static_cast<int>(seeds.size()) ? 0 : 1 + static_cast<int>(random() % 6);
+                 changes > 0; --changes) {
+                std::size_t at = random() % input.size();
+                for (int tries = 0; tries < 200 && input[at] == std::byte{}; ++tries) at = random() % input.size();
+                input[(at + random() % 24) % input.size()] = static_cast<std::byte>(random());
+            }
+            target(input);
+        }
+    }
+    // The targets abort on a broken promise. What is left to show is that the link still works.
+    Pair pair(Transport::rc);
+    pair.post(IBV_WR_RDMA_READ, 0, 0, 0, 5000);
+    ASSERT_TRUE(pair.await(1));
+    EXPECT_EQ(pair.sent[0].status, IBV_WC_SUCCESS);
+}
+
+}  // namespace
+}  // namespace anyverbs::simulation
