@@ -2,6 +2,7 @@
 // was counted.
 #include <arpa/inet.h>
 #include <netdb.h>
+#include <netinet/udp.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -93,6 +94,8 @@ public:
     Forger() {
         const int never_fragment = IP_PMTUDISC_DO;  // Makes the identification 0.
         if (is_ipv4()) must(setsockopt(socket_.get(), IPPROTO_IP, IP_MTU_DISCOVER, &never_fragment, sizeof(int)));
+        const int no_checksum = 1;  // As RoCE devices send.
+        if (!is_ipv4()) must(setsockopt(socket_.get(), SOL_UDP, UDP_NO_CHECK6_TX, &no_checksum, sizeof(int)));
         const Resolved own = resolve(own_address());
         must(bind(socket_.get(), own->ai_addr, own->ai_addrlen));
     }

@@ -56,6 +56,7 @@ Descriptor bind_port(const settings::Interface& interface, bool shared) {
     set_option(socket, SOL_IP, IP_MULTICAST_ALL, 0);
     set_option(socket, SOL_IPV6, IPV6_MULTICAST_ALL, 0);
     set_option(socket, SOL_UDP, UDP_GRO, 1);
+    set_option(socket, SOL_UDP, UDP_NO_CHECK6_RX, 1);  // RoCE devices leave the UDP checksum zero, over IPv6 too.
     const bool both = address.sin6_family == AF_INET6;
     set_option(socket, both ? SOL_IPV6 : SOL_IP, both ? IPV6_RECVPKTINFO : IP_PKTINFO, 1);
     if (bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0) return socket;

@@ -144,6 +144,7 @@ public:
         Descriptor socket = open_udp_socket(ipv4 ? AF_INET : AF_INET6, interface_);
         set_option(socket, SOL_SOCKET, SO_REUSEPORT, 1);
         set_option(socket, SOL_SOCKET, SO_RCVBUF, send_buffer);
+        set_option(socket, SOL_UDP, UDP_NO_CHECK6_RX, 1);
         set_option(socket, ipv4 ? SOL_IP : SOL_IPV6, ipv4 ? IP_PKTINFO : IPV6_RECVPKTINFO, 1);
         const SocketAddress address = address_of(group, udp_port, interface_.index);
         group_req request{.gr_interface = interface_.index};
