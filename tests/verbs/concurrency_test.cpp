@@ -60,18 +60,20 @@ TEST(Progress, WorkGoesOnWhileThePosterSleeps) {
 
 TEST(Progress, CompletedSendSurvivesTheSender) {
     for (const std::size_t size : {8UL, 1UL * mib}) {
-        Child sender(connected({.bytes = size}, [&](Side& side) {
-            fill(side.bytes(), 1);
-            side.run(side.work(IBV_WR_SEND, size));
-        }));
-        const Device device;
-        Endpoint end(device, {.bytes = size});
-        end.connect(sender.channel());
-        end.receive(size);
-        sender.channel().hear<char>();
-        sender.kill();
-        EXPECT_EQ(end.received().byte_len, size);
-        EXPECT_TRUE(holds(end.bytes(), 1));
+        in_a_process([&] {
+            Child sender(connected({.bytes = size}, [&](Side& side) {
+                fill(side.bytes(), 1);
+                side.run(side.work(IBV_WR_SEND, size));
+            }));
+            const Device device;
+            Endpoint end(device, {.bytes = size});
+            end.connect(sender.channel());
+            end.receive(size);
+            sender.channel().hear<char>();
+            sender.kill();
+            EXPECT_EQ(end.received().byte_len, size);
+            EXPECT_TRUE(holds(end.bytes(), 1));
+        });
     }
 }
 
@@ -240,7 +242,7 @@ TEST(Fork, ParentGoesOnAndTheChildKeepsItsOwnCopyOfMemory) {
 TEST(Fork, ChildOpensItsOwnDeviceAndConnectsToItsParent) {
     across({}, trade_thrice, [](Side& side) {
         trade(side, 1);
-        Child child(connected({}, trade_thrice));
+        Child child(Host::same, connected({}, trade_thrice));
         trade(side, 2);
         Side second(side.device, {}, child.channel());
         second.connect(second.other);

@@ -240,18 +240,20 @@ TEST_P(Departure, QueuePairInError) {
 TEST_P(Departure, KilledProcess) {
     const Options options{.memory = GetParam(), .timeout = 13, .retries = 5};
     for (const ibv_wr_opcode opcode : {IBV_WR_SEND, IBV_WR_RDMA_WRITE}) {
-        Child victim(connected(options, [](Side& side) {
-            side.receive();
-            side.receive();
-            side.barrier();
-        }));
-        const Device device;
-        Endpoint end(device, options);
-        end.connect(victim.channel());
-        end.run(end.work(opcode));
-        victim.kill();
-        end.run(end.work(opcode), IBV_WC_RETRY_EXC_ERR);
-        EXPECT_EQ(end.state(), IBV_QPS_ERR);
+        in_a_process([&] {
+            Child victim(connected(options, [](Side& side) {
+                side.receive();
+                side.receive();
+                side.barrier();
+            }));
+            const Device device;
+            Endpoint end(device, options);
+            end.connect(victim.channel());
+            end.run(end.work(opcode));
+            victim.kill();
+            end.run(end.work(opcode), IBV_WC_RETRY_EXC_ERR);
+            EXPECT_EQ(end.state(), IBV_QPS_ERR);
+        });
     }
 }
 

@@ -25,6 +25,12 @@ CONNECTION_MANAGER = [
     "Multicast.*",
 ]
 
+EFA_ON_ONE_HOST = [
+    "Profiles.AllCarry*",  # Only one of its two other devices is on the wire.
+    "SrdFaults.WrongQkeyOr*",  # It takes unused queue pair numbers from its own host.
+    "Datagrams.CarryUpTo*/UD",  # On the wire, a UD message must fit in one RoCE packet.
+]
+
 PATHS = [("ipv4", 1500), ("ipv6", 9000), slow_case("ipv4", 9000), slow_case("ipv6", 1500)]
 each_path = pytest.mark.parametrize(("family", "mtu"), PATHS)
 
@@ -63,4 +69,4 @@ def test_mlx5(cluster, pair, tests, family):
 @pytest.mark.parametrize(("tests", "mtu"), [("Srd.*", 9000), slow_case("*", 9000), slow_case("*", 1500)])
 def test_efa(cluster, pair, tests):
     pair[0].fabric.nic = "efa"
-    run(cluster, pair, "efa", tests, "ipv4", time_limit_s=300)
+    run(cluster, pair, "efa", f"{tests}-{':'.join(EFA_ON_ONE_HOST)}", "ipv4", time_limit_s=300)
