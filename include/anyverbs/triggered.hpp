@@ -64,7 +64,9 @@ public:
     Completion next(Timeout timeout = forever);
     std::optional<Completion> try_next(Timeout timeout = no_wait);
     // Takes only the completions whose waits have passed, which frees their slots, and leaves the rest to later waits.
-    // Returns how many, or throws EIO for one that failed.
+    // Returns how many.
+    std::size_t retire(std::span<Completion> into);
+    // The same, but drops them, and throws EIO for one that failed.
     std::size_t retire();
 };
 

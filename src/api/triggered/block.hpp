@@ -29,6 +29,8 @@ struct Block {
     std::uint64_t gpu_start = 0;
     void* context = nullptr;
     std::shared_ptr<const void> registration;
+
+    bool is_users = false;  // Of a Memory, and not of a queue.
 };
 
 // Zeroed, and never copy-on-write.

@@ -27,7 +27,8 @@ struct HostFunction {
         const std::unique_ptr<HostFunction> call(static_cast<HostFunction*>(argument));
         try {
             call->function();
-        } catch (const std::exception&) {
+        } catch (...) {
+            if (!std::current_exception()) throw;  // The function has ended the thread.
             const std::lock_guard guard(call->failure->mutex);
             if (!call->failure->thrown) call->failure->thrown = std::current_exception();
         }
@@ -149,7 +150,7 @@ private:
         std::size_t flushing = none;  // A wait whose flush a later one can take over.
         for (std::size_t i = 0; i < script.operations.size(); ++i) {
             const Operation& operation = script.operations[i];
-            const auto& [block, is_users] = script.targets[i];
+            Block* block = script.blocks[i];
             const cuda::Address address = block != nullptr ? block->address_on_gpu(operation.address) : 0;
             if (operation.kind == Operation::Kind::fence) {
                 batch_.push_back({MemoryOperation::barrier});
@@ -157,7 +158,7 @@ private:
                 add_wait(operation, address, flushing);
             } else {
                 add_write(operation, address);
-                if (is_users) flushing = none;  // It may release a kernel that reads what has arrived.
+                if (block->is_users) flushing = none;  // It may release a kernel that reads what has arrived.
             }
         }
     }

@@ -47,8 +47,9 @@ struct Worker {
             std::exception_ptr thrown;
             try {
                 run(taken);
-            } catch (const std::exception&) {
+            } catch (...) {
                 thrown = std::current_exception();
+                if (!thrown) throw;  // The function has ended the thread.
             }
             taken.clear();
             lock.lock();

@@ -16,7 +16,7 @@ namespace {
 [[gnu::noinline]] void grow(Script& script, std::size_t more) {
     const std::size_t room = 2 * script.operations.size() + more;
     script.promises.reserve(room);
-    script.targets.reserve(room);
+    script.blocks.reserve(room);
     script.operations.reserve(room);
 }
 
@@ -29,26 +29,15 @@ namespace {
 // After this, adding that many operations and a promise cannot fail.
 [[gnu::always_inline]] inline void make_room(Script& script, std::size_t operations,
                                              const std::shared_ptr<Node>& needed) {
-    if (script.operations.capacity() - script.operations.size() < operations) [[unlikely]]
+    if (script.operations.room() < operations) [[unlikely]]
         grow(script, operations);
     if (script.held.empty() || script.held.back() != needed) hold(script.held, needed);
 }
 
-// Field by field: a wide copy of a value that was just built from narrow stores would stall.
-[[gnu::always_inline]] inline void add(Script& script, const Operation& operation, Script::Target target) {
-    Operation& added = script.operations.emplace_back();
-    added.address = operation.address;
-    added.value = operation.value;
-    added.kind = operation.kind;
-    added.condition = operation.condition;
-    added.flush = operation.flush;
-    script.targets.emplace_back().block = target.block;
-    script.targets.back().is_users = target.is_users;
-}
-
-void add_users(Script& script, const MemoryNode& memory, const Operation& operation) {
-    add(script, operation, {memory.block.get(), true});
-    script.needs_gpu |= memory.block->kind == Block::Kind::gpu;
+void add(Script& script, const Operation& operation, Block* block) {
+    *script.operations.extend(1) = operation;
+    *script.blocks.extend(1) = block;
+    script.needs_gpu |= block != nullptr && block->kind == Block::Kind::gpu;
 }
 
 [[gnu::noinline]] void begin(std::unique_ptr<Script>& script) {
@@ -83,9 +72,9 @@ void Script::mark_fired(Executor executor) noexcept {
 }
 
 void Script::reset() noexcept {
-    operations.clear();
-    targets.clear();
-    promises.clear();
+    operations.resize(0);
+    blocks.resize(0);
+    promises.resize(0);
     held.clear();
     done = 0;
     needs_gpu = false;
@@ -110,15 +99,20 @@ inline Script& List::script() {
     return *script_;
 }
 
-[[gnu::flatten]] List& List::send(QueuePair& pair, std::span<const Work> chain) {
+List& List::send(QueuePair& pair, std::span<const Work> chain) {
     auto& node = node_of<TriggeredNode>(pair);
     Script& list = script();
     make_room(list, 3, Inside::node(pair));
     const SendQueue::Chain written = node.send_queue.prepare("triggered::List::send", chain);
-    add(list, {node.send_queue.ring.record, written.record, Operation::Kind::write_32}, {node.words});
-    add(list, {nullptr, 0, Operation::Kind::fence}, {});
-    add(list, {written.doorbell, written.first_bytes, Operation::Kind::write_64}, {node.doorbell.get()});
-    list.promises.emplace_back() = {&node, nullptr, written.begin, written.end, list.operations.size() - 1};
+    Operation* added = list.operations.extend(3);
+    added[0] = {node.send_queue.ring.record, written.record, Operation::Kind::write_32};
+    added[1] = {nullptr, 0, Operation::Kind::fence};
+    added[2] = {written.doorbell, written.first_bytes, Operation::Kind::write_64};
+    Block** blocks = list.blocks.extend(3);
+    blocks[0] = node.words;
+    blocks[1] = nullptr;
+    blocks[2] = node.doorbell.get();
+    *list.promises.extend(1) = {&node, nullptr, written.begin, written.end, list.operations.size() - 1};
     return *this;
 }
 
@@ -140,9 +134,9 @@ List& List::wait(const CompletionQueue& completions) {
     add(list,
         {queue.entries.last_word(index), is_odd ? ring::owner_bit : ~ring::owner_bit, Operation::Kind::wait,
          is_odd ? Condition::any_set : Condition::any_clear, true},
-        {queue.block});
-    add(list, {queue.busy(index), 0, Operation::Kind::write_32}, {queue.pair->words});
-    list.promises.push_back({queue.pair, &queue, index, index + 1, list.operations.size() - 1});
+        queue.block);
+    add(list, {queue.busy(index), 0, Operation::Kind::write_32}, queue.pair->words);
+    *list.promises.extend(1) = {queue.pair, &queue, index, index + 1, list.operations.size() - 1};
     return *this;
 }
 
@@ -155,7 +149,7 @@ List& List::wait_value(const Memory& memory, std::size_t offset, Condition condi
         fail(call, EINVAL, "with the value {:#x} this condition can never hold", value);
     }
     make_room(script(), 1, Inside::node(memory));
-    add_users(*script_, node, {word, value, Operation::Kind::wait, condition, flush});
+    add(*script_, {word, value, Operation::Kind::wait, condition, flush}, node.block.get());
     return *this;
 }
 
@@ -174,7 +168,7 @@ List& List::copy(const Memory& memory, std::size_t offset, Bytes bytes) {
         const bool is_wide = bytes.size() - done >= 8 && reinterpret_cast<std::uintptr_t>(to + done) % 8 == 0;
         Operation operation{to + done, 0, is_wide ? Operation::Kind::write_64 : Operation::Kind::write_32};
         std::memcpy(&operation.value, &bytes[done], is_wide ? 8 : 4);
-        add_users(*script_, node, operation);
+        add(*script_, operation, node.block.get());
         done += is_wide ? 8 : 4;
     }
     return *this;
@@ -182,12 +176,12 @@ List& List::copy(const Memory& memory, std::size_t offset, Bytes bytes) {
 
 List& List::fence() {
     make_room(script(), 1, nullptr);
-    add(*script_, {nullptr, 0, Operation::Kind::fence}, {});
+    add(*script_, {nullptr, 0, Operation::Kind::fence}, nullptr);
     return *this;
 }
 
 std::span<const Operation> List::operations() const noexcept {
-    return script_ ? std::span(script_->operations).subspan(script_->done) : std::span<Operation>();
+    return script_ ? script_->operations.subspan(script_->done) : std::span<Operation>();
 }
 
 // Promises are kept one by one, so that after a timeout the rest can still be taken back.
@@ -201,7 +195,8 @@ void List::run(Timeout timeout) {
     for (; list.done < list.operations.size(); ++list.done) {
         const Operation& next = list.operations[list.done];
         if (!next.try_run() && !ring::await(deadline.left().count(), [&] { return next.try_run(); })) {
-            list.promises.erase(list.promises.begin(), promise);
+            list.promises.resize(std::move(promise, list.promises.end(), list.promises.begin()) -
+                                 list.promises.begin());
             throw_timeout(call);
         }
         if (promise == list.promises.end() || promise->last_operation != list.done) continue;
@@ -278,7 +273,7 @@ KernelList Stream::hand_over(List& list) {
     check_limit(call, "the number of operations", script.operations.size(), KernelList::capacity, "a KernelList");
     KernelList result{};
     for (Operation operation : script.operations) {
-        if (Block* block = script.targets[result.count].block) {
+        if (Block* block = script.blocks[result.count]) {
             operation.address = node.address_of(*block, operation.address);
         }
         result.operations[result.count++] = operation;

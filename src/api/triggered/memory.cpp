@@ -59,6 +59,7 @@ void check_size(std::size_t size) {
 triggered::Memory owner_of_block(std::shared_ptr<Block> block, std::size_t size) {
     auto node = std::make_shared<MemoryNode>();
     node->block = std::move(block);
+    node->block->is_users = true;
     node->size = size;
     triggered::Memory memory;
     Inside::set(memory, node->block->start, node);

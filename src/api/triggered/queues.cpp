@@ -309,10 +309,16 @@ Completion CompletionQueue::next(Timeout timeout) {
     return or_timeout("triggered::CompletionQueue::next", try_next(timeout));
 }
 
-std::size_t CompletionQueue::retire() {
+std::size_t CompletionQueue::retire(std::span<Completion> into) {
     auto& ring = node_of<CompletionRing>(*this);
     std::size_t count = 0;
-    for (Completion completion{}; ring.take(inside(completion), true); ++count) completion.check();
+    while (count < into.size() && ring.take(inside(into[count]), true)) ++count;
+    return count;
+}
+
+std::size_t CompletionQueue::retire() {
+    std::size_t count = 0;
+    for (Completion completion{}; retire({&completion, 1}) != 0; ++count) completion.check();
     return count;
 }
 

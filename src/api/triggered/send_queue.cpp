@@ -56,6 +56,11 @@ std::uint8_t window_rights(unsigned access) {
            ((access & IBV_ACCESS_REMOTE_ATOMIC) != 0 ? MLX5_WQE_MKEY_CONTEXT_ACCESS_FLAGS_ATOMIC : 0);
 }
 
+[[noreturn, gnu::cold]] void refuse_request(const char* call, std::uint32_t index, int number, fmt::string_view cause,
+                                            fmt::format_args arguments) {
+    fail(call, number, "request {} of the chain: {}", index, fmt::vformat(cause, arguments));
+}
+
 }  // namespace
 
 // Writes a chain into the free part of the ring. Nothing counts until prepare() takes over its position.
@@ -83,11 +88,13 @@ public:
             immediate = be32toh(request.imm_data);
         }
         if ((kind & on_keys) != 0) [[unlikely]] {
-            immediate = put_key_change(request);
+            immediate = request.opcode == IBV_WR_BIND_MW ? request.bind_mw.mw->rkey : request.invalidate_rkey;
+            out_of_line<&Writer::put_key_change>(work);
         } else {
-            if (queue_.transport_ > Transport::uc) put_destination(work);
+            if (queue_.transport_ > Transport::uc) out_of_line<&Writer::put_destination>(work);
             if ((kind & (writing | fetching)) != 0) put_remote(request);
-            (request.send_flags & IBV_SEND_INLINE) != 0 ? put_inlined(request) : put_pointers(request);
+            (request.send_flags & IBV_SEND_INLINE) != 0 ? out_of_line<&Writer::put_inlined>(work)
+                                                        : put_pointers(request);
         }
 
         const unsigned asked = request.send_flags;
@@ -115,22 +122,28 @@ public:
     std::uint64_t first_bytes = 0;
 
 private:
-    [[noreturn, gnu::cold]] void refuse_with(int number, fmt::string_view cause, fmt::format_args arguments) const {
-        fail(call_, number, "request {} of the chain: {}", serial - queue_.prepared_serial_,
-             fmt::vformat(cause, arguments));
-    }
+    // No call takes this object's address, so that it can live in registers.
     template <class... Arguments>
-    [[noreturn]] void refuse(int number, fmt::format_string<Arguments...> cause, Arguments... arguments) const {
-        refuse_with(number, cause, fmt::make_format_args(arguments...));
+    [[noreturn, gnu::always_inline]] void refuse(int number, fmt::format_string<Arguments...> cause,
+                                                 Arguments... arguments) const {
+        refuse_request(call_, serial - queue_.prepared_serial_, number, cause, fmt::make_format_args(arguments...));
     }
-    [[noreturn, gnu::cold]] void refuse_full() const {
+    template <auto put_rare>
+    [[gnu::always_inline]] void out_of_line(const Work& work) {
+        Writer copy = *this;
+        (copy.*put_rare)(work);
+        unit_ = copy.unit_;
+        room_ = copy.room_;
+    }
+
+    [[noreturn, gnu::always_inline]] void refuse_full() const {
         refuse(ENOMEM,
                "the send queue is full, with a send_depth of {}. Poll or retire sends(); only a signalled request's "
                "completion frees slots",
                queue_.ring.depth);
     }
 
-    [[noreturn, gnu::cold]] void refuse_kind(Inside::Kind kind) const {
+    [[noreturn, gnu::always_inline]] void refuse_kind(Inside::Kind kind) const {
         if (kind == Inside::Kind::too_long) {
             refuse(EMSGSIZE, "the remote buffer is shorter than the local one, or an atomic has less than 8 bytes");
         }
@@ -140,7 +153,7 @@ private:
         refuse(EOPNOTSUPP, "a layout cannot be triggered. Post it to an ordinary queue pair");
     }
 
-    void check(const Work& work) const {
+    [[gnu::always_inline]] void check(const Work& work) const {
         const ibv_send_wr& request = work.raw();
         const Inside::Kind kind = Inside::extra(work).kind;
         if (kind >= Inside::Kind::too_long) refuse_kind(kind);
@@ -187,7 +200,7 @@ private:
         put_bytes(&vector, sizeof vector);
     }
 
-    void put_remote(const ibv_send_wr& request) {
+    [[gnu::always_inline]] void put_remote(const ibv_send_wr& request) {
         if ((bit(request.opcode) & atomics) == 0) {
             return put(ring::remote(request.wr.rdma.remote_addr, request.wr.rdma.rkey));
         }
@@ -197,7 +210,7 @@ private:
                                                         : ring::operands(atomic.compare_add, 0));
     }
 
-    void put_pointers(const ibv_send_wr& request) {
+    [[gnu::always_inline]] void put_pointers(const ibv_send_wr& request) {
         if (static_cast<std::uint32_t>(request.num_sge) > queue_.most_pieces_) [[unlikely]]
             refuse(EINVAL, "it has {} pieces, and send_pieces is {}", request.num_sge, queue_.most_pieces_);
         for (const ibv_sge& piece : std::span(request.sg_list, request.num_sge)) {
@@ -208,7 +221,8 @@ private:
         }
     }
 
-    [[gnu::noinline]] void put_inlined(const ibv_send_wr& request) {
+    [[gnu::noinline]] void put_inlined(const Work& work) {
+        const ibv_send_wr& request = work.raw();
         if ((bit(request.opcode) & fetching) != 0) refuse(EINVAL, "a read or an atomic cannot be inlined");
         const std::span pieces(request.sg_list, request.num_sge);
         std::uint64_t length = 0;
@@ -225,8 +239,9 @@ private:
         put_bytes(gathered.data(), end - gathered.data());
     }
 
-    // A bind of a type 2 window, or an invalidation, is a UMR. Returns the key that it acts on.
-    [[gnu::noinline]] std::uint32_t put_key_change(const ibv_send_wr& request) {
+    // A bind of a type 2 window, or an invalidation, is a UMR. Its immediate is the key that it acts on.
+    [[gnu::noinline]] void put_key_change(const Work& work) {
+        const ibv_send_wr& request = work.raw();
         const bool is_bind = request.opcode == IBV_WR_BIND_MW;
         const ibv_mw_bind_info& range = request.bind_mw.bind_info;
         if (is_bind && range.length > longest_window) {
@@ -259,7 +274,6 @@ private:
             put(ring::pointer(range.addr, static_cast<std::uint32_t>(range.length), range.mr->lkey));
             for (std::uint32_t i = 1; i < block_units; ++i) put({});
         }
-        return is_bind ? request.bind_mw.mw->rkey : request.invalidate_rkey;
     }
 
     SendQueue& queue_;

@@ -10,12 +10,28 @@ namespace anyverbs::detail {
 
 using Held = std::vector<std::shared_ptr<Node>>;
 
+// A vector whose room is made beforehand, so that adding to it is only the stores.
+template <class T>
+class Column : public std::span<T> {
+public:
+    [[nodiscard]] std::size_t room() const noexcept { return storage_.size() - this->size(); }
+    void reserve(std::size_t capacity) {
+        storage_.resize(capacity);
+        resize(this->size());
+    }
+    void resize(std::size_t size) noexcept { std::span<T>::operator=({storage_.data(), size}); }
+    // The first of the new values.
+    T* extend(std::size_t more) noexcept {
+        const std::size_t old = this->size();
+        resize(old + more);
+        return storage_.data() + old;
+    }
+
+private:
+    std::vector<T> storage_;
+};
+
 struct Script {
-    // What an operation acts on.
-    struct Target {
-        Block* block;  // Null for a fence.
-        bool is_users;
-    };
     // A chain of sends, or a claim.
     struct Promise {
         TriggeredNode* pair;
@@ -31,9 +47,9 @@ struct Script {
     void mark_fired(Executor executor) noexcept;
     void reset() noexcept;
 
-    std::vector<triggered::Operation> operations;
-    std::vector<Target> targets;
-    std::vector<Promise> promises;
+    Column<triggered::Operation> operations;
+    Column<Block*> blocks;  // What each operation acts on; null for a fence.
+    Column<Promise> promises;
     Held held;
     std::size_t done = 0;  // By a run() that timed out.
     bool needs_gpu = false;
