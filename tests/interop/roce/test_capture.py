@@ -29,6 +29,8 @@ CONNECTION_MANAGER = ["Connection.Passes*", "Connection.Rejection*", "Connection
 EXPECTED_OPCODES = {*range(0x15), 0x20, 0x21, 0x22, 0x26, 0x27, 0x64, 0x65}
 # Request, rejection, reply, ready, the two of a disconnection, and the two that find a UD queue pair.
 EXPECTED_CM_MESSAGES = {0x10, *range(0x12, 0x19)}
+# tshark would take a short message for one of these protocols, whatever it holds, and find it too short.
+NO_GUESSES = ["--disable-protocol", "rpcordma", "--disable-heuristic", "mellanox_eoib"]
 END_MARK = "no-more-packets"
 
 
@@ -68,7 +70,8 @@ def test_tshark_finds_nothing_malformed(cluster, pair, family):
     dumpcap.stop()
 
     def decode(condition, field="frame.number"):
-        output = home.spawn("tshark", "-n", "-r", capture, "-Y", condition, "-T", "fields", "-e", field).finish(180)
+        command = ["tshark", "-n", *NO_GUESSES, "-r", capture, "-Y", condition, "-T", "fields", "-e", field]
+        output = home.spawn(*command).finish(180)
         return [int(line, 0) for line in output.splitlines() if line[:1].isdigit()]
 
     ours = list(frames(capture))[:-1]

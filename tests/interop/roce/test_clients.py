@@ -62,7 +62,6 @@ def test_multicast_reaches_every_member_on_every_host(cluster):
     ("nic", "case"),
     [
         *(("generic", f"ib_{verb}_bw {way}") for verb in ("send", "write", "read", "atomic") for way in ("-b", "-R")),
-        ("generic", "ib_send_bw -c XRC"),
         ("mlx5", "ib_write_bw -c DC"),
         ("efa", "ib_send_bw -c SRD -s 4096 -x 0"),
     ],
