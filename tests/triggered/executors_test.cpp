@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <sys/wait.h>
 
+#include <bit>
 #include <numeric>
 #include <set>
 #include <thread>
