@@ -10,12 +10,13 @@
 namespace anyverbs::bench {
 namespace {
 
-constexpr std::size_t burst = 20'000;
-constexpr int bursts = 41;
+constexpr std::size_t window = 16;
+constexpr std::size_t burst = 50 * window;
+constexpr int bursts = 1001;
 constexpr std::uint32_t size = 8;
 
-// Each side posts a receive and an 8-byte send to itself, and polls for both. In one thread no cache line travels, so
-// the difference is not lost in that time.
+// Each side posts receives and 8-byte sends to itself, one to a call, and polls for a window of them. In one thread no
+// cache line travels, so the difference is not lost in that time.
 class ByHand {
 public:
     ByHand(const ProtectionDomain& domain, Transport transport) : completions_(domain.device()) {
@@ -52,9 +53,15 @@ public:
                 require(ibv_post_recv(sender_.raw(), &receive, &unreceived) == 0, "ibv_post_recv");
                 require(ibv_post_send(sender_.raw(), &send, &unsent) == 0, "ibv_post_send");
             }
-            std::array<ibv_wc, 2> ended;
-            for (int count = 0; count < 2;) count += ibv_poll_cq(completions_.raw(), 2 - count, &ended[count]);
-            require(ended[0].status == IBV_WC_SUCCESS && ended[1].status == IBV_WC_SUCCESS, "ibv_poll_cq");
+            if ((i + 1) % window != 0) continue;
+            std::array<ibv_wc, 2 * window> ended;
+            for (std::size_t count = 0; count < ended.size();) {
+                const int taken =
+                    ibv_poll_cq(completions_.raw(), static_cast<int>(ended.size() - count), &ended[count]);
+                require(taken >= 0, "ibv_poll_cq");
+                count += taken;
+            }
+            for (const ibv_wc& one : ended) require(one.status == IBV_WC_SUCCESS, "ibv_poll_cq");
         }
     }
 
@@ -72,12 +79,14 @@ private:
 [[gnu::noinline]] void run_endpoint(Endpoint& endpoint, Peer self, const Slice& memory) {
     const Slice from = memory.slice(0, size);
     const Slice into = memory.slice(64, size);
-    std::array<OperationContext, 2> contexts;
-    std::array<EndpointEvent, 2> ended;
+    std::array<OperationContext, 2 * window> contexts;
+    std::array<EndpointEvent, 2 * window> ended;
     for (std::size_t i = 0; i < burst; ++i) {
-        require(endpoint.receive(into, &contexts[0]) && endpoint.send(self, from, {.context = &contexts[1]}), "post");
-        for (std::size_t count = 0; count < 2;) count += endpoint.poll(std::span(ended).subspan(count));
-        require(ended[0].ok() && ended[1].ok(), "poll");
+        OperationContext* two = &contexts[2 * (i % window)];
+        require(endpoint.receive(into, two) && endpoint.send(self, from, {.context = two + 1}), "post");
+        if ((i + 1) % window != 0) continue;
+        for (std::size_t count = 0; count < ended.size();) count += endpoint.poll(std::span(ended).subspan(count));
+        for (const EndpointEvent& one : ended) require(one.ok(), "poll");
     }
 }
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <deque>
 #include <map>
+#include <random>
 #include <vector>
 
 #include "anyverbs/efa.hpp"
@@ -288,6 +289,26 @@ TEST(Datagram, TableKeepsPlaces) {
         EXPECT_REFUSED(EBADMSG, EndpointAddress::parse("short"), "not 5");
         EXPECT_REFUSED(EBADMSG, EndpointAddress::parse(std::string(32, 'x')), "not the address");
         EXPECT_REFUSED(EBADMSG, EndpointAddress::parse(std::string(32, '\0')), "no endpoint has");
+    });
+}
+
+TEST(Datagram, TableAgreesWithAModel) {
+    in_a_process([] {
+        Side side({}, EndpointType::datagram);
+        EndpointAddress address = side.endpoint.address();
+        std::map<std::uint32_t, Peer> model;
+        std::mt19937 random(1);
+        for (int step = 0; step < 5000; ++step) {
+            address.number = random() % 400;
+            const Peer peer = side.table.insert(address);
+            const auto [known, is_new] = model.emplace(address.number, peer);
+            ASSERT_EQ(known->second, peer);
+            if (!is_new && random() % 2 == 0) {
+                side.table.remove(peer);
+                model.erase(known);
+            }
+            ASSERT_EQ(side.table.size(), model.size());
+        }
     });
 }
 

@@ -1,6 +1,7 @@
 #include "api/endpoint/peers.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "anyverbs/efa.hpp"
@@ -129,6 +130,13 @@ std::uint64_t PeersNode::mark_of(const EndpointAddress& address, ibv_ah* handle)
     return is_far(local, address.gid) ? far_mark(address.gid, address.number) : near_mark(address.lid, address.number);
 }
 
+inline std::size_t PeersNode::slot_of(std::uint64_t mark) const noexcept {
+    const std::size_t last = index.size() - 1;
+    std::size_t slot = (mark * 0x9e3779b97f4a7c15) >> std::countl_zero(last);
+    while (index[slot] != no_place && entries[index[slot]].mark != mark) slot = (slot + 1) & last;
+    return slot;
+}
+
 Peer PeersNode::sender_of(const ibv_wc& completion, const std::byte* header) const noexcept {
     std::uint64_t mark = near_mark(completion.slid, completion.src_qp);
     if (limits.transport == Transport::dc_target) {
@@ -139,8 +147,23 @@ Peer PeersNode::sender_of(const ibv_wc& completion, const std::byte* header) con
         const bool over_ipv4 = local.source.type == IBV_GID_TYPE_ROCE_V2 && is_ipv4(local.source.gid);
         if (const Gid gid = source_in(header, over_ipv4); is_far(local, gid)) mark = far_mark(gid, completion.src_qp);
     }
-    const auto found = places.find(mark);
-    return found != places.end() ? found->second : unknown_peer;
+    const std::uint32_t place = index[slot_of(mark)];
+    return place != no_place ? place : unknown_peer;
+}
+
+void PeersNode::grow_index() {
+    for (const std::uint32_t place : std::exchange(index, std::vector(2 * index.size(), no_place))) {
+        if (place != no_place) index[slot_of(entries[place].mark)] = place;
+    }
+}
+
+// Those after it may have been pushed past it, so they are put in again.
+void PeersNode::drop_from_index(std::size_t slot) noexcept {
+    index[slot] = no_place;
+    while (index[slot = (slot + 1) % index.size()] != no_place) {
+        const std::uint32_t place = std::exchange(index[slot], no_place);
+        index[slot_of(entries[place].mark)] = place;
+    }
 }
 
 void PeersNode::release(Ports::iterator port) noexcept {
@@ -170,17 +193,18 @@ Peer AddressTable::insert(const EndpointAddress& address) {
             handle = check("ibv_create_ah", verbs().ibv_create_ah(raw(), &route));
         }
         const std::uint64_t mark = node.mark_of(address, handle);
-        const auto known = node.places.find(mark);
-        if (known != node.places.end() && node.address_of(node.entries[known->second]) == address) {
+        const std::uint32_t known = node.index[node.slot_of(mark)];
+        if (known != PeersNode::no_place && node.address_of(node.entries[known]) == address) {
             node.release(port);
-            return known->second;
+            return known;
         }
+        if (2 * node.entries.size() >= node.index.size()) node.grow_index();
         if (node.free_places.empty()) {
             node.entries.emplace_back();
             node.free_places.insert(node.entries.size() - 1);
         }
         const std::uint32_t place = *node.free_places.begin();
-        node.places[mark] = place;  // An earlier holder of that queue pair number is gone.
+        node.index[node.slot_of(mark)] = place;  // An earlier holder of that queue pair number is gone.
         node.free_places.erase(place);
         node.entries[place] = {
             handle, port, mark, address.number, address.memory_number, address.key, address.names_senders};
@@ -196,8 +220,7 @@ void AddressTable::remove(Peer peer) {
     const PeersNode::Entry entry = node.at("AddressTable::remove", peer);
     for (EndpointNode* endpoint : node.endpoints) endpoint->flush_sends();  // What they hold back names the handle.
     node.free_places.insert(peer);
-    const auto known = node.places.find(entry.mark);
-    if (known != node.places.end() && known->second == peer) node.places.erase(known);
+    if (const std::size_t slot = node.slot_of(entry.mark); node.index[slot] == peer) node.drop_from_index(slot);
     node.entries[peer] = {};
     node.release(entry.port);
 }

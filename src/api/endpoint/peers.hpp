@@ -3,7 +3,6 @@
 
 #include <map>
 #include <set>
-#include <unordered_map>
 #include <vector>
 
 #include "anyverbs/endpoint.hpp"
@@ -54,6 +53,10 @@ struct PeersNode : Node {
     [[nodiscard]] std::uint64_t mark_of(const EndpointAddress& address, ibv_ah* handle) const;
     // `header` is what came before the message: a GRH on UD, a signature on DC, and otherwise null.
     [[nodiscard]] Peer sender_of(const ibv_wc& completion, const std::byte* header) const noexcept;
+    // Where the index has that mark, or else would have it.
+    [[nodiscard]] std::size_t slot_of(std::uint64_t mark) const noexcept;
+    void grow_index();
+    void drop_from_index(std::size_t slot) noexcept;
     void release(Ports::iterator port) noexcept;
 
     ProtectionDomain domain;
@@ -64,7 +67,9 @@ struct PeersNode : Node {
     Ports ports;
     std::vector<Entry> entries;
     std::set<std::uint32_t> free_places;
-    std::unordered_map<std::uint64_t, std::uint32_t> places;  // By mark.
+    // The places by mark: a table of 2^n with linear probing, at most half full. It is read for every message.
+    static constexpr std::uint32_t no_place = UINT32_MAX;
+    std::vector<std::uint32_t> index = std::vector(16, no_place);
     std::vector<EndpointNode*> endpoints;
     std::mutex endpoints_mutex;  // Threads may open and close endpoints of their own on one table.
 };
