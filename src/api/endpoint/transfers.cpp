@@ -24,7 +24,8 @@ void check_context(const char* call, const OperationContext* context) {
 }
 
 // Appends the pieces that are not empty, and returns their length.
-std::uint64_t gather(const char* call, const Pieces& pieces, std::uint32_t most, Slice*& end) {
+[[gnu::always_inline]] inline std::uint64_t gather(const char* call, const Pieces& pieces, std::uint32_t most,
+                                                   Slice*& end) {
     const std::span<const Slice> slices = pieces.slices();
     if (slices.size() > most) [[unlikely]]
         fail(call, EINVAL, "{} pieces are more than the {} that it can have here", slices.size(), most);
