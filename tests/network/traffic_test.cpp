@@ -108,8 +108,10 @@ TEST(Traffic, ArrivesIntact) {
             Stream::request(side, round);
         }
     };
-    alarm(0);  // However long the whole takes, each step has its own limit.
-    across(Stream::options(), requester, Stream::responder(rounds));
+    // Each step has a time limit, but the whole has none: no alarm, and no waiting for a child that is still at work.
+    alarm(0);
+    Child responder(connected(Stream::options(), Stream::responder(rounds)));
+    connected(Stream::options(), requester)(responder.channel());
 }
 
 TEST(Partition, ShortOneHeals) {

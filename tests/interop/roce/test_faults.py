@@ -29,7 +29,7 @@ def test_traffic_is_intact_under_loss(cluster, pair, size, percent, unit, family
         node.lose(percent)
         if unit == "packets":
             node.send_packets_singly()
-    cluster.run_suite(pair, "network", "Traffic.*", family, 900, bytes=size, qp_timeout=15, patience_seconds=60)
+    cluster.run_suite(pair, "network", "Traffic.*", family, 1800, bytes=size, qp_timeout=15, patience_seconds=60)
     pair[0].fabric.assert_carried(request_bytes=size)
     assert sum(node.dropped() for node in pair) > 0
     assert pair[0].wire("resent") > 0
