@@ -54,6 +54,34 @@ TEST_P(Datagrams, CarryUpToTheMtuAndOnlyUdHasAPrefix) {
         });
 }
 
+TEST_P(Datagrams, AReceiveNeedsAnEntry) {
+    alone(plan(), [](Station& station) { EXPECT_EQ(post_receive(station.qp.get(), {}), EINVAL); });
+}
+
+TEST_P(Datagrams, ACompletionThatOutlivesItsQueuePairFailsOnePoll) {
+    alone(plan(), [](Station& station) {
+        station.receive(100);
+        station.post(station.work(IBV_WR_SEND));
+        station.received();
+        state_of(station.qp.get());  // Takes in the answer.
+        station.qp.reset();
+        ibv_wc wc;
+        EXPECT_EQ(ibv_poll_cq(station.send_cq.get(), 1, &wc), -EINVAL);
+        EXPECT_EQ(ibv_poll_cq(station.send_cq.get(), 1, &wc), 0);
+    });
+}
+
+TEST(EfaCompletions, TheSourceGidNeedsItsFlag) {
+    in_a_process([] {
+        const Device device;
+        ibv_cq_init_attr_ex common{.cqe = 8};
+        efadv_cq_init_attr direct{};
+        const auto cq = own(efadv_create_cq(device.context.get(), &common, &direct, sizeof direct));
+        ibv_gid gid;
+        EXPECT_EQ(efadv_wc_read_sgid(efadv_cq_from_ibv_cq_ex(cq.get()), &gid), -EINVAL);
+    });
+}
+
 TEST_P(Datagrams, SenderIsNamedByItsAddressHandleOrElseByItsGid) {
     Plan stranger = plan();
     stranger.second_knows_first = false;

@@ -413,6 +413,35 @@ TEST(DciStreams, ErrorFlushesOnlyItsStreamUntilItIsReset) {
     });
 }
 
+TEST(DcErrors, SendThatFailsHalfWayGivesItsReceiveToAnotherInitiator) {
+    constexpr std::size_t half = std::size_t{3} * mib;
+    for (Wishes wishes : {dc, streamed}) {
+        wishes.options = {.bytes = 2 * half, .rnr_retries = 3};
+        between(
+            wishes,
+            [&](Party& party) {
+                ibv_sge bad = party.memory.piece(half, 8);
+                bad.lkey ^= 1U;
+                party.barrier();
+                party.run(party.work(IBV_WR_SEND).from({party.memory.piece(0, half), bad}), IBV_WC_LOC_PROT_ERR);
+                if (!wishes.streams) {
+                    must(move_to(party.qp.get(), IBV_QPS_RESET));
+                    bring_up_dc(party.qp.get(), MLX5DV_DCTYPE_DCI, party.device);
+                }
+                Party another(party.device, wishes);
+                another.connect(party.peer);
+                another.run(another.work(IBV_WR_SEND));
+                party.barrier();
+            },
+            [](Party& party) {
+                must(post_receive(party.srq.get(), {party.memory.piece(0, 2 * half)}));
+                party.barrier();
+                EXPECT_EQ(party.received().byte_len, 8U);
+                party.barrier();
+            });
+    }
+}
+
 TEST(DciStreams, TooManyInErrorAtOnceStopTheInitiator) {
     toward_idle_peer(streamed, [](Party& party) {
         const auto fail = [&](std::uint16_t stream) {

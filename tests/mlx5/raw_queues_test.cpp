@@ -359,6 +359,33 @@ TEST(RawCq, IsNotPurgedWhenAQueuePairIsResetOrDestroyed) {
     });
 }
 
+TEST(RawCq, KeepsThePayloadOfAQueuePairThatIsReset) {
+    in_loopback({}, [](Party& party, Party& peer) {
+        const CompletionRing ring(peer.receive_cq.get());
+        must(post_receive(peer.qp.get(), {peer.memory.piece(0, 8)}));
+        fill(party.bytes(0, 8), 1);
+        party.run(party.work(IBV_WR_SEND, 8));
+        ring.peek();
+        must(move_to(peer.qp.get(), IBV_QPS_RESET));
+        peer.received();
+        EXPECT_TRUE(holds(peer.bytes(0, 8), 1));
+    });
+}
+
+TEST(RawRc, WritingOverAnUnfinishedWqeIsAnError) {
+    in_loopback({.options = {.depth = 8}}, [](Party& party, Party& peer) {
+        Rings rings(party);
+        rings.sends.post(send_of(party, 100));
+        EXPECT_TRUE(rings.sent.stays_empty());  // It waits for a receive.
+        for (std::uint32_t i = 0; i < rings.sends.view.sq.wqe_cnt; ++i)
+            rings.sends.post(Wqe(party, MLX5_OPCODE_NOP, 0));
+        EXPECT_TRUE(rings.sent.stays_empty());
+        must(post_receive(peer.qp.get(), {peer.memory.piece(0, 100)}));
+        rings.sent.take(MLX5_CQE_REQ);
+        EXPECT_EQ(rings.sent.take(MLX5_CQE_REQ_ERR).syndrome(), MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR);
+    });
+}
+
 TEST(RawCq, OverrunIsAnError) {
     in_loopback({}, [](Party& party, Party&) {
         Rings rings(party);
@@ -458,6 +485,22 @@ TEST(Scatter, SmallReceiveWaitsInTheEntryUntilItIsPolled) {
         check_receive_scatter({.kind = kind, .cqe_size = 128}, 65, 0);
     }
     check_receive_scatter({.options = {.shared_receives = true}}, 32, 0x4);
+}
+
+TEST(Scatter, CannotReachABufferByATranslatedAddress) {
+    for (const std::uint32_t first : {8U, 4U}) {
+        for (const std::uint32_t flags : {0U, unsigned{MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE}}) {
+            in_loopback({.flags = flags}, [&](Party& party, Party& peer) {
+                const auto moved =
+                    own(ibv_reg_mr_iova(peer.qp->pd, peer.bytes().data(), 64, 4096, IBV_ACCESS_LOCAL_WRITE));
+                must(post_receive(peer.qp.get(), {{4096, first, moved->lkey}, {4096 + first, 8, moved->lkey}}));
+                fill(party.bytes(0, 8), 1);
+                party.run(party.work(IBV_WR_SEND, 8));
+                peer.received(flags != 0 ? IBV_WC_SUCCESS : IBV_WC_LOC_PROT_ERR);
+                EXPECT_TRUE(flags != 0 ? holds(peer.bytes(0, 8), 1) : untouched(peer.bytes(0, 8)));
+            });
+        }
+    }
 }
 
 TEST(Scatter, DcTargetNeedsEntriesOf128Bytes) {

@@ -9,6 +9,7 @@
 #include "abi/verbs/operations.hpp"
 #include "nic/efa/qp_plan.hpp"
 #include "nic/engine.hpp"
+#include "nic/inspect/explain.hpp"
 #include "nic/objects/address_handle.hpp"
 #include "nic/objects/memory_objects.hpp"
 
@@ -89,6 +90,9 @@ int read_source_gid(EfaReaders* self, ibv_gid* gid) {
     }
     return number != nic::efa::unknown_address_number ? 0 : -ENOENT;
 }
+
+// The driver leaves these null.
+constexpr const char* reader_not_asked_for = "{} needs its bit in the wc_flags of efadv_create_cq";
 
 }  // namespace
 
@@ -180,7 +184,9 @@ ANYVERBS_NEWER_ENTRY(ibv_cq_ex*, efadv_create_cq,
             nic::refuse(EOPNOTSUPP, "the EFA wc_flags {:#x} have bits that are not supported", wanted.wc_flags);
         if (wanted.flags != 0)
             nic::refuse(EOPNOTSUPP, "flags {:#x} are not supported: there is no dma-buf", wanted.flags);
-        return make_completion_queue(owner, *given(attributes, "attr_ex"));
+        ibv_cq_ex* cq = make_completion_queue(owner, *given(attributes, "attr_ex"));
+        install_efa_readers(CompletionQueue::from(cq), wanted.wc_flags);
+        return cq;
     });
 }
 
@@ -190,7 +196,15 @@ ANYVERBS_NEWER_ENTRY(void*, efadv_cq_from_ibv_cq_ex, (ibv_cq_ex * cq)) {
     });
 }
 
-void abi::install_efa_readers(CompletionQueue& queue) noexcept {
-    new (queue.vendor.slots.data()) EfaReaders{
-        0, read_source_gid, [](EfaReaders* self) { return ReaderTable::from(self).current.origin.unsolicited; }};
+void abi::install_efa_readers(CompletionQueue& queue, std::uint64_t wc_flags) noexcept {
+    const auto no_gid = [](EfaReaders*, ibv_gid*) {
+        return nic::explained(-EINVAL, reader_not_asked_for, "efadv_wc_read_sgid");
+    };
+    const auto mark = [](EfaReaders* self) { return ReaderTable::from(self).current.origin.unsolicited; };
+    const auto no_mark = [](EfaReaders*) {
+        return nic::explained(false, reader_not_asked_for, "efadv_wc_is_unsolicited");
+    };
+    new (queue.vendor.slots.data())
+        EfaReaders{0, (wc_flags & EfaCompletionQueue::source_gid) != 0 ? read_source_gid : +no_gid,
+                   (wc_flags & EfaCompletionQueue::unsolicited) != 0 ? +mark : +no_mark};
 }

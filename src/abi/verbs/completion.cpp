@@ -16,7 +16,7 @@ namespace {
 
 int next_poll(ibv_cq_ex* cq) {
     CompletionQueue& queue = CompletionQueue::from(cq);
-    if (!queue.poll_into_current()) return ENOENT;
+    if (const int count = queue.poll_into_current(); count <= 0) return count == 0 ? ENOENT : -count;
     cq->status = queue.current.wc.status;
     cq->wr_id = queue.current.wc.wr_id;
     return 0;
@@ -49,7 +49,7 @@ int poll_cq(ibv_cq* cq, int wanted, ibv_wc* results) { return CompletionQueue::f
 ibv_cq_ex* abi::make_completion_queue(nic::Context& context, const ibv_cq_init_attr_ex& wanted,
                                       nic::EntryFormat format) {
     ibv_cq_ex* cq = &nic::Object::create<CompletionQueue>(context, wanted, format).handle;
-    if (context.device().profile().is_efa()) install_efa_readers(CompletionQueue::from(cq));
+    if (context.device().profile().is_efa()) install_efa_readers(CompletionQueue::from(cq), 0);
     cq->start_poll = start_poll;
     cq->next_poll = next_poll;
     cq->end_poll = end_poll;

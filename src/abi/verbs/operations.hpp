@@ -16,6 +16,6 @@ void install_completion_operations(verbs_context& context) noexcept;
 void install_queue_operations(verbs_context& context) noexcept;
 void install_work_builders(nic::QueuePair& queue_pair) noexcept;
 void install_mlx5_builders(nic::QueuePair& queue_pair) noexcept;
-void install_efa_readers(nic::CompletionQueue& queue) noexcept;
+void install_efa_readers(nic::CompletionQueue& queue, std::uint64_t wc_flags) noexcept;
 
 }  // namespace anyverbs::abi

@@ -50,6 +50,7 @@ std::byte* QueuePairRings::block(std::uint32_t index) const noexcept {
 
 void QueuePairRings::rewind() noexcept {
     next_block_ = rung_end_ = 0;
+    overrun_ = program_has_posted_ = false;
     record_.set(MLX5_SND_DBR, 0);
     receives_.rewind();
 }
@@ -67,6 +68,9 @@ void QueuePairRings::on_doorbell(std::uint32_t named) noexcept {
         explain("qp {:#x}: its doorbell was rung before RTS, and is ignored", qpn);
     } else {
         read_record();
+        const Work* oldest = owner_.requester().oldest_unfinished();
+        overrun_ |= oldest != nullptr && oldest->is(Work::from_ring) &&
+                    static_cast<std::uint16_t>(rung_end_ - oldest->ring_index) > send_blocks_;
         owner_.requester().run();
     }
 }
@@ -88,13 +92,14 @@ void QueuePairRings::read_next(Work& work) noexcept {
     const std::uint32_t blocks = std::min(blocks_of(work.data()), rung);
     for (std::uint32_t i = 1; i < blocks; ++i)
         std::memcpy(work.data() + std::size_t{i} * wqe_block, block(next_block_ + i), wqe_block);
+    program_has_posted_ = true;
     work.wr_id = 0;
     work.marks = Work::wqe | Work::from_ring;
     work.ring_index = next_block_;
 
     const auto index = be32toh(reinterpret_cast<const mlx5_wqe_ctrl_seg*>(work.data())->opmod_idx_opcode) >> 8 & 0xffff;
-    if (rung > send_blocks_) {
-        reject_wqe(work, owner_, "the doorbell record is more than the ring's length ahead of it");
+    if (std::exchange(overrun_, false) || rung > send_blocks_) {
+        reject_wqe(work, owner_, "the doorbell record was more than the ring's length ahead of an unfinished WQE");
         next_block_ = rung_end_;
         return;
     }
@@ -109,6 +114,12 @@ void QueuePairRings::read_next(Work& work) noexcept {
 }
 
 void QueuePairRings::show(Work& work) noexcept {
+    if (std::exchange(program_has_posted_, false)) {
+        explain(
+            "qp {:#x}: the library posts after the program has written WQEs itself. The real driver does not see "
+            "those, and would overwrite them",
+            owner_.number());
+    }
     alignas(wqe_block) std::array<std::byte, round_up(longest_wqe, wqe_block)> wqe;
     write_wqe(work, owner_.transport(), owner_.device(), owner_.number(), wqe.data());
     auto& control = *reinterpret_cast<mlx5_wqe_ctrl_seg*>(wqe.data());

@@ -59,6 +59,8 @@ private:
     std::optional<Doorbell> doorbell_;
     std::uint16_t next_block_ = 0;
     std::uint16_t rung_end_ = 0;
+    bool overrun_ = false;  // The program has written over a WQE that hardware might have read again.
+    bool program_has_posted_ = false;
 };
 
 class SharedRing {

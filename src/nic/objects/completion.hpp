@@ -6,6 +6,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "nic/device.hpp"
 #include "nic/memory/pieces.hpp"
@@ -22,8 +23,10 @@ struct Origin {
         std::uint16_t address_number;  // For EFA: of the sender, even if the receiver has no handle for it.
     };
     std::uint8_t ring_opcode;  // ...and a sender's opcode.
-    std::uint8_t held;         // The length of its HeldPayload, if it has one.
+    std::uint8_t held;         // The length of its HeldPayload, if it has one, or `orphaned`.
     bool unsolicited;
+
+    static constexpr std::uint8_t orphaned = UINT8_MAX;  // On EFA: its queue pair has been destroyed.
 };
 
 struct Completion {
@@ -41,8 +44,9 @@ public:
     static constexpr std::uint32_t room = 64;
 
     static bool can_deliver_to(const Pieces& pieces) noexcept {
-        return pieces.size() <= most_pieces &&
-               std::all_of(pieces.begin(), pieces.end(), [](const Piece& piece) { return piece.address != nullptr; });
+        return pieces.size() <= most_pieces && std::all_of(pieces.begin(), pieces.end(), [](const Piece& piece) {
+                   return piece.address != nullptr || piece.indirect;
+               });
     }
     void hold(const std::byte* from, std::uint32_t length, std::byte* to) noexcept {
         copy_bytes(bytes_.data(), from, length);
@@ -56,8 +60,18 @@ public:
             lengths_[i] = static_cast<std::uint8_t>(to.begin()[i].length);
         }
     }
-    // False if the buffer has gone.
+    // The driver copies to the addresses in the list, whatever their keys make of them.
+    void check_against(std::span<const ibv_sge> list, const Pieces& resolved) noexcept {
+        const Piece* piece = resolved.begin();
+        for (const ibv_sge& entry : list) {
+            if (entry.length != 0 && piece != resolved.end() && address_of((piece++)->address) != entry.addr)
+                addresses_[0] = nullptr;
+        }
+    }
+    [[nodiscard]] bool is_misdirected() const noexcept { return addresses_[0] == nullptr; }
+    // False if it is misdirected, or the buffer has gone.
     [[nodiscard]] bool deliver(std::uint32_t length) const noexcept {
+        if (rarely(is_misdirected())) return false;
         for (std::uint32_t i = 0, done = 0; done < length; done += lengths_[i++]) {
             if (!try_copy<copy_bytes>(addresses_[i], &bytes_[done], lengths_[i])) return false;
         }

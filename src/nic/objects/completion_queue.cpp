@@ -114,7 +114,7 @@ void CompletionQueue::detach() noexcept {
 }
 
 template <class Take>
-[[gnu::always_inline]] inline std::uint32_t CompletionQueue::poll_with(std::uint32_t wanted, Take take) noexcept {
+[[gnu::always_inline]] inline int CompletionQueue::poll_with(std::uint32_t wanted, Take take) noexcept {
     Engine& nic = engine();
     nic.thread.rest_if_idle();
     if (rarely(!nic.lock.try_lock())) {
@@ -134,33 +134,53 @@ template <class Take>
         busy |= nic.progress(Look::quick);
     }
     const std::uint32_t head = head_.load(std::memory_order_relaxed);
-    const std::uint32_t count = std::min(size(), wanted);
-    for (std::uint32_t i = 0; i < count; ++i) {
-        const Completion& entry = at(head + i);
-        if (entry.origin.held != 0) deliver_payload(head + i);
-        take(i, entry);
+    const std::uint32_t ready = std::min(size(), wanted);
+    std::uint32_t count = 0;
+    for (; count < ready; ++count) {
+        const Completion& entry = at(head + count);
+        if (entry.origin.held != 0 && rarely(!deliver_payload(head + count))) break;
+        take(count, entry);
         entry.release_slots();
+    }
+    if (rarely(count == 0 && ready != 0)) {
+        explain("cq {}: a completion is for qp {:#x}, which has been destroyed. On EFA, poll its completions first",
+                handle.handle, at(head).wc.qp_num);
+        head_.store(head + 1, std::memory_order_relaxed);
+        nic.lock.unlock();
+        return -EINVAL;
     }
     head_.store(head + count, std::memory_order_relaxed);
     if (rarely(doorbell_ != nullptr) && count != 0) ring_->set_consumed(head + count);
     nic.lock.unlock();
     nic.thread.count_poll(busy || count != 0);
-    return count;
+    return static_cast<int>(count);
 }
 
 [[gnu::flatten]] int CompletionQueue::poll(int wanted, ibv_wc* results) noexcept {
-    return static_cast<int>(poll_with(static_cast<std::uint32_t>(std::max(wanted, 0)),
-                                      [results](std::uint32_t i, const Completion& entry) { results[i] = entry.wc; }));
+    return poll_with(static_cast<std::uint32_t>(std::max(wanted, 0)),
+                     [results](std::uint32_t i, const Completion& entry) { results[i] = entry.wc; });
 }
 
-[[gnu::flatten]] bool CompletionQueue::poll_into_current() noexcept {
-    return poll_with(1, [this](std::uint32_t, const Completion& entry) { current = entry; }) != 0;
+[[gnu::flatten]] int CompletionQueue::poll_into_current() noexcept {
+    return poll_with(1, [this](std::uint32_t, const Completion& entry) { current = entry; });
 }
 
-inline void CompletionQueue::deliver_payload(std::uint32_t index) noexcept {
+// False for an orphan.
+inline bool CompletionQueue::deliver_payload(std::uint32_t index) noexcept {
+    const std::uint8_t length = at(index).origin.held;
+    if (rarely(length == Origin::orphaned)) return false;
+    if (rarely(!payload(index).deliver(length))) fail_delivery(index);
+    return true;
+}
+
+void CompletionQueue::fail_delivery(std::uint32_t index) noexcept {
     ibv_wc& wc = at(index).wc;
-    if (rarely(!payload(index).deliver(at(index).origin.held)))
-        wc.status = explained(IBV_WC_LOC_PROT_ERR, memory_gone_cause, wc.qp_num);
+    wc.status = IBV_WC_LOC_PROT_ERR;
+    if (!payload(index).is_misdirected()) return explain(memory_gone_cause, wc.qp_num);
+    explain(
+        "qp {:#x}: {} bytes came in the completion, for a buffer whose address is not its place in this process. "
+        "On hardware the poll would crash. Use MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE or MLX5_SCATTER_TO_CQE=0",
+        wc.qp_num, at(index).origin.held);
 }
 
 void CompletionQueue::stamp(std::uint32_t index, bool solicited) noexcept {
@@ -174,7 +194,7 @@ void CompletionQueue::purge(const std::function<bool(const Completion&)>& matche
         Completion& entry = at(index);
         if (matches(entry)) {
             entry.release_slots();
-            entry.origin = {&slots_of_nobody_};
+            entry.origin.released = &slots_of_nobody_;
             if (!doorbell_) {
                 // Positions after it move up with the entries.
                 for (std::uint32_t* end : {&announced_end_, &urgent_end_})
@@ -182,10 +202,16 @@ void CompletionQueue::purge(const std::function<bool(const Completion&)>& matche
                 continue;
             }
         }
-        if (entry.origin.held != 0) payload(kept) = payload(index);
+        if (entry.origin.held != 0 && payload_room_ != 0) payload(kept) = payload(index);
         at(kept++) = entry;
     }
     tail_ = kept;
+}
+
+void CompletionQueue::orphan(std::uint32_t qpn) noexcept {
+    for (std::uint32_t index = head_; index != tail_; ++index) {
+        if (at(index).wc.qp_num == qpn) at(index).origin = {.released = &slots_of_nobody_, .held = Origin::orphaned};
+    }
 }
 
 bool CompletionQueue::make_room() noexcept {

@@ -72,13 +72,15 @@ public:
 
     // Removes the completions of a queue that is being reset or destroyed. An exported queue keeps them.
     void purge(const std::function<bool(const Completion&)>& matches) noexcept;
+    // EFA keeps those of a destroyed queue pair, and the poll that meets one fails.
+    void orphan(std::uint32_t qpn) noexcept;
     [[nodiscard]] bool is_exported() const noexcept { return doorbell_ != nullptr; }
     // From now on, polling it does the work of any doorbell that has been rung.
     void serve_doorbells() noexcept { serves_doorbells_ = true; }
 
-    // These take the engine's lock themselves.
+    // These take the engine's lock themselves. Polls give a count, or a negative errno.
     int poll(int wanted, ibv_wc* results) noexcept;
-    bool poll_into_current() noexcept;
+    int poll_into_current() noexcept;
     void arm(bool solicited_only) noexcept;
     void resize(int entries);
     void export_to(mlx5dv_cq& description);
@@ -101,10 +103,11 @@ private:
         return tail_.load(std::memory_order_relaxed) - head_.load(std::memory_order_relaxed);
     }
     template <class Take>
-    std::uint32_t poll_with(std::uint32_t wanted, Take take) noexcept;
+    int poll_with(std::uint32_t wanted, Take take) noexcept;
     [[gnu::noinline]] bool make_room() noexcept;
     [[gnu::noinline]] void stamp(std::uint32_t index, bool solicited) noexcept;
-    void deliver_payload(std::uint32_t index) noexcept;
+    bool deliver_payload(std::uint32_t index) noexcept;
+    [[gnu::cold, gnu::noinline]] void fail_delivery(std::uint32_t index) noexcept;
     void arm_from(std::uint32_t first_unheard, bool solicited_only) noexcept;
     void on_doorbell(std::uint32_t named) noexcept;
     [[gnu::noinline]] void notify(bool urgent) noexcept;

@@ -69,7 +69,10 @@ QueuePair::QueuePair(Context& context, const QueuePairPlan& plan)
         refuse(EINVAL, "an XRC shared receive queue is named by requests, and cannot be given to a queue pair");
     }
     if ((wanted.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0) batch_ = std::make_unique<WorkBatch>(*this, plan);
-    if (profile.is_efa()) unordered_ = std::make_unique<efa::UnorderedRequester>(*this, send_queue_);
+    if (profile.is_efa()) {
+        unordered_ = std::make_unique<efa::UnorderedRequester>(*this, send_queue_);
+        own_receives_.require_an_entry();
+    }
     if (profile.is_mlx5() && send_completions_ &&
         QueueMemory::is_placed(domain_.get(), QueueMemory::Purpose::queue_pair))
         rings_ = std::make_unique<mlx5::QueuePairRings>(*this, domain_.get());
@@ -144,6 +147,10 @@ void QueuePair::detach() noexcept {
         } else {
             nic.queue_pairs[index_of(number())] = nullptr;
         }
+    }
+    if (unordered_) {
+        send_completions_->orphan(number());
+        receive_completions_->orphan(number());
     }
     empty_queues();
     if (rings_) rings_->close();
@@ -305,6 +312,11 @@ void QueuePair::fail(std::optional<ibv_event_type> event) noexcept {
     if (send_completions_) with_requester([](auto& requester) { requester.flush(); });
     flush_receives();
     if (shared_queue_ && !already) raise(IBV_EVENT_QP_LAST_WQE_REACHED);
+}
+
+// Pairs with the loads in SharedReceiveQueue::reclaim_abandoned(), in other processes.
+void QueuePair::abandon_long_sends() noexcept {
+    if (qp_kind_ == QpKind::dc_initiator && record_ != nullptr) record_->position = engine().next_serial();
 }
 
 void QueuePair::fail_sending() noexcept {

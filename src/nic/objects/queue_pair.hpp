@@ -86,6 +86,8 @@ public:
     [[gnu::cold, gnu::noinline]] void fail(std::optional<ibv_event_type> event) noexcept;
     // After a send has failed. Only RC, XRC and DC cannot go on.
     void fail_sending() noexcept;
+    // Lets DC targets take back the receives that its unfinished sends hold.
+    void abandon_long_sends() noexcept;
     [[gnu::cold, gnu::noinline]] void announce_if_drained() noexcept;
     // For the responder, which knows a number that any count of handles in this process may have.
     [[gnu::cold, gnu::noinline]] static void fail_handles(ResponderRecord& record, std::uint32_t qpn,

@@ -113,13 +113,14 @@ ibv_srq_attr SharedReceiveQueue::query() const noexcept {
 
 void SharedReceiveQueue::reclaim_abandoned() noexcept {
     for (auto& [qpn, held] : held_) {
-        if (held == no_receive) continue;
+        if (held.receive == no_receive) continue;
         const auto [record, pending] = engine().link->foreign_record(qpn);
         const bool open =
-            record && record->handles != 0 && record->state >= IBV_QPS_RTR && record->state != IBV_QPS_ERR;
+            record && record->handles != 0 && record->state >= IBV_QPS_RTR && record->state != IBV_QPS_ERR &&
+            (record->transport != Transport::dc || static_cast<std::uint32_t>(record->position) == held.attempt);
         if (open || pending) continue;
         engine().revoke({.qpn = qpn});
-        receives_.put_back(std::exchange(held, no_receive));
+        receives_.put_back(std::exchange(held.receive, no_receive));
     }
 }
 

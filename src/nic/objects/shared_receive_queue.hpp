@@ -33,12 +33,16 @@ public:
 
     // The receive that an unfinished message through this XRC target, or from this DC initiator, has taken, or
     // no_receive.
-    std::uint32_t& held_through(std::uint32_t qpn) { return held_.try_emplace(qpn, no_receive).first->second; }
+    std::uint32_t& held_through(std::uint32_t qpn, std::uint32_t attempt = 0) {
+        Held& held = held_[qpn];
+        held.attempt = attempt;
+        return held.receive;
+    }
     std::uint32_t release_held(std::uint32_t qpn) noexcept {
         const auto entry = held_.extract(qpn);
-        return entry ? entry.mapped() : no_receive;
+        return entry ? entry.mapped().receive : no_receive;
     }
-    // Takes back those whose target or initiator has failed or gone. Its process cannot tell us.
+    // Takes back those whose target or initiator has failed, gone or given the message up. Its process cannot tell us.
     void reclaim_abandoned() noexcept;
 
     // After a message has taken a receive.
@@ -49,6 +53,11 @@ public:
     void leave_parent() noexcept override;
 
 private:
+    struct Held {
+        std::uint32_t receive = no_receive;
+        std::uint32_t attempt = 0;  // Of a DC initiator.
+    };
+
     void attach() override;
     void detach() noexcept override;
     [[gnu::cold, gnu::noinline]] void raise_limit_event() noexcept;
@@ -59,7 +68,7 @@ private:
     ReceiveQueue receives_;
     std::unique_ptr<mlx5::SharedRing> ring_;  // Made early if the program supplies its memory.
     std::uint32_t limit_ = 0;                 // Zero while it is not armed.
-    std::unordered_map<std::uint32_t, std::uint32_t> held_;
+    std::unordered_map<std::uint32_t, Held> held_;
     SharedQueueRecord* record_ = nullptr;
 };
 

@@ -13,6 +13,10 @@ int ReceiveQueue::refuse(const ibv_recv_wr& wr, const char* kind, std::uint32_t 
             "{} {:#x}: receive refused: all {} slots are held, {} of them by completions that wait to be polled", kind,
             number, depth_, depth_ - waiting_);
     }
+    if (wr.num_sge == 0) {
+        return explained(EINVAL, "{} {:#x}: receive refused: EFA never sees one with no entries. Give it one", kind,
+                         number);
+    }
     return explained(EINVAL, "{} {:#x}: receive refused: num_sge is {}, and the queue was made for {}", kind, number,
                      wr.num_sge, max_entries_);
 }

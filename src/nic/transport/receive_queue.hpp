@@ -103,6 +103,8 @@ public:
     }
     // From now on, receives also come from the ring, and those of the library are shown there.
     void use_ring(mlx5::ReceiveRing& ring) noexcept;
+    // EFA's device never sees a receive that has none.
+    void require_an_entry() noexcept { least_entries_ = 1; }
     [[nodiscard]] bool has_ring() const noexcept { return ring_ != nullptr; }
 
 private:
@@ -117,7 +119,7 @@ private:
     }
     bool append(const ibv_recv_wr& wr) noexcept {
         const auto count = static_cast<std::uint32_t>(wr.num_sge);
-        if (rarely(posted_ - released_ == depth_ || count > max_entries_)) return false;
+        if (rarely(posted_ - released_ == depth_ || count > max_entries_ || count < least_entries_)) return false;
         Receive& receive = enqueue();
         receive.wr_id = wr.wr_id;
         receive.entry_count = static_cast<std::uint8_t>(count);
@@ -130,6 +132,7 @@ private:
 
     std::uint32_t depth_;
     std::uint32_t max_entries_;
+    std::uint32_t least_entries_ = 0;
     std::size_t stride_;
     QueueMemory memory_;
     mlx5::ReceiveRing* ring_ = nullptr;

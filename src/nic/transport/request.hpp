@@ -87,7 +87,7 @@ struct Request {
     std::uint32_t total;
     std::uint32_t offset;
     std::uint64_t remote_address;
-    std::uint32_t key;
+    std::uint32_t key;  // For a long DC send, its initiator's attempt: see ResponderRecord::position.
     union {
         std::uint32_t srq_number;
         std::uint32_t address_number;  // For EFA on the wire: of the sender.

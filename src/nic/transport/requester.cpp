@@ -146,6 +146,7 @@ inline bool Requester::step(Work& work, std::uint32_t& budget) noexcept {
     } else {
         describe_destination(work, request);
         if (in_flight_ != 0) request.flags |= Request::chained;
+        if (work.operation == Operation::send) request.key = static_cast<std::uint32_t>(owner_.record().position);
         route = engine().route_to(owner_, work.path, work.remote_queue);
         Route* flow = work.path.destination == wire_port ? route : nullptr;
         if (in_flight_ != 0 && flow != flow_in_flight_) return false;
@@ -291,7 +292,9 @@ void Requester::scatter_if_small(Work& work, Pieces& destination) const noexcept
 void Requester::hold_response(Work& work, Origin& origin) const noexcept {
     Pieces destination;
     if (!resolve_work(work, owner_, 0, work.length, destination) || !HeldPayload::can_deliver_to(destination)) return;
-    owner_.send_completions().next_payload().hold(queue_.response_of(work), work.length, destination);
+    HeldPayload& payload = owner_.send_completions().next_payload();
+    payload.hold(queue_.response_of(work), work.length, destination);
+    if (!work.is(Work::wqe)) payload.check_against(work.entries(), destination);
     origin.held = static_cast<std::uint8_t>(work.length);
 }
 
@@ -505,6 +508,7 @@ bool Requester::fail_stream(ibv_wc_status status) noexcept {
         if (failed_streams_.size() + 1 >= owner_.options().failed_streams) return false;
         failed_streams_.push_back(work.stream);
         engine().revoke({.qpn = owner_.number()});
+        owner_.abandon_long_sends();
     }
     rewinding_ = in_flight_ != 0;
     next_ = ++done_;
@@ -522,6 +526,7 @@ void Requester::stop() noexcept {
     // Started work may be in the ring by its address, or in the hands of a peer that helps to copy it.
     if (done_ != started_) engine().revoke({.qpn = owner_.number()});
     if (on_wire_ && engine().wire) engine().wire->forget_requests(owner_.number());
+    owner_.abandon_long_sends();
     unlink();
     timer_.cancel();
     epoch_ = engine().next_serial();

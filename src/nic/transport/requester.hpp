@@ -45,6 +45,10 @@ public:
     // In SQD: work that has started is still to finish.
     [[nodiscard]] bool draining() const noexcept { return done_ != started_; }
 
+    [[nodiscard]] const Work* oldest_unfinished() const noexcept {
+        return done_ != queue_.posted() ? &queue_.at(done_) : nullptr;
+    }
+
     // From now on, work also comes from the send ring.
     void use_rings(mlx5::QueuePairRings& rings) noexcept;
     // False if that stream of a DC initiator is not in error.

@@ -68,7 +68,7 @@ bool fits_completion(const Request& request, const QueuePair& target) noexcept {
     if (rarely(memory == nullptr)) return false;
     const bool held = fits_completion(request, *target);
     if (held) {
-        completions.next_payload().hold(bytes, request.length, memory);
+        completions.next_payload().hold(bytes, request.length, address_of(memory) == entry->addr ? memory : nullptr);
     } else if (rarely(!try_copy<copy_in_order>(memory, bytes, request.length))) {
         return false;
     }
@@ -157,8 +157,10 @@ inline bool Responder::outlives_errors() const noexcept {
 inline bool Responder::hold_in_completion(const std::byte* bytes) noexcept {
     payload_held_ = request_.operation == Operation::send && target_ != nullptr &&
                     fits_completion(request_, *target_) && HeldPayload::can_deliver_to(memory_);
-    if (payload_held_) completions_->next_payload().hold(bytes, request_.total, memory_);
-    return payload_held_;
+    if (!payload_held_) return false;
+    completions_->next_payload().hold(bytes, request_.total, memory_);
+    completions_->next_payload().check_against(receives_->at(*held_).entries(), memory_);
+    return true;
 }
 
 Verdict Responder::memory_gone() noexcept {
@@ -190,7 +192,7 @@ inline Verdict Responder::find_target() noexcept {
 // Long messages of several initiators may be under way at once.
 Verdict Responder::find_receive_of_initiator() noexcept {
     try {
-        held_ = &shared_queue_->held_through(qpn_of(request_.source));
+        held_ = &shared_queue_->held_through(qpn_of(request_.source), request_.key);
     } catch (const std::bad_alloc&) {
         return {Outcome::dropped};
     }

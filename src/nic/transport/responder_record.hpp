@@ -21,7 +21,9 @@ struct alignas(cache_line) ResponderRecord {
     std::uint32_t peer_host;   // For a peer on the wire, the digest of its GID.
     std::uint64_t access_key;  // The qkey, or the DC key.
     std::uint64_t xrc_domain;
-    std::atomic<std::uint64_t> position;           // The sequence number and offset that must come next.
+    // The sequence number and offset that must come next. A DC initiator has its attempt here, which changes
+    // whenever it gives work up.
+    std::atomic<std::uint64_t> position;
     std::atomic<std::uint32_t> handles;            // The number is in use while any process has a handle.
     std::atomic<std::uint32_t> last_shared_queue;  // For XRC: where a message that has not ended holds a receive.
     Transport transport;
