@@ -40,11 +40,12 @@ void ask_for_prompt_wakeups() noexcept {
     prctl(PR_SET_TIMERSLACK, 1'000UL, 0, 0, 0);  // The default is longer than a short nap.
 }
 
-// After pthread_exit() the main thread stays counted, as a zombie.
+// After pthread_exit() the main thread stays counted, as a zombie. This runs without the lock, and ThreadSanitizer
+// would take libc's calls for a race on the descriptor's number.
 bool is_last_thread() noexcept {
-    const Descriptor file(open("/proc/self/stat", O_RDONLY | O_CLOEXEC));
+    const Descriptor file(static_cast<int>(syscall(SYS_openat, AT_FDCWD, "/proc/self/stat", O_RDONLY | O_CLOEXEC)));
     std::array<char, 512> text{};
-    if (!file || read(file.get(), text.data(), text.size() - 1) <= 0) return false;
+    if (!file || syscall(SYS_read, file.get(), text.data(), text.size() - 1) <= 0) return false;
     const char* after_name = std::strrchr(text.data(), ')');
     int threads = 0;
     return after_name != nullptr &&

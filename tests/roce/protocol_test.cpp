@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <deque>
 #include <thread>
 
 #include "nic/roce/icrc.hpp"
@@ -187,6 +188,58 @@ TEST_P(Reliable, GoesOnAfterItsSessionHasExpired) {
         ASSERT_TRUE(pair.await(count, count));
         EXPECT_EQ(pair.sent.back().status, IBV_WC_SUCCESS);
         network.run(count * 40'000 * millisecond);
+    }
+}
+
+TEST_P(Reliable, ManyConnectionsShareTheRoomOfOneSocket) {
+    constexpr std::uint32_t length = 100'000;
+    for (const ibv_wr_opcode opcode : {IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ}) {
+        std::deque<Pair> pairs;
+        while (pairs.size() < 40) pairs.emplace_back(GetParam(), Terms{.timeout = 12, .retries = 0}, length);
+        network.reset({}, 0);
+        std::size_t asked = 0;
+        network.set_tap([&](std::span<const std::byte> bytes) {
+            const Packet packet = *parse(bytes);
+            asked += packet.kind == Kind::read ? packet.total : packet.length;
+            return true;
+        });
+        for (Pair& pair : pairs) pair.post(opcode, 0, 0, 0, length);
+        EXPECT_LT(asked, socket_room + length);
+        for (Pair& pair : pairs) {
+            ASSERT_TRUE(pair.await(1));
+            EXPECT_EQ(pair.sent[0].status, IBV_WC_SUCCESS);
+        }
+        EXPECT_EQ(Network::counters().resent, 0U);
+        network.reset({}, 0);
+    }
+}
+
+TEST(Wire, ConnectionsThatGetNoAnswerStarveNoOther) {
+    Network& network = Network::get();
+    constexpr std::uint32_t length = 100'000;
+    std::deque<Pair> dead;
+    while (dead.size() < 40) dead.emplace_back(Transport::rc, Terms{.timeout = 0}, length);
+    Pair live(Transport::rc, {.timeout = 12, .retries = 3});
+    network.reset({}, 0);
+    for (Pair& pair : dead) {
+        ibv_qp_attr reset{.qp_state = IBV_QPS_RESET};
+        ASSERT_EQ(ibv_modify_qp(pair.receiver, &reset, IBV_QP_STATE), 0);
+        pair.post(IBV_WR_RDMA_READ, 0, 0, 0, length);
+    }
+    live.post(IBV_WR_RDMA_WRITE, 0, 0, 0, length);
+    ASSERT_TRUE(live.await(1));
+    EXPECT_EQ(live.sent[0].status, IBV_WC_SUCCESS);
+}
+
+TEST(Wire, SrdGoesOnAfterItsPeerIsReset) {
+    Pair pair(Transport::srd);
+    Network::get().reset({}, 0);
+    for (std::size_t count = 1; count <= 2; ++count) {
+        pair.post_receive(count, 0, 100);
+        pair.post(IBV_WR_SEND_WITH_IMM, count, 0, 0, 100);
+        ASSERT_TRUE(pair.await(count, count));
+        EXPECT_EQ(pair.sent.back().status, IBV_WC_SUCCESS);
+        pair.restart_receiver();
     }
 }
 

@@ -296,6 +296,12 @@ void Pair::post_receive(std::uint64_t id, std::size_t offset, std::uint32_t leng
                                   : ibv_post_recv(receiver, &wr, &refused));
 }
 
+void Pair::restart_receiver() {
+    ibv_qp_attr reset{.qp_state = IBV_QPS_RESET};
+    done(ibv_modify_qp(receiver, &reset, IBV_QP_STATE));
+    connect(receiver, sender, {});
+}
+
 void Pair::poll() {
     for (ibv_wc wc{}; ibv_poll_cq(completions_, 1, &wc) == 1;)
         (wc.qp_num == sender->qp_num ? sent : received).push_back(wc);

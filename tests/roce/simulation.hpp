@@ -25,6 +25,7 @@ using Bytes = std::vector<std::byte>;
 using nic::Transport;
 
 inline constexpr std::uint64_t millisecond = 1'000'000;
+inline constexpr std::uint64_t socket_room = 256 << 10;
 
 // The chance of each, for every packet.
 struct Weather {
@@ -60,6 +61,7 @@ private:
     void set_alarm(std::uint64_t time) noexcept override { alarm_ = time; }
     [[nodiscard]] std::uint16_t source_port(const nic::roce::Ends& /*ends*/) const noexcept override { return 0xc123; }
     [[nodiscard]] std::uint32_t most_in_burst() const noexcept override { return 64; }
+    [[nodiscard]] std::uint64_t room() const noexcept override { return socket_room; }
     void send(std::span<const nic::roce::Burst> bursts) noexcept override;
     bool receive() noexcept override { return false; }  // Only run() delivers, so that the NIC thread decides nothing.
     void wake_on_arrival(bool /*wanted*/) noexcept override {}
@@ -105,6 +107,8 @@ public:
     // Offsets are into the two regions. An atomic adds `id`.
     void post(ibv_wr_opcode opcode, std::uint64_t id, std::size_t from, std::size_t to, std::uint32_t length);
     void post_receive(std::uint64_t id, std::size_t offset, std::uint32_t length);
+    // Through RESET.
+    void restart_receiver();
     // Moves what has completed to `sent` and `received`.
     void poll();
     // Runs the network until that many of each have completed.

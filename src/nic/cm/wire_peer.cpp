@@ -71,6 +71,7 @@ void WirePeer::send_mad(const Message& message, bool until_answered) noexcept {
     resend_.cancel();
     if (!until_answered) return;
     give_up_ns_ = now_ns() + (stage_ == Stage::finished ? patience_with_disconnect_ns : patience_ns);
+    was_put_off_ = false;
     resend_.start(interval_ns_ = first_interval_ns);
 }
 
@@ -101,7 +102,9 @@ void WirePeer::take(const roce::Ends& ends, const Mad& mad) {
         (!asked && message.sender != remote_number_))
         return;
     switch (message.kind) {
-        case MessageKind::receipt: give_up_ns_ = std::max(give_up_ns_, now_ns() + patience_after_receipt_ns); return;
+        case MessageKind::receipt:
+            if (!std::exchange(was_put_off_, true)) give_up_ns_ += patience_after_receipt_ns;
+            return;
         case MessageKind::reply:
             if (!asked) return is_passive_ ? void() : repeat_answer(Mad::About::reply);
             remote_number_ = message.sender;

@@ -52,6 +52,7 @@ private:
     Stage stage_ = Stage::fresh;
     bool is_passive_ = false;
     bool has_answered_ = false;  // `last_` answers the peer's latest message.
+    bool was_put_off_ = false;   // Once for each message, or the wait could have no end.
     unsigned misses_ = 0;
     Mad last_{};
     Timer resend_;

@@ -131,19 +131,35 @@ private:
 };
 
 // The addresses are taken from the packet, whatever the message claims. False if no listener could have that service.
-bool complete_request(const roce::Ends& ends, Mad& mad) {
+bool address_request(const roce::Ends& ends, Mad& mad) {
     constexpr std::array spaces{RDMA_PS_TCP, RDMA_PS_UDP, RDMA_PS_IB, RDMA_PS_IPOIB};
     const auto* space = std::ranges::find(spaces, mad.service_id >> 16);
-    const auto& devices = engine().devices;
-    const auto device =
-        std::ranges::find_if(devices, [](const Device& one) { return one.is_on_wire() && one.is_ethernet(); });
-    if (space == spaces.end() || device == devices.end()) return false;
-
+    if (space == spaces.end()) return false;
     Message& request = mad.message;
-    const std::uint32_t scope = device->interface()->index;
+    const std::uint32_t scope = engine().settings.net->index;
     request.space = *space;
     request.source = Address::from_gid(ends.remote, mad.source_port, scope);
     request.destination = Address::from_gid(ends.local, static_cast<std::uint16_t>(mad.service_id), scope);
+    return true;
+}
+
+// Whatever devices this process has: the listener's may be others.
+bool forward_request(roce::RoceLink& link, const roce::Ends& ends, Mad& mad, std::span<const std::byte> bytes) {
+    if (!address_request(ends, mad)) return false;
+    const Message& request = mad.message;
+    const Address anywhere = Address::wildcard(request.destination.family()).with_port(request.destination.port());
+    return std::ranges::any_of(std::array{request.destination, anywhere}, [&](const Address& address) {
+        return link.medium().forward(port_names({request.space, address}, true).front(), ends, bytes);
+    });
+}
+
+bool complete_request(const roce::Ends& ends, Mad& mad) {
+    const auto& devices = engine().devices;
+    const auto device =
+        std::ranges::find_if(devices, [](const Device& one) { return one.is_on_wire() && one.is_ethernet(); });
+    if (device == devices.end() || !address_request(ends, mad)) return false;
+
+    Message& request = mad.message;
     const ibv_sa_path_rec asked = request.path;
     request.path = make_path(*device, ends.remote, ends.local, 0, asked.traffic_class);
     if (request.kind == MessageKind::request) {
@@ -156,16 +172,10 @@ bool complete_request(const roce::Ends& ends, Mad& mad) {
 
 void take_request(roce::RoceLink& link, const roce::Ends& ends, Mad& mad, std::span<const std::byte> bytes,
                   bool forwarded) {
-    const Message& request = mad.message;
-    if (complete_request(ends, mad)) {
-        if (forwarded)
-            return WireTransport::current != nullptr ? WireTransport::current->take_request(ends, mad) : void();
-        const Address anywhere = Address::wildcard(request.destination.family()).with_port(request.destination.port());
-        for (const Address& address : {request.destination, anywhere}) {
-            if (link.medium().forward(port_names({request.space, address}, true).front(), ends, bytes)) return;
-        }
-    }
-    transmit(ends, {.message = refusal_of(request, Status::no_listener),
+    if (!forwarded && forward_request(link, ends, mad, bytes)) return;
+    if (forwarded && complete_request(ends, mad))
+        return WireTransport::current != nullptr ? WireTransport::current->take_request(ends, mad) : void();
+    transmit(ends, {.message = refusal_of(mad.message, Status::no_listener),
                     .transaction = mad.transaction,
                     .service_id = mad.service_id});
 }
@@ -198,6 +208,17 @@ void take_management(roce::RoceLink& link, const roce::Ends& ends, const roce::P
         return;
     }
     transmit(ends, answer);
+}
+
+bool pass_to_listener(roce::RoceLink& link, const roce::Ends& ends, std::span<const std::byte> bytes) noexcept {
+    const std::optional<roce::Packet> packet = roce::parse(bytes);
+    if (!packet || packet->transport != nic::Transport::ud || packet->destination != roce::management_qpn) return false;
+    try {
+        std::optional<Mad> mad = decode({packet->payload, packet->length});
+        return mad && is_request(mad->message.kind) && forward_request(link, ends, *mad, bytes);
+    } catch (const std::exception&) {
+        return false;
+    }
 }
 
 void disconnect_all_on_wire() noexcept {

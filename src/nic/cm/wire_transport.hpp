@@ -24,6 +24,8 @@ std::unique_ptr<Transport> make_wire_transport(std::unique_ptr<Transport> local,
 // These two work in a process that has no ids too. `bytes` is the whole packet, for passing it on.
 void take_management(roce::RoceLink& link, const roce::Ends& ends, const roce::Packet& packet,
                      std::span<const std::byte> bytes, bool forwarded);
+// False unless the packet is a connection request, and some process listens for it.
+bool pass_to_listener(roce::RoceLink& link, const roce::Ends& ends, std::span<const std::byte> bytes) noexcept;
 void disconnect_all_on_wire() noexcept;
 
 }  // namespace anyverbs::nic::cm

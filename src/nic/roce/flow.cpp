@@ -50,10 +50,24 @@ Flow::Flow(Medium& medium, IntrusiveList<Flow>& eager) noexcept
       progress_ns_(medium.now()),
       session_(random_bits()) {}
 
+void Flow::aim_at(const std::shared_ptr<RemoteProcess>& process) noexcept {
+    if (process_ == process) return;
+    if (process_) {
+        unlink();
+        if (process_->called == this) process_->called = nullptr;
+        call_next();
+    }
+    process_ = process;
+}
+
 Carried Flow::carry(Transfer& transfer) noexcept {
     const Request& request = transfer.request;
     if (segments_.empty()) {
-        if (!has_session(request.transport)) end_ = request.psn + request.offset / bytes_of(terms_.mtu);
+        if (!has_session(request.transport)) {
+            end_ = request.psn + request.offset / bytes_of(terms_.mtu);
+        } else if (request.offset == 0) {
+            begin_generation();  // Then it does not matter whether the responder still knows the session.
+        }
         unacknowledged_ = next_ = sent_ = end_;
         cursor_ = 0;
         progress_ns_ = medium_.now();
@@ -73,10 +87,49 @@ Carried Flow::carry(Transfer& transfer) noexcept {
 }
 
 void Flow::pump(Outbox& outbox) noexcept {
-    while (next_ != end_ && next_ - unacknowledged_ < window_) {
+    const bool has_turn = process_->called == this || (process_->called == nullptr && process_->waiting.empty());
+    if (process_->called == this) process_->called = nullptr;
+    if (has_turn || probes_) send_within_allowance(outbox);
+    if (may_send() && (!has_turn || process_->is_full())) wait_for_turn();
+    call_next();
+}
+
+void Flow::wait_for_turn() noexcept {
+    process_->waiting.push_back(*this);
+    if (next_ != unacknowledged_ || starved_since_ns_ != 0) return;
+    starved_since_ns_ = medium_.now();
+    excuse_wait();
+}
+
+// Waiting does not use up its patience while the process answers others. If those get no answer, it tries by itself.
+void Flow::excuse_wait() noexcept {
+    const std::uint64_t until = std::max(process_->answered_ns, starved_since_ns_);
+    progress_ns_ = std::min(progress_ns_ + (until - std::exchange(starved_since_ns_, until)), until);
+    resend_at_ns_ = until + (terms_.patience_ns != 0 ? terms_.patience_ns / 4 : terms_.longest_wait_ns);
+}
+
+void Flow::settle_charge() noexcept {
+    const std::uint64_t charge = std::uint64_t{next_ - unacknowledged_} * bytes_of(terms_.mtu);
+    process_->in_flight += charge - std::exchange(charge_, charge);
+}
+
+void Flow::call_next() noexcept {
+    if (process_->waiting.empty() || process_->called != nullptr || process_->is_full()) return;
+    process_->called = process_->waiting.first();
+    eager_.push_back(*process_->waiting.first());
+}
+
+void Flow::send_within_allowance(Outbox& outbox) noexcept {
+    while (may_send() && (std::exchange(probes_, false) || !process_->is_full())) {
+        if (starved_since_ns_ != 0) {
+            excuse_wait();
+            starved_since_ns_ = 0;
+            resend_at_ns_ = medium_.now() + resend_wait();
+        }
         while (!is_before(next_, segments_[cursor_].end())) ++cursor_;
         const std::uint32_t psn = next_;
         if (!emit(segments_[cursor_], outbox)) return;
+        settle_charge();
         if (is_before(psn, sent_)) {
             ++engine().counters.wire.resent;
         } else if (timed_since_ns_ == 0) {
@@ -122,7 +175,8 @@ bool Flow::emit(Segment& segment, Outbox& outbox) noexcept {
         (fetch_ends_.size() >= std::max<std::size_t>(terms_.read_depth, 1) || !fetch_ends_.push(next_ + count)))
         return false;
     packet.wants_acknowledgement = index + count == segment.count || next_ + 1 - unacknowledged_ == window_ ||
-                                   next_ % packets_between_acknowledgements == 0;
+                                   next_ % packets_between_acknowledgements == 0 ||
+                                   process_->in_flight + bytes_of(terms_.mtu) >= process_->allowance;
 
     Pieces memory;
     segment.faulted =
@@ -193,10 +247,14 @@ void Flow::advance(std::uint32_t packets) noexcept {
     if (is_before(next_, unacknowledged_)) next_ = unacknowledged_;
     while (!fetch_ends_.empty() && !is_before(unacknowledged_, fetch_ends_.front())) fetch_ends_.pop();
 
-    progress_ns_ = medium_.now();
+    settle_charge();
+    call_next();
+
+    process_->answered_ns = progress_ns_ = medium_.now();
+    starved_since_ns_ = 0;
     if (timed_since_ns_ != 0 && is_before(timed_packet_, unacknowledged_)) {
         const std::uint64_t sample = progress_ns_ - std::exchange(timed_since_ns_, 0);
-        round_trip_ns_ = round_trip_ns_ == 0 ? sample : (3 * round_trip_ns_ + sample) / 4;
+        process_->round_trip_ns = process_->round_trip_ns == 0 ? sample : (3 * process_->round_trip_ns + sample) / 4;
     }
     resends_ = 0;
     resend_at_ns_ = progress_ns_ + resend_wait();
@@ -205,7 +263,7 @@ void Flow::advance(std::uint32_t packets) noexcept {
     const std::uint32_t gain = window_ < threshold_ ? std::exchange(growth_, 0) : growth_ / window_;
     growth_ %= window_;
     window_ = std::min(window_ + gain, widest_window_bytes / bytes_of(terms_.mtu));
-    if (next_ != end_) eager_.push_back(*this);
+    if (next_ != end_ && (!linked() || next_ == unacknowledged_)) eager_.push_back(*this);
 
     if (unacknowledged_ != segments_.front().end()) return;
     const Ticket ticket = segments_.front().ticket;
@@ -219,9 +277,11 @@ void Flow::go_back(bool told_by_responder) noexcept {
     const std::uint64_t now = medium_.now();
     // One loss shows in every response that was already on its way.
     if (told_by_responder && gone_back_to_ == unacknowledged_ &&
-        now - gone_back_ns_ < std::max(round_trip_ns_, shortest_wait_ns / 16))
+        now - gone_back_ns_ < std::max(process_->round_trip_ns, shortest_wait_ns / 16))
         return;
     gone_back_to_ = next_ = unacknowledged_;
+    settle_charge();
+    starved_since_ns_ = 0;
     gone_back_ns_ = now;
     cursor_ = 0;
     fetch_ends_.clear();
@@ -234,7 +294,7 @@ void Flow::go_back(bool told_by_responder) noexcept {
 
 std::uint64_t Flow::resend_wait() const noexcept {
     constexpr std::uint32_t most_doublings = 12;
-    return std::min(std::max(3 * round_trip_ns_, shortest_wait_ns) << std::min(resends_, most_doublings),
+    return std::min(std::max(3 * process_->round_trip_ns, shortest_wait_ns) << std::min(resends_, most_doublings),
                     terms_.longest_wait_ns);
 }
 
@@ -244,11 +304,17 @@ std::uint64_t Flow::deadline() const noexcept {
 
 void Flow::on_alarm(std::uint64_t now) noexcept {
     if (segments_.front().faulted) return refuse({Outcome::local_fault}, {Outcome::local_fault});
+    if (starved_since_ns_ != 0) excuse_wait();
+    if (now < deadline()) return;
     if (terms_.patience_ns != 0 && now - progress_ns_ >= terms_.patience_ns) {
         // Only SRD tells a peer that has stopped answering from one that never did.
         const bool stopped = was_answered_ && segments_.front().request.transport == Transport::srd;
         const Verdict verdict{stopped ? Outcome::dropped : Outcome::timed_out};
         return refuse(verdict, verdict);
+    }
+    if (starved_since_ns_ != 0) {
+        probes_ = true;
+        return eager_.push_back(*this);
     }
     ++resends_;
     go_back(false);
@@ -272,7 +338,9 @@ void Flow::begin_generation() noexcept {
     ++generation_;
     unacknowledged_ = next_ = end_ = 0;
     fetch_ends_.clear();
-    timed_since_ns_ = 0;
+    timed_since_ns_ = starved_since_ns_ = 0;
+    settle_charge();
+    eager_.push_back(*this);  // Its next pump passes on any turn.
     engine().runnable.take(waiting_);
 }
 

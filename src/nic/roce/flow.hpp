@@ -3,11 +3,13 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 #include "nic/base/fifo.hpp"
 #include "nic/base/intrusive_list.hpp"
 #include "nic/roce/outbox.hpp"
 #include "nic/roce/packet.hpp"
+#include "nic/roce/remote_process.hpp"
 #include "nic/transport/link.hpp"
 
 namespace anyverbs::nic::roce {
@@ -30,6 +32,8 @@ public:
     virtual ~Flow() = default;
 
     void agree(const Terms& terms) noexcept { terms_ = terms; }
+    // Only while it is idle.
+    void aim_at(const std::shared_ptr<RemoteProcess>& process) noexcept;
     Carried carry(Transfer& transfer) noexcept override;
     // Sends what the window allows.
     void pump(Outbox& outbox) noexcept;
@@ -57,6 +61,12 @@ private:
         [[nodiscard]] std::uint32_t end() const noexcept { return first + count; }
     };
 
+    [[nodiscard]] bool may_send() const noexcept { return next_ != end_ && next_ - unacknowledged_ < window_; }
+    void send_within_allowance(Outbox& outbox) noexcept;
+    void wait_for_turn() noexcept;
+    void excuse_wait() noexcept;
+    void settle_charge() noexcept;
+    void call_next() noexcept;
     bool emit(Segment& segment, Outbox& outbox) noexcept;
     [[nodiscard]] Packet header_for(const Segment& segment) const noexcept;
     bool acknowledge_before(std::uint32_t psn) noexcept;
@@ -70,6 +80,7 @@ private:
     Medium& medium_;
     IntrusiveList<Flow>& eager_;
     Terms terms_{};
+    std::shared_ptr<RemoteProcess> process_;
     Fifo<Segment> segments_;
     Fifo<std::uint32_t> fetch_ends_;  // Of the reads and atomics that the responder is working on.
     IntrusiveList<Sender> waiting_;
@@ -90,9 +101,12 @@ private:
     std::uint64_t progress_ns_;
     std::uint64_t resend_at_ns_ = 0;
     std::uint32_t resends_ = 0;  // In a row.
-    std::uint64_t round_trip_ns_ = 0;
     std::uint32_t timed_packet_ = 0;
     std::uint64_t timed_since_ns_ = 0;  // Zero if none is being timed.
+
+    std::uint64_t charge_ = 0;            // Its part of the process's in_flight.
+    std::uint64_t starved_since_ns_ = 0;  // Zero unless it waits for its turn with nothing in flight.
+    bool probes_ = false;                 // It may send one packet out of turn.
 
     // For DC and SRD. After a refusal the responder takes nothing until a new generation starts, from packet 0.
     std::uint64_t session_;

@@ -211,7 +211,7 @@ void Inlet::take_duplicate(const Packet& packet, Request& request, const Respond
         response.value = packet.remote_address;
         respond(response);
     } else {
-        for (std::size_t index = 0; index < fetched_.size(); ++index) {
+        for (std::size_t index = fetched_.size(); index-- != 0;) {  // Newest first, since numbers wrap.
             if (fetched_[index].psn != packet.psn) continue;
             response.kind = Kind::atomic_acknowledge;
             response.value = fetched_[index].value;

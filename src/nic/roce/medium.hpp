@@ -53,6 +53,8 @@ public:
 
     [[nodiscard]] virtual std::uint16_t source_port(const Ends& ends) const noexcept = 0;
     [[nodiscard]] virtual std::uint32_t most_in_burst() const noexcept = 0;
+    // The payload that can wait to be received. A peer is taken to have as much room.
+    [[nodiscard]] virtual std::uint64_t room() const noexcept = 0;
     // An IPv4 packet gets its place in its burst as its id. What cannot be sent is lost.
     virtual void send(std::span<const Burst> bursts) noexcept = 0;
     // Hands a bounded number of bursts to the client. False if there were none.

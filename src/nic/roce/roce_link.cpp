@@ -22,6 +22,7 @@ constexpr std::uint64_t alarm_grain_ns = millisecond / 2;
 // A requester gives a session up well before its responder does.
 constexpr std::uint64_t sweep_interval_ns = 5 * second;
 constexpr std::uint64_t flow_lifetime_ns = 15 * second;
+constexpr std::uint64_t longest_dc_patience_ns = 45 * second;
 constexpr std::uint64_t session_lifetime_ns = 60 * second;
 constexpr std::uint32_t most_sessions = 65536;
 
@@ -48,8 +49,11 @@ Flow::Terms terms_of(const QueuePair& owner, const Ends& ends) noexcept {
         return {ends, port_mtu, generic_profile.max_rd_atomic, srd_patience_ns, longest_wait_ns};
     const std::uint64_t timeout = attributes.timeout == 0 ? 0 : 4096ULL << std::max(attributes.timeout, least_timeout);
     const auto mtu = static_cast<std::uint8_t>(attributes.path_mtu);
-    return {ends, owner.transport() == Transport::dc ? std::min(mtu, port_mtu) : mtu, attributes.max_rd_atomic,
-            timeout * (attributes.retry_cnt + 1), timeout == 0 ? longest_wait_ns : std::min(timeout, longest_wait_ns)};
+    const std::uint64_t patience = timeout * (attributes.retry_cnt + 1);
+    const std::uint64_t wait = timeout == 0 ? longest_wait_ns : std::min(timeout, longest_wait_ns);
+    if (owner.transport() != Transport::dc) return {ends, mtu, attributes.max_rd_atomic, patience, wait};
+    return {ends, std::min(mtu, port_mtu), attributes.max_rd_atomic,
+            timeout == 0 ? longest_dc_patience_ns : std::min(patience, longest_dc_patience_ns), wait};
 }
 
 }  // namespace
@@ -69,7 +73,13 @@ Route* RoceLink::route(const QueuePair& owner, const Path& path, std::uint32_t d
     try {
         const Name name = is_addressed(transport) ? Name{owner.number(), key_of(ends.remote), destination_qpn}
                                                   : Name{owner.number(), {}, 0};
+        auto& process = processes_[{key_of(ends.remote), seat_of(destination_qpn)}];
+        if (!process) {
+            process = std::make_shared<RemoteProcess>();
+            process->allowance = medium_->room();
+        }
         Flow& flow = flows_.try_emplace(name, *medium_, eager_).first->second;
+        if (flow.is_idle()) flow.aim_at(process);
         flow.agree(terms_of(owner, ends));
         return &flow;
     } catch (const std::bad_alloc&) {
@@ -137,7 +147,7 @@ void RoceLink::on_burst(const Burst& burst) noexcept {
         ++counters.received;
         ++packets_in_round_;
         if (!allowed) {
-            ++counters.not_allowed;
+            turn_away(burst, bytes);
         } else if (bytes.size() < base_header + icrc_size ||
                    bytes.size() > longest_headers + longest_payload + icrc_size) {
             ++counters.malformed;
@@ -147,6 +157,16 @@ void RoceLink::on_burst(const Burst& burst) noexcept {
             dispatch(burst.ends, bytes.first(bytes.size() - icrc_size), false);
         }
     } while (!rest.empty());
+}
+
+// Any process may read a connection request, and it is the listener's --allow that counts.
+void RoceLink::turn_away(const Burst& burst, std::span<const std::byte> bytes) noexcept {
+    if (bytes.size() >= base_header + icrc_size && bytes.size() <= longest_headers + longest_payload + icrc_size &&
+        seat_for(bytes) == common_seat &&
+        has_valid_icrc({burst.ends.remote, burst.ends.local, burst.source_port, 0}, bytes) &&
+        cm::pass_to_listener(*this, burst.ends, bytes.first(bytes.size() - icrc_size)))
+        return;
+    ++engine().counters.wire.not_allowed;
 }
 
 void RoceLink::on_forwarded(const Ends& ends, std::span<const std::byte> bytes) noexcept {
@@ -271,8 +291,10 @@ void RoceLink::on_alarm() noexcept {
 void RoceLink::sweep(std::uint64_t now) noexcept {
     sweep_ns_ = now + sweep_interval_ns;
     std::erase_if(flows_, [now](const auto& entry) {
-        return entry.second.is_idle() && now > entry.second.last_progress() + flow_lifetime_ns;
+        return entry.second.is_idle() && !entry.second.linked() &&
+               now > entry.second.last_progress() + flow_lifetime_ns;
     });
+    std::erase_if(processes_, [](const auto& entry) { return entry.second.use_count() == 1; });
     for (auto entry = inlets_.begin(); entry != inlets_.end();) {
         const bool expired =
             std::get<GidKey>(entry->first) != GidKey{} && now > entry->second.last_heard_ns + session_lifetime_ns;
@@ -285,6 +307,7 @@ void RoceLink::sweep(std::uint64_t now) noexcept {
 // The flows themselves stay until they are swept: this may be called from inside one.
 void RoceLink::forget_requests(std::uint32_t qpn) noexcept {
     for (auto [entry, end] = of_queue_pair(flows_, qpn); entry != end; ++entry) entry->second.abandon();
+    if (!eager_.empty()) ensure_alarm(medium_->now());  // Others may have been waiting for their turn.
 }
 
 void RoceLink::release_receives(std::uint32_t qpn) noexcept {

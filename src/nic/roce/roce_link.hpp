@@ -44,6 +44,7 @@ private:
     void on_forwarded(const Ends& ends, std::span<const std::byte> bytes) noexcept override;
     void on_alarm() noexcept override;
 
+    void turn_away(const Burst& burst, std::span<const std::byte> bytes) noexcept;
     void dispatch(const Ends& ends, std::span<const std::byte> bytes, bool forwarded) noexcept;
     void take_response(const Ends& ends, const Packet& packet) noexcept;
     void take_connected(const Ends& ends, const Packet& packet);
@@ -60,6 +61,7 @@ private:
     DatagramRoute datagrams_{outbox_};
     IntrusiveList<Flow> eager_;
     IntrusiveList<Inlet> owing_;
+    std::map<std::pair<GidKey, std::uint32_t>, std::shared_ptr<RemoteProcess>> processes_;  // By host and seat.
     std::map<Name, Flow> flows_;
     std::map<Name, Inlet> inlets_;
     std::map<GidKey, std::uint32_t> groups_;

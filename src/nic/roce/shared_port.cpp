@@ -135,6 +135,12 @@ void SharedPort::obtain_vault() {
             entry = answer == Received::closed ? asked.erase(entry) : std::next(entry);
         }
         if (now_ns() - start < (asked.empty() ? patience_alone_ns : patience_ns)) continue;
+        if (!asked.empty()) {
+            refuse(ETIMEDOUT,
+                   "the processes of fabric {} that have UDP port 4791 on {} do not answer. Let a stopped one go on, "
+                   "or end it",
+                   settings_.fabric, settings_.net->name);
+        }
         refuse(EADDRINUSE,
                "UDP port 4791 on {} is held by {}, and no running process of fabric {} shares it. `ss -ulpn sport = "
                ":4791` shows the holder. Stop it (Soft-RoCE: `modprobe -r rdma_rxe`), use its --fabric if it is "
@@ -165,8 +171,12 @@ bool SharedPort::open_port() {
         refuse_errno("create a Unix socket");
     const Descriptor slot(pair[0]);
     vault_ = Descriptor(pair[1]);
-    if (syscall(SYS_sendmsg, slot.get(), &message.header, 0) < 0) refuse_errno("keep the port's sockets");
-    return true;
+    if (syscall(SYS_sendmsg, slot.get(), &message.header, 0) >= 0) return true;
+    if (errno != ETOOMANYREFS) refuse_errno("keep the port's sockets");
+    refuse(EMFILE,
+           "each interface in use on this machine counts {} descriptors against the user's limit, containers included. "
+           "Raise it with `ulimit -n`",
+           seats);
 }
 
 // Peeking copies the descriptors, and leaves the message for the next process.

@@ -7,6 +7,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <map>
@@ -76,20 +77,27 @@ struct Letter {
 
 // Unconnected and with "don't fragment", which is when Linux gives packets the IPv4 ids that the ICRC needs to know.
 struct SendingSocket {
-    SendingSocket(int family, const settings::Interface& interface) : socket(open_udp_socket(family, interface)) {
+    SendingSocket(int of_family, const settings::Interface& interface) : family(of_family) { open(interface); }
+
+    // Replaces any that there is, on the same port.
+    void open(const settings::Interface& interface) {
+        socket = open_udp_socket(family, interface);
         if (!socket) return;
         const bool ipv4 = family == AF_INET;
         set_option(socket, ipv4 ? SOL_IP : SOL_IPV6, ipv4 ? IP_MTU_DISCOVER : IPV6_MTU_DISCOVER, IP_PMTUDISC_DO);
         set_option(socket, ipv4 ? SOL_IP : SOL_IPV6, ipv4 ? IP_MULTICAST_LOOP : IPV6_MULTICAST_LOOP, 0);
         set_option(socket, SOL_SOCKET, SO_SNDBUF, send_buffer);
         set_option(socket, SOL_SOCKET, SO_RCVBUF, 0);
-        SocketAddress address{.ipv6 = {.sin6_family = static_cast<sa_family_t>(family)}};
+        SocketAddress address{.ipv6 = {.sin6_family = static_cast<sa_family_t>(family), .sin6_port = htons(port)}};
         socklen_t length = sizeof address;
+        if (port != 0 && bind(socket.get(), &address.any, length) == 0) return;
+        address.ipv6.sin6_port = 0;
         if (bind(socket.get(), &address.any, length) != 0 || getsockname(socket.get(), &address.any, &length) != 0)
             refuse_errno("bind a UDP socket");
         port = ntohs(address.ipv6.sin6_port);
     }
 
+    int family;
     Descriptor socket;
     std::uint16_t port = 0;
 };
@@ -123,6 +131,13 @@ public:
     void set_alarm(std::uint64_t time) noexcept override { alarm_.start(time - std::min(time, now_ns())); }
     [[nodiscard]] std::uint16_t source_port(const Ends& ends) const noexcept override { return socket_for(ends).port; }
     [[nodiscard]] std::uint32_t most_in_burst() const noexcept override { return segments_; }
+    // The kernel's figure includes its own overhead, which for a full packet is a little over as much again.
+    [[nodiscard]] std::uint64_t room() const noexcept override {
+        int bytes = 0;
+        socklen_t length = sizeof bytes;
+        getsockopt(port_.own_socket().get(), SOL_SOCKET, SO_RCVBUF, &bytes, &length);
+        return std::clamp(bytes / 3, 1 << 16, 1 << 21);
+    }
     bool receive() noexcept override { return read(port_.own_socket()); }
     void wake_on_arrival(bool wanted) noexcept override { own_watch_.set_enabled(wanted); }
 
@@ -135,7 +150,7 @@ public:
             for (; count < std::min(bursts.size(), bursts_in_call) && &socket_for(bursts[count].ends) == &from; ++count)
                 messages[count] = {describe(bursts[count], letters[count]), 0};
             const long sent = syscall(SYS_sendmmsg, from.socket.get(), messages.data(), count, 0);
-            bursts = bursts.subspan(sent > 0 ? sent : survive_failure(from.socket, bursts[0]));
+            bursts = bursts.subspan(sent > 0 ? sent : survive_failure(bursts[0]));
         }
     }
 
@@ -203,11 +218,12 @@ private:
     }
 
     // Returns how many bursts to give up: none if there is room again.
-    [[gnu::cold]] std::size_t survive_failure(const Descriptor& socket, const Burst& burst) noexcept {
+    [[gnu::cold]] std::size_t survive_failure(const Burst& burst) noexcept {
         const int error = errno;
-        pollfd room{.fd = socket.get(), .events = POLLOUT, .revents = 0};
+        SendingSocket& from = is_ipv4(burst.ends.remote) ? ipv4_ : ipv6_;
+        pollfd space{.fd = from.socket.get(), .events = POLLOUT, .revents = 0};
         timespec patience{0, 2'000'000};
-        if (error == EAGAIN && syscall(SYS_ppoll, &room, 1, &patience, nullptr, 0) > 0) return 0;
+        if (error == EAGAIN && (syscall(SYS_ppoll, &space, 1, &patience, nullptr, 0) > 0 || renew(from))) return 0;
         ++engine().counters.wire.overload;
         if (error == EIO && burst.bytes.size() > burst.packet_size) {
             segments_ = 1;  // The interface cannot segment.
@@ -216,6 +232,16 @@ private:
                     strerrordesc_np(error));
         }
         return 1;
+    }
+
+    // Packets for dead hosts wait seconds for their addresses, and count against the socket that sent them.
+    bool renew(SendingSocket& stuck) const noexcept {
+        try {
+            stuck.open(interface_);
+            return true;
+        } catch (const std::exception&) {
+            return false;
+        }
     }
 
     bool read(const Descriptor& socket) noexcept {

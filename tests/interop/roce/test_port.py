@@ -68,6 +68,16 @@ def test_allow_shuts_out_the_rest(cluster, pair, family):
     assert pair[0].wire("not_allowed") > 0
 
 
+@pytest.mark.parametrize("options", [["--nic", "efa"], ["--allow", "198.51.100.0/24"]], ids=["efa", "allow"])
+def test_a_neighbours_options_turn_no_connection_away(cluster, pair, port, options):
+    usual, pair[0].options = pair[0].options, [*pair[0].options, *options]
+    pair[0].serve("ibv_ud_pingpong", "-g", 0, "-s", 64, "-p", port, tcp_port=port)
+    pair[0].options = usual
+    command = ["ucmatose", "-c", 100, "-C", 1, "-p", port]
+    address = pair[0].address("ipv4")
+    assert converse(pair, [*command, "-b", address], [*command, "-s", address]).count("return status 0") == 2
+
+
 @pytest.mark.parametrize(("family", "block"), [("ipv4", "192.0.2.2/31"), ("ipv6", "2001:db8::2/127")])
 def test_allow_admits_its_blocks(pair, port, family, block):
     pair[0].options += ["--allow", "198.51.100.0/24", "--allow", block]
