@@ -27,6 +27,15 @@ from anyverbs._buffers import Buffer
 from anyverbs._completions import CompletionChannel, CompletionQueue
 from anyverbs._connection import Connection, Listener, connect, connect_async, listen
 from anyverbs._devices import Device, DeviceEvent, DeviceEventType, ProtectionDomain, ThreadDomain, XrcDomain, devices
+from anyverbs._endpoint import (
+    AddressTable,
+    Endpoint,
+    EndpointAddress,
+    EndpointEvent,
+    EndpointLimits,
+    EndpointType,
+    OperationKind,
+)
 from anyverbs._enums import Access, Backend, Opcode, State, Status, Transport
 from anyverbs._errors import (
     ClosedError,
@@ -57,6 +66,7 @@ __all__ = [
     "Access",
     "Address",
     "AddressHandle",
+    "AddressTable",
     "Atomics",
     "Backend",
     "Buffer",
@@ -73,6 +83,11 @@ __all__ = [
     "DeviceInfo",
     "DeviceMemory",
     "DisconnectedError",
+    "Endpoint",
+    "EndpointAddress",
+    "EndpointEvent",
+    "EndpointLimits",
+    "EndpointType",
     "Error",
     "GidEntry",
     "GidType",
@@ -85,6 +100,7 @@ __all__ = [
     "MemoryWindow",
     "NodeType",
     "Opcode",
+    "OperationKind",
     "Owner",
     "Path",
     "PortAttributes",

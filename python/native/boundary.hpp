@@ -131,5 +131,6 @@ void bind_work(nb::module_& module);
 void bind_posting(nb::module_& module);
 void bind_queues(nb::module_& module);
 void bind_connections(nb::module_& module);
+void bind_endpoints(nb::module_& module);
 
 }  // namespace anyverbs::python
