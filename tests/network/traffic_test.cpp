@@ -143,6 +143,21 @@ TEST(Partition, LongOneExceedsTheRetries) {
            [](Side&) {});
 }
 
+// The kernel keeps their packets for seconds, while it asks for their addresses.
+TEST(Partition, HostsThatAreNotThereHoldUpNoOther) {
+    const auto requester = [](Side& side) {
+        for (std::uint8_t host = 100; host < 200; ++host) {
+            Card absent = side.peer;
+            absent.address.gid.raw[15] = host;
+            Endpoint sender(side.device, {.type = IBV_QPT_UC, .bytes = 256 * kib});
+            sender.connect(absent);
+            sender.run(sender.work(IBV_WR_RDMA_WRITE, 256 * kib));
+        }
+        side.run(side.work(IBV_WR_RDMA_WRITE));
+    };
+    across({.timeout = 15}, requester, [](Side&) {});
+}
+
 // The hosts must not allow each other.
 TEST(Stranger, GetsNoAnswerAndTouchesNothing) {
     across(

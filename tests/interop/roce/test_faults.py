@@ -44,6 +44,11 @@ def test_short_partition_heals(cluster, pair, deaf):
     assert sum(node.dropped() for node in pair) > 0
 
 
+def test_absent_hosts_hold_up_no_other(cluster, pair):
+    cluster.run_suite(pair, "network", "Partition.HostsThatAreNotThere*")
+    assert pair[0].wire("overload") == 0
+
+
 # The specification lets a timer take up to four times its value, which leaves room for a busy machine.
 @pytest.mark.parametrize(
     ("timeout", "retries", "most"), [(16, 2, 4), slow_case(18, 3, 1.1), slow_case(17, 7, 1.1), slow_case(20, 0, 1.1)]
