@@ -7,7 +7,7 @@ Every wait takes a timeout in seconds, where None is for ever; releases the GIL;
 asyncio whose name ends in _async.
 """
 
-from anyverbs import _native, cm, efa, mlx5
+from anyverbs import _native, cm, efa, mlx5, triggered
 from anyverbs._addresses import Address, AddressHandle, Path, Route
 from anyverbs._attributes import (
     Atomics,
@@ -138,5 +138,6 @@ __all__ = [
     "join_fabric",
     "listen",
     "mlx5",
+    "triggered",
     "use",
 ]

@@ -18,6 +18,9 @@ _FABRIC_USERS = (
     anyverbs.cm.Id,
     anyverbs.QueuePair,
     anyverbs.SharedReceiveQueue,
+    anyverbs.triggered.Stream,
+    anyverbs.triggered.List,
+    anyverbs.triggered.QueuePair,
 )
 
 

@@ -123,7 +123,7 @@ NB_MODULE(_native, module) {  // NOLINT(readability-identifier-naming)
     hooks = nb::object(nb::module_::import_("anyverbs._hooks").attr("__dict__")).attr("copy")().release().ptr();
     nb::register_exception_translator(translate);
     for (const auto bind : {bind_owner, bind_memory, bind_work, bind_posting, bind_devices, bind_queues,
-                            bind_connections, bind_endpoints}) {
+                            bind_connections, bind_endpoints, bind_triggered}) {
         bind(module);
     }
 }

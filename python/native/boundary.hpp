@@ -123,6 +123,8 @@ nb::handle item(nb::handle dict, const char* name);
 Any to_dict(const ibv_ah_attr& route);
 Any to_dict(const ibv_qp_attr& attributes);
 QueuePairOptions to_queue_pair_options(nb::handle dict);
+// A Python Completion with its request's id. The request is released.
+nb::object settled(const Completion& completion);
 
 void bind_owner(nb::module_& module);
 void bind_devices(nb::module_& module);
@@ -132,5 +134,6 @@ void bind_posting(nb::module_& module);
 void bind_queues(nb::module_& module);
 void bind_connections(nb::module_& module);
 void bind_endpoints(nb::module_& module);
+void bind_triggered(nb::module_& module);
 
 }  // namespace anyverbs::python

@@ -144,6 +144,10 @@ Typed<nb::detail::const_name("typing.Self")> check(nb::pointer_and_handle<HeldCo
 
 }  // namespace
 
+nb::object settled(const Completion& completion) {
+    return nb::cast(HeldCompletion{completion, Ledger::settle(completion.id())});
+}
+
 void bind_posting(nb::module_& module) {
     using Self = const HeldCompletion&;
     using StatusName = Typed<nb::detail::const_name("anyverbs.Status")>;
