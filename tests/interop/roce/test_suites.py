@@ -31,8 +31,7 @@ EFA_ON_ONE_HOST = [
     "Datagrams.CarryUpTo*/UD",  # On the wire, a UD message must fit in one RoCE packet.
 ]
 
-PATHS = [("ipv4", 1500), ("ipv6", 9000), slow_case("ipv4", 9000), slow_case("ipv6", 1500)]
-each_path = pytest.mark.parametrize(("family", "mtu"), PATHS)
+SLOW_PATHS = [slow_case("ipv4", 9000), slow_case("ipv6", 1500)]
 
 
 def run(cluster, pair, suite, tests, family, **settings):
@@ -41,7 +40,7 @@ def run(cluster, pair, suite, tests, family, **settings):
     assert (pair[0].wire("malformed"), pair[0].wire("bad_icrc")) == (0, 0)
 
 
-@each_path
+@pytest.mark.parametrize(("family", "mtu"), [("ipv4", 1500), slow_case("ipv6", 9000), *SLOW_PATHS])
 def test_essential_verbs(cluster, pair, family):
     run(cluster, pair, "verbs", ":".join(ESSENTIAL), family, time_limit_s=180)
 
@@ -52,7 +51,7 @@ def test_all_verbs(cluster, pair, family):
     run(cluster, pair, "verbs", "*", family, time_limit_s=900)
 
 
-@each_path
+@pytest.mark.parametrize(("family", "mtu"), [("ipv4", 1500), ("ipv6", 9000), *SLOW_PATHS])
 def test_connection_manager(cluster, pair, family):
     run(cluster, pair, "cm", ":".join(CONNECTION_MANAGER), family)
 
