@@ -1,10 +1,13 @@
+#include <fcntl.h>
 #include <gtest/gtest.h>
+#include <rdma/rdma_cma.h>
 
 #include <algorithm>
 #include <cstring>
 #include <deque>
 #include <thread>
 
+#include "nic/cm/mad.hpp"
 #include "nic/roce/icrc.hpp"
 #include "simulation.hpp"
 
@@ -303,6 +306,39 @@ TEST(Wire, DropsAndCountsWhatItMustNotTake) {
     write.psn = 0;
     network.inject(write);
     EXPECT_EQ(pair.far()[0], std::byte{1});
+}
+
+TEST(Wire, HalfOpenConnectionsAreBounded) {
+    constexpr std::uint32_t limit = 1024;
+    constexpr std::uint16_t port = 7001;
+    Network& network = Network::get();
+    const Pair starts_the_link(Transport::ud, {}, 4096);
+    rdma_event_channel* channel = rdma_create_event_channel();
+    fcntl(channel->fd, F_SETFL, O_NONBLOCK);
+    sockaddr_in address{.sin_family = AF_INET, .sin_port = htobe16(port)};
+    std::vector<rdma_cm_id*> ids(1);
+    ASSERT_EQ(rdma_create_id(channel, ids.data(), nullptr, RDMA_PS_TCP), 0);
+    ASSERT_EQ(rdma_bind_addr(ids[0], reinterpret_cast<sockaddr*>(&address)) | rdma_listen(ids[0], 2 * limit), 0);
+    network.reset({.loss = 1}, 0);
+    for (std::uint32_t sender = 1000; sender < 1000 + limit + 10; ++sender) {
+        const auto datagram = nic::cm::encode(
+            {.message = {.kind = nic::cm::MessageKind::request, .sender = sender, .path = {.mtu = IBV_MTU_1024}},
+             .service_id = nic::cm::service_id_of(RDMA_PS_TCP, port)});
+        network.inject({.transport = Transport::ud,
+                        .kind = Kind::send,
+                        .destination = management_qpn,
+                        .source = management_qpn,
+                        .access_key = management_qkey,
+                        .length = static_cast<std::uint32_t>(datagram.size()),
+                        .payload = datagram.data()});
+        for (rdma_cm_event* event = nullptr; rdma_get_cm_event(channel, &event) == 0; rdma_ack_cm_event(event))
+            ids.push_back(event->id);
+    }
+    EXPECT_EQ(ids.size(), 1 + limit);
+    EXPECT_EQ(Network::counters().overload, 10U);
+    for (; !ids.empty(); ids.pop_back()) rdma_destroy_id(ids.back());
+    rdma_destroy_event_channel(channel);
+    network.reset({}, 0);
 }
 
 TEST(Wire, ADuplicateReadIsHeldToItsKey) {
