@@ -39,7 +39,7 @@ public:
     // A timeout consumes nothing.
     std::vector<std::byte> receive(Timeout timeout = forever);
     std::optional<std::vector<std::byte>> try_receive(Timeout timeout = no_wait);
-    // Allocates nothing, and returns the size. A message that does not fit is EMSGSIZE, and stays.
+    // Returns the size. A message that does not fit is EMSGSIZE, and stays.
     std::size_t receive_into(MutableBytes buffer, Timeout timeout = forever);
     // The size of the next message, once it can be received without waiting.
     std::optional<std::size_t> try_peek(Timeout timeout = no_wait);

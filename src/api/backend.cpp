@@ -2,6 +2,7 @@
 #include "anyverbs/backend.hpp"
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <unistd.h>
 
 #include <array>
@@ -116,6 +117,7 @@ void choose(const char* source, Backend backend) {
         fail(source, ENODEV, "the software NIC has no {0} device. Add {0} to --nic or ANYVERBS_NIC",
              to_string(backend));
     }
+    if (current == nullptr) check("pthread_atfork", pthread_atfork(nullptr, nullptr, [] { ++Node::forks; }));
     in_use = backend;
     current = &table;
 }

@@ -19,13 +19,22 @@ struct Node {
     Node& operator=(const Node&) = delete;
     virtual ~Node() { --count; }
 
+    // Whether it was made before a fork, and this is the child.
+    [[nodiscard]] bool is_inherited() const noexcept { return generation_ != forks; }
+    // On hardware a child's handles name the parent's objects, so to destroy them would take them from the parent.
+    [[nodiscard]] bool may_destroy() const noexcept { return !is_inherited() || chosen_table()->is_software(); }
+
     static inline std::atomic<std::size_t> count{0};
+    static inline unsigned forks = 0;  // It changes only in a new child, which has one thread.
+
+private:
+    unsigned generation_ = forks;
 };
 
 template <class Raw>
 struct Handle : Node {
     ~Handle() override {
-        if (raw == nullptr || destroy == nullptr || destroy(raw) == 0) return;
+        if (raw == nullptr || destroy == nullptr || !may_destroy() || destroy(raw) == 0) return;
         // Something made through a raw handle still uses it, so the device may still use all that it needs.
         [[maybe_unused]] const auto* leaked = new (std::nothrow) auto(std::move(needs));
         take_cause();

@@ -144,6 +144,7 @@ void detail::finish_queue_pair(QueuePair& owner, const std::shared_ptr<QueuePair
 }
 
 QueuePairNode::~QueuePairNode() {
+    if (!may_destroy()) return;
     for (const auto& [group, lid] : groups) {
         const ibv_gid gid = raw_gid(group);
         chosen_table()->ibv_detach_mcast(raw, &gid, lid);

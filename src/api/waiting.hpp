@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <initializer_list>
 #include <optional>
@@ -21,7 +22,8 @@ inline constexpr std::chrono::microseconds spin_time{50};
 class Deadline {
 public:
     explicit Deadline(Timeout timeout, Clock::time_point now = Clock::now())
-        : end_(timeout >= Clock::time_point::max() - now ? Clock::time_point::max() : now + timeout) {}
+        : end_(timeout >= Clock::time_point::max() - now ? Clock::time_point::max()
+                                                         : now + std::max(timeout, no_wait)) {}
 
     [[nodiscard]] Clock::time_point end() const { return end_; }
     [[nodiscard]] bool passed(Clock::time_point now = Clock::now()) const { return now >= end_; }

@@ -1,4 +1,7 @@
 // listen() and connect(), on any device.
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <set>
 #include <thread>
 
@@ -215,6 +218,7 @@ TEST(Connections, RunInAnEventLoop) {
         [&](Channel& peer) {
             Listener listener = listen("", 0);
             EXPECT_FALSE(listener.try_accept());
+            EXPECT_FALSE(listener.try_accept(Timeout::min()));
             peer.tell(listener.local_address().port);
             ASSERT_TRUE(readable_within(patience(), listener.descriptor()));
             Connection connection = listener.accept(no_wait);
@@ -276,6 +280,62 @@ TEST(Connections, NeverSkipAMessageThatWasLeftBehind) {
             EXPECT_ERROR(ECONNRESET, "before all of its messages", connection.receive(patience()));
         },
         {.linger = no_wait});
+}
+
+// Once a queue pair has failed, some devices refuse work where others flush it.
+TEST(Connections, KeepTheirMessagesWhenTheDeviceRefusesWork) {
+    for (const bool refuses_receives : {false, true}) {
+        connected(
+            [](Connection& connection, Channel& peer) {
+                for (int i = 0; i < 20; ++i) connection.send(std::to_string(i), patience());
+                connection.flush(patience());
+                peer.barrier();
+                EXPECT_ERROR(ECONNRESET, "", connection.receive(patience()));
+            },
+            [&](Connection& connection, Channel& peer) {
+                peer.barrier();
+                ibv_context_ops& device = connection.domain().raw()->context->ops;
+                device.post_send = [](ibv_qp*, ibv_send_wr*, ibv_send_wr**) { return EINVAL; };
+                if (refuses_receives) device.post_recv = [](ibv_qp*, ibv_recv_wr*, ibv_recv_wr**) { return EINVAL; };
+                for (int i = 0; i < 20; ++i) ASSERT_EQ(text_of(connection.receive(patience())), std::to_string(i));
+                EXPECT_ERROR(ECONNRESET, "", connection.receive(patience()));
+            });
+    }
+}
+
+// On hardware the child's handles name the parent's objects.
+TEST(Connections, StayWithTheParentAtAFork) {
+    in_two_processes(
+        [](Channel& peer) {
+            Listener listener = listen("", 0);
+            peer.tell(listener.local_address().port);
+            Connection connection = listener.accept(patience());
+            auto region = MemoryRegion::allocate(connection.domain(), 8, everything);
+            connection.send(region.remote(), patience());
+            const pid_t child = fork();
+            if (child == 0) {
+                EXPECT_ERROR(EBADF, "parent process", connection.try_receive());
+                EXPECT_ERROR(EBADF, "parent process", listener.try_accept());
+                EXPECT_FALSE(connection.is_connected());
+                connection.close();
+                listener.close();
+                region.close();
+                _exit(testing::Test::HasFailure() ? 1 : 0);
+            }
+            int status = -1;
+            waitpid(child, &status, 0);
+            EXPECT_EQ(status, 0);
+            peer.barrier();
+            EXPECT_EQ(text_of(connection.receive(patience())), "added");
+            EXPECT_EQ(region.as<std::uint64_t>()[0], 5U);
+        },
+        [](Channel& peer) {
+            Connection connection = connect("", peer.hear<std::uint16_t>(), patience());
+            const RemoteBuffer word = connection.receive_remote(patience());
+            peer.barrier();
+            connection.fetch_add(word, 5, patience());
+            connection.send("added", patience());
+        });
 }
 
 TEST(Connections, AreMadeOnlyWithTheirOwnKind) {

@@ -15,7 +15,7 @@ void RawId::leave_groups() noexcept {
 }
 
 RawId::~RawId() {
-    if (raw == nullptr) return;
+    if (raw == nullptr || !may_destroy()) return;
     const std::lock_guard guard(channel->fetching);
     leave_groups();
     chosen_table()->rdma_destroy_id(raw);

@@ -29,7 +29,7 @@ std::uint32_t Session::header(protocol::Kind kind) {
 bool Session::can_send(std::size_t size) const {
     const bool has_buffer = size <= slot_size || outgoing_.empty() ||
                             (outgoing_.size() < protocol::most_long && outgoing_bytes_ + size <= options_.send_buffer);
-    return established_ && is_open() && credits_ != 0 && sent_ - delivered_ < window && waiting_.empty() &&
+    return established_ && is_open() && !broken_ && credits_ != 0 && sent_ - delivered_ < window && waiting_.empty() &&
            in_flight_ < work_depth && has_buffer;
 }
 
@@ -65,7 +65,7 @@ void Session::send_notice() {
 }
 
 void Session::post_receive(std::uint32_t slot) {
-    if (!ended_) pair_->post(Receive(receive_slot(slot), tag(Purpose::receive, slot))).check();
+    if (!ended_ && !pair_->post(Receive(receive_slot(slot), tag(Purpose::receive, slot)))) note_refusal();
 }
 
 void Session::arrive(const Completion& completion) {

@@ -34,7 +34,7 @@ Monitor::Monitor(cm::Id id, const ConnectionOptions& options, bool passive)
 }
 
 Monitor::~Monitor() {
-    if (getpid() != process_) return;  // A forked child's copy: the connection is the parent's.
+    if (is_inherited()) return;
     try {
         flush(linger_);
     } catch (const std::exception&) {  // It has ended already.

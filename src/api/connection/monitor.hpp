@@ -63,7 +63,6 @@ private:
     void announce() noexcept;
     void watch();
 
-    const pid_t process_ = getpid();
     const Timeout linger_;
     std::mutex mutex_;
     Descriptor alarm_;  // Wakes the sleeping thread.

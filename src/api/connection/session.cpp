@@ -153,8 +153,16 @@ void Session::note_breach(const char* what) {
 }
 
 void Session::post(const Work& work) {
-    pair_->post(work).check();
+    if (broken_ || !pair_->post(work)) return note_refusal();
     ++in_flight_;
+}
+
+// Our requests are sound, so the queue pair has failed, and this device refuses what another would flush. To throw
+// would lose the message that a caller is being given.
+void Session::note_refusal() {
+    take_cause();
+    broken_ = true;
+    ++changes_;
 }
 
 void Session::enqueue(const Work& work) {

@@ -117,6 +117,7 @@ private:
     void complete(const Completion& completion);
     void note_failure(const Completion& completion);
     void note_breach(const char* what);
+    void note_refusal();
     void post(const Work& work);
     void enqueue(const Work& work);
     void post_waiting_work();
