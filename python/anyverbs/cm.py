@@ -173,8 +173,7 @@ class Id(Owner):
 
     def close(self) -> None:
         """Ends it, with the queue pair and the completion queues that it made."""
-        for part in self._parts:
-            part.close()
+        self._close_parts()
         super().close()
 
     def bind(self, host: str = "", port: int = 0) -> None:
@@ -284,6 +283,8 @@ class Id(Owner):
         shared_receives: SharedReceiveQueue | None = None,
     ) -> QueuePair:
         """Makes its own queue pair, which connecting moves through its states. What is not given is made too."""
+        if self._queues is not None and self._queues[0].closed:
+            self._close_parts()  # To drop them later would close the queues that take their places.
         pair, own_sends, own_receives = _native.create_own_queue_pair(self, locals())
         pair = remember(adopt(QueuePair, pair))
         if shared_receives is not None:
@@ -369,6 +370,10 @@ class Id(Owner):
     def port_space(self) -> PortSpace:
         """What it was made with."""
         return PortSpace(_native.port_space(self))
+
+    def _close_parts(self) -> None:
+        for part in self._parts:
+            part.close()
 
     def _step(self, timeout: float | None, start: Any, *arguments: object) -> None:
         if self._start(timeout, start, arguments):

@@ -161,3 +161,12 @@ def test_multicast():
     sender.post(Work.send(to=sender.last_event.destination(sender.domain), immediate=5))
     assert stays.receive_completions.next(PATIENCE).check().immediate == 5
     assert sender.receive_completions.poll() == leaves.receive_completions.poll() == []
+
+
+def test_an_id_can_replace_its_queue_pair():
+    endpoint = av.cm.Id(port_space="udp")
+    endpoint.bind("127.0.0.1")
+    endpoint.create_queue_pair().close()
+    pair = endpoint.create_queue_pair()
+    pair.post(av.Work.send(to=av.AddressHandle(endpoint.domain, pair.address)))
+    assert endpoint.send_completions.next(PATIENCE).ok
