@@ -1,7 +1,10 @@
 """A reliable connection with messages and one-sided operations, and nothing to post or poll by hand."""
 
+import atexit
 import os
 import sys
+import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -24,13 +27,15 @@ _SEND_BUFFER = 16 << 20
 _RECEIVE_BUFFER = 64 << 20
 _LINGER = 10.0
 
+_made: weakref.WeakValueDictionary[int, "Connection"] = weakref.WeakValueDictionary()
+
 
 class Connection(Owner):
     """What connect() and Listener.accept() give. Any threads and tasks may use it at once.
 
     When it has ended, messages that had arrived can still be received. Every other call raises DisconnectedError, or
-    WorkError if an operation failed. After a timeout, Ctrl-C or a cancellation, a send has sent nothing and a receive
-    has consumed nothing; a one-sided operation goes on, keeps its memory alive, and flush() waits for it.
+    WorkError if an operation failed. After a timeout or a cancellation, a send has sent nothing and a receive has
+    consumed nothing; a one-sided operation goes on, keeps its memory alive, and flush() waits for it.
     """
 
     _linger: float | None
@@ -45,7 +50,7 @@ class Connection(Owner):
         self._wait("Connection.send", timeout, _native.try_send, _as_buffer(message))
 
     async def send_async(self, message: Buffer | RemoteBuffer, timeout: float | None = None) -> None:
-        """send(), for asyncio."""
+        """send(), for asyncio. The tasks of one loop send in the order of their calls."""
         await self._wait_async("Connection.send", timeout, _native.try_send, _as_buffer(message))
 
     def receive(self, timeout: float | None = None) -> bytes:
@@ -151,7 +156,7 @@ class Connection(Owner):
 
     async def wait_async(self, ticket: int, timeout: float | None = None) -> None:
         """wait(), for asyncio."""
-        await self._wait_async("Connection.wait", timeout, _native.try_wait, ticket)
+        await wait_async("Connection.wait", self, partial(_native.try_wait, self, ticket), timeout, self.arm, ticket)
 
     def flush(self, timeout: float | None = None) -> None:
         """Waits until every operation has finished and every message is in the peer's memory."""
@@ -253,7 +258,34 @@ def _as_buffer(message: Buffer | RemoteBuffer) -> Buffer:
 def _make_connection(native: Owner, linger: float | None) -> Connection:
     connection = adopt(Connection, native)
     connection._linger, connection._words, connection._process = linger, [], os.getpid()
+    _made[id(connection)] = connection
     return connection
+
+
+def _is_unflushed(connection: Connection) -> bool:
+    """Asking also reads the long messages of its peer, which may be in this process."""
+    try:
+        return connection.is_connected and not _native.try_flush(connection)
+    except Error:
+        return False
+
+
+@atexit.register
+def _linger_at_exit() -> None:
+    """A connection that a daemon thread holds is never dropped, so what it has sent would be lost."""
+    connections = [found for reference in _made.valuerefs() if (found := reference()) is not None]
+    deadlines = {connection: deadline_after(connection._linger) for connection in connections}
+    try:
+        while True:
+            for connection in connections:
+                if not _is_unflushed(connection):
+                    deadlines.pop(connection, None)
+            if time.monotonic() >= max(deadlines.values(), default=0):
+                return
+            time.sleep(0.001)
+    finally:
+        for connection in deadlines:
+            connection._linger = 0  # It has had its time.
 
 
 class Listener(Owner):

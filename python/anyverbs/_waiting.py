@@ -8,7 +8,9 @@ One waiter can take the event that another sleeps for. So each has an alarm besi
 another leaves, when another finds that something has happened, and when the object is closed.
 """
 
+import bisect
 import errno
+import itertools
 import math
 import os
 import select
@@ -16,21 +18,27 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
 from anyverbs._errors import InvalidArgumentError, TimedOutError
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop, Event
 
 T = TypeVar("T")
 # None or False means "not yet". The result is never False.
 Attempt = Callable[[], T | None]
 # Clears the descriptor and asks for the next event. False means that something has happened since the last call.
 Arm = Callable[[], bool | None]
+# A task in a line: its rank, the number of its arrival, and what wakes it.
+_Place: TypeAlias = "tuple[int, int, Event]"
 
 _SPIN_SECONDS = 50e-6  # Several round trips, and about what a sleep and a wake-up cost.
 _LONGEST_SLEEP_MS = 2**31 - 1
 
 # By the id of a source, its waiters and how to ring the alarm of each.
 _waiters: dict[int, dict[object, Callable[[], object]]] = {}
+_lines: dict[tuple[int, str, object], "_Line"] = {}
 os.register_at_fork(after_in_child=_waiters.clear)
 
 
@@ -60,9 +68,12 @@ def _leave(source: Source, waiter: object) -> None:
 def deadline_after(timeout: float | None) -> float:
     if timeout is None:
         return math.inf
-    if not timeout >= 0:
-        raise InvalidArgumentError(errno.EINVAL, "timeout", f"{timeout} is not a number of seconds from 0 up, or None")
-    return monotonic() + timeout
+    try:
+        if timeout >= 0:
+            return monotonic() + timeout
+    except TypeError:
+        raise TypeError(f"timeout must be a number of seconds, or None, not {type(timeout).__name__}") from None
+    raise InvalidArgumentError(errno.EINVAL, "timeout", f"{timeout} is not a number of seconds from 0 up, or None")
 
 
 def _timed_out(call: str, timeout: float | None) -> TimedOutError:
@@ -118,41 +129,97 @@ def wait(call: str, source: Source, attempt: Attempt[T], timeout: float | None, 
         del alarm  # A traceback would keep its descriptor open.
 
 
-async def wait_async(
-    call: str, source: Source, attempt: Attempt[T], timeout: float | None, arm: Arm | None = None
-) -> T:
-    """Nothing is awaited between taking a result and returning it, so a cancellation loses none."""
-    deadline = deadline_after(timeout)
-    if (result := attempt()) is not None and result is not False:
-        return result
+class _Line:
+    """The tasks of one loop that wait in the same call on one source.
 
+    They share a descriptor, and only the first is woken. So they are served in order, at a fixed cost each.
+    """
+
+    def __init__(self, call: str, source: Source, loop: "AbstractEventLoop") -> None:
+        self._key, self._source, self._loop = (id(source), call, loop), source, loop
+        self._places: list[_Place] = []
+        self._arrivals = itertools.count()
+        # A loop takes one reader for a descriptor, and must never be left with one that has been closed.
+        self._descriptor = os.dup(source.fileno())
+        try:
+            loop.add_reader(self._descriptor, self._wake_first)
+        except BaseException:
+            os.close(self._descriptor)
+            raise
+        _enrol(source, self, self._ring)
+        _lines[self._key] = self
+
+    def join(self, rank: int, woken: "Event") -> _Place:
+        place = rank, next(self._arrivals), woken
+        bisect.insort(self._places, place)
+        return place
+
+    def is_first(self, place: _Place) -> bool:
+        return self._places[0] is place
+
+    def leave(self, place: _Place) -> None:
+        del self._places[bisect.bisect_left(self._places, place)]
+        if self._places:
+            with suppress(RuntimeError):  # The loop has been closed.
+                self._wake_first()
+            wake(self._source, but=self)
+            return
+        del _lines[self._key]
+        self._loop.remove_reader(self._descriptor)
+        os.close(self._descriptor)
+        _leave(self._source, self)
+
+    def _wake_first(self) -> None:
+        if self._places:
+            self._places[0][-1].set()
+
+    def _ring(self) -> None:
+        with suppress(RuntimeError):  # The loop has been closed.
+            self._loop.call_soon_threadsafe(self._wake_first)
+
+
+async def wait_async(
+    call: str,
+    source: Source,
+    attempt: Attempt[T],
+    timeout: float | None,
+    arm: Arm | None = None,
+    rank: int | None = None,
+) -> T:
+    """Nothing is awaited between taking a result and returning it, so a cancellation loses none.
+
+    Tasks take turns as they came. Those that compete for nothing have a `rank`, the order in which they can succeed.
+    """
     import asyncio  # It would double the time to import the package.
 
-    loop, woken = asyncio.get_running_loop(), asyncio.Event()
+    deadline, loop = deadline_after(timeout), asyncio.get_running_loop()
+    line = _lines.get((id(source), call, loop))
+    if (line is None or rank is not None) and (result := attempt()) is not None and result is not False:
+        return result
 
-    def ring() -> None:
-        with suppress(RuntimeError):  # The loop has been closed.
-            loop.call_soon_threadsafe(woken.set)
+    line, woken = line or _Line(call, source, loop), asyncio.Event()
+    place, timer, expired = line.join(rank or 0, woken), None, False
 
-    timer = None if deadline == math.inf else loop.call_later(deadline - monotonic(), woken.set)
-    # A loop takes one reader for a descriptor, and must never be left with one that has been closed.
-    descriptor = os.dup(source.fileno())
+    def expire() -> None:
+        nonlocal expired
+        expired = True
+        woken.set()
+
     try:
-        _enrol(source, woken, ring)
-        loop.add_reader(descriptor, woken.set)
+        if deadline != math.inf:
+            timer = loop.call_later(deadline - monotonic(), expire)
         while True:
             woken.clear()
-            quiet = arm is None or arm() is not False
-            if (result := attempt()) is not None and result is not False:
+            first = line.is_first(place)
+            quiet = not first or arm is None or arm() is not False
+            if (first or rank is not None) and (result := attempt()) is not None and result is not False:
                 return result
-            if timer is not None and timer.when() <= loop.time() + 0.001:  # A timer can be a little early.
+            if expired or timeout == 0:
                 raise _timed_out(call, timeout)
             if not quiet:
-                wake(source, but=woken)
+                wake(source, but=line)
             await (woken.wait() if quiet else asyncio.sleep(0))
     finally:
         if timer is not None:
             timer.cancel()
-        loop.remove_reader(descriptor)
-        os.close(descriptor)
-        _leave(source, woken)
+        line.leave(place)

@@ -2,8 +2,10 @@ import asyncio
 import errno
 import gc
 import random
+import subprocess
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -166,3 +168,116 @@ def test_disconnecting_wakes_both_sides(connections):
         waiters = [threads.submit(connection.receive, PATIENCE) for connection in connections]
         connections[0].disconnect()
         assert [type(waiter.exception()) for waiter in waiters] == [av.DisconnectedError] * 2
+
+
+def test_any_number_of_tasks_wait_their_turn_on_few_descriptors():
+    script = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        near, far = connect_pair()
+        messages = [b"%d" % n * (3000 if n % 50 == 0 else 1) for n in range(1000)]
+
+        async def main():
+            sends = [asyncio.create_task(near.send_async(message, PATIENCE)) for message in messages[:500]]
+            receives = [asyncio.create_task(far.receive_async(PATIENCE)) for _ in messages]
+            for message in messages[500:]:  # Latecomers, which must not overtake.
+                await asyncio.sleep(0)
+                sends.append(asyncio.create_task(near.send_async(message, PATIENCE)))
+            await asyncio.gather(*sends)
+            print(await asyncio.gather(*receives) == messages)
+
+        asyncio.run(main(), debug=False)
+        """
+    assert finish(start(script)) == "True\n"
+
+
+def test_a_task_that_gives_up_leaves_the_others_their_turns(connections):
+    near, far = connections
+
+    async def main():
+        tasks = [asyncio.create_task(far.receive_async(timeout)) for timeout in (None, None, 0.01, None, None)]
+        with pytest.raises(av.TimedOutError):
+            await tasks[2]
+        near.send(b"one")
+        near.send(b"two")
+        tasks[0].cancel()
+        tasks[3].cancel()
+        return await asyncio.wait_for(asyncio.gather(tasks[1], tasks[4]), PATIENCE)
+
+    assert asyncio.run(main()) == [b"one", b"two"]
+
+
+def test_tasks_wait_for_tickets_in_any_order():
+    script = """
+        connection = av.connect("", int(sys.argv[1]))
+        region = connection.register(bytearray(8), EVERYTHING)
+        connection.send(region.remote())
+        connection.receive()
+        """
+    with av.listen() as listener:
+        peer = start(script, listener.local_address.port)
+        connection = listener.accept(PATIENCE)
+    work = av.Work.fetch_add(connection.register(bytearray(8)), connection.receive_remote(PATIENCE), 1)
+
+    async def main():
+        order = []
+
+        async def wait_for(ticket):
+            await connection.wait_async(ticket, PATIENCE)
+            order.append(ticket)
+
+        tickets = [connection.start(work) for _ in range(1000)]
+        await asyncio.gather(*map(wait_for, reversed(tickets)))
+        return order
+
+    assert sorted(asyncio.run(main())) == list(range(1, 1001))
+    connection.send(b"")
+    assert finish(peer) == ""
+
+
+def test_the_exit_waits_for_a_connection_that_a_daemon_thread_holds():
+    script = """
+        import threading
+        connection = av.connect("", int(sys.argv[1]), linger=None)
+        threading.Thread(target=connection.receive, daemon=True).start()
+        connection.send(bytes(1 << 20))
+        print(flush=True)
+        """
+    with av.listen() as listener:
+        peer = start(script, listener.local_address.port)
+        connection = listener.accept(PATIENCE)
+    peer.stdout.readline()
+    with pytest.raises(subprocess.TimeoutExpired):
+        peer.wait(0.3)
+    assert connection.receive(PATIENCE) == bytes(1 << 20)
+    assert finish(peer) == ""
+
+
+def test_the_exit_does_not_wait_for_a_peer_in_the_same_process():
+    assert finish(start("near, far = connect_pair(linger=None); near.send(bytes(1 << 20))")) == ""
+
+
+def test_a_forked_child_is_told_that_the_connection_is_not_its_own():
+    script = """
+        import os, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        near, far = connect_pair(linger=None)
+        target = far.register(bytearray(8), EVERYTHING)
+        near.start(av.Work.write(near.register(bytes(8)), target.remote()))
+        near.send(bytes(100_000))
+        if os.fork() == 0:
+            try:
+                with near:
+                    near.receive(0)
+            except av.ClosedError as error:
+                print("parent process" in error.cause)
+            sys.exit()
+        print(os.wait()[1], len(far.receive(PATIENCE)))
+        """
+    assert finish(start(script)) == "True\n0 100000\n"
+
+
+@pytest.mark.parametrize("timeout", ["1", timedelta(seconds=1)])
+def test_a_timeout_of_the_wrong_type_is_named(connections, timeout):
+    with pytest.raises(TypeError, match="timeout must be a number of seconds"):
+        connections[0].receive(timeout)
