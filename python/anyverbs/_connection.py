@@ -159,12 +159,12 @@ class Connection(Owner):
         await wait_async("Connection.wait", self, partial(_native.try_wait, self, ticket), timeout, self.arm, ticket)
 
     def flush(self, timeout: float | None = None) -> None:
-        """Waits until every operation has finished and every message is in the peer's memory."""
-        self._wait("Connection.flush", timeout, _native.try_flush)
+        """Waits until every earlier operation has finished and every earlier message is in the peer's memory."""
+        self._wait("Connection.flush", timeout, _native.try_flush, *_native.mark(self))
 
     async def flush_async(self, timeout: float | None = None) -> None:
         """flush(), for asyncio."""
-        await self._wait_async("Connection.flush", timeout, _native.try_flush)
+        await self._wait_async("Connection.flush", timeout, _native.try_flush, *_native.mark(self))
 
     def disconnect(self) -> None:
         """Ends it without lingering, and wakes all that wait on it. A stopped peer can delay this by 2 seconds."""
@@ -262,10 +262,10 @@ def _make_connection(native: Owner, linger: float | None) -> Connection:
     return connection
 
 
-def _is_unflushed(connection: Connection) -> bool:
+def _is_unflushed(connection: Connection, mark: tuple[int, int, int]) -> bool:
     """Asking also reads the long messages of its peer, which may be in this process."""
     try:
-        return connection.is_connected and not _native.try_flush(connection)
+        return connection.is_connected and not _native.try_flush(connection, *mark)
     except Error:
         return False
 
@@ -273,12 +273,16 @@ def _is_unflushed(connection: Connection) -> bool:
 @atexit.register
 def _linger_at_exit() -> None:
     """A connection that a daemon thread holds is never dropped, so what it has sent would be lost."""
-    connections = [found for reference in _made.valuerefs() if (found := reference()) is not None]
-    deadlines = {connection: deadline_after(connection._linger) for connection in connections}
+    marks = {}
+    for reference in _made.valuerefs():
+        if (connection := reference()) is not None:
+            with suppress(Error):
+                marks[connection] = _native.mark(connection)
+    deadlines = {connection: deadline_after(connection._linger) for connection in marks}
     try:
         while True:
-            for connection in connections:
-                if not _is_unflushed(connection):
+            for connection, mark in marks.items():
+                if not _is_unflushed(connection, mark):
                     deadlines.pop(connection, None)
             if time.monotonic() >= max(deadlines.values(), default=0):
                 return

@@ -235,6 +235,22 @@ def test_tasks_wait_for_tickets_in_any_order():
     assert finish(peer) == ""
 
 
+def test_a_flush_does_not_wait_for_later_messages():
+    near, far = connect_pair(linger=0)
+
+    async def main():
+        near.send(bytes(100_000))
+        flush = asyncio.create_task(near.flush_async(PATIENCE))
+        await asyncio.sleep(0)
+        far.receive(PATIENCE)
+        near.send(bytes(100_000))  # It stays here, since the peer makes no more calls.
+        await flush
+        with pytest.raises(av.TimedOutError):
+            near.flush(0)
+
+    asyncio.run(main())
+
+
 def test_the_exit_waits_for_a_connection_that_a_daemon_thread_holds():
     script = """
         import threading

@@ -121,6 +121,12 @@ Ticket Connection::finished() const {
 
 bool Connection::try_flush(Timeout timeout) { return own<Monitor>(*this).flush(timeout); }
 
+Mark detail::mark_of(const Connection& connection) { return Turn(own<Monitor>(connection))->mark(); }
+
+bool detail::try_flush_to(const Connection& connection, const Mark& mark) {
+    return own<Monitor>(connection).flush(no_wait, mark);
+}
+
 bool Connection::try_establish(Timeout timeout) {
     Turn session(own<Monitor>(*this));
     return session.wait(timeout, false, [&] { return session->was_established(); });

@@ -42,11 +42,10 @@ Monitor::~Monitor() {
     disconnect();
 }
 
-bool Monitor::flush(Timeout timeout) {
+bool Monitor::flush(Timeout timeout, std::optional<Mark> mark) {
     Turn session(*this);
-    const Ticket last = session->started();
-    const Session::Mark mark = session->mark();
-    return session.wait(timeout, true, [&] { return session->succeeded() >= last && session->has_delivered(mark); });
+    const Mark goal = mark.value_or(session->mark());
+    return session.wait(timeout, true, [&] { return session->has_reached(goal); });
 }
 
 void Monitor::disconnect() {

@@ -50,7 +50,8 @@ public:
     Monitor(cm::Id id, const ConnectionOptions& options, bool passive);
     ~Monitor() override;
 
-    bool flush(Timeout timeout);
+    // Up to the mark, which by default is the present.
+    bool flush(Timeout timeout, std::optional<Mark> mark = {});
     void disconnect();
     std::uint64_t atomic(Work (*make)(const Slice&, const RemoteBuffer&, std::uint64_t, std::uint64_t),
                          const RemoteBuffer& word, std::uint64_t first, std::uint64_t second, Timeout timeout);

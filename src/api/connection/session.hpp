@@ -6,6 +6,7 @@
 #include <exception>
 
 #include "anyverbs/connection.hpp"
+#include "api/connection/mark.hpp"
 #include "api/connection/protocol.hpp"
 
 namespace anyverbs::detail {
@@ -56,14 +57,10 @@ public:
 
     [[nodiscard]] bool can_send(std::size_t size) const;
     void send(Bytes message);
-    // Counts of short and long messages, to tell when all that was sent before some moment has arrived.
-    struct Mark {
-        std::uint64_t messages;
-        std::uint64_t long_messages;
-    };
-    [[nodiscard]] Mark mark() const { return {sent_, long_sent_}; }
-    [[nodiscard]] bool has_delivered(const Mark& mark) const {
-        return delivered_ >= mark.messages && long_sent_ - outgoing_.size() >= mark.long_messages;
+    [[nodiscard]] Mark mark() const { return {started_, sent_, long_sent_}; }
+    [[nodiscard]] bool has_reached(const Mark& mark) const {
+        return succeeded_ >= mark.operations && delivered_ >= mark.messages &&
+               long_sent_ - outgoing_.size() >= mark.long_messages;
     }
 
     // The next message, if all of it is here. It stays valid until any other call.
