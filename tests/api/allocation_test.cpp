@@ -62,7 +62,7 @@ void drain(CompletionQueue& queue, std::size_t count) {
 }
 
 // Each round is a batch of writes, reads and sends. Then the same is refused at its last request.
-void post_batches(Host& host, QueuePair& pair, const AddressHandle* target) {
+void post_batches(Party& host, QueuePair& pair, const AddressHandle* target) {
     expect_no_allocation([&] {
         const Slice local = host.region.slice(0, 64);
         const std::array kinds{Work::write(local, host.remote), Work::read(local, host.remote), Work::send(local),
@@ -84,7 +84,7 @@ void post_batches(Host& host, QueuePair& pair, const AddressHandle* target) {
 }
 
 template <class Queue>
-void receive_batches(Host& host, Queue& queue) {
+void receive_batches(Party& host, Queue& queue) {
     expect_no_allocation([&] {
         std::array<Receive, batch_size / 2> batch;
         batch.fill(Receive(host.region.slice(1000, 64)));
@@ -96,20 +96,20 @@ void receive_batches(Host& host, Queue& queue) {
 
 TEST(Batches, AllocateNothing) {
     between(
-        {}, [](Host& host) { post_batches(host, host.pair, nullptr); },
-        [](Host& host) { receive_batches(host, host.pair); });
+        {}, [](Party& host) { post_batches(host, host.pair, nullptr); },
+        [](Party& host) { receive_batches(host, host.pair); });
 }
 
 TEST(SoftwareMlx5, BatchesAllocateNothing) {
     between(
         {},
-        [](Host& host) {
+        [](Party& host) {
             QueuePair pair(host.domain, host.completions, {.transport = Transport::dc_initiator});
             const AddressHandle target(host.domain, host.peer.hear<Address>());
             post_batches(host, pair, &target);
             host.peer.barrier();
         },
-        [](Host& host) {
+        [](Party& host) {
             SharedReceiveQueue shared(host.domain);
             const QueuePair target(host.domain, host.completions,
                                    {.transport = Transport::dc_target, .shared_receives = &shared});
@@ -123,12 +123,12 @@ TEST(SoftwareMlx5, BatchesAllocateNothing) {
 TEST(SoftwareEfa, BatchesAllocateNothing) {
     between(
         {.transport = Transport::srd},
-        [](Host& host) {
+        [](Party& host) {
             const AddressHandle target(host.domain, host.other);
             post_batches(host, host.pair, &target);
             host.peer.barrier();
         },
-        [](Host& host) {
+        [](Party& host) {
             const AddressHandle initiator(host.domain, host.other);
             receive_batches(host, host.pair);
             host.peer.barrier();

@@ -49,8 +49,8 @@ inline std::vector<std::byte> pattern(std::size_t size, unsigned seed) {
 }
 
 // One side of a test that sets its queue pair up by hand.
-struct Host {
-    explicit Host(Channel& to_peer, const QueuePairOptions& options = {})
+struct Party {
+    explicit Party(Channel& to_peer, const QueuePairOptions& options = {})
         : peer(to_peer), pair(domain, completions, options), remote(peer.exchange(region.remote())) {
         other = Address::parse(peer.exchange(pair.address().serialize()));
         if (options.transport == Transport::rc || options.transport == Transport::uc) pair.connect(other);
@@ -83,12 +83,12 @@ private:
 };
 
 // Both sides meet once more at the end.
-inline void between(const QueuePairOptions& options, const std::function<void(Host&)>& first,
-                    const std::function<void(Host&)>& second, std::optional<Backend> demanded = {}) {
-    const auto part = [&](const std::function<void(Host&)>& play) {
+inline void between(const QueuePairOptions& options, const std::function<void(Party&)>& first,
+                    const std::function<void(Party&)>& second, std::optional<Backend> demanded = {}) {
+    const auto part = [&](const std::function<void(Party&)>& play) {
         return [&](Channel& peer) {
             if (demanded) use(*demanded);
-            Host host(peer, options);
+            Party host(peer, options);
             play(host);
             peer.barrier();
         };

@@ -45,7 +45,7 @@ TEST(SoftwareBackend, FabricsKeepProcessesApart) {
 TEST(SoftwareErrors, CarryTheCauseThatTheNicGives) {
     between(
         {.send_depth = 2},
-        [](Host& host) {
+        [](Party& host) {
             const Work work = Work::write({}, host.remote).signaled(false);
             std::array batch{work, work, work};
             const Posted posted = host.pair.post(batch);
@@ -54,13 +54,13 @@ TEST(SoftwareErrors, CarryTheCauseThatTheNicGives) {
             EXPECT_ERROR(EINVAL, "RTS", host.pair.modify({.qp_state = IBV_QPS_INIT}, IBV_QP_STATE));
             EXPECT_ERROR(EOPNOTSUPP, "dma-buf", MemoryRegion::from_dmabuf(host.domain, 0, 0, 4096, 0));
         },
-        [](Host&) {}, Backend::software);
+        [](Party&) {}, Backend::software);
 }
 
 TEST(SoftwareMemory, OnTheDeviceAndReadOnlyCanBeReadByPeers) {
     between(
         {},
-        [](Host& host) {
+        [](Party& host) {
             for (const char* expected : {"in a device!", "read only"}) {
                 const auto remote = host.peer.hear<RemoteBuffer>();
                 host.run(Work::read(host.region.slice(0, remote.length), remote)).check();
@@ -68,7 +68,7 @@ TEST(SoftwareMemory, OnTheDeviceAndReadOnlyCanBeReadByPeers) {
             }
             host.peer.barrier();
         },
-        [](Host& host) {
+        [](Party& host) {
             DeviceMemory memory(host.device, 64);
             memory.write(8, "in a device!");
             EXPECT_ERROR(ERANGE, "do not fit", memory.write(60, "too long"));
@@ -115,14 +115,14 @@ TEST(SoftwareDomains, ParentSuppliesQueueMemory) {
 TEST(SoftwareXrc, SendChoosesItsSharedQueue) {
     between(
         {},
-        [](Host& host) {
+        [](Party& host) {
             QueuePair pair(host.domain, host.completions, {.transport = Transport::xrc_initiator});
             pair.connect(host.peer.exchange(pair.address()));
             pair.post(Work().immediate(3).to_shared_queue(host.peer.hear<std::uint32_t>())).check();
             host.next().check();
             host.peer.barrier();
         },
-        [](Host& host) {
+        [](Party& host) {
             const XrcDomain domain(host.device);
             SharedReceiveQueue shared(host.domain, {.xrc_domain = &domain, .completions = &host.completions});
             shared.post(Receive()).check();

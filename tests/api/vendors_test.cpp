@@ -28,7 +28,7 @@ TEST(SoftwareProfiles, ChooseTheDefaultDevice) {
 TEST(SoftwareMlx5, InitiatorAlternatesBetweenTargetsAndRecoversFromAWrongKey) {
     between(
         {},
-        [](Host& host) {
+        [](Party& host) {
             QueuePair pair(host.domain, host.completions, {.transport = Transport::dc_initiator, .inline_size = 16});
             const std::array targets{AddressHandle(host.domain, host.peer.hear<Address>()),
                                      AddressHandle(host.domain, host.peer.hear<Address>())};
@@ -51,7 +51,7 @@ TEST(SoftwareMlx5, InitiatorAlternatesBetweenTargetsAndRecoversFromAWrongKey) {
             host.next().check();
             host.peer.barrier();
         },
-        [](Host& host) {
+        [](Party& host) {
             EXPECT_ERROR(EINVAL, "shared_receives",
                          QueuePair(host.domain, host.completions, {.transport = Transport::dc_target}));
             SharedReceiveQueue shared(host.domain);
@@ -76,7 +76,7 @@ TEST(SoftwareMlx5, IndirectKeyPresentsScatteredMemory) {
         {.inline_size = 64,
          .mlx5_flags = mlx5::CreateFlags::disable_scatter_to_cqe,
          .mlx5_send_ops = mlx5::SendOps::list_layout | mlx5::SendOps::interleaved_layout},
-        [](Host& host) {
+        [](Party& host) {
             for (const char* expected : {"xyzabc", "abmdengho"}) {
                 const auto remote = host.peer.hear<RemoteBuffer>();
                 host.run(Work::read(host.region.slice(0, remote.length), remote)).check();
@@ -84,7 +84,7 @@ TEST(SoftwareMlx5, IndirectKeyPresentsScatteredMemory) {
                 host.peer.barrier();
             }
         },
-        [](Host& host) {
+        [](Party& host) {
             std::string letters = "abcdefghijklmnopqrstuvwxyz";
             const MemoryRegion region(host.domain, letters, Access::remote_read);
             mlx5::IndirectKey key(host.domain, 4);
@@ -111,7 +111,7 @@ TEST(SoftwareMlx5, IndirectKeyPresentsScatteredMemory) {
 TEST(SoftwareEfa, SrdSendsReadsAndWritesAndOutlivesAnError) {
     between(
         {.transport = Transport::srd},
-        [](Host& host) {
+        [](Party& host) {
             const AddressHandle peer(host.domain, host.other);
             host.peer.barrier();
             for (std::uint32_t i = 0; i < 20; ++i) host.pair.post(Work().immediate(i).to(peer)).check();
@@ -129,7 +129,7 @@ TEST(SoftwareEfa, SrdSendsReadsAndWritesAndOutlivesAnError) {
                          host.pair.post(Work::fetch_add(host.region, host.remote, 1).to(peer)).check());
             host.peer.barrier();
         },
-        [](Host& host) {
+        [](Party& host) {
             const AddressHandle peer(host.domain, host.other);
             for (int i = 0; i < 20; ++i) host.pair.post(Receive(host.region.slice(60'000, 8))).check();
             host.peer.barrier();

@@ -10,7 +10,7 @@
 namespace anyverbs::test {
 namespace {
 
-void idle(Host& /*host*/) {}
+void idle(Party& /*host*/) {}
 
 TEST(Values, DescriptorsHaveFixedBytes) {
     const RemoteBuffer buffer{0x0102030405060708, 0x100, 0xaabbccdd};
@@ -197,7 +197,7 @@ TEST(Memory, PoolBuffersNeverOverlapAndOutliveThePool) {
 TEST(Reliable, SendsGatherScatterAndCarryImmediates) {
     between(
         {.send_pieces = 2, .receive_pieces = 2, .inline_size = 32},
-        [](Host& host) {
+        [](Party& host) {
             fill(host.bytes(0, 300), 1);
             const std::array pieces{host.region.slice(0, 100), host.region.slice(100, 200)};
             const Completion sent = host.run(Work::send(pieces).id(5).immediate(0x01020304)).check();
@@ -205,7 +205,7 @@ TEST(Reliable, SendsGatherScatterAndCarryImmediates) {
             host.run(Work::send(Slice::unregistered("inlined")).inlined()).check();
             host.run(Work()).check();
         },
-        [](Host& host) {
+        [](Party& host) {
             const std::array pieces{host.region.slice(0, 250), host.region.slice(250, 50)};
             std::array receives{Receive(pieces, 1), Receive(host.region.slice(1000, 50), 2), Receive({}, 3)};
             EXPECT_EQ(host.pair.post(receives).count, 3U);
@@ -221,7 +221,7 @@ TEST(Reliable, SendsGatherScatterAndCarryImmediates) {
 TEST(Reliable, WritesReadsAndAtomicsNeedNothingOfTheTarget) {
     between(
         {},
-        [](Host& host) {
+        [](Party& host) {
             fill(host.bytes(0, 20'000), 2);
             host.run(Work::write(host.region.slice(0, 20'000), host.remote.slice(64))).check();
             host.run(Work::read(host.region.slice(30'000, 20'000), host.remote.slice(64))).check();
@@ -242,7 +242,7 @@ TEST(Reliable, WritesReadsAndAtomicsNeedNothingOfTheTarget) {
 TEST(Reliable, BatchStopsAtTheFirstBadRequest) {
     between(
         {},
-        [](Host& host) {
+        [](Party& host) {
             fill(host.bytes(0, 80), 3);
             std::vector<Work> batch;
             for (std::size_t i = 0; i < 10; ++i) {
@@ -262,14 +262,14 @@ TEST(Reliable, BatchStopsAtTheFirstBadRequest) {
             EXPECT_FALSE(host.completions.try_next(a_while));
             host.peer.barrier();
         },
-        [](Host& host) {
+        [](Party& host) {
             host.peer.barrier();
             EXPECT_TRUE(holds(host.bytes(0, 80), 3));
         });
 }
 
 TEST(Reliable, FailureIsExplainedAndTheQueuePairCanBeConnectedAgain) {
-    const auto reconnect = [](Host& host) {
+    const auto reconnect = [](Party& host) {
         host.peer.barrier();
         host.pair.move_to(State::reset);
         host.pair.connect(host.other);
@@ -277,7 +277,7 @@ TEST(Reliable, FailureIsExplainedAndTheQueuePairCanBeConnectedAgain) {
     };
     between(
         {},
-        [&](Host& host) {
+        [&](Party& host) {
             EXPECT_ERROR(EISCONN, "ready_to_send", host.pair.connect(host.other));
             RemoteBuffer wrong = host.remote;
             wrong.address += wrong.length;
@@ -318,12 +318,12 @@ TEST(States, AreReachedByWayOfThoseBetween) {
 TEST(Unreliable, ConnectedWriteCarriesAnImmediate) {
     between(
         {.transport = Transport::uc},
-        [](Host& host) {
+        [](Party& host) {
             fill(host.bytes(0, 100), 4);
             host.peer.barrier();
             host.run(Work::write(host.region.slice(0, 100), host.remote).immediate(6)).check();
         },
-        [](Host& host) {
+        [](Party& host) {
             host.pair.post(Receive()).check();
             host.peer.barrier();
             const Completion received = host.next().check();
@@ -335,7 +335,7 @@ TEST(Unreliable, ConnectedWriteCarriesAnImmediate) {
 TEST(Unreliable, DatagramCanBeAnswered) {
     between(
         {.transport = Transport::ud},
-        [](Host& host) {
+        [](Party& host) {
             const AddressHandle peer(host.domain, host.other);
             EXPECT_ERROR(EDESTADDRREQ, "to()", host.pair.post(Work()).check());
             EXPECT_ERROR(EOPNOTSUPP, "only send", host.pair.post(Work::write({}, host.remote).to(peer)).check());
@@ -346,7 +346,7 @@ TEST(Unreliable, DatagramCanBeAnswered) {
             EXPECT_EQ(host.next().check().length(), 140U);
             EXPECT_TRUE(holds(host.bytes(1040, 100), 5));
         },
-        [](Host& host) {
+        [](Party& host) {
             host.pair.post(Receive(host.region.slice(0, 140))).check();
             host.peer.barrier();
             const Completion received = host.next().check();
@@ -359,7 +359,7 @@ TEST(Unreliable, DatagramCanBeAnswered) {
 TEST(SharedReceives, ServeSeveralQueuePairsAndWarnWhenLow) {
     between(
         {},
-        [](Host& host) {
+        [](Party& host) {
             for (int i = 0; i < 2; ++i) {
                 QueuePair pair(host.domain, host.completions);
                 pair.connect(host.peer.exchange(pair.address()));
@@ -368,7 +368,7 @@ TEST(SharedReceives, ServeSeveralQueuePairsAndWarnWhenLow) {
                 host.next().check();
             }
         },
-        [](Host& host) {
+        [](Party& host) {
             SharedReceiveQueue shared(host.domain, {.depth = 8});
             std::array receives{Receive({}, 0), Receive({}, 1), Receive({}, 2)};
             shared.post(receives).check();
@@ -392,7 +392,7 @@ TEST(SharedReceives, ServeSeveralQueuePairsAndWarnWhenLow) {
 TEST(Windows, GrantAccessUntilInvalidated) {
     between(
         {},
-        [](Host& host) {
+        [](Party& host) {
             const auto granted = host.peer.hear<RemoteBuffer>();
             fill(host.bytes(0, 100), 6);
             host.run(Work::write(host.region.slice(0, 100), granted)).check();
@@ -401,7 +401,7 @@ TEST(Windows, GrantAccessUntilInvalidated) {
             EXPECT_EQ(host.run(Work::write(host.region.slice(0, 100), granted)).status(), Status::remote_access_error);
             host.peer.barrier();
         },
-        [](Host& host) {
+        [](Party& host) {
             const auto region = MemoryRegion::allocate(host.domain, 4096, Access::local_write | Access::bind_windows);
             MemoryWindow window(host.domain);
             EXPECT_ERROR(EINVAL, "bind_windows", window.bind(host.region, 0, 100, Access::remote_write));
@@ -418,14 +418,14 @@ TEST(Windows, GrantAccessUntilInvalidated) {
 TEST(Waiting, TimesOutSleepsAndWakesEventLoops) {
     between(
         {},
-        [](Host& host) {
+        [](Party& host) {
             for (int i = 0; i < 4; ++i) {
                 host.peer.barrier();
                 std::this_thread::sleep_for(a_while);
                 host.run(Work()).check();
             }
         },
-        [](Host& host) {
+        [](Party& host) {
             for (int i = 0; i < 4; ++i) host.pair.post(Receive()).check();
             EXPECT_ERROR(ETIMEDOUT, "CompletionQueue::next", host.completions.next(a_while));
             host.peer.barrier();
