@@ -12,7 +12,6 @@ namespace {
 
 constexpr std::size_t window = 16;
 constexpr std::size_t burst = 50 * window;
-constexpr int bursts = 1001;
 constexpr std::uint32_t size = 8;
 
 // Each side posts receives and 8-byte sends to itself, one to a call, and polls for a window of them. In one thread no
@@ -90,7 +89,7 @@ private:
     }
 }
 
-void compare_time(const ProtectionDomain& domain, EndpointType type, bool names_senders) {
+void compare_time(const ProtectionDomain& domain, EndpointType type, bool names_senders, int bursts) {
     const MemoryRegion region = MemoryRegion::allocate(domain, 4096);
     AddressTable table(domain, type);
     Endpoint endpoint(table, {.names_senders = names_senders});
@@ -132,19 +131,20 @@ void measure_peers(const ProtectionDomain& domain) {
     report("bytes_per_handle", of_handles / count);
 }
 
-void run(std::string_view mode, std::string_view senders) {
+void run(std::string_view mode, std::string_view senders, int bursts) {
     if (mode == "peers") return measure_peers(ProtectionDomain(Device::open()));
-    if ((mode != "reliable" && mode != "datagram") || (senders != "named" && senders != "unnamed")) {
-        throw std::invalid_argument("usage: endpoint-overhead peers | reliable|datagram named|unnamed");
+    if ((mode != "reliable" && mode != "datagram") || (senders != "named" && senders != "unnamed") || bursts < 1) {
+        throw std::invalid_argument("usage: endpoint-overhead peers | reliable|datagram named|unnamed [BURSTS]");
     }
     compare_time(ProtectionDomain(Device::open()), mode == "reliable" ? EndpointType::reliable : EndpointType::datagram,
-                 senders == "named");
+                 senders == "named", bursts);
 }
 
 }  // namespace
 }  // namespace anyverbs::bench
 
 int main(int argc, char** argv) {
-    return anyverbs::bench::exit_status_of(
-        [&] { anyverbs::bench::run(argc > 1 ? argv[1] : "", argc > 2 ? argv[2] : ""); });
+    return anyverbs::bench::exit_status_of([&] {
+        anyverbs::bench::run(argc > 1 ? argv[1] : "", argc > 2 ? argv[2] : "", argc > 3 ? std::stoi(argv[3]) : 1001);
+    });
 }

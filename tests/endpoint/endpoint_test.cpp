@@ -7,6 +7,7 @@
 #include <deque>
 #include <map>
 #include <random>
+#include <set>
 #include <vector>
 
 #include "anyverbs/efa.hpp"
@@ -225,6 +226,112 @@ void outlive_a_long_message(EndpointType type) {
         {}, type);
 }
 
+// The context says "send" when the receive ends, and later "receive" when the send does.
+void outlive_a_context_lent_twice(EndpointType type) {
+    in_a_process([=] {
+        Side side({.send_depth = 1, .receive_depth = 1}, type);
+        const Peer self = side.table.insert(side.endpoint.address());
+        OperationContext* context = side.fresh();
+        for (std::uint64_t round = 1; round <= 3; ++round) {
+            ASSERT_TRUE(side.endpoint.receive(side.region.slice(0, 8), context));
+            ASSERT_TRUE(side.endpoint.send(self, side.region.slice(8, 8), {.context = context}));
+            if (round == 2) context->kind = Kind::receive;
+            EXPECT_TRUE(side.next().ok() && side.next().ok());
+            ASSERT_EQ(side.endpoint.count(Kind::receive).succeeded, round);
+            ASSERT_EQ(side.endpoint.count(Kind::send).succeeded, round);
+        }
+    });
+}
+
+// Each closes with completions unpolled, receives of no bytes posted, and work held back.
+void close_under_traffic(EndpointType type) {
+    in_a_process([=] {
+        Side side({}, type);
+        const Peer staying = side.table.insert(side.endpoint.address());
+        for (int round = 0; round < 4; ++round) {
+            Endpoint leaving(side.table);
+            const Peer peer = side.table.insert(leaving.address());
+            ASSERT_TRUE(leaving.receive({}, side.fresh(), true) && leaving.receive(Slice{}, side.fresh()));
+            ASSERT_TRUE(side.endpoint.receive({}, side.fresh()));
+            EXPECT_TRUE(side.send(peer, {}).ok());
+            ASSERT_TRUE(leaving.send(staying, {}, {.context = side.fresh()}));
+            const EndpointEvent event = side.next();
+            EXPECT_TRUE(event.ok() && event.length == 0 && event.peer == peer) << side.endpoint.describe(event);
+            ASSERT_TRUE(leaving.send(staying, {}, {.more = true}));
+            leaving.close();
+            side.table.remove(peer);
+            EXPECT_FALSE(side.endpoint.try_next());
+        }
+    });
+}
+
+// Three endpoints with short queues mix sound work with bad keys, long messages and batches.
+void end_each_operation_once(EndpointType type) {
+    in_a_process([=] {
+        Side side({}, type);
+        const Slice stale = MemoryRegion::allocate(side.domain, 64).slice();
+        const Slice sound = side.region.slice(0, 64);
+        std::vector<Endpoint> endpoints;
+        for (int i = 0; i < 3; ++i) {
+            const EndpointOptions options{.send_depth = 6, .receive_depth = 4, .initiators = 2};
+            side.table.insert(endpoints.emplace_back(side.table, options).address());
+        }
+        std::set<OperationContext*> transmits;
+        std::set<OperationContext*> receives;
+        const auto serve = [&](Endpoint& endpoint, const Slice& into, bool more) {
+            if (endpoint.receive(into, side.fresh(), more)) receives.insert(&side.contexts.back());
+            const std::optional<EndpointEvent> event = endpoint.try_next();
+            if (!event || event->kind == Kind::remote_write) return;
+            EXPECT_EQ((event->kind == Kind::receive ? receives : transmits).erase(event->context), 1U)
+                << endpoint.describe(*event);
+        };
+
+        std::mt19937 random(2);
+        const auto one_in = [&](unsigned count) { return random() % count == 0; };
+        for (int step = 0; step < 3000; ++step) {
+            Endpoint& endpoint = endpoints[random() % 3];
+            const Peer peer = random() % 3;
+            const Slice local = one_in(40) ? stale : side.region.slice(4096, one_in(40) ? 200 : random() % 64);
+            RemoteBuffer remote = side.region.remote().slice(8192);
+            if (one_in(10)) remote.key ^= 0x5a00;
+            OperationOptions options{.context = side.fresh(), .more = one_in(3)};
+            const unsigned choice = type == EndpointType::reliable ? random() % 4 : 0;
+            if (choice != 3 && one_in(2)) options.immediate = step;
+            if (choice < 2    ? endpoint.send(peer, local, options)
+                : choice == 2 ? endpoint.write(peer, local, remote, options)
+                              : endpoint.read(peer, local, remote, options)) {
+                transmits.insert(options.context);
+            }
+            for (Endpoint& one : endpoints) serve(one, one_in(100) ? stale : sound, one_in(3));
+        }
+        wait_until([&] {
+            for (Endpoint& one : endpoints) {
+                one.flush();
+                serve(one, sound, false);
+            }
+            return transmits.empty();
+        });
+        // None is left stopped.
+        for (Peer peer = 0; peer < 3; ++peer) {
+            const std::uint64_t before = endpoints[peer].count(Kind::receive).succeeded;
+            wait_until([&] {
+                static_cast<void>(endpoints[(peer + 1) % 3].inject(peer, "well"));
+                for (Endpoint& one : endpoints) {
+                    static_cast<void>(one.receive(sound, nullptr));
+                    static_cast<void>(one.try_next());
+                }
+                return endpoints[peer].count(Kind::receive).succeeded > before + 4;
+            });
+        }
+    });
+}
+
+TEST(Datagram, EndsEachOperationOnce) { end_each_operation_once(EndpointType::datagram); }
+TEST(Reliable, EndsEachOperationOnce) { end_each_operation_once(EndpointType::reliable); }
+TEST(Datagram, OutlivesAContextLentTwice) { outlive_a_context_lent_twice(EndpointType::datagram); }
+TEST(Datagram, ClosesUnderTraffic) { close_under_traffic(EndpointType::datagram); }
+TEST(Reliable, OutlivesAContextLentTwice) { outlive_a_context_lent_twice(EndpointType::reliable); }
+TEST(Reliable, ClosesUnderTraffic) { close_under_traffic(EndpointType::reliable); }
 TEST(Datagram, CarriesMessages) { exchange_messages(EndpointType::datagram, true); }
 TEST(Datagram, CarriesMessagesOfNobody) { exchange_messages(EndpointType::datagram, false); }
 TEST(Datagram, TellsSendersApart) { tell_senders_apart(EndpointType::datagram); }
@@ -474,6 +581,50 @@ TEST(Reliable, AFailureStaysWithItsPeer) {
     receiver.channel().barrier();
     receiver.join();
     sender.join();
+}
+
+// SRD takes a write only while the target has a handle for the writer's host, which shows how long that lasts.
+TEST(Reliable, ARemovedPeersHandleOutlastsItsWork) {
+    between(
+        [](Side& side, Peer peer, Channel& channel) {
+            const EndpointAddress address = side.table.address(peer);
+            ASSERT_TRUE(side.endpoint.send(peer, side.region.slice(0, 8), {.context = side.fresh()}));
+            side.table.remove(peer);
+            channel.barrier();
+            const EndpointEvent event = side.next();
+            EXPECT_TRUE(event.ok() && event.peer == peer) << side.endpoint.describe(event);
+            side.table.remove(side.table.insert(address));
+            channel.barrier();
+        },
+        [](Side& side, Peer peer, Channel& channel) {
+            const auto writes = [&] {
+                return side.endpoint.write(peer, side.region.slice(0, 8), side.remote, {.context = side.fresh()}) &&
+                       side.next().ok();
+            };
+            channel.barrier();
+            EXPECT_TRUE(writes());
+            side.expect();
+            EXPECT_EQ(side.next().length, 8U);
+            channel.barrier();
+            EXPECT_EQ(writes(), side.is_dc());
+        });
+}
+
+TEST(Reliable, APeerKeepsToOneInitiatorAfterAFailure) {
+    in_a_process([] {
+        Side side({.initiators = 3});
+        std::vector<Endpoint> targets;
+        for (int i = 0; i < 3; ++i) side.table.insert(targets.emplace_back(side.table).address());
+        RemoteBuffer wrong = side.region.remote();
+        wrong.key ^= 0x5a00;
+        for (int i = 0; i < 2; ++i) ASSERT_TRUE(side.endpoint.write(0, side.region.slice(0, 8), wrong));
+        EXPECT_FALSE(side.next().ok());
+        // These wait for receives, on two more initiators, while the first is drained and restarted.
+        ASSERT_TRUE(side.endpoint.inject(0, "") && side.endpoint.inject(1, ""));
+        EXPECT_FALSE(side.next().ok());
+        ASSERT_TRUE(side.endpoint.inject(0, ""));
+        EXPECT_TRUE(side.endpoint.inject(2, ""));
+    });
 }
 
 TEST(Reliable, FewInitiatorsServeManyPeers) {

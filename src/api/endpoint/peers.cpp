@@ -25,11 +25,16 @@ std::uint64_t hash(Bytes bytes, std::uint64_t state = 0xcbf29ce484222325) noexce
     return state;
 }
 
-std::uint64_t near_mark(std::uint16_t port, std::uint32_t number) noexcept {
-    return std::uint64_t{port} << 32U | number;
+// It is computed for every routed datagram, so it takes whole words. It never leaves this process.
+std::uint64_t far_mark(const Gid& gid, std::uint32_t number) noexcept {
+    std::uint64_t state = 0;
+    for (const std::uint64_t word : std::bit_cast<std::array<std::uint64_t, 2>>(gid)) {
+        state ^= word;
+        state = (state ^ state >> 32U) * 0x9e3779b97f4a7c15;
+        state = (state ^ state >> 32U) * 0x9e3779b97f4a7c15;
+    }
+    return state ^ number;
 }
-
-std::uint64_t far_mark(const Gid& gid, std::uint32_t number) noexcept { return hash({&number, 4}, hash(gid)); }
 
 // Whether a datagram from there is known by its GID, since its LID is a router's or none.
 bool is_far(const LocalEnd& local, const Gid& gid) noexcept {
@@ -130,25 +135,9 @@ std::uint64_t PeersNode::mark_of(const EndpointAddress& address, ibv_ah* handle)
     return is_far(local, address.gid) ? far_mark(address.gid, address.number) : near_mark(address.lid, address.number);
 }
 
-inline std::size_t PeersNode::slot_of(std::uint64_t mark) const noexcept {
-    const std::size_t last = index.size() - 1;
-    std::size_t slot = (mark * 0x9e3779b97f4a7c15) >> std::countl_zero(last);
-    while (index[slot] != no_place && entries[index[slot]].mark != mark) slot = (slot + 1) & last;
-    return slot;
-}
-
-Peer PeersNode::sender_of(const ibv_wc& completion, const std::byte* header) const noexcept {
-    std::uint64_t mark = near_mark(completion.slid, completion.src_qp);
-    if (limits.transport == Transport::dc_target) {
-        if (header == nullptr) return unknown_peer;
-        std::memcpy(&mark, header, sizeof mark);
-        mark = le64toh(mark);
-    } else if (!is_efa && (completion.wc_flags & IBV_WC_GRH) != 0) {
-        const bool over_ipv4 = local.source.type == IBV_GID_TYPE_ROCE_V2 && is_ipv4(local.source.gid);
-        if (const Gid gid = source_in(header, over_ipv4); is_far(local, gid)) mark = far_mark(gid, completion.src_qp);
-    }
-    const std::uint32_t place = index[slot_of(mark)];
-    return place != no_place ? place : unknown_peer;
+std::uint64_t PeersNode::routed_mark(const ibv_wc& completion, const std::byte* header) const noexcept {
+    const Gid gid = source_in(header, local.source.type == IBV_GID_TYPE_ROCE_V2 && is_ipv4(local.source.gid));
+    return is_far(local, gid) ? far_mark(gid, completion.src_qp) : near_mark(completion.slid, completion.src_qp);
 }
 
 void PeersNode::grow_index() {
@@ -166,10 +155,26 @@ void PeersNode::drop_from_index(std::size_t slot) noexcept {
     }
 }
 
+// insert() has made room in the list.
 void PeersNode::release(Ports::iterator port) noexcept {
     if (--port->second.users != 0) return;
-    if (port->second.handle != nullptr) chosen_table()->ibv_destroy_ah(port->second.handle);
-    ports.erase(port);
+    if (port->second.handle == nullptr) {
+        ports.erase(port);
+    } else if (!std::exchange(port->second.retired, true)) {
+        retired_ports.push_back(port);
+    }
+}
+
+void PeersNode::destroy_retired() noexcept {
+    if (retired_ports.empty()) return;
+    if (std::ranges::any_of(endpoints, [](const EndpointNode* one) { return one->sends_under_way != 0; })) return;
+    for (const Ports::iterator port : retired_ports) {
+        port->second.retired = false;
+        if (port->second.users != 0) continue;
+        chosen_table()->ibv_destroy_ah(port->second.handle);
+        ports.erase(port);
+    }
+    retired_ports.clear();
 }
 
 AddressTable::AddressTable(const ProtectionDomain& domain, EndpointType type, const Path& path) {
@@ -184,6 +189,8 @@ Peer AddressTable::insert(const EndpointAddress& address) {
         fail(call, EINVAL, "this table is for {} endpoints, which cannot reach {}", name_of(node.limits.transport),
              to_string(address));
     }
+    node.destroy_retired();
+    node.retired_ports.reserve(std::bit_ceil(node.ports.size() + 1));
     const auto port = node.ports.try_emplace({address.gid, address.lid}).first;
     ++port->second.users;
     try {
@@ -218,11 +225,12 @@ Peer AddressTable::insert(const EndpointAddress& address) {
 void AddressTable::remove(Peer peer) {
     auto& node = node_of<PeersNode>(*this);
     const PeersNode::Entry entry = node.at("AddressTable::remove", peer);
-    for (EndpointNode* endpoint : node.endpoints) endpoint->flush_sends();  // What they hold back names the handle.
+    for (EndpointNode* endpoint : node.endpoints) endpoint->flush_sends();
     node.free_places.insert(peer);
     if (const std::size_t slot = node.slot_of(entry.mark); node.index[slot] == peer) node.drop_from_index(slot);
     node.entries[peer] = {};
     node.release(entry.port);
+    node.destroy_retired();
 }
 
 EndpointAddress AddressTable::address(Peer peer) const {

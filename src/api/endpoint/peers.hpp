@@ -1,6 +1,8 @@
 // What lies behind an AddressTable: from a peer to its destination, and from a completion back to its sender.
 #pragma once
 
+#include <bit>
+#include <cstring>
 #include <map>
 #include <set>
 #include <vector>
@@ -16,6 +18,10 @@ struct EndpointNode;
 // A DC completion names only the initiator, which has no address. So senders say who they are, with this number.
 std::uint64_t signature_of(const EndpointAddress& address) noexcept;
 
+inline std::uint64_t near_mark(std::uint16_t port, std::uint32_t number) noexcept {
+    return std::uint64_t{port} << 32U | number;
+}
+
 struct PeersNode : Node {
     static constexpr const char* name = "AddressTable";
 
@@ -23,6 +29,7 @@ struct PeersNode : Node {
     struct Port {
         ibv_ah* handle = nullptr;
         std::uint32_t users = 0;
+        bool retired = false;  // It is in `retired_ports`.
     };
     using Ports = std::map<std::pair<Gid, std::uint16_t>, Port>;
 
@@ -52,12 +59,30 @@ struct PeersNode : Node {
     [[nodiscard]] EndpointAddress address_of(const Entry& entry) const;
     [[nodiscard]] std::uint64_t mark_of(const EndpointAddress& address, ibv_ah* handle) const;
     // `header` is what came before the message: a GRH on UD, a signature on DC, and otherwise null.
-    [[nodiscard]] Peer sender_of(const ibv_wc& completion, const std::byte* header) const noexcept;
+    [[nodiscard, gnu::always_inline]] Peer sender_of(const ibv_wc& completion, const std::byte* header) const noexcept {
+        std::uint64_t mark = near_mark(completion.slid, completion.src_qp);
+        if (limits.transport == Transport::dc_target) {
+            if (header == nullptr) return unknown_peer;
+            std::memcpy(&mark, header, sizeof mark);
+            mark = le64toh(mark);
+        } else if (header != nullptr && (completion.wc_flags & IBV_WC_GRH) != 0) {
+            mark = routed_mark(completion, header);
+        }
+        const std::uint32_t place = index[slot_of(mark)];
+        return place != no_place ? place : unknown_peer;
+    }
+    [[nodiscard]] std::uint64_t routed_mark(const ibv_wc& completion, const std::byte* header) const noexcept;
     // Where the index has that mark, or else would have it.
-    [[nodiscard]] std::size_t slot_of(std::uint64_t mark) const noexcept;
+    [[nodiscard]] std::size_t slot_of(std::uint64_t mark) const noexcept {
+        const std::size_t last = index.size() - 1;
+        std::size_t slot = (mark * 0x9e3779b97f4a7c15) >> std::countl_zero(last | 1U);
+        while (index[slot] != no_place && entries[index[slot]].mark != mark) slot = (slot + 1) & last;
+        return slot;
+    }
     void grow_index();
     void drop_from_index(std::size_t slot) noexcept;
     void release(Ports::iterator port) noexcept;
+    void destroy_retired() noexcept;
 
     ProtectionDomain domain;
     EndpointLimits limits;
@@ -65,6 +90,9 @@ struct PeersNode : Node {
     bool is_efa;
 
     Ports ports;
+    // Those that lost their last peer. EFA reads a handle until the work that names it has ended, and reuses its
+    // number.
+    std::vector<Ports::iterator> retired_ports;
     std::vector<Entry> entries;
     std::set<std::uint32_t> free_places;
     // The places by mark: a table of 2^n with linear probing, at most half full. It is read for every message.

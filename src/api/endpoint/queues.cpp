@@ -138,7 +138,11 @@ Lane& EndpointNode::add_lane(Transport transport) {
                     .path = peers->local.path,
                     .rnr_retries = options.rnr_retries,
                     .unsolicited_writes = is_srd && limits.max_write != 0 && !limits.writes_take_receives});
-    return lanes.emplace_back(Lane{.number = pair.number(), .pair = std::move(pair)});
+    const auto& made = node_of<QueuePairNode>(pair);
+    return lanes.emplace_back(Lane{.number = made.raw->qp_num,
+                                   .pair = std::move(pair),
+                                   .builders = made.builders,
+                                   .mlx5_builders = made.mlx5_builders});
 }
 
 void EndpointNode::open_targets() {
@@ -217,6 +221,7 @@ void EndpointNode::restart_if_drained(Lane& lane) noexcept {
         }
         lane.pair.move_to(State::ready_to_send);
         lane.stopped = receives_stopped = false;
+        lane.peer = 0;  // Its peer may have another lane by now.
         fault = nullptr;
     } catch (...) {
         fault = std::current_exception();

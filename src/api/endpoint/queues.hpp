@@ -18,11 +18,13 @@ using PieceList = std::array<Slice, EndpointLimits::max_pieces + 1>;
 // A send queue. SRD and UD have one for all peers. An error stops a DC initiator and flushes work that may or may not
 // have arrived, which therefore cannot be sent again. So an initiator carries one peer's work at a time.
 struct Lane {
-    std::uint64_t peer = 0;  // DC: the mark of its latest peer.
+    std::uint64_t peer = 0;  // DC: the mark of its latest peer, which no other running lane has.
     std::uint32_t number = 0;
     std::uint32_t under_way = 0;
     bool stopped = false;  // It takes no work until all that it has is polled, and it is restarted.
     QueuePair pair;
+    ibv_qp_ex* builders = nullptr;  // DC: those of `pair`.
+    mlx5dv_qp_ex* mlx5_builders = nullptr;
 };
 
 // What a request that is held back refers to.
@@ -76,10 +78,12 @@ struct EndpointNode : Node {
             return recent;
         return find_lane(peer.mark);
     }
-    Lane& lane_of(std::uint32_t number) noexcept {
+    // Null for the number of a DC target.
+    Lane* lane_of(std::uint32_t number) noexcept {
         if (recent->number == number) [[likely]]
-            return *recent;
-        return *std::ranges::find(lanes, number, &Lane::number);
+            return recent;
+        const auto lane = std::ranges::find(lanes, number, &Lane::number);
+        return lane != lanes.end() ? &*lane : nullptr;
     }
     OperationCount& count_of(OperationKind kind) noexcept {
         return counts[std::countr_zero(static_cast<std::uint64_t>(kind) >> 8U) % counts.size()];

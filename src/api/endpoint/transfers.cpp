@@ -1,4 +1,6 @@
 // An endpoint's data path: from a call to a work request, and from a completion to an event.
+#include <infiniband/mlx5dv.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -11,7 +13,7 @@ using namespace detail;
 
 namespace {
 
-constexpr std::size_t poll_batch = 16;
+constexpr std::size_t poll_batch = 64;
 
 [[noreturn]] void fail_size(const char* call, const char* what, std::uint64_t length, std::uint64_t limit) {
     fail(call, EMSGSIZE, "{} bytes are more than the {} that {} can have here. See Endpoint::limits()", length, limit,
@@ -60,8 +62,8 @@ void check_context(const char* call, const OperationContext* context) {
     request.sg_list = reinterpret_cast<ibv_sge*>(held.pieces.data());
 }
 
-[[gnu::always_inline]] inline bool start(EndpointNode& node, Work& work, OperationKind kind, Peer peer,
-                                         const PeersNode::Entry& entry, const OperationOptions& options) {
+bool start(EndpointNode& node, Work& work, OperationKind kind, Peer peer, const PeersNode::Entry& entry,
+           const OperationOptions& options) {
     Lane* lane = node.lane_to(entry);
     if (lane == nullptr) [[unlikely]]
         return no_room(node);
@@ -80,6 +82,57 @@ void check_context(const char* call, const OperationContext* context) {
     ++node.sends_under_way;
     if (batched && !options.more) node.flush_sends();
     return true;
+}
+
+[[gnu::noinline]] bool start_batched_send(EndpointNode& node, std::span<const Slice> pieces, Peer peer,
+                                          const PeersNode::Entry& entry, const OperationOptions& options) {
+    Work work = Work::send(pieces);
+    work.inlined(options.inlined);
+    return start(node, work, OperationKind::send, peer, entry, options);
+}
+
+ibv_sge* entries_of(std::span<Slice> pieces) noexcept { return reinterpret_cast<ibv_sge*>(pieces.data()); }
+
+// A lone send goes straight to verbs, with one of these two: making and checking a Work costs more than all the rest.
+[[gnu::always_inline]] inline int post_datagram(Lane& lane, std::uint64_t id, std::span<Slice> pieces,
+                                                const PeersNode::Entry& entry,
+                                                const OperationOptions& options) noexcept {
+    ibv_send_wr request;
+    request.wr_id = id;
+    request.next = nullptr;
+    request.sg_list = entries_of(pieces);
+    request.num_sge = static_cast<int>(pieces.size());
+    request.opcode = options.immediate ? IBV_WR_SEND_WITH_IMM : IBV_WR_SEND;
+    request.send_flags = options.inlined ? IBV_SEND_SIGNALED | IBV_SEND_INLINE : IBV_SEND_SIGNALED;
+    request.imm_data = htobe32(options.immediate.value_or(0));
+    request.wr.ud = {entry.handle, entry.number, entry.key};
+    ibv_send_wr* refused = nullptr;
+    return ibv_post_send(lane.pair.raw(), &request, &refused);
+}
+
+[[gnu::always_inline]] inline int post_dc(Lane& lane, std::uint64_t id, std::span<Slice> pieces,
+                                          const PeersNode::Entry& entry, const OperationOptions& options) noexcept {
+    ibv_qp_ex* pair = lane.builders;
+    ibv_wr_start(pair);
+    pair->wr_id = id;
+    pair->wr_flags = IBV_SEND_SIGNALED;
+    options.immediate ? ibv_wr_send_imm(pair, htobe32(*options.immediate)) : ibv_wr_send(pair);
+    mlx5dv_wr_set_dc_addr(lane.mlx5_builders, entry.handle, entry.number, entry.key);
+    if (options.inlined) {
+        // The signature and the message become one piece. Only here is a piece known to be memory that we can read.
+        std::array<std::byte, signature_size + inline_limit> joined;
+        std::size_t length = 0;
+        for (const Slice& piece : pieces) {
+            std::memcpy(&joined[length], reinterpret_cast<const void*>(piece.address), piece.length);
+            length += piece.length;
+        }
+        ibv_wr_set_inline_data(pair, joined.data(), length);
+    } else if (pieces.size() == 1) {
+        ibv_wr_set_sge(pair, pieces[0].key, pieces[0].address, pieces[0].length);
+    } else {
+        ibv_wr_set_sge_list(pair, pieces.size(), entries_of(pieces));
+    }
+    return ibv_wr_complete(pair);
 }
 
 bool start_transfer(const char* call, EndpointNode& node, OperationKind kind, Peer peer, const Slice& local,
@@ -106,27 +159,28 @@ bool start_transfer(const char* call, EndpointNode& node, OperationKind kind, Pe
     return start(node, work, kind, peer, entry, options);
 }
 
-[[gnu::always_inline]] inline Posted post_receives(EndpointNode& node, std::span<Receive> batch) noexcept {
-    return node.is_dc ? node.message_receives.post(batch) : node.lanes.front().pair.post(batch);
+[[gnu::noinline]] void hold_receive(EndpointNode& node, std::uint64_t id, const PieceList& pieces, std::size_t count) {
+    const HeldReceive& held = node.held_receives.emplace_back(HeldReceive{id, pieces});
+    node.held_requests.emplace_back(std::span(held.pieces.data(), count), id);
 }
 
 void note_refusal(EndpointNode& node, std::uint64_t id, std::uint32_t queue_pair) {
     node.refusals.push_back({.wr_id = id, .status = IBV_WC_GENERAL_ERR, .qp_num = queue_pair});
 }
 
-[[gnu::always_inline]] inline void end_transmit(EndpointNode& node, const ibv_wc& completion,
-                                                const EndpointEvent& event) noexcept {
-    Lane& lane = node.lane_of(completion.qp_num);
+[[gnu::always_inline]] inline void end_transmit(EndpointNode& node, Lane& lane, bool ok,
+                                                EndpointEvent& event) noexcept {
+    if (event.kind == OperationKind::receive) [[unlikely]]
+        event.kind = OperationKind::send;
     --lane.under_way;
     --node.sends_under_way;
-    if (!event.ok()) [[unlikely]]
-        node.note_failure(lane, event.status);
+    if (!ok) node.note_failure(lane, event.status);
     if (lane.stopped) [[unlikely]]
         node.restart_if_drained(lane);
 }
 
 // A receive has no peer yet, so what its context holds there is the place of its header.
-[[gnu::always_inline]] inline void end_receive(EndpointNode& node, const ibv_wc& completion,
+[[gnu::always_inline]] inline void end_receive(EndpointNode& node, const ibv_wc& completion, bool ok,
                                                EndpointEvent& event) noexcept {
     const std::byte* header = nullptr;
     const Peer place = std::exchange(event.peer, unknown_peer);
@@ -136,15 +190,16 @@ void note_refusal(EndpointNode& node, std::uint64_t id, std::uint32_t queue_pair
         node.free_headers.push_back(inside);
     }
     --node.receives_under_way;
-    if (event.ok()) [[likely]] {
+    event.kind = OperationKind::receive;
+    if (ok) {
         if (completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM) event.kind = OperationKind::remote_write;
         event.length = completion.byte_len - std::min(completion.byte_len, node.header_size);
         if (node.options.names_senders) event.peer = node.peers->sender_of(completion, header);
     } else if (!node.is_dc) {
-        node.note_failure(node.lanes.front(), event.status);
+        node.note_failure(*node.recent, event.status);
     }
-    if (!node.is_dc && node.lanes.front().stopped) [[unlikely]]
-        node.restart_if_drained(node.lanes.front());
+    if (node.recent->stopped && !node.is_dc) [[unlikely]]
+        node.restart_if_drained(*node.recent);
 }
 
 void end_remote_write(EndpointNode& node, const ibv_wc& completion, EndpointEvent& event) noexcept {
@@ -153,37 +208,52 @@ void end_remote_write(EndpointNode& node, const ibv_wc& completion, EndpointEven
     event.peer = event.ok() && node.options.names_senders ? node.peers->sender_of(completion, nullptr) : unknown_peer;
 }
 
-// False if the caller is not to hear of it.
-[[gnu::always_inline]] inline bool finish(EndpointNode& node, const ibv_wc& completion, EndpointEvent& event) noexcept {
-    const bool ok = completion.status == IBV_WC_SUCCESS;
+// With `Usual` it is a success, and not a peer's write.
+template <bool Usual>
+[[gnu::always_inline]] inline bool finish_as(EndpointNode& node, const ibv_wc& completion,
+                                             EndpointEvent& event) noexcept {
+    const bool ok = Usual || completion.status == IBV_WC_SUCCESS;
     // On SRD such a write took no receive, so it has no id.
-    const bool unsolicited = completion.wr_id == 0 || (ok && completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM &&
-                                                       !node.limits.writes_take_receives);
+    const bool unsolicited = !Usual && (completion.wr_id == 0 || (ok && !node.limits.writes_take_receives));
     recall(unsolicited ? remember(nullptr, OperationKind::remote_write, 0) : completion.wr_id, event);
-    event.status = static_cast<Status>(completion.status);
+    event.status = ok ? Status::success : static_cast<Status>(completion.status);
     event.vendor_status = ok ? 0 : completion.vendor_err;
     event.length = 0;
     event.immediate.reset();
 
-    if (event.kind == OperationKind::receive || event.kind == OperationKind::remote_write) {
-        if (ok && (completion.wc_flags & IBV_WC_WITH_IMM) != 0) event.immediate = be32toh(completion.imm_data);
-        if (event.kind == OperationKind::receive) {
-            end_receive(node, completion, event);
-        } else {
-            end_remote_write(node, completion, event);
-        }
+    // The device is believed where it says which queue this was: a caller may have lent one context to both.
+    const bool arrived = ok ? (completion.opcode & IBV_WC_RECV) != 0
+                            : event.kind == OperationKind::receive || event.kind == OperationKind::remote_write;
+    if (Lane* lane = arrived ? nullptr : node.lane_of(completion.qp_num)) {
+        end_transmit(node, *lane, ok, event);
     } else {
-        end_transmit(node, completion, event);
+        if (ok && (completion.wc_flags & IBV_WC_WITH_IMM) != 0) event.immediate = be32toh(completion.imm_data);
+        if (event.kind == OperationKind::remote_write) [[unlikely]] {
+            end_remote_write(node, completion, event);
+        } else {
+            end_receive(node, completion, ok, event);
+        }
     }
     OperationCount& count = node.count_of(event.kind);
     ++(ok ? count.succeeded : count.failed);
     return event.context != nullptr || !ok || event.kind == OperationKind::remote_write;
 }
 
+[[gnu::noinline]] bool finish_unusual(EndpointNode& node, const ibv_wc& completion, EndpointEvent& event) noexcept {
+    return finish_as<false>(node, completion, event);
+}
+
+// False if the caller is not to hear of it.
+[[gnu::always_inline]] inline bool finish(EndpointNode& node, const ibv_wc& completion, EndpointEvent& event) noexcept {
+    if (completion.status != IBV_WC_SUCCESS || completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM) [[unlikely]]
+        return finish_unusual(node, completion, event);
+    return finish_as<true>(node, completion, event);
+}
+
 [[gnu::noinline]] std::size_t take_refusals(EndpointNode& node, std::span<EndpointEvent> into) {
     std::size_t count = 0;
     for (; count < into.size() && !node.refusals.empty(); node.refusals.pop_front()) {
-        finish(node, node.refusals.front(), into[count++]);
+        finish_unusual(node, node.refusals.front(), into[count++]);
     }
     return count;
 }
@@ -205,7 +275,8 @@ void EndpointNode::flush_sends() {
 
 void EndpointNode::flush_receives() {
     if (held_requests.empty()) return;
-    for (std::size_t i = post_receives(*this, held_requests).count; i < held_requests.size(); ++i) {
+    const Posted posted = is_dc ? message_receives.post(held_requests) : recent->pair.post(held_requests);
+    for (std::size_t i = posted.count; i < held_requests.size(); ++i) {
         note_refusal(*this, held_receives[i].id, address.number);
     }
     held_requests.clear();
@@ -225,9 +296,18 @@ bool Endpoint::send(Peer peer, const Pieces& from, const OperationOptions& optio
         fail_size(call, options.inlined ? "an inlined message" : "a message", length, limit);
     check_context(call, options.context);
 
-    Work work = Work::send(std::span<const Slice>(pieces.data(), end));
-    work.inlined(options.inlined);
-    return start(node, work, OperationKind::send, peer, entry, options);
+    const std::span used(pieces.data(), end);
+    if (options.more || !node.held_work.empty()) return start_batched_send(node, used, peer, entry, options);
+    Lane* lane = node.lane_to(entry);
+    if (lane == nullptr) [[unlikely]]
+        return no_room(node);
+    const std::uint64_t id = remember(options.context, OperationKind::send, peer);
+    const int error =
+        node.is_dc ? post_dc(*lane, id, used, entry, options) : post_datagram(*lane, id, used, entry, options);
+    Posted{.error = error}.check();
+    ++lane->under_way;
+    ++node.sends_under_way;
+    return true;
 }
 
 bool Endpoint::write(Peer peer, const Slice& from, const RemoteBuffer& to, const OperationOptions& options) {
@@ -262,11 +342,13 @@ bool Endpoint::receive(const Pieces& into, OperationContext* context, bool more)
     const std::uint64_t id = remember(context, OperationKind::receive, node.reads_headers ? place : unknown_peer);
     const bool batched = more || !node.held_requests.empty();
     if (batched) {
-        const HeldReceive& held = node.held_receives.emplace_back(HeldReceive{id, pieces});
-        node.held_requests.emplace_back(std::span(held.pieces.data(), count), id);
+        hold_receive(node, id, pieces, count);
     } else {
-        Receive request(std::span<const Slice>(pieces.data(), count), id);
-        post_receives(node, {&request, 1}).check();
+        ibv_recv_wr request{.wr_id = id, .sg_list = entries_of(pieces), .num_sge = static_cast<int>(count)};
+        ibv_recv_wr* refused = nullptr;
+        const int error = node.is_dc ? ibv_post_srq_recv(node.message_receives.raw(), &request, &refused)
+                                     : ibv_post_recv(raw(), &request, &refused);
+        Posted{.error = error}.check();
     }
     ++node.receives_under_way;
     if (node.reads_headers) node.free_headers.pop_back();
@@ -285,7 +367,11 @@ std::size_t Endpoint::poll(std::span<EndpointEvent> into) {
         const int taken = node.completions.poll({batch.data(), wanted});
         if (taken < 0 && count == 0) [[unlikely]]
             refused("Endpoint::poll", EIO, "the completion queue has failed; perhaps peers' writes overran it");
-        for (int i = 0; i < taken; ++i) count += finish(node, batch[i].raw(), into[count]) ? 1 : 0;
+        EndpointEvent* event = &into[count];
+        for (const Completion& one : std::span(batch.data(), std::max(taken, 0))) {
+            if (finish(node, one.raw(), *event)) ++event;
+        }
+        count = event - into.data();
         if (taken != static_cast<int>(wanted)) break;
     }
     return count;
