@@ -17,9 +17,12 @@ endif()
 if(BUILD_TESTING)
     include(cmake/Cuda.cmake)
     foreach(folder tests/support tests/verbs tests/nic tests/cm tests/mlx5 tests/efa tests/roce tests/cli tests/abi
-                   tests/api tests/endpoint tests/network bench)
+                   tests/api tests/endpoint tests/network)
         add_subdirectory(${folder})
     endforeach()
+    if(NOT ANYVERBS_SANITIZE)
+        add_subdirectory(bench)
+    endif()
     add_subdirectory(examples/cpp EXCLUDE_FROM_ALL)  # The tests build them against an installation.
     add_subdirectory(tests/triggered)
 endif()

@@ -116,6 +116,7 @@ PeersNode::PeersNode(const ProtectionDomain& parent, EndpointType type, const Pa
       is_efa(efa::is_supported(domain.device())) {}
 
 PeersNode::~PeersNode() {
+    if (!may_destroy()) return;
     for (const auto& [where, port] : ports) chosen_table()->ibv_destroy_ah(port.handle);
 }
 
