@@ -77,6 +77,8 @@ triggered::Stream make_stream() { return triggered::Stream::cuda(); }
 
 void launch(triggered::Stream& stream, const Kernel& kernel) {
     run_kernel<<<1, 256, 0, static_cast<cudaStream_t>(stream.cuda_handle())>>>(kernel);
+    // A kernel that never ran would find no wrong byte.
+    if (const cudaError_t error = cudaGetLastError()) throw std::runtime_error(cudaGetErrorString(error));
 }
 #else
 triggered::Stream make_stream() { return triggered::Stream::host(); }

@@ -93,6 +93,7 @@ public:
 
     void connect(const Address& peer);
     // Goes to State::error for good. Work that has been or will be fired completes as flushed, which ends its waits.
+    // The receives of an XRC target are not flushed, and a DC target refuses.
     void abort();
 
     [[nodiscard]] CompletionQueue sends() const;
@@ -134,7 +135,8 @@ public:
 
     // Fires it on this thread. After ETIMEDOUT the rest stays in the list, which can then only be run again or cleared.
     void run(Timeout timeout = forever);
-    // Takes back what has not been fired, as destruction does: sends never happen, and claims are given up.
+    // Takes back what has not been fired, as destruction does: sends never happen, and the waits of other
+    // lists that have not fired move up to the completions that it had claimed.
     void clear() noexcept;
 
 private:

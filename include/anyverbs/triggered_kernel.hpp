@@ -185,6 +185,7 @@ struct Entries {
 struct Counters {
     alignas(64) std::uint64_t reserved;
     alignas(64) std::uint64_t written;
+    std::uint64_t abandoned;  // A post that timed out, plus one; 0 while none has.
     alignas(64) std::uint64_t completed;
     std::uint64_t first_failed;  // Plus one; 0 while none has.
     std::uint32_t syndrome;
@@ -277,11 +278,12 @@ struct Place {
 
 // The send queue of an RC queue pair, for any number of threads at once. Requests take effect in the order of their
 // tickets. A post waits while the queue is full, and returns `no_ticket` if that takes too long: no later request will
-// then run. Lengths are below 2 GiB.
+// then run. For 2 GiB or more it returns `too_long`, and the queue goes on without it.
 class KernelQueue {
 public:
     using Ticket = std::uint64_t;
     static constexpr Ticket no_ticket = UINT64_MAX;
+    static constexpr Ticket too_long = UINT64_MAX - 1;
 
     std::uint64_t timeout_ns = default_timeout_ns;
 
@@ -307,12 +309,10 @@ public:
         return transfer(anyverbs::detail::ring::op_read, into, from, length, 0);
     }
     ANYVERBS_ANYWHERE Ticket send(Place from, std::uint32_t length) const {
-        const auto data = anyverbs::detail::ring::pointer(from.address, length, from.key);
-        return post(anyverbs::detail::ring::op_send, 0, &data, length != 0 ? 1 : 0);
+        return message(anyverbs::detail::ring::op_send, from, length, 0);
     }
     ANYVERBS_ANYWHERE Ticket send(Place from, std::uint32_t length, std::uint32_t immediate) const {
-        const auto data = anyverbs::detail::ring::pointer(from.address, length, from.key);
-        return post(anyverbs::detail::ring::op_send_immediate, immediate, &data, length != 0 ? 1 : 0);
+        return message(anyverbs::detail::ring::op_send_immediate, from, length, immediate);
     }
     ANYVERBS_ANYWHERE Ticket fetch_add(Place old, Place word, std::uint64_t addend) const {
         return atomic(anyverbs::detail::ring::op_fetch_add, old, word, addend, 0);
@@ -333,6 +333,7 @@ public:
     // For that request and all before it. Once one has failed, so do all after it.
     [[nodiscard]] ANYVERBS_ANYWHERE Outcome wait(Ticket ticket) const {
         using namespace anyverbs::detail::ring;
+        if (ticket == too_long) return Outcome::failed;
         if (ticket == no_ticket || !await(timeout_ns, [&] { return poll() > ticket; })) return Outcome::timed_out;
         return load(&counters_->first_failed) - 1 <= ticket ? Outcome::failed : Outcome::done;
     }
@@ -342,9 +343,18 @@ public:
     }
 
 private:
+    // The top bit of a length would make the NIC send the WQE's own bytes.
+    ANYVERBS_ANYWHERE Ticket message(std::uint32_t opcode, Place from, std::uint32_t length,
+                                     std::uint32_t immediate) const {
+        using namespace anyverbs::detail::ring;
+        if (length >= inline_data) return too_long;
+        const Unit data = pointer(from.address, length, from.key);
+        return post(opcode, immediate, &data, length != 0 ? 1 : 0);
+    }
     ANYVERBS_ANYWHERE Ticket transfer(std::uint32_t opcode, Place local, Place far, std::uint32_t length,
                                       std::uint32_t immediate) const {
         using namespace anyverbs::detail::ring;
+        if (length >= inline_data) return too_long;
         const Unit body[]{remote(far.address, far.key), pointer(local.address, length, local.key)};
         return post(opcode, immediate, body, length != 0 ? 2 : 1);  // A pointer of length 0 would mean 2 GiB.
     }
@@ -362,7 +372,7 @@ private:
         using namespace anyverbs::detail::ring;
         const Ticket ticket = take_ticket(&counters_->reserved);
         const auto index = static_cast<std::uint32_t>(ticket);
-        if (!has_room(ticket) && !await(timeout_ns, [&] { return ticket - poll() < sends_.depth; })) return no_ticket;
+        if (!has_room(ticket) && !hold_on(ticket, [&] { return ticket - poll() < sends_.depth; })) return no_ticket;
 
         const Unit head = control(index, opcode, sends_.queue_pair, units + 1, signalled, immediate);
         Unit* block = sends_.units + std::uint64_t{index & (sends_.blocks - 1)} * 4;
@@ -370,16 +380,31 @@ private:
         for (std::uint32_t i = 0; i < units; ++i) block[i + 1] = body[i];
 
         // In turn, so that the record never passes an unwritten request and never goes back.
-        if (!await(timeout_ns, [&] { return load(&counters_->written) == ticket; })) return no_ticket;
-        // A successor that has room will soon ring for both.
+        if (!hold_on(ticket, [&] { return load(&counters_->written) == ticket; })) return no_ticket;
+        // A successor that has room will soon ring for both, unless it has given up.
         constexpr std::uint32_t most_unrung = 16;
-        if (index % most_unrung == 0 || load(&counters_->reserved) == ticket + 1 || !has_room(ticket + 1)) {
+        if (index % most_unrung == 0 || load(&counters_->reserved) == ticket + 1 || !has_room(ticket + 1) ||
+            load(&counters_->abandoned) != 0) {
             store(sends_.record, big((index + 1) & 0xffff));
             fence();
             store_through(sends_.doorbell + std::uint64_t{index & 1} * sends_.other_half, head.first);
         }
         store(&counters_->written, ticket + 1);
         return ticket;
+    }
+
+    // False if the post must give up. After one that has, none can get its turn, so those do not wait for it.
+    template <class Ready>
+    ANYVERBS_ANYWHERE bool hold_on(Ticket ticket, const Ready& ready) const {
+        using namespace anyverbs::detail::ring;
+        const auto is_stranded = [&] { return load(&counters_->abandoned) - 1 < ticket; };
+        bool is_ready = false;
+        const auto is_decided = [&] {
+            is_ready = ready();
+            return is_ready || is_stranded();
+        };
+        if (!await(timeout_ns, is_decided)) store(&counters_->abandoned, ticket + 1);
+        return is_ready;
     }
 
     [[nodiscard]] ANYVERBS_ANYWHERE bool has_room(Ticket ticket) const {

@@ -277,6 +277,45 @@ TEST_F(Kernels, LearnOfFailuresAndTimeouts) {
     between({.send_depth = 2}, unheard, idle);
 }
 
+TEST(KernelQueues, GoOnAfterALengthThatCannotBeWritten) {
+    alone({}, [](Side& side) {
+        const triggered::KernelQueue queue = Stream::host().hand_over(side.pair);
+        const triggered::Place from{side.region.slice().address, side.region.slice().key};
+        const triggered::Place to{side.other.buffer.address + 64, side.other.buffer.key};
+        constexpr std::uint32_t length = (1U << 31) + 8;
+        for (const auto ticket :
+             {queue.write(from, to, length), queue.read(from, to, length), queue.send(from, length)}) {
+            EXPECT_EQ(ticket, triggered::KernelQueue::too_long);
+            EXPECT_EQ(queue.wait(ticket), Outcome::failed);
+        }
+        EXPECT_EQ(queue.wait(queue.write_value(5, to + 8)), Outcome::done);
+        EXPECT_TRUE(untouched(side.bytes(64, 8)));
+    });
+}
+
+// The test plays the NIC, so that both completions are there at once.
+TEST(KernelQueues, RingWhatCameBeforeAPostThatGaveUpAndFailWhatFollowsAtOnce) {
+    namespace ring = anyverbs::detail::ring;
+    std::array<ring::Unit, 16> units{};
+    std::array<std::uint32_t, 2> records{};
+    std::array<std::uint32_t, 4> last_words{ring::owner_bit, ring::owner_bit, ring::owner_bit, ring::owner_bit};
+    std::uint64_t doorbell = 0;
+    ring::Counters counters{};
+    triggered::KernelQueue patient({units.data(), records.data(), &doorbell, 0, 4, 2, 1},
+                                   {reinterpret_cast<unsigned char*>(last_words.data()), &records[1], 4, 4}, &counters);
+    triggered::KernelQueue hasty = patient;
+    patient.timeout_ns = UINT64_MAX;
+    hasty.timeout_ns = 0;
+    for (int i = 0; i < 2; ++i) patient.send({}, 0);
+    std::thread third([&] { EXPECT_EQ(patient.send({}, 0), 2); });
+    while (ring::load(&counters.reserved) != 3) std::this_thread::yield();
+    EXPECT_EQ(hasty.send({}, 0), triggered::KernelQueue::no_ticket);
+    for (const int entry : {1, 0}) ring::store(&last_words.at(entry), 0U);
+    third.join();
+    ASSERT_EQ(be32toh(records[0]), 3);
+    EXPECT_EQ(patient.send({}, 0), triggered::KernelQueue::no_ticket);
+}
+
 class Driver : public testing::Test {
 protected:
     using Step = StandIn::Step;
@@ -367,6 +406,34 @@ TEST_F(Driver, IsAskedOnlyForWhatTheGpuHas) {
         list.send(side.pair, write(side)).wait(side.pair.sends());
         EXPECT_REFUSED(EOPNOTSUPP, "NOR", Stream::cuda().submit(list));
         list.run(patience());
+        EXPECT_EQ(side.pair.sends().retire(), 1);
+    });
+}
+
+TEST_F(Driver, FreesNothingBehindABatchThatMayBlock) {
+    with_driver([](StandIn& driver) {
+        triggered::Memory flags(8);
+        Stream owner = Stream::cuda();
+        Stream stream = Stream::from_cuda(owner.cuda_handle());
+        stream.submit(List().write_value(triggered::Memory(8), 0, 1));
+        owner.synchronize(patience());
+        stream.submit(List().wait_value(flags, 0, Condition::equal, 1));
+        EXPECT_EQ(driver.batches_at_last_free, 1);
+        flags.store(0, 1);
+        stream.synchronize(patience());
+    });
+}
+
+TEST_F(Driver, GetsNothingForAGraph) {
+    with_driver([](StandIn& driver) {
+        Side side(nullptr, {});
+        List list;
+        list.send(side.pair, write(side)).wait(side.pair.sends());
+        driver.is_capturing = true;
+        EXPECT_REFUSED(EOPNOTSUPP, "CUDA graph", side.stream.submit(list));
+        EXPECT_REFUSED(EOPNOTSUPP, "CUDA graph", side.stream.launch([] {}));
+        driver.is_capturing = false;
+        side.finish(list);
         EXPECT_EQ(side.pair.sends().retire(), 1);
     });
 }

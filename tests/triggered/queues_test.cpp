@@ -255,6 +255,27 @@ constexpr Slice here{0x0102030405060708, 8, 0x0a0b0c0d};
 constexpr RemoteBuffer there{0x1112131415161718, 64, 0x1a1b1c1d};
 constexpr int signal = MLX5_WQE_CTRL_CQ_UPDATE;
 
+TEST(Wqes, AreTheSameAloneAsInAChain) {
+    alone({}, [](Side& side) {
+        const Rings rings(side.pair);
+        const auto second_of = [&](List& list) {
+            const auto wqe = rings.at<std::array<std::uint64_t, 6>>(8);
+            const auto doorbell = list.operations().back().value;
+            list.clear();
+            std::memset(static_cast<char*>(rings.pair.sq.buf) + 128, 0, 64);
+            return std::pair(wqe, doorbell);
+        };
+        const Work before = Work::invalidate(77);
+        for (const Work& work :
+             {Work::send(here), Work::send(here).immediate(3).solicited(), Work::read(here, there),
+              Work::write(here, there).fenced(), Work::write(here, there).immediate(4).signaled(false)}) {
+            List list;
+            const auto chained = second_of(list.send(side.pair, std::array{before, work}));
+            EXPECT_EQ(second_of(list.send(side.pair, before).send(side.pair, work)), chained);
+        }
+    });
+}
+
 TEST(Wqes, OfRcDecodeByTheSystemsHeader) {
     alone({.send_pieces = 3, .inline_size = 64}, [](Side& side) {
         const std::array pieces{here, Slice{}, here.slice(3)};
@@ -497,6 +518,7 @@ TEST(Preparing, ThatFailsLeavesTheQueueUsable) {
         EXPECT_EQ(list.operations().size(), 3);
 
         side.finish(list.send(side.pair, std::array{write(2), write(3), write(4)}));
+        EXPECT_REFUSED(ENOMEM, "send_depth of 4", list.send(side.pair, write(9)));
         for (unsigned id = 1; id <= 4; ++id) {
             EXPECT_EQ(side.pair.sends().next(patience()).check().id(), id);
             EXPECT_TRUE(holds(side.bytes(64 * id, 8), 1));
@@ -534,6 +556,41 @@ TEST(Firing, OutOfOrderIsRefusedAndClearedWorkNeverHappens) {
     });
 }
 
+TEST(Clearing, InAnyOrderLeavesOtherListsWaitingForTheirOwnSends) {
+    alone({.send_depth = 16}, [](Side& side) {
+        std::mt19937 random(11);
+        for (std::uint64_t first = 0; first < 400; first += 4) {
+            std::array<List, 4> lists;
+            for (unsigned i = 0; i < 8; ++i) {
+                const Work write = Work::write(side.region.slice(0, 8), side.other.buffer.slice(8)).id(first + i / 2);
+                lists[i / 2].send(side.pair, write).wait(side.pair.sends());
+            }
+            for (unsigned n = random() % 8; n != 0; --n) lists[random() % 4].clear();
+            for (unsigned i = 0; i < 4; ++i) {
+                if (lists[i].operations().empty()) continue;
+                i % 2 == 0 ? side.finish(lists[i]) : lists[i].run(patience());
+                std::array<Completion, 3> found{};
+                ASSERT_EQ(side.pair.sends().retire(found), 2);
+                EXPECT_EQ(std::pair(found[0].check().id(), found[1].check().id()), std::pair(first + i, first + i));
+            }
+        }
+    });
+}
+
+TEST(Clearing, LeavesAWaitThatHasFiredWhereItIs) {
+    alone({}, [](Side& side) {
+        for (unsigned id = 0; id < 3; ++id) side.pair.receive({}, id);
+        List early;
+        early.wait(side.pair.receives());
+        side.stream.submit(List().wait(side.pair.receives()));
+        early.wait(side.pair.receives()).clear();
+        side.pair.post(std::array{Work(), Work(), Work()});
+        side.stream.synchronize(patience());
+        EXPECT_EQ(side.pair.receives().retire(), 2);
+        EXPECT_EQ(side.arrival().id(), 2);
+    });
+}
+
 TEST(Firing, RoundTripsCarryWhatTheKernelsMade) {
     constexpr unsigned batch = 20;
     const auto play = [](bool leads) {
@@ -567,6 +624,8 @@ TEST(QueuePairs, SayWhatTheyCannotDo) {
         using triggered::QueuePair;
         QueuePair fresh(side.domain);
         EXPECT_REFUSED(ENOTCONN, "connect()", fresh.post(Work()));
+        EXPECT_REFUSED(ENOTCONN, "connect()", fresh.post(Work::send(here)));
+        EXPECT_REFUSED(EISCONN, "Make a new one", side.pair.connect(side.other.address));
         EXPECT_REFUSED(EINVAL, "receive_pieces is 1", fresh.receive(std::array{here, here}));
         EXPECT_REFUSED(EINVAL, "send_depth", QueuePair(side.domain, {.send_depth = 1U << 30}));
         EXPECT_REFUSED(EINVAL, "scatter",
@@ -576,6 +635,8 @@ TEST(QueuePairs, SayWhatTheyCannotDo) {
                        QueuePair(side.domain, {.transport = Transport::dc_target}).post(Work()));
         EXPECT_REFUSED(EOPNOTSUPP, "no receive",
                        QueuePair(side.domain, {.transport = Transport::dc_initiator}).receive({}));
+        setenv("MLX5_SRQ_SIGNATURE", "1", 1);
+        EXPECT_REFUSED(EOPNOTSUPP, "MLX5_SRQ_SIGNATURE", QueuePair(side.domain, {.transport = Transport::dc_target}));
         fresh.close();
         EXPECT_REFUSED(EBADF, "closed", List().send(fresh, Work()));
         if (!side.domain.device().info().software) return;

@@ -86,6 +86,7 @@ CUresult remove_range(CUdeviceptr address) {
     const std::lock_guard guard(memory_mutex);
     if (pushed == 0 || ranges.erase(address) == 0) return CUDA_ERROR_INVALID_VALUE;
     --state.held;
+    state.batches_at_last_free = state.batches.size();
     return CUDA_SUCCESS;
 }
 
@@ -181,6 +182,9 @@ CUresult cuStreamDestroy(CUstream stream) {
 }
 CUresult cuStreamGetCtx(CUstream, CUcontext* result) { return answer(result, &context); }
 CUresult cuStreamQuery(CUstream stream) { return stream->unfinished != 0 ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS; }
+CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* status) {
+    return answer(status, state.is_capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
+}
 CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
     stream->add([=] { function(argument); });
     return CUDA_SUCCESS;

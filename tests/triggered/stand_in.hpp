@@ -25,10 +25,12 @@ struct StandIn {
     int gdrcopy_version = 2;
     bool gdrcopy_can_pin = true;
     bool memory_is_managed = false;
+    bool is_capturing = false;
 
     std::vector<std::vector<Step>> batches;
-    int registrations = 0;  // Ever.
-    int held = 0;           // Registrations, allocations, pins, mappings and streams that have not been released.
+    std::size_t batches_at_last_free = 0;  // A real driver would have waited for all of those.
+    int registrations = 0;                 // Ever.
+    int held = 0;  // Registrations, allocations, pins, mappings and streams that have not been released.
 };
 
 }  // namespace anyverbs::test

@@ -46,6 +46,7 @@ enum PointerAttribute : int { memory_type = 2, sync_operations = 6, is_managed =
     X(destroy_stream, cuStreamDestroy_v2, void*)                                    \
     X(stream_context, cuStreamGetCtx, void*, void**)                                \
     X(query_stream, cuStreamQuery, void*)                                           \
+    X(is_capturing, cuStreamIsCapturing, void*, int*)                               \
     X(batch, cuStreamBatchMemOp_v2, void*, unsigned, MemoryOperation*, unsigned)    \
     X(launch_function, cuLaunchHostFunc, void*, void (*)(void*), void*)             \
     X(register_host, cuMemHostRegister_v2, void*, std::size_t, unsigned)            \

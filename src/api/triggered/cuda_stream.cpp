@@ -75,10 +75,13 @@ public:
     void submit(Script& script) override {
         failure_->rethrow();
         const cuda::Current current(context_);
-        Held finished;
+        refuse_capture("triggered::Stream::submit");
+        release_finished(script.held);
         const std::lock_guard guard(mutex_);
         translate(script);
-        finished = hold(script.held);
+        for (const auto& node : script.held) {
+            if (!is_held(node)) held_.push_back(node);
+        }
         for (std::size_t done = 0; done < batch_.size(); done += cuda::longest_batch) {
             const auto size = static_cast<unsigned>(std::min(batch_.size() - done, cuda::longest_batch));
             const int result = driver().batch(handle_, size, &batch_[done], 0);
@@ -93,6 +96,7 @@ public:
     void launch(std::function<void()> function) override {
         failure_->rethrow();
         const cuda::Current current(context_);
+        refuse_capture("triggered::Stream::launch");
         auto call = std::make_unique<HostFunction>(HostFunction{std::move(function), failure_});
         cuda::check("cuLaunchHostFunc", driver().launch_function(handle_, HostFunction::run_and_delete, call.get()));
         static_cast<void>(call.release());
@@ -133,15 +137,25 @@ private:
         return result == 0;
     }
 
-    // Returns what need no longer be held. The stream is asked only when the set would grow.
-    Held hold(const Held& needed) {
-        const auto is_held = [&](const auto& node) { return std::ranges::find(held_, node) != held_.end(); };
+    // A graph may run any number of times, or never, and our lists and functions must run once.
+    void refuse_capture(const char* call) const {
+        int status = 0;
+        cuda::check("cuStreamIsCapturing", driver().is_capturing(handle_, &status));
+        if (status != 0)
+            fail(call, EOPNOTSUPP, "the stream is being captured into a CUDA graph. End the capture first");
+    }
+
+    [[nodiscard]] bool is_held(const std::shared_ptr<Node>& node) const {
+        return std::ranges::find(held_, node) != held_.end();
+    }
+
+    // Freeing memory waits for the whole device, so it must come before a batch that may block. The stream is asked
+    // only when the set would grow.
+    void release_finished(const Held& needed) {
         Held finished;
-        if (!held_.empty() && !std::ranges::all_of(needed, is_held) && is_idle()) finished.swap(held_);
-        for (const auto& node : needed) {
-            if (!is_held(node)) held_.push_back(node);
-        }
-        return finished;
+        const std::lock_guard guard(mutex_);
+        const auto is_old = [&](const auto& node) { return is_held(node); };
+        if (!held_.empty() && !std::ranges::all_of(needed, is_old) && is_idle()) finished.swap(held_);
     }
 
     // Writes take no flags: each then has a barrier before it.

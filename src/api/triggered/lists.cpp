@@ -45,6 +45,38 @@ void add(Script& script, const Operation& operation, Block* block) {
     script = std::make_unique<Script>();
 }
 
+// Points the two operations of a wait at an entry.
+void aim(Script& script, Script::Promise& promise, std::uint32_t index) noexcept {
+    CompletionRing& queue = *promise.completions;
+    const bool is_odd = queue.entries.is_odd_lap(index);
+    script.operations[promise.last_operation - 1] = {
+        queue.entries.last_word(index), is_odd ? ring::owner_bit : ~ring::owner_bit, Operation::Kind::wait,
+        is_odd ? triggered::Condition::any_set : triggered::Condition::any_clear, true};
+    script.operations[promise.last_operation] = {queue.busy(index), 0, Operation::Kind::write_32};
+    promise.begin = index;
+    queue.claimant(index) = &script;
+}
+
+// Gives up all of a list's claims, the first of which is `first`. Later waits move up, since the completions that they
+// counted on may now never come. One that has fired cannot, and so covers the entries before it.
+void give_up_claims(const Script& leaving, CompletionRing& queue, std::uint32_t first) noexcept {
+    std::uint32_t vacant = first;
+    const auto release_up_to = [&](std::uint32_t end) {
+        for (; vacant != end; ++vacant) ring::store_through(queue.busy(vacant), 0U);
+    };
+    for (std::uint32_t index = first; index != queue.claimed; ++index) {
+        Script* claimant = std::exchange(queue.claimant(index), nullptr);
+        if (claimant == nullptr) {
+            release_up_to(index);
+            ++vacant;
+        } else if (claimant != &leaving) {
+            const auto is_its = [&](const auto& one) { return one.completions == &queue && one.begin == index; };
+            aim(*claimant, *std::ranges::find_if(claimant->promises, is_its), vacant++);
+        }
+    }
+    release_up_to(std::exchange(queue.claimed, vacant));
+}
+
 triggered::Stream owner_of_stream(const std::shared_ptr<StreamNode>& node) {
     triggered::Stream stream;
     Inside::set(stream, node.get(), node);
@@ -64,10 +96,13 @@ void Script::check(const char* call, Executor executor, bool is_cpu) const {
     ring::fence();  // The WQEs and flags must be there before anything can fire.
 }
 
+void Script::Promise::keep(Executor executor) const noexcept {
+    if (completions == nullptr) return pair->send_queue.mark_fired(end, executor);
+    completions->claimant(begin) = nullptr;
+}
+
 void Script::mark_fired(Executor executor) noexcept {
-    for (const Promise& promise : promises) {
-        if (promise.completions == nullptr) promise.pair->send_queue.mark_fired(promise.end, executor);
-    }
+    for (const Promise& promise : promises) promise.keep(executor);
     reset();
 }
 
@@ -128,15 +163,11 @@ List& List::wait(const CompletionQueue& completions) {
     make_room(list, 2, Inside::node(completions));
 
     const std::uint32_t index = queue.claimed++;
-    const bool is_odd = queue.entries.is_odd_lap(index);
     ring::store(queue.busy(index), 1U);
     if (queue.pair->words->is_on_gpu()) ring::fence();
-    add(list,
-        {queue.entries.last_word(index), is_odd ? ring::owner_bit : ~ring::owner_bit, Operation::Kind::wait,
-         is_odd ? Condition::any_set : Condition::any_clear, true},
-        queue.block);
-    add(list, {queue.busy(index), 0, Operation::Kind::write_32}, queue.pair->words);
-    *list.promises.extend(1) = {queue.pair, &queue, index, index + 1, list.operations.size() - 1};
+    add(list, {}, queue.block);
+    add(list, {}, queue.pair->words);
+    aim(list, *list.promises.extend(1) = {queue.pair, &queue, 0, 0, list.operations.size() - 1}, index);
     return *this;
 }
 
@@ -200,19 +231,16 @@ void List::run(Timeout timeout) {
             throw_timeout(call);
         }
         if (promise == list.promises.end() || promise->last_operation != list.done) continue;
-        if (promise->completions == nullptr) promise->pair->send_queue.mark_fired(promise->end, calling_thread);
-        ++promise;
+        (promise++)->keep(calling_thread);
     }
     list.reset();
 }
 
 void List::clear() noexcept {
     if (!script_) return;
-    for (std::size_t i = script_->promises.size(); i-- > 0;) {
-        const Script::Promise& promise = script_->promises[i];
+    for (const Script::Promise& promise : script_->promises) {
         if (CompletionRing* queue = promise.completions) {
-            ring::store_through(queue->busy(promise.begin), 0U);
-            if (queue->claimed == promise.end) queue->claimed = promise.begin;
+            if (queue->claimant(promise.begin) == script_.get()) give_up_claims(*script_, *queue, promise.begin);
         } else {
             promise.pair->send_queue.withdraw(promise.begin, promise.end);
         }

@@ -32,8 +32,8 @@ void check_wishes(const Device& device, const QueuePairOptions& options) {
     if (has(options.mlx5_flags, mlx5::CreateFlags::allow_scatter_to_cqe)) {
         fail(call, EINVAL, "with allow_scatter_to_cqe a stream would find small payloads missing");
     }
-    if (std::getenv("MLX5_QP_SIGNATURE") != nullptr)
-        fail(call, EOPNOTSUPP, "unset MLX5_QP_SIGNATURE: no WQE is signed");
+    const char* signing = is_target(options.transport) ? "MLX5_SRQ_SIGNATURE" : "MLX5_QP_SIGNATURE";
+    if (std::getenv(signing) != nullptr) fail(call, EOPNOTSUPP, "unset {}: no WQE is signed", signing);
 }
 
 // On hardware a thread domain brings a doorbell register that no other queue pair uses, while there are any left.
@@ -56,6 +56,7 @@ void open_completions(TriggeredNode& node, CompletionRing& ring, const anyverbs:
     export_object({.cq = {queue.raw(), &exported}}, MLX5DV_OBJ_CQ);
     ring.pair = &node;
     ring.entries = {static_cast<unsigned char*>(exported.buf), exported.dbrec, exported.cqe_cnt, exported.cqe_size};
+    ring.claimants.resize(exported.cqe_cnt);
     ring.block = &node.memory->holding(exported.buf);
     for (std::uint32_t index = 0; index < exported.cqe_cnt; ++index) {
         ring::store(ring.entries.last_word(index), std::uint32_t{MLX5_CQE_INVALID} << 28 | ring::owner_bit);
@@ -353,8 +354,11 @@ std::uint32_t QueuePair::shared_queue() const {
 void QueuePair::connect(const Address& peer) {
     auto& node = node_of<TriggeredNode>(*this);
     // Connecting again would pass through `reset`, and rewind the rings under us.
-    if (const State now = state(); now == State::error) {
-        fail("triggered::QueuePair::connect", EINVAL, "it is in error, and cannot be reset. Make a new one");
+    constexpr const char* call = "triggered::QueuePair::connect";
+    const State now = state();
+    if (now == State::error) fail(call, EINVAL, "it is in error, and cannot be reset. Make a new one");
+    if (now > State::init && node_of<QueuePairNode>(node.pair).peer) {
+        fail(call, EISCONN, "it has a peer already, and cannot be reset. Make a new one");
     }
     node.pair.connect(peer);
     if (node.send_queue.refusal == ENOTCONN) node.send_queue.refusal = 0;

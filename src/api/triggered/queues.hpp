@@ -8,6 +8,7 @@
 
 namespace anyverbs::detail {
 
+struct Script;
 struct TriggeredNode;
 
 // Who fires sends: a number for each host stream, or a CUDA stream's handle.
@@ -54,6 +55,11 @@ public:
 private:
     class Writer;
 
+    [[nodiscard]] bool is_plain(const Work& work) const noexcept;
+    Chain prepare_plain(const ibv_send_wr& request) noexcept;
+    Chain prepare_any(const char* call, std::span<const Work> chain);
+    Chain advance(std::uint32_t end, std::uint64_t first_bytes) noexcept;
+
     // Of the request that starts at a block.
     struct Request {
         std::uint64_t id;
@@ -69,7 +75,8 @@ private:
 
     std::vector<Request> requests_;
     Transport transport_ = Transport::rc;
-    std::uint32_t opcodes_ = 0;  // A bit for each ibv_wr_opcode that it has.
+    std::uint32_t opcodes_ = 0;        // A bit for each ibv_wr_opcode that it has.
+    std::uint32_t plain_opcodes_ = 0;  // Those for which one piece makes one block.
     std::uint32_t most_pieces_ = 0;
     std::uint32_t most_inlined_ = 0;
 
@@ -106,6 +113,7 @@ struct CompletionRing : Node {
     static constexpr const char* name = "triggered::CompletionQueue";
 
     [[nodiscard]] std::uint32_t* busy(std::uint32_t index) const { return flags + (index & (entries.count - 1)); }
+    [[nodiscard]] Script*& claimant(std::uint32_t index) { return claimants[index & (entries.count - 1)]; }
     // Throws if kernels have it.
     void check_ours(const char* call) const;
     bool take(ibv_wc& completion, bool only_claimed) noexcept;
@@ -114,6 +122,7 @@ struct CompletionRing : Node {
     ring::Entries entries{};
     Block* block = nullptr;
     std::uint32_t* flags = nullptr;  // One for each entry: 1 from its claim until its wait has passed.
+    std::vector<Script*> claimants;  // One for each entry: the list whose wait for it has not fired, if any.
     std::uint32_t consumed = 0;
     std::uint32_t claimed = 0;
 };

@@ -18,6 +18,7 @@ constexpr std::uint64_t longest_window = 1ULL << 31;
 constexpr std::uint32_t bit(ibv_wr_opcode opcode) { return 1U << opcode; }
 constexpr std::uint32_t sending = bit(IBV_WR_SEND) | bit(IBV_WR_SEND_WITH_IMM);
 constexpr std::uint32_t writing = bit(IBV_WR_RDMA_WRITE) | bit(IBV_WR_RDMA_WRITE_WITH_IMM);
+constexpr std::uint32_t with_immediate = bit(IBV_WR_SEND_WITH_IMM) | bit(IBV_WR_RDMA_WRITE_WITH_IMM);
 constexpr std::uint32_t atomics = bit(IBV_WR_ATOMIC_CMP_AND_SWP) | bit(IBV_WR_ATOMIC_FETCH_AND_ADD);
 constexpr std::uint32_t fetching = bit(IBV_WR_RDMA_READ) | atomics;
 constexpr std::uint32_t on_keys = bit(IBV_WR_BIND_MW) | bit(IBV_WR_LOCAL_INV);
@@ -48,6 +49,19 @@ void fetch_for_writing(const Unit& unit) {
 #else
     __builtin_prefetch(&unit, 1);
 #endif
+}
+
+std::uint32_t immediate_of(const ibv_send_wr& request) {
+    if ((bit(request.opcode) & with_immediate) != 0) return be32toh(request.imm_data);
+    return request.opcode == IBV_WR_SEND_WITH_INV ? request.invalidate_rkey : 0;
+}
+
+// `fence` is what the request before has asked for.
+std::uint32_t flags_of(const ibv_send_wr& request, std::uint32_t fence) {
+    const unsigned asked = request.send_flags;
+    return ((asked & IBV_SEND_FENCE) != 0 ? std::uint32_t{MLX5_WQE_CTRL_FENCE} : fence) |
+           ((asked & IBV_SEND_SIGNALED) != 0 ? MLX5_WQE_CTRL_CQ_UPDATE : 0) |
+           ((asked & IBV_SEND_SOLICITED) != 0 ? MLX5_WQE_CTRL_SOLICITED : 0);
 }
 
 std::uint8_t window_rights(unsigned access) {
@@ -83,10 +97,7 @@ public:
         --room_;
         if (room_ > look_ahead) fetch_for_writing(unit_at(unit_ + look_ahead));
 
-        std::uint32_t immediate = request.opcode == IBV_WR_SEND_WITH_INV ? request.invalidate_rkey : 0;
-        if (request.opcode == IBV_WR_SEND_WITH_IMM || request.opcode == IBV_WR_RDMA_WRITE_WITH_IMM) {
-            immediate = be32toh(request.imm_data);
-        }
+        std::uint32_t immediate = immediate_of(request);
         if ((kind & on_keys) != 0) [[unlikely]] {
             immediate = request.opcode == IBV_WR_BIND_MW ? request.bind_mw.mw->rkey : request.invalidate_rkey;
             out_of_line<&Writer::put_key_change>(work);
@@ -97,10 +108,7 @@ public:
                                                         : put_pointers(request);
         }
 
-        const unsigned asked = request.send_flags;
-        const std::uint32_t flags = ((asked & IBV_SEND_FENCE) != 0 ? std::uint32_t{MLX5_WQE_CTRL_FENCE} : next_fence) |
-                                    ((asked & IBV_SEND_SIGNALED) != 0 ? MLX5_WQE_CTRL_CQ_UPDATE : 0) |
-                                    ((asked & IBV_SEND_SOLICITED) != 0 ? MLX5_WQE_CTRL_SOLICITED : 0);
+        const std::uint32_t flags = flags_of(request, next_fence);
         // What follows a change of a key must wait for it.
         next_fence = (kind & on_keys) != 0 ? MLX5_WQE_CTRL_INITIATOR_SMALL_FENCE : 0;
         const std::uint32_t units = unit_ - block * block_units;
@@ -291,10 +299,50 @@ void SendQueue::open(const ring::SendRing& opened, const QueuePairOptions& optio
     opcodes_ = sending;
     if (transport_ != Transport::ud) opcodes_ |= writing | on_keys | bit(IBV_WR_SEND_WITH_INV);
     if (transport_ != Transport::ud && transport_ != Transport::uc) opcodes_ |= fetching & ~(has_atomics ? 0 : atomics);
+    if (transport_ <= Transport::uc && most_pieces_ != 0) {
+        plain_opcodes_ = opcodes_ & (sending | writing | bit(IBV_WR_RDMA_READ));
+    }
     refusal = transport_ == Transport::ud || transport_ == Transport::dc_initiator ? 0 : ENOTCONN;
 }
 
+inline SendQueue::Chain SendQueue::advance(std::uint32_t end, std::uint64_t first_bytes) noexcept {
+    return {std::exchange(prepared_, end), end, htobe32(end & 0xffff),
+            ring.doorbell + std::exchange(half_, half_ ^ ring.other_half), first_bytes};
+}
+
+// The usual request: one piece, to the peer, in one block for which there is room. Writer would refuse none of these.
+inline bool SendQueue::is_plain(const Work& work) const noexcept {
+    const ibv_send_wr& request = work.raw();
+    return refusal == 0 && Inside::extra(work).kind == Inside::Kind::ordinary &&
+           (plain_opcodes_ & bit(request.opcode)) != 0 && (request.send_flags & IBV_SEND_INLINE) == 0 &&
+           request.num_sge == 1 && static_cast<std::int32_t>(request.sg_list->length) > 0 &&
+           prepared_ - completed_ != ring.blocks && prepared_serial_ - completed_serial_ != ring.depth;
+}
+
+[[gnu::always_inline]] inline SendQueue::Chain SendQueue::prepare_plain(const ibv_send_wr& request) noexcept {
+    const std::uint32_t block = prepared_;
+    const auto start_of = [&](std::uint32_t index) {
+        return ring.units + std::size_t{index & (ring.blocks - 1)} * block_units;
+    };
+    constexpr std::uint32_t ahead = look_ahead / block_units;
+    if (block - completed_ + ahead < ring.blocks) fetch_for_writing(*start_of(block + ahead));
+    Unit* wqe = start_of(block);
+    std::uint32_t units = 1;
+    if ((bit(request.opcode) & sending) == 0) {
+        wqe[units++] = ring::remote(request.wr.rdma.remote_addr, request.wr.rdma.rkey);
+    }
+    wqe[units++] = ring::pointer(request.sg_list->addr, request.sg_list->length, request.sg_list->lkey);
+    wqe[0] = ring::control(block, translations[request.opcode].wqe, ring.queue_pair, units,
+                           flags_of(request, std::exchange(next_fence_, 0)), immediate_of(request));
+    at(block) = {request.wr_id, block + 1, ++prepared_serial_, request.opcode, false};
+    return advance(block + 1, wqe[0].first);
+}
+
 SendQueue::Chain SendQueue::prepare(const char* call, std::span<const Work> chain) {
+    return chain.size() == 1 && is_plain(chain[0]) ? prepare_plain(chain[0].raw()) : prepare_any(call, chain);
+}
+
+[[gnu::noinline]] SendQueue::Chain SendQueue::prepare_any(const char* call, std::span<const Work> chain) {
     if (refusal != 0) [[unlikely]] {
         fail(call, refusal, "{}",
              refusal == ENOTCONN ? "the queue pair has no peer. Call connect()"
@@ -308,8 +356,7 @@ SendQueue::Chain SendQueue::prepare(const char* call, std::span<const Work> chai
 
     prepared_serial_ = writer.serial;
     next_fence_ = writer.next_fence;
-    return {std::exchange(prepared_, writer.block), writer.block, htobe32(writer.block & 0xffff),
-            ring.doorbell + std::exchange(half_, half_ ^ ring.other_half), writer.first_bytes};
+    return advance(writer.block, writer.first_bytes);
 }
 
 // Later chains lie behind it, so it keeps its place and its fence, as silent NOPs.

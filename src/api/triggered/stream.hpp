@@ -37,8 +37,11 @@ struct Script {
         TriggeredNode* pair;
         CompletionRing* completions;  // Null for sends.
         std::uint32_t begin;
-        std::uint32_t end;
+        std::uint32_t end;  // Of sends.
         std::size_t last_operation;
+
+        // Once its operations are on their way.
+        void keep(Executor executor) const noexcept;
     };
 
     // Throws if it cannot fire there now.
