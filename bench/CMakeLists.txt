@@ -19,7 +19,7 @@ target_link_libraries(triggered-bench PRIVATE anyverbs::anyverbs)
 set_target_properties(triggered-bench PROPERTIES OUTPUT_NAME triggered RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bench")
 if(ANYVERBS_NVCC)
     anyverbs_add_cuda(triggered-bench-cuda ${PROJECT_BINARY_DIR}/bench/triggered-cuda
-                      ${CMAKE_CURRENT_SOURCE_DIR}/programs/triggered.cpp OPTIONS -O2)
+                      ${CMAKE_CURRENT_SOURCE_DIR}/programs/triggered.cpp ALL OPTIONS -O2)
 endif()
 
 add_executable(endpoint-overhead programs/endpoint_overhead.cpp)
