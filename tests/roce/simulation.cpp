@@ -87,6 +87,7 @@ void Network::set_tap(std::function<bool(std::span<const std::byte>)> tap) {
 
 void Network::send(std::span<const Burst> bursts) noexcept {
     for (const Burst& burst : bursts) {
+        last_hop_limit_ = burst.ends.hop_limit;
         for (std::size_t at = 0; at < burst.bytes.size(); at += burst.packet_size) {
             const auto packet =
                 burst.bytes.subspan(at, std::min<std::size_t>(burst.packet_size, burst.bytes.size() - at) - icrc_size);

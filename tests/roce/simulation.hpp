@@ -53,6 +53,8 @@ public:
     [[nodiscard]] std::uint64_t now() const noexcept override { return now_; }
     [[nodiscard]] static decltype(nic::Counters::wire) counters();
 
+    [[nodiscard]] int last_hop_limit() const noexcept { return last_hop_limit_; }
+
     // Sees each packet that is sent, without its ICRC, and says whether it goes on.
     void set_tap(std::function<bool(std::span<const std::byte>)> tap);
 
@@ -76,6 +78,7 @@ private:
     Client* client_ = nullptr;
     std::function<bool(std::span<const std::byte>)> tap_;
     Weather weather_;
+    int last_hop_limit_ = 0;
     std::mt19937_64 random_;
     std::uint64_t now_ = millisecond;
     std::uint64_t alarm_ = UINT64_MAX;

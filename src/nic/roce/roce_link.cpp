@@ -231,7 +231,10 @@ void RoceLink::take_connected(const Ends& ends, const Packet& packet) {
         return;
     }
     Ends back = ends;
-    if (target != nullptr) back.traffic_class = target->path().traffic_class;
+    if (target != nullptr) {  // As its requests have them, so that an answer can leave in one burst with those.
+        back.traffic_class = target->path().traffic_class;
+        back.hop_limit = target->path().hop_limit;
+    }
     give_to(inlets_[{packet.destination, {}, 0}], back, packet, *record);
 }
 
