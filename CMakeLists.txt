@@ -16,13 +16,14 @@ endif()
 
 if(BUILD_TESTING)
     include(cmake/Cuda.cmake)
-    foreach(folder tests/support tests/verbs tests/nic tests/cm tests/mlx5 tests/efa tests/roce tests/cli tests/abi
-                   tests/api tests/endpoint tests/network)
-        add_subdirectory(${folder})
+    set(ANYVERBS_SKIP_SUITES "" CACHE STRING "Folders of tests/ to leave out")
+    foreach(suite support verbs nic cm mlx5 efa roce cli abi api endpoint network triggered)
+        if(NOT suite IN_LIST ANYVERBS_SKIP_SUITES)
+            add_subdirectory(tests/${suite})
+        endif()
     endforeach()
     if(NOT ANYVERBS_SANITIZE)
         add_subdirectory(bench)
     endif()
     add_subdirectory(examples/cpp EXCLUDE_FROM_ALL)  # The tests build them against an installation.
-    add_subdirectory(tests/triggered)
 endif()

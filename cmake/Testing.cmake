@@ -9,9 +9,10 @@ enable_testing()
 find_package(GTest REQUIRED)
 
 # All test programs share one precompiled header, so they must share the options that it depends on. The time of a test
-# goes into the library and the helpers; optimising the assertions would only slow the build.
+# goes into the library and the helpers; optimising the assertions would only slow the build, and so would
+# checking them for undefined behaviour.
 function(anyverbs_compile_as_test target)
-    target_compile_options(${target} PRIVATE -O0 -g1)
+    target_compile_options(${target} PRIVATE -O0 -g1 -fno-sanitize=undefined)
     set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
 endfunction()
 

@@ -120,7 +120,7 @@ Any poll(const Holder& owner, nb::handle most) {
     const auto limit = to<std::size_t>(most, "limit");
     nb::list found;
     // Settling can run code that polls or closes, so each event is finished before the next is taken.
-    for (EndpointEvent event; found.size() < limit && (found.size() == 0 || !owner.closed());) {
+    for (EndpointEvent event; found.size() < limit && (found.empty() || !owner.closed());) {
         auto& endpoint = owner.peek<Endpoint>();
         if (endpoint.poll({&event, 1}) == 0) break;
         const std::string cause = event.ok() ? "" : endpoint.describe(event);

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <memory>
 
 #include "provider/objects.hpp"
 
@@ -342,7 +343,7 @@ int open_queue(fid_domain* domain, fi_cq_attr* attributes, fid_cq** result, void
     return guarded([&] {
         if (attributes == nullptr) return refuse(FI_EINVAL, "fi_cq_open needs attributes");
         if ((attributes->flags & ~FI_AFFINITY) != 0) return refuse(FI_EBADFLAGS, "a queue takes only FI_AFFINITY");
-        *result = new Queue(static_cast<Domain&>(*domain), *attributes, context);
+        *result = std::make_unique<Queue>(static_cast<Domain&>(*domain), *attributes, context).release();
         if (attributes->format == FI_CQ_FORMAT_UNSPEC) attributes->format = FI_CQ_FORMAT_CONTEXT;
         return 0;
     });
@@ -352,7 +353,7 @@ int open_counter(fid_domain* domain, fi_cntr_attr* attributes, fid_cntr** result
     return guarded([&] {
         if (attributes == nullptr || attributes->flags != 0) return refuse(FI_EINVAL, "a counter takes no flags");
         if (attributes->events != FI_CNTR_EVENTS_COMP) return refuse(FI_ENOSYS, "a counter counts only completions");
-        *result = new Counter(static_cast<Domain&>(*domain), *attributes, context);
+        *result = std::make_unique<Counter>(static_cast<Domain&>(*domain), *attributes, context).release();
         return 0;
     });
 }

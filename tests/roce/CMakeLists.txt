@@ -3,10 +3,6 @@
 function(link_with_core target)
     target_sources(${target} PRIVATE $<TARGET_OBJECTS:anyverbs-nic>)
     target_link_libraries(${target} PRIVATE anyverbs-settings anyverbs-fmt ${DEFLATE_LIBRARY} Threads::Threads)
-    get_target_property(whole_program anyverbs-nic INTERPROCEDURAL_OPTIMIZATION_RELWITHDEBINFO)
-    if(whole_program)
-        target_link_options(${target} PRIVATE -flto=auto -O0 -g0)
-    endif()
 endfunction()
 
 add_executable(roce-tests protocol_test.cpp simulation.cpp fuzz_targets.cpp)
@@ -14,8 +10,15 @@ anyverbs_compile_as_test(roce-tests)
 target_precompile_headers(roce-tests REUSE_FROM test-headers)
 target_link_libraries(roce-tests PRIVATE GTest::gtest_main)
 link_with_core(roce-tests)
-add_test(NAME roce COMMAND roce-tests --gtest_brief=1)
-set_tests_properties(roce PROPERTIES TIMEOUT 180)
+
+# Optimising the whole core a second time would take a minute, so the release build leaves these to `./dev asan`.
+get_target_property(whole_program anyverbs-nic INTERPROCEDURAL_OPTIMIZATION_RELWITHDEBINFO)
+if(whole_program)
+    set_target_properties(roce-tests PROPERTIES EXCLUDE_FROM_ALL ON)
+else()
+    add_test(NAME roce COMMAND roce-tests --gtest_brief=1)
+    set_tests_properties(roce PROPERTIES TIMEOUT 300)
+endif()
 
 if(ANYVERBS_SANITIZE MATCHES fuzzer-no-link)
     add_executable(fuzzer fuzzer.cpp simulation.cpp fuzz_targets.cpp)

@@ -139,10 +139,10 @@ Lane& EndpointNode::add_lane(Transport transport) {
                     .rnr_retries = options.rnr_retries,
                     .unsolicited_writes = is_srd && limits.max_write != 0 && !limits.writes_take_receives});
     const auto& made = node_of<QueuePairNode>(pair);
-    return lanes.emplace_back(Lane{.number = made.raw->qp_num,
-                                   .pair = std::move(pair),
-                                   .builders = made.builders,
-                                   .mlx5_builders = made.mlx5_builders});
+    Lane& lane = lanes.emplace_back(
+        Lane{.number = made.raw->qp_num, .builders = made.builders, .mlx5_builders = made.mlx5_builders});
+    lane.pair = std::move(pair);
+    return lane;
 }
 
 void EndpointNode::open_targets() {

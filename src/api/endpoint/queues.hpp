@@ -1,6 +1,7 @@
 // What lies behind an Endpoint: its queues, and the room in them.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <deque>
 #include <exception>

@@ -26,7 +26,8 @@ struct TakenPages {
         if (found != blocks.begin() && (--found, found->first + found->second.block.size > wanted.start)) {
             if (!shares) fail(MemoryNode::name, EEXIST, "some of these pages are in another Memory. Use that one");
         } else {
-            found = blocks.emplace(wanted.start, Taken{std::move(wanted)}).first;
+            const auto start = wanted.start;
+            found = blocks.emplace(start, Taken{std::move(wanted)}).first;
         }
         ++found->second.users;
         lock.unlock();

@@ -11,19 +11,19 @@ namespace {
 // Counts the indirect keys that are being followed, one inside another. The engine's lock guards it.
 class Nesting {
 public:
-    Nesting() noexcept { ++depth_; }
+    Nesting() noexcept { ++levels; }
     Nesting(const Nesting&) = delete;
     Nesting& operator=(const Nesting&) = delete;
-    ~Nesting() { --depth_; }
+    ~Nesting() { --levels; }
 
     static bool allowed(std::uint32_t for_qpn) noexcept {
         constexpr int deepest = 4;
-        return depth_ <= deepest ||
+        return levels <= deepest ||
                explained(false, "qp {:#x}: indirect keys are nested more than {} deep, or in a loop", for_qpn, deepest);
     }
 
 private:
-    static inline int depth_ = 0;
+    static inline int levels = 0;
 };
 
 }  // namespace
