@@ -184,7 +184,8 @@ void bind_lists(nb::module_& module) {
         const auto list = std::make_shared<List>();
         return Holder::of(list, list.get());
     });
-    module.def("triggered_send", prepare_send);
+    module.def("triggered_send", prepare_send,
+               nb::sig("def triggered_send(arg0: Owner, arg1: Owner, arg2: tuple[object, ...], /) -> None"));
     module.def("triggered_wait", [](const Holder& list, const Holder& pair, bool of_sends) {
         list.peek<List>().list.wait(completions_of(pair, of_sends));
     });
