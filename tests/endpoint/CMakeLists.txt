@@ -16,4 +16,7 @@ if(TARGET anyverbs-fi)
         # It keeps libfabric from trying its other providers, some of which leak.
         set_tests_properties(fabric-${nic} PROPERTIES ENVIRONMENT FI_PROVIDER=anyverbs)
     endforeach()
+    # The run on mlx5 still finds any leak of ours that libfabric allocated.
+    set_property(TEST fabric-efa APPEND PROPERTY
+        ENVIRONMENT LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/efa-leaks.txt)
 endif()
