@@ -49,7 +49,9 @@ void resize_memory_file(const Descriptor& file, std::size_t length) {
 }
 
 Descriptor reopen(int fd, int flags) {
-    return Descriptor(open(fmt::format("/proc/thread-self/fd/{}", fd).c_str(), flags | O_CLOEXEC));
+    // ThreadSanitizer does not see our closes, so it would take libc's open() for a race on the descriptor's number.
+    const std::string path = fmt::format("/proc/thread-self/fd/{}", fd);
+    return Descriptor(static_cast<int>(syscall(SYS_openat, AT_FDCWD, path.c_str(), flags | O_CLOEXEC)));
 }
 
 std::size_t page_size() noexcept { return static_cast<std::size_t>(getpagesize()); }
