@@ -8,6 +8,7 @@ from pathlib import Path
 from bench import report
 from bench.cpp_rows import cpp_rows
 from bench.endpoint_rows import endpoint_rows
+from bench.inspect_rows import inspect_rows
 from bench.instruments import Instruments
 from bench.processes import RunError
 from bench.rounds import Round, take_rounds
@@ -71,7 +72,7 @@ def main() -> int:
     parser = _parser()
     options = parser.parse_args()
     use = _instruments(parser, options.cpus)
-    rows = all_rows(use) + cpp_rows(use) + endpoint_rows(use) + triggered_rows(use)
+    rows = all_rows(use) + cpp_rows(use) + endpoint_rows(use) + triggered_rows(use) + inspect_rows(use)
     for word in options.rows:
         if not any(word in row.name for row in rows):
             parser.error(f"no row is named like '{word}'; there are: {', '.join(row.name for row in rows)}")
