@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from bench import report
+from bench import plots, report
 from bench.cpp_rows import cpp_rows
 from bench.endpoint_rows import endpoint_rows
 from bench.inspect_rows import inspect_rows
@@ -13,9 +13,11 @@ from bench.instruments import Instruments
 from bench.processes import RunError
 from bench.rounds import Round, take_rounds
 from bench.rows import Row, all_rows
+from bench.speed_rows import speed_rows
 from bench.triggered_rows import triggered_rows
 
 SPEED_ROUNDS = 15
+SWEEP_ROUNDS = 5
 OTHER_ROUNDS = 3
 
 
@@ -29,9 +31,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("rows", nargs="*", type=str.lower, metavar="ROW", help="run the rows whose name contains this")
     parser.add_argument("--list", action="store_true", help="name the rows and stop")
-    parser.add_argument(
-        "--rounds", type=_count, metavar="N", help=f"default: {SPEED_ROUNDS} for perftest rows, else {OTHER_ROUNDS}"
-    )
+    rounds = f"default: {SWEEP_ROUNDS} for the sweeps, {SPEED_ROUNDS} for other perftest rows, else {OTHER_ROUNDS}"
+    parser.add_argument("--rounds", type=_count, metavar="N", help=rounds)
+    parser.add_argument("--plots", type=Path, metavar="FOLDER", help="draw the sweeps there, as SVG files")
     parser.add_argument("--cpus", type=int, nargs=2, metavar="CPU", help="default: the first two allowed")
     parser.add_argument("--verbose", action="store_true", help="print every round to standard error")
     return parser
@@ -47,32 +49,34 @@ def _instruments(parser: argparse.ArgumentParser, chosen_cpus: list[int] | None)
     return Instruments(build, Path(conda or "/usr", "bin"), (cpus[0], cpus[1]))
 
 
-def _print_table(use: Instruments, rows: list[Row], count: int | None, *, verbose: bool) -> bool:
-    """Returns whether every row ran. A missed target is shown, but is no failure: the machine may be busy."""
+def _print_table(use: Instruments, rows: list[Row], count: int | None, *, verbose: bool) -> dict[Row, list[Round]]:
+    """Returns the rows that ran. A missed target is shown, but is no failure: the machine may be busy."""
     print(report.machine(use), "", report.table_head(), sep="\n", flush=True)
-    taken: list[Round] = []
-    all_ran = True
+    results: dict[Row, list[Round]] = {}
     for row in rows:
-        wanted = count or (SPEED_ROUNDS if row.is_two_core else OTHER_ROUNDS)
+        wanted = count or (SWEEP_ROUNDS if row.point else SPEED_ROUNDS if row.is_two_core else OTHER_ROUNDS)
+        taken: list[Round] = []
         try:
             for one in take_rounds(row, wanted, lambda: use.ping_pong("one-line", 10_000)):
                 taken.append(one)
                 if verbose:
                     print(report.round_line(row, one), file=sys.stderr)
-            print(report.table_line(row, taken[-wanted:]), flush=True)
+            print(report.table_line(row, taken), flush=True)
+            results[row] = taken
         except RunError as error:
-            all_ran = False
             print(report.failed_line(row), flush=True)
             print(f"{row.name}: {error}", file=sys.stderr)
-    print(report.placement(taken), end="")
-    return all_ran
+    print(report.placement([one for rounds in results.values() for one in rounds]), end="")
+    return results
 
 
 def main() -> int:
     parser = _parser()
     options = parser.parse_args()
     use = _instruments(parser, options.cpus)
-    rows = all_rows(use) + cpp_rows(use) + endpoint_rows(use) + triggered_rows(use) + inspect_rows(use)
+    rows = (
+        speed_rows(use) + all_rows(use) + cpp_rows(use) + endpoint_rows(use) + triggered_rows(use) + inspect_rows(use)
+    )
     for word in options.rows:
         if not any(word in row.name for row in rows):
             parser.error(f"no row is named like '{word}'; there are: {', '.join(row.name for row in rows)}")
@@ -80,14 +84,21 @@ def main() -> int:
     if options.list:
         print("\n".join(f"{row.name:30}{row.title.replace('`', '')}" for row in rows))
         return 0
+    if options.plots and not options.plots.is_dir():
+        parser.error(f"--plots needs a folder that exists, not '{options.plots}'")
+    if options.plots and not any(row.point for row in rows):
+        parser.error("--plots draws the rows named like 'sweep', and none of them was chosen")
     for program in ("bin/anyverbs", "bench/machine-limits", "bench/verbs-scale", "bench/mlx5-direct"):
         if not (use.build / program).exists():
             parser.error(f"{use.build / program} is missing; run ./dev build")
     try:
-        return 0 if _print_table(use, rows, options.rounds, verbose=options.verbose) else 1
+        results = _print_table(use, rows, options.rounds, verbose=options.verbose)
     except RunError as error:
         print(error, file=sys.stderr)
         return 1
+    if options.plots:
+        plots.write(results, options.plots)
+    return 0 if len(results) == len(rows) else 1
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ from bench.ports import LOOPBACK, free_port
 from bench.processes import RunError, run, run_pair
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+# The "MB" of perftest and UCX. Rates come from that column, because their own has few digits for large messages.
+_MEBIBYTE = 1 << 20
 
 
 def _figures(text: str) -> dict[str, float]:
@@ -64,22 +66,28 @@ class Instruments:
     def perftest_rate(self, tool: str, size: int, iterations: int, *, shareable: bool = False) -> float:
         # Finding the peak takes time quadratic in the iterations.
         text = self._perftest([tool, "--noPeak"], size, iterations, shareable)
-        return column(text, [size, iterations], 4) * 1e6
+        return column(text, [size, iterations], 3) * _MEBIBYTE / size
 
     def ucx_latency(self, size: int, iterations: int) -> float:
         return column(self._ucx("tag_lat", size, iterations), [iterations], 1) * 1e3
 
     def ucx_rate(self, size: int, iterations: int) -> float:
-        return column(self._ucx("tag_bw", size, iterations), [iterations], 7)
+        return column(self._ucx("tag_bw", size, iterations), [iterations], 5) * _MEBIBYTE / size
 
-    def ping_pong(self, lines: str, iterations: int) -> float:
-        return self._machine(lines, *self.cpus, iterations)["cycles"] / self._cycles_per_ns
+    def ping_pong(self, medium: str, iterations: int) -> float:
+        return self._machine(medium, *self.cpus, iterations)["cycles"] / self._cycles_per_ns
 
     def copy_rate(self, method: str, size: int, iterations: int) -> float:
         return self._machine(method, *self.cpus, iterations, size)["bytes_per_second"]
 
     def scale(self, *arguments: object) -> dict[str, float]:
         return _figures(run([*self.launcher, self.build / "bench/verbs-scale", *arguments]))
+
+    def all_to_all_rate(self, processes: int, rounds: int) -> float:
+        """Messages per second, of all processes together. They share the two CPUs."""
+        confined = ["taskset", "-c", ",".join(map(str, self.cpus)), *self.launcher]
+        text = run([*confined, self.build / "bench/verbs-scale", "all-to-all", processes, rounds])
+        return _figures(text)["messages_per_second"]
 
     def api_overhead(self, mode: str) -> dict[str, float]:
         return _figures(run([*self.launcher, self.build / "bench/api-overhead", mode], self.cpus[0]))
@@ -127,5 +135,5 @@ class Instruments:
     def _ucx(self, test: str, size: int, iterations: int) -> str:
         port = free_port()
         command = ["env", "UCX_TLS=sm", self.ucx_folder / "ucx_perftest", "-p", port]
-        options = ["-t", test, "-s", size, "-n", iterations, "-w", iterations // 20, "-f", "-v"]
+        options = ["-t", test, "-s", size, "-n", iterations, "-w", iterations // 20 + 1, "-f", "-v"]
         return run_pair(command, [*command, LOOPBACK, *options], port, self.cpus)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from bench.instruments import Instruments
 from bench.wire import Wire
 
+KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
 
@@ -37,6 +38,14 @@ class Baseline:
 
 
 @dataclass(frozen=True)
+class Point:
+    """The place of a row in a plot by message size."""
+
+    plot: str
+    size: int
+
+
+@dataclass(frozen=True)
 class Row:
     name: str
     title: str
@@ -46,6 +55,7 @@ class Row:
     target: Target | None = None
     # Speed between two cores depends on where they lie, so those rows take many rounds and watch the placement.
     is_two_core: bool = False
+    point: Point | None = None
 
 
 NS = Unit("ns", 1)
@@ -58,77 +68,16 @@ KIBIBYTES = Unit("KiB", 1024)
 QUEUE_PAIRS = Unit("QPs", 1)
 
 
+def size_name(size: int) -> str:
+    return f"{size // MIB} MiB" if size >= MIB else f"{size // KIB} KiB" if size >= KIB else f"{size} B"
+
+
 def at_most(bound: float) -> Target:
     return Target(bound, is_upper=True)
 
 
 def at_least(bound: float) -> Target:
     return Target(bound, is_upper=False)
-
-
-def _speed_rows(use: Instruments) -> list[Row]:
-    # Each run lasts a few tenths of a second at most, to keep the two halves of a round close in time.
-    pings, small_messages, large_messages = 100_000, 1_000_000, 1500
-
-    def bandwidth(tool: str, *, shareable: bool = False) -> Measure:
-        return lambda: MIB * use.perftest_rate(tool, MIB, large_messages, shareable=shareable)
-
-    def shareable_write_latency() -> float:
-        return use.perftest_latency("ib_write_lat", 8, pings, shareable=True)
-
-    process_vm = Baseline("`process_vm_writev`", lambda: use.copy_rate("process-vm", MIB, large_messages))
-    row = functools.partial(Row, is_two_core=True)
-    return [
-        row(
-            "send-latency",
-            "`ib_send_lat`, 8 B",
-            NS,
-            lambda: use.perftest_latency("ib_send_lat", 8, pings),
-            Baseline("UCX `tag_lat`", lambda: use.ucx_latency(8, pings)),
-            at_most(1.5),
-        ),
-        row(
-            "send-rate",
-            "`ib_send_bw`, 8 B",
-            MILLIONS_PER_S,
-            lambda: use.perftest_rate("ib_send_bw", 8, small_messages),
-            Baseline("UCX `tag_bw`", lambda: use.ucx_rate(8, small_messages)),
-            at_least(0.6),
-        ),
-        row(
-            "send-bandwidth",
-            "`ib_send_bw`, 1 MiB",
-            GB_PER_S,
-            bandwidth("ib_send_bw"),
-            Baseline("UCX `tag_bw`", lambda: MIB * use.ucx_rate(MIB, large_messages)),
-            at_least(1.5),
-        ),
-        row("write-bandwidth", "`ib_write_bw`, 1 MiB", GB_PER_S, bandwidth("ib_write_bw"), process_vm, at_least(0.95)),
-        row("read-bandwidth", "`ib_read_bw`, 1 MiB", GB_PER_S, bandwidth("ib_read_bw"), process_vm, at_least(0.95)),
-        row(
-            "shareable-latency",
-            "`ib_write_lat --mmap`, 8 B",
-            NS,
-            shareable_write_latency,
-            Baseline("ping-pong, one cache line", lambda: use.ping_pong("one-line", pings)),
-            at_most(1.5),
-        ),
-        row(
-            "shareable-latency-two-lines",
-            "`ib_write_lat --mmap`, 8 B",
-            NS,
-            shareable_write_latency,
-            Baseline("ping-pong, a line each way", lambda: use.ping_pong("two-lines", pings)),
-        ),
-        row(
-            "shareable-bandwidth",
-            "`ib_write_bw --mmap`, 1 MiB",
-            GB_PER_S,
-            bandwidth("ib_write_bw", shareable=True),
-            Baseline("`memcpy`", lambda: use.copy_rate("memcpy", MIB, large_messages)),
-            at_least(0.8),
-        ),
-    ]
 
 
 def _python_rows(use: Instruments) -> list[Row]:
@@ -286,4 +235,4 @@ def _profile_rows(use: Instruments) -> list[Row]:
 
 def all_rows(use: Instruments) -> list[Row]:
     network = _network_rows(Wire(use, 9000), has_targets=True) + _network_rows(Wire(use, 1500), has_targets=False)
-    return _speed_rows(use) + _profile_rows(use) + _python_rows(use) + network + _cost_rows(use)
+    return _profile_rows(use) + _python_rows(use) + network + _cost_rows(use)

@@ -1,7 +1,9 @@
 // What two processes can do on this machine with no RDMA stack in between.
 #include <sched.h>
+#include <sys/socket.h>
 #include <sys/uio.h>
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <cstring>
@@ -14,7 +16,7 @@ namespace {
 
 constexpr const char* usage =
     "usage: machine-limits cycle-rate\n"
-    "       machine-limits one-line|two-lines CPU PEER_CPU ITERATIONS\n"
+    "       machine-limits one-line|two-lines|unix-socket CPU PEER_CPU ITERATIONS\n"
     "       machine-limits memcpy|process-vm CPU PEER_CPU ITERATIONS BYTES";
 
 struct Run {
@@ -58,11 +60,18 @@ struct alignas(4096) Line {
     }
 };
 
+// One direction of a socket pair. The reader sleeps until its message comes.
+struct Socket {
+    int from;
+    int to;
+
+    void give(std::size_t value) const { require(write(from, &value, sizeof value) == sizeof value, "write"); }
+    void await(std::size_t value) const { require(read(to, &value, sizeof value) == sizeof value, "read"); }
+};
+
 // Half of the median round trip, timed one by one as perftest does.
-double ping_pong_cycles(const Run& run, std::size_t line_count) {
-    const Pages<Line> lines(line_count, MAP_SHARED);
-    Line& ping = lines[0];
-    Line& pong = lines[line_count - 1];
+template <typename Medium>
+double ping_pong_cycles(const Run& run, Medium& ping, Medium& pong) {
     Children peer;
     pin(run.peer_cpu);  // Inherited, so the child cannot fail and leave us spinning.
     peer.start([&] {
@@ -83,6 +92,19 @@ double ping_pong_cycles(const Run& run, std::size_t line_count) {
     }
     peer.join();
     return median(std::move(one_way));
+}
+
+double cache_line_cycles(const Run& run, std::size_t line_count) {
+    const Pages<Line> lines(line_count, MAP_SHARED);
+    return ping_pong_cycles(run, lines[0], lines[line_count - 1]);
+}
+
+double unix_socket_cycles(const Run& run) {
+    std::array<int, 2> ends{};
+    require(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0, "socketpair");
+    const Socket ping{.from = ends[0], .to = ends[1]};
+    const Socket pong{.from = ends[1], .to = ends[0]};
+    return ping_pong_cycles(run, ping, pong);
 }
 
 template <typename Copy>
@@ -128,7 +150,9 @@ void measure(const std::vector<std::string_view>& words) {
                   .iterations = parse_number(words[3], 1, 100'000'000)};
     if (run.cpu == run.peer_cpu) throw std::invalid_argument("CPU and PEER_CPU must differ");
     if (words.size() == 4 && (words[0] == "one-line" || words[0] == "two-lines")) {
-        report("cycles", ping_pong_cycles(run, words[0] == "one-line" ? 1 : 2));
+        report("cycles", cache_line_cycles(run, words[0] == "one-line" ? 1 : 2));
+    } else if (words.size() == 4 && words[0] == "unix-socket") {
+        report("cycles", unix_socket_cycles(run));
     } else if (words.size() == 5 && (words[0] == "memcpy" || words[0] == "process-vm")) {
         const std::size_t bytes = parse_number(words[4], 1, std::size_t{1} << 30U);
         report("bytes_per_second", words[0] == "memcpy" ? memcpy_rate(run, bytes) : process_vm_rate(run, bytes));

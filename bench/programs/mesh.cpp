@@ -148,6 +148,21 @@ public:
         }
     }
 
+    // Never yields, as a program that was written for a core of its own would not.
+    void all_to_all(std::size_t rounds) {
+        std::vector<std::size_t> received(count_);
+        std::array<std::size_t, 2> completed{};  // By the parity of the round: a peer can be one ahead.
+        for (std::size_t round = 0; round < rounds; ++round) {
+            for (std::size_t i = 0; i < count_; ++i) post_send(i, 0, round + 1);
+            while (completed[round % 2] < 2 * count_) {
+                for (const ibv_wc& completion : poll()) {
+                    ++completed[(completion.opcode == IBV_WC_SEND ? round : take(completion.wr_id, received)) % 2];
+                }
+            }
+            completed[round % 2] = 0;
+        }
+    }
+
     [[nodiscard]] double empty_poll_ns() const {
         constexpr int polls = 20'000;
         std::vector<double> samples(51);
@@ -181,41 +196,60 @@ private:
         return {.addr = reinterpret_cast<std::uintptr_t>(&word), .length = sizeof word, .lkey = mr_->lkey};
     }
 
+    void post_receive(std::size_t i, std::size_t slot) {
+        ibv_sge sge = sge_of(mailboxes_[i].received[slot]);
+        ibv_recv_wr request{.wr_id = i, .next = nullptr, .sg_list = &sge, .num_sge = 1};
+        ibv_recv_wr* refused = nullptr;
+        check(ibv_post_recv(qps_[i].get(), &request, &refused), "ibv_post_recv");
+    }
+
+    void post_send(std::size_t i, std::size_t slot, std::uint64_t value) {
+        mailboxes_[i].sent[slot] = value;
+        ibv_sge sge = sge_of(mailboxes_[i].sent[slot]);
+        ibv_send_wr request{};
+        request.wr_id = i;
+        request.sg_list = &sge;
+        request.num_sge = 1;
+        request.opcode = IBV_WR_SEND;
+        ibv_send_wr* refused = nullptr;
+        check(ibv_post_send(qps_[i].get(), &request, &refused), "ibv_post_send");
+    }
+
     void post_receives(std::size_t i) {
-        for (const std::uint64_t& word : mailboxes_[i].received) {
-            ibv_sge sge = sge_of(word);
-            ibv_recv_wr request{.wr_id = i, .next = nullptr, .sg_list = &sge, .num_sge = 1};
-            ibv_recv_wr* refused = nullptr;
-            check(ibv_post_recv(qps_[i].get(), &request, &refused), "ibv_post_recv");
-        }
+        for (std::size_t slot = 0; slot < queue_depth; ++slot) post_receive(i, slot);
     }
 
     void post_sends(std::size_t i) {
-        for (std::size_t slot = 0; slot < queue_depth; ++slot) {
-            mailboxes_[i].sent[slot] = message(end(i), slot);
-            ibv_sge sge = sge_of(mailboxes_[i].sent[slot]);
-            ibv_send_wr request{};
-            request.wr_id = i;
-            request.sg_list = &sge;
-            request.num_sge = 1;
-            request.opcode = IBV_WR_SEND;
-            ibv_send_wr* refused = nullptr;
-            check(ibv_post_send(qps_[i].get(), &request, &refused), "ibv_post_send");
+        for (std::size_t slot = 0; slot < queue_depth; ++slot) post_send(i, slot, message(end(i), slot));
+    }
+
+    // Valid until the next poll.
+    std::span<const ibv_wc> poll() {
+        const int found = ibv_poll_cq(cq_.get(), static_cast<int>(polled_.size()), polled_.data());
+        if (found < 0) throw std::runtime_error("ibv_poll_cq failed");
+        const std::span completions(polled_.data(), static_cast<std::size_t>(found));
+        for (const ibv_wc& completion : completions) {
+            if (completion.status != IBV_WC_SUCCESS) throw std::runtime_error(ibv_wc_status_str(completion.status));
         }
+        return completions;
     }
 
     void await(std::size_t completions) {
         while (completions > 0) {
-            ibv_wc completion{};
-            const int found = ibv_poll_cq(cq_.get(), 1, &completion);
-            if (found < 0) throw std::runtime_error("ibv_poll_cq failed");
-            if (found == 0) {
-                sched_yield();  // There may be more processes than cores.
-                continue;
-            }
-            if (completion.status != IBV_WC_SUCCESS) throw std::runtime_error(ibv_wc_status_str(completion.status));
-            --completions;
+            const std::size_t found = poll().size();
+            if (found == 0) sched_yield();  // There may be more processes than cores.
+            completions -= found;
         }
+    }
+
+    // Checks the next message of an all-to-all from one peer, and returns its round.
+    std::size_t take(std::size_t i, std::vector<std::size_t>& received) {
+        const std::size_t round = received[i]++;
+        if (mailboxes_[i].received[round % queue_depth] != round + 1) {
+            throw std::runtime_error("wrong data in round " + std::to_string(round));
+        }
+        post_receive(i, round % queue_depth);
+        return round;
     }
 
     void verify(std::size_t i) const {
@@ -236,6 +270,7 @@ private:
     Owned<ibv_mr> mr_;
     Owned<ibv_cq> cq_;
     std::vector<Owned<ibv_qp>> qps_;
+    std::array<ibv_wc, queue_depth> polled_{};
 };
 
 // The processor time of all threads, as a share of one core.
@@ -278,6 +313,25 @@ void measure_mesh(const MeshShape& shape) {
     const Board board(shape);
     Children members;
     for (std::size_t rank = 0; rank < shape.processes; ++rank) members.start([&] { take_part(board, rank); });
+    members.join();
+}
+
+void measure_all_to_all(std::size_t processes, std::size_t rounds) {
+    const Board board({.processes = processes, .queue_pairs_per_peer = 1, .idle_time = {}});
+    Children members;
+    for (std::size_t rank = 0; rank < processes; ++rank) {
+        members.start([&] {
+            Member member(board, rank);
+            member.connect_all();
+            member.exchange();  // The first message to a peer sets up the way there.
+            const double seconds = seconds_of([&] {
+                member.all_to_all(rounds);
+                board.meet();
+            });
+            const auto messages = static_cast<double>(rounds * processes * (processes - 1));
+            if (rank == 0) report("messages_per_second", messages / seconds);
+        });
+    }
     members.join();
 }
 

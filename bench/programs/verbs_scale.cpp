@@ -29,6 +29,7 @@ namespace {
 
 constexpr const char* usage =
     "usage: verbs-scale mesh PROCESSES QUEUE_PAIRS_PER_PEER IDLE_MS\n"
+    "       verbs-scale all-to-all PROCESSES ROUNDS\n"
     "       verbs-scale register BYTES\n"
     "       verbs-scale limits";
 
@@ -41,6 +42,8 @@ void measure(const std::vector<std::string_view>& words) {
         measure_mesh({.processes = parse_number(words[1], 2, max_mesh_processes),
                       .queue_pairs_per_peer = parse_number(words[2], 1, 1'000'000),
                       .idle_time = std::chrono::milliseconds(parse_number(words[3], 0, 3'600'000))});
+    } else if (words.size() == 3 && words[0] == "all-to-all") {
+        measure_all_to_all(parse_number(words[1], 2, max_mesh_processes), parse_number(words[2], 1, 1'000'000'000));
     } else if (words.size() == 2 && words[0] == "register") {
         measure_registration(parse_number(words[1], 1, std::size_t{1} << 40U));
     } else if (words.size() == 1 && words[0] == "limits") {

@@ -23,6 +23,9 @@ inline constexpr std::uint32_t queue_depth = 16;
 
 // Connects every process to every other, fills each queue once with checked messages, then measures them idle.
 void measure_mesh(const MeshShape& shape);
+// Rounds in which every process sends one checked message to every other, and polls without a pause until its own
+// have all come and gone.
+void measure_all_to_all(std::size_t processes, std::size_t rounds);
 void measure_registration(std::size_t bytes);
 // Throws unless creation past each limit is refused and the device still works afterwards.
 void check_limits();

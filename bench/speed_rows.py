@@ -1,0 +1,142 @@
+"""Moving bytes between two processes: stock perftest beside UCX and the machine's own limits."""
+
+import functools
+from dataclasses import replace
+
+from bench.instruments import Instruments
+from bench.rows import (
+    GB_PER_S,
+    KIB,
+    MIB,
+    MILLIONS_PER_S,
+    NS,
+    Baseline,
+    Measure,
+    Point,
+    Row,
+    at_least,
+    at_most,
+    size_name,
+)
+
+_row = functools.partial(Row, is_two_core=True)
+
+
+# Each run lasts a few tenths of a second at most, to keep the two halves of a round close in time.
+def _messages(size: int) -> int:
+    return min(1_000_000, 1500 * MIB // size)
+
+
+def _pings(size: int) -> int:
+    return min(100_000, 256 * MIB // size)
+
+
+def _latency(use: Instruments, tool: str, size: int = 8, *, shareable: bool = False) -> Measure:
+    return lambda: use.perftest_latency(tool, size, _pings(size), shareable=shareable)
+
+
+def _rate(use: Instruments, tool: str) -> Measure:
+    return lambda: use.perftest_rate(tool, 8, _messages(8))
+
+
+def _bandwidth(use: Instruments, tool: str, size: int = MIB, *, shareable: bool = False) -> Measure:
+    return lambda: size * use.perftest_rate(tool, size, _messages(size), shareable=shareable)
+
+
+def _ucx_latency(use: Instruments, size: int = 8) -> Baseline:
+    return Baseline("UCX `tag_lat`", lambda: use.ucx_latency(size, _pings(size)))
+
+
+def _ucx_bandwidth(use: Instruments, size: int = MIB) -> Baseline:
+    return Baseline("UCX `tag_bw`", lambda: size * use.ucx_rate(size, _messages(size)))
+
+
+def _send_rows(use: Instruments) -> list[Row]:
+    def bandwidth(name: str, size: int) -> Row:
+        ours, title = _bandwidth(use, "ib_send_bw", size), f"`ib_send_bw`, {size_name(size)}"
+        return _row(name, title, GB_PER_S, ours, _ucx_bandwidth(use, size), at_least(2))
+
+    ucx_rate = Baseline("UCX `tag_bw`", lambda: use.ucx_rate(8, _messages(8)))
+    return [
+        _row("send-latency", "`ib_send_lat`, 8 B", NS, _latency(use, "ib_send_lat"), _ucx_latency(use), at_most(1)),
+        _row("send-rate", "`ib_send_bw`, 8 B", MILLIONS_PER_S, _rate(use, "ib_send_bw"), ucx_rate, at_least(1.2)),
+        bandwidth("send-bandwidth-64kib", 64 * KIB),
+        bandwidth("send-bandwidth-1mib", MIB),
+    ]
+
+
+def _one_sided_rows(use: Instruments) -> list[Row]:
+    process_vm = Baseline("`process_vm_writev`", lambda: use.copy_rate("process-vm", MIB, _messages(MIB)))
+    one_core = replace(use, cpus=(use.cpus[0], use.cpus[0]))
+    rows = []
+    for verb in ("write", "read"):
+        title = f"`ib_{verb}_bw`, 1 MiB"
+        helped, alone = _bandwidth(use, f"ib_{verb}_bw"), _bandwidth(one_core, f"ib_{verb}_bw")
+        rows += [
+            _row(f"{verb}-bandwidth-ucx", title, GB_PER_S, helped, _ucx_bandwidth(use), at_least(1.5)),
+            _row(f"{verb}-bandwidth-process-vm", title, GB_PER_S, helped, process_vm, at_least(1)),
+            _row(f"{verb}-bandwidth-one-core", f"{title}, both on one core", GB_PER_S, alone, process_vm, at_least(1)),
+        ]
+    small = _row("write-rate", "`ib_write_bw`, 8 B", MILLIONS_PER_S, _rate(use, "ib_write_bw"), None, at_least(5))
+    return [*rows, small]
+
+
+def _shareable_rows(use: Instruments) -> list[Row]:
+    title, latency = "`ib_write_lat --mmap`, 8 B", _latency(use, "ib_write_lat", shareable=True)
+    one_line = Baseline("ping-pong, one cache line", lambda: use.ping_pong("one-line", _pings(8)))
+    two_lines = Baseline("ping-pong, a line each way", lambda: use.ping_pong("two-lines", _pings(8)))
+    return [
+        _row("shareable-latency", title, NS, latency, one_line, at_most(1.2)),
+        _row("shareable-latency-two-lines", title, NS, latency, two_lines),
+        _row(
+            "shareable-bandwidth",
+            "`ib_write_bw --mmap`, 1 MiB",
+            GB_PER_S,
+            _bandwidth(use, "ib_write_bw", shareable=True),
+            Baseline("`memcpy`", lambda: use.copy_rate("memcpy", MIB, _messages(MIB))),
+            at_least(0.9),
+        ),
+    ]
+
+
+def _scheduling_rows(use: Instruments) -> list[Row]:
+    sleeps = 5000
+    return [
+        _row(
+            "event-latency",
+            "`ib_send_lat --events`, 8 B",
+            NS,
+            lambda: use.perftest_latency("ib_send_lat --events", 8, sleeps),
+            Baseline("Unix socket", lambda: use.ping_pong("unix-socket", sleeps)),
+            at_most(1),
+        ),
+        _row(
+            "all-to-all",
+            "All-to-all of 8 B sends, eight busy-polling processes on two cores",
+            MILLIONS_PER_S,
+            lambda: use.all_to_all_rate(8, 5000),
+            Baseline("two processes", lambda: use.all_to_all_rate(2, 200_000)),
+            at_least(0.5),
+        ),
+    ]
+
+
+def _sweep_rows(use: Instruments) -> list[Row]:
+    def name(kind: str, size: int) -> str:
+        return f"sweep-{kind}-{size_name(size).replace(' ', '').lower()}"
+
+    def bandwidth(size: int) -> Row:
+        title, point = f"`ib_send_bw`, {size_name(size)}", Point("send-bandwidth", size)
+        ours, theirs = _bandwidth(use, "ib_send_bw", size), _ucx_bandwidth(use, size)
+        return _row(name("bw", size), title, GB_PER_S, ours, theirs, at_least(1), point=point)
+
+    def latency(size: int) -> Row:
+        title, point = f"`ib_send_lat`, {size_name(size)}", Point("send-latency", size)
+        ours, theirs = _latency(use, "ib_send_lat", size), _ucx_latency(use, size)
+        return _row(name("lat", size), title, NS, ours, theirs, point=point)
+
+    return [bandwidth(1 << power) for power in range(3, 27)] + [latency(1 << power) for power in range(3, 22, 2)]
+
+
+def speed_rows(use: Instruments) -> list[Row]:
+    return _send_rows(use) + _one_sided_rows(use) + _shareable_rows(use) + _scheduling_rows(use) + _sweep_rows(use)
