@@ -12,12 +12,12 @@ from bench.inspect_rows import inspect_rows
 from bench.instruments import Instruments
 from bench.processes import RunError
 from bench.rounds import Round, take_rounds
-from bench.rows import Row, all_rows
+from bench.rows import FEW_ROUNDS, Row, all_rows
 from bench.speed_rows import speed_rows
 from bench.triggered_rows import triggered_rows
+from bench.workload_rows import workload_rows
 
 SPEED_ROUNDS = 15
-SWEEP_ROUNDS = 5
 OTHER_ROUNDS = 3
 
 
@@ -31,7 +31,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("rows", nargs="*", type=str.lower, metavar="ROW", help="run the rows whose name contains this")
     parser.add_argument("--list", action="store_true", help="name the rows and stop")
-    rounds = f"default: {SWEEP_ROUNDS} for the sweeps, {SPEED_ROUNDS} for other perftest rows, else {OTHER_ROUNDS}"
+    rounds = (
+        f"default: {FEW_ROUNDS} for sweeps and workloads, {SPEED_ROUNDS} for other two-core rows, else {OTHER_ROUNDS}"
+    )
     parser.add_argument("--rounds", type=_count, metavar="N", help=rounds)
     parser.add_argument("--plots", type=Path, metavar="FOLDER", help="draw the sweeps there, as SVG files")
     parser.add_argument("--cpus", type=int, nargs=2, metavar="CPU", help="default: the first two allowed")
@@ -54,7 +56,7 @@ def _print_table(use: Instruments, rows: list[Row], count: int | None, *, verbos
     print(report.machine(use), "", report.table_head(), sep="\n", flush=True)
     results: dict[Row, list[Round]] = {}
     for row in rows:
-        wanted = count or (SWEEP_ROUNDS if row.point else SPEED_ROUNDS if row.is_two_core else OTHER_ROUNDS)
+        wanted = count or row.rounds or (SPEED_ROUNDS if row.is_two_core else OTHER_ROUNDS)
         taken: list[Round] = []
         try:
             for one in take_rounds(row, wanted, lambda: use.ping_pong("one-line", 10_000)):
@@ -74,9 +76,8 @@ def main() -> int:
     parser = _parser()
     options = parser.parse_args()
     use = _instruments(parser, options.cpus)
-    rows = (
-        speed_rows(use) + all_rows(use) + cpp_rows(use) + endpoint_rows(use) + triggered_rows(use) + inspect_rows(use)
-    )
+    groups = (speed_rows, workload_rows, all_rows, cpp_rows, endpoint_rows, triggered_rows, inspect_rows)
+    rows = [row for group in groups for row in group(use)]
     for word in options.rows:
         if not any(word in row.name for row in rows):
             parser.error(f"no row is named like '{word}'; there are: {', '.join(row.name for row in rows)}")

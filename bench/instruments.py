@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import math
 import os
 import re
@@ -74,6 +75,17 @@ class Instruments:
     def ucx_rate(self, size: int, iterations: int) -> float:
         return column(self._ucx("tag_bw", size, iterations), [iterations], 5) * _MEBIBYTE / size
 
+    def ucx_stream(self, size: int, messages: int, *, cold: bool, consume: bool) -> float:
+        """Bytes per second."""
+        arguments = [*self.cpus, size, messages, int(cold), int(consume)]
+        return _figures(run(["env", "UCX_TLS=sm", self._ucx_stream_program, *arguments]))["bytes_per_second"]
+
+    def own_bandwidth(self, operation: str, size: int, *flags: str) -> float:
+        options = ["--size", size, "--cpus", self._cpu_list, "--json", *flags]
+        text = run([*self.launcher, self.build / "lib/anyverbs/anyverbs-bench", operation, *options])
+        report, _ = json.JSONDecoder().raw_decode(text, text.index("{"))  # Its progress comes first.
+        return float(report["results"][0]["bytes_per_second"])
+
     def ping_pong(self, medium: str, iterations: int) -> float:
         return self._machine(medium, *self.cpus, iterations)["cycles"] / self._cycles_per_ns
 
@@ -85,7 +97,7 @@ class Instruments:
 
     def all_to_all_rate(self, processes: int, rounds: int) -> float:
         """Messages per second, of all processes together. They share the two CPUs."""
-        confined = ["taskset", "-c", ",".join(map(str, self.cpus)), *self.launcher]
+        confined = ["taskset", "-c", self._cpu_list, *self.launcher]
         text = run([*confined, self.build / "bench/verbs-scale", "all-to-all", processes, rounds])
         return _figures(text)["messages_per_second"]
 
@@ -110,6 +122,21 @@ class Instruments:
         program = ["/bin/true"]
         added = (_spawn_seconds([*self.launcher, *program]) - _spawn_seconds(program) for _ in range(starts))
         return statistics.median(added)
+
+    @property
+    def _cpu_list(self) -> str:
+        return ",".join(map(str, self.cpus))
+
+    @functools.cached_property
+    def _ucx_stream_program(self) -> Path:
+        """It is compiled here, because only now is it known which UCX is in use."""
+        home, program = self.ucx_folder.parent, self.build / "bench/ucx-stream"
+        if not (home / "include/ucp").is_dir():
+            raise RunError(f"{home}/include has no ucp folder; install UCX's headers, as in libucx-dev")
+        libraries = [f"-L{home}/lib", f"-Wl,-rpath,{home}/lib", "-lucp", "-lucs"]
+        source = Path(__file__).parent / "programs/ucx_stream.c"
+        run(["cc", "-O2", f"-I{home}/include", source, "-o", program, *libraries])
+        return program
 
     @functools.cached_property
     def _cycles_per_ns(self) -> float:

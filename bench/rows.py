@@ -10,6 +10,7 @@ from bench.wire import Wire
 KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
+FEW_ROUNDS = 5
 
 Measure = Callable[[], float]
 
@@ -56,6 +57,7 @@ class Row:
     # Speed between two cores depends on where they lie, so those rows take many rounds and watch the placement.
     is_two_core: bool = False
     point: Point | None = None
+    rounds: int | None = None  # In place of the usual number.
 
 
 NS = Unit("ns", 1)
@@ -70,6 +72,10 @@ QUEUE_PAIRS = Unit("QPs", 1)
 
 def size_name(size: int) -> str:
     return f"{size // MIB} MiB" if size >= MIB else f"{size // KIB} KiB" if size >= KIB else f"{size} B"
+
+
+def size_tag(size: int) -> str:
+    return size_name(size).replace(" ", "").lower()
 
 
 def at_most(bound: float) -> Target:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from bench.instruments import Instruments
 from bench.rows import (
+    FEW_ROUNDS,
     GB_PER_S,
     KIB,
     MIB,
@@ -17,6 +18,7 @@ from bench.rows import (
     at_least,
     at_most,
     size_name,
+    size_tag,
 )
 
 _row = functools.partial(Row, is_two_core=True)
@@ -122,18 +124,17 @@ def _scheduling_rows(use: Instruments) -> list[Row]:
 
 
 def _sweep_rows(use: Instruments) -> list[Row]:
-    def name(kind: str, size: int) -> str:
-        return f"sweep-{kind}-{size_name(size).replace(' ', '').lower()}"
+    row = functools.partial(_row, rounds=FEW_ROUNDS)
 
     def bandwidth(size: int) -> Row:
         title, point = f"`ib_send_bw`, {size_name(size)}", Point("send-bandwidth", size)
         ours, theirs = _bandwidth(use, "ib_send_bw", size), _ucx_bandwidth(use, size)
-        return _row(name("bw", size), title, GB_PER_S, ours, theirs, at_least(1), point=point)
+        return row(f"sweep-bw-{size_tag(size)}", title, GB_PER_S, ours, theirs, at_least(1), point=point)
 
     def latency(size: int) -> Row:
         title, point = f"`ib_send_lat`, {size_name(size)}", Point("send-latency", size)
         ours, theirs = _latency(use, "ib_send_lat", size), _ucx_latency(use, size)
-        return _row(name("lat", size), title, NS, ours, theirs, point=point)
+        return row(f"sweep-lat-{size_tag(size)}", title, NS, ours, theirs, point=point)
 
     return [bandwidth(1 << power) for power in range(3, 27)] + [latency(1 << power) for power in range(3, 22, 2)]
 

@@ -1,0 +1,194 @@
+#include "bench/options.hpp"
+
+#include <fmt/core.h>
+#include <sched.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <stdexcept>
+#include <string_view>
+
+#include "settings/spelling.hpp"
+
+namespace anyverbs::bench {
+namespace {
+
+constexpr const char* footer = R"(Examples:
+  anyverbs bench
+  anyverbs bench write --shareable --size 8-64M
+  anyverbs bench send --size 64K,1M --cold --consume --json
+  anyverbs bench --listen 7471                On one host...
+  anyverbs bench --connect 192.0.2.1:7471     ...and on another
+
+It uses RDMA hardware where there is some, and otherwise the software NIC, which obeys the
+variables of `anyverbs run`. To demand the software NIC: anyverbs run -- anyverbs bench)";
+
+template <class... Arguments>
+[[noreturn]] void refuse(fmt::format_string<Arguments...> text, Arguments&&... arguments) {
+    throw std::invalid_argument(fmt::format(text, std::forward<Arguments>(arguments)...));
+}
+
+struct Quantity {
+    double number;  // NaN if the text does not start with one.
+    std::string unit;
+};
+
+Quantity parse_quantity(std::string_view text) {
+    double number = NAN;
+    const char* end = std::from_chars(text.begin(), text.end(), number).ptr;
+    return {number, settings::folded(CLI::detail::trim_copy(std::string(end, text.end())))};
+}
+
+bool is_whole(double number, double least, double most) {
+    return number >= least && number <= most && number == std::floor(number);
+}
+
+std::uint32_t parse_size(std::string_view text) {
+    const auto [number, unit] = parse_quantity(text);
+    double bytes = unit.empty() || unit == "b" ? number : NAN;
+    for (const auto& [letter, factor] : {std::pair<std::string, double>{"k", 0x1p10}, {"m", 0x1p20}, {"g", 0x1p30}}) {
+        if (unit == letter || unit == letter + "b" || unit == letter + "ib") bytes = number * factor;
+    }
+    if (!is_whole(bytes, 1, max_size)) {
+        refuse("--size cannot be '{}'. Give whole bytes from 1 to {} MiB, as in 8, 4K or 1MiB.", text, max_size >> 20U);
+    }
+    return static_cast<std::uint32_t>(bytes);
+}
+
+std::vector<std::uint32_t> parse_sizes(const std::vector<std::string>& words) {
+    std::vector<std::uint32_t> sizes;
+    for (const std::string& word : words) {
+        const std::size_t dash = word.find('-', 1);
+        const std::uint32_t first = parse_size(word.substr(0, dash));
+        const std::uint32_t last = dash == std::string::npos ? first : parse_size(word.substr(dash + 1));
+        if (first > last) refuse("--size cannot be '{}'. Put the smaller end of a range first.", word);
+        for (std::uint32_t size = first; size < last; size *= 2) sizes.push_back(size);
+        sizes.push_back(last);
+    }
+    return sizes;
+}
+
+std::chrono::duration<double> parse_time(std::string_view text) {
+    const auto [number, unit] = parse_quantity(text);
+    const double seconds = unit == "ms" ? number / 1000 : unit.empty() || unit == "s" ? number : NAN;
+    if (!(seconds >= 0.001 && seconds <= 10)) refuse("--time cannot be '{}'. Give from 1ms to 10s.", text);
+    return std::chrono::duration<double>(seconds);
+}
+
+Operation parse_operation(const std::string& word) {
+    const auto* found = std::ranges::find(operation_names, settings::folded(word));
+    if (found == operation_names.end()) {
+        refuse("'{}' is not an operation. Use send, write or read.{}", word,
+               settings::suggestion(word, {operation_names.begin(), operation_names.end()}));
+    }
+    return static_cast<Operation>(found - operation_names.begin());
+}
+
+std::vector<int> choose_cpus(const std::vector<std::string>& words) {
+    cpu_set_t set;
+    if (sched_getaffinity(0, sizeof set, &set) != 0) CPU_ZERO(&set);
+    std::vector<int> allowed;
+    for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+        if (CPU_ISSET(cpu, &set)) allowed.push_back(cpu);
+    }
+    if (words.empty()) return allowed.empty() ? allowed : std::vector{allowed[0], allowed[1 % allowed.size()]};
+
+    std::vector<int> chosen;
+    for (const std::string& word : words) {
+        const auto [number, unit] = parse_quantity(word);
+        if (words.size() != 2 || !unit.empty() || std::ranges::count(allowed, number) == 0) {
+            refuse("--cpus cannot be '{}'. Give two of {}, with a comma between.", CLI::detail::join(words),
+                   CLI::detail::join(allowed));
+        }
+        chosen.push_back(static_cast<int>(number));
+    }
+    return chosen;
+}
+
+void parse_address(const std::string& text, Options& options) {
+    const bool listens = options.form == Options::Form::listen;
+    const std::size_t colon = text.rfind(':');
+    const auto [port, unit] = parse_quantity(colon == std::string::npos ? text : text.substr(colon + 1));
+    if (!unit.empty() || !is_whole(port, listens ? 0 : 1, UINT16_MAX)) {
+        refuse("{} cannot be '{}'. Give a port up to 65535, as in 7471, 192.0.2.1:7471 or [2001:db8::1]:7471.",
+               listens ? "--listen" : "--connect", text);
+    }
+    options.port = static_cast<std::uint16_t>(port);
+    if (colon != std::string::npos) options.host = CLI::detail::trim_copy(text.substr(0, colon), "[]");
+}
+
+[[noreturn]] void refuse_option(const CLI::App& app, const std::string& word) {
+    std::vector<std::string> names;
+    for (const CLI::Option* option : app.get_options()) names.push_back(option->get_name());
+    const std::string name = word.substr(0, word.find('='));
+    refuse("unknown option '{}'.{}", name, settings::suggestion(name, names));
+}
+
+}  // namespace
+
+std::optional<Options> parse_options(int argc, char** argv) {
+    Options options;
+    std::vector<std::string> operations(operation_names.begin(), operation_names.end());
+    std::vector<std::string> sizes{"8", "512", "4K", "64K", "1M"};
+    std::vector<std::string> cpus;
+    std::string time = "100ms";
+    std::string address;
+
+    CLI::App app("Measures latency, rate and bandwidth between two processes, and checks the data.", "anyverbs bench");
+    app.allow_extras()->footer(footer)->option_defaults()->ignore_case();
+    const auto list = [&](const char* name, std::vector<std::string>& words, const char* help, const char* type) {
+        return app.add_option(name, words, help)->delimiter(',')->allow_extra_args(false)->type_name(type);
+    };
+    const std::array measuring{
+        app.add_option("OPERATION", operations, "send, write or read. Default: all three")
+            ->delimiter(',')
+            ->type_name(""),
+        list("--size", sizes, "Sizes, or ranges that double, such as 8-64M. Default: 8,512,4K,64K,1M", "SIZE,"),
+        app.add_flag("--shareable", options.workload.shareable, "Use shareable memory in place of ordinary memory"),
+        app.add_flag("--cold", options.workload.cold, "Go round 128 MiB of buffers in place of reusing one"),
+        app.add_flag("--consume", options.workload.consume, "The receiver reads every byte that it gets"),
+        app.add_option("--time", time, "The least that each measurement lasts. Default: 100ms")->type_name("TIME"),
+        app.add_flag("--json", options.json, "Print JSON in place of the table"),
+    };
+    const std::array one_host{
+        app.add_option("--device", options.device, "Default: the first whose port is active")->type_name("NAME"),
+        list("--cpus", cpus, "Where the two processes run. Default: the first two allowed", "A,B"),
+    };
+    CLI::Option* listen = app.add_option("--listen", address, "Serve one run from another host");
+    CLI::Option* connect = app.add_option("--connect", address, "Measure against a host that listens");
+    for (CLI::Option* two_hosts : {listen, connect}) two_hosts->type_name("[HOST:]PORT");
+
+    try {
+        app.parse(argc, argv);
+    } catch (const CLI::Success& request) {
+        app.exit(request);
+        return std::nullopt;
+    } catch (const CLI::ParseError& error) {
+        throw std::invalid_argument(error.what());
+    }
+    for (const std::string& word : app.remaining()) {
+        if (word != "--") refuse_option(app, word);
+    }
+
+    if (*listen && *connect) refuse("give --listen on one host and --connect on the other, not both.");
+    for (const CLI::Option* option : measuring) {
+        if (*option && *listen) refuse("{} belongs to the side that has --connect.", option->get_name());
+    }
+    if (*listen || *connect) {
+        for (const CLI::Option* option : one_host) {
+            if (*option) refuse("{} is for one host. Between two, the address picks the device.", option->get_name());
+        }
+        options.form = *listen ? Options::Form::listen : Options::Form::connect;
+        parse_address(address, options);
+    } else {
+        options.cpus = choose_cpus(cpus);
+    }
+    std::ranges::transform(operations, std::back_inserter(options.operations), parse_operation);
+    options.sizes = parse_sizes(sizes);
+    options.time = parse_time(time);
+    return options;
+}
+
+}  // namespace anyverbs::bench
