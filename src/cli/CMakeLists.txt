@@ -1,6 +1,7 @@
 find_package(CLI11 REQUIRED)
 
-add_executable(anyverbs child.cpp devices.cpp doctor.cpp installation.cpp main.cpp probes.cpp run.cpp)
+add_executable(anyverbs child.cpp devices.cpp doctor.cpp installation.cpp main.cpp outputs.cpp probes.cpp run.cpp
+                        supervisor.cpp)
 set_target_properties(anyverbs PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 target_compile_definitions(anyverbs PRIVATE
     ANYVERBS_VERSION="${PROJECT_VERSION}" ANYVERBS_LIBRARY_SUBDIR="${ANYVERBS_LIBRARY_SUBDIR}")

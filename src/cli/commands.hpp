@@ -6,8 +6,8 @@
 
 namespace anyverbs::cli {
 
-// Replaces this process with `command`, a null-terminated argument list. Returns only if that fails.
-int run(char* const* command);
+// `command` is a null-terminated argument list. It replaces this process, unless the run needs a supervisor.
+int run(const settings::Settings& settings, char* const* command);
 
 int list_devices();
 

@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
-#include <cstring>
-#include <fstream>
+#include <filesystem>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -25,7 +24,8 @@ constexpr const char* examples = R"(Examples:
   anyverbs run -- ib_send_lat              Start a server in one terminal...
   anyverbs run -- ib_send_lat 127.0.0.1    ...and its client in another
   anyverbs run --link ethernet -- ibv_devinfo -v
-  anyverbs run --fabric job-17 --explain -- ./my_tests
+  anyverbs run --fabric job-17 --check -- ./my_tests
+  anyverbs run --fault 'status=RETRY_EXC_ERR op=write nth=100' -- ./my_tests
   anyverbs run -- gdb --args ./my_program
   anyverbs run --nic efa --reorder --seed 7 -- ./my_tests
   anyverbs devices --nic mlx5 --nic efa
@@ -80,14 +80,21 @@ void export_options(const CLI::App& subcommand) {
     for (const Option& option : settings::options()) {
         const std::vector<std::string>& values = subcommand.get_option(option.name)->results();
         if (values.empty()) continue;
-        const std::string text = option.arity == Option::Arity::many ? CLI::detail::join(values, ",") : values.back();
+        const std::string text = option.arity == Option::Arity::many    ? CLI::detail::join(values, ",")
+                                 : option.arity == Option::Arity::rules ? CLI::detail::join(values, ";")
+                                                                        : values.back();
         for (const std::string& value : values) {
             if (value.starts_with("--"))
                 throw std::invalid_argument(std::string(option.name) + " needs a value before '" + value + "'.");
         }
         settings::Settings checked;
+        if (option.arity == Option::Arity::rules) {
+            for (const std::string& rule : values) settings::apply(option, option.name, rule, checked);
+        }
         settings::apply(option, option.name, text, checked);
-        setenv(option.variable, checked.counters.empty() ? text.c_str() : checked.counters.c_str(), 1);
+        setenv(option.variable,
+               option.arity == Option::Arity::file ? std::filesystem::absolute(text).c_str() : text.c_str(), 1);
+        if (std::string_view(option.name) == "--explain") unsetenv("ANYVERBS_QUIET");  // Of an outer run.
     }
 }
 
@@ -142,11 +149,7 @@ int dispatch(std::span<char*> words) {
     std::span<char*> command = words.subspan(own_words);
     if (!command.empty() && std::string_view(command.front()) == "--") command = command.subspan(1);
     if (command.empty()) throw std::invalid_argument("give a command to run, as in: anyverbs run -- ibv_devinfo");
-    if (!settings.counters.empty() && !std::ofstream(settings.counters, std::ios::app)) {
-        throw std::invalid_argument("--counters cannot be '" + settings.counters + "': " + std::strerror(errno) +
-                                    ". Name a file that you can write.");
-    }
-    return run(command.data());
+    return run(settings, command.data());
 }
 
 }  // namespace

@@ -7,12 +7,15 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <random>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 
 #include "cli/commands.hpp"
 #include "cli/installation.hpp"
+#include "cli/outputs.hpp"
+#include "cli/supervisor.hpp"
 
 namespace anyverbs::cli {
 namespace {
@@ -97,12 +100,15 @@ const char* why_not_found(const char* program) {
     return "command not found. Install it, or give its path.";
 }
 
-}  // namespace
+void choose_seed(const settings::Settings& settings) {
+    if (!settings.chaos && settings.faults.empty()) return;
+    const bool given = !variable("ANYVERBS_SEED").empty();
+    const std::string seed = std::to_string(given ? settings.seed : std::random_device()());
+    setenv("ANYVERBS_SEED", seed.c_str(), 1);
+    std::fprintf(stderr, "anyverbs: to repeat the random choices of this run, use --seed %s\n", seed.c_str());
+}
 
-int run(char* const* command) {
-    setenv("LD_PRELOAD", preload_list().c_str(), 1);
-    admit_address_sanitizer();
-    offer_provider();
+int become(char* const* command) {
     execvp(command[0], command);
 
     // execvp gives EACCES for a folder in PATH that it cannot search, even if the program is nowhere.
@@ -112,6 +118,20 @@ int run(char* const* command) {
     const char* reason = missing ? why_not_found(command[0]) : std::strerror(error);
     std::fprintf(stderr, "anyverbs: cannot run '%s': %s\n", command[0], reason);
     return missing ? status_not_found : status_cannot_execute;
+}
+
+}  // namespace
+
+int run(const settings::Settings& settings, char* const* command) {
+    check_together(settings);
+    prepare_outputs(settings);
+    setenv("LD_PRELOAD", preload_list().c_str(), 1);
+    admit_address_sanitizer();
+    offer_provider();
+    if (variable("ANYVERBS_EXPLAIN").empty()) setenv("ANYVERBS_EXPLAIN", "failures", 1);
+    choose_seed(settings);
+    if (!settings.check && settings.faults.empty()) return become(command);
+    return supervise(settings, [command] { return become(command); });
 }
 
 }  // namespace anyverbs::cli

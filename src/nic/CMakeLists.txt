@@ -10,8 +10,6 @@ target_sources(anyverbs-nic PRIVATE
     efa/qp_plan.cpp
     efa/unordered_requester.cpp
     engine.cpp
-    inspect/counters.cpp
-    inspect/explain.cpp
     local/inbound.cpp
     local/local_link.cpp
     local/outbound.cpp
@@ -64,3 +62,4 @@ target_sources(anyverbs-nic PRIVATE
 set_source_files_properties(device.cpp TARGET_DIRECTORY anyverbs-nic
     PROPERTIES COMPILE_DEFINITIONS ANYVERBS_VERSION="${PROJECT_VERSION}")
 add_subdirectory(cm)
+add_subdirectory(inspect)

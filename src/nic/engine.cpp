@@ -8,7 +8,10 @@
 #include "nic/base/fault_guard.hpp"
 #include "nic/base/refusal.hpp"
 #include "nic/inspect/explain.hpp"
+#include "nic/inspect/inspector.hpp"
+#include "nic/inspect/status.hpp"
 #include "nic/objects/context.hpp"
+#include "nic/objects/queue_pair.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -55,7 +58,8 @@ Engine::Engine(settings::Settings chosen) : settings(std::move(chosen)) {
         devices.emplace_back(static_cast<std::uint8_t>(i), names[i], profile, settings.link,
                              settings.net && is_first ? &*settings.net : nullptr);
     }
-    enable_explanations(settings.explain);
+    enable_explanations(settings.explanations() != settings::Explain::off);
+    if (!settings.pcap.empty()) inspector = new Inspector(*this);
     the_engine = this;
     pthread_atfork(
         [] {
@@ -69,6 +73,8 @@ Engine::Engine(settings::Settings chosen) : settings(std::move(chosen)) {
         [] { engine().leave_parent(); });
     std::atexit([] { engine().finish_at_exit(); });
 }
+
+Engine::~Engine() = default;
 
 Context& Engine::open(Device& device) {
     const std::lock_guard opening(lifecycle_);
@@ -128,6 +134,7 @@ void Engine::start() {
         link = make_local_link(*this, seated.nodes);
         node = link->node();
         keys.publish_all();
+        status_ = std::make_unique<Status>(*this);
         thread.start();
     } catch (...) {
         stop();
@@ -138,6 +145,7 @@ void Engine::start() {
 // The thread has ended, or never existed in this process.
 void Engine::stop() noexcept {
     reactor.close();
+    status_.reset();
     wire.reset();
     link.reset();
     node = node_count;
@@ -188,8 +196,18 @@ void Engine::wait_until(const std::function<bool()>& done) {
     }
 }
 
+void Engine::for_each_queue_pair(const std::function<void(QueuePair&)>& action) const {
+    for (Context* context = contexts_.first(); context != nullptr; context = contexts_.after(*context)) {
+        for (Object* object = context->objects.first(); object != nullptr; object = context->objects.after(*object)) {
+            if (object->kind() == ObjectKind::queue_pair) action(static_cast<QueuePair&>(*object));
+        }
+    }
+}
+
 void Engine::report_counters() noexcept {
-    if (!settings.counters.empty()) counters.report(settings.counters);
+    if (settings.counters.empty()) return;
+    for_each_queue_pair([](QueuePair& queue_pair) { queue_pair.hand_in_counts(); });
+    counters.report(settings.counters);
 }
 
 // Taking the lock lets the NIC thread finish its turn, and so acknowledge what the program may already have seen.
@@ -217,6 +235,7 @@ void Engine::leave_parent() noexcept {
     opened_queue_pairs.clear();
     shared_files.leave_parent();
     counters = {};
+    if (inspector != nullptr) inspector->leave_parent();
     lock.unlock_after_fork();
     lifecycle_.unlock();
 }

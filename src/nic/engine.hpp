@@ -30,8 +30,10 @@
 namespace anyverbs::nic {
 
 class Context;
+class Inspector;
 class QueuePair;
 class SharedReceiveQueue;
+class Status;
 
 class Engine {
 public:
@@ -85,6 +87,7 @@ public:
     std::unique_ptr<Link> link;       // Null until start().
     std::unique_ptr<Wire> wire;       // The same, and always without --net.
     std::uint32_t node = node_count;  // No number matches until start().
+    Inspector* inspector = nullptr;   // Null until something asks for it, and then never destroyed.
     IntrusiveList<Sender> runnable;
     KeyTable keys;
     NumberTable<QueuePair> queue_pairs;
@@ -105,11 +108,16 @@ public:
     settings::Settings settings;  // Only the fabric ever changes.
     std::vector<Device> devices;
 
+    [[nodiscard]] const IntrusiveList<Context>& contexts() const noexcept { return contexts_; }
+    // Inherited ones and further handles on XRC targets too.
+    void for_each_queue_pair(const std::function<void(QueuePair&)>& action) const;
+
     // A number that this process has not used before, and that is never zero.
     std::uint32_t next_serial() noexcept { return ++serial_ != 0 ? serial_ : ++serial_; }
 
 private:
     explicit Engine(settings::Settings chosen);
+    ~Engine();
     [[gnu::noinline]] bool run_requesters() noexcept;
     void stop() noexcept;
     void report_counters() noexcept;
@@ -118,6 +126,7 @@ private:
 
     std::mutex lifecycle_;  // Taken before `lock`. Keeps an open from meeting a half-stopped engine.
     IntrusiveList<Context> contexts_;
+    std::unique_ptr<Status> status_;
     std::uint32_t serial_ = 0;
 };
 

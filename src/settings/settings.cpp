@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cstdlib>
 #include <filesystem>
 #include <initializer_list>
 #include <optional>
 #include <stdexcept>
 
+#include "settings/quantities.hpp"
 #include "settings/spelling.hpp"
 
 namespace anyverbs::settings {
@@ -94,28 +94,61 @@ void parse_net(std::string_view text, Settings& settings) {
     settings.link = LinkLayer::ethernet;
 }
 
-void parse_allowed(std::string_view text, Settings& settings) {
-    settings.allowed.clear();
+template <class Action>
+void for_each_item(std::string_view text, Action action) {
     for (std::size_t start = 0; start <= text.size();) {
         const std::size_t end = std::min(text.find(',', start), text.size());
-        settings.allowed.push_back(parse_subnet(text.substr(start, end - start)));
+        action(text.substr(start, end - start));
         start = end + 1;
     }
 }
 
-void parse_seed(std::string_view text, Settings& settings) {
-    const bool hexadecimal = folded(text).starts_with("0x");
-    if (hexadecimal) text.remove_prefix(2);
-    const auto [end, error] = std::from_chars(text.begin(), text.end(), settings.seed, hexadecimal ? 16 : 10);
-    if (error != std::errc() || end != text.end()) {
-        throw std::invalid_argument("use a whole number from 0 to 2^64 - 1, in decimal or after 0x.");
-    }
+void parse_allowed(std::string_view text, Settings& settings) {
+    settings.allowed.clear();
+    for_each_item(text, [&](std::string_view item) { settings.allowed.push_back(parse_subnet(item)); });
 }
 
-void parse_counters(std::string_view text, Settings& settings) {
+void parse_seed(std::string_view text, Settings& settings) { settings.seed = parse_whole_number(text); }
+
+void parse_explain(std::string_view text, Settings& settings) {
+    using enum Explain;
+    const auto answer = yes_or_no(text);
+    settings.explain = answer ? (*answer ? all : off)
+                              : choose<Explain>(text, {{"all", all}, {"failures", failures}, {"off", off}},
+                                                "all (or 1, on), failures or off (or 0)");
+}
+
+void parse_ignored(std::string_view text, Settings& settings) {
+    settings.ignored = 0;
+    for_each_item(text, [&](std::string_view item) {
+        const auto* found = std::ranges::find(finding_names, folded(item));
+        if (found != finding_names.end()) {
+            settings.ignored |= bit_of(static_cast<FindingKind>(found - finding_names.begin()));
+            return;
+        }
+        std::string names;
+        for (const std::string_view name : finding_names) names.append(names.empty() ? "" : ", ").append(name);
+        throw std::invalid_argument("use " + names + "." +
+                                    suggestion(item, {finding_names.begin(), finding_names.end()}));
+    });
+}
+
+void parse_memlock(std::string_view text, Settings& settings) {
+    settings.memlock = folded(text) == "unlimited" ? std::nullopt : std::optional(parse_size(text));
+}
+
+void parse_faults(std::string_view text, Settings& settings) { settings.faults = parse_fault_rules(text); }
+
+template <std::string Settings::*field>
+void parse_file(std::string_view text, Settings& settings) {
     if (text.empty()) throw std::invalid_argument("name a file.");
     // Absolute, because the program and its children may change folder.
-    settings.counters = std::filesystem::absolute(text);
+    settings.*field = std::filesystem::absolute(text);
+}
+
+void parse_report(std::string_view text, Settings& settings) {
+    parse_file<&Settings::report>(text, settings);
+    settings.check = true;
 }
 
 constexpr std::array option_table{
@@ -134,11 +167,30 @@ constexpr std::array option_table{
     Option{"--reorder", "ANYVERBS_REORDER", Option::Arity::flag, "",
            "Deliver and complete SRD requests out of order, as EFA may", parse_flag<&Settings::reorder>},
     Option{"--seed", "ANYVERBS_SEED", Option::Arity::one, "NUMBER",
-           "The same number gives the same reordering (default: 1)", parse_seed},
+           "The same number gives the same random choices (default: 1, or a new one for --chaos and --fault)",
+           parse_seed},
     Option{"--explain", "ANYVERBS_EXPLAIN", Option::Arity::flag, "",
-           "Print the cause of each refused call and failed request on stderr", parse_flag<&Settings::explain>},
-    Option{"--counters", "ANYVERBS_COUNTERS", Option::Arity::one, "FILE",
-           "Have each process append a line of JSON with its traffic to this file", parse_counters},
+           "Explain every refusal, even those that look like a probe of the device", parse_explain},
+    Option{"--quiet", "ANYVERBS_QUIET", Option::Arity::flag, "",
+           "Do not explain refused calls, failed requests and fatal events", parse_flag<&Settings::quiet>},
+    Option{"--check", "ANYVERBS_CHECK", Option::Arity::flag, "",
+           "Find misuse that hardware punishes only sometimes. An error makes the run fail",
+           parse_flag<&Settings::check>},
+    Option{"--ignore", "ANYVERBS_IGNORE", Option::Arity::many, "KIND",
+           "Leave out that kind of finding, such as leak. May be repeated", parse_ignored},
+    Option{"--report", "ANYVERBS_REPORT", Option::Arity::file, "FILE",
+           "Write each finding as a line of JSON. Turns --check on", parse_report},
+    Option{"--memlock", "ANYVERBS_MEMLOCK", Option::Arity::one, "SIZE",
+           "Limit each process's locked memory, as `ulimit -l` does on hardware", parse_memlock},
+    Option{"--chaos", "ANYVERBS_CHAOS", Option::Arity::flag, "",
+           "Be as late and as disorderly as the specification allows", parse_flag<&Settings::chaos>},
+    Option{"--fault", "ANYVERBS_FAULT", Option::Arity::rules, "RULE",
+           "Inject a fault, such as 'drop share=1%' or 'fail=ENOMEM call=ibv_reg_mr nth=2'. May be repeated",
+           parse_faults},
+    Option{"--pcap", "ANYVERBS_PCAP", Option::Arity::file, "FILE",
+           "Record the traffic of all processes as RoCEv2, for Wireshark", parse_file<&Settings::pcap>},
+    Option{"--counters", "ANYVERBS_COUNTERS", Option::Arity::file, "FILE",
+           "Have each process append a line of JSON with its traffic to this file", parse_file<&Settings::counters>},
 };
 
 }  // namespace
@@ -164,6 +216,17 @@ Settings from_environment(Settings defaults) {
         if (text != nullptr && *text != '\0') apply(option, option.variable, text, settings);
     }
     return settings;
+}
+
+void check_together(const Settings& settings) {
+    const std::vector<std::string> names = device_names(settings);
+    for (const FaultRule& rule : settings.faults) {
+        if (rule.device.empty() || std::ranges::count(names, folded(rule.device), folded) != 0) continue;
+        std::string listed;
+        for (const std::string& name : names) listed.append(" ").append(name);
+        throw std::invalid_argument("the fault rule '" + rule.text + "' names the device '" + rule.device +
+                                    "', and there is only" + listed + ". Add devices with --nic.");
+    }
 }
 
 std::vector<std::string> device_names(const Settings& settings) {

@@ -9,6 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "settings/fault_rule.hpp"
+#include "settings/findings.hpp"
 #include "settings/network.hpp"
 
 namespace anyverbs::settings {
@@ -26,6 +28,12 @@ enum class DirectCopy : std::uint8_t {
     off,         // Never call process_vm_readv or process_vm_writev.
 };
 
+enum class Explain : std::uint8_t {
+    off,
+    failures,  // Holds back the refusals that look like probes.
+    all,
+};
+
 struct Settings {
     std::string fabric = "default";               // --fabric, ANYVERBS_FABRIC
     std::vector<NicKind> nics{NicKind::generic};  // --nic, ANYVERBS_NIC
@@ -35,16 +43,26 @@ struct Settings {
     std::vector<Subnet> allowed;                  // --allow, ANYVERBS_ALLOW. Empty allows all.
     bool reorder = false;                         // --reorder, ANYVERBS_REORDER
     std::uint64_t seed = 1;                       // --seed, ANYVERBS_SEED
-    bool explain = false;                         // --explain, ANYVERBS_EXPLAIN
+    Explain explain = Explain::off;               // --explain, ANYVERBS_EXPLAIN
+    bool quiet = false;                           // --quiet, ANYVERBS_QUIET
+    bool check = false;                           // --check, ANYVERBS_CHECK
+    std::uint32_t ignored = 0;                    // --ignore, ANYVERBS_IGNORE. A bit for each FindingKind.
+    std::string report;                           // --report, ANYVERBS_REPORT
+    std::optional<std::uint64_t> memlock;         // --memlock, ANYVERBS_MEMLOCK
+    bool chaos = false;                           // --chaos, ANYVERBS_CHAOS
+    std::vector<FaultRule> faults;                // --fault, ANYVERBS_FAULT
+    std::string pcap;                             // --pcap, ANYVERBS_PCAP
     std::string counters;                         // --counters, ANYVERBS_COUNTERS
+
+    [[nodiscard]] Explain explanations() const noexcept { return quiet ? Explain::off : explain; }
 };
 
 // One row of the table that defines both the command's options and the environment variables.
 struct Option {
-    enum class Arity : std::uint8_t { flag, one, many };
+    enum class Arity : std::uint8_t { flag, one, file, many, rules };
 
     const char* name;      // With its dashes.
-    const char* variable;  // Holds the same text as the option; the values of a repeated option are joined by commas.
+    const char* variable;  // Holds the same text as the option. Repeats are joined by commas, and rules by semicolons.
     Arity arity;
     const char* placeholder;
     const char* help;
@@ -58,6 +76,9 @@ const Option& option(std::string_view name);
 // Sets one option from its text. Throws std::invalid_argument, whose text starts with `source`, the option or variable
 // that the text came from.
 void apply(const Option& option, std::string_view source, std::string_view text, Settings& settings);
+
+// Throws std::invalid_argument if a fault rule names a device that is not among `nics`.
+void check_together(const Settings& settings);
 
 // An empty variable counts as unset.
 // Throws std::invalid_argument, whose text names the variable, its value and what is accepted.

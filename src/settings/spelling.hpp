@@ -39,8 +39,8 @@ inline std::string suggestion(std::string_view typed, const std::vector<std::str
     const std::string* best = nullptr;
     std::size_t best_distance = std::min<std::size_t>(3, word.size());
     for (const std::string& candidate : candidates) {
-        const bool abbreviates = word.size() >= 3 && candidate.starts_with(word);
-        const std::size_t distance = abbreviates ? 1 : edit_distance(word, candidate);
+        const bool abbreviates = word.size() >= 3 && folded(candidate).starts_with(word);
+        const std::size_t distance = abbreviates ? 1 : edit_distance(word, folded(candidate));
         if (distance < best_distance) {
             best = &candidate;
             best_distance = distance;

@@ -11,7 +11,7 @@ namespace {
 
 bool explaining() noexcept {
     try {
-        return anyverbs::settings::from_environment().explain;
+        return anyverbs::settings::from_environment().explanations() == anyverbs::settings::Explain::all;
     } catch (const std::exception&) {
         return false;  // Listing the devices reports bad settings.
     }

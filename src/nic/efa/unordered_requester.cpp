@@ -92,7 +92,7 @@ inline UnorderedRequester::Entry& UnorderedRequester::take_entry() noexcept {
 [[gnu::flatten]] bool UnorderedRequester::post_at_once(const ibv_send_wr& wr, const Destination& destination) noexcept {
     if (rarely((wr.opcode != IBV_WR_SEND && wr.opcode != IBV_WR_SEND_WITH_IMM) ||
                pattern_.transport != Transport::srd || owner_.state() != IBV_QPS_RTS || reorders_ ||
-               !queue_.has_flags_for_efa(wr) || destination.qpn > 0xffff))
+               engine().inspector != nullptr || !queue_.has_flags_for_efa(wr) || destination.qpn > 0xffff))
         return false;
     const std::byte* bytes = queue_.small_payload(wr);
     const Path* path = queue_.plain_path(destination);
@@ -208,7 +208,7 @@ bool UnorderedRequester::step(Entry& entry, Lane& lane, std::uint32_t& budget) n
     }
 
     Route* route = has_port ? engine().route_to(owner_, work.path, work.remote_queue) : nullptr;
-    switch (route != nullptr ? route->carry(transfer) : Carried::unreachable) {
+    switch (route != nullptr ? carry(owner_, work, *route, transfer) : Carried::unreachable) {
         case Carried::when_alone:
         case Carried::when_roomy: return false;
         case Carried::in_flight: entry.unlink(); break;
@@ -232,6 +232,8 @@ bool UnorderedRequester::step(Entry& entry, Lane& lane, std::uint32_t& budget) n
 void UnorderedRequester::settle(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept {
     if (rarely(ticket.epoch != epoch_)) return;
     Entry& entry = entries_[ticket.index];
+    if (rarely(engine().inspector != nullptr))
+        engine().inspector->on_verdict(owner_, entry.work, ticket, verdict, response);
     if (rarely(!verdict.accepted())) return on_refusal(entry, verdict.outcome);
     if (fetches(entry.work.operation) && !place_fetched(entry.work, owner_, ticket, response))
         return fail_locally(entry, IBV_WC_LOC_PROT_ERR);
@@ -266,6 +268,7 @@ void UnorderedRequester::on_refusal(Entry& entry, Outcome outcome) noexcept {
         explain("qp {:#x}: qp {:#x} has had no receive posted for a second, and an rnr_retry of 7 waits for ever",
                 owner_.number(), entry.work.remote_queue);
     }
+    ++owner_.traffic().retries;
     entry.due = now_ns() + (first_retry_delay_ns << std::min(entry.waits++, most_delay_doublings));
     delayed_.push_back(entry);
     if (!retry_timer_.running() || entry.waits == 1) retry_timer_.start(first_retry_delay_ns);
@@ -289,7 +292,7 @@ void UnorderedRequester::on_timer() noexcept {
 }
 
 void UnorderedRequester::fail_remotely(Entry& entry, Status status) noexcept {
-    ++engine().counters.errors;
+    count_error(owner_);
     explain("qp {:#x}: a request to qp {:#x} failed with status {}: {}", owner_.number(), entry.work.remote_queue,
             static_cast<int>(status), cause_of(status));
     finish(entry, status);
@@ -297,7 +300,7 @@ void UnorderedRequester::fail_remotely(Entry& entry, Status status) noexcept {
 
 // Unlike a peer's refusal, a fault in the request itself stops the send queue.
 void UnorderedRequester::fail_locally(Entry& entry, ibv_wc_status status) noexcept {
-    ++engine().counters.errors;
+    count_error(owner_);
     finish(entry, local_status(status));
     if (owner_.can_send()) owner_.fail_sending();
 }
@@ -306,10 +309,7 @@ inline void UnorderedRequester::finish(Entry& entry, Status status) noexcept {
     entry.in_use = false;
     --unfinished_;
     free_.insert_after(nullptr, entry);
-    if (status == Status::ok) {
-        ++engine().counters.requests;
-        engine().counters.request_bytes += entry.work.length;
-    }
+    if (status == Status::ok) count_request(owner_, entry.work);
     if (rarely(!report(entry.work, status))) {
         owner_.fail(IBV_EVENT_QP_FATAL);
     } else if (rarely(owner_.state() == IBV_QPS_SQD)) {

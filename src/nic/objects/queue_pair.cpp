@@ -154,6 +154,15 @@ void QueuePair::detach() noexcept {
     }
     empty_queues();
     if (rings_) rings_->close();
+    hand_in_counts();
+}
+
+void QueuePair::hand_in_counts() noexcept {
+    Counters& counters = engine().counters;
+    counters.requests += std::exchange(traffic_.requests, 0);
+    counters.request_bytes += std::exchange(traffic_.request_bytes, 0);
+    counters.receives += std::exchange(traffic_.receives, 0);
+    counters.receive_bytes += std::exchange(traffic_.receive_bytes, 0);
 }
 
 void QueuePair::leave_parent() noexcept {
@@ -163,6 +172,7 @@ void QueuePair::leave_parent() noexcept {
     with_requester([](auto& requester) { requester.abandon(); });
     if (rings_) rings_->close();
     attributes_.qp_state = IBV_QPS_RESET;
+    traffic_ = {};
 }
 
 void QueuePair::check_not_inherited() const {

@@ -30,6 +30,16 @@ struct QueuePairHandle {
     std::array<void*, 4> newer_slots;
 };
 
+// Since the queue pair was made. XRC receives belong to none.
+struct Traffic {
+    std::uint64_t requests;  // That succeeded.
+    std::uint64_t request_bytes;
+    std::uint64_t receives;
+    std::uint64_t receive_bytes;
+    std::uint64_t retries;  // After a timeout, or a receiver that was not ready.
+    std::uint64_t errors;   // Error completions other than flushes.
+};
+
 class QueuePair : public Exposed<QueuePairHandle, QueuePair>, public Object {
 public:
     QueuePair(Context& context, const QueuePairPlan& plan);
@@ -82,6 +92,8 @@ public:
     [[nodiscard]] CompletionQueue& send_completions() const noexcept { return *send_completions_; }
     [[nodiscard]] CompletionQueue& receive_completions() const noexcept { return *receive_completions_; }
 
+    [[nodiscard]] Traffic& traffic() const noexcept { return traffic_; }
+
     // Enters ERR, flushes both queues, and raises the event if there is one.
     [[gnu::cold, gnu::noinline]] void fail(std::optional<ibv_event_type> event) noexcept;
     // After a send has failed. Only RC, XRC and DC cannot go on.
@@ -93,6 +105,9 @@ public:
     [[gnu::cold, gnu::noinline]] static void fail_handles(ResponderRecord& record, std::uint32_t qpn,
                                                           std::optional<ibv_event_type> event) noexcept;
     static void raise_on_handles(std::uint32_t qpn, ibv_event_type event) noexcept;
+
+    // Adds its traffic to the engine's counters, when it ends or the process does.
+    void hand_in_counts() noexcept;
 
     void check_not_inherited() const;
     void leave_parent() noexcept override;
@@ -142,6 +157,7 @@ private:
     std::uint32_t held_receive_ = no_receive;
     ResponderRecord* record_ = nullptr;                // Null in the child of a fork.
     std::shared_ptr<ResponderRecord> foreign_record_;  // Keeps an opened target usable after its creator has gone.
+    mutable Traffic traffic_{};
     SendQueue send_queue_;
     ReceiveQueue own_receives_;
     Requester requester_;

@@ -8,6 +8,7 @@
 
 #include "nic/engine.hpp"
 #include "nic/inspect/explain.hpp"
+#include "nic/inspect/inspector.hpp"
 #include "nic/mlx5/wqe_reader.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "nic/transport/work.hpp"
@@ -54,6 +55,21 @@ inline bool resolve_work(Work& work, const QueuePair& owner, std::uint32_t offse
     const std::uint32_t access = fetches(work.operation) ? IBV_ACCESS_LOCAL_WRITE : 0;
     if (rarely(work.is(Work::wqe))) return mlx5::resolve_segments(work, owner, access, offset, length, pieces);
     return engine().keys.resolve(work.entries(), owner.domain(), access, offset, length, pieces, owner.number());
+}
+
+inline Carried carry(QueuePair& owner, Work& work, Route& route, Transfer& transfer) noexcept {
+    Inspector* inspector = engine().inspector;
+    return rarely(inspector != nullptr) ? inspector->carry(owner, work, route, transfer) : route.carry(transfer);
+}
+
+inline void count_request(const QueuePair& owner, const Work& work) noexcept {
+    ++owner.traffic().requests;
+    owner.traffic().request_bytes += work.length;
+}
+
+inline void count_error(const QueuePair& owner) noexcept {
+    ++owner.traffic().errors;
+    ++engine().counters.errors;
 }
 
 // Copies what a segment has fetched to the work's memory, unless the route has. Explains a failure.

@@ -5,6 +5,7 @@
 
 #include "nic/engine.hpp"
 #include "nic/inspect/explain.hpp"
+#include "nic/inspect/inspector.hpp"
 #include "nic/mlx5/indirect_key.hpp"
 #include "nic/mlx5/wqe_writer.hpp"
 #include "nic/objects/address_handle.hpp"
@@ -67,9 +68,10 @@ void Requester::configure() noexcept {
     pattern_.service_level = owner_.path().service_level;
     pattern_.destination = queue_address(owner_.path().destination, attributes.dest_qp_num);
     pattern_.source = queue_address(owner_.device().port(), owner_.number());
-    connected_rc_ = rings_ == nullptr && owner_.transport() == Transport::rc && owner_.path().destination < wire_port;
+    const bool plain = rings_ == nullptr && engine().inspector == nullptr;
+    connected_rc_ = plain && owner_.transport() == Transport::rc && owner_.path().destination < wire_port;
     on_wire_ = owner_.device().is_on_wire();
-    plain_dc_ = rings_ == nullptr && owner_.qp_kind() == QpKind::dc_initiator;
+    plain_dc_ = plain && owner_.qp_kind() == QpKind::dc_initiator;
     if (epoch_ == 0) epoch_ = engine().next_serial();
 }
 
@@ -160,7 +162,7 @@ inline bool Requester::step(Work& work, std::uint32_t& budget) noexcept {
     if (fetches(work.operation) && owner_.options().scatters_responses) scatter_if_small(work, transfer.local);
 
     const bool reachable = route != nullptr && port_of(request.destination) != no_port;
-    const Carried carried = reachable ? route->carry(transfer) : Carried::unreachable;
+    const Carried carried = reachable ? carry(owner_, work, *route, transfer) : Carried::unreachable;
     if (carried == Carried::when_alone || carried == Carried::when_roomy) return false;
     if (rarely(on_wire_) && carried == Carried::finished && qpn_of(request.destination) == multicast_qpn)
         engine().wire->route(owner_, work.path, multicast_qpn)->carry(transfer);
@@ -330,6 +332,7 @@ void Requester::settle(const Ticket& ticket, Verdict verdict, const std::byte* r
 void Requester::settle_sends(const Ticket& first, std::uint32_t count) noexcept {
     Requester* holder = holder_of(first);
     if (holder == nullptr) return;
+    if (rarely(engine().inspector != nullptr)) return holder->settle_one_by_one(first, count);
     holder->in_flight_ -= count;
     if (rarely(holder->rewinding_)) {
         holder->rewinding_ = holder->in_flight_ != 0;
@@ -340,12 +343,24 @@ void Requester::settle_sends(const Ticket& first, std::uint32_t count) noexcept 
     holder->resume();
 }
 
+void Requester::settle_one_by_one(Ticket ticket, std::uint32_t count) noexcept {
+    for (; count != 0 && epoch_ == ticket.epoch; --count, ++ticket.index) {
+        Request sent = pattern_;
+        sent.psn = ticket.psn;
+        sent.total = ticket.length = queue_.at(ticket.index).length;
+        on_verdict(ticket, {}, nullptr);
+        ticket.psn = sent.next_psn();
+    }
+}
+
 inline void Requester::resume() noexcept {
     if ((next_ != queue_.posted() || rarely(rings_ != nullptr)) && !linked()) engine().runnable.push_back(*this);
 }
 
 inline void Requester::on_verdict(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept {
     --in_flight_;
+    if (rarely(engine().inspector != nullptr))
+        engine().inspector->on_verdict(owner_, queue_.at(ticket.index), ticket, verdict, response);
     if (rewinding_) [[unlikely]] {
         rewinding_ = in_flight_ != 0;
     } else if (!verdict.accepted() && is_reliable(pattern_.transport)) [[unlikely]] {
@@ -405,6 +420,7 @@ void Requester::on_refusal(const Ticket& ticket, Verdict verdict) noexcept {
                               owner_.number(), peer, allowed));
     }
     retries_used_ = 0;
+    ++owner_.traffic().retries;
     pause_ = Pause::receiver_not_ready;
     if (std::exchange(rnr_wait_of_, next_) != next_ || rnr_since_ns_ == 0) rnr_since_ns_ = now_ns();
     if (now_ns() - rnr_since_ns_ > rnr_wait_worth_telling_ns && !std::exchange(told_of_waiting_, true)) {
@@ -431,6 +447,7 @@ void Requester::explain_loss(const Request& request) noexcept {
 // We know at once that no answer will come. Hardware finds out by waiting, and programs count on that time.
 void Requester::await_timeout() noexcept {
     pause_ = Pause::timeout;
+    ++owner_.traffic().retries;
     if (const unsigned timeout = owner_.attributes().timeout; timeout != 0) {
         timer_.start(4096ULL << timeout);
     } else {
@@ -455,8 +472,7 @@ inline void Requester::complete() noexcept {
     Work& work = queue_.at(done_++);
     retries_used_ = rnr_retries_used_ = 0;
     unreported_ += work.is(Work::from_ring) ? 0 : 1;
-    ++engine().counters.requests;
-    engine().counters.request_bytes += work.length;
+    count_request(owner_, work);
     if (work.signalled && !report(work, IBV_WC_SUCCESS)) [[unlikely]] {
         owner_.fail(IBV_EVENT_QP_FATAL);
     } else if (owner_.state() == IBV_QPS_SQD) [[unlikely]] {
@@ -488,7 +504,7 @@ bool Requester::fail_when_oldest(ibv_wc_status status) noexcept {
 }
 
 void Requester::fail(ibv_wc_status status) noexcept {
-    if (status != IBV_WC_WR_FLUSH_ERR) ++engine().counters.errors;
+    if (status != IBV_WC_WR_FLUSH_ERR) count_error(owner_);
     if (fail_stream(status)) return;
     stop();
     const bool reported = report(queue_.at(done_++), status);

@@ -73,6 +73,7 @@ private:
     [[gnu::cold, gnu::noinline]] void give_up(ibv_wc_status status, std::uint32_t end) noexcept;
     [[gnu::cold, gnu::noinline]] void await_timeout() noexcept;
     [[gnu::cold, gnu::noinline]] void explain_loss(const Request& request) noexcept;
+    [[gnu::noinline]] void settle_one_by_one(Ticket ticket, std::uint32_t count) noexcept;
     void on_timer() noexcept;
     static Requester* holder_of(const Ticket& ticket) noexcept;
     void resume() noexcept;

@@ -19,8 +19,6 @@ bool on_efa(const Request& request) noexcept {
 }
 
 void describe_arrival(const Request& request, const ResponderRecord& record, ibv_wc& wc, Origin& origin) noexcept {
-    ++engine().counters.receives;
-    engine().counters.receive_bytes += request.total;
     if (request.operation != Operation::send) wc.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
     wc.byte_len = request.total + header_room(request);
     wc.qp_num = qpn_of(request.destination);
@@ -35,6 +33,12 @@ void describe_arrival(const Request& request, const ResponderRecord& record, ibv
         wc.slid = lid_of(source);
         wc.sl = request.service_level;
     }
+}
+
+// The target's counts join the engine's later.
+void count_arrival(const QueuePair* target, const Request& request) noexcept {
+    ++(target != nullptr ? target->traffic().receives : engine().counters.receives);
+    (target != nullptr ? target->traffic().receive_bytes : engine().counters.receive_bytes) += request.total;
 }
 
 // False if the completion queue has overrun.
@@ -74,6 +78,7 @@ bool fits_completion(const Request& request, const QueuePair& target) noexcept {
     }
 
     advance(record, request);
+    count_arrival(target, request);
     report(request, record, receives, receives.take(), completions, held);
     if (shared_queue != nullptr) shared_queue->check_limit();
     return true;
@@ -269,6 +274,7 @@ inline Verdict Responder::complete_receive() noexcept {
     if (request_.has(Request::with_invalidate) && !mlx5::invalidate_key(request_.immediate, domain_, qpn(), true)) {
         return reject(Outcome::invalid_request);
     }
+    count_arrival(target_, request_);
     const bool reported = is_unsolicited()
                               ? receives_->complete_none(*completions_,
                                                          [&](ibv_wc& wc, Origin& origin) {
@@ -329,6 +335,7 @@ Verdict Responder::reject(Outcome outcome) noexcept {
 
 // The completion tells the program, so there is no event.
 Verdict Responder::fail_receive(ibv_wc_status status, Outcome outcome) noexcept {
+    if (target_ != nullptr) ++target_->traffic().errors;
     receives_->fail(release_receive(), *completions_, status, qpn());
     if (!outlives_errors()) QueuePair::fail_handles(*record_, qpn(), std::nullopt);
     return {outcome};

@@ -1,0 +1,1 @@
+target_sources(anyverbs-nic PRIVATE capture.cpp status.cpp)

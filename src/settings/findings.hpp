@@ -1,0 +1,28 @@
+// The kinds of finding that --check makes, by the names that reports and --ignore use.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+namespace anyverbs::settings {
+
+enum class FindingKind : std::uint8_t {
+    buffer_changed,
+    region_in_use,
+    stale_region,
+    overlapping_receives,
+    cq_overrun,
+    peer_mismatch,
+    bad_handle,
+    unacknowledged_events,
+    leak,
+};
+
+inline constexpr std::array<std::string_view, 9> finding_names{
+    "buffer-changed", "region-in-use",         "stale-region", "overlapping-receives", "cq-overrun", "peer-mismatch",
+    "bad-handle",     "unacknowledged-events", "leak"};
+
+constexpr std::uint32_t bit_of(FindingKind kind) noexcept { return 1U << static_cast<unsigned>(kind); }
+
+}  // namespace anyverbs::settings

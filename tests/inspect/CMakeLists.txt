@@ -1,0 +1,2 @@
+anyverbs_add_pytest(inspect-command)
+include(show.cmake)
