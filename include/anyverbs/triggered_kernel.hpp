@@ -46,6 +46,14 @@ __device__ void store_through(T* word, T value) {
 __device__ inline std::uint64_t take_ticket(std::uint64_t* counter) {
     return atomicAdd(reinterpret_cast<unsigned long long*>(counter), 1ULL);
 }
+__device__ inline bool replace(std::uint64_t* word, std::uint64_t expected, std::uint64_t desired) {
+    std::uint64_t old;
+    asm volatile("atom.acq_rel.sys.cas.b64 %0, [%1], %2, %3;"
+                 : "=l"(old)
+                 : "l"(word), "l"(expected), "l"(desired)
+                 : "memory");
+    return old == expected;
+}
 __device__ inline bool try_lock(std::uint32_t* lock) {
     std::uint32_t old;
     asm volatile("atom.acquire.gpu.exch.b32 %0, [%1], 1;" : "=r"(old) : "l"(lock) : "memory");
@@ -94,6 +102,10 @@ void store_through(T* word, T value) {
     fence();
 }
 inline std::uint64_t take_ticket(std::uint64_t* counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
+// Pairs with load(), and with itself.
+inline bool replace(std::uint64_t* word, std::uint64_t expected, std::uint64_t desired) {
+    return __atomic_compare_exchange_n(word, &expected, desired, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+}
 // Pairs with the store() that unlocks.
 inline bool try_lock(std::uint32_t* lock) { return __atomic_exchange_n(lock, 1, __ATOMIC_ACQUIRE) == 0; }
 
@@ -181,11 +193,13 @@ struct Entries {
     ANYVERBS_ANYWHERE void consume_up_to(std::uint32_t index) const { store(record, big(index & 0xffffff)); }
 };
 
+inline constexpr std::uint64_t must_ring = std::uint64_t{1} << 63;
+
 // What the threads of a KernelQueue share. All but the last two count requests.
 struct Counters {
     alignas(64) std::uint64_t reserved;
-    alignas(64) std::uint64_t written;
-    std::uint64_t abandoned;  // A post that timed out, plus one; 0 while none has.
+    alignas(64) std::uint64_t written;  // With `must_ring`, once a post has run out of time.
+    std::uint64_t abandoned;            // A post that timed out, plus one; 0 while none has.
     alignas(64) std::uint64_t completed;
     std::uint64_t first_failed;  // Plus one; 0 while none has.
     std::uint32_t syndrome;
@@ -380,16 +394,17 @@ private:
         for (std::uint32_t i = 0; i < units; ++i) block[i + 1] = body[i];
 
         // In turn, so that the record never passes an unwritten request and never goes back.
-        if (!hold_on(ticket, [&] { return load(&counters_->written) == ticket; })) return no_ticket;
-        // A successor that has room will soon ring for both, unless it has given up.
+        if (!hold_on(ticket, [&] { return (load(&counters_->written) & ~must_ring) == ticket; })) return no_ticket;
+        // A successor that has room will soon ring for both, unless it has run out of time.
         constexpr std::uint32_t most_unrung = 16;
-        if (index % most_unrung == 0 || load(&counters_->reserved) == ticket + 1 || !has_room(ticket + 1) ||
-            load(&counters_->abandoned) != 0) {
-            store(sends_.record, big((index + 1) & 0xffff));
-            fence();
-            store_through(sends_.doorbell + std::uint64_t{index & 1} * sends_.other_half, head.first);
+        if (index % most_unrung != 0 && load(&counters_->reserved) != ticket + 1 && has_room(ticket + 1) &&
+            replace(&counters_->written, ticket, ticket + 1)) {
+            return ticket;
         }
-        store(&counters_->written, ticket + 1);
+        store(sends_.record, big((index + 1) & 0xffff));
+        fence();
+        store_through(sends_.doorbell + std::uint64_t{index & 1} * sends_.other_half, head.first);
+        if (!replace(&counters_->written, ticket, ticket + 1)) store(&counters_->written, (ticket + 1) | must_ring);
         return ticket;
     }
 
@@ -403,7 +418,12 @@ private:
             is_ready = ready();
             return is_ready || is_stranded();
         };
-        if (!await(timeout_ns, is_decided)) store(&counters_->abandoned, ticket + 1);
+        if (await(timeout_ns, is_decided)) return is_ready;
+        // From here on no predecessor leaves the ringing to us. One that already has, has also made us ready.
+        for (std::uint64_t seen = 0; (seen & must_ring) == 0; seen = load(&counters_->written)) {
+            replace(&counters_->written, seen, seen | must_ring);
+        }
+        if (!is_decided()) store(&counters_->abandoned, ticket + 1);
         return is_ready;
     }
 

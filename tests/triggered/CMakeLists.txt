@@ -1,5 +1,6 @@
 # One suite for triggered queues, run on a host stream, on a stand-in for the CUDA driver, and on a GPU.
-anyverbs_add_test_program(triggered-tests queues_test.cpp executors_test.cpp)
+anyverbs_add_test_program(triggered-tests
+    executors_test.cpp handover_test.cpp sends_test.cpp waits_test.cpp wqes_test.cpp)
 target_link_libraries(triggered-tests PRIVATE anyverbs::anyverbs)
 
 set(halo_source ${PROJECT_SOURCE_DIR}/examples/triggered/halo_exchange.cpp)

@@ -293,29 +293,6 @@ TEST(KernelQueues, GoOnAfterALengthThatCannotBeWritten) {
     });
 }
 
-// The test plays the NIC, so that both completions are there at once.
-TEST(KernelQueues, RingWhatCameBeforeAPostThatGaveUpAndFailWhatFollowsAtOnce) {
-    namespace ring = anyverbs::detail::ring;
-    std::array<ring::Unit, 16> units{};
-    std::array<std::uint32_t, 2> records{};
-    std::array<std::uint32_t, 4> last_words{ring::owner_bit, ring::owner_bit, ring::owner_bit, ring::owner_bit};
-    std::uint64_t doorbell = 0;
-    ring::Counters counters{};
-    triggered::KernelQueue patient({units.data(), records.data(), &doorbell, 0, 4, 2, 1},
-                                   {reinterpret_cast<unsigned char*>(last_words.data()), &records[1], 4, 4}, &counters);
-    triggered::KernelQueue hasty = patient;
-    patient.timeout_ns = UINT64_MAX;
-    hasty.timeout_ns = 0;
-    for (int i = 0; i < 2; ++i) patient.send({}, 0);
-    std::thread third([&] { EXPECT_EQ(patient.send({}, 0), 2); });
-    while (ring::load(&counters.reserved) != 3) std::this_thread::yield();
-    EXPECT_EQ(hasty.send({}, 0), triggered::KernelQueue::no_ticket);
-    for (const int entry : {1, 0}) ring::store(&last_words.at(entry), 0U);
-    third.join();
-    ASSERT_EQ(be32toh(records[0]), 3);
-    EXPECT_EQ(patient.send({}, 0), triggered::KernelQueue::no_ticket);
-}
-
 class Driver : public testing::Test {
 protected:
     using Step = StandIn::Step;
