@@ -35,6 +35,12 @@ struct Stream {
 
 // Work is in its queue pair's ledger from when it is prepared.
 struct List {
+    struct Prepared {
+        Link pair;
+        Ledger::Tag tag;
+        std::size_t operations = 0;  // How many of the list's must yet run for it to fire.
+    };
+
     ~List() { clear(); }
     void clear() {
         list.clear();
@@ -42,14 +48,14 @@ struct List {
     }
     void withdraw_from(std::size_t first) {
         while (unfired.size() > first) {
-            const auto [pair, tag] = std::move(unfired.back());
+            const Prepared work = std::move(unfired.back());
             unfired.pop_back();
-            if (!pair.holder->closed()) pair.holder->ledger().withdraw(tag);
+            if (!work.pair.holder->closed()) work.pair.holder->ledger().withdraw(work.tag);
         }
     }
 
     triggered::List list;
-    std::vector<std::pair<Link, Ledger::Tag>> unfired;
+    std::vector<Prepared> unfired;
 };
 
 // What a memoryview of a Memory is a view of.
@@ -83,10 +89,11 @@ void prepare_send(const Holder& owner, nb::pointer_and_handle<Holder> pair, cons
             const bool signaled = (held.work.raw().send_flags & IBV_SEND_SIGNALED) != 0;
             const Ledger::Tag tag = pair.p->ledger().enter(
                 request.ptr(), held, signaled ? Ledger::Ending::with_earlier : Ledger::Ending::with_later);
-            list.unfired.emplace_back(Link{Ref(pair.h), pair.p}, tag);
+            list.unfired.push_back({Link{Ref(pair.h), pair.p}, tag});
             chain.emplace_back(held.work).id(tag);
         }
-        list.list.send(queue, chain);
+        const std::size_t operations = list.list.send(queue, chain).operations().size();
+        for (List::Prepared& work : std::span(list.unfired).subspan(first)) work.operations = operations;
     } catch (...) {
         list.withdraw_from(first);
         throw;
@@ -108,6 +115,7 @@ void post_receive(Holder& pair, nb::handle request) {
 // False if it came to a wait that must go on.
 bool try_run(const Holder& owner) {
     const auto list = owner.as<List>();
+    const std::size_t before = list->list.operations().size();
     bool is_done = true;
     try {
         list->list.run(no_wait);
@@ -115,7 +123,10 @@ bool try_run(const Holder& owner) {
         if (error.code().value() != ETIMEDOUT) throw;
         is_done = false;
     }
-    std::exchange(list->unfired, {});
+    const std::size_t ran = before - list->list.operations().size();
+    for (List::Prepared& work : std::exchange(list->unfired, {})) {
+        if (work.operations > ran) list->unfired.push_back({std::move(work.pair), work.tag, work.operations - ran});
+    }
     return is_done;
 }
 

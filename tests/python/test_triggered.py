@@ -73,6 +73,24 @@ def test_work_is_kept_until_it_ends_or_is_taken_back(loop):
     assert (kept(), loop.region.memory[:8]) == (None, bytes([7] * 8))
 
 
+def test_work_behind_a_wait_that_timed_out_can_be_taken_back(loop):
+    batch, sources = List(), []
+    for step in 1, 2, 3:
+        source = np.zeros(8, np.uint8)
+        batch.send(loop.near, Work.write(av.MemoryRegion(loop.domain, source), loop.region.remote(), id=step))
+        batch.wait_value(loop.flags, 0, "at-least", step)
+        sources.append(weakref.ref(source))
+    del source
+    for step in 0, 1:
+        loop.flags.store(0, step)
+        with pytest.raises(av.TimedOutError):
+            batch.run(0)
+    batch.clear()
+    gc.collect()
+    assert [source() is None for source in sources] == [False, False, True]
+    assert [loop.near.sends.next(PATIENCE).check().id for _ in range(2)] == [1, 2]
+
+
 def test_values_in_memory_of_your_own(loop):
     pages = mmap.mmap(-1, 4096)
     loop.stream.submit(List().copy(Memory.of(pages), 4, b"12345678").fence().write_value(loop.flags, 4, 9))
