@@ -26,8 +26,7 @@ struct EndpointLimits {
     std::uint32_t max_inline = 0;
     std::uint32_t max_depth = 0;
     std::uint32_t max_receive_pieces = max_pieces;
-    bool rnr_retries = false;           // Whether EndpointOptions::rnr_retries can be changed.
-    bool writes_take_receives = false;  // Whether a write with an immediate consumes a receive, as on older EFA.
+    bool rnr_retries = false;  // Whether EndpointOptions::rnr_retries can be changed.
 };
 
 // Throws EOPNOTSUPP, with the reason, if the device cannot have that type.
@@ -40,8 +39,8 @@ struct EndpointAddress {
     Transport transport = Transport::srd;  // As in EndpointLimits.
     Gid gid{};
     std::uint16_t lid = 0;
-    std::uint32_t number = 0;         // Of the queue pair that takes messages.
-    std::uint32_t memory_number = 0;  // DC: of the one that takes reads and writes.
+    std::uint32_t number = 0;        // Of the queue pair that takes messages.
+    std::uint32_t write_number = 0;  // Of the one that takes writes with an immediate; 0 if that is the same.
     std::uint32_t key = 0;
     bool names_senders = false;  // DC: messages to it must say whom they are from.
 
@@ -120,6 +119,8 @@ struct EndpointOptions {
     std::uint8_t rnr_retries = 7;   // When the peer has no receive posted; 7 is for ever.
     bool names_senders = true;      // Whether events say who sent a message. On DC that adds 8 bytes to each.
     std::uint32_t initiators = 64;  // DC: the most peers with operations under way. Each is made when first needed.
+    // Whether a peer's write with an immediate consumes one of your receives. That saves a queue pair.
+    bool writes_take_receives = false;
 };
 
 // One thread at a time may use it. Once close() returns, the device has finished with all its contexts and memory.

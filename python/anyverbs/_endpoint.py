@@ -17,6 +17,8 @@ from anyverbs._native import Owner, RemoteBuffer, Slice
 from anyverbs._owners import fields_of
 from anyverbs._waiting import wait, wait_async
 
+_DEFAULTS = _native.endpoint_defaults()
+
 
 class EndpointType(Choice):
     """RELIABLE is SRD on EFA and DC on mlx5, with no promised order. DATAGRAM is UD, and may lose messages."""
@@ -43,7 +45,7 @@ class EndpointAddress:
     gid: IPv6Address
     lid: int
     number: int
-    memory_number: int
+    write_number: int
     key: int
     names_senders: bool
 
@@ -76,7 +78,6 @@ class EndpointLimits:
     max_depth: int
     max_receive_pieces: int
     rnr_retries: bool
-    writes_take_receives: bool
 
 
 class EndpointEvent(NamedTuple):
@@ -146,14 +147,14 @@ class Endpoint(Owner):
         self,
         peers: AddressTable,
         *,
-        send_depth: int = 256,
-        receive_depth: int = 256,
-        rnr_retries: int = 7,
+        send_depth: int = _DEFAULTS["send_depth"],
+        receive_depth: int = _DEFAULTS["receive_depth"],
+        rnr_retries: int = _DEFAULTS["rnr_retries"],
         names_senders: bool = True,
-        initiators: int = 64,
+        initiators: int = _DEFAULTS["initiators"],
+        writes_take_receives: bool = False,
     ) -> None:
-        depths = {"send_depth": send_depth, "receive_depth": receive_depth, "initiators": initiators}
-        options = depths | {"rnr_retries": rnr_retries, "names_senders": bool(names_senders)}
+        options = locals() | {"names_senders": bool(names_senders), "writes_take_receives": bool(writes_take_receives)}
         super().__init__(_native.create_endpoint(peers, options))
 
     @property
@@ -165,7 +166,7 @@ class Endpoint(Owner):
     def limits(self) -> EndpointLimits:
         """What its device allows."""
         found = _native.endpoint_limits(self)
-        return EndpointLimits(**convert(found, transport=Transport, rnr_retries=bool, writes_take_receives=bool))
+        return EndpointLimits(**convert(found, transport=Transport, rnr_retries=bool))
 
     def send(
         self,

@@ -32,10 +32,17 @@ struct Operation : Request {};
 
 namespace address {
 using Struct = EndpointAddress;
-constexpr Field fields[] = {ANYVERBS_FIELD(transport),    ANYVERBS_FIELD(gid),           ANYVERBS_FIELD(lid),
-                            ANYVERBS_FIELD(number),       ANYVERBS_FIELD(memory_number), ANYVERBS_FIELD(key),
+constexpr Field fields[] = {ANYVERBS_FIELD(transport),    ANYVERBS_FIELD(gid),          ANYVERBS_FIELD(lid),
+                            ANYVERBS_FIELD(number),       ANYVERBS_FIELD(write_number), ANYVERBS_FIELD(key),
                             ANYVERBS_FIELD(names_senders)};
 }  // namespace address
+
+namespace endpoint_options {
+using Struct = EndpointOptions;
+constexpr Field fields[] = {ANYVERBS_FIELD(send_depth),  ANYVERBS_FIELD(receive_depth),
+                            ANYVERBS_FIELD(rnr_retries), ANYVERBS_FIELD(names_senders),
+                            ANYVERBS_FIELD(initiators),  ANYVERBS_FIELD(writes_take_receives)};
+}  // namespace endpoint_options
 
 EndpointAddress to_address(nb::handle dict) {
     EndpointAddress address;
@@ -47,10 +54,10 @@ Any describe_address(const EndpointAddress& address) { return to_dict(&address, 
 
 Any describe_limits(const EndpointLimits& limits) {
     using Struct = EndpointLimits;
-    static constexpr Field fields[] = {
-        ANYVERBS_FIELD(transport),          ANYVERBS_FIELD(max_message), ANYVERBS_FIELD(max_read),
-        ANYVERBS_FIELD(max_write),          ANYVERBS_FIELD(max_inline),  ANYVERBS_FIELD(max_depth),
-        ANYVERBS_FIELD(max_receive_pieces), ANYVERBS_FIELD(rnr_retries), ANYVERBS_FIELD(writes_take_receives)};
+    static constexpr Field fields[] = {ANYVERBS_FIELD(transport),          ANYVERBS_FIELD(max_message),
+                                       ANYVERBS_FIELD(max_read),           ANYVERBS_FIELD(max_write),
+                                       ANYVERBS_FIELD(max_inline),         ANYVERBS_FIELD(max_depth),
+                                       ANYVERBS_FIELD(max_receive_pieces), ANYVERBS_FIELD(rnr_retries)};
     return to_dict(&limits, fields);
 }
 
@@ -166,12 +173,13 @@ void bind_tables(nb::module_& module) {
 void bind_endpoints(nb::module_& module) {
     bind_tables(module);
     nb::class_<Operation>(module, "_Operation", collectable<Operation>());  // NOLINT(bugprone-unused-raii)
+    module.def("endpoint_defaults", [] {
+        const EndpointOptions defaults;
+        return to_dict(&defaults, endpoint_options::fields);
+    });
     module.def("create_endpoint", [](const Holder& table, nb::handle given) {
-        const EndpointOptions options{to<std::uint32_t>(given["send_depth"], "send_depth"),
-                                      to<std::uint32_t>(given["receive_depth"], "receive_depth"),
-                                      to<std::uint8_t>(given["rnr_retries"], "rnr_retries"),
-                                      nb::cast<bool>(given["names_senders"]),
-                                      to<std::uint32_t>(given["initiators"], "initiators")};
+        EndpointOptions options;
+        from_dict(given, &options, endpoint_options::fields);
         return Holder::of(Endpoint(anyverbs::Endpoint(*table.as<AddressTable>(), options)));
     });
     module.def("endpoint_address",

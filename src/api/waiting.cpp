@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
 
 #include <array>
 
@@ -13,6 +15,19 @@ Descriptor::Descriptor(const char* call, int number) : number_(number) {
     if (number >= 0) return;
     const int error = errno;
     throw Error(call, error, error == EMFILE ? "the process has no free file descriptor. Raise `ulimit -n`" : "");
+}
+
+Descriptor make_bell() { return {"eventfd", eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)}; }
+
+Descriptor make_poller(std::initializer_list<int> sources) {
+    Descriptor poller("epoll_create1", epoll_create1(EPOLL_CLOEXEC));
+    for (const int source : sources) add_source(poller, source);
+    return poller;
+}
+
+void add_source(const Descriptor& poller, int source) {
+    epoll_event interest{.events = EPOLLIN};
+    if (epoll_ctl(poller.get(), EPOLL_CTL_ADD, source, &interest) != 0) throw Error("epoll_ctl", errno, "");
 }
 
 void make_nonblocking(int descriptor) {

@@ -55,6 +55,12 @@ private:
 
 void make_nonblocking(int descriptor);
 
+// An eventfd that never blocks.
+Descriptor make_bell();
+// An epoll, which is readable while any of its sources is.
+Descriptor make_poller(std::initializer_list<int> sources);
+void add_source(const Descriptor& poller, int source);
+
 // Sleeps until one of at most four descriptors is readable, a signal comes, or the deadline. False if that had passed.
 bool sleep_on(std::initializer_list<int> descriptors, const Deadline& deadline);
 

@@ -24,11 +24,6 @@ static_assert(static_cast<std::uint64_t>(OperationKind::send) == (FI_MSG | FI_SE
               static_cast<std::uint64_t>(OperationKind::remote_write) == (FI_RMA | FI_REMOTE_WRITE));
 static_assert(unknown_peer == FI_ADDR_NOTAVAIL && sizeof(OperationContext) <= sizeof(fi_context));
 
-void add_to(int poller, int descriptor) {
-    epoll_event interest{.events = EPOLLIN};
-    if (epoll_ctl(poller, EPOLL_CTL_ADD, descriptor, &interest) != 0) throw Error("epoll_ctl", errno, "");
-}
-
 bool can_wait(fi_wait_obj wait) {
     if (wait == FI_WAIT_UNSPEC || wait == FI_WAIT_FD || wait == FI_WAIT_YIELD) return true;
     if (wait == FI_WAIT_NONE) return false;
@@ -95,7 +90,7 @@ ssize_t take(Queue& queue, void* buffer, std::size_t count, fi_addr_t* sources) 
     return static_cast<ssize_t>(taken);
 }
 
-ssize_t read_entries(fid_cq* handle, void* buffer, std::size_t count, fi_addr_t* sources) noexcept {
+[[gnu::flatten]] ssize_t read_entries(fid_cq* handle, void* buffer, std::size_t count, fi_addr_t* sources) noexcept {
     return guarded([&] {
         auto& queue = static_cast<Queue&>(*handle);
         const std::lock_guard guard(queue.watcher.domain->lock);
@@ -230,19 +225,23 @@ std::size_t size_of(fi_cq_format format) {
     throw Error("fi_cq_open", EINVAL, "there is no such format");
 }
 
+[[gnu::cold, gnu::noinline]] void explain(Queue& queue, const Endpoint& endpoint, const EndpointEvent& event) {
+    queue.texts.push_back(endpoint.describe(event).substr(0, max_error_text - 1));
+}
+
 }  // namespace
 
 Watcher::Watcher(Domain& parent, bool can_wait) : domain(parent) {
     if (!can_wait) return;
-    poller_ = detail::Descriptor("epoll_create1", epoll_create1(EPOLL_CLOEXEC));
-    bell_ = detail::Descriptor("eventfd", eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-    add_to(poller_.get(), bell_.get());
+    bell_ = detail::make_bell();
+    poller_ = detail::make_poller({bell_.get()});
 }
 
 void Watcher::watch(Port& port) {
     if (std::ranges::count(ports_, &port) != 0) return;
+    ports_.reserve(ports_.size() + 1);
+    if (descriptor() >= 0) detail::add_source(poller_, port.endpoint.descriptor());
     ports_.push_back(&port);
-    if (descriptor() >= 0) add_to(descriptor(), port.endpoint.descriptor());
     wake();  // A sleeper must arm the new one too.
 }
 
@@ -260,7 +259,7 @@ void Watcher::arm() {
     eventfd_t rings = 0;
     eventfd_read(bell_.get(), &rings);
     for (Port* port : ports_) {
-        port->endpoint.arm();
+        port->attempt([&] { port->endpoint.arm(); });
         while (port->drive()) {
         }
     }
@@ -321,13 +320,14 @@ OperationCount Counter::value() const {
 }
 
 bool Port::drive() {
-    const std::size_t count = endpoint.poll(batch);
+    std::size_t count = 0;
+    attempt([&] { count = endpoint.poll(batch); });
     for (EndpointEvent& event : std::span(batch).first(count)) {
         const bool arrived = event.kind == OperationKind::receive || event.kind == OperationKind::remote_write;
         Queue* queue = (arrived ? receive : transmit).queue.get();
         if (queue == nullptr) continue;
         if (!event.ok()) [[unlikely]]
-            queue->texts.push_back(endpoint.describe(event).substr(0, max_error_text - 1));
+            explain(*queue, endpoint, event);
         if (arrived) event.length += prefix;
         queue->push(event);
     }
@@ -337,6 +337,22 @@ bool Port::drive() {
         if (std::exchange(tally.ended, ended) != ended) tally.counter->watcher.wake();
     }
     return count == batch.size();
+}
+
+void Port::report_failure(const Error& error) {
+    if (std::exchange(has_failed, true)) return;
+    const std::string text = to_string(endpoint.address()) + ": " + error.what();
+    for (const Side* side : {&transmit, &receive}) {
+        if (!side->queue || (side == &receive && receive.queue.get() == transmit.queue.get())) continue;
+        side->queue->texts.push_back(text.substr(0, max_error_text - 1));
+        side->queue->push({.status = Status::fatal_error});
+    }
+    for (auto tally = tallies.begin(); tally != tallies.end(); ++tally) {
+        const auto is_same = [&](const Tally& other) { return other.counter.get() == tally->counter.get(); };
+        if (std::any_of(tallies.begin(), tally, is_same)) continue;
+        ++tally->counter->offset.failed;
+        tally->counter->watcher.wake();
+    }
 }
 
 int open_queue(fid_domain* domain, fi_cq_attr* attributes, fid_cq** result, void* context) noexcept {

@@ -284,6 +284,7 @@ int open_endpoint(fid_domain* handle, fi_info* info, fid_ep** result, void* cont
         if (info->tx_attr->size != 0) port->options.send_depth = info->tx_attr->size;
         if (info->rx_attr->size != 0) port->options.receive_depth = info->rx_attr->size;
         port->options.names_senders = (port->caps & FI_SOURCE) != 0;
+        port->options.writes_take_receives = (port->caps & FI_REMOTE_WRITE) == 0;
         *result = port.release();
         return 0;
     });

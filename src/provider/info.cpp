@@ -85,8 +85,9 @@ Info describe(const Device& device, const std::string& name, const EndpointLimit
     domain.resource_mgmt = reliable ? FI_RM_ENABLED : FI_RM_DISABLED;
     domain.mr_mode = region_modes;
     domain.mr_key_size = domain.cq_data_size = sizeof(std::uint32_t);
-    // An endpoint has one queue pair, or on DC at least three. Queues and counters take nothing of the device.
-    domain.ep_cnt = std::min(most.max_cq, most.max_qp / (limits.transport == Transport::dc_target ? 3 : 1));
+    // An endpoint has a queue pair, one for writes, and on DC an initiator. Queues and counters take none.
+    const int pairs = 1 + (limits.max_write != 0 ? 1 : 0) + (limits.transport == Transport::dc_target ? 1 : 0);
+    domain.ep_cnt = std::min(most.max_cq, most.max_qp / pairs);
     domain.tx_ctx_cnt = domain.rx_ctx_cnt = domain.ep_cnt;
     domain.cq_cnt = domain.cntr_cnt = most.max_cq;
     domain.max_ep_tx_ctx = domain.max_ep_rx_ctx = domain.mr_iov_limit = 1;
@@ -211,7 +212,7 @@ Info offer(const std::string& device_name, EndpointType type, const Hints& hints
 }  // namespace
 
 std::uint64_t capabilities_of(const EndpointLimits& limits) noexcept {
-    const bool has_rma = limits.max_read != 0 && limits.max_write != 0 && !limits.writes_take_receives;
+    const bool has_rma = limits.max_read != 0 && limits.max_write != 0;
     return with_implied(FI_MSG | FI_SOURCE | reach | (has_rma ? FI_RMA : 0));
 }
 

@@ -208,7 +208,7 @@ struct Queue : Object<fid_cq> {
         events[tail++ & (events.size() - 1)] = event;
         watcher.wake();
     }
-    void grow();
+    [[gnu::noinline]] void grow();
     [[nodiscard]] bool empty() const noexcept { return head == tail; }
     [[nodiscard]] const EndpointEvent& front() const noexcept { return events[head & (events.size() - 1)]; }
 
@@ -251,6 +251,16 @@ struct Port : Object<fid_ep> {
 
     // Hands one batch of events to the queues. True if there may be more.
     bool drive();
+    // Other endpoints may share its queues, so a failure of the device is an entry there, and not an exception.
+    template <class Action>
+    void attempt(const Action& action) {
+        try {
+            action();
+        } catch (const Error& error) {
+            report_failure(error);
+        }
+    }
+    [[gnu::cold, gnu::noinline]] void report_failure(const Error& error);
     void detach() noexcept;
 
     Use<Domain> domain;
@@ -266,6 +276,7 @@ struct Port : Object<fid_ep> {
     std::size_t max_inject = 0;
     EndpointOptions options;
     Endpoint endpoint;  // Empty until it is enabled.
+    bool has_failed = false;
     std::array<EndpointEvent, 16> batch;
 };
 

@@ -22,7 +22,7 @@ constexpr uint64_t defaults = 1ULL << 63U;  // The call takes no flags, so the e
 
 using Slices = std::array<Slice, EndpointLimits::max_pieces>;
 
-int refuse_call(const Port& port, uint64_t capability) noexcept {
+[[gnu::cold, gnu::noinline]] int refuse_call(const Port& port, uint64_t capability) noexcept {
     if (!port.endpoint) return refuse(FI_EOPBADSTATE, "call fi_enable first");
     if ((port.caps & capability) == 0) return refuse(FI_EOPNOTSUPP, "the endpoint was opened without that capability");
     return refuse(FI_EBADFLAGS, "that flag is not supported");
@@ -67,7 +67,17 @@ int refuse_buffers() noexcept {
     return 0;
 }
 
-// Checks what all calls share, and makes sure that a refused call leaves nothing held back by FI_MORE.
+// It must leave nothing held back by FI_MORE.
+[[gnu::noinline]] int end_refused_call(Port& port, int status) noexcept {
+    guarded([&] {
+        if (!port.endpoint) return 0;
+        port.endpoint.flush();
+        return status == -FI_EAGAIN && port.drive() ? 1 : 0;  // So that a caller who only retries gets on.
+    });
+    return status == -ERANGE ? -FI_EINVAL : status;
+}
+
+// Checks what all calls share.
 template <class Start>
 [[gnu::always_inline]] inline ssize_t post(fid_ep* handle, uint64_t capability, Call call,
                                            const Start& start) noexcept {
@@ -86,13 +96,7 @@ template <class Start>
         size_t length = 0;
         return measure(port, call, length) ? start(port, call, length) : refuse_buffers();
     });
-    if (status != 0 && port.endpoint) [[unlikely]] {
-        guarded([&] {
-            port.endpoint.flush();
-            return status == -FI_EAGAIN && port.drive() ? 1 : 0;  // So that a caller who only retries gets on.
-        });
-    }
-    return status == -ERANGE ? -FI_EINVAL : status;
+    return status == 0 ? 0 : end_refused_call(port, status);
 }
 
 OperationOptions options_of(const Call& call, uint64_t data) noexcept {
@@ -144,13 +148,20 @@ ssize_t transfer(fid_ep* handle, uint64_t way, const Call& given, fi_addr_t peer
     });
 }
 
-// The forms of a call: with one buffer, with a list, and with a message.
+// The forms of a call: with one buffer, with a list, and with a message. Sends and receives of one buffer are
+// flattened, so that what concerns lists and other flags falls away.
 
 template <uint64_t Flags>
-ssize_t send_one(fid_ep* port, const void* start, size_t length, void* descriptor, uint64_t data, fi_addr_t peer,
-                 void* context) noexcept {
+[[gnu::flatten]] ssize_t send_one(fid_ep* port, const void* start, size_t length, void* descriptor, uint64_t data,
+                                  fi_addr_t peer, void* context) noexcept {
     const iovec buffer{const_cast<void*>(start), length};
     return send(port, {&buffer, &descriptor, 1, context, Flags}, peer, data);
+}
+
+[[gnu::flatten]] ssize_t receive_one(fid_ep* port, void* start, size_t length, void* descriptor, fi_addr_t /*peer*/,
+                                     void* context) noexcept {
+    const iovec buffer{start, length};
+    return receive(port, {&buffer, &descriptor, 1, context, defaults});
 }
 
 template <uint64_t Way, uint64_t Flags = 0>
@@ -189,11 +200,7 @@ ssize_t transfer_message(fid_ep* port, const fi_msg_rma* message, uint64_t flags
 
 fi_ops_msg message_operations{
     .size = sizeof(fi_ops_msg),
-    .recv =
-        [](fid_ep* port, void* start, size_t length, void* descriptor, fi_addr_t, void* context) {
-            const iovec buffer{start, length};
-            return receive(port, {&buffer, &descriptor, 1, context, defaults});
-        },
+    .recv = receive_one,
     .recvv =
         [](fid_ep* port, const iovec* buffers, void** descriptors, size_t count, fi_addr_t, void* context) {
             return receive(port, {buffers, descriptors, count, context, defaults});

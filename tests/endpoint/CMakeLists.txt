@@ -1,5 +1,5 @@
 # Endpoint and the libfabric provider, on each transport. Suites named Datagram* pass on any device.
-anyverbs_add_test_program(endpoint-tests endpoint_test.cpp)
+anyverbs_add_test_program(endpoint-tests failures_test.cpp table_test.cpp transfers_test.cpp)
 target_link_libraries(endpoint-tests PRIVATE anyverbs::anyverbs)
 anyverbs_add_test(endpoint-efa endpoint-tests OPTIONS --nic efa --reorder --seed 7)
 anyverbs_add_test(endpoint-mlx5 endpoint-tests OPTIONS --nic mlx5 --link ethernet)
@@ -8,7 +8,9 @@ anyverbs_add_test(endpoint-generic endpoint-tests OPTIONS --nic generic ARGS --g
 # tests/interop also runs this one on libfabric 2.6, and on its efa-direct.
 if(TARGET anyverbs-fi)
     find_library(SYSTEM_LIBFABRIC fabric REQUIRED)
-    anyverbs_add_test_program(fabric-tests fabric_test.cpp)
+    anyverbs_add_test_program(fabric-tests
+        fabric/device_faults_test.cpp fabric/offers_test.cpp fabric/queues_test.cpp fabric/transfers_test.cpp)
+    target_include_directories(fabric-tests PRIVATE ${PROJECT_SOURCE_DIR}/include)
     target_link_libraries(fabric-tests PRIVATE ${SYSTEM_LIBFABRIC})
     add_dependencies(fabric-tests anyverbs-fi)
     foreach(nic efa mlx5)

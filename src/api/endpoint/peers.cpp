@@ -63,8 +63,8 @@ void check_address(const char* call, int error, const EndpointAddress& address) 
         fail(call, error, "an endpoint's transport is srd, ud or dc_target, not {}", to_string(address.transport));
     }
     const bool is_dc = address.transport == Transport::dc_target;
-    if (address.number > max_number || address.memory_number > (is_dc ? max_number : 0) || address.key > INT32_MAX ||
-        (address.names_senders && !is_dc) || (address.gid == Gid{} && address.lid == 0)) {
+    if (address.number > max_number || address.write_number > (address.transport != Transport::ud ? max_number : 0) ||
+        address.key > INT32_MAX || (address.names_senders && !is_dc) || (address.gid == Gid{} && address.lid == 0)) {
         fail(call, error, "no endpoint has the address {}. Take it from Endpoint::address()", to_string(address));
     }
 }
@@ -76,7 +76,7 @@ std::array<std::byte, EndpointAddress::serialized_size> EndpointAddress::seriali
     std::memcpy(bytes.data(), gid.data(), gid.size());
     store(&bytes[16], number);
     store(&bytes[20], key);
-    store(&bytes[24], memory_number);
+    store(&bytes[24], write_number);
     store(&bytes[28], lid);
     const auto code = std::ranges::find(transports, transport) - transports.begin();
     store(&bytes[30], static_cast<std::uint16_t>(code | (names_senders ? names_senders_bit : 0)));
@@ -94,7 +94,7 @@ EndpointAddress EndpointAddress::parse(Bytes bytes) {
     EndpointAddress address{.transport = transports[code],
                             .lid = load<std::uint16_t>(&bytes[28]),
                             .number = load<std::uint32_t>(&bytes[16]),
-                            .memory_number = load<std::uint32_t>(&bytes[24]),
+                            .write_number = load<std::uint32_t>(&bytes[24]),
                             .key = load<std::uint32_t>(&bytes[20]),
                             .names_senders = (kind & names_senders_bit) != 0};
     std::memcpy(address.gid.data(), bytes.data(), address.gid.size());
@@ -127,7 +127,7 @@ void PeersNode::fail_unknown(const char* call, Peer peer) const {
 
 EndpointAddress PeersNode::address_of(const Entry& entry) const {
     const auto& [gid, lid] = entry.port->first;
-    return {limits.transport, gid, lid, entry.number, entry.memory_number, entry.key, entry.names_senders};
+    return {limits.transport, gid, lid, entry.number, entry.write_number, entry.key, entry.names_senders};
 }
 
 std::uint64_t PeersNode::mark_of(const EndpointAddress& address, ibv_ah* handle) const {
@@ -154,6 +154,23 @@ void PeersNode::drop_from_index(std::size_t slot) noexcept {
         const std::uint32_t place = std::exchange(index[slot], no_place);
         index[slot_of(entries[place].mark)] = place;
     }
+}
+
+std::uint32_t PeersNode::place_of(const EndpointAddress& address, std::uint64_t mark) const {
+    const std::uint32_t holder = index[slot_of(mark)];
+    if (holder == no_place || address_of(entries[holder]) == address) return holder;
+    for (auto [earlier, end] = displaced.equal_range(mark); earlier != end; ++earlier) {
+        if (address_of(entries[earlier->second]) == address) return earlier->second;
+    }
+    return no_place;
+}
+
+void PeersNode::forget_mark(std::uint64_t mark, Peer peer) noexcept {
+    const std::size_t slot = slot_of(mark);
+    const auto [first, end] = displaced.equal_range(mark);
+    if (first == end) return drop_from_index(slot);
+    if (index[slot] == peer) peer = index[slot] = std::prev(end)->second;
+    displaced.erase(std::find_if(first, end, [&](const auto& earlier) { return earlier.second == peer; }));
 }
 
 // insert() has made room in the list.
@@ -201,8 +218,7 @@ Peer AddressTable::insert(const EndpointAddress& address) {
             handle = check("ibv_create_ah", verbs().ibv_create_ah(raw(), &route));
         }
         const std::uint64_t mark = node.mark_of(address, handle);
-        const std::uint32_t known = node.index[node.slot_of(mark)];
-        if (known != PeersNode::no_place && node.address_of(node.entries[known]) == address) {
+        if (const std::uint32_t known = node.place_of(address, mark); known != PeersNode::no_place) {
             node.release(port);
             return known;
         }
@@ -212,10 +228,12 @@ Peer AddressTable::insert(const EndpointAddress& address) {
             node.free_places.insert(node.entries.size() - 1);
         }
         const std::uint32_t place = *node.free_places.begin();
-        node.index[node.slot_of(mark)] = place;  // An earlier holder of that queue pair number is gone.
+        std::uint32_t& holder = node.index[node.slot_of(mark)];
+        if (holder != PeersNode::no_place) node.displaced.emplace(mark, holder);
+        holder = place;
         node.free_places.erase(place);
         node.entries[place] = {
-            handle, port, mark, address.number, address.memory_number, address.key, address.names_senders};
+            handle, port, mark, address.number, address.write_number, address.key, address.names_senders};
         return place;
     } catch (...) {
         node.release(port);
@@ -228,7 +246,7 @@ void AddressTable::remove(Peer peer) {
     const PeersNode::Entry entry = node.at("AddressTable::remove", peer);
     for (EndpointNode* endpoint : node.endpoints) endpoint->flush_sends();
     node.free_places.insert(peer);
-    if (const std::size_t slot = node.slot_of(entry.mark); node.index[slot] == peer) node.drop_from_index(slot);
+    node.forget_mark(entry.mark, peer);
     node.entries[peer] = {};
     node.release(entry.port);
     node.destroy_retired();

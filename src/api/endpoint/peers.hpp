@@ -38,7 +38,7 @@ struct PeersNode : Node {
         Ports::iterator port;
         std::uint64_t mark = 0;  // What its messages are known by.
         std::uint32_t number = 0;
-        std::uint32_t memory_number = 0;
+        std::uint32_t write_number = 0;
         std::uint32_t key = 0;
         bool names_senders = false;
     };
@@ -79,6 +79,8 @@ struct PeersNode : Node {
         while (index[slot] != no_place && entries[index[slot]].mark != mark) slot = (slot + 1) & last;
         return slot;
     }
+    [[nodiscard]] std::uint32_t place_of(const EndpointAddress& address, std::uint64_t mark) const;
+    void forget_mark(std::uint64_t mark, Peer peer) noexcept;
     void grow_index();
     void drop_from_index(std::size_t slot) noexcept;
     void release(Ports::iterator port) noexcept;
@@ -98,6 +100,8 @@ struct PeersNode : Node {
     // The places by mark: a table of 2^n with linear probing, at most half full. It is read for every message.
     static constexpr std::uint32_t no_place = UINT32_MAX;
     std::vector<std::uint32_t> index = std::vector(16, no_place);
+    // Places whose queue pair number a later address has too, oldest first. The index has only the latest.
+    std::multimap<std::uint64_t, std::uint32_t> displaced;
     std::vector<EndpointNode*> endpoints;
     std::mutex endpoints_mutex;  // Threads may open and close endpoints of their own on one table.
 };

@@ -60,8 +60,7 @@ EndpointLimits endpoint_limits(const Device& device, EndpointType type, std::uin
                 .max_inline = std::min(inline_limit, can.max_inline_size),
                 .max_depth = depth,
                 .max_receive_pieces = pieces,
-                .rnr_retries = reliable && can.rnr_retry,
-                .writes_take_receives = reliable && can.write && !can.unsolicited_writes};
+                .rnr_retries = reliable && can.rnr_retry};
     }
     if (!reliable) {
         return {.max_message = 128U << link.active_mtu,
@@ -112,7 +111,8 @@ EndpointNode::EndpointNode(std::shared_ptr<PeersNode> table, const EndpointOptio
     lanes.reserve(is_dc ? options.initiators : 1);
     recent = &add_lane(is_dc ? Transport::dc_initiator : limits.transport);
     address.number = recent->number;
-    if (is_dc) open_targets();
+    if (is_dc) open_message_target();
+    if (limits.max_write != 0 && !options.writes_take_receives) open_write_target();
     store(headers.data(), signature_of(address));
 
     const std::lock_guard guard(peers->endpoints_mutex);
@@ -136,8 +136,7 @@ Lane& EndpointNode::add_lane(Transport transport) {
                     .inline_size = limits.max_inline + (is_dc ? signature_size : 0),
                     .key = address.key,
                     .path = peers->local.path,
-                    .rnr_retries = options.rnr_retries,
-                    .unsolicited_writes = is_srd && limits.max_write != 0 && !limits.writes_take_receives});
+                    .rnr_retries = options.rnr_retries});
     const auto& made = node_of<QueuePairNode>(pair);
     Lane& lane = lanes.emplace_back(
         Lane{.number = made.raw->qp_num, .builders = made.builders, .mlx5_builders = made.mlx5_builders});
@@ -145,28 +144,47 @@ Lane& EndpointNode::add_lane(Transport transport) {
     return lane;
 }
 
-void EndpointNode::open_targets() {
-    const auto target = [&](const SharedReceiveQueue& receives, Access access) {
-        return QueuePair(peers->domain, completions,
-                         {.transport = Transport::dc_target,
-                          .shared_receives = &receives,
-                          .access = access,
-                          .key = address.key,
-                          .path = peers->local.path});
-    };
-    const std::uint32_t pieces = EndpointLimits::max_pieces + (header_size != 0 ? 1 : 0);
-    message_receives = SharedReceiveQueue(peers->domain, {.depth = options.receive_depth, .pieces = pieces});
-    write_receives = SharedReceiveQueue(peers->domain, {.depth = unpolled_writes});
-    for (std::uint32_t i = 0; i < unpolled_writes; ++i) await_remote_write();
-    message_target = target(message_receives, Access::none);
-    memory_target = target(write_receives, Access::remote_read | Access::remote_write);
-    address.number = message_target.number();
-    address.memory_number = memory_target.number();
+QueuePair EndpointNode::dc_target(const SharedReceiveQueue& receives) const {
+    return QueuePair(peers->domain, completions,
+                     {.transport = Transport::dc_target,
+                      .shared_receives = &receives,
+                      .access = Access::remote_read | Access::remote_write,
+                      .key = address.key,
+                      .path = peers->local.path});
 }
 
-// There is room, since each replaces one that has been polled.
+void EndpointNode::open_message_target() {
+    const std::uint32_t pieces = EndpointLimits::max_pieces + (header_size != 0 ? 1 : 0);
+    message_receives = SharedReceiveQueue(peers->domain, {.depth = options.receive_depth, .pieces = pieces});
+    message_target = dc_target(message_receives);
+    address.number = message_target.number();
+}
+
+// EFA could take such writes with no receive at all, but then nothing would keep them from overrunning `completions`.
+void EndpointNode::open_write_target() {
+    if (is_dc) {
+        write_receives = SharedReceiveQueue(peers->domain, {.depth = unpolled_writes});
+        write_target = dc_target(write_receives);
+    }
+    while (!write_target || write_target.number() == 0) {  // EFA has that number, but in an address it means none.
+        write_target = QueuePair(peers->domain, completions,
+                                 {.transport = Transport::srd,
+                                  .send_depth = 1,
+                                  .receive_depth = unpolled_writes,
+                                  .key = address.key,
+                                  .path = peers->local.path});
+    }
+    for (std::uint32_t i = 0; i < unpolled_writes; ++i) await_remote_write();
+    address.write_number = write_target.number();
+}
+
+// There is room, since each replaces one that has been polled. EFA takes no receive without a piece.
 void EndpointNode::await_remote_write() noexcept {
-    static_cast<void>(write_receives.post(Receive({}, remember(nullptr, OperationKind::remote_write, 0))));
+    ibv_sge nothing{header_memory.address, 0, header_memory.key};
+    ibv_recv_wr request{.wr_id = remote_write_id, .sg_list = &nothing, .num_sge = is_dc ? 0 : 1};
+    ibv_recv_wr* refused = nullptr;
+    is_dc ? ibv_post_srq_recv(write_receives.raw(), &request, &refused)
+          : ibv_post_recv(write_target.raw(), &request, &refused);
 }
 
 Lane* EndpointNode::find_lane(std::uint64_t peer) {

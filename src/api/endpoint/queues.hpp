@@ -7,6 +7,7 @@
 #include <exception>
 
 #include "api/endpoint/peers.hpp"
+#include "api/waiting.hpp"
 
 namespace anyverbs::detail {
 
@@ -46,6 +47,9 @@ inline std::uint64_t remember(OperationContext* context, OperationKind kind, Pee
     *context = {kind, peer};
     return reinterpret_cast<std::uintptr_t>(context);
 }
+
+// Of the receives that the endpoint posts by itself, for peers' writes.
+inline constexpr std::uint64_t remote_write_id = static_cast<std::uint64_t>(OperationKind::remote_write) | 1U;
 
 inline void recall(std::uint64_t id, EndpointEvent& event) noexcept {
     if ((id & 1U) != 0) {
@@ -96,7 +100,9 @@ struct EndpointNode : Node {
     // queues.cpp
     Lane* find_lane(std::uint64_t peer);
     Lane& add_lane(Transport transport);
-    void open_targets();
+    [[nodiscard]] QueuePair dc_target(const SharedReceiveQueue& receives) const;
+    void open_message_target();
+    void open_write_target();
     void await_remote_write() noexcept;
     void note_failure(Lane& lane, Status status) noexcept;
     void restart_if_drained(Lane& lane) noexcept;
@@ -120,11 +126,11 @@ struct EndpointNode : Node {
     std::vector<std::uint32_t> free_headers;
 
     CompletionQueue completions;
-    // DC has a second target for reads and writes, with empty receives of ours, so that they take none of the caller's.
-    SharedReceiveQueue message_receives;
+    SharedReceiveQueue message_receives;  // These three are for DC.
     SharedReceiveQueue write_receives;
     QueuePair message_target;
-    QueuePair memory_target;
+    // It has empty receives of ours, so that writes with an immediate take none of the caller's, and wait for a poll.
+    QueuePair write_target;
     std::vector<Lane> lanes;  // They never move. Without DC, the one lane also receives.
     Lane* recent = nullptr;
 
@@ -139,6 +145,10 @@ struct EndpointNode : Node {
     std::vector<Receive> held_requests;
     std::vector<HeldReceive> held_receives;
     std::deque<ibv_wc> refusals;  // The ends of what was held back, and which the device then would not take.
+    // Made when the descriptor is first asked for: an epoll of that of `completions`, and of a bell for `refusals`.
+    Descriptor poller;
+    Descriptor bell;
+    bool has_rung = false;
 };
 
 }  // namespace anyverbs::detail

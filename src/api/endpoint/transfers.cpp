@@ -1,5 +1,6 @@
 // An endpoint's data path: from a call to a work request, and from a completion to an event.
 #include <infiniband/mlx5dv.h>
+#include <sys/eventfd.h>
 
 #include <algorithm>
 #include <cstring>
@@ -67,8 +68,8 @@ bool start(EndpointNode& node, Work& work, OperationKind kind, Peer peer, const 
     Lane* lane = node.lane_to(entry);
     if (lane == nullptr) [[unlikely]]
         return no_room(node);
-    const bool to_memory = kind != OperationKind::send && node.is_dc;
-    work.to(borrowed(entry.handle), to_memory ? entry.memory_number : entry.number, entry.key);
+    const bool to_write_target = kind == OperationKind::write && options.immediate && entry.write_number != 0;
+    work.to(borrowed(entry.handle), to_write_target ? entry.write_number : entry.number, entry.key);
     work.id(remember(options.context, kind, peer));
     if (options.immediate) work.immediate(*options.immediate);
 
@@ -164,8 +165,13 @@ bool start_transfer(const char* call, EndpointNode& node, OperationKind kind, Pe
     node.held_requests.emplace_back(std::span(held.pieces.data(), count), id);
 }
 
+void ring(EndpointNode& node) noexcept {
+    if (node.bell.get() >= 0 && !node.has_rung) node.has_rung = eventfd_write(node.bell.get(), 1) == 0;
+}
+
 void note_refusal(EndpointNode& node, std::uint64_t id, std::uint32_t queue_pair) {
     node.refusals.push_back({.wr_id = id, .status = IBV_WC_GENERAL_ERR, .qp_num = queue_pair});
+    ring(node);
 }
 
 [[gnu::always_inline]] inline void end_transmit(EndpointNode& node, Lane& lane, bool ok,
@@ -177,6 +183,12 @@ void note_refusal(EndpointNode& node, std::uint64_t id, std::uint32_t queue_pair
     if (!ok) node.note_failure(lane, event.status);
     if (lane.stopped) [[unlikely]]
         node.restart_if_drained(lane);
+}
+
+void describe_remote_write(const EndpointNode& node, const ibv_wc& completion, EndpointEvent& event) noexcept {
+    event.kind = OperationKind::remote_write;
+    event.length = event.ok() ? completion.byte_len : 0;
+    event.peer = event.ok() && node.options.names_senders ? node.peers->sender_of(completion, nullptr) : unknown_peer;
 }
 
 // A receive has no peer yet, so what its context holds there is the place of its header.
@@ -191,8 +203,9 @@ void note_refusal(EndpointNode& node, std::uint64_t id, std::uint32_t queue_pair
     }
     --node.receives_under_way;
     event.kind = OperationKind::receive;
-    if (ok) {
-        if (completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM) event.kind = OperationKind::remote_write;
+    if (ok && completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM) {
+        describe_remote_write(node, completion, event);
+    } else if (ok) {
         event.length = completion.byte_len - std::min(completion.byte_len, node.header_size);
         if (node.options.names_senders) event.peer = node.peers->sender_of(completion, header);
     } else if (!node.is_dc) {
@@ -202,20 +215,12 @@ void note_refusal(EndpointNode& node, std::uint64_t id, std::uint32_t queue_pair
         node.restart_if_drained(*node.recent);
 }
 
-void end_remote_write(EndpointNode& node, const ibv_wc& completion, EndpointEvent& event) noexcept {
-    if (node.is_dc && event.status != Status::flushed) node.await_remote_write();
-    event.length = event.ok() ? completion.byte_len : 0;
-    event.peer = event.ok() && node.options.names_senders ? node.peers->sender_of(completion, nullptr) : unknown_peer;
-}
-
 // With `Usual` it is a success, and not a peer's write.
 template <bool Usual>
 [[gnu::always_inline]] inline bool finish_as(EndpointNode& node, const ibv_wc& completion,
                                              EndpointEvent& event) noexcept {
     const bool ok = Usual || completion.status == IBV_WC_SUCCESS;
-    // On SRD such a write took no receive, so it has no id.
-    const bool unsolicited = !Usual && (completion.wr_id == 0 || (ok && !node.limits.writes_take_receives));
-    recall(unsolicited ? remember(nullptr, OperationKind::remote_write, 0) : completion.wr_id, event);
+    recall(completion.wr_id, event);
     event.status = ok ? Status::success : static_cast<Status>(completion.status);
     event.vendor_status = ok ? 0 : completion.vendor_err;
     event.length = 0;
@@ -228,8 +233,9 @@ template <bool Usual>
         end_transmit(node, *lane, ok, event);
     } else {
         if (ok && (completion.wc_flags & IBV_WC_WITH_IMM) != 0) event.immediate = be32toh(completion.imm_data);
-        if (event.kind == OperationKind::remote_write) [[unlikely]] {
-            end_remote_write(node, completion, event);
+        if (completion.wr_id == remote_write_id) [[unlikely]] {
+            if (event.status != Status::flushed) node.await_remote_write();
+            describe_remote_write(node, completion, event);
         } else {
             end_receive(node, completion, ok, event);
         }
@@ -366,7 +372,7 @@ std::size_t Endpoint::poll(std::span<EndpointEvent> into) {
         const std::size_t wanted = std::min(into.size() - count, batch.size());
         const int taken = node.completions.poll({batch.data(), wanted});
         if (taken < 0 && count == 0) [[unlikely]]
-            refused("Endpoint::poll", EIO, "the completion queue has failed; perhaps peers' writes overran it");
+            refused("Endpoint::poll", EIO, "the completion queue has failed. Close the endpoint");
         EndpointEvent* event = &into[count];
         for (const Completion& one : std::span(batch.data(), std::max(taken, 0))) {
             if (finish(node, one.raw(), *event)) ++event;
@@ -391,9 +397,21 @@ std::optional<EndpointEvent> Endpoint::try_next(Timeout timeout) {
     return std::nullopt;
 }
 
-void Endpoint::arm() { node_of<EndpointNode>(*this).completions.arm(); }
+void Endpoint::arm() {
+    auto& node = node_of<EndpointNode>(*this);
+    if (eventfd_t rings = 0; node.has_rung) node.has_rung = eventfd_read(node.bell.get(), &rings) != 0;
+    node.completions.arm();
+}
 
-int Endpoint::descriptor() const { return node_of<EndpointNode>(*this).completions.descriptor(); }
+int Endpoint::descriptor() const {
+    auto& node = node_of<EndpointNode>(*this);
+    if (node.poller.get() < 0) {
+        node.bell = make_bell();
+        node.poller = make_poller({node.completions.descriptor(), node.bell.get()});
+        if (!node.refusals.empty()) ring(node);
+    }
+    return node.poller.get();
+}
 
 OperationCount Endpoint::count(OperationKind kind) const { return node_of<EndpointNode>(*this).count_of(kind); }
 
