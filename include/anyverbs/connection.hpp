@@ -22,6 +22,13 @@ struct ConnectionOptions {
 // Operations are numbered from 1 as they are started, and finish in that order.
 using Ticket = std::uint64_t;
 
+// How much a connection had started and sent at some moment.
+struct Mark {
+    Ticket operations = 0;
+    std::uint64_t messages = 0;
+    std::uint64_t long_messages = 0;
+};
+
 // Any threads may call it at once, except to close it. It has no thread of its own, and needs none for a peer's reads,
 // writes and atomics, or to deliver a message that send() has accepted.
 //
@@ -72,11 +79,18 @@ public:
     // The last operation whose memory the device is known to have finished with, whether it succeeded or not.
     [[nodiscard]] Ticket finished() const;
 
-    // Waits until every operation has finished and every message is in the peer's memory.
+    // Waits until every earlier operation has finished and every earlier message is in the peer's memory.
     void flush(Timeout timeout = forever) {
         if (!try_flush(timeout)) detail::throw_timeout("Connection::flush");
     }
-    bool try_flush(Timeout timeout = no_wait);
+    bool try_flush(Timeout timeout = no_wait) { return try_flush(mark(), timeout); }
+    // To ask again and again while others keep sending, take a mark first. What comes after it is not waited for.
+    [[nodiscard]] Mark mark() const;
+    bool try_flush(const Mark& mark, Timeout timeout = no_wait);
+
+    // Flushes for up to `linger`, and ends it. False if something that was started or sent may not have arrived. The
+    // destructor does the same, and says on standard error if the time ran out.
+    bool close() noexcept;
 
     // After start_connect(): whether the connection is made. Throws if it cannot be.
     bool try_establish(Timeout timeout = no_wait);

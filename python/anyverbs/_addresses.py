@@ -11,7 +11,7 @@ from anyverbs._enums import Transport
 from anyverbs._native import Completion, Owner
 from anyverbs._owners import adopt, fields_of
 
-DEFAULT_KEY = 0x11111111
+DEFAULT_KEY: int = _native.queue_pair_defaults()["key"]
 _NO_GID = IPv6Address(0)
 _HEADER_BYTES = 40
 

@@ -4,6 +4,7 @@ import atexit
 import os
 import sys
 import time
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,18 +15,17 @@ from anyverbs import _native
 from anyverbs._buffers import Buffer
 from anyverbs._devices import ProtectionDomain
 from anyverbs._enums import Access
-from anyverbs._errors import Error
+from anyverbs._errors import Error, TimedOutError
 from anyverbs._hosts import SocketAddress, look_up, look_up_async
 from anyverbs._memory import MemoryRegion
 from anyverbs._native import Owner, RemoteBuffer, Slice, Work
 from anyverbs._owners import adopt
+from anyverbs._sizes import Size, in_bytes
 from anyverbs._waiting import deadline_after, wait, wait_async, wake
 
 T = TypeVar("T")
 
-_SEND_BUFFER = 16 << 20
-_RECEIVE_BUFFER = 64 << 20
-_LINGER = 10.0
+_SEND_BUFFER, _RECEIVE_BUFFER, _LINGER = _native.connection_defaults()
 
 _made: weakref.WeakValueDictionary[int, "Connection"] = weakref.WeakValueDictionary()
 
@@ -172,20 +172,17 @@ class Connection(Owner):
         wake(self)
 
     def close(self) -> None:
-        """Waits up to `linger` seconds for what was sent to arrive, and ends it. So does dropping it."""
-        try:
-            with suppress(Error):
-                self.flush(self._linger)
-        finally:
-            super().close()
+        """Waits up to `linger` seconds for what was sent to arrive, and ends it. So does dropping it.
+
+        If that time runs out, it is closed all the same, with a RuntimeWarning.
+        """
+        with self._closing():
+            self.flush(self._linger)
 
     async def close_async(self) -> None:
         """close(), for asyncio. So does `async with`."""
-        try:
-            with suppress(Error):
-                await self.flush_async(self._linger)
-        finally:
-            super().close()
+        with self._closing():
+            await self.flush_async(self._linger)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
@@ -224,6 +221,26 @@ class Connection(Owner):
         """The peer's host and port."""
         return SocketAddress(*_native.peer_address(self))
 
+    @contextmanager
+    def _closing(self) -> Iterator[None]:
+        try:
+            yield
+        except TimedOutError:
+            self._warn_of_loss()
+        except Error:
+            pass  # It has ended already.
+        finally:
+            Owner.close(self)
+
+    def _warn_of_loss(self) -> None:
+        if self._linger:
+            warnings.warn(
+                f"{self!r} is closed, and not all that it sent arrived within its linger of {self._linger} s. "
+                "Call flush() first, raise linger, or call disconnect() to accept that",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+
     def _wait(self, call: str, timeout: float | None, attempt: Callable[..., T | None], *arguments: object) -> T:
         return wait(call, self, partial(attempt, self, *arguments), timeout, self.arm)
 
@@ -253,6 +270,10 @@ class Connection(Owner):
 
 def _as_buffer(message: Buffer | RemoteBuffer) -> Buffer:
     return bytes(message) if isinstance(message, RemoteBuffer) else message
+
+
+def _budgets(sends: Size, receives: Size) -> tuple[int, int]:
+    return in_bytes(sends, "send_buffer"), in_bytes(receives, "receive_buffer")
 
 
 def _make_connection(native: Owner, linger: float | None) -> Connection:
@@ -285,8 +306,10 @@ def _linger_at_exit() -> None:
                 if not _is_unflushed(connection, mark):
                     deadlines.pop(connection, None)
             if time.monotonic() >= max(deadlines.values(), default=0):
-                return
+                break
             time.sleep(0.001)
+        for connection in deadlines:
+            connection._warn_of_loss()
     finally:
         for connection in deadlines:
             connection._linger = 0  # It has had its time.
@@ -329,13 +352,13 @@ def listen(
     host: str = "",
     port: int = 0,
     *,
-    send_buffer: int = _SEND_BUFFER,
-    receive_buffer: int = _RECEIVE_BUFFER,
+    send_buffer: Size = _SEND_BUFFER,
+    receive_buffer: Size = _RECEIVE_BUFFER,
     linger: float | None = _LINGER,
 ) -> Listener:
     """An empty host is every IPv4 address, and port 0 is any free port. The options are those of connect()."""
     deadline_after(linger)
-    listener = adopt(Listener, _native.listen(look_up(host), port, send_buffer, receive_buffer))
+    listener = adopt(Listener, _native.listen(look_up(host), port, *_budgets(send_buffer, receive_buffer)))
     listener._linger = linger
     return listener
 
@@ -345,8 +368,8 @@ def connect(
     port: int,
     timeout: float | None = None,
     *,
-    send_buffer: int = _SEND_BUFFER,
-    receive_buffer: int = _RECEIVE_BUFFER,
+    send_buffer: Size = _SEND_BUFFER,
+    receive_buffer: Size = _RECEIVE_BUFFER,
     linger: float | None = _LINGER,
 ) -> Connection:
     """Returns when the peer has accepted. An empty host is this machine. Raises RefusedError if nobody listens.
@@ -365,8 +388,8 @@ async def connect_async(
     port: int,
     timeout: float | None = None,
     *,
-    send_buffer: int = _SEND_BUFFER,
-    receive_buffer: int = _RECEIVE_BUFFER,
+    send_buffer: Size = _SEND_BUFFER,
+    receive_buffer: Size = _RECEIVE_BUFFER,
     linger: float | None = _LINGER,
 ) -> Connection:
     """connect(), for asyncio."""
@@ -376,9 +399,9 @@ async def connect_async(
 
 
 @contextmanager
-def _connecting(host: str, port: int, sends: int, receives: int, linger: float | None) -> Iterator[Connection]:
+def _connecting(host: str, port: int, sends: Size, receives: Size, linger: float | None) -> Iterator[Connection]:
     deadline_after(linger)
-    connection = _make_connection(_native.start_connect(host, port, sends, receives), linger)
+    connection = _make_connection(_native.start_connect(host, port, *_budgets(sends, receives)), linger)
     try:
         yield connection
     except BaseException:

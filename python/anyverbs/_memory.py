@@ -9,13 +9,14 @@ from anyverbs._devices import Device, ProtectionDomain
 from anyverbs._enums import Access
 from anyverbs._native import Owner, RemoteBuffer, Slice, Work
 from anyverbs._owners import adopt
+from anyverbs._sizes import Size, in_bytes
 
 
 class DeviceMemory(Owner):
     """Memory on the device itself. MemoryRegion.on_device() registers it."""
 
-    def __init__(self, device: Device, size: int) -> None:
-        super().__init__(_native.create_device_memory(device, size))
+    def __init__(self, device: Device, size: Size) -> None:
+        super().__init__(_native.create_device_memory(device, in_bytes(size, "size")))
 
     @property
     def size(self) -> int:
@@ -46,9 +47,9 @@ class MemoryRegion(_native.RegionBase):
         super().__init__(_native.register(domain, buffer, access))
 
     @staticmethod
-    def allocate(domain: ProtectionDomain, size: int, access: Access = Access.LOCAL_WRITE) -> "MemoryRegion":
+    def allocate(domain: ProtectionDomain, size: Size, access: Access = Access.LOCAL_WRITE) -> "MemoryRegion":
         """New zeroed, page-aligned memory that is shareable: the software NIC's fastest. It holds one descriptor."""
-        return adopt(MemoryRegion, _native.allocate(domain, size, access))
+        return adopt(MemoryRegion, _native.allocate(domain, in_bytes(size, "size"), access))
 
     @staticmethod
     def on_device(
@@ -61,14 +62,16 @@ class MemoryRegion(_native.RegionBase):
     def from_dmabuf(
         domain: ProtectionDomain,
         file: int,
-        size: int,
+        size: Size,
         access: Access = Access.LOCAL_WRITE,
         *,
         offset: int = 0,
         address: int = 0,
     ) -> "MemoryRegion":
         """Registers a dma-buf, such as a GPU's memory, on hardware. Its addresses start at `address`."""
-        return adopt(MemoryRegion, _native.register_dmabuf(domain, file, offset, size, address, access))
+        return adopt(
+            MemoryRegion, _native.register_dmabuf(domain, file, offset, in_bytes(size, "size"), address, access)
+        )
 
     @property
     def size(self) -> int:
@@ -109,9 +112,9 @@ class MemoryPool(Owner):
         written = access & (Access.REMOTE_WRITE | Access.REMOTE_ATOMIC)
         self._access = access | Access.LOCAL_WRITE if written else access
 
-    def allocate(self, size: int) -> MemoryRegion:
+    def allocate(self, size: Size) -> MemoryRegion:
         """A buffer that is aligned to 64 bytes and not zeroed. It goes back with its last view and its work."""
-        return adopt(MemoryRegion, _native.allocate(self, size, self._access))
+        return adopt(MemoryRegion, _native.allocate(self, in_bytes(size, "size"), self._access))
 
 
 class MemoryWindow(Owner):

@@ -6,7 +6,7 @@ from ipaddress import IPv6Address
 from typing import Any, NamedTuple
 
 from anyverbs import _native
-from anyverbs._addresses import DEFAULT_KEY, Address, Path, Route, make_address, make_route
+from anyverbs._addresses import Address, Path, Route, make_address, make_route
 from anyverbs._attributes import Hex, convert, mtu_bytes
 from anyverbs._completions import CompletionQueue
 from anyverbs._devices import ProtectionDomain, XrcDomain
@@ -77,6 +77,14 @@ class QueuePairOptions:
     mlx5_flags: CreateFlags
     mlx5_send_ops: SendOps
     unsolicited_writes: bool
+
+
+def _make_options(found: dict[str, Any]) -> QueuePairOptions:
+    found = convert(found, transport=Transport, key=Hex, unsolicited_writes=bool)
+    return QueuePairOptions(**convert(found, mlx5_flags=CreateFlags, mlx5_send_ops=SendOps))
+
+
+DEFAULTS = _make_options(_native.queue_pair_defaults())
 
 
 @dataclass(frozen=True)
@@ -153,21 +161,21 @@ class QueuePair(_native.WorkQueueBase):
         receives: CompletionQueue | None = None,
         *,
         transport: Transport | str = Transport.RC,
-        send_depth: int = 128,
-        receive_depth: int = 128,
-        send_pieces: int = 1,
-        receive_pieces: int = 1,
-        inline_size: int = 0,
+        send_depth: int = DEFAULTS.send_depth,
+        receive_depth: int = DEFAULTS.receive_depth,
+        send_pieces: int = DEFAULTS.send_pieces,
+        receive_pieces: int = DEFAULTS.receive_pieces,
+        inline_size: int = DEFAULTS.inline_size,
         shared_receives: SharedReceiveQueue | None = None,
         access: Access | None = None,
-        key: int = DEFAULT_KEY,
+        key: int = DEFAULTS.key,
         path: Path | None = None,
         mtu: int | None = None,
         reads: int | None = None,
-        ack_timeout: int = 14,
-        retries: int = 7,
-        rnr_retries: int = 7,
-        rnr_timer: int = 12,
+        ack_timeout: int = DEFAULTS.ack_timeout,
+        retries: int = DEFAULTS.retries,
+        rnr_retries: int = DEFAULTS.rnr_retries,
+        rnr_timer: int = DEFAULTS.rnr_timer,
         mlx5_flags: CreateFlags = CreateFlags.NONE,
         mlx5_send_ops: SendOps = SendOps.NONE,
         unsolicited_writes: bool = False,
@@ -191,8 +199,7 @@ class QueuePair(_native.WorkQueueBase):
     @property
     def options(self) -> QueuePairOptions:
         """What it was made with, and what the device granted."""
-        found = convert(_native.options(self), transport=Transport, key=Hex, unsolicited_writes=bool)
-        return QueuePairOptions(**convert(found, mlx5_flags=CreateFlags, mlx5_send_ops=SendOps))
+        return _make_options(_native.options(self))
 
     @property
     def state(self) -> State:

@@ -15,7 +15,7 @@ from anyverbs._hosts import SocketAddress, look_up, look_up_async
 from anyverbs._memory import MemoryRegion
 from anyverbs._native import Owner, Receive, Work
 from anyverbs._owners import adopt, find, remember
-from anyverbs._queue_pairs import MASK_BITS, QueuePair, SharedReceiveQueue, name_attributes
+from anyverbs._queue_pairs import DEFAULTS, MASK_BITS, QueuePair, SharedReceiveQueue, name_attributes
 from anyverbs._waiting import deadline_after, wait, wait_async, wake
 
 __all__ = ["Event", "EventChannel", "EventType", "Id", "Parameters", "PortSpace", "devices"]
@@ -275,11 +275,11 @@ class Id(Owner):
         sends: CompletionQueue | None = None,
         receives: CompletionQueue | None = None,
         *,
-        send_depth: int = 128,
-        receive_depth: int = 128,
-        send_pieces: int = 1,
-        receive_pieces: int = 1,
-        inline_size: int = 0,
+        send_depth: int = DEFAULTS.send_depth,
+        receive_depth: int = DEFAULTS.receive_depth,
+        send_pieces: int = DEFAULTS.send_pieces,
+        receive_pieces: int = DEFAULTS.receive_pieces,
+        inline_size: int = DEFAULTS.inline_size,
         shared_receives: SharedReceiveQueue | None = None,
     ) -> QueuePair:
         """Makes its own queue pair, which connecting moves through its states. What is not given is made too."""

@@ -10,13 +10,15 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 from anyverbs import _native
-from anyverbs._addresses import DEFAULT_KEY, Address, Path, make_address
+from anyverbs._addresses import Address, Path, make_address
 from anyverbs._buffers import Buffer
 from anyverbs._devices import ProtectionDomain, XrcDomain
 from anyverbs._enums import Access, Choice, State, Transport
 from anyverbs._errors import TimedOutError
 from anyverbs._native import Completion, Owner, Receive, Work
 from anyverbs._owners import adopt, fields_of
+from anyverbs._queue_pairs import DEFAULTS
+from anyverbs._sizes import Size, in_bytes
 from anyverbs._waiting import deadline_after
 
 __all__ = [
@@ -94,8 +96,8 @@ async def _wait_async(call: str, attempt: Callable[[], Any], timeout: float | No
 class Memory(Owner):
     """Zeroed memory that streams and kernels can reach. MemoryRegion(domain, it.memory) registers it for payloads."""
 
-    def __init__(self, size: int, placement: Placement | str = Placement.HOST) -> None:
-        super().__init__(_native.triggered_allocate(size, Placement.of(placement)))
+    def __init__(self, size: Size, placement: Placement | str = Placement.HOST) -> None:
+        super().__init__(_native.triggered_allocate(in_bytes(size, "size"), Placement.of(placement)))
 
     @staticmethod
     def of(buffer: Buffer) -> "Memory":
@@ -137,20 +139,20 @@ class QueuePair(Owner):
         transport: Transport | str = Transport.RC,
         xrc_domain: XrcDomain | None = None,
         placement: Placement | str = Placement.HOST,
-        send_depth: int = 128,
-        receive_depth: int = 128,
-        send_pieces: int = 1,
-        receive_pieces: int = 1,
-        inline_size: int = 0,
+        send_depth: int = DEFAULTS.send_depth,
+        receive_depth: int = DEFAULTS.receive_depth,
+        send_pieces: int = DEFAULTS.send_pieces,
+        receive_pieces: int = DEFAULTS.receive_pieces,
+        inline_size: int = DEFAULTS.inline_size,
         access: Access | None = None,
-        key: int = DEFAULT_KEY,
+        key: int = DEFAULTS.key,
         path: Path | None = None,
         mtu: int | None = None,
         reads: int | None = None,
-        ack_timeout: int = 14,
-        retries: int = 7,
-        rnr_retries: int = 7,
-        rnr_timer: int = 12,
+        ack_timeout: int = DEFAULTS.ack_timeout,
+        retries: int = DEFAULTS.retries,
+        rnr_retries: int = DEFAULTS.rnr_retries,
+        rnr_timer: int = DEFAULTS.rnr_timer,
     ) -> None:
         options = locals() | {"transport": Transport.of(transport), "path": fields_of(path or Path(), Path, "path")}
         super().__init__(_native.triggered_create_pair(domain, options, Placement.of(placement)))

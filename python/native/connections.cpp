@@ -1,7 +1,6 @@
 // The connection manager and Connection. Only a goodbye waits here: the package does the rest, on their descriptors.
 #include <deque>
 
-#include "api/connection/mark.hpp"
 #include "memory.hpp"
 #include "work.hpp"
 
@@ -236,13 +235,17 @@ void bind_streams(nb::module_& module) {
         const auto ticket = to<Ticket>(number, "ticket");
         return progress(owner, [&](Connection& connection) { return connection.try_wait(ticket); });
     });
+    module.def("connection_defaults", [] {
+        const auto [send_buffer, receive_buffer, linger] = ConnectionOptions{};
+        return Any(nb::make_tuple(send_buffer, receive_buffer, std::chrono::duration<double>(linger).count()));
+    });
     module.def("mark", [](const Holder& owner) {
-        const auto [operations, messages, long_messages] = detail::mark_of(*owner.as<Connection>());
+        const auto [operations, messages, long_messages] = owner.as<Connection>()->mark();
         return Any(nb::make_tuple(operations, messages, long_messages));
     });
     module.def("try_flush", [](const Holder& owner, Ticket operations, std::uint64_t messages, std::uint64_t longs) {
-        const detail::Mark mark{operations, messages, longs};
-        return progress(owner, [&](Connection& connection) { return detail::try_flush_to(connection, mark); });
+        const Mark mark{operations, messages, longs};
+        return progress(owner, [&](Connection& connection) { return connection.try_flush(mark); });
     });
     module.def("arm_connection", [](const Holder& owner) { return owner.as<Connection>()->arm(); });
     module.def("is_connected", [](const Holder& owner) { return owner.as<Connection>()->is_connected(); });

@@ -152,6 +152,10 @@ void bind_queue_pairs(nb::module_& module) {
         const Address found = pair.as<QueuePair>()->address();
         return to_dict(&found, address::fields);
     });
+    module.def("queue_pair_defaults", [] {
+        const QueuePairOptions defaults;
+        return to_dict(&defaults, options::fields);
+    });
     module.def("options",
                [](const Holder& pair) { return to_dict(&pair.as<QueuePair>()->options(), options::fields); });
     module.def("state", [](const Holder& pair) { return static_cast<int>(pair.as<QueuePair>()->state()); });

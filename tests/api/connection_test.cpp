@@ -282,6 +282,49 @@ TEST(Connections, NeverSkipAMessageThatWasLeftBehind) {
         {.linger = no_wait});
 }
 
+// The peer makes no call, so a long message stays here.
+TEST(Connections, FlushToAMarkWhileLaterMessagesWait) {
+    connected(
+        [](Connection& connection, Channel& peer) {
+            connection.send("early");
+            const Mark mark = connection.mark();
+            peer.barrier();
+            connection.send(pattern(100'000, 1));
+            wait_until([&] { return connection.try_flush(mark); });
+            EXPECT_FALSE(connection.try_flush());
+            EXPECT_ERROR(EINVAL, "ahead", connection.try_flush(Mark{.messages = 3}));
+            connection.disconnect();
+            peer.barrier();
+        },
+        [](Connection& connection, Channel& peer) {
+            EXPECT_EQ(text_of(connection.receive(patience())), "early");
+            peer.barrier();
+            peer.barrier();
+        });
+}
+
+TEST(Connections, SayWhenTheirLingerRunsOut) {
+    for (const bool closes : {true, false}) {
+        connected(
+            [=](Connection& connection, Channel& peer) {
+                peer.barrier();
+                connection.send(pattern(100'000, 1));
+                testing::internal::CaptureStderr();
+                const bool arrived = closes && connection.close();
+                connection = Connection();
+                EXPECT_EQ(testing::internal::GetCapturedStderr().find("linger of 0.02 s") == std::string::npos, closes);
+                EXPECT_FALSE(arrived);
+                peer.barrier();
+            },
+            [](Connection& connection, Channel& peer) {
+                peer.barrier();
+                peer.barrier();
+                EXPECT_TRUE(connection.close());
+            },
+            {.linger = a_while});
+    }
+}
+
 // Once a queue pair has failed, some devices refuse work where others flush it.
 TEST(Connections, KeepTheirMessagesWhenTheDeviceRefusesWork) {
     for (const bool refuses_receives : {false, true}) {

@@ -251,6 +251,37 @@ def test_a_flush_does_not_wait_for_later_messages():
     asyncio.run(main())
 
 
+def test_a_linger_that_runs_out_gives_a_warning():
+    for close in av.Connection.close, lambda connection: asyncio.run(connection.close_async()):
+        near, far = connect_pair(linger=0.01)
+        near.send(bytes(100_000))
+        with pytest.warns(RuntimeWarning, match="linger of 0.01 s"):
+            close(near)
+        assert near.closed
+        far.close()
+
+
+def test_the_exit_warns_of_a_linger_that_runs_out():
+    with av.listen() as listener:
+        script = "c = av.connect('', int(sys.argv[1]), linger=0.01); input(); c.send(bytes(100_000))"
+        peer = start(script, listener.local_address.port)
+        with listener.accept(PATIENCE):
+            assert peer.communicate("\n", PATIENCE)[1].count("linger of 0.01 s") == 1
+
+
+def test_sizes_may_have_units():
+    near, _far = connect_pair(send_buffer="0.25m", receive_buffer="4 MiB", linger=0)
+    for _ in range(2):
+        near.send(bytes(128 << 10), 0)
+    with pytest.raises(av.TimedOutError):
+        near.send(bytes(10_000), 0)
+    sizes = [av.MemoryRegion.allocate(near.domain, size).size for size in ("100", "100B", "4K", "4kb", "1.5KiB")]
+    assert sizes == [100, 100, 4096, 4096, 1536]
+    for wrong in "4X", "-1", "", "0.1K":
+        with pytest.raises(av.InvalidArgumentError, match=f"send_buffer.*'{wrong}' is not"):
+            av.listen(send_buffer=wrong)
+
+
 def test_the_exit_waits_for_a_connection_that_a_daemon_thread_holds():
     script = """
         import threading

@@ -119,12 +119,21 @@ Ticket Connection::finished() const {
     return session->has_ended() ? session->started() : session->succeeded();
 }
 
-bool Connection::try_flush(Timeout timeout) { return own<Monitor>(*this).flush(timeout); }
+Mark Connection::mark() const { return Turn(own<Monitor>(*this))->mark(); }
 
-Mark detail::mark_of(const Connection& connection) { return Turn(own<Monitor>(connection))->mark(); }
+bool Connection::try_flush(const Mark& mark, Timeout timeout) {
+    Turn session(own<Monitor>(*this));
+    if (const Mark now = session->mark();
+        mark.operations > now.operations || mark.messages > now.messages || mark.long_messages > now.long_messages) {
+        fail("Connection::flush", EINVAL, "the mark is ahead of this connection. Take it from its mark()");
+    }
+    return session.flush(mark, timeout);
+}
 
-bool detail::try_flush_to(const Connection& connection, const Mark& mark) {
-    return own<Monitor>(connection).flush(no_wait, mark);
+bool Connection::close() noexcept {
+    const bool arrived = !*this || static_cast<Monitor&>(*Inside::node(*this)).linger() == Monitor::Lingered::arrived;
+    Owner::close();
+    return arrived;
 }
 
 bool Connection::try_establish(Timeout timeout) {

@@ -1,9 +1,9 @@
 #include "api/connection/monitor.hpp"
 
-#include <sys/epoll.h>
 #include <sys/eventfd.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <cstring>
 
 namespace anyverbs::detail {
@@ -14,38 +14,38 @@ constexpr std::chrono::milliseconds event_interval{1};
 // A live peer's device takes a goodbye at once. This is for one that has stopped.
 constexpr std::chrono::seconds longest_goodbye{2};
 
-Descriptor new_alarm() { return {"eventfd", eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)}; }
-
 void clear_alarm(const Descriptor& alarm) {
     eventfd_t count = 0;
     eventfd_read(alarm.get(), &count);
 }
 
-void add_to_poll_set(const Descriptor& set, int descriptor) {
-    epoll_event interest{.events = EPOLLIN};
-    if (epoll_ctl(set.get(), EPOLL_CTL_ADD, descriptor, &interest) != 0) throw Error("epoll_ctl", errno, "");
-}
-
 }  // namespace
 
 Monitor::Monitor(cm::Id id, const ConnectionOptions& options, bool passive)
-    : linger_(options.linger), alarm_(new_alarm()), session_(std::move(id), options, passive) {
+    : linger_(options.linger), alarm_(make_bell()), session_(std::move(id), options, passive) {
     session_.poll_events();
 }
 
 Monitor::~Monitor() {
     if (is_inherited()) return;
-    try {
-        flush(linger_);
-    } catch (const std::exception&) {  // It has ended already.
+    if (const std::chrono::duration<double> allowed = linger_; linger() == Lingered::timed_out && allowed.count() > 0) {
+        std::fprintf(stderr,
+                     "anyverbs: a Connection was destroyed, and not all that it had sent arrived within its linger of "
+                     "%g s. Call flush() first, raise linger, or call close() or disconnect() to accept that\n",
+                     allowed.count());
     }
     disconnect();
 }
 
-bool Monitor::flush(Timeout timeout, std::optional<Mark> mark) {
-    Turn session(*this);
-    const Mark goal = mark.value_or(session->mark());
-    return session.wait(timeout, true, [&] { return session->has_reached(goal); });
+Monitor::Lingered Monitor::linger() noexcept {
+    if (is_inherited()) return Lingered::arrived;  // That is the parent's concern.
+    try {
+        Turn session(*this);
+        return session.flush(session->mark(), std::exchange(linger_, no_wait)) ? Lingered::arrived
+                                                                               : Lingered::timed_out;
+    } catch (const std::exception&) {
+        return Lingered::ended;
+    }
 }
 
 void Monitor::disconnect() {
@@ -139,14 +139,11 @@ void Monitor::announce() noexcept {
 
 void Monitor::watch() {
     if (loop_.get() < 0) {
-        Descriptor set("epoll_create1", epoll_create1(EPOLL_CLOEXEC));
-        loop_alarm_ = new_alarm();
-        add_to_poll_set(set, loop_alarm_.get());
-        add_to_poll_set(set, session_.id().descriptor());
-        loop_ = std::move(set);
+        loop_alarm_ = make_bell();
+        loop_ = make_poller({loop_alarm_.get(), session_.id().descriptor()});
     }
     if (!loop_has_completions_ && session_.completion_descriptor() >= 0) {
-        add_to_poll_set(loop_, session_.completion_descriptor());
+        add_source(loop_, session_.completion_descriptor());
         loop_has_completions_ = true;
     }
 }

@@ -42,6 +42,10 @@ public:
             }
         }
 
+        bool flush(const Mark& mark, Timeout timeout) {
+            return wait(timeout, true, [&] { return monitor_.session_.has_reached(mark); });
+        }
+
     private:
         Monitor& monitor_;
         std::unique_lock<std::mutex> lock_;
@@ -50,8 +54,9 @@ public:
     Monitor(cm::Id id, const ConnectionOptions& options, bool passive);
     ~Monitor() override;
 
-    // Up to the mark, which by default is the present.
-    bool flush(Timeout timeout, std::optional<Mark> mark = {});
+    enum class Lingered : std::uint8_t { arrived, ended, timed_out };
+    // The flush before closing. Only the first call waits.
+    Lingered linger() noexcept;
     void disconnect();
     std::uint64_t atomic(Work (*make)(const Slice&, const RemoteBuffer&, std::uint64_t, std::uint64_t),
                          const RemoteBuffer& word, std::uint64_t first, std::uint64_t second, Timeout timeout);
@@ -64,7 +69,7 @@ private:
     void announce() noexcept;
     void watch();
 
-    const Timeout linger_;
+    Timeout linger_;
     std::mutex mutex_;
     Descriptor alarm_;  // Wakes the sleeping thread.
     Session session_;

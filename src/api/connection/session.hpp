@@ -6,7 +6,6 @@
 #include <exception>
 
 #include "anyverbs/connection.hpp"
-#include "api/connection/mark.hpp"
 #include "api/connection/protocol.hpp"
 
 namespace anyverbs::detail {
