@@ -5,7 +5,7 @@ add_executable(anyverbs-bench buffers.cpp line.cpp link.cpp main.cpp options.cpp
 set_target_properties(anyverbs-bench PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY ${ANYVERBS_LIBRARY_DIR}
     INSTALL_RPATH $ORIGIN/.. BUILD_WITH_INSTALL_RPATH ON)
-target_link_libraries(anyverbs-bench PRIVATE anyverbs::anyverbs anyverbs-fmt CLI11::CLI11)
+target_link_libraries(anyverbs-bench PRIVATE anyverbs::anyverbs anyverbs-fmt anyverbs-settings CLI11::CLI11)
 target_compile_options(anyverbs-bench PRIVATE -g1)
 add_dependencies(anyverbs anyverbs-bench)
 

@@ -47,11 +47,14 @@ std::byte mark_of(const Tour& tour) { return static_cast<std::byte>(1 + tour.lap
 
 }  // namespace
 
-Transport transport_of(const Device& device) { return efa::is_supported(device) ? Transport::srd : Transport::rc; }
+Transport transport_of(const Device& device) {
+    constexpr std::uint32_t efa_vendor = 0x1d0f;
+    return device.attributes().orig_attr.vendor_id == efa_vendor ? Transport::srd : Transport::rc;
+}
 
 std::string obstacle(const Device& device, Operation operation, std::uint32_t size) {
     std::uint32_t limit = device.port().max_msg_sz;
-    if (operation != Operation::send && efa::is_supported(device)) {
+    if (operation != Operation::send && transport_of(device) == Transport::srd) {
         const efa::Capabilities can = efa::capabilities(device);
         const bool is_offered = operation == Operation::write ? can.write : can.read;
         if (!is_offered) return fmt::format("{} cannot {}", device.info().name, name_of(operation));

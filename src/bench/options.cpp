@@ -5,11 +5,10 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
-#include <charconv>
-#include <cmath>
 #include <stdexcept>
 #include <string_view>
 
+#include "settings/quantities.hpp"
 #include "settings/spelling.hpp"
 
 namespace anyverbs::bench {
@@ -30,31 +29,20 @@ template <class... Arguments>
     throw std::invalid_argument(fmt::format(text, std::forward<Arguments>(arguments)...));
 }
 
-struct Quantity {
-    double number;  // NaN if the text does not start with one.
-    std::string unit;
-};
-
-Quantity parse_quantity(std::string_view text) {
-    double number = NAN;
-    const char* end = std::from_chars(text.begin(), text.end(), number).ptr;
-    return {number, settings::folded(CLI::detail::trim_copy(std::string(end, text.end())))};
-}
-
-bool is_whole(double number, double least, double most) {
-    return number >= least && number <= most && number == std::floor(number);
+// Nothing unless `parse` takes the text and it lies within the bounds. The caller's message can name those.
+std::optional<std::uint64_t> within(std::uint64_t (*parse)(std::string_view), std::string_view text,
+                                    std::uint64_t least, std::uint64_t most) {
+    try {
+        const std::uint64_t value = parse(text);
+        return value >= least && value <= most ? std::optional(value) : std::nullopt;
+    } catch (const std::invalid_argument&) {
+        return std::nullopt;
+    }
 }
 
 std::uint32_t parse_size(std::string_view text) {
-    const auto [number, unit] = parse_quantity(text);
-    double bytes = unit.empty() || unit == "b" ? number : NAN;
-    for (const auto& [letter, factor] : {std::pair<std::string, double>{"k", 0x1p10}, {"m", 0x1p20}, {"g", 0x1p30}}) {
-        if (unit == letter || unit == letter + "b" || unit == letter + "ib") bytes = number * factor;
-    }
-    if (!is_whole(bytes, 1, max_size)) {
-        refuse("--size cannot be '{}'. Give whole bytes from 1 to {} MiB, as in 8, 4K or 1MiB.", text, max_size >> 20U);
-    }
-    return static_cast<std::uint32_t>(bytes);
+    if (const auto bytes = within(settings::parse_size, text, 1, max_size)) return static_cast<std::uint32_t>(*bytes);
+    refuse("--size cannot be '{}'. Give from 1 byte to {} MiB, as in 8, 4K or 1MiB.", text, max_size >> 20U);
 }
 
 std::vector<std::uint32_t> parse_sizes(const std::vector<std::string>& words) {
@@ -71,10 +59,10 @@ std::vector<std::uint32_t> parse_sizes(const std::vector<std::string>& words) {
 }
 
 std::chrono::duration<double> parse_time(std::string_view text) {
-    const auto [number, unit] = parse_quantity(text);
-    const double seconds = unit == "ms" ? number / 1000 : unit.empty() || unit == "s" ? number : NAN;
-    if (!(seconds >= 0.001 && seconds <= 10)) refuse("--time cannot be '{}'. Give from 1ms to 10s.", text);
-    return std::chrono::duration<double>(seconds);
+    if (const auto time = within(settings::parse_duration, text, 1'000'000, 10'000'000'000)) {
+        return std::chrono::nanoseconds(*time);
+    }
+    refuse("--time cannot be '{}'. Give from 1ms to 10s, with the unit.", text);
 }
 
 Operation parse_operation(const std::string& word) {
@@ -97,12 +85,12 @@ std::vector<int> choose_cpus(const std::vector<std::string>& words) {
 
     std::vector<int> chosen;
     for (const std::string& word : words) {
-        const auto [number, unit] = parse_quantity(word);
-        if (words.size() != 2 || !unit.empty() || std::ranges::count(allowed, number) == 0) {
+        const auto cpu = within(settings::parse_whole_number, word, 0, CPU_SETSIZE - 1);
+        if (words.size() != 2 || !cpu || !CPU_ISSET(*cpu, &set)) {
             refuse("--cpus cannot be '{}'. Give two of {}, with a comma between.", CLI::detail::join(words),
                    CLI::detail::join(allowed));
         }
-        chosen.push_back(static_cast<int>(number));
+        chosen.push_back(static_cast<int>(*cpu));
     }
     return chosen;
 }
@@ -110,12 +98,13 @@ std::vector<int> choose_cpus(const std::vector<std::string>& words) {
 void parse_address(const std::string& text, Options& options) {
     const bool listens = options.form == Options::Form::listen;
     const std::size_t colon = text.rfind(':');
-    const auto [port, unit] = parse_quantity(colon == std::string::npos ? text : text.substr(colon + 1));
-    if (!unit.empty() || !is_whole(port, listens ? 0 : 1, UINT16_MAX)) {
+    const std::string digits = colon == std::string::npos ? text : text.substr(colon + 1);
+    const auto port = within(settings::parse_whole_number, digits, listens ? 0 : 1, UINT16_MAX);
+    if (!port) {
         refuse("{} cannot be '{}'. Give a port up to 65535, as in 7471, 192.0.2.1:7471 or [2001:db8::1]:7471.",
                listens ? "--listen" : "--connect", text);
     }
-    options.port = static_cast<std::uint16_t>(port);
+    options.port = static_cast<std::uint16_t>(*port);
     if (colon != std::string::npos) options.host = CLI::detail::trim_copy(text.substr(0, colon), "[]");
 }
 

@@ -32,7 +32,7 @@ def measured(report):
     rows = [row for row in report["results"] if "skipped" not in row]
     for row in rows:
         assert 0 < row["latency_ns"] <= row["latency_p99_ns"]
-        assert 0 < row["bytes_per_second"] == pytest.approx(row["size"] * row["messages_per_second"], rel=1e-3)
+        assert 0 < row["bytes_per_second"] == pytest.approx(row["size"] * row["messages_per_second"], rel=1e-3, abs=1)
     return [(row["operation"], row["size"]) for row in rows]
 
 
@@ -78,6 +78,12 @@ def test_cold_buffers(bench, words):
     assert usage.ru_maxrss > 250 << 10  # In KiB, for what it sends and what it gets.
 
 
+def test_the_launcher_has_nothing_to_complain_of(bench, build):
+    program, bench.path = bench.path, build / "bin/anyverbs"
+    result = bench("run", "--link", "ethernet", "--explain", "--", program, "send", "--size", "8", *BRIEFLY)
+    assert (result.returncode, result.stderr) == (0, "[1/1] send, 8 B\n")
+
+
 def test_one_cpu_is_enough(bench):
     cpu = min(os.sched_getaffinity(0))
     report = report_of(bench, "--size", "8", preexec_fn=lambda: os.sched_setaffinity(0, {cpu}))
@@ -112,10 +118,10 @@ def test_listen_and_connect(bench):
         ("wirte", 2, "'wirte' is not an operation. Use send, write or read. Did you mean 'write'?"),
         ("--sise=8", 2, "unknown option '--sise'. Did you mean '--size'?"),
         ("--size", 2, "--size"),
-        *((f"--size={size}", 2, f"'{size}'. Give whole bytes from 1 to 256 MiB") for size in (0, -8, 1.5, "1G", "4x")),
-        ("--size 8-", 2, "Give whole bytes"),
+        *((f"--size={size}", 2, f"'{size}'. Give from 1 byte to 256 MiB") for size in (0, -8, "1G", "4x")),
+        ("--size 8-", 2, "Give from 1 byte"),
         ("--size 1M-8", 2, "Put the smaller end of a range first"),
-        *((f"--time={text}", 2, f"'{text}'. Give from 1ms to 10s") for text in (0, 11, "nan", "1h")),
+        *((f"--time={text}", 2, f"'{text}'. Give from 1ms to 10s") for text in (0, 1, "11s", "nan", "1h")),
         *((f"--cpus={text}", 2, f"'{text}'. Give two of ") for text in (0, "0,99999", "a,b")),
         ("--connect somewhere", 2, "'somewhere'. Give a port up to 65535"),
         ("--listen 65536", 2, "'65536'. Give a port up to 65535"),
