@@ -7,6 +7,7 @@
 #include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -56,7 +57,16 @@ bool direct_copy_works() {
     return works;
 }
 
-std::size_t count_system_calls(const std::function<void()>& body) {
+void with_limit(int resource, std::size_t limit, const std::function<void()>& body) {
+    rlimit usual{};
+    must(getrlimit(resource, &usual));
+    const rlimit tight{limit, usual.rlim_max};
+    must(setrlimit(resource, &tight));
+    body();
+    must(setrlimit(resource, &usual));
+}
+
+void watch_system_calls(const std::function<void()>& body, const std::function<void(int)>& before) {
     std::atomic<int> announced = 0;
     std::atomic<bool> finished = false;
     auto watched = std::async(std::launch::async, [&] {
@@ -68,17 +78,21 @@ std::size_t count_system_calls(const std::function<void()>& body) {
     wait_until([&] { return announced != 0; });
     const Descriptor listener(announced);
     must(listener.get() < 0 ? ENOSYS : 0);
-    std::size_t count = 0;
     // The listener hangs up when the thread has ended.
     for (pollfd state{listener.get(), POLLIN, 0}; poll(&state, 1, -1) == 1 && (state.revents & POLLIN) != 0;) {
         seccomp_notif call{};
         if (ioctl(listener.get(), SECCOMP_IOCTL_NOTIF_RECV, &call) == 0) {
-            count += finished ? 0 : 1;
+            if (!finished) before(call.data.nr);
             seccomp_notif_resp verdict{.id = call.id, .flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE};
             ioctl(listener.get(), SECCOMP_IOCTL_NOTIF_SEND, &verdict);
         }
     }
     watched.get();
+}
+
+std::size_t count_system_calls(const std::function<void()>& body) {
+    std::size_t count = 0;
+    watch_system_calls(body, [&](int) { ++count; });
     return count;
 }
 

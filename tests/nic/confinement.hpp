@@ -13,6 +13,11 @@ void forbid_direct_copy();
 // Whether a process here may read the memory of its child.
 bool direct_copy_works();
 
+// Runs `body` under that soft limit, one of RLIMIT_*.
+void with_limit(int resource, std::size_t limit, const std::function<void()>& body);
+
+// Runs `body` in a new thread, whose every system call but sched_yield waits until `before` has seen its number.
+void watch_system_calls(const std::function<void()>& body, const std::function<void(int)>& before);
 // Runs `body` in a new thread. Giving up the core while there is nothing to do is not counted.
 std::size_t count_system_calls(const std::function<void()>& body);
 

@@ -6,8 +6,10 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <filesystem>
 #include <thread>
 
+#include "confinement.hpp"
 #include "support/endpoint.hpp"
 
 namespace anyverbs::test {
@@ -86,6 +88,69 @@ TEST(VanishedMemory, OfAFileThatThePeerTruncatesIsARemoteError) {
                 side.barrier();
             });
     }
+}
+
+TEST(VanishedMemory, OfATruncatedFileIsAnErrorForItsOwnerToo) {
+    const Options in_a_file{.bytes = mib, .memory = Memory::dev_shm};
+    for (const std::size_t size : {8U, 5000U, mib}) {
+        across(
+            in_a_file,
+            [&](Side& side) {
+                side.barrier();
+                side.run(side.work(IBV_WR_SEND, size), IBV_WC_REM_OP_ERR);
+            },
+            [](Side& side) {
+                side.receive(mib);
+                must(ftruncate(side.memory.file(), 0));
+                side.barrier();
+                side.received(IBV_WC_LOC_PROT_ERR);
+            });
+        across(
+            in_a_file,
+            [&](Side& side) {
+                must(ftruncate(side.memory.file(), 0));
+                side.run(side.work(IBV_WR_RDMA_WRITE, size), IBV_WC_LOC_PROT_ERR);
+            },
+            [](Side&) {});
+    }
+}
+
+// A peer reads these without a guard.
+TEST(OwnSharedFiles, CannotBeTruncatedUnderAPeer) {
+    const auto role = [](Side& side) {
+        int found = 0;
+        for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+            std::error_code closed_meanwhile;
+            if (!read_symlink(entry, closed_meanwhile).string().starts_with("/memfd:anyverbs")) continue;
+            EXPECT_NE(truncate(entry.path().c_str(), 0), 0);
+            ++found;
+        }
+        EXPECT_GT(found, 0);
+        side.barrier();
+        side.run(side.work(IBV_WR_RDMA_WRITE));
+    };
+    across({}, role, role);
+}
+
+// On hardware that call knows nothing of the peer.
+TEST(PeerKilledWhileBeingGreeted, DoesNotFailTheTransition) {
+    in_a_process([] {
+        Child peer([](Channel& parent) {
+            const Device device;
+            const Endpoint end(device);
+            parent.tell(end.card());
+            parent.barrier();
+        });
+        const Device device;
+        Endpoint end(device, {.timeout = 10, .retries = 1});
+        const auto card = peer.channel().hear<Card>();
+        watch_system_calls([&] { end.connect(card); },
+                           [&](int call) {
+                               if (call == SYS_sendmsg) peer.kill();
+                           });
+        EXPECT_EQ(peer.pid(), 0);
+        end.run(end.work(IBV_WR_RDMA_WRITE), IBV_WC_RETRY_EXC_ERR);
+    });
 }
 
 // The wait status of a process that runs `body` and does not return from it.
@@ -168,13 +233,12 @@ TEST(NoDescriptorLeft, IsReportedAndChangesNothing) {
         bring_up(end.qp.get(), device, {}, end.card().address, IBV_QPS_INIT);
         Transition to_ready = transition_to(IBV_QPS_RTR, device, {}, end.card().address);
 
-        rlimit usual{};
-        must(getrlimit(RLIMIT_NOFILE, &usual));
-        const rlimit none{0, usual.rlim_max};
-        must(setrlimit(RLIMIT_NOFILE, &none));
-        const int connecting = to_ready.apply(end.qp.get());
-        const int registering = refusal(ibv_reg_mr(device.pd.get(), unreadable.data(), unreadable.size(), full_access));
-        must(setrlimit(RLIMIT_NOFILE, &usual));
+        int connecting = 0;
+        int registering = 0;
+        with_limit(RLIMIT_NOFILE, 0, [&] {
+            connecting = to_ready.apply(end.qp.get());
+            registering = refusal(ibv_reg_mr(device.pd.get(), unreadable.data(), unreadable.size(), full_access));
+        });
 
         EXPECT_EQ(connecting, EMFILE);
         EXPECT_EQ(registering, EFAULT);

@@ -118,6 +118,7 @@ public:
     void listen(bool ipv6_only) override {
         if (std::exchange(ipv6_only_, ipv6_only) != ipv6_only) guards_.clear();
         if (guards_.empty() && !guard()) refuse_taken(service_);
+        doors_.clear();  // Those of a call that ran out of memory after this step.
         std::list<Door> doors;
         for (const std::string& name : port_names(service_, ipv6_only)) {
             Descriptor socket = transport_.rendezvous.claim(door_name(name));

@@ -1,6 +1,7 @@
 #include "nic/local/outbound.hpp"
 
 #include <algorithm>
+#include <cerrno>
 
 #include "nic/base/refusal.hpp"
 #include "nic/engine.hpp"
@@ -46,10 +47,10 @@ Outbound::Outbound(Descriptor socket, std::uint32_t node, const Identity& self, 
           engine().runnable.take(waiting_);
       }) {
     peer_.join(channel_.requester, channel_.responder);
-    if (!peer_.send({.kind = Message::Kind::hello, .number = self.node},
-                    {channel_file.get(), self.directory_file.get()})) {
-        refuse_errno("greet a peer");
-    }
+    const bool greeted = peer_.send({.kind = Message::Kind::hello, .number = self.node},
+                                    {channel_file.get(), self.directory_file.get()});
+    // A peer that has just gone is no failure of ours: the watch is about to report it.
+    if (!greeted && errno != EPIPE && errno != ECONNRESET) refuse_errno("greet a peer");
 }
 
 bool Outbound::on_message(const Message& message, std::span<Descriptor> files, const Identity& self) noexcept {

@@ -31,10 +31,11 @@ void Peer::on_readable() {
         const Received received = receive_message(socket_, &message, sizeof message, files);
         if (received == Received::nothing) return;
         if (received == Received::message && message.version != protocol) {
-            warn(
-                "process {} runs another version of anyverbs (protocol {}, and ours is {}), and cannot be "
-                "talked to. Use one version, or separate them with --fabric",
-                pid_, message.version, protocol);
+            // Not a warning each time, since every retry of a request meets it anew.
+            complain(
+                fmt::format("process {} runs another version of anyverbs (protocol {}, and ours is {}), and cannot be "
+                            "talked to. Use one version, or separate them with --fabric",
+                            pid_, message.version, protocol));
             send({.kind = Message::Kind::wake});  // So that it can say the same.
         } else if (received == Received::message &&
                    (message.kind == Message::Kind::wake || listener_(message, files))) {
