@@ -1,0 +1,35 @@
+# Fuzz targets. Each is a libFuzzer program in the `fuzz` preset, and a quick seeded test in the others.
+find_library(SYSTEM_MLX5 mlx5 REQUIRED)
+
+set(fuzzing OFF)
+if(ANYVERBS_SANITIZE MATCHES fuzzer-no-link)
+    set(fuzzing ON)
+endif()
+
+function(add_fuzz_target name)
+    if(fuzzing)
+        add_executable(fuzz-${name} fuzzer.cpp ${ARGN})
+        target_include_directories(fuzz-${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+        target_link_options(fuzz-${name} PRIVATE -fsanitize=fuzzer)
+    else()
+        anyverbs_add_test_program(fuzz-${name} replay_test.cpp ${ARGN})
+        anyverbs_add_test(fuzz.${name} fuzz-${name} ARGS --gtest_brief=1)
+    endif()
+endfunction()
+
+add_fuzz_target(fault-rule fault_rule_target.cpp)
+target_link_libraries(fuzz-fault-rule PRIVATE anyverbs-settings)
+
+add_fuzz_target(wqe wqe_target.cpp ../mlx5/party.cpp ../mlx5/rings.cpp)
+if(fuzzing)
+    # The core's own objects, for their coverage.
+    target_sources(fuzz-wqe PRIVATE $<TARGET_OBJECTS:anyverbs-nic>)
+    target_link_libraries(fuzz-wqe PRIVATE test-support anyverbs-settings anyverbs-fmt ${DEFLATE_LIBRARY})
+else()
+    target_link_libraries(fuzz-wqe PRIVATE ${SYSTEM_MLX5})
+    # The NIC uses memcpy for a request to itself whose two ends overlap, which AddressSanitizer reports.
+    set_tests_properties(fuzz.wqe PROPERTIES DISABLED $<BOOL:${ANYVERBS_SANITIZE}>)
+endif()
+
+add_library(fuzzer-entry OBJECT EXCLUDE_FROM_ALL fuzzer.cpp)  # For the linter.
+target_include_directories(fuzzer-entry PRIVATE ${PROJECT_SOURCE_DIR}/tests)

@@ -1,0 +1,14 @@
+# The endurance run, on the verbs ABI alone. Unlike the other tests it is optimised, since its model sets its pace.
+find_library(SYSTEM_EFA efa REQUIRED)
+find_library(SYSTEM_MLX5 mlx5 REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(soak ${sources} ../mlx5/party.cpp)
+target_link_libraries(soak PRIVATE test-support ${SYSTEM_EFA} ${SYSTEM_MLX5})
+target_compile_options(soak PRIVATE -g1 -fno-sanitize=undefined)
+anyverbs_precompile(soak <thread> <gtest/gtest.h>)
+
+anyverbs_add_test(soak soak ARGS 12s)
+set_tests_properties(soak PROPERTIES PROCESSORS 2)
+
+add_subdirectory(../fuzz ${PROJECT_BINARY_DIR}/tests/fuzz)

@@ -1,0 +1,41 @@
+// The worker processes: starts them with their settings, signals them, and notices one that ends by itself.
+#pragma once
+
+#include <sys/types.h>
+
+#include <array>
+#include <cstdint>
+#include <string>
+
+#include "soak/board.hpp"
+#include "soak/network.hpp"
+
+namespace anyverbs::soak {
+
+class Crew {
+public:
+    // Without a network, all are on this host.
+    Crew(Board& board, const Network* network);
+    Crew(const Crew&) = delete;
+    Crew& operator=(const Crew&) = delete;
+    ~Crew();
+
+    void start(unsigned post, std::uint64_t seed);
+    void signal(unsigned post, int number) const;
+    void kill(unsigned post);
+    // Throws if a worker has ended, or a killed worker's child has failed.
+    void check();
+    // Ends the run, and waits for all to exit cleanly. Returns the lines that their NICs wrote for --counters.
+    std::string dismiss();
+
+    [[nodiscard]] pid_t pid(unsigned post) const { return pids_.at(post); }
+    [[nodiscard]] bool on_two_hosts() const { return network_ != nullptr; }
+
+private:
+    Board& board_;
+    const Network* network_;
+    test::Descriptor counters_;
+    std::array<pid_t, posts.size()> pids_{};
+};
+
+}  // namespace anyverbs::soak

@@ -1,0 +1,42 @@
+#include "soak/footprint.hpp"
+
+#include <malloc.h>
+
+#include <filesystem>
+#include <fstream>
+#include <iterator>
+
+namespace anyverbs::soak {
+
+Footprint measure_footprint() {
+    Footprint now{.descriptors = std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {})};
+    std::ifstream maps("/proc/self/maps");
+    for (std::string line; std::getline(maps, line);) now.shared_mappings += line.find("/memfd:") != line.npos ? 1 : 0;
+    if (sanitized) return now;  // They keep freed memory back. The leak checker looks at exit instead.
+
+    malloc_trim(0);
+    const struct mallinfo2 heap = mallinfo2();
+    now.heap_kib = static_cast<long>((heap.uordblks + heap.hblkhd) / 1024);
+    std::ifstream status("/proc/self/status");
+    for (std::string word; status >> word;) {
+        if (word == "RssAnon:") status >> now.private_kib;
+    }
+    return now;
+}
+
+std::string describe(const Footprint& footprint) {
+    return std::to_string(footprint.descriptors) + " descriptors, " + std::to_string(footprint.shared_mappings) +
+           " shared mappings, " + std::to_string(footprint.heap_kib) + " KiB of heap, " +
+           std::to_string(footprint.private_kib) + " KiB private";
+}
+
+// A peer that has just been replaced may not have been met yet: it takes two descriptors and four mappings. Tables of
+// numbers fill as they are handed out in rotation, and the wire remembers DC and SRD senders for a minute.
+bool is_flat(const Footprint& first, const Footprint& later) {
+    constexpr auto peers = static_cast<long>(posts.size());
+    return later.descriptors <= first.descriptors + 2 * peers &&
+           later.shared_mappings <= first.shared_mappings + 4 * peers && later.heap_kib <= first.heap_kib + 2048 &&
+           later.private_kib <= first.private_kib + 16384;
+}
+
+}  // namespace anyverbs::soak

@@ -1,0 +1,126 @@
+#include "soak/plan.hpp"
+
+#include <algorithm>
+#include <sstream>
+#include <vector>
+
+#include "soak/dice.hpp"
+
+namespace anyverbs::soak {
+namespace {
+
+struct Scale {
+    std::uint32_t longest;
+    std::uint32_t depth;
+    std::uint32_t round_trips;
+};
+
+// The largest is longer than what the NIC copies in one turn.
+constexpr Scale tiny{40, 1024, 24};
+constexpr Scale small{300, 256, 48};
+constexpr Scale medium{9'000, 32, 32};
+constexpr Scale large{150'000, 8, 12};
+constexpr Scale huge{1'200'000, 2, 6};
+
+constexpr std::uint32_t longest_datagram = 4000;
+constexpr std::uint32_t longest_srd_send = 8928;
+
+constexpr std::uint32_t words = Plan::atomic_bytes / 16;
+
+ibv_wr_opcode choose_message(Type type, Dice& dice) {
+    constexpr auto send = IBV_WR_SEND_WITH_IMM;
+    if (type == Type::ud) return send;
+    // Where messages may be lost or reordered, only their immediate data tells which is which.
+    const auto plain = type == Type::uc || type == Type::srd ? send : IBV_WR_SEND;
+    return dice.among({send, plain, plain, IBV_WR_RDMA_WRITE_WITH_IMM});
+}
+
+ibv_wr_opcode choose_one_sided(Type type, Dice& dice) {
+    constexpr auto write = IBV_WR_RDMA_WRITE;
+    constexpr auto read = IBV_WR_RDMA_READ;
+    if (type == Type::uc) return write;
+    if (type == Type::srd || !dice.one_in(8)) return dice.among({write, read});
+    return dice.among({IBV_WR_ATOMIC_CMP_AND_SWP, IBV_WR_ATOMIC_FETCH_AND_ADD});
+}
+
+}  // namespace
+
+const std::uint8_t* random_bytes(std::uint64_t choice) {
+    constexpr std::uint32_t starts = 1 << 16;
+    static const std::vector<std::uint8_t> pool = [] {
+        std::vector<std::uint8_t> bytes(starts + Plan::atomic_bytes + huge.depth * huge.longest);
+        std::ranges::generate(bytes, [dice = Dice(0)]() mutable { return 1 + dice.below(255); });
+        return bytes;
+    }();
+    return &pool[choice % starts];
+}
+
+Plan::Plan(std::uint64_t from_seed, bool between_hosts) : seed(from_seed), on_wire(between_hosts) {
+    Dice dice(seed);
+    type = dice.among({Type::rc, Type::rc, Type::rc, Type::uc, Type::ud, Type::xrc, Type::dc, Type::srd});
+    nic = type == Type::srd ? Nic::efa : type == Type::dc || on_wire || dice.one_in(3) ? Nic::mlx5 : Nic::generic;
+    shareable = {dice.one_in(2), dice.one_in(2)};
+    builders = type == Type::dc || type == Type::srd || dice.one_in(2);
+    shared_receives = type == Type::xrc || type == Type::dc || (type == Type::rc && dice.one_in(3));
+    credits = !reliable() || !dice.one_in(4);
+    mtu = dice.among({IBV_MTU_1024, IBV_MTU_4096});
+
+    const Scale scale = dice.among({tiny, tiny, tiny, tiny, small, small, small, small, medium, medium, large, huge});
+    longest = type == Type::ud ? std::min(scale.longest, longest_datagram) : scale.longest;
+    depth = dice.one_in(8) ? dice.up_to(scale.depth) : scale.depth;
+    receives = dice.one_in(8) ? dice.up_to(scale.depth) : scale.depth;
+    window = atomic_bytes + depth * longest;
+    run = dice.among({1U, depth, 4 * depth, 4 * depth});
+    // Each full queue and each change of route costs a round trip, and with few cores that is a turn of all workers.
+    operations = 1 + dice.below(scale.round_trips * std::min({depth, receives, 2 * run}));
+
+    mishap =
+        dice.one_in(3) ? dice.among({Mishap::deregister, Mishap::fail, Mishap::reset, Mishap::destroy}) : Mishap::none;
+    mishap_end = dice.below(2);
+    mishap_after = dice.below(operations);
+    patient = dice.one_in(on_wire ? 100 : 2);  // The wire's timeouts take seconds.
+}
+
+Operation Plan::operation(unsigned end, std::uint32_t index) const {
+    Dice dice(seed, 1 + end + 2 * std::uint64_t{index});
+    // The last is a message, so that the peer can tell when all before it have landed.
+    const bool last = index + 1 == operations;
+    const bool is_message = type == Type::ud || Dice(~seed, end + 2 * (index / run)).one_in(2);
+    Operation made{.index = index,
+                   .opcode = last         ? IBV_WR_SEND_WITH_IMM
+                             : is_message ? choose_message(type, dice)
+                                          : choose_one_sided(type, dice)};
+    made.signalled = last || !ordered() || index % depth == depth - 1 || dice.one_in(2);
+    if (made.is_atomic()) {
+        const bool adds = made.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
+        made.length = 8;
+        made.offset = 8 * (dice.below(words) + (adds ? words : 0));
+        // The first words take few values, so that a comparison often succeeds.
+        made.operand = adds ? dice.bits() : dice.below(3);
+        made.swap = dice.below(3);
+        return made;
+    }
+    made.length = dice.up_to(type == Type::srd && made.is_send() ? std::min(longest, longest_srd_send) : longest);
+    // Cells are taken in turn, but now and then an operation goes for the same one as that before it.
+    made.cell = 1 + (index - (dice.one_in(run) ? 1 : 0)) % depth;
+    made.offset = atomic_bytes + (made.cell - 1) * longest + dice.below(longest - made.length + 1);
+    if (made.is_read() && made.length <= atomic_bytes && dice.one_in(4 * run)) made.cell = made.offset = 0;
+    made.payload = random_bytes(dice.bits());
+    const bool plain_only = type == Type::srd && !made.is_send();
+    made.is_inline = !plain_only && !made.is_read() && made.length <= inline_bytes && dice.one_in(2);
+    made.split = !plain_only && dice.one_in(4) ? dice.below(made.length) : 0;
+    return made;
+}
+
+std::string Plan::describe() const {
+    std::ostringstream text;
+    text << type_names.at(static_cast<std::size_t>(type)) << (on_wire ? " between hosts" : " on one host")
+         << ", device " << static_cast<int>(nic) << ", shareable " << shareable[0] << shareable[1] << ", builders "
+         << builders << ", shared receives " << shared_receives << ", credits " << credits << ", " << operations
+         << " operations of up to " << longest << " bytes, depth " << depth << ", " << receives << " receives, mishap "
+         << mishap_names.at(static_cast<std::size_t>(mishap)) << " at end " << mishap_end << " after " << mishap_after
+         << ", patient " << patient;
+    return text.str();
+}
+
+}  // namespace anyverbs::soak

@@ -1,0 +1,83 @@
+// What a session is like, and the script of operations that each of its two ends sends. All follows from a seed, so
+// each end knows what the other will do.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <array>
+#include <cstdint>
+#include <string>
+
+namespace anyverbs::soak {
+
+enum class Type : std::uint8_t { rc, uc, ud, xrc, dc, srd };
+inline constexpr std::array type_names{"RC", "UC", "UD", "XRC", "DC", "SRD"};
+
+// In the order of the devices.
+enum class Nic : std::uint8_t { mlx5, efa, generic };
+
+// What one end does to its own objects in the middle of the traffic.
+enum class Mishap : std::uint8_t { none, deregister, fail, reset, destroy };
+inline constexpr std::array mishap_names{"none", "deregistrations", "moves to ERR", "resets", "destructions"};
+
+struct Operation {
+    [[nodiscard]] bool is_send() const { return opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM; }
+    [[nodiscard]] bool is_write() const { return opcode == IBV_WR_RDMA_WRITE || opcode == IBV_WR_RDMA_WRITE_WITH_IMM; }
+    [[nodiscard]] bool is_read() const { return opcode == IBV_WR_RDMA_READ; }
+    [[nodiscard]] bool fetches() const { return !is_send() && !is_write(); }
+    [[nodiscard]] bool is_atomic() const { return fetches() && !is_read(); }
+    [[nodiscard]] bool takes_receive() const { return is_send() || opcode == IBV_WR_RDMA_WRITE_WITH_IMM; }
+    [[nodiscard]] bool has_immediate() const { return takes_receive() && opcode != IBV_WR_SEND; }
+
+    std::uint32_t index;  // Also its wr_id and its immediate data.
+    ibv_wr_opcode opcode;
+    std::uint32_t length;
+    std::uint32_t cell;    // The part of the window that it lies in.
+    std::uint32_t offset;  // In the peer's window.
+    std::uint32_t split;   // Unless 0, where its second gather entry starts.
+    const std::uint8_t* payload;
+    std::uint64_t operand;
+    std::uint64_t swap;
+    bool signalled;
+    bool is_inline;
+};
+
+struct Plan {
+    static constexpr std::uint32_t inline_bytes = 32;
+    // A window's cell 0 has words for compare-and-swap, then as many for fetch-and-add. No write touches them. After
+    // it come `depth` cells of the longest length.
+    static constexpr std::uint32_t atomic_bytes = 64;
+
+    Plan() = default;
+    Plan(std::uint64_t from_seed, bool between_hosts);
+
+    [[nodiscard]] bool reliable() const { return type != Type::uc && type != Type::ud; }
+    [[nodiscard]] bool ordered() const { return type != Type::srd; }
+    [[nodiscard]] Operation operation(unsigned end, std::uint32_t index) const;
+    [[nodiscard]] std::string describe() const;
+
+    std::uint64_t seed;
+    bool on_wire;
+    Type type;
+    Nic nic;
+    std::array<bool, 2> shareable;
+    bool builders;
+    bool shared_receives;
+    bool credits;  // A sender waits for receives. Otherwise it meets RNR.
+    ibv_mtu mtu;
+    std::uint32_t operations;  // From each end.
+    std::uint32_t run;         // So many operations in a row are all messages, or all one-sided.
+    std::uint32_t longest;
+    std::uint32_t window;  // The bytes of each end that the other reads and writes.
+    std::uint32_t depth;
+    std::uint32_t receives;
+    Mishap mishap;
+    unsigned mishap_end;
+    std::uint32_t mishap_after;  // Operations posted.
+    bool patient;                // A survivor waits for the NIC to fail its work, rather than flushing it.
+};
+
+// Random bytes, from which payloads and the first contents of a window are cut.
+const std::uint8_t* random_bytes(std::uint64_t choice);
+
+}  // namespace anyverbs::soak

@@ -1,0 +1,188 @@
+#include "soak/session.hpp"
+
+#include <algorithm>
+#include <array>
+
+namespace anyverbs::soak {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Half the time for which a datagram waits for a receiver that takes nothing.
+constexpr auto long_absence = 250ms;
+// For what may have been lost.
+constexpr auto time_to_give_up = 20ms;
+// After a disturbance, the traffic goes on until it has stood still for this long.
+constexpr auto time_to_notice = 2ms;
+
+}  // namespace
+
+Session::Session(const Devices& devices, Lane& lane, unsigned end, Tally& tally)
+    : lane_(lane),
+      plan_(lane.plan),
+      end_(end),
+      own_(lane.ends.at(end)),
+      peer_(lane.ends.at(1 - end)),
+      tally_(tally),
+      connection_(devices.at(static_cast<std::size_t>(plan_.nic)), plan_, end),
+      sender_(lane, end, connection_, tally),
+      receiver_(lane, end, connection_, tally),
+      mishap_due_(plan_.mishap != Mishap::none && plan_.mishap_end == end) {
+    std::ranges::copy(Window(plan_).bytes(), connection_.window().begin());
+    own_.card = connection_.card();
+    own_.stage = Stage::created;
+}
+
+bool Session::step() {
+    const auto now = test::Clock::now();
+    if (plan_.type == Type::ud && now - last_step_ > long_absence) receiver_.excuse_loss();
+    last_step_ = now;
+
+    bool changed = true;
+    if (own_.stage == Stage::created) {
+        changed = set_up();
+    } else if (own_.stage != Stage::quiet) {
+        changed = exchange();
+    } else if (peer_.stage == Stage::quiet || peer_.stage == Stage::closed) {
+        close();
+    } else {
+        changed = false;
+    }
+    if (changed) last_change_ = now;
+    return changed;
+}
+
+bool Session::set_up() {
+    if (lane_.disturbed) {
+        fall_quiet();
+        return true;
+    }
+    if (peer_.stage < Stage::created) return false;
+    connection_.connect(peer_.card);
+    receiver_.post_all();
+    own_.stage = Stage::ready;
+    return true;
+}
+
+bool Session::exchange() {
+    const bool peer_has_sent = peer_.stage >= Stage::sent;  // Before the poll, which then finds all that it sent.
+    bool changed = poll();
+    peer_was_ready_ |= peer_.stage >= Stage::ready;
+    if (!flushing_ && peer_was_ready_) {
+        changed |= sender_.post_until(mishap_due_ ? plan_.mishap_after : plan_.operations);
+        if (mishap_due_ && sender_.posted() == plan_.mishap_after) {
+            cause_mishap();
+            return true;
+        }
+    }
+    if (lane_.disturbed) return changed || wind_down();
+
+    const bool gives_up = !plan_.reliable() && !changed && stalled_for(time_to_give_up);
+    if (gives_up && plan_.on_wire) sender_.write_off_credits();
+    if (own_.stage == Stage::ready && sender_.all_succeeded()) {
+        own_.stage = Stage::sent;
+    } else if (own_.stage == Stage::sent && peer_has_sent &&
+               (receiver_.has_all() || plan_.reliable() || (gives_up && receiver_.may_lose()))) {
+        receiver_.expect_until(plan_.operations);
+        own_.stage = Stage::finished;
+    } else if (own_.stage == Stage::finished && (peer_.stage >= Stage::finished || peer_.stage == Stage::closed)) {
+        fall_quiet();
+    } else {
+        return changed;
+    }
+    return true;
+}
+
+bool Session::poll() {
+    ibv_cq* cq = connection_.completions();
+    if (void* context = nullptr; armed_ && test::readable_within({}, connection_.channel()->fd)) {
+        test::must(ibv_get_cq_event(connection_.channel(), &cq, &context));
+        ibv_ack_cq_events(cq, 1);
+        armed_ = false;
+    }
+    // As many as the queue holds, so all that had come before this call.
+    std::array<ibv_wc, 32> completions;
+    std::uint32_t total = 0;
+    for (int count = 1; count != 0 && total < plan_.depth + plan_.receives; total += count) {
+        count = ibv_poll_cq(cq, completions.size(), completions.data());
+        if (count < 0) violation("ibv_poll_cq returned " + std::to_string(count));
+        for (const ibv_wc& completion : std::span(completions).first(count)) {
+            if (completion.wr_id >> 32 == 0) {
+                sender_.complete(completion);
+            } else {
+                receiver_.complete(completion);
+            }
+        }
+    }
+    sender_.publish();
+    if (total != 0) receiver_.publish();
+    return total != 0;
+}
+
+int Session::arm() {
+    if (own_.stage == Stage::quiet) return -1;
+    test::must(ibv_req_notify_cq(connection_.completions(), 0));
+    armed_ = true;
+    return connection_.channel()->fd;
+}
+
+void Session::cause_mishap() {
+    mishap_due_ = false;
+    caused_mishap_ = true;
+    lane_.disturbed = true;
+    ++tally_.mishaps.at(static_cast<std::size_t>(plan_.mishap));
+    if (plan_.mishap == Mishap::deregister) {
+        connection_.deregister();
+        seal(connection_.window());
+    } else if (plan_.mishap == Mishap::fail) {
+        flush();
+    } else {
+        if (plan_.mishap == Mishap::reset) connection_.move_to(IBV_QPS_RESET);
+        fall_quiet();
+    }
+}
+
+void Session::flush() {
+    flushing_ = true;
+    receiver_.stop_posting();
+    connection_.move_to(IBV_QPS_ERR);
+}
+
+// Work that never completes keeps the session here, where the supervisor reports it.
+bool Session::wind_down() {
+    if (!flushing_) {
+        if (!stalled_for(time_to_notice) || (plan_.patient && !caused_mishap_ && sender_.awaits_completions()))
+            return false;
+        flush();
+        return true;
+    }
+    if (sender_.awaits_completions() || (!plan_.shared_receives && receiver_.outstanding() != 0)) return false;
+    const std::uint32_t acknowledged = peer_.succeeded;
+    poll();
+    if (plan_.reliable()) receiver_.expect_until(acknowledged);
+    fall_quiet();
+    return true;
+}
+
+void Session::fall_quiet() {
+    connection_.destroy_queue_pairs();
+    // If the NIC reads these buffers now, the peer finds zeros.
+    std::ranges::fill(connection_.all_buffers(), 0);
+    if (lane_.disturbed) seal(connection_.memory());
+    own_.stage = Stage::quiet;
+}
+
+void Session::close() {
+    for (const Seal& sealed : seals_) {
+        if (const std::string wrong = difference(sealed.bytes, sealed.copy); !wrong.empty())
+            violation("memory was written after it had been taken from the NIC: " + wrong);
+    }
+    if (!is_clear(connection_.after_window())) violation("the window was overrun");
+    // UC's successes do not say that the bytes arrived. Its last message does, unless some were lost.
+    const bool all_landed = receiver_.has_all() && !receiver_.may_lose();
+    const std::uint32_t certain = plan_.reliable() ? peer_.succeeded.load() : all_landed ? plan_.operations : 0;
+    check_window(connection_.window(), plan_, 1 - end_, certain, peer_.posted);
+    over_ = true;
+}
+
+}  // namespace anyverbs::soak

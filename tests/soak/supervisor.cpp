@@ -1,0 +1,162 @@
+#include "soak/supervisor.hpp"
+
+#include <csignal>
+#include <iostream>
+#include <sstream>
+#include <thread>
+#include <utility>
+
+#include "soak/footprint.hpp"
+#include "soak/model.hpp"
+#include "soak/report.hpp"
+
+namespace anyverbs::soak {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto tick = 1ms;
+constexpr auto first_rest = 3s;  // Each later one comes after twice as long.
+
+bool is_idle(const Lane& lane) { return lane.ends[0].stage == Stage::closed && lane.ends[1].stage == Stage::closed; }
+
+// It only grows during a session, but for the step to closed.
+std::uint64_t progress_of(const Lane& lane) {
+    std::uint64_t sum = 0;
+    for (const End& end : lane.ends)
+        sum += static_cast<unsigned>(end.stage.load()) + end.posted + end.succeeded + end.heard;
+    return sum;
+}
+
+[[noreturn]] void report_hang(const Lane& lane, const Crew& crew) {
+    std::ostringstream text;
+    text << "a session hangs" << (lane.disturbed ? " after a disturbance: " : ": ") << lane.plan.describe();
+    for (const End& end : lane.ends) {
+        text << "\n  worker " << end.post << " (process " << crew.pid(end.post) << ") is at stage "
+             << static_cast<unsigned>(end.stage.load()) << ", with " << end.posted << " posted, " << end.succeeded
+             << " succeeded and " << end.heard << " heard";
+    }
+    violation(text.str());
+}
+
+}  // namespace
+
+Supervisor::Supervisor(Board& board, Crew& crew, const Goal& goal)
+    : board_(board), crew_(crew), goal_(goal), dice_(goal.seed) {
+    auto* lane = board.lanes.begin();
+    for (unsigned first = 0; first < posts.size(); ++first) {
+        for (unsigned second = first; second < posts.size(); ++second, ++lane) {
+            lane->ends[0].post = first;
+            lane->ends[1].post = second;
+        }
+    }
+}
+
+Deeds Supervisor::run() {
+    for (unsigned post = 0; post < posts.size(); ++post) crew_.start(post, dice_.bits());
+    const bool counts = goal_.operations != 0 || goal_.kills != 0;
+    for (auto next_rest = first_rest; !(counts && reached_counts()); std::this_thread::sleep_for(tick)) {
+        const auto now = test::Clock::now();
+        if (now - start_ >= goal_.duration) break;
+        if (now - start_ >= next_rest) {
+            rest();
+            next_rest *= 2;
+        }
+        tend_lanes(true);
+        if (now >= next_trouble_) make_trouble();
+    }
+    rest();
+    if (!reached_counts()) violation("the time was up before the counts were reached");
+    return deeds_;
+}
+
+bool Supervisor::reached_counts() const {
+    return total_operations(board_.tally) >= goal_.operations && deeds_.kills >= goal_.kills;
+}
+
+bool Supervisor::tend_lanes(bool inviting) {
+    crew_.check();
+    const auto now = test::Clock::now();
+    bool any = false;
+    for (std::size_t number = 0; number < watches_.size(); ++number) {
+        const Lane& lane = board_.lanes.at(number);
+        Watch& watch = watches_.at(number);
+        if (is_idle(lane)) {
+            if (inviting) invite(number);
+            watch.since = now;
+            continue;
+        }
+        any = true;
+        if (const std::uint64_t progress = progress_of(lane); std::exchange(watch.progress, progress) != progress)
+            watch.since = now;
+        if (now - watch.since > test::patience()) report_hang(lane, crew_);
+    }
+    return any;
+}
+
+void Supervisor::invite(std::size_t number) {
+    Lane& lane = board_.lanes.at(number);
+    const bool on_wire = crew_.on_two_hosts() && posts.at(lane.ends[0].post).host != posts.at(lane.ends[1].post).host;
+    lane.plan = {Dice(goal_.seed, ++watches_.at(number).sessions * watches_.size() + number).bits(), on_wire};
+    lane.disturbed = false;
+    for (End& end : lane.ends) end.posted = end.succeeded = end.heard = 0;
+    for (End& end : lane.ends) end.stage = Stage::invited;
+    ++deeds_.sessions;
+}
+
+// A stop lasts until the next trouble, which may be the stopped worker's death.
+void Supervisor::make_trouble() {
+    const unsigned post = dice_.below(posts.size());
+    if (!posts.at(post).veteran && dice_.one_in(2)) {
+        if (stopped_ == post) stopped_.reset();
+        replace(post);
+    }
+    resume();
+    if (dice_.one_in(4)) {
+        stopped_ = dice_.below(posts.size());
+        crew_.signal(*stopped_, SIGSTOP);
+        ++deeds_.stops;
+    }
+    next_trouble_ = test::Clock::now() + 1ms * dice_.below(120);
+}
+
+void Supervisor::replace(unsigned post) {
+    const auto for_each_end = [&](auto act) {
+        for (Lane& lane : board_.lanes) {
+            for (End& end : lane.ends) {
+                if (end.post == post) act(lane, end);
+            }
+        }
+    };
+    for_each_end([](Lane& lane, End&) { lane.disturbed = true; });
+    crew_.kill(post);
+    for_each_end([](Lane&, End& end) { end.stage = Stage::closed; });
+    crew_.start(post, dice_.bits());
+    ++deeds_.kills;
+}
+
+void Supervisor::resume() {
+    if (stopped_) crew_.signal(*stopped_, SIGCONT);
+    stopped_.reset();
+}
+
+// Lets all sessions end, so that what the veterans then hold is the NIC's alone.
+void Supervisor::rest() {
+    resume();
+    while (tend_lanes(false)) std::this_thread::sleep_for(tick);
+    std::cout << std::chrono::round<std::chrono::seconds>(test::Clock::now() - start_).count()
+              << " s: " << total_operations(board_.tally) << " operations, " << deeds_.kills << " kills\n";
+    for (unsigned post = 0; post < posts.size(); ++post) {
+        if (!posts.at(post).veteran) continue;
+        board_.measuring.at(post) = true;
+        if (!test::happens_within(test::patience(), [&] { return !board_.measuring.at(post); }))
+            violation("worker " + std::to_string(post) + " hangs");
+        const Footprint now = board_.footprints.at(post);
+        std::cout << "  worker " << post << ": " << describe(now) << std::endl;
+        std::optional<Footprint>& first = first_footprints_.at(post);
+        if (!first) first = now;
+        if (!is_flat(*first, now)) violation("worker " + std::to_string(post) + " has grown from " + describe(*first));
+    }
+}
+
+}  // namespace anyverbs::soak

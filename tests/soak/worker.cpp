@@ -1,0 +1,138 @@
+#include "soak/worker.hpp"
+
+#include <poll.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "soak/dice.hpp"
+#include "soak/footprint.hpp"
+#include "soak/session.hpp"
+
+namespace anyverbs::soak {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr unsigned thread_count = 2;
+
+[[noreturn]] void die(const std::string& where, const std::exception& error) {
+    std::fprintf(stderr, "soak: process %d, %s:\n  %s\n", getpid(), where.c_str(), error.what());
+    _exit(1);
+}
+
+// This process's end of a lane.
+struct Seat {
+    Seat(Lane& in, unsigned at) : lane(in), end(at) {}
+
+    bool step(const Devices& devices, Tally& tally) {
+        std::atomic<Stage>& stage = lane.ends.at(end).stage;
+        try {
+            if (!session && stage == Stage::invited) session.emplace(devices, lane, end, tally);
+            if (!session || !session->step()) return false;
+        } catch (const std::exception& error) {
+            die("end " + std::to_string(end) + " of workers " + std::to_string(lane.ends[0].post) + " and " +
+                    std::to_string(lane.ends[1].post) + (lane.disturbed ? ", disturbed, " : ", ") +
+                    lane.plan.describe(),
+                error);
+        }
+        if (session->is_over()) {
+            session.reset();
+            stage = Stage::closed;
+        }
+        return true;
+    }
+
+    Lane& lane;
+    unsigned end;
+    std::mutex turn;
+    std::optional<Session> session;
+};
+
+// Threads that poll do the NIC's work themselves. While all of them sleep, it falls to the NIC's thread.
+void drive(Board& board, const Devices& devices, std::deque<Seat>& seats, const std::atomic<bool>& sleepy) {
+    std::vector<pollfd> events;
+    while (!board.over) {
+        bool busy = false;
+        for (Seat& seat : seats) {
+            if (const std::unique_lock turn(seat.turn, std::try_to_lock); turn) busy |= seat.step(devices, board.tally);
+        }
+        if (busy) continue;
+        events.clear();
+        for (Seat& seat : seats) {
+            const std::unique_lock turn(seat.turn, std::try_to_lock);
+            if (turn && seat.session && sleepy) events.push_back({seat.session->arm(), POLLIN, 0});
+        }
+        const timespec pause{0, sleepy ? 2'000'000 : 500'000};  // No event announces a change on the board.
+        ppoll(events.data(), events.size(), &pause, nullptr);
+    }
+}
+
+// A forked child holds a session with itself, on the devices that it inherited.
+[[noreturn]] void live_as_child(const Devices& devices, unsigned post, Dice& dice, Tally& tally) {
+    alarm(std::chrono::ceil<std::chrono::seconds>(test::patience()).count());
+    std::this_thread::sleep_for(1ms * dice.below(30));
+    // The sanitizers' own locks may have been held by a thread that is not in the child.
+    if (!sanitized && dice.one_in(2)) {
+        Lane lane{.plan = {dice.bits(), false}, .ends = {{{.post = post}, {.post = post}}}};
+        for (End& end : lane.ends) end.stage = Stage::invited;
+        std::array<Seat, 2> seats{{{lane, 0}, {lane, 1}}};
+        while (lane.ends[0].stage != Stage::closed || lane.ends[1].stage != Stage::closed) {
+            const bool busy = seats[0].step(devices, tally);
+            if (!seats[1].step(devices, tally) && !busy) std::this_thread::sleep_for(200us);
+        }
+    }
+    _exit(0);
+}
+
+void attend(Board& board, unsigned post, Dice& dice, const Devices& devices, std::atomic<bool>& sleepy) {
+    for (pid_t child = 0; !board.over || child != 0; std::this_thread::sleep_for(10ms)) {
+        if (board.measuring.at(post)) {
+            board.footprints.at(post) = measure_footprint();
+            board.measuring.at(post) = false;
+        }
+        if (dice.one_in(30)) sleepy = dice.one_in(2);
+        if (int status = 0; child != 0 && waitpid(child, &status, WNOHANG) == child) {
+            if (status != 0) violation("a forked child ended with wait status " + std::to_string(status));
+            child = 0;
+        } else if (child == 0 && dice.one_in(100)) {
+            child = fork();
+            if (child == 0) live_as_child(devices, post, dice, board.tally);
+            test::must(child < 0 ? -1 : 0);
+            ++board.tally.forks;
+        }
+    }
+}
+
+}  // namespace
+
+void work(Board& board, unsigned post, std::uint64_t seed) {
+    const std::string name = "worker " + std::to_string(post);
+    try {
+        const Devices devices{test::Device(0), test::Device(1), test::Device(2)};
+        std::deque<Seat> seats;
+        for (Lane& lane : board.lanes) {
+            for (const unsigned end : {0U, 1U}) {
+                if (lane.ends.at(end).post == post) seats.emplace_back(lane, end);
+            }
+        }
+        Dice dice(seed);
+        std::atomic<bool> sleepy = dice.one_in(2);
+        std::array<std::jthread, thread_count> threads;
+        for (std::jthread& thread : threads) thread = std::jthread([&] { drive(board, devices, seats, sleepy); });
+        try {
+            attend(board, post, dice, devices, sleepy);
+        } catch (const std::exception& error) {
+            die(name, error);  // Unwinding further would wait for the threads.
+        }
+    } catch (const std::exception& error) {
+        die(name, error);
+    }
+}
+
+}  // namespace anyverbs::soak
