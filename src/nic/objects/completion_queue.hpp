@@ -15,6 +15,7 @@
 #include "nic/objects/completion.hpp"
 #include "nic/objects/domains.hpp"
 #include "nic/objects/object.hpp"
+#include "nic/transport/request.hpp"
 
 namespace anyverbs::nic {
 
@@ -45,6 +46,11 @@ public:
     [[nodiscard]] ibv_cq* verbs() noexcept { return ibv_cq_ex_to_cq(&handle); }
 
     [[nodiscard]] bool has_room() const noexcept { return size() < capacity_ || ignore_overrun_; }
+    // Without those that the program has read from an exported ring.
+    [[nodiscard]] std::uint32_t unpolled() const noexcept {
+        const std::uint32_t read = is_exported() ? (ring_->consumed() - head_) & low_24_bits : 0;
+        return size() - (read <= size() ? read : 0);
+    }
     // False if the queue has overrun, which is fatal to the queue pair whose completion it was.
     template <class Fill>
     bool push(std::uint32_t& released, std::uint32_t slots, bool solicited, Fill fill) noexcept {
