@@ -2,6 +2,9 @@
 // Each returns the exit status, or throws an exception whose text is for the user.
 #pragma once
 
+#include <span>
+#include <string>
+
 #include "settings/settings.hpp"
 
 namespace anyverbs::cli {
@@ -9,8 +12,14 @@ namespace anyverbs::cli {
 // `command` is a null-terminated argument list. It replaces this process, unless the run needs a supervisor.
 int run(const settings::Settings& settings, char* const* command);
 
+// Of every fabric, if the name is empty.
+int top(const std::string& fabric, bool json);
+
 int list_devices();
 
 int diagnose(const settings::Settings& settings);
+
+// Replaces this process with the benchmark, which reads its own options.
+int bench(std::span<char*> arguments);
 
 }  // namespace anyverbs::cli

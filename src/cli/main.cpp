@@ -28,6 +28,8 @@ constexpr const char* examples = R"(Examples:
   anyverbs run --fault 'status=RETRY_EXC_ERR op=write nth=100' -- ./my_tests
   anyverbs run -- gdb --args ./my_program
   anyverbs run --nic efa --reorder --seed 7 -- ./my_tests
+  anyverbs run --pcap traffic.pcap -- ./my_tests
+  anyverbs top
   anyverbs devices --nic mlx5 --nic efa
 
 `anyverbs run --help` lists the options.)";
@@ -37,6 +39,9 @@ Its exit status and signals pass through. An option overrides its variable.
 
 Example:
   anyverbs run --link ethernet -- ibv_rc_pingpong -g 0)";
+
+constexpr const char* top_footer = R"(It needs no option on the programs, and shows only those of this user.
+q or Ctrl-C ends it. To a file or a pipe it prints everything, once a second.)";
 
 // Shows the program after the options of `run`, which CLI11 never sees.
 class HelpFormatter : public CLI::Formatter {
@@ -55,7 +60,8 @@ bool takes_value(std::string_view word) {
 
 // How many leading words are ours. The rest belong to the program, and no parser may reinterpret them.
 std::size_t count_own_words(std::span<char*> words) {
-    if (words.size() < 2 || settings::folded(words[1]) != "run") return words.size();
+    const std::string subcommand = words.size() < 2 ? "" : settings::folded(words[1]);
+    if (subcommand != "run") return subcommand == "bench" ? 2 : words.size();
     bool value_due = false;
     for (std::size_t i = 2; i < words.size(); ++i) {
         const std::string_view word = words[i];
@@ -65,21 +71,20 @@ std::size_t count_own_words(std::span<char*> words) {
     return words.size();
 }
 
-void add_options(CLI::App& subcommand) {
-    for (const Option& option : settings::options()) {
-        const std::string help = std::string(option.help) + "\nVariable: " + option.variable;
-        CLI::Option* added = option.arity == Option::Arity::flag
-                                 ? subcommand.add_flag(option.name)->description(help)
-                                 : subcommand.add_option(option.name)->description(help)->type_name(option.placeholder);
-        added->ignore_case()->take_all();
-    }
+void add_option(CLI::App& subcommand, const Option& option, const std::string& purpose) {
+    const std::string help = purpose + "\nVariable: " + option.variable;
+    CLI::Option* added = option.arity == Option::Arity::flag
+                             ? subcommand.add_flag(option.name)->description(help)
+                             : subcommand.add_option(option.name)->description(help)->type_name(option.placeholder);
+    added->ignore_case()->take_all();
 }
 
 // Checks the options that were given and passes them on in their variables.
 void export_options(const CLI::App& subcommand) {
     for (const Option& option : settings::options()) {
-        const std::vector<std::string>& values = subcommand.get_option(option.name)->results();
-        if (values.empty()) continue;
+        const CLI::Option* given = subcommand.get_option_no_throw(option.name);
+        if (given == nullptr || given->empty()) continue;
+        const std::vector<std::string>& values = given->results();
         const std::string text = option.arity == Option::Arity::many    ? CLI::detail::join(values, ",")
                                  : option.arity == Option::Arity::rules ? CLI::detail::join(values, ";")
                                                                         : values.back();
@@ -98,23 +103,34 @@ void export_options(const CLI::App& subcommand) {
     }
 }
 
-[[noreturn]] void refuse_word(const std::string& word, bool after_subcommand) {
-    if (word == "--" && !after_subcommand) throw std::invalid_argument("to run a program: anyverbs run -- COMMAND");
+// `chosen` is the subcommand that the word follows, if any.
+[[noreturn]] void refuse_word(const std::string& word, const CLI::App* chosen) {
+    if (word == "--" && chosen == nullptr) throw std::invalid_argument("to run a program: anyverbs run -- COMMAND");
     if (word == "help" || word == "version") throw std::invalid_argument("use anyverbs --" + word);
     if (word.starts_with('-')) {
         const std::string name = word.substr(0, word.find('='));
-        std::vector<std::string> names{"--help", "--version"};
+        std::vector<std::string> names{"--help", "--version", "--json"};
         for (const Option& option : settings::options()) names.emplace_back(option.name);
-        if (std::ranges::count(names, name) != 0) {
-            throw std::invalid_argument(
-                name + (after_subcommand && name == "--version" ? " goes before" : " goes after") + " the subcommand.");
-        }
-        throw std::invalid_argument("unknown option '" + name + "'." + settings::suggestion(name, names));
+        if (std::ranges::count(names, name) == 0)
+            throw std::invalid_argument("unknown option '" + name + "'." + settings::suggestion(name, names));
+        if (chosen == nullptr) throw std::invalid_argument(name + " goes after the subcommand.");
+        if (name == "--version") throw std::invalid_argument(name + " goes before the subcommand.");
+        throw std::invalid_argument(name + " is not an option of " + chosen->get_name() + ".");
     }
-    if (after_subcommand) throw std::invalid_argument("unexpected argument '" + word + "'.");
-    const std::string hint = settings::suggestion(word, {"run", "devices", "doctor"});
+    if (chosen != nullptr) throw std::invalid_argument("unexpected argument '" + word + "'.");
+    const std::string hint = settings::suggestion(word, {"run", "top", "devices", "doctor", "bench"});
     throw std::invalid_argument("unknown subcommand '" + word + "'." +
                                 (hint.empty() ? " To run a program: anyverbs run -- " + word : hint));
+}
+
+// Empty if none has been named.
+std::string named_fabric() {
+    const Option& option = settings::option("--fabric");
+    const char* text = std::getenv(option.variable);
+    if (text == nullptr || *text == '\0') return "";
+    settings::Settings checked;
+    settings::apply(option, option.variable, text, checked);
+    return checked.fabric;
 }
 
 int dispatch(std::span<char*> words) {
@@ -123,9 +139,16 @@ int dispatch(std::span<char*> words) {
     app.ignore_case()->allow_extras()->require_subcommand(0, 1)->footer("");
     app.set_version_flag("--version", "anyverbs " ANYVERBS_VERSION, "Print the version and exit");
     CLI::App* run_command = app.add_subcommand("run", "Run a program on the software NIC")->footer(run_footer);
+    CLI::App* top_command = app.add_subcommand("top", "Watch the running programs and their queue pairs");
     CLI::App* devices_command = app.add_subcommand("devices", "List the devices that a program would see");
     CLI::App* doctor_command = app.add_subcommand("doctor", "Show which routes this machine allows, with remedies");
-    for (CLI::App* subcommand : {run_command, devices_command, doctor_command}) add_options(*subcommand);
+    CLI::App* bench_command = app.add_subcommand("bench", "Measure latency and bandwidth");
+    for (CLI::App* subcommand : {run_command, devices_command, doctor_command}) {
+        for (const Option& option : settings::options()) add_option(*subcommand, option, option.help);
+    }
+    add_option(*top_command->footer(top_footer), settings::option("--fabric"), "Show only this fabric (default: all)");
+    bool json = false;
+    top_command->add_flag("--json", json, "Print one snapshot as JSON, and exit")->ignore_case();
     app.footer(examples);
 
     const std::size_t own_words = count_own_words(words);
@@ -136,12 +159,15 @@ int dispatch(std::span<char*> words) {
     } catch (const CLI::ParseError& error) {
         throw std::invalid_argument(error.what());
     }
-    if (!app.remaining().empty()) refuse_word(app.remaining().front(), false);
-    if (app.get_subcommands().empty()) throw std::invalid_argument("give a subcommand: run, devices or doctor.");
+    if (!app.remaining().empty()) refuse_word(app.remaining().front(), nullptr);
+    if (app.get_subcommands().empty())
+        throw std::invalid_argument("give a subcommand: run, top, devices, doctor or bench.");
     const CLI::App* chosen = app.get_subcommands().front();
-    if (!chosen->remaining().empty()) refuse_word(chosen->remaining().front(), true);
+    if (!chosen->remaining().empty()) refuse_word(chosen->remaining().front(), chosen);
 
+    if (chosen == bench_command) return bench(words.subspan(own_words));
     export_options(*chosen);
+    if (chosen == top_command) return top(named_fabric(), json);
     const settings::Settings settings = settings::from_environment();
     if (chosen == devices_command) return list_devices();
     if (chosen == doctor_command) return diagnose(settings);

@@ -1,6 +1,7 @@
 """Options, variables and the messages for mistakes."""
 
 import re
+import shutil
 
 import pytest
 
@@ -11,6 +12,28 @@ def test_help_has_examples_and_every_variable(anyverbs):
     for option in ("fabric", "nic", "link", "direct-copy", "explain"):
         assert f"--{option}" in text
         assert f"ANYVERBS_{option.upper().replace('-', '_')}" in text
+
+
+def test_help_lists_each_subcommand(anyverbs):
+    listed = re.findall(r"(?m)^  (\w+)  +[A-Z]", anyverbs.output("--help"))
+    assert listed == ["run", "top", "devices", "doctor", "bench"]
+
+
+def test_bench_gets_its_arguments_untouched_or_is_reported_missing(anyverbs, tmp_path):
+    (tmp_path / "bin").mkdir()
+    anyverbs.path = shutil.copy(anyverbs.path, tmp_path / "bin")
+    program = tmp_path / "lib/anyverbs/anyverbs-bench"
+    result = anyverbs("bench")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "the benchmark is not installed" in result.stderr
+    assert str(program) in result.stderr
+
+    program.parent.mkdir(parents=True)
+    program.write_text('#!/bin/sh\nprintf "%s\\n" "$@"\nexit 3\n')
+    program.chmod(0o755)
+    words = ["--help", "--version", "--fabric", "a/b", "", "--", "run", "two words"]
+    result = anyverbs("Bench", *words)
+    assert (result.returncode, result.stdout.splitlines()) == (3, words)
 
 
 def test_version(anyverbs):
@@ -43,6 +66,11 @@ def test_version(anyverbs):
         (f"run --fabric {'a' * 49} true", "1 to 48"),
         ("run --direct-copy maybe true", "on, no-ptracer or off"),
         (f"run --seed {2**64} true", "from 0 to 2^64 - 1"),
+        ("tpo", "Did you mean 'top'?"),
+        ("top --jsn", "Did you mean '--json'?"),
+        ("top --fabric a/b", "--fabric cannot be 'a/b'"),
+        ("top --nic efa", "--nic is not an option of top"),
+        ("devices --json", "--json is not an option of devices"),
         ("devices all", "unexpected argument 'all'"),
     ],
 )

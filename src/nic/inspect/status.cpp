@@ -1,7 +1,116 @@
 #include "nic/inspect/status.hpp"
 
-namespace anyverbs::nic {
+#include <cerrno>
+#include <cstring>
+#include <vector>
 
-Status::Status(Engine&) {}
+#include "nic/base/refusal.hpp"
+#include "nic/base/rendezvous.hpp"
+#include "nic/engine.hpp"
+#include "nic/objects/queue_pair.hpp"
+#include "settings/status_record.hpp"
+
+namespace anyverbs::nic {
+namespace {
+
+using settings::ProcessStatus;
+using settings::QueuePairStatus;
+using settings::QueueStatus;
+
+constexpr std::uint64_t pause_ns = 200'000'000;
+
+constexpr std::array type_names{"RC", "UC", "UD", "XRC-SEND", "XRC-RECV", "DCI", "DCT", "SRD"};
+static_assert(type_names.size() == static_cast<std::size_t>(QpKind::srd) + 1);
+constexpr std::array state_names{"RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"};
+static_assert(state_names.size() == IBV_QPS_ERR + 1);
+
+template <std::size_t Size>
+void set_text(std::array<char, Size>& field, const char* text) noexcept {
+    if (text != nullptr) std::memcpy(field.data(), text, strnlen(text, Size));
+}
+
+QueueStatus fill_of(const ibv_cq* completions) noexcept {
+    if (completions == nullptr) return {};
+    return {CompletionQueue::from(completions).unpolled(), static_cast<std::uint32_t>(completions->cqe)};
+}
+
+QueuePairStatus status_of(QueuePair& pair) noexcept {
+    const Traffic& traffic = pair.traffic();
+    const ResponderRecord& record = pair.record();  // Another process may have changed an XRC target.
+    const std::uint8_t state = std::min<std::uint8_t>(record.state, IBV_QPS_ERR);
+    QueuePairStatus status{
+        .traffic = {traffic.requests, traffic.request_bytes, traffic.receives, traffic.receive_bytes, traffic.retries,
+                    traffic.errors},
+        .sends = {pair.send_queue().posted() - pair.send_queue().released(), pair.attributes().cap.max_send_wr},
+        .receives = {pair.receives().waiting(), pair.receives().depth()},
+        .send_completions = fill_of(pair.verbs()->send_cq),
+        .receive_completions = fill_of(pair.verbs()->recv_cq),
+        .number = pair.number(),
+        .shares_receives = pair.shared_queue() != nullptr ? 1U : 0U};
+    set_text(status.device, pair.device().name);
+    set_text(status.type, type_names[static_cast<std::size_t>(pair.qp_kind())]);
+    set_text(status.state, state_names[state]);
+    if (is_addressed(pair.transport()) || state < IBV_QPS_RTR) return status;
+
+    status.peer = pair.attributes().dest_qp_num & low_24_bits;
+    if (pair.path().destination == wire_port) {
+        std::memcpy(status.peer_host.data(), &pair.path().destination_gid, status.peer_host.size());
+    } else if (pair.path().destination != no_port) {
+        status.peer_node = node_of(status.peer);
+    }
+    return status;
+}
+
+// A file, since a socket would not take thousands of queue pairs at once, and we wait for no reader.
+Descriptor take_snapshot(const Engine& engine) {
+    const Counters& counters = engine.counters;
+    ProcessStatus process{.time_ns = now_ns(),
+                          .traffic = {counters.requests, counters.request_bytes, counters.receives,
+                                      counters.receive_bytes, 0, counters.errors},
+                          .resent_packets = counters.wire.resent};
+    set_text(process.program, program_invocation_short_name);
+    std::vector<QueuePairStatus> pairs;
+    engine.for_each_queue_pair([&](QueuePair& pair) {
+        if (engine.find_queue_pair(pair.number()) != &pair) return;  // Inherited, or a further handle.
+        const settings::TrafficStatus& traffic = pairs.emplace_back(status_of(pair)).traffic;
+        process.traffic.requests += traffic.requests;
+        process.traffic.request_bytes += traffic.request_bytes;
+        process.traffic.receives += traffic.receives;
+        process.traffic.receive_bytes += traffic.receive_bytes;
+        process.traffic.retries += traffic.retries;
+    });
+    const std::size_t pairs_length = pairs.size() * sizeof(QueuePairStatus);
+    Descriptor file = make_memory_file("anyverbs-status", sizeof process + pairs_length);
+    write_bytes(file.get(), &process, sizeof process);
+    write_bytes(file.get(), pairs.data(), pairs_length);
+    return file;
+}
+
+}  // namespace
+
+Status::Status(Engine& engine) : engine_(engine), pause_(engine.reactor, [this] { listen(); }) { listen(); }
+
+// The last owner of our node may still be closing its descriptors.
+void Status::listen() {
+    if (!listener_) {
+        listener_ =
+            Rendezvous(engine_.settings.fabric).claim(fmt::format("{}{}", settings::status_folder, engine_.node));
+    }
+    if (!listener_) return pause_.start(pause_ns);
+    watch_.emplace(engine_.reactor, listener_.get(), [this] { answer(); });
+}
+
+// Being watched is none of the program's business, so a failure is silent: `top` shows that no answer came.
+void Status::answer() {
+    try {
+        if (const Descriptor watcher = Rendezvous::accept(listener_)) {
+            send_message(watcher, &settings::status_format, sizeof settings::status_format,
+                         {take_snapshot(engine_).get()});
+        }
+    } catch (const std::exception&) {
+        watch_.reset();  // A watcher that stays in the backlog would keep this thread spinning.
+        pause_.start(pause_ns);
+    }
+}
 
 }  // namespace anyverbs::nic
