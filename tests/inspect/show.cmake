@@ -1,0 +1,1 @@
+anyverbs_add_test_program(show-scenes scenes.cpp)

@@ -6,13 +6,17 @@
 #include "nic/cm/local_transport.hpp"
 #include "nic/cm/wire_transport.hpp"
 #include "nic/engine.hpp"
+#include "nic/inspect/capture.hpp"
+#include "nic/inspect/capture/connections.hpp"
 
 namespace anyverbs::nic::cm {
 
 std::uint32_t Manager::enrol(Id& id) {
     if (fabric_ != engine.settings.fabric) {
         leave_parent();  // It has no ids, so this only drops the old fabric's peers.
-        transport = make_local_transport(engine.settings.fabric, engine.reactor, *this);
+        capture::File* recording = capture_file(engine);
+        transport = recording != nullptr ? make_recorded_transport(engine, *recording, *this)
+                                         : make_local_transport(engine.settings.fabric, engine.reactor, *this);
         if (engine.settings.net) transport = make_wire_transport(std::move(transport), engine, *this);
         fabric_ = engine.settings.fabric;
     }

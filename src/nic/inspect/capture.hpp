@@ -1,9 +1,12 @@
 // Records traffic for --pcap. All of it needs the engine's lock.
+//
+// Within a host there are no packets, so the requester records those that a wire would have carried, both ways.
 #pragma once
 
 #include <cstddef>
 #include <string>
 
+#include "nic/inspect/capture/file.hpp"
 #include "nic/transport/link.hpp"
 #include "nic/transport/work.hpp"
 
@@ -13,8 +16,11 @@ class QueuePair;
 
 class Capture {
 public:
-    explicit Capture(const std::string& path);
+    explicit Capture(const std::string& path) : file_(path) {}
 
+    // Hold this from before a route is offered a segment until after on_request(). Otherwise the peer may record its
+    // reply first.
+    [[nodiscard]] capture::File::Turn take_turn() noexcept { return capture::File::Turn(file_); }
     // A route has taken this segment. If it is `finished`, what it fetched is in its local memory, and no verdict
     // follows.
     void on_request(const QueuePair& owner, const Work& work, const Transfer& transfer, Carried carried) noexcept;
@@ -22,7 +28,25 @@ public:
     void on_verdict(const QueuePair& owner, const Work& work, const Ticket& ticket, Verdict verdict,
                     const std::byte* response) noexcept;
     // In the child of a fork.
-    void leave_parent() noexcept;
+    void leave_parent() noexcept { file_.leave_parent(); }
+
+    [[nodiscard]] capture::File& file() noexcept { return file_; }
+
+private:
+    // The messages that a queue pair's responder has completed, which its answers state.
+    struct Completed {
+        std::uint32_t epoch;
+        std::uint32_t messages;
+    };
+
+    [[nodiscard]] bool records(const QueuePair& owner, const Work& work) const noexcept;
+    std::uint32_t& messages_of(const Ticket& ticket) noexcept;
+
+    capture::File file_;
+    ZeroedArray<Completed> completed_{queues_per_node};
 };
+
+// Null without --pcap.
+capture::File* capture_file(const Engine& engine) noexcept;
 
 }  // namespace anyverbs::nic

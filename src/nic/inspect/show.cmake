@@ -1,1 +1,9 @@
-target_sources(anyverbs-nic PRIVATE capture.cpp status.cpp)
+target_sources(anyverbs-nic PRIVATE
+    ../roce/recorded_medium.cpp
+    capture.cpp
+    capture/connections.cpp
+    capture/file.cpp
+    capture/frames.cpp
+    capture/segment.cpp
+    status.cpp
+)

@@ -15,6 +15,7 @@
 #include "nic/base/refusal.hpp"
 #include "nic/engine.hpp"
 #include "nic/inspect/explain.hpp"
+#include "nic/roce/recorded_medium.hpp"
 #include "nic/roce/roce_link.hpp"
 #include "nic/roce/shared_port.hpp"
 #include "nic/roce/steering.hpp"
@@ -317,7 +318,7 @@ SeatedWire make_wire(Engine& engine) {
     try {
         auto medium = std::make_unique<roce::UdpMedium>(engine);
         const std::uint32_t seat = medium->seat();
-        return {std::make_unique<roce::RoceLink>(std::move(medium), seat), {roce::seats, seat}};
+        return {std::make_unique<roce::RoceLink>(roce::recorded(std::move(medium), engine), seat), {roce::seats, seat}};
     } catch (const Refusal& refusal) {
         complain(refusal.what());  // No errno could tell the user what to do.
         throw;

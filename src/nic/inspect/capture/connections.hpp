@@ -1,0 +1,19 @@
+// Records the messages of the connection manager within this host, as the management datagrams of a wire.
+#pragma once
+
+#include <memory>
+
+#include "nic/cm/transport.hpp"
+
+namespace anyverbs::nic {
+class Engine;
+}
+
+namespace anyverbs::nic::capture {
+
+class File;
+
+// As cm::make_local_transport().
+std::unique_ptr<cm::Transport> make_recorded_transport(Engine& engine, File& file, cm::Receiver& receiver);
+
+}  // namespace anyverbs::nic::capture

@@ -1,0 +1,47 @@
+// A segment of the local link, as packets. A segment may end anywhere, so it has the packets whose last byte it holds.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "nic/inspect/capture/frames.hpp"
+#include "nic/transport/link.hpp"
+#include "nic/transport/work.hpp"
+
+namespace anyverbs::nic {
+class QueuePair;
+}
+
+namespace anyverbs::nic::capture {
+
+class Segment {
+public:
+    Segment(File& file, const QueuePair& owner, const Work& work, const Ticket& ticket) noexcept;
+
+    void record_request(const Request& request) noexcept;
+    // `response` is what the segment has fetched, or null if that is in place. `messages` counts those accepted.
+    void record_acceptance(const std::byte* response, std::uint32_t& messages) noexcept;
+    void record_refusal(Verdict verdict, std::uint32_t messages) noexcept;
+
+private:
+    [[nodiscard]] roce::Packet request_at(std::uint32_t index) const noexcept;
+    [[nodiscard]] roce::Packet answer_at(std::uint32_t index, roce::Kind kind, std::uint32_t messages) const noexcept;
+    void record_fetch() noexcept;
+    void send(const roce::Packet& packet) noexcept;
+    const std::byte* payload(std::uint32_t offset, std::uint32_t length, const std::byte* response) noexcept;
+
+    Frames frames_;
+    const QueuePair& owner_;
+    Work& work_;
+    Ticket ticket_;
+    std::uint32_t peer_;
+    std::uint8_t mtu_;
+    bool ends_message_;
+    std::uint32_t first_;  // Places of packets in the message.
+    std::uint32_t end_;
+    std::array<std::byte, std::max<std::size_t>(roce::longest_payload, efa_profile.max_datagram)> payload_;
+};
+
+}  // namespace anyverbs::nic::capture

@@ -1,0 +1,164 @@
+// Programs for test_capture.py and test_top.py to look at. They run one at a time, and know what each does.
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+
+#include "support/endpoint.hpp"
+
+namespace anyverbs::test {
+namespace {
+
+constexpr Options roomy{.bytes = mib};
+constexpr std::size_t word_at = mib - 8;
+
+// Pieces that end in the middle of a packet, as segments of the local link then do.
+Pieces uneven(const Side& side, std::size_t length) {
+    constexpr std::size_t first = 70'001;
+    return {side.memory.piece(0, first), side.memory.piece(first, length - first)};
+}
+
+void request_of_each_kind(Side& side) {
+    fill(side.bytes(), 1);
+    side.barrier();
+    side.run(side.work(IBV_WR_SEND, 0));
+    side.run(side.work(IBV_WR_SEND_WITH_IMM, 5).immediate(0x01020304).flag(IBV_SEND_INLINE | IBV_SEND_SOLICITED));
+    side.run(side.work(IBV_WR_SEND).from(uneven(side, 100'002)));
+    side.run(side.work(IBV_WR_RDMA_WRITE).from(uneven(side, 150'003)));
+    side.run(side.work(IBV_WR_RDMA_READ).from(uneven(side, 120'001)).to(side.peer.memory + mib / 2));
+    side.run(side.work(IBV_WR_RDMA_READ, 7, mib / 2));
+    side.run(side.work(IBV_WR_ATOMIC_FETCH_AND_ADD, 8, word_at).operands(2));
+    side.run(side.work(IBV_WR_ATOMIC_CMP_AND_SWP, 8, word_at).operands(42, 7));
+}
+
+void answer_each_kind(Side& side) {
+    fill(side.bytes(mib / 2), 2);
+    store_word(side.bytes(word_at), 40);
+    for (int i = 0; i < 3; ++i) side.receive(mib / 2);
+    side.barrier();
+}
+
+TEST(Scene, EachRequest) { across(roomy, request_of_each_kind, answer_each_kind); }
+
+TEST(Scene, EachRequestOnSharedMemory) {
+    across({.bytes = mib, .memory = Memory::memfd}, request_of_each_kind, answer_each_kind);
+}
+
+TEST(Scene, EachRequestRecordedByTheResponderAlone) {
+    in_two_processes(
+        [](Channel& other) {
+            unsetenv("ANYVERBS_PCAP");
+            connected(roomy, request_of_each_kind)(other);
+        },
+        connected(roomy, answer_each_kind));
+}
+
+TEST(Scene, NotReady) {
+    across(
+        {.rnr_retries = 2}, [](Side& side) { side.run(side.work(IBV_WR_SEND), IBV_WC_RNR_RETRY_EXC_ERR); },
+        [](Side&) {});
+}
+
+TEST(Scene, WrongKey) {
+    across(
+        {},
+        [](Side& side) {
+            side.run(side.work(IBV_WR_RDMA_WRITE).to({0x1000, 0xbad}), IBV_WC_REM_ACCESS_ERR);
+        },
+        [](Side&) {});
+}
+
+void send_one(ibv_qp_type type, std::size_t length) {
+    across(
+        {.type = type},
+        [&](Side& side) {
+            fill(side.bytes(), 1);
+            side.barrier();
+            side.run(side.work(IBV_WR_SEND_WITH_IMM, length).immediate(9));
+        },
+        [](Side& side) {
+            side.receive(side.memory.size());
+            side.barrier();
+            side.received();
+        });
+}
+
+TEST(Scene, UnreliableConnection) { send_one(IBV_QPT_UC, 50'000); }
+TEST(Scene, Datagram) { send_one(IBV_QPT_UD, 4096); }
+
+// The messages count from zero, whoever sends them.
+Role rally(std::uint64_t first) {
+    return [first](Side& side) {
+        side.receive(8, 8);
+        side.barrier();
+        for (std::uint64_t count = 0; count < 200; ++count) {
+            if (count % 2 == first) {
+                store_word(side.bytes(), count);
+                side.run(side.work(IBV_WR_SEND));
+            } else {
+                side.received();
+                side.receive(8, 8);
+            }
+        }
+    };
+}
+
+TEST(Scene, PingPong) { across({}, rally(0), rally(1)); }
+
+TEST(Scene, Killed) {
+    const Loopback ends;
+    for (int i = 0; i < 10; ++i) ends.a.run(ends.a.work(IBV_WR_RDMA_WRITE));
+    raise(SIGKILL);
+}
+
+void announce(const Endpoint& end) {
+    std::printf("ready %d %u\n", getpid(), end.qp->qp_num);
+    std::fflush(stdout);
+}
+
+bool input_has_ended(std::chrono::milliseconds wait) { return readable_within(wait, STDIN_FILENO); }
+
+void stand_still(const Endpoint& end) {
+    announce(end);
+    while (!input_has_ended(std::chrono::seconds(1))) {
+    }
+}
+
+// The sender polls one of three completions, and the receiver has two of five receives left.
+TEST(Scene, Still) {
+    across(
+        {},
+        [](Side& side) {
+            side.barrier();
+            for (int i = 0; i < 3; ++i) side.post(side.work(IBV_WR_SEND, 100));
+            side.sent();
+            stand_still(side);
+        },
+        [](Side& side) {
+            for (int i = 0; i < 5; ++i) side.receive(100);
+            side.barrier();
+            stand_still(side);
+        });
+}
+
+TEST(Scene, Failed) {
+    const Loopback ends({.rnr_retries = 2});
+    ends.a.run(ends.a.work(IBV_WR_SEND), IBV_WC_RNR_RETRY_EXC_ERR);
+    stand_still(ends.a);
+}
+
+// One queue pair among thousands is busy.
+TEST(Scene, Crowd) {
+    const Loopback ends;
+    const ibv_qp_init_attr_ex idle =
+        describe_qp({.depth = 1}, ends.device.pd.get(), ends.b.send_cq.get(), ends.b.receive_cq.get());
+    std::vector<Owned<ibv_qp>> crowd(3000);
+    for (Owned<ibv_qp>& qp : crowd) qp = create_qp(ends.device.context.get(), idle);
+    const Endpoint& busy = ends.a;
+    announce(busy);
+    while (!input_has_ended(std::chrono::milliseconds(1))) busy.run(busy.work(IBV_WR_RDMA_WRITE, 1000));
+}
+
+}  // namespace
+}  // namespace anyverbs::test
