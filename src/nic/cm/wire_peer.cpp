@@ -15,22 +15,26 @@ constexpr std::uint64_t patience_with_disconnect_ns = 3'000'000'000;
 constexpr std::uint64_t patience_after_receipt_ns = 60'000'000'000;
 constexpr unsigned misses_forgiven = 2;  // A server that is about to listen gets a head start, as on one host.
 
-__be64 guid_on_wire() noexcept {
-    const auto& devices = engine().devices;
-    const auto found =
-        std::ranges::find_if(devices, [](const Device& device) { return device.is_on_wire() && device.is_ethernet(); });
-    return found != devices.end() ? found->guid() : 0;
-}
+std::uint64_t link_time() noexcept { return engine().wire ? link_of(engine()).medium().now() : 0; }
 
 }  // namespace
 
+roce::RoceLink& link_of(Engine& engine) noexcept { return static_cast<roce::RoceLink&>(*engine.wire); }
+
+const Device* device_on_wire() noexcept {
+    const auto& devices = engine().devices;
+    const auto found =
+        std::ranges::find_if(devices, [](const Device& device) { return device.is_on_wire() && device.is_ethernet(); });
+    return found != devices.end() ? &*found : nullptr;
+}
+
 void transmit(const roce::Ends& ends, const Mad& mad) noexcept {
-    if (Wire* wire = engine().wire.get()) static_cast<roce::RoceLink*>(wire)->send_management(ends, encode(mad));
+    if (engine().wire) link_of(engine()).send_management(ends, encode(mad));
 }
 
 WirePeer::WirePeer(Reactor& reactor, Receiver& receiver, std::uint32_t number, const ibv_gid& host)
     : receiver_(receiver), number_(number), ends_{.remote = host}, resend_(reactor, [this] { on_timer(); }) {
-    last_.guid = guid_on_wire();
+    if (const Device* device = device_on_wire()) last_.guid = device->guid();
 }
 
 void WirePeer::catch_up() { engine().catch_up(); }
@@ -70,7 +74,7 @@ void WirePeer::send_mad(const Message& message, bool until_answered) noexcept {
     transmit(ends_, last_);
     resend_.cancel();
     if (!until_answered) return;
-    give_up_ns_ = now_ns() + (stage_ == Stage::finished ? patience_with_disconnect_ns : patience_ns);
+    give_up_ns_ = link_time() + (stage_ == Stage::finished ? patience_with_disconnect_ns : patience_ns);
     was_put_off_ = false;
     resend_.start(interval_ns_ = first_interval_ns);
 }
@@ -80,7 +84,7 @@ void WirePeer::disconnect() noexcept {
 }
 
 void WirePeer::on_timer() {
-    if (now_ns() >= give_up_ns_) {
+    if (link_time() >= give_up_ns_) {
         const auto self = shared_from_this();
         if (stage_ != Stage::finished && receiver_.is_connected(*this)) {
             stage_ = Stage::established;  // By its first data, in place of an RTU.

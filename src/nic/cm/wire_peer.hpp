@@ -10,8 +10,19 @@
 #include "nic/cm/transport.hpp"
 #include "nic/roce/medium.hpp"
 
+namespace anyverbs::nic {
+class Device;
+class Engine;
+}  // namespace anyverbs::nic
+namespace anyverbs::nic::roce {
+class RoceLink;
+}
+
 namespace anyverbs::nic::cm {
 
+roce::RoceLink& link_of(Engine& engine) noexcept;
+// The one that connections between hosts are made on. Null if the process has only EFA devices.
+const Device* device_on_wire() noexcept;
 void transmit(const roce::Ends& ends, const Mad& mad) noexcept;
 
 class WirePeer final : public Peer, public std::enable_shared_from_this<WirePeer> {

@@ -19,8 +19,6 @@ constexpr std::size_t most_peers = 131072;
 // A connection that has ended is remembered for two of these, to answer duplicates.
 constexpr std::uint64_t sweep_interval_ns = 10'000'000'000;
 
-roce::RoceLink& link_of(Engine& engine) noexcept { return static_cast<roce::RoceLink&>(*engine.wire); }
-
 // A listener also has a mailbox, for the requests that other processes of this host read.
 class WireBinding final : public Binding {
 public:
@@ -154,10 +152,8 @@ bool forward_request(roce::RoceLink& link, const roce::Ends& ends, Mad& mad, std
 }
 
 bool complete_request(const roce::Ends& ends, Mad& mad) {
-    const auto& devices = engine().devices;
-    const auto device =
-        std::ranges::find_if(devices, [](const Device& one) { return one.is_on_wire() && one.is_ethernet(); });
-    if (device == devices.end() || !address_request(ends, mad)) return false;
+    const Device* device = device_on_wire();
+    if (device == nullptr || !address_request(ends, mad)) return false;
 
     Message& request = mad.message;
     const ibv_sa_path_rec asked = request.path;
