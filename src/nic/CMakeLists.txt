@@ -49,6 +49,7 @@ target_sources(anyverbs-nic PRIVATE
     roce/outbox.cpp
     roce/packet.cpp
     roce/roce_link.cpp
+    roce/sending_socket.cpp
     roce/shared_port.cpp
     roce/steering.cpp
     roce/udp_medium.cpp

@@ -20,6 +20,7 @@ namespace anyverbs::nic {
 namespace {
 
 constexpr int tick_ms = 1;
+constexpr int slow_tick_ms = 100;
 constexpr int long_sleep_ms = 1000;
 constexpr std::uint64_t linger_ns = 60'000;
 constexpr std::uint32_t longest_linger_backoff = 63;
@@ -96,7 +97,10 @@ void NicThread::run() noexcept {
         const bool woken = watch.wait(timeout);
         const bool program_polled = polled_.exchange(false, std::memory_order_relaxed);
         // Taking the lock here would end the polling thread's favour, a thousand times a second.
-        if (!woken && program_polled && attention() == Attention::polled) continue;
+        if (!woken && program_polled && attention() == Attention::polled) {
+            timeout = has_alarm_.load(std::memory_order_relaxed) ? slow_tick_ms : tick_ms;
+            continue;
+        }
         // A process ends with its last thread, and this one must not keep it alive and deaf to signals.
         if (!woken && timeout == long_sleep_ms && is_last_thread()) return;
         const Guard guard(engine_.lock);
@@ -107,6 +111,7 @@ void NicThread::run() noexcept {
 
 // Returns how long to wait before the next turn.
 int NicThread::turn(bool program_polled, mlx5::DoorbellWatch& watch) noexcept {
+    has_alarm_.store(false, std::memory_order_relaxed);
     const bool program_serves = program_polled && sleepers_ == 0;
     announce(program_serves ? Attention::polled : Attention::awake);
     program_waits_ = program_polled || sleepers_ != 0;

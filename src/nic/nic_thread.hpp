@@ -28,6 +28,9 @@ public:
     void add_sleeper() noexcept;
     void remove_sleeper() noexcept { --sleepers_; }
 
+    // The reactor will wake the thread within two ticks of the program's last poll, so until then it need not tick.
+    void rely_on_alarm() noexcept { has_alarm_.store(true, std::memory_order_relaxed); }
+
     // For a timer's handler: the program has just polled in vain, or may be asleep.
     [[nodiscard]] bool program_waits() const noexcept { return program_waits_; }
 
@@ -54,6 +57,7 @@ private:
     [[gnu::noinline]] void offer_core() noexcept;
 
     std::atomic<bool> polled_{false};
+    std::atomic<bool> has_alarm_{false};
     std::atomic<std::uint32_t> idle_polls_{0};
     std::atomic<std::uint32_t> idle_polls_allowed_{idle_polls_on_own_core};
 

@@ -109,13 +109,7 @@ void fuzz_management(std::span<const std::byte> input) {
         if ((choices & 1) != 0 && datagram.size() >= 32) nic::FieldWriter(&datagram[28]).number(ours->load());
         if (const auto mad = cm::decode(datagram))
             insist(cm::decode(cm::encode(*mad)).has_value(), "a message survives encoding");
-        network.inject({.transport = Transport::ud,
-                        .kind = Kind::send,
-                        .destination = management_qpn,
-                        .source = management_qpn,
-                        .access_key = management_qkey,
-                        .length = static_cast<std::uint32_t>(std::min(datagram.size(), longest_payload)),
-                        .payload = datagram.data()});
+        network.inject_management(datagram);
         for (rdma_cm_event* event = nullptr; rdma_get_cm_event(channel, &event) == 0; rdma_ack_cm_event(event)) {
             if (event->event != RDMA_CM_EVENT_CONNECT_REQUEST) continue;
             rdma_conn_param parameters{.qp_num = 7};

@@ -1,8 +1,10 @@
 #include <fcntl.h>
 #include <gtest/gtest.h>
+#include <poll.h>
 #include <rdma/rdma_cma.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <deque>
 #include <thread>
@@ -317,37 +319,160 @@ TEST(Wire, DropsAndCountsWhatItMustNotTake) {
     EXPECT_EQ(pair.far()[0], std::byte{1});
 }
 
-TEST(Wire, HalfOpenConnectionsAreBounded) {
-    constexpr std::uint32_t limit = 1024;
-    constexpr std::uint16_t port = 7001;
+TEST(Wire, AnAcknowledgementOfWhatHasNotBeenSentIsDropped) {
+    constexpr std::uint32_t packets = 200;  // More than the first window.
     Network& network = Network::get();
-    const Pair starts_the_link(Transport::ud, {}, 4096);
-    rdma_event_channel* channel = rdma_create_event_channel();
-    fcntl(channel->fd, F_SETFL, O_NONBLOCK);
-    sockaddr_in address{.sin_family = AF_INET, .sin_port = htobe16(port)};
-    std::vector<rdma_cm_id*> ids(1);
-    ASSERT_EQ(rdma_create_id(channel, ids.data(), nullptr, RDMA_PS_TCP), 0);
-    ASSERT_EQ(rdma_bind_addr(ids[0], reinterpret_cast<sockaddr*>(&address)) | rdma_listen(ids[0], 2 * limit), 0);
+    Pair pair(Transport::rc);
     network.reset({.loss = 1}, 0);
-    for (std::uint32_t sender = 1000; sender < 1000 + limit + 10; ++sender) {
-        const auto datagram = nic::cm::encode(
+    fill(pair.near, 1);
+    pair.post(IBV_WR_RDMA_WRITE, 0, 0, 0, packets * 1024);
+    network.inject({.transport = Transport::rc,
+                    .kind = Kind::acknowledge,
+                    .syndrome = syndrome::accepted,
+                    .destination = pair.sender->qp_num,
+                    .psn = packets - 1});
+    EXPECT_EQ(Network::counters().out_of_window, 1U);
+    network.reset({}, 0);
+    ASSERT_TRUE(pair.await(1));
+    EXPECT_TRUE(same(pair.near.data(), pair.far().data(), packets * std::size_t{1024}));
+}
+
+// The responder is then ahead of all that the requester sends at first, and says so.
+TEST(Wire, GoesOnAfterAStaleNotReady) {
+    Network& network = Network::get();
+    Pair pair(Transport::rc);
+    network.reset({}, 0);
+    network.set_tap([](std::span<const std::byte> bytes) { return parse(bytes)->is_request(); });
+    pair.post(IBV_WR_RDMA_WRITE, 0, 0, 0, 30 * 1024);
+    network.run(10 * millisecond);  // The window shrinks.
+    network.reset({}, 0);
+    network.inject({.transport = Transport::rc,
+                    .kind = Kind::acknowledge,
+                    .syndrome = syndrome::of({nic::Outcome::not_ready, 1}),
+                    .destination = pair.sender->qp_num});
+    while (Network::counters().sent == 0) std::this_thread::yield();  // The wait is in real time.
+    ASSERT_TRUE(pair.await(1));
+    EXPECT_EQ(pair.sent[0].status, IBV_WC_SUCCESS);
+}
+
+TEST(Wire, LongEfaDatagramsArriveWholeOrNotAtAll) {
+    constexpr std::uint32_t length = 8888;
+    constexpr std::size_t place = 9000;
+    Network& network = Network::get();
+    Pair pair(Transport::ud, {.on_efa = true});
+    network.reset({.loss = 0.1, .duplication = 0.1, .delay = 0.05}, 6);
+    fill(pair.near, 6);
+    for (std::uint32_t id = 0; id < Pair::depth; ++id) {
+        pair.post_receive(id, id * place, place);
+        pair.post(IBV_WR_SEND_WITH_IMM, id, id * place, 0, length);
+    }
+    pair.await(SIZE_MAX, 0, millisecond);
+    EXPECT_GT(pair.received.size(), 20U);
+    EXPECT_LT(pair.received.size(), Pair::depth);
+    for (const ibv_wc& wc : pair.received) {
+        EXPECT_EQ(wc.byte_len, sizeof(ibv_grh) + length);
+        EXPECT_TRUE(same(&pair.near[wc.imm_data * place], &pair.far()[wc.wr_id * place + sizeof(ibv_grh)], length));
+    }
+}
+
+TEST(Wire, UnfinishedEfaDatagramsAreBounded) {
+    Network& network = Network::get();
+    const Pair pair(Transport::ud, {.on_efa = true});
+    network.reset({}, 0);
+    const Bytes payload(4096);
+    Packet part = pair.request(Kind::send, 0);
+    part.transport = Transport::srd;
+    part.is_datagram_part = true;
+    part.length = payload.size();
+    part.payload = payload.data();
+    part.last = false;
+    for (part.source = 1; part.source <= 256; ++part.source) network.inject(part);
+    network.reset({}, 0);
+    network.inject(part);
+    EXPECT_EQ(Network::counters().overload, 1U);
+    part.first = false;
+    for (part.psn = 1; part.psn <= 2; ++part.psn) network.inject(part);
+    EXPECT_EQ(Network::counters().malformed, 1U);
+}
+
+// A listener, with the far host as its client.
+class Listening : public testing::Test {
+protected:
+    static constexpr std::uint16_t port = 7001;
+    static constexpr int half_open_limit = 1024;
+
+    void SetUp() override {
+        fcntl(channel->fd, F_SETFL, O_NONBLOCK);
+        sockaddr_in address{.sin_family = AF_INET, .sin_port = htobe16(port)};
+        ASSERT_EQ(rdma_create_id(channel, ids.data(), nullptr, RDMA_PS_TCP), 0);
+        ASSERT_EQ(rdma_bind_addr(ids[0], reinterpret_cast<sockaddr*>(&address)), 0);
+        ASSERT_EQ(rdma_listen(ids[0], 2 * half_open_limit), 0);
+        network.reset({.loss = 1}, 0);
+    }
+    void TearDown() override {
+        network.reset({.loss = 1}, 0);
+        for (; !ids.empty(); ids.pop_back()) rdma_destroy_id(ids.back());
+        rdma_destroy_event_channel(channel);
+        network.reset({}, 0);
+    }
+
+    void request_from(std::uint32_t sender) {
+        network.inject_management(nic::cm::encode(
             {.message = {.kind = nic::cm::MessageKind::request, .sender = sender, .path = {.mtu = IBV_MTU_1024}},
-             .service_id = nic::cm::service_id_of(RDMA_PS_TCP, port)});
-        network.inject({.transport = Transport::ud,
-                        .kind = Kind::send,
-                        .destination = management_qpn,
-                        .source = management_qpn,
-                        .access_key = management_qkey,
-                        .length = static_cast<std::uint32_t>(datagram.size()),
-                        .payload = datagram.data()});
+             .service_id = nic::cm::service_id_of(RDMA_PS_TCP, port)}));
         for (rdma_cm_event* event = nullptr; rdma_get_cm_event(channel, &event) == 0; rdma_ack_cm_event(event))
             ids.push_back(event->id);
     }
-    EXPECT_EQ(ids.size(), 1 + limit);
+
+    Network& network = Network::get();
+    const Pair starts_the_link{Transport::ud, {}, 4096};
+    rdma_event_channel* channel = rdma_create_event_channel();
+    std::vector<rdma_cm_id*> ids{nullptr};
+};
+
+// Messages are repeated in real time, and given up by the simulated clock.
+TEST_F(Listening, AReceiptPutsOffTheDeadlineOnlyOnce) {
+    constexpr std::uint32_t client = 999;
+    std::atomic<std::uint32_t> server = 0;
+    std::atomic<int> replies = 0;
+    const auto gives_up_after = [&](std::uint64_t seconds) {
+        network.run(seconds * 1000 * millisecond);
+        pollfd events{.fd = channel->fd, .events = POLLIN};
+        for (const int before = replies; replies == before;) {
+            if (poll(&events, 1, 1) == 1) return true;
+        }
+        return false;
+    };
+    request_from(client);
+    ASSERT_EQ(ids.size(), 2U);
+    network.set_tap([&](std::span<const std::byte> bytes) {
+        const Packet packet = *parse(bytes);
+        const nic::cm::Message message = nic::cm::decode({packet.payload, packet.length})->message;
+        if (message.receiver != client) return false;
+        server = message.sender;
+        ++replies;
+        return false;
+    });
+    rdma_conn_param parameters{.qp_num = 7};
+    EXPECT_EQ(rdma_accept(ids[1], &parameters), 0);
+    for (int copy = 0; copy < 2; ++copy) {
+        network.inject_management(
+            nic::cm::encode({.message = {.kind = nic::cm::MessageKind::receipt, .sender = client, .receiver = server},
+                             .about = nic::cm::Mad::About::reply}));
+    }
+    EXPECT_FALSE(gives_up_after(15 + 59));
+    EXPECT_TRUE(gives_up_after(2));
+    network.set_tap(nullptr);
+    rdma_cm_event* event = nullptr;
+    ASSERT_EQ(rdma_get_cm_event(channel, &event), 0);
+    EXPECT_EQ(event->event, RDMA_CM_EVENT_UNREACHABLE);
+    rdma_ack_cm_event(event);
+}
+
+TEST_F(Listening, HalfOpenConnectionsAreBounded) {
+    for (std::uint32_t sender = 1000; sender < 1000 + half_open_limit + 10; ++sender) request_from(sender);
+    EXPECT_EQ(ids.size(), 1 + half_open_limit);
     EXPECT_EQ(Network::counters().overload, 10U);
-    for (; !ids.empty(); ids.pop_back()) rdma_destroy_id(ids.back());
-    rdma_destroy_event_channel(channel);
-    network.reset({}, 0);
 }
 
 TEST(Wire, ADuplicateReadIsHeldToItsKey) {
@@ -381,6 +506,24 @@ TEST(Wire, TheIcrcNoticesAnyChangedBitWhateverTheIpv4Id) {
         changed[bit / 8] ^= static_cast<std::byte>(1 << bit % 8);
         const bool is_congestion_mark = bit / 8 == 4;
         EXPECT_EQ(has_valid_icrc({from, from, 49152, 0}, changed), is_congestion_mark) << bit;
+    }
+}
+
+// Two CRCs of one length differ by the bare remainder of the bytes that differ, which is easy to work out bit by bit.
+TEST(Wire, TheIcrcIsRightForEveryLength) {
+    const ibv_gid from = Network::far_host();
+    std::minstd_rand random(1);
+    for (std::size_t length = 0; length <= longest_payload; length += length < 600 ? 1 : 46) {
+        Bytes blank(base_header + length + icrc_size);
+        Bytes filled = blank;
+        std::uint32_t remainder = 0;
+        for (std::byte& byte : std::span(filled).subspan(base_header, length)) {
+            byte = static_cast<std::byte>(random());
+            remainder ^= std::to_integer<std::uint32_t>(byte);
+            for (int bit = 0; bit < 8; ++bit) remainder = remainder >> 1 ^ ((remainder & 1) != 0 ? 0xedb88320 : 0);
+        }
+        for (Bytes* packet : {&blank, &filled}) write_icrc({from, from, 49152, 0}, *packet);
+        ASSERT_EQ((word_at(&*(blank.end() - 8)) ^ word_at(&*(filled.end() - 8))) >> 32, remainder) << length;
     }
 }
 

@@ -39,12 +39,12 @@ ibv_ah_attr far_address() {
 }
 
 // They stay open, since closing the last context would stop the link.
-ibv_context* context_for(Transport transport) {
+ibv_context* context_for(bool on_efa) {
     Network::get();
     static ibv_device** const devices = made(ibv_get_device_list(nullptr));
     static ibv_context* const mlx5 = made(ibv_open_device(devices[0]));
     static ibv_context* const efa = made(ibv_open_device(devices[1]));
-    return transport == Transport::srd ? efa : mlx5;
+    return on_efa ? efa : mlx5;
 }
 
 }  // namespace
@@ -134,6 +134,16 @@ void Network::inject(const Packet& packet, const ibv_gid& from) {
     inject({bytes.data(), payload + nic::round_up(packet.length, 4U)}, from);
 }
 
+void Network::inject_management(std::span<const std::byte> datagram) {
+    inject({.transport = Transport::ud,
+            .kind = Kind::send,
+            .destination = management_qpn,
+            .source = management_qpn,
+            .access_key = management_qkey,
+            .length = static_cast<std::uint32_t>(std::min(datagram.size(), longest_payload)),
+            .payload = datagram.data()});
+}
+
 void Network::inject_raw(std::span<const std::byte> packet, const ibv_gid& from) {
     const nic::Guard guard(nic::engine().lock);
     client_->on_burst({{near_host(), from}, 0xc123, static_cast<std::uint32_t>(packet.size()), packet});
@@ -154,12 +164,12 @@ Pair::Pair(Transport transport, const Terms& terms, std::size_t region_size)
     : near(region_size),
       transport_(transport),
       far_(region_size + 2 * guard_size, guard),
-      context_(context_for(transport)),
+      context_(context_for(transport == Transport::srd || terms.on_efa)),
       domain_(made(ibv_alloc_pd(context_))),
       completions_(made(ibv_create_cq(context_, 4 * depth, nullptr, nullptr, 0))),
       near_region_(made(ibv_reg_mr(domain_, near.data(), near.size(), IBV_ACCESS_LOCAL_WRITE))) {
     std::ranges::fill(far(), std::byte{});
-    const int atomics = transport == Transport::srd ? 0 : IBV_ACCESS_REMOTE_ATOMIC;
+    const int atomics = transport == Transport::srd || terms.on_efa ? 0 : IBV_ACCESS_REMOTE_ATOMIC;
     far_region_ = made(ibv_reg_mr(domain_, far().data(), near.size(),
                                   IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics));
     ibv_ah_attr address = far_address();

@@ -47,7 +47,8 @@ public:
     // A packet from the far host, which gets its ICRC here.
     void inject(std::span<const std::byte> packet, const ibv_gid& from = far_host());
     void inject(const nic::roce::Packet& packet, const ibv_gid& from = far_host());
-    // The same, as it is.
+    void inject_management(std::span<const std::byte> datagram);
+    // A packet as it is.
     void inject_raw(std::span<const std::byte> packet, const ibv_gid& from = far_host());
 
     [[nodiscard]] std::uint64_t now() const noexcept override { return now_; }
@@ -92,6 +93,7 @@ struct Terms {
     std::uint8_t timeout = 20;
     std::uint8_t retries = 7;
     std::uint8_t rnr_retries = 7;
+    bool on_efa = false;  // For UD. SRD always is.
 };
 
 // A sender and a receiver of one transport, with a region each. Around the receiver's lie bytes that no key covers.

@@ -1,10 +1,10 @@
 #include "nic/roce/datagram_route.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
 #include "nic/engine.hpp"
-#include "nic/inspect/explain.hpp"
 #include "nic/objects/address_handle.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "nic/roce/flow.hpp"
@@ -12,6 +12,19 @@
 #include "nic/transport/responder.hpp"
 
 namespace anyverbs::nic::roce {
+namespace {
+
+constexpr std::size_t most_begun = 256;
+constexpr std::size_t longest_datagram = efa_profile.max_datagram;
+static_assert(longest_datagram >= grh_length + longest_payload);
+
+const QueuePair* datagram_target(std::uint32_t qpn) noexcept {
+    const QueuePair* target = engine().find_queue_pair(qpn);
+    return target != nullptr && target->device().is_on_wire() && target->transport() == Transport::ud ? target
+                                                                                                      : nullptr;
+}
+
+}  // namespace
 
 Carried DatagramRoute::carry(Transfer& transfer) noexcept {
     const Request& request = transfer.request;
@@ -20,10 +33,7 @@ Carried DatagramRoute::carry(Transfer& transfer) noexcept {
     for (std::uint32_t index = 0; index < packets_for(request.length, mtu_); ++index) {
         describe_packet(request, index, packet);
         packet.psn = (request.psn + request.offset / bytes_of(mtu_) + index) & low_24_bits;
-        Pieces memory;
-        if (!transfer.sender.find_memory(transfer.ticket(), index * bytes_of(mtu_), packet.length, memory) ||
-            !outbox_.add(ends_, packet, &memory))
-            return Carried::faulted;
+        if (!add(transfer, packet, index * bytes_of(mtu_))) return Carried::faulted;
     }
     return Carried::finished;
 }
@@ -40,22 +50,39 @@ Carried DatagramRoute::carry_datagram(const Transfer& transfer) noexcept {
                         .access_key = request.access_key,
                         .immediate = request.immediate,
                         .length = request.length - (request.has(Request::with_grh) ? grh_length : 0)};
-    if (packet.length > bytes_of(mtu_)) {
-        ++engine().counters.wire.overload;
-        return explained(Carried::finished, "qp {:#x}: a datagram of {} bytes is lost: the interface's MTU allows {}",
-                         packet.source, packet.length, bytes_of(mtu_));
+    if (packet.length > bytes_of(mtu_)) return carry_in_parts(transfer, packet);
+    return add(transfer, packet, 0) ? Carried::finished : Carried::faulted;
+}
+
+// Only EFA's send queues take such a datagram.
+Carried DatagramRoute::carry_in_parts(const Transfer& transfer, const Packet& whole) noexcept {
+    Packet part = whole;
+    part.transport = Transport::srd;
+    part.is_datagram_part = true;
+    part.mtu = part_mtu_;
+    part.generation = ++datagrams_in_parts_;
+    for (part.psn = 0; part.psn < packets_for(whole.length, part.mtu); ++part.psn) {
+        const std::uint32_t offset = part.psn * bytes_of(part.mtu);
+        part.length = std::min(whole.length - offset, bytes_of(part.mtu));
+        part.first = offset == 0;
+        part.last = offset + part.length == whole.length;
+        part.flags = part.last ? whole.flags : 0;
+        if (!add(transfer, part, offset)) return Carried::faulted;
     }
+    return Carried::finished;
+}
+
+bool DatagramRoute::add(const Transfer& transfer, const Packet& packet, std::uint32_t offset) noexcept {
     Pieces memory;
-    const bool sent =
-        transfer.sender.find_memory(transfer.ticket(), 0, packet.length, memory) && outbox_.add(ends_, packet, &memory);
-    return sent ? Carried::finished : Carried::faulted;
+    return transfer.sender.find_memory(transfer.ticket(), offset, packet.length, memory) &&
+           outbox_.add(ends_, packet, &memory);
 }
 
 void take_datagram(const Ends& ends, const Packet& packet) noexcept {
     constexpr std::uint8_t usual_hop_limit = 64;  // A socket shows the real one only at a cost to every packet.
     const bool to_group = packet.destination == multicast_qpn && is_multicast(ends.local);
-    const QueuePair* target = to_group ? nullptr : engine().find_queue_pair(packet.destination);
-    if (!to_group && (target == nullptr || !target->device().is_on_wire() || target->transport() != Transport::ud)) {
+    const QueuePair* target = to_group ? nullptr : datagram_target(packet.destination);
+    if (!to_group && target == nullptr) {
         ++engine().counters.wire.no_queue;
         return;
     }
@@ -63,7 +90,7 @@ void take_datagram(const Ends& ends, const Packet& packet) noexcept {
     Request request = request_from(ends, packet, to_group ? of_group : target->record());
     request.group = ends.local;
 
-    std::array<std::byte, grh_length + longest_payload> bytes;
+    std::array<std::byte, longest_datagram> bytes;
     const std::size_t header = is_efa(port_of(request.destination)) ? 0 : grh_length;
     if (header != 0) {
         const ibv_grh grh = make_grh(ends.remote, true, {.destination_gid = ends.local, .hop_limit = usual_hop_limit},
@@ -74,6 +101,40 @@ void take_datagram(const Ends& ends, const Packet& packet) noexcept {
     }
     std::memcpy(bytes.data() + header, packet.payload, packet.length);
     if (!Responder::serve(request, bytes.data()).accepted()) ++engine().counters.wire.no_queue;
+}
+
+void DatagramAssembly::take(const Ends& ends, const Packet& part) {
+    auto& counters = engine().counters.wire;
+    const QueuePair* target = datagram_target(part.destination);
+    if (target == nullptr || !target->device().profile().is_efa() || target->record().access_key != part.access_key)
+        return void(++counters.no_queue);
+
+    auto found = std::ranges::find_if(begun_, [&](const Begun& one) {
+        return one.last_part.source == part.source && one.last_part.destination == part.destination &&
+               same_gid(one.host, ends.remote);
+    });
+    if (part.first) {
+        if (found == begun_.end() && begun_.size() == most_begun) {
+            found = begun_.begin();
+            ++counters.overload;
+        }
+        if (found != begun_.end()) begun_.erase(found);
+        found = begun_.insert(begun_.end(), {ends.remote});
+    } else if (found == begun_.end() || part.generation != found->last_part.generation ||
+               part.psn != found->last_part.psn + 1) {
+        return void(++counters.out_of_window);
+    }
+    if (found->bytes.size() + part.length > longest_datagram) return void(++counters.malformed);
+    found->bytes.insert(found->bytes.end(), part.payload, part.payload + part.length);
+    found->last_part = part;
+    if (!part.last) return;
+
+    Packet whole = part;
+    whole.transport = Transport::ud;
+    whole.payload = found->bytes.empty() ? part.payload : found->bytes.data();
+    whole.length = static_cast<std::uint32_t>(found->bytes.size());
+    take_datagram(ends, whole);
+    begun_.erase(found);
 }
 
 }  // namespace anyverbs::nic::roce

@@ -68,7 +68,8 @@ Carried Flow::carry(Transfer& transfer) noexcept {
         } else if (request.offset == 0) {
             begin_generation();  // Then it does not matter whether the responder still knows the session.
         }
-        unacknowledged_ = next_ = sent_ = end_;
+        unacknowledged_ = next_ = end_;
+        sent_ = end_ + (std::exchange(was_refused_, false) ? psn_distance(end_, sent_) : 0);
         cursor_ = 0;
         progress_ns_ = medium_.now();
         resends_ = 0;
@@ -188,8 +189,8 @@ bool Flow::emit(Segment& segment, Outbox& outbox) noexcept {
 
 bool Flow::on_response(const Ends& ends, const Packet& packet) noexcept {
     const std::uint32_t psn = unacknowledged_ + psn_distance(unacknowledged_, packet.psn);
-    if (segments_.empty() || !is_before(psn, end_) || !same_gid(ends.remote, terms_.ends.remote) ||
-        packet.transport != segments_.front().request.transport ||
+    if (segments_.empty() || !is_before(psn, end_) || !is_before(psn, sent_) ||
+        !same_gid(ends.remote, terms_.ends.remote) || packet.transport != segments_.front().request.transport ||
         (packet.has_session() && (packet.session != session_ || packet.generation != generation_)))
         return false;
     was_answered_ = true;
@@ -321,6 +322,7 @@ void Flow::on_alarm(std::uint64_t now) noexcept {
 }
 
 void Flow::refuse(Verdict first, Verdict rest) noexcept {
+    was_refused_ = !has_session(segments_.front().request.transport);
     begin_generation();
     for (Verdict verdict = first; !segments_.empty(); verdict = rest) {
         const Ticket ticket = segments_.front().ticket;
@@ -332,6 +334,7 @@ void Flow::refuse(Verdict first, Verdict rest) noexcept {
 void Flow::abandon() noexcept {
     if (!segments_.empty()) begin_generation();
     segments_.clear();
+    was_refused_ = false;
 }
 
 void Flow::begin_generation() noexcept {

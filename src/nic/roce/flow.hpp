@@ -90,7 +90,8 @@ private:
     std::uint32_t next_ = 0;
     std::uint32_t sent_ = 0;
     std::uint32_t end_ = 0;
-    std::size_t cursor_ = 0;  // No segment before this one holds next_.
+    std::size_t cursor_ = 0;    // No segment before this one holds next_.
+    bool was_refused_ = false;  // What is carried next has been sent before, and may yet be acknowledged.
 
     std::uint32_t window_;
     std::uint32_t threshold_;  // Below it the window grows quickly.

@@ -9,6 +9,8 @@
 #include <span>
 #include <string_view>
 
+#include "nic/gid.hpp"
+
 namespace anyverbs::nic::roce {
 
 // The IP header of a packet, from our side.
@@ -17,6 +19,11 @@ struct Ends {
     ibv_gid remote;
     std::uint8_t traffic_class;
     std::uint8_t hop_limit;  // Zero for the system's.
+
+    bool operator==(const Ends& other) const noexcept {
+        return same_gid(local, other.local) && same_gid(remote, other.remote) && traffic_class == other.traffic_class &&
+               hop_limit == other.hop_limit;
+    }
 };
 
 // Packets that leave or arrive together. All but the last have `packet_size` bytes, with their ICRC.

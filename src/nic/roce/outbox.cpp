@@ -14,9 +14,7 @@ bool Outbox::extends_last(const Ends& ends, std::uint32_t seat, std::size_t size
     const Burst& last = bursts_[count_ - 1];
     return seat == last_seat_ && size <= last.packet_size && last.bytes.size() % last.packet_size == 0 &&
            last.bytes.size() + size <= longest_burst &&
-           last.bytes.size() / last.packet_size < medium_.most_in_burst() && same_gid(ends.remote, last.ends.remote) &&
-           same_gid(ends.local, last.ends.local) && ends.traffic_class == last.ends.traffic_class &&
-           ends.hop_limit == last.ends.hop_limit;
+           last.bytes.size() / last.packet_size < medium_.most_in_burst() && ends == last.ends;
 }
 
 bool Outbox::add(const Ends& ends, const Packet& packet, const Pieces* memory) noexcept {

@@ -19,6 +19,7 @@ public:
     // The payload is packet.payload, or else the start of `memory`. False, with nothing added, if that has gone.
     bool add(const Ends& ends, const Packet& packet, const Pieces* memory = nullptr) noexcept;
     void send() noexcept;
+    [[nodiscard]] bool is_empty() const noexcept { return count_ == 0; }
 
 private:
     static constexpr std::size_t longest_burst = 65000;     // With its IP and UDP headers, within a datagram's 65,535.

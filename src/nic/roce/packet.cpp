@@ -62,7 +62,8 @@ bool is_offered(Transport transport, const Opcode& opcode) noexcept {
 
 constexpr std::uint8_t solicited_bit = 0x80;
 constexpr std::uint8_t migrated_bit = 0x40;
-constexpr std::uint8_t unsolicited_bit = 0x80;  // In the session header.
+constexpr std::uint8_t unsolicited_bit = 0x80;  // These two are in the session header.
+constexpr std::uint8_t datagram_part_bit = 0x40;
 
 // All that follows the base header.
 template <class Fields, class P>
@@ -153,12 +154,14 @@ std::optional<Packet> parse(std::span<const std::byte> bytes) noexcept {
     extended_headers(fields, packet, session_flags);
     packet.mtu = session_flags & 15;
     if ((session_flags & unsolicited_bit) != 0) packet.flags |= Request::unsolicited;
+    packet.is_datagram_part = (session_flags & datagram_part_bit) != 0;
 
     const std::size_t size = fields.rest().size();
     const std::size_t padding = bits >> 4 & 3;
     const bool has_payload = packet.kind <= Kind::atomic_write || packet.kind == Kind::read_response;
     if (fields.overrun() || !is_offered(packet.transport, *opcode) || size % 4 != 0 || padding > size ||
         size > (has_payload ? longest_payload : 0) ||
+        (packet.is_datagram_part && (packet.transport != Transport::srd || packet.kind != Kind::send)) ||
         (packet.has_session() && (packet.mtu < IBV_MTU_256 || packet.mtu > IBV_MTU_4096)))
         return std::nullopt;
     packet.payload = fields.rest().data();
@@ -181,7 +184,8 @@ std::byte* write_headers(const Packet& packet, std::byte* place) noexcept {
     fields.number(packet.wants_acknowledgement ? 0x80 : 0, 1);
     fields.number(packet.psn, 3);
     auto session_flags =
-        static_cast<std::uint8_t>(packet.mtu | ((packet.flags & Request::unsolicited) != 0 ? unsolicited_bit : 0));
+        static_cast<std::uint8_t>(packet.mtu | ((packet.flags & Request::unsolicited) != 0 ? unsolicited_bit : 0) |
+                                  (packet.is_datagram_part ? datagram_part_bit : 0));
     extended_headers(fields, packet, session_flags);
     return fields.place();
 }

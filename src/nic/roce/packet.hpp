@@ -2,6 +2,8 @@
 //
 // DC and SRD have no public format. Ours is RC's, with the opcodes from 0xc0 and 0xe0, and a session header after the
 // base header: session (8 bytes), generation (4), source queue pair (3), flags and MTU (1), and access key (8).
+// An EFA datagram that is too long for one packet travels as the parts of an SRD send, with a flag of its own. Their
+// generation names the datagram, their sequence numbers count from zero, and nothing answers them.
 #pragma once
 
 #include <cstddef>
@@ -61,6 +63,7 @@ struct Packet {
     bool first = true;  // Of its message.
     bool last = true;
     bool wants_acknowledgement;
+    bool is_datagram_part;
     std::uint8_t flags;  // Of a Request.
     std::uint8_t mtu;    // Only a session says.
     std::uint8_t syndrome;

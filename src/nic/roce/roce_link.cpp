@@ -27,6 +27,9 @@ constexpr std::uint64_t session_lifetime_ns = 60 * second;
 constexpr std::uint32_t most_sessions = 65536;
 
 constexpr std::uint64_t busy_for_ns = 50 * millisecond;
+constexpr std::uint64_t watch_ns = 2 * millisecond;
+constexpr std::uint64_t put_off_interval_ns = watch_ns * 7 / 8;  // Moving a timer is slow in a virtual machine.
+constexpr std::uint32_t replies_of_a_dialogue = 16;
 
 // The part of a map whose names begin with that queue pair.
 template <class Map>
@@ -67,7 +70,8 @@ Route* RoceLink::route(const QueuePair& owner, const Path& path, std::uint32_t d
                     path.hop_limit};
     const Transport transport = owner.transport();
     if (!is_reliable(transport)) {
-        datagrams_.aim(ends, transport == Transport::uc ? owner.attributes().path_mtu : owner.device().mtu());
+        datagrams_.aim(ends, transport == Transport::uc ? owner.attributes().path_mtu : owner.device().mtu(),
+                       owner.device().mtu(session_header));
         return &datagrams_;
     }
     try {
@@ -90,21 +94,33 @@ Route* RoceLink::route(const QueuePair& owner, const Path& path, std::uint32_t d
 bool RoceLink::progress(Look look) noexcept {
     if (in_receive_) return false;
     if (look == Look::quick && busy_until_ns_ == 0) return false;
+    if (look == Look::quick && awaits_reply_) prompt_replies_ = 0;
     const bool owed = send_owed(false);
     packets_in_round_ = 0;
     in_receive_ = true;
     const bool received = medium_->receive();
     in_receive_ = false;
-    // The answer to a lone message can share a system call with the program's reply. Otherwise its next poll sends it.
-    send_owed(look == Look::quick && polled_ && packets_in_round_ <= 2);
-    choose_reader(medium_->now());
+    // In a dialogue, the answer to a lone message can share a system call with the program's reply. Otherwise it leaves
+    // before the program hears of the message, which may be the last thing that the program does.
+    awaits_reply_ = look == Look::quick && polled_ && packets_in_round_ <= 2 && !owing_.empty();
+    send_owed(awaits_reply_ && prompt_replies_ == replies_of_a_dialogue);
+    const std::uint64_t now = received ? heard_ns_ : medium_->now();
+    choose_reader(now);
+    if (look == Look::quick && polled_ && !received && now >= put_off_ns_ + put_off_interval_ns) put_off_alarm(now);
     return received || owed;
+}
+
+void RoceLink::flush() noexcept {
+    if (!eager_.empty() && std::exchange(awaits_reply_, false))
+        prompt_replies_ = std::min(prompt_replies_ + 1, replies_of_a_dialogue);
+    send_owed(false);
 }
 
 // True if there was anything.
 bool RoceLink::send_owed(bool acknowledgements_may_wait) noexcept {
     const bool any = !eager_.empty() || !owing_.empty();
-    if (!eager_.empty()) busy_until_ns_ = medium_->now() + busy_for_ns;
+    if (!any && outbox_.is_empty()) return false;
+    const bool requests = !eager_.empty();
     while (Flow* flow = eager_.pop_front()) {
         flow->pump(outbox_);
         if (!flow->is_idle()) ensure_alarm(flow->deadline());
@@ -118,12 +134,14 @@ bool RoceLink::send_owed(bool acknowledgements_may_wait) noexcept {
         inlet = next;
     }
     outbox_.send();
+    if (requests) busy_until_ns_ = medium_->now() + busy_for_ns;
     if (more) ensure_alarm(medium_->now());
     return any;
 }
 
 void RoceLink::set_polled(bool polled) noexcept {
     polled_ = polled;
+    if (!polled && std::exchange(awaits_reply_, false)) prompt_replies_ = 0;
     if (!polled && !in_receive_) send_owed(false);
     choose_reader(medium_->now());
 }
@@ -138,7 +156,8 @@ void RoceLink::choose_reader(std::uint64_t now) noexcept {
 void RoceLink::on_burst(const Burst& burst) noexcept {
     auto& counters = engine().counters.wire;
     const bool allowed = is_allowed(burst.ends.remote);
-    if (allowed) busy_until_ns_ = medium_->now() + busy_for_ns;
+    heard_ns_ = medium_->now();
+    if (allowed) busy_until_ns_ = heard_ns_ + busy_for_ns;
     std::span<const std::byte> rest = burst.bytes;
     std::uint16_t place = 0;
     do {
@@ -192,6 +211,8 @@ void RoceLink::dispatch(const Ends& ends, std::span<const std::byte> bytes, bool
             cm::take_management(*this, ends, *packet, bytes, forwarded);
         } else if (packet->transport == Transport::ud) {
             take_datagram(ends, *packet);
+        } else if (packet->is_datagram_part) {
+            assembly_.take(ends, *packet);
         } else if (!packet->is_request()) {
             take_response(ends, *packet);
         } else if (packet->has_session()) {
@@ -272,23 +293,38 @@ void RoceLink::give_to(Inlet& inlet, const Ends& ends, const Packet& packet, Res
 }
 
 void RoceLink::ensure_alarm(std::uint64_t time) noexcept {
+    due_ns_ = std::min(due_ns_, time);
     if (time < alarm_ns_) medium_->set_alarm(alarm_ns_ = time);
+}
+
+// Each waking of the NIC thread holds up several round trips. So a polling program keeps the time, and keeps moving the
+// alarm just out of reach. It rings if the program stops, which spares the thread its tick too.
+void RoceLink::put_off_alarm(std::uint64_t now) noexcept {
+    const std::uint64_t limit = now + watch_ns;
+    put_off_ns_ = now;
+    if (due_ns_ < limit) check_deadlines(now);
+    medium_->set_alarm(alarm_ns_ = std::min(due_ns_, limit));
+    engine().thread.rely_on_alarm();
+    send_owed(false);
 }
 
 void RoceLink::on_alarm() noexcept {
     // What has arrived may make the alarm needless.
     for (int round = 0; round < 16 && progress(Look::thorough); ++round) {
     }
-    const std::uint64_t now = medium_->now();
+    check_deadlines(medium_->now());
     alarm_ns_ = UINT64_MAX;
+    ensure_alarm(due_ns_);
+    send_owed(false);
+}
+
+void RoceLink::check_deadlines(std::uint64_t now) noexcept {
     if (now >= sweep_ns_) sweep(now);
-    std::uint64_t next = flows_.empty() && sessions_ == 0 ? UINT64_MAX : sweep_ns_;
+    due_ns_ = flows_.empty() && sessions_ == 0 ? UINT64_MAX : sweep_ns_;
     for (auto& [name, flow] : flows_) {
         if (!flow.is_idle() && flow.deadline() <= now) flow.on_alarm(now);
-        if (!flow.is_idle()) next = std::min(next, std::max(flow.deadline(), now + alarm_grain_ns));
+        if (!flow.is_idle()) due_ns_ = std::min(due_ns_, std::max(flow.deadline(), now + alarm_grain_ns));
     }
-    ensure_alarm(next);
-    send_owed(false);
 }
 
 void RoceLink::sweep(std::uint64_t now) noexcept {

@@ -21,7 +21,7 @@ public:
     RoceLink(std::unique_ptr<Medium> medium, std::uint32_t seat);
 
     Route* route(const QueuePair& owner, const Path& path, std::uint32_t destination_qpn) noexcept override;
-    void flush() noexcept override { send_owed(false); }
+    void flush() noexcept override;
     bool progress(Look look) noexcept override;
     void set_polled(bool polled) noexcept override;
     void forget_requests(std::uint32_t qpn) noexcept override;
@@ -52,6 +52,8 @@ private:
     void give_to(Inlet& inlet, const Ends& ends, const Packet& packet, ResponderRecord& record) noexcept;
     bool send_owed(bool acknowledgements_may_wait) noexcept;
     void ensure_alarm(std::uint64_t time) noexcept;
+    void put_off_alarm(std::uint64_t now) noexcept;
+    void check_deadlines(std::uint64_t now) noexcept;
     void sweep(std::uint64_t now) noexcept;
     void choose_reader(std::uint64_t now) noexcept;
 
@@ -59,6 +61,7 @@ private:
     std::uint32_t seat_;
     Outbox outbox_{*medium_};
     DatagramRoute datagrams_{outbox_};
+    DatagramAssembly assembly_;
     IntrusiveList<Flow> eager_;
     IntrusiveList<Inlet> owing_;
     std::map<std::pair<GidKey, std::uint32_t>, std::shared_ptr<RemoteProcess>> processes_;  // By host and seat.
@@ -68,11 +71,16 @@ private:
     std::uint32_t sessions_ = 0;
     std::uint32_t management_psn_ = 0;
 
+    std::uint64_t due_ns_ = UINT64_MAX;  // No deadline is sooner.
     std::uint64_t alarm_ns_ = UINT64_MAX;
+    std::uint64_t put_off_ns_ = 0;
     std::uint64_t sweep_ns_ = 0;
     bool in_receive_ = false;
     std::uint32_t packets_in_round_ = 0;
+    bool awaits_reply_ = false;         // The program's last poll took in a lone message.
+    std::uint32_t prompt_replies_ = 0;  // In a row, each posted before the next poll.
     bool polled_ = false;
+    std::uint64_t heard_ns_ = 0;
     std::uint64_t busy_until_ns_ = 0;       // Until then, the program's polls read the socket.
     std::uint64_t one_sided_until_ns_ = 0;  // Until then, the NIC thread does too.
 };

@@ -21,7 +21,7 @@
 namespace anyverbs::nic::roce {
 namespace {
 
-constexpr std::uint32_t protocol = 1;  // Changes with the seats or the steering.
+constexpr std::uint32_t protocol = 2;  // Changes with the seats, the steering or the sockets' options.
 constexpr std::uint64_t patience_ns = 5'000'000'000;
 constexpr std::uint64_t patience_alone_ns = 300'000'000;  // For the sockets of a process that is ending.
 constexpr int receive_buffer = 4 << 20;                   // The kernel lowers it to net.core.rmem_max.
@@ -57,8 +57,6 @@ Descriptor bind_port(const settings::Interface& interface, bool shared) {
     set_option(socket, SOL_IPV6, IPV6_MULTICAST_ALL, 0);
     set_option(socket, SOL_UDP, UDP_GRO, 1);
     set_option(socket, SOL_UDP, UDP_NO_CHECK6_RX, 1);  // RoCE devices leave the UDP checksum zero, over IPv6 too.
-    const bool both = address.sin6_family == AF_INET6;
-    set_option(socket, both ? SOL_IPV6 : SOL_IP, both ? IPV6_RECVPKTINFO : IP_PKTINFO, 1);
     if (bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0) return socket;
     if (errno != EADDRINUSE) refuse_errno("bind UDP port 4791");
     return {};

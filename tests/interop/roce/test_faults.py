@@ -49,6 +49,17 @@ def test_absent_hosts_hold_up_no_other(cluster, pair):
     assert pair[0].wire("overload") == 0
 
 
+@pytest.mark.parametrize("family", ["ipv4", "ipv6"])
+def test_dialogues(cluster, pair, family):
+    cluster.run_suite(pair, "network", "Dialogue.*", family)
+    assert [pair[0].wire(name) for name in ("malformed", "bad_icrc", "no_queue")] == [0, 0, 0]
+
+
+def test_what_a_full_socket_drops_is_counted(cluster, pair):
+    cluster.run_suite(pair, "network", "Flood.*")
+    assert pair[0].wire("overload") > 0
+
+
 # The specification lets a timer take up to four times its value, which leaves room for a busy machine.
 @pytest.mark.parametrize(
     ("timeout", "retries", "most"), [(16, 2, 4), slow_case(18, 3, 1.1), slow_case(17, 7, 1.1), slow_case(20, 0, 1.1)]

@@ -28,7 +28,6 @@ CONNECTION_MANAGER = [
 EFA_ON_ONE_HOST = [
     "Profiles.AllCarry*",  # Only one of its two other devices is on the wire.
     "SrdFaults.WrongQkeyOr*",  # It takes unused queue pair numbers from its own host.
-    "Datagrams.CarryUpTo*/UD",  # On the wire, a UD message must fit in one RoCE packet.
 ]
 
 SLOW_PATHS = [slow_case("ipv4", 9000), slow_case("ipv6", 1500)]
@@ -65,7 +64,7 @@ def test_mlx5(cluster, pair, tests, family):
     run(cluster, pair, "mlx5", tests, family, time_limit_s=300)
 
 
-@pytest.mark.parametrize(("tests", "mtu"), [("Srd.*", 9000), slow_case("*", 9000), slow_case("*", 1500)])
+@pytest.mark.parametrize(("tests", "mtu"), [("Srd.*:Datagrams.CarryUpTo*", 9000), slow_case("*", 9000), slow_case("*", 1500)])
 def test_efa(cluster, pair, tests):
     pair[0].fabric.nic = "efa"
     run(cluster, pair, "efa", f"{tests}-{':'.join(EFA_ON_ONE_HOST)}", "ipv4", time_limit_s=300)
