@@ -1,4 +1,5 @@
 // Programs for test_capture.py and test_top.py to look at. They run one at a time, and know what each does.
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -110,6 +111,15 @@ TEST(Scene, Killed) {
     const Loopback ends;
     for (int i = 0; i < 10; ++i) ends.a.run(ends.a.work(IBV_WR_RDMA_WRITE));
     raise(SIGKILL);
+}
+
+TEST(Scene, FileBecomesAFolder) {
+    const char* path = std::getenv("ANYVERBS_PCAP");
+    ASSERT_NE(path, nullptr);
+    must(unlink(path));
+    must(mkdir(path, 0700));
+    const Loopback ends;
+    ends.a.run(ends.a.work(IBV_WR_RDMA_WRITE));
 }
 
 void announce(const Endpoint& end) {

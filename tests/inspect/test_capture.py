@@ -276,14 +276,20 @@ def test_full_disk_gives_one_warning_and_whole_records(anyverbs, program, tmp_pa
     assert 0 < sum(len(packet.payload) for packet in read_capture(tmp_path / "capture")) < 65536
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"), [("gone/file", "No such file"), ("/dev/null", "not a regular file"), ("notes", "other than")]
-)
+@pytest.mark.parametrize(("name", "cause"), [("/dev/null", "not a regular file"), ("notes", "other than our capture")])
 def test_unusable_file_gives_each_process_one_warning(anyverbs, program, tmp_path, name, cause):
-    (tmp_path / "notes").write_text("precious")
-    result = anyverbs("run", "env", f"ANYVERBS_PCAP={tmp_path / name}", *program("PingPong"))
+    notes = tmp_path / "notes"
+    notes.write_text("precious")
+    with notes.open() as file:
+        fcntl.flock(file, fcntl.LOCK_SH)  # The launcher then leaves it as it is.
+        result = anyverbs("run", "--pcap", tmp_path / name, *program("PingPong"))
     assert (result.returncode, result.stderr.count(WARNING), result.stderr.count(cause)) == (0, 2, 2)
-    assert (tmp_path / "notes").read_text() == "precious"
+    assert notes.read_text() == "precious"
+
+
+def test_file_that_cannot_be_opened_gives_one_warning(anyverbs, program, capture):
+    result = anyverbs("run", "--pcap", capture, *program("FileBecomesAFolder"))
+    assert (result.returncode, result.stderr.count(WARNING), result.stderr.count("Is a directory")) == (0, 1, 1)
 
 
 @pytest.fixture(scope="module")
