@@ -33,6 +33,7 @@ endif()
 # The component `python` is all that a wheel has besides the sources.
 install(TARGETS anyverbs-python LIBRARY DESTINATION . COMPONENT python EXCLUDE_FROM_ALL)
 install(PROGRAMS $<TARGET_FILE:anyverbs> DESTINATION bin COMPONENT python EXCLUDE_FROM_ALL)
+install(TARGETS anyverbs-api LIBRARY DESTINATION lib COMPONENT python EXCLUDE_FROM_ALL)  # For `anyverbs bench`.
 install(DIRECTORY ${ANYVERBS_LIBRARY_DIR}/ DESTINATION ${ANYVERBS_LIBRARY_SUBDIR}
         USE_SOURCE_PERMISSIONS COMPONENT python EXCLUDE_FROM_ALL)
 

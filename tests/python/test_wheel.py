@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 from harness import ROOT
+from package.main_job import check_bench, check_perftest
 
 import anyverbs
 
@@ -50,7 +51,7 @@ def installed(tmp_path_factory, build):
     return Installation(tmp_path_factory.mktemp("wheel"), build)
 
 
-def test_it_is_whole_and_needs_only_the_c_library(installed):
+def test_it_is_whole_and_needs_only_the_runtimes(installed):
     with zipfile.ZipFile(installed.wheel) as wheel:
         names = wheel.namelist()
         assert not any(stat.S_ISLNK(entry.external_attr >> 16) for entry in wheel.infolist())
@@ -59,9 +60,13 @@ def test_it_is_whole_and_needs_only_the_c_library(installed):
         ]
     assert {"anyverbs/py.typed", "anyverbs/_native.pyi", "anyverbs/lib/anyverbs/libibverbs.so.1"} <= set(names)
     assert installed.wheel.name.startswith(f"anyverbs-{anyverbs.__version__}-")
-    listing = subprocess.run(["readelf", "--dynamic", *binaries], capture_output=True, text=True, check=True).stdout
-    needed = set(re.findall(r"Shared library: \[(.*)\]", listing)) - {Path(name).name for name in names}
-    assert {re.match(r"ld-linux|\w+", name)[0] for name in needed} <= {"libc", "libm", "libgcc_s", "ld-linux"}
+    for binary in binaries:
+        listing = subprocess.run(["readelf", "--dynamic", binary], capture_output=True, text=True, check=True).stdout
+        needed = set(re.findall(r"Shared library: \[(.*)\]", listing)) - {Path(name).name for name in names}
+        allowed = {"libc", "libm", "libgcc_s", "ld-linux"}
+        if Path(binary).name.startswith(("anyverbs-bench", "libanyverbs.so")):  # No user's process loads these.
+            allowed.add("libstdc")
+        assert {re.match(r"ld-linux|\w+", name)[0] for name in needed} <= allowed, binary
 
 
 @pytest.mark.parametrize(
@@ -88,6 +93,23 @@ def test_the_command_runs_programs_on_the_software_nic(installed):
     assert "LC_CTYPE" not in installed.run("anyverbs", "run", shutil.which("env"))
     status = installed.run("anyverbs", "run", shutil.which("cat"), "/proc/self/status")
     assert int(re.search(r"SigIgn:\s*(\w+)", status)[1], 16) & 1 << (signal.SIGPIPE - 1) == 0
+
+
+def test_the_main_job(installed):
+    check_perftest([installed.home / "env/bin/anyverbs"], installed.home)
+    check_bench([installed.home / "env/bin/anyverbs"])
+
+
+def test_a_moved_environment(installed, tmp_path):
+    # pip writes the interpreter's path into its scripts, so they do not survive a move. `python -m` does.
+    moved = (installed.home / "env").rename(tmp_path / "moved")
+    try:
+        check_perftest([moved / "bin/python", "-m", "anyverbs"], moved)
+        moved = moved.rename(tmp_path / "with space")
+        check_bench([moved / "bin/python", "-m", "anyverbs"])
+        assert "arrived over" in installed.run(moved / "bin/python", "examples/hello.py")
+    finally:
+        moved.rename(installed.home / "env")
 
 
 def test_the_fixture_isolates_tests_and_clears_up_after_them(installed):
