@@ -83,7 +83,7 @@ def main() -> int:
             parser.error(f"no row is named like '{word}'; there are: {', '.join(row.name for row in rows)}")
     rows = [row for row in rows if not options.rows or any(word in row.name for word in options.rows)]
     if options.list:
-        print("\n".join(f"{row.name:30}{row.title.replace('`', '')}" for row in rows))
+        print("\n".join(f"{row.name:40}{row.title.replace('`', '')}" for row in rows))
         return 0
     if options.plots and not options.plots.is_dir():
         parser.error(f"--plots needs a folder that exists, not '{options.plots}'")
