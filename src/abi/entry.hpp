@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "nic/base/refusal.hpp"
+#include "nic/inspect/call.hpp"
 #include "nic/inspect/explain.hpp"
 
 namespace anyverbs::abi {
@@ -18,15 +19,18 @@ int returning_errno(const char* call, Body body) noexcept {
     int cancellation = 0;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
     int code = 0;
+    nic::Call current(call);
     try {
+        current.begin();
         body();
+    } catch (const nic::OverLimit& refusal) {
+        code = current.refused(refusal.code(), refusal.what(), true);
     } catch (const nic::Refusal& refusal) {
-        code = nic::explained(refusal.code(), "{} refused: {}", call, refusal.what());
-        nic::keep_cause(refusal.what());
+        code = current.refused(refusal.code(), refusal.what());
     } catch (const std::bad_alloc&) {
-        code = nic::explained(ENOMEM, "{} refused: out of memory", call);
+        code = current.refused(ENOMEM, "out of memory");
     } catch (const std::exception& error) {
-        code = nic::explained(EIO, "{} failed: {}", call, error.what());
+        code = current.refused(EIO, error.what());
     }
     pthread_setcancelstate(cancellation, nullptr);
     if (code != 0) errno = code;
@@ -46,10 +50,12 @@ std::invoke_result_t<Body> returning_pointer(const char* call, Body body) noexce
     return result;
 }
 
-// Refuses a null argument.
+// Refuses a null argument, and shows a handle to whatever inspects the call.
 template <class T>
 T* given(T* argument, const char* name) {
     if (argument == nullptr) nic::refuse(EINVAL, "{} is null", name);
+    if constexpr (nic::VerbsHandle<T>) nic::Call::meet(argument, name);
+    if constexpr (std::is_same_v<T, ibv_device>) nic::Call::concern(argument);
     return argument;
 }
 

@@ -30,6 +30,8 @@ constexpr std::array<std::string_view, 9> preloaded{
     "librdmacm-alias.so", "libmlx5-alias.so", "libefa-alias.so", "libanyverbs-paths.so",
 };
 
+constexpr std::string_view preloaded_to_check = "libanyverbs-watch.so";
+
 std::string_view variable(const char* name) {
     const char* value = std::getenv(name);
     return value != nullptr ? value : "";
@@ -37,13 +39,14 @@ std::string_view variable(const char* name) {
 
 // True for what an outer `anyverbs run` added, from this installation or another.
 bool is_ours(std::string_view entry) {
-    return std::ranges::any_of(preloaded, [entry](std::string_view name) {
+    const auto is = [entry](std::string_view name) {
         return entry.ends_with("/" ANYVERBS_LIBRARY_SUBDIR "/" + std::string(name));
-    });
+    };
+    return std::ranges::any_of(preloaded, is) || is(preloaded_to_check);
 }
 
 // The user's entries stay first, so that a sanitizer runtime or a tracer of verbs calls keeps working.
-std::string preload_list() {
+std::string preload_list(bool checking) {
     std::string list;
     for (std::string_view rest = variable("LD_PRELOAD"); !rest.empty();) {
         const std::string_view entry = rest.substr(0, rest.find_first_of(preload_separators));
@@ -58,11 +61,13 @@ std::string preload_list() {
         }
         list.append(path).push_back(':');
     }
+    if (checking) return list + library_path(preloaded_to_check);
     list.pop_back();
     return list;
 }
 
-// AddressSanitizer refuses to start behind a preloaded library, in case that replaces malloc. Ours do not.
+// AddressSanitizer refuses to start behind a preloaded library, in case that replaces malloc. Ours do not:
+// they only pass free() on.
 void admit_address_sanitizer() {
     const std::string_view options = variable("ASAN_OPTIONS");
     if (options.find("verify_asan_link_order") != std::string_view::npos) return;
@@ -125,7 +130,7 @@ int become(char* const* command) {
 int run(const settings::Settings& settings, char* const* command) {
     check_together(settings);
     prepare_outputs(settings);
-    setenv("LD_PRELOAD", preload_list().c_str(), 1);
+    setenv("LD_PRELOAD", preload_list(settings.check).c_str(), 1);
     admit_address_sanitizer();
     offer_provider();
     if (variable("ANYVERBS_EXPLAIN").empty()) setenv("ANYVERBS_EXPLAIN", "failures", 1);

@@ -124,8 +124,9 @@ ibv_device_attr_ex Device::attributes() const noexcept {
 
 ibv_port_attr Device::port_attributes() const noexcept {
     ibv_port_attr port{};
-    port.state = IBV_PORT_ACTIVE;
-    port.phys_state = 5;  // Link up.
+    const bool up = condition() == Condition::active;
+    port.state = up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
+    port.phys_state = up ? 5 : 2;  // Link up, or polling.
     port.max_mtu = IBV_MTU_4096;
     port.active_mtu = profile_->is_efa() ? IBV_MTU_4096 : mtu();
     port.gid_tbl_len = static_cast<int>(gid_table_length());

@@ -3,6 +3,7 @@
 
 #include <infiniband/verbs.h>
 
+#include <atomic>
 #include <cstdint>
 #include <optional>
 #include <string_view>
@@ -44,6 +45,9 @@ struct Path {
 // RoCE has no service level. ConnectX reports the kind of packet in its place, and programs find the GRH by that.
 std::uint8_t packet_type(ibv_gid_type type, const ibv_gid& address) noexcept;
 
+// What fault rules have made of a device.
+enum class Condition : std::uint8_t { active, down, dead };
+
 class Device : public ibv_device {
 public:
     static constexpr std::uint16_t default_pkey = 0xffff;
@@ -63,6 +67,9 @@ public:
     [[nodiscard]] bool is_on_wire() const noexcept { return interface_ != nullptr; }
     // The largest that leaves a packet room for so many bytes of headers beyond the standard's.
     [[nodiscard]] ibv_mtu mtu(std::uint32_t extra_headers = 0) const noexcept;
+
+    [[nodiscard]] Condition condition() const noexcept { return std::atomic_ref(condition_); }
+    void set_condition(Condition condition) noexcept { std::atomic_ref(condition_).store(condition); }
 
     [[nodiscard]] ibv_device_attr_ex attributes() const noexcept;
     [[nodiscard]] ibv_port_attr port_attributes() const noexcept;
@@ -89,6 +96,7 @@ private:
     const Profile* profile_;
     const settings::Interface* interface_;
     PortId port_;
+    mutable Condition condition_ = Condition::active;
 };
 
 }  // namespace anyverbs::nic

@@ -7,6 +7,7 @@
 
 #include "nic/base/fault_guard.hpp"
 #include "nic/base/refusal.hpp"
+#include "nic/inspect/check/checker.hpp"
 #include "nic/inspect/explain.hpp"
 #include "nic/inspect/inspector.hpp"
 #include "nic/inspect/status.hpp"
@@ -25,12 +26,18 @@ settings::Settings read_settings() {
         settings::Settings defaults;
         if (offer == Offer::all_profiles) defaults.nics = {generic, mlx5, efa};
         settings::Settings chosen = settings::from_environment(defaults);
+        check_together(chosen);
         offer = Offer::made;
         return chosen;
     } catch (const std::invalid_argument& error) {
         warn("{}", error.what());
         throw Refusal(EINVAL, error.what());
     }
+}
+
+// Libraries that use ours have by now released what they were going to, which is not so in a handler of atexit().
+[[gnu::destructor(102)]] void inspect_at_exit() noexcept {
+    if (Inspector* inspector = Inspector::if_any()) engine().with_lock_at_exit([inspector] { inspector->on_exit(); });
 }
 
 }  // namespace
@@ -58,9 +65,10 @@ Engine::Engine(settings::Settings chosen) : settings(std::move(chosen)) {
         devices.emplace_back(static_cast<std::uint8_t>(i), names[i], profile, settings.link,
                              settings.net && is_first ? &*settings.net : nullptr);
     }
-    enable_explanations(settings.explanations() != settings::Explain::off);
-    if (!settings.pcap.empty()) inspector = new Inspector(*this);
+    enable_explanations(settings.explanations());
     the_engine = this;
+    if (settings.check || settings.chaos || !settings.faults.empty() || !settings.pcap.empty())
+        Inspector::obtain(*this);
     pthread_atfork(
         [] {
             engine().lifecycle_.lock();
@@ -78,18 +86,32 @@ Engine::~Engine() = default;
 
 Context& Engine::open(Device& device) {
     const std::lock_guard opening(lifecycle_);
-    auto* context = new Context(device);
+    auto context = std::make_unique<Context>(device);
     const Guard guard(lock);
+    if (inspector != nullptr && inspector->needs_thread()) start();
+    if (check::Checker* checker = check::Checker::if_any())
+        checker->handles.on_created(context->verbs(), *context, "context");
     contexts_.push_back(*context);
-    return *context;
+    return *context.release();
 }
 
 void Engine::close(Context& context) {
+    check::Checker* checker = check::Checker::if_any();
+    if (checker != nullptr) {
+        const Guard guard(lock);
+        checker->on_closing(context);
+    }
     context.discard_objects();
     const std::lock_guard closing(lifecycle_);
     {
         const Guard guard(lock);
-        delete &context;
+        if (checker == nullptr) {
+            delete &context;
+        } else {
+            const ibv_context* handle = context.verbs();
+            context.~Context();
+            checker->handles.bury(handle, &context);
+        }
     }
     if (!contexts_.empty()) return;
     if (link) thread.stop();
@@ -135,6 +157,7 @@ void Engine::start() {
         node = link->node();
         keys.publish_all();
         status_ = std::make_unique<Status>(*this);
+        if (inspector != nullptr) inspector->on_start();
         thread.start();
     } catch (...) {
         stop();
@@ -145,6 +168,7 @@ void Engine::start() {
 // The thread has ended, or never existed in this process.
 void Engine::stop() noexcept {
     reactor.close();
+    if (inspector != nullptr) inspector->on_stop();
     status_.reset();
     wire.reset();
     link.reset();
@@ -155,6 +179,7 @@ bool Engine::progress(Look look) noexcept {
     if (!link) [[unlikely]] {
         return false;
     }
+    if (rarely(inspector != nullptr)) inspector->progress(look);
     bool busy = link->progress(look);
     if (rarely(wire != nullptr)) busy |= wire->progress(look);
     return runnable.empty() ? busy : run_requesters();
@@ -210,18 +235,24 @@ void Engine::report_counters() noexcept {
     counters.report(settings.counters);
 }
 
-// Taking the lock lets the NIC thread finish its turn, and so acknowledge what the program may already have seen.
-void Engine::finish_at_exit() noexcept {
-    // exit() may come from a signal handler that interrupted this very thread inside the lock.
+void Engine::with_lock_at_exit(const std::function<void()>& action) noexcept {
     for (int tries = 0; tries < 200 && !lock.held_as_favourite(); ++tries) {
         if (lock.try_lock()) {
-            if (wire) wire->say_goodbye();
-            if (!contexts_.empty()) report_counters();
+            action();
             lock.unlock();
             return;
         }
         sleep_ns(100'000);
     }
+}
+
+// Taking the lock lets the NIC thread finish its turn, and so acknowledge what the program may already have seen.
+void Engine::finish_at_exit() noexcept {
+    with_lock_at_exit([this] {
+        if (inspector != nullptr) inspector->let_go();
+        if (wire) wire->say_goodbye();
+        if (!contexts_.empty()) report_counters();
+    });
 }
 
 // The child keeps its contexts, domains, regions and completion queues. Queue pairs, the link and the thread stay with

@@ -16,6 +16,7 @@
 #include "nic/device.hpp"
 #include "nic/efa/host_numbers.hpp"
 #include "nic/inspect/counters.hpp"
+#include "nic/inspect/locked_memory.hpp"
 #include "nic/memory/key_table.hpp"
 #include "nic/memory/shareable.hpp"
 #include "nic/mlx5/doorbells.hpp"
@@ -47,6 +48,9 @@ public:
     void close(Context& context);
     // Refuses while anything is on the present one. No other thread may be making such a thing.
     void join_fabric(std::string_view name);
+
+    // For the end of the process, which may have interrupted this very thread inside the lock. Then it does nothing.
+    void with_lock_at_exit(const std::function<void()>& action) noexcept;
 
     // Guards everything below it, and every verbs object.
     BiasedLock lock;
@@ -101,6 +105,8 @@ public:
     SharedFiles shared_files;
     std::unordered_multimap<std::uint32_t, QueuePair*> opened_queue_pairs;  // Handles from ibv_open_qp.
     std::array<std::uint32_t, object_kinds> object_counts{};
+    LockedMemory locked_memory;
+    std::uint64_t queue_pairs_made = 0;
     std::uint64_t device_memory_used = 0;
     std::uint32_t connection_ids = 0;
     std::uint32_t reserved_numbers = 0;

@@ -2,6 +2,8 @@
 // libibverbs.so.1: no other library has them.
 #pragma once
 
+#include <cstdint>
+
 extern "C" {
 
 // The cause of the calling thread's last refused call, or "". Reading it clears it. Valid until that thread's next
@@ -14,4 +16,13 @@ extern "C" {
 // Moves this process to another fabric. Returns 0, EINVAL for a bad name, or EBUSY while the process has queue pairs,
 // shared receive queues or connection manager ids.
 [[gnu::visibility("default")]] int anyverbs_join_fabric(const char* name) noexcept;
+
+// One rule of --fault, for this process. These return 0, EINVAL for a bad rule or id, or ENOMEM for too many rules.
+[[gnu::visibility("default")]] int anyverbs_add_fault(const char* rule, std::uint32_t* id) noexcept;
+[[gnu::visibility("default")]] int anyverbs_remove_fault(std::uint32_t id) noexcept;
+[[gnu::visibility("default")]] int anyverbs_count_fault(std::uint32_t id, std::uint64_t* times_fired) noexcept;
+
+// For libanyverbs-watch: `call` has taken away what was at those addresses at that time, by CLOCK_MONOTONIC.
+[[gnu::visibility("default")]] void anyverbs_note_unmapping(const void* address, std::uint64_t length, const char* call,
+                                                            std::uint64_t time_ns) noexcept;
 }

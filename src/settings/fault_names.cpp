@@ -33,12 +33,13 @@ constexpr std::string_view control_calls =
     "efadv_query_ah efadv_query_device efadv_query_mr ";
 
 // In the order of ibv_wc_status.
-constexpr std::array status_names{"SUCCESS",          "LOC_LEN_ERR",       "LOC_QP_OP_ERR",     "LOC_EEC_OP_ERR",
-                                  "LOC_PROT_ERR",     "WR_FLUSH_ERR",      "MW_BIND_ERR",       "BAD_RESP_ERR",
-                                  "LOC_ACCESS_ERR",   "REM_INV_REQ_ERR",   "REM_ACCESS_ERR",    "REM_OP_ERR",
-                                  "RETRY_EXC_ERR",    "RNR_RETRY_EXC_ERR", "LOC_RDD_VIOL_ERR",  "REM_INV_RD_REQ_ERR",
-                                  "REM_ABORT_ERR",    "INV_EECN_ERR",      "INV_EEC_STATE_ERR", "FATAL_ERR",
-                                  "RESP_TIMEOUT_ERR", "GENERAL_ERR"};
+constexpr std::array status_names{
+    "IBV_WC_SUCCESS",          "IBV_WC_LOC_LEN_ERR",       "IBV_WC_LOC_QP_OP_ERR",     "IBV_WC_LOC_EEC_OP_ERR",
+    "IBV_WC_LOC_PROT_ERR",     "IBV_WC_WR_FLUSH_ERR",      "IBV_WC_MW_BIND_ERR",       "IBV_WC_BAD_RESP_ERR",
+    "IBV_WC_LOC_ACCESS_ERR",   "IBV_WC_REM_INV_REQ_ERR",   "IBV_WC_REM_ACCESS_ERR",    "IBV_WC_REM_OP_ERR",
+    "IBV_WC_RETRY_EXC_ERR",    "IBV_WC_RNR_RETRY_EXC_ERR", "IBV_WC_LOC_RDD_VIOL_ERR",  "IBV_WC_REM_INV_RD_REQ_ERR",
+    "IBV_WC_REM_ABORT_ERR",    "IBV_WC_INV_EECN_ERR",      "IBV_WC_INV_EEC_STATE_ERR", "IBV_WC_FATAL_ERR",
+    "IBV_WC_RESP_TIMEOUT_ERR", "IBV_WC_GENERAL_ERR"};
 
 constexpr int last_errno = 133;
 
@@ -67,7 +68,8 @@ int errno_named(std::string_view name) {
     const std::string wanted = folded(name) == "enotsup" ? "eopnotsupp" : folded(name);
     std::vector<std::string> all;
     for (int code = 1; code <= last_errno; ++code) {
-        all.push_back(name_of_errno(code));
+        if (strerrorname_np(code) == nullptr) continue;
+        all.emplace_back(strerrorname_np(code));
         if (wanted == folded(all.back()) || wanted == std::to_string(code)) return code;
     }
     throw std::invalid_argument("use an errno such as ENOMEM, or its number from 1 to 133." + suggestion(name, all));
@@ -77,24 +79,19 @@ int status_named(std::string_view name) {
     const std::string wanted = folded(name);
     std::vector<std::string> all;
     for (int status = 1; status < static_cast<int>(status_names.size()); ++status) {
-        const std::string bare = folded(status_names[static_cast<std::size_t>(status)]);
+        const std::string bare = folded(name_of_status(status) + std::strlen("IBV_WC_"));
         for (const std::string& spelling : {bare, "ibv-wc-" + bare}) {
             if (wanted == spelling || wanted + "-err" == spelling || wanted == std::to_string(status)) return status;
         }
-        all.push_back(name_of_status(status).substr(wanted.starts_with("ibv") ? 0 : std::strlen("IBV_WC_")));
+        all.emplace_back(name_of_status(status) + (wanted.starts_with("ibv") ? 0 : std::strlen("IBV_WC_")));
     }
     throw std::invalid_argument("use an error status such as RETRY_EXC_ERR, or its number from 1 to 21." +
                                 (is_number(name) ? "" : suggestion(name, all)));
 }
 
-std::string name_of_errno(int code) {
-    const char* name = strerrorname_np(code);
-    return name != nullptr ? name : std::to_string(code);
-}
-
-std::string name_of_status(int status) {
+const char* name_of_status(int status) noexcept {
     const auto index = static_cast<std::size_t>(status);
-    return index < status_names.size() ? std::string("IBV_WC_") + status_names[index] : std::to_string(status);
+    return index < status_names.size() ? status_names[index] : "an unknown status";
 }
 
 }  // namespace anyverbs::settings

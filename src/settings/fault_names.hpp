@@ -1,7 +1,6 @@
 // The calls, errors and statuses that a fault rule can name.
 #pragma once
 
-#include <string>
 #include <string_view>
 #include <vector>
 
@@ -12,8 +11,7 @@ std::vector<std::string_view> calls_matching(std::string_view pattern);
 int errno_named(std::string_view name);
 int status_named(std::string_view name);
 
-// "ENOMEM" and "IBV_WC_LOC_LEN_ERR", or the number if it has no name.
-std::string name_of_errno(int code);
-std::string name_of_status(int status);
+// Such as "IBV_WC_LOC_LEN_ERR".
+const char* name_of_status(int status) noexcept;
 
 }  // namespace anyverbs::settings

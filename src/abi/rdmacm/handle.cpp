@@ -6,6 +6,9 @@
 #include <ctime>
 #include <utility>
 
+#include "nic/engine.hpp"
+#include "nic/inspect/check/checker.hpp"
+
 namespace anyverbs::abi::rdmacm {
 
 using nic::cm::Id;
@@ -86,6 +89,15 @@ void wait_for_acknowledgements(const char* call, const EventCount& unacknowledge
                 "{} is waiting for rdma_ack_cm_event on {} of the id's events; a listener's include its "
                 "connection requests",
                 call, unacknowledged->load());
+        }
+        if (auto* checker = nic::check::Checker::if_any(); checker != nullptr && turn == 2 * turns_in_a_second) {
+            const nic::Guard guard(nic::engine().lock);
+            checker->blame(
+                nic::check::Severity::error, nic::check::FindingKind::unacknowledged_events, nullptr,
+                "{} finds {} of the id's events not acknowledged, and on hardware it would never return. Call "
+                "rdma_ack_cm_event for each",
+                call, unacknowledged->load());
+            return;
         }
         nanosleep(&pause, nullptr);
         pause.tv_nsec = std::min(2 * pause.tv_nsec, longest_pause_ns);

@@ -1,25 +1,23 @@
 // Where the unsupported rows of the symbol tables lead: one function for each upstream way of reporting failure.
-#include <unistd.h>
-
 #include <cerrno>
-#include <cstdio>
 #include <exception>
 
+#include "nic/inspect/call.hpp"
+#include "nic/inspect/explain.hpp"
 #include "settings/settings.hpp"
 
 namespace {
 
-bool explaining() noexcept {
-    try {
-        return anyverbs::settings::from_environment().explanations() == anyverbs::settings::Explain::all;
-    } catch (const std::exception&) {
-        return false;  // Listing the devices reports bad settings.
-    }
-}
+using namespace anyverbs;
 
 long refuse(const char* function, long result) {
-    if (explaining())
-        std::fprintf(stderr, "anyverbs[%d]: %s refused (EOPNOTSUPP): it is not implemented\n", getpid(), function);
+    try {
+        // It may be the first call of all.
+        static const settings::Explain level = settings::from_environment().explanations();
+        nic::enable_explanations(level);
+    } catch (const std::exception&) {  // Listing the devices reports bad settings.
+    }
+    nic::Call(function).refused(EOPNOTSUPP, "it is not implemented");
     errno = EOPNOTSUPP;
     return result;
 }

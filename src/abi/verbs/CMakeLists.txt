@@ -1,2 +1,2 @@
 target_sources(anyverbs-nic PRIVATE
-    completion.cpp core_entries.cpp device.cpp memory.cpp names.cpp query.cpp queues.cpp work_builders.cpp)
+    checked.cpp completion.cpp core_entries.cpp device.cpp memory.cpp names.cpp query.cpp queues.cpp work_builders.cpp)

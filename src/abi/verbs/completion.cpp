@@ -109,9 +109,14 @@ int ibv_resize_cq(ibv_cq* cq, int cqe) {
     return returning_errno(__func__, [&] { CompletionQueue::from(given(cq, "cq")).resize(cqe); });
 }
 
-int ibv_destroy_cq(ibv_cq* cq) { return destroy<CompletionQueue>(__func__, cq); }
+int ibv_destroy_cq(ibv_cq* cq) {
+    const int error = destroy<CompletionQueue>(__func__, cq);
+    if (error == 0) guard_destroyed(cq);
+    return error;
+}
 
 int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** cq_context) {
+    if (!is_usable(channel, __func__)) return -1;
     CompletionQueue* queue = nic::CompletionChannel::from(channel).wait();
     if (queue == nullptr) return -1;
     *cq = queue->verbs();
@@ -119,6 +124,8 @@ int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** cq_context) 
     return 0;
 }
 
-void ibv_ack_cq_events(ibv_cq* cq, unsigned nevents) { CompletionQueue::from(cq).acknowledge_events(nevents); }
+void ibv_ack_cq_events(ibv_cq* cq, unsigned nevents) {
+    if (is_usable(cq, __func__)) CompletionQueue::from(cq).acknowledge_events(nevents);
+}
 
 }  // extern "C"

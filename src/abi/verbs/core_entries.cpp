@@ -2,9 +2,37 @@
 
 #include "abi/entry.hpp"
 #include "nic/engine.hpp"
+#include "nic/inspect/check/unmappings.hpp"
+#include "nic/inspect/inspector.hpp"
 
 using namespace anyverbs;
 using namespace anyverbs::abi;
+
+namespace {
+
+template <class Action>
+int with_inspector(const char* call, Action action) noexcept {
+    return returning_errno(call, [&] {
+        nic::Engine& engine = nic::Engine::obtain();
+        const nic::Guard guard(engine.lock);
+        action(nic::Inspector::obtain(engine));
+    });
+}
+
+settings::FaultRule one_rule(const char* text) {
+    try {
+        settings::Settings wanted = nic::engine().settings;
+        settings::apply(settings::option("--fault"), "a fault rule", text, wanted);
+        check_together(wanted);
+        if (wanted.faults.size() != 1)
+            nic::refuse(EINVAL, "'{}' is {} rules. Set one at a time", text, wanted.faults.size());
+        return wanted.faults.front();
+    } catch (const std::invalid_argument& mistake) {
+        throw nic::Refusal(EINVAL, mistake.what());
+    }
+}
+
+}  // namespace
 
 const char* anyverbs_last_cause() noexcept { return nic::take_last_cause(); }
 
@@ -12,4 +40,25 @@ int anyverbs_offer_all_profiles() noexcept { return nic::Engine::offer_all_profi
 
 int anyverbs_join_fabric(const char* name) noexcept {
     return returning_errno(__func__, [&] { nic::Engine::obtain().join_fabric(given(name, "name")); });
+}
+
+int anyverbs_add_fault(const char* rule, std::uint32_t* id) noexcept {
+    return with_inspector(__func__, [&](nic::Inspector& inspector) {
+        std::uint32_t& result = *given(id, "id");
+        result = inspector.add_fault(one_rule(given(rule, "rule")));
+    });
+}
+
+int anyverbs_remove_fault(std::uint32_t id) noexcept {
+    return with_inspector(__func__, [&](nic::Inspector& inspector) { inspector.remove_fault(id); });
+}
+
+int anyverbs_count_fault(std::uint32_t id, std::uint64_t* times_fired) noexcept {
+    return with_inspector(
+        __func__, [&](nic::Inspector& inspector) { *given(times_fired, "times_fired") = inspector.times_fired(id); });
+}
+
+void anyverbs_note_unmapping(const void* address, std::uint64_t length, const char* call,
+                             std::uint64_t time_ns) noexcept {
+    nic::check::tell_unmapping(nic::address_of(address), length, call, time_ns);
 }

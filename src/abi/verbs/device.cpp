@@ -43,6 +43,7 @@ ibv_context* ibv_open_device(ibv_device* device) {
         install_memory_operations(context.handle.verbs);
         install_completion_operations(context.handle.verbs);
         install_queue_operations(context.handle.verbs);
+        install_checks(*context.verbs());
         return context.verbs();
     });
 }
@@ -55,7 +56,7 @@ int ibv_close_device(ibv_context* context) {
 }
 
 int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
-    return nic::Context::from(context).wait_for_event(*event) ? 0 : -1;
+    return is_usable(context, __func__) && nic::Context::from(context).wait_for_event(*event) ? 0 : -1;
 }
 
 void ibv_ack_async_event(ibv_async_event* event) {

@@ -19,7 +19,7 @@ inline ibv_qp_init_attr_ex extended(const ibv_qp_init_attr& basic, ibv_pd* pd) n
             basic.qp_type,    basic.sq_sig_all, IBV_QP_INIT_ATTR_PD, pd};
 }
 
-// `granted` receives the capacities that the queue pair really has.
+// `granted` holds those that were asked for, and receives the capacities that the queue pair really has.
 ibv_qp* make_queue_pair(nic::Context& context, const nic::QueuePairPlan& plan, ibv_qp_cap& granted);
 ibv_cq_ex* make_completion_queue(nic::Context& context, const ibv_cq_init_attr_ex& wanted,
                                  nic::EntryFormat format = {});

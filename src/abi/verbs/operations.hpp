@@ -18,4 +18,12 @@ void install_work_builders(nic::QueuePair& queue_pair) noexcept;
 void install_mlx5_builders(nic::QueuePair& queue_pair) noexcept;
 void install_efa_readers(nic::CompletionQueue& queue, std::uint64_t wc_flags) noexcept;
 
+// These do nothing without --check. The first puts a look at the handle before each operation of the data path.
+void install_checks(ibv_context& context) noexcept;
+// The functions in an extended handle would otherwise reach what is gone.
+void guard_destroyed(ibv_qp* qp) noexcept;
+void guard_destroyed(ibv_cq* cq) noexcept;
+// False leaves EINVAL in errno.
+bool is_usable(const void* handle, const char* call) noexcept;
+
 }  // namespace anyverbs::abi

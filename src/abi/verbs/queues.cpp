@@ -6,6 +6,7 @@
 #include "abi/verbs/objects.hpp"
 #include "abi/verbs/operations.hpp"
 #include "nic/engine.hpp"
+#include "nic/inspect/check/checker.hpp"
 #include "nic/objects/address_handle.hpp"
 #include "nic/objects/qp_plan.hpp"
 #include "nic/objects/queue_pair.hpp"
@@ -42,12 +43,7 @@ int post_recv(ibv_qp* qp, ibv_recv_wr* chain, ibv_recv_wr** refused) {
 }
 
 int post_srq_recv(ibv_srq* srq, ibv_recv_wr* chain, ibv_recv_wr** refused) {
-    SharedReceiveQueue& queue = SharedReceiveQueue::from(srq);
-    const Guard guard(nic::engine().lock);
-    ibv_recv_wr* left_over = queue.receives().post(chain);
-    if (left_over == nullptr) return 0;
-    *refused = left_over;
-    return queue.receives().refuse(*left_over, "srq", queue.number());
+    return SharedReceiveQueue::from(srq).post(chain, refused);
 }
 
 int bind_mw(ibv_qp* qp, ibv_mw* mw, ibv_mw_bind* bind) {
@@ -63,6 +59,10 @@ int bind_mw(ibv_qp* qp, ibv_mw* mw, ibv_mw_bind* bind) {
 ibv_qp* abi::make_queue_pair(nic::Context& context, const nic::QueuePairPlan& plan, ibv_qp_cap& granted) {
     auto& queue_pair = Object::create<QueuePair>(context, plan);
     if (queue_pair.batch() != nullptr) install_work_builders(queue_pair);
+    if (nic::check::Checker* checker = nic::check::Checker::if_any()) {
+        const Guard guard(nic::engine().lock);
+        nic::check::despite_memory([&] { checker->overruns.on_created(queue_pair, granted); });
+    }
     granted = queue_pair.attributes().cap;
     return queue_pair.verbs();
 }
@@ -116,7 +116,11 @@ int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int /*attr_mask*/, ibv_qp_init_a
 // Only the end of a write is placed last, which is less than either of the promises that this call can make.
 int ibv_query_qp_data_in_order(ibv_qp* /*qp*/, ibv_wr_opcode /*op*/, std::uint32_t /*flags*/) { return 0; }
 
-int ibv_destroy_qp(ibv_qp* qp) { return destroy<QueuePair>(__func__, qp); }
+int ibv_destroy_qp(ibv_qp* qp) {
+    const int error = destroy<QueuePair>(__func__, qp);
+    if (error == 0) guard_destroyed(qp);
+    return error;
+}
 
 ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* srq_init_attr) {
     return returning_pointer(__func__, [&] {

@@ -17,6 +17,11 @@ private:
     int code_;
 };
 
+// For asking more than the device has, which programs also do to find out how much that is.
+struct OverLimit : Refusal {
+    using Refusal::Refusal;
+};
+
 [[noreturn]] void throw_refusal(int code, fmt::string_view cause, fmt::format_args arguments);
 
 template <class... Arguments>

@@ -14,6 +14,7 @@
 #include "nic/cm/manager.hpp"
 #include "nic/engine.hpp"
 #include "nic/inspect/explain.hpp"
+#include "nic/inspect/inspector.hpp"
 
 namespace anyverbs::nic::cm {
 namespace {
@@ -25,6 +26,7 @@ constexpr std::uint64_t time_wait_ns = 4096ULL << 17;  // A packet's lifetime, t
 // programs rely on it. Here the scheduler decides, so a request looks for its listener for 255 ms in all.
 constexpr std::uint64_t first_look_ns = 1'000'000;
 constexpr unsigned max_looks = 8;
+constexpr std::uint64_t patience_with_port_ns = 1'000'000'000;
 
 void check_private_data(MessageKind kind, const void* data, std::uint8_t length) {
     if (data != nullptr && length > private_data_room(kind)) {
@@ -98,7 +100,19 @@ void Id::connect(const rdma_conn_param& parameters) {
     retry_count_ = request.offer.retry_count;
     request_ = std::make_unique<Message>(request);
     manager_.engine.start();
-    send_request(nullptr);
+    if (!is_doomed()) send_request(nullptr);
+}
+
+// True if the request will not be sent, and the timer will give its answer.
+bool Id::is_doomed() {
+    Inspector* inspector = manager_.engine.inspector;
+    if (inspector == nullptr) return false;
+    const settings::FaultRule* rule = inspector->on_connection("rdma_connect", device());
+    if (rule == nullptr && device().condition() == Condition::active) return false;
+    doom_ = rule != nullptr && rule->action == settings::FaultAction::reject ? Doom::rejection : Doom::timeout;
+    state_ = State::request_sent;
+    timer_.start(rule == nullptr ? patience_with_port_ns : std::max(rule->value, first_look_ns));
+    return true;
 }
 
 void Id::send_request(const Peer* outdated) {
@@ -116,7 +130,16 @@ void Id::send_request(const Peer* outdated) {
 }
 
 void Id::timer_expired() {
-    if (!ask_again()) post(RDMA_CM_EVENT_TIMEWAIT_EXIT);
+    const Doom doom = std::exchange(doom_, Doom::none);
+    if (doom == Doom::none) {
+        if (!ask_again()) post(RDMA_CM_EVENT_TIMEWAIT_EXIT);
+        return;
+    }
+    explain("a fault rule has the request to {} {}", route_.destination.text(),
+            doom == Doom::rejection ? "rejected" : "time out");
+    if (doom == Doom::rejection) return request_failed(refusal_of(*request_, Status::rejected));
+    finish();
+    post(RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
 }
 
 // The port may have got a new listener since the transport last looked. False if the request has had its chance.
@@ -164,6 +187,13 @@ void Id::take_request(const std::shared_ptr<Peer>& peer, const Message& request)
         explain("the request from {} has queue pair type {}, which cannot connect to the listener's type {}",
                 request.source.text(), static_cast<int>(request.qp_type), static_cast<int>(qp_type_));
         peer->send(refusal_of(request, Status::rejected));
+        return;
+    }
+    if (Inspector* inspector = manager_.engine.inspector;
+        inspector != nullptr &&
+        (inspector->on_connection("rdma_listen", *target) != nullptr || target->condition() != Condition::active)) {
+        explain("a fault rule has the request from {} rejected", request.source.text());
+        peer->send(refusal_of(request, target->condition() == Condition::active ? Status::rejected : Status::given_up));
         return;
     }
 

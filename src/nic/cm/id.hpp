@@ -120,6 +120,7 @@ private:
     [[nodiscard]] Message make_message(MessageKind kind, Status status = Status::success) const noexcept;
     [[nodiscard]] Message make_offer(MessageKind kind, const rdma_conn_param& parameters) const;
     std::unique_ptr<Event> make_event(int type, const Message& cause);
+    bool is_doomed();
     void send_request(const Peer* outdated);
     void timer_expired();
     bool ask_again();
@@ -158,6 +159,7 @@ private:
     std::uint8_t initiator_depth_ = 0;
     std::uint8_t retry_count_ = 0;
     unsigned looks_ = 0;
+    enum class Doom : std::uint8_t { none, rejection, timeout } doom_ = Doom::none;  // Of a request, by a fault rule.
     Timer timer_;  // For the next look for a listener, or the end of the time-wait state.
 };
 

@@ -44,6 +44,15 @@ constexpr ibv_wc_status verbs_status(Status status) noexcept {
     return IBV_WC_GENERAL_ERR;
 }
 
+// For a status that a fault rule has chosen.
+constexpr Status nearest_status(ibv_wc_status wanted) noexcept {
+    for (auto code = static_cast<std::uint8_t>(Status::flushed);
+         code <= static_cast<std::uint8_t>(Status::never_answered); ++code) {
+        if (wanted != IBV_WC_GENERAL_ERR && verbs_status(Status{code}) == wanted) return Status{code};
+    }
+    return wanted == IBV_WC_RETRY_EXC_ERR ? Status::stopped_answering : Status::bad_response;
+}
+
 // The reverse, for a failure that no peer has a part in.
 constexpr Status local_status(ibv_wc_status status) noexcept {
     switch (status) {

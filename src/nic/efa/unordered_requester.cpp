@@ -5,6 +5,7 @@
 #include <new>
 
 #include "nic/engine.hpp"
+#include "nic/inspect/dice.hpp"
 #include "nic/inspect/explain.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "nic/transport/describe.hpp"
@@ -15,19 +16,12 @@ namespace {
 constexpr std::uint64_t first_retry_delay_ns = 100'000;
 constexpr std::uint32_t most_delay_doublings = 4;
 constexpr std::uint32_t waits_worth_telling = 600;  // About a second.
+constexpr std::uint32_t most_losses = 3000;         // About five.
 
 // Work that is held back goes when later work has overtaken it, or when none comes.
 constexpr std::uint64_t release_tick_ns = 1'000'000;
 constexpr std::uint32_t ticks_for_waiting_program = 2;
 constexpr std::uint32_t ticks_for_busy_program = 100;
-
-// SplitMix64.
-std::uint64_t next_random(std::uint64_t& state) noexcept {
-    std::uint64_t bits = state += 0x9e3779b97f4a7c15;
-    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
-    bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-    return bits ^ bits >> 31;
-}
 
 // One for each route.
 std::uint64_t lane_of(const Work& work) noexcept {
@@ -37,7 +31,6 @@ std::uint64_t lane_of(const Work& work) noexcept {
 
 const char* cause_of(Status status) noexcept {
     switch (status) {
-        case Status::bad_remote_address: return "the rkey does not allow it. Its process can tell more";
         case Status::no_such_queue: return "it is gone, on another fabric, not in RTR, or has another qkey";
         case Status::not_ready: return "it had no receive posted. Post receives sooner, or set rnr_retry to 7";
         case Status::receive_too_short: return "its receive is too short";
@@ -58,7 +51,7 @@ UnorderedRequester::UnorderedRequester(QueuePair& owner, SendQueue& queue)
       queue_(queue),
       entries_(queue.capacity()),
       retry_timer_(engine().reactor, [this] { on_timer(); }),
-      reorders_(engine().settings.reorder && owner.transport() == Transport::srd),
+      reorders_((engine().settings.reorder || engine().settings.chaos) && owner.transport() == Transport::srd),
       random_(engine().settings.seed),
       release_timer_(engine().reactor, [this] {
           const bool waiting = engine().thread.program_waits();
@@ -81,11 +74,11 @@ inline UnorderedRequester::Entry& UnorderedRequester::take_entry() noexcept {
         entry = new (&entries_[entries_made_]) Entry;
         entry->index = entries_made_++;
     }
-    entry->offset = entry->waits = 0;
+    entry->offset = entry->waits = entry->losses = 0;
     entry->serial = ++serial_;
     entry->in_use = true;
     ++unfinished_;
-    ++taken_;
+    entry->position = taken_++;
     return *entry;
 }
 
@@ -137,8 +130,11 @@ bool UnorderedRequester::Lane::find_memory(const Ticket& ticket, std::uint32_t o
 
 // With --reorder, one request in four lets one to seven later ones go first.
 inline void UnorderedRequester::admit(Entry& entry) noexcept {
-    if (!reorders_) return make_ready(entry);
-    if (const std::uint64_t random = next_random(random_); random % 4 == 0) {
+    Inspector* inspector = engine().inspector;
+    const bool by_rule =
+        rarely(inspector != nullptr) && pattern_.transport == Transport::srd && inspector->reorders(owner_, entry.work);
+    if (!reorders_ && !by_rule && held_back_.empty()) return make_ready(entry);
+    if (const std::uint64_t random = next_random(random_); by_rule || (reorders_ && random % 4 == 0)) {
         entry.due = entry.serial + 1 + static_cast<std::uint32_t>((random >> 8) % 7);
         held_back_.push_back(entry);
     } else {
@@ -188,6 +184,9 @@ inline std::uint8_t UnorderedRequester::flags_of(const Work& work) const noexcep
 // False if the lane must wait.
 bool UnorderedRequester::step(Entry& entry, Lane& lane, std::uint32_t& budget) noexcept {
     Work& work = entry.work;
+    if (rarely(engine().inspector != nullptr) && entry.offset == 0 &&
+        !engine().inspector->admits(owner_, work, entry.position, lane, true))
+        return false;
     Transfer transfer(pattern_, lane, epoch_, entry.index, true);
     Request& request = transfer.request;
     describe_segment(work, entry.offset, request);
@@ -196,7 +195,7 @@ bool UnorderedRequester::step(Entry& entry, Lane& lane, std::uint32_t& budget) n
     if (work.status == IBV_WC_SUCCESS && !resolve_work(work, owner_, entry.offset, request.length, transfer.local))
         work.status = IBV_WC_LOC_PROT_ERR;
     if (rarely(work.status != IBV_WC_SUCCESS)) {
-        fail_locally(entry, static_cast<ibv_wc_status>(work.status));
+        fail_as_posted(entry);
         return true;
     }
     const bool has_port = work.path.destination != no_port;
@@ -221,6 +220,10 @@ bool UnorderedRequester::step(Entry& entry, Lane& lane, std::uint32_t& budget) n
         case Carried::unreachable:
             if (request.transport == Transport::ud) {
                 finish(entry, Status::ok);
+            } else if (work.is(Work::lost)) {
+                on_loss(entry);
+            } else if (entry.losses != 0) {
+                fail_remotely(entry, Status::stopped_answering);
             } else {
                 fail_remotely(entry, has_port ? Status::no_such_queue : Status::never_answered);
             }
@@ -234,7 +237,7 @@ void UnorderedRequester::settle(const Ticket& ticket, Verdict verdict, const std
     Entry& entry = entries_[ticket.index];
     if (rarely(engine().inspector != nullptr))
         engine().inspector->on_verdict(owner_, entry.work, ticket, verdict, response);
-    if (rarely(!verdict.accepted())) return on_refusal(entry, verdict.outcome);
+    if (rarely(!verdict.accepted())) return on_refusal(entry, verdict);
     if (fetches(entry.work.operation) && !place_fetched(entry.work, owner_, ticket, response))
         return fail_locally(entry, IBV_WC_LOC_PROT_ERR);
     if ((entry.offset += ticket.length) == entry.work.length) return finish(entry, Status::ok);
@@ -248,16 +251,18 @@ void UnorderedRequester::continue_later(Entry& entry) noexcept {
     if (!lane.linked()) engine().runnable.push_back(lane);
 }
 
-void UnorderedRequester::on_refusal(Entry& entry, Outcome outcome) noexcept {
-    switch (outcome) {
+void UnorderedRequester::on_refusal(Entry& entry, Verdict verdict) noexcept {
+    switch (verdict.outcome) {
         case Outcome::resend: return continue_later(entry);
         case Outcome::not_ready: break;
-        case Outcome::dropped: return fail_remotely(entry, Status::stopped_answering);
+        case Outcome::dropped:
+            return entry.work.path.destination != wire_port ? on_loss(entry)
+                                                            : fail_remotely(entry, Status::stopped_answering);
         case Outcome::timed_out: return fail_remotely(entry, Status::never_answered);
         case Outcome::local_fault: return fail_locally(entry, IBV_WC_LOC_PROT_ERR);
         case Outcome::no_such_queue: return fail_remotely(entry, Status::no_such_queue);
         case Outcome::invalid_request: return fail_remotely(entry, Status::receive_too_short);
-        case Outcome::access_error: return fail_remotely(entry, Status::bad_remote_address);
+        case Outcome::access_error: return fail_remotely(entry, Status::bad_remote_address, verdict);
         case Outcome::unknown_sender: return fail_remotely(entry, Status::unknown_sender);
         case Outcome::feature_mismatch: return fail_remotely(entry, Status::feature_mismatch);
         default: return fail_remotely(entry, Status::bad_response);
@@ -268,10 +273,20 @@ void UnorderedRequester::on_refusal(Entry& entry, Outcome outcome) noexcept {
         explain("qp {:#x}: qp {:#x} has had no receive posted for a second, and an rnr_retry of 7 waits for ever",
                 owner_.number(), entry.work.remote_queue);
     }
+    retry_after(entry, entry.waits++);
+}
+
+void UnorderedRequester::on_loss(Entry& entry) noexcept {
+    entry.work.marks &= ~Work::lost;
+    if (entry.losses == most_losses) return fail_remotely(entry, Status::stopped_answering);
+    retry_after(entry, entry.losses++);
+}
+
+void UnorderedRequester::retry_after(Entry& entry, std::uint32_t tries) noexcept {
     ++owner_.traffic().retries;
-    entry.due = now_ns() + (first_retry_delay_ns << std::min(entry.waits++, most_delay_doublings));
+    entry.due = now_ns() + (first_retry_delay_ns << std::min(tries, most_delay_doublings));
     delayed_.push_back(entry);
-    if (!retry_timer_.running() || entry.waits == 1) retry_timer_.start(first_retry_delay_ns);
+    if (!retry_timer_.running() || tries == 0) retry_timer_.start(first_retry_delay_ns);
 }
 
 void UnorderedRequester::on_timer() noexcept {
@@ -291,26 +306,44 @@ void UnorderedRequester::on_timer() noexcept {
     while (Entry* entry = due.pop_front()) make_ready(*entry);
 }
 
-void UnorderedRequester::fail_remotely(Entry& entry, Status status) noexcept {
-    count_error(owner_);
-    explain("qp {:#x}: a request to qp {:#x} failed with status {}: {}", owner_.number(), entry.work.remote_queue,
-            static_cast<int>(status), cause_of(status));
+void UnorderedRequester::fail_remotely(Entry& entry, Status status, Verdict verdict) noexcept {
+    Request request = pattern_;
+    describe_segment(entry.work, entry.offset, request);
+    describe_destination(entry.work, request);
+    explain("qp {:#x}: a request to {} failed with status {}: {}", owner_.number(),
+            describe_peer(owner_, entry.work).view(), static_cast<int>(status),
+            verdict.accepted() ? cause_of(status) : why_refused(request, verdict).view());
+    count_error(owner_, entry.work, verbs_status(status));
     finish(entry, status);
+}
+
+// A status that no fault in the request can have is a fault rule's, and passes for the peer's.
+void UnorderedRequester::fail_as_posted(Entry& entry) noexcept {
+    const auto wanted = static_cast<ibv_wc_status>(entry.work.status);
+    if (local_status(wanted) != Status::flushed) return fail_locally(entry, wanted);
+    count_error(owner_, entry.work, wanted);
+    finish(entry, nearest_status(wanted));
 }
 
 // Unlike a peer's refusal, a fault in the request itself stops the send queue.
 void UnorderedRequester::fail_locally(Entry& entry, ibv_wc_status status) noexcept {
-    count_error(owner_);
+    count_error(owner_, entry.work, status);
     finish(entry, local_status(status));
     if (owner_.can_send()) owner_.fail_sending();
 }
 
 inline void UnorderedRequester::finish(Entry& entry, Status status) noexcept {
+    if (rarely(entry.work.is(Work::end_first)) && status == Status::ok) {
+        Inspector::on_end_placed(owner_, entry.work);
+        entry.offset = 0;
+        return continue_later(entry);
+    }
     entry.in_use = false;
     --unfinished_;
     free_.insert_after(nullptr, entry);
     if (status == Status::ok) count_request(owner_, entry.work);
-    if (rarely(!report(entry.work, status))) {
+    const auto as_posted = static_cast<ibv_wc_status>(entry.work.status);
+    if (rarely(!report(entry.work, status, as_posted != IBV_WC_SUCCESS ? as_posted : verbs_status(status)))) {
         owner_.fail(IBV_EVENT_QP_FATAL);
     } else if (rarely(owner_.state() == IBV_QPS_SQD)) {
         owner_.announce_if_drained();
@@ -318,17 +351,26 @@ inline void UnorderedRequester::finish(Entry& entry, Status status) noexcept {
 }
 
 // The device gives no length, and does not tell a read from a send.
-inline bool UnorderedRequester::report(const Work& work, Status status) noexcept {
+inline bool UnorderedRequester::report(const Work& work, Status status, ibv_wc_status as_verbs) noexcept {
     return owner_.send_completions().push(queue_.released(), 1, false, [&](ibv_wc& wc, Origin&) {
         wc.wr_id = work.wr_id;
-        wc.status = verbs_status(status);
+        wc.status = as_verbs;
         wc.vendor_err = static_cast<std::uint32_t>(status);
         wc.opcode = work.operation == Operation::write ? IBV_WC_RDMA_WRITE : IBV_WC_SEND;
         wc.qp_num = owner_.number();
     });
 }
 
+void UnorderedRequester::for_each_unfinished(const std::function<void(Work&, std::uint32_t)>& action) const {
+    for (std::uint32_t index = 0; index != entries_made_; ++index) {
+        if (Entry& entry = entries_[index]; entry.in_use) action(entry.work, entry.position);
+    }
+    for (std::uint32_t position = taken_; position != queue_.posted(); ++position)
+        action(queue_.at(position), position);
+}
+
 void UnorderedRequester::stop(bool report_flushes) noexcept {
+    if (report_flushes && (unfinished_ != 0 || taken_ != queue_.posted())) owner_.note_flush();
     if (unfinished_ != 0) engine().revoke({.qpn = owner_.number()});
     epoch_ = engine().next_serial();
     if (engine().wire) engine().wire->forget_requests(owner_.number());
@@ -340,10 +382,10 @@ void UnorderedRequester::stop(bool report_flushes) noexcept {
         if (!std::exchange(entry.in_use, false)) continue;
         --unfinished_;
         free_.push_back(entry);
-        if (report_flushes) report(entry.work, Status::flushed);
+        if (report_flushes) report(entry.work, Status::flushed, IBV_WC_WR_FLUSH_ERR);
     }
     for (; taken_ != queue_.posted(); ++taken_) {
-        if (report_flushes) report(queue_.at(taken_), Status::flushed);
+        if (report_flushes) report(queue_.at(taken_), Status::flushed, IBV_WC_WR_FLUSH_ERR);
     }
 }
 

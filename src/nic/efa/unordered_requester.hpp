@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <unordered_map>
 
 #include "nic/base/intrusive_list.hpp"
@@ -28,6 +29,7 @@ public:
 
     void configure() noexcept;
     [[nodiscard]] bool draining() const noexcept { return unfinished_ != 0; }
+    void for_each_unfinished(const std::function<void(Work&, std::uint32_t)>& action) const;
     void flush() noexcept;
     void abandon() noexcept;
 
@@ -37,8 +39,10 @@ private:
         std::uint32_t index;
         std::uint32_t offset;
         std::uint32_t waits;  // The times that the receiver was not ready.
+        std::uint32_t losses;
         std::uint32_t serial;
-        std::uint64_t due;  // While it is delayed, a time. While it is held back, a serial.
+        std::uint32_t position;  // In the send queue, when it was posted.
+        std::uint64_t due;       // While it is delayed, a time. While it is held back, a serial.
         bool in_use = false;
         Work work;
         std::array<std::byte, efa_profile.max_inline> data;
@@ -67,10 +71,13 @@ private:
     bool step(Entry& entry, Lane& lane, std::uint32_t& budget) noexcept;
     [[nodiscard]] std::uint8_t flags_of(const Work& work) const noexcept;
     void finish(Entry& entry, Status status) noexcept;
-    bool report(const Work& work, Status status) noexcept;
+    bool report(const Work& work, Status status, ibv_wc_status as_verbs) noexcept;
     [[gnu::cold, gnu::noinline]] void fail_locally(Entry& entry, ibv_wc_status status) noexcept;
-    [[gnu::cold, gnu::noinline]] void fail_remotely(Entry& entry, Status status) noexcept;
-    [[gnu::cold, gnu::noinline]] void on_refusal(Entry& entry, Outcome outcome) noexcept;
+    [[gnu::cold, gnu::noinline]] void fail_remotely(Entry& entry, Status status, Verdict verdict = {}) noexcept;
+    [[gnu::cold, gnu::noinline]] void fail_as_posted(Entry& entry) noexcept;
+    [[gnu::cold, gnu::noinline]] void on_loss(Entry& entry) noexcept;
+    void retry_after(Entry& entry, std::uint32_t tries) noexcept;
+    [[gnu::cold, gnu::noinline]] void on_refusal(Entry& entry, Verdict verdict) noexcept;
     void release_held_back(bool all) noexcept;
     void on_timer() noexcept;
     void stop(bool report_flushes) noexcept;

@@ -1,2 +1,37 @@
-target_sources(anyverbs-nic PRIVATE counters.cpp explain.cpp inspector.cpp)
+target_sources(anyverbs-nic PRIVATE
+    call.cpp
+    chaos.cpp
+    check/checker.cpp
+    check/findings.cpp
+    check/handles.cpp
+    check/overruns.cpp
+    check/peers.cpp
+    check/receives.cpp
+    check/regions.cpp
+    check/sends.cpp
+    check/stacks.cpp
+    check/symbols.cpp
+    check/unmappings.cpp
+    counters.cpp
+    diagnosis.cpp
+    explain.cpp
+    faults/late_datagram.cpp
+    faults/outages.cpp
+    faults/rules.cpp
+    inspector.cpp
+    locked_memory.cpp
+    probes.cpp
+    supervised.cpp
+)
 include(show.cmake)
+
+# GCC brings libbacktrace as a static library. Without it, a frame of a finding is a module and an offset.
+find_library(BACKTRACE_LIBRARY libbacktrace.a HINTS ${CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES})
+find_file(BACKTRACE_HEADER backtrace.h HINTS ${CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES})
+if(BACKTRACE_LIBRARY AND BACKTRACE_HEADER)
+    target_link_libraries(anyverbs-nic PRIVATE ${BACKTRACE_LIBRARY})
+    set_source_files_properties(check/symbols.cpp TARGET_DIRECTORY anyverbs-nic PROPERTIES
+        COMPILE_DEFINITIONS ANYVERBS_BACKTRACE_HEADER="${BACKTRACE_HEADER}" SKIP_PRECOMPILE_HEADERS ON)
+else()
+    message(STATUS "No libbacktrace: the stack traces of --check will have no names")
+endif()

@@ -1,57 +1,126 @@
 #include "nic/inspect/explain.hpp"
 
+#include <pthread.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cerrno>
+#include <mutex>
+#include <new>
 
 #include "nic/base/system.hpp"
 
 namespace anyverbs::nic {
 namespace {
 
-std::atomic<bool> explaining{false};
+using settings::Explain;
+
+std::atomic<Explain> level{Explain::off};
 
 struct Cause {
-    std::array<char, 400> text;
+    std::array<char, sizeof(Line)> text;
     bool fresh;
 };
 thread_local Cause last_cause;
 
-void format_cause(fmt::string_view cause, fmt::format_args arguments) noexcept {
-    try {
-        *fmt::vformat_to_n(last_cause.text.data(), last_cause.text.size() - 1, cause, arguments).out = '\0';
-        last_cause.fresh = true;
-    } catch (const std::exception&) {
-        last_cause.fresh = false;
+class Repeats {
+public:
+    // False if it has been counted instead.
+    bool is_worth_printing(std::string_view line) noexcept {
+        const std::uint64_t shape = shape_of(line);
+        const std::lock_guard guard(mutex_);
+        Kind* kind = std::find_if(kinds_.begin(), kinds_.begin() + used_, [&](Kind& k) { return k.shape == shape; });
+        if (kind == kinds_.end()) return true;
+        if (kind == kinds_.begin() + used_) {
+            kinds_[used_++] = {.shape = shape};
+            line.copy(kind->start.data(), kind->start.size() - 1);
+        }
+        const std::size_t digest = std::hash<std::string_view>()(line);
+        if (kind->printed == kind->digests.size() || std::ranges::count(kind->digests, digest) != 0) {
+            ++kind->repeats;
+            return false;
+        }
+        kind->digests[kind->printed++] = digest;
+        return true;
     }
-}
+
+    void sum_up() noexcept {
+        // exit() may come from a signal handler that interrupted the holder.
+        const std::unique_lock guard(mutex_, std::try_to_lock);
+        if (!guard) return;
+        for (const Kind& kind : std::span(kinds_).first(std::exchange(used_, 0))) {
+            if (kind.repeats == 0) continue;
+            const std::string_view start = kind.start.data();
+            warn("{} more like \"{}{}\"", kind.repeats, start, start.size() == kind.start.size() - 1 ? "..." : "");
+        }
+    }
+
+    void leave_parent() noexcept {
+        new (&mutex_) std::mutex;
+        used_ = 0;
+    }
+
+private:
+    struct Kind {
+        std::uint64_t shape;
+        std::uint64_t repeats;
+        std::size_t printed;
+        std::array<std::size_t, 3> digests;
+        std::array<char, 96> start;
+    };
+
+    std::mutex mutex_;
+    std::size_t used_ = 0;
+    std::array<Kind, 256> kinds_{};
+};
+constinit Repeats repeats;
+
+[[gnu::destructor(101)]] void sum_up_last_of_all() noexcept { repeats.sum_up(); }
 
 }  // namespace
+
+std::uint64_t shape_of(std::string_view line) noexcept {
+    std::uint64_t shape = 0;
+    bool in_number = false;
+    for (const char letter : line) {
+        in_number =
+            (letter >= '0' && letter <= '9') || (in_number && (letter == 'x' || (letter >= 'a' && letter <= 'f')));
+        if (!in_number) shape = (shape ^ static_cast<unsigned char>(letter)) * 0x100000001b3;
+    }
+    return shape;
+}
 
 // One write from the stack: lines of different processes stay whole, and it works when memory has run out.
 void print_line(fmt::string_view text, fmt::format_args arguments) noexcept {
     const int saved_errno = errno;
-    std::array<char, 1024> line{};
-    try {
-        char* end = fmt::format_to(line.data(), "anyverbs[{}]: ", getpid());
-        end = fmt::vformat_to_n(end, static_cast<std::size_t>(&line.back() - end), text, arguments).out;
-        *end++ = '\n';
-        write_bytes(STDERR_FILENO, line.data(), static_cast<std::size_t>(end - line.data()));
-    } catch (const std::exception&) {  // The program's own error code matters more than our words.
-    }
+    ShortText<1000> words;
+    ShortText<1024> line;
+    line.add("anyverbs[{}]: {}\n", getpid(), words.add_formatted(text, arguments).view());
+    write_bytes(STDERR_FILENO, line.view().data(), line.view().size());
     errno = saved_errno;
 }
 
-void enable_explanations(bool enabled) noexcept { explaining = enabled; }
-
-void print_explanation(fmt::string_view cause, fmt::format_args arguments) noexcept {
-    format_cause(cause, arguments);
-    if (explaining) print_line(cause, arguments);
+void enable_explanations(Explain wanted) noexcept {
+    [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, [] { repeats.leave_parent(); });
+    level = wanted;
 }
 
-void keep_cause(std::string_view cause) noexcept { format_cause("{}", fmt::make_format_args(cause)); }
+Explain explanation_level() noexcept { return level; }
+
+void print_explanation(fmt::string_view cause, fmt::format_args arguments, bool keep) noexcept {
+    if (!keep && level == Explain::off) return;
+    Line line;
+    line.add_formatted(cause, arguments);
+    if (keep) keep_cause(line.view());
+    if (level != Explain::off && repeats.is_worth_printing(line.view())) warn("{}", line.view());
+}
+
+void keep_cause(std::string_view cause) noexcept {
+    last_cause.text[cause.copy(last_cause.text.data(), last_cause.text.size() - 1)] = '\0';
+    last_cause.fresh = true;
+}
 
 const char* take_last_cause() noexcept { return std::exchange(last_cause.fresh, false) ? last_cause.text.data() : ""; }
 

@@ -1,17 +1,286 @@
 #include "nic/inspect/inspector.hpp"
 
+#include <algorithm>
+#include <atomic>
+
+#include "nic/base/refusal.hpp"
 #include "nic/engine.hpp"
 #include "nic/inspect/capture.hpp"
+#include "nic/inspect/chaos.hpp"
+#include "nic/inspect/check/checker.hpp"
+#include "nic/inspect/diagnosis.hpp"
+#include "nic/inspect/faults/late_datagram.hpp"
+#include "nic/inspect/faults/outages.hpp"
+#include "nic/inspect/supervised.hpp"
+#include "nic/objects/queue_pair.hpp"
 
 namespace anyverbs::nic {
+namespace {
 
-Inspector::Inspector(Engine& engine) {
-    if (!engine.settings.pcap.empty()) capture_ = std::make_unique<Capture>(engine.settings.pcap);
+constexpr std::uint64_t longest_watch_ns = 1'000'000;
+constexpr std::uint64_t longest_overtaking_ns = 20'000'000;
+constexpr std::uint64_t pause_in_write_ns = 20'000;
+
+std::atomic<Inspector*> the_inspector{nullptr};
+
+// Work has room only for microseconds, which wrap after 71 minutes.
+void delay(Work& work, std::uint64_t delay_ns) noexcept {
+    if (delay_ns == 0) return;
+    work.due_us =
+        static_cast<std::uint32_t>((now_ns() + std::min(delay_ns, 3 * settings::longest_fault_delay_ns)) / 1000 + 1);
+    work.marks |= Work::timed;
+}
+
+// A dead device still lets go of things.
+bool releases(std::string_view call) noexcept {
+    return std::ranges::any_of(std::array{"_destroy_", "_dealloc", "_dereg_", "_close_", "_free_", "_detach_"},
+                               [call](const char* part) { return call.find(part) != std::string_view::npos; });
+}
+
+}  // namespace
+
+struct Inspector::Faults {
+    FaultRules rules;
+    Outages outages;
+    std::uint64_t settle_at_ns = 0;
+    LateDatagram late_datagram;
+    std::uint64_t late_until_ns = 0;
+};
+
+Inspector* Inspector::if_any() noexcept { return the_inspector; }
+
+Inspector& Inspector::obtain(Engine& engine) {
+    if (engine.inspector != nullptr) return *engine.inspector;
+    the_inspector = engine.inspector = new Inspector(engine);
+    engine.for_each_queue_pair([](QueuePair& queue_pair) { queue_pair.requester().configure(); });
+    return *engine.inspector;
+}
+
+Inspector::Inspector(Engine& engine)
+    : engine_(engine),
+      faults_(new Faults{FaultRules(engine.settings.faults, engine.settings.seed)}),
+      timer_(engine.reactor, [this] { on_timer(); }) {
+    const settings::Settings& settings = engine.settings;
+    run_record();
+    if (settings.check) checker_ = std::make_unique<check::Checker>(settings);
+    if (settings.chaos) chaos_ = std::make_unique<Chaos>(settings.seed);
+    if (!settings.pcap.empty()) capture_ = std::make_unique<Capture>(settings.pcap);
 }
 
 Inspector::~Inspector() = default;
 
+bool Inspector::needs_thread() const noexcept {
+    return std::ranges::any_of(faults_->rules.all(), &ArmedRule::concerns_device);
+}
+
+void Inspector::on_start() {
+    if (checker_) checker_->regions.listen(engine_.reactor);
+    wake_at(faults_->settle_at_ns);
+}
+
+void Inspector::on_stop() noexcept {
+    if (checker_) checker_->regions.stop_listening();
+    faults_->late_datagram.forget();
+    timer_ns_ = UINT64_MAX;
+}
+
+void Inspector::wake_at(std::uint64_t time_ns) noexcept {
+    if (time_ns >= timer_ns_ || !engine_.link) return;
+    timer_ns_ = time_ns;
+    timer_.start(time_ns - std::min(time_ns, now_ns()));
+}
+
+void Inspector::on_timer() noexcept {
+    timer_ns_ = UINT64_MAX;
+    if (!watched_.empty()) {
+        checker_->regions.catch_up();
+        checker_->sends.stop_watching(false);
+        engine_.runnable.take(watched_);
+    }
+    settle_outages();
+    if (now_ns() >= faults_->late_until_ns) faults_->late_datagram.run();
+    if (faults_->late_datagram.is_kept()) wake_at(std::max(faults_->late_until_ns, now_ns() + longest_watch_ns));
+    progress(Look::thorough);
+    wake_at(delayed_until_ns_);
+}
+
+void Inspector::progress(Look look) noexcept {
+    if (checker_) {
+        checker_->regions.catch_up();
+        if (look == Look::quick) {
+            checker_->sends.stop_watching(true);
+            engine_.runnable.take(watched_);
+        }
+    }
+    if (delayed_until_ns_ != UINT64_MAX && now_ns() >= delayed_until_ns_) {
+        delayed_until_ns_ = UINT64_MAX;
+        engine_.runnable.take(delayed_);
+    }
+}
+
+void Inspector::let_go() noexcept {
+    faults_->late_datagram.run();
+    if (checker_) checker_->regions.catch_up();
+    if (watched_.empty()) return;
+    checker_->sends.stop_watching(true);
+    while (Sender* sender = watched_.pop_front()) sender->run();
+}
+
+void Inspector::settle_outages() noexcept {
+    faults_->settle_at_ns = faults_->outages.settle(faults_->rules);
+    wake_at(faults_->settle_at_ns);
+}
+
+void Inspector::on_exit() noexcept {
+    check::despite_memory([&] {
+        if (checker_) checker_->on_exit();
+        faults_->rules.report_unfired();
+    });
+}
+
+void Inspector::leave_parent() noexcept {
+    faults_->rules.leave_parent();
+    if (checker_) checker_->leave_parent();
+    if (capture_) capture_->leave_parent();
+}
+
+void Inspector::on_call(std::string_view name, const Device* device, const QueuePair* queue_pair) {
+    // A region that goes must still find the work that the program has only just posted.
+    if (device == nullptr && name.find("reg_mr") == std::string_view::npos) let_go();
+    const ArmedRule* failing = nullptr;
+    faults_->rules.offer(
+        {settings::canonical_call(name), 0, device, queue_pair},
+        [&](const ArmedRule& rule) {
+            const bool needs_subject = !rule.device.empty() || rule.qp_number != 0 || rule.qp_ordinal != 0;
+            return (rule.action == FaultAction::fail || rule.concerns_device()) && needs_subject == (device != nullptr);
+        },
+        [&](const ArmedRule& rule) {
+            if (rule.concerns_device()) return faults_->outages.apply(rule, device);
+            if (failing == nullptr) failing = &rule;
+        });
+    settle_outages();
+    if (failing != nullptr) refuse(static_cast<int>(failing->value), "the fault rule '{}' says so", failing->text);
+    if (device != nullptr && device->condition() == Condition::dead && !releases(name))
+        refuse(EIO, "a fault rule has killed the device. Its objects can only be destroyed");
+}
+
+const settings::FaultRule* Inspector::on_connection(std::string_view call, const Device& device) noexcept {
+    const Occasion occasion{call, 0, &device, nullptr};
+    const ArmedRule* rejecting = faults_->rules.fire(occasion, FaultAction::reject);
+    const ArmedRule* timing_out = faults_->rules.fire(occasion, FaultAction::timeout);
+    return rejecting != nullptr ? rejecting : timing_out;
+}
+
+void Inspector::on_destroyed(Object& object) noexcept {
+    if (chaos_) chaos_->forget(object);
+    if (checker_) checker_->on_destroyed(object);
+}
+
+bool Inspector::accepts_address(const ibv_ah* address) noexcept {
+    return !checker_ || checker_->handles.accepts(address, "a send request", "its address handle");
+}
+
+void Inspector::on_posted(QueuePair& owner, std::uint32_t first) noexcept {
+    SendQueue& queue = owner.send_queue();
+    if (checker_) check::despite_memory([&] { checker_->sends.on_posted(owner, first); });
+    if (!owner.can_send() || (!chaos_ && faults_->rules.all().empty())) return;
+    for (std::uint32_t position = first; position != queue.posted(); ++position) {
+        Work& work = queue.at(position);
+        delay(work, inject(owner, work) + (chaos_ ? chaos_->delay_ns(owner, position) : 0));
+    }
+}
+
+// Gives the time for which the work must wait.
+std::uint64_t Inspector::inject(QueuePair& owner, Work& work) noexcept {
+    std::uint64_t wait_ns = 0;
+    faults_->rules.offer(
+        Occasion::of(owner, work.operation),
+        [](const ArmedRule& rule) {
+            using enum FaultAction;
+            return rule.action == status || rule.action == FaultAction::delay || rule.action == bandwidth ||
+                   rule.concerns_device();
+        },
+        [&](ArmedRule& rule) {
+            if (rule.concerns_device()) {
+                faults_->outages.apply(rule, &owner.device());
+                wake_at(faults_->settle_at_ns = 0);
+            } else if (rule.action == FaultAction::delay) {
+                wait_ns += rule.value;
+            } else if (rule.action == FaultAction::bandwidth) {
+                const std::uint64_t now = now_ns();
+                rule.busy_until_ns = std::max(rule.busy_until_ns, now) + work.length * 1'000'000'000ULL / rule.value;
+                wait_ns += rule.busy_until_ns - now;
+            } else if (work.status == IBV_WC_SUCCESS) {
+                work.status =
+                    explained(static_cast<std::uint8_t>(rule.value), "qp {:#x}: the fault rule '{}' fails this {}",
+                              owner.number(), rule.text.c_str(), name_of(work.operation));
+            }
+        });
+    return wait_ns;
+}
+
+bool Inspector::admits(QueuePair& owner, Work& work, std::uint32_t position, Sender& sender, bool alone) noexcept {
+    if (owner.device().condition() == Condition::dead) return false;  // It is about to be flushed.
+    if (work.is(Work::timed)) {
+        const std::uint64_t now = now_ns();
+        if (const auto left_us = static_cast<std::int32_t>(work.due_us - now / 1000); left_us > 0) {
+            delayed_.push_back(sender);
+            delayed_until_ns_ = std::min<std::uint64_t>(delayed_until_ns_, now + left_us * 1000ULL);
+            wake_at(delayed_until_ns_);
+            return false;
+        }
+        work.marks &= ~Work::timed;
+    }
+    if (checker_ && !checker_->sends.may_start(owner, work, position, alone)) {
+        watched_.push_back(sender);
+        if (!timer_.running() || timer_ns_ > now_ns() + longest_watch_ns) wake_at(now_ns() + longest_watch_ns);
+        return false;
+    }
+    if (chaos_ && alone && !work.is(Work::tried) && !work.is(Work::end_first)) chaos_->split(owner, work, position);
+    return true;
+}
+
+void Inspector::on_end_placed(const QueuePair& owner, Work& work) noexcept {
+    owner.traffic().request_bytes += work.length;
+    Chaos::turn_to_front(work);
+    delay(work, pause_in_write_ns);
+}
+
+bool Inspector::reorders(const QueuePair& owner, const Work& work) noexcept {
+    return faults_->rules.fire(Occasion::of(owner, work.operation), FaultAction::reorder) != nullptr;
+}
+
 Carried Inspector::carry(QueuePair& owner, Work& work, Route& route, Transfer& transfer) noexcept {
+    const bool first_try = !work.is(Work::tried);
+    work.marks |= Work::tried;
+    if (owner.device().condition() != Condition::active ||
+        (first_try && faults_->rules.fire(Occasion::of(owner, work.operation), FaultAction::drop) != nullptr))
+        work.marks |= Work::lost;
+    if (work.is(Work::lost)) {
+        if (!transfer.alone) return Carried::when_alone;
+        work.marks &= ~(Work::tried | (owner.unordered() == nullptr ? Work::lost : 0));
+        return Carried::unreachable;
+    }
+    return owner.transport() == Transport::ud ? carry_datagram(owner, work, route, transfer, first_try)
+                                              : pass_on(owner, work, route, transfer);
+}
+
+Carried Inspector::carry_datagram(QueuePair& owner, Work& work, Route& route, Transfer& transfer,
+                                  bool first_try) noexcept {
+    LateDatagram& late = faults_->late_datagram;
+    if (first_try && !late.is_kept() && work.remote_queue != multicast_qpn && reorders(owner, work)) {
+        wake_at(faults_->late_until_ns = now_ns() + longest_overtaking_ns);
+        return late.keep(work, transfer) ? Carried::finished : Carried::faulted;
+    }
+    const Carried carried = pass_on(owner, work, route, transfer);
+    if (carried != Carried::finished) return carried;
+    if (faults_->rules.fire(Occasion::of(owner, work.operation), FaultAction::duplicate) != nullptr)
+        pass_on(owner, work, route, transfer);
+    late.run();
+    return carried;
+}
+
+Carried Inspector::pass_on(QueuePair& owner, const Work& work, Route& route, Transfer& transfer) noexcept {
     const Carried carried = route.carry(transfer);
     if (capture_ && carried <= Carried::in_flight) capture_->on_request(owner, work, transfer, carried);
     return carried;
@@ -20,10 +289,47 @@ Carried Inspector::carry(QueuePair& owner, Work& work, Route& route, Transfer& t
 void Inspector::on_verdict(const QueuePair& owner, const Work& work, const Ticket& ticket, Verdict verdict,
                            const std::byte* response) noexcept {
     if (capture_) capture_->on_verdict(owner, work, ticket, verdict, response);
+    if (checker_) checker_->sends.on_verdict(owner, work, ticket.index);
 }
 
-void Inspector::leave_parent() noexcept {
-    if (capture_) capture_->leave_parent();
+ibv_recv_wr* Inspector::post_receives(ReceiveQueue& queue, ibv_recv_wr* chain, std::uint32_t scratch) noexcept {
+    return checker_ ? checker_->receives.post(queue, chain, scratch) : queue.post(chain);
+}
+
+ibv_wc_status Inspector::on_receive(const Device& device, const QueuePair* target, ReceiveQueue& receives,
+                                    std::uint32_t index, const Request& request) noexcept {
+    if (checker_) check::despite_memory([&] { checker_->receives.on_taken(receives, index, request); });
+    const ArmedRule* rule =
+        faults_->rules.fire({{}, settings::fault_op::receive, &device, target}, FaultAction::status);
+    if (rule == nullptr) return IBV_WC_SUCCESS;
+    return explained(static_cast<ibv_wc_status>(rule->value), "qp {:#x}: the fault rule '{}' fails this receive",
+                     qpn_of(request.destination), rule->text.c_str());
+}
+
+std::uint32_t Inspector::visible(const CompletionQueue& queue, std::uint32_t head, std::uint32_t ready) noexcept {
+    if (chaos_) check::despite_memory([&] { ready = chaos_->visible(queue, head, ready); });
+    return ready;
+}
+
+std::uint32_t Inspector::add_fault(settings::FaultRule rule) {
+    if (rule.concerns_device() && !engine_.contexts().empty()) engine_.start();
+    const std::uint32_t id = faults_->rules.add(std::move(rule));
+    settle_outages();
+    return id;
+}
+
+void Inspector::remove_fault(std::uint32_t id) {
+    times_fired(id);
+    faults_->outages.undo(*faults_->rules.find(id));
+    faults_->rules.remove(id);
+    settle_outages();
+}
+
+std::uint64_t Inspector::times_fired(std::uint32_t id) {
+    const ArmedRule* rule = faults_->rules.find(id);
+    if (rule == nullptr) refuse(EINVAL, "there is no fault rule {}", id);
+    settle_outages();
+    return rule->fired;
 }
 
 }  // namespace anyverbs::nic

@@ -46,7 +46,18 @@ struct KeyUse {
     std::uint64_t length;
 };
 
-enum class KeyFault : std::uint8_t { none, unknown, other_domain, other_queue_pair, no_right, out_of_bounds, absent };
+enum class KeyFault : std::uint8_t {
+    none,
+    unknown,
+    other_domain,
+    other_queue_pair,
+    no_right,
+    out_of_bounds,
+    absent,
+    byte_swapped,  // These three are closer looks at `unknown`.
+    deregistered,
+    invalidated
+};
 
 inline KeyFault check_key(const KeyRecord& record, const KeyUse& use) noexcept {
     if (rarely(record.key != use.key || use.key == 0)) return KeyFault::unknown;

@@ -2,7 +2,7 @@
 
 #include "nic/base/refusal.hpp"
 #include "nic/engine.hpp"
-#include "nic/inspect/explain.hpp"
+#include "nic/inspect/diagnosis.hpp"
 #include "nic/memory/address_space.hpp"
 
 namespace anyverbs::nic {
@@ -10,16 +10,6 @@ namespace {
 
 // With the 14 bits that change on reuse, a stale key stays invalid for four million registrations or more.
 constexpr std::size_t slots_kept_free = 256;
-
-const char* name_of_right(std::uint32_t access) noexcept {
-    switch (access) {
-        case IBV_ACCESS_REMOTE_WRITE: return "IBV_ACCESS_REMOTE_WRITE";
-        case IBV_ACCESS_REMOTE_READ: return "IBV_ACCESS_REMOTE_READ";
-        case IBV_ACCESS_REMOTE_ATOMIC: return "IBV_ACCESS_REMOTE_ATOMIC";
-        case IBV_ACCESS_LOCAL_WRITE: return "IBV_ACCESS_LOCAL_WRITE";
-        default: return "IBV_ACCESS_MW_BIND or IBV_ACCESS_LOCAL_WRITE";
-    }
-}
 
 }  // namespace
 
@@ -88,32 +78,21 @@ KeyFault KeyTable::page_in(std::byte* address, std::uint32_t length, bool writin
     return fault_in(address_of(address), length, writing) ? KeyFault::none : KeyFault::absent;
 }
 
+KeyFault KeyTable::diagnose(const KeyUse& use) const noexcept {
+    const KeyFault fault = check_key(record(use.key), use);
+    if (fault != KeyFault::unknown || use.key == 0) return fault;
+    const Entry& entry = entries_[slot_of(use.key)];
+    if (entry.owner == nullptr && entry.issued == use.key) return KeyFault::deregistered;
+    if (entry.owner != nullptr && entry.owner->kind() != ObjectKind::region && entry.issued >> 8 == use.key >> 8 &&
+        entry.record.key != use.key)
+        return KeyFault::invalidated;
+    const std::uint32_t swapped = __builtin_bswap32(use.key);
+    return swapped != use.key && record(swapped).key == swapped ? KeyFault::byte_swapped : fault;
+}
+
 void KeyTable::explain_fault(KeyFault fault, KeyUse use, std::uint32_t for_qpn) const noexcept {
-    const KeyRecord& found = record(use.key);
-    const char* role = use.qpn != 0 ? "rkey" : "lkey";
-    switch (fault) {
-        case KeyFault::none: break;
-        case KeyFault::unknown:
-            explain("qp {:#x}: {} {:#x} is unknown, deregistered or invalidated", for_qpn, role, use.key);
-            break;
-        case KeyFault::other_domain:
-            explain("qp {:#x}: {} {:#x} belongs to another protection domain", for_qpn, role, use.key);
-            break;
-        case KeyFault::other_queue_pair:
-            explain("qp {:#x}: {} {:#x} is a window bound to qp {:#x}", for_qpn, role, use.key, found.bound_qpn);
-            break;
-        case KeyFault::no_right:
-            explain("qp {:#x}: {} {:#x} lacks {}", for_qpn, role, use.key, name_of_right(use.access));
-            break;
-        case KeyFault::out_of_bounds:
-            explain("qp {:#x}: {} bytes at {:#x} are not all within {} {:#x}, which covers {} bytes at {:#x}", for_qpn,
-                    use.length, use.iova, role, use.key, found.length, found.iova);
-            break;
-        case KeyFault::absent:
-            explain("qp {:#x}: the {} bytes at {:#x} under on-demand {} {:#x} are unmapped or protected", for_qpn,
-                    use.length, use.iova, role, use.key);
-            break;
-    }
+    explain("qp {:#x}: {}", for_qpn,
+            describe_key_fault(fault == KeyFault::unknown ? diagnose(use) : fault, use, &record(use.key)).view());
 }
 
 }  // namespace anyverbs::nic

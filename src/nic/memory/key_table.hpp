@@ -57,6 +57,9 @@ public:
         return true;
     }
 
+    // As check_key(), but tells why a key is unknown.
+    [[gnu::cold]] KeyFault diagnose(const KeyUse& use) const noexcept;
+
     // The address of all of `entry`, if that is allowed and takes no more than a pointer. Otherwise null.
     [[nodiscard]] std::byte* find_plain(const ibv_sge& entry, std::uint32_t domain,
                                         std::uint32_t access) const noexcept {

@@ -4,7 +4,9 @@
 #include <array>
 #include <cstring>
 
+#include "nic/engine.hpp"
 #include "nic/inspect/explain.hpp"
+#include "nic/inspect/inspector.hpp"
 #include "nic/mlx5/wqe_reader.hpp"
 #include "nic/mlx5/wqe_writer.hpp"
 #include "nic/objects/queue_pair.hpp"
@@ -82,6 +84,7 @@ bool QueuePairRings::fetch(std::uint32_t outstanding) noexcept {
         read_next(queue.at(queue.posted()));
         queue.count_from_ring();
     }
+    if (rarely(engine().inspector != nullptr)) engine().inspector->on_posted(owner_, first);
     return queue.posted() != first;
 }
 

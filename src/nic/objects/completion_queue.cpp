@@ -6,7 +6,9 @@
 
 #include "nic/base/refusal.hpp"
 #include "nic/engine.hpp"
+#include "nic/inspect/check/checker.hpp"
 #include "nic/inspect/explain.hpp"
+#include "nic/inspect/inspector.hpp"
 #include "nic/objects/context.hpp"
 
 namespace anyverbs::nic {
@@ -56,6 +58,10 @@ CompletionChannel::CompletionChannel(Context& context) : Object(context, ObjectK
 }
 
 CompletionQueue* CompletionChannel::wait() {
+    if (Inspector* inspector = Inspector::if_any()) {
+        const Guard guard(engine().lock);
+        inspector->let_go();
+    }
     CompletionQueue* result = nullptr;
     events.wait(engine().lock, [&](CompletionQueue* queue) {
         queue->count_delivered_event();
@@ -134,7 +140,8 @@ template <class Take>
         busy |= nic.progress(Look::quick);
     }
     const std::uint32_t head = head_.load(std::memory_order_relaxed);
-    const std::uint32_t ready = std::min(size(), wanted);
+    std::uint32_t ready = std::min(size(), wanted);
+    if (rarely(nic.inspector != nullptr) && ready != 0) ready = inspect(ready);
     std::uint32_t count = 0;
     for (; count < ready; ++count) {
         const Completion& entry = at(head + count);
@@ -143,7 +150,7 @@ template <class Take>
         entry.release_slots();
     }
     if (rarely(count == 0 && ready != 0)) {
-        explain("cq {}: a completion is for qp {:#x}, which has been destroyed. On EFA, poll its completions first",
+        explain("cq {:#x}: a completion is for qp {:#x}, which has been destroyed. On EFA, poll its completions first",
                 handle.handle, at(head).wc.qp_num);
         head_.store(head + 1, std::memory_order_relaxed);
         nic.lock.unlock();
@@ -163,6 +170,21 @@ template <class Take>
 
 [[gnu::flatten]] int CompletionQueue::poll_into_current() noexcept {
     return poll_with(1, [this](std::uint32_t, const Completion& entry) { current = entry; });
+}
+
+// Gives how many of them this poll takes.
+std::uint32_t CompletionQueue::inspect(std::uint32_t ready) noexcept {
+    Inspector& inspector = *engine().inspector;
+    const std::uint32_t head = head_;
+    // What an event has announced must be found. Arming announces whatever is hidden.
+    const auto lies_ahead = [&](std::uint32_t end) { return end - head - 1 < size(); };
+    if (!is_exported() && size() * 2 <= capacity_ && !lies_ahead(announced_end_) && !lies_ahead(urgent_end_))
+        ready = inspector.visible(*this, head, ready);
+    if (check::Checker* checker = inspector.checker()) {
+        for (std::uint32_t i = 0; i < ready && at(head + i).origin.held != Origin::orphaned; ++i)
+            checker->sends.on_polled(at(head + i));
+    }
+    return ready;
 }
 
 // False for an orphan.
@@ -228,12 +250,47 @@ bool CompletionQueue::make_room() noexcept {
         return true;
     }
     if (capacity_ != 0) {
-        explain("cq {} has overrun: all its {} entries wait to be polled. Make it as large as the queues that use it",
-                handle.handle, capacity_);
+        explain_overrun();
         capacity_ = 0;
-        context().raise(*this, {.element = {.cq = verbs()}, .event_type = IBV_EVENT_CQ_ERR});
+        context().raise(this, {.element = {.cq = verbs()}, .event_type = IBV_EVENT_CQ_ERR});
     }
     return false;
+}
+
+void CompletionQueue::explain_overrun() noexcept {
+    struct Source {
+        std::uint32_t qpn;
+        bool receives;
+        std::uint32_t count;
+    };
+    std::array<Source, 6> sources{};
+    std::uint32_t others = 0;
+    for (std::uint32_t index = head_; index != tail_; ++index) {
+        const Completion& entry = at(index);
+        Source* source = std::ranges::find_if(sources, [&](const Source& known) {
+            return known.count == 0 || (known.qpn == entry.wc.qp_num && known.receives == entry.is_receive());
+        });
+        if (source != sources.end()) *source = {entry.wc.qp_num, entry.is_receive(), source->count + 1};
+        others += source == sources.end() ? 1 : 0;
+    }
+    Line line;
+    line.add("cq {:#x} has overrun: all its {} entries wait to be polled", handle.handle, capacity_);
+    for (const Source& source : sources) {
+        if (source.count != 0)
+            line.add(", {} from the {} queue of qp {:#x}", source.count, source.receives ? "receive" : "send",
+                     source.qpn);
+    }
+    if (others != 0) line.add(", and {} from others", others);
+    explain("{}", line.add(". Poll sooner, or make it as large as the queues that use it").view());
+    if (check::Checker* checker = check::Checker::if_any()) {
+        checker->findings.add(check::Severity::error, check::FindingKind::cq_overrun,
+                              {{"created", checker->handles.creation_of(&handle)}}, "{}", line.view());
+    }
+}
+
+std::uint64_t CompletionQueue::bytes_to_lock() const noexcept {
+    // EFA's rings are the kernel's own memory.
+    return device().profile().is_efa() ? 0 : pages_spanned(0, (mask_ + 1ULL) * std::max(entry_size_, 64U));
 }
 
 void CompletionQueue::arm(bool solicited_only) noexcept {
@@ -246,7 +303,7 @@ void CompletionQueue::arm(bool solicited_only) noexcept {
 
 void CompletionQueue::on_doorbell(std::uint32_t named) noexcept {
     if (named != handle.handle)
-        return explain("cq {}: its doorbell was rung for cq {}, and is ignored", handle.handle, named);
+        return explain("cq {:#x}: its doorbell was rung for cq {:#x}, and is ignored", handle.handle, named);
     const auto [first_unseen, solicited_only] = ring_->arming();
     if (channel_) arm_from(tail_ - ((tail_ - first_unseen) & low_24_bits), solicited_only);
 }
@@ -302,9 +359,10 @@ void CompletionQueue::resize(int entries) {
 
     const Guard guard(engine().lock);
     engine().catch_up();
-    if (doorbell_) refuse(EOPNOTSUPP, "cq {} is exported, and its ring cannot move. Resize it first", handle.handle);
-    if (capacity_ == 0) refuse(EINVAL, "cq {} has overrun, and can only be destroyed", handle.handle);
+    if (doorbell_) refuse(EOPNOTSUPP, "cq {:#x} is exported, and its ring cannot move. Resize it first", handle.handle);
+    if (capacity_ == 0) refuse(EINVAL, "cq {:#x} has overrun, and can only be destroyed", handle.handle);
     if (size() > capacity) refuse(EINVAL, "{} completions do not fit in {} entries. Poll them first", size(), capacity);
+    lock_memory(pages_spanned(0, (mask + 1ULL) * std::max(entry_size_, 64U)));
     for (std::uint32_t index = head_; index != tail_; ++index) {
         reinterpret_cast<Completion*>(memory.data())[index & mask] = at(index);
         if (at(index).origin.held != 0) reinterpret_cast<HeldPayload*>(payloads.data())[index & mask] = payload(index);

@@ -81,6 +81,7 @@ public:
     // EFA keeps those of a destroyed queue pair, and the poll that meets one fails.
     void orphan(std::uint32_t qpn) noexcept;
     [[nodiscard]] bool is_exported() const noexcept { return doorbell_ != nullptr; }
+    [[nodiscard]] bool ignores_overrun() const noexcept { return ignore_overrun_; }
     // From now on, polling it does the work of any doorbell that has been rung.
     void serve_doorbells() noexcept { serves_doorbells_ = true; }
 
@@ -110,7 +111,9 @@ private:
     }
     template <class Take>
     int poll_with(std::uint32_t wanted, Take take) noexcept;
+    [[gnu::noinline]] std::uint32_t inspect(std::uint32_t ready) noexcept;
     [[gnu::noinline]] bool make_room() noexcept;
+    [[gnu::cold, gnu::noinline]] void explain_overrun() noexcept;
     [[gnu::noinline]] void stamp(std::uint32_t index, bool solicited) noexcept;
     bool deliver_payload(std::uint32_t index) noexcept;
     [[gnu::cold, gnu::noinline]] void fail_delivery(std::uint32_t index) noexcept;
@@ -120,6 +123,7 @@ private:
     void disarm() noexcept;
     void attach() override;
     void detach() noexcept override;
+    [[nodiscard]] std::uint64_t bytes_to_lock() const noexcept override;
 
     // Changed under the engine's lock. Atomic only so that a poller who cannot have the lock may glance at them.
     std::atomic<std::uint32_t> head_{0};

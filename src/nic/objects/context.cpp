@@ -4,9 +4,34 @@
 
 #include "nic/base/refusal.hpp"
 #include "nic/engine.hpp"
-#include "nic/inspect/explain.hpp"
+#include "nic/inspect/diagnosis.hpp"
 
 namespace anyverbs::nic {
+namespace {
+
+void remark_if_fatal(const Device& device, const ibv_async_event& event) noexcept {
+    switch (event.event_type) {
+        case IBV_EVENT_CQ_ERR:
+            return remark("cq {:#x}: IBV_EVENT_CQ_ERR. It takes no more completions: destroy it, and its queue pairs",
+                          event.element.cq->handle);
+        case IBV_EVENT_QP_FATAL:
+        case IBV_EVENT_QP_REQ_ERR:
+        case IBV_EVENT_QP_ACCESS_ERR:
+            return remark("qp {:#x}: {}, because {}. It is now in ERR", event.element.qp->handle,
+                          name_of(event.event_type),
+                          event.event_type == IBV_EVENT_QP_FATAL ? "its completion queue has overrun"
+                                                                 : "it has refused a request");
+        case IBV_EVENT_DEVICE_FATAL:
+            return remark("{}: IBV_EVENT_DEVICE_FATAL, from a fault rule. Its objects can only be destroyed",
+                          &device.name[0]);
+        case IBV_EVENT_PORT_ERR:
+            return remark("{}: IBV_EVENT_PORT_ERR, from a fault rule. Nothing passes until IBV_EVENT_PORT_ACTIVE",
+                          &device.name[0]);
+        default: break;
+    }
+}
+
+}  // namespace
 
 Context::Context(Device& device)
     : device_(device), command_(Descriptor::checked(eventfd(0, EFD_CLOEXEC), "create a command descriptor")) {
@@ -24,9 +49,10 @@ Context& Context::from(const ibv_context* context) noexcept {
     return Exposed::from(reinterpret_cast<const ContextHandle*>(reinterpret_cast<const std::byte*>(context) - offset));
 }
 
-void Context::raise(Object& about, const ibv_async_event& event) noexcept {
+void Context::raise(Object* about, const ibv_async_event& event) noexcept {
+    remark_if_fatal(device_, event);
     try {
-        events_.push({&about, event});
+        events_.push({about, event});
     } catch (const std::bad_alloc&) {
         warn("out of memory: an asynchronous event is lost");
     }
@@ -38,7 +64,7 @@ void Context::withdraw_events(const Object& about) noexcept {
 
 bool Context::wait_for_event(ibv_async_event& event) {
     return events_.wait(engine().lock, [&](const Event& next) {
-        next.about->count_delivered_event();
+        if (next.about != nullptr) next.about->count_delivered_event();
         event = next.event;
     });
 }

@@ -28,7 +28,8 @@ public:
     [[nodiscard]] ibv_context* verbs() noexcept { return &handle.verbs.context; }
     [[nodiscard]] const Device& device() const noexcept { return device_; }
 
-    void raise(Object& about, const ibv_async_event& event) noexcept;
+    // An event of the port or the device is about no object.
+    void raise(Object* about, const ibv_async_event& event) noexcept;
     void withdraw_events(const Object& about) noexcept;
     // Without the engine's lock. False leaves the reason in errno.
     bool wait_for_event(ibv_async_event& event);

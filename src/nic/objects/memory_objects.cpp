@@ -2,6 +2,7 @@
 
 #include "nic/base/refusal.hpp"
 #include "nic/engine.hpp"
+#include "nic/inspect/check/checker.hpp"
 #include "nic/inspect/explain.hpp"
 #include "nic/objects/context.hpp"
 
@@ -11,6 +12,10 @@ namespace {
 constexpr std::uint32_t flush_rights = 3U << 8;  // IBV_ACCESS_FLUSH_GLOBAL and _PERSISTENT, in newer headers.
 
 bool on_demand(const Registration& registration) noexcept { return (registration.access & IBV_ACCESS_ON_DEMAND) != 0; }
+
+std::uint64_t pinned_for(const Registration& registration) noexcept {
+    return on_demand(registration) ? 0 : pages_spanned(registration.address, registration.length);
+}
 
 Registration checked(const Device& device, Registration wanted) {
     constexpr std::uint32_t known = IBV_ACCESS_LOCAL_WRITE | remote_rights | IBV_ACCESS_MW_BIND |
@@ -136,6 +141,10 @@ void MemoryRegion::detach() noexcept {
     engine().keys.release(handle.lkey);
 }
 
+std::uint64_t MemoryRegion::bytes_to_lock() const noexcept {
+    return device_memory_ || key_kind_ != KeyKind::region ? 0 : pinned_for(registration_);
+}
+
 void MemoryRegion::enable() noexcept {
     handle.pd = &domain_->handle;
     handle.addr = device_memory_ ? nullptr : to_pointer(registration_.address);
@@ -150,10 +159,15 @@ void MemoryRegion::enable() noexcept {
                           .share = share(registration_, file_),
                           .kind = key_kind_,
                           .paged = on_demand(registration_)});
+    if (check::Checker* checker = check::Checker::if_any())
+        check::despite_memory(
+            [&] { checker->regions.on_registered(engine().keys.record(handle.lkey), file_.has_value()); });
 }
 
 void MemoryRegion::disable() noexcept {
     Engine& nic = engine();
+    if (check::Checker* checker = check::Checker::if_any())
+        check::despite_memory([&] { checker->regions.on_deregistering(nic.keys.record(handle.lkey)); });
     const std::uint32_t serial = nic.keys.record(handle.lkey).share;
     nic.keys.disable(handle.lkey);
     nic.shared_files.remove(serial);
@@ -174,6 +188,7 @@ void MemoryRegion::reregister(int changes, ProtectionDomain* domain, std::uint64
 
     const Guard guard(engine().lock);
     if (users() != 0) refuse(EBUSY, "{} memory windows are bound to the region. Unbind them first", users());
+    lock_memory(pinned_for(wanted));
     disable();
     domain_ = std::move(new_domain);
     registration_ = wanted;

@@ -70,6 +70,7 @@ public:
 private:
     void attach() override;
     void detach() noexcept override;
+    [[nodiscard]] std::uint64_t bytes_to_lock() const noexcept override;
     void enable() noexcept;
     void disable() noexcept;
 

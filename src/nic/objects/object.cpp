@@ -2,7 +2,10 @@
 
 #include "nic/base/refusal.hpp"
 #include "nic/engine.hpp"
+#include "nic/inspect/check/checker.hpp"
 #include "nic/inspect/explain.hpp"
+#include "nic/inspect/inspector.hpp"
+#include "nic/inspect/probes.hpp"
 #include "nic/objects/context.hpp"
 
 namespace anyverbs::nic {
@@ -43,50 +46,99 @@ Object::Object(Context& context, ObjectKind kind) : context_(context), kind_(kin
 
 const Device& Object::device() const noexcept { return context_.device(); }
 
+const char* Object::noun() const noexcept { return kind_facts[position(kind_)].name; }
+
 void Object::check_same_context(const Context& other) const {
-    if (&context_ != &other) {
-        refuse(EINVAL, "the {} belongs to another ibv_context. Make all of them from one ibv_open_device",
-               kind_facts[position(kind_)].name);
+    if (&context_ == &other) return;
+    constexpr const char* cause = "the {} belongs to another ibv_context. Make all of them from one ibv_open_device";
+    if (check::Checker* checker = check::Checker::if_any()) {
+        const Guard guard(engine().lock);
+        checker->blame(check::Severity::error, check::FindingKind::bad_handle, handle_address_, cause, noun());
     }
+    refuse(EINVAL, cause, noun());
 }
 
-void Object::enlist() {
+void Object::lock_memory(std::uint64_t bytes) {
+    engine().locked_memory.change(engine().settings.memlock, locked_bytes_, bytes, noun());
+    locked_bytes_ = bytes;
+}
+
+void Object::enlist(const void* handle) {
     const KindFacts& facts = kind_facts[position(kind_)];
-    const Guard guard(engine().lock);
-    std::uint32_t& count = engine().object_counts[position(kind_)];
-    if (facts.limit != nullptr && count >= device().profile().*facts.limit) {
-        refuse(ENOMEM, "this process has {} {}s, which is the device's limit. Destroy some first", count, facts.name);
+    {
+        const Guard guard(engine().lock);
+        std::uint32_t& count = engine().object_counts[position(kind_)];
+        if (facts.limit != nullptr && count >= device().profile().*facts.limit) {
+            refuse(ENOMEM, "this process has {} {}s, which is the device's limit. Destroy some first", count,
+                   facts.name);
+        }
+        lock_memory(bytes_to_lock());
+        check::Checker* checker = check::Checker::if_any();
+        try {
+            if (checker != nullptr) checker->handles.on_created(handle, context_, facts.name);
+            attach();
+        } catch (const std::exception&) {
+            lock_memory(0);
+            if (checker != nullptr) checker->handles.forget(handle);
+            throw;
+        }
+        handle_address_ = handle;
+        ++count;
+        context_.objects.push_back(*this);
     }
-    attach();
-    ++count;
-    context_.objects.push_back(*this);
+    excuse_probes();
 }
 
 void Object::delist() noexcept {
     detach();
+    if (engine().inspector != nullptr) engine().inspector->on_destroyed(*this);
+    engine().locked_memory.release(locked_bytes_);
     context_.withdraw_events(*this);
     --engine().object_counts[position(kind_)];
     unlink();
 }
 
 void Object::destroy() {
-    const KindFacts& facts = kind_facts[position(kind_)];
     {
         const Guard guard(engine().lock);
         if (users() != 0) {
-            refuse(EBUSY, "the {} still has {} users ({}). Release them first", facts.name, users(), facts.users);
+            refuse(EBUSY, "the {} still has {} users ({}). Release them first", noun(), users(),
+                   kind_facts[position(kind_)].users);
         }
         delist();
     }
-    if (unacknowledged_ > 0) {
+    if (unacknowledged_ != 0) await_acknowledgements();
+    end();
+}
+
+// Sleeping, and not being woken, lets the acknowledging thread be done with this object in one instruction.
+void Object::await_acknowledgements() noexcept {
+    const auto wait = [this](std::uint64_t deadline_ns) {
+        for (long pause = 50'000; unacknowledged_ > 0 && now_ns() < deadline_ns;
+             pause = std::min(pause * 2, 10'000'000L))
+            sleep_ns(pause);
+    };
+    check::Checker* checker = check::Checker::if_any();
+    wait(now_ns() + (checker != nullptr ? check::patience_for_events_ns : check::patience_for_events_ns / 2));
+    const std::int32_t count = unacknowledged_;
+    if (count == 0) return;
+    if (checker == nullptr) {
+        if (count < 0)
+            return explain("a {} has had {} more acknowledgements than events: on hardware, destroying it would hang",
+                           noun(), -count);
         explain(
             "destroying a {} waits for {} of its events to be acknowledged, with ibv_ack_cq_events or "
             "ibv_ack_async_event",
-            facts.name, unacknowledged_.load());
+            noun(), count);
+        return wait(UINT64_MAX);
     }
-    // Sleeping, and not being woken, lets the acknowledging thread be done with this object in one instruction.
-    for (long pause = 50'000; unacknowledged_ > 0; pause = std::min(pause * 2, 10'000'000L)) sleep_ns(pause);
-    delete this;
+    // Its storage outlives it, so a late acknowledgement does no harm, and the run can come to its end.
+    const Guard guard(engine().lock);
+    checker->blame(
+        check::Severity::error, check::FindingKind::unacknowledged_events, handle_address_,
+        "a {} is destroyed with {} {}, and on hardware the call would never return. Acknowledge each event once, with "
+        "ibv_ack_cq_events or ibv_ack_async_event",
+        noun(), std::abs(count), count < 0 ? "more acknowledgements than events" : "of its events not acknowledged");
 }
 
 void Object::discard() noexcept {
@@ -94,7 +146,20 @@ void Object::discard() noexcept {
         const Guard guard(engine().lock);
         delist();
     }
-    delete this;
+    end();
+}
+
+void Object::end() noexcept {
+    check::Checker* checker = check::Checker::if_any();
+    if (checker == nullptr) {
+        delete this;
+        return;
+    }
+    const void* handle = handle_address_;
+    void* storage = dynamic_cast<void*>(this);
+    this->~Object();
+    const Guard guard(engine().lock);
+    checker->handles.bury(handle, storage);
 }
 
 }  // namespace anyverbs::nic

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "nic/base/intrusive_list.hpp"
+#include "nic/inspect/call.hpp"
 
 namespace anyverbs::nic {
 
@@ -64,7 +65,9 @@ public:
     template <class T, class... Arguments>
     static T& create(Arguments&&... arguments) {
         auto object = std::make_unique<T>(std::forward<Arguments>(arguments)...);
-        static_cast<Object&>(*object).enlist();
+        const void* handle = object.get();
+        if constexpr (requires { object->handle; }) handle = &object->handle;
+        static_cast<Object&>(*object).enlist(handle);
         return *object.release();
     }
     // Refuses while other objects use this one. Waits until the program has acknowledged its events.
@@ -75,6 +78,9 @@ public:
     [[nodiscard]] Context& context() const noexcept { return context_; }
     [[nodiscard]] const Device& device() const noexcept;
     [[nodiscard]] ObjectKind kind() const noexcept { return kind_; }
+    [[nodiscard]] const char* noun() const noexcept;
+    // What the program holds.
+    [[nodiscard]] const void* handle_address() const noexcept { return handle_address_; }
     void check_same_context(const Context& other) const;
 
     void add_user() noexcept { ++users_; }
@@ -83,6 +89,7 @@ public:
 
     void count_delivered_event() noexcept { ++unacknowledged_; }
     void acknowledge_events(std::uint32_t count) noexcept { unacknowledged_ -= static_cast<std::int32_t>(count); }
+    [[nodiscard]] std::int32_t unacknowledged_events() const noexcept { return unacknowledged_; }
 
     // In the child of a fork: lets go of what is shared with the parent, without touching it.
     virtual void leave_parent() noexcept {}
@@ -91,12 +98,20 @@ protected:
     // These two join and leave the engine, under its lock.
     virtual void attach() {}
     virtual void detach() noexcept {}
+    // What a driver would pin for it.
+    [[nodiscard]] virtual std::uint64_t bytes_to_lock() const noexcept { return 0; }
+    // Under the engine's lock. Refuses what --memlock does not allow.
+    void lock_memory(std::uint64_t bytes);
 
 private:
-    void enlist();
+    void enlist(const void* handle);
     void delist() noexcept;
+    void await_acknowledgements() noexcept;
+    void end() noexcept;
 
     Context& context_;
+    const void* handle_address_ = nullptr;
+    std::uint64_t locked_bytes_ = 0;
     ObjectKind kind_;
     std::atomic<std::uint32_t> users_{0};
     std::atomic<std::int32_t> unacknowledged_{0};
@@ -132,6 +147,7 @@ private:
 template <class T, class Handle>
 Use<T> use_in(const Context& context, Handle* handle) {
     if (handle == nullptr) return {};
+    vet_handle(handle, "a member of the attributes");
     T& object = T::from(handle);
     object.check_same_context(context);
     return Use<T>(&object);

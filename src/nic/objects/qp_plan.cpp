@@ -43,7 +43,7 @@ void plan_sending(const Profile& limits, const ibv_qp_init_attr_ex& wanted, ibv_
 }  // namespace
 
 void check_limit(const char* name, std::uint32_t value, std::uint32_t limit) {
-    if (value > limit) refuse(EINVAL, "{} is {}, over the limit of {}", name, value, limit);
+    if (value > limit) throw OverLimit(EINVAL, fmt::format("{} is {}, over the limit of {}", name, value, limit));
 }
 
 Transport transport_of(QpKind kind) noexcept {

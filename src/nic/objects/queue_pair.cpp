@@ -4,9 +4,11 @@
 
 #include "nic/base/refusal.hpp"
 #include "nic/engine.hpp"
-#include "nic/inspect/explain.hpp"
+#include "nic/inspect/check/checker.hpp"
+#include "nic/inspect/diagnosis.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/qp_rules.hpp"
+#include "settings/fault_names.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -97,6 +99,7 @@ void QueuePair::attach() {
     if (opened_) return attach_opened();
     const std::uint32_t index = nic.free_queue_pair_index(device());
     nic.queue_pairs[index] = this;
+    ordinal_ = ++nic.queue_pairs_made;
     verbs()->handle = number_ = number_at(nic.node, index);
     if (qp_kind_ != QpKind::dc_target) verbs()->qp_num = number_;
     record_ = &nic.link->queue_pair_record(index);
@@ -155,6 +158,21 @@ void QueuePair::detach() noexcept {
     empty_queues();
     if (rings_) rings_->close();
     hand_in_counts();
+}
+
+std::uint64_t QueuePair::bytes_to_lock() const noexcept {
+    const ibv_qp_cap& capacity = attributes_.cap;
+    const std::uint64_t send_entry =
+        48 + std::max<std::uint64_t>(capacity.max_send_sge * sizeof(ibv_sge), capacity.max_inline_data);
+    const std::uint64_t receive_entry = capacity.max_recv_sge * sizeof(ibv_sge);
+    // EFA's rings are the kernel's own memory, or the device's.
+    return unordered_ ? 0
+                      : pages_spanned(0, capacity.max_send_wr * round_up<std::uint64_t>(send_entry, 64) +
+                                             capacity.max_recv_wr * receive_entry);
+}
+
+void QueuePair::for_each_unfinished(const std::function<void(Work&, std::uint32_t)>& action) {
+    with_requester([&](auto& requester) { requester.for_each_unfinished(action); });
 }
 
 void QueuePair::hand_in_counts() noexcept {
@@ -238,6 +256,7 @@ void QueuePair::modify(const ibv_qp_attr& wanted, int mask) {
     path_ = path;
 
     verbs()->state = to;
+    if (from != IBV_QPS_ERR || to != IBV_QPS_ERR) first_error_ = {};  // What the program asks for needs no explaining.
     if (to == IBV_QPS_ERR) return fail(std::nullopt);
     // A process that serves an XRC target of ours would take a closed gate for a dead peer.
     if (to == IBV_QPS_RESET || (mask & IBV_QP_AV) != 0 || responder_rules(merged) != responder_rules(attributes_))
@@ -306,10 +325,54 @@ void QueuePair::publish(int mask) noexcept {
     record.read_depth = attributes_.max_dest_rd_atomic;
     record.rnr_timer = attributes_.min_rnr_timer;
     if ((mask & IBV_QP_RQ_PSN) != 0) record.position = position_at(attributes_.rq_psn, 0);
-    if (accepts_requests(state()) && qp_kind_ != QpKind::xrc_send && qp_kind_ != QpKind::dc_initiator) {
+    if (accepts_requests(state()) && device().condition() == Condition::active && qp_kind_ != QpKind::xrc_send &&
+        qp_kind_ != QpKind::dc_initiator) {
         // Pairs with the acquire in vet().
         record.gate.store(queue_address(record.port, number()), std::memory_order_release);
     }
+}
+
+void QueuePair::follow_device() noexcept {
+    if (record_ == nullptr || opened_ || state() == IBV_QPS_RESET || state() == IBV_QPS_ERR) return;
+    if (device().condition() == Condition::down) return close_gate();
+    if (device().condition() == Condition::dead) {
+        first_error_ = {name_of(IBV_EVENT_DEVICE_FATAL)};
+        return fail(std::nullopt);
+    }
+    const bool established = record_->established;
+    publish(0);
+    record_->established = established;
+}
+
+void QueuePair::note_error(const char* work, std::uint64_t wr_id, ibv_wc_status status) const noexcept {
+    ++traffic_.errors;
+    first_error_ = {work, wr_id, status};
+    remark("qp {:#x}: the {} with wr_id {:#x} completes with {}", number(), work, wr_id,
+           settings::name_of_status(status));
+}
+
+void QueuePair::note_flush() noexcept {
+    const FirstError first = std::exchange(first_error_, {});
+    if (first.what == nullptr) return;
+    Line cause;
+    if (first.status == IBV_WC_SUCCESS) {
+        cause.add("{}", first.what);
+    } else {
+        cause.add("{} on the {} with wr_id {:#x}", settings::name_of_status(first.status), first.what, first.wr_id);
+    }
+    remark(
+        "qp {:#x}: other work completes with IBV_WC_WR_FLUSH_ERR, only because of the first error: {}. Mend that, and "
+        "bring the "
+        "queue pair from {} back to RTS",
+        number(), cause.view(), state() == IBV_QPS_SQE ? "SQE" : "RESET");
+}
+
+void QueuePair::note_no_receive(std::uint32_t sender) const noexcept {
+    if (std::exchange(told_of_no_receive_, true)) return;
+    explain(
+        "qp {:#x}: a message from qp {:#x} is lost, since no receive is posted, and UD and UC do not retry. Post "
+        "receives sooner",
+        number(), sender);
 }
 
 void QueuePair::fail(std::optional<ibv_event_type> event) noexcept {
@@ -317,7 +380,10 @@ void QueuePair::fail(std::optional<ibv_event_type> event) noexcept {
     close_gate();
     set_state(IBV_QPS_ERR);
     if (engine().wire) engine().wire->release_receives(number());
-    if (event && !already) raise(*event);
+    if (event && !already) {
+        first_error_ = {name_of(*event)};
+        raise(*event);
+    }
     if (exported_) rings_->read_record();
     if (send_completions_) with_requester([](auto& requester) { requester.flush(); });
     flush_receives();
@@ -366,6 +432,8 @@ void QueuePair::flush_receives() noexcept {
         (lender != nullptr ? lender->receives() : own_receives_)
             .fail(held, xrc_domain_ ? *lender->completions() : *receive_completions_, IBV_WC_WR_FLUSH_ERR, number());
     }
+    if (own_receives_.waiting() != 0) note_flush();
+    if (check::Checker* checker = check::Checker::if_any()) checker->receives.forget(own_receives_);
     // Bounded, because the program may be refilling an exported ring.
     for (std::uint32_t left = std::min(own_receives_.waiting(), own_receives_.depth()); left != 0; --left) {
         const std::uint32_t index = own_receives_.take();
@@ -385,12 +453,13 @@ void QueuePair::empty_queues() noexcept {
         receive_completions_->purge(
             [this](const Completion& entry) { return entry.wc.qp_num == number() && receives().owns(entry); });
     }
+    if (check::Checker* checker = check::Checker::if_any()) checker->on_emptied(*this);
     send_queue_.clear();
     own_receives_.clear();
 }
 
 void QueuePair::raise(ibv_event_type event) noexcept {
-    context().raise(*this, {.element = {.qp = verbs()}, .event_type = event});
+    context().raise(this, {.element = {.qp = verbs()}, .event_type = event});
 }
 
 }  // namespace anyverbs::nic

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -65,6 +66,8 @@ public:
     [[nodiscard]] WorkBatch* batch() const noexcept { return batch_.get(); }
 
     [[nodiscard]] std::uint32_t number() const noexcept { return number_; }
+    // Among those that the process has made, from 1.
+    [[nodiscard]] std::uint64_t ordinal() const noexcept { return ordinal_; }
     [[nodiscard]] QpKind qp_kind() const noexcept { return qp_kind_; }
     [[nodiscard]] const QpOptions& options() const noexcept { return options_; }
     [[nodiscard]] Transport transport() const noexcept { return transport_; }
@@ -94,6 +97,17 @@ public:
 
     [[nodiscard]] Traffic& traffic() const noexcept { return traffic_; }
 
+    // With the position in the send queue at which each was posted.
+    void for_each_unfinished(const std::function<void(Work&, std::uint32_t)>& action);
+
+    // These say what the program is about to see: an error completion, and the flushes that follow from one.
+    [[gnu::cold, gnu::noinline]] void note_error(const char* work, std::uint64_t wr_id,
+                                                 ibv_wc_status status) const noexcept;
+    [[gnu::cold, gnu::noinline]] void note_flush() noexcept;
+    [[gnu::cold, gnu::noinline]] void note_no_receive(std::uint32_t sender) const noexcept;
+    // A fault rule has changed the device's condition.
+    void follow_device() noexcept;
+
     // Enters ERR, flushes both queues, and raises the event if there is one.
     [[gnu::cold, gnu::noinline]] void fail(std::optional<ibv_event_type> event) noexcept;
     // After a send has failed. Only RC, XRC and DC cannot go on.
@@ -116,6 +130,7 @@ private:
     void attach() override;
     void attach_opened();
     void detach() noexcept override;
+    [[nodiscard]] std::uint64_t bytes_to_lock() const noexcept override;
     template <class Action>
     auto with_requester(Action action) noexcept {
         return unordered_ ? action(*unordered_) : action(requester_);
@@ -140,6 +155,13 @@ private:
     void empty_queues() noexcept;
     void raise(ibv_event_type event) noexcept;
 
+    // What has stopped the queue pair, until a flush has pointed to it.
+    struct FirstError {
+        const char* what = nullptr;  // An event, or the kind of work.
+        std::uint64_t wr_id = 0;
+        ibv_wc_status status = IBV_WC_SUCCESS;
+    };
+
     std::uint32_t number_ = 0;  // The program sees that of a DC target only from RTR on.
     QpKind qp_kind_;
     Transport transport_;
@@ -163,6 +185,9 @@ private:
     Requester requester_;
     ibv_qp_attr attributes_{};
     Path path_{};
+    std::uint64_t ordinal_ = 0;
+    mutable FirstError first_error_;
+    mutable bool told_of_no_receive_ = false;
     std::unique_ptr<WorkBatch> batch_;
     std::unique_ptr<efa::UnorderedRequester> unordered_;
     std::unique_ptr<mlx5::QueuePairRings> rings_;  // Made early if the program supplies their memory.

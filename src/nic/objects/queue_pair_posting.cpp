@@ -1,6 +1,7 @@
 // How work gets into a queue pair through the library.
 #include "nic/engine.hpp"
 #include "nic/inspect/explain.hpp"
+#include "nic/inspect/inspector.hpp"
 #include "nic/objects/qp_rules.hpp"
 #include "nic/objects/queue_pair.hpp"
 
@@ -24,6 +25,7 @@ inline int QueuePair::prepare_to_post() noexcept {
 }
 
 inline void QueuePair::run_from(std::uint32_t first) noexcept {
+    if (rarely(engine().inspector != nullptr)) engine().inspector->on_posted(*this, first);
     for (; rarely(exported_) && first != send_queue_.posted(); ++first) rings_->show(send_queue_.at(first));
     with_requester([](auto& requester) { requester.run(); });
 }
@@ -74,7 +76,9 @@ int QueuePair::queue_and_run(const BuiltRequest* chain) noexcept {
     const Guard guard(engine().lock);
     if (rarely(state() == IBV_QPS_RESET || state() == IBV_QPS_ERR)) return post_unusual_receive(chain, refused);
     // One without a receive queue has one of depth zero.
-    chain = own_receives_.post(chain);
+    chain = rarely(engine().inspector != nullptr)
+                ? engine().inspector->post_receives(own_receives_, chain, transport_ == Transport::ud ? grh_length : 0)
+                : own_receives_.post(chain);
     return rarely(chain != nullptr) ? refuse_receive(chain, refused) : 0;
 }
 

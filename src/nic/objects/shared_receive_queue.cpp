@@ -4,6 +4,7 @@
 
 #include "nic/base/refusal.hpp"
 #include "nic/engine.hpp"
+#include "nic/inspect/inspector.hpp"
 #include "nic/objects/context.hpp"
 
 namespace anyverbs::nic {
@@ -48,7 +49,8 @@ SharedReceiveQueue::SharedReceiveQueue(Context& context, const ibv_srq_init_attr
       xrc_domain_(use_in<XrcDomain>(context, is_xrc(attributes) ? attributes.xrcd : nullptr)),
       completions_(use_in<CompletionQueue>(context, is_xrc(attributes) ? attributes.cq : nullptr)),
       receives_(domain_.get(), QueueMemory::Purpose::shared_receive_queue, granted(device(), attributes.attr.max_wr),
-                granted(device(), attributes.attr.max_sge)) {
+                granted(device(), attributes.attr.max_sge)),
+      depth_wanted_(attributes.attr.max_wr) {
     if (device().profile().is_mlx5() &&
         QueueMemory::is_placed(domain_.get(), QueueMemory::Purpose::shared_receive_queue))
         ring_ = std::make_unique<mlx5::SharedRing>(domain_.get(), receives_.depth(), receives_.max_entries());
@@ -76,6 +78,20 @@ void SharedReceiveQueue::detach() noexcept {
     if (record_ == nullptr) return;
     if (record_->gate.exchange(0) != 0) engine().revoke({.shared_queue = true});
     engine().shared_queues[index_of(number())] = nullptr;
+}
+
+std::uint64_t SharedReceiveQueue::bytes_to_lock() const noexcept {
+    return pages_spanned(0, std::uint64_t{receives_.depth()} * (receives_.max_entries() + 1) * sizeof(ibv_sge));
+}
+
+int SharedReceiveQueue::post(ibv_recv_wr* chain, ibv_recv_wr** refused) noexcept {
+    const Guard guard(engine().lock);
+    ibv_recv_wr* left_over = rarely(engine().inspector != nullptr)
+                                 ? engine().inspector->post_receives(receives_, chain, 0)
+                                 : receives_.post(chain);
+    if (left_over == nullptr) return 0;
+    *refused = left_over;
+    return receives_.refuse(*left_over, "srq", number());
 }
 
 void SharedReceiveQueue::leave_parent() noexcept {
@@ -126,7 +142,7 @@ void SharedReceiveQueue::reclaim_abandoned() noexcept {
 
 void SharedReceiveQueue::raise_limit_event() noexcept {
     limit_ = 0;
-    context().raise(*this, {.element = {.srq = &handle}, .event_type = IBV_EVENT_SRQ_LIMIT_REACHED});
+    context().raise(this, {.element = {.srq = &handle}, .event_type = IBV_EVENT_SRQ_LIMIT_REACHED});
 }
 
 }  // namespace anyverbs::nic

@@ -25,8 +25,10 @@ public:
     // Null unless it is for XRC.
     [[nodiscard]] CompletionQueue* completions() const noexcept { return completions_.get(); }
     [[nodiscard]] ReceiveQueue& receives() noexcept { return receives_; }
+    [[nodiscard]] std::uint32_t depth_wanted() const noexcept { return depth_wanted_; }
 
-    // These three take the engine's lock themselves.
+    // These four take the engine's lock themselves. The first returns 0 or an errno.
+    int post(ibv_recv_wr* chain, ibv_recv_wr** refused) noexcept;
     void export_to(mlx5dv_srq& description);
     void modify(const ibv_srq_attr& attributes, int mask);
     [[nodiscard]] ibv_srq_attr query() const noexcept;
@@ -60,12 +62,14 @@ private:
 
     void attach() override;
     void detach() noexcept override;
+    [[nodiscard]] std::uint64_t bytes_to_lock() const noexcept override;
     [[gnu::cold, gnu::noinline]] void raise_limit_event() noexcept;
 
     Use<ProtectionDomain> domain_;
     Use<XrcDomain> xrc_domain_;
     Use<CompletionQueue> completions_;
     ReceiveQueue receives_;
+    std::uint32_t depth_wanted_;
     std::unique_ptr<mlx5::SharedRing> ring_;  // Made early if the program supplies its memory.
     std::uint32_t limit_ = 0;                 // Zero while it is not armed.
     std::unordered_map<std::uint32_t, Held> held_;

@@ -53,7 +53,7 @@ std::byte* WorkBatch::add_wqe(std::uint64_t operations) noexcept {
 }
 
 inline BuiltRequest& WorkBatch::begin(ibv_wr_opcode opcode) noexcept {
-    if (count_ == capacity_.max_send_wr) mistake(ENOMEM, "it has more requests than max_send_wr");
+    if (count_ == capacity_.max_send_wr) exceed(ENOMEM, count_ + 1, "requests", "max_send_wr", count_);
     if (error_ != 0) return dummy_;
     auto* wr = reinterpret_cast<BuiltRequest*>(memory_.data() + count_++ * stride_);
     current_->next = wr;
@@ -78,7 +78,8 @@ inline bool WorkBatch::takes_data() noexcept {
 }
 
 void WorkBatch::set_entries(std::span<const ibv_sge> entries) noexcept {
-    if (entries.size() > capacity_.max_send_sge) mistake(too_much_, "a request has more entries than max_send_sge");
+    if (entries.size() > capacity_.max_send_sge)
+        exceed(too_much_, entries.size(), "entries in a request", "max_send_sge", capacity_.max_send_sge);
     if (rarely(!takes_data())) return;
     copy_entries(room(), entries.data(), static_cast<std::uint32_t>(entries.size()));
     current_->num_sge = static_cast<int>(entries.size());
@@ -90,7 +91,8 @@ void WorkBatch::set_inline(std::span<const ibv_data_buf> pieces) noexcept {
     auto* data = reinterpret_cast<std::byte*>(room() + 1);
     std::size_t length = 0;
     for (const ibv_data_buf& piece : pieces) {
-        if (piece.length > limit - length) return mistake(too_much_, "a request has more bytes than max_inline_data");
+        if (piece.length > limit - length)
+            return exceed(too_much_, length + piece.length, "inline bytes in a request", "max_inline_data", limit);
         copy_bytes(data + length, static_cast<const std::byte*>(piece.addr), piece.length);
         length += piece.length;
     }
@@ -102,9 +104,15 @@ void WorkBatch::set_inline(std::span<const ibv_data_buf> pieces) noexcept {
 void WorkBatch::mistake(int error, const char* cause) noexcept {
     current_ = &dummy_;
     if (error_ != 0) return;
-    error_ =
-        explained(error, "qp {:#x}: batch refused: {} (max_send_wr {}, max_send_sge {}, max_inline_data {})",
-                  owner_.number(), cause, capacity_.max_send_wr, capacity_.max_send_sge, capacity_.max_inline_data);
+    error_ = explained(error, "qp {:#x}: batch refused: {}", owner_.number(), cause);
+}
+
+void WorkBatch::exceed(int error, std::size_t count, const char* things, const char* limit, std::size_t most) noexcept {
+    mistake(error, Line()
+                       .add("it has {} {}, and {} is {}. Ask for more when you create the queue pair", count, things,
+                            limit, most)
+                       .view()
+                       .data());
 }
 
 }  // namespace anyverbs::nic

@@ -38,6 +38,8 @@ public:
     VendorTable<QueuePair, 20> vendor;
 
 private:
+    [[gnu::cold, gnu::noinline]] void exceed(int error, std::size_t count, const char* things, const char* limit,
+                                             std::size_t most) noexcept;
     BuiltRequest& begin(ibv_wr_opcode opcode) noexcept;
     bool takes_data() noexcept;
     // Each request is followed by room for a gather list, a WQE, or one entry and the inline data that it points to.

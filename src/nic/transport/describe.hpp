@@ -7,16 +7,13 @@
 #include <cstdint>
 
 #include "nic/engine.hpp"
-#include "nic/inspect/explain.hpp"
+#include "nic/inspect/diagnosis.hpp"
 #include "nic/inspect/inspector.hpp"
 #include "nic/mlx5/wqe_reader.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "nic/transport/work.hpp"
 
 namespace anyverbs::nic {
-
-inline constexpr const char* no_such_port =
-    "No port has the LID or GID in ah_attr. Do both sides have the same --link?";
 
 // Offers as much of the work from `offset` as a link may be offered.
 inline void describe_segment(const Work& work, std::uint32_t offset, Request& request) noexcept {
@@ -48,6 +45,7 @@ inline void record_destination(const Destination& destination, const Path& path,
 
 inline bool resolve_work(Work& work, const QueuePair& owner, std::uint32_t offset, std::uint32_t length,
                          Pieces& pieces) noexcept {
+    if (rarely(work.is(Work::end_first))) offset += work.front_length;
     if (work.is_inline) {
         pieces.add(work.data() + offset, length);
         return true;
@@ -67,9 +65,9 @@ inline void count_request(const QueuePair& owner, const Work& work) noexcept {
     owner.traffic().request_bytes += work.length;
 }
 
-inline void count_error(const QueuePair& owner) noexcept {
-    ++owner.traffic().errors;
+inline void count_error(const QueuePair& owner, const Work& work, ibv_wc_status status) noexcept {
     ++engine().counters.errors;
+    owner.note_error(name_of(work.operation), work.wr_id, status);
 }
 
 // Copies what a segment has fetched to the work's memory, unless the route has. Explains a failure.

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <optional>
 
 #include "nic/base/intrusive_list.hpp"
 #include "nic/memory/key_record.hpp"
@@ -144,6 +145,8 @@ public:
         bool pending;                             // ...or has not answered yet.
     };
     virtual ForeignRecord foreign_record(std::uint32_t qpn) noexcept = 0;
+    // As the process of that queue pair shows it, for an explanation.
+    virtual std::optional<KeyRecord> foreign_key(std::uint32_t /*qpn*/, std::uint32_t /*key*/) noexcept { return {}; }
 
     virtual void publish(const KeyRecord& record) noexcept = 0;
     // These two return once no peer is still touching memory on the strength of what has been taken away.

@@ -48,6 +48,12 @@ public:
         }
         return chain;
     }
+    // The same for a queue without a ring, which calls `posted` with the index of each.
+    template <class Posted>
+    ibv_recv_wr* post_each(ibv_recv_wr* chain, Posted posted) noexcept {
+        for (; chain != nullptr && append(*chain); chain = chain->next) posted(newest_);
+        return chain;
+    }
     // The errno for a receive that it could not take. `kind` and `number` name the queue in the explanation.
     [[gnu::cold, gnu::noinline]] int refuse(const ibv_recv_wr& wr, const char* kind,
                                             std::uint32_t number) const noexcept;

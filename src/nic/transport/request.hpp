@@ -163,7 +163,7 @@ enum class Outcome : std::uint8_t {
 
 struct Verdict {
     Outcome outcome = Outcome::accepted;
-    std::uint8_t rnr_timer = 0;
+    std::uint8_t rnr_timer = 0;  // With an error, and on one host, its cause instead: see detail_of().
 
     [[nodiscard]] bool accepted() const noexcept { return outcome == Outcome::accepted; }
 };

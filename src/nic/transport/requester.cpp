@@ -114,6 +114,7 @@ inline bool Requester::may_start(const Work& work) const noexcept {
 
 // False if the requester must wait, or has failed.
 inline bool Requester::step(Work& work, std::uint32_t& budget) noexcept {
+    if (rarely(engine().inspector != nullptr) && !is_admitted(work)) return false;
     if (rarely(!failed_streams_.empty()) && std::ranges::count(failed_streams_, work.stream) != 0)
         return fail_when_oldest(IBV_WC_WR_FLUSH_ERR);
     if (work.status != IBV_WC_SUCCESS) [[unlikely]] {
@@ -176,7 +177,7 @@ inline bool Requester::step(Work& work, std::uint32_t& budget) noexcept {
             await_timeout();
             return false;
         }
-        explain_loss(request);
+        explain_loss(work, request);
         request.length = request.total - request.offset;  // Lost on the way, as far as the sender can know.
     }
 
@@ -193,6 +194,11 @@ inline bool Requester::step(Work& work, std::uint32_t& budget) noexcept {
         ++fetches_in_flight_;
     }
     return true;
+}
+
+bool Requester::is_admitted(Work& work) noexcept {
+    if (done_ != next_ && queue_.at(done_).is(Work::end_first)) return false;  // The rest of that write comes first.
+    return offset_ != 0 || engine().inspector->admits(owner_, work, next_, *this, done_ == next_ && in_flight_ == 0);
 }
 
 inline void Requester::pass(const Request& last_segment) noexcept {
@@ -300,9 +306,15 @@ void Requester::hold_response(Work& work, Origin& origin) const noexcept {
     origin.held = static_cast<std::uint8_t>(work.length);
 }
 
-// Of the work that is next.
-QueueAddress Requester::peer() const noexcept {
-    return pattern_.transport == Transport::dc ? queue_.at(next_).destination() : pattern_.destination;
+// For an explanation.
+Request Requester::next_request() const noexcept {
+    const Work& work = queue_.at(next_);
+    Request request = pattern_;
+    describe_segment(work, offset_, request);
+    if (is_addressed(request.transport)) describe_destination(work, request);
+    request.srq_number = work.remote_queue;
+    request.psn = psn_;
+    return request;
 }
 
 Route* Requester::route_to_shared_queue(const Work& work) noexcept {
@@ -391,23 +403,20 @@ void Requester::on_refusal(const Ticket& ticket, Verdict verdict) noexcept {
     fetches_in_flight_ = 0;
     rewinding_ = in_flight_ != 0;
 
-    const std::uint32_t peer = qpn_of(this->peer());
-    const auto refused = [&](ibv_wc_status status, const char* why) {
-        fail(explained(status, "qp {:#x}: qp {:#x} refused a request: {}. Its process can tell more", owner_.number(),
-                       peer, why));
+    const Work& work = queue_.at(next_);
+    const auto refused = [&](ibv_wc_status status) {
+        fail(explained(status, "qp {:#x}: {} refused the {}: {}", owner_.number(), describe_peer(owner_, work).view(),
+                       name_of(work.operation), why_refused(next_request(), verdict).view()));
     };
     switch (verdict.outcome) {
-        case Outcome::invalid_request: return refused(IBV_WC_REM_INV_REQ_ERR, "it is not valid there");
-        case Outcome::access_error: return refused(IBV_WC_REM_ACCESS_ERR, "the rkey, or the DC key, does not allow it");
-        case Outcome::operation_error: return refused(IBV_WC_REM_OP_ERR, "its receive or completion queue is at fault");
+        case Outcome::invalid_request: return refused(IBV_WC_REM_INV_REQ_ERR);
+        case Outcome::access_error: return refused(IBV_WC_REM_ACCESS_ERR);
+        case Outcome::operation_error: return refused(IBV_WC_REM_OP_ERR);
         case Outcome::dropped: return await_timeout();
         case Outcome::local_fault: return give_up(IBV_WC_LOC_PROT_ERR, end_of_sent);
         case Outcome::timed_out:
-            explain(
-                "qp {:#x}: qp {:#x} on another host did not answer in the time that timeout and retry_cnt allow. It is "
-                "gone, "
-                "not in RTR, or expects another peer or sequence number, or UDP port 4791 does not reach it",
-                owner_.number(), peer);
+            explain("qp {:#x}: {} did not answer in the time that timeout and retry_cnt allow: {}", owner_.number(),
+                    describe_peer(owner_, work).view(), why_silent(owner_, next_request()).view());
             return give_up(IBV_WC_RETRY_EXC_ERR, end_of_sent);
         case Outcome::not_ready: break;
         default: return;
@@ -415,17 +424,17 @@ void Requester::on_refusal(const Ticket& ticket, Verdict verdict) noexcept {
     const std::uint8_t allowed = owner_.attributes().rnr_retry;
     if (allowed != retry_for_ever && rnr_retries_used_++ >= allowed) {
         return fail(explained(IBV_WC_RNR_RETRY_EXC_ERR,
-                              "qp {:#x}: qp {:#x} had no receive posted, and rnr_retry is {}. Post receives sooner, or "
+                              "qp {:#x}: {} had no receive posted, and rnr_retry is {}. Post receives sooner, or "
                               "set it to 7 to retry for ever",
-                              owner_.number(), peer, allowed));
+                              owner_.number(), describe_peer(owner_, work).view(), allowed));
     }
     retries_used_ = 0;
     ++owner_.traffic().retries;
     pause_ = Pause::receiver_not_ready;
     if (std::exchange(rnr_wait_of_, next_) != next_ || rnr_since_ns_ == 0) rnr_since_ns_ = now_ns();
     if (now_ns() - rnr_since_ns_ > rnr_wait_worth_telling_ns && !std::exchange(told_of_waiting_, true)) {
-        explain("qp {:#x}: qp {:#x} has had no receive posted for a second, and an rnr_retry of 7 waits for ever",
-                owner_.number(), peer);
+        explain("qp {:#x}: {} has had no receive posted for a second, and an rnr_retry of 7 waits for ever",
+                owner_.number(), describe_peer(owner_, work).view());
     }
     timer_.start(rnr_delay_ns(verdict.rnr_timer));
 }
@@ -436,12 +445,10 @@ void Requester::give_up(ibv_wc_status status, std::uint32_t end) noexcept {
     fail(status);
 }
 
-void Requester::explain_loss(const Request& request) noexcept {
+void Requester::explain_loss(const Work& work, const Request& request) noexcept {
     if (std::exchange(told_of_loss_, true)) return;
-    explain(
-        "qp {:#x}: a message to qp {:#x} is lost, and completes all the same. {}", owner_.number(),
-        qpn_of(request.destination),
-        port_of(request.destination) == no_port ? no_such_port : "Its process is gone, on another fabric, or stopped");
+    explain("qp {:#x}: a message to {} is lost, and completes all the same: {}", owner_.number(),
+            describe_peer(owner_, work).view(), why_silent(owner_, request).view());
 }
 
 // We know at once that no answer will come. Hardware finds out by waiting, and programs count on that time.
@@ -451,26 +458,29 @@ void Requester::await_timeout() noexcept {
     if (const unsigned timeout = owner_.attributes().timeout; timeout != 0) {
         timer_.start(4096ULL << timeout);
     } else {
-        explain("qp {:#x}: qp {:#x} does not answer, and a timeout of 0 waits for ever", owner_.number(),
-                qpn_of(peer()));
+        explain("qp {:#x}: {} does not answer, and a timeout of 0 waits for ever: {}", owner_.number(),
+                describe_peer(owner_, queue_.at(next_)).view(), why_silent(owner_, next_request()).view());
     }
 }
 
 void Requester::on_timer() noexcept {
     const std::uint8_t allowed = owner_.attributes().retry_cnt;
     if (std::exchange(pause_, Pause::none) == Pause::timeout && retries_used_++ >= allowed) {
-        const char* why = port_of(peer()) == no_port
-                              ? no_such_port
-                              : "It is gone, on another fabric, not in RTR, or expects another peer or sequence number";
-        return fail(explained(IBV_WC_RETRY_EXC_ERR, "qp {:#x}: qp {:#x} did not answer {} tries. {}", owner_.number(),
-                              qpn_of(peer()), allowed + 1, why));
+        return fail(explained(IBV_WC_RETRY_EXC_ERR, "qp {:#x}: {} did not answer {} tries: {}", owner_.number(),
+                              describe_peer(owner_, queue_.at(next_)).view(), allowed + 1,
+                              why_silent(owner_, next_request()).view()));
     }
     run();
 }
 
 inline void Requester::complete() noexcept {
-    Work& work = queue_.at(done_++);
+    Work& work = queue_.at(done_);
     retries_used_ = rnr_retries_used_ = 0;
+    if (rarely(work.is(Work::end_first))) {
+        next_ = done_;
+        return Inspector::on_end_placed(owner_, work);
+    }
+    ++done_;
     unreported_ += work.is(Work::from_ring) ? 0 : 1;
     count_request(owner_, work);
     if (work.signalled && !report(work, IBV_WC_SUCCESS)) [[unlikely]] {
@@ -504,7 +514,7 @@ bool Requester::fail_when_oldest(ibv_wc_status status) noexcept {
 }
 
 void Requester::fail(ibv_wc_status status) noexcept {
-    if (status != IBV_WC_WR_FLUSH_ERR) count_error(owner_);
+    if (status != IBV_WC_WR_FLUSH_ERR) count_error(owner_, queue_.at(done_), status);
     if (fail_stream(status)) return;
     stop();
     const bool reported = report(queue_.at(done_++), status);
@@ -556,8 +566,10 @@ void Requester::stop() noexcept {
 
 void Requester::flush() noexcept {
     stop();
-    while (done_ != queue_.posted() || (rings_ != nullptr && rings_->fetch(0)))
+    while (done_ != queue_.posted() || (rings_ != nullptr && rings_->fetch(0))) {
+        owner_.note_flush();
         report(queue_.at(done_++), IBV_WC_WR_FLUSH_ERR);
+    }
     next_ = started_ = done_;
 }
 

@@ -5,6 +5,7 @@
 #include <infiniband/verbs.h>
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "nic/base/intrusive_list.hpp"
@@ -48,6 +49,9 @@ public:
     [[nodiscard]] const Work* oldest_unfinished() const noexcept {
         return done_ != queue_.posted() ? &queue_.at(done_) : nullptr;
     }
+    void for_each_unfinished(const std::function<void(Work&, std::uint32_t)>& action) const {
+        for (std::uint32_t index = done_; index != queue_.posted(); ++index) action(queue_.at(index), index);
+    }
 
     // From now on, work also comes from the send ring.
     void use_rings(mlx5::QueuePairRings& rings) noexcept;
@@ -65,14 +69,15 @@ private:
     [[gnu::noinline]] bool step_local(Work& work, std::uint32_t& budget) noexcept;
     [[gnu::noinline]] void scatter_if_small(Work& work, Pieces& destination) const noexcept;
     [[gnu::noinline]] void hold_response(Work& work, Origin& origin) const noexcept;
-    [[nodiscard]] QueueAddress peer() const noexcept;
+    [[gnu::noinline]] bool is_admitted(Work& work) noexcept;
+    [[nodiscard]] Request next_request() const noexcept;
     Route* route_to_shared_queue(const Work& work) noexcept;
     void on_verdict(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept;
     [[gnu::noinline]] bool place_response(Work& work, const Ticket& ticket, const std::byte* response) const noexcept;
     [[gnu::cold, gnu::noinline]] void on_refusal(const Ticket& ticket, Verdict verdict) noexcept;
     [[gnu::cold, gnu::noinline]] void give_up(ibv_wc_status status, std::uint32_t end) noexcept;
     [[gnu::cold, gnu::noinline]] void await_timeout() noexcept;
-    [[gnu::cold, gnu::noinline]] void explain_loss(const Request& request) noexcept;
+    [[gnu::cold, gnu::noinline]] void explain_loss(const Work& work, const Request& request) noexcept;
     [[gnu::noinline]] void settle_one_by_one(Ticket ticket, std::uint32_t count) noexcept;
     void on_timer() noexcept;
     static Requester* holder_of(const Ticket& ticket) noexcept;

@@ -1,7 +1,9 @@
 #include "nic/transport/responder.hpp"
 
 #include "nic/engine.hpp"
-#include "nic/inspect/explain.hpp"
+#include "nic/inspect/check/checker.hpp"
+#include "nic/inspect/diagnosis.hpp"
+#include "nic/inspect/inspector.hpp"
 #include "nic/mlx5/indirect_key.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "nic/objects/shared_receive_queue.hpp"
@@ -57,7 +59,8 @@ bool fits_completion(const Request& request, const QueuePair& target) noexcept {
 // The transport is known when this is inlined, and what does not concern it falls away.
 [[gnu::always_inline]] inline bool place_at_once(const Request& request, const std::byte* bytes) noexcept {
     QueuePair* target = engine().find_queue_pair(qpn_of(request.destination));
-    if (rarely(target == nullptr || request.has(Request::with_invalidate))) return false;
+    if (rarely(target == nullptr || request.has(Request::with_invalidate) || engine().inspector != nullptr))
+        return false;
     ResponderRecord& record = target->record();
     if (rarely(vet(record, request) != Objection::none || !record.established.load(std::memory_order_relaxed) ||
                target->held_receive() != no_receive))
@@ -137,9 +140,10 @@ Verdict Responder::admit() noexcept {
     }
     // A one-sided request for no bytes needs no key.
     if (request_.operation != Operation::send && request_.total != 0) {
-        if (!engine().keys.resolve(remote_use(request_, domain_), request_.offset, request_.length, memory_, qpn())) {
-            return reject(Outcome::access_error);
-        }
+        if (rarely(engine().inspector != nullptr)) check_remote_use();
+        const KeyUse use = remote_use(request_, domain_);
+        if (!engine().keys.resolve(use, request_.offset, request_.length, memory_, qpn()))
+            return reject(Outcome::access_error, detail_of(engine().keys.diagnose(use)));
         if (is_atomic(request_.operation) &&
             (memory_.any_indirect() || address_of(memory_.begin()->address) % 8 != 0)) {
             return object(Objection::misaligned);
@@ -147,6 +151,13 @@ Verdict Responder::admit() noexcept {
     }
     if (rarely(request_.has(Request::unsolicited)) && !is_unsolicited()) return {Outcome::feature_mismatch};
     return request_.needs_receive() && !is_unsolicited() ? admit_receive() : Verdict{};
+}
+
+void Responder::check_remote_use() const noexcept {
+    check::Checker* checker = engine().inspector->checker();
+    if (checker == nullptr) return;
+    checker->regions.catch_up();
+    checker->regions.vet({request_.remote_address, request_.total, request_.key}, "a peer's request", nullptr);
 }
 
 inline bool Responder::is_unsolicited() const noexcept {
@@ -238,22 +249,23 @@ Verdict Responder::find_xrc_target() noexcept {
 inline Verdict Responder::admit_receive() noexcept {
     if (*held_ == no_receive) {
         *held_ = receives_->take();
-        if (*held_ == no_receive) {
-            if (request_.transport == Transport::xrc || request_.transport == Transport::dc)
-                shared_queue_->reclaim_abandoned();
-            return {Outcome::not_ready, record_->rnr_timer};
-        }
+        if (*held_ == no_receive) return find_no_receive();
         if (shared_queue_ != nullptr) shared_queue_->check_limit();
+        if (Inspector* inspector = engine().inspector; rarely(inspector != nullptr)) {
+            const ibv_wc_status status =
+                inspector->on_receive(completions_->device(), target_, *receives_, *held_, request_);
+            if (status != IBV_WC_SUCCESS) return fail_receive(status, Outcome::operation_error);
+        }
     }
     if (request_.operation != Operation::send) return {};
 
     Receive& receive = receives_->at(*held_);
     if (std::uint64_t{request_.total} + header_room(request_) > receive.capacity()) [[unlikely]] {
-        explain("qp {:#x}: a message of {} bytes{} from qp {:#x} does not fit its receive of {}", qpn(),
-                request_.total + header_room(request_),
+        explain("qp {:#x}: a message of {} bytes{} from qp {:#x} does not fit its receive of {}. Post longer receives",
+                qpn(), request_.total + header_room(request_),
                 request_.transport == Transport::ud ? ", with 40 for the GRH," : "", qpn_of(request_.source),
                 receive.capacity());
-        return fail_receive(IBV_WC_LOC_LEN_ERR, Outcome::invalid_request);
+        return fail_receive(IBV_WC_LOC_LEN_ERR, Outcome::invalid_request, receive_too_short);
     }
     if (!engine().keys.resolve(receive.entries(), shared_queue_ != nullptr ? shared_queue_->domain() : domain_,
                                IBV_ACCESS_LOCAL_WRITE, request_.offset + header_room(request_), request_.length,
@@ -261,6 +273,12 @@ inline Verdict Responder::admit_receive() noexcept {
         return fail_receive(IBV_WC_LOC_PROT_ERR, Outcome::operation_error);
     }
     return {};
+}
+
+Verdict Responder::find_no_receive() noexcept {
+    if (request_.transport == Transport::xrc || request_.transport == Transport::dc) shared_queue_->reclaim_abandoned();
+    if (!is_reliable(request_.transport)) target_->note_no_receive(qpn_of(request_.source));
+    return {Outcome::not_ready, record_->rnr_timer};
 }
 
 Verdict Responder::commit() noexcept {
@@ -293,52 +311,45 @@ inline std::uint32_t Responder::release_receive() noexcept {
 }
 
 Verdict Responder::object(Objection objection) noexcept {
-    const std::uint32_t sender = qpn_of(request_.source);
-    const auto because = [&](const char* cause) { explain("qp {:#x}: refused qp {:#x}: {}", qpn(), sender, cause); };
-    switch (objection) {
-        // Requests that merely follow a refused one come here too, so these two are not worth a line.
-        case Objection::none:
-        case Objection::closed:
-        case Objection::out_of_sequence: break;
-        case Objection::other_transport: because("it is another type of queue pair"); break;
-        case Objection::other_peer: because("dest_qp_num and ah_attr name another peer"); break;
-        case Objection::other_qkey:
-            explain("qp {:#x}: dropped a datagram with qkey {:#x}: ours is {:#x}", qpn(), request_.access_key,
-                    record_->access_key);
-            break;
-        case Objection::other_dc_key:
-            explain("qp {:#x}: refused qp {:#x}: its DC key is {:#x}, and dct_access_key is {:#x}", qpn(), sender,
-                    request_.access_key, record_->access_key);
-            return {Outcome::access_error};
-        case Objection::unknown_sender:
-            because("a read or a write needs this protection domain to have an address handle for the sender");
-            return {Outcome::unknown_sender};
-        case Objection::other_mtu: because("the two sides have different values of path_mtu"); break;
-        case Objection::not_enabled: because("qp_access_flags do not allow this operation"); break;
-        case Objection::no_read_depth: because("reads and atomics need a max_dest_rd_atomic of 1 or more"); break;
-        case Objection::misaligned: because("the address of an atomic must be a multiple of 8"); break;
-        case Objection::other_xrc_domain:
-            because("remote_srqn names no shared receive queue of this XRC domain");
-            break;
+    // Requests that merely follow a refused one come here too, so those two are not worth a line.
+    if (objection != Objection::closed && objection != Objection::out_of_sequence) {
+        const Line cause = describe_objection(objection, record_, request_);
+        explain("qp {:#x} {} a request from qp {:#x}: {}", qpn(),
+                objection < Objection::other_dc_key ? "drops" : "refuses", qpn_of(request_.source), cause.view());
+        // On one host the requester has found it.
+        if (check::Checker* checker = check::Checker::if_any();
+            checker != nullptr && objection == Objection::other_mtu && port_of(request_.source) == wire_port) {
+            checker->findings.add(
+                check::Severity::error, check::FindingKind::peer_mismatch,
+                {{"created", target_ != nullptr ? checker->handles.creation_of(target_->handle_address()) : nullptr}},
+                "qp {:#x} and its peer disagree: {}", qpn(), cause.view());
+        }
     }
-    if (objection >= Objection::other_mtu) return reject(Outcome::invalid_request);
-    return {request_.transport == Transport::srd ? Outcome::no_such_queue : Outcome::dropped};
+    if (objection == Objection::other_dc_key) return {Outcome::access_error, detail_of(objection)};
+    if (objection == Objection::unknown_sender) return {Outcome::unknown_sender};
+    if (objection >= Objection::other_mtu) return reject(Outcome::invalid_request, detail_of(objection));
+    const QueuePair* target = engine().find_queue_pair(qpn());
+    const bool answers = request_.transport == Transport::srd &&
+                         (target == nullptr || target->device().condition() == Condition::active);
+    return {answers ? Outcome::no_such_queue : Outcome::dropped};
 }
 
-Verdict Responder::reject(Outcome outcome) noexcept {
+Verdict Responder::reject(Outcome outcome, std::uint8_t detail) noexcept {
     if (!is_reliable(request_.transport)) return {Outcome::dropped};
-    if (outlives_errors()) return {outcome};
-    QueuePair::fail_handles(*record_, qpn(),
-                            outcome == Outcome::access_error ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR);
-    return {outcome};
+    if (!outlives_errors()) {
+        QueuePair::fail_handles(*record_, qpn(),
+                                outcome == Outcome::access_error ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR);
+    }
+    return {outcome, detail};
 }
 
 // The completion tells the program, so there is no event.
-Verdict Responder::fail_receive(ibv_wc_status status, Outcome outcome) noexcept {
-    if (target_ != nullptr) ++target_->traffic().errors;
-    receives_->fail(release_receive(), *completions_, status, qpn());
+Verdict Responder::fail_receive(ibv_wc_status status, Outcome outcome, std::uint8_t detail) noexcept {
+    const std::uint32_t index = release_receive();
+    if (target_ != nullptr) target_->note_error("receive", receives_->at(index).wr_id, status);
+    receives_->fail(index, *completions_, status, qpn());
     if (!outlives_errors()) QueuePair::fail_handles(*record_, qpn(), std::nullopt);
-    return {outcome};
+    return {outcome, detail};
 }
 
 }  // namespace anyverbs::nic

@@ -46,6 +46,8 @@ private:
     Verdict find_xrc_target() noexcept;
     Verdict find_receive_of_initiator() noexcept;
     Verdict admit_receive() noexcept;
+    [[gnu::noinline]] Verdict find_no_receive() noexcept;
+    [[gnu::noinline]] void check_remote_use() const noexcept;
     bool hold_in_completion(const std::byte* bytes) noexcept;
     [[nodiscard]] bool is_unsolicited() const noexcept;
     [[nodiscard]] bool outlives_errors() const noexcept;
@@ -54,8 +56,9 @@ private:
     [[nodiscard]] std::uint32_t qpn() const noexcept { return qpn_of(request_.destination); }
 
     [[gnu::cold, gnu::noinline]] Verdict object(Objection objection) noexcept;
-    [[gnu::cold, gnu::noinline]] Verdict reject(Outcome outcome) noexcept;
-    [[gnu::cold, gnu::noinline]] Verdict fail_receive(ibv_wc_status status, Outcome outcome) noexcept;
+    [[gnu::cold, gnu::noinline]] Verdict reject(Outcome outcome, std::uint8_t detail = 0) noexcept;
+    [[gnu::cold, gnu::noinline]] Verdict fail_receive(ibv_wc_status status, Outcome outcome,
+                                                      std::uint8_t detail = 0) noexcept;
 
     const Request& request_;
     const QueuePair* target_ = nullptr;  // Null for XRC.

@@ -5,6 +5,7 @@
 
 #include "nic/engine.hpp"
 #include "nic/inspect/explain.hpp"
+#include "nic/inspect/inspector.hpp"
 #include "nic/memory/pieces.hpp"
 #include "nic/mlx5/wqe_format.hpp"
 #include "nic/mlx5/wqe_reader.hpp"
@@ -163,8 +164,9 @@ inline int SendQueue::describe_payload(const ibv_send_wr& wr, Work& work, std::u
     const int too_much = profile_.is_efa() ? EINVAL : ENOMEM;
     const std::span entries(wr.sg_list, static_cast<std::uint32_t>(wr.num_sge));
     if (entries.size() > max_entries_) [[unlikely]] {
-        return explained(too_much, "qp {:#x}: send refused: num_sge is {}, and max_send_sge is {}", qpn, wr.num_sge,
-                         max_entries_);
+        return explained(
+            too_much, "qp {:#x}: send refused: num_sge is {}, and max_send_sge is {}. Ask for more when you create it",
+            qpn, wr.num_sge, max_entries_);
     }
     std::uint64_t length = 0;
     for (const ibv_sge& entry : entries) length += entry.length;
@@ -179,8 +181,10 @@ inline int SendQueue::describe_payload(const ibv_send_wr& wr, Work& work, std::u
             return explained(EINVAL, "qp {:#x}: send refused: an atomic write is 8 bytes, not {}", qpn, length);
         }
         if (!one_word && length > max_inline_) [[unlikely]] {
-            return explained(too_much, "qp {:#x}: send refused: {} bytes are inline, and max_inline_data is {}", qpn,
-                             length, max_inline_);
+            return explained(too_much,
+                             "qp {:#x}: send refused: {} bytes are inline, and max_inline_data is {}. Ask for more "
+                             "when you create it, or leave IBV_SEND_INLINE out",
+                             qpn, length, max_inline_);
         }
         std::byte* to = work.data();
         for (const ibv_sge& entry : entries) {
@@ -217,6 +221,9 @@ inline int SendQueue::describe_destination(const Destination& destination, Work&
         return explained(EINVAL, "qp {:#x}: send refused: it has no address handle. Give one in {}", qpn,
                          transport_ == Transport::dc ? "mlx5dv_wr_set_dc_addr" : "wr.ud.ah or ibv_wr_set_ud_addr");
     }
+    if (rarely(engine().inspector != nullptr) && !engine().inspector->accepts_address(destination.address))
+        return explained(EINVAL, "qp {:#x}: send refused: its address handle has been destroyed, or is not a handle",
+                         qpn);
     const AddressHandle& address = AddressHandle::from(destination.address);
     // ConnectX copies the address into the WQE, where it belongs to nobody.
     if (address.domain() != domain_ && !profile_.is_mlx5()) [[unlikely]] {

@@ -19,6 +19,11 @@ struct Work {
         raw = 2,        // From mlx5dv_wr_raw_wqe.
         from_ring = 4,  // The program wrote it to an exported ring, so it holds none of the library's slots.
         scattered = 8,  // What it fetches goes to its completion, and not straight to its entries.
+        // The rest are the inspector's.
+        timed = 16,       // It must not start before `due_us`.
+        tried = 32,       // Fault rules have had their say on this try.
+        lost = 64,        // This try will not arrive.
+        end_first = 128,  // A write that has been narrowed to what follows `front_length`.
     };
 
     std::uint64_t wr_id;
@@ -38,12 +43,14 @@ struct Work {
     std::uint64_t access_key;
     std::uint16_t stream;
     std::uint16_t ring_index;  // In an exported ring.
+    std::uint32_t due_us;
     union {
         struct {
             decltype(Request::atomic) atomic;
             Path path;
         };
         WindowBinding binding;
+        std::uint32_t front_length;
     };
 
     [[nodiscard]] QueueAddress destination() const noexcept { return queue_address(path.destination, remote_queue); }

@@ -1,0 +1,80 @@
+// Under --check, the calls that take a handle and are not control calls.
+
+#include <infiniband/verbs.h>
+
+#include <cerrno>
+#include <cstring>
+
+#include "abi/verbs/operations.hpp"
+#include "nic/engine.hpp"
+#include "nic/inspect/check/checker.hpp"
+#include "nic/objects/queue_pair.hpp"
+
+namespace anyverbs::abi {
+namespace {
+
+using nic::check::Checker;
+
+// The same for every context.
+ibv_context_ops unchecked;
+
+template <class Request>
+int refuse_chain(Request* chain, Request** refused) noexcept {
+    *refused = chain;
+    return EINVAL;
+}
+
+// Every function of an extended handle takes the handle first, and returns nothing or an integer.
+long on_destroyed_queue_pair(const void* handle) { return is_usable(handle, "an ibv_wr_* call") ? 0 : EINVAL; }
+long on_destroyed_completion_queue(const void* handle) { return is_usable(handle, "an extended poll") ? 0 : EINVAL; }
+
+void fill_slots(void* handle, std::size_t from, std::size_t end, long (*function)(const void*)) noexcept {
+    if (Checker::if_any() == nullptr) return;
+    for (; from < end; from += sizeof function)
+        std::memcpy(static_cast<std::byte*>(handle) + from, &function, sizeof function);
+}
+
+}  // namespace
+
+bool is_usable(const void* handle, const char* call) noexcept {
+    Checker* checker = Checker::if_any();
+    if (checker == nullptr) return true;
+    const nic::Guard guard(nic::engine().lock);
+    if (checker->handles.accepts(handle, call, "its handle")) return true;
+    errno = EINVAL;
+    return false;
+}
+
+void install_checks(ibv_context& context) noexcept {
+    if (Checker::if_any() == nullptr) return;
+    [[maybe_unused]] static const ibv_context_ops& once = unchecked = context.ops;
+    context.ops.post_send = [](ibv_qp* qp, ibv_send_wr* chain, ibv_send_wr** refused) {
+        return is_usable(qp, "ibv_post_send") ? unchecked.post_send(qp, chain, refused) : refuse_chain(chain, refused);
+    };
+    context.ops.post_recv = [](ibv_qp* qp, ibv_recv_wr* chain, ibv_recv_wr** refused) {
+        return is_usable(qp, "ibv_post_recv") ? unchecked.post_recv(qp, chain, refused) : refuse_chain(chain, refused);
+    };
+    context.ops.post_srq_recv = [](ibv_srq* srq, ibv_recv_wr* chain, ibv_recv_wr** refused) {
+        return is_usable(srq, "ibv_post_srq_recv") ? unchecked.post_srq_recv(srq, chain, refused)
+                                                   : refuse_chain(chain, refused);
+    };
+    context.ops.poll_cq = [](ibv_cq* cq, int wanted, ibv_wc* results) {
+        return is_usable(cq, "ibv_poll_cq") ? unchecked.poll_cq(cq, wanted, results) : -EINVAL;
+    };
+    context.ops.req_notify_cq = [](ibv_cq* cq, int solicited_only) {
+        return is_usable(cq, "ibv_req_notify_cq") ? unchecked.req_notify_cq(cq, solicited_only) : EINVAL;
+    };
+    context.ops.bind_mw = [](ibv_qp* qp, ibv_mw* mw, ibv_mw_bind* bind) {
+        return is_usable(qp, "ibv_bind_mw") && is_usable(mw, "ibv_bind_mw") ? unchecked.bind_mw(qp, mw, bind) : EINVAL;
+    };
+}
+
+void guard_destroyed(ibv_qp* qp) noexcept {
+    fill_slots(qp, offsetof(ibv_qp_ex, wr_atomic_cmp_swp), sizeof(nic::QueuePairHandle), on_destroyed_queue_pair);
+}
+
+void guard_destroyed(ibv_cq* cq) noexcept {
+    fill_slots(cq, offsetof(ibv_cq_ex, start_poll), sizeof(ibv_cq_ex), on_destroyed_completion_queue);
+}
+
+}  // namespace anyverbs::abi

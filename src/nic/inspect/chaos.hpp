@@ -1,0 +1,39 @@
+// The choices of --chaos: freedom that the specification gives a NIC, and that ours does not otherwise use.
+#pragma once
+
+#include <cstdint>
+#include <unordered_map>
+
+#include "nic/transport/work.hpp"
+
+namespace anyverbs::nic {
+
+class Object;
+class QueuePair;
+
+class Chaos {
+public:
+    explicit Chaos(std::uint64_t seed) noexcept : seed_(seed) {}
+
+    // How long the work at that position waits before its memory is read. Other queue pairs overtake it meanwhile.
+    [[nodiscard]] std::uint64_t delay_ns(const QueuePair& owner, std::uint32_t position) const noexcept;
+    // May narrow a write to its end, which is then placed before the rest.
+    void split(const QueuePair& owner, Work& work, std::uint32_t position) const noexcept;
+    // For the end of a split write that has been placed: makes it the rest.
+    static void turn_to_front(Work& work) noexcept;
+
+    // How many of the `ready` completions from `head` on a poll may see.
+    std::uint32_t visible(const Object& queue, std::uint32_t head, std::uint32_t ready);
+    void forget(const Object& queue) noexcept { queues_.erase(&queue); }
+
+private:
+    struct Lateness {
+        std::uint32_t shown_end = 0;
+        std::uint64_t show_at_ns = 0;
+    };
+
+    std::uint64_t seed_;
+    std::unordered_map<const Object*, Lateness> queues_;
+};
+
+}  // namespace anyverbs::nic

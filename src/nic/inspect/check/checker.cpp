@@ -1,0 +1,57 @@
+#include "nic/inspect/check/checker.hpp"
+
+#include "nic/engine.hpp"
+#include "nic/inspect/inspector.hpp"
+#include "nic/objects/context.hpp"
+#include "nic/objects/queue_pair.hpp"
+
+namespace anyverbs::nic::check {
+
+Checker* Checker::if_any() noexcept {
+    const Inspector* inspector = Inspector::if_any();
+    return inspector != nullptr ? inspector->checker() : nullptr;
+}
+
+void Checker::on_emptied(QueuePair& queue_pair) noexcept {
+    sends.forget(queue_pair);
+    if (queue_pair.shared_queue() == nullptr) receives.forget(queue_pair.receives());
+}
+
+void Checker::on_destroyed(Object& object) noexcept {
+    if (object.kind() == ObjectKind::shared_receive_queue)
+        receives.forget(static_cast<SharedReceiveQueue&>(object).receives());
+    overruns.on_destroyed(object);
+}
+
+void Checker::report_unacknowledged(const Context& context) noexcept {
+    for (Object* object = context.objects.first(); object != nullptr; object = context.objects.after(*object)) {
+        if (object->unacknowledged_events() <= 0 || !handles.is_programs(object->handle_address())) continue;
+        findings.add(
+            Severity::advice, FindingKind::unacknowledged_events,
+            {{"created", handles.creation_of(object->handle_address())}},
+            "{} events of a {} were never acknowledged, so destroying it would wait for ever. Call ibv_ack_cq_events "
+            "or ibv_ack_async_event for each",
+            object->unacknowledged_events(), object->noun());
+    }
+}
+
+void Checker::on_closing(const Context& context) {
+    report_unacknowledged(context);
+    handles.report_leaks(&context);
+}
+
+void Checker::on_exit() {
+    const auto& contexts = engine().contexts();
+    for (Context* context = contexts.first(); context != nullptr; context = contexts.after(*context))
+        report_unacknowledged(*context);
+    handles.report_leaks(nullptr);
+    findings.sum_up();
+}
+
+void Checker::leave_parent() noexcept {
+    findings.leave_parent();
+    handles.leave_parent();
+    regions.leave_parent();
+}
+
+}  // namespace anyverbs::nic::check

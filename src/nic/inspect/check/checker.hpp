@@ -1,0 +1,56 @@
+// The parts of --check. All of it needs the engine's lock.
+#pragma once
+
+#include <cstdint>
+
+#include "nic/inspect/check/findings.hpp"
+#include "nic/inspect/check/handles.hpp"
+#include "nic/inspect/check/overruns.hpp"
+#include "nic/inspect/check/receives.hpp"
+#include "nic/inspect/check/regions.hpp"
+#include "nic/inspect/check/sends.hpp"
+#include "nic/inspect/check/stacks.hpp"
+
+namespace anyverbs::nic::check {
+
+// After so long, nobody is going to acknowledge an event.
+inline constexpr std::uint64_t patience_for_events_ns = 2'000'000'000;
+
+class Checker {
+public:
+    explicit Checker(const settings::Settings& settings) : findings(settings) {}
+
+    // Without the lock. Null without --check.
+    static Checker* if_any() noexcept;
+
+    // A finding about the call that this thread is in, and about the object behind a handle, which may be null.
+    template <class... Arguments>
+    void blame(Severity severity, FindingKind kind, const void* handle, fmt::format_string<Arguments...> text,
+               Arguments... arguments) noexcept {
+        despite_memory([&] {
+            findings.add<Arguments...>(severity, kind,
+                                       {{"noticed", stacks.here()}, {"created", handles.creation_of(handle)}}, text,
+                                       arguments...);
+        });
+    }
+
+    // It has been reset, or is being destroyed.
+    void on_emptied(QueuePair& queue_pair) noexcept;
+    void on_destroyed(Object& object) noexcept;
+    void on_closing(const Context& context);
+    void on_exit();
+    void leave_parent() noexcept;
+
+    Findings findings;
+    Stacks stacks;
+    Handles handles{*this};
+    Regions regions{*this};
+    Overruns overruns{*this};
+    Sends sends{*this};
+    Receives receives{*this};
+
+private:
+    void report_unacknowledged(const Context& context) noexcept;
+};
+
+}  // namespace anyverbs::nic::check

@@ -1,0 +1,18 @@
+// The two ends of a connection on one host, which must agree on what neither's driver can see of the other.
+#pragma once
+
+#include "nic/inspect/check/stacks.hpp"
+
+namespace anyverbs::nic {
+class QueuePair;
+}
+
+namespace anyverbs::nic::check {
+
+class Checker;
+
+// These are false if it is too early to tell. The sequence number can be compared only while the owner is `idle`.
+bool compare_connection(Checker& checker, QueuePair& owner, const Stack* posted, bool idle) noexcept;
+bool compare_read_depth(Checker& checker, QueuePair& owner, const Stack* posted) noexcept;
+
+}  // namespace anyverbs::nic::check

@@ -1,0 +1,207 @@
+#include "nic/inspect/check/sends.hpp"
+
+#include <libdeflate.h>
+
+#include <algorithm>
+
+#include "nic/engine.hpp"
+#include "nic/inspect/check/checker.hpp"
+#include "nic/inspect/check/peers.hpp"
+#include "nic/inspect/diagnosis.hpp"
+#include "nic/objects/queue_pair.hpp"
+
+namespace anyverbs::nic::check {
+namespace {
+
+constexpr std::uint32_t timeouts_forgiven = 4;
+constexpr std::uint32_t most_doublings = 12;
+
+bool has_entries(const Work& work) noexcept {
+    return !is_local(work.operation) && !work.is_inline && !work.is(Work::wqe) && work.length != 0;
+}
+
+void add_to_digest(std::uint32_t* digest, const std::byte* bytes, std::size_t length) noexcept {
+    *digest = libdeflate_crc32(*digest, bytes, length);
+}
+
+// Nothing if some of it is not plain memory, or is not there.
+std::optional<std::uint32_t> digest_of(Work& work, const QueuePair& owner) noexcept {
+    std::uint32_t digest = 0;
+    for (const ibv_sge& entry : work.entries()) {
+        if (entry.length == 0) continue;
+        const std::byte* bytes = engine().keys.find_plain(entry, owner.domain(), 0);
+        if (bytes == nullptr || !survives<add_to_digest>(&digest, bytes, std::size_t{entry.length}))
+            return std::nullopt;
+    }
+    return digest;
+}
+
+}  // namespace
+
+Sends::Queue* Sends::find(const QueuePair& owner) noexcept {
+    if (recent_ != nullptr && recent_->owner == &owner) return recent_;
+    const auto found = queues_.find(&owner);
+    return found != queues_.end() ? recent_ = &found->second : nullptr;
+}
+
+// Positions are consecutive, unless the program has also written to the ring.
+Sends::Posted* Sends::find(Queue& queue, std::uint32_t position) noexcept {
+    if (queue.posted.empty()) return nullptr;
+    const std::uint32_t offset = position - queue.posted.front().position;
+    return offset < queue.posted.size() && queue.posted[offset].position == position ? &queue.posted[offset] : nullptr;
+}
+
+void Sends::on_posted(QueuePair& owner, std::uint32_t first) {
+    SendQueue& sends = owner.send_queue();
+    if (first == sends.posted() || sends.at(first).is(Work::from_ring)) return;
+    checker_.regions.catch_up();
+    Queue* queue = find(owner);
+    if (queue == nullptr) {
+        queue = &queues_.try_emplace(&owner, Queue{&owner, &checker_.overruns.owed_to(owner.send_completions())})
+                     .first->second;
+        queue->fetches = first;
+    }
+    const Stack* stack = checker_.stacks.here();
+    for (std::uint32_t position = first; position != sends.posted(); ++position) {
+        Work& work = sends.at(position);
+        // On EFA, one that never ends keeps all later ones behind it.
+        if (queue->posted.size() > 4 * sends.capacity()) {
+            retire(*queue, queue->posted.front(), false);
+            queue->posted.pop_front();
+        }
+        Posted& posted =
+            queue->posted.emplace_back(Posted{work.wr_id, stack, turn_, 0, position, {}, work.signalled, false});
+        if (work.signalled) checker_.overruns.vet(owner, ++*queue->owed, stack);
+        const bool follows_fetch = queue->fetches - queue->posted.front().position - 1 < queue->posted.size();
+        if (fetches(work.operation) || work.operation == Operation::copy) queue->fetches = position + 1;
+        if (!has_entries(work) || !owner.can_send()) continue;
+
+        for (const ibv_sge& entry : work.entries())
+            checker_.regions.vet(entry, fetches(work.operation) ? "a read or an atomic" : "a send or a write", stack);
+        // A fence lets it send what an earlier read brings.
+        if (!fetches(work.operation) && !(work.fenced && follows_fetch) &&
+            checker_.findings.wants(FindingKind::buffer_changed))
+            posted.digest = digest_of(work, owner);
+        posted.watched = unwatched_ == 0;
+        unwatched_ -= posted.watched ? 0 : 1;
+        any_watched_ |= posted.watched;
+    }
+}
+
+void Sends::stop_watching(bool by_program) noexcept {
+    ++turn_;
+    if (!std::exchange(any_watched_, false)) return;
+    timeouts_ = by_program ? 0 : timeouts_ + 1;
+    if (timeouts_ > timeouts_forgiven) unwatched_ = 1U << std::min(timeouts_ - timeouts_forgiven, most_doublings);
+}
+
+bool Sends::may_start(QueuePair& owner, Work& work, std::uint32_t position, bool alone) noexcept {
+    Queue* queue = find(owner);
+    if (queue == nullptr) return true;
+    Posted* posted = find(*queue, position);
+    if (posted != nullptr && !posted->started) {
+        if (posted->watched && posted->turn == turn_) return false;
+        posted->started = true;
+        posted->arrivals = arrivals_;
+        if (std::exchange(posted->turn, turn_) != turn_ && posted->digest &&
+            digest_of(work, owner).value_or(*posted->digest) != *posted->digest) {
+            report_change(Severity::error, *queue, work, *posted, "the NIC had read it");
+            posted->digest.reset();
+        }
+    }
+    compare_with_peer(*queue, work, posted != nullptr ? posted->stack : nullptr, alone);
+    return true;
+}
+
+// The peer's records may not have been within reach when the work started.
+void Sends::on_verdict(const QueuePair& owner, const Work& work, std::uint32_t position) noexcept {
+    Queue* queue = find(owner);
+    if (queue == nullptr || owner.unordered() != nullptr) return;
+    const Posted* posted = find(*queue, position);
+    compare_with_peer(*queue, work, posted != nullptr ? posted->stack : nullptr, false);
+}
+
+void Sends::compare_with_peer(Queue& queue, const Work& work, const Stack* posted, bool alone) noexcept {
+    if (!queue.peer_compared) queue.peer_compared = compare_connection(checker_, *queue.owner, posted, alone);
+    if (!queue.depth_compared && fetches(work.operation))
+        queue.depth_compared = compare_read_depth(checker_, *queue.owner, posted);
+}
+
+void Sends::on_polled(const Completion& completion) noexcept {
+    QueuePair* owner = engine().find_queue_pair(completion.wc.qp_num);
+    if (owner == nullptr || !owner->send_queue().owns(completion)) return;
+    Queue* queue = find(*owner);
+    if (queue == nullptr) return;
+    const bool succeeded = completion.wc.status == IBV_WC_SUCCESS;
+    std::uint32_t left = completion.origin.slots;
+    // EFA completes in any order. Of several with one wr_id, the program cannot tell which, and we take the oldest.
+    const bool unordered = owner->unordered() != nullptr;
+    for (auto posted = queue->posted.begin(); left != 0 && posted != queue->posted.end(); ++posted) {
+        if (posted->polled || (unordered && posted->wr_id != completion.wc.wr_id)) continue;
+        retire(*queue, *posted, succeeded);
+        --left;
+    }
+    while (!queue->posted.empty() && queue->posted.front().polled) queue->posted.pop_front();
+}
+
+void Sends::retire(Queue& queue, Posted& posted, bool succeeded) noexcept {
+    if (std::exchange(posted.polled, true)) return;
+    *queue.owed -= posted.signalled ? 1 : 0;
+    const SendQueue& sends = queue.owner->send_queue();
+    // If a message has come since, it may be the peer's reply. A later read may fill the same buffer, in good order.
+    if (!succeeded || !posted.digest || !posted.started ||
+        queue.fetches - posted.position - 1 < sends.posted() - posted.position || posted.arrivals != arrivals_ ||
+        sends.posted() - posted.position > sends.capacity())
+        return;
+    Work& work = sends.at(posted.position);
+    if (digest_of(work, *queue.owner).value_or(*posted.digest) != *posted.digest)
+        report_change(posted.signalled ? Severity::error : Severity::advice, queue, work, posted,
+                      "its completion, or a later one, was polled");
+}
+
+void Sends::report_change(Severity severity, const Queue& queue, const Work& work, const Posted& posted,
+                          const char* when) noexcept {
+    const ibv_sge& first = *reinterpret_cast<const ibv_sge*>(work.data());
+    checker_.findings.add(
+        severity, FindingKind::buffer_changed, {{"posted", posted.stack}},
+        "qp {:#x}: the buffer at {:#x} of the {} with wr_id {:#x} changed before {}. Hardware may send the old bytes, "
+        "the new ones, or a mix. Wait for the completion, use another buffer, or set IBV_SEND_INLINE",
+        queue.owner->number(), first.addr, name_of(work.operation), posted.wr_id, when);
+}
+
+void Sends::forget(const QueuePair& owner) noexcept {
+    auto gone = queues_.extract(&owner);
+    if (!gone) return;
+    for (Posted& posted : gone.mapped().posted) retire(gone.mapped(), posted, false);
+    recent_ = nullptr;
+}
+
+void Sends::on_loss(const Loss& loss) {
+    // What the peer has already acknowledged is not outstanding. News of an unmapping may come from inside a requester.
+    if (loss.is_deregistration) engine().catch_up();
+    for (auto& entry : queues_) {
+        Queue& queue = entry.second;
+        if (queue.posted.empty()) continue;
+        queue.owner->for_each_unfinished([&](Work& work, std::uint32_t position) {
+            Posted* posted = find(queue, position);
+            if (posted == nullptr || !has_entries(work) ||
+                std::ranges::none_of(work.entries(), [&](const ibv_sge& part) { return loss.touches(part); }))
+                return;
+            posted->digest.reset();
+            if (!loss.is_deregistration && posted->started && !fetches(work.operation)) return;
+            checker_.findings.add(
+                Severity::error, FindingKind::region_in_use,
+                {{"posted", posted->stack}, loss.place(), {"registered", loss.registered}},
+                "qp {:#x}: {} takes away memory of lkey {:#x} while the {} with wr_id {:#x} still uses it. Poll its "
+                "completion first",
+                queue.owner->number(), loss.call, loss.key, name_of(work.operation), work.wr_id);
+        });
+        if (loss.is_deregistration) continue;
+        // What is mapped there next is no change to a buffer.
+        for (Posted& posted : queue.posted) {
+            if (posted.started) posted.digest.reset();
+        }
+    }
+}
+
+}  // namespace anyverbs::nic::check

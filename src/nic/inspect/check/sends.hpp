@@ -1,0 +1,80 @@
+// Work in send queues, from its post until the program polls its completion.
+//
+// A program may learn from a reply that its buffer has been read, and we cannot always see that. So work is watched for
+// a moment before it starts, as hardware takes a moment too: what changes in that time has changed too early for sure.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <unordered_map>
+
+#include "nic/inspect/check/regions.hpp"
+#include "nic/objects/completion.hpp"
+#include "nic/transport/work.hpp"
+
+namespace anyverbs::nic {
+class QueuePair;
+}
+
+namespace anyverbs::nic::check {
+
+class Sends {
+public:
+    explicit Sends(Checker& checker) noexcept : checker_(checker) {}
+
+    void on_posted(QueuePair& owner, std::uint32_t first);
+    // False while it is being watched.
+    bool may_start(QueuePair& owner, Work& work, std::uint32_t position, bool alone) noexcept;
+    // For all that has been posted so far. It is the program that asks, or else a timer.
+    void stop_watching(bool by_program) noexcept;
+    void on_verdict(const QueuePair& owner, const Work& work, std::uint32_t position) noexcept;
+    void on_arrival() noexcept { ++arrivals_; }
+    void on_polled(const Completion& completion) noexcept;
+    // Its queues have been emptied.
+    void forget(const QueuePair& owner) noexcept;
+    void on_loss(const Loss& loss);
+
+private:
+    struct Posted {
+        std::uint64_t wr_id;
+        const Stack* stack;
+        std::uint64_t turn;      // In which it was posted, and later, started.
+        std::uint64_t arrivals;  // The count when it started.
+        std::uint32_t position;
+        std::optional<std::uint32_t> digest;
+        bool signalled;
+        bool watched;
+        bool started = false;
+        bool polled = false;
+    };
+    struct Queue {
+        QueuePair* owner;
+        std::uint32_t* owed;  // The signalled work of all that use its completion queue.
+        std::deque<Posted> posted;
+        std::uint32_t fetches = 0;  // A position: no work from there on changes local memory.
+        bool peer_compared = false;
+        bool depth_compared = false;
+    };
+
+    Queue* find(const QueuePair& owner) noexcept;
+    static Posted* find(Queue& queue, std::uint32_t position) noexcept;
+    void compare_with_peer(Queue& queue, const Work& work, const Stack* posted, bool alone) noexcept;
+    void retire(Queue& queue, Posted& posted, bool succeeded) noexcept;
+    void report_change(Severity severity, const Queue& queue, const Work& work, const Posted& posted,
+                       const char* when) noexcept;
+
+    Checker& checker_;
+    std::unordered_map<const QueuePair*, Queue> queues_;
+    Queue* recent_ = nullptr;
+    std::uint64_t turn_ = 0;
+    std::uint64_t arrivals_ = 0;  // Messages that have taken a receive.
+
+    // A program that posts and then watches its memory would wait for the timer each time, so it is watched more and
+    // more rarely.
+    bool any_watched_ = false;
+    std::uint32_t timeouts_ = 0;
+    std::uint32_t unwatched_ = 0;
+};
+
+}  // namespace anyverbs::nic::check

@@ -1,0 +1,24 @@
+// Turns return addresses into functions, files and lines.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "nic/inspect/check/stacks.hpp"
+
+namespace anyverbs::nic::check {
+
+// What is not known is empty, or zero.
+struct Frame {
+    std::string function;
+    std::string file;
+    int line;
+    std::string module;
+    std::uintptr_t offset;  // As addr2line wants it.
+};
+
+// From the program's call of ours to main(), with a frame for each inlined function. Needs the engine's lock.
+std::vector<Frame> symbolise(const Stack& stack);
+
+}  // namespace anyverbs::nic::check

@@ -1,0 +1,39 @@
+// A datagram that has completed, and waits for another to overtake it. Needs the engine's lock.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "nic/transport/link.hpp"
+#include "nic/transport/work.hpp"
+
+namespace anyverbs::nic {
+
+class LateDatagram final : public Sender {
+public:
+    virtual ~LateDatagram() = default;
+
+    [[nodiscard]] bool is_kept() const noexcept { return is_kept_; }
+    // False if its memory has gone.
+    bool keep(const Work& work, const Transfer& transfer) noexcept;
+    void forget() noexcept {
+        is_kept_ = false;
+        unlink();
+    }
+
+    // Sends it, if there is one.
+    void run() noexcept override;
+    bool find_memory(const Ticket& /*ticket*/, std::uint32_t offset, std::uint32_t length,
+                     Pieces& pieces) noexcept override {
+        pieces.add(&bytes_[offset], length);
+        return true;
+    }
+
+private:
+    bool is_kept_ = false;
+    Work work_{};
+    Request request_{};
+    std::array<std::byte, grh_length + efa_profile.max_datagram> bytes_{};
+};
+
+}  // namespace anyverbs::nic

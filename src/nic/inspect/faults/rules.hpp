@@ -1,0 +1,75 @@
+// The fault rules of this process: what each selects, and whether its turn has come. Needs the engine's lock.
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <string_view>
+
+#include "nic/transport/request.hpp"
+#include "settings/fault_rule.hpp"
+
+namespace anyverbs::nic {
+
+class QueuePair;
+
+using settings::FaultAction;
+
+// Something that a rule may select. It is a call if it has a name, and otherwise a work request.
+struct Occasion {
+    std::string_view call;
+    std::uint8_t operation;  // A fault_op.
+    const Device* device;
+    const QueuePair* queue_pair;
+
+    static Occasion of(const QueuePair& owner, Operation operation) noexcept;
+};
+
+struct ArmedRule : settings::FaultRule {
+    std::uint32_t id;
+    std::uint64_t armed_ns;
+    std::uint64_t seen = 0;
+    std::uint64_t fired = 0;
+    std::uint64_t busy_until_ns = 0;  // For a bandwidth.
+    bool is_standing;                 // It came with the settings. Then its id is its position among those.
+
+    [[nodiscard]] bool covers(const Device& candidate) const noexcept;
+};
+
+class FaultRules {
+public:
+    FaultRules(const std::vector<settings::FaultRule>& standing, std::uint64_t seed);
+
+    std::uint32_t add(settings::FaultRule rule);
+    void remove(std::uint32_t id) noexcept;
+    // Null if there is none.
+    [[nodiscard]] ArmedRule* find(std::uint32_t id) noexcept;
+
+    // Counts the occasion for each rule that `wanted` accepts and that selects it, and calls `act` with those that
+    // fire.
+    template <class Wanted, class Act>
+    void offer(const Occasion& occasion, Wanted wanted, Act act) {
+        for (ArmedRule& rule : rules_) {
+            if (wanted(rule) && selects(rule, occasion) && takes_turn(rule)) act(rule);
+        }
+    }
+    // The first rule with that action to fire, or null.
+    ArmedRule* fire(const Occasion& occasion, FaultAction action) noexcept;
+    void count_fired(ArmedRule& rule) noexcept;
+
+    [[nodiscard]] std::list<ArmedRule>& all() noexcept { return rules_; }
+    // For the end of a process whose rules no supervisor watches.
+    void report_unfired() const;
+    void leave_parent() noexcept { is_child_ = true; }
+
+private:
+    static bool selects(const ArmedRule& rule, const Occasion& occasion) noexcept;
+    bool takes_turn(ArmedRule& rule) noexcept;
+
+    std::list<ArmedRule> rules_;
+    std::uint64_t seed_;
+    std::uint32_t next_id_ = 0;
+    bool supervised_;
+    bool is_child_ = false;
+};
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,19 @@
+// Programs find out what a device can do by trying. Such a refusal is no failure, and only what the program does next
+// tells the two apart, so its explanation is held until then.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace anyverbs::nic {
+
+enum class Probe : std::uint8_t {
+    question,  // Printed only if the process fails before it has made anything more.
+    attempt,   // Printed also if it ends well, or lets two seconds pass, without having made anything more.
+};
+
+void hold_explanation(Probe probe, std::string_view line) noexcept;
+// The program has made an object, and so has got past whatever was refused.
+void excuse_probes() noexcept;
+
+}  // namespace anyverbs::nic
