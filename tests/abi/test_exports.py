@@ -55,9 +55,9 @@ def test_private_exports_are_under_every_private_node(libraries):
 
 
 def test_core_exports_only_what_our_other_libraries_need(libraries):
-    expected = {f"anyverbs_entries_{name}" for name in NAMES} | {
-        f"anyverbs_{name}" for name in ("locate_view", "last_cause", "offer_all_profiles", "join_fabric")
-    }
+    entries = ("locate_view", "note_unmapping", "last_cause", "offer_all_profiles", "join_fabric")
+    entries += ("add_fault", "remove_fault", "count_fault")
+    expected = {f"anyverbs_entries_{name}" for name in NAMES} | {f"anyverbs_{name}" for name in entries}
     assert exports(libraries / "libanyverbs-nic.so") == expected
 
 
@@ -109,7 +109,8 @@ def test_unsupported_symbols_fail_as_their_rows_say(anyverbs, name):
     returns = {"zero": 0, "errno": errno.EOPNOTSUPP, "minus_errno": -errno.EOPNOTSUPP, "minus_one": -1}
     rows = list(unsupported_rows(name))
     assert rows
-    for (symbol, _, kind), (value, error) in zip(rows, anyverbs.python(CALL_EACH, given=rows), strict=True):
+    results = anyverbs.python(CALL_EACH, "--quiet", given=rows)
+    for (symbol, _, kind), (value, error) in zip(rows, results, strict=True):
         assert error == errno.EOPNOTSUPP, symbol
         assert kind == "void" or value == returns[kind], symbol
 

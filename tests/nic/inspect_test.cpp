@@ -52,9 +52,8 @@ std::string stderr_of_three_mistakes(const char* explain) {
 
 TEST(Explain, NamesEachCause) {
     const std::string text = stderr_of_three_mistakes("1");
-    for (const char* cause :
-         {"from RESET to INIT, the mask lacks IBV_QP_PORT, and must not have IBV_QP_SQ_PSN",
-          "all 2 slots are held. None of those requests is signalled", "which covers 65536 bytes"}) {
+    for (const char* cause : {"from RESET to INIT, the mask lacks IBV_QP_PORT, and must not have IBV_QP_SQ_PSN",
+                              "all 2 slots are held. None of those requests is signalled", "overrun it by 4 bytes"}) {
         EXPECT_NE(text.find(cause), std::string::npos) << cause << " is not in:\n" << text;
     }
 }

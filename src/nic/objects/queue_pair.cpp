@@ -347,7 +347,7 @@ void QueuePair::follow_device() noexcept {
 void QueuePair::note_error(const char* work, std::uint64_t wr_id, ibv_wc_status status) const noexcept {
     ++traffic_.errors;
     first_error_ = {work, wr_id, status};
-    remark("qp {:#x}: the {} with wr_id {:#x} completes with {}", number(), work, wr_id,
+    remark("qp {:#x}: the {} with wr_id {} completes with {}", number(), work, wr_id_text(wr_id).view(),
            settings::name_of_status(status));
 }
 
@@ -358,12 +358,12 @@ void QueuePair::note_flush() noexcept {
     if (first.status == IBV_WC_SUCCESS) {
         cause.add("{}", first.what);
     } else {
-        cause.add("{} on the {} with wr_id {:#x}", settings::name_of_status(first.status), first.what, first.wr_id);
+        cause.add("{} on the {} with wr_id {}", settings::name_of_status(first.status), first.what,
+                  wr_id_text(first.wr_id).view());
     }
     remark(
         "qp {:#x}: other work completes with IBV_WC_WR_FLUSH_ERR, only because of the first error: {}. Mend that, and "
-        "bring the "
-        "queue pair from {} back to RTS",
+        "bring the queue pair from {} back to RTS",
         number(), cause.view(), state() == IBV_QPS_SQE ? "SQE" : "RESET");
 }
 

@@ -113,7 +113,7 @@ void Findings::append_to_report(const std::string& line) {
 }
 
 void Findings::sum_up() noexcept {
-    if (repeats_ != 0) warn("{} more findings repeated those above, from the same places", std::exchange(repeats_, 0));
+    if (repeats_ != 0) warn("findings that repeated those above, from the same places: {}", std::exchange(repeats_, 0));
 }
 
 }  // namespace anyverbs::nic::check

@@ -4,6 +4,7 @@
 
 #include "nic/engine.hpp"
 #include "nic/inspect/check/checker.hpp"
+#include "nic/inspect/diagnosis.hpp"
 #include "nic/transport/receive_queue.hpp"
 
 namespace anyverbs::nic::check {
@@ -46,24 +47,26 @@ std::optional<Receives::Buffers::iterator> Receives::claim(const ibv_sge& entry,
 
     Buffer& other = previous->second;
     if (other.deregistration) return std::nullopt;  // That receive can no longer write there.
-    const std::initializer_list<Place> places{{"posted", posted}, {"the other was posted", other.posted}};
+    const std::initializer_list<Place> places{
+        {"posted", posted}, {"the other was posted", other.posted != posted ? other.posted : nullptr}};
     if (previous->first != start || other.length != entry.length) {
         const std::uint64_t common =
             std::min(start + entry.length, previous->first + other.length) - std::max(start, previous->first);
         checker_.findings.add(
             Severity::error, FindingKind::overlapping_receives, places,
-            "the receive with wr_id {:#x}, of {} bytes at {:#x}, shares {} bytes with that of wr_id {:#x}, of {} bytes "
-            "at {:#x}, which is still posted. One message can overwrite the other. Give each its own memory",
-            wr_id, entry.length, start, common, other.wr_id, other.length, previous->first);
+            "the receive with wr_id {}, of {} bytes at {:#x}, shares {} bytes with that of wr_id {}, of {} bytes at "
+            "{:#x}, which is still posted. One message can overwrite the other. Give each its own memory",
+            wr_id_text(wr_id).view(), entry.length, start, common, wr_id_text(other.wr_id).view(), other.length,
+            previous->first);
         return std::nullopt;
     }
     // Benchmarks do this on purpose, and at every post.
     if (other.receives++ == 1) {
         checker_.findings.add(
             Severity::advice, FindingKind::overlapping_receives, places,
-            "the receives with wr_id {:#x} and {:#x} are both posted to the {} bytes at {:#x}. The second message "
-            "can overwrite the first before it is read. Give each its own memory, unless the data does not matter",
-            other.wr_id, wr_id, entry.length, start);
+            "the receives with wr_id {} and {} are both posted to the {} bytes at {:#x}. The second message can "
+            "overwrite the first before it is read. Give each its own memory, unless the data does not matter",
+            wr_id_text(other.wr_id).view(), wr_id_text(wr_id).view(), entry.length, start);
     }
     return previous;
 }
@@ -86,11 +89,10 @@ void Receives::on_taken(ReceiveQueue& queue, std::uint32_t index, const Request&
         for (const auto buffer : note.buffers) {
             const std::optional<Loss>& loss = buffer->second.deregistration;
             if (!loss || engine().keys.record(loss->key).key == loss->key) continue;
-            checker_.findings.add(
-                Severity::error, FindingKind::region_in_use, {{"posted", note.posted}, loss->place()},
-                "qp {:#x}: a message has come for the receive with wr_id {:#x}, and lkey {:#x} was deregistered while "
-                "that was posted. Destroy or flush the queue pair first",
-                qpn_of(request.destination), queue.at(index).wr_id, loss->key);
+            checker_.findings.add(Severity::error, FindingKind::region_in_use, {{"posted", note.posted}, loss->place()},
+                                  "qp {:#x}: a message has come for the receive with wr_id {}, and lkey {:#x} was "
+                                  "deregistered while that was posted. Destroy or flush the queue pair first",
+                                  qpn_of(request.destination), wr_id_text(queue.at(index).wr_id).view(), loss->key);
         }
     }
     release(note);
@@ -117,11 +119,10 @@ void Receives::on_loss(const Loss& loss) {
         posted = buffer->second.posted;
     }
     if (count == 0) return;
-    checker_.findings.add(
-        Severity::advice, FindingKind::region_in_use, {{"posted", posted}, loss.place()},
-        "{} takes away memory of lkey {:#x} while {} posted receive{} it. That is harmless only if no message "
-        "comes. Destroy or flush the queue pair first",
-        loss.call, loss.key, count, count == 1 ? " uses" : "s use");
+    checker_.findings.add(Severity::advice, FindingKind::region_in_use, {{"posted", posted}, loss.place()},
+                          "{} takes away memory of lkey {:#x} while {} posted receive{} it. That is harmless only if "
+                          "no message comes. Destroy or flush the queue pair first",
+                          loss.call, loss.key, count, count == 1 ? " uses" : "s use");
 }
 
 }  // namespace anyverbs::nic::check

@@ -164,9 +164,9 @@ void Sends::report_change(Severity severity, const Queue& queue, const Work& wor
     const ibv_sge& first = *reinterpret_cast<const ibv_sge*>(work.data());
     checker_.findings.add(
         severity, FindingKind::buffer_changed, {{"posted", posted.stack}},
-        "qp {:#x}: the buffer at {:#x} of the {} with wr_id {:#x} changed before {}. Hardware may send the old bytes, "
-        "the new ones, or a mix. Wait for the completion, use another buffer, or set IBV_SEND_INLINE",
-        queue.owner->number(), first.addr, name_of(work.operation), posted.wr_id, when);
+        "qp {:#x}: the buffer at {:#x} of the {} with wr_id {} changed before {}. Hardware may send the old bytes, the "
+        "new ones, or a mix. Wait for the completion, use another buffer, or set IBV_SEND_INLINE",
+        queue.owner->number(), first.addr, name_of(work.operation), wr_id_text(posted.wr_id).view(), when);
 }
 
 void Sends::forget(const QueuePair& owner) noexcept {
@@ -189,12 +189,12 @@ void Sends::on_loss(const Loss& loss) {
                 return;
             posted->digest.reset();
             if (!loss.is_deregistration && posted->started && !fetches(work.operation)) return;
-            checker_.findings.add(
-                Severity::error, FindingKind::region_in_use,
-                {{"posted", posted->stack}, loss.place(), {"registered", loss.registered}},
-                "qp {:#x}: {} takes away memory of lkey {:#x} while the {} with wr_id {:#x} still uses it. Poll its "
-                "completion first",
-                queue.owner->number(), loss.call, loss.key, name_of(work.operation), work.wr_id);
+            checker_.findings.add(Severity::error, FindingKind::region_in_use,
+                                  {{"posted", posted->stack}, loss.place(), {"registered", loss.registered}},
+                                  "qp {:#x}: {} takes away memory of lkey {:#x} while the {} with wr_id {} still uses "
+                                  "it. Poll its completion first",
+                                  queue.owner->number(), loss.call, loss.key, name_of(work.operation),
+                                  wr_id_text(work.wr_id).view());
         });
         if (loss.is_deregistration) continue;
         // What is mapped there next is no change to a buffer.

@@ -3,6 +3,7 @@
 #include <cxxabi.h>
 #include <link.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdlib>
 #include <filesystem>
@@ -126,6 +127,13 @@ std::vector<Frame> symbolise(const Stack& stack) {
             add_frames(module, {.module = path, .offset = module.address - module.base}, frames);
         }
     }
+    // A stripped program has no main() to end at.
+    frames.erase(std::ranges::find_if(frames,
+                                      [](const Frame& frame) {
+                                          return frame.function.starts_with("__libc_start_") ||
+                                                 frame.function == "start_thread";
+                                      }),
+                 frames.end());
     return frames;
 }
 
