@@ -90,7 +90,7 @@ template <class Start>
     if ((call.flags & FI_COMPLETION) == 0) call.context = nullptr;
     const uint64_t allowed = receives ? FI_COMPLETION : default_transmit_flags(port.prefix == 0) | FI_REMOTE_CQ_DATA;
 
-    const int status = guarded([&] {
+    const int status = guarded([&]() __attribute__((always_inline)) {
         if (!port.endpoint || (port.caps & capability) == 0 || (call.flags & ~(allowed | FI_MORE)) != 0) [[unlikely]]
             return refuse_call(port, capability);
         size_t length = 0;
@@ -106,27 +106,32 @@ OperationOptions options_of(const Call& call, uint64_t data) noexcept {
     return options;
 }
 
-ssize_t send(fid_ep* handle, const Call& given, fi_addr_t peer, uint64_t data = 0) noexcept {
-    return post(handle, FI_SEND, given, [&](Port& port, const Call& call, size_t length) {
-        if (length > ((call.flags & FI_INJECT) != 0 ? port.max_inject : port.max_message)) {
-            return refuse(FI_EMSGSIZE, "the message is longer than FI_OPT_MAX_MSG_SIZE, or an inject than inject_size");
-        }
-        OperationOptions options = options_of(call, data);
-        options.inlined = length <= port.max_inject;
-        Slices slices;
-        if (const int status = resolve(port, call, !options.inlined, Access::none, slices)) return status;
-        return port.endpoint.send(peer, std::span(slices).first(call.count), options) ? 0 : -FI_EAGAIN;
-    });
+[[gnu::always_inline]] inline ssize_t send(fid_ep* handle, const Call& given, fi_addr_t peer,
+                                           uint64_t data = 0) noexcept {
+    return post(
+        handle, FI_SEND, given, [&](Port & port, const Call& call, size_t length) __attribute__((always_inline)) {
+            if (length > ((call.flags & FI_INJECT) != 0 ? port.max_inject : port.max_message)) {
+                return refuse(FI_EMSGSIZE,
+                              "the message is longer than FI_OPT_MAX_MSG_SIZE, or an inject than inject_size");
+            }
+            OperationOptions options = options_of(call, data);
+            options.inlined = length <= port.max_inject;
+            Slices slices;
+            if (const int status = resolve(port, call, !options.inlined, Access::none, slices)) return status;
+            return port.endpoint.send(peer, std::span(slices).first(call.count), options) ? 0 : -FI_EAGAIN;
+        });
 }
 
-ssize_t receive(fid_ep* handle, const Call& given) noexcept {
-    return post(handle, FI_RECV, given, [&](Port& port, const Call& call, size_t /*length*/) {
-        Slices slices;
-        if (const int status = resolve(port, call, true, Access::local_write, slices)) return status;
-        const OperationOptions options = options_of(call, 0);
-        return port.endpoint.receive(std::span(slices).first(call.count), options.context, options.more) ? 0
-                                                                                                         : -FI_EAGAIN;
-    });
+[[gnu::always_inline]] inline ssize_t receive(fid_ep* handle, const Call& given) noexcept {
+    return post(
+        handle, FI_RECV, given, [&](Port & port, const Call& call, size_t /*length*/) __attribute__((always_inline)) {
+            Slices slices;
+            if (const int status = resolve(port, call, true, Access::local_write, slices)) return status;
+            const OperationOptions options = options_of(call, 0);
+            return port.endpoint.receive(std::span(slices).first(call.count), options.context, options.more)
+                       ? 0
+                       : -FI_EAGAIN;
+        });
 }
 
 // `way` is FI_READ or FI_WRITE.
@@ -148,18 +153,18 @@ ssize_t transfer(fid_ep* handle, uint64_t way, const Call& given, fi_addr_t peer
     });
 }
 
-// The forms of a call: with one buffer, with a list, and with a message. Sends and receives of one buffer are
-// flattened, so that what concerns lists and other flags falls away.
+// The forms of a call: with one buffer, with a list, and with a message. Each has its own copy of send() or
+// receive(), in which what concerns the other forms falls away.
 
 template <uint64_t Flags>
-[[gnu::flatten]] ssize_t send_one(fid_ep* port, const void* start, size_t length, void* descriptor, uint64_t data,
-                                  fi_addr_t peer, void* context) noexcept {
+ssize_t send_one(fid_ep* port, const void* start, size_t length, void* descriptor, uint64_t data, fi_addr_t peer,
+                 void* context) noexcept {
     const iovec buffer{const_cast<void*>(start), length};
     return send(port, {&buffer, &descriptor, 1, context, Flags}, peer, data);
 }
 
-[[gnu::flatten]] ssize_t receive_one(fid_ep* port, void* start, size_t length, void* descriptor, fi_addr_t /*peer*/,
-                                     void* context) noexcept {
+ssize_t receive_one(fid_ep* port, void* start, size_t length, void* descriptor, fi_addr_t /*peer*/,
+                    void* context) noexcept {
     const iovec buffer{start, length};
     return receive(port, {&buffer, &descriptor, 1, context, defaults});
 }
