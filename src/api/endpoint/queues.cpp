@@ -219,12 +219,17 @@ void EndpointNode::note_failure(Lane& lane, Status status) noexcept {
     try {
         const State state = lane.pair.state();
         lane.stopped = state != State::ready_to_send;
-        receives_stopped = state == State::error;
-        // Not every device flushes, unasked, what was posted after the error.
-        if (receives_stopped) lane.pair.modify({.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
+        if (state == State::error) stop_receives();
     } catch (...) {
         lane.stopped = true;
     }
+}
+
+// Not every device flushes, unasked, what was posted after the error.
+void EndpointNode::stop_receives() noexcept {
+    receives_stopped = true;
+    ibv_qp_attr error{.qp_state = IBV_QPS_ERR};
+    chosen_table()->ibv_modify_qp(recent->pair.raw(), &error, IBV_QP_STATE);
 }
 
 // A reset forgets work and purges completions, so it waits until there are none.
@@ -234,7 +239,7 @@ void EndpointNode::restart_if_drained(Lane& lane) noexcept {
         if (is_dc) {
             lane.pair.move_to(State::reset);
         } else if (lane.pair.state() == State::error) {
-            receives_stopped = true;
+            if (!receives_stopped) stop_receives();
             if (receives_under_way != 0) return;
         }
         lane.pair.move_to(State::ready_to_send);

@@ -105,6 +105,7 @@ struct EndpointNode : Node {
     void open_write_target();
     void await_remote_write() noexcept;
     void note_failure(Lane& lane, Status status) noexcept;
+    void stop_receives() noexcept;
     void restart_if_drained(Lane& lane) noexcept;
 
     // transfers.cpp

@@ -287,6 +287,7 @@ void EndpointNode::flush_receives() {
     }
     held_requests.clear();
     held_receives.clear();
+    if (receives_stopped) stop_receives();
 }
 
 bool Endpoint::send(Peer peer, const Pieces& from, const OperationOptions& options) {
