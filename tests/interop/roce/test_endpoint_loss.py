@@ -10,7 +10,9 @@ import pytest
 @pytest.mark.parametrize(("nic", "options"), [("efa", ["--reorder", "--seed", "7"]), ("mlx5", [])], ids=["srd", "dc"])
 def test_each_message_arrives_once(cluster, pair, nic, options):
     build = Path(os.environ.get("ANYVERBS_BUILD", "build/release"))
-    Path(shutil.copy(build / "tests/endpoint/endpoint-tests", cluster.suites)).chmod(0o755)
+    for file in build / "tests/endpoint/endpoint-tests", *build.glob("lib/libanyverbs.so.*"):
+        Path(shutil.copy(file, cluster.suites)).chmod(0o755)
+    pair[0].fabric.environment["LD_LIBRARY_PATH"] = str(cluster.suites)  # An ordinary user may not see the build.
     pair[0].fabric.nic = nic
     pair[0].options += options
     for node in pair:
