@@ -1,6 +1,7 @@
 """Endpoint beside hand-written verbs, and its libfabric provider beside libfabric's own."""
 
 import functools
+import re
 from dataclasses import replace
 
 from bench.instruments import Instruments
@@ -14,7 +15,9 @@ _PINGS = 200_000
 def _overhead(use: Instruments, name: str, *arguments: str) -> Measure:
     def measure() -> float:
         text = run([*use.launcher, use.build / "bench/endpoint-overhead", *arguments], use.cpus[0])
-        return float(dict(line.split() for line in text.splitlines())[name])
+        if found := re.search(rf"^{name} (-?[\d.]+)$", text, re.MULTILINE):
+            return float(found[1])
+        raise RunError(f"no {name} in:\n{text}")
 
     return measure
 
