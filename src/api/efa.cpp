@@ -10,6 +10,8 @@ using namespace detail;
 namespace {
 
 std::optional<efa::Capabilities> query(const DeviceNode& device) {
+    constexpr std::uint32_t amazon = 0x1d0f;
+    if (device.limits.vendor_id != amazon) return std::nullopt;  // To ask would be a refusal, which is explained.
     efadv_device_attr answer{};
     if (!verbs().has(Library::efa) || verbs().efadv_query_device(device.raw, &answer, sizeof answer) != 0) {
         take_cause();

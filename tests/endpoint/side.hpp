@@ -9,8 +9,9 @@
 #include "support/memory.hpp"
 #include "support/processes.hpp"
 
-// The innermost namespace keeps its names apart from those of tests/support.
-namespace anyverbs::test::inline endpoints {
+namespace anyverbs::test {
+// It keeps these names apart from those of tests/support.
+inline namespace endpoints {
 
 using Kind = OperationKind;
 inline constexpr Access shared = Access::remote_read | Access::remote_write;
@@ -75,4 +76,5 @@ inline std::string refusal(int code, const std::function<void()>& call) {
 #define EXPECT_REFUSED(code, call, words) \
     EXPECT_NE(refusal(code, [&] { static_cast<void>(call); }).find(words), std::string::npos)
 
-}  // namespace anyverbs::test::inline endpoints
+}  // namespace endpoints
+}  // namespace anyverbs::test

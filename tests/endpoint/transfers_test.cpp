@@ -87,6 +87,14 @@ TEST(Reliable, CarriesMessages) { exchange_messages(EndpointType::reliable, true
 TEST(Reliable, CarriesMessagesOfNobody) { exchange_messages(EndpointType::reliable, false); }
 TEST(Reliable, HoldsBatches) { hold_batches(EndpointType::reliable); }
 
+TEST(Datagram, OpensWithNoRefusedCall) {
+    in_a_process([] {
+        testing::internal::CaptureStderr();
+        const Side side({}, EndpointType::datagram);
+        EXPECT_EQ(testing::internal::GetCapturedStderr(), "");
+    });
+}
+
 TEST(Datagram, DescriptorWakesAnEventLoop) {
     between(
         [](Side& side, Peer peer, Channel& channel) {
