@@ -49,7 +49,9 @@ Operation Receiver::identify(const ibv_wc& completion) {
     const std::uint32_t index = has_immediate ? ntohl(completion.imm_data) : next_;
     if (index >= plan_.operations) violation("message " + std::to_string(index) + " was never sent");
     const Operation operation = scripted(index);
-    if (index < next_ || arrived_[index]) violation(operation, "its message came twice, or out of order");
+    // The wire may reorder datagrams, and a message may come after we have given it up.
+    const bool late = index < next_ && loss_excused_ && (plan_.type == Type::ud || has_all());
+    if (arrived_[index] || (index < next_ && !late)) violation(operation, "its message came twice, or out of order");
     if (!operation.takes_receive() || operation.has_immediate() != has_immediate ||
         completion.opcode != (operation.is_send() ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM))
         violation(operation, "a receive completed with opcode " + std::to_string(completion.opcode));
@@ -59,7 +61,11 @@ Operation Receiver::identify(const ibv_wc& completion) {
         expect_until(index);
     }
     arrived_[index] = true;
-    ++heard_;
+    if (late) {
+        --tally_.lost;
+    } else {
+        ++heard_;
+    }
     skip_to_missing_message();
     return operation;
 }
