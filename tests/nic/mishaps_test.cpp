@@ -119,10 +119,11 @@ TEST(VanishedMemory, OfATruncatedFileIsAnErrorForItsOwnerToo) {
 TEST(OwnSharedFiles, CannotBeTruncatedUnderAPeer) {
     const auto role = [](Side& side) {
         int found = 0;
-        for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
-            std::error_code closed_meanwhile;
-            if (!read_symlink(entry, closed_meanwhile).string().starts_with("/memfd:anyverbs")) continue;
-            EXPECT_NE(truncate(entry.path().c_str(), 0), 0);
+        for (int number = 0; number < 256; ++number) {
+            const std::string path = "/proc/self/fd/" + std::to_string(number);
+            std::error_code not_open;
+            if (!std::filesystem::read_symlink(path, not_open).string().starts_with("/memfd:anyverbs")) continue;
+            EXPECT_NE(truncate(path.c_str(), 0), 0);
             ++found;
         }
         EXPECT_GT(found, 0);

@@ -170,7 +170,8 @@ TEST(ResponderShortOfDescriptors, ServesOnceItHasSome) {
                 side.connect(side.peer);
                 side.receive(100);
                 std::this_thread::sleep_for(a_while);  // For the peer's directory to come and be closed.
-                const int lowest_free = Descriptor(dup(STDERR_FILENO)).get();
+                int lowest_free = 0;
+                while (fcntl(lowest_free, F_GETFD) >= 0) ++lowest_free;
                 with_limit(RLIMIT_NOFILE, lowest_free + spare, [&] {
                     side.barrier();
                     side.barrier();

@@ -8,7 +8,12 @@ target_link_libraries(soak PRIVATE test-support ${SYSTEM_EFA} ${SYSTEM_MLX5})
 target_compile_options(soak PRIVATE -g1 -fno-sanitize=undefined)
 anyverbs_precompile(soak <thread> <gtest/gtest.h>)
 
-anyverbs_add_test(soak soak ARGS 12s)
+# It ends at a count and not at a time, so that a slow machine still gets to every type and route.
+if(ANYVERBS_SANITIZE)
+    anyverbs_add_test(soak soak TIMEOUT 300 ARGS --kills 15)
+else()
+    anyverbs_add_test(soak soak TIMEOUT 300 ARGS --kills 50)
+endif()
 set_tests_properties(soak PROPERTIES PROCESSORS 2)
 
 add_subdirectory(../fuzz ${PROJECT_BINARY_DIR}/tests/fuzz)

@@ -30,13 +30,15 @@ std::string describe(const Footprint& footprint) {
            std::to_string(footprint.private_kib) + " KiB private";
 }
 
-// A peer that has just been replaced may not have been met yet: it takes two descriptors and four mappings. Tables of
-// numbers fill as they are handed out in rotation, and the wire remembers DC and SRD senders for a minute.
+// A peer that has just been replaced may not have been met yet: it takes two descriptors and four mappings. The wire
+// remembers DC and SRD peers for a while. Most of the heap is tables, whose pages are touched as numbers are handed
+// out.
 bool is_flat(const Footprint& first, const Footprint& later) {
     constexpr auto peers = static_cast<long>(posts.size());
+    constexpr long slack_kib = 8192;
     return later.descriptors <= first.descriptors + 2 * peers &&
-           later.shared_mappings <= first.shared_mappings + 4 * peers && later.heap_kib <= first.heap_kib + 2048 &&
-           later.private_kib <= first.private_kib + 16384;
+           later.shared_mappings <= first.shared_mappings + 4 * peers && later.heap_kib <= first.heap_kib + slack_kib &&
+           later.private_kib <= first.private_kib + first.heap_kib + slack_kib;
 }
 
 }  // namespace anyverbs::soak

@@ -42,20 +42,21 @@ Network::Network() {
         require(unshare(CLONE_NEWNET) == 0, "create a network namespace");
         host = test::Descriptor(open("/proc/self/ns/net", O_RDONLY));  // `ip` inherits it.
     }
-    const std::string name = interface;
-    bool done = administer("ip link add " + name + " type veth peer " + name + " netns /proc/self/fd/" +
+    const std::string link = std::string("link=") + interface + "; ";
+    bool done = administer(link + "ip link add $link type veth peer $link netns /proc/self/fd/" +
                            std::to_string(hosts_[0].get()));
+    const std::string bring_up =
+        link +
+        "ip link set lo up; ip link set $link mtu 9000 addrgenmode none; ip link set $link up; "
+        "ip address add dev $link ";
     for (const unsigned host : {0U, 1U}) {
         enter(host);
-        done =
-            done && administer("ip link set lo up; ip link set " + name + " mtu 9000 addrgenmode none; ip link set " +
-                               name + " up; ip address add 192.0.2." + std::to_string(host + 1) + "/24 dev " + name);
+        done = done && administer(bring_up + (host == 0 ? "192.0.2.1/24" : "192.0.2.2/24"));
     }
+    const auto is_up = [&] { return administer(link + "ip link show $link | grep -q 'state UP'"); };
     for (const unsigned host : {0U, 1U}) {
         enter(host);
-        done = done && test::happens_within(test::patience(), [&] {
-                   return administer("ip link show " + name + " | grep -q 'state UP'");
-               });
+        done = done && test::happens_within(test::patience(), is_up);
     }
     if (!done) throw std::runtime_error("the veth did not come up");
 }
