@@ -49,10 +49,12 @@ class Instruments:
     ucx_folder: Path
     cpus: tuple[int, int]
     nic: str = "generic"
+    options: tuple[str, ...] = ()  # Of `anyverbs run`.
 
     @property
     def launcher(self) -> list[str]:
-        return [str(self.build / "bin/anyverbs"), "run", "--nic", self.nic, "--fabric", f"bench-{os.getpid()}", "--"]
+        options = ["--nic", self.nic, "--fabric", f"bench-{os.getpid()}", *self.options]
+        return [str(self.build / "bin/anyverbs"), "run", *options, "--"]
 
     @functools.cached_property
     def ucx_version(self) -> str:

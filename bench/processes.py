@@ -35,12 +35,12 @@ class Program:
         except OSError as error:
             raise RunError(f"cannot start {self._words[0]}: {error.strerror}") from error
 
-    def output(self) -> str:
+    def output(self, time_limit_s: int = TIME_LIMIT_S) -> str:
         """Waits for a successful end."""
         try:
-            text = self._process.communicate(timeout=TIME_LIMIT_S)[0]
+            text = self._process.communicate(timeout=time_limit_s)[0]
         except subprocess.TimeoutExpired:
-            raise self._error(f"did not end in {TIME_LIMIT_S} s") from None
+            raise self._error(f"did not end in {time_limit_s} s") from None
         if self._process.returncode != 0:
             raise self._error(f"ended with status {self._process.returncode}:\n{text}")
         return text
@@ -72,9 +72,9 @@ def started(command: Command, cpu: int | None = None) -> Iterator[Program]:
         program.stop()
 
 
-def run(command: Command, cpu: int | None = None) -> str:
+def run(command: Command, cpu: int | None = None, time_limit_s: int = TIME_LIMIT_S) -> str:
     with started(command, cpu) as program:
-        return program.output()
+        return program.output(time_limit_s)
 
 
 def run_pair(server: Command, client: Command, port: int, cpus: tuple[int, int]) -> str:
