@@ -13,7 +13,7 @@ Test = Callable[[Instruments], float]
 
 _TESTS: list[tuple[str, str, Unit, Test]] = [
     ("latency", "`ib_send_lat`, 8 B", NS, lambda use: use.perftest_latency("ib_send_lat", 8, 200_000)),
-    ("rate", "`ib_send_bw`, 8 B", MILLIONS_PER_S, lambda use: use.perftest_rate("ib_send_bw", 8, 2_000_000)),
+    ("rate", "`ib_send_bw`, 8 B", MILLIONS_PER_S, lambda use: use.perftest_rate("ib_send_bw", 8, 10_000_000)),
     ("bandwidth", "`ib_send_bw`, 1 MiB", GB_PER_S, lambda use: MIB * use.perftest_rate("ib_send_bw", MIB, 3000)),
     ("write", "`ib_write_bw`, 1 MiB", GB_PER_S, lambda use: MIB * use.perftest_rate("ib_write_bw", MIB, 3000)),
 ]

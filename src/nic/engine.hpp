@@ -91,7 +91,11 @@ public:
     std::unique_ptr<Link> link;       // Null until start().
     std::unique_ptr<Wire> wire;       // The same, and always without --net.
     std::uint32_t node = node_count;  // No number matches until start().
-    Inspector* inspector = nullptr;   // Null until something asks for it, and then never destroyed.
+#ifdef ANYVERBS_WITHOUT_HOOKS         // For the benchmark of what they cost.
+    static constexpr Inspector* inspector = nullptr;
+#else
+    Inspector* inspector = nullptr;  // Null until something asks for it, and then never destroyed.
+#endif
     IntrusiveList<Sender> runnable;
     KeyTable keys;
     NumberTable<QueuePair> queue_pairs;

@@ -38,7 +38,7 @@ void fill_slots(void* handle, std::size_t from, std::size_t end, long (*function
 
 bool is_usable(const void* handle, const char* call) noexcept {
     Checker* checker = Checker::if_any();
-    if (checker == nullptr) return true;
+    if (checker == nullptr || checker->handles.was_just_accepted(handle)) return true;
     const nic::Guard guard(nic::engine().lock);
     if (checker->handles.accepts(handle, call, "its handle")) return true;
     errno = EINVAL;

@@ -2,6 +2,7 @@ target_sources(anyverbs-nic PRIVATE
     call.cpp
     chaos.cpp
     check/checker.cpp
+    check/digest.cpp
     check/findings.cpp
     check/handles.cpp
     check/overruns.cpp

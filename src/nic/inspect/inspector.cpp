@@ -50,10 +50,14 @@ struct Inspector::Faults {
 Inspector* Inspector::if_any() noexcept { return the_inspector; }
 
 Inspector& Inspector::obtain(Engine& engine) {
+#ifdef ANYVERBS_WITHOUT_HOOKS
+    refuse(EOPNOTSUPP, "this build has no hooks for inspection");
+#else
     if (engine.inspector != nullptr) return *engine.inspector;
     the_inspector = engine.inspector = new Inspector(engine);
     engine.for_each_queue_pair([](QueuePair& queue_pair) { queue_pair.requester().configure(); });
     return *engine.inspector;
+#endif
 }
 
 Inspector::Inspector(Engine& engine)
@@ -82,6 +86,7 @@ void Inspector::on_stop() noexcept {
     if (checker_) checker_->regions.stop_listening();
     faults_->late_datagram.forget();
     timer_ns_ = UINT64_MAX;
+    watch_is_timed_ = false;
 }
 
 void Inspector::wake_at(std::uint64_t time_ns) noexcept {
@@ -92,6 +97,7 @@ void Inspector::wake_at(std::uint64_t time_ns) noexcept {
 
 void Inspector::on_timer() noexcept {
     timer_ns_ = UINT64_MAX;
+    watch_is_timed_ = false;
     if (!watched_.empty()) {
         checker_->regions.catch_up();
         checker_->sends.stop_watching(false);
@@ -177,7 +183,8 @@ void Inspector::on_destroyed(Object& object) noexcept {
 }
 
 bool Inspector::accepts_address(const ibv_ah* address) noexcept {
-    return !checker_ || checker_->handles.accepts(address, "a send request", "its address handle");
+    return !checker_ || checker_->handles.was_just_accepted(address) ||
+           checker_->handles.accepts(address, "a send request", "its address handle");
 }
 
 void Inspector::on_posted(QueuePair& owner, std::uint32_t first) noexcept {
@@ -233,7 +240,7 @@ bool Inspector::admits(QueuePair& owner, Work& work, std::uint32_t position, Sen
     }
     if (checker_ && !checker_->sends.may_start(owner, work, position, alone)) {
         watched_.push_back(sender);
-        if (!timer_.running() || timer_ns_ > now_ns() + longest_watch_ns) wake_at(now_ns() + longest_watch_ns);
+        if (!std::exchange(watch_is_timed_, true)) wake_at(now_ns() + longest_watch_ns);
         return false;
     }
     if (chaos_ && alone && !work.is(Work::tried) && !work.is(Work::end_first)) chaos_->split(owner, work, position);
@@ -251,6 +258,8 @@ bool Inspector::reorders(const QueuePair& owner, const Work& work) noexcept {
 }
 
 Carried Inspector::carry(QueuePair& owner, Work& work, Route& route, Transfer& transfer) noexcept {
+    if (!chaos_ && faults_->rules.all().empty() && !faults_->late_datagram.is_kept() && !work.is(Work::lost))
+        return pass_on(owner, work, route, transfer);
     const bool first_try = !work.is(Work::tried);
     work.marks |= Work::tried;
     if (owner.device().condition() != Condition::active ||

@@ -101,6 +101,7 @@ private:
     IntrusiveList<Sender> delayed_;  // Until a time.
     std::uint64_t delayed_until_ns_ = UINT64_MAX;
     IntrusiveList<Sender> watched_;  // Until the program's next poll.
+    bool watch_is_timed_ = false;
     Timer timer_;
     std::uint64_t timer_ns_ = UINT64_MAX;
 };

@@ -82,6 +82,16 @@ public:
         return {{owner->peer().directory_mapping(), &directory->queue_pairs[index_of(qpn)]}, false};
     }
 
+    std::optional<KeyRecord> foreign_key(std::uint32_t qpn, std::uint32_t key) noexcept override {
+        Outbound* owner = outbound_to(node_of(qpn));
+        Directory* directory = owner != nullptr ? owner->peer().directory() : nullptr;
+        if (directory == nullptr) return std::nullopt;
+        KeyRecord& shared = directory->keys[slot_of(key)];
+        // Pairs with the release in publish().
+        return std::atomic_ref(shared.key).load(std::memory_order_acquire) == key ? std::optional(shared)
+                                                                                  : std::nullopt;
+    }
+
     void publish(const KeyRecord& record) noexcept override {
         if ((record.access & remote_rights) == 0 || record.kind == KeyKind::indirect) return;
         KeyRecord& shared = directory_.keys[slot_of(record.key)];

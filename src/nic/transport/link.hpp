@@ -146,7 +146,7 @@ public:
     };
     virtual ForeignRecord foreign_record(std::uint32_t qpn) noexcept = 0;
     // As the process of that queue pair shows it, for an explanation.
-    virtual std::optional<KeyRecord> foreign_key(std::uint32_t /*qpn*/, std::uint32_t /*key*/) noexcept { return {}; }
+    virtual std::optional<KeyRecord> foreign_key(std::uint32_t qpn, std::uint32_t key) noexcept = 0;
 
     virtual void publish(const KeyRecord& record) noexcept = 0;
     // These two return once no peer is still touching memory on the strength of what has been taken away.

@@ -25,6 +25,7 @@ void Handles::bury(const void* handle, void* storage) noexcept {
     const auto found = notes_.find(handle);
     if (found == notes_.end()) return;
     found->second.is_live = false;
+    accepted_[place_of(handle)] = nullptr;
     despite_memory([&] {
         found->second.destroyed = checker_.stacks.here();
         graves_.emplace_back(handle, std::move(owned));
@@ -36,7 +37,10 @@ void Handles::bury(const void* handle, void* storage) noexcept {
 
 bool Handles::accepts(const void* handle, std::string_view call, const char* name) noexcept {
     const auto found = notes_.find(handle);
-    if (found != notes_.end() && found->second.is_live) return true;
+    if (found != notes_.end() && found->second.is_live) {
+        accepted_[place_of(handle)].store(handle, std::memory_order_relaxed);
+        return true;
+    }
     despite_memory([&] {
         const Place used{"used", checker_.stacks.here()};
         if (found == notes_.end()) {

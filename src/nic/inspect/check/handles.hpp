@@ -1,6 +1,8 @@
 // Which handles the program holds, and has held: finds the destroyed, the foreign and the leaked.
 #pragma once
 
+#include <array>
+#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <memory>
@@ -28,6 +30,10 @@ public:
     // Takes the storage, whose destructor has run. It stays as it is for a while, since verbs.h reads a handle before
     // it calls us.
     void bury(const void* handle, void* storage) noexcept;
+    // Without the engine's lock. False says nothing.
+    [[nodiscard]] bool was_just_accepted(const void* handle) const noexcept {
+        return handle != nullptr && accepted_[place_of(handle)].load(std::memory_order_relaxed) == handle;
+    }
     // False, with a finding, unless the handle is live. `name` is that of the call's argument.
     bool accepts(const void* handle, std::string_view call, const char* name) noexcept;
     [[nodiscard]] const Stack* creation_of(const void* handle) const noexcept;
@@ -51,7 +57,12 @@ private:
         void operator()(void* storage) const noexcept { ::operator delete(storage); }
     };
 
+    static std::size_t place_of(const void* handle) noexcept {
+        return reinterpret_cast<std::uintptr_t>(handle) * 0x9e3779b97f4a7c15 >> 54;
+    }
+
     Checker& checker_;
+    std::array<std::atomic<const void*>, 1024> accepted_{};
     std::unordered_map<const void*, Note> notes_;
     std::deque<std::pair<const void*, std::unique_ptr<void, FreeStorage>>> graves_;
     std::uint64_t made_ = 0;

@@ -1,11 +1,10 @@
 #include "nic/inspect/check/sends.hpp"
 
-#include <libdeflate.h>
-
 #include <algorithm>
 
 #include "nic/engine.hpp"
 #include "nic/inspect/check/checker.hpp"
+#include "nic/inspect/check/digest.hpp"
 #include "nic/inspect/check/peers.hpp"
 #include "nic/inspect/diagnosis.hpp"
 #include "nic/objects/queue_pair.hpp"
@@ -20,13 +19,9 @@ bool has_entries(const Work& work) noexcept {
     return !is_local(work.operation) && !work.is_inline && !work.is(Work::wqe) && work.length != 0;
 }
 
-void add_to_digest(std::uint32_t* digest, const std::byte* bytes, std::size_t length) noexcept {
-    *digest = libdeflate_crc32(*digest, bytes, length);
-}
-
 // Nothing if some of it is not plain memory, or is not there.
-std::optional<std::uint32_t> digest_of(Work& work, const QueuePair& owner) noexcept {
-    std::uint32_t digest = 0;
+std::optional<std::uint64_t> digest_of(Work& work, const QueuePair& owner) noexcept {
+    std::uint64_t digest = 0;
     for (const ibv_sge& entry : work.entries()) {
         if (entry.length == 0) continue;
         const std::byte* bytes = engine().keys.find_plain(entry, owner.domain(), 0);
@@ -67,10 +62,11 @@ void Sends::on_posted(QueuePair& owner, std::uint32_t first) {
         // On EFA, one that never ends keeps all later ones behind it.
         if (queue->posted.size() > 4 * sends.capacity()) {
             retire(*queue, queue->posted.front(), false);
-            queue->posted.pop_front();
+            queue->posted.pop();
         }
-        Posted& posted =
-            queue->posted.emplace_back(Posted{work.wr_id, stack, turn_, 0, position, {}, work.signalled, false});
+        if (!queue->posted.push(Posted{work.wr_id, stack, turn_, 0, position, {}, work.signalled, false}))
+            throw std::bad_alloc();
+        Posted& posted = queue->posted[queue->posted.size() - 1];
         if (work.signalled) checker_.overruns.vet(owner, ++*queue->owed, stack);
         const bool follows_fetch = queue->fetches - queue->posted.front().position - 1 < queue->posted.size();
         if (fetches(work.operation) || work.operation == Operation::copy) queue->fetches = position + 1;
@@ -136,12 +132,13 @@ void Sends::on_polled(const Completion& completion) noexcept {
     std::uint32_t left = completion.origin.slots;
     // EFA completes in any order. Of several with one wr_id, the program cannot tell which, and we take the oldest.
     const bool unordered = owner->unordered() != nullptr;
-    for (auto posted = queue->posted.begin(); left != 0 && posted != queue->posted.end(); ++posted) {
-        if (posted->polled || (unordered && posted->wr_id != completion.wc.wr_id)) continue;
-        retire(*queue, *posted, succeeded);
+    for (std::size_t i = 0; left != 0 && i != queue->posted.size(); ++i) {
+        Posted& posted = queue->posted[i];
+        if (posted.polled || (unordered && posted.wr_id != completion.wc.wr_id)) continue;
+        retire(*queue, posted, succeeded);
         --left;
     }
-    while (!queue->posted.empty() && queue->posted.front().polled) queue->posted.pop_front();
+    while (!queue->posted.empty() && queue->posted.front().polled) queue->posted.pop();
 }
 
 void Sends::retire(Queue& queue, Posted& posted, bool succeeded) noexcept {
@@ -172,7 +169,8 @@ void Sends::report_change(Severity severity, const Queue& queue, const Work& wor
 void Sends::forget(const QueuePair& owner) noexcept {
     auto gone = queues_.extract(&owner);
     if (!gone) return;
-    for (Posted& posted : gone.mapped().posted) retire(gone.mapped(), posted, false);
+    for (Queue& queue = gone.mapped(); !queue.posted.empty(); queue.posted.pop())
+        retire(queue, queue.posted.front(), false);
     recent_ = nullptr;
 }
 
@@ -198,8 +196,8 @@ void Sends::on_loss(const Loss& loss) {
         });
         if (loss.is_deregistration) continue;
         // What is mapped there next is no change to a buffer.
-        for (Posted& posted : queue.posted) {
-            if (posted.started) posted.digest.reset();
+        for (std::size_t i = 0; i != queue.posted.size(); ++i) {
+            if (queue.posted[i].started) queue.posted[i].digest.reset();
         }
     }
 }

@@ -5,10 +5,10 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <optional>
 #include <unordered_map>
 
+#include "nic/base/fifo.hpp"
 #include "nic/inspect/check/regions.hpp"
 #include "nic/objects/completion.hpp"
 #include "nic/transport/work.hpp"
@@ -42,7 +42,7 @@ private:
         std::uint64_t turn;      // In which it was posted, and later, started.
         std::uint64_t arrivals;  // The count when it started.
         std::uint32_t position;
-        std::optional<std::uint32_t> digest;
+        std::optional<std::uint64_t> digest;
         bool signalled;
         bool watched;
         bool started = false;
@@ -51,7 +51,7 @@ private:
     struct Queue {
         QueuePair* owner;
         std::uint32_t* owed;  // The signalled work of all that use its completion queue.
-        std::deque<Posted> posted;
+        Fifo<Posted> posted;
         std::uint32_t fetches = 0;  // A position: no work from there on changes local memory.
         bool peer_compared = false;
         bool depth_compared = false;
