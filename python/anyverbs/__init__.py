@@ -49,6 +49,7 @@ from anyverbs._errors import (
     UnusableBufferError,
     WorkError,
 )
+from anyverbs._faults import Fault
 from anyverbs._hosts import SocketAddress
 from anyverbs._memory import DeviceMemory, Local, MemoryPool, MemoryRegion, MemoryWindow
 from anyverbs._native import Completion, Owner, Receive, RemoteBuffer, Slice, Work
@@ -89,6 +90,7 @@ __all__ = [
     "EndpointLimits",
     "EndpointType",
     "Error",
+    "Fault",
     "GidEntry",
     "GidType",
     "InvalidArgumentError",

@@ -1,11 +1,11 @@
-"""The fixture `anyverbs_fabric`. pytest finds it by itself where anyverbs is installed."""
+"""The fixtures `anyverbs_fabric` and `anyverbs_fault`. pytest finds them by itself where anyverbs is installed."""
 
 import contextlib
 import errno
 import gc
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import pytest
 
@@ -63,3 +63,22 @@ def anyverbs_fabric() -> Iterator[str]:
         _close_all((anyverbs.Owner,))
     _join(former_fabric, close_leftovers=True)
     anyverbs.use(former_backend)
+
+
+@pytest.fixture
+def anyverbs_fault(anyverbs_fabric: str) -> Iterator[Callable[[str], anyverbs.Fault]]:
+    """Gives a function that sets a fault rule for this process, until the test ends or the rule is lifted.
+
+    A rule that never fired fails the test, since the test has then not tried what it meant to.
+    """
+    faults: list[anyverbs.Fault] = []
+
+    def add(rule: str) -> anyverbs.Fault:
+        faults.append(anyverbs.Fault(rule))
+        return faults[-1]
+
+    yield add
+    for fault in faults:
+        fault.lift()
+    if unfired := [fault.rule for fault in faults if not fault.fired]:
+        pytest.fail(f"fault rules that never fired: {unfired}", pytrace=False)

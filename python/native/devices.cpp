@@ -94,6 +94,10 @@ void bind_devices(nb::module_& module) {
     module.def("use_backend", [](const char* name) { use(name); });
     module.def("backend", [] { return to_str(to_string(backend())); });
     module.def("join_fabric", [](const char* name) { join_fabric(name); });
+    nb::class_<Fault>(module, "Fault")
+        .def(nb::init<const char*>())
+        .def("fired", &Fault::fired)
+        .def("lift", &Fault::lift);
     module.def("devices", [] {
         nb::list found;
         for (const DeviceInfo& info : devices()) found.append(describe_device(info));

@@ -337,3 +337,8 @@ def test_tshark_agrees_and_finds_nothing_malformed(record, capture):
     assert [[int(word, 0) for word in line.split()] for line in lines] == [
         [packet.opcode, packet.qp, packet.psn, *(packet.payload[17:18] if packet.qp == 1 else [])] for packet in packets
     ]
+
+
+def test_reply_never_comes_before_its_request(record):
+    sends = [packet for packet in record("PingPong") if not packet.is_answer]
+    assert [int.from_bytes(packet.payload, sys.byteorder) for packet in sends] == list(range(200))

@@ -39,6 +39,7 @@ def test_advice_does_not_fail_the_run_and_the_programs_own_status_wins(anyverbs)
     leaks = anyverbs("run", "--check", *python(OPEN))
     assert (leaks.returncode, leaks.stderr.count("advice [leak]")) == (0, 2)
     assert anyverbs("run", "--check", *python(FREES_TWICE + "; sys.exit(3)")).returncode == 3
+    assert "leak" not in anyverbs("run", "--check", *python(OPEN + "sys.exit(3)")).stderr
     assert anyverbs.output("run", "--check", *python(CLEAN)) == ""
 
 

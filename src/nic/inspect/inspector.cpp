@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 
 #include "nic/base/refusal.hpp"
 #include "nic/engine.hpp"
@@ -22,6 +23,7 @@ constexpr std::uint64_t longest_overtaking_ns = 20'000'000;
 constexpr std::uint64_t pause_in_write_ns = 20'000;
 
 std::atomic<Inspector*> the_inspector{nullptr};
+int exit_status = 0;
 
 // Work has room only for microseconds, which wrap after 71 minutes.
 void delay(Work& work, std::uint64_t delay_ns) noexcept {
@@ -66,6 +68,7 @@ Inspector::Inspector(Engine& engine)
       timer_(engine.reactor, [this] { on_timer(); }) {
     const settings::Settings& settings = engine.settings;
     run_record();
+    ::on_exit([](int status, void*) { exit_status = status; }, nullptr);
     if (settings.check) checker_ = std::make_unique<check::Checker>(settings);
     if (settings.chaos) chaos_ = std::make_unique<Chaos>(settings.seed);
     if (!settings.pcap.empty()) capture_ = std::make_unique<Capture>(settings.pcap);
@@ -139,7 +142,8 @@ void Inspector::settle_outages() noexcept {
 
 void Inspector::on_exit() noexcept {
     check::despite_memory([&] {
-        if (checker_) checker_->on_exit();
+        // What a failing process leaves behind would only bury the cause.
+        if (checker_) exit_status == 0 ? checker_->on_exit() : checker_->findings.sum_up();
         faults_->rules.report_unfired();
     });
 }
@@ -290,8 +294,10 @@ Carried Inspector::carry_datagram(QueuePair& owner, Work& work, Route& route, Tr
 }
 
 Carried Inspector::pass_on(QueuePair& owner, const Work& work, Route& route, Transfer& transfer) noexcept {
+    if (!capture_) return route.carry(transfer);
+    const auto turn = capture_->take_turn();
     const Carried carried = route.carry(transfer);
-    if (capture_ && carried <= Carried::in_flight) capture_->on_request(owner, work, transfer, carried);
+    if (carried <= Carried::in_flight) capture_->on_request(owner, work, transfer, carried);
     return carried;
 }
 
