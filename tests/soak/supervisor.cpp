@@ -16,7 +16,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto tick = 1ms;
-constexpr auto first_rest = 3s;  // Each later one comes after twice as long.
+constexpr test::Clock::duration first_rest = 3s;  // Each later one comes when the run is twice as old.
 
 bool is_idle(const Lane& lane) { return lane.ends[0].stage == Stage::closed && lane.ends[1].stage == Stage::closed; }
 
@@ -60,7 +60,7 @@ Deeds Supervisor::run() {
         if (now - start_ >= goal_.duration) break;
         if (now - start_ >= next_rest) {
             rest();
-            next_rest *= 2;
+            next_rest = 2 * (test::Clock::now() - start_);
         }
         tend_lanes(true);
         if (now >= next_trouble_) make_trouble();
