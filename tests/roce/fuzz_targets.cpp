@@ -21,6 +21,7 @@ namespace cm = nic::cm;
 
 constexpr std::uint16_t listening_port = 7000;
 constexpr std::size_t region_size = 8192;
+constexpr unsigned efa_ud = 6;  // The kinds of queue pair before it are the transports.
 
 void insist(bool holds, const char* promise) {
     if (holds) return;
@@ -75,6 +76,55 @@ rdma_event_channel* listening_channel() {
     return channel;
 }
 
+// Choices: 1 aims a packet at a queue pair, 2 gives it the key, and 4 aims a response at the sender, which has a read
+// and a send outstanding.
+void feed_pair(Transport transport, const Terms& terms, std::span<const std::byte> input) {
+    Network& network = Network::get();
+    Pair pair(transport, terms, region_size);
+    network.reset({}, 0);
+    const auto session = std::make_shared<Packet>();
+    const bool has_guard_bytes =
+        std::ranges::count(input, Pair::guard) >= 4 || std::ranges::count(input, std::byte{}) == 0;
+    network.set_tap([=](std::span<const std::byte> bytes) {
+        const auto packet = parse(bytes);
+        insist(packet.has_value(), "what we send is well formed");
+        if (packet->is_request()) *session = *packet;
+        const std::span payload(packet->payload, packet->length);
+        insist(has_guard_bytes || packet->kind != Kind::read_response ||
+                   std::search_n(payload.begin(), payload.end(), 8, Pair::guard) == payload.end(),
+               "nothing outside the region is read");
+        return false;
+    });
+    for (std::uint32_t index = 0; index < 3; ++index) pair.post_receive(index, index * 3000, 2000);
+    if (transport != Transport::uc && transport != Transport::ud) pair.post(IBV_WR_RDMA_READ, 0, 0, 0, 3000);
+    pair.post(IBV_WR_SEND_WITH_IMM, 1, 0, 0, 100);
+
+    const Packet right = pair.request(Kind::send, 0);
+    for_each_record(input, [&](unsigned choices, std::span<const std::byte> bytes) {
+        auto packet = parse(bytes);
+        if (!packet || (choices & 1) == 0) return network.inject(bytes);
+        packet->destination = right.destination;
+        packet->shared_queue = right.shared_queue;
+        if ((choices & 2) != 0) {
+            packet->key = right.key;
+            packet->access_key = right.access_key;
+            packet->remote_address = right.remote_address + static_cast<std::int16_t>(packet->remote_address);
+        }
+        if ((choices & 4) != 0) {
+            packet->destination = right.source;
+            packet->source = right.destination;
+            packet->session = session->session;
+        }
+        network.inject(*packet);
+        pair.poll();
+    });
+    network.run(10 * millisecond);
+    insist(pair.guards_are_intact(), "nothing outside the region is written");
+    pair.poll();
+    insist(pair.sent.size() <= 2 && pair.received.size() <= 3, "nothing completes twice");
+    network.reset({}, 0);
+}
+
 }  // namespace
 
 void fuzz_packet(std::span<const std::byte> input) {
@@ -121,55 +171,14 @@ void fuzz_management(std::span<const std::byte> input) {
     network.reset({}, 0);
 }
 
-// The first byte picks a transport. Choices: 1 aims a packet at a queue pair, 2 gives it the key, and 4 aims a response
-// at the sender, which has a read and a send outstanding.
+// The first byte picks a kind of queue pair.
 void fuzz_responder(std::span<const std::byte> input) {
     if (input.empty()) return;
-    const auto transport = static_cast<Transport>(std::to_integer<unsigned>(input[0]) % 6);
-    Network& network = Network::get();
-    Pair pair(transport, {}, region_size);
-    network.reset({}, 0);
-    const auto session = std::make_shared<Packet>();
-    const bool has_guard_bytes =
-        std::ranges::count(input, Pair::guard) >= 4 || std::ranges::count(input, std::byte{}) == 0;
-    network.set_tap([=](std::span<const std::byte> bytes) {
-        const auto packet = parse(bytes);
-        insist(packet.has_value(), "what we send is well formed");
-        if (packet->is_request()) *session = *packet;
-        const std::span payload(packet->payload, packet->length);
-        insist(has_guard_bytes || packet->kind != Kind::read_response ||
-                   std::search_n(payload.begin(), payload.end(), 8, Pair::guard) == payload.end(),
-               "nothing outside the region is read");
-        return false;
-    });
-    for (std::uint32_t index = 0; index < 3; ++index) pair.post_receive(index, index * 3000, 2000);
-    if (transport != Transport::uc && transport != Transport::ud) pair.post(IBV_WR_RDMA_READ, 0, 0, 0, 3000);
-    pair.post(IBV_WR_SEND_WITH_IMM, 1, 0, 0, 100);
-
-    const Packet right = pair.request(Kind::send, 0);
-    for_each_record(input.subspan(1), [&](unsigned choices, std::span<const std::byte> bytes) {
-        auto packet = parse(bytes);
-        if (!packet || (choices & 1) == 0) return network.inject(bytes);
-        packet->destination = right.destination;
-        packet->shared_queue = right.shared_queue;
-        if ((choices & 2) != 0) {
-            packet->key = right.key;
-            packet->access_key = right.access_key;
-            packet->remote_address = right.remote_address + static_cast<std::int16_t>(packet->remote_address);
-        }
-        if ((choices & 4) != 0) {
-            packet->destination = right.source;
-            packet->source = right.destination;
-            packet->session = session->session;
-        }
-        network.inject(*packet);
-        pair.poll();
-    });
-    network.run(10 * millisecond);
-    insist(pair.guards_are_intact(), "nothing outside the region is written");
-    pair.poll();
-    insist(pair.sent.size() <= 2 && pair.received.size() <= 3, "nothing completes twice");
-    network.reset({}, 0);
+    const unsigned kind = std::to_integer<unsigned>(input[0]) % (efa_ud + 1);
+    feed_pair(kind == efa_ud ? Transport::ud : static_cast<Transport>(kind), {.on_efa = kind == efa_ud},
+              input.subspan(1));
+    // The link then forgets the pair. After a run that keeps memory, libFuzzer would search the whole heap for leaks.
+    Network::get().run(30'000 * millisecond);
 }
 
 std::vector<Bytes> seeds_for(void (*target)(std::span<const std::byte>)) {
@@ -187,15 +196,17 @@ std::vector<Bytes> seeds_for(void (*target)(std::span<const std::byte>)) {
         }
         return seeds;
     }
-    for (unsigned transport = 0; transport < 6; ++transport) {
-        Bytes input{static_cast<std::byte>(transport)};
+    for (unsigned pair = 0; pair <= efa_ud; ++pair) {
+        const Transport transport = pair == efa_ud ? Transport::srd : static_cast<Transport>(pair);
+        Bytes input{static_cast<std::byte>(pair)};
         std::uint32_t psn = 0;
         const auto add = [&](Kind kind, bool first, bool last, std::uint32_t length, std::uint32_t total) {
             const bool request = kind < Kind::read_response;
-            const Bytes packet = to_bytes({.transport = static_cast<Transport>(transport),
+            const Bytes packet = to_bytes({.transport = transport,
                                            .kind = kind,
                                            .first = first,
                                            .last = last,
+                                           .is_datagram_part = pair == efa_ud && kind == Kind::send,
                                            .mtu = IBV_MTU_1024,
                                            .syndrome = syndrome::accepted,
                                            .psn = request ? psn++ : total,

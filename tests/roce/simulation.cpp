@@ -326,7 +326,10 @@ bool Pair::await(std::size_t sends, std::size_t receives, std::uint64_t longest_
 }
 
 bool Pair::guards_are_intact() const noexcept {
-    const auto intact = [](std::span<const std::byte> bytes) { return std::ranges::count(bytes, guard) == guard_size; };
+    static const Bytes whole(guard_size, guard);
+    const auto intact = [](std::span<const std::byte> bytes) {
+        return std::memcmp(bytes.data(), whole.data(), guard_size) == 0;
+    };
     return intact(std::span(far_).first(guard_size)) && intact(std::span(far_).last(guard_size));
 }
 
