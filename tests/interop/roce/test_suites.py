@@ -64,7 +64,9 @@ def test_mlx5(cluster, pair, tests, family):
     run(cluster, pair, "mlx5", tests, family, time_limit_s=300)
 
 
-@pytest.mark.parametrize(("tests", "mtu"), [("Srd.*:Datagrams.CarryUpTo*", 9000), slow_case("*", 9000), slow_case("*", 1500)])
+@pytest.mark.parametrize(
+    ("tests", "mtu"), [("Srd.*:Datagrams.CarryUpTo*", 9000), slow_case("*", 9000), slow_case("*", 1500)]
+)
 def test_efa(cluster, pair, tests):
     pair[0].fabric.nic = "efa"
     run(cluster, pair, "efa", f"{tests}-{':'.join(EFA_ON_ONE_HOST)}", "ipv4", time_limit_s=300)
