@@ -83,16 +83,30 @@ Carried Flow::carry(Transfer& transfer) noexcept {
         return Carried::when_roomy;
     }
     end_ += count;
+    retracts_ = false;
+    if (request.transport == Transport::dc && request.operation == Operation::send) unfinished_ = request;
     eager_.push_back(*this);
     return Carried::in_flight;
 }
 
 void Flow::pump(Outbox& outbox) noexcept {
+    if (std::exchange(retracts_, false)) retract(outbox);
     const bool has_turn = process_->called == this || (process_->called == nullptr && process_->waiting.empty());
     if (process_->called == this) process_->called = nullptr;
     if (has_turn || probes_) send_within_allowance(outbox);
     if (may_send() && (!has_turn || process_->is_full())) wait_for_turn();
     call_next();
+}
+
+// Any packet of a new generation makes the responder give back the receive that it holds. This one is out of sequence,
+// and so does nothing else. If it is lost, the receive comes back when the session expires.
+void Flow::retract(Outbox& outbox) noexcept {
+    if (!unfinished_) return;
+    Packet packet = header_for(*unfinished_);
+    packet.psn = 1;
+    packet.first = false;
+    outbox.add(terms_.ends, packet);
+    unfinished_.reset();
 }
 
 void Flow::wait_for_turn() noexcept {
@@ -141,8 +155,7 @@ void Flow::send_within_allowance(Outbox& outbox) noexcept {
     }
 }
 
-Packet Flow::header_for(const Segment& segment) const noexcept {
-    const Request& request = segment.request;
+Packet Flow::header_for(const Request& request) const noexcept {
     return {.transport = request.transport,
             .mtu = terms_.mtu,
             .destination = qpn_of(request.destination),
@@ -159,7 +172,7 @@ bool Flow::emit(Segment& segment, Outbox& outbox) noexcept {
     const Request& request = segment.request;
     const std::uint32_t index = next_ - segment.first;
     const std::uint32_t within = index * bytes_of(terms_.mtu);
-    Packet packet = header_for(segment);
+    Packet packet = header_for(request);
     describe_packet(request, index, packet);
 
     std::uint32_t count = 1;
@@ -268,6 +281,7 @@ void Flow::advance(std::uint32_t packets) noexcept {
 
     if (unacknowledged_ != segments_.front().end()) return;
     const Ticket ticket = segments_.front().ticket;
+    if (segments_.size() == 1 && segments_.front().request.is_last()) unfinished_.reset();
     segments_.pop();
     cursor_ -= cursor_ != 0 ? 1 : 0;
     engine().runnable.take(waiting_);
@@ -332,7 +346,8 @@ void Flow::refuse(Verdict first, Verdict rest) noexcept {
 }
 
 void Flow::abandon() noexcept {
-    if (!segments_.empty()) begin_generation();
+    retracts_ = unfinished_.has_value();
+    if (!segments_.empty() || retracts_) begin_generation();
     segments_.clear();
     was_refused_ = false;
 }

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 
 #include "nic/base/fifo.hpp"
 #include "nic/base/intrusive_list.hpp"
@@ -63,12 +64,13 @@ private:
 
     [[nodiscard]] bool may_send() const noexcept { return next_ != end_ && next_ - unacknowledged_ < window_; }
     void send_within_allowance(Outbox& outbox) noexcept;
+    void retract(Outbox& outbox) noexcept;
     void wait_for_turn() noexcept;
     void excuse_wait() noexcept;
     void settle_charge() noexcept;
     void call_next() noexcept;
     bool emit(Segment& segment, Outbox& outbox) noexcept;
-    [[nodiscard]] Packet header_for(const Segment& segment) const noexcept;
+    [[nodiscard]] Packet header_for(const Request& request) const noexcept;
     bool acknowledge_before(std::uint32_t psn) noexcept;
     void take_fetched(const Packet& packet) noexcept;
     void advance(std::uint32_t packets) noexcept;
@@ -113,6 +115,8 @@ private:
     std::uint64_t session_;
     std::uint32_t generation_ = 0;
     bool was_answered_ = false;
+    std::optional<Request> unfinished_;  // A DC send for which the responder may be holding a receive.
+    bool retracts_ = false;
 };
 
 }  // namespace anyverbs::nic::roce
