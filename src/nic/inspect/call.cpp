@@ -70,7 +70,8 @@ int Call::refused(int code, std::string_view cause, bool over_limit) const noexc
     const bool creates = has(name_, "_create_") || has(name_, "_alloc_") || has(name_, "_reg_mr");
     const bool lacks = code == EOPNOTSUPP || code == ENOSYS;
     if (level == settings::Explain::failures && (lacks || (over_limit && creates))) {
-        hold_explanation(creates || has(name_, "_modify_") ? Probe::attempt : Probe::question, line.view());
+        const Probe trial = lacks ? Probe::survey : Probe::attempt;
+        hold_explanation(creates || has(name_, "_modify_") ? trial : Probe::question, line.view());
     } else {
         remark("{}", line.view());
     }

@@ -22,6 +22,7 @@ constexpr std::array crashes{SIGABRT, SIGSEGV};
 
 struct Held {
     Line line;
+    Probe probe;
     bool is_due;  // An attempt of a shape that has not turned out to be a probe.
     std::uint64_t since_ns;
 };
@@ -106,8 +107,8 @@ void hold_explanation(Probe probe, std::string_view line) noexcept {
         std::shift_left(all.held.begin(), all.held.end(), 1);
         --all.count;
     }
-    const bool is_due = probe == Probe::attempt && std::ranges::count(all.excused_shapes, shape_of(line)) == 0;
-    all.held[all.count] = {Line().add("{}", line), is_due, now_ns()};
+    const bool is_due = probe != Probe::question && std::ranges::count(all.excused_shapes, shape_of(line)) == 0;
+    all.held[all.count] = {Line().add("{}", line), probe, is_due, now_ns()};
     ++all.count;
     replace_crash_handlers(SIG_DFL, on_crash);
     if (is_due && !all.has_waiter) all.has_waiter = start_waiter();
@@ -122,6 +123,15 @@ void excuse_probes() noexcept {
             all.excused_shapes[all.next_excused++ % all.excused_shapes.size()] = shape_of(all.held[i].line.view());
     }
     replace_crash_handlers(on_crash, SIG_DFL);
+}
+
+void end_surveys() noexcept {
+    State& all = state();
+    if (all.count == 0) return;
+    const std::lock_guard guard(all.mutex);
+    for (std::size_t i = 0; i < all.count; ++i) {
+        if (all.held[i].probe == Probe::survey) all.held[i].is_due = false;
+    }
 }
 
 }  // namespace anyverbs::nic

@@ -108,6 +108,7 @@ void Object::destroy() {
         delist();
     }
     if (unacknowledged_ != 0) await_acknowledgements();
+    if (kind_ == ObjectKind::protection_domain) end_surveys();
     end();
 }
 
