@@ -349,6 +349,7 @@ void Id::peer_timed_out() {
 
 void Id::disconnected() {
     finish();
+    if (engine().inspector != nullptr) engine().inspector->on_disconnected();
     post(RDMA_CM_EVENT_DISCONNECTED);
     timer_.start(time_wait_ns);
 }

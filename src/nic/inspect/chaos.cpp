@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "nic/engine.hpp"
 #include "nic/inspect/dice.hpp"
 #include "nic/objects/queue_pair.hpp"
 
@@ -18,6 +19,15 @@ std::uint64_t delay_from(std::uint64_t bits) noexcept {
     return 1000 + (bits >> 16) % (bits % 128 == 1 ? long_delay_ns : usual_delay_ns);
 }
 
+// A write that is out of bounds must fail whole. The keys of another host cannot be seen.
+bool may_be_out_of_bounds(const QueuePair& owner, const Work& work) noexcept {
+    if ((is_addressed(owner.transport()) ? work.path : owner.path()).destination >= wire_port) return false;
+    const std::uint32_t holder =
+        owner.transport() == Transport::rc ? owner.attributes().dest_qp_num : work.remote_queue;
+    const auto key = engine().link->foreign_key(holder, work.key);
+    return !key || !key->covers(work.remote_address, work.length);
+}
+
 }  // namespace
 
 std::uint64_t Chaos::delay_ns(const QueuePair& owner, std::uint32_t position) const noexcept {
@@ -31,7 +41,7 @@ void Chaos::split(const QueuePair& owner, Work& work, std::uint32_t position) co
         return;
     const std::uint64_t bits = roll(~seed_, owner.ordinal(), position);
     const auto to_boundary = static_cast<std::uint32_t>(word - work.remote_address % word);
-    if (bits % 2 == 0) return;
+    if (bits % 2 == 0 || may_be_out_of_bounds(owner, work)) return;
     const std::uint32_t words = (work.length - to_boundary + word - 1) / word;
     work.front_length = to_boundary + static_cast<std::uint32_t>((bits >> 8) % words) * word;
     work.remote_address += work.front_length;
@@ -47,15 +57,15 @@ void Chaos::turn_to_front(Work& work) noexcept {
 
 std::uint32_t Chaos::visible(const Object& queue, std::uint32_t head, std::uint32_t ready) {
     Lateness& late = queues_[&queue];
-    constexpr std::uint32_t most_at_a_time = 32;
-    if (late.shown_end - head - 1 >= most_at_a_time) {
+    if (late.disconnections != disconnections_) late = {head + ready, 0, disconnections_};
+    if (late.shown_end - head - 1 >= ready) {
         const std::uint64_t bits = roll(seed_, 0, head);
         const std::uint64_t now = now_ns();
         if (late.show_at_ns == 0) late.show_at_ns = now + delay_from(bits);
         if (now < late.show_at_ns) return 0;
-        late = {head + std::min(ready, 1 + static_cast<std::uint32_t>(bits >> 59)), 0};
+        late = {head + std::min(ready, 1 + static_cast<std::uint32_t>(bits >> 59)), 0, disconnections_};
     }
-    return std::min(ready, late.shown_end - head);
+    return late.shown_end - head;
 }
 
 }  // namespace anyverbs::nic

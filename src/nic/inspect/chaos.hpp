@@ -22,17 +22,21 @@ public:
     // For the end of a split write that has been placed: makes it the rest.
     static void turn_to_front(Work& work) noexcept;
 
-    // How many of the `ready` completions from `head` on a poll may see.
+    // How many of all the `ready` completions, from `head` on, a poll may see.
     std::uint32_t visible(const Object& queue, std::uint32_t head, std::uint32_t ready);
+    // News of a disconnection comes through the same NIC, after the traffic, and so cannot overtake a completion.
+    void on_disconnected() noexcept { ++disconnections_; }
     void forget(const Object& queue) noexcept { queues_.erase(&queue); }
 
 private:
     struct Lateness {
         std::uint32_t shown_end = 0;
         std::uint64_t show_at_ns = 0;
+        std::uint64_t disconnections = 0;
     };
 
     std::uint64_t seed_;
+    std::uint64_t disconnections_ = 0;
     std::unordered_map<const Object*, Lateness> queues_;
 };
 

@@ -181,6 +181,10 @@ const settings::FaultRule* Inspector::on_connection(std::string_view call, const
     return rejecting != nullptr ? rejecting : timing_out;
 }
 
+void Inspector::on_disconnected() noexcept {
+    if (chaos_) chaos_->on_disconnected();
+}
+
 void Inspector::on_destroyed(Object& object) noexcept {
     if (chaos_) chaos_->forget(object);
     if (checker_) checker_->on_destroyed(object);

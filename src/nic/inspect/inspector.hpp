@@ -51,6 +51,7 @@ public:
     void on_call(std::string_view name, const Device* device, const QueuePair* queue_pair);
     // The rule that rejects a connection, or lets it time out.
     const settings::FaultRule* on_connection(std::string_view call, const Device& device) noexcept;
+    void on_disconnected() noexcept;
     void on_destroyed(Object& object) noexcept;
     bool accepts_address(const ibv_ah* address) noexcept;
 

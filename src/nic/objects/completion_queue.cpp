@@ -179,7 +179,7 @@ std::uint32_t CompletionQueue::inspect(std::uint32_t ready) noexcept {
     // What an event has announced must be found. Arming announces whatever is hidden.
     const auto lies_ahead = [&](std::uint32_t end) { return end - head - 1 < size(); };
     if (!is_exported() && size() * 2 <= capacity_ && !lies_ahead(announced_end_) && !lies_ahead(urgent_end_))
-        ready = inspector.visible(*this, head, ready);
+        ready = std::min(ready, inspector.visible(*this, head, size()));
     if (check::Checker* checker = inspector.checker()) {
         for (std::uint32_t i = 0; i < ready && at(head + i).origin.held != Origin::orphaned; ++i)
             checker->sends.on_polled(at(head + i));
