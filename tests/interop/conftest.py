@@ -1,4 +1,6 @@
+import collections
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -9,11 +11,20 @@ from pathlib import Path
 import pytest
 from harness import Fabric, ordinary_user
 from network import enter_loopback_only_namespace
+from verdicts import RELY_ON_MORE
 
 from bench.ports import free_port
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--inspect", choices=["check", "chaos"], action="append", default=[], help="run every client under this option"
+    )
+    parser.addoption("--findings", type=Path, metavar="FILE", help="collect the lines of every --report in this file")
+
+
 def pytest_configure(config):
+    config.findings = []
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a cancelled run still ends its clients.
     config.has_own_network = enter_loopback_only_namespace()
 
@@ -21,6 +32,21 @@ def pytest_configure(config):
 def pytest_report_header(config):
     network = "a namespace with only loopback" if config.has_own_network else "the host's loopback"
     return f"network: {network}; conda-forge clients: {os.environ.get('ANYVERBS_CONDA_ENV') or 'none'}"
+
+
+def pytest_runtest_setup(item):
+    if "chaos" in item.config.getoption("inspect") and item.originalname in RELY_ON_MORE:
+        pytest.skip(RELY_ON_MORE[item.originalname])
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if file := config.getoption("findings"):
+        file.write_text("".join(f"{json.dumps(finding)}\n" for finding in config.findings))
+    if config.getoption("inspect") and config.findings:
+        terminalreporter.section("findings of --check")
+        counts = collections.Counter("{severity} [{kind}] in {program}".format(**found) for found in config.findings)
+        for what, count in sorted(counts.items()):
+            terminalreporter.line(f"{count:5} {what}")
 
 
 @pytest.fixture(scope="session")
@@ -68,12 +94,19 @@ def prefix(request):
 
 
 @pytest.fixture(scope="session")
-def new_fabric(stage, launcher):
+def new_fabric(stage, launcher, pytestconfig):
+    @contextlib.contextmanager
     def create():
         folder = Path(tempfile.mkdtemp(prefix=f"interop-{os.getpid()}-", dir=stage))
         if user := ordinary_user():
             os.chown(folder, user["user"], user["group"])
-        return contextlib.closing(Fabric(launcher, folder))
+        with contextlib.closing(Fabric(launcher, folder)) as fabric:
+            for option in pytestconfig.getoption("inspect"):
+                fabric.inspect(option)
+            try:
+                yield fabric
+            finally:
+                pytestconfig.findings += fabric.findings()
 
     return create
 
@@ -82,6 +115,7 @@ def new_fabric(stage, launcher):
 def fabric(new_fabric):
     with new_fabric() as fabric:
         yield fabric
+        fabric.assert_no_false_alarm()
 
 
 @pytest.fixture(params=["infiniband", "ethernet"])

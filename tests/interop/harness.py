@@ -12,10 +12,12 @@ import time
 from pathlib import Path
 
 import pytest
+from verdicts import false_errors, false_explanations
 
 from bench.ports import is_listening
 
 TIME_LIMIT_S = 60
+STATUS_CHECK_FAILED = 66
 
 
 def ordinary_user():
@@ -44,10 +46,15 @@ def thread_states(pid):
     return states
 
 
+def read_json_lines(file):
+    return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
+
+
 class Program:
     def __init__(self, words, environment, folder, log):
         self.command = shlex.join(words)
         self.log = log
+        self.report = log.with_suffix(".findings")
         with log.open("w") as output:
             self.process = subprocess.Popen(
                 words,
@@ -64,13 +71,18 @@ class Program:
     def output(self):
         return self.log.read_text(errors="replace")
 
+    @property
+    def findings(self):
+        return read_json_lines(self.report)
+
     def wait(self, time_limit_s):
         self.wait_until(lambda: self.process.poll() is not None, "end", time_limit_s)
 
     def finish(self, time_limit_s=TIME_LIMIT_S):
-        """Waits for a successful end, and returns the output."""
+        """Waits for a successful end, and returns the output. What --check found is judged when the test ends."""
         self.wait(time_limit_s)
-        if self.process.returncode != 0:
+        found_errors = any(finding["severity"] == "error" for finding in self.findings)
+        if self.process.returncode != (STATUS_CHECK_FAILED if found_errors else 0):
             pytest.fail(f"status {self.process.returncode} from {self.command}", pytrace=False)
         return self.output
 
@@ -117,6 +129,11 @@ class Fabric:
         self.environment = {"PATH": "/usr/bin:/bin:/usr/sbin:/sbin", "HOME": str(folder), "TMPDIR": str(folder)}
         self.counters_file = folder / "counters.jsonl"
         self.programs = []
+        self.clients = {}  # The name of each program that runs under the launcher.
+
+    def inspect(self, option):
+        """Runs all later programs under --check or --chaos."""
+        self.environment[f"ANYVERBS_{option.upper()}"] = "1"
 
     def confine_ucx(self, transport):
         """Leaves UCX one transport, on the NIC that has it. Connected transports add a UD one for their set-up."""
@@ -126,9 +143,13 @@ class Fabric:
 
     def start(self, *command):
         options = ["--fabric", self.folder.name, "--nic", self.nic, "--link", self.link]
-        options += ["--counters", self.counters_file, "--explain"]
+        options += ["--counters", self.counters_file]
+        log = self.folder / f"{len(self.programs)}.log"
+        if "ANYVERBS_CHECK" in self.environment:
+            options += ["--report", log.with_suffix(".findings")]
         words = [str(word) for word in (self.launcher, "run", *options, "--", *command)]
-        self.programs.append(Program(words, self.environment, self.folder, self.folder / f"{len(self.programs)}.log"))
+        self.programs.append(Program(words, self.environment, self.folder, log))
+        self.clients[self.programs[-1]] = Path(command[2] if command[0] == "stdbuf" else command[0]).name
         return self.programs[-1]
 
     def run(self, *command):
@@ -146,14 +167,23 @@ class Fabric:
 
     def counters(self):
         """One entry for each process that has closed the device or exited."""
-        lines = self.counters_file.read_text().splitlines() if self.counters_file.exists() else []
-        return [json.loads(line) for line in lines]
+        return read_json_lines(self.counters_file)
 
     def assert_carried(self, **least):
         """Shows that the traffic crossed our NIC: each named counter, summed over the processes, reached its bound."""
         for name, bound in least.items():
             total = sum(process[name] for process in self.counters())
             assert total >= bound, f"the NIC counted {total} {name}, not at least {bound}: {self.counters()}"
+
+    def findings(self):
+        return [finding for program in self.programs for finding in program.findings]
+
+    def assert_no_false_alarm(self):
+        alarms = ["{program}: error [{kind}]: {message}".format(**error) for error in false_errors(self.findings())]
+        for program, client in self.clients.items():
+            alarms += [f"{client}: {line}" for line in false_explanations(client, program.output)]
+        if alarms:
+            pytest.fail("\n".join(alarms), pytrace=False)
 
     def close(self):
         for program in self.programs:

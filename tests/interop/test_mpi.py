@@ -28,12 +28,16 @@ def checked_job(fabric, job, ranks, **parameters):
     return output
 
 
-@pytest.mark.parametrize("transport", ["rc_v", "ud_v", "rc_x", "dc_x"])
-def test_checked_job(fabric, job, transport):
+def job_over_ucx(fabric, job, transport, ranks):
     fabric.confine_ucx(transport)
     fabric.environment["UCX_TLS"] += ",self"
     # Open MPI otherwise takes UCX only on Mellanox cards.
-    checked_job(fabric, job, 8, pml="ucx", osc="ucx", pml_ucx_tls="any", pml_ucx_devices="any")
+    checked_job(fabric, job, ranks, pml="ucx", osc="ucx", pml_ucx_tls="any", pml_ucx_devices="any")
+
+
+@pytest.mark.parametrize("transport", ["rc_v", "ud_v", "rc_x", "dc_x"])
+def test_checked_job(fabric, job, transport):
+    job_over_ucx(fabric, job, transport, ranks=8)
 
 
 def test_checked_job_over_the_efa_provider_with_reordering(fabric, conda, job):

@@ -1,5 +1,7 @@
 """qperf's RDMA tests; Debian builds it without XRC. Each runs for a set time and is ended by a signal."""
 
+import re
+
 import pytest
 
 from bench.ports import LOOPBACK
@@ -21,6 +23,5 @@ def test_qperf(fabric, port, case):
     fabric.start("qperf", "--listen_port", port).wait_for_tcp_listener(port)
     output = fabric.run("qperf", LOOPBACK, "--listen_port", port, "--time", 1, *case.split())
     assert any(f" {figure} " in output for figure in ("bw", "recv_bw", "latency", "msg_rate"))
-    assert "errors" not in output
-    assert "mismatch" not in output
+    assert not re.search(r"(?m)^(?!anyverbs).*(errors|mismatch)", output)
     fabric.assert_carried(requests=10)

@@ -41,6 +41,7 @@ def results(stage, new_fabric):
             suite.wait(TIME_LIMIT_S)
             assert re.search(r"^\d+ pass, \d+ skip", suite.output, re.MULTILINE), f"the {run} run did not reach its end"
             fabric.assert_carried(requests=1000)
+            fabric.assert_no_false_alarm()
             rows = re.findall(r"^(tests\.\S+)\t(\w+)\t(.*)$", suite.output, re.MULTILINE)
             found[run] = {test: (outcome, reason) for test, outcome, reason in rows}
     return found

@@ -20,12 +20,12 @@ CASES = [
     ("ucp_fadd", 8),
 ]
 
-STRONGLY_FENCED = {"rc_v": ["ucp_put_bw"], "rc_x": ["ucp_put_bw", "ucp_get"], "dc_x": ["ucp_put_bw", "ucp_get"]}
+STRONGLY_FENCED = {(transport, test) for transport in ("rc_v", "rc_x", "dc_x") for test in ("ucp_put_bw", "ucp_get")}
 
 
 def ucx_perftest(fabric, prefix, port, transport, test, size, *more):
     fabric.confine_ucx(transport)
-    if prefix != Path("/usr") and test in STRONGLY_FENCED.get(transport, ()):
+    if prefix != Path("/usr") and (transport, test) in STRONGLY_FENCED:
         # The strong fence of UCX 1.22 reads with a key that only its DevX code sets, and is rightly refused.
         fabric.environment["UCX_FENCE_MODE"] = "weak"
     command = [prefix / "bin/ucx_perftest", "-p", port]

@@ -1,0 +1,83 @@
+"""What the NIC may say of a third-party program that succeeds. Anything else is a false alarm, and fails the test."""
+
+import re
+from typing import NamedTuple
+
+
+class Expected(NamedTuple):
+    client: str  # The name of the program.
+    words: str  # A regular expression to find in the message.
+    reason: str
+
+    def covers(self, client, message):
+        return client == self.client and re.search(self.words, message) is not None
+
+
+# Errors that --check is right to report, by kind.
+TRUE_ERRORS = {
+    "buffer-changed": [
+        Expected(
+            "ucx_perftest",
+            "of the RDMA write",
+            "it marks its last put by changing the buffer that all puts share, after a fence and not a flush",
+        ),
+    ],
+    "cq-overrun": [
+        Expected(
+            "python3",
+            "1001 signalled requests wait",
+            "rdma-core's test_full_sq_bad_flow fills a send queue of 1024 over a completion queue of 1000",
+        ),
+    ],
+}
+
+# Failures that do happen, and so are rightly explained.
+TRUE_FAILURES = [
+    Expected(
+        "fio", r"refused \(EBUSY\)", "it destroys its completion queue before its queue pair, and keeps its regions"
+    ),
+    Expected(
+        "qperf", r"refused \(EBUSY\)", "it frees its domain before its region, and with rdma_cm keeps its queue pair"
+    ),
+    Expected(
+        "qperf",
+        "is lost|did not answer|IBV_WC_RETRY_EXC_ERR",
+        "it floods its peer for a set time, and either may leave with work outstanding",
+    ),
+    *(
+        Expected(client, "is lost", "it runs a protocol of its own over UD, which resends")
+        for client in ("ucx_perftest", "mpirun", "fi_pingpong")
+    ),
+    *(
+        Expected(
+            client,
+            "status 10: it had no receive posted|IBV_WC_RNR_RETRY_EXC_ERR|On EFA, poll its completions first",
+            "libfabric's efa provider asks for few retries and resends by itself, and polls after closing",
+        )
+        for client in ("fi_pingpong", "mpirun")
+    ),
+    Expected("fabric-tests", "", "it tests failures on purpose"),
+    Expected("python3", "", "rdma-core's suite tests failures on purpose"),
+]
+
+# Tests whose clients rely on more than the specification, and so may hang under --chaos.
+RELY_ON_MORE = {
+    "test_mckey": "mckey destroys its queue pair straight after posting unsignalled sends, which need not have left",
+    "test_rxd_adds_large_tagged_messages": "rxd closes without waiting for its last acknowledgement to leave",
+}
+
+
+def false_errors(findings):
+    return [
+        finding
+        for finding in findings
+        if finding["severity"] == "error"
+        and not any(
+            true.covers(finding["program"], finding["message"]) for true in TRUE_ERRORS.get(finding["kind"], ())
+        )
+    ]
+
+
+def false_explanations(client, output):
+    lines = re.findall(r"anyverbs\[\d+\]: (?!error \[|advice \[|findings that repeated|\d+ more like)(.*)", output)
+    return [line for line in lines if not any(true.covers(client, line) for true in TRUE_FAILURES)]
