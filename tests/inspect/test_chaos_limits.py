@@ -10,6 +10,7 @@ import pytest
 )
 def test_under_chaos(anyverbs, build, suite, cases):
     program = build / f"tests/{suite}/{suite}-tests"
-    result = anyverbs("run", "--chaos", "--quiet", "--", program, f"--gtest_filter={cases}", "--gtest_repeat=4")
-    assert result.returncode == 0, result.stdout
-    assert "[       OK ]" in result.stdout
+    for seed in ("1", "2", "3"):
+        result = anyverbs("run", "--chaos", "--seed", seed, "--quiet", "--", program, f"--gtest_filter={cases}")
+        assert result.returncode == 0, result.stdout
+        assert "[       OK ]" in result.stdout
