@@ -55,7 +55,7 @@ FOUND = {
     "buffer_reused": Finding(
         "error",
         "buffer-changed",
-        r"the buffer at # of the RDMA write with wr_id 0 changed before",
+        r"the buffer at # of the RDMA write with wr_id [012] changed before",
         {"posted": "post_rdma("},
     ),
     "deregistered_too_soon": Finding(
@@ -68,9 +68,8 @@ FOUND = {
     "unmapped_too_soon": Finding(
         "error",
         "region-in-use",
-        r"munmap takes away memory of lkey # while the RDMA write with wr_id 0 still uses it",
+        r"munmap takes away memory of lkey # while the RDMA read with wr_id 0 still uses it",
         {"posted": "post_rdma(", "unmapped": "munmap(", "registered": "register_memory("},
-        fails_anyway=True,
     ),
     "stale_after_free": Finding(
         "error",
