@@ -35,8 +35,9 @@ def pytest_report_header(config):
 
 
 def pytest_runtest_setup(item):
-    if "chaos" in item.config.getoption("inspect") and item.originalname in RELY_ON_MORE:
-        pytest.skip(RELY_ON_MORE[item.originalname])
+    for name, reason in RELY_ON_MORE.items():
+        if "chaos" in item.config.getoption("inspect") and name in item.name:
+            pytest.skip(reason)
 
 
 def pytest_terminal_summary(terminalreporter, config):

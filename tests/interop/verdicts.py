@@ -60,10 +60,11 @@ TRUE_FAILURES = [
     Expected("python3", "", "rdma-core's suite tests failures on purpose"),
 ]
 
-# Tests whose clients rely on more than the specification, and so may hang under --chaos.
+# Clients that rely on more than the specification, and so may fail under --chaos. By a part of the test's name.
 RELY_ON_MORE = {
     "test_mckey": "mckey destroys its queue pair straight after posting unsignalled sends, which need not have left",
     "test_rxd_adds_large_tagged_messages": "rxd closes without waiting for its last acknowledgement to leave",
+    "ib_write_lat -a": "ib_write_lat takes the last byte of a write for all of it, and leaves before the rest has come",
 }
 
 
