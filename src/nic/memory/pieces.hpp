@@ -69,15 +69,15 @@ template <auto copy>
 }
 
 // Field by field: the program has often just stored one of them, and a wider load would have to wait for that.
-inline void copy_entries(ibv_sge* to, const ibv_sge* from, std::uint32_t count) noexcept {
-    if (rarely(count != 1)) {
-        for (std::uint32_t i = 0; i < count; ++i) to[i] = from[i];
-        return;
-    }
-    to->addr = from->addr;
-    std::atomic_signal_fence(std::memory_order_seq_cst);  // Keeps the compiler from merging them again.
-    to->length = from->length;
-    to->lkey = from->lkey;
+[[gnu::always_inline]] inline void copy_entries(ibv_sge* to, const ibv_sge* from, std::uint32_t count) noexcept {
+    const auto copy = [=](std::uint32_t i) {
+        to[i].addr = from[i].addr;
+        std::atomic_signal_fence(std::memory_order_seq_cst);  // Keeps the compiler from merging them again.
+        to[i].length = from[i].length;
+        to[i].lkey = from[i].lkey;
+    };
+    if (!rarely(count != 1)) return copy(0);
+    for (std::uint32_t i = 0; i < count; ++i) copy(i);
 }
 
 struct Piece {

@@ -53,6 +53,12 @@ public:
         addresses_[0] = to;
         lengths_[0] = static_cast<std::uint8_t>(length);
     }
+    // After hold(): all from `offset` on goes to a second place.
+    void divert(std::uint32_t offset, std::byte* to) noexcept {
+        addresses_[1] = to;
+        lengths_[1] = static_cast<std::uint8_t>(lengths_[0] - offset);
+        lengths_[0] = static_cast<std::uint8_t>(offset);
+    }
     void hold(const std::byte* from, std::uint32_t length, const Pieces& to) noexcept {
         copy_bytes(bytes_.data(), from, length);
         for (std::uint32_t i = 0; i < to.size(); ++i) {

@@ -74,6 +74,8 @@ public:
         return rarely((waiting_ == 0 && !fetch()) || at(oldest_).entry_count == 0) ? nullptr
                                                                                    : at(oldest_).entries().data();
     }
+    // After next_entry() has given one: whether another follows it.
+    [[nodiscard]] bool has_second_entry() const noexcept { return at(oldest_).entry_count > 1; }
     // The oldest receive, or no_receive.
     std::uint32_t take() noexcept {
         if (rarely(waiting_ == 0) && !fetch()) return no_receive;

@@ -246,6 +246,9 @@ inline void Requester::pass(const Request& last_segment) noexcept {
                (in_flight_ != 0 && (node_of(destination.qpn) != node_in_flight_ || flow_in_flight_ != nullptr))))
         return false;
     const std::byte* bytes = queue_.small_payload(wr);
+    SendQueue::Joined joined;
+    const std::uint32_t length = bytes != nullptr ? wr.sg_list->length : queue_.join_two_pieces(wr, joined);
+    if (bytes == nullptr && length != 0) bytes = joined.data();
     const Path* path = queue_.plain_path(destination);
     Route* route = path != nullptr ? engine().link->route_to(destination.qpn) : nullptr;
     if (rarely(bytes == nullptr || route == nullptr)) return false;
@@ -255,11 +258,16 @@ inline void Requester::pass(const Request& last_segment) noexcept {
     request.access_key = destination.access_key;
     request.service_level = path->service_level;
     request.psn = psn_;
-    request.total = request.length = wr.sg_list->length;
+    request.total = request.length = length;
     request.flags = request_flags(wr.opcode, wr.send_flags) | (in_flight_ != 0 ? Request::chained : 0);
     request.immediate = wr.imm_data;
     if (rarely(!route->send_addressed_at_once(request, bytes, epoch_, next_))) return false;
-    record_destination(destination, *path, queue_.append_sent(wr, request));
+    Work& work = queue_.append_sent(wr, request);
+    if (bytes == joined.data()) {
+        work.entry_count = 2;
+        copy_entries(&work.entries()[1], &wr.sg_list[1], 1);
+    }
+    record_destination(destination, *path, work);
     node_in_flight_ = node_of(destination.qpn);
     flow_in_flight_ = nullptr;
     ++in_flight_;

@@ -56,6 +56,29 @@ bool fits_completion(const Request& request, const QueuePair& target) noexcept {
     return target.options().scatters_receives && request.total - 1 < target.receive_completions().payload_room();
 }
 
+void copy_to_two(std::byte* first, std::uint32_t head, std::byte* second, const std::byte* from,
+                 std::uint32_t length) noexcept {
+    copy_bytes(first, from, head);
+    copy_in_order(second, from + head, length - head);
+}
+
+// For a receive of a header and a payload. `first` is the memory of the header.
+inline bool place_in_two(const Request& request, const std::byte* bytes, ReceiveQueue& receives, std::byte* first,
+                         std::uint32_t domain, HeldPayload* held) noexcept {
+    const ibv_sge* entries = receives.next_entry();
+    const std::uint32_t head = entries[0].length;
+    if (!receives.has_second_entry() || head == 0 || request.length <= head ||
+        request.length - head > entries[1].length)
+        return false;
+    std::byte* second = engine().keys.find_plain(entries[1], domain, IBV_ACCESS_LOCAL_WRITE);
+    if (second == nullptr) return false;
+    if (held == nullptr) return survives<copy_to_two>(first, head, second, bytes, request.length);
+    if (address_of(first) != entries[0].addr || address_of(second) != entries[1].addr) return false;
+    held->hold(bytes, request.length, first);
+    held->divert(head, second);
+    return true;
+}
+
 // The transport is known when this is inlined, and what does not concern it falls away.
 [[gnu::always_inline]] inline bool place_at_once(const Request& request, const std::byte* bytes) noexcept {
     QueuePair* target = engine().find_queue_pair(qpn_of(request.destination));
@@ -69,12 +92,15 @@ bool fits_completion(const Request& request, const QueuePair& target) noexcept {
     ReceiveQueue& receives = target->receives();
     CompletionQueue& completions = target->receive_completions();
     const ibv_sge* entry = receives.next_entry();
-    if (rarely(entry == nullptr || request.length - 1 >= entry->length || !completions.has_room())) return false;
-    std::byte* memory = engine().keys.find_plain(
-        *entry, shared_queue != nullptr ? shared_queue->domain() : record.domain, IBV_ACCESS_LOCAL_WRITE);
+    if (rarely(entry == nullptr || !completions.has_room())) return false;
+    const std::uint32_t domain = shared_queue != nullptr ? shared_queue->domain() : record.domain;
+    std::byte* memory = engine().keys.find_plain(*entry, domain, IBV_ACCESS_LOCAL_WRITE);
     if (rarely(memory == nullptr)) return false;
     const bool held = fits_completion(request, *target);
-    if (held) {
+    if (rarely(request.length - 1 >= entry->length)) {
+        if (!place_in_two(request, bytes, receives, memory, domain, held ? &completions.next_payload() : nullptr))
+            return false;
+    } else if (held) {
         completions.next_payload().hold(bytes, request.length, address_of(memory) == entry->addr ? memory : nullptr);
     } else if (rarely(!try_copy<copy_in_order>(memory, bytes, request.length))) {
         return false;

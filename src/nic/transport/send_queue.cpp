@@ -76,6 +76,23 @@ const std::byte* SendQueue::small_payload(const ibv_send_wr& wr) const noexcept 
     return is_inline ? to_pointer(entry.addr) : engine().keys.find_plain(entry, domain_, 0);
 }
 
+static void copy_two(std::byte* to, const std::byte* first, const std::byte* second, const ibv_sge* entries) noexcept {
+    copy_bytes(to, first, entries[0].length);
+    copy_bytes(to + entries[0].length, second, entries[1].length);
+}
+
+std::uint32_t SendQueue::join_two_pieces(const ibv_send_wr& wr, Joined& joined) const noexcept {
+    if (wr.num_sge != 2 || max_entries_ < 2 || (wr.send_flags & IBV_SEND_INLINE) != 0 || full()) return 0;
+    const ibv_sge* entries = wr.sg_list;
+    const std::uint64_t length = std::uint64_t{entries[0].length} + entries[1].length;
+    if (entries[0].length == 0 || entries[1].length == 0 || length > joined.size()) return 0;
+    const std::byte* first = engine().keys.find_plain(entries[0], domain_, 0);
+    const std::byte* second = engine().keys.find_plain(entries[1], domain_, 0);
+    const bool copied =
+        first != nullptr && second != nullptr && survives<copy_two>(joined.data(), first, second, entries);
+    return copied ? static_cast<std::uint32_t>(length) : 0;
+}
+
 const Path* SendQueue::plain_path(const Destination& destination) const noexcept {
     if (rarely(destination.address == nullptr)) return nullptr;
     const AddressHandle& address = AddressHandle::from(destination.address);

@@ -3,6 +3,7 @@
 
 #include <infiniband/verbs.h>
 
+#include <array>
 #include <cstdint>
 
 #include "nic/objects/completion_queue.hpp"
@@ -23,6 +24,9 @@ public:
     int append(const BuiltRequest& request, const QueuePair& owner) noexcept;
     // The bytes of a request that is one small piece of plain memory, if the queue has room. Otherwise null.
     [[nodiscard]] const std::byte* small_payload(const ibv_send_wr& wr) const noexcept;
+    // The same for a header and a payload that fit `joined` together. Returns their length, or 0.
+    using Joined = std::array<std::byte, 64>;
+    [[nodiscard]] std::uint32_t join_two_pieces(const ibv_send_wr& wr, Joined& joined) const noexcept;
     // For what a requester has accepted at once: a send, which may have to be sent again, or a finished write.
     Work& append_sent(const ibv_send_wr& wr, const Request& request) noexcept {
         describe_sent(at(posted_), wr, request);
