@@ -16,4 +16,4 @@ endfunction()
 
 forbid_includes("include;src/api;src/provider;src/cli;src/bench;examples;python" "nic|abi")
 forbid_includes("src/nic;src/abi" "anyverbs|api|provider|cli|bench")
-forbid_includes("src/settings" "anyverbs|api|provider|cli|bench|nic|abi")
+forbid_includes("src/settings;src/locks" "anyverbs|api|provider|cli|bench|nic|abi")

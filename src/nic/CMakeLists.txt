@@ -1,5 +1,5 @@
 target_sources(anyverbs-nic PRIVATE
-    base/biased_lock.cpp
+    ../locks/biased_lock.cpp
     base/event_queue.cpp
     base/fault_guard.cpp
     base/reactor.cpp

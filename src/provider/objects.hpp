@@ -15,6 +15,7 @@
 
 #include "anyverbs/endpoint.hpp"
 #include "api/waiting.hpp"
+#include "locks/biased_lock.hpp"
 
 namespace anyverbs::provider {
 
@@ -131,7 +132,7 @@ public:
     bool needed = true;
 
 private:
-    std::mutex mutex_;
+    locks::BiasedLock mutex_;
 };
 
 struct Region;

@@ -1,13 +1,13 @@
-#include "nic/base/biased_lock.hpp"
+#include "locks/biased_lock.hpp"
 
 #include <linux/futex.h>
 #include <linux/membarrier.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "nic/base/system.hpp"
+#include <ctime>
 
-namespace anyverbs::nic {
+namespace anyverbs::locks {
 namespace {
 
 // Ending a favour costs about as much as 500 turns through the mutex.
@@ -17,6 +17,14 @@ constexpr int spins_before_sleeping = 40;
 std::atomic<bool> favours_enabled{false};
 
 bool membarrier(int command) noexcept { return syscall(SYS_membarrier, command, 0, 0) == 0; }
+
+void spin_pause() noexcept {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+}
 
 }  // namespace
 
@@ -48,7 +56,8 @@ void BiasedLock::end_favour() noexcept {
         if (!membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) {
             // A seccomp filter came after enable_favours(). This is far longer than any store stays buffered.
             favours_enabled = false;
-            sleep_ns(10'000'000);
+            const timespec time{0, 10'000'000};
+            syscall(SYS_nanosleep, &time, nullptr);
         }
         // Pairs with the release in leave().
         while (seat->occupied.load(std::memory_order_acquire) != 0) {
@@ -88,4 +97,4 @@ void BiasedLock::unlock_after_fork() noexcept {
     }
 }
 
-}  // namespace anyverbs::nic
+}  // namespace anyverbs::locks

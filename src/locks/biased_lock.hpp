@@ -1,0 +1,87 @@
+// A mutex that costs no atomic instruction while one thread keeps taking it.
+//
+// An atomic instruction waits for every earlier store, and on the data path those are stores to cache lines that
+// another core is polling. So a thread that takes the lock many times in a row becomes its favourite and enters with
+// plain stores. Any other thread first ends the favour, and pays for both sides' fences with membarrier(2).
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+
+namespace anyverbs::locks {
+
+class BiasedLock {
+public:
+    // Until this has been called, and where the kernel refuses, every BiasedLock is an ordinary mutex.
+    static void enable_favours() noexcept;
+
+    void lock() noexcept {
+        if (!enter_as_favourite()) [[unlikely]] {
+            lock_mutex();
+        }
+    }
+    // Gives way to threads that are waiting, so that a polling loop cannot starve them.
+    bool try_lock() noexcept { return enter_as_favourite() || try_lock_mutex(); }
+    void unlock() noexcept {
+        if (held_from_ != nullptr) [[likely]] {
+            leave(*held_from_);
+        } else {
+            unlock_mutex();
+        }
+    }
+
+    // For code that a signal handler may call. Entering again as the favourite would succeed, and break the lock.
+    [[nodiscard]] bool held_as_favourite() const noexcept {
+        const Seat* seat = favourite_.load(std::memory_order_acquire);  // Pairs with the release in unlock_mutex().
+        return seat != nullptr && seat->thread == __builtin_thread_pointer() && seat->occupied != 0;
+    }
+
+    // For the child of a fork made while holding the lock: the threads that were waiting do not exist here.
+    void unlock_after_fork() noexcept;
+
+private:
+    // A seat belongs to one thread for good: a former favourite may still be about to store to its own.
+    struct Seat {
+        const void* thread = nullptr;
+        std::atomic<std::uint32_t> occupied{0};
+    };
+
+    bool enter_as_favourite() noexcept {
+        Seat* seat = favourite_.load(std::memory_order_acquire);  // Pairs with the release in unlock_mutex().
+        if (seat == nullptr || seat->thread != __builtin_thread_pointer()) [[unlikely]]
+            return false;
+        seat->occupied.store(1, std::memory_order_relaxed);
+        std::atomic_signal_fence(std::memory_order_seq_cst);  // The membarrier in end_favour() makes this a full fence.
+        if (favourite_.load(std::memory_order_acquire) == seat) [[likely]] {
+            held_from_ = seat;
+            return true;
+        }
+        leave(*seat);
+        return false;
+    }
+    void leave(Seat& seat) noexcept {
+        seat.occupied.store(0, std::memory_order_release);  // Pairs with the acquire in end_favour().
+        std::atomic_signal_fence(std::memory_order_seq_cst);
+        if (favourite_.load(std::memory_order_relaxed) != &seat) [[unlikely]] {
+            wake_successor(seat);
+        }
+    }
+
+    [[gnu::noinline]] void lock_mutex() noexcept;
+    [[gnu::noinline]] bool try_lock_mutex() noexcept;
+    [[gnu::noinline]] void unlock_mutex() noexcept;
+    void end_favour() noexcept;
+    [[gnu::cold, gnu::noinline]] static void wake_successor(Seat& seat) noexcept;
+
+    std::atomic<Seat*> favourite_{nullptr};
+    Seat* held_from_ = nullptr;  // Null when the holder came through the mutex.
+    std::array<Seat, 8> seats_;
+    std::mutex mutex_;
+    std::atomic<std::uint32_t> waiting_{0};
+    std::uint32_t streak_ = 0;
+    const void* last_thread_ = nullptr;
+};
+
+}  // namespace anyverbs::locks
