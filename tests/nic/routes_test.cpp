@@ -199,6 +199,27 @@ TEST(StoppedTarget, AllocatedBuffersAreMapped) {
     });
 }
 
+TEST(StoppedTarget, TakesAStreamOfSmallWrites) {
+    if (!direct_copy_works()) GTEST_SKIP() << "this system does not allow process_vm_readv";
+    constexpr std::size_t words = 4096;
+    in_a_process([] {
+        against_stopped(
+            roomy,
+            [](Side& side) {
+                offer_memory(side);
+                EXPECT_TRUE(holds(side.bytes(0, words * 8), 7));
+            },
+            [](const Endpoint& end) {
+                fill(end.bytes(0, words * 8), 7);
+                for (std::size_t word = 0; word < words; word += 16) {
+                    for (std::size_t i = word; i < word + 16; ++i)
+                        end.post(end.work(IBV_WR_RDMA_WRITE, 8, i * 8).id(i));
+                    for (std::size_t i = word; i < word + 16; ++i) EXPECT_EQ(end.sent().wr_id, i);
+                }
+            });
+    });
+}
+
 TEST(StoppedTarget, DelaysASendWithoutFailingIt) {
     in_a_process([] {
         Child child(connected({}, [](Side& side) {

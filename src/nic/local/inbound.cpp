@@ -109,6 +109,8 @@ bool Inbound::serve() noexcept {
     if (consumed_ == first) return false;
     // Before the program can see a completion, since it may then exit. Pairs with the acquire in Outbound::attend().
     channel_->consumed.store(consumed_, std::memory_order_release);
+    // Pairs with the load in Outbound::recall_stalled_writes().
+    if (rarely(std::exchange(serving_writes_, false))) channel_->serving_writes.store(false, std::memory_order_release);
     peer_.notify();
     // Having caught up with a stream, let it get ahead again. In lockstep, every slot would change hands twice.
     if (in_stream && consumed_ - first < limit && bytes < bytes_in_round) hold_off_.start(head_start_ns);
@@ -116,6 +118,11 @@ bool Inbound::serve() noexcept {
 }
 
 Verdict Inbound::serve_in_full(Slot& slot, std::byte* bytes) noexcept {
+    if (slot.is_plain_write()) {
+        // Pairs with the marks and the load in Outbound::recall_stalled_writes().
+        if (!std::exchange(serving_writes_, true)) channel_->serving_writes.exchange(true);
+        if (slot.recalled) return {Outcome::resend};
+    }
     Request request;
     if (slot.is_short) {
         std::memcpy(&request, &slot.request, Slot::short_request);

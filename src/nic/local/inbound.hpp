@@ -56,6 +56,7 @@ private:
     std::uint32_t consumed_ = 0;
     std::uint32_t node_ = 0;
     std::uint32_t idle_looks_ = 0;
+    bool serving_writes_ = false;
     HoldOff hold_off_;
     Mapping mapping_;
     Peer peer_;

@@ -12,7 +12,7 @@
 
 namespace anyverbs::nic::local {
 
-inline constexpr std::uint32_t protocol = 2;
+inline constexpr std::uint32_t protocol = 3;
 
 // Processors fetch cache lines in pairs, so what different processes write is kept this far apart.
 inline constexpr std::size_t apart = 2 * cache_line;
@@ -82,6 +82,12 @@ struct alignas(apart) Slot {
         } reference;
     };
     Request request;
+
+    // The requester can take it back, and do it with a system call.
+    [[nodiscard]] bool is_plain_write() const noexcept {
+        return request.operation == Operation::write && request.transport == Transport::rc &&
+               !request.has(Request::with_immediate) && carriage != Carriage::by_reference;
+    }
 };
 static_assert(offsetof(Slot, request) + Slot::short_request == cache_line);
 
@@ -109,6 +115,8 @@ struct Channel {
     static constexpr std::uint32_t data_size = 256 * 1024;
 
     alignas(apart) std::atomic<std::uint32_t> consumed;
+    // Set by the responder before it looks whether a plain write is recalled, and cleared after it has counted that.
+    alignas(apart) std::atomic<bool> serving_writes;
     Side requester;
     Side responder;
     // Written only to refuse, and cleared by the requester: while all is well these lines never move.

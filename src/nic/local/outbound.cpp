@@ -18,6 +18,7 @@ constexpr std::uint32_t longest_answer_time_ns = 400;
 constexpr std::uint32_t segments_under_suspicion = 1024;
 constexpr std::uint32_t looks_between_clock_readings = 64;
 constexpr std::uint64_t patience_ns = 40'000;
+constexpr std::uint64_t patience_with_writes_ns = 20'000'000;
 constexpr std::uint64_t datagram_lifetime_ns = 500'000'000;
 
 Carriage by_value(std::uint32_t length) noexcept {
@@ -42,6 +43,7 @@ Outbound::Outbound(Descriptor socket, std::uint32_t node, const Identity& self, 
               return on_message(message, files, self);
           },
           std::move(on_closed)),
+      write_watch_(engine().reactor, [this] { recall_stalled_writes(); }),
       datagram_lifetime_(engine().reactor, [this] {
           congested_ = true;
           engine().runnable.take(waiting_);
@@ -72,7 +74,7 @@ Carried Outbound::carry(Transfer& transfer) noexcept {
     if (shared_copy_.was_late()) [[unlikely]] {
         return hold(transfer);
     }
-    if (request.operation != Operation::send && !request.has(Request::with_immediate)) {
+    if (request.operation != Operation::send && !request.has(Request::with_immediate) && !starts_stream(transfer)) {
         switch (shortcut_.attempt(transfer)) {
             case Shortcut::Result::done: return Carried::finished;
             case Shortcut::Result::possible_when_alone: return Carried::when_alone;
@@ -81,6 +83,38 @@ Carried Outbound::carry(Transfer& transfer) noexcept {
         }
     }
     return enqueue(transfer);
+}
+
+inline bool Outbound::starts_stream(const Transfer& transfer) noexcept {
+    const Request& request = transfer.request;
+    if (request.operation != Operation::write || request.transport != Transport::rc ||
+        request.total > WriteStream::longest || !transfer.alone || produced_ != retired_ ||
+        !shortcut_.needs_system_call(request.key) || !write_stream_.takes_ring(produced_))
+        return false;
+    if (!write_watch_.running()) write_watch_.start(patience_with_writes_ns);
+    return true;
+}
+
+// A write needs nothing of its target's process, so it must not wait for one that is stopped.
+void Outbound::recall_stalled_writes() noexcept {
+    attend();
+    if (retired_ == produced_) return;
+    write_watch_.start(patience_with_writes_ns);
+    if (std::exchange(consumed_at_last_look_, retired_) != retired_) return;
+    std::uint32_t end = retired_;
+    for (; end != produced_ && channel_.slot(end).is_plain_write(); ++end) channel_.slot(end).recalled = true;
+    // Pairs with the exchange in Inbound::serve_in_full(): either the peer sees the marks, or we see that it is
+    // serving.
+    if (channel_.serving_writes) return;
+    write_stream_.give_up();
+    if (attend()) return;
+    // They stay in the ring, for the peer to pass over.
+    for (std::uint32_t index = retired_; index != end; ++index) {
+        if (std::exchange(pending(index).awaits_verdict, false))
+            Requester::settle(pending(index).ticket, {Outcome::resend}, nullptr);
+    }
+    write_watch_.cancel();
+    release_waiting();
 }
 
 inline bool Outbound::refers(const Transfer& transfer) const noexcept {
@@ -208,6 +242,7 @@ inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
     } else {
         bytes = room_for(slot, request.length);
         if (!fetches(request.operation) && !transfer.local.gather(bytes, request.length)) return Carried::faulted;
+        slot.recalled.store(false, std::memory_order_relaxed);
         take_room(request.length);
         engine().counters.ring_bytes += request.length;
     }
@@ -259,6 +294,7 @@ Carried Outbound::hold(Transfer& transfer) noexcept {
         idle_looks_ == 0 ? std::max(answer_time_ns_, 1U) - 1 : std::min(answer_time_ns_ + 8, longest_answer_time_ns);
     idle_looks_ = 0;
     prod_at_ns_ = 0;
+    if (retired_ == produced_) write_stream_.on_drained(produced_);
     if (rarely(!waiting_.empty() || congested_)) release_waiting();
     return true;
 }

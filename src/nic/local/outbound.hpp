@@ -12,6 +12,7 @@
 #include "nic/local/peer.hpp"
 #include "nic/local/shared_copy.hpp"
 #include "nic/local/shortcut.hpp"
+#include "nic/local/write_stream.hpp"
 #include "nic/transport/link.hpp"
 
 namespace anyverbs::nic::local {
@@ -64,6 +65,8 @@ private:
     Outbound(Descriptor socket, std::uint32_t node, const Identity& self, std::function<void()> on_closed,
              const Descriptor& channel_file);
     bool on_message(const Message& message, std::span<Descriptor> files, const Identity& self) noexcept;
+    [[nodiscard]] bool starts_stream(const Transfer& transfer) noexcept;
+    [[gnu::cold, gnu::noinline]] void recall_stalled_writes() noexcept;
     Carried enqueue(Transfer& transfer) noexcept;
     [[nodiscard]] bool refers(const Transfer& transfer) const noexcept;
     [[nodiscard]] std::uint32_t data_start(std::uint32_t length) const noexcept;
@@ -103,6 +106,9 @@ private:
     Peer peer_;
     SharedCopy shared_copy_{peer_};
     Shortcut shortcut_{peer_, shared_copy_};
+    WriteStream write_stream_;
+    std::uint32_t consumed_at_last_look_ = 0;
+    Timer write_watch_;
     IntrusiveList<Sender> waiting_;
     Timer datagram_lifetime_;
     std::array<Pending, Channel::slot_count> pending_;

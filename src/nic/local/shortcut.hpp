@@ -20,6 +20,10 @@ public:
     Shortcut(Peer& peer, SharedCopy& shared_copy) noexcept : peer_(peer), shared_copy_(shared_copy) {}
 
     Result attempt(Transfer& transfer) noexcept;
+    // Only a guess.
+    [[nodiscard]] bool needs_system_call(std::uint32_t key) const noexcept {
+        return peer_.can_copy() && !peer_.is_self() && peer_.directory()->keys[slot_of(key)].share == 0;
+    }
     // Only through a mapping.
     bool write_at_once(const Request& pattern, const std::byte* bytes) noexcept;
 

@@ -125,7 +125,7 @@ private:
         newest_ = index;
         return at(index);
     }
-    bool append(const ibv_recv_wr& wr) noexcept {
+    [[gnu::always_inline]] bool append(const ibv_recv_wr& wr) noexcept {
         const auto count = static_cast<std::uint32_t>(wr.num_sge);
         if (rarely(posted_ - released_ == depth_ || count > max_entries_ || count < least_entries_)) return false;
         Receive& receive = enqueue();
