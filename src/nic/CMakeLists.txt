@@ -10,6 +10,7 @@ target_sources(anyverbs-nic PRIVATE
     efa/qp_plan.cpp
     efa/unordered_requester.cpp
     engine.cpp
+    local/bulk_choice.cpp
     local/inbound.cpp
     local/local_link.cpp
     local/outbound.cpp

@@ -117,7 +117,7 @@ void Outbound::recall_stalled_writes() noexcept {
     release_waiting();
 }
 
-inline bool Outbound::refers(const Transfer& transfer) const noexcept {
+inline bool Outbound::could_refer(const Transfer& transfer) const noexcept {
     const Request& request = transfer.request;
     if (request.length < shortest_by_reference) return false;
     // A recalled request is sent again, which only a reliable responder can tell from a new one.
@@ -199,6 +199,7 @@ inline bool Outbound::send_short(const Request& request, const std::byte* bytes,
              true,
              request.transport != Transport::srd,
              by_value(needed),
+             false,
              room});
     engine().counters.ring_bytes += request.length;
     return true;
@@ -223,7 +224,8 @@ inline bool Outbound::send_short(const Request& request, const std::byte* bytes,
 
 inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
     Request& request = transfer.request;
-    const bool by_reference = refers(transfer);
+    const bool is_bulk = could_refer(transfer);
+    const bool by_reference = is_bulk && !bulk_choice_.by_value();
     request.length = by_reference ? transfer.local.begin()->length : std::min(request.length, longest_by_value);
     if (!has_room(by_reference ? 0 : request.length)) [[unlikely]] {
         return hold(transfer);
@@ -246,12 +248,13 @@ inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
         take_room(request.length);
         engine().counters.ring_bytes += request.length;
     }
-    const bool is_short = request.operation == Operation::send && request.length == request.total && !by_reference &&
+    const bool is_short = request.operation == Operation::send && request.length == request.total && !is_bulk &&
                           (request.transport == Transport::rc || request.transport == Transport::uc);
     const bool awaits_verdict = request.transport != Transport::ud;
     publish(slot, request, is_short,
             {transfer.ticket(), data_produced_, awaits_verdict, is_short,
-             by_reference ? Carriage::by_reference : by_value(request.length), bytes});
+             by_reference ? Carriage::by_reference : by_value(request.length), is_bulk, bytes});
+    if (is_bulk) bulk_choice_.on_sent(request.length);
     if (suspect_segments_ != 0) --suspect_segments_;
     return awaits_verdict ? Carried::in_flight : Carried::finished;
 }
@@ -280,6 +283,7 @@ Carried Outbound::hold(Transfer& transfer) noexcept {
         if (++idle_looks_ % looks_between_clock_readings == 0) watch_for_stall();
         return false;
     }
+    const bool timing = bulk_choice_.is_timing();
     while (retired_ != consumed && retired_ != produced_) {
         const Verdict verdict = channel_.verdicts[retired_ % Channel::slot_count];
         if (rarely(!verdict.accepted())) note_refusal(verdict);
@@ -289,6 +293,7 @@ Carried Outbound::hold(Transfer& transfer) noexcept {
             retire(verdict);
         }
     }
+    if (timing) bulk_choice_.take_time();
     // Settles where about one look in nine comes too soon.
     answer_time_ns_ =
         idle_looks_ == 0 ? std::max(answer_time_ns_, 1U) - 1 : std::min(answer_time_ns_ + 8, longest_answer_time_ns);
@@ -316,6 +321,7 @@ inline const Outbound::Pending& Outbound::free_oldest() noexcept {
 void Outbound::retire(Verdict verdict) noexcept {
     const Pending& oldest = free_oldest();
     if (oldest.carriage == Carriage::by_reference) --references_;
+    if (oldest.is_bulk) bulk_choice_.on_retired(oldest.carriage != Carriage::by_reference, oldest.ticket.length);
     if (oldest.awaits_verdict) Requester::settle(oldest.ticket, verdict, oldest.bytes);
 }
 

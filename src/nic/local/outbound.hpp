@@ -7,6 +7,7 @@
 
 #include "nic/base/intrusive_list.hpp"
 #include "nic/base/reactor.hpp"
+#include "nic/local/bulk_choice.hpp"
 #include "nic/local/hold_off.hpp"
 #include "nic/local/layout.hpp"
 #include "nic/local/peer.hpp"
@@ -59,6 +60,7 @@ private:
         bool awaits_verdict;
         bool is_short;  // A whole send, by value, of a queue pair that completes in order.
         Carriage carriage;
+        bool is_bulk;  // It could have gone either way.
         std::byte* bytes;
     };
 
@@ -68,7 +70,7 @@ private:
     [[nodiscard]] bool starts_stream(const Transfer& transfer) noexcept;
     [[gnu::cold, gnu::noinline]] void recall_stalled_writes() noexcept;
     Carried enqueue(Transfer& transfer) noexcept;
-    [[nodiscard]] bool refers(const Transfer& transfer) const noexcept;
+    [[nodiscard]] bool could_refer(const Transfer& transfer) const noexcept;
     [[nodiscard]] std::uint32_t data_start(std::uint32_t length) const noexcept;
     [[nodiscard]] bool has_room(std::uint32_t length) const noexcept;
     [[gnu::cold, gnu::noinline]] Carried hold(Transfer& transfer) noexcept;
@@ -106,6 +108,7 @@ private:
     Peer peer_;
     SharedCopy shared_copy_{peer_};
     Shortcut shortcut_{peer_, shared_copy_};
+    BulkChoice bulk_choice_;
     WriteStream write_stream_;
     std::uint32_t consumed_at_last_look_ = 0;
     Timer write_watch_;

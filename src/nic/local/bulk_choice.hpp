@@ -1,0 +1,47 @@
+// Chooses how long messages cross. Through the ring both cores copy all of one, which is quickest if they share a
+// cache. By reference it is copied once, by the kernel. A hypervisor can move the cores at any time, so both ways are
+// timed, and the slower is tried again now and then.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "nic/base/system.hpp"
+
+namespace anyverbs::nic::local {
+
+class BulkChoice {
+public:
+    [[nodiscard]] bool by_value() const noexcept { return prefers_value_ != (sent_ >= between_trials); }
+    [[nodiscard]] bool is_timing() const noexcept { return outstanding_ != 0; }
+
+    void on_sent(std::uint32_t length) noexcept {
+        if (outstanding_++ == 0) since_ns_ = now_ns();
+        if ((sent_ += length) >= between_trials + trial) sent_ = 0;
+    }
+    void on_retired(bool by_value, std::uint32_t length) noexcept {
+        --outstanding_;
+        retired_[by_value ? 1 : 0] += length;
+    }
+    // After some have been retired together.
+    void take_time() noexcept;
+
+private:
+    static constexpr std::uint64_t trial = 4 << 20;
+    static constexpr std::uint64_t between_trials = 32 * trial;
+
+    struct Record {
+        double bytes = 0;
+        double time_ns = 0;
+        double rate = 0;  // Of the last few megabytes.
+    };
+
+    bool prefers_value_ = false;
+    std::uint32_t outstanding_ = 0;
+    std::uint64_t sent_ = between_trials - trial;
+    std::uint64_t since_ns_ = 0;
+    std::array<std::uint64_t, 2> retired_{};
+    std::array<Record, 2> records_{};
+};
+
+}  // namespace anyverbs::nic::local
