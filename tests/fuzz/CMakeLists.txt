@@ -27,8 +27,6 @@ if(fuzzing)
     target_link_libraries(fuzz-wqe PRIVATE test-support anyverbs-settings anyverbs-fmt ${DEFLATE_LIBRARY})
 else()
     target_link_libraries(fuzz-wqe PRIVATE ${SYSTEM_MLX5})
-    # The NIC uses memcpy for a request to itself whose two ends overlap, which AddressSanitizer reports.
-    set_tests_properties(fuzz.wqe PROPERTIES DISABLED $<BOOL:${ANYVERBS_SANITIZE}>)
 endif()
 
 add_library(fuzzer-entry OBJECT EXCLUDE_FROM_ALL fuzzer.cpp)  # For the linter.

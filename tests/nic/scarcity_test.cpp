@@ -1,6 +1,7 @@
 // Every step of set-up is tried with nothing to spare, then with a little more each time. It must refuse with the right
 // errno until it succeeds, and what it made must then work.
 #include <fcntl.h>
+#include <rdma/rdma_cma.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -148,6 +149,47 @@ TEST_P(Scarcity, RefusesEachStepOfVerbsUntilThereIsEnough) {
                 });
         }
     }
+}
+
+int errno_of(int result) { return result == 0 ? 0 : errno; }
+
+TEST_P(Scarcity, RefusesEachStepOfTheConnectionManagerUntilThereIsEnough) {
+    in_a_process([&] {
+        rdma_event_channel* const events = made(rdma_create_event_channel);
+        const auto next_event = [&](rdma_cm_event_type type) {
+            rdma_cm_event* event = nullptr;
+            must(readable_within(patience(), events->fd) ? rdma_get_cm_event(events, &event) : ETIMEDOUT);
+            rdma_cm_id* const id = event->id;
+            EXPECT_STREQ(rdma_event_str(event->event), rdma_event_str(type));
+            must(rdma_ack_cm_event(event));
+            return id;
+        };
+        const auto give_queue_pair = [&](rdma_cm_id* id) {
+            ibv_qp_init_attr description{.cap = {1, 1, 1, 1}, .qp_type = IBV_QPT_RC};
+            step([&] { return errno_of(rdma_create_qp(id, nullptr, &description)); });
+        };
+        rdma_cm_id* listener = nullptr;
+        rdma_cm_id* caller = nullptr;
+        sockaddr_in loopback{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+        step([&] { return errno_of(rdma_create_id(events, &listener, nullptr, RDMA_PS_TCP)); });
+        step([&] { return errno_of(rdma_bind_addr(listener, reinterpret_cast<sockaddr*>(&loopback))); });
+        step([&] { return errno_of(rdma_listen(listener, 1)); });
+        step([&] { return errno_of(rdma_create_id(events, &caller, nullptr, RDMA_PS_TCP)); });
+        step([&] { return errno_of(rdma_resolve_addr(caller, nullptr, rdma_get_local_addr(listener), 1000)); });
+        next_event(RDMA_CM_EVENT_ADDR_RESOLVED);
+        step([&] { return errno_of(rdma_resolve_route(caller, 1000)); });
+        next_event(RDMA_CM_EVENT_ROUTE_RESOLVED);
+        give_queue_pair(caller);
+        must(rdma_connect(caller, nullptr));
+        rdma_cm_id* const called = next_event(RDMA_CM_EVENT_CONNECT_REQUEST);
+        give_queue_pair(called);
+        must(rdma_accept(called, nullptr));
+        next_event(RDMA_CM_EVENT_ESTABLISHED);
+        next_event(RDMA_CM_EVENT_ESTABLISHED);
+        EXPECT_GT(refusals, 3);
+        for (rdma_cm_id* id : {called, caller, listener}) rdma_destroy_ep(id);
+        rdma_destroy_event_channel(events);
+    });
 }
 
 INSTANTIATE_TEST_SUITE_P(Of, Scarcity, testing::Values(Scarce::descriptors, Scarce::address_space, Scarce::heap),

@@ -31,7 +31,12 @@ int rdma_bind_addr(rdma_cm_id* id, sockaddr* addr) {
         Handle& handle = Handle::from(id);
         const Address address = Address::from(addr, "addr");
         handle.locked([&](Id& inner) { inner.bind(address); });
-        handle.publish();
+        try {
+            handle.publish();
+        } catch (const std::exception&) {  // The device could not be opened, and the program may try again.
+            handle.locked([](Id& inner) { inner.unbind(); });
+            throw;
+        }
     });
 }
 

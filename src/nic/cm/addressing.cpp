@@ -50,6 +50,12 @@ void Id::bind(const Address& address, PortUse use) {
     state_ = State::bound;
 }
 
+void Id::unbind() noexcept {
+    binding_.reset();
+    route_ = {};
+    state_ = State::idle;
+}
+
 void Id::listen() {
     if (state_ == State::idle) bind(Address::wildcard(AF_INET));
     require(state_ == State::bound, "only an id that is new or just bound can listen");
@@ -101,8 +107,8 @@ void Id::resolve_address(const std::optional<Address>& source, Address destinati
     route_.destination_gid = multicast ? group_gid_for(device(), destination, space_ == RDMA_PS_UDP)
                              : remote  ? destination.as_gid()
                                        : gid_for(owner_of(destination), destination);
-    state_ = State::address_resolved;
     post(RDMA_CM_EVENT_ADDR_RESOLVED);
+    state_ = State::address_resolved;
 }
 
 void Id::resolve_route() {
@@ -110,8 +116,8 @@ void Id::resolve_route() {
     const ibv_gid& gid = route_.destination_gid;
     const std::uint16_t lid = is_multicast(gid) ? group_lid_for(gid) : owner_of(route_.destination).lid();
     route_.path = make_path(device(), route_.source_gid, gid, lid, type_of_service_);
-    state_ = State::route_resolved;
     post(RDMA_CM_EVENT_ROUTE_RESOLVED);
+    state_ = State::route_resolved;
 }
 
 void Id::set_path(const ibv_path_record& record) {
@@ -124,8 +130,8 @@ void Id::set_path(const ibv_path_record& record) {
         refuse(EINVAL, "the path's sgid and slid are not those of {}, the id's device", &device().name[0]);
     }
     route_.path = path;
-    state_ = State::route_resolved;
     post(RDMA_CM_EVENT_ROUTE_RESOLVED);
+    state_ = State::route_resolved;
 }
 
 void Id::join(const Address& group, bool receives, void* context) {

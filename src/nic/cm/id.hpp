@@ -50,6 +50,7 @@ public:
 
     // addressing.cpp: binding, resolution and multicast.
     void bind(const Address& address);
+    void unbind() noexcept;
     void listen();
     void check_listening() const { require(state_ == State::listening, "call rdma_listen first"); }
     void resolve_address(const std::optional<Address>& source, Address destination);

@@ -24,19 +24,20 @@ inline std::size_t tail_length(std::uint64_t address, std::size_t length) noexce
     return in_last_word < length ? in_last_word : length;
 }
 
-// memcpy, without the call for the sizes where the call is most of the cost.
+// memmove, without the call for the sizes where the call is most of the cost. The two ends of a request to the same
+// process may overlap: what then lands is not defined, but it must not be an overlapping memcpy.
 [[gnu::always_inline]] inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t length) noexcept {
     if (length > 16) {
-        std::memcpy(to, from, length);
+        std::memmove(to, from, length);
     } else if (length >= 8) {
-        std::memcpy(to, from, 8);
-        if (length > 8) std::memcpy(to + length - 8, from + length - 8, 8);
+        std::memmove(to, from, 8);
+        if (length > 8) std::memmove(to + length - 8, from + length - 8, 8);
     } else if (length >= 4) {
-        std::memcpy(to, from, 4);
-        if (length > 4) std::memcpy(to + length - 4, from + length - 4, 4);
+        std::memmove(to, from, 4);
+        if (length > 4) std::memmove(to + length - 4, from + length - 4, 4);
     } else if (length >= 2) {
         if (length == 3) *to = *from;
-        std::memcpy(to + length - 2, from + length - 2, 2);
+        std::memmove(to + length - 2, from + length - 2, 2);
     } else if (length == 1) {
         *to = *from;
     }
@@ -49,11 +50,11 @@ inline std::size_t tail_length(std::uint64_t address, std::size_t length) noexce
     if (length > tail) copy_bytes(to, from, done);
     std::atomic_thread_fence(std::memory_order_release);  // Pairs with the program's acquire of the last byte.
     if (tail == 8) {
-        std::memcpy(to + done, from + done, 8);
+        std::memmove(to + done, from + done, 8);
     } else if (tail == 4) {
-        std::memcpy(to + done, from + done, 4);
+        std::memmove(to + done, from + done, 4);
     } else if (tail == 2) {
-        std::memcpy(to + done, from + done, 2);
+        std::memmove(to + done, from + done, 2);
     } else {
         for (; done < length; ++done) {
             std::atomic_thread_fence(std::memory_order_release);
