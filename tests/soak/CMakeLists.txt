@@ -15,5 +15,3 @@ else()
     anyverbs_add_test(soak soak TIMEOUT 300 ARGS --kills 50)
 endif()
 set_tests_properties(soak PROPERTIES PROCESSORS 2)
-
-add_subdirectory(../fuzz ${PROJECT_BINARY_DIR}/tests/fuzz)
