@@ -65,13 +65,16 @@ def anyverbs_fabric() -> Iterator[str]:
     anyverbs.use(former_backend)
 
 
+_FAULTS = pytest.StashKey[list[anyverbs.Fault]]()
+
+
 @pytest.fixture
-def anyverbs_fault(anyverbs_fabric: str) -> Iterator[Callable[[str], anyverbs.Fault]]:
+def anyverbs_fault(anyverbs_fabric: str, request: pytest.FixtureRequest) -> Iterator[Callable[[str], anyverbs.Fault]]:
     """Gives a function that sets a fault rule for this process, until the test ends or the rule is lifted.
 
     A rule that never fired fails the test, since the test has then not tried what it meant to.
     """
-    faults: list[anyverbs.Fault] = []
+    faults: list[anyverbs.Fault] = request.node.stash.setdefault(_FAULTS, [])
 
     def add(rule: str) -> anyverbs.Fault:
         faults.append(anyverbs.Fault(rule))
@@ -80,5 +83,10 @@ def anyverbs_fault(anyverbs_fabric: str) -> Iterator[Callable[[str], anyverbs.Fa
     yield add
     for fault in faults:
         fault.lift()
-    if unfired := [fault.rule for fault in faults if not fault.fired]:
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
+    """Runs after the test, and only if that has neither failed nor been skipped."""
+    if unfired := [fault.rule for fault in item.stash.get(_FAULTS, []) if not fault.fired]:
         pytest.fail(f"fault rules that never fired: {unfired}", pytrace=False)

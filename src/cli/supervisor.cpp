@@ -13,6 +13,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <new>
+#include <span>
 #include <string>
 #include <system_error>
 
@@ -36,25 +37,63 @@ RunRecord& share_record() {
     return *new (memory) RunRecord;
 }
 
-// What the terminal sends reaches the program by itself. Job control is left to stop us both.
-int await(pid_t program, const sigset_t& passed_on) {
+// Takes the signal's default action.
+void suffer(int signal) {
+    std::signal(signal, SIG_DFL);
+    sigset_t one;
+    sigemptyset(&one);
+    sigaddset(&one, signal);
+    raise(signal);
+    sigprocmask(SIG_UNBLOCK, &one, nullptr);
+    sigprocmask(SIG_BLOCK, &one, nullptr);
+}
+
+// What a terminal sends reaches the program by itself, except the hangup that goes only to a session's leader.
+bool must_pass_on(const siginfo_t& signal, pid_t program) {
+    if (signal.si_code <= 0) return signal.si_pid != program;
+    return (signal.si_signo == SIGHUP || signal.si_signo == SIGCONT) && getsid(0) == getpid();
+}
+
+int await(pid_t program, const sigset_t& signals) {
     for (;;) {
         siginfo_t signal{};
-        if (sigwaitinfo(&passed_on, &signal) < 0) continue;
-        if (int status = 0; signal.si_signo == SIGCHLD) {
-            if (waitpid(program, &status, WNOHANG) == program) return status;
-        } else if (signal.si_code <= 0 && signal.si_pid != program) {
-            kill(program, signal.si_signo);
+        if (sigwaitinfo(&signals, &signal) < 0) continue;
+        if (signal.si_signo != SIGCHLD && must_pass_on(signal, program)) kill(program, signal.si_signo);
+        int status = 0;
+        for (pid_t child = 0; (child = waitpid(-1, &status, WNOHANG | WUNTRACED)) > 0;) {
+            if (child != program) continue;
+            if (!WIFSTOPPED(status)) return status;
+            // A shell must see its job stop. But whoever sends SIGSTOP may continue only the program.
+            if (WSTOPSIG(status) != SIGSTOP) suffer(WSTOPSIG(status));
         }
     }
 }
 
-void sum_up(const settings::Settings& settings, const RunRecord& record) {
-    if (record.processes == 0) {
+bool has_living_children() {
+    pid_t child = 0;
+    while ((child = waitpid(-1, nullptr, WNOHANG)) > 0) {
+    }
+    return child == 0;
+}
+
+void hand_up(const RunRecord& record, RunRecord& outer) {
+    outer.processes += record.processes;
+    outer.errors += record.errors;
+    outer.advice += record.advice;
+    for (std::size_t i = 0; outer.rules_digest == record.rules_digest && i < record.fired.size(); ++i) {
+        if (record.fired[i]) outer.fired[i] = true;
+    }
+}
+
+void sum_up(std::span<const settings::FaultRule> rules, const RunRecord& record) {
+    if (has_living_children()) {
+        std::fputs("anyverbs: the program has left processes running. What they do from now on is not counted.\n",
+                   stderr);
+    } else if (record.processes == 0) {
         std::fputs("anyverbs: no process of this run used the software NIC.\n", stderr);
     }
-    for (std::size_t i = 0; i < settings.faults.size(); ++i) {
-        if (!record.fired[i]) std::fprintf(stderr, "anyverbs: %s\n", never_fired(settings.faults[i]).c_str());
+    for (std::size_t i = 0; i < rules.size(); ++i) {
+        if (!record.fired[i]) std::fprintf(stderr, "anyverbs: %s\n", never_fired(rules[i]).c_str());
     }
     if (const std::uint64_t errors = record.errors, advice = record.advice; errors + advice != 0) {
         std::fprintf(stderr, "anyverbs: --check found %" PRIu64 " error%s, and gave %" PRIu64 " piece%s of advice.\n",
@@ -65,27 +104,23 @@ void sum_up(const settings::Settings& settings, const RunRecord& record) {
 [[noreturn]] void die_of(int signal) {
     const rlimit no_core_dump{0, 0};  // It would replace the program's.
     setrlimit(RLIMIT_CORE, &no_core_dump);
-    std::signal(signal, SIG_DFL);
-    sigset_t fatal;
-    sigemptyset(&fatal);
-    sigaddset(&fatal, signal);
-    sigprocmask(SIG_UNBLOCK, &fatal, nullptr);
-    raise(signal);
+    suffer(signal);
     _exit(128 + signal);
 }
 
 }  // namespace
 
 int supervise(const settings::Settings& settings, const std::function<int()>& become_program) {
+    RunRecord* outer = settings::map_run_record();
     RunRecord& record = share_record();
     record.rules_digest = digest_of(settings.faults);
     sigset_t passed_on;
     sigset_t before;
     sigfillset(&passed_on);
-    for (const int signal : {SIGTSTP, SIGTTIN, SIGTTOU}) sigdelset(&passed_on, signal);
     sigprocmask(SIG_BLOCK, &passed_on, &before);
     const auto on_child = std::signal(SIGCHLD, SIG_DFL);
 
+    prctl(PR_SET_CHILD_SUBREAPER, 1);  // To know whether the program leaves any behind.
     const pid_t supervisor = getpid();
     const auto program = static_cast<pid_t>(checked(fork(), "fork"));
     if (program == 0) {
@@ -100,7 +135,10 @@ int supervise(const settings::Settings& settings, const std::function<int()>& be
 
     const int status = await(program, passed_on);
     const bool never_started = WIFEXITED(status) && (WEXITSTATUS(status) | 1) == 127 && record.processes == 0;
-    if (!never_started) sum_up(settings, record);
+    if (outer != nullptr) hand_up(record, *outer);
+    // Rules that an outer run has set may yet fire elsewhere in it.
+    const bool owns_rules = outer == nullptr || outer->rules_digest != record.rules_digest;
+    if (!never_started) sum_up(std::span(settings.faults).first(owns_rules ? settings.faults.size() : 0), record);
     if (WIFSIGNALED(status)) die_of(WTERMSIG(status));
     return WEXITSTATUS(status) == 0 && record.errors != 0 ? status_check_failed : WEXITSTATUS(status);
 }

@@ -266,6 +266,7 @@ void Engine::leave_parent() noexcept {
     opened_queue_pairs.clear();
     shared_files.leave_parent();
     counters = {};
+    queue_pairs_made = 0;
     if (inspector != nullptr) inspector->leave_parent();
     lock.unlock_after_fork();
     lifecycle_.unlock();

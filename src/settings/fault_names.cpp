@@ -50,6 +50,7 @@ bool is_number(std::string_view text) { return !text.empty() && text.front() >= 
 std::vector<std::string_view> calls_matching(std::string_view pattern) {
     std::string wanted = folded(pattern);
     if (wanted.ends_with("-ex")) wanted.resize(wanted.size() - 3);
+    if (wanted.starts_with("ibv-reg-mr-iova")) wanted = "ibv-reg-mr";  // What the macro of that name calls.
     std::vector<std::string_view> matches;
     std::vector<std::string> all;
     for (std::string_view rest = control_calls; !rest.empty(); rest.remove_prefix(all.back().size() + 1)) {

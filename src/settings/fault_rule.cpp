@@ -179,6 +179,11 @@ private:
         place_ = name;
         std::vector<std::string> names(action_names.begin(), action_names.end());
         for (const Selector& selector : selectors) names.emplace_back(selector.name);
+        const std::string word = folded(name);
+        if (word.ends_with('%')) mistake("a share is written share=" + word + ".");
+        if (words_.contains("op") &&
+            (word == "send" || word == "write" || word == "read" || word == "atomic" || word == "recv"))
+            mistake("join operations with '|', as in op=send|write.");
         const std::string hint = suggestion(name, names);
         mistake("that is no action and no selector." + (hint.empty() ? " " + vocabulary() : hint));
     }

@@ -69,9 +69,12 @@ std::uint64_t parse_size(std::string_view text) {
 std::uint64_t parse_rate(std::string_view text) {
     constexpr const char* remedy = "use a rate of at least 1 byte a second, such as 100MB/s or 10Gbit/s.";
     const bool capital_b = text.ends_with("Bps");
+    const std::size_t small_b = text.find('b');  // As in Gb/s. All in one case, it is taken for bytes.
+    const bool marks_bits =
+        small_b != std::string_view::npos && small_b != 0 && text[small_b - 1] >= 'A' && text[small_b - 1] <= 'Z';
     auto [number, unit] = split(text, remedy);
     take_suffix(unit, {"/s"});
-    if (take_suffix(unit, {"bits", "bit", "bps"}) && !capital_b) number /= 8;
+    if (take_suffix(unit, {"bits", "bit", "bps"}) ? !capital_b : marks_bits) number /= 8;
     take_suffix(unit, {"b"});
     const double base = take_suffix(unit, {"i"}) ? 1024 : 1000;
     const std::uint64_t rate = whole(number * multiplier(unit, base, remedy), remedy);

@@ -23,6 +23,9 @@ struct RunRecord {
     std::array<std::atomic<bool>, max_fault_rules> fired{};
 };
 
+// That of the run which this process is part of. Null if there is none, or it cannot be reached.
+RunRecord* map_run_record() noexcept;
+
 inline std::uint64_t digest_of(const std::vector<FaultRule>& rules) noexcept {
     std::uint64_t digest = 0;
     for (const FaultRule& rule : rules) {

@@ -90,6 +90,18 @@ TEST_F(Chaos, PlacesTheEndOfAWriteFirst) {
     });
 }
 
+TEST_F(Chaos, PlacesNoPartOfAWriteThatIsRefused) {
+    in_a_process([] {
+        for (int i = 0; i < 20; ++i) {
+            const Loopback pair;
+            pair.a.run(pair.a.work(IBV_WR_RDMA_WRITE));
+            fill(pair.a.bytes(0, 1000), 1);
+            pair.a.run(pair.a.work(IBV_WR_RDMA_WRITE, 1000).to(pair.a.peer.memory + -8ULL), IBV_WC_REM_ACCESS_ERR);
+            EXPECT_TRUE(untouched(pair.b.bytes(0, 1000)));
+        }
+    });
+}
+
 // Of every length and alignment, from two entries or inline, by every route.
 TEST_F(Chaos, KeepsWritesWholeAndInOrder) {
     for (const char* direct_copy : {"on", "off"}) {

@@ -35,6 +35,43 @@ TEST_F(Check, LetsABufferBeReusedOnceThePeerHasAnswered) {
     EXPECT_EQ(stderr_across({}, ping_pong(true), ping_pong(false)), "");
 }
 
+TEST_F(Check, TakesAWriteForAnAnswer) {
+    EXPECT_EQ(stderr_across(
+                  {},
+                  [](Side& side) {
+                      fill(side.bytes(0, 8), 1);
+                      side.post(side.work(IBV_WR_RDMA_WRITE));
+                      wait_until([&] { return holds(side.bytes(64, 8), 2); });
+                      side.barrier();
+                      clear(side.bytes(0, 8));
+                      side.sent();
+                  },
+                  [](Side& side) {
+                      wait_until([&] { return holds(side.bytes(0, 8), 1); });
+                      fill(side.bytes(64, 8), 2);
+                      side.run(side.work(IBV_WR_RDMA_WRITE, 8, 64));
+                      side.barrier();
+                  }),
+              "");
+}
+
+TEST_F(Check, FindsWhatHappensToABufferWhileItsReceiverIsNotReady) {
+    const auto while_waiting = [](const std::function<void(const Endpoint&)>& spoil) {
+        return stderr_of([&] {
+            const Loopback pair;
+            fill(pair.a.bytes(0, 8), 1);
+            pair.a.post(pair.a.work(IBV_WR_SEND));
+            EXPECT_TRUE(stays_empty(pair.a.send_cq.get()));
+            spoil(pair.a);
+            pair.b.receive();
+            pair.a.sent();
+        });
+    };
+    EXPECT_TRUE(says(while_waiting([](const Endpoint& end) { clear(end.bytes(0, 8)); }), "error [buffer-changed]"));
+    EXPECT_TRUE(
+        says(while_waiting([](const Endpoint& end) { madvise(end.memory.data(), 8, MADV_DONTNEED); }), "madvise"));
+}
+
 TEST_F(Check, LetsReadsAndWritesShareABufferInGoodOrder) {
     EXPECT_EQ(stderr_of([] {
                   const Loopback pair;
@@ -182,8 +219,16 @@ TEST_F(Check, WaitsForAnAcknowledgementThatIsOnItsWay) {
 
 TEST_F(Check, BlamesNoChildForWhatItInherits) {
     EXPECT_EQ(stderr_of([] {
-                  const Device device;
-                  in_a_process([] { std::exit(0); });
+                  const Loopback pair;
+                  pair.a.receive(100);
+                  in_a_process([&] {
+                      {
+                          Endpoint own(pair.device);
+                          own.connect(own.card());
+                          must(post_receive(own.qp.get(), {pair.a.memory.piece(50, 100)}));
+                      }
+                      std::exit(0);
+                  });
               }),
               "");
 }

@@ -259,10 +259,30 @@ TEST(Delay, HoldsRequestsInOrderEvenIfTheProgramNeverPolls) {
         });
 }
 
+TEST(Delay, EndsWhenItIsLifted) {
+    in_a_process([] {
+        const Loopback pair;
+        Rule fault("delay=10min");
+        pair.a.post(pair.a.work(IBV_WR_RDMA_WRITE));
+        EXPECT_TRUE(stays_empty(pair.a.send_cq.get()));
+        fault.lift();
+        pair.a.sent();
+    });
+}
+
+TEST(Rule, CountsAnewInAChild) {
+    in_a_process([] {
+        const Device device;
+        const Rule fault("fail=ENOMEM call=ibv_alloc_pd nth=2");
+        EXPECT_EQ(failures_among(3, device), std::vector({2}));
+        in_a_process([&] { EXPECT_EQ(failures_among(3, device), std::vector({2})); });
+    });
+}
+
 TEST(Bandwidth, IsSharedByAllThatTheRuleSelects) {
     in_a_process([] {
         const Loopback pair;
-        const Rule fault("bandwidth=80Mbit/s");
+        const Rule fault("bandwidth=80Mb/s");
         const auto start = Clock::now();
         for (int i = 0; i < 5; ++i) {
             for (const Endpoint* end : {&pair.a, &pair.b}) end->post(end->work(IBV_WR_RDMA_WRITE, 50'000));

@@ -91,6 +91,36 @@ TEST(PortDown, ByTimeNeedsNoCallOfTheProgram) {
     }
 }
 
+TEST(PortDown, LastsUntilEveryRuleIsLifted) {
+    in_a_process([] {
+        const Device device;
+        Rule first("port-down");
+        Rule("port-down").lift();
+        Rule("kill").lift();
+        EXPECT_EQ(port_state(device), IBV_PORT_DOWN);
+        first.lift();
+        EXPECT_EQ(port_state(device), IBV_PORT_ACTIVE);
+    });
+}
+
+TEST(PortDown, OfAListenerLetsRequestsTimeOut) {
+    in_two_processes(
+        [](Channel& client) {
+            const Events events;
+            const Id listener = events.listener();
+            const Rule fault("port-down");
+            client.tell(port_of(listener.get()));
+            client.barrier();
+        },
+        [](Channel& server) {
+            const Events events;
+            const Id id = events.routed({local_host(), server.hear<std::uint16_t>()});
+            must(rdma_connect(id.get(), nominal_parameters()));
+            EXPECT_EQ(events.expect(RDMA_CM_EVENT_UNREACHABLE)->status, -ETIMEDOUT);
+            server.barrier();
+        });
+}
+
 TEST(Kill, FlushesAllWorkAndLeavesOnlyDestruction) {
     const Settings third_request{{"FAULT", "kill op=write nth=3"}};
     in_a_process([] {

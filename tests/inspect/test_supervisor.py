@@ -2,7 +2,9 @@
 
 import json
 import os
+import pty
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -68,6 +70,35 @@ def test_signal_reaches_the_program_and_ends_the_run_alike(anyverbs, number):
         run.send_signal(number)
         assert run.communicate(timeout=30)[0] == b""  # The pipe ends only when the program has.
         assert run.returncode == -number
+
+
+def test_nested_run_counts_in_the_outer_one(anyverbs):
+    inner = shlex.join([str(anyverbs.path), "run", *python(FREES_TWICE)])
+    result = anyverbs("run", "--check", "--fault", "fail=EIO call=ibv_close_device", "sh", "-c", f"{inner}; true")
+    assert result.returncode == 66
+    assert "never fired" not in result.stderr
+
+
+def test_processes_that_outlive_the_program_are_mentioned(anyverbs):
+    waits_for_supervisor = "(while kill -0 $PPID; do sleep 0.05; done) >&- 2>&- &"
+    assert "left processes running" in anyverbs("run", "--check", "sh", "-c", waits_for_supervisor).stderr
+
+
+def test_hangup_of_the_terminal_reaches_the_program(anyverbs):
+    pid, terminal = pty.fork()
+    if pid == 0:
+        os.execve(anyverbs.path, ["anyverbs", "run", "--check", "sh", "-c", "echo; exec sleep 30"], anyverbs.environment)
+    os.read(terminal, 1)
+    os.close(terminal)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGHUP
+
+
+def test_run_stops_and_goes_on_with_the_program(anyverbs):
+    command = [anyverbs.path, "run", "--check", "env", "--default-signal=TSTP", "sh", "-c", "kill -TSTP $$; exit 5"]
+    with subprocess.Popen(command, env=anyverbs.environment, process_group=0) as run:
+        assert os.WIFSTOPPED(os.waitpid(run.pid, os.WUNTRACED)[1])
+        run.send_signal(signal.SIGCONT)
+        assert run.wait(timeout=30) == 5
 
 
 def test_rule_that_fires_in_no_process_is_reported(anyverbs):
@@ -136,6 +167,8 @@ def test_ordinary_spellings_are_accepted(anyverbs, rule):
         ("drop from=2s until=1s", "until=1s", "later than"),
         ("drop op=recv", "op=recv", "only status="),
         ("drop call=ibv_reg_mr", "call=ibv_reg_mr", "Select them with op="),
+        ("drop 1%", "1%", "share=1%"),
+        ("drop op=send,write", "write", "op=send|write"),
         ("reject qp=1", "qp=1", "does not apply"),
         ("drop qp=0x1000000", "0x1000000", "24-bit"),
     ],

@@ -33,8 +33,12 @@ def test_a_bad_rule_is_refused_at_its_place():
 
 
 def test_the_fixture_fails_a_test_whose_rule_never_fired(tmp_path):
-    (tmp_path / "test_idle.py").write_text("def test_idle(anyverbs_fault): anyverbs_fault('drop nth=3')")
+    (tmp_path / "test_idle.py").write_text(
+        "import pytest\n"
+        "def test_idle(anyverbs_fault): anyverbs_fault('drop nth=3')\n"
+        "def test_skips(anyverbs_fault): anyverbs_fault('drop'); pytest.skip()\n"
+    )
     command = [sys.executable, "-m", "pytest", "-p", "anyverbs.pytest_plugin", "-p", "no:cacheprovider", tmp_path]
     result = subprocess.run(command, capture_output=True, text=True, timeout=100, cwd=tmp_path)
-    assert result.returncode == 1
+    assert "1 failed, 1 skipped in" in result.stdout
     assert "never fired: ['drop nth=3']" in result.stdout

@@ -72,6 +72,7 @@ ibv_cq_ex* abi::make_completion_queue(nic::Context& context, const ibv_cq_init_a
     cq->read_cvlan = [](ibv_cq_ex*) { return std::uint16_t{0}; };
     cq->read_flow_tag = [](ibv_cq_ex*) { return std::uint32_t{0}; };
     cq->read_tm_info = [](ibv_cq_ex*, ibv_wc_tm_info* info) { *info = {}; };
+    install_checks(*cq);
     return cq;
 }
 

@@ -18,8 +18,10 @@ void install_work_builders(nic::QueuePair& queue_pair) noexcept;
 void install_mlx5_builders(nic::QueuePair& queue_pair) noexcept;
 void install_efa_readers(nic::CompletionQueue& queue, std::uint64_t wc_flags) noexcept;
 
-// These do nothing without --check. The first puts a look at the handle before each operation of the data path.
+// These do nothing without --check. The first three wrap the data path, to look at handles and to print findings.
 void install_checks(ibv_context& context) noexcept;
+void install_checks(ibv_qp_ex& qp) noexcept;
+void install_checks(ibv_cq_ex& cq) noexcept;
 // The functions in an extended handle would otherwise reach what is gone.
 void guard_destroyed(ibv_qp* qp) noexcept;
 void guard_destroyed(ibv_cq* cq) noexcept;

@@ -88,6 +88,7 @@ void install_work_builders(nic::QueuePair& queue_pair) noexcept {
     slots.wr_set_sge_list = [](ibv_qp_ex* qp, std::size_t count, const ibv_sge* entries) {
         batch_of(qp).set_entries({entries, count});
     };
+    install_checks(slots);
 }
 
 }  // namespace anyverbs::abi

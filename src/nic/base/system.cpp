@@ -1,6 +1,7 @@
 #include "nic/base/system.hpp"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/resource.h>
@@ -8,6 +9,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <csignal>
 
 #include "nic/base/refusal.hpp"
 
@@ -57,6 +59,17 @@ Descriptor reopen(int fd, int flags) {
 }
 
 std::size_t page_size() noexcept { return static_cast<std::size_t>(getpagesize()); }
+
+bool start_passing_thread(void* (*body)(void*), void* argument) noexcept {
+    sigset_t all;
+    sigset_t previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    pthread_t thread{};
+    const bool started = pthread_create(&thread, nullptr, body, argument) == 0 && pthread_detach(thread) == 0;
+    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+    return started;
+}
 
 std::uint64_t random_bits() noexcept {
     std::uint64_t bits = 0;

@@ -81,6 +81,9 @@ inline std::uint64_t now_ns(clockid_t clock = CLOCK_MONOTONIC) noexcept {
 
 std::uint64_t random_bits() noexcept;
 
+// A detached thread that takes no signals. False if it could not be started.
+bool start_passing_thread(void* (*body)(void*), void* argument) noexcept;
+
 inline void spin_pause() noexcept {
 #if defined(__x86_64__)
     __builtin_ia32_pause();

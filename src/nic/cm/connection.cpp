@@ -192,8 +192,8 @@ void Id::take_request(const std::shared_ptr<Peer>& peer, const Message& request)
     if (Inspector* inspector = manager_.engine.inspector;
         inspector != nullptr &&
         (inspector->on_connection("rdma_listen", *target) != nullptr || target->condition() != Condition::active)) {
-        explain("a fault rule has the request from {} rejected", request.source.text());
-        peer->send(refusal_of(request, target->condition() == Condition::active ? Status::rejected : Status::given_up));
+        explain("a fault rule turns away the request from {}", request.source.text());
+        peer->send(refusal_of(request, target->condition() == Condition::active ? Status::rejected : Status::unheard));
         return;
     }
 
@@ -325,6 +325,9 @@ void Id::take_reject(const Message& rejection) {
         finish();  // As in Linux, an id hears nothing before it is accepted: accepting it will fail.
     } else if (state_ == State::disconnect_sent) {
         disconnected();
+    } else if (rejection.status == Status::unheard && state_ == State::request_sent) {
+        doom_ = Doom::timeout;
+        timer_.start(patience_with_port_ns);
     } else if (rejection.status != Status::no_listener || !ask_again()) {
         request_failed(rejection);
     }
@@ -376,6 +379,7 @@ void Id::finish() noexcept {
     peer_.reset();
     request_.reset();
     timer_.cancel();
+    doom_ = Doom::none;
     state_ = State::finished;
 }
 

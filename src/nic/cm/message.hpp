@@ -40,6 +40,7 @@ enum class Status : std::uint8_t {
     invalid_mtu = 26,
     rejected = 28,
     vendor_option = 35,
+    unheard = 255,  // Our own: a fault rule has the listener's port down, and the request is to time out.
 };
 
 using PrivateData = std::array<std::uint8_t, 196>;

@@ -236,7 +236,7 @@ void UnorderedRequester::settle(const Ticket& ticket, Verdict verdict, const std
     if (rarely(ticket.epoch != epoch_)) return;
     Entry& entry = entries_[ticket.index];
     if (rarely(engine().inspector != nullptr))
-        engine().inspector->on_verdict(owner_, entry.work, ticket, verdict, response);
+        engine().inspector->on_verdict(owner_, entry.work, entry.position, ticket, verdict, response);
     if (rarely(!verdict.accepted())) return on_refusal(entry, verdict);
     if (fetches(entry.work.operation) && !place_fetched(entry.work, owner_, ticket, response))
         return fail_locally(entry, IBV_WC_LOC_PROT_ERR);

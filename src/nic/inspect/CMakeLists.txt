@@ -7,6 +7,7 @@ target_sources(anyverbs-nic PRIVATE
     check/handles.cpp
     check/overruns.cpp
     check/peers.cpp
+    check/printer.cpp
     check/receives.cpp
     check/regions.cpp
     check/sends.cpp

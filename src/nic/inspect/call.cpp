@@ -29,7 +29,10 @@ void vet_handle(const void* handle, const char* name) {
 
 Call::Call(const char* name) noexcept : name_(name), outer_(std::exchange(current_call, this)) {}
 
-Call::~Call() { current_call = outer_; }
+Call::~Call() {
+    current_call = outer_;
+    check::Checker::print_findings();
+}
 
 void Call::begin() const {
     // Rules are read with the other settings, and the first call of all may be the one to fail.

@@ -33,6 +33,17 @@ void delay(Work& work, std::uint64_t delay_ns) noexcept {
     work.marks |= Work::timed;
 }
 
+// No part of a write may land if its key does not cover all of it. Another host's keys cannot be seen.
+bool may_be_out_of_bounds(const QueuePair& owner, const Work& work) noexcept {
+    const bool addressed = is_addressed(owner.transport());
+    if (work.operation != Operation::write || (addressed ? work.path : owner.path()).destination >= wire_port)
+        return false;
+    const std::uint32_t holder =
+        addressed || owner.transport() == Transport::xrc ? work.remote_queue : owner.attributes().dest_qp_num;
+    const auto key = engine().link->foreign_key(holder, work.key);
+    return !key || !key->covers(work.remote_address, work.length);
+}
+
 // A dead device still lets go of things.
 bool releases(std::string_view call) noexcept {
     return std::ranges::any_of(std::array{"_destroy_", "_dealloc", "_dereg_", "_close_", "_free_", "_detach_"},
@@ -43,7 +54,7 @@ bool releases(std::string_view call) noexcept {
 
 struct Inspector::Faults {
     FaultRules rules;
-    Outages outages;
+    Outages outages{rules};
     std::uint64_t settle_at_ns = 0;
     LateDatagram late_datagram;
     std::uint64_t late_until_ns = 0;
@@ -136,7 +147,7 @@ void Inspector::let_go() noexcept {
 }
 
 void Inspector::settle_outages() noexcept {
-    faults_->settle_at_ns = faults_->outages.settle(faults_->rules);
+    faults_->settle_at_ns = faults_->outages.settle();
     wake_at(faults_->settle_at_ns);
 }
 
@@ -164,7 +175,7 @@ void Inspector::on_call(std::string_view name, const Device* device, const Queue
             const bool needs_subject = !rule.device.empty() || rule.qp_number != 0 || rule.qp_ordinal != 0;
             return (rule.action == FaultAction::fail || rule.concerns_device()) && needs_subject == (device != nullptr);
         },
-        [&](const ArmedRule& rule) {
+        [&](ArmedRule& rule) {
             if (rule.concerns_device()) return faults_->outages.apply(rule, device);
             if (failing == nullptr) failing = &rule;
         });
@@ -251,7 +262,8 @@ bool Inspector::admits(QueuePair& owner, Work& work, std::uint32_t position, Sen
         if (!std::exchange(watch_is_timed_, true)) wake_at(now_ns() + longest_watch_ns);
         return false;
     }
-    if (chaos_ && alone && !work.is(Work::tried) && !work.is(Work::end_first)) chaos_->split(owner, work, position);
+    if (chaos_ && alone && !work.is(Work::tried) && !work.is(Work::end_first) && !may_be_out_of_bounds(owner, work))
+        chaos_->split(owner, work, position);
     return true;
 }
 
@@ -305,10 +317,10 @@ Carried Inspector::pass_on(QueuePair& owner, const Work& work, Route& route, Tra
     return carried;
 }
 
-void Inspector::on_verdict(const QueuePair& owner, const Work& work, const Ticket& ticket, Verdict verdict,
-                           const std::byte* response) noexcept {
+void Inspector::on_verdict(const QueuePair& owner, const Work& work, std::uint32_t position, const Ticket& ticket,
+                           Verdict verdict, const std::byte* response) noexcept {
     if (capture_) capture_->on_verdict(owner, work, ticket, verdict, response);
-    if (checker_) checker_->sends.on_verdict(owner, work, ticket.index);
+    if (checker_) checker_->sends.on_verdict(owner, work, position, verdict);
 }
 
 ibv_recv_wr* Inspector::post_receives(ReceiveQueue& queue, ibv_recv_wr* chain, std::uint32_t scratch) noexcept {
@@ -339,9 +351,17 @@ std::uint32_t Inspector::add_fault(settings::FaultRule rule) {
 
 void Inspector::remove_fault(std::uint32_t id) {
     times_fired(id);
-    faults_->outages.undo(*faults_->rules.find(id));
+    const auto holds_work = [](const ArmedRule& rule) {
+        return rule.action == FaultAction::delay || rule.action == FaultAction::bandwidth;
+    };
+    const bool held_work = holds_work(*faults_->rules.find(id));
     faults_->rules.remove(id);
     settle_outages();
+    if (!held_work || std::ranges::any_of(faults_->rules.all(), holds_work)) return;
+    engine_.for_each_queue_pair([](QueuePair& queue_pair) {
+        queue_pair.for_each_unfinished([](Work& work, std::uint32_t) { work.marks &= ~Work::timed; });
+    });
+    wake_at(delayed_until_ns_ = 0);
 }
 
 std::uint64_t Inspector::times_fired(std::uint32_t id) {

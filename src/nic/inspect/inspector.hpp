@@ -64,8 +64,8 @@ public:
     Carried carry(QueuePair& owner, Work& work, Route& route, Transfer& transfer) noexcept;
     // The same with no fault.
     Carried pass_on(QueuePair& owner, const Work& work, Route& route, Transfer& transfer) noexcept;
-    void on_verdict(const QueuePair& owner, const Work& work, const Ticket& ticket, Verdict verdict,
-                    const std::byte* response) noexcept;
+    void on_verdict(const QueuePair& owner, const Work& work, std::uint32_t position, const Ticket& ticket,
+                    Verdict verdict, const std::byte* response) noexcept;
     // The end of a write that went first has been placed, and the work becomes the rest.
     static void on_end_placed(const QueuePair& owner, Work& work) noexcept;
 

@@ -84,6 +84,7 @@ public:
 
     std::optional<KeyRecord> foreign_key(std::uint32_t qpn, std::uint32_t key) noexcept override {
         Outbound* owner = outbound_to(node_of(qpn));
+        if (owner != nullptr) owner->peer().take_welcome();
         Directory* directory = owner != nullptr ? owner->peer().directory() : nullptr;
         if (directory == nullptr) return std::nullopt;
         KeyRecord& shared = directory->keys[slot_of(key)];

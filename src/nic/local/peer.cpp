@@ -66,6 +66,14 @@ void Peer::meet(const Descriptor& directory_file, const Directory& own) noexcept
     set_can_copy(error == 0 && seen == directory_->incarnation);
 }
 
+void Peer::take_welcome() noexcept {
+    Message message;
+    std::array<Descriptor, max_files_in_message> files;
+    if (!met_ && receive_message(socket_, &message, sizeof message, files) == Received::message &&
+        message.version == protocol)
+        listener_(message, files);
+}
+
 void Peer::set_can_copy(bool can) noexcept {
     can_copy_ = can;
     ours_->can_copy.store(can, std::memory_order_relaxed);

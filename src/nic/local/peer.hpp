@@ -35,6 +35,8 @@ public:
     }
     // Maps the peer's directory, and finds out whether its memory can be reached.
     void meet(const Descriptor& directory_file, const Directory& own) noexcept;
+    // Without waiting for the NIC thread to see it. For an explanation: the welcome comes before any verdict.
+    void take_welcome() noexcept;
     // Most callers need not check: a full socket already has something in it to wake the peer.
     bool send(const Message& message, std::initializer_list<int> files = {}) const noexcept;
 

@@ -380,7 +380,7 @@ inline void Requester::resume() noexcept {
 inline void Requester::on_verdict(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept {
     --in_flight_;
     if (rarely(engine().inspector != nullptr))
-        engine().inspector->on_verdict(owner_, queue_.at(ticket.index), ticket, verdict, response);
+        engine().inspector->on_verdict(owner_, queue_.at(ticket.index), ticket.index, ticket, verdict, response);
     if (rewinding_) [[unlikely]] {
         rewinding_ = in_flight_ != 0;
     } else if (!verdict.accepted() && is_reliable(pattern_.transport)) [[unlikely]] {

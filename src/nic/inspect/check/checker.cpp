@@ -12,6 +12,10 @@ Checker* Checker::if_any() noexcept {
     return inspector != nullptr ? inspector->checker() : nullptr;
 }
 
+void Checker::print_findings() noexcept {
+    if (Checker* checker = if_any()) checker->findings.printer.catch_up();
+}
+
 void Checker::on_emptied(QueuePair& queue_pair) noexcept {
     sends.forget(queue_pair);
     if (queue_pair.shared_queue() == nullptr) receives.forget(queue_pair.receives());
@@ -52,6 +56,8 @@ void Checker::leave_parent() noexcept {
     findings.leave_parent();
     handles.leave_parent();
     regions.leave_parent();
+    engine().for_each_queue_pair([this](QueuePair& queue_pair) { sends.forget(queue_pair); });
+    receives.forget_all();
 }
 
 }  // namespace anyverbs::nic::check

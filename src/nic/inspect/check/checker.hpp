@@ -22,6 +22,8 @@ public:
 
     // Without the lock. Null without --check.
     static Checker* if_any() noexcept;
+    // Without the lock, before a call returns: the program may be about to crash of what has been found.
+    static void print_findings() noexcept;
 
     // A finding about the call that this thread is in, and about the object behind a handle, which may be null.
     template <class... Arguments>

@@ -4,10 +4,9 @@
 #include <cstdint>
 #include <initializer_list>
 #include <new>
-#include <string>
 #include <unordered_set>
 
-#include "nic/inspect/check/stacks.hpp"
+#include "nic/inspect/check/printer.hpp"
 #include "nic/inspect/explain.hpp"
 #include "settings/settings.hpp"
 
@@ -20,14 +19,9 @@ enum class Severity : std::uint8_t {
     advice,  // It is allowed, and probably not meant.
 };
 
-struct Place {
-    const char* role;    // "posted", "created"...
-    const Stack* stack;  // Null if it is not known.
-};
-
 class Findings {
 public:
-    explicit Findings(const settings::Settings& settings) : ignored_(settings.ignored), report_(settings.report) {}
+    explicit Findings(const settings::Settings& settings) : printer(settings.report), ignored_(settings.ignored) {}
 
     // One of the same kind, from the same places, is only counted.
     template <class... Arguments>
@@ -39,13 +33,13 @@ public:
     void sum_up() noexcept;
     void leave_parent() noexcept { repeats_ = 0; }
 
+    Printer printer;
+
 private:
     void add_formatted(Severity severity, FindingKind kind, std::initializer_list<Place> places, fmt::string_view text,
                        fmt::format_args arguments) noexcept;
-    void append_to_report(const std::string& line);
 
     std::uint32_t ignored_;
-    std::string report_;
     std::unordered_set<std::uint64_t> known_;
     std::uint64_t repeats_ = 0;
 };

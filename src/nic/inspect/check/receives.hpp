@@ -25,6 +25,10 @@ public:
     void on_taken(ReceiveQueue& queue, std::uint32_t index, const Request& request);
     // Its receives have been flushed or thrown away.
     void forget(const ReceiveQueue& queue) noexcept;
+    void forget_all() noexcept {
+        queues_.clear();
+        buffers_.clear();
+    }
     void on_loss(const Loss& loss);
 
 private:

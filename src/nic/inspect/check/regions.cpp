@@ -60,6 +60,12 @@ void Regions::lose(const Unmapping& news) {
         const Loss loss{region.key,        news.address, news.length, news.call, checker_.stacks.keep(news.stack),
                         region.registered, false};
         std::vector<Loss>& losses = stale_[region.key];
+        // Whatever has since been mapped in the hole was never the region's.
+        const std::uint64_t first = std::max(news.address, entry->first.first);
+        const std::uint64_t last = std::min(end, entry->first.first + region.length) - 1;
+        if (std::ranges::any_of(
+                losses, [&](const Loss& old) { return old.address <= first && last - old.address < old.length; }))
+            continue;
         // Peers must now ask, so that we see what they touch.
         if (losses.empty() && engine().link) engine().link->withdraw(engine().keys.record(region.key));
         if (losses.size() < most_losses_in_region) losses.push_back(loss);

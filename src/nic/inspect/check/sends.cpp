@@ -98,7 +98,11 @@ bool Sends::may_start(QueuePair& owner, Work& work, std::uint32_t position, bool
     if (posted != nullptr && !posted->started) {
         if (posted->watched && posted->turn == turn_) return false;
         posted->started = true;
-        posted->arrivals = arrivals_;
+        posted->arrivals = arrivals_at(owner);
+        if (posted->was_refused && has_entries(work)) {
+            for (const ibv_sge& entry : work.entries())
+                checker_.regions.vet(entry, "a request that is sent again", posted->stack);
+        }
         if (std::exchange(posted->turn, turn_) != turn_ && posted->digest &&
             digest_of(work, owner).value_or(*posted->digest) != *posted->digest) {
             report_change(Severity::error, *queue, work, *posted, "the NIC had read it");
@@ -109,11 +113,20 @@ bool Sends::may_start(QueuePair& owner, Work& work, std::uint32_t position, bool
     return true;
 }
 
-// The peer's records may not have been within reach when the work started.
-void Sends::on_verdict(const QueuePair& owner, const Work& work, std::uint32_t position) noexcept {
+// A peer that writes to our memory by itself still advances the sequence number.
+std::uint64_t Sends::arrivals_at(const QueuePair& owner) const noexcept { return arrivals_ + owner.record().position; }
+
+void Sends::on_verdict(const QueuePair& owner, const Work& work, std::uint32_t position, Verdict verdict) noexcept {
     Queue* queue = find(owner);
-    if (queue == nullptr || owner.unordered() != nullptr) return;
-    const Posted* posted = find(*queue, position);
+    if (queue == nullptr) return;
+    Posted* posted = find(*queue, position);
+    // The peer has not taken it, so its buffer will be read again.
+    if (posted != nullptr && !verdict.accepted() && is_reliable(owner.transport())) {
+        posted->started = posted->watched = false;
+        posted->was_refused = true;
+        posted->turn = turn_ - 1;
+    }
+    // The peer's records may not have been within reach when the work started.
     compare_with_peer(*queue, work, posted != nullptr ? posted->stack : nullptr, false);
 }
 
@@ -147,12 +160,15 @@ void Sends::retire(Queue& queue, Posted& posted, bool succeeded) noexcept {
     const SendQueue& sends = queue.owner->send_queue();
     // If a message has come since, it may be the peer's reply. A later read may fill the same buffer, in good order.
     if (!succeeded || !posted.digest || !posted.started ||
-        queue.fetches - posted.position - 1 < sends.posted() - posted.position || posted.arrivals != arrivals_ ||
-        sends.posted() - posted.position > sends.capacity())
+        queue.fetches - posted.position - 1 < sends.posted() - posted.position ||
+        posted.arrivals != arrivals_at(*queue.owner) || sends.posted() - posted.position > sends.capacity())
         return;
     Work& work = sends.at(posted.position);
+    // The answer to a DC or SRD request may be a write that leaves no trace.
+    const bool is_certain =
+        posted.signalled && (!is_addressed(queue.owner->transport()) || queue.owner->transport() == Transport::ud);
     if (digest_of(work, *queue.owner).value_or(*posted.digest) != *posted.digest)
-        report_change(posted.signalled ? Severity::error : Severity::advice, queue, work, posted,
+        report_change(is_certain ? Severity::error : Severity::advice, queue, work, posted,
                       "its completion, or a later one, was polled");
 }
 

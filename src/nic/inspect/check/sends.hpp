@@ -28,7 +28,7 @@ public:
     bool may_start(QueuePair& owner, Work& work, std::uint32_t position, bool alone) noexcept;
     // For all that has been posted so far. It is the program that asks, or else a timer.
     void stop_watching(bool by_program) noexcept;
-    void on_verdict(const QueuePair& owner, const Work& work, std::uint32_t position) noexcept;
+    void on_verdict(const QueuePair& owner, const Work& work, std::uint32_t position, Verdict verdict) noexcept;
     void on_arrival() noexcept { ++arrivals_; }
     void on_polled(const Completion& completion) noexcept;
     // Its queues have been emptied.
@@ -40,12 +40,13 @@ private:
         std::uint64_t wr_id;
         const Stack* stack;
         std::uint64_t turn;      // In which it was posted, and later, started.
-        std::uint64_t arrivals;  // The count when it started.
+        std::uint64_t arrivals;  // As arrivals_at() gave them when it started.
         std::uint32_t position;
         std::optional<std::uint64_t> digest;
         bool signalled;
         bool watched;
         bool started = false;
+        bool was_refused = false;
         bool polled = false;
     };
     struct Queue {
@@ -59,6 +60,8 @@ private:
 
     Queue* find(const QueuePair& owner) noexcept;
     static Posted* find(Queue& queue, std::uint32_t position) noexcept;
+    // It changes with whatever may be an answer to the owner.
+    [[nodiscard]] std::uint64_t arrivals_at(const QueuePair& owner) const noexcept;
     void compare_with_peer(Queue& queue, const Work& work, const Stack* posted, bool alone) noexcept;
     void retire(Queue& queue, Posted& posted, bool succeeded) noexcept;
     void report_change(Severity severity, const Queue& queue, const Work& work, const Posted& posted,

@@ -27,7 +27,7 @@ struct Module {
     std::uint64_t loads = 0;  // Of any module, so far.
 };
 
-// dladdr() would wait for a dlopen() whose constructors may be waiting for the engine's lock.
+// dladdr() would wait for a dlopen() whose constructors may be waiting for us.
 Module module_at(std::uintptr_t address) noexcept {
     Module module{address};
     dl_iterate_phdr(

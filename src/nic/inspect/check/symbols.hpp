@@ -18,7 +18,7 @@ struct Frame {
     std::uintptr_t offset;  // As addr2line wants it.
 };
 
-// From the program's call of ours to main(), with a frame for each inlined function. Needs the engine's lock.
+// From the program's call of ours to main(), with a frame for each inlined function. One thread at a time.
 std::vector<Frame> symbolise(const Stack& stack);
 
 }  // namespace anyverbs::nic::check

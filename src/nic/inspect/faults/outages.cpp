@@ -8,48 +8,55 @@
 
 namespace anyverbs::nic {
 
-void Outages::apply(const ArmedRule& rule, const Device* cause) noexcept {
+void Outages::apply(ArmedRule& rule, const Device* cause) noexcept {
+    const std::uint64_t now = now_ns();
     for (Device& device : engine().devices) {
-        if (device.condition() == Condition::dead || !rule.covers(device) || (cause != nullptr && cause != &device))
-            continue;
-        Port& port = ports_[device.index()];
-        device.set_condition(rule.action == FaultAction::kill        ? Condition::dead
-                             : rule.action == FaultAction::port_down ? Condition::down
-                                                                     : Condition::active);
-        port.rule = rule.id;
-        port.up_at_ns = rule.value != 0 ? now_ns() + rule.value : UINT64_MAX;
+        if (!rule.covers(device) || (cause != nullptr && cause != &device)) continue;
+        if (rule.action != FaultAction::port_up)
+            rule.out_until_ns[device.index()] = rule.value != 0 ? now + rule.value : UINT64_MAX;
+        for (ArmedRule& other : rules_.all()) {
+            if (rule.action == FaultAction::port_up && other.action == FaultAction::port_down)
+                other.out_until_ns[device.index()] = 0;
+        }
+        follow_rules(device, now);
     }
 }
 
-void Outages::undo(const ArmedRule& rule) noexcept {
-    for (Device& device : engine().devices) {
-        if (ports_[device.index()].rule == rule.id) device.set_condition(Condition::active);
+std::uint64_t Outages::follow_rules(Device& device, std::uint64_t now_ns) noexcept {
+    Condition condition = Condition::active;
+    std::uint64_t change_ns = UINT64_MAX;
+    for (const ArmedRule& rule : rules_.all()) {
+        const std::uint64_t until_ns = rule.out_until_ns[device.index()];
+        if (until_ns <= now_ns) continue;
+        condition = std::max(condition, rule.action == FaultAction::kill ? Condition::dead : Condition::down);
+        change_ns = std::min(change_ns, until_ns);
     }
+    device.set_condition(condition);
+    return change_ns;
 }
 
-std::uint64_t Outages::settle(FaultRules& rules) noexcept {
+std::uint64_t Outages::settle() noexcept {
     const std::uint64_t now = now_ns();
     std::uint64_t next = UINT64_MAX;
-    ArmedRule* due = nullptr;
-    for (ArmedRule& rule : rules.all()) {
-        if (!rule.is_timed() || rule.fired != 0) continue;
-        const std::uint64_t time = rule.armed_ns + rule.from_ns;
-        next = std::min(next, time);
-        if (time <= now && (due == nullptr || time < due->armed_ns + due->from_ns)) due = &rule;
-    }
     for (Device& device : engine().devices) {
-        Port& port = ports_[device.index()];
-        if (device.condition() != port.announced) announce(device, std::exchange(port.announced, device.condition()));
-        if (device.condition() != Condition::down) continue;
-        next = std::min(next, port.up_at_ns);
-        if (port.up_at_ns > now) continue;
-        device.set_condition(Condition::active);
-        return settle(rules);
+        const auto tell = [&] {
+            const Condition before = std::exchange(announced_[device.index()], device.condition());
+            if (before != device.condition()) announce(device, before);
+        };
+        tell();  // Even of an outage that is already over.
+        next = std::min(next, follow_rules(device, now));
+        tell();
     }
-    if (due == nullptr) return next;
-    rules.count_fired(*due);
-    apply(*due, nullptr);
-    return settle(rules);
+    ArmedRule* first = nullptr;
+    const auto time_of = [](const ArmedRule& rule) { return rule.armed_ns + rule.from_ns; };
+    for (ArmedRule& rule : rules_.all()) {
+        if (rule.is_timed() && rule.fired == 0 && (first == nullptr || time_of(rule) < time_of(*first))) first = &rule;
+    }
+    if (first == nullptr) return next;
+    if (time_of(*first) > now) return std::min(next, time_of(*first));
+    rules_.count_fired(*first);
+    apply(*first, nullptr);
+    return settle();
 }
 
 void Outages::announce(const Device& device, Condition before) noexcept {

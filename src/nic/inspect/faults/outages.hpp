@@ -10,25 +10,22 @@ namespace anyverbs::nic {
 
 class Outages {
 public:
+    explicit Outages(FaultRules& rules) noexcept : rules_(rules) {}
+
     // For the device that it names, or else the one that set it off, or else all. The device stops at once; its queue
     // pairs and contexts learn of it in settle().
-    void apply(const ArmedRule& rule, const Device* cause) noexcept;
-    // Ends what the rule has done.
-    void undo(const ArmedRule& rule) noexcept;
+    void apply(ArmedRule& rule, const Device* cause) noexcept;
     // Not from inside a requester or a responder. Fires the rules that wait only for a time. Gives the time at which it
     // must be called again.
-    std::uint64_t settle(FaultRules& rules) noexcept;
+    std::uint64_t settle() noexcept;
 
 private:
-    struct Port {
-        Condition announced = Condition::active;
-        std::uint32_t rule = 0;  // That has taken it out.
-        std::uint64_t up_at_ns = UINT64_MAX;
-    };
-
+    // Gives the time at which that will change by itself.
+    std::uint64_t follow_rules(Device& device, std::uint64_t now_ns) noexcept;
     static void announce(const Device& device, Condition before) noexcept;
 
-    std::array<Port, settings::max_nics> ports_;
+    FaultRules& rules_;
+    std::array<Condition, settings::max_nics> announced_{};
 };
 
 }  // namespace anyverbs::nic

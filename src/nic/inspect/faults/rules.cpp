@@ -88,6 +88,13 @@ ArmedRule* FaultRules::fire(const Occasion& occasion, FaultAction action) noexce
     return first;
 }
 
+void FaultRules::leave_parent() noexcept {
+    is_child_ = true;
+    for (ArmedRule& rule : rules_) {
+        if (!rule.is_timed()) rule.seen = rule.fired = 0;
+    }
+}
+
 void FaultRules::report_unfired() const {
     for (const ArmedRule& rule : rules_) {
         if (rule.is_standing && rule.fired == 0 && !supervised_ && !is_child_) warn("{}", never_fired(rule));

@@ -1,6 +1,7 @@
 // The fault rules of this process: what each selects, and whether its turn has come. Needs the engine's lock.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <list>
 #include <string_view>
@@ -29,8 +30,9 @@ struct ArmedRule : settings::FaultRule {
     std::uint64_t armed_ns;
     std::uint64_t seen = 0;
     std::uint64_t fired = 0;
-    std::uint64_t busy_until_ns = 0;  // For a bandwidth.
-    bool is_standing;                 // It came with the settings. Then its id is its position among those.
+    std::uint64_t busy_until_ns = 0;                               // For a bandwidth.
+    std::array<std::uint64_t, settings::max_nics> out_until_ns{};  // For each device that it has taken down or killed.
+    bool is_standing;  // It came with the settings. Then its id is its position among those.
 
     [[nodiscard]] bool covers(const Device& candidate) const noexcept;
 };
@@ -59,7 +61,7 @@ public:
     [[nodiscard]] std::list<ArmedRule>& all() noexcept { return rules_; }
     // For the end of a process whose rules no supervisor watches.
     void report_unfired() const;
-    void leave_parent() noexcept { is_child_ = true; }
+    void leave_parent() noexcept;
 
 private:
     static bool selects(const ArmedRule& rule, const Occasion& occasion) noexcept;
