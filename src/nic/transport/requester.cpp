@@ -543,6 +543,10 @@ bool Requester::fail_stream(ibv_wc_status status) noexcept {
         failed_streams_.push_back(work.stream);
         engine().revoke({.qpn = owner_.number()});
         owner_.abandon_long_sends();
+        if (flow_in_flight_ != nullptr) {  // The wire then tells the target, and gives no more verdicts.
+            engine().wire->forget_requests(owner_.number());
+            in_flight_ = 0;
+        }
     }
     rewinding_ = in_flight_ != 0;
     next_ = ++done_;
