@@ -248,6 +248,17 @@ TEST(Wire, SrdGoesOnAfterItsPeerIsReset) {
     }
 }
 
+TEST(Wire, SrdRefusalFromADestroyedPeerAcknowledgesNothing) {
+    Pair pair(Transport::srd);
+    Network::get().reset({.loss = 1}, 0);
+    pair.post(IBV_WR_RDMA_WRITE, 0, 0, 0, 100);
+    Network::get().reset({}, 0);
+    pair.post(IBV_WR_RDMA_WRITE, 1, 0, 0, 100);
+    ASSERT_EQ(ibv_destroy_qp(std::exchange(pair.receiver, nullptr)), 0);
+    ASSERT_TRUE(pair.await(2));
+    for (const ibv_wc& completion : pair.sent) EXPECT_EQ(completion.status, IBV_WC_REM_INV_RD_REQ_ERR);
+}
+
 INSTANTIATE_TEST_SUITE_P(Wire, Reliable, testing::Values(Transport::rc, Transport::xrc, Transport::dc, Transport::srd));
 
 TEST(Wire, AnswersHaveThePathsHopLimit) {
@@ -257,6 +268,20 @@ TEST(Wire, AnswersHaveThePathsHopLimit) {
     pair.post(IBV_WR_RDMA_WRITE, 0, 0, 0, 8);
     ASSERT_TRUE(pair.await(1));
     EXPECT_EQ(network.last_hop_limit(), 64);
+}
+
+TEST(Wire, AWriteOfSeveralSegmentsReportsItsWholeLength) {
+    constexpr std::uint32_t length = 2'500'000;
+    for (const Transport transport : {Transport::rc, Transport::dc, Transport::srd}) {
+        Pair pair(transport);
+        Network::get().reset({}, 0);
+        fill(pair.near, 1);
+        pair.post_receive(0, 0, 8);
+        pair.post(IBV_WR_RDMA_WRITE_WITH_IMM, 0, 0, 0, length);
+        ASSERT_TRUE(pair.await(1, 1));
+        EXPECT_EQ(pair.received[0].byte_len, length);
+        EXPECT_TRUE(same(pair.near.data(), pair.far().data(), length));
+    }
 }
 
 TEST(Wire, TheWindowBacksOffUnderLoss) {

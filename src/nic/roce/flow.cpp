@@ -40,6 +40,7 @@ void describe_packet(const Request& segment, std::uint32_t index, Packet& packet
     packet.remote_address = segment.remote_address + offset;
     packet.key = segment.key;
     packet.total = stands_alone ? segment.length : segment.total;
+    packet.earlier = stands_alone && ends_message ? segment.offset : 0;
 }
 
 Flow::Flow(Medium& medium, IntrusiveList<Flow>& eager) noexcept
@@ -208,7 +209,12 @@ bool Flow::on_response(const Ends& ends, const Packet& packet) noexcept {
         return false;
     was_answered_ = true;
     const bool is_positive = syndrome::is_positive(packet.syndrome);
-    // Every response also acknowledges all that came before it.
+    // A queue pair that is gone refuses whichever packet reaches it, and knows nothing of those before.
+    if (packet.messages == 0 && packet.syndrome == syndrome::of({Outcome::no_such_queue})) {
+        refuse({Outcome::no_such_queue}, {Outcome::resend});
+        return true;
+    }
+    // Every other response also acknowledges all that came before it.
     if (!acknowledge_before(packet.kind == Kind::acknowledge && is_positive ? psn + 1 : psn)) return true;
     if (packet.syndrome == syndrome::out_of_sequence) {
         go_back(true);

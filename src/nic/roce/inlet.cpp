@@ -113,7 +113,8 @@ bool Inlet::is_well_formed(const Packet& packet, std::uint32_t offset) const noe
     const std::uint64_t end = std::uint64_t{offset} + packet.length;
     const std::uint32_t total = packet.first ? packet.total : total_;
     if (packet.first != (offset == 0) || (!packet.first && packet.kind != kind_) ||
-        total > generic_profile.max_message || (packet.last ? packet.length > mtu : packet.length != mtu))
+        std::uint64_t{total} + packet.earlier > generic_profile.max_message ||
+        (packet.last ? packet.length > mtu : packet.length != mtu))
         return false;
     switch (packet.kind) {
         case Kind::send:
@@ -133,11 +134,11 @@ void Inlet::take_next(const Packet& packet, Request& request, ResponderRecord& r
             key_ = packet.key;
             total_ = is_atomic(packet.operation()) ? sizeof(std::uint64_t) : packet.total;
         }
-        request.offset = offset_;
-        request.remote_address = remote_address_;
+        request.offset = packet.earlier + offset_;
+        request.remote_address = remote_address_ - packet.earlier;
         request.key = key_;
         // A send's length is known only at its end. Until then, it is at least one more than has come.
-        request.total = kind_ == Kind::send ? offset_ + packet.length + (packet.last ? 0 : 1) : total_;
+        request.total = kind_ == Kind::send ? offset_ + packet.length + (packet.last ? 0 : 1) : packet.earlier + total_;
         if (fetches(request.operation)) request.length = total_;
         const bool adds = kind_ == Kind::fetch_add;
         request.atomic = {adds ? packet.value : packet.compare, packet.value};

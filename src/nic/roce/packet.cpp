@@ -98,6 +98,8 @@ void extended_headers(Fields& fields, P& packet, std::uint8_t& session_flags) no
     }
     if (packet.kind == Kind::atomic_acknowledge) fields.number(packet.value);
     if ((packet.flags & immediate) != 0) fields.raw(&packet.immediate, sizeof packet.immediate);
+    if ((packet.flags & immediate) != 0 && packet.has_session() && packet.kind == Kind::write)
+        fields.number(packet.earlier);
     if ((packet.flags & invalidate) != 0) fields.number(packet.immediate);
 }
 

@@ -76,7 +76,8 @@ struct Packet {
     std::uint64_t remote_address;
     std::uint32_t key;
     std::uint32_t total;
-    std::uint64_t value;  // To add or swap in, or that an atomic has found.
+    std::uint32_t earlier;  // With the immediate data of a write in a session: the bytes of its earlier segments.
+    std::uint64_t value;    // To add or swap in, or that an atomic has found.
     std::uint64_t compare;
     std::uint32_t shared_queue;
     std::uint32_t immediate;  // As in a Request.
