@@ -28,10 +28,14 @@ int with_findings_printed(int result) noexcept {
     return result;
 }
 
+bool is_live(const void* handle, const char* call) noexcept {
+    return Checker::if_any()->handles.was_just_accepted(handle) || is_usable(handle, call);
+}
+
 template <class Queue, class Request>
 int post(const char* call, int (*function)(Queue*, Request*, Request**), Queue* queue, Request* chain,
          Request** refused) noexcept {
-    if (is_usable(queue, call)) return with_findings_printed(function(queue, chain, refused));
+    if (is_live(queue, call)) return with_findings_printed(function(queue, chain, refused));
     *refused = chain;
     return EINVAL;
 }
@@ -70,7 +74,7 @@ void install_checks(ibv_context& context) noexcept {
         return post("ibv_post_srq_recv", unchecked.post_srq_recv, srq, chain, refused);
     };
     context.ops.poll_cq = [](ibv_cq* cq, int wanted, ibv_wc* results) {
-        return is_usable(cq, "ibv_poll_cq") ? with_findings_printed(unchecked.poll_cq(cq, wanted, results)) : -EINVAL;
+        return is_live(cq, "ibv_poll_cq") ? with_findings_printed(unchecked.poll_cq(cq, wanted, results)) : -EINVAL;
     };
     context.ops.req_notify_cq = [](ibv_cq* cq, int solicited_only) {
         return is_usable(cq, "ibv_req_notify_cq") ? unchecked.req_notify_cq(cq, solicited_only) : EINVAL;

@@ -18,7 +18,7 @@
 namespace anyverbs::nic {
 namespace {
 
-constexpr std::uint64_t longest_watch_ns = 1'000'000;
+constexpr std::uint64_t longest_watch_ns = 16'000'000;
 constexpr std::uint64_t longest_overtaking_ns = 20'000'000;
 constexpr std::uint64_t pause_in_write_ns = 20'000;
 
@@ -87,6 +87,8 @@ Inspector::Inspector(Engine& engine)
 
 Inspector::~Inspector() = default;
 
+bool Inspector::has_faults() const noexcept { return !faults_->rules.all().empty(); }
+
 bool Inspector::needs_thread() const noexcept {
     return std::ranges::any_of(faults_->rules.all(), &ArmedRule::concerns_device);
 }
@@ -112,6 +114,8 @@ void Inspector::wake_at(std::uint64_t time_ns) noexcept {
 void Inspector::on_timer() noexcept {
     timer_ns_ = UINT64_MAX;
     watch_is_timed_ = false;
+    // Each tick takes the lock and the core from a program that is doing well without.
+    watch_ns_ = std::exchange(polled_, false) ? std::min(2 * watch_ns_, longest_watch_ns) : shortest_watch_ns;
     if (!watched_.empty()) {
         checker_->regions.catch_up();
         checker_->sends.stop_watching(false);
@@ -119,17 +123,17 @@ void Inspector::on_timer() noexcept {
     }
     settle_outages();
     if (now_ns() >= faults_->late_until_ns) faults_->late_datagram.run();
-    if (faults_->late_datagram.is_kept()) wake_at(std::max(faults_->late_until_ns, now_ns() + longest_watch_ns));
+    if (faults_->late_datagram.is_kept()) wake_at(std::max(faults_->late_until_ns, now_ns() + shortest_watch_ns));
     progress(Look::thorough);
     wake_at(delayed_until_ns_);
 }
 
-void Inspector::progress(Look look) noexcept {
+[[gnu::noinline]] void Inspector::progress(Look look) noexcept {
     if (checker_) {
         checker_->regions.catch_up();
         if (look == Look::quick) {
-            checker_->sends.stop_watching(true);
-            engine_.runnable.take(watched_);
+            polled_ = true;
+            start_watched();
         }
     }
     if (delayed_until_ns_ != UINT64_MAX && now_ns() >= delayed_until_ns_) {
@@ -141,6 +145,10 @@ void Inspector::progress(Look look) noexcept {
 void Inspector::let_go() noexcept {
     faults_->late_datagram.run();
     if (checker_) checker_->regions.catch_up();
+    if (checker_) start_watched();
+}
+
+inline void Inspector::start_watched() noexcept {
     if (watched_.empty()) return;
     checker_->sends.stop_watching(true);
     while (Sender* sender = watched_.pop_front()) sender->run();
@@ -206,7 +214,7 @@ bool Inspector::accepts_address(const ibv_ah* address) noexcept {
            checker_->handles.accepts(address, "a send request", "its address handle");
 }
 
-void Inspector::on_posted(QueuePair& owner, std::uint32_t first) noexcept {
+[[gnu::noinline]] void Inspector::on_posted(QueuePair& owner, std::uint32_t first) noexcept {
     SendQueue& queue = owner.send_queue();
     if (checker_) check::despite_memory([&] { checker_->sends.on_posted(owner, first); });
     if (!owner.can_send() || (!chaos_ && faults_->rules.all().empty())) return;
@@ -245,7 +253,8 @@ std::uint64_t Inspector::inject(QueuePair& owner, Work& work) noexcept {
     return wait_ns;
 }
 
-bool Inspector::admits(QueuePair& owner, Work& work, std::uint32_t position, Sender& sender, bool alone) noexcept {
+[[gnu::noinline]] bool Inspector::admits(QueuePair& owner, Work& work, std::uint32_t position, Sender& sender,
+                                         bool alone) noexcept {
     if (owner.device().condition() == Condition::dead) return false;  // It is about to be flushed.
     if (work.is(Work::timed)) {
         const std::uint64_t now = now_ns();
@@ -259,7 +268,7 @@ bool Inspector::admits(QueuePair& owner, Work& work, std::uint32_t position, Sen
     }
     if (checker_ && !checker_->sends.may_start(owner, work, position, alone)) {
         watched_.push_back(sender);
-        if (!std::exchange(watch_is_timed_, true)) wake_at(now_ns() + longest_watch_ns);
+        if (!std::exchange(watch_is_timed_, true)) wake_at(now_ns() + watch_ns_);
         return false;
     }
     if (chaos_ && alone && !work.is(Work::tried) && !work.is(Work::end_first) && !may_be_out_of_bounds(owner, work))
@@ -323,12 +332,14 @@ void Inspector::on_verdict(const QueuePair& owner, const Work& work, std::uint32
     if (checker_) checker_->sends.on_verdict(owner, work, position, verdict);
 }
 
-ibv_recv_wr* Inspector::post_receives(ReceiveQueue& queue, ibv_recv_wr* chain, std::uint32_t scratch) noexcept {
+[[gnu::noinline]] ibv_recv_wr* Inspector::post_receives(ReceiveQueue& queue, ibv_recv_wr* chain,
+                                                        std::uint32_t scratch) noexcept {
     return checker_ ? checker_->receives.post(queue, chain, scratch) : queue.post(chain);
 }
 
-ibv_wc_status Inspector::on_receive(const Device& device, const QueuePair* target, ReceiveQueue& receives,
-                                    std::uint32_t index, const Request& request) noexcept {
+[[gnu::noinline]] ibv_wc_status Inspector::on_receive(const Device& device, const QueuePair* target,
+                                                      ReceiveQueue& receives, std::uint32_t index,
+                                                      const Request& request) noexcept {
     if (checker_) check::despite_memory([&] { checker_->receives.on_taken(receives, index, request); });
     const ArmedRule* rule =
         faults_->rules.fire({{}, settings::fault_op::receive, &device, target}, FaultAction::status);

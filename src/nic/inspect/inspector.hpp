@@ -37,6 +37,9 @@ public:
     [[nodiscard]] check::Checker* checker() const noexcept { return checker_.get(); }
     [[nodiscard]] Capture* capture() const noexcept { return capture_.get(); }
 
+    // Whether it has to see a request before that takes effect.
+    [[nodiscard]] bool has_faults() const noexcept;
+
     // The engine's life. A rule that waits for a time needs the NIC thread.
     [[nodiscard]] bool needs_thread() const noexcept;
     void on_start();
@@ -84,11 +87,13 @@ public:
 
 private:
     struct Faults;
+    static constexpr std::uint64_t shortest_watch_ns = 1'000'000;
 
     explicit Inspector(Engine& engine);
     ~Inspector();
     std::uint64_t inject(QueuePair& owner, Work& work) noexcept;
     Carried carry_datagram(QueuePair& owner, Work& work, Route& route, Transfer& transfer, bool first_try) noexcept;
+    void start_watched() noexcept;
     void settle_outages() noexcept;
     void wake_at(std::uint64_t time_ns) noexcept;
     void on_timer() noexcept;
@@ -103,6 +108,8 @@ private:
     std::uint64_t delayed_until_ns_ = UINT64_MAX;
     IntrusiveList<Sender> watched_;  // Until the program's next poll.
     bool watch_is_timed_ = false;
+    bool polled_ = false;
+    std::uint64_t watch_ns_ = shortest_watch_ns;
     Timer timer_;
     std::uint64_t timer_ns_ = UINT64_MAX;
 };

@@ -352,7 +352,10 @@ void Requester::settle(const Ticket& ticket, Verdict verdict, const std::byte* r
 void Requester::settle_sends(const Ticket& first, std::uint32_t count) noexcept {
     Requester* holder = holder_of(first);
     if (holder == nullptr) return;
-    if (rarely(engine().inspector != nullptr)) return holder->settle_one_by_one(first, count);
+    if (Inspector* inspector = engine().inspector; rarely(inspector != nullptr)) {
+        if (inspector->capture() != nullptr) return holder->settle_one_by_one(first, count);
+        inspector->on_verdict(holder->owner_, holder->queue_.at(first.index), first.index, first, {}, nullptr);
+    }
     holder->in_flight_ -= count;
     if (rarely(holder->rewinding_)) {
         holder->rewinding_ = holder->in_flight_ != 0;

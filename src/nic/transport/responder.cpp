@@ -82,8 +82,9 @@ inline bool place_in_two(const Request& request, const std::byte* bytes, Receive
 // The transport is known when this is inlined, and what does not concern it falls away.
 [[gnu::always_inline]] inline bool place_at_once(const Request& request, const std::byte* bytes) noexcept {
     QueuePair* target = engine().find_queue_pair(qpn_of(request.destination));
-    if (rarely(target == nullptr || request.has(Request::with_invalidate) || engine().inspector != nullptr))
-        return false;
+    if (rarely(target == nullptr || request.has(Request::with_invalidate))) return false;
+    Inspector* inspector = engine().inspector;
+    if (rarely(inspector != nullptr) && inspector->has_faults()) return false;
     ResponderRecord& record = target->record();
     if (rarely(vet(record, request) != Objection::none || !record.established.load(std::memory_order_relaxed) ||
                target->held_receive() != no_receive))
@@ -108,7 +109,11 @@ inline bool place_in_two(const Request& request, const std::byte* bytes, Receive
 
     advance(record, request);
     count_arrival(target, request);
-    report(request, record, receives, receives.take(), completions, held);
+    const std::uint32_t index = receives.take();
+    // A copy, so that the request need not exist in memory while nothing is inspected.
+    if (rarely(inspector != nullptr))
+        inspector->on_receive(target->device(), target, receives, index, Request(request));
+    report(request, record, receives, index, completions, held);
     if (shared_queue != nullptr) shared_queue->check_limit();
     return true;
 }

@@ -1,20 +1,10 @@
 #include "nic/inspect/check/checker.hpp"
 
 #include "nic/engine.hpp"
-#include "nic/inspect/inspector.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/queue_pair.hpp"
 
 namespace anyverbs::nic::check {
-
-Checker* Checker::if_any() noexcept {
-    const Inspector* inspector = Inspector::if_any();
-    return inspector != nullptr ? inspector->checker() : nullptr;
-}
-
-void Checker::print_findings() noexcept {
-    if (Checker* checker = if_any()) checker->findings.printer.catch_up();
-}
 
 void Checker::on_emptied(QueuePair& queue_pair) noexcept {
     sends.forget(queue_pair);

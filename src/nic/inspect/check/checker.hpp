@@ -1,6 +1,7 @@
 // The parts of --check. All of it needs the engine's lock.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 
 #include "nic/inspect/check/findings.hpp"
@@ -18,12 +19,14 @@ inline constexpr std::uint64_t patience_for_events_ns = 2'000'000'000;
 
 class Checker {
 public:
-    explicit Checker(const settings::Settings& settings) : findings(settings) {}
+    explicit Checker(const settings::Settings& settings) : findings(settings) { instance = this; }
 
     // Without the lock. Null without --check.
-    static Checker* if_any() noexcept;
+    static Checker* if_any() noexcept { return instance; }
     // Without the lock, before a call returns: the program may be about to crash of what has been found.
-    static void print_findings() noexcept;
+    static void print_findings() noexcept {
+        if (Checker* checker = if_any()) checker->findings.printer.catch_up();
+    }
 
     // A finding about the call that this thread is in, and about the object behind a handle, which may be null.
     template <class... Arguments>
@@ -52,6 +55,8 @@ public:
     Receives receives{*this};
 
 private:
+    static inline std::atomic<Checker*> instance{nullptr};
+
     void report_unacknowledged(const Context& context) noexcept;
 };
 

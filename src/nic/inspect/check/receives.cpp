@@ -18,8 +18,13 @@ ibv_recv_wr* Receives::post(ReceiveQueue& queue, ibv_recv_wr* chain, std::uint32
                            [&](std::uint32_t index) { despite_memory([&] { note(queue, index, scratch, posted); }); });
 }
 
+inline std::vector<Receives::Note>& Receives::notes_of(const ReceiveQueue& queue) {
+    if (recent_.first != &queue) recent_ = {&queue, &queues_[&queue]};
+    return *recent_.second;
+}
+
 void Receives::note(ReceiveQueue& queue, std::uint32_t index, std::uint32_t scratch, const Stack* posted) {
-    std::vector<Note>& notes = queues_[&queue];
+    std::vector<Note>& notes = notes_of(queue);
     if (notes.size() <= index) notes.resize(index + 1);
     Note& note = notes[index];
     release(note);
@@ -80,9 +85,9 @@ void Receives::release(Note& note) noexcept {
 
 void Receives::on_taken(ReceiveQueue& queue, std::uint32_t index, const Request& request) {
     checker_.sends.on_arrival();
-    const auto found = queues_.find(&queue);
-    if (found == queues_.end() || found->second.size() <= index) return;
-    Note& note = found->second[index];
+    std::vector<Note>& notes = notes_of(queue);
+    if (notes.size() <= index) return;
+    Note& note = notes[index];
     if (request.operation == Operation::send && request.total != 0) {
         checker_.regions.catch_up();
         for (const ibv_sge& entry : queue.at(index).entries()) checker_.regions.vet(entry, "a receive", note.posted);
@@ -99,6 +104,7 @@ void Receives::on_taken(ReceiveQueue& queue, std::uint32_t index, const Request&
 }
 
 void Receives::forget(const ReceiveQueue& queue) noexcept {
+    recent_ = {};
     auto gone = queues_.extract(&queue);
     if (!gone) return;
     for (Note& note : gone.mapped()) release(note);

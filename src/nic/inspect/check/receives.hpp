@@ -26,6 +26,7 @@ public:
     // Its receives have been flushed or thrown away.
     void forget(const ReceiveQueue& queue) noexcept;
     void forget_all() noexcept {
+        recent_ = {};
         queues_.clear();
         buffers_.clear();
     }
@@ -46,6 +47,7 @@ private:
         std::vector<Buffers::iterator> buffers;
     };
 
+    std::vector<Note>& notes_of(const ReceiveQueue& queue);
     void note(ReceiveQueue& queue, std::uint32_t index, std::uint32_t scratch, const Stack* posted);
     std::optional<Buffers::iterator> claim(const ibv_sge& entry, std::uint64_t wr_id, const Stack* posted);
     void release(Note& note) noexcept;
@@ -54,6 +56,7 @@ private:
     std::pmr::unsynchronized_pool_resource pool_;
     Buffers buffers_{&pool_};
     std::unordered_map<const ReceiveQueue*, std::vector<Note>> queues_;
+    std::pair<const ReceiveQueue*, std::vector<Note>*> recent_{};
 };
 
 }  // namespace anyverbs::nic::check

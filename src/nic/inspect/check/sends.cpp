@@ -20,7 +20,7 @@ bool has_entries(const Work& work) noexcept {
 }
 
 // Nothing if some of it is not plain memory, or is not there.
-std::optional<std::uint64_t> digest_of(Work& work, const QueuePair& owner) noexcept {
+[[gnu::always_inline]] inline std::optional<std::uint64_t> digest_of(Work& work, const QueuePair& owner) noexcept {
     std::uint64_t digest = 0;
     for (const ibv_sge& entry : work.entries()) {
         if (entry.length == 0) continue;
@@ -33,14 +33,14 @@ std::optional<std::uint64_t> digest_of(Work& work, const QueuePair& owner) noexc
 
 }  // namespace
 
-Sends::Queue* Sends::find(const QueuePair& owner) noexcept {
+[[gnu::always_inline]] inline Sends::Queue* Sends::find(const QueuePair& owner) noexcept {
     if (recent_ != nullptr && recent_->owner == &owner) return recent_;
     const auto found = queues_.find(&owner);
     return found != queues_.end() ? recent_ = &found->second : nullptr;
 }
 
 // Positions are consecutive, unless the program has also written to the ring.
-Sends::Posted* Sends::find(Queue& queue, std::uint32_t position) noexcept {
+[[gnu::always_inline]] inline Sends::Posted* Sends::find(Queue& queue, std::uint32_t position) noexcept {
     if (queue.posted.empty()) return nullptr;
     const std::uint32_t offset = position - queue.posted.front().position;
     return offset < queue.posted.size() && queue.posted[offset].position == position ? &queue.posted[offset] : nullptr;
@@ -130,7 +130,8 @@ void Sends::on_verdict(const QueuePair& owner, const Work& work, std::uint32_t p
     compare_with_peer(*queue, work, posted != nullptr ? posted->stack : nullptr, false);
 }
 
-void Sends::compare_with_peer(Queue& queue, const Work& work, const Stack* posted, bool alone) noexcept {
+[[gnu::always_inline]] inline void Sends::compare_with_peer(Queue& queue, const Work& work, const Stack* posted,
+                                                            bool alone) noexcept {
     if (!queue.peer_compared) queue.peer_compared = compare_connection(checker_, *queue.owner, posted, alone);
     if (!queue.depth_compared && fetches(work.operation))
         queue.depth_compared = compare_read_depth(checker_, *queue.owner, posted);
@@ -154,7 +155,7 @@ void Sends::on_polled(const Completion& completion) noexcept {
     while (!queue->posted.empty() && queue->posted.front().polled) queue->posted.pop();
 }
 
-void Sends::retire(Queue& queue, Posted& posted, bool succeeded) noexcept {
+[[gnu::always_inline]] inline void Sends::retire(Queue& queue, Posted& posted, bool succeeded) noexcept {
     if (std::exchange(posted.polled, true)) return;
     *queue.owed -= posted.signalled ? 1 : 0;
     const SendQueue& sends = queue.owner->send_queue();

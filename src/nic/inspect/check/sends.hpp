@@ -64,8 +64,8 @@ private:
     [[nodiscard]] std::uint64_t arrivals_at(const QueuePair& owner) const noexcept;
     void compare_with_peer(Queue& queue, const Work& work, const Stack* posted, bool alone) noexcept;
     void retire(Queue& queue, Posted& posted, bool succeeded) noexcept;
-    void report_change(Severity severity, const Queue& queue, const Work& work, const Posted& posted,
-                       const char* when) noexcept;
+    [[gnu::cold, gnu::noinline]] void report_change(Severity severity, const Queue& queue, const Work& work,
+                                                    const Posted& posted, const char* when) noexcept;
 
     Checker& checker_;
     std::unordered_map<const QueuePair*, Queue> queues_;
