@@ -87,7 +87,9 @@ def test_processes_that_outlive_the_program_are_mentioned(anyverbs):
 def test_hangup_of_the_terminal_reaches_the_program(anyverbs):
     pid, terminal = pty.fork()
     if pid == 0:
-        os.execve(anyverbs.path, ["anyverbs", "run", "--check", "sh", "-c", "echo; exec sleep 30"], anyverbs.environment)
+        os.execve(
+            anyverbs.path, ["anyverbs", "run", "--check", "sh", "-c", "echo; exec sleep 30"], anyverbs.environment
+        )
     os.read(terminal, 1)
     os.close(terminal)
     assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGHUP

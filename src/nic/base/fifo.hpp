@@ -12,7 +12,7 @@ class Fifo {
 public:
     [[nodiscard]] bool empty() const noexcept { return size_ == 0; }
     [[nodiscard]] std::size_t size() const noexcept { return size_; }
-    T& operator[](std::size_t index) noexcept { return items_[(first_ + index) & (items_.size() - 1)]; }
+    T& operator[](std::size_t index) noexcept { return items_[(first_ + index) & mask_]; }
     T& front() noexcept { return (*this)[0]; }
 
     // False if there is no memory for it.
@@ -33,6 +33,7 @@ private:
             std::vector<T> larger(std::max<std::size_t>(2 * size_, 2));
             for (std::size_t index = 0; index < size_; ++index) larger[index] = (*this)[index];
             items_.swap(larger);
+            mask_ = items_.size() - 1;
             first_ = 0;
             return true;
         } catch (const std::bad_alloc&) {
@@ -41,6 +42,7 @@ private:
     }
 
     std::vector<T> items_;
+    std::size_t mask_ = 0;
     std::size_t first_ = 0;
     std::size_t size_ = 0;
 };

@@ -287,8 +287,8 @@ bool Inspector::reorders(const QueuePair& owner, const Work& work) noexcept {
 }
 
 Carried Inspector::carry(QueuePair& owner, Work& work, Route& route, Transfer& transfer) noexcept {
-    if (!chaos_ && faults_->rules.all().empty() && !faults_->late_datagram.is_kept() && !work.is(Work::lost))
-        return pass_on(owner, work, route, transfer);
+    if (!chaos_ && !has_faults() && !faults_->late_datagram.is_kept() && !work.is(Work::lost))
+        return capture_ ? pass_on(owner, work, route, transfer) : route.carry(transfer);
     const bool first_try = !work.is(Work::tried);
     work.marks |= Work::tried;
     if (owner.device().condition() != Condition::active ||

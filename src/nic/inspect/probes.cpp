@@ -84,17 +84,6 @@ void* wait_out(void* /*unused*/) {
     }
 }
 
-bool start_waiter() noexcept {
-    sigset_t all;
-    sigset_t previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    pthread_t thread{};
-    const bool started = pthread_create(&thread, nullptr, wait_out, nullptr) == 0 && pthread_detach(thread) == 0;
-    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
-    return started;
-}
-
 }  // namespace
 
 void hold_explanation(Probe probe, std::string_view line) noexcept {
@@ -111,7 +100,7 @@ void hold_explanation(Probe probe, std::string_view line) noexcept {
     all.held[all.count] = {Line().add("{}", line), probe, is_due, now_ns()};
     ++all.count;
     replace_crash_handlers(SIG_DFL, on_crash);
-    if (is_due && !all.has_waiter) all.has_waiter = start_waiter();
+    if (is_due && !all.has_waiter) all.has_waiter = start_passing_thread(wait_out, nullptr);
 }
 
 void excuse_probes() noexcept {

@@ -196,7 +196,7 @@ inline bool Requester::step(Work& work, std::uint32_t& budget) noexcept {
     return true;
 }
 
-bool Requester::is_admitted(Work& work) noexcept {
+inline bool Requester::is_admitted(Work& work) noexcept {
     if (done_ != next_ && queue_.at(done_).is(Work::end_first)) return false;  // The rest of that write comes first.
     return offset_ != 0 || engine().inspector->admits(owner_, work, next_, *this, done_ == next_ && in_flight_ == 0);
 }

@@ -69,7 +69,7 @@ private:
     [[gnu::noinline]] bool step_local(Work& work, std::uint32_t& budget) noexcept;
     [[gnu::noinline]] void scatter_if_small(Work& work, Pieces& destination) const noexcept;
     [[gnu::noinline]] void hold_response(Work& work, Origin& origin) const noexcept;
-    [[gnu::noinline]] bool is_admitted(Work& work) noexcept;
+    bool is_admitted(Work& work) noexcept;
     [[nodiscard]] Request next_request() const noexcept;
     Route* route_to_shared_queue(const Work& work) noexcept;
     void on_verdict(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept;

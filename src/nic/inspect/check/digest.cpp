@@ -44,7 +44,7 @@ constexpr std::size_t stride = 4 * sizeof(Lanes);
 }
 #endif
 
-std::uint64_t add_long(std::uint64_t digest, const std::byte* bytes, std::size_t length) noexcept {
+[[gnu::noinline]] std::uint64_t add_long(std::uint64_t digest, const std::byte* bytes, std::size_t length) noexcept {
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx512vl")) return add_with_avx512(digest, bytes, length);
     if (__builtin_cpu_supports("avx2")) return add_with_avx2(digest, bytes, length);

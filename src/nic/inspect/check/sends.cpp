@@ -12,6 +12,7 @@
 namespace anyverbs::nic::check {
 namespace {
 
+constexpr std::uint32_t most_watched = 32;  // So that the receiver of a long burst need not wait for all of it.
 constexpr std::uint32_t timeouts_forgiven = 4;
 constexpr std::uint32_t most_doublings = 12;
 
@@ -64,9 +65,14 @@ void Sends::on_posted(QueuePair& owner, std::uint32_t first) {
             retire(*queue, queue->posted.front(), false);
             queue->posted.pop();
         }
-        if (!queue->posted.push(Posted{work.wr_id, stack, turn_, 0, position, {}, work.signalled, false}))
-            throw std::bad_alloc();
+        if (!queue->posted.push({})) throw std::bad_alloc();
+        // Filled in place: copying it would wait for the narrow stores that had just made it.
         Posted& posted = queue->posted[queue->posted.size() - 1];
+        posted.wr_id = work.wr_id;
+        posted.stack = stack;
+        posted.turn = turn_;
+        posted.position = position;
+        posted.signalled = work.signalled;
         if (work.signalled) checker_.overruns.vet(owner, ++*queue->owed, stack);
         const bool follows_fetch = queue->fetches - queue->posted.front().position - 1 < queue->posted.size();
         if (fetches(work.operation) || work.operation == Operation::copy) queue->fetches = position + 1;
@@ -96,14 +102,15 @@ bool Sends::may_start(QueuePair& owner, Work& work, std::uint32_t position, bool
     if (queue == nullptr) return true;
     Posted* posted = find(*queue, position);
     if (posted != nullptr && !posted->started) {
-        if (posted->watched && posted->turn == turn_) return false;
+        if (posted->watched && posted->turn == turn_ && owner.send_queue().posted() - position <= most_watched)
+            return false;
         posted->started = true;
         posted->arrivals = arrivals_at(owner);
         if (posted->was_refused && has_entries(work)) {
             for (const ibv_sge& entry : work.entries())
                 checker_.regions.vet(entry, "a request that is sent again", posted->stack);
         }
-        if (std::exchange(posted->turn, turn_) != turn_ && posted->digest &&
+        if ((posted->watched || posted->turn != turn_) && posted->digest &&
             digest_of(work, owner).value_or(*posted->digest) != *posted->digest) {
             report_change(Severity::error, *queue, work, *posted, "the NIC had read it");
             posted->digest.reset();

@@ -39,7 +39,7 @@ private:
     struct Posted {
         std::uint64_t wr_id;
         const Stack* stack;
-        std::uint64_t turn;      // In which it was posted, and later, started.
+        std::uint64_t turn;      // In which it was posted.
         std::uint64_t arrivals;  // As arrivals_at() gave them when it started.
         std::uint32_t position;
         std::optional<std::uint64_t> digest;
