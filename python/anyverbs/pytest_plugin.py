@@ -85,7 +85,7 @@ def anyverbs_fault(anyverbs_fabric: str, request: pytest.FixtureRequest) -> Iter
         fault.lift()
 
 
-@pytest.hookimpl(trylast=True)
+@pytest.hookimpl(trylast=True)  # type: ignore[misc, unused-ignore]
 def pytest_runtest_call(item: pytest.Item) -> None:
     """Runs after the test, and only if that has neither failed nor been skipped."""
     if unfired := [fault.rule for fault in item.stash.get(_FAULTS, []) if not fault.fired]:
