@@ -1,4 +1,4 @@
-// Programs for test_capture.py and test_top.py to look at. They run one at a time, and know what each does.
+// Programs for the Python tests to look at. They run one at a time, and know what each does.
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -156,6 +156,34 @@ TEST(Scene, Failed) {
     const Loopback ends({.rnr_retries = 2});
     ends.a.run(ends.a.work(IBV_WR_SEND), IBV_WC_RNR_RETRY_EXC_ERR);
     stand_still(ends.a);
+}
+
+// The responder differs from the requester in one attribute.
+void disagree(void (*change)(ibv_qp_attr&), std::size_t length, ibv_wc_status status) {
+    const auto request = [=](Side& side) {
+        side.connect(side.peer);
+        side.barrier();
+        side.run(side.work(IBV_WR_RDMA_WRITE, length), status);
+    };
+    const auto respond = [=](Side& side) {
+        side.connect(side.peer, IBV_QPS_INIT);
+        Transition ready = transition_to(IBV_QPS_RTR, side.device, side.options, side.peer.address);
+        change(ready.attributes);
+        must(ready.apply(side.qp.get()));
+        side.barrier();
+    };
+    across_unconnected({.timeout = 15}, request, respond);
+}
+
+void shrink_mtu(ibv_qp_attr& attributes) { attributes.path_mtu = IBV_MTU_1024; }
+
+TEST(Scene, SmallerMtu) { disagree(shrink_mtu, 10'000, IBV_WC_REM_INV_REQ_ERR); }
+TEST(Scene, SmallerMtuOnePacket) { disagree(shrink_mtu, 1500, IBV_WC_REM_INV_REQ_ERR); }
+TEST(Scene, EarlierPsn) {
+    disagree([](ibv_qp_attr& attributes) { attributes.rq_psn = 0xffff00; }, 8, IBV_WC_RETRY_EXC_ERR);
+}
+TEST(Scene, LaterPsn) {
+    disagree([](ibv_qp_attr& attributes) { attributes.rq_psn = 0x100; }, 8, IBV_WC_RETRY_EXC_ERR);
 }
 
 // One queue pair among thousands is busy.

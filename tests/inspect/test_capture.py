@@ -13,13 +13,9 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from pcap_reader import DC, RC, SRD, UC, UD, XRC, read_capture
-
-sys.path.append(str(Path(__file__).parents[2]))
-from bench.hosts import INTERFACE, Network, NetworkError
 
 FIRST_PSN = 0xFFFFF0
 MTU = 4096
@@ -38,19 +34,6 @@ def pattern(seed, length):
 @pytest.fixture
 def capture(tmp_path):
     return tmp_path / "traffic.pcap"
-
-
-@pytest.fixture
-def program(build):
-    """The command that runs some tests of a suite, or else a scene."""
-
-    def command(tests, suite=None):
-        path = build / (f"tests/{suite}/{suite}-tests" if suite else "tests/inspect/show-scenes")
-        if suite and not path.exists():
-            pytest.skip(f"this build leaves out tests/{suite}")
-        return [path, f"--gtest_filter={tests if suite else 'Scene.' + tests}"]
-
-    return command
 
 
 @pytest.fixture
@@ -292,25 +275,13 @@ def test_file_that_cannot_be_opened_gives_one_warning(anyverbs, program, capture
     assert (result.returncode, result.stderr.count(WARNING), result.stderr.count("Is a directory")) == (0, 1, 1)
 
 
-@pytest.fixture(scope="module")
-def hosts():
-    try:
-        network = Network(9000)
-    except NetworkError as error:
-        pytest.skip(f"this system lets an ordinary user make no network of namespaces: {error}")
-    with network:
-        yield network.add_cabled_pair()
-
-
 @pytest.mark.parametrize(
     ("scene", "family"), [("EachRequest", "ipv4"), ("EachRequestRecordedByTheResponderAlone", "ipv6")]
 )
-def test_packets_between_hosts_are_recorded_once(anyverbs, program, capture, hosts, scene, family):
+def test_packets_between_hosts_are_recorded_once(between_hosts, program, capture, hosts, scene, family):
     counters = capture.with_name("counters")
-    places = " ".join(f"{host.namespace} {getattr(host, family)}" for host in hosts)
-    command = [anyverbs.path, "run", "--net", INTERFACE, "--pcap", capture, "--counters", counters, *program(scene)]
-    anyverbs.path, *entering = hosts[0].as_administrator
-    anyverbs.output(*entering, *command, env={"TEST_HOSTS": places})
+    result = between_hosts("--pcap", capture, "--counters", counters, *program(scene), family=family)
+    assert result.returncode == 0, result.stderr
     packets = read_capture(capture)
     assert {str(packet.source) for packet in packets} == {getattr(host, family) for host in hosts}
     wires = [json.loads(line)["wire"] for line in counters.read_text().splitlines()]

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "nic/engine.hpp"
+#include "nic/inspect/check/peers.hpp"
+#include "nic/inspect/diagnosis.hpp"
 #include "nic/inspect/explain.hpp"
 #include "nic/transport/requester.hpp"
 
@@ -22,6 +24,15 @@ constexpr std::uint64_t shortest_wait_ns = 4'000'000;  // A peer whose program h
 bool has_session(Transport transport) noexcept { return is_addressed(transport); }
 bool gets_response(Operation operation) noexcept { return fetches(operation) || operation == Operation::atomic_write; }
 bool is_before(std::uint32_t a, std::uint32_t b) noexcept { return static_cast<std::int32_t>(a - b) < 0; }
+
+[[gnu::cold, gnu::noinline]] void explain_other_sequence(std::uint32_t qpn, std::uint32_t ours,
+                                                         std::uint32_t theirs) noexcept {
+    if (ours == theirs) return;
+    Line cause;
+    cause.add("its sq_psn is {:#x}, and the peer's rq_psn is {:#x}. Exchange the numbers", ours, theirs);
+    explain("qp {:#x} is answered out of sequence by another host: {}", qpn, cause.view());
+    check::report_disagreement(qpn, cause.view());
+}
 
 }  // namespace
 
@@ -203,10 +214,15 @@ bool Flow::emit(Segment& segment, Outbox& outbox) noexcept {
 
 bool Flow::on_response(const Ends& ends, const Packet& packet) noexcept {
     const std::uint32_t psn = unacknowledged_ + psn_distance(unacknowledged_, packet.psn);
-    if (segments_.empty() || !is_before(psn, end_) || !is_before(psn, sent_) ||
-        !same_gid(ends.remote, terms_.ends.remote) || packet.transport != segments_.front().request.transport ||
+    if (segments_.empty() || !same_gid(ends.remote, terms_.ends.remote) ||
+        packet.transport != segments_.front().request.transport ||
         (packet.has_session() && (packet.session != session_ || packet.generation != generation_)))
         return false;
+    if (!is_before(psn, end_) || !is_before(psn, sent_)) {
+        if (!was_answered_ && !packet.has_session() && packet.kind == Kind::acknowledge)
+            peer_expects_ = (packet.psn + (syndrome::is_positive(packet.syndrome) ? 1 : 0)) & low_24_bits;
+        return false;
+    }
     was_answered_ = true;
     const bool is_positive = syndrome::is_positive(packet.syndrome);
     // A queue pair that is gone refuses whichever packet reaches it, and knows nothing of those before.
@@ -328,6 +344,8 @@ void Flow::on_alarm(std::uint64_t now) noexcept {
     if (starved_since_ns_ != 0) excuse_wait();
     if (now < deadline()) return;
     if (terms_.patience_ns != 0 && now - progress_ns_ >= terms_.patience_ns) {
+        if (!was_answered_ && peer_expects_)
+            explain_other_sequence(segments_.front().ticket.qpn, unacknowledged_ & low_24_bits, *peer_expects_);
         // Only SRD tells a peer that has stopped answering from one that never did.
         const bool stopped = was_answered_ && segments_.front().request.transport == Transport::srd;
         const Verdict verdict{stopped ? Outcome::dropped : Outcome::timed_out};

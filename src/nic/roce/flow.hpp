@@ -111,6 +111,9 @@ private:
     std::uint64_t starved_since_ns_ = 0;  // Zero unless it waits for its turn with nothing in flight.
     bool probes_ = false;                 // It may send one packet out of turn.
 
+    // From an answer that fitted nothing sent. It may be a stale one, so it counts only once no other has come in time.
+    std::optional<std::uint32_t> peer_expects_;
+
     // For DC and SRD. After a refusal the responder takes nothing until a new generation starts, from packet 0.
     std::uint64_t session_;
     std::uint32_t generation_ = 0;

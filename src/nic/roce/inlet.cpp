@@ -1,8 +1,12 @@
 #include "nic/roce/inlet.hpp"
 
 #include <algorithm>
+#include <bit>
 
 #include "nic/engine.hpp"
+#include "nic/inspect/check/peers.hpp"
+#include "nic/inspect/diagnosis.hpp"
+#include "nic/inspect/explain.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "nic/transport/responder.hpp"
 
@@ -13,6 +17,19 @@ constexpr std::uint32_t half_of_all_numbers = 1U << 23;
 constexpr std::size_t most_responses = 64;
 constexpr std::size_t atomics_remembered = generic_profile.max_rd_atomic;
 constexpr std::uint32_t packets_in_one_answer = 256;
+
+// No standard packet names its sender's MTU, but the first of a message shows it by its length.
+[[gnu::cold, gnu::noinline]] void explain_malformed(const Packet& packet, std::uint32_t mtu) noexcept {
+    const bool shows_mtu = packet.length >= bytes_of(IBV_MTU_256) && std::has_single_bit(packet.length);
+    if (!packet.first || (packet.last ? packet.length <= mtu : packet.length == mtu || !shows_mtu))
+        return explain("qp {:#x} refuses a packet that does not fit the length or the kind of its message",
+                       packet.destination);
+    Line cause;
+    cause.add("its path_mtu is {} bytes, and the sender's is {}{}. Give both the smaller", mtu,
+              packet.last ? "at least " : "", std::bit_ceil(packet.length));
+    explain("qp {:#x} refuses a request from another host: {}", packet.destination, cause.view());
+    check::report_disagreement(packet.destination, cause.view());
+}
 
 }  // namespace
 
@@ -145,6 +162,7 @@ void Inlet::take_next(const Packet& packet, Request& request, ResponderRecord& r
         verdict = carry_out(packet, request);
     } else {
         ++engine().counters.wire.malformed;
+        if (!packet.has_session()) explain_malformed(packet, bytes_of(reply_.mtu));
         if (is_reliable(packet.transport) && !packet.has_session())
             QueuePair::fail_handles(record, qpn_, IBV_EVENT_QP_REQ_ERR);
     }

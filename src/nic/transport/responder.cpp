@@ -2,6 +2,7 @@
 
 #include "nic/engine.hpp"
 #include "nic/inspect/check/checker.hpp"
+#include "nic/inspect/check/peers.hpp"
 #include "nic/inspect/diagnosis.hpp"
 #include "nic/inspect/inspector.hpp"
 #include "nic/mlx5/indirect_key.hpp"
@@ -348,13 +349,8 @@ Verdict Responder::object(Objection objection) noexcept {
         explain("qp {:#x} {} a request from qp {:#x}: {}", qpn(),
                 objection < Objection::other_dc_key ? "drops" : "refuses", qpn_of(request_.source), cause.view());
         // On one host the requester has found it.
-        if (check::Checker* checker = check::Checker::if_any();
-            checker != nullptr && objection == Objection::other_mtu && port_of(request_.source) == wire_port) {
-            checker->findings.add(
-                check::Severity::error, check::FindingKind::peer_mismatch,
-                {{"created", target_ != nullptr ? checker->handles.creation_of(target_->handle_address()) : nullptr}},
-                "qp {:#x} and its peer disagree: {}", qpn(), cause.view());
-        }
+        if (objection == Objection::other_mtu && port_of(request_.source) == wire_port)
+            check::report_disagreement(qpn(), cause.view());
     }
     if (objection == Objection::other_dc_key) return {Outcome::access_error, detail_of(objection)};
     if (objection == Objection::unknown_sender) return {Outcome::unknown_sender};

@@ -74,4 +74,14 @@ bool compare_read_depth(Checker& checker, QueuePair& owner, const Stack* posted)
     return true;
 }
 
+void report_disagreement(std::uint32_t qpn, std::string_view cause) noexcept {
+    Checker* checker = Checker::if_any();
+    if (checker == nullptr) return;
+    const QueuePair* owner = engine().find_queue_pair(qpn);
+    checker->findings.add(
+        Severity::error, FindingKind::peer_mismatch,
+        {{"created", owner != nullptr ? checker->handles.creation_of(owner->handle_address()) : nullptr}},
+        "qp {:#x} and its peer disagree: {}", qpn, cause);
+}
+
 }  // namespace anyverbs::nic::check

@@ -1,5 +1,8 @@
-// The two ends of a connection on one host, which must agree on what neither's driver can see of the other.
+// The two ends of a connection, which must agree on what neither's driver can see of the other.
 #pragma once
+
+#include <cstdint>
+#include <string_view>
 
 #include "nic/inspect/check/stacks.hpp"
 
@@ -11,8 +14,12 @@ namespace anyverbs::nic::check {
 
 class Checker;
 
-// These are false if it is too early to tell. The sequence number can be compared only while the owner is `idle`.
+// On one host. These are false if it is too early to tell. The sequence number can be compared only while the owner is
+// `idle`.
 bool compare_connection(Checker& checker, QueuePair& owner, const Stack* posted, bool idle) noexcept;
 bool compare_read_depth(Checker& checker, QueuePair& owner, const Stack* posted) noexcept;
+
+// Between hosts, only packets show it. Does nothing without --check.
+[[gnu::cold]] void report_disagreement(std::uint32_t qpn, std::string_view cause) noexcept;
 
 }  // namespace anyverbs::nic::check
