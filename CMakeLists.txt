@@ -14,6 +14,7 @@ if(ANYVERBS_PYTHON OR SKBUILD)
     add_subdirectory(python)
 endif()
 
+include(cmake/Notices.cmake)
 if(NOT SKBUILD)
     include(cmake/Package.cmake)
 endif()

@@ -49,6 +49,12 @@ def test_it_neither_replaces_nor_shadows_rdma_core(package, root):
     assert (re.findall(r"(\S+) -> ", listing.stdout), listing.stderr) == ([next(root.glob("usr/lib/*.so.*")).name], "")
 
 
+def test_it_carries_the_licences_of_what_is_compiled_in(root):
+    notices = {path.name: path.read_text() for path in (root / "usr/share/doc/anyverbs/third-party").iterdir()}
+    assert set(notices) >= {"fmt", "CLI11", "libdeflate"}
+    assert all("Copyright" in text for text in notices.values())
+
+
 def test_root_owns_it_and_everyone_can_read_it(package):
     entries = {tuple(line.split()[:2]) for line in output("dpkg-deb", "--contents", package).splitlines()}
     assert entries == {(mode, "root/root") for mode in ("drwxr-xr-x", "-rwxr-xr-x", "-rw-r--r--")}
