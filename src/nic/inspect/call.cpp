@@ -27,7 +27,9 @@ void vet_handle(const void* handle, const char* name) {
         refuse(EINVAL, "{} has been destroyed, or is not a handle of this process", name);
 }
 
-Call::Call(const char* name) noexcept : name_(name), outer_(std::exchange(current_call, this)) {}
+Call::Call(const char* name) noexcept : name_(name), outer_(std::exchange(current_call, this)) {
+    if (outer_ == nullptr) take_last_cause();  // Whoever made the last call, such as another library, has not asked.
+}
 
 Call::~Call() {
     current_call = outer_;

@@ -35,7 +35,8 @@ template <class... Arguments>
     print_explanation(text, fmt::make_format_args(arguments...), false);
 }
 
-// Each thread keeps its last explanation, printed or not, for the API to put in its errors. Taking it clears it.
+// Each thread keeps its last explanation, printed or not, for the API to put in its errors. Taking it clears it, and so
+// does the next control call.
 void keep_cause(std::string_view cause) noexcept;
 const char* take_last_cause() noexcept;
 
