@@ -26,6 +26,8 @@ void expect_dropped(const Options& options, const std::function<Work(Side&)>& do
         [&](Side& side) {
             fill(side.bytes(0, kib), 1);
             side.barrier();
+            side.run(side.work(IBV_WR_SEND));
+            side.barrier();
             side.run(doomed(side));
             side.barrier();
             side.barrier();
@@ -33,13 +35,18 @@ void expect_dropped(const Options& options, const std::function<Work(Side&)>& do
             EXPECT_EQ(side.state(), IBV_QPS_RTS);
         },
         [&](Side& side) {
+            // The first message between two processes can take long enough to find a receive that is posted later.
+            const std::size_t aside = options.bytes / 2;
+            side.receive(kib, aside);
+            side.barrier();
+            side.received();
             if (has_receive) {
                 side.receive(kib);
             }
             side.barrier();
             side.barrier();
             EXPECT_TRUE(stays_empty(side.receive_cq.get()));
-            EXPECT_TRUE(untouched(side.bytes()));
+            EXPECT_TRUE(untouched(side.bytes(0, aside)) && untouched(side.bytes(aside + kib)));
             side.receive(kib);
             side.barrier();
             EXPECT_EQ(side.received().byte_len, header + 77);
