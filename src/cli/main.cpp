@@ -65,6 +65,8 @@ std::size_t count_own_words(std::span<char*> words) {
     bool value_due = false;
     for (std::size_t i = 2; i < words.size(); ++i) {
         const std::string_view word = words[i];
+        if (word == "--" && value_due)
+            throw std::invalid_argument(std::string(words[i - 1]) + " needs a value before '--'.");
         if (word == "--" || (!value_due && !word.starts_with('-'))) return i;
         value_due = !value_due && takes_value(word);
     }
@@ -185,7 +187,8 @@ int main(int argc, char** argv) {
     try {
         return anyverbs::cli::dispatch({argv, static_cast<std::size_t>(argc)});
     } catch (const std::invalid_argument& mistake) {
-        std::fprintf(stderr, "anyverbs: %s\nSee 'anyverbs --help'.\n", mistake.what());
+        const bool runs = argc > 1 && anyverbs::settings::folded(argv[1]) == "run";
+        std::fprintf(stderr, "anyverbs: %s\nSee 'anyverbs %s--help'.\n", mistake.what(), runs ? "run " : "");
         return anyverbs::cli::status_usage;
     } catch (const std::exception& failure) {
         std::fprintf(stderr, "anyverbs: %s\n", failure.what());

@@ -87,7 +87,8 @@ void offer_provider() {
 }
 
 bool is_in_path(const char* program) {
-    for (std::string_view rest = variable("PATH"); !rest.empty();) {
+    const char* path = std::getenv("PATH");
+    for (std::string_view rest = path != nullptr ? path : "/bin:/usr/bin"; !rest.empty();) {
         const std::string_view folder = rest.substr(0, rest.find(':'));
         if (access((std::string(folder.empty() ? "." : folder) + "/" + program).c_str(), F_OK) == 0) return true;
         rest.remove_prefix(std::min(rest.size(), folder.size() + 1));
@@ -95,12 +96,19 @@ bool is_in_path(const char* program) {
     return false;
 }
 
+bool exists(const char* program) {
+    return std::strchr(program, '/') != nullptr ? access(program, F_OK) == 0 : is_in_path(program);
+}
+
 const char* why_not_found(const char* program) {
     if (std::strchr(program, '/') != nullptr && access(program, F_OK) == 0) return "its interpreter does not exist.";
     if (std::strchr(program, ' ') != nullptr) {
         return "command not found. Give the program and its arguments as separate words, or use sh -c.";
     }
-    if (std::strchr(program, '=') != nullptr) return "command not found. To set a variable, put env before it.";
+    if (std::strchr(program, '=') != nullptr) {
+        return variable("ANYVERBS_FAULT").empty() ? "command not found. To set a variable, put env before it."
+                                                  : "command not found. Put the whole of a --fault rule in quotes.";
+    }
     if (std::strchr(program, '/') != nullptr) return "no such file.";
     return "command not found. Install it, or give its path.";
 }
@@ -129,7 +137,8 @@ int become(char* const* command) {
 
 int run(const settings::Settings& settings, char* const* command) {
     check_together(settings);
-    prepare_outputs(settings);
+    protect_other_files(settings);
+    if (exists(command[0])) prepare_outputs(settings);  // A mistyped command must not cost the last run's results.
     setenv("LD_PRELOAD", preload_list(settings.check).c_str(), 1);
     admit_address_sanitizer();
     offer_provider();

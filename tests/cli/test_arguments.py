@@ -66,6 +66,7 @@ def test_version(anyverbs):
         (f"run --fabric {'a' * 49} true", "1 to 48"),
         ("run --direct-copy maybe true", "on, no-ptracer or off"),
         (f"run --seed {2**64} true", "from 0 to 2^64 - 1"),
+        ("run --pcap -- true", "--pcap needs a value before '--'.\nSee 'anyverbs run --help'"),
         ("tpo", "Did you mean 'top'?"),
         ("top --jsn", "Did you mean '--json'?"),
         ("top --fabric a/b", "--fabric cannot be 'a/b'"),

@@ -122,3 +122,26 @@ def test_command_copied_without_its_libraries(anyverbs, tmp_path):
     result = anyverbs("run", "true")
     assert result.returncode == 1
     assert "lib/anyverbs/ together" in result.stderr
+
+
+@pytest.mark.parametrize("option", ["--pcap", "--report", "--counters"])
+def test_an_output_never_replaces_another_file(anyverbs, tmp_path, option):
+    program = tmp_path / "program"
+    shutil.copy("/bin/true", program)
+    before = program.read_bytes()
+    result = anyverbs("run", "--check", option, program, "true")
+    assert (result.returncode, program.read_bytes()) == (2, before)
+    assert f"{option} cannot be '{program}', which holds something else" in result.stderr
+
+
+def test_a_mistyped_command_keeps_the_last_report(anyverbs, tmp_path):
+    report = tmp_path / "report"
+    report.write_text('{"kind": "leak"}\n')
+    assert anyverbs("run", "--check", "--report", report, "no-such-program").returncode == 127
+    assert report.read_text() != ""
+    assert anyverbs("run", "--check", "--report", report, "true").returncode == 0
+    assert report.read_text() == ""
+
+
+def test_an_unquoted_fault_rule_is_recognised(anyverbs):
+    assert "in quotes" in anyverbs("run", "--fault", "status=RETRY_EXC_ERR", "nth=100", "--", "true").stderr

@@ -263,9 +263,7 @@ def test_full_disk_gives_one_warning_and_whole_records(anyverbs, program, tmp_pa
 def test_unusable_file_gives_each_process_one_warning(anyverbs, program, tmp_path, name, cause):
     notes = tmp_path / "notes"
     notes.write_text("precious")
-    with notes.open() as file:
-        fcntl.flock(file, fcntl.LOCK_SH)  # The launcher then leaves it as it is.
-        result = anyverbs("run", "--pcap", tmp_path / name, *program("PingPong"))
+    result = anyverbs("run", "env", f"ANYVERBS_PCAP={tmp_path / name}", *program("PingPong"))  # Unseen by the command.
     assert (result.returncode, result.stderr.count(WARNING), result.stderr.count(cause)) == (0, 2, 2)
     assert notes.read_text() == "precious"
 
