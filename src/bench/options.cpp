@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "settings/quantities.hpp"
+#include "settings/settings.hpp"
 #include "settings/spelling.hpp"
 
 namespace anyverbs::bench {
@@ -48,7 +49,7 @@ std::uint32_t parse_size(std::string_view text) {
 std::vector<std::uint32_t> parse_sizes(const std::vector<std::string>& words) {
     std::vector<std::uint32_t> sizes;
     for (const std::string& word : words) {
-        const std::size_t dash = word.find('-', 1);
+        const std::size_t dash = word.ends_with('-') ? std::string::npos : word.find('-', 1);
         const std::uint32_t first = parse_size(word.substr(0, dash));
         const std::uint32_t last = dash == std::string::npos ? first : parse_size(word.substr(dash + 1));
         if (first > last) refuse("--size cannot be '{}'. Put the smaller end of a range first.", word);
@@ -87,8 +88,8 @@ std::vector<int> choose_cpus(const std::vector<std::string>& words) {
     for (const std::string& word : words) {
         const auto cpu = within(settings::parse_whole_number, word, 0, CPU_SETSIZE - 1);
         if (words.size() != 2 || !cpu || !CPU_ISSET(*cpu, &set)) {
-            refuse("--cpus cannot be '{}'. Give two of {}, with a comma between.", CLI::detail::join(words),
-                   CLI::detail::join(allowed));
+            refuse("--cpus cannot be '{}'. Give two CPUs with a comma between. This process may use {}.",
+                   CLI::detail::join(words), CLI::detail::join(allowed, ", "));
         }
         chosen.push_back(static_cast<int>(*cpu));
     }
@@ -101,8 +102,8 @@ void parse_address(const std::string& text, Options& options) {
     const std::string digits = colon == std::string::npos ? text : text.substr(colon + 1);
     const auto port = within(settings::parse_whole_number, digits, listens ? 0 : 1, UINT16_MAX);
     if (!port) {
-        refuse("{} cannot be '{}'. Give a port up to 65535, as in 7471, 192.0.2.1:7471 or [2001:db8::1]:7471.",
-               listens ? "--listen" : "--connect", text);
+        refuse("{} cannot be '{}'. Give a port from {} to 65535, as in 7471, 192.0.2.1:7471 or [2001:db8::1]:7471.",
+               listens ? "--listen" : "--connect", text, listens ? 0 : 1);
     }
     options.port = static_cast<std::uint16_t>(*port);
     if (colon != std::string::npos) options.host = CLI::detail::trim_copy(text.substr(0, colon), "[]");
@@ -112,6 +113,8 @@ void parse_address(const std::string& text, Options& options) {
     std::vector<std::string> names;
     for (const CLI::Option* option : app.get_options()) names.push_back(option->get_name());
     const std::string name = word.substr(0, word.find('='));
+    if (std::ranges::any_of(settings::options(), [&](const settings::Option& option) { return name == option.name; }))
+        refuse("{} is an option of run: anyverbs run {} ... -- anyverbs bench", name, name);
     refuse("unknown option '{}'.{}", name, settings::suggestion(name, names));
 }
 

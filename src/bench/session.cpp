@@ -16,6 +16,8 @@ namespace {
 
 using Seconds = std::chrono::duration<double>;
 
+// With fewer, one stall of the machine would be the result.
+constexpr std::uint64_t shortest_run = 11;
 // Each is kept, to find the median.
 constexpr std::uint64_t max_pings = 10'000'000;
 
@@ -58,7 +60,7 @@ double lead_runs(Link& link, Line& line, Seconds time, std::uint64_t most,
     };
     std::uint64_t count = link.warm_up_count();
     timed(count);
-    count = 2;
+    count = shortest_run;
     Seconds taken = timed(count);
     while (taken < time && count < most) {
         const double growth = std::min(1.2 * time / taken, 30.0);

@@ -10,7 +10,11 @@ QueuePairPlan plan_queue_pair(const Device& device, const ibv_qp_init_attr_ex& w
                               std::uint32_t flags) {
     constexpr std::uint32_t unsolicited_writes = 1;
     constexpr std::uint32_t known_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
-    device.require(kind == QpKind::ud || kind == QpKind::srd, "queue pairs but UD and SRD");
+    if (kind != QpKind::ud && kind != QpKind::srd) {
+        refuse(EOPNOTSUPP,
+               "{} has no queue pairs but UD and SRD. Use one of those, or another kind of device with --nic",
+               &device.name[0]);
+    }
     if ((flags & ~unsolicited_writes) != 0) {
         refuse(EOPNOTSUPP, "flags {:#x} are not supported: only EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV is",
                flags & ~unsolicited_writes);
