@@ -32,6 +32,14 @@ function(anyverbs_add_test_program target)
     target_precompile_headers(${target} REUSE_FROM test-headers)
 endfunction()
 
+# anyverbs_embed_core(<target>): links the objects of the software NIC, and all that they need.
+function(anyverbs_embed_core target)
+    target_sources(${target} PRIVATE $<TARGET_OBJECTS:anyverbs-nic>)
+    get_target_property(libraries anyverbs-nic LINK_LIBRARIES)
+    list(FILTER libraries EXCLUDE REGEX "^::@")  # CMake's marks for the folder that named a library.
+    target_link_libraries(${target} PRIVATE ${libraries})
+endfunction()
+
 # anyverbs_add_test(<name> <target> [TIMEOUT <seconds>] [OPTIONS <launcher option>...] [ARGS <argument>...])
 #
 # Runs the program <target> under `anyverbs run`, on a fabric that no other test or build folder shares.

@@ -22,9 +22,8 @@ target_link_libraries(fuzz-fault-rule PRIVATE anyverbs-settings)
 
 add_fuzz_target(wqe wqe_target.cpp ../mlx5/party.cpp ../mlx5/rings.cpp)
 if(fuzzing)
-    # The core's own objects, for their coverage.
-    target_sources(fuzz-wqe PRIVATE $<TARGET_OBJECTS:anyverbs-nic>)
-    target_link_libraries(fuzz-wqe PRIVATE test-support anyverbs-settings anyverbs-fmt ${DEFLATE_LIBRARY})
+    anyverbs_embed_core(fuzz-wqe)  # For its coverage.
+    target_link_libraries(fuzz-wqe PRIVATE test-support)
 else()
     target_link_libraries(fuzz-wqe PRIVATE ${SYSTEM_MLX5})
 endif()

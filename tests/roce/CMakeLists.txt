@@ -1,15 +1,10 @@
 # The RoCEv2 link over a simulated network and clock. These link the core's objects, to replace its sockets.
 
-function(link_with_core target)
-    target_sources(${target} PRIVATE $<TARGET_OBJECTS:anyverbs-nic>)
-    target_link_libraries(${target} PRIVATE anyverbs-settings anyverbs-fmt ${DEFLATE_LIBRARY} Threads::Threads)
-endfunction()
-
 add_executable(roce-tests protocol_test.cpp simulation.cpp fuzz_targets.cpp)
 anyverbs_compile_as_test(roce-tests)
 target_precompile_headers(roce-tests REUSE_FROM test-headers)
 target_link_libraries(roce-tests PRIVATE GTest::gtest_main)
-link_with_core(roce-tests)
+anyverbs_embed_core(roce-tests)
 
 # Optimising the whole core a second time would take a minute, so the release build leaves these to `./dev asan`.
 get_target_property(whole_program anyverbs-nic INTERPROCEDURAL_OPTIMIZATION_RELWITHDEBINFO)
@@ -23,7 +18,7 @@ endif()
 if(ANYVERBS_SANITIZE MATCHES fuzzer-no-link)
     add_executable(fuzzer fuzzer.cpp simulation.cpp fuzz_targets.cpp)
     target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
-    link_with_core(fuzzer)
+    anyverbs_embed_core(fuzzer)
 else()
     add_library(fuzzer OBJECT EXCLUDE_FROM_ALL fuzzer.cpp)  # For the linter.
 endif()
