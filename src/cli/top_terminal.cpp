@@ -61,6 +61,10 @@ void on_signal(int number) {
     give_screen_back();
     if (number == SIGINT) _exit(EXIT_SUCCESS);
     handle(number, SIG_DFL);
+    sigset_t this_one;  // ThreadSanitizer blocks it in a handler, despite SA_NODEFER.
+    sigemptyset(&this_one);
+    sigaddset(&this_one, number);
+    sigprocmask(SIG_UNBLOCK, &this_one, nullptr);
     raise(number);  // Returns only from a stop.
     handle(number, on_signal);
     take_screen();

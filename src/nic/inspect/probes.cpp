@@ -28,6 +28,7 @@ struct Held {
 };
 
 struct State {
+    State* parents = nullptr;  // So that no leak checker reports it.
     std::mutex mutex;
     std::array<Held, 4> held;  // The newest are kept.
     std::atomic<std::size_t> count{0};
@@ -36,9 +37,21 @@ struct State {
     bool has_waiter = false;
 };
 
-State& state() noexcept {
-    static State the_state;
-    return the_state;
+std::atomic<State*>& current_state() noexcept {
+    static State first;
+    static std::atomic<State*> current = &first;
+    return current;
+}
+
+State& state() noexcept { return *current_state(); }
+
+// Another thread may have been using the parent's.
+void start_afresh_in_child() noexcept {
+    if (auto* fresh = new (std::nothrow) State{.parents = &state()}) {
+        current_state() = fresh;
+    } else {
+        new (&state()) State{};
+    }
 }
 
 // Takes no lock, and lets the signal have its usual effect.
@@ -89,7 +102,7 @@ void* wait_out(void* /*unused*/) {
 void hold_explanation(Probe probe, std::string_view line) noexcept {
     State& all = state();
     [[maybe_unused]] static const int once =
-        on_exit(on_exit_with, nullptr) | pthread_atfork(nullptr, nullptr, [] { new (&state()) State; });
+        on_exit(on_exit_with, nullptr) | pthread_atfork(nullptr, nullptr, start_afresh_in_child);
     const std::lock_guard guard(all.mutex);
     if (all.count == all.held.size()) {
         if (all.held.front().is_due && probe == Probe::question) return;
