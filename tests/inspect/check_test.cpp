@@ -218,19 +218,19 @@ TEST_F(Check, WaitsForAnAcknowledgementThatIsOnItsWay) {
 }
 
 TEST_F(Check, BlamesNoChildForWhatItInherits) {
-    EXPECT_EQ(stderr_of([] {
-                  const Loopback pair;
-                  pair.a.receive(100);
-                  in_a_process([&] {
-                      {
-                          Endpoint own(pair.device);
-                          own.connect(own.card());
-                          must(post_receive(own.qp.get(), {pair.a.memory.piece(50, 100)}));
-                      }
-                      std::exit(0);
-                  });
-              }),
-              "");
+    const std::string said = stderr_of([] {
+        const Loopback pair;
+        pair.a.receive(100);
+        in_a_process([&] {
+            {
+                Endpoint own(pair.device);
+                own.connect(own.card());
+                must(post_receive(own.qp.get(), {pair.a.memory.piece(50, 100)}));
+            }
+            std::exit(0);
+        });
+    });
+    EXPECT_EQ(said.find("anyverbs"), std::string::npos) << said;  // A leak checker may remark on the fork.
 }
 
 TEST_F(Check, LeavesOutWhatIsIgnored) {

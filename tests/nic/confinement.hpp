@@ -16,6 +16,12 @@ bool direct_copy_works();
 // Runs `body` under that soft limit, one of RLIMIT_*.
 void with_limit(int resource, std::size_t limit, const std::function<void()>& body);
 
+// ThreadSanitizer makes calls while it holds locks that the watcher needs.
+#if defined(__SANITIZE_THREAD__)
+inline constexpr bool can_watch_system_calls = false;
+#else
+inline constexpr bool can_watch_system_calls = true;
+#endif
 // Runs `body` in a new thread, whose every system call but sched_yield waits until `before` has seen its number.
 void watch_system_calls(const std::function<void()>& body, const std::function<void(int)>& before);
 // Runs `body` in a new thread. Giving up the core while there is nothing to do is not counted.

@@ -135,6 +135,7 @@ TEST(OwnSharedFiles, CannotBeTruncatedUnderAPeer) {
 
 // On hardware that call knows nothing of the peer.
 TEST(PeerKilledWhileBeingGreeted, DoesNotFailTheTransition) {
+    if (!can_watch_system_calls) GTEST_SKIP() << "system calls cannot be watched under ThreadSanitizer";
     in_a_process([] {
         Child peer([](Channel& parent) {
             const Device device;

@@ -252,10 +252,12 @@ void spin_for(ibv_cq* cq) {
 }
 
 TEST(SystemCalls, AreSeenByTheCounter) {
+    if (!can_watch_system_calls) GTEST_SKIP() << "system calls cannot be watched under ThreadSanitizer";
     in_a_process([] { EXPECT_GE(count_system_calls([] { EXPECT_GT(getppid() + getppid() + getppid(), 0); }), 3U); });
 }
 
 TEST(SystemCalls, AreNotMadePerMappedWrite) {
+    if (!can_watch_system_calls) GTEST_SKIP() << "system calls cannot be watched under ThreadSanitizer";
     const auto writes = [](const Endpoint& end) {
         const std::size_t calls = count_system_calls([&] {
             for (int i = 0; i < 2000; ++i) {
@@ -269,9 +271,7 @@ TEST(SystemCalls, AreNotMadePerMappedWrite) {
 }
 
 TEST(SystemCalls, AreNotMadePerSmallSend) {
-#if defined(__SANITIZE_THREAD__)
-    GTEST_SKIP() << "a poll is so slow under ThreadSanitizer that each side keeps waking the other's NIC thread";
-#endif
+    if (!can_watch_system_calls) GTEST_SKIP() << "system calls cannot be watched under ThreadSanitizer";
     static constexpr std::size_t depth = 256;
     static constexpr std::size_t messages = 10 * depth;
     // A side that loses its core may have to be woken, once for each full queue.
