@@ -13,6 +13,7 @@
 #include "nic/base/system.hpp"
 #include "settings/core_entries.hpp"
 
+// NOLINTNEXTLINE(readability-identifier-naming): glibc's name.
 extern "C" void __libc_free(void* block);
 
 namespace {
