@@ -222,10 +222,11 @@ def test_swapped_key_is_shown_both_ways(on_each_device):
 def test_misuse_is_found(on_each_device, name):
     wanted = FOUND[name]
     source = (SOURCES / f"{name}.cpp").read_text().splitlines()
+    # A program that gives up leaves its objects behind, and work whose memory has gone may happen to be retried.
+    consequences = ["leak"] * wanted.fails_anyway + ["stale-region"] * (wanted.kind == "region-in-use")
     for run in on_each_device(name, "--check").values():
         assert run.status == (1 if wanted.fails_anyway else STATUS_CHECK_FAILED if wanted.severity == "error" else 0)
-        # A program that gives up leaves its objects behind.
-        (found,) = (finding for finding in run.findings if not (wanted.fails_anyway and finding["kind"] == "leak"))
+        (found,) = (finding for finding in run.findings if finding["kind"] not in consequences)
         assert (found["severity"], found["kind"], found["program"]) == (wanted.severity, wanted.kind, name)
         assert says(found["message"], wanted.words), found["message"]
         assert "anyverbs[{pid}]: {severity} [{kind}]: {message}\n".format(**found) in run.said

@@ -262,10 +262,13 @@ def test_full_disk_gives_one_warning_and_whole_records(anyverbs, program, tmp_pa
 @pytest.mark.parametrize(("name", "cause"), [("/dev/null", "not a regular file"), ("notes", "other than our capture")])
 def test_unusable_file_gives_each_process_one_warning(anyverbs, program, tmp_path, name, cause):
     notes = tmp_path / "notes"
-    notes.write_text("precious")
-    result = anyverbs("run", "env", f"ANYVERBS_PCAP={tmp_path / name}", *program("PingPong"))  # Unseen by the command.
+    precious = struct.pack("<I", 0xA1B23C4D) + b"another program's capture"
+    notes.write_bytes(precious)
+    with notes.open() as file:
+        fcntl.flock(file, fcntl.LOCK_SH)  # The launcher then leaves it as it is.
+        result = anyverbs("run", "--pcap", tmp_path / name, *program("PingPong"))
     assert (result.returncode, result.stderr.count(WARNING), result.stderr.count(cause)) == (0, 2, 2)
-    assert notes.read_text() == "precious"
+    assert notes.read_bytes() == precious
 
 
 def test_file_that_cannot_be_opened_gives_one_warning(anyverbs, program, capture):
