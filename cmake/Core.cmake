@@ -12,6 +12,8 @@ target_link_libraries(anyverbs-nic PRIVATE anyverbs-settings anyverbs-fmt Thread
 find_library(DEFLATE_LIBRARY NAMES libdeflate.a deflate REQUIRED)
 target_link_libraries(anyverbs-nic PRIVATE ${DEFLATE_LIBRARY})
 anyverbs_precompile(anyverbs-nic <fmt/core.h>)
+# It would load neighbouring fields together just after they were stored apart, which stalls the small-message paths.
+target_compile_options(anyverbs-nic PRIVATE -fno-tree-slp-vectorize)
 
 # nodelete: the NIC thread may still be running when a program calls dlclose.
 target_link_options(anyverbs-nic PRIVATE

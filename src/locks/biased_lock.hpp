@@ -32,6 +32,17 @@ public:
         }
     }
 
+    // Holds the lock for `action`, if the caller is the favourite. False if it is not, or if the action says so.
+    template <class Action>
+    bool if_favourite(Action action) noexcept {
+        if (!enter_as_favourite()) [[unlikely]]
+            return false;
+        Seat& seat = *held_from_;
+        const bool result = action();
+        leave(seat);
+        return result;
+    }
+
     // For code that a signal handler may call. Entering again as the favourite would succeed, and break the lock.
     [[nodiscard]] bool held_as_favourite() const noexcept {
         const Seat* seat = favourite_.load(std::memory_order_acquire);  // Pairs with the release in unlock_mutex().

@@ -57,7 +57,9 @@ target_sources(anyverbs-nic PRIVATE
     transport/multicast.cpp
     transport/receive_queue.cpp
     transport/requester.cpp
+    transport/requester_at_once.cpp
     transport/responder.cpp
+    transport/responder_at_once.cpp
     transport/send_queue.cpp
     transport/work.cpp
 )

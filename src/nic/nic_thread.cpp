@@ -24,7 +24,7 @@ constexpr int slow_tick_ms = 100;
 constexpr int long_sleep_ms = 1000;
 constexpr std::uint64_t linger_ns = 60'000;
 constexpr std::uint32_t longest_linger_backoff = 63;
-constexpr std::uint32_t idle_polls_on_shared_core = 16;
+constexpr std::uint32_t idle_polls_on_shared_core = 4;
 constexpr std::uint64_t yield_to_nobody_ns = 3'000;
 
 // From Linux 6.12, a thread with a short time slice preempts a spinning one when it wakes, and not a slice later.

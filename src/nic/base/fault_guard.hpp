@@ -5,6 +5,7 @@
 #include <array>
 #include <atomic>
 #include <csetjmp>
+#include <cstddef>
 
 namespace anyverbs::nic {
 
@@ -19,6 +20,7 @@ using JumpPlace = std::jmp_buf;
 #else
 #define ANYVERBS_SET_JUMP(place) __builtin_setjmp((place).data())
 #define ANYVERBS_JUMP(place) __builtin_longjmp((place).data(), 1)
+#define ANYVERBS_LISTS_GUARDED_CODE
 using JumpPlace = std::array<void*, 5>;
 #endif
 
@@ -40,6 +42,40 @@ template <auto copy, class... Arguments>
     unseen(arguments...);
     guarded_copy.thread.store(nullptr, std::memory_order_relaxed);
     return true;
+}
+
+// Copies one or more whole words in ascending order. False if that faulted.
+[[gnu::always_inline]] inline bool survives_word_copy(std::byte* to, const std::byte* from,
+                                                      std::size_t length) noexcept {
+#ifdef ANYVERBS_LISTS_GUARDED_CODE
+    // The handler finds these instructions in a list, so nothing is prepared at run time. See GuardedCode.
+    asm goto(
+        "xor %%ecx, %%ecx\n"
+        "1: mov (%1,%%rcx), %%rax\n"
+        "mov %%rax, (%0,%%rcx)\n"
+        "2: add $8, %%rcx\n"
+        "cmp %2, %%rcx\n"
+        "jb 1b\n"
+        ".pushsection anyverbs_guarded_code, \"aR?\"\n"
+        ".balign 4\n"
+        ".long 1b - ., 2b - ., %l3 - .\n"
+        ".popsection"
+        :
+        : "r"(to), "r"(from), "r"(length)
+        : "rax", "rcx", "cc", "memory"
+        : faulted);
+    return true;
+faulted:
+    return false;
+#else
+    constexpr auto copy = [](std::byte* target, const std::byte* source, std::size_t bytes) {
+        for (std::size_t done = 0; done < bytes; done += 8) {
+            std::atomic_thread_fence(std::memory_order_release);  // Pairs with the program's acquire of the last byte.
+            __builtin_memmove(target + done, source + done, 8);
+        }
+    };
+    return survives<+copy>(to, from, length);
+#endif
 }
 
 }  // namespace anyverbs::nic

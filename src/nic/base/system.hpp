@@ -79,6 +79,15 @@ inline std::uint64_t now_ns(clockid_t clock = CLOCK_MONOTONIC) noexcept {
     return static_cast<std::uint64_t>(now.tv_sec) * 1'000'000'000 + static_cast<std::uint64_t>(now.tv_nsec);
 }
 
+// For pauses of under a microsecond, where now_ns() would take too long. It may be a third out, and may jump.
+inline std::uint64_t rough_ns() noexcept {
+#if defined(__x86_64__)
+    return __builtin_ia32_rdtsc() / 8 * 3;
+#else
+    return now_ns();
+#endif
+}
+
 std::uint64_t random_bits() noexcept;
 
 // A detached thread that takes no signals. False if it could not be started.

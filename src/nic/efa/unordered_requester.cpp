@@ -89,7 +89,7 @@ inline UnorderedRequester::Entry& UnorderedRequester::take_entry() noexcept {
         return false;
     const std::byte* bytes = queue_.small_payload(wr);
     const Path* path = queue_.plain_path(destination);
-    Route* route = path != nullptr ? engine().link->route_to(destination.qpn) : nullptr;
+    LocalRoute* route = path != nullptr ? engine().link->route_to(destination.qpn) : nullptr;
     if (rarely(bytes == nullptr || route == nullptr || free_.empty())) return false;
 
     Request& request = pattern_;

@@ -11,18 +11,22 @@ namespace anyverbs::nic::local {
 
 class HoldOff {
 public:
-    void start(std::uint32_t duration_ns) noexcept { until_ns_ = now_ns() + duration_ns; }
+    void start(std::uint32_t duration_ns) noexcept {
+        since_ns_ = rough_ns();
+        duration_ns_ = duration_ns;
+    }
 
     // By the clock and not by counting looks, so that a program that polls rarely never misses anything.
     bool skips(Look look) noexcept {
-        if (until_ns_ == 0) return false;
-        if (look == Look::quick && now_ns() < until_ns_) return true;
-        until_ns_ = 0;
+        if (duration_ns_ == 0) return false;
+        if (look == Look::quick && rough_ns() - since_ns_ < duration_ns_) return true;
+        duration_ns_ = 0;
         return false;
     }
 
 private:
-    std::uint64_t until_ns_ = 0;
+    std::uint64_t since_ns_ = 0;
+    std::uint32_t duration_ns_ = 0;
 };
 
 }  // namespace anyverbs::nic::local

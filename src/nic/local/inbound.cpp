@@ -9,6 +9,7 @@
 #include "nic/engine.hpp"
 #include "nic/inspect/explain.hpp"
 #include "nic/transport/responder.hpp"
+#include "nic/transport/send_run.hpp"
 
 namespace anyverbs::nic::local {
 namespace {
@@ -19,6 +20,10 @@ constexpr std::uint32_t bytes_in_round = 16 * 1024;
 
 constexpr std::uint32_t head_start_ns = 500;
 constexpr std::uint32_t prefetch_distance = 2;  // In slots. Further ahead, the requester may not have written them yet.
+
+std::byte* payload_of(Channel& channel, Slot& slot) noexcept {
+    return slot.carriage == Carriage::in_data ? &channel.data[slot.data_offset] : slot.bytes.data();
+}
 
 }  // namespace
 
@@ -93,19 +98,26 @@ bool Inbound::serve() noexcept {
     const bool in_stream = next_slot().in_stream;
     const std::uint32_t limit = std::exchange(idle_looks_, 0) != 0 && !in_stream ? 1 : requests_in_round;
     std::uint32_t bytes = 0;
+    // A steady stream has filled at least half as many slots as last time.
+    for (std::uint32_t ahead = 1; in_stream && ahead < last_round_ / 2; ++ahead)
+        __builtin_prefetch(&channel_->slot(first + ahead));
     do {
         Slot& slot = next_slot();
         if (in_stream) __builtin_prefetch(&channel_->slot(consumed_ + prefetch_distance));
-        std::byte* payload = slot.carriage == Carriage::in_data ? &channel_->data[slot.data_offset] : slot.bytes.data();
-        if (rarely(!slot.is_short || !serve_at_once(slot, payload))) {
+        std::byte* payload = payload_of(*channel_, slot);
+        const bool at_once = !rarely(!slot.is_short || !serve_at_once(slot, payload));
+        if (!at_once) {
             const Verdict verdict = serve_in_full(slot, payload);
             if (verdict.outcome == Outcome::later) break;
             if (!verdict.accepted()) channel_->verdicts[consumed_ % Channel::slot_count] = verdict;
         }
         ++consumed_;
         bytes += slot.request.length;
+        if (limit != 1 && at_once && has_request() && SendRun::can_follow(slot.request))
+            bytes = serve_run(slot.request, first + limit, bytes);
     } while (consumed_ - first < limit && bytes < bytes_in_round && has_request());
 
+    last_round_ = consumed_ - first;
     if (consumed_ == first) return false;
     // Before the program can see a completion, since it may then exit. Pairs with the acquire in Outbound::attend().
     channel_->consumed.store(consumed_, std::memory_order_release);
@@ -115,6 +127,24 @@ bool Inbound::serve() noexcept {
     // Having caught up with a stream, let it get ahead again. In lockstep, every slot would change hands twice.
     if (in_stream && consumed_ - first < limit && bytes < bytes_in_round) hold_off_.start(head_start_ns);
     return true;
+}
+
+// Serves up to the slot `end`. Returns `bytes`, plus those that it has taken.
+[[gnu::flatten]] std::uint32_t Inbound::serve_run(const Request& first, std::uint32_t end,
+                                                  std::uint32_t bytes) noexcept {
+    SendRun run(first);
+    Channel& channel = *channel_;
+    std::uint32_t index = consumed_;
+    for (; index != end && bytes < bytes_in_round; ++index) {
+        Slot& slot = channel.slot(index);
+        // Pairs with the release in Outbound::publish().
+        if (rarely(slot.turn.load(std::memory_order_acquire) != index + 1 || !slot.is_short)) break;
+        __builtin_prefetch(&channel.slot(index + prefetch_distance));
+        if (!run.serve(slot.request, payload_of(channel, slot))) break;
+        bytes += slot.request.length;
+    }
+    consumed_ = index;
+    return bytes;
 }
 
 Verdict Inbound::serve_in_full(Slot& slot, std::byte* bytes) noexcept {

@@ -47,6 +47,7 @@ private:
     bool on_message(const Message& message, std::span<Descriptor> files, const Identity& self) noexcept;
     void lend_share(std::uint32_t serial);
     [[gnu::noinline]] bool serve() noexcept;
+    [[gnu::noinline]] std::uint32_t serve_run(const Request& first, std::uint32_t end, std::uint32_t bytes) noexcept;
     bool serve_at_once(const Slot& slot, const std::byte* bytes) const noexcept;
     [[gnu::noinline]] Verdict serve_initiator(const Request& request, const Slot& slot, std::byte* bytes) noexcept;
     [[gnu::noinline]] Verdict serve_in_full(Slot& slot, std::byte* bytes) noexcept;
@@ -56,6 +57,7 @@ private:
     std::uint32_t consumed_ = 0;
     std::uint32_t node_ = 0;
     std::uint32_t idle_looks_ = 0;
+    std::uint32_t last_round_ = 0;
     bool serving_writes_ = false;
     HoldOff hold_off_;
     Mapping mapping_;

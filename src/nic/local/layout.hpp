@@ -12,7 +12,7 @@
 
 namespace anyverbs::nic::local {
 
-inline constexpr std::uint32_t protocol = 3;
+inline constexpr std::uint32_t protocol = 4;
 
 // Processors fetch cache lines in pairs, so what different processes write is kept this far apart.
 inline constexpr std::size_t apart = 2 * cache_line;
@@ -37,11 +37,11 @@ struct Directory {
     }
 };
 
-// A copy between the two processes that one drives from the front, and the other may help with from the back.
+enum class CopyStage : std::uint8_t { none, offered, claimed, done };
+
+// The back half of a copy between the two processes, which the one that drives the copy offers to the other.
 struct CopyJob {
-    std::atomic<std::uint32_t> unclaimed;  // The first unit, and in the upper half the unit after the last.
-    std::atomic<std::uint32_t> helped;     // Units that the helper is done with.
-    std::atomic<bool> help_failed;
+    std::atomic<CopyStage> stage;  // A helper that fails puts `none` back.
     bool to_helper;
     std::uint32_t length;
     std::atomic<int> driver_cpu;

@@ -217,7 +217,7 @@ private:
 
     Outbound* outbound_to(std::uint32_t node) noexcept { return static_cast<Outbound*>(route_to(number_at(node))); }
 
-    [[gnu::cold, gnu::noinline]] Route* connect(std::uint32_t node) noexcept override {
+    [[gnu::cold, gnu::noinline]] LocalRoute* connect(std::uint32_t node) noexcept override {
         try {
             return meet(number_at(node));
         } catch (const std::exception& error) {
@@ -226,7 +226,7 @@ private:
         }
     }
 
-    Route* meet(std::uint32_t number) override {
+    LocalRoute* meet(std::uint32_t number) override {
         const std::uint32_t node = node_of(number);
         if (routes_[node] != nullptr) return routes_[node];
         Descriptor socket = rendezvous_.connect(node_name(node));

@@ -13,7 +13,8 @@ namespace {
 // Short enough that both processes copy at once, and that several fit in the ring.
 constexpr std::uint32_t longest_by_value = 32 * 1024;
 constexpr std::uint32_t shortest_by_reference = 16 * 1024;
-constexpr std::uint32_t prefetch_distance = 8;  // In slots, for a stream.
+constexpr std::uint32_t prefetch_distance = 8;          // In slots, for a stream.
+constexpr std::uint32_t data_prefetch_distance = 2048;  // Hardware prefetch does better for longer messages.
 constexpr std::uint32_t longest_answer_time_ns = 400;
 constexpr std::uint32_t segments_under_suspicion = 1024;
 constexpr std::uint32_t looks_between_clock_readings = 64;
@@ -151,18 +152,19 @@ inline void Outbound::take_room(std::uint32_t length) noexcept {
 }
 
 // The responder is polling the slot, and takes its cache line back between stores that are not close together.
-inline void Outbound::publish(Slot& slot, const Request& request, bool is_short, const Pending& sent) noexcept {
+inline std::uint32_t Outbound::publish(Slot& slot, const Request& request, bool is_short, Carriage carriage,
+                                       const std::byte* bytes) noexcept {
     const std::uint32_t index = produced_;
-    const bool in_stream = index - retired_ >= prefetch_distance;
-    if (sent.carriage == Carriage::in_data)
-        slot.data_offset = static_cast<std::uint32_t>(sent.bytes - channel_.data.data());
+    const std::uint32_t outstanding = index - retired_;
+    if (carriage == Carriage::in_data) slot.data_offset = static_cast<std::uint32_t>(bytes - channel_.data.data());
     if (is_short) {
         // Not one wide copy, which would wait for the narrow stores that have just made the request.
         slot.request.operation = Operation::send;
         slot.request.flags = request.flags;
-        slot.request.transport = request.transport;
-        slot.request.mtu = request.mtu;
-        slot.request.service_level = request.service_level;
+        // With the two bit fields after it, which the compiler would store by reading the slot first.
+        constexpr std::size_t at = offsetof(Request, transport);
+        std::memcpy(reinterpret_cast<std::byte*>(&slot.request) + at, reinterpret_cast<const std::byte*>(&request) + at,
+                    2);
         slot.request.destination = request.destination;
         slot.request.source = request.source;
         slot.request.psn = request.psn;
@@ -171,55 +173,54 @@ inline void Outbound::publish(Slot& slot, const Request& request, bool is_short,
     } else {
         slot.request = request;
     }
-    slot.carriage = sent.carriage;
+    slot.carriage = carriage;
     slot.is_short = is_short;
-    slot.in_stream = in_stream;
+    slot.in_stream = outstanding >= prefetch_distance;
     slot.turn.store(index + 1, std::memory_order_release);  // Pairs with the acquire in Inbound::has_request().
 
-    pending(index) = sent;
     produced_ = index + 1;
-    if (in_stream) prefetch_to_write(&channel_.slot(index + prefetch_distance));
-    if (index == retired_) hold_off_.start(answer_time_ns_);
-    peer_.notify();
+    if (outstanding >= prefetch_distance) prefetch_to_write(&channel_.slot(index + prefetch_distance));
+    if (outstanding == 0) hold_off_.start(answer_time_ns_);
+    return index;
 }
 
+inline void Outbound::prefetch_data(std::uint32_t length) const noexcept {
+    if (length > data_prefetch_distance) return;
+    for (std::uint32_t done = 0; done < length; done += cache_line)
+        prefetch_to_write(&channel_.data[(data_produced_ + data_prefetch_distance + done) % Channel::data_size]);
+}
+
+// `in_slot` promises whole words that fit the slot. Those need no call, and so few registers.
+template <bool addressed, bool in_slot>
 inline bool Outbound::send_short(const Request& request, const std::byte* bytes, std::uint32_t epoch,
                                  std::uint32_t work) noexcept {
     Slot& slot = next_slot();
-    const bool addressed = is_addressed(request.transport);
-    const std::uint32_t needed = request.length + (addressed ? sizeof request.access_key : 0);
+    prefetch_to_write(&slot);
+    const std::uint32_t needed = in_slot ? 0 : request.length + (addressed ? sizeof request.access_key : 0);
     if (rarely(shared_copy_.was_late() || !has_room(needed))) return false;
     std::byte* room = room_for(slot, needed);
-    if (rarely(!try_copy<copy_bytes>(room, bytes, request.length))) return false;
+    if (rarely(!(in_slot ? survives_word_copy(room, bytes, request.length)
+                         : try_copy<copy_bytes>(room, bytes, request.length))))
+        return false;
     if (addressed) slot.addressed.access_key = request.access_key;
     take_room(needed);
-    publish(slot, request, true,
-            {{qpn_of(request.source), epoch, work, request.psn, 0, request.length},
-             data_produced_,
-             true,
-             request.transport != Transport::srd,
-             by_value(needed),
-             false,
-             room});
+    const std::uint32_t index = publish(slot, request, true, by_value(needed), room);
+    pending(index) = {{qpn_of(request.source), epoch, work, request.psn, 0, request.length},
+                      data_produced_,
+                      true,
+                      !addressed || request.transport != Transport::srd,
+                      by_value(needed),
+                      false,
+                      room};
+    if (needed > Slot::room && index - retired_ >= prefetch_distance) prefetch_data(needed);
     engine().counters.ring_bytes += request.length;
+    peer_.notify();
     return true;
 }
 
-[[gnu::flatten]] bool Outbound::send_at_once(const Request& pattern, const std::byte* bytes, std::uint32_t epoch,
-                                             std::uint32_t work) noexcept {
-    prefetch_to_write(&next_slot());
-    return send_short(whole_message(pattern, Operation::send), bytes, epoch, work);
-}
-
-[[gnu::flatten]] bool Outbound::send_addressed_at_once(const Request& pattern, const std::byte* bytes,
-                                                       std::uint32_t epoch, std::uint32_t work) noexcept {
-    prefetch_to_write(&next_slot());
-    const Transport transport = pattern.transport == Transport::dc ? Transport::dc : Transport::srd;
-    return send_short(whole_message(pattern, Operation::send, transport, pattern.access_key), bytes, epoch, work);
-}
-
-[[gnu::flatten]] bool Outbound::write_at_once(const Request& request, const std::byte* bytes) noexcept {
-    return !shared_copy_.was_late() && shortcut_.write_at_once(request, bytes);
+[[gnu::flatten]] bool Outbound::send_any_short(const Request& request, const std::byte* bytes, std::uint32_t epoch,
+                                               std::uint32_t work) noexcept {
+    return send_short<false, false>(request, bytes, epoch, work);
 }
 
 inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
@@ -251,9 +252,10 @@ inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
     const bool is_short = request.operation == Operation::send && request.length == request.total && !is_bulk &&
                           (request.transport == Transport::rc || request.transport == Transport::uc);
     const bool awaits_verdict = request.transport != Transport::ud;
-    publish(slot, request, is_short,
-            {transfer.ticket(), data_produced_, awaits_verdict, is_short,
-             by_reference ? Carriage::by_reference : by_value(request.length), is_bulk, bytes});
+    const Carriage carriage = by_reference ? Carriage::by_reference : by_value(request.length);
+    const std::uint32_t index = publish(slot, request, is_short, carriage, bytes);
+    pending(index) = {transfer.ticket(), data_produced_, awaits_verdict, is_short, carriage, is_bulk, bytes};
+    peer_.notify();
     if (is_bulk) bulk_choice_.on_sent(request.length);
     if (suspect_segments_ != 0) --suspect_segments_;
     return awaits_verdict ? Carried::in_flight : Carried::finished;
@@ -327,13 +329,16 @@ void Outbound::retire(Verdict verdict) noexcept {
 
 // As many as the same queue pair had accepted in a row.
 inline void Outbound::retire_short_sends(std::uint32_t consumed) noexcept {
-    const std::uint32_t first = retired_;
-    const Ticket& ticket = free_oldest().ticket;
-    while (retired_ != consumed && pending(retired_).is_short && pending(retired_).ticket.epoch == ticket.epoch &&
-           channel_.verdicts[retired_ % Channel::slot_count].accepted()) {
-        free_oldest();
-    }
-    Requester::settle_sends(ticket, retired_ - first);
+    const Ticket& ticket = pending(retired_).ticket;
+    std::uint32_t end = retired_;
+    std::uint32_t data_end = data_retired_;
+    do {
+        if (pending(end).carriage == Carriage::in_data) data_end = pending(end).data_end;
+        ++end;
+    } while (end != consumed && pending(end).is_short && pending(end).ticket.epoch == ticket.epoch &&
+             channel_.verdicts[end % Channel::slot_count].accepted());
+    data_retired_ = data_end;
+    Requester::settle_sends(ticket, end - std::exchange(retired_, end));
 }
 
 void Outbound::release_waiting() noexcept {
@@ -378,3 +383,25 @@ void Outbound::give_up() noexcept {
 }
 
 }  // namespace anyverbs::nic::local
+
+namespace anyverbs::nic {
+
+[[gnu::flatten]] bool LocalRoute::send_at_once(const Request& request, const std::byte* bytes, std::uint32_t epoch,
+                                               std::uint32_t work) noexcept {
+    auto& outbound = static_cast<local::Outbound&>(*this);
+    if (request.length <= local::Slot::room && request.length % 8 == 0)
+        return outbound.send_short<false, true>(request, bytes, epoch, work);
+    return outbound.send_any_short(request, bytes, epoch, work);
+}
+
+[[gnu::flatten]] bool LocalRoute::send_addressed_at_once(const Request& request, const std::byte* bytes,
+                                                         std::uint32_t epoch, std::uint32_t work) noexcept {
+    return static_cast<local::Outbound&>(*this).send_short<true, false>(request, bytes, epoch, work);
+}
+
+[[gnu::flatten]] bool LocalRoute::write_at_once(const Request& request, const std::byte* bytes) noexcept {
+    auto& outbound = static_cast<local::Outbound&>(*this);
+    return !outbound.shared_copy_.was_late() && outbound.shortcut_.write_at_once(request, bytes);
+}
+
+}  // namespace anyverbs::nic

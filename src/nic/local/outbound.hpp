@@ -25,18 +25,13 @@ struct Identity {
     const Directory& directory;
 };
 
-class Outbound final : public Route {
+class Outbound final : public LocalRoute {
 public:
     // Requests can be queued at once, without waiting for the peer. `on_closed` may destroy this object.
     Outbound(Descriptor socket, std::uint32_t node, const Identity& self, std::function<void()> on_closed);
     virtual ~Outbound() = default;
 
     Carried carry(Transfer& transfer) noexcept override;
-    bool send_at_once(const Request& pattern, const std::byte* bytes, std::uint32_t epoch,
-                      std::uint32_t work) noexcept override;
-    bool send_addressed_at_once(const Request& pattern, const std::byte* bytes, std::uint32_t epoch,
-                                std::uint32_t work) noexcept override;
-    bool write_at_once(const Request& request, const std::byte* bytes) noexcept override;
     // For multicast: whether a datagram must wait. If so, the requester is kept until it need not.
     bool holds_back(Transfer& transfer) noexcept;
 
@@ -53,6 +48,8 @@ public:
     [[nodiscard]] std::uint32_t node() const noexcept { return node_; }
 
 private:
+    friend LocalRoute;
+
     // Our own record of a slot, so that settling it reads nothing that the peer has in its cache.
     struct Pending {
         Ticket ticket;
@@ -76,9 +73,15 @@ private:
     [[gnu::cold, gnu::noinline]] Carried hold(Transfer& transfer) noexcept;
     [[nodiscard]] Slot& next_slot() const noexcept { return channel_.slot(produced_); }
     std::byte* room_for(Slot& slot, std::uint32_t length) const noexcept;
+    void prefetch_data(std::uint32_t length) const noexcept;
     void take_room(std::uint32_t length) noexcept;
+    [[gnu::noinline]] bool send_any_short(const Request& request, const std::byte* bytes, std::uint32_t epoch,
+                                          std::uint32_t work) noexcept;
+    template <bool addressed, bool in_slot>
     bool send_short(const Request& request, const std::byte* bytes, std::uint32_t epoch, std::uint32_t work) noexcept;
-    void publish(Slot& slot, const Request& request, bool is_short, const Pending& sent) noexcept;
+    // Returns its index. The caller fills in pending() of that, and notifies the peer.
+    std::uint32_t publish(Slot& slot, const Request& request, bool is_short, Carriage carriage,
+                          const std::byte* bytes) noexcept;
     [[gnu::noinline]] bool attend() noexcept;
     [[gnu::cold, gnu::noinline]] void note_refusal(Verdict verdict) noexcept;
     Pending& pending(std::uint32_t index) noexcept { return pending_[index % Channel::slot_count]; }

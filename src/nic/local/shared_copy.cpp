@@ -8,23 +8,11 @@
 namespace anyverbs::nic::local {
 namespace {
 
-constexpr std::uint32_t unit = 32 * 1024;
-constexpr std::uint32_t shortest_shared = 2 * unit - 8;  // The caller keeps the tail.
+constexpr std::uint32_t shortest_shared = 64 * 1024 - 8;  // The caller keeps the tail.
+constexpr std::uint32_t split_unit = 4096;
 constexpr std::uint64_t patience_ns = 300'000;
 constexpr std::uint32_t misses_forgiven = 2;
-constexpr std::uint32_t longest_backoff = 64;
-
-// Large claims first, for few system calls; small ones last, so that both finish together.
-std::uint32_t claim_size(std::uint32_t units_left) noexcept { return (units_left + 2) / 3; }
-
-struct Part {
-    std::uint32_t offset;
-    std::uint32_t length;
-};
-
-Part part_of(std::uint32_t length, std::uint32_t first, std::uint32_t units) noexcept {
-    return {first * unit, std::min(units * unit, length - first * unit)};
-}
+constexpr std::uint32_t longest_backoff = 256;
 
 }  // namespace
 
@@ -42,63 +30,50 @@ void SharedCopy::note_help(bool came) noexcept {
     copies_to_skip_ = backoff_ > misses_forgiven ? backoff_ : 0;
 }
 
+// Half for each: finer parts would cost more in system calls than their balance could save.
 int SharedCopy::drive(std::uint32_t own_qpn, Direction direction, std::byte* own, std::uint64_t remote,
                       std::uint32_t length) noexcept {
     CopyJob& job = peer_.ours().job;
-    const std::uint32_t units = (length + unit - 1) / unit;
-    job.helped.store(0, std::memory_order_relaxed);
-    job.help_failed.store(false, std::memory_order_relaxed);
+    const std::uint32_t front = round_up(length / 2, split_unit);
     job.driver_cpu.store(sched_getcpu(), std::memory_order_relaxed);
     job.to_helper = direction == Direction::to_peer;
-    job.length = length;
-    job.driver_address = address_of(own);
-    job.helper_address = remote;
-    std::uint32_t unclaimed = units << 16;
-    job.unclaimed.store(unclaimed, std::memory_order_release);  // Pairs with the helper's claim in take_part().
+    job.length = length - front;
+    job.driver_address = address_of(own) + front;
+    job.helper_address = remote + front;
+    job.stage.store(CopyStage::offered, std::memory_order_release);  // Pairs with the claim in take_part().
     peer_.notify();
 
-    int error = 0;
-    const auto copy = [&](std::uint32_t first, std::uint32_t count) {
-        const Part part = part_of(length, first, count);
-        if (error == 0) error = peer_.copy(direction, own + part.offset, remote + part.offset, part.length);
-    };
-    while (first_of(unclaimed) != end_of(unclaimed)) {
-        const std::uint32_t count = claim_size(end_of(unclaimed) - first_of(unclaimed));
-        if (!job.unclaimed.compare_exchange_weak(unclaimed, unclaimed + count, std::memory_order_relaxed)) continue;
-        copy(first_of(unclaimed), count);
-        unclaimed = job.unclaimed.load(std::memory_order_relaxed);
+    const int error = peer_.copy(direction, own, remote, front);
+    CopyStage stage = CopyStage::offered;
+    // This and the load below pair with the release in take_part().
+    note_help(!job.stage.compare_exchange_strong(stage, CopyStage::none, std::memory_order_acquire));
+    for (const std::uint64_t deadline = now_ns() + patience_ns; stage == CopyStage::claimed;
+         stage = job.stage.load(std::memory_order_acquire)) {
+        if (now_ns() < deadline) continue;
+        late_ = true;
+        late_for_qpn_ = own_qpn;
+        late_for_address_ = address_of(own);
+        copies_to_skip_ = backoff_ = longest_backoff;
+        return EINPROGRESS;
     }
-
-    const std::uint32_t claimed = units - end_of(unclaimed);
-    note_help(claimed != 0);
-    // Pairs with the release in take_part().
-    for (const std::uint64_t deadline = now_ns() + patience_ns;
-         job.helped.load(std::memory_order_acquire) != claimed;) {
-        if (now_ns() > deadline) {
-            owed_ = claimed;
-            owed_for_qpn_ = own_qpn;
-            copies_to_skip_ = backoff_ = longest_backoff;
-            return EINPROGRESS;
-        }
-    }
-    if (job.help_failed.load(std::memory_order_relaxed)) copy(end_of(unclaimed), claimed);
-    return error;
+    if (error != 0 || stage == CopyStage::done) return error;
+    return peer_.copy(direction, own + front, remote + front, length - front);
 }
 
-bool SharedCopy::still_owed() noexcept {
+bool SharedCopy::is_claimed() const noexcept {
     // Pairs with the release in take_part().
-    if (peer_.ours().job.helped.load(std::memory_order_acquire) == owed_ || !peer_.alive()) owed_ = 0;
-    return owed_ != 0;
+    return peer_.ours().job.stage.load(std::memory_order_acquire) == CopyStage::claimed;
 }
+
+bool SharedCopy::still_late() noexcept { return late_ = is_claimed() && peer_.alive(); }
 
 void SharedCopy::await_helper(const Revoked& revoked) noexcept {
-    if (owed_ == 0) return;
+    if (!late_) return;
     const CopyJob& job = peer_.ours().job;
+    const std::uint64_t length = job.driver_address + job.length - late_for_address_;
     // A window may begin inside the copy.
-    if (!revoked.covers(owed_for_qpn_, job.driver_address) && revoked.address - job.driver_address >= job.length)
-        return;
-    // Pairs with the release in take_part().
-    peer_.await([&] { return job.helped.load(std::memory_order_acquire) == owed_; });
+    if (!revoked.covers(late_for_qpn_, late_for_address_) && revoked.address - late_for_address_ >= length) return;
+    peer_.await([this] { return !is_claimed(); });
 }
 
 bool SharedCopy::take_part() noexcept {
@@ -106,20 +81,13 @@ bool SharedCopy::take_part() noexcept {
     // On the driver's own core we would only be in its way.
     if (!peer_.can_copy() || !peer_.alive() || job.driver_cpu.load(std::memory_order_relaxed) == sched_getcpu())
         return false;
-    // While units are unclaimed the driver is inside its own Hazard, so both ends of the copy are still allowed.
-    std::uint32_t unclaimed = job.unclaimed.load(std::memory_order_relaxed);
-    std::uint32_t count = 0;
-    do {
-        count = claim_size(end_of(unclaimed) - first_of(unclaimed));
-        if (count == 0) return false;
-    } while (!job.unclaimed.compare_exchange_weak(unclaimed, unclaimed - (count << 16), std::memory_order_acquire));
-
-    const Part part = part_of(job.length, end_of(unclaimed) - count, count);
-    if (peer_.copy(job.to_helper ? Direction::from_peer : Direction::to_peer,
-                   to_pointer(job.helper_address + part.offset), job.driver_address + part.offset, part.length) != 0) {
-        job.help_failed.store(true, std::memory_order_relaxed);
-    }
-    job.helped.fetch_add(count, std::memory_order_release);  // Pairs with the acquires in drive() and still_owed().
+    // While the offer stands the driver is inside its own Hazard, so both ends of the copy are still allowed.
+    CopyStage offered = CopyStage::offered;
+    if (!job.stage.compare_exchange_strong(offered, CopyStage::claimed, std::memory_order_acquire)) return false;
+    const int error = peer_.copy(job.to_helper ? Direction::from_peer : Direction::to_peer,
+                                 to_pointer(job.helper_address), job.driver_address, job.length);
+    // Pairs with the acquires in drive() and is_claimed().
+    job.stage.store(error == 0 ? CopyStage::done : CopyStage::none, std::memory_order_release);
     peer_.notify();
     return true;
 }

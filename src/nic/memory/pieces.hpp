@@ -66,6 +66,10 @@ inline std::size_t tail_length(std::uint64_t address, std::size_t length) noexce
 // For registered memory, which may have gone: false if it has.
 template <auto copy>
 [[nodiscard]] bool try_copy(std::byte* to, const std::byte* from, std::size_t length) noexcept {
+    constexpr std::size_t longest_by_words = 64;
+    if (length - 1 < longest_by_words && (address_of(to) | length) % 8 == 0) [[likely]] {
+        return survives_word_copy(to, from, length);
+    }
     return survives<copy>(to, from, length);
 }
 
@@ -135,12 +139,10 @@ public:
     }
 
 private:
-    static void store_zeros(std::byte* to, const std::byte* /*from*/, std::size_t length) noexcept {
-        std::memset(to, 0, length);
-    }
+    static void store_zeros(std::byte* to, std::uint32_t length) noexcept { std::memset(to, 0, length); }
 
     [[gnu::noinline]] bool gather_unusual(const Piece& piece, std::byte* to, std::uint32_t length) const noexcept {
-        if (!piece.indirect) return try_copy<store_zeros>(to, nullptr, length);
+        if (!piece.indirect) return survives<store_zeros>(to, length);
         const IndirectRange& range = ranges_[&piece - begin()];
         return range.layout->gather(range.offset, to, length, range.for_qpn);
     }

@@ -92,6 +92,7 @@ public:
     [[nodiscard]] ReceiveQueue& receives() noexcept {
         return shared_queue_ ? shared_queue_->receives() : own_receives_;
     }
+    [[nodiscard]] ReceiveQueue& own_receives() noexcept { return own_receives_; }
     [[nodiscard]] CompletionQueue& send_completions() const noexcept { return *send_completions_; }
     [[nodiscard]] CompletionQueue& receive_completions() const noexcept { return *receive_completions_; }
 
@@ -138,6 +139,7 @@ private:
     [[gnu::noinline]] int queue_and_run(ibv_send_wr* chain, ibv_send_wr** refused) noexcept;
     [[gnu::noinline]] int queue_and_run(const BuiltRequest* chain) noexcept;
     void run_from(std::uint32_t first) noexcept;
+    [[gnu::noinline]] int queue_receives(ibv_recv_wr* chain, ibv_recv_wr** refused) noexcept;
     [[gnu::cold, gnu::noinline]] int post_unusual_receive(ibv_recv_wr* chain, ibv_recv_wr** refused) noexcept;
     [[gnu::cold, gnu::noinline]] int refuse_receive(ibv_recv_wr* left_over, ibv_recv_wr** refused) noexcept;
     [[nodiscard]] bool takes_receives() noexcept;

@@ -73,6 +73,16 @@ int QueuePair::queue_and_run(const BuiltRequest* chain) noexcept {
 }
 
 [[gnu::flatten]] int QueuePair::post_receive(ibv_recv_wr* chain, ibv_recv_wr** refused) noexcept {
+    // This way calls nothing that it must come back from, and so saves no registers.
+    const bool done = engine().lock.if_favourite([&] {
+        return !rarely(chain == nullptr || state() == IBV_QPS_RESET || state() == IBV_QPS_ERR ||
+                       engine().inspector != nullptr) &&
+               own_receives_.post_at_once(*chain);
+    });
+    return rarely(!done) ? queue_receives(chain, refused) : 0;
+}
+
+[[gnu::flatten]] int QueuePair::queue_receives(ibv_recv_wr* chain, ibv_recv_wr** refused) noexcept {
     const Guard guard(engine().lock);
     if (rarely(state() == IBV_QPS_RESET || state() == IBV_QPS_ERR)) return post_unusual_receive(chain, refused);
     // One without a receive queue has one of depth zero.

@@ -77,21 +77,24 @@ class Route {
 public:
     virtual Carried carry(Transfer& transfer) noexcept = 0;
 
-    // Quicker forms for a whole small RC message that lies in one piece. A route may decline, having done nothing.
-    // The send is then in flight, as `work` of that epoch. The write, which is alone, is then finished.
-    virtual bool send_at_once(const Request& /*request*/, const std::byte* /*bytes*/, std::uint32_t /*epoch*/,
-                              std::uint32_t /*work*/) noexcept {
-        return false;
-    }
-    // The same for a DC or SRD send.
-    virtual bool send_addressed_at_once(const Request& /*request*/, const std::byte* /*bytes*/, std::uint32_t /*epoch*/,
-                                        std::uint32_t /*work*/) noexcept {
-        return false;
-    }
-    virtual bool write_at_once(const Request& /*request*/, const std::byte* /*bytes*/) noexcept { return false; }
-
 protected:
     ~Route() = default;
+};
+
+// A route of the local link has quicker forms for a whole small message that lies in one piece. It may decline, having
+// done nothing. The link defines them; they are not virtual, so that they can be inlined when the library is linked.
+class LocalRoute : public Route {
+public:
+    // The RC send is then in flight, as `work` of that epoch.
+    bool send_at_once(const Request& request, const std::byte* bytes, std::uint32_t epoch, std::uint32_t work) noexcept;
+    // The same for a DC or SRD send.
+    bool send_addressed_at_once(const Request& request, const std::byte* bytes, std::uint32_t epoch,
+                                std::uint32_t work) noexcept;
+    // The RC write, which is alone, is then finished.
+    bool write_at_once(const Request& request, const std::byte* bytes) noexcept;
+
+protected:
+    ~LocalRoute() = default;
 };
 
 // Whether a peer that has left us work must wake our NIC thread. The bits above these count the thread's sleeps, so
@@ -127,10 +130,11 @@ public:
 
     [[nodiscard]] virtual std::uint32_t node() const noexcept = 0;
     // The way to the process that owns a queue number, or null if there is none.
-    Route* route_to(std::uint32_t number) noexcept {
-        Route* known = routes_[node_of(number)];
+    LocalRoute* route_to(std::uint32_t number) noexcept {
+        LocalRoute* known = known_route_to(number);
         return rarely(known == nullptr) ? connect(node_of(number)) : known;
     }
+    [[nodiscard]] LocalRoute* known_route_to(std::uint32_t number) const noexcept { return routes_[node_of(number)]; }
     // Serves requests and delivers verdicts, a bounded number of each. False if there were none.
     virtual bool progress(Look look) noexcept = 0;
 
@@ -161,12 +165,12 @@ public:
     virtual Route& multicast_route() noexcept = 0;
 
     // As route_to(), but refuses if this process lacks the means to try.
-    virtual Route* meet(std::uint32_t number) = 0;
+    virtual LocalRoute* meet(std::uint32_t number) = 0;
 
 protected:
-    virtual Route* connect(std::uint32_t node) noexcept = 0;
+    virtual LocalRoute* connect(std::uint32_t node) noexcept = 0;
 
-    std::array<Route*, node_count> routes_{};
+    std::array<LocalRoute*, node_count> routes_{};
 };
 
 // The nodes that leave this remainder.

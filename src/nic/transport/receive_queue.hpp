@@ -48,7 +48,11 @@ public:
         }
         return chain;
     }
-    // The same for a queue without a ring, which calls `posted` with the index of each.
+    // For one receive of one entry. Declines anything else, having done nothing.
+    bool post_at_once(const ibv_recv_wr& wr) noexcept {
+        return !rarely(wr.next != nullptr || wr.num_sge != 1 || ring_ != nullptr) && append(wr, 1);
+    }
+    // As post(), for a queue without a ring, which calls `posted` with the index of each.
     template <class Posted>
     ibv_recv_wr* post_each(ibv_recv_wr* chain, Posted posted) noexcept {
         for (; chain != nullptr && append(*chain); chain = chain->next) posted(newest_);
@@ -69,16 +73,18 @@ public:
         return completion.origin.released == &released_;
     }
 
-    // The first entry of the oldest receive, or null.
-    [[nodiscard]] const ibv_sge* next_entry() noexcept {
-        return rarely((waiting_ == 0 && !fetch()) || at(oldest_).entry_count == 0) ? nullptr
-                                                                                   : at(oldest_).entries().data();
+    // Whether a receive waits here. The first also looks in the ring.
+    [[nodiscard]] bool has_any() noexcept { return !rarely(waiting_ == 0) || fetch(); }
+    [[nodiscard]] bool has_fetched() const noexcept { return waiting_ != 0; }
+    // If one does: the first entry of the oldest, or null.
+    [[nodiscard]] const ibv_sge* next_entry() const noexcept {
+        return rarely(at(oldest_).entry_count == 0) ? nullptr : at(oldest_).entries().data();
     }
     // After next_entry() has given one: whether another follows it.
     [[nodiscard]] bool has_second_entry() const noexcept { return at(oldest_).entry_count > 1; }
     // The oldest receive, or no_receive.
-    std::uint32_t take() noexcept {
-        if (rarely(waiting_ == 0) && !fetch()) return no_receive;
+    std::uint32_t take() noexcept { return has_any() ? take_fetched() : no_receive; }
+    std::uint32_t take_fetched() noexcept {
         --waiting_;
         return std::exchange(oldest_, at(oldest_).next);
     }
@@ -125,8 +131,8 @@ private:
         newest_ = index;
         return at(index);
     }
-    [[gnu::always_inline]] bool append(const ibv_recv_wr& wr) noexcept {
-        const auto count = static_cast<std::uint32_t>(wr.num_sge);
+    bool append(const ibv_recv_wr& wr) noexcept { return append(wr, static_cast<std::uint32_t>(wr.num_sge)); }
+    [[gnu::always_inline]] bool append(const ibv_recv_wr& wr, std::uint32_t count) noexcept {
         if (rarely(posted_ - released_ == depth_ || count > max_entries_ || count < least_entries_)) return false;
         Receive& receive = enqueue();
         receive.wr_id = wr.wr_id;

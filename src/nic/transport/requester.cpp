@@ -201,81 +201,6 @@ inline bool Requester::is_admitted(Work& work) noexcept {
     return offset_ != 0 || engine().inspector->admits(owner_, work, next_, *this, done_ == next_ && in_flight_ == 0);
 }
 
-inline void Requester::pass(const Request& last_segment) noexcept {
-    offset_ = 0;
-    psn_ = last_segment.next_psn();
-    ++next_;
-}
-
-[[gnu::flatten]] bool Requester::post_at_once(const ibv_send_wr& wr) noexcept {
-    const bool is_write = wr.opcode == IBV_WR_RDMA_WRITE;
-    // A fence that has nothing to wait for now will have nothing when the send is tried again.
-    if (rarely(is_write ? in_flight_ != 0
-                        : (wr.opcode != IBV_WR_SEND && wr.opcode != IBV_WR_SEND_WITH_IMM) || fetches_in_flight_ != 0))
-        return false;
-    if (rarely(next_ != queue_.posted() || !connected_rc_ || owner_.state() != IBV_QPS_RTS)) return false;
-    const std::byte* bytes = queue_.small_payload(wr);
-    Route* route = engine().link->route_to(pattern_.destination);
-    if (rarely(bytes == nullptr || route == nullptr)) return false;
-
-    Request& request = pattern_;
-    request.psn = psn_;
-    request.total = request.length = wr.sg_list->length;
-    if (is_write) {
-        request.remote_address = wr.wr.rdma.remote_addr;
-        request.key = wr.wr.rdma.rkey;
-        if (rarely(!route->write_at_once(request, bytes))) return false;
-        queue_.append_finished(wr, request.length);
-    } else {
-        request.flags = request_flags(wr.opcode, wr.send_flags);
-        request.immediate = wr.imm_data;
-        if (rarely(!route->send_at_once(request, bytes, epoch_, next_))) return false;
-        queue_.append_sent(wr, request);
-        ++in_flight_;
-    }
-    pass(request);
-    started_ = next_;
-    if (is_write) complete();
-    return true;
-}
-
-[[gnu::flatten]] bool Requester::post_at_once(const ibv_send_wr& wr, const Destination& destination) noexcept {
-    if (rarely((wr.opcode != IBV_WR_SEND && wr.opcode != IBV_WR_SEND_WITH_IMM) || fetches_in_flight_ != 0 ||
-               next_ != queue_.posted() || !plain_dc_ || owner_.state() != IBV_QPS_RTS || rewinding_ ||
-               !failed_streams_.empty() ||
-               (in_flight_ != 0 && (node_of(destination.qpn) != node_in_flight_ || flow_in_flight_ != nullptr))))
-        return false;
-    const std::byte* bytes = queue_.small_payload(wr);
-    SendQueue::Joined joined;
-    const std::uint32_t length = bytes != nullptr ? wr.sg_list->length : queue_.join_two_pieces(wr, joined);
-    if (bytes == nullptr && length != 0) bytes = joined.data();
-    const Path* path = queue_.plain_path(destination);
-    Route* route = path != nullptr ? engine().link->route_to(destination.qpn) : nullptr;
-    if (rarely(bytes == nullptr || route == nullptr)) return false;
-
-    Request& request = pattern_;
-    request.destination = queue_address(path->destination, destination.qpn);
-    request.access_key = destination.access_key;
-    request.service_level = path->service_level;
-    request.psn = psn_;
-    request.total = request.length = length;
-    request.flags = request_flags(wr.opcode, wr.send_flags) | (in_flight_ != 0 ? Request::chained : 0);
-    request.immediate = wr.imm_data;
-    if (rarely(!route->send_addressed_at_once(request, bytes, epoch_, next_))) return false;
-    Work& work = queue_.append_sent(wr, request);
-    if (bytes == joined.data()) {
-        work.entry_count = 2;
-        copy_entries(&work.entries()[1], &wr.sg_list[1], 1);
-    }
-    record_destination(destination, *path, work);
-    node_in_flight_ = node_of(destination.qpn);
-    flow_in_flight_ = nullptr;
-    ++in_flight_;
-    pass(request);
-    started_ = next_;
-    return true;
-}
-
 bool Requester::step_local(Work& work, std::uint32_t& budget) noexcept {
     if (done_ != next_) return false;
     const std::uint32_t domain = owner_.domain();
@@ -361,7 +286,11 @@ void Requester::settle_sends(const Ticket& first, std::uint32_t count) noexcept 
         holder->rewinding_ = holder->in_flight_ != 0;
     } else {
         // A completion that overruns its queue flushes the rest.
-        for (; count != 0 && holder->epoch_ == first.epoch; --count) holder->complete();
+        while (count != 0 && holder->epoch_ == first.epoch) {
+            if (count > 1) count -= holder->complete_unsignalled(count - 1);
+            holder->complete();
+            --count;
+        }
     }
     holder->resume();
 }
@@ -484,7 +413,7 @@ void Requester::on_timer() noexcept {
     run();
 }
 
-inline void Requester::complete() noexcept {
+void Requester::complete() noexcept {
     Work& work = queue_.at(done_);
     retries_used_ = rnr_retries_used_ = 0;
     if (rarely(work.is(Work::end_first))) {
@@ -499,6 +428,22 @@ inline void Requester::complete() noexcept {
     } else if (owner_.state() == IBV_QPS_SQD) [[unlikely]] {
         owner_.announce_if_drained();
     }
+}
+
+// As complete(), for as many sends, up to `most`, as leave no trace but a count. Another complete() must follow.
+inline std::uint32_t Requester::complete_unsignalled(std::uint32_t most) noexcept {
+    std::uint32_t count = 0;
+    std::uint64_t bytes = 0;
+    for (; count != most; ++count) {
+        const Work& work = queue_.at(done_ + count);
+        if (work.signalled || work.marks != 0) break;
+        bytes += work.length;
+    }
+    done_ += count;
+    unreported_ += count;
+    owner_.traffic().requests += count;
+    owner_.traffic().request_bytes += bytes;
+    return count;
 }
 
 inline bool Requester::report(Work& work, ibv_wc_status status) noexcept {

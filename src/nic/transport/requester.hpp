@@ -82,8 +82,14 @@ private:
     void on_timer() noexcept;
     static Requester* holder_of(const Ticket& ticket) noexcept;
     void resume() noexcept;
-    void pass(const Request& last_segment) noexcept;
+    void pass(const Request& last_segment) noexcept {
+        offset_ = 0;
+        psn_ = last_segment.next_psn();
+        ++next_;
+    }
+    [[gnu::noinline]] bool write_at_once(const ibv_send_wr& wr) noexcept;
     void complete() noexcept;
+    std::uint32_t complete_unsignalled(std::uint32_t most) noexcept;
     bool report(Work& work, ibv_wc_status status) noexcept;
     [[gnu::cold, gnu::noinline]] bool fail_when_oldest(ibv_wc_status status) noexcept;
     [[gnu::cold, gnu::noinline]] void fail(ibv_wc_status status) noexcept;

@@ -8,129 +8,9 @@
 #include "nic/mlx5/indirect_key.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "nic/objects/shared_receive_queue.hpp"
+#include "nic/transport/arrival.hpp"
 
 namespace anyverbs::nic {
-namespace {
-
-// A datagram's receive starts with room for a routing header, whether or not one came.
-std::uint32_t header_room(const Request& request) noexcept {
-    return request.transport == Transport::ud && !request.has(Request::with_grh) ? grh_length : 0;
-}
-
-bool on_efa(const Request& request) noexcept {
-    return request.transport >= Transport::srd && is_efa(port_of(request.destination));
-}
-
-void describe_arrival(const Request& request, const ResponderRecord& record, ibv_wc& wc, Origin& origin) noexcept {
-    if (request.operation != Operation::send) wc.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
-    wc.byte_len = request.total + header_room(request);
-    wc.qp_num = qpn_of(request.destination);
-    wc.src_qp = qpn_of(request.source);
-    wc.wc_flags = request.flags & (Request::with_grh | Request::with_immediate | Request::with_invalidate);
-    if (request.has(Request::with_immediate) || request.has(Request::with_invalidate)) wc.imm_data = request.immediate;
-    const PortId source = port_of(request.source);
-    if (on_efa(request)) {
-        origin.address_number = source == wire_port ? request.address_number : position_of(source);
-        wc.slid = knows_sender(record, request) ? origin.address_number : efa::unknown_address_number;
-    } else {
-        wc.slid = lid_of(source);
-        wc.sl = request.service_level;
-    }
-}
-
-// The target's counts join the engine's later.
-void count_arrival(const QueuePair* target, const Request& request) noexcept {
-    ++(target != nullptr ? target->traffic().receives : engine().counters.receives);
-    (target != nullptr ? target->traffic().receive_bytes : engine().counters.receive_bytes) += request.total;
-}
-
-// False if the completion queue has overrun.
-bool report(const Request& request, const ResponderRecord& record, ReceiveQueue& receives, std::uint32_t index,
-            CompletionQueue& completions, bool payload_held) noexcept {
-    return receives.complete(index, completions, request.has(Request::solicited), [&](ibv_wc& wc, Origin& origin) {
-        describe_arrival(request, record, wc, origin);
-        if (payload_held) origin.held = static_cast<std::uint8_t>(request.total);
-    });
-}
-
-bool fits_completion(const Request& request, const QueuePair& target) noexcept {
-    return target.options().scatters_receives && request.total - 1 < target.receive_completions().payload_room();
-}
-
-void copy_to_two(std::byte* first, std::uint32_t head, std::byte* second, const std::byte* from,
-                 std::uint32_t length) noexcept {
-    copy_bytes(first, from, head);
-    copy_in_order(second, from + head, length - head);
-}
-
-// For a receive of a header and a payload. `first` is the memory of the header.
-inline bool place_in_two(const Request& request, const std::byte* bytes, ReceiveQueue& receives, std::byte* first,
-                         std::uint32_t domain, HeldPayload* held) noexcept {
-    const ibv_sge* entries = receives.next_entry();
-    const std::uint32_t head = entries[0].length;
-    if (!receives.has_second_entry() || head == 0 || request.length <= head ||
-        request.length - head > entries[1].length)
-        return false;
-    std::byte* second = engine().keys.find_plain(entries[1], domain, IBV_ACCESS_LOCAL_WRITE);
-    if (second == nullptr) return false;
-    if (held == nullptr) return survives<copy_to_two>(first, head, second, bytes, request.length);
-    if (address_of(first) != entries[0].addr || address_of(second) != entries[1].addr) return false;
-    held->hold(bytes, request.length, first);
-    held->divert(head, second);
-    return true;
-}
-
-// The transport is known when this is inlined, and what does not concern it falls away.
-[[gnu::always_inline]] inline bool place_at_once(const Request& request, const std::byte* bytes) noexcept {
-    QueuePair* target = engine().find_queue_pair(qpn_of(request.destination));
-    if (rarely(target == nullptr || request.has(Request::with_invalidate))) return false;
-    Inspector* inspector = engine().inspector;
-    if (rarely(inspector != nullptr) && inspector->has_faults()) return false;
-    ResponderRecord& record = target->record();
-    if (rarely(vet(record, request) != Objection::none || !record.established.load(std::memory_order_relaxed) ||
-               target->held_receive() != no_receive))
-        return false;
-    SharedReceiveQueue* shared_queue = target->shared_queue();
-    ReceiveQueue& receives = target->receives();
-    CompletionQueue& completions = target->receive_completions();
-    const ibv_sge* entry = receives.next_entry();
-    if (rarely(entry == nullptr || !completions.has_room())) return false;
-    const std::uint32_t domain = shared_queue != nullptr ? shared_queue->domain() : record.domain;
-    std::byte* memory = engine().keys.find_plain(*entry, domain, IBV_ACCESS_LOCAL_WRITE);
-    if (rarely(memory == nullptr)) return false;
-    const bool held = fits_completion(request, *target);
-    if (rarely(request.length - 1 >= entry->length)) {
-        if (!place_in_two(request, bytes, receives, memory, domain, held ? &completions.next_payload() : nullptr))
-            return false;
-    } else if (held) {
-        completions.next_payload().hold(bytes, request.length, address_of(memory) == entry->addr ? memory : nullptr);
-    } else if (rarely(!try_copy<copy_in_order>(memory, bytes, request.length))) {
-        return false;
-    }
-
-    advance(record, request);
-    count_arrival(target, request);
-    const std::uint32_t index = receives.take();
-    // A copy, so that the request need not exist in memory while nothing is inspected.
-    if (rarely(inspector != nullptr))
-        inspector->on_receive(target->device(), target, receives, index, Request(request));
-    report(request, record, receives, index, completions, held);
-    if (shared_queue != nullptr) shared_queue->check_limit();
-    return true;
-}
-
-}  // namespace
-
-[[gnu::flatten, gnu::noinline]] bool Responder::serve_at_once(const Request& head, const std::byte* bytes) noexcept {
-    return !rarely(head.transport != Transport::rc) && place_at_once(whole_message(head, Operation::send), bytes);
-}
-
-[[gnu::flatten, gnu::noinline]] bool Responder::serve_addressed_at_once(const Request& head, std::uint64_t access_key,
-                                                                        const std::byte* bytes) noexcept {
-    return head.transport == Transport::dc
-               ? place_at_once(whole_message(head, Operation::send, Transport::dc, access_key), bytes)
-               : place_at_once(whole_message(head, Operation::send, Transport::srd, access_key), bytes);
-}
 
 Verdict Responder::serve(const Request& request, std::byte* bytes) noexcept {
     if (qpn_of(request.destination) == multicast_qpn) [[unlikely]] {
@@ -325,13 +205,14 @@ inline Verdict Responder::complete_receive() noexcept {
         return reject(Outcome::invalid_request);
     }
     count_arrival(target_, request_);
-    const bool reported = is_unsolicited()
-                              ? receives_->complete_none(*completions_,
-                                                         [&](ibv_wc& wc, Origin& origin) {
-                                                             describe_arrival(request_, *record_, wc, origin);
-                                                             origin.unsolicited = true;
-                                                         })
-                              : report(request_, *record_, *receives_, release_receive(), *completions_, payload_held_);
+    const auto fill = [&](ibv_wc& wc, Origin& origin) {
+        describe_arrival(request_, *record_, wc, origin);
+        origin.unsolicited = is_unsolicited();
+        if (payload_held_) origin.held = static_cast<std::uint8_t>(request_.total);
+    };
+    const bool reported = is_unsolicited() ? receives_->complete_none(*completions_, fill)
+                                           : receives_->complete(release_receive(), *completions_,
+                                                                 request_.has(Request::solicited), fill);
     if (reported) return {};
     QueuePair::fail_handles(*record_, qpn(), IBV_EVENT_QP_FATAL);
     return {Outcome::operation_error};

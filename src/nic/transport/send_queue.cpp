@@ -57,9 +57,10 @@ void SendQueue::widen() {
 }
 
 void SendQueue::begin(Work& work, const ibv_send_wr& wr, Operation operation, std::uint32_t length) const noexcept {
+    const bool signalled = signal_all_ | ((wr.send_flags & IBV_SEND_SIGNALED) != 0);
     work.wr_id = wr.wr_id;
     work.operation = operation;
-    work.signalled = signal_all_ || (wr.send_flags & IBV_SEND_SIGNALED) != 0;
+    work.signalled = signalled;
     work.status = IBV_WC_SUCCESS;
     work.fenced = false;
     work.marks = 0;

@@ -29,8 +29,9 @@ public:
     [[nodiscard]] std::uint32_t join_two_pieces(const ibv_send_wr& wr, Joined& joined) const noexcept;
     // For what a requester has accepted at once: a send, which may have to be sent again, or a finished write.
     Work& append_sent(const ibv_send_wr& wr, const Request& request) noexcept {
-        describe_sent(at(posted_), wr, request);
-        return at(posted_++);
+        Work& work = at(posted_++);
+        describe_sent(work, wr, request);
+        return work;
     }
     void append_finished(const ibv_send_wr& wr, std::uint32_t length) noexcept {
         begin(at(posted_++), wr, Operation::write, length);

@@ -1,0 +1,91 @@
+// A run of short RC sends from one queue pair, served in one turn of the engine. Nothing that
+// Responder::serve_at_once() found out about the first can change during that turn, so for the others only what differs
+// is checked.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstdint>
+#include <cstring>
+
+#include "nic/engine.hpp"
+#include "nic/objects/queue_pair.hpp"
+#include "nic/transport/arrival.hpp"
+
+namespace anyverbs::nic {
+
+class SendRun {
+public:
+    // Whether a run can follow a send that serve_at_once() has just accepted.
+    static bool can_follow(const Request& first) noexcept {
+        const QueuePair& target = *engine().find_queue_pair(qpn_of(first.destination));
+        return first.transport == Transport::rc && receives_plainly(target) && target.record().mtu == first.mtu;
+    }
+
+    // Inlined, it would leave the model in pieces, to be put together again for each message.
+    [[gnu::noinline]] explicit SendRun(const Request& first) noexcept
+        : target_(*engine().find_queue_pair(qpn_of(first.destination))),
+          completions_(target_.receive_completions()),
+          kind_(kind_of(first)),
+          source_(first.source),
+          psn_(psn_at(target_.record().position.load(std::memory_order_relaxed))) {
+        model_.opcode = IBV_WC_RECV;
+        Origin origin{};
+        describe_arrival(whole_message(first, Operation::send), target_.record(), model_, origin);
+    }
+    SendRun(const SendRun&) = delete;
+    SendRun& operator=(const SendRun&) = delete;
+    ~SendRun() {
+        // Pairs with the acquire in vet().
+        target_.record().position.store(position_at(psn_, 0), std::memory_order_release);
+    }
+
+    // As serve_at_once().
+    bool serve(const Request& head, const std::byte* bytes) noexcept {
+        ReceiveQueue& receives = target_.own_receives();
+        if (rarely(kind_of(head) != kind_ || head.source != source_ || head.psn != psn_ || !receives.has_fetched() ||
+                   !completions_.has_room()))
+            return false;
+        const ibv_sge* entry = receives.next_entry();
+        if (rarely(entry == nullptr || head.length - 1 >= entry->length)) return false;
+        if (rarely(key_ == nullptr || entry->lkey != key_->key)) {
+            if (engine().keys.find_plain(*entry, target_.domain(), IBV_ACCESS_LOCAL_WRITE) == nullptr) return false;
+            key_ = &engine().keys.record(entry->lkey);
+        }
+        if (rarely(!key_->covers(entry->addr, entry->length) ||
+                   !try_copy<copy_in_order>(to_pointer(key_->translate(entry->addr)), bytes, head.length)))
+            return false;
+
+        const Request request = whole_message(head, Operation::send);
+        psn_ = request.next_psn();
+        count_arrival(&target_, request);
+        receives.complete(receives.take_fetched(), completions_, request.has(Request::solicited),
+                          [&](ibv_wc& wc, Origin&) {
+                              const std::uint64_t wr_id = wc.wr_id;
+                              wc = model_;
+                              wc.wr_id = wr_id;
+                              wc.byte_len = request.length;
+                              if (request.has(Request::with_immediate)) wc.imm_data = request.immediate;
+                          });
+        return true;
+    }
+
+private:
+    // The operation, flags, transport, MTU, service level and destination.
+    static std::uint64_t kind_of(const Request& head) noexcept {
+        static_assert(offsetof(Request, source) == sizeof(std::uint64_t));
+        std::uint64_t kind = 0;
+        std::memcpy(&kind, &head, sizeof kind);
+        return kind;
+    }
+
+    QueuePair& target_;
+    CompletionQueue& completions_;
+    const KeyRecord* key_ = nullptr;  // Of the last receive.
+    std::uint64_t kind_;
+    QueueAddress source_;
+    std::uint32_t psn_;
+    ibv_wc model_{};
+};
+
+}  // namespace anyverbs::nic
