@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
+#include <initializer_list>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -81,6 +82,13 @@ void add_option(CLI::App& subcommand, const Option& option, const std::string& p
     added->ignore_case()->take_all();
 }
 
+void add_options(CLI::App& subcommand, std::initializer_list<const char*> names) {
+    for (const char* name : names) {
+        const Option& option = settings::option(name);
+        add_option(subcommand, option, option.help);
+    }
+}
+
 // Checks the options that were given and passes them on in their variables.
 void export_options(const CLI::App& subcommand) {
     for (const Option& option : settings::options()) {
@@ -145,9 +153,9 @@ int dispatch(std::span<char*> words) {
     CLI::App* devices_command = app.add_subcommand("devices", "List the devices that a program would see");
     CLI::App* doctor_command = app.add_subcommand("doctor", "Show which routes this machine allows, with remedies");
     CLI::App* bench_command = app.add_subcommand("bench", "Measure latency and bandwidth");
-    for (CLI::App* subcommand : {run_command, devices_command, doctor_command}) {
-        for (const Option& option : settings::options()) add_option(*subcommand, option, option.help);
-    }
+    for (const Option& option : settings::options()) add_option(*run_command, option, option.help);
+    add_options(*devices_command, {"--nic", "--link", "--net"});
+    add_options(*doctor_command, {"--fabric", "--nic", "--link", "--net", "--direct-copy"});
     add_option(*top_command->footer(top_footer), settings::option("--fabric"), "Show only this fabric (default: all)");
     bool json = false;
     top_command->add_flag("--json", json, "Print one snapshot as JSON, and exit")->ignore_case();
