@@ -188,14 +188,25 @@ int dispatch(std::span<char*> words) {
     return run(settings, command.data());
 }
 
+// `anyverbs help [SUBCOMMAND]` is `anyverbs [SUBCOMMAND] --help`.
+int help(std::span<char*> words) {
+    if (words.size() > 3) throw std::invalid_argument("unexpected argument '" + std::string(words[3]) + "'.");
+    std::string flag = "--help";
+    std::vector<char*> reworded{words[0], flag.data()};
+    if (words.size() == 3) reworded.insert(reworded.begin() + 1, words[2]);
+    return dispatch(reworded);
+}
+
 }  // namespace
 }  // namespace anyverbs::cli
 
 int main(int argc, char** argv) {
+    const std::span words(argv, static_cast<std::size_t>(argc));
+    const std::string subcommand = argc > 1 ? anyverbs::settings::folded(argv[1]) : "";
     try {
-        return anyverbs::cli::dispatch({argv, static_cast<std::size_t>(argc)});
+        return subcommand == "help" ? anyverbs::cli::help(words) : anyverbs::cli::dispatch(words);
     } catch (const std::invalid_argument& mistake) {
-        const bool runs = argc > 1 && anyverbs::settings::folded(argv[1]) == "run";
+        const bool runs = subcommand == "run";
         std::fprintf(stderr, "anyverbs: %s\nSee 'anyverbs %s--help'.\n", mistake.what(), runs ? "run " : "");
         return anyverbs::cli::status_usage;
     } catch (const std::exception& failure) {

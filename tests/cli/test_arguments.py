@@ -19,6 +19,11 @@ def test_help_lists_each_subcommand(anyverbs):
     assert listed == ["run", "top", "devices", "doctor", "bench"]
 
 
+@pytest.mark.parametrize("subcommand", [(), ("run",), ("top",), ("bench",)], ids="".join)
+def test_help_is_also_a_word(anyverbs, subcommand):
+    assert anyverbs.output("help", *subcommand) == anyverbs.output(*subcommand, "--help")
+
+
 def test_bench_gets_its_arguments_untouched_or_is_reported_missing(anyverbs, tmp_path):
     (tmp_path / "bin").mkdir()
     anyverbs.path = shutil.copy(anyverbs.path, tmp_path / "bin")
@@ -54,7 +59,8 @@ def test_version(anyverbs):
         ("run --link", "--link"),
         ("run --fabric --explain true", "--fabric needs a value before '--explain'"),
         ("run --counters /no/such/file true", "--counters cannot be '/no/such/file'"),
-        ("help", "anyverbs --help"),
+        ("version", "anyverbs --version"),
+        ("help run true", "unexpected argument 'true'"),
         ("-- true", "anyverbs run --"),
         ("run --link -- true", "--link"),
         ("--explain run true", "--explain goes after the subcommand"),
