@@ -142,6 +142,7 @@ void parse_faults(std::string_view text, Settings& settings) { settings.faults =
 template <std::string Settings::*field>
 void parse_file(std::string_view text, Settings& settings) {
     if (text.empty()) throw std::invalid_argument("name a file.");
+    if (text == "-") throw std::invalid_argument("name a file. Here '-' does not stand for standard output.");
     // Absolute, because the program and its children may change folder.
     settings.*field = std::filesystem::absolute(text);
 }

@@ -90,6 +90,13 @@ def test_mistake_is_explained(anyverbs, line, message):
     assert message in result.stderr
 
 
+@pytest.mark.parametrize("option", ["--pcap", "--report", "--counters"])
+def test_dash_is_no_output_file(anyverbs, tmp_path, option):
+    result = anyverbs("run", option, "-", "true", cwd=tmp_path)
+    assert (result.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert f"{option} cannot be '-': name a file" in result.stderr
+
+
 @pytest.mark.parametrize("name", ["FABRIC", "NIC", "LINK", "DIRECT_COPY", "REORDER", "SEED", "EXPLAIN"])
 def test_bad_variable_stops_the_program_from_starting(anyverbs, name):
     result = anyverbs("run", "echo", "started", env={f"ANYVERBS_{name}": "?"})
