@@ -39,6 +39,16 @@ void pin(const Options& options, std::size_t side) {
     require(sched_setaffinity(0, sizeof set, &set) == 0, "sched_setaffinity");
 }
 
+// A name that no device has is a mistake in the options, and not a failure.
+Device open_device(const Options& options) {
+    try {
+        return Device::open(options.device);
+    } catch (const Error& error) {
+        if (options.device.empty() || error.call() != "Device::open") throw;
+        throw std::invalid_argument(error.cause());
+    }
+}
+
 void lead_and_print(const ProtectionDomain& domain, Line& line, const Options& options) {
     const std::vector<Result> results = lead(domain, line, options);
     if (std::ranges::none_of(results, &std::string::empty, &Result::skipped)) {
@@ -74,7 +84,7 @@ private:
         line_.reset();
         try {
             pin(options, 1);
-            follow(ProtectionDomain(Device::open(options.device)), line);
+            follow(ProtectionDomain(open_device(options)), line);
         } catch (const std::exception& failure) {
             line.tell_failure(failure.what());
         }
@@ -88,7 +98,7 @@ private:
 void on_one_host(const Options& options) {
     Target target(options);
     pin(options, 0);
-    lead_and_print(ProtectionDomain(Device::open(options.device)), target.line(), options);
+    lead_and_print(ProtectionDomain(open_device(options)), target.line(), options);
 }
 
 Connection accept_one(const Options& options) {
