@@ -180,6 +180,7 @@ std::optional<Options> parse_options(int argc, char** argv) {
     std::ranges::transform(operations, std::back_inserter(options.operations), parse_operation);
     options.sizes = parse_sizes(sizes);
     options.time = parse_time(time);
+    settings::from_environment();  // Or the NIC of each process would report a bad variable too.
     return options;
 }
 

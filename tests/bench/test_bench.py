@@ -139,6 +139,11 @@ def test_a_mistake_is_explained_once(bench, words, status, message):
     assert message in result.stderr
 
 
+def test_a_bad_variable_is_explained_once(bench):
+    result = bench(env={"ANYVERBS_NIC": "mlx4"})
+    assert (result.returncode, result.stdout, result.stderr.count("ANYVERBS_NIC cannot be 'mlx4'")) == (2, "", 1)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"), [((), "byte 100 of a read of 40960 bytes is 0x00"), (("--consume",), "another checksum")]
 )
