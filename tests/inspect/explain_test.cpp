@@ -74,10 +74,11 @@ TEST_F(Explain, TellsTheRequesterWhatItsPeerObjectsTo) {
 TEST_F(Explain, FlushesPointToTheFirstErrorOnce) {
     const std::string text = stderr_of([] {
         const Loopback pair;
-        pair.a.run(pair.a.work(IBV_WR_SEND).from({{0, 8, 1}}).id(17), IBV_WC_LOC_PROT_ERR);
+        pair.a.run(pair.a.work(IBV_WR_SEND).from({{0, 8, 1}}).id(UINT64_MAX), IBV_WC_LOC_PROT_ERR);
         for (int i = 0; i < 5; ++i) pair.a.run(pair.a.work(IBV_WR_SEND), IBV_WC_WR_FLUSH_ERR);
     });
-    EXPECT_EQ(count_in(text, "the first error: IBV_WC_LOC_PROT_ERR on the send with wr_id 17"), 1U) << text;
+    EXPECT_EQ(count_in(text, "the first error: IBV_WC_LOC_PROT_ERR on the send with wr_id 18446744073709551615"), 1U)
+        << text;
 }
 
 TEST_F(Explain, FlushThatTheProgramAsksForIsNoFailure) {

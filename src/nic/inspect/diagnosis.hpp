@@ -23,10 +23,8 @@ inline constexpr std::uint8_t receive_too_short = 0x80;
 const char* name_of(Operation operation) noexcept;
 const char* name_of(ibv_event_type event) noexcept;
 
-// In decimal if it looks like a count, and otherwise as an address.
-inline ShortText<24> wr_id_text(std::uint64_t wr_id) noexcept {
-    return wr_id < 1'000'000 ? ShortText<24>().add("{}", wr_id) : ShortText<24>().add("{:#x}", wr_id);
-}
+// In decimal, as the C++ API gives it too.
+inline ShortText<24> wr_id_text(std::uint64_t wr_id) noexcept { return ShortText<24>().add("{}", wr_id); }
 
 // `record` may be null, if it is another process's and cannot be seen.
 Line describe_key_fault(KeyFault fault, const KeyUse& use, const KeyRecord* record) noexcept;
