@@ -19,11 +19,11 @@
 #include "bench/options.hpp"
 #include "bench/report.hpp"
 #include "bench/session.hpp"
+#include "settings/settings.hpp"
 
 namespace anyverbs::bench {
 namespace {
 
-constexpr int status_usage = 2;
 constexpr std::chrono::seconds connect_time{20};
 
 void require(bool succeeded, const char* what) {
@@ -132,7 +132,7 @@ int main(int argc, char** argv) {
         return EXIT_SUCCESS;
     } catch (const std::invalid_argument& mistake) {
         std::fprintf(stderr, "anyverbs bench: %s\nSee 'anyverbs bench --help'.\n", mistake.what());
-        return status_usage;
+        return anyverbs::settings::status_usage;
     } catch (const std::exception& failure) {
         std::fprintf(stderr, "anyverbs bench: %s\n", failure.what());
         return EXIT_FAILURE;

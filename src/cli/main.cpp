@@ -19,8 +19,6 @@ namespace {
 
 using settings::Option;
 
-constexpr int status_usage = 2;
-
 constexpr const char* examples = R"(Examples:
   anyverbs run -- ib_send_lat              Start a server in one terminal...
   anyverbs run -- ib_send_lat 127.0.0.1    ...and its client in another
@@ -208,7 +206,7 @@ int main(int argc, char** argv) {
     } catch (const std::invalid_argument& mistake) {
         const bool runs = subcommand == "run";
         std::fprintf(stderr, "anyverbs: %s\nSee 'anyverbs %s--help'.\n", mistake.what(), runs ? "run " : "");
-        return anyverbs::cli::status_usage;
+        return anyverbs::settings::status_usage;
     } catch (const std::exception& failure) {
         std::fprintf(stderr, "anyverbs: %s\n", failure.what());
         return EXIT_FAILURE;

@@ -5,6 +5,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <array>
+#include <bit>
 #include <cerrno>
 #include <cstring>
 #include <fstream>
@@ -17,7 +19,7 @@ namespace {
 
 // How a file that an earlier run wrote begins.
 constexpr std::string_view start_of_json = "{\"";
-constexpr std::string_view start_of_capture = "\x4d\x3c\xb2\xa1";
+constexpr auto start_of_capture = std::bit_cast<std::array<char, 4>>(settings::pcap_magic);
 
 // /dev/stderr may lead to a log that the shell has opened.
 bool has_content(const std::string& path) {
@@ -57,7 +59,7 @@ void claim(const char* option, const std::string& path) {
 void protect_other_files(const settings::Settings& settings) {
     protect("--counters", settings.counters, start_of_json);
     protect("--report", settings.report, start_of_json);
-    protect("--pcap", settings.pcap, start_of_capture);
+    protect("--pcap", settings.pcap, {start_of_capture.data(), start_of_capture.size()});
 }
 
 void prepare_outputs(const settings::Settings& settings) {

@@ -17,6 +17,10 @@ namespace anyverbs::settings {
 
 inline constexpr std::size_t max_fabric_length = 48;
 inline constexpr std::size_t max_nics = 8;
+// The exit status for a mistake in an option or a variable.
+inline constexpr int status_usage = 2;
+// How the file of --pcap begins. This one says that its times are in nanoseconds.
+inline constexpr std::uint32_t pcap_magic = 0xa1b23c4d;
 
 enum class NicKind : std::uint8_t { generic, mlx5, efa };
 enum class LinkLayer : std::uint8_t { infiniband, ethernet };

@@ -12,6 +12,7 @@
 #include <cstring>
 
 #include "nic/inspect/explain.hpp"
+#include "settings/settings.hpp"
 
 // The calls that libc makes cancellation points go through syscall() here: our callers hold the engine's lock.
 
@@ -26,7 +27,7 @@ constexpr long write_time_ns = 20'000'000;
 constexpr std::uint64_t smallest_block = 512;
 
 struct FileHeader {
-    std::uint32_t magic = 0xa1b23c4d;  // Times are in nanoseconds.
+    std::uint32_t magic = settings::pcap_magic;
     std::uint16_t major_version = 2;
     std::uint16_t minor_version = 4;
     std::uint64_t reserved = 0;
