@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "settings/fault_names.hpp"
+#include "settings/lists.hpp"
 #include "settings/quantities.hpp"
 #include "settings/spelling.hpp"
 
@@ -42,17 +43,8 @@ std::uint64_t delay_in(std::string_view text) {
     return delay;
 }
 
-template <class Action>
-void for_each_alternative(std::string_view text, Action action) {
-    for (std::size_t start = 0; start <= text.size();) {
-        const std::size_t end = std::min(text.find('|', start), text.size());
-        action(text.substr(start, end - start));
-        start = end + 1;
-    }
-}
-
 void select_calls(std::string_view text, FaultRule& rule) {
-    for_each_alternative(text, [&](std::string_view pattern) {
+    for_each_item(text, '|', [&](std::string_view pattern) {
         for (const std::string_view call : calls_matching(pattern)) rule.calls.push_back(call);
     });
 }
@@ -62,7 +54,7 @@ void select_operations(std::string_view text, FaultRule& rule) {
                                                     {"read", fault_op::read},       {"atomic", fault_op::atomic},
                                                     {"local", fault_op::local},     {"recv", fault_op::receive},
                                                     {"receive", fault_op::receive}, {"any", fault_op::of_send_queue}};
-    for_each_alternative(text, [&](std::string_view typed) {
+    for_each_item(text, '|', [&](std::string_view typed) {
         std::string name = folded(typed);
         for (const std::string_view prefix : {"ibv-wr-", "rdma-"}) {
             if (name.starts_with(prefix)) name.erase(0, prefix.size());
@@ -250,14 +242,12 @@ private:
 
 std::vector<FaultRule> parse_fault_rules(std::string_view text) {
     std::vector<FaultRule> rules;
-    for (std::size_t start = 0; start < text.size();) {
-        std::string_view rule = text.substr(start, text.find(';', start) - start);
-        start += rule.size() + 1;
-        if (rule.find_first_not_of(separators) == std::string_view::npos) continue;
+    for_each_item(text, ';', [&](std::string_view rule) {
+        if (rule.find_first_not_of(separators) == std::string_view::npos) return;
         rule = rule.substr(0, rule.find_last_not_of(separators) + 1).substr(rule.find_first_not_of(separators));
         if (rules.size() == max_fault_rules) mistake("use at most " + std::to_string(max_fault_rules) + " rules.");
         rules.push_back(Parser(rule).parse());
-    }
+    });
     if (rules.empty()) mistake("give a rule, such as 'drop share=1%' or 'fail=ENOMEM call=ibv_reg_mr nth=2'.");
     return rules;
 }

@@ -8,6 +8,7 @@
 #include <optional>
 #include <stdexcept>
 
+#include "settings/lists.hpp"
 #include "settings/quantities.hpp"
 #include "settings/spelling.hpp"
 
@@ -65,12 +66,10 @@ void parse_nics(std::string_view text, Settings& settings) {
                                     std::to_string(max_nics) + ".");
     }
     settings.nics.clear();
-    while (settings.nics.size() < count) {
-        const std::string_view kind = text.substr(0, text.find(','));
+    for_each_item(text, ',', [&](std::string_view kind) {
         settings.nics.push_back(choose<NicKind>(kind, {{"generic", generic}, {"mlx5", mlx5}, {"efa", efa}},
                                                 "generic, mlx5 or efa for each device"));
-        text.remove_prefix(std::min(text.size(), kind.size() + 1));
-    }
+    });
 }
 
 void parse_link(std::string_view text, Settings& settings) {
@@ -94,18 +93,9 @@ void parse_net(std::string_view text, Settings& settings) {
     settings.link = LinkLayer::ethernet;
 }
 
-template <class Action>
-void for_each_item(std::string_view text, Action action) {
-    for (std::size_t start = 0; start <= text.size();) {
-        const std::size_t end = std::min(text.find(',', start), text.size());
-        action(text.substr(start, end - start));
-        start = end + 1;
-    }
-}
-
 void parse_allowed(std::string_view text, Settings& settings) {
     settings.allowed.clear();
-    for_each_item(text, [&](std::string_view item) { settings.allowed.push_back(parse_subnet(item)); });
+    for_each_item(text, ',', [&](std::string_view item) { settings.allowed.push_back(parse_subnet(item)); });
 }
 
 void parse_seed(std::string_view text, Settings& settings) { settings.seed = parse_whole_number(text); }
@@ -120,7 +110,7 @@ void parse_explain(std::string_view text, Settings& settings) {
 
 void parse_ignored(std::string_view text, Settings& settings) {
     settings.ignored = 0;
-    for_each_item(text, [&](std::string_view item) {
+    for_each_item(text, ',', [&](std::string_view item) {
         const auto* found = std::ranges::find(finding_names, folded(item));
         if (found != finding_names.end()) {
             settings.ignored |= bit_of(static_cast<FindingKind>(found - finding_names.begin()));
