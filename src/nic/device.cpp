@@ -64,7 +64,7 @@ __be64 Device::guid() const noexcept {
 ibv_mtu Device::mtu(std::uint32_t extra_headers) const noexcept {
     constexpr std::uint32_t longest_headers = 96;  // As Linux reckons: IPv6, UDP, the transport's, and the ICRC.
     int code = IBV_MTU_4096;
-    while (is_on_wire() && code > IBV_MTU_256 && (128U << code) + longest_headers + extra_headers > interface_->mtu)
+    while (is_on_wire() && code > IBV_MTU_256 && bytes_of(code) + longest_headers + extra_headers > interface_->mtu)
         --code;
     return static_cast<ibv_mtu>(code);
 }

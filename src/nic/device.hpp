@@ -28,6 +28,9 @@ constexpr std::uint16_t lid_of(PortId port) noexcept {
 // Of a port that is not on the wire.
 ibv_gid default_gid(PortId port, std::uint32_t index) noexcept;
 
+// Of an ibv_mtu.
+constexpr std::uint32_t bytes_of(std::uint8_t mtu) noexcept { return 128U << mtu; }
+
 // A checked address vector.
 struct Path {
     ibv_gid destination_gid;

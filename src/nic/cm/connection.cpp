@@ -179,7 +179,7 @@ void Id::take_request(const std::shared_ptr<Peer>& peer, const Message& request)
     }
     if (request.kind == MessageKind::request && (request.path.mtu < IBV_MTU_256 || request.path.mtu > target->mtu())) {
         explain("the request from {} is for an MTU of {}, and this port allows {}: give both interfaces the same MTU",
-                request.source.text(), 128 << request.path.mtu, 128 << target->mtu());
+                request.source.text(), bytes_of(request.path.mtu), bytes_of(target->mtu()));
         peer->send(refusal_of(request, Status::invalid_mtu));
         return;
     }

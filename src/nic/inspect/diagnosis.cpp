@@ -86,6 +86,11 @@ Line describe_key_fault(KeyFault fault, const KeyUse& use, const KeyRecord* reco
     return line.add(". Correct the address or the length, or register more");
 }
 
+Line describe_other_mtu(std::uint32_t own_bytes, std::uint32_t sender_bytes, bool at_least) noexcept {
+    return Line().add("its path_mtu is {} bytes, and the sender's is {}{}. Give both the smaller", own_bytes,
+                      at_least ? "at least " : "", sender_bytes);
+}
+
 // A record that is another process's may be changing, which can only spoil the words.
 Line describe_objection(Objection objection, const ResponderRecord* record, const Request& request) noexcept {
     Line line;
@@ -110,9 +115,7 @@ Line describe_objection(Objection objection, const ResponderRecord* record, cons
                             request.access_key);
         case Objection::unknown_sender:
             return line.add("a read or a write needs its protection domain to have an address handle for the sender");
-        case Objection::other_mtu:
-            return line.add("its path_mtu is {} bytes, and the sender's is {}. Give both the smaller",
-                            128 << (known.mtu & 7), 128 << request.mtu);
+        case Objection::other_mtu: return describe_other_mtu(bytes_of(known.mtu & 7), bytes_of(request.mtu));
         case Objection::not_enabled:
             return line.add("its qp_access_flags lack {}. Add that on the way to INIT",
                             name_of_right(right_needed(request.operation)));

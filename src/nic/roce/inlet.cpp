@@ -24,9 +24,7 @@ constexpr std::uint32_t packets_in_one_answer = 256;
     if (!packet.first || (packet.last ? packet.length <= mtu : packet.length == mtu || !shows_mtu))
         return explain("qp {:#x} refuses a packet that does not fit the length or the kind of its message",
                        packet.destination);
-    Line cause;
-    cause.add("its path_mtu is {} bytes, and the sender's is {}{}. Give both the smaller", mtu,
-              packet.last ? "at least " : "", std::bit_ceil(packet.length));
+    const Line cause = describe_other_mtu(mtu, std::bit_ceil(packet.length), packet.last);
     explain("qp {:#x} refuses a request from another host: {}", packet.destination, cause.view());
     check::report_disagreement(packet.destination, cause.view());
 }

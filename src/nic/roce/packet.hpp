@@ -23,7 +23,6 @@ inline constexpr std::size_t session_header = 24;
 inline constexpr std::size_t longest_headers = base_header + session_header + 28;
 inline constexpr std::size_t longest_payload = 4096;
 
-constexpr std::uint32_t bytes_of(std::uint8_t mtu) noexcept { return 128U << mtu; }
 constexpr std::uint32_t packets_for(std::uint32_t length, std::uint8_t mtu) noexcept {
     return length == 0 ? 1 : (length - 1) / bytes_of(mtu) + 1;
 }

@@ -7,7 +7,6 @@
 
 namespace anyverbs::nic::capture {
 
-using roce::bytes_of;
 using roce::Kind;
 using roce::Packet;
 

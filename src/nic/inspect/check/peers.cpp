@@ -39,11 +39,11 @@ bool compare_connection(Checker& checker, QueuePair& owner, const Stack* posted,
     if (!peer) return false;
     const int mtu = owner.attributes().path_mtu;
     if (peer->mtu != mtu) {
-        report<int, int>(checker, owner, posted,
-                         "qp {:#x} and its peer qp {:#x} have a path_mtu of {} and {} bytes. Any message longer than "
-                         "the smaller will fail. "
-                         "Give both the smaller active_mtu",
-                         128 << mtu, 128 << (peer->mtu & 7));
+        report<std::uint32_t, std::uint32_t>(
+            checker, owner, posted,
+            "qp {:#x} and its peer qp {:#x} have a path_mtu of {} and {} bytes. Any message longer than the smaller "
+            "will fail. Give both the smaller active_mtu",
+            bytes_of(mtu), bytes_of(peer->mtu & 7));
         return true;
     }
     if (!is_reliable(owner.transport())) return true;
