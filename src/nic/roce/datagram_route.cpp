@@ -79,7 +79,6 @@ bool DatagramRoute::add(const Transfer& transfer, const Packet& packet, std::uin
 }
 
 void take_datagram(const Ends& ends, const Packet& packet) noexcept {
-    constexpr std::uint8_t usual_hop_limit = 64;  // A socket shows the real one only at a cost to every packet.
     const bool to_group = packet.destination == multicast_qpn && is_multicast(ends.local);
     const QueuePair* target = to_group ? nullptr : datagram_target(packet.destination);
     if (!to_group && target == nullptr) {

@@ -17,9 +17,6 @@
 namespace anyverbs::nic::roce {
 namespace {
 
-constexpr std::size_t udp_header = 8;
-constexpr std::size_t ipv4_header = 20;
-constexpr std::size_t ipv6_header = 40;
 constexpr std::size_t ipv4_id_offset = 4;
 constexpr std::uint64_t ones = UINT64_MAX;  // What may change on the way counts as ones.
 

@@ -18,6 +18,10 @@ namespace anyverbs::nic::roce {
 inline constexpr std::uint16_t udp_port = 4791;
 inline constexpr std::uint32_t management_qpn = 1;
 inline constexpr std::uint32_t management_qkey = 0x80010000;
+inline constexpr std::uint8_t usual_hop_limit = 64;  // A socket shows the real one only at a cost to every packet.
+inline constexpr std::size_t ipv4_header = 20;
+inline constexpr std::size_t ipv6_header = 40;
+inline constexpr std::size_t udp_header = 8;
 inline constexpr std::size_t base_header = 12;
 inline constexpr std::size_t session_header = 24;
 inline constexpr std::size_t longest_headers = base_header + session_header + 28;

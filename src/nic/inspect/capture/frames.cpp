@@ -11,11 +11,12 @@
 namespace anyverbs::nic::capture {
 namespace {
 
+using roce::ipv4_header;
+using roce::ipv6_header;
+using roce::udp_header;
+using roce::usual_hop_limit;
+
 constexpr std::size_t ethernet_header = 14;
-constexpr std::size_t ipv4_header = 20;
-constexpr std::size_t ipv6_header = 40;
-constexpr std::size_t udp_header = 8;
-constexpr std::uint8_t usual_hop_limit = 64;
 constexpr std::uint32_t made_up_ipv4 = 0xc612'0000;            // 198.18.0.0, for benchmarks (RFC 2544).
 constexpr std::uint64_t made_up_ipv6 = 0x2001'0002'0000'0000;  // Its twin (RFC 5180).
 constexpr std::uint16_t first_dynamic_port = 0xc000;
