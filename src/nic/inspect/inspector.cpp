@@ -33,17 +33,6 @@ void delay(Work& work, std::uint64_t delay_ns) noexcept {
     work.marks |= Work::timed;
 }
 
-// No part of a write may land if its key does not cover all of it. Another host's keys cannot be seen.
-bool may_be_out_of_bounds(const QueuePair& owner, const Work& work) noexcept {
-    const bool addressed = is_addressed(owner.transport());
-    if (work.operation != Operation::write || (addressed ? work.path : owner.path()).destination >= wire_port)
-        return false;
-    const std::uint32_t holder =
-        addressed || owner.transport() == Transport::xrc ? work.remote_queue : owner.attributes().dest_qp_num;
-    const auto key = engine().link->foreign_key(holder, work.key);
-    return !key || !key->covers(work.remote_address, work.length);
-}
-
 // A dead device still lets go of things.
 bool releases(std::string_view call) noexcept {
     return std::ranges::any_of(std::array{"_destroy_", "_dealloc", "_dereg_", "_close_", "_free_", "_detach_"},
@@ -271,8 +260,7 @@ std::uint64_t Inspector::inject(QueuePair& owner, Work& work) noexcept {
         if (!std::exchange(watch_is_timed_, true)) wake_at(now_ns() + watch_ns_);
         return false;
     }
-    if (chaos_ && alone && !work.is(Work::tried) && !work.is(Work::end_first) && !may_be_out_of_bounds(owner, work))
-        chaos_->split(owner, work, position);
+    if (chaos_ && alone && !work.is(Work::tried) && !work.is(Work::end_first)) chaos_->split(owner, work, position);
     return true;
 }
 
