@@ -89,7 +89,7 @@ void fail_with(const char* call, int number, fmt::string_view cause, fmt::format
 void refused(const char* call, int number, const std::string& hint) {
     const char* cause = take_cause();
     if (*cause != '\0') throw Error(call, number, cause);
-    if (number == EMFILE) throw Error(call, number, "the process has no free file descriptor. Raise `ulimit -n`");
+    if (number == EMFILE) throw Error(call, number, no_free_descriptor);
     throw Error(call, number != 0 ? number : EIO, hint);
 }
 

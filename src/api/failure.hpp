@@ -11,6 +11,8 @@
 
 namespace anyverbs::detail {
 
+inline constexpr const char* no_free_descriptor = "the process has no free file descriptor. Raise `ulimit -n`";
+
 [[noreturn]] void fail_with(const char* call, int number, fmt::string_view cause, fmt::format_args arguments);
 
 // For what our own checks find.

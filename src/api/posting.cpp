@@ -3,6 +3,7 @@
 
 #include "anyverbs/queue_pair.hpp"
 #include "api/node.hpp"
+#include "api/objection.hpp"
 
 namespace anyverbs {
 
@@ -14,11 +15,6 @@ using Kind = Inside::Kind;
 
 constexpr int most_inline_pieces = 32;
 constexpr int most_strides = 128;
-
-struct Objection {
-    int error = 0;
-    const char* cause = "";
-};
 
 thread_local Objection last_objection;
 
@@ -47,11 +43,9 @@ Objection objection_to(const QueuePairNode& node, const Work& work) noexcept {
     const Kind kind = Inside::extra(work).kind;
     const ibv_send_wr& request = work.raw();
     if (kind >= Kind::too_long) [[unlikely]] {
-        if (kind == Kind::too_long) {
-            return {EMSGSIZE, "the remote buffer is shorter than the local one, or an atomic has less than 8 bytes"};
-        }
+        if (kind == Kind::too_long) return remote_too_short;
         if (kind != Kind::contradictory) return objection_to_layout(node, work, kind == Kind::list_layout);
-        return {EINVAL, "only a send or write takes an immediate, and only a send without one can invalidate"};
+        return contradictory_work;
     }
     if (transport == Transport::ud || transport == Transport::srd || transport == Transport::dc_initiator) {
         if (Inside::extra(work).peer == nullptr) {
@@ -60,7 +54,7 @@ Objection objection_to(const QueuePairNode& node, const Work& work) noexcept {
     } else if (transport == Transport::dc_target || transport == Transport::xrc_target) {
         return {EOPNOTSUPP, "a DC or XRC target has no send queue"};
     } else if (kind != Kind::ordinary) {
-        return {EISCONN, "a connected queue pair sends only to its peer, so its work takes no to()"};
+        return needless_destination;
     }
     if (node.builders == nullptr) {
         return transport == Transport::ud && kind != Kind::datagram ? Objection{EOPNOTSUPP, "UD can only send"}

@@ -14,7 +14,7 @@ namespace anyverbs::detail {
 Descriptor::Descriptor(const char* call, int number) : number_(number) {
     if (number >= 0) return;
     const int error = errno;
-    throw Error(call, error, error == EMFILE ? "the process has no free file descriptor. Raise `ulimit -n`" : "");
+    throw Error(call, error, error == EMFILE ? no_free_descriptor : "");
 }
 
 Descriptor make_bell() { return {"eventfd", eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)}; }

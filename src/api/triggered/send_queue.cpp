@@ -3,6 +3,7 @@
 #include <array>
 #include <cstring>
 
+#include "api/objection.hpp"
 #include "api/triggered/queues.hpp"
 
 namespace anyverbs::detail {
@@ -136,6 +137,9 @@ private:
                                                  Arguments... arguments) const {
         refuse_request(call_, serial - queue_.prepared_serial_, number, cause, fmt::make_format_args(arguments...));
     }
+    [[noreturn, gnu::always_inline]] void refuse(Objection objection) const {
+        refuse(objection.error, "{}", objection.cause);
+    }
     template <auto put_rare>
     [[gnu::always_inline]] void out_of_line(const Work& work) {
         Writer copy = *this;
@@ -152,12 +156,8 @@ private:
     }
 
     [[noreturn, gnu::always_inline]] void refuse_kind(Inside::Kind kind) const {
-        if (kind == Inside::Kind::too_long) {
-            refuse(EMSGSIZE, "the remote buffer is shorter than the local one, or an atomic has less than 8 bytes");
-        }
-        if (kind == Inside::Kind::contradictory) {
-            refuse(EINVAL, "only a send or write takes an immediate, and only a send without one can invalidate");
-        }
+        if (kind == Inside::Kind::too_long) refuse(remote_too_short);
+        if (kind == Inside::Kind::contradictory) refuse(contradictory_work);
         refuse(EOPNOTSUPP, "a layout cannot be triggered. Post it to an ordinary queue pair");
     }
 
@@ -169,7 +169,7 @@ private:
             refuse(EINVAL, "{} has no {} here", to_string(queue_.transport_), translations[request.opcode].name);
         const bool is_addressed = queue_.transport_ == Transport::ud || queue_.transport_ == Transport::dc_initiator;
         if (kind != Inside::Kind::ordinary && !is_addressed) [[unlikely]]
-            refuse(EISCONN, "a connected queue pair sends only to its peer, so its work takes no to()");
+            refuse(needless_destination);
     }
 
     Unit& unit_at(std::uint32_t unit) const { return queue_.ring.units[unit & (queue_.ring.blocks * block_units - 1)]; }

@@ -1,0 +1,20 @@
+// Why work cannot be posted. The objections here hold for ordinary and triggered queue pairs alike.
+#pragma once
+
+#include <cerrno>
+
+namespace anyverbs::detail {
+
+struct Objection {
+    int error = 0;
+    const char* cause = "";
+};
+
+inline constexpr Objection remote_too_short{
+    EMSGSIZE, "the remote buffer is shorter than the local one, or an atomic has less than 8 bytes"};
+inline constexpr Objection contradictory_work{
+    EINVAL, "only a send or write takes an immediate, and only a send without one can invalidate"};
+inline constexpr Objection needless_destination{
+    EISCONN, "a connected queue pair sends only to its peer, so its work takes no to()"};
+
+}  // namespace anyverbs::detail
