@@ -76,7 +76,7 @@ def deadline_after(timeout: float | None) -> float:
     raise InvalidArgumentError(errno.EINVAL, "timeout", f"{timeout} is not a number of seconds from 0 up, or None")
 
 
-def _timed_out(call: str, timeout: float | None) -> TimedOutError:
+def timed_out(call: str, timeout: float | None) -> TimedOutError:
     return TimedOutError(errno.ETIMEDOUT, call, f"it was not done within {timeout:g} s")
 
 
@@ -107,7 +107,7 @@ def wait(call: str, source: Source, attempt: Attempt[T], timeout: float | None, 
             if (result := attempt()) is not None and result is not False:
                 return result
     if timeout == 0:
-        raise _timed_out(call, timeout)
+        raise timed_out(call, timeout)
 
     alarm, poller = _Alarm(), select.poll()
     try:
@@ -119,7 +119,7 @@ def wait(call: str, source: Source, attempt: Attempt[T], timeout: float | None, 
             if (result := attempt()) is not None and result is not False:
                 return result
             if (left := deadline - monotonic()) <= 0:
-                raise _timed_out(call, timeout)
+                raise timed_out(call, timeout)
             if not quiet:
                 wake(source, but=alarm)
             elif (alarm.descriptor, select.POLLIN) in poller.poll(min(left * 1000, _LONGEST_SLEEP_MS)):
@@ -215,7 +215,7 @@ async def wait_async(
             if (first or rank is not None) and (result := attempt()) is not None and result is not False:
                 return result
             if expired or timeout == 0:
-                raise _timed_out(call, timeout)
+                raise timed_out(call, timeout)
             if not quiet:
                 wake(source, but=line)
             await (woken.wait() if quiet else asyncio.sleep(0))

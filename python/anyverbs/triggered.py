@@ -3,7 +3,6 @@
 A List is prepared ahead of time and submitted to a Stream: CUDA's, or where there is no GPU a thread.
 """
 
-import errno
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -14,12 +13,11 @@ from anyverbs._addresses import Address, Path, make_address
 from anyverbs._buffers import Buffer
 from anyverbs._devices import ProtectionDomain, XrcDomain
 from anyverbs._enums import Access, Choice, State, Transport
-from anyverbs._errors import TimedOutError
 from anyverbs._native import Completion, Owner, Receive, Work
 from anyverbs._owners import adopt, fields_of
 from anyverbs._queue_pairs import DEFAULTS
 from anyverbs._sizes import Size, in_bytes
-from anyverbs._waiting import deadline_after
+from anyverbs._waiting import deadline_after, timed_out
 
 __all__ = [
     "CompletionQueue",
@@ -70,7 +68,7 @@ def _naps(call: str, timeout: float | None) -> Iterator[float]:
     yield 0
     while (now := time.monotonic()) < deadline:
         yield min((now - start) / 8, _LONGEST_NAP, deadline - now)
-    raise TimedOutError(errno.ETIMEDOUT, call, f"it was not done within {timeout:g} s")
+    raise timed_out(call, timeout)
 
 
 def _wait(call: str, attempt: Callable[[], Any], timeout: float | None) -> Any:

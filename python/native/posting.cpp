@@ -37,8 +37,7 @@ const Held& held_by(PyObject* object) {
 
 Ledger::Tag prepare(Ledger& ledger, PyObject* object, Work& work) {
     const auto& held = held_by<HeldWork>(object);
-    const bool signaled = (held.work.raw().send_flags & IBV_SEND_SIGNALED) != 0;
-    const auto tag = ledger.enter(object, held, signaled ? Ledger::Ending::with_earlier : Ledger::Ending::with_later);
+    const auto tag = ledger.enter(object, held, held.ending());
     (work = held.work).id(tag);
     return tag;
 }

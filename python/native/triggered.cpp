@@ -86,9 +86,7 @@ void prepare_send(const Holder& owner, nb::pointer_and_handle<Holder> pair, cons
         std::vector<Work> chain;
         for (const nb::handle request : requests) {
             const auto& held = request_in<HeldWork>(request, "a Work");
-            const bool signaled = (held.work.raw().send_flags & IBV_SEND_SIGNALED) != 0;
-            const Ledger::Tag tag = pair.p->ledger().enter(
-                request.ptr(), held, signaled ? Ledger::Ending::with_earlier : Ledger::Ending::with_later);
+            const Ledger::Tag tag = pair.p->ledger().enter(request.ptr(), held, held.ending());
             list.unfired.push_back({Link{Ref(pair.h), pair.p}, tag});
             chain.emplace_back(held.work).id(tag);
         }
