@@ -10,27 +10,12 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
-#include <cstring>
 #include <exception>
 
 #include "support/hosts.hpp"
 
 namespace anyverbs::test {
 namespace {
-
-// A one-byte message with room for one descriptor.
-struct Envelope {
-    Envelope() {
-        message.msg_iov = &piece;
-        message.msg_iovlen = 1;
-        message.msg_control = control.data();
-        message.msg_controllen = control.size();
-    }
-    char byte = 0;
-    iovec piece{&byte, 1};
-    alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
-    msghdr message{};
-};
 
 int failures_so_far() {
     const testing::TestResult& result = *testing::UnitTest::GetInstance()->current_test_info()->result();
@@ -86,30 +71,6 @@ void Channel::get(void* data, std::size_t size, Here here) {
     if (got != static_cast<ssize_t>(size)) {
         give_up(got <= 0 ? "the other process has gone" : "the processes are out of step", here);
     }
-}
-
-void Channel::give_descriptor(int descriptor, Here here) {
-    Envelope envelope;
-    cmsghdr header{};
-    header.cmsg_len = CMSG_LEN(sizeof descriptor);
-    header.cmsg_level = SOL_SOCKET;
-    header.cmsg_type = SCM_RIGHTS;
-    std::memcpy(envelope.control.data(), &header, sizeof header);
-    std::memcpy(&envelope.control.at(CMSG_LEN(0)), &descriptor, sizeof descriptor);
-    if (sendmsg(socket_.get(), &envelope.message, MSG_NOSIGNAL) != 1) {
-        give_up("the descriptor could not be sent", here);
-    }
-}
-
-Descriptor Channel::take_descriptor(Here here) {
-    Envelope envelope;
-    if (!readable_within(2 * patience(), socket_.get()) ||
-        recvmsg(socket_.get(), &envelope.message, MSG_CMSG_CLOEXEC) != 1 || envelope.message.msg_controllen == 0) {
-        give_up("no descriptor came", here);
-    }
-    int descriptor = -1;
-    std::memcpy(&descriptor, &envelope.control.at(CMSG_LEN(0)), sizeof descriptor);
-    return Descriptor(descriptor);
 }
 
 Child::Child(Host host, const Part& part) {

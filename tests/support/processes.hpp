@@ -54,9 +54,6 @@ public:
     void barrier(Here here = Here()) { exchange('.', here); }
     [[nodiscard]] bool has_news() const;
 
-    void give_descriptor(int descriptor, Here here = Here());
-    Descriptor take_descriptor(Here here = Here());
-
 private:
     explicit Channel(int socket) : socket_(socket) {}
     void put(const void* data, std::size_t size, Here here);
