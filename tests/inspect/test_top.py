@@ -119,17 +119,14 @@ def test_thousands_of_queue_pairs_are_listed_with_their_rates(anyverbs, stage):
     assert rates["requests"] <= 1000  # It sleeps for a millisecond between two.
 
 
-def test_all_fabrics_are_shown_unless_one_is_named(anyverbs, stage):
-    private = ["unshare", "--map-root-user", "--net"]
-    if subprocess.run([*private, "true"], capture_output=True, check=False).returncode != 0:
-        pytest.skip("this system lets an ordinary user make no network namespace")
+def test_all_fabrics_are_shown_unless_one_is_named(anyverbs, stage, hosts):
+    private = hosts[0].as_administrator  # No other test's processes show there.
     [(red, _)] = stage("Failed", options=["--fabric", "red"], within=private)
-    beside = ["nsenter", f"--target={red}", "--user", "--net", "--preserve-credentials"]
-    [(blue, _)] = stage("Failed", options=["--fabric", "blue"], within=beside)
+    [(blue, _)] = stage("Failed", options=["--fabric", "blue"], within=private)
     assert snapshot(anyverbs, "--fabric", "red") == {}
 
     def fabrics(*options, variable=""):
-        command = [*beside, anyverbs.path, "top", "--json", *options]
+        command = [*private, anyverbs.path, "top", "--json", *options]
         output = subprocess.check_output(command, env={"ANYVERBS_FABRIC": variable}, timeout=PATIENCE_S)
         return {process["fabric"]: process["pid"] for process in json.loads(output)["processes"]}
 
