@@ -73,6 +73,26 @@ std::vector<Message> draw_messages(unsigned seed) {
     return messages;
 }
 
+void post_messages(const Endpoint& end, const std::vector<Message>& messages, bool chained) {
+    std::vector<Work> works;
+    for (const Message& message : messages) {
+        Work work = end.work(message.immediate ? IBV_WR_SEND_WITH_IMM : IBV_WR_SEND, message.length, message.at);
+        work.id(works.size()).immediate(100 + works.size());
+        works.push_back(message.signalled ? work : work.unsignalled());
+    }
+    if (!chained) {
+        for (const Work& work : works) end.post(work);
+        return;
+    }
+    ibv_send_wr* chain = nullptr;
+    for (auto work = works.rbegin(); work != works.rend(); ++work) {
+        ibv_send_wr& request = work->request();
+        request.next = std::exchange(chain, &request);
+    }
+    ibv_send_wr* refused = nullptr;
+    must(ibv_post_send(end.qp.get(), chain, &refused));
+}
+
 TEST(Backlog, OfMixedSendsKeepsWhatIsEachOnesOwn) {
     for (unsigned seed = 1; seed <= 8; ++seed) {
         SCOPED_TRACE(seed);
@@ -101,15 +121,7 @@ TEST(Backlog, OfMixedSendsKeepsWhatIsEachOnesOwn) {
                 EXPECT_TRUE(untouched(side.bytes(message.at + message.length, kib)));
             }
         };
-        const auto post = [&](const Endpoint& end) {
-            for (std::uint32_t i = 0; i < backlog; ++i) {
-                const Message& message = messages[i];
-                Work work =
-                    end.work(message.immediate ? IBV_WR_SEND_WITH_IMM : IBV_WR_SEND, message.length, message.at);
-                work.id(i).immediate(100 + i);
-                end.post(message.signalled ? work : work.unsignalled());
-            }
-        };
+        const auto post = [&](const Endpoint& end) { post_messages(end, messages, seed % 2 == 0); };
         pile_up(receiver, post, [&](const Endpoint& end) {
             for (std::size_t i = 0; i < backlog; ++i) EXPECT_TRUE(!messages[i].signalled || end.sent().wr_id == i) << i;
             EXPECT_TRUE(stays_empty(end.send_cq.get()));

@@ -12,8 +12,16 @@ namespace anyverbs::nic {
 // A program that later installs a handler of its own, and does not pass faults on, gets ours too.
 void install_fault_guard() noexcept;
 
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define ANYVERBS_SANITIZED
+#elif defined(__has_feature)
+#if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer)
+#define ANYVERBS_SANITIZED
+#endif
+#endif
+
 // The compiler's own jump saves three words and makes no call, but sanitizers cannot follow it.
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__) || !defined(__x86_64__)
+#if defined(ANYVERBS_SANITIZED) || !defined(__x86_64__)
 #define ANYVERBS_SET_JUMP(place) _setjmp(place)
 #define ANYVERBS_JUMP(place) longjmp(place, 1)
 using JumpPlace = std::jmp_buf;
@@ -44,6 +52,15 @@ template <auto copy, class... Arguments>
     return true;
 }
 
+#ifndef ANYVERBS_LISTS_GUARDED_CODE
+inline void copy_words(std::byte* to, const std::byte* from, std::size_t length) noexcept {
+    for (std::size_t done = 0; done < length; done += 8) {
+        std::atomic_thread_fence(std::memory_order_release);  // Pairs with the program's acquire of the last byte.
+        __builtin_memmove(to + done, from + done, 8);
+    }
+}
+#endif
+
 // Copies one or more whole words in ascending order. False if that faulted.
 [[gnu::always_inline]] inline bool survives_word_copy(std::byte* to, const std::byte* from,
                                                       std::size_t length) noexcept {
@@ -68,13 +85,7 @@ template <auto copy, class... Arguments>
 faulted:
     return false;
 #else
-    constexpr auto copy = [](std::byte* target, const std::byte* source, std::size_t bytes) {
-        for (std::size_t done = 0; done < bytes; done += 8) {
-            std::atomic_thread_fence(std::memory_order_release);  // Pairs with the program's acquire of the last byte.
-            __builtin_memmove(target + done, source + done, 8);
-        }
-    };
-    return survives<+copy>(to, from, length);
+    return survives<copy_words>(to, from, length);
 #endif
 }
 

@@ -78,6 +78,8 @@ Inspector::~Inspector() = default;
 
 bool Inspector::has_faults() const noexcept { return !faults_->rules.all().empty(); }
 
+bool Inspector::interferes() const noexcept { return chaos_ || has_faults() || faults_->late_datagram.is_kept(); }
+
 bool Inspector::needs_thread() const noexcept {
     return std::ranges::any_of(faults_->rules.all(), &ArmedRule::concerns_device);
 }
@@ -275,7 +277,7 @@ bool Inspector::reorders(const QueuePair& owner, const Work& work) noexcept {
 }
 
 Carried Inspector::carry(QueuePair& owner, Work& work, Route& route, Transfer& transfer) noexcept {
-    if (!chaos_ && !has_faults() && !faults_->late_datagram.is_kept() && !work.is(Work::lost))
+    if (!interferes() && !work.is(Work::lost))
         return capture_ ? pass_on(owner, work, route, transfer) : route.carry(transfer);
     const bool first_try = !work.is(Work::tried);
     work.marks |= Work::tried;

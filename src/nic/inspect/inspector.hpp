@@ -39,6 +39,8 @@ public:
 
     // Whether it has to see a request before that takes effect.
     [[nodiscard]] bool has_faults() const noexcept;
+    // Whether carry() may do more than pass a request on.
+    [[nodiscard]] bool interferes() const noexcept;
 
     // The engine's life. A rule that waits for a time needs the NIC thread.
     [[nodiscard]] bool needs_thread() const noexcept;

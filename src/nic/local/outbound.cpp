@@ -314,14 +314,9 @@ void Outbound::note_refusal(Verdict verdict) noexcept {
     }
 }
 
-inline const Outbound::Pending& Outbound::free_oldest() noexcept {
+void Outbound::retire(Verdict verdict) noexcept {
     const Pending& oldest = pending(retired_++);
     if (oldest.carriage == Carriage::in_data) data_retired_ = oldest.data_end;
-    return oldest;
-}
-
-void Outbound::retire(Verdict verdict) noexcept {
-    const Pending& oldest = free_oldest();
     if (oldest.carriage == Carriage::by_reference) --references_;
     if (oldest.is_bulk) bulk_choice_.on_retired(oldest.carriage != Carriage::by_reference, oldest.ticket.length);
     if (oldest.awaits_verdict) Requester::settle(oldest.ticket, verdict, oldest.bytes);

@@ -85,7 +85,6 @@ private:
     [[gnu::noinline]] bool attend() noexcept;
     [[gnu::cold, gnu::noinline]] void note_refusal(Verdict verdict) noexcept;
     Pending& pending(std::uint32_t index) noexcept { return pending_[index % Channel::slot_count]; }
-    const Pending& free_oldest() noexcept;
     [[gnu::noinline]] void retire(Verdict verdict) noexcept;
     void retire_short_sends(std::uint32_t consumed) noexcept;
     [[gnu::noinline]] void release_waiting() noexcept;

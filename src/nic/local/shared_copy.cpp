@@ -43,12 +43,14 @@ int SharedCopy::drive(std::uint32_t own_qpn, Direction direction, std::byte* own
     job.stage.store(CopyStage::offered, std::memory_order_release);  // Pairs with the claim in take_part().
     peer_.notify();
 
+    const std::uint64_t start_ns = now_ns();
     const int error = peer_.copy(direction, own, remote, front);
+    // The helper may only just have begun, on pages that are as slow as ours.
+    const std::uint64_t deadline = now_ns() + patience_ns + std::min(now_ns() - start_ns, 3 * patience_ns);
     CopyStage stage = CopyStage::offered;
     // This and the load below pair with the release in take_part().
     note_help(!job.stage.compare_exchange_strong(stage, CopyStage::none, std::memory_order_acquire));
-    for (const std::uint64_t deadline = now_ns() + patience_ns; stage == CopyStage::claimed;
-         stage = job.stage.load(std::memory_order_acquire)) {
+    for (; stage == CopyStage::claimed; stage = job.stage.load(std::memory_order_acquire)) {
         if (now_ns() < deadline) continue;
         late_ = true;
         late_for_qpn_ = own_qpn;

@@ -58,7 +58,7 @@ Requester::Requester(QueuePair& owner, SendQueue& queue)
 
 void Requester::use_rings(mlx5::QueuePairRings& rings) noexcept {
     rings_ = &rings;
-    connected_rc_ = plain_dc_ = false;
+    local_rc_ = connected_rc_ = plain_dc_ = false;
 }
 
 void Requester::configure() noexcept {
@@ -69,7 +69,8 @@ void Requester::configure() noexcept {
     pattern_.destination = queue_address(owner_.path().destination, attributes.dest_qp_num);
     pattern_.source = queue_address(owner_.device().port(), owner_.number());
     const bool plain = rings_ == nullptr && engine().inspector == nullptr;
-    connected_rc_ = plain && owner_.transport() == Transport::rc && owner_.path().destination < wire_port;
+    local_rc_ = rings_ == nullptr && owner_.transport() == Transport::rc && owner_.path().destination < wire_port;
+    connected_rc_ = plain && local_rc_;
     on_wire_ = owner_.device().is_on_wire();
     plain_dc_ = plain && owner_.qp_kind() == QpKind::dc_initiator;
     if (epoch_ == 0) epoch_ = engine().next_serial();
@@ -102,7 +103,12 @@ inline void Requester::run_queue() noexcept {
             return;
         }
         if (next_ == started_) ++started_;
-        if (!step(work, budget)) return;
+        if (rarely(engine().inspector != nullptr) && !is_admitted(work)) return;
+        if (work.operation == Operation::send && local_rc_ && start_at_once(work)) {
+            budget -= std::min(budget, work.length);
+        } else if (!step(work, budget)) {
+            return;
+        }
     }
 }
 
@@ -114,7 +120,6 @@ inline bool Requester::may_start(const Work& work) const noexcept {
 
 // False if the requester must wait, or has failed.
 inline bool Requester::step(Work& work, std::uint32_t& budget) noexcept {
-    if (rarely(engine().inspector != nullptr) && !is_admitted(work)) return false;
     if (rarely(!failed_streams_.empty()) && std::ranges::count(failed_streams_, work.stream) != 0)
         return fail_when_oldest(IBV_WC_WR_FLUSH_ERR);
     if (work.status != IBV_WC_SUCCESS) [[unlikely]] {

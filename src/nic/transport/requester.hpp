@@ -87,6 +87,8 @@ private:
         psn_ = last_segment.next_psn();
         ++next_;
     }
+    // As post_at_once(), for an RC send that has been queued: one of a chain or a batch, or one that had to wait.
+    bool start_at_once(Work& work) noexcept;
     [[gnu::noinline]] bool write_at_once(const ibv_send_wr& wr) noexcept;
     void complete() noexcept;
     std::uint32_t complete_unsignalled(std::uint32_t most) noexcept;
@@ -101,6 +103,7 @@ private:
     QueuePair& owner_;
     SendQueue& queue_;
     Request pattern_{};          // What all requests of this connection have in common.
+    bool local_rc_ = false;      // Allows start_at_once().
     bool connected_rc_ = false;  // These two allow post_at_once().
     bool plain_dc_ = false;
     bool on_wire_ = false;

@@ -1,5 +1,6 @@
-// The requester's short way, for small work that can start before it is queued.
+// The requester's short way, for small work in one piece. Most of it starts before it is queued.
 #include "nic/engine.hpp"
+#include "nic/inspect/inspector.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "nic/transport/describe.hpp"
 #include "nic/transport/requester.hpp"
@@ -27,6 +28,27 @@ bool Requester::post_at_once(const ibv_send_wr& wr) noexcept {
     pass(request);
     started_ = next_;
     queue_.append_sent(wr, request);
+    return true;
+}
+
+[[gnu::flatten]] bool Requester::start_at_once(Work& work) noexcept {
+    if (work.length - 1 >= max_at_once || (!work.is_inline && work.entry_count != 1)) return false;
+    if (rarely(offset_ != 0 || work.marks != 0 || work.status != IBV_WC_SUCCESS)) return false;
+    const Inspector* inspector = engine().inspector;
+    if (rarely(inspector != nullptr) && (inspector->interferes() || inspector->capture() != nullptr)) return false;
+    const std::byte* bytes =
+        work.is_inline ? work.data() : engine().keys.find_plain(work.entries().front(), owner_.domain(), 0);
+    LocalRoute* route = engine().link->known_route_to(pattern_.destination);
+    if (rarely(bytes == nullptr || route == nullptr)) return false;
+
+    Request& request = pattern_;
+    request.psn = psn_;
+    request.total = request.length = work.length;
+    request.flags = work.flags;
+    request.immediate = work.immediate;
+    if (rarely(!route->send_at_once(request, bytes, epoch_, next_))) return false;
+    ++in_flight_;
+    pass(request);
     return true;
 }
 

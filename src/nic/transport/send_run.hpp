@@ -1,6 +1,5 @@
-// A run of short RC sends from one queue pair, served in one turn of the engine. Nothing that
-// Responder::serve_at_once() found out about the first can change during that turn, so for the others only what differs
-// is checked.
+// A run of short RC sends from one queue pair, served in one turn of the engine. Responder::serve_at_once() has vetted
+// the first. The target's state, rights and keys cannot change during the turn, so they are not checked again.
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -18,8 +17,9 @@ class SendRun {
 public:
     // Whether a run can follow a send that serve_at_once() has just accepted.
     static bool can_follow(const Request& first) noexcept {
-        const QueuePair& target = *engine().find_queue_pair(qpn_of(first.destination));
-        return first.transport == Transport::rc && receives_plainly(target) && target.record().mtu == first.mtu;
+        QueuePair& target = *engine().find_queue_pair(qpn_of(first.destination));
+        return first.transport == Transport::rc && receives_plainly(target) && target.own_receives().has_fetched() &&
+               target.record().mtu == first.mtu;
     }
 
     // Inlined, it would leave the model in pieces, to be put together again for each message.

@@ -8,12 +8,6 @@ namespace {
 using Lanes = std::uint64_t __attribute__((vector_size(32)));
 constexpr std::size_t stride = 4 * sizeof(Lanes);
 
-// For a given digest, no two words give the same result.
-[[gnu::always_inline]] inline std::uint64_t mix(std::uint64_t digest, std::uint64_t word) noexcept {
-    const std::uint64_t product = (digest ^ word) * 0x9e3779b97f4a7c15;
-    return product ^ product >> 29;
-}
-
 // Each lane is rotated before a word is added, so that a word counts by its place. A step loses nothing, so a change to
 // one word always shows.
 [[gnu::always_inline]] inline std::uint64_t add_strides(std::uint64_t digest, const std::byte* bytes,
@@ -54,7 +48,7 @@ constexpr std::size_t stride = 4 * sizeof(Lanes);
 
 }  // namespace
 
-void add_to_digest(std::uint64_t* digest, const std::byte* bytes, std::size_t length) noexcept {
+void add_unguarded(std::uint64_t* digest, const std::byte* bytes, std::size_t length) noexcept {
     std::size_t done = length < 2 * stride ? 0 : length - length % stride;
     std::uint64_t result = done != 0 ? add_long(*digest, bytes, done) : *digest;
     for (std::uint64_t word = 0; length - done >= sizeof word; done += sizeof word) {

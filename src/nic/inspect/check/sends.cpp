@@ -26,8 +26,7 @@ bool has_entries(const Work& work) noexcept {
     for (const ibv_sge& entry : work.entries()) {
         if (entry.length == 0) continue;
         const std::byte* bytes = engine().keys.find_plain(entry, owner.domain(), 0);
-        if (bytes == nullptr || !survives<add_to_digest>(&digest, bytes, std::size_t{entry.length}))
-            return std::nullopt;
+        if (bytes == nullptr || !add_to_digest(digest, bytes, entry.length)) return std::nullopt;
     }
     return digest;
 }
