@@ -259,6 +259,21 @@ TEST(Wire, SrdRefusalFromADestroyedPeerAcknowledgesNothing) {
     for (const ibv_wc& completion : pair.sent) EXPECT_EQ(completion.status, IBV_WC_REM_INV_RD_REQ_ERR);
 }
 
+TEST(Wire, ADeepQueueGivesUpOnASilentPeerAsSoonAsAShallowOne) {
+    constexpr std::uint32_t count = 1000;
+    for (const Transport transport : {Transport::rc, Transport::dc, Transport::srd}) {
+        Pair pair(transport, {.timeout = 17, .more_sends = count});  // 4.3 s, and SRD waits for 5.
+        Network::get().reset({.loss = 1}, 0);
+        for (std::uint32_t id = 0; id < count; ++id) pair.post(IBV_WR_RDMA_WRITE, id, 0, 0, 8);
+        ASSERT_TRUE(pair.await(count, 0, 6000 * millisecond)) << pair.sent.size();
+        std::set<std::uint64_t> failed;
+        for (const ibv_wc& completion : pair.sent) {
+            if (completion.status != IBV_WC_SUCCESS) failed.insert(completion.wr_id);
+        }
+        EXPECT_EQ(failed.size(), count);
+    }
+}
+
 INSTANTIATE_TEST_SUITE_P(Wire, Reliable, testing::Values(Transport::rc, Transport::xrc, Transport::dc, Transport::srd));
 
 TEST(Wire, AnswersHaveThePathsHopLimit) {

@@ -166,7 +166,7 @@ Pair::Pair(Transport transport, const Terms& terms, std::size_t region_size)
       far_(region_size + 2 * guard_size, guard),
       context_(context_for(transport == Transport::srd || terms.on_efa)),
       domain_(made(ibv_alloc_pd(context_))),
-      completions_(made(ibv_create_cq(context_, 4 * depth, nullptr, nullptr, 0))),
+      completions_(made(ibv_create_cq(context_, static_cast<int>(4 * depth + terms.more_sends), nullptr, nullptr, 0))),
       near_region_(made(ibv_reg_mr(domain_, near.data(), near.size(), IBV_ACCESS_LOCAL_WRITE))) {
     std::ranges::fill(far(), std::byte{});
     const int atomics = transport == Transport::srd || terms.on_efa ? 0 : IBV_ACCESS_REMOTE_ATOMIC;
@@ -189,8 +189,8 @@ Pair::Pair(Transport transport, const Terms& terms, std::size_t region_size)
         shared_queue_ = made(ibv_create_srq_ex(context_, &wanted));
         done(ibv_get_srq_num(shared_queue_, &shared_queue_number_));
     }
-    sender = create(true);
-    receiver = create(false);
+    sender = create(true, terms);
+    receiver = create(false, terms);
     connect(receiver, sender, terms);
     connect(sender, receiver, terms);
 }
@@ -207,10 +207,10 @@ Pair::~Pair() {
     ibv_dealloc_pd(domain_);
 }
 
-ibv_qp* Pair::create(bool sends) {
+ibv_qp* Pair::create(bool sends, const Terms& terms) {
     ibv_qp_init_attr_ex wanted{.send_cq = completions_,
                                .recv_cq = completions_,
-                               .cap = {depth, depth, 1, 1},
+                               .cap = {depth + terms.more_sends, depth, 1, 1},
                                .qp_type = IBV_QPT_DRIVER,
                                .sq_sig_all = 1,
                                .comp_mask = IBV_QP_INIT_ATTR_PD,

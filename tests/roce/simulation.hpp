@@ -93,7 +93,8 @@ struct Terms {
     std::uint8_t timeout = 20;
     std::uint8_t retries = 7;
     std::uint8_t rnr_retries = 7;
-    bool on_efa = false;  // For UD. SRD always is.
+    bool on_efa = false;           // For UD. SRD always is.
+    std::uint32_t more_sends = 0;  // Than Pair::depth.
 };
 
 // A sender and a receiver of one transport, with a region each. Around the receiver's lie bytes that no key covers.
@@ -133,7 +134,7 @@ public:
 private:
     static constexpr std::size_t guard_size = 4096;
 
-    ibv_qp* create(bool sends);
+    ibv_qp* create(bool sends, const Terms& terms);
     void connect(ibv_qp* qp, const ibv_qp* peer, const Terms& terms) const;
 
     Transport transport_;

@@ -257,8 +257,8 @@ void UnorderedRequester::on_refusal(Entry& entry, Verdict verdict) noexcept {
         case Outcome::not_ready: break;
         case Outcome::dropped:
             return entry.work.path.destination != wire_port ? on_loss(entry)
-                                                            : fail_remotely(entry, Status::stopped_answering);
-        case Outcome::timed_out: return fail_remotely(entry, Status::never_answered);
+                                                            : on_silence(entry, Status::stopped_answering);
+        case Outcome::timed_out: return on_silence(entry, Status::never_answered);
         case Outcome::local_fault: return fail_locally(entry, IBV_WC_LOC_PROT_ERR);
         case Outcome::no_such_queue: return fail_remotely(entry, Status::no_such_queue);
         case Outcome::invalid_request: return fail_remotely(entry, Status::receive_too_short);
@@ -274,6 +274,14 @@ void UnorderedRequester::on_refusal(Entry& entry, Verdict verdict) noexcept {
                 owner_.number(), entry.work.remote_queue);
     }
     retry_after(entry, entry.waits++);
+}
+
+// Work that still waits for room in the same flow has met the same silence, and must not start the wait again.
+void UnorderedRequester::on_silence(Entry& entry, Status status) noexcept {
+    Lane& lane = lanes_.find(lane_of(entry.work))->second;
+    fail_remotely(entry, status);
+    while (!lane.ready.empty() && lane.ready.first()->work.status == IBV_WC_SUCCESS)
+        fail_remotely(*lane.ready.first(), status);
 }
 
 void UnorderedRequester::on_loss(Entry& entry) noexcept {

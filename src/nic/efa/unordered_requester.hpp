@@ -75,6 +75,7 @@ private:
     [[gnu::cold, gnu::noinline]] void fail_locally(Entry& entry, ibv_wc_status status) noexcept;
     [[gnu::cold, gnu::noinline]] void fail_remotely(Entry& entry, Status status, Verdict verdict = {}) noexcept;
     [[gnu::cold, gnu::noinline]] void fail_as_posted(Entry& entry) noexcept;
+    [[gnu::cold, gnu::noinline]] void on_silence(Entry& entry, Status status) noexcept;
     [[gnu::cold, gnu::noinline]] void on_loss(Entry& entry) noexcept;
     void retry_after(Entry& entry, std::uint32_t tries) noexcept;
     [[gnu::cold, gnu::noinline]] void on_refusal(Entry& entry, Verdict verdict) noexcept;
