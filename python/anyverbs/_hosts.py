@@ -20,7 +20,8 @@ class SocketAddress(NamedTuple):
 
 def is_numeric(host: str) -> bool:
     if not isinstance(host, str):
-        raise TypeError(f"host must be a str, not {type(host).__name__}")
+        hint = f". For a port, write port={host}" if isinstance(host, int) else ""
+        raise TypeError(f"host must be a str, not {type(host).__name__}{hint}")
     try:
         ipaddress.ip_address(host or "::")
     except ValueError:

@@ -102,8 +102,9 @@ void parse_address(const std::string& text, Options& options) {
     const std::string digits = colon == std::string::npos ? text : text.substr(colon + 1);
     const auto port = within(settings::parse_whole_number, digits, listens ? 0 : 1, UINT16_MAX);
     if (!port) {
-        refuse("{} cannot be '{}'. Give a port from {} to 65535, as in 7471, 192.0.2.1:7471 or [2001:db8::1]:7471.",
-               listens ? "--listen" : "--connect", text, listens ? 0 : 1);
+        refuse(
+            "{} cannot be '{}'. End it with a port from {} to 65535, as in 7471, 192.0.2.1:7471 or [2001:db8::1]:7471.",
+            listens ? "--listen" : "--connect", text, listens ? 0 : 1);
     }
     options.port = static_cast<std::uint16_t>(*port);
     if (colon != std::string::npos) options.host = CLI::detail::trim_copy(text.substr(0, colon), "[]");

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "cli/commands.hpp"
+#include "cli/installation.hpp"
 #include "cli/probes.hpp"
 
 namespace anyverbs::cli {
@@ -66,6 +67,7 @@ void print(const char* route, const Finding& finding) {
 }  // namespace
 
 int diagnose(const settings::Settings& settings) {
+    preloadable_path("libibverbs.so.1");  // No route matters if `run` cannot start.
     const Restrictions restrictions;
     const Finding ring{
         probe_shared_ring(),

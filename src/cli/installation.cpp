@@ -38,4 +38,11 @@ std::string library_path(std::string_view name) {
     return path;
 }
 
+std::string preloadable_path(std::string_view name) {
+    std::string path = library_path(name);
+    if (path.find_first_of(preload_separators) == std::string::npos) return path;
+    throw std::runtime_error("cannot preload '" + path +
+                             "': LD_PRELOAD cannot hold a space or a colon. Move anyverbs to a path without.");
+}
+
 }  // namespace anyverbs::cli

@@ -1,6 +1,7 @@
 // The command line of `anyverbs`.
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <cerrno>
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
@@ -8,6 +9,7 @@
 #include <span>
 #include <stdexcept>
 #include <string>
+#include <system_error>
 #include <vector>
 
 #include "cli/commands.hpp"
@@ -66,6 +68,8 @@ std::size_t count_own_words(std::span<char*> words) {
         const std::string_view word = words[i];
         if (word == "--" && value_due)
             throw std::invalid_argument(std::string(words[i - 1]) + " needs a value before '--'.");
+        if (settings::folded(words[i - 1]) == "--explain" && (word == "all" || word == "failures" || word == "off"))
+            throw std::invalid_argument("write --explain=" + std::string(word) + ", with the equals sign.");
         if (word == "--" || (!value_due && !word.starts_with('-'))) return i;
         value_due = !value_due && takes_value(word);
     }
@@ -109,6 +113,27 @@ void export_options(const CLI::App& subcommand) {
                option.arity == Option::Arity::file ? std::filesystem::absolute(text).c_str() : text.c_str(), 1);
         if (std::string_view(option.name) == "--explain") unsetenv("ANYVERBS_QUIET");  // Of an outer run.
     }
+}
+
+// A variable may be overruled, since it may come from an outer run.
+void refuse_contradictions(const CLI::App& subcommand) {
+    const auto given = [&](const char* name, settings::Settings& parsed) {
+        const CLI::Option* option = subcommand.get_option_no_throw(name);
+        if (option == nullptr || option->empty()) return false;
+        settings::apply(settings::option(name), name, option->results().back(), parsed);
+        return true;
+    };
+    settings::Settings parsed;
+    if (given("--net", parsed) && given("--link", parsed) && parsed.link != settings::LinkLayer::ethernet)
+        throw std::invalid_argument("--net needs the link layer ethernet. Leave out --link.");
+    if (given("--explain", parsed) && given("--quiet", parsed) && parsed.quiet &&
+        parsed.explain != settings::Explain::off)
+        throw std::invalid_argument("give --explain or --quiet, not both.");
+}
+
+int once_written(int status) {
+    if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return status;
+    throw std::system_error(errno, std::generic_category(), "cannot write the output");
 }
 
 // `chosen` is the subcommand that the word follows, if any.
@@ -163,6 +188,7 @@ int dispatch(std::span<char*> words) {
     try {
         app.parse(static_cast<int>(own_words), words.data());
     } catch (const CLI::Success& request) {
+        if (app.get_subcommands().empty() && !app.remaining().empty()) refuse_word(app.remaining().front(), nullptr);
         return app.exit(request);
     } catch (const CLI::ParseError& error) {
         throw std::invalid_argument(error.what());
@@ -175,10 +201,11 @@ int dispatch(std::span<char*> words) {
 
     if (chosen == bench_command) return bench(words.subspan(own_words));
     export_options(*chosen);
+    refuse_contradictions(*chosen);
     if (chosen == top_command) return top(named_fabric(), json);
     const settings::Settings settings = settings::from_environment();
-    if (chosen == devices_command) return list_devices();
-    if (chosen == doctor_command) return diagnose(settings);
+    if (chosen == devices_command) return once_written(list_devices());
+    if (chosen == doctor_command) return once_written(diagnose(settings));
 
     std::span<char*> command = words.subspan(own_words);
     if (!command.empty() && std::string_view(command.front()) == "--") command = command.subspan(1);

@@ -11,18 +11,19 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "cli/commands.hpp"
 #include "cli/installation.hpp"
 #include "cli/outputs.hpp"
 #include "cli/supervisor.hpp"
+#include "settings/spelling.hpp"
 
 namespace anyverbs::cli {
 namespace {
 
 constexpr int status_cannot_execute = 126;
 constexpr int status_not_found = 127;
-constexpr std::string_view preload_separators = ": ";
 
 // Preloading by absolute path is the only way to win over a program's RPATH.
 constexpr std::array<std::string_view, 9> preloaded{
@@ -53,14 +54,7 @@ std::string preload_list(bool checking) {
         rest.remove_prefix(std::min(rest.size(), entry.size() + 1));
         if (!entry.empty() && !is_ours(entry)) list.append(entry).push_back(':');
     }
-    for (const std::string_view name : preloaded) {
-        const std::string path = library_path(name);
-        if (path.find_first_of(preload_separators) != std::string::npos) {
-            throw std::runtime_error("cannot preload '" + path +
-                                     "': LD_PRELOAD cannot hold a space or a colon. Move anyverbs to a path without.");
-        }
-        list.append(path).push_back(':');
-    }
+    for (const std::string_view name : preloaded) list.append(preloadable_path(name)).push_back(':');
     if (checking) return list + library_path(preloaded_to_check);
     list.pop_back();
     return list;
@@ -121,6 +115,21 @@ void choose_seed(const settings::Settings& settings) {
     std::fprintf(stderr, "anyverbs: to repeat the random choices of this run, use --seed %s\n", seed.c_str());
 }
 
+// A mistyped ANYVERBS_CHECK would let a CI job pass unchecked.
+void warn_of_mistyped_variables() {
+    constexpr std::string_view prefix = "ANYVERBS_";
+    std::vector<std::string> known;
+    for (const settings::Option& option : settings::options()) known.emplace_back(option.variable + prefix.size());
+    for (char** entry = environ; *entry != nullptr; ++entry) {
+        const std::string_view text = *entry;
+        if (!text.starts_with(prefix)) continue;
+        const std::string name(text.substr(prefix.size(), text.find('=') - prefix.size()));
+        if (std::ranges::count(known, name) != 0) continue;
+        if (const std::string hint = settings::suggestion(name, known); !hint.empty())
+            std::fprintf(stderr, "anyverbs: ANYVERBS_%s has no effect.%s\n", name.c_str(), hint.c_str());
+    }
+}
+
 int become(char* const* command) {
     execvp(command[0], command);
 
@@ -137,6 +146,7 @@ int become(char* const* command) {
 
 int run(const settings::Settings& settings, char* const* command) {
     check_together(settings);
+    warn_of_mistyped_variables();
     protect_other_files(settings);
     if (exists(command[0])) prepare_outputs(settings);  // A mistyped command must not cost the last run's results.
     setenv("LD_PRELOAD", preload_list(settings.check).c_str(), 1);

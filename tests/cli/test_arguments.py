@@ -61,6 +61,10 @@ def test_version(anyverbs):
         ("run --counters /no/such/file true", "--counters cannot be '/no/such/file'"),
         ("version", "anyverbs --version"),
         ("help run true", "unexpected argument 'true'"),
+        ("help nope", "unknown subcommand 'nope'"),
+        ("run --explain all -- true", "write --explain=all"),
+        ("run --explain --quiet true", "not both"),
+        ("run --net lo --link ib true", "--net needs the link layer ethernet"),
         ("-- true", "anyverbs run --"),
         ("run --link -- true", "--link"),
         ("--explain run true", "--explain goes after the subcommand"),
@@ -95,6 +99,20 @@ def test_dash_is_no_output_file(anyverbs, tmp_path, option):
     result = anyverbs("run", option, "-", "true", cwd=tmp_path)
     assert (result.returncode, list(tmp_path.iterdir())) == (2, [])
     assert f"{option} cannot be '-': name a file" in result.stderr
+
+
+def test_mistyped_variable_is_pointed_out(anyverbs):
+    result = anyverbs("run", "true", env={"ANYVERBS_CHEK": "1", "ANYVERBS_BACKEND": "software"})
+    assert (result.returncode, result.stderr.count("\n")) == (0, 1)
+    assert "ANYVERBS_CHEK has no effect. Did you mean 'CHECK'?" in result.stderr
+
+
+@pytest.mark.parametrize("subcommand", ["devices", "doctor"])
+def test_output_that_cannot_be_written_is_a_failure(anyverbs, subcommand):
+    command = f'"$0" {subcommand} >/dev/full'
+    result = anyverbs("run", "sh", "-c", command, anyverbs.path)
+    assert result.returncode == 1
+    assert "cannot write the output" in result.stderr
 
 
 @pytest.mark.parametrize("name", ["FABRIC", "NIC", "LINK", "DIRECT_COPY", "REORDER", "SEED", "EXPLAIN"])

@@ -1,5 +1,6 @@
 """`anyverbs run` becomes the program and changes nothing else about it."""
 
+import itertools
 import os
 import shutil
 import signal
@@ -112,9 +113,9 @@ def test_installation_has_no_symbolic_link_and_can_be_linked_against(installed, 
 @pytest.mark.parametrize("name", ["with space", "with:colon"])
 def test_path_that_cannot_be_preloaded_is_refused(anyverbs, installed, name):
     anyverbs.path = installed.rename(installed.with_name(name)) / "bin/anyverbs"
-    result = anyverbs("run", "echo", "started")
-    assert (result.returncode, result.stdout) == (1, "")
-    assert "a space or a colon" in result.stderr
+    for result in anyverbs("run", "echo", "started"), anyverbs("doctor"):
+        assert (result.returncode, result.stdout) == (1, "")
+        assert "a space or a colon" in result.stderr
 
 
 def test_command_copied_without_its_libraries(anyverbs, tmp_path):
@@ -134,9 +135,31 @@ def test_an_output_never_replaces_another_file(anyverbs, tmp_path, option):
     assert f"{option} cannot be '{program}', which holds something else" in result.stderr
 
 
+@pytest.mark.parametrize("option", ["--report", "--counters"])
+def test_an_output_never_changes_other_json(anyverbs, tmp_path, option):
+    settings = tmp_path / "settings.json"
+    settings.write_text('{"name": "mine"}')
+    assert (anyverbs("run", option, settings, "true").returncode, settings.read_text()) == (2, '{"name": "mine"}')
+
+
+@pytest.mark.parametrize("options", list(itertools.combinations(["--pcap", "--report", "--counters"], 2)), ids="".join)
+def test_two_outputs_cannot_share_a_file(anyverbs, tmp_path, options):
+    result = anyverbs("run", options[0], "output", options[1], "./output", "true", cwd=tmp_path)
+    assert (result.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert "Give each its own file" in result.stderr
+
+
+@pytest.mark.parametrize("option", ["--pcap", "--report", "--counters"])
+def test_a_pipe_without_a_reader_is_refused(anyverbs, tmp_path, option):
+    os.mkfifo(tmp_path / "pipe")
+    result = anyverbs("run", option, tmp_path / "pipe", "true")
+    assert result.returncode == 2
+    assert "nothing reads from it" in result.stderr
+
+
 def test_a_mistyped_command_keeps_the_last_report(anyverbs, tmp_path):
     report = tmp_path / "report"
-    report.write_text('{"kind": "leak"}\n')
+    report.write_text('{"severity":"advice"}\n')
     assert anyverbs("run", "--check", "--report", report, "no-such-program").returncode == 127
     assert report.read_text() != ""
     assert anyverbs("run", "--check", "--report", report, "true").returncode == 0

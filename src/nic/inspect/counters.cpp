@@ -27,8 +27,8 @@ void Counters::report(const std::string& path) noexcept {
                         mapped_bytes, cross_memory_bytes, wire.sent, wire.received, wire.resent, wire.malformed,
                         wire.bad_icrc, wire.not_allowed, wire.no_queue, wire.out_of_window, wire.overload);
         const std::string what = "append counters to " + path;
-        const auto file =
-            Descriptor::checked(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666), what.c_str());
+        const auto file = Descriptor::checked(
+            open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NONBLOCK, 0666), what.c_str());
         write_bytes(file.get(), line.data(), line.size());
     } catch (const std::exception& error) {
         warn("{}", error.what());
