@@ -152,8 +152,8 @@ ibv_port_attr Device::port_attributes() const noexcept {
     return port;
 }
 
-void Device::check_port(std::uint32_t number) const {
-    if (number != 1) refuse(EINVAL, "{} has no port {}: its only port is number 1", &name[0], number);
+void Device::check_port(std::uint32_t number, const char* field) const {
+    if (number != 1) refuse(EINVAL, "{} has no port {}. Set {} to 1, its only port", &name[0], number, field);
 }
 
 std::uint32_t Device::gid_count() const noexcept {
@@ -186,7 +186,7 @@ void Device::require(bool has_it, const char* feature) const {
 }
 
 void Device::check_source(const ibv_ah_attr& address) const {
-    check_port(address.port_num);
+    check_port(address.port_num, "ah_attr.port_num");
     if (lid() == 0 && address.is_global == 0) {
         refuse(EINVAL, "{} port needs a global route: set is_global, grh.dgid and grh.sgid_index",
                is_ethernet() ? "a RoCE" : "an EFA");

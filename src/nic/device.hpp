@@ -76,7 +76,7 @@ public:
 
     [[nodiscard]] ibv_device_attr_ex attributes() const noexcept;
     [[nodiscard]] ibv_port_attr port_attributes() const noexcept;
-    void check_port(std::uint32_t number) const;
+    void check_port(std::uint32_t number, const char* field = "port_num") const;
 
     // Entries from gid_count() up to the table's length exist, and are empty.
     [[nodiscard]] std::uint32_t gid_table_length() const noexcept { return profile_->is_efa() ? 1 : 8; }

@@ -41,18 +41,10 @@ void ask_for_prompt_wakeups() noexcept {
     prctl(PR_SET_TIMERSLACK, 1'000UL, 0, 0, 0);  // The default is longer than a short nap.
 }
 
-// After pthread_exit() the main thread stays counted, as a zombie. This runs without the lock, and ThreadSanitizer
-// would take libc's calls for a race on the descriptor's number.
+// After pthread_exit() the main thread stays counted, as a zombie.
 bool is_last_thread() noexcept {
-    const Descriptor file(static_cast<int>(syscall(SYS_openat, AT_FDCWD, "/proc/self/stat", O_RDONLY | O_CLOEXEC)));
-    std::array<char, 512> text{};
-    if (!file || syscall(SYS_read, file.get(), text.data(), text.size() - 1) <= 0) return false;
-    const char* after_name = std::strrchr(text.data(), ')');
-    int threads = 0;
-    return after_name != nullptr &&
-           std::sscanf(after_name, ") Z %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %d",
-                       &threads) == 1 &&
-           threads == 2;
+    const Threads threads = count_threads();
+    return threads.main_has_ended && threads.count == 2;
 }
 
 }  // namespace

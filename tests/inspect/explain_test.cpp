@@ -1,5 +1,8 @@
 // What the NIC says of failures, and when it keeps quiet. examples/bugs has a program for each of the common causes.
 #include <infiniband/efadv.h>
+#include <unistd.h>
+
+#include <csignal>
 
 #include "inspect/transcript.hpp"
 
@@ -36,6 +39,54 @@ TEST_F(Explain, NamesEachCause) {
                      "have IBV_QP_SQ_PSN"));
     EXPECT_TRUE(says(text, "all 2 slots are held. None of those requests is signalled"));
     EXPECT_TRUE(says(text, "IBV_EVENT_QP_ACCESS_ERR"));
+}
+
+TEST_F(Explain, NamesTheFieldThatABeginnerGetsWrong) {
+    const std::string text = stderr_of([] {
+        const Loopback pair;
+        Endpoint fresh(pair.device, {.timeout = 1, .retries = 0});
+        fresh.connect(pair.b.card(), IBV_QPS_INIT);
+        const auto to_rtr = [&](const std::function<void(ibv_qp_attr&)>& change) {
+            Transition transition = transition_to(IBV_QPS_RTR, pair.device, fresh.options, fresh.peer.address);
+            change(transition.attributes);
+            return transition.apply(fresh.qp.get());
+        };
+        EXPECT_EQ(to_rtr([](ibv_qp_attr& wanted) { wanted.path_mtu = static_cast<ibv_mtu>(7); }), EINVAL);
+        EXPECT_EQ(to_rtr([](ibv_qp_attr& wanted) { wanted.ah_attr.port_num = 0; }), EINVAL);
+        must(to_rtr([](ibv_qp_attr& wanted) { wanted.ah_attr.dlid = 256; }));
+        must(transition_to(IBV_QPS_RTS, pair.device, fresh.options, fresh.peer.address).apply(fresh.qp.get()));
+        fresh.run(fresh.work(IBV_WR_SEND), IBV_WC_RETRY_EXC_ERR);
+        pair.a.run(pair.a.work(IBV_WR_RDMA_WRITE).to({64, pair.a.peer.memory.key}), IBV_WC_REM_ACCESS_ERR);
+    });
+    EXPECT_TRUE(says(text, "path_mtu is 7, and must be one of the constants"));
+    EXPECT_TRUE(says(text, "Set ah_attr.port_num to 1"));
+    EXPECT_TRUE(says(text, "no port has the address in ah_attr: dlid 256."));
+    EXPECT_TRUE(says(text, "not an offset into the region"));
+}
+
+TEST_F(Explain, AWaitThatNoEventCanEnd) {
+#if defined(__SANITIZE_THREAD__)
+    GTEST_SKIP() << "ThreadSanitizer has a thread of its own, which might arm the queue for all that we know";
+#endif
+    const auto wait_twice = [](bool arms_again) {
+        return stderr_of([&] {
+            const Loopback pair;
+            must(ibv_req_notify_cq(pair.a.send_cq.get(), 0));
+            pair.a.run(pair.a.work(IBV_WR_RDMA_WRITE));
+            next_notified(pair.a.channel.get());
+            if (arms_again) must(ibv_req_notify_cq(pair.a.send_cq.get(), 0));
+            struct sigaction interrupt {};
+            interrupt.sa_handler = [](int) {};
+            sigaction(SIGALRM, &interrupt, nullptr);
+            ualarm(20'000, 20'000);
+            ibv_cq* cq = nullptr;
+            void* context = nullptr;
+            EXPECT_EQ(ibv_get_cq_event(pair.a.channel.get(), &cq, &context), -1);
+            ualarm(0, 0);
+        });
+    };
+    EXPECT_TRUE(says(wait_twice(false), "no completion queue of its channel is armed"));
+    EXPECT_EQ(wait_twice(true), "");
 }
 
 TEST_F(Explain, IsSilentWhenAskedToBe) {

@@ -31,6 +31,8 @@ class EventQueue {
 public:
     [[nodiscard]] int fd() const noexcept { return tokens_.fd(); }
 
+    [[nodiscard]] bool empty() const noexcept { return events_.empty(); }
+
     void push(const Event& event) {
         events_.push_back(event);
         tokens_.add();

@@ -8,8 +8,11 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <array>
 #include <cerrno>
 #include <csignal>
+#include <cstdio>
+#include <cstring>
 
 #include "nic/base/refusal.hpp"
 
@@ -69,6 +72,21 @@ bool start_passing_thread(void* (*body)(void*), void* argument) noexcept {
     const bool started = pthread_create(&thread, nullptr, body, argument) == 0 && pthread_detach(thread) == 0;
     pthread_sigmask(SIG_SETMASK, &previous, nullptr);
     return started;
+}
+
+// This may run without the lock, and ThreadSanitizer would take libc's calls for a race on the descriptor's number.
+Threads count_threads() noexcept {
+    const Descriptor file(static_cast<int>(syscall(SYS_openat, AT_FDCWD, "/proc/self/stat", O_RDONLY | O_CLOEXEC)));
+    std::array<char, 512> text{};
+    if (!file || syscall(SYS_read, file.get(), text.data(), text.size() - 1) <= 0) return {};
+    const char* after_name = std::strrchr(text.data(), ')');
+    char state = 0;
+    int count = 0;
+    if (after_name == nullptr ||
+        std::sscanf(after_name, ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %d", &state,
+                    &count) != 2)
+        return {};
+    return {count, state == 'Z'};
 }
 
 std::uint64_t random_bits() noexcept {

@@ -90,6 +90,12 @@ inline std::uint64_t rough_ns() noexcept {
 
 std::uint64_t random_bits() noexcept;
 
+struct Threads {
+    int count = 0;  // Zero if /proc does not tell.
+    bool main_has_ended = false;
+};
+Threads count_threads() noexcept;
+
 // A detached thread that takes no signals. False if it could not be started.
 bool start_passing_thread(void* (*body)(void*), void* argument) noexcept;
 

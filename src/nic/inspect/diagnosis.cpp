@@ -2,6 +2,7 @@
 
 #include <arpa/inet.h>
 
+#include <algorithm>
 #include <array>
 
 #include "nic/engine.hpp"
@@ -30,6 +31,25 @@ void add_overrun(Line& line, const KeyUse& use, const KeyRecord& record) noexcep
     } else {
         line.add("overrun it by {} bytes", use.length - (record.length - offset));
     }
+}
+
+const Path& path_of(const QueuePair& owner, const Work& work) noexcept {
+    return is_addressed(owner.transport()) ? work.path : owner.path();
+}
+
+std::array<char, INET6_ADDRSTRLEN> text_of(const ibv_gid& gid) noexcept {
+    const bool short_form = is_ipv4(gid);
+    std::array<char, INET6_ADDRSTRLEN> text{};
+    inet_ntop(short_form ? AF_INET : AF_INET6, &gid.raw[short_form ? 12 : 0], text.data(), text.size());
+    return text;
+}
+
+Line describe_unknown_address(const Device& device, const Path& path) noexcept {
+    Line line;
+    line.add("no port has the address in ah_attr:");
+    if (device.lid() != 0) line.add(" dlid {}", path.destination_lid);
+    if (path.global) line.add(" dgid {}", text_of(path.destination_gid).data());
+    return line.add(". Use what ibv_query_port and ibv_query_gid give the peer, and the same --link on both sides");
 }
 
 std::shared_ptr<ResponderRecord> record_of_peer(const Request& request) noexcept {
@@ -82,6 +102,8 @@ Line describe_key_fault(KeyFault fault, const KeyUse& use, const KeyRecord* reco
     if (record == nullptr) return line.add("does not cover all the {} bytes at {:#x}", use.length, use.iova);
     line.add("covers {} bytes at {:#x}, and the {} bytes at {:#x} ", record->length, record->iova, use.length,
              use.iova);
+    if (use.iova < std::min(record->length, record->iova / 2))
+        return line.add("are far before it. Give the address itself, and not an offset into the region");
     add_overrun(line, use, *record);
     return line.add(". Correct the address or the length, or register more");
 }
@@ -129,16 +151,10 @@ Line describe_objection(Objection objection, const ResponderRecord* record, cons
 }
 
 Line describe_peer(const QueuePair& owner, const Work& work) noexcept {
-    const bool addressed = is_addressed(owner.transport());
-    const Path& path = addressed ? work.path : owner.path();
+    const Path& path = path_of(owner, work);
     Line line;
-    line.add("qp {:#x}", addressed ? work.remote_queue : owner.attributes().dest_qp_num);
-    if (path.destination != wire_port) return line;
-    const bool short_form = is_ipv4(path.destination_gid);
-    std::array<char, INET6_ADDRSTRLEN> host{};
-    inet_ntop(short_form ? AF_INET : AF_INET6, &path.destination_gid.raw[short_form ? 12 : 0], host.data(),
-              host.size());
-    return line.add(" on {}", host.data());
+    line.add("qp {:#x}", is_addressed(owner.transport()) ? work.remote_queue : owner.attributes().dest_qp_num);
+    return path.destination != wire_port ? line : line.add(" on {}", text_of(path.destination_gid).data());
 }
 
 Line why_refused(const Request& request, Verdict verdict) noexcept {
@@ -164,11 +180,10 @@ Line why_refused(const Request& request, Verdict verdict) noexcept {
     return line.add(". Its process can tell more");
 }
 
-Line why_silent(const QueuePair& owner, const Request& request) noexcept {
+Line why_silent(const QueuePair& owner, const Work& work, const Request& request) noexcept {
     Line line;
     if (owner.device().condition() != Condition::active) return line.add("our port is down");
-    if (port_of(request.destination) == no_port)
-        return line.add("no port has the LID or GID in ah_attr. Do both sides have the same --link?");
+    if (port_of(request.destination) == no_port) return describe_unknown_address(owner.device(), path_of(owner, work));
     if (qpn_of(request.destination) == multicast_qpn)
         return line.add("ah_attr names no multicast group, or a fault rule has dropped it");
     if (port_of(request.destination) == wire_port) {

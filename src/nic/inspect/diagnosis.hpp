@@ -35,6 +35,6 @@ Line describe_other_mtu(std::uint32_t own_bytes, std::uint32_t sender_bytes, boo
 // These are about the work that `request` was made from.
 Line describe_peer(const QueuePair& owner, const Work& work) noexcept;
 Line why_refused(const Request& request, Verdict verdict) noexcept;
-Line why_silent(const QueuePair& owner, const Request& request) noexcept;
+Line why_silent(const QueuePair& owner, const Work& work, const Request& request) noexcept;
 
 }  // namespace anyverbs::nic

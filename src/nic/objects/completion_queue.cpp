@@ -1,5 +1,7 @@
 #include "nic/objects/completion_queue.hpp"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
@@ -58,9 +60,10 @@ CompletionChannel::CompletionChannel(Context& context) : Object(context, ObjectK
 }
 
 CompletionQueue* CompletionChannel::wait() {
-    if (Inspector* inspector = Inspector::if_any()) {
+    {
         const Guard guard(engine().lock);
-        inspector->let_go();
+        if (engine().inspector != nullptr) engine().inspector->let_go();
+        if (armed_queues == 0 && events.empty() && std::exchange(watches_waits, false)) explain_endless_wait();
     }
     CompletionQueue* result = nullptr;
     events.wait(engine().lock, [&](CompletionQueue* queue) {
@@ -68,6 +71,14 @@ CompletionQueue* CompletionChannel::wait() {
         result = queue;
     });
     return result;
+}
+
+// Only where it is certain: no other thread of the program could arm a queue.
+void CompletionChannel::explain_endless_wait() noexcept {
+    if ((fcntl(events.fd(), F_GETFL) & O_NONBLOCK) != 0 || count_threads().count != (engine().link ? 2 : 1)) return;
+    remark(
+        "ibv_get_cq_event will wait for ever: no completion queue of its channel is armed. Call ibv_req_notify_cq "
+        "first, and again after each event");
 }
 
 CompletionQueue::CompletionQueue(Context& context, const ibv_cq_init_attr_ex& attributes, EntryFormat format)
@@ -311,12 +322,17 @@ void CompletionQueue::on_doorbell(std::uint32_t named) noexcept {
 void CompletionQueue::arm_from(std::uint32_t first_unheard, bool solicited_only) noexcept {
     const bool was_armed = armed_ != Armed::no;
     armed_ = solicited_only && armed_ != Armed::any ? Armed::solicited : Armed::any;
-    if (!was_armed) engine().thread.add_sleeper();
+    if (!was_armed) {
+        ++channel_->armed_queues;
+        engine().thread.add_sleeper();
+    }
     if (armed_ != Armed::no && first_unheard != tail_) notify(urgent_end_ - first_unheard - 1 < tail_ - first_unheard);
 }
 
 void CompletionQueue::disarm() noexcept {
-    if (std::exchange(armed_, Armed::no) != Armed::no) engine().thread.remove_sleeper();
+    if (std::exchange(armed_, Armed::no) == Armed::no) return;
+    --channel_->armed_queues;
+    engine().thread.remove_sleeper();
 }
 
 void CompletionQueue::notify(bool urgent) noexcept {
@@ -342,6 +358,7 @@ void CompletionQueue::export_to(mlx5dv_cq& description) {
             ring_->write(index, at(index), payload(index), false);
         }
         timestamps_ = serves_doorbells_ = true;
+        if (channel_) channel_->watches_waits = false;
     }
     description = {.cq_uar = doorbell_->address() + mlx5::register_half - MLX5_CQ_DOORBELL, .cqn = handle.handle};
     ring_->describe(description);

@@ -30,6 +30,12 @@ public:
     void leave_parent() noexcept override { events.renew_after_fork(); }
 
     EventQueue<CompletionQueue*> events;
+    std::uint32_t armed_queues = 0;
+    // Until it is known that a queue may be armed behind our back, or that the program has been told.
+    bool watches_waits = true;
+
+private:
+    [[gnu::cold]] void explain_endless_wait() noexcept;
 };
 
 // For an mlx5 device.

@@ -27,7 +27,7 @@ constexpr std::array<KindFacts, object_kinds> kind_facts{{
     {"memory region", "bound memory windows", &Profile::max_mr},
     {"buffer", "", nullptr},
     {"device memory block", "memory regions", nullptr, &Profile::max_device_memory},
-    {"completion queue", "work queues", &Profile::max_cq},
+    {"completion queue", "the send and receive queues of queue pairs, or shared receive queues", &Profile::max_cq},
     {"completion channel", "completion queues", nullptr},
     {"XRC domain", "queue pairs and shared receive queues", nullptr, &Profile::max_srq},
     {"parent domain", "queues, regions, windows and address handles", &Profile::max_pd},

@@ -62,7 +62,9 @@ QpKind standard_kind(ibv_qp_type type) {
         case IBV_QPT_RAW_PACKET: refuse(EOPNOTSUPP, "raw packet queue pairs are not supported");
         case IBV_QPT_DRIVER:
             refuse(EOPNOTSUPP, "IBV_QPT_DRIVER needs mlx5dv_create_qp on an mlx5 device, or efadv_create_qp_ex on EFA");
-        default: refuse(EOPNOTSUPP, "qp_type {} is not supported", static_cast<int>(type));
+        default:
+            refuse(EOPNOTSUPP, "qp_type {} is not supported. Use IBV_QPT_RC, _UC, _UD, _XRC_SEND or _XRC_RECV",
+                   static_cast<int>(type));
     }
 }
 

@@ -148,6 +148,10 @@ void merge_attributes(const Device& device, const ibv_qp_attr& wanted, int mask,
     take(IBV_QP_ACCESS_FLAGS, &ibv_qp_attr::qp_access_flags, "qp_access_flags", UINT32_MAX);
     take(IBV_QP_PKEY_INDEX, &ibv_qp_attr::pkey_index, "pkey_index", 0);
     take(IBV_QP_QKEY, &ibv_qp_attr::qkey, "qkey", UINT32_MAX);
+    if ((mask & IBV_QP_PATH_MTU) != 0 && (wanted.path_mtu < IBV_MTU_256 || wanted.path_mtu > IBV_MTU_4096)) {
+        refuse(EINVAL, "path_mtu is {}, and must be one of the constants IBV_MTU_256 to IBV_MTU_4096, which are 1 to 5",
+               static_cast<unsigned>(wanted.path_mtu));
+    }
     take(IBV_QP_PATH_MTU, &ibv_qp_attr::path_mtu, "path_mtu", IBV_MTU_4096);
     if ((mask & IBV_QP_PATH_MTU) != 0 && wanted.path_mtu > device.mtu()) {
         refuse(EINVAL, "path_mtu is {} bytes, and the MTU of {} allows {}. Use the port's active_mtu",
@@ -160,9 +164,6 @@ void merge_attributes(const Device& device, const ibv_qp_attr& wanted, int mask,
     take(IBV_QP_MAX_QP_RD_ATOMIC, &ibv_qp_attr::max_rd_atomic, "max_rd_atomic", max_depth);
     take(IBV_QP_MAX_DEST_RD_ATOMIC, &ibv_qp_attr::max_dest_rd_atomic, "max_dest_rd_atomic", max_depth);
     take(IBV_QP_DEST_QPN, &ibv_qp_attr::dest_qp_num, "dest_qp_num", low_24_bits);
-    if ((mask & IBV_QP_PATH_MTU) != 0 && wanted.path_mtu < IBV_MTU_256) {
-        refuse(EINVAL, "path_mtu is 0, and must be one of IBV_MTU_256 to IBV_MTU_4096");
-    }
     if ((mask & IBV_QP_PORT) != 0) {
         device.check_port(wanted.port_num);
         current.port_num = wanted.port_num;

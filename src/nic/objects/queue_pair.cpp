@@ -361,10 +361,11 @@ void QueuePair::note_flush() noexcept {
         cause.add("{} on the {} with wr_id {}", settings::name_of_status(first.status), first.what,
                   wr_id_text(first.wr_id).view());
     }
-    remark(
-        "qp {:#x}: other work completes with IBV_WC_WR_FLUSH_ERR, only because of the first error: {}. Mend that, and "
-        "bring the queue pair from {} back to RTS",
-        number(), cause.view(), state() == IBV_QPS_SQE ? "SQE" : "RESET");
+    if (device().condition() != Condition::dead)
+        cause.add(". Mend that, and bring the queue pair from {} back to RTS",
+                  state() == IBV_QPS_SQE ? "SQE" : "RESET");
+    remark("qp {:#x}: other work completes with IBV_WC_WR_FLUSH_ERR, only because of the first error: {}", number(),
+           cause.view());
 }
 
 void QueuePair::note_no_receive(std::uint32_t sender) const noexcept {

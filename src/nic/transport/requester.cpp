@@ -361,7 +361,7 @@ void Requester::on_refusal(const Ticket& ticket, Verdict verdict) noexcept {
         case Outcome::local_fault: return give_up(IBV_WC_LOC_PROT_ERR, end_of_sent);
         case Outcome::timed_out:
             explain("qp {:#x}: {} did not answer in the time that timeout and retry_cnt allow: {}", owner_.number(),
-                    describe_peer(owner_, work).view(), why_silent(owner_, next_request()).view());
+                    describe_peer(owner_, work).view(), why_silent(owner_, work, next_request()).view());
             return give_up(IBV_WC_RETRY_EXC_ERR, end_of_sent);
         case Outcome::not_ready: break;
         default: return;
@@ -393,7 +393,7 @@ void Requester::give_up(ibv_wc_status status, std::uint32_t end) noexcept {
 void Requester::explain_loss(const Work& work, const Request& request) noexcept {
     if (std::exchange(told_of_loss_, true)) return;
     explain("qp {:#x}: a message to {} is lost, and completes all the same: {}", owner_.number(),
-            describe_peer(owner_, work).view(), why_silent(owner_, request).view());
+            describe_peer(owner_, work).view(), why_silent(owner_, work, request).view());
 }
 
 // We know at once that no answer will come. Hardware finds out by waiting, and programs count on that time.
@@ -404,7 +404,8 @@ void Requester::await_timeout() noexcept {
         timer_.start(4096ULL << timeout);
     } else {
         explain("qp {:#x}: {} does not answer, and a timeout of 0 waits for ever: {}", owner_.number(),
-                describe_peer(owner_, queue_.at(next_)).view(), why_silent(owner_, next_request()).view());
+                describe_peer(owner_, queue_.at(next_)).view(),
+                why_silent(owner_, queue_.at(next_), next_request()).view());
     }
 }
 
@@ -413,7 +414,7 @@ void Requester::on_timer() noexcept {
     if (std::exchange(pause_, Pause::none) == Pause::timeout && retries_used_++ >= allowed) {
         return fail(explained(IBV_WC_RETRY_EXC_ERR, "qp {:#x}: {} did not answer {} tries: {}", owner_.number(),
                               describe_peer(owner_, queue_.at(next_)).view(), allowed + 1,
-                              why_silent(owner_, next_request()).view()));
+                              why_silent(owner_, queue_.at(next_), next_request()).view()));
     }
     run();
 }
