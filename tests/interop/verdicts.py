@@ -56,6 +56,7 @@ TRUE_FAILURES = [
         )
         for client in ("fi_pingpong", "mpirun")
     ),
+    Expected("rping", r"rdma_get_cm_event refused \(EBADF\)", "it destroys its channel without joining the reader"),
     Expected("fabric-tests", "", "it tests failures on purpose"),
     Expected("python3", "", "rdma-core's suite tests failures on purpose"),
 ]
