@@ -1,6 +1,7 @@
 // Progress without the program's help, threads, and fork.
 #include <algorithm>
 #include <atomic>
+#include <cstdio>
 #include <functional>
 #include <future>
 #include <vector>
@@ -175,6 +176,21 @@ TEST(Threads, CreateUseAndDestroyAtTheSameTime) {
             a.run(a.work(IBV_WR_SEND, kib));
             b.received();
             ASSERT_TRUE(holds(b.bytes(), thread + round));
+        }
+    });
+}
+
+// ThreadSanitizer must see each descriptor closed, or it takes the next use of its number for a race.
+TEST(Threads, TakeEachOthersDescriptorNumbers) {
+    const Device device;
+    in_threads([&](std::size_t) {
+        for (std::size_t round = 0; round < 500; ++round) {
+            ibv_comp_channel* channel = ibv_create_comp_channel(device.context.get());
+            ASSERT_NE(channel, nullptr);
+            ASSERT_EQ(ibv_destroy_comp_channel(channel), 0);
+            std::FILE* file = std::fopen("/dev/null", "re");
+            ASSERT_NE(file, nullptr);
+            std::fclose(file);
         }
     });
 }

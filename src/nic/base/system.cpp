@@ -18,8 +18,14 @@
 
 namespace anyverbs::nic {
 
+// A destructor must not unwind, and close() is a cancellation point. The bare system call would hide the close from
+// ThreadSanitizer, which would then report a race in whichever thread next got the number.
 Descriptor::~Descriptor() {
-    if (fd_ >= 0) syscall(SYS_close, fd_);  // close() is a cancellation point, and a destructor must not unwind.
+    if (fd_ < 0) return;
+    int cancellation = 0;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
+    close(fd_);
+    pthread_setcancelstate(cancellation, nullptr);
 }
 
 Descriptor Descriptor::checked(int fd, const char* what) {
@@ -56,7 +62,6 @@ void resize_memory_file(const Descriptor& file, std::size_t length) {
 }
 
 Descriptor reopen(int fd, int flags) {
-    // ThreadSanitizer does not see our closes, so it would take libc's open() for a race on the descriptor's number.
     const std::string path = fmt::format("/proc/thread-self/fd/{}", fd);
     return Descriptor(static_cast<int>(syscall(SYS_openat, AT_FDCWD, path.c_str(), flags | O_CLOEXEC)));
 }
@@ -74,7 +79,6 @@ bool start_passing_thread(void* (*body)(void*), void* argument) noexcept {
     return started;
 }
 
-// This may run without the lock, and ThreadSanitizer would take libc's calls for a race on the descriptor's number.
 Threads count_threads() noexcept {
     const Descriptor file(static_cast<int>(syscall(SYS_openat, AT_FDCWD, "/proc/self/stat", O_RDONLY | O_CLOEXEC)));
     std::array<char, 512> text{};
