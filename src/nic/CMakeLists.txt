@@ -11,6 +11,7 @@ target_sources(anyverbs-nic PRIVATE
     efa/unordered_requester.cpp
     engine.cpp
     local/bulk_choice.cpp
+    local/data_ring.cpp
     local/inbound.cpp
     local/local_link.cpp
     local/outbound.cpp

@@ -12,7 +12,7 @@
 
 namespace anyverbs::nic::local {
 
-inline constexpr std::uint32_t protocol = 4;
+inline constexpr std::uint32_t protocol = 5;
 
 // Processors fetch cache lines in pairs, so what different processes write is kept this far apart.
 inline constexpr std::size_t apart = 2 * cache_line;
@@ -112,7 +112,7 @@ inline constexpr auto slot_order = [] {
 // so a responder never needs room of its own.
 struct Channel {
     static constexpr std::uint32_t slot_count = slot_order.size();
-    static constexpr std::uint32_t data_size = 256 * 1024;
+    static constexpr std::uint32_t data_size = 2 * 1024 * 1024;
 
     alignas(apart) std::atomic<std::uint32_t> consumed;
     // Set by the responder before it looks whether a plain write is recalled, and cleared after it has counted that.

@@ -10,11 +10,8 @@
 namespace anyverbs::nic::local {
 namespace {
 
-// Short enough that both processes copy at once, and that several fit in the ring.
-constexpr std::uint32_t longest_by_value = 32 * 1024;
 constexpr std::uint32_t shortest_by_reference = 16 * 1024;
-constexpr std::uint32_t prefetch_distance = 8;          // In slots, for a stream.
-constexpr std::uint32_t data_prefetch_distance = 2048;  // Hardware prefetch does better for longer messages.
+constexpr std::uint32_t prefetch_distance = 8;  // In slots, for a stream.
 constexpr std::uint32_t longest_answer_time_ns = 400;
 constexpr std::uint32_t segments_under_suspicion = 1024;
 constexpr std::uint32_t looks_between_clock_readings = 64;
@@ -128,27 +125,16 @@ inline bool Outbound::could_refer(const Transfer& transfer) const noexcept {
            channel_.responder.can_copy.load(std::memory_order_relaxed);
 }
 
-// Data never wraps, and starts again at the front whenever the ring is empty, which keeps its footprint small.
-inline std::uint32_t Outbound::data_start(std::uint32_t length) const noexcept {
-    const bool wraps = data_produced_ % Channel::data_size + length > Channel::data_size;
-    return wraps || data_produced_ == data_retired_ ? round_up(data_produced_, Channel::data_size) : data_produced_;
-}
-
 inline bool Outbound::has_room(std::uint32_t length) const noexcept {
-    if (produced_ - retired_ == Channel::slot_count) return false;
-    return length <= Slot::room || data_produced_ == data_retired_ ||
-           data_start(length) + length - data_retired_ <= Channel::data_size;
+    return produced_ - retired_ != Channel::slot_count && (length <= Slot::room || data_.has_room(length));
 }
 
 inline std::byte* Outbound::room_for(Slot& slot, std::uint32_t length) const noexcept {
-    return length <= Slot::room ? slot.bytes.data() : &channel_.data[data_start(length) % Channel::data_size];
+    return length <= Slot::room ? slot.bytes.data() : data_.room_for(length);
 }
 
 inline void Outbound::take_room(std::uint32_t length) noexcept {
-    if (length <= Slot::room) return;
-    const std::uint32_t start = data_start(length);
-    if (data_produced_ == data_retired_) data_retired_ = start;
-    data_produced_ = start + round_up<std::uint32_t>(length, cache_line);
+    if (length > Slot::room) data_.take(length);
 }
 
 // The responder is polling the slot, and takes its cache line back between stores that are not close together.
@@ -184,12 +170,6 @@ inline std::uint32_t Outbound::publish(Slot& slot, const Request& request, bool 
     return index;
 }
 
-inline void Outbound::prefetch_data(std::uint32_t length) const noexcept {
-    if (length > data_prefetch_distance) return;
-    for (std::uint32_t done = 0; done < length; done += cache_line)
-        prefetch_to_write(&channel_.data[(data_produced_ + data_prefetch_distance + done) % Channel::data_size]);
-}
-
 // `in_slot` promises whole words that fit the slot. Those need no call, and so few registers.
 template <bool addressed, bool in_slot>
 inline bool Outbound::send_short(const Request& request, const std::byte* bytes, std::uint32_t epoch,
@@ -206,13 +186,13 @@ inline bool Outbound::send_short(const Request& request, const std::byte* bytes,
     take_room(needed);
     const std::uint32_t index = publish(slot, request, true, by_value(needed), room);
     pending(index) = {{qpn_of(request.source), epoch, work, request.psn, 0, request.length},
-                      data_produced_,
+                      data_.end(),
                       true,
                       !addressed || request.transport != Transport::srd,
                       by_value(needed),
                       false,
                       room};
-    if (needed > Slot::room && index - retired_ >= prefetch_distance) prefetch_data(needed);
+    if (needed > Slot::room && index - retired_ >= prefetch_distance) data_.prefetch(needed);
     engine().counters.ring_bytes += request.length;
     peer_.notify();
     return true;
@@ -227,8 +207,10 @@ inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
     Request& request = transfer.request;
     const bool is_bulk = could_refer(transfer);
     const bool by_reference = is_bulk && !bulk_choice_.by_value();
-    request.length = by_reference ? transfer.local.begin()->length : std::min(request.length, longest_by_value);
-    if (!has_room(by_reference ? 0 : request.length)) [[unlikely]] {
+    request.length =
+        by_reference ? transfer.local.begin()->length : std::min(request.length, DataRing::longest_payload);
+    // A deep backlog would drain at the responder's speed alone, and make the ring look quicker than it is.
+    if (!has_room(by_reference ? 0 : request.length) || (is_bulk && !by_reference && data_.is_deep())) [[unlikely]] {
         return hold(transfer);
     }
 
@@ -254,7 +236,7 @@ inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
     const bool awaits_verdict = request.transport != Transport::ud;
     const Carriage carriage = by_reference ? Carriage::by_reference : by_value(request.length);
     const std::uint32_t index = publish(slot, request, is_short, carriage, bytes);
-    pending(index) = {transfer.ticket(), data_produced_, awaits_verdict, is_short, carriage, is_bulk, bytes};
+    pending(index) = {transfer.ticket(), data_.end(), awaits_verdict, is_short, carriage, is_bulk, bytes};
     peer_.notify();
     if (is_bulk) bulk_choice_.on_sent(request.length);
     if (suspect_segments_ != 0) --suspect_segments_;
@@ -316,7 +298,7 @@ void Outbound::note_refusal(Verdict verdict) noexcept {
 
 void Outbound::retire(Verdict verdict) noexcept {
     const Pending& oldest = pending(retired_++);
-    if (oldest.carriage == Carriage::in_data) data_retired_ = oldest.data_end;
+    if (oldest.carriage == Carriage::in_data) data_.retire_to(oldest.data_end);
     if (oldest.carriage == Carriage::by_reference) --references_;
     if (oldest.is_bulk) bulk_choice_.on_retired(oldest.carriage != Carriage::by_reference, oldest.ticket.length);
     if (oldest.awaits_verdict) Requester::settle(oldest.ticket, verdict, oldest.bytes);
@@ -326,13 +308,11 @@ void Outbound::retire(Verdict verdict) noexcept {
 inline void Outbound::retire_short_sends(std::uint32_t consumed) noexcept {
     const Ticket& ticket = pending(retired_).ticket;
     std::uint32_t end = retired_;
-    std::uint32_t data_end = data_retired_;
     do {
-        if (pending(end).carriage == Carriage::in_data) data_end = pending(end).data_end;
+        if (pending(end).carriage == Carriage::in_data) data_.retire_to(pending(end).data_end);
         ++end;
     } while (end != consumed && pending(end).is_short && pending(end).ticket.epoch == ticket.epoch &&
              channel_.verdicts[end % Channel::slot_count].accepted());
-    data_retired_ = data_end;
     Requester::settle_sends(ticket, end - std::exchange(retired_, end));
 }
 

@@ -8,6 +8,7 @@
 #include "nic/base/intrusive_list.hpp"
 #include "nic/base/reactor.hpp"
 #include "nic/local/bulk_choice.hpp"
+#include "nic/local/data_ring.hpp"
 #include "nic/local/hold_off.hpp"
 #include "nic/local/layout.hpp"
 #include "nic/local/peer.hpp"
@@ -68,12 +69,10 @@ private:
     [[gnu::cold, gnu::noinline]] void recall_stalled_writes() noexcept;
     Carried enqueue(Transfer& transfer) noexcept;
     [[nodiscard]] bool could_refer(const Transfer& transfer) const noexcept;
-    [[nodiscard]] std::uint32_t data_start(std::uint32_t length) const noexcept;
     [[nodiscard]] bool has_room(std::uint32_t length) const noexcept;
     [[gnu::cold, gnu::noinline]] Carried hold(Transfer& transfer) noexcept;
     [[nodiscard]] Slot& next_slot() const noexcept { return channel_.slot(produced_); }
     std::byte* room_for(Slot& slot, std::uint32_t length) const noexcept;
-    void prefetch_data(std::uint32_t length) const noexcept;
     void take_room(std::uint32_t length) noexcept;
     [[gnu::noinline]] bool send_any_short(const Request& request, const std::byte* bytes, std::uint32_t epoch,
                                           std::uint32_t work) noexcept;
@@ -94,8 +93,7 @@ private:
     Channel& channel_;
     std::uint32_t produced_ = 0;
     std::uint32_t retired_ = 0;
-    std::uint32_t data_produced_ = 0;
-    std::uint32_t data_retired_ = 0;
+    DataRing data_{channel_};
     std::uint32_t references_ = 0;
     std::uint32_t answer_time_ns_ = 0;  // An estimate of how soon a lone request can be answered.
     HoldOff hold_off_;
