@@ -33,6 +33,12 @@ Descriptor Descriptor::checked(int fd, const char* what) {
     return Descriptor(fd);
 }
 
+Mapping::Mapping(std::size_t length) : length_(length) {
+    void* base = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (base == MAP_FAILED) refuse_errno("map memory");
+    base_ = base;
+}
+
 Mapping::Mapping(const Descriptor& file, std::size_t length, std::uint64_t offset, bool writable) : length_(length) {
     void* base = mmap(nullptr, length, writable ? PROT_READ | PROT_WRITE : PROT_READ, MAP_SHARED, file.get(),
                       static_cast<off_t>(offset));

@@ -39,6 +39,8 @@ private:
 class Mapping {
 public:
     Mapping() = default;
+    // Private, and takes no room until it is touched.
+    explicit Mapping(std::size_t length);
     Mapping(const Descriptor& file, std::size_t length, std::uint64_t offset = 0, bool writable = true);
     Mapping(Mapping&& other) noexcept : base_(std::exchange(other.base_, nullptr)), length_(other.length_) {}
     Mapping& operator=(Mapping other) noexcept {

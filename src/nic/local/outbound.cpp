@@ -29,7 +29,6 @@ Outbound::Outbound(Descriptor socket, std::uint32_t node, const Identity& self, 
     : Outbound(std::move(socket), node, self, std::move(on_closed),
                make_memory_file("anyverbs-channel", sizeof(Channel))) {}
 
-// Entries of pending_ are left as they are, and so take no memory until they are used.
 Outbound::Outbound(Descriptor socket, std::uint32_t node, const Identity& self, std::function<void()> on_closed,
                    const Descriptor& channel_file)
     : mapping_(channel_file, sizeof(Channel)),
@@ -108,8 +107,8 @@ void Outbound::recall_stalled_writes() noexcept {
     if (attend()) return;
     // They stay in the ring, for the peer to pass over.
     for (std::uint32_t index = retired_; index != end; ++index) {
-        if (std::exchange(pending(index).awaits_verdict, false))
-            Requester::settle(pending(index).ticket, {Outcome::resend}, nullptr);
+        if (std::exchange(pending_[index].awaits_verdict, false))
+            Requester::settle(pending_[index].ticket, {Outcome::resend}, nullptr);
     }
     write_watch_.cancel();
     release_waiting();
@@ -126,7 +125,12 @@ inline bool Outbound::could_refer(const Transfer& transfer) const noexcept {
 }
 
 inline bool Outbound::has_room(std::uint32_t length) const noexcept {
-    return produced_ - retired_ != Channel::slot_count && (length <= Slot::room || data_.has_room(length));
+    return !pending_.is_full(produced_ - retired_) && (length <= Slot::room || data_.has_room(length));
+}
+
+inline bool Outbound::makes_room(std::uint32_t length) noexcept {
+    if (rarely(pending_.is_full(produced_ - retired_))) pending_.enlarge(retired_);
+    return has_room(length);
 }
 
 inline std::byte* Outbound::room_for(Slot& slot, std::uint32_t length) const noexcept {
@@ -185,13 +189,13 @@ inline bool Outbound::send_short(const Request& request, const std::byte* bytes,
     if (addressed) slot.addressed.access_key = request.access_key;
     take_room(needed);
     const std::uint32_t index = publish(slot, request, true, by_value(needed), room);
-    pending(index) = {{qpn_of(request.source), epoch, work, request.psn, 0, request.length},
-                      data_.end(),
-                      true,
-                      !addressed || request.transport != Transport::srd,
-                      by_value(needed),
-                      false,
-                      room};
+    pending_[index] = {{qpn_of(request.source), epoch, work, request.psn, 0, request.length},
+                       data_.end(),
+                       true,
+                       !addressed || request.transport != Transport::srd,
+                       by_value(needed),
+                       false,
+                       room};
     if (needed > Slot::room && index - retired_ >= prefetch_distance) data_.prefetch(needed);
     engine().counters.ring_bytes += request.length;
     peer_.notify();
@@ -210,7 +214,7 @@ inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
     request.length =
         by_reference ? transfer.local.begin()->length : std::min(request.length, DataRing::longest_payload);
     // A deep backlog would drain at the responder's speed alone, and make the ring look quicker than it is.
-    if (!has_room(by_reference ? 0 : request.length) || (is_bulk && !by_reference && data_.is_deep())) [[unlikely]] {
+    if (!makes_room(by_reference ? 0 : request.length) || (is_bulk && !by_reference && data_.is_deep())) [[unlikely]] {
         return hold(transfer);
     }
 
@@ -236,7 +240,7 @@ inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
     const bool awaits_verdict = request.transport != Transport::ud;
     const Carriage carriage = by_reference ? Carriage::by_reference : by_value(request.length);
     const std::uint32_t index = publish(slot, request, is_short, carriage, bytes);
-    pending(index) = {transfer.ticket(), data_.end(), awaits_verdict, is_short, carriage, is_bulk, bytes};
+    pending_[index] = {transfer.ticket(), data_.end(), awaits_verdict, is_short, carriage, is_bulk, bytes};
     peer_.notify();
     if (is_bulk) bulk_choice_.on_sent(request.length);
     if (suspect_segments_ != 0) --suspect_segments_;
@@ -244,7 +248,7 @@ inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
 }
 
 bool Outbound::holds_back(Transfer& transfer) noexcept {
-    return (shared_copy_.was_late() || !has_room(transfer.request.length)) && hold(transfer) == Carried::when_roomy;
+    return (shared_copy_.was_late() || !makes_room(transfer.request.length)) && hold(transfer) == Carried::when_roomy;
 }
 
 Carried Outbound::hold(Transfer& transfer) noexcept {
@@ -271,7 +275,7 @@ Carried Outbound::hold(Transfer& transfer) noexcept {
     while (retired_ != consumed && retired_ != produced_) {
         const Verdict verdict = channel_.verdicts[retired_ % Channel::slot_count];
         if (rarely(!verdict.accepted())) note_refusal(verdict);
-        if (verdict.accepted() && pending(retired_).is_short) {
+        if (verdict.accepted() && pending_[retired_].is_short) {
             retire_short_sends(consumed);
         } else {
             retire(verdict);
@@ -297,7 +301,7 @@ void Outbound::note_refusal(Verdict verdict) noexcept {
 }
 
 void Outbound::retire(Verdict verdict) noexcept {
-    const Pending& oldest = pending(retired_++);
+    const Pending& oldest = pending_[retired_++];
     if (oldest.carriage == Carriage::in_data) data_.retire_to(oldest.data_end);
     if (oldest.carriage == Carriage::by_reference) --references_;
     if (oldest.is_bulk) bulk_choice_.on_retired(oldest.carriage != Carriage::by_reference, oldest.ticket.length);
@@ -306,12 +310,12 @@ void Outbound::retire(Verdict verdict) noexcept {
 
 // As many as the same queue pair had accepted in a row.
 inline void Outbound::retire_short_sends(std::uint32_t consumed) noexcept {
-    const Ticket& ticket = pending(retired_).ticket;
+    const Ticket& ticket = pending_[retired_].ticket;
     std::uint32_t end = retired_;
     do {
-        if (pending(end).carriage == Carriage::in_data) data_.retire_to(pending(end).data_end);
+        if (pending_[end].carriage == Carriage::in_data) data_.retire_to(pending_[end].data_end);
         ++end;
-    } while (end != consumed && pending(end).is_short && pending(end).ticket.epoch == ticket.epoch &&
+    } while (end != consumed && pending_[end].is_short && pending_[end].ticket.epoch == ticket.epoch &&
              channel_.verdicts[end % Channel::slot_count].accepted());
     Requester::settle_sends(ticket, end - std::exchange(retired_, end));
 }
@@ -339,7 +343,7 @@ void Outbound::revoke(const Revoked& revoked) noexcept {
     shared_copy_.await_helper(revoked);
     bool recalled = false;
     for (std::uint32_t index = retired_; references_ != 0 && index != produced_; ++index) {
-        const Pending& sent = pending(index);
+        const Pending& sent = pending_[index];
         if (sent.carriage != Carriage::by_reference || !revoked.covers(sent.ticket.qpn, address_of(sent.bytes)))
             continue;
         channel_.slot(index).recalled.store(true, std::memory_order_relaxed);

@@ -1,7 +1,6 @@
 // The requester's end of a channel: the route to one process.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <functional>
 
@@ -12,6 +11,7 @@
 #include "nic/local/hold_off.hpp"
 #include "nic/local/layout.hpp"
 #include "nic/local/peer.hpp"
+#include "nic/local/pending_table.hpp"
 #include "nic/local/shared_copy.hpp"
 #include "nic/local/shortcut.hpp"
 #include "nic/local/write_stream.hpp"
@@ -51,17 +51,6 @@ public:
 private:
     friend LocalRoute;
 
-    // Our own record of a slot, so that settling it reads nothing that the peer has in its cache.
-    struct Pending {
-        Ticket ticket;
-        std::uint32_t data_end;
-        bool awaits_verdict;
-        bool is_short;  // A whole send, by value, of a queue pair that completes in order.
-        Carriage carriage;
-        bool is_bulk;  // It could have gone either way.
-        std::byte* bytes;
-    };
-
     Outbound(Descriptor socket, std::uint32_t node, const Identity& self, std::function<void()> on_closed,
              const Descriptor& channel_file);
     bool on_message(const Message& message, std::span<Descriptor> files, const Identity& self) noexcept;
@@ -70,6 +59,7 @@ private:
     Carried enqueue(Transfer& transfer) noexcept;
     [[nodiscard]] bool could_refer(const Transfer& transfer) const noexcept;
     [[nodiscard]] bool has_room(std::uint32_t length) const noexcept;
+    [[nodiscard]] bool makes_room(std::uint32_t length) noexcept;
     [[gnu::cold, gnu::noinline]] Carried hold(Transfer& transfer) noexcept;
     [[nodiscard]] Slot& next_slot() const noexcept { return channel_.slot(produced_); }
     std::byte* room_for(Slot& slot, std::uint32_t length) const noexcept;
@@ -78,12 +68,11 @@ private:
                                           std::uint32_t work) noexcept;
     template <bool addressed, bool in_slot>
     bool send_short(const Request& request, const std::byte* bytes, std::uint32_t epoch, std::uint32_t work) noexcept;
-    // Returns its index. The caller fills in pending() of that, and notifies the peer.
+    // Returns its index. The caller fills in that entry of pending_, and notifies the peer.
     std::uint32_t publish(Slot& slot, const Request& request, bool is_short, Carriage carriage,
                           const std::byte* bytes) noexcept;
     [[gnu::noinline]] bool attend() noexcept;
     [[gnu::cold, gnu::noinline]] void note_refusal(Verdict verdict) noexcept;
-    Pending& pending(std::uint32_t index) noexcept { return pending_[index % Channel::slot_count]; }
     [[gnu::noinline]] void retire(Verdict verdict) noexcept;
     void retire_short_sends(std::uint32_t consumed) noexcept;
     [[gnu::noinline]] void release_waiting() noexcept;
@@ -114,7 +103,7 @@ private:
     Timer write_watch_;
     IntrusiveList<Sender> waiting_;
     Timer datagram_lifetime_;
-    std::array<Pending, Channel::slot_count> pending_;
+    PendingTable pending_;
 };
 
 }  // namespace anyverbs::nic::local
