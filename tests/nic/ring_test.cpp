@@ -62,6 +62,57 @@ TEST(Ring, CarriesEveryByteAsItWidensAndWraps) {
         });
 }
 
+// Both end in one buffer, which shows their order.
+TEST(Ring, LongSendDoesNotWaitBehindAnotherQueuePairsLaterOnes) {
+    constexpr std::size_t small = 8UL * kib;
+    constexpr std::size_t large = 32UL * kib;
+    constexpr std::size_t warm_up = 128;  // Of each. The ring is then wide, and long sends are trying it.
+    constexpr std::size_t backlog = 48;
+    in_a_process([] {
+        Child child(connected({}, [](Side& stream) {
+            Endpoint other(stream.device);
+            other.connect(stream.other);
+            for (std::size_t i = 0; i < warm_up; ++i) {
+                stream.receive(small);
+                other.receive(large);
+                stream.barrier();
+                stream.received();
+                other.received();
+            }
+            for (std::size_t i = 0; i <= backlog; ++i) stream.receive(small);
+            ibv_sge entry = stream.memory.piece(0, large);
+            ibv_recv_wr receive{.sg_list = &entry, .num_sge = 1};
+            ibv_recv_wr* refused = nullptr;
+            must(ibv_post_recv(other.qp.get(), &receive, &refused));
+            stream.barrier();
+            for (std::size_t i = 0; i <= backlog; ++i) stream.received();
+            other.received();
+            EXPECT_TRUE(holds(stream.bytes(0, small), 1));
+        }));
+        const Device device;
+        Endpoint stream(device);
+        Endpoint other(device);
+        stream.connect(child.channel());
+        other.connect(child.channel());
+        fill(stream.bytes(), 1);
+        fill(other.bytes(), 2);
+        for (std::size_t i = 0; i < warm_up; ++i) {
+            child.channel().barrier();
+            stream.run(stream.work(IBV_WR_SEND, small));
+            other.run(other.work(IBV_WR_SEND, large));
+        }
+        child.channel().barrier();
+        child.stop();
+        for (std::size_t i = 0; i < backlog; ++i) stream.post(stream.work(IBV_WR_SEND, small).unsignalled());
+        other.post(other.work(IBV_WR_SEND, large));
+        stream.post(stream.work(IBV_WR_SEND, small));
+        child.resume();
+        other.sent();
+        stream.sent();
+        child.channel().barrier();
+    });
+}
+
 TEST(Ring, WidensForOnlyFourPeers) {
     constexpr std::size_t peers = 7;
     constexpr std::size_t messages = 300;

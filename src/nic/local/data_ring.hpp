@@ -27,8 +27,6 @@ public:
     [[nodiscard]] bool has_room(std::uint32_t length) const noexcept {
         return is_empty() || start_for(length) + length - retired_ <= Channel::data_size;
     }
-    // It holds all that a narrow one can.
-    [[nodiscard]] bool is_deep() const noexcept { return is_wide() && produced_ - retired_ >= narrow; }
     [[nodiscard]] std::byte* room_for(std::uint32_t length) const noexcept { return at(start_for(length)); }
     void take(std::uint32_t length) noexcept {
         const std::uint32_t start = start_for(length);

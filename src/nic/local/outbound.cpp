@@ -213,8 +213,8 @@ inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
     const bool by_reference = is_bulk && !bulk_choice_.by_value();
     request.length =
         by_reference ? transfer.local.begin()->length : std::min(request.length, DataRing::longest_payload);
-    // A deep backlog would drain at the responder's speed alone, and make the ring look quicker than it is.
-    if (!makes_room(by_reference ? 0 : request.length) || (is_bulk && !by_reference && data_.is_deep())) [[unlikely]] {
+    if (!makes_room(by_reference ? 0 : request.length) ||
+        (is_bulk && !by_reference && bulk_choice_.ring_is_backlogged())) [[unlikely]] {
         return hold(transfer);
     }
 
@@ -242,7 +242,7 @@ inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
     const std::uint32_t index = publish(slot, request, is_short, carriage, bytes);
     pending_[index] = {transfer.ticket(), data_.end(), awaits_verdict, is_short, carriage, is_bulk, bytes};
     peer_.notify();
-    if (is_bulk) bulk_choice_.on_sent(request.length);
+    if (is_bulk) bulk_choice_.on_sent(!by_reference, request.length);
     if (suspect_segments_ != 0) --suspect_segments_;
     return awaits_verdict ? Carried::in_flight : Carried::finished;
 }
