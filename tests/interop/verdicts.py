@@ -25,7 +25,7 @@ TRUE_ERRORS = {
     "cq-overrun": [
         Expected(
             "python3",
-            "1001 signalled requests wait",
+            "1001 signalled requests wait|all its 1000 entries wait to be polled, 1000 from the send queue",
             "rdma-core's test_full_sq_bad_flow fills a send queue of 1024 over a completion queue of 1000",
         ),
     ],
