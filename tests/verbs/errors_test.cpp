@@ -199,7 +199,7 @@ TEST(Errors, ReceiveTooShort) {
             [&](Side& side) {
                 side.receive(0);
                 side.receive(length - 1, 0, 5);
-                side.receive(region_size);
+                side.receive(region_size - (length - 1), length - 1);
                 side.barrier();
                 side.received();
                 EXPECT_EQ(side.received(IBV_WC_LOC_LEN_ERR).wr_id, 5U);
