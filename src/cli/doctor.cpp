@@ -44,15 +44,16 @@ std::string direct_copy_remedy(const Outcome& outcome, const Restrictions& restr
 }
 
 Finding examine_direct_copy(DirectCopy mode, const Restrictions& restrictions) {
-    if (mode == DirectCopy::off) return {{"turned off by --direct-copy"}, "Pass --direct-copy on."};
+    if (mode == DirectCopy::off) return {{"turned off by --direct-copy"}, "Leave out --direct-copy off."};
     const Outcome plain = probe_direct_copy(false);
     if (plain.ok()) return {plain, "", "Works without PR_SET_PTRACER."};
     const Outcome invited = probe_direct_copy(true);
     if (!invited.ok()) return {invited, direct_copy_remedy(invited, restrictions)};
-    if (mode == DirectCopy::no_ptracer) return {plain, "Pass --direct-copy on, which uses PR_SET_PTRACER."};
+    if (mode == DirectCopy::no_ptracer)
+        return {plain, "Pass --direct-copy on, which lets your other processes trace the program."};
     return {invited, "",
             "Needs PR_SET_PTRACER, which lets your other processes trace the program. "
-            "To decline: --direct-copy no-ptracer."};
+            "To decline, leave out --direct-copy on."};
 }
 
 void print(const char* route, const Finding& finding) {

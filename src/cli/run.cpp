@@ -31,8 +31,6 @@ constexpr std::array<std::string_view, 9> preloaded{
     "librdmacm-alias.so", "libmlx5-alias.so", "libefa-alias.so", "libanyverbs-paths.so",
 };
 
-constexpr std::string_view preloaded_to_check = "libanyverbs-watch.so";
-
 std::string_view variable(const char* name) {
     const char* value = std::getenv(name);
     return value != nullptr ? value : "";
@@ -43,11 +41,11 @@ bool is_ours(std::string_view entry) {
     const auto is = [entry](std::string_view name) {
         return entry.ends_with("/" ANYVERBS_LIBRARY_SUBDIR "/" + std::string(name));
     };
-    return std::ranges::any_of(preloaded, is) || is(preloaded_to_check);
+    return std::ranges::any_of(preloaded, is);
 }
 
 // The user's entries stay first, so that a sanitizer runtime or a tracer of verbs calls keeps working.
-std::string preload_list(bool checking) {
+std::string preload_list() {
     std::string list;
     for (std::string_view rest = variable("LD_PRELOAD"); !rest.empty();) {
         const std::string_view entry = rest.substr(0, rest.find_first_of(preload_separators));
@@ -55,19 +53,24 @@ std::string preload_list(bool checking) {
         if (!entry.empty() && !is_ours(entry)) list.append(entry).push_back(':');
     }
     for (const std::string_view name : preloaded) list.append(preloadable_path(name)).push_back(':');
-    if (checking) return list + library_path(preloaded_to_check);
     list.pop_back();
     return list;
 }
 
-// AddressSanitizer refuses to start behind a preloaded library, in case that replaces malloc. Ours do not:
-// they only pass free() on.
-void admit_address_sanitizer() {
-    const std::string_view options = variable("ASAN_OPTIONS");
-    if (options.find("verify_asan_link_order") != std::string_view::npos) return;
-    std::string extended = "verify_asan_link_order=0";
+// Unless the user has given that option a value.
+void set_sanitizer_option(const char* name, std::string_view option) {
+    const std::string_view options = variable(name);
+    if (options.find(option.substr(0, option.find('='))) != std::string_view::npos) return;
+    std::string extended(option);
     if (!options.empty()) extended.append(":").append(options);
-    setenv("ASAN_OPTIONS", extended.c_str(), 1);
+    setenv(name, extended.c_str(), 1);
+}
+
+void admit_sanitizers() {
+    // It refuses to start behind a preloaded library, in case that replaces malloc. Ours do not.
+    set_sanitizer_option("ASAN_OPTIONS", "verify_asan_link_order=0");
+    // It ends a forked child that starts a thread if the parent had several, and the NIC's thread is one.
+    set_sanitizer_option("TSAN_OPTIONS", "die_after_fork=0");
 }
 
 // Our libfabric provider is beside the libraries, if it was built. The user's folders stay first.
@@ -149,8 +152,8 @@ int run(const settings::Settings& settings, char* const* command) {
     warn_of_mistyped_variables();
     protect_other_files(settings);
     if (exists(command[0])) prepare_outputs(settings);  // A mistyped command must not cost the last run's results.
-    setenv("LD_PRELOAD", preload_list(settings.check).c_str(), 1);
-    admit_address_sanitizer();
+    setenv("LD_PRELOAD", preload_list().c_str(), 1);
+    admit_sanitizers();
     offer_provider();
     if (variable("ANYVERBS_EXPLAIN").empty()) setenv("ANYVERBS_EXPLAIN", "failures", 1);
     choose_seed(settings);

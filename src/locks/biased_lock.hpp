@@ -5,7 +5,6 @@
 // plain stores. Any other thread first ends the favour, and pays for both sides' fences with membarrier(2).
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <cstdint>
 #include <mutex>
@@ -16,6 +15,11 @@ class BiasedLock {
 public:
     // Until this has been called, and where the kernel refuses, every BiasedLock is an ordinary mutex.
     static void enable_favours() noexcept;
+    // For good, and before that: a race detector cannot see a favourite's locking.
+    static void forbid_favours() noexcept;
+
+    BiasedLock() = default;
+    ~BiasedLock();
 
     void lock() noexcept {
         if (!enter_as_favourite()) [[unlikely]] {
@@ -24,9 +28,11 @@ public:
     }
     // Gives way to threads that are waiting, so that a polling loop cannot starve them.
     bool try_lock() noexcept { return enter_as_favourite() || try_lock_mutex(); }
+    // Gives up after so many pauses, even if the holder is the favourite. Other threads give way to it.
+    bool try_lock_for(int pauses, long pause_ns) noexcept;
     void unlock() noexcept {
-        if (held_from_ != nullptr) [[likely]] {
-            leave(*held_from_);
+        if (Seat* seat = held_from_.load(std::memory_order_relaxed)) [[likely]] {
+            leave(*seat);
         } else {
             unlock_mutex();
         }
@@ -37,26 +43,24 @@ public:
     bool if_favourite(Action action) noexcept {
         if (!enter_as_favourite()) [[unlikely]]
             return false;
-        Seat& seat = *held_from_;
+        Seat& seat = *held_from_.load(std::memory_order_relaxed);
         const bool result = action();
         leave(seat);
         return result;
     }
 
     // For code that a signal handler may call. Entering again as the favourite would succeed, and break the lock.
-    [[nodiscard]] bool held_as_favourite() const noexcept {
-        const Seat* seat = favourite_.load(std::memory_order_acquire);  // Pairs with the release in unlock_mutex().
-        return seat != nullptr && seat->thread == __builtin_thread_pointer() && seat->occupied != 0;
-    }
+    [[nodiscard]] bool is_held_by_caller() const noexcept;
 
-    // For the child of a fork made while holding the lock: the threads that were waiting do not exist here.
-    void unlock_after_fork() noexcept;
+    // For the child of a fork, where no other thread exists: the lock is then held only if the caller held it.
+    void forget_other_threads() noexcept;
 
 private:
     // A seat belongs to one thread for good: a former favourite may still be about to store to its own.
     struct Seat {
         const void* thread = nullptr;
         std::atomic<std::uint32_t> occupied{0};
+        std::atomic<Seat*> next{nullptr};
     };
 
     bool enter_as_favourite() noexcept {
@@ -66,7 +70,7 @@ private:
         seat->occupied.store(1, std::memory_order_relaxed);
         std::atomic_signal_fence(std::memory_order_seq_cst);  // The membarrier in end_favour() makes this a full fence.
         if (favourite_.load(std::memory_order_acquire) == seat) [[likely]] {
-            held_from_ = seat;
+            held_from_.store(seat, std::memory_order_relaxed);
             return true;
         }
         leave(*seat);
@@ -83,14 +87,17 @@ private:
     [[gnu::noinline]] void lock_mutex() noexcept;
     [[gnu::noinline]] bool try_lock_mutex() noexcept;
     [[gnu::noinline]] void unlock_mutex() noexcept;
-    void end_favour() noexcept;
+    bool end_favour(int pauses = -1, long pause_ns = 0) noexcept;
+    Seat* seat_of(const void* thread) noexcept;
     [[gnu::cold, gnu::noinline]] static void wake_successor(Seat& seat) noexcept;
 
     std::atomic<Seat*> favourite_{nullptr};
-    Seat* held_from_ = nullptr;  // Null when the holder came through the mutex.
-    std::array<Seat, 8> seats_;
+    std::atomic<Seat*> held_from_{nullptr};  // Null when the holder came through the mutex.
+    Seat first_seat_;                        // The others are allocated, and follow it.
+    std::atomic<const void*> mutex_holder_{nullptr};
     std::mutex mutex_;
     std::atomic<std::uint32_t> waiting_{0};
+    std::atomic<std::uint32_t> impatient_{0};  // Those in try_lock_for().
     std::uint32_t streak_ = 0;
     const void* last_thread_ = nullptr;
 };

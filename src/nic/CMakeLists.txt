@@ -1,7 +1,10 @@
 target_sources(anyverbs-nic PRIVATE
     ../locks/biased_lock.cpp
+    base/descriptor.cpp
     base/event_queue.cpp
     base/fault_guard.cpp
+    base/libc_hooks.cpp
+    base/libc_hooks.S
     base/reactor.cpp
     base/refusal.cpp
     base/rendezvous.cpp
@@ -10,9 +13,13 @@ target_sources(anyverbs-nic PRIVATE
     efa/qp_plan.cpp
     efa/unordered_requester.cpp
     engine.cpp
+    guest/descriptor_calls.cpp
+    guest/guest.cpp
+    guest/memory_calls.cpp
     local/bulk_choice.cpp
     local/data_ring.cpp
     local/inbound.cpp
+    local/introductions.cpp
     local/local_link.cpp
     local/outbound.cpp
     local/peer.cpp
@@ -21,6 +28,8 @@ target_sources(anyverbs-nic PRIVATE
     memory/address_space.cpp
     memory/indirect_layout.cpp
     memory/key_table.cpp
+    memory/pages.cpp
+    memory/pins.cpp
     memory/shareable.cpp
     mlx5/completion_ring.cpp
     mlx5/doorbell_watch.cpp
@@ -66,5 +75,11 @@ target_sources(anyverbs-nic PRIVATE
 )
 set_source_files_properties(device.cpp TARGET_DIRECTORY anyverbs-nic
     PROPERTIES COMPILE_DEFINITIONS ANYVERBS_VERSION="${PROJECT_VERSION}")
+# The hooks also run in a thread that is ending, when a sanitizer has already forgotten it.
+if(ANYVERBS_SANITIZE)
+    set_source_files_properties(base/descriptor.cpp base/libc_hooks.cpp guest/descriptor_calls.cpp guest/memory_calls.cpp
+        memory/pages.cpp memory/pins.cpp TARGET_DIRECTORY anyverbs-nic
+        PROPERTIES COMPILE_OPTIONS -fno-sanitize=thread SKIP_PRECOMPILE_HEADERS ON)
+endif()
 add_subdirectory(cm)
 add_subdirectory(inspect)

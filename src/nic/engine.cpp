@@ -7,6 +7,8 @@
 
 #include "nic/base/fault_guard.hpp"
 #include "nic/base/refusal.hpp"
+#include "nic/base/rendezvous.hpp"
+#include "nic/guest/guest.hpp"
 #include "nic/inspect/check/checker.hpp"
 #include "nic/inspect/explain.hpp"
 #include "nic/inspect/inspector.hpp"
@@ -55,6 +57,7 @@ bool Engine::offer_all_profiles() noexcept {
 }
 
 Engine::Engine(settings::Settings chosen) : settings(std::move(chosen)) {
+    first_user();
     const auto names = settings::device_names(settings);
     for (std::size_t i = 0; i < names.size(); ++i) {
         // They would all have the same GIDs, so only the first EFA device and the first other one are on the wire.
@@ -80,6 +83,7 @@ Engine::Engine(settings::Settings chosen) : settings(std::move(chosen)) {
         },
         [] { engine().leave_parent(); });
     std::atexit([] { engine().finish_at_exit(); });
+    guest::move_in();
 }
 
 Engine::~Engine() = default;
@@ -88,6 +92,7 @@ Context& Engine::open(Device& device) {
     const std::lock_guard opening(lifecycle_);
     auto context = std::make_unique<Context>(device);
     const Guard guard(lock);
+    wear_badge();
     if (inspector != nullptr && inspector->needs_thread()) start();
     if (check::Checker* checker = check::Checker::if_any())
         checker->handles.on_created(context->verbs(), *context, "context");
@@ -117,6 +122,7 @@ void Engine::close(Context& context) {
     if (link) thread.stop();
     const Guard guard(lock);
     stop();
+    drop_badge();
     report_counters();
 }
 
@@ -182,6 +188,7 @@ bool Engine::progress(Look look) noexcept {
     if (rarely(inspector != nullptr)) inspector->progress(look);
     bool busy = link->progress(look);
     if (rarely(wire != nullptr)) busy |= wire->progress(look);
+    if (rarely(!unannounced.empty())) announce_completions();
     return runnable.empty() ? busy : run_requesters();
 }
 
@@ -196,6 +203,10 @@ std::uint32_t Engine::free_queue_pair_index(const Device& device) {
         efa, [&](std::uint32_t candidate) { return link->queue_pair_record(candidate).handles == 0; });
     if (!index) refuse(ENOMEM, "all {} queue pair numbers of this process are in use", device.profile().max_qp);
     return *index;
+}
+
+void Engine::announce_completions() noexcept {
+    while (const ListedQueue* waiting = unannounced.pop_front()) waiting->queue.show();
 }
 
 bool Engine::run_requesters() noexcept {
@@ -236,7 +247,7 @@ void Engine::report_counters() noexcept {
 }
 
 void Engine::with_lock_at_exit(const std::function<void()>& action) noexcept {
-    for (int tries = 0; tries < 200 && !lock.held_as_favourite(); ++tries) {
+    for (int tries = 0; tries < 200 && !lock.is_held_by_caller(); ++tries) {
         if (lock.try_lock()) {
             action();
             lock.unlock();
@@ -258,6 +269,10 @@ void Engine::finish_at_exit() noexcept {
 // The child keeps its contexts, domains, regions and completion queues. Queue pairs, the link and the thread stay with
 // the parent, and the child gets its own when it makes a queue pair.
 void Engine::leave_parent() noexcept {
+    lock.forget_other_threads();
+    pins.leave_parent();
+    adopt_process();
+    if (drop_badge()) wear_badge();
     stop();
     for (Context* context = contexts_.first(); context != nullptr; context = contexts_.after(*context)) {
         context->leave_parent();
@@ -268,7 +283,7 @@ void Engine::leave_parent() noexcept {
     counters = {};
     queue_pairs_made = 0;
     if (inspector != nullptr) inspector->leave_parent();
-    lock.unlock_after_fork();
+    lock.unlock();
     lifecycle_.unlock();
 }
 

@@ -18,6 +18,7 @@
 #include "nic/inspect/counters.hpp"
 #include "nic/inspect/locked_memory.hpp"
 #include "nic/memory/key_table.hpp"
+#include "nic/memory/pins.hpp"
 #include "nic/memory/shareable.hpp"
 #include "nic/mlx5/doorbells.hpp"
 #include "nic/nic_thread.hpp"
@@ -30,6 +31,7 @@
 
 namespace anyverbs::nic {
 
+struct ListedQueue;
 class Context;
 class Inspector;
 class QueuePair;
@@ -69,6 +71,11 @@ public:
         if (link) link->revoke(revoked);
     }
 
+    // Returns once nothing that the queue pair has sent can still take effect.
+    void recall(std::uint32_t qpn) noexcept {
+        if (link) link->recall(qpn);
+    }
+
     // Drops the lock, for the NIC thread to hear from peers, until `done` says so or two seconds have passed.
     void wait_until(const std::function<bool()>& done);
 
@@ -97,6 +104,7 @@ public:
     Inspector* inspector = nullptr;  // Null until something asks for it, and then never destroyed.
 #endif
     IntrusiveList<Sender> runnable;
+    IntrusiveList<ListedQueue> unannounced;  // Empty whenever the lock is free.
     KeyTable keys;
     NumberTable<QueuePair> queue_pairs;
     NumberTable<SharedReceiveQueue> shared_queues;
@@ -110,6 +118,8 @@ public:
     std::unordered_multimap<std::uint32_t, QueuePair*> opened_queue_pairs;  // Handles from ibv_open_qp.
     std::array<std::uint32_t, object_kinds> object_counts{};
     LockedMemory locked_memory;
+    Pins pins;
+    IntrusiveList<ListedQueue> queues_with_payloads;  // Those of mlx5, whose entries may hold one.
     std::uint64_t queue_pairs_made = 0;
     std::uint64_t device_memory_used = 0;
     std::uint32_t connection_ids = 0;
@@ -128,6 +138,7 @@ public:
 private:
     explicit Engine(settings::Settings chosen);
     ~Engine();
+    [[gnu::noinline]] void announce_completions() noexcept;
     [[gnu::noinline]] bool run_requesters() noexcept;
     void stop() noexcept;
     void report_counters() noexcept;

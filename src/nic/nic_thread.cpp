@@ -50,7 +50,7 @@ bool is_last_thread() noexcept {
 }  // namespace
 
 void NicThread::start() {
-    stopping_ = false;
+    stopping_ = has_vouched_ = false;
     sigset_t all;
     sigset_t previous;
     sigfillset(&all);
@@ -68,6 +68,8 @@ void NicThread::start() {
     pthread_sigmask(SIG_SETMASK, &previous, nullptr);
     errno = error;
     if (error != 0) refuse_errno("start the NIC thread");
+    // Peers that we meet from now on need its id.
+    while (!has_vouched_) sleep_ns(10'000);
 }
 
 void NicThread::stop() noexcept {
@@ -84,6 +86,7 @@ void NicThread::run() noexcept {
     pthread_setname_np(pthread_self(), "anyverbs-nic");
     ask_for_prompt_wakeups();
     engine_.link->vouch_with_this_thread();
+    has_vouched_ = true;
     mlx5::DoorbellWatch watch(engine_.doorbells, engine_.reactor);
     for (int timeout = 0;;) {
         const bool woken = watch.wait(timeout);

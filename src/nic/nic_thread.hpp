@@ -63,6 +63,7 @@ private:
 
     Engine& engine_;
     pthread_t thread_{};
+    std::atomic<bool> has_vouched_{false};
     bool stopping_ = false;
     std::uint32_t sleepers_ = 0;
     std::uint32_t sleeps_ = 0;

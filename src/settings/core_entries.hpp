@@ -22,7 +22,6 @@ extern "C" {
 [[gnu::visibility("default")]] int anyverbs_remove_fault(std::uint32_t id) noexcept;
 [[gnu::visibility("default")]] int anyverbs_count_fault(std::uint32_t id, std::uint64_t* times_fired) noexcept;
 
-// For libanyverbs-watch: `call` has taken away what was at those addresses at that time, by CLOCK_MONOTONIC.
-[[gnu::visibility("default")]] void anyverbs_note_unmapping(const void* address, std::uint64_t length, const char* call,
-                                                            std::uint64_t time_ns) noexcept;
+// For libanyverbs-paths: whether the NIC keeps that descriptor from being closed.
+[[gnu::visibility("default")]] bool anyverbs_keeps_descriptor(int descriptor) noexcept;
 }

@@ -154,7 +154,7 @@ constexpr std::array option_table{
     Option{"--allow", "ANYVERBS_ALLOW", Option::Arity::many, "CIDR",
            "With --net, take packets only from these addresses (default: from all). May be repeated", parse_allowed},
     Option{"--direct-copy", "ANYVERBS_DIRECT_COPY", Option::Arity::one, "MODE",
-           "Copy straight between processes: on (default), no-ptracer or off", parse_direct_copy},
+           "Copy straight between processes: no-ptracer (default), on or off", parse_direct_copy},
     Option{"--reorder", "ANYVERBS_REORDER", Option::Arity::flag, "",
            "Deliver and complete SRD requests out of order, as EFA may", parse_flag<&Settings::reorder>},
     Option{"--seed", "ANYVERBS_SEED", Option::Arity::one, "NUMBER",

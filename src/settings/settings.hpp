@@ -39,24 +39,24 @@ enum class Explain : std::uint8_t {
 };
 
 struct Settings {
-    std::string fabric = "default";               // --fabric, ANYVERBS_FABRIC
-    std::vector<NicKind> nics{NicKind::generic};  // --nic, ANYVERBS_NIC
-    LinkLayer link = LinkLayer::infiniband;       // --link, ANYVERBS_LINK
-    DirectCopy direct_copy = DirectCopy::on;      // --direct-copy, ANYVERBS_DIRECT_COPY
-    std::optional<Interface> net;                 // --net, ANYVERBS_NET
-    std::vector<Subnet> allowed;                  // --allow, ANYVERBS_ALLOW. Empty allows all.
-    bool reorder = false;                         // --reorder, ANYVERBS_REORDER
-    std::uint64_t seed = 1;                       // --seed, ANYVERBS_SEED
-    Explain explain = Explain::off;               // --explain, ANYVERBS_EXPLAIN
-    bool quiet = false;                           // --quiet, ANYVERBS_QUIET
-    bool check = false;                           // --check, ANYVERBS_CHECK
-    std::uint32_t ignored = 0;                    // --ignore, ANYVERBS_IGNORE. A bit for each FindingKind.
-    std::string report;                           // --report, ANYVERBS_REPORT
-    std::optional<std::uint64_t> memlock;         // --memlock, ANYVERBS_MEMLOCK
-    bool chaos = false;                           // --chaos, ANYVERBS_CHAOS
-    std::vector<FaultRule> faults;                // --fault, ANYVERBS_FAULT
-    std::string pcap;                             // --pcap, ANYVERBS_PCAP
-    std::string counters;                         // --counters, ANYVERBS_COUNTERS
+    std::string fabric = "default";                   // --fabric, ANYVERBS_FABRIC
+    std::vector<NicKind> nics{NicKind::generic};      // --nic, ANYVERBS_NIC
+    LinkLayer link = LinkLayer::infiniband;           // --link, ANYVERBS_LINK
+    DirectCopy direct_copy = DirectCopy::no_ptracer;  // --direct-copy, ANYVERBS_DIRECT_COPY
+    std::optional<Interface> net;                     // --net, ANYVERBS_NET
+    std::vector<Subnet> allowed;                      // --allow, ANYVERBS_ALLOW. Empty allows all.
+    bool reorder = false;                             // --reorder, ANYVERBS_REORDER
+    std::uint64_t seed = 1;                           // --seed, ANYVERBS_SEED
+    Explain explain = Explain::off;                   // --explain, ANYVERBS_EXPLAIN
+    bool quiet = false;                               // --quiet, ANYVERBS_QUIET
+    bool check = false;                               // --check, ANYVERBS_CHECK
+    std::uint32_t ignored = 0;                        // --ignore, ANYVERBS_IGNORE. A bit for each FindingKind.
+    std::string report;                               // --report, ANYVERBS_REPORT
+    std::optional<std::uint64_t> memlock;             // --memlock, ANYVERBS_MEMLOCK
+    bool chaos = false;                               // --chaos, ANYVERBS_CHAOS
+    std::vector<FaultRule> faults;                    // --fault, ANYVERBS_FAULT
+    std::string pcap;                                 // --pcap, ANYVERBS_PCAP
+    std::string counters;                             // --counters, ANYVERBS_COUNTERS
 
     [[nodiscard]] Explain explanations() const noexcept { return quiet ? Explain::off : explain; }
 };

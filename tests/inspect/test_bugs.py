@@ -74,7 +74,7 @@ FOUND = {
     "stale_after_free": Finding(
         "error",
         "stale-region",
-        r"a send or a write uses 64 bytes at # under key #, but free has taken that memory away",
+        r"a send or a write uses 64 bytes at # under key #, but munmap has taken that memory away",
         {"posted": "post_rdma(", "unmapped": "free(message)", "registered": "register_memory("},
     ),
     "stale_after_munmap": Finding(

@@ -87,6 +87,59 @@ TEST(Dialogue, LastMessageIsAcknowledgedBeforeItsReceiverCanVanish) {
     }
 }
 
+TEST(Dialogue, LastMessageIsAcknowledgedThoughAllBeforeItHadReplies) {
+    constexpr int count = 200;
+    Child receiver(connected({}, [](Side& side) {
+        side.receive(kib);
+        side.barrier();
+        while (spin_for(side.receive_cq.get()).byte_len != 0) {
+            side.receive(kib);
+            side.post(side.work(IBV_WR_SEND));
+            spin_for(side.send_cq.get());
+        }
+        _exit(0);
+    }));
+    const Device device;
+    Side sender(device, {.timeout = 15}, receiver.channel());
+    sender.connect(receiver.channel());
+    sender.barrier();
+    for (int sent = 0; sent < count; ++sent) expect_echo(sender, 8, sent);
+    sender.run(sender.work(IBV_WR_SEND, 0));
+}
+
+TEST(Pauses, WorkThatWasFlushedDoesNotLandWhenItsTargetGoesOn) {
+    Child target(connected({}, [](Side& side) {
+        side.barrier();
+        EXPECT_TRUE(stays_empty(side.receive_cq.get()));
+        EXPECT_TRUE(untouched(side.bytes()));
+    }));
+    connected({}, [&](Side& side) {
+        fill(side.bytes(), 1);
+        target.stop();
+        side.post(side.work(IBV_WR_RDMA_WRITE));
+        must(move_to(side.qp.get(), IBV_QPS_ERR));
+        side.sent(IBV_WC_WR_FLUSH_ERR);
+        std::this_thread::sleep_for(std::chrono::milliseconds(300));
+        target.resume();
+        side.barrier();
+    })(target.channel());
+}
+
+TEST(VanishedMemory, UnderAReadFailsBothEndsAsOnOneHost) {
+    across(
+        {.memory = Memory::memfd},
+        [](Side& side) {
+            side.barrier();
+            side.run(side.work(IBV_WR_RDMA_READ, kib), IBV_WC_REM_ACCESS_ERR);
+        },
+        [](Side& side) {
+            must(ftruncate(side.memory.file(), 0));
+            side.barrier();
+            EXPECT_EQ(side.device.next_event().event_type, IBV_EVENT_QP_ACCESS_ERR);
+            EXPECT_EQ(side.state(), IBV_QPS_ERR);
+        });
+}
+
 // tests/interop/roce looks at the counters.
 TEST(Flood, OverflowsAStoppedProcess) {
     constexpr std::size_t length = mib;

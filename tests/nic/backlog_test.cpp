@@ -1,6 +1,7 @@
 // Sends that pile up while their receiver is stopped, and are then served together. Each must fare as it would alone.
 #include <arpa/inet.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <array>
 #include <functional>
@@ -131,6 +132,16 @@ TEST(Backlog, OfMixedSendsKeepsWhatIsEachOnesOwn) {
 
 constexpr std::size_t spoilt = 9;
 
+// That page of the region becomes part of a file, which is then cut short.
+void take_away_spoilt_page(const Endpoint& end) {
+    const Mapping file(stride, Memory::memfd);
+    void* page = end.bytes(spoilt * stride).data();
+    must(mmap(page, stride, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file.file(), 0) == MAP_FAILED);
+    must(ibv_rereg_mr(end.memory.mr.get(), IBV_REREG_MR_CHANGE_TRANSLATION, nullptr, end.memory.data(),
+                      end.memory.size(), 0));
+    must(ftruncate(file.file(), 0));
+}
+
 void stops_at_a_bad_receive(ibv_wc_status received, ibv_wc_status sent,
                             const std::function<void(Side&, ibv_sge&)>& spoil) {
     const auto receiver = [&](Side& side) {
@@ -166,9 +177,8 @@ TEST(Backlog, StopsAtAReceiveBeyondItsRegion) {
 
 TEST(Backlog, StopsAtAReceiveWhoseMemoryHasGone) {
     if (page_size() != stride) GTEST_SKIP() << "this needs pages of 4 KiB";
-    stops_at_a_bad_receive(IBV_WC_LOC_PROT_ERR, IBV_WC_REM_OP_ERR, [](Side& side, ibv_sge&) {
-        must(mprotect(side.bytes(spoilt * stride).data(), stride, PROT_NONE));
-    });
+    stops_at_a_bad_receive(IBV_WC_LOC_PROT_ERR, IBV_WC_REM_OP_ERR,
+                           [](Side& side, ibv_sge&) { take_away_spoilt_page(side); });
 }
 
 TEST(Backlog, WaitsInOrderWhenReceivesRunOut) {
@@ -192,7 +202,7 @@ TEST(Backlog, StopsAtASendWhoseMemoryHasGone) {
         EXPECT_TRUE(stays_empty(side.receive_cq.get()));
     };
     const auto post = [](const Endpoint& end) {
-        must(mprotect(end.bytes(spoilt * stride).data(), stride, PROT_NONE));
+        take_away_spoilt_page(end);
         post_words(end);
     };
     pile_up(receiver, post, [](const Endpoint& end) { EXPECT_EQ(end.sent(IBV_WC_LOC_PROT_ERR).wr_id, spoilt); });

@@ -44,6 +44,12 @@ void filter_direct_copy(std::uint32_t action) {
 
 }  // namespace
 
+void deny_call(long number, int error) {
+    const auto call = static_cast<std::uint32_t>(number);
+    must(install_filter({call, call}, SECCOMP_RET_ERRNO | static_cast<std::uint32_t>(error), SECCOMP_RET_ALLOW,
+                        SECCOMP_FILTER_FLAG_TSYNC));
+}
+
 void deny_direct_copy(int error) { filter_direct_copy(SECCOMP_RET_ERRNO | static_cast<std::uint32_t>(error)); }
 
 void forbid_direct_copy() { filter_direct_copy(SECCOMP_RET_KILL_PROCESS); }
@@ -67,6 +73,10 @@ void with_limit(int resource, std::size_t limit, const std::function<void()>& bo
 }
 
 void watch_system_calls(const std::function<void()>& body, const std::function<void(int)>& before) {
+    watch_system_call_arguments(body, [&](int call, long) { before(call); });
+}
+
+void watch_system_call_arguments(const std::function<void()>& body, const std::function<void(int, long)>& before) {
     std::atomic<int> announced = 0;
     std::atomic<bool> finished = false;
     auto watched = std::async(std::launch::async, [&] {
@@ -82,7 +92,7 @@ void watch_system_calls(const std::function<void()>& body, const std::function<v
     for (pollfd state{listener.get(), POLLIN, 0}; poll(&state, 1, -1) == 1 && (state.revents & POLLIN) != 0;) {
         seccomp_notif call{};
         if (ioctl(listener.get(), SECCOMP_IOCTL_NOTIF_RECV, &call) == 0) {
-            if (!finished) before(call.data.nr);
+            if (!finished) before(call.data.nr, static_cast<long>(call.data.args[0]));
             seccomp_notif_resp verdict{.id = call.id, .flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE};
             ioctl(listener.get(), SECCOMP_IOCTL_NOTIF_SEND, &verdict);
         }

@@ -6,6 +6,8 @@
 
 namespace anyverbs::test {
 
+// From now on that system call fails with this errno in every thread.
+void deny_call(long number, int error);
 // From now on process_vm_readv and process_vm_writev fail with this errno in every thread.
 void deny_direct_copy(int error);
 // The same, but the attempt kills the process.
@@ -24,6 +26,8 @@ inline constexpr bool can_watch_system_calls = true;
 #endif
 // Runs `body` in a new thread, whose every system call but sched_yield waits until `before` has seen its number.
 void watch_system_calls(const std::function<void()>& body, const std::function<void(int)>& before);
+// The same, and shows the first argument too.
+void watch_system_call_arguments(const std::function<void()>& body, const std::function<void(int, long)>& before);
 // Runs `body` in a new thread. Giving up the core while there is nothing to do is not counted.
 std::size_t count_system_calls(const std::function<void()>& body);
 

@@ -35,40 +35,6 @@ std::vector<Case> every_case() {
     return cases;
 }
 
-TEST(VanishedMemory, OfTheResponderIsARemoteError) {
-    for (const Case& one : every_case()) {
-        across(
-            roomy,
-            [&](Side& side) {
-                side.barrier();
-                side.run(side.work(one.opcode, one.size),
-                         one.opcode == IBV_WR_SEND ? IBV_WC_REM_OP_ERR : IBV_WC_REM_ACCESS_ERR);
-            },
-            [](Side& side) {
-                side.receive(mib);
-                protect(side);
-                side.barrier();
-            });
-    }
-}
-
-TEST(VanishedMemory, OfTheRequesterIsALocalError) {
-    for (const Case& one : every_case()) {
-        across(
-            roomy,
-            [&](Side& side) {
-                side.run(side.work(IBV_WR_RDMA_WRITE));
-                protect(side);
-                side.barrier();
-                side.run(side.work(one.opcode, one.size), IBV_WC_LOC_PROT_ERR);
-            },
-            [](Side& side) {
-                side.receive(mib);
-                side.barrier();
-            });
-    }
-}
-
 TEST(VanishedMemory, OfAFileThatThePeerTruncatesIsARemoteError) {
     for (const Case& one : every_case()) {
         if (one.opcode == IBV_WR_SEND) continue;

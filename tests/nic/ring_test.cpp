@@ -27,7 +27,7 @@ std::size_t resident_in_channels() {
     std::size_t total = 0;
     bool is_channel = false;
     for (std::string line; std::getline(maps, line);) {
-        is_channel |= line.find("anyverbs-channel") != std::string::npos;
+        is_channel |= line.find("anyverbs-link") != std::string::npos;
         if (line.starts_with("Rss:") && std::exchange(is_channel, false)) total += std::stoul(line.substr(4)) * kib;
     }
     return total;

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "support/endpoint.hpp"
+#include "support/user.hpp"
 
 namespace anyverbs::test {
 namespace {
@@ -181,6 +182,40 @@ TEST_F(AnotherUser, IsToldNothingAtADoorWithOurName) {
         write_to(keeper);
         keeper.channel().tell('.');
     });
+}
+
+// A server may open its device as root, and then become another user.
+class FormerRoot : public AnotherUser {
+protected:
+    enum class Drop : std::uint8_t { never, first, after_opening, after_creating };
+
+    static Part dropping(Drop when) {
+        return [when](Channel& other) {
+            if (when == Drop::first) become_ordinary_user();
+            const Device device;
+            if (when == Drop::after_opening) become_ordinary_user();
+            Endpoint end(device);
+            Endpoint own(device);
+            if (when == Drop::after_creating) become_ordinary_user();
+            end.connect(other);
+            own.connect(own.card());
+            end.receive();
+            end.run(end.work(IBV_WR_SEND));
+            end.run(end.work(IBV_WR_RDMA_WRITE, 8 * kib));
+            end.received();
+            own.run(own.work(IBV_WR_RDMA_WRITE));
+            other.barrier();
+        };
+    }
+};
+
+TEST_F(FormerRoot, ReachesRootAndTheUserThatItHasBecome) {
+    for (const Drop server : {Drop::after_opening, Drop::after_creating}) {
+        for (const Drop client : {Drop::never, Drop::first, Drop::after_opening, Drop::after_creating}) {
+            SCOPED_TRACE(testing::Message() << static_cast<int>(server) << ' ' << static_cast<int>(client));
+            in_two_processes(dropping(server), dropping(client));
+        }
+    }
 }
 
 }  // namespace

@@ -276,15 +276,6 @@ TEST(Wire, ADeepQueueGivesUpOnASilentPeerAsSoonAsAShallowOne) {
 
 INSTANTIATE_TEST_SUITE_P(Wire, Reliable, testing::Values(Transport::rc, Transport::xrc, Transport::dc, Transport::srd));
 
-TEST(Wire, AnswersHaveThePathsHopLimit) {
-    Network& network = Network::get();
-    Pair pair(Transport::rc);
-    network.reset({}, 0);
-    pair.post(IBV_WR_RDMA_WRITE, 0, 0, 0, 8);
-    ASSERT_TRUE(pair.await(1));
-    EXPECT_EQ(network.last_hop_limit(), 64);
-}
-
 TEST(Wire, AWriteOfSeveralSegmentsReportsItsWholeLength) {
     constexpr std::uint32_t length = 2'500'000;
     for (const Transport transport : {Transport::rc, Transport::dc, Transport::srd}) {

@@ -94,7 +94,8 @@ void Network::send(std::span<const Burst> bursts) noexcept {
             if ((tap_ && !tap_(packet)) || happens(weather_.loss)) continue;
             do {
                 const std::uint64_t delay = happens(weather_.delay) ? random_() % (10 * one_way_ns) : 0;
-                under_way_.emplace(now_ + one_way_ns + delay, Bytes(packet.begin(), packet.end()));
+                under_way_.emplace(now_ + one_way_ns + weather_.distance_ns + delay,
+                                   Bytes(packet.begin(), packet.end()));
             } while (happens(weather_.duplication));
         }
     }
@@ -106,7 +107,8 @@ bool Network::run(std::uint64_t longest_ns, const std::function<bool()>& done) {
         const std::uint64_t next = std::min(alarm_, under_way_.empty() ? UINT64_MAX : under_way_.begin()->first);
         now_ = std::clamp(next, now_, end);
         if (next > end) return false;
-        if (next == alarm_) {
+        // As the link does, it takes what has arrived before it heeds its alarm.
+        if (under_way_.empty() || under_way_.begin()->first > now_) {
             alarm_ = UINT64_MAX;
             client_->on_alarm();
         } else {
@@ -198,6 +200,12 @@ Pair::Pair(Transport transport, const Terms& terms, std::size_t region_size)
 Pair::~Pair() {
     ibv_destroy_qp(sender);
     ibv_destroy_qp(receiver);
+    if (foreign_queue_ != nullptr) {
+        ibv_pd* foreign = foreign_region_->pd;
+        ibv_destroy_srq(foreign_queue_);
+        ibv_dereg_mr(foreign_region_);
+        ibv_dealloc_pd(foreign);
+    }
     if (shared_queue_ != nullptr) ibv_destroy_srq(shared_queue_);
     if (xrc_domain_ != nullptr) ibv_close_xrcd(xrc_domain_);
     ibv_destroy_ah(address_);
@@ -205,6 +213,25 @@ Pair::~Pair() {
     ibv_dereg_mr(near_region_);
     ibv_destroy_cq(completions_);
     ibv_dealloc_pd(domain_);
+}
+
+void Pair::post_foreign_read(std::uint64_t id) {
+    ibv_pd* foreign = made(ibv_alloc_pd(context_));
+    foreign_region_ = made(ibv_reg_mr(foreign, far().data(), guard_size, IBV_ACCESS_REMOTE_READ));
+    ibv_srq_init_attr_ex wanted{
+        .attr = {1, 1},
+        .comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ,
+        .srq_type = IBV_SRQT_XRC,
+        .pd = foreign,
+        .xrcd = xrc_domain_,
+        .cq = completions_};
+    foreign_queue_ = made(ibv_create_srq_ex(context_, &wanted));
+    ibv_sge piece{nic::address_of(near.data()), guard_size, near_region_->lkey};
+    ibv_send_wr read{.wr_id = id, .sg_list = &piece, .num_sge = 1, .opcode = IBV_WR_RDMA_READ};
+    read.wr.rdma = {nic::address_of(far().data()), foreign_region_->rkey};
+    done(ibv_get_srq_num(foreign_queue_, &read.qp_type.xrc.remote_srqn));
+    ibv_send_wr* refused = nullptr;
+    done(ibv_post_send(sender, &read, &refused));
 }
 
 ibv_qp* Pair::create(bool sends, const Terms& terms) {

@@ -31,7 +31,8 @@ inline constexpr std::uint64_t socket_room = 256 << 10;
 struct Weather {
     double loss = 0;
     double duplication = 0;
-    double delay = 0;  // By up to ten times the usual, which reorders.
+    double delay = 0;               // By up to ten times the usual, which reorders.
+    std::uint64_t distance_ns = 0;  // Added to the time that each takes.
 };
 
 class Network final : public nic::roce::Medium {
@@ -44,6 +45,8 @@ public:
     // Until `done` says so, or that much simulated time has passed. True for the first.
     bool run(
         std::uint64_t longest_ns, const std::function<bool()>& done = [] { return false; });
+    // The process is stopped for that long.
+    void pause(std::uint64_t time_ns) noexcept { now_ += time_ns; }
     // A packet from the far host, which gets its ICRC here.
     void inject(std::span<const std::byte> packet, const ibv_gid& from = far_host());
     void inject(const nic::roce::Packet& packet, const ibv_gid& from = far_host());
@@ -113,6 +116,8 @@ public:
     // Offsets are into the two regions. An atomic adds `id`.
     void post(ibv_wr_opcode opcode, std::uint64_t id, std::size_t from, std::size_t to, std::uint32_t length);
     void post_receive(std::uint64_t id, std::size_t offset, std::uint32_t length);
+    // For XRC: reads a page of the far region through a shared queue of another protection domain.
+    void post_foreign_read(std::uint64_t id);
     // Through RESET.
     void restart_receiver();
     // Moves what has completed to `sent` and `received`.
@@ -148,6 +153,8 @@ private:
     ibv_xrcd* xrc_domain_ = nullptr;
     ibv_srq* shared_queue_ = nullptr;
     std::uint32_t shared_queue_number_ = 0;
+    ibv_mr* foreign_region_ = nullptr;
+    ibv_srq* foreign_queue_ = nullptr;
 };
 
 // Each takes any bytes, and aborts if they break a promise.

@@ -75,6 +75,7 @@ using Count = std::atomic<std::uint64_t>;
 struct Tally {
     std::array<std::array<Count, route_names.size()>, type_names.size()> operations;  // That succeeded.
     std::array<Count, mishap_names.size()> mishaps;
+    std::array<Count, remap_names.size()> remaps;
     Count bytes;
     Count failed;  // Operations that a disturbance ended with an error or a flush.
     Count lost;    // Messages of UC and UD, where the rules allow it.
@@ -87,6 +88,7 @@ struct Board {
     // The supervisor raises a flag, and that worker lowers it when it has measured itself.
     std::array<std::atomic<bool>, posts.size()> measuring;
     std::array<Footprint, posts.size()> footprints;
+    std::array<std::atomic<bool>, posts.size()> leaving;  // That worker is to exec.
     std::atomic<bool> over;
 };
 

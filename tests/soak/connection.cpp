@@ -38,9 +38,8 @@ Connection::Connection(const test::Device& device, const Plan& plan, unsigned en
       plan_(plan),
       options_(options_for(plan)),
       stride_((sizeof(ibv_grh) + plan.longest + margin + 7) / 8 * 8),
-      buffers_((plan.window + margin + 7) / 8 * 8),
-      memory_(buffers_ + (plan.depth + plan.receives) * stride_,
-              plan.shareable.at(end) ? test::Memory::memfd : test::Memory::ordinary),
+      buffers_((plan.window + margin + test::page_size() - 1) / test::page_size() * test::page_size()),
+      memory_(buffers_ + (plan.depth + plan.receives) * stride_, buffers_, plan.shareable.at(end)),
       region_(device.enrol(memory_.bytes(), access_for(plan))),
       local_key_(region_->lkey),
       channel_(own(ibv_create_comp_channel(device.context.get()))),
@@ -123,13 +122,19 @@ void Connection::connect(const Card& peer) {
 }
 
 test::Pieces Connection::pieces(test::Bytes bytes, std::uint32_t split) const {
-    const auto start = reinterpret_cast<std::uintptr_t>(bytes.data());
+    const std::uint64_t start = memory_.address_of(bytes);
     const ibv_sge rest{start + split, static_cast<std::uint32_t>(bytes.size() - split), local_key_};
     return split == 0 ? test::Pieces{rest} : test::Pieces{{start, split, local_key_}, rest};
 }
 
 void Connection::post(const Operation& operation, bool fenced) {
-    test::Work work(operation.opcode, pieces(buffer(operation.index).first(operation.length), operation.split));
+    const test::Bytes bytes = buffer(operation.index).first(operation.length);
+    test::Pieces list = pieces(bytes, operation.split);
+    // The program's own call reads inline data, from where it is now.
+    for (ibv_sge& piece : list)
+        piece.addr +=
+            operation.is_inline ? reinterpret_cast<std::uintptr_t>(bytes.data()) - memory_.address_of(bytes) : 0;
+    test::Work work(operation.opcode, std::move(list));
     work.id(operation.index).immediate(operation.index).to_srq(peer_.shared_queue);
     work.flag((operation.is_inline ? IBV_SEND_INLINE : 0) | (fenced ? IBV_SEND_FENCE : 0));
     if (!operation.signalled) work.unsignalled();

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "soak/board.hpp"
+#include "soak/memory.hpp"
 #include "support/endpoint.hpp"
 
 namespace anyverbs::soak {
@@ -24,6 +25,9 @@ public:
     [[nodiscard]] ibv_comp_channel* channel() const { return channel_.get(); }
 
     void deregister() { region_.reset(); }
+    void remap(Remap how) { memory_.undergo(how); }
+    [[nodiscard]] bool has_lost_window() const { return memory_.has_lost_window(); }
+    [[nodiscard]] test::Bytes successor() const { return memory_.successor(); }
     void move_to(ibv_qp_state state);
     void destroy_queue_pairs();
 
@@ -50,7 +54,7 @@ private:
     test::Options options_;
     std::size_t stride_;
     std::size_t buffers_;
-    test::Mapping memory_;
+    Memory memory_;
     test::Owned<ibv_mr> region_;
     std::uint32_t local_key_;
     test::Owned<ibv_comp_channel> channel_;

@@ -12,6 +12,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <iterator>
+#include <thread>
 #include <utility>
 
 #include "soak/model.hpp"
@@ -69,6 +70,18 @@ void Crew::kill(unsigned post) {
     waitpid(std::exchange(pids_.at(post), 0), &status, 0);
     if (!WIFSIGNALED(status) || WTERMSIG(status) != SIGKILL)
         violation("worker " + std::to_string(post) + " had ended with wait status " + std::to_string(status));
+}
+
+void Crew::exec(unsigned post, const std::function<void()>& meanwhile) {
+    board_.leaving.at(post) = true;
+    std::this_thread::sleep_for(std::chrono::milliseconds(25));
+    meanwhile();
+    int status = 0;
+    if (!test::happens_within(test::patience(), [&] { return waitpid(pids_.at(post), &status, WNOHANG) > 0; }))
+        violation("worker " + std::to_string(post) + " does not get to its exec");
+    pids_.at(post) = 0;
+    board_.leaving.at(post) = false;
+    if (status != 0) violation("worker " + std::to_string(post) + " ended with wait status " + std::to_string(status));
 }
 
 void Crew::check() {

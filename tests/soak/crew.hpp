@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <string>
 
 #include "soak/board.hpp"
@@ -23,6 +24,8 @@ public:
     void start(unsigned post, std::uint64_t seed);
     void signal(unsigned post, int number) const;
     void kill(unsigned post);
+    // Has it exec a program that watches its old addresses, and waits for that to end.
+    void exec(unsigned post, const std::function<void()>& meanwhile);
     // Throws if a worker has ended, or a killed worker's child has failed.
     void check();
     // Ends the run, and waits for all to exit cleanly. Returns the lines that their NICs wrote for --counters.

@@ -1,4 +1,5 @@
-// Random traffic under kills, stops, forks and teardowns, held to a reference model. See docs/reliability.md.
+// Random traffic under kills, execs, stops, forks, teardowns and remappings, held to a reference model. See
+// docs/reliability.md.
 #include <algorithm>
 #include <charconv>
 #include <iostream>
@@ -8,8 +9,10 @@
 #include <span>
 #include <stdexcept>
 
+#include "soak/memory.hpp"
 #include "soak/report.hpp"
 #include "soak/supervisor.hpp"
+#include "support/user.hpp"
 
 namespace anyverbs::soak {
 namespace {
@@ -79,7 +82,9 @@ int main(int count, char** words) {
         std::cout << usage;
         return 0;
     }
+    if (count > 1 && words[1] == std::string(successor_option)) return live_as_successor({words + 2, words + count});
     try {
+        anyverbs::test::become_ordinary_user();
         soak(Arguments({words + 1, words + count}));
         return 0;
     } catch (const std::invalid_argument& error) {

@@ -22,7 +22,7 @@ std::string difference(View found, View expected) {
 }
 
 bool is_clear(View bytes) {
-    return bytes[0] == 0 && std::memcmp(bytes.data(), bytes.data() + 1, bytes.size() - 1) == 0;
+    return bytes.empty() || (bytes[0] == 0 && std::memcmp(bytes.data(), bytes.data() + 1, bytes.size() - 1) == 0);
 }
 
 Window::Window(const Plan& plan) : bytes_(random_bytes(plan.seed), random_bytes(plan.seed) + plan.window) {

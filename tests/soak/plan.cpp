@@ -79,6 +79,8 @@ Plan::Plan(std::uint64_t from_seed, bool between_hosts) : seed(from_seed), on_wi
     mishap_end = dice.below(2);
     mishap_after = dice.below(operations);
     patient = dice.one_in(on_wire ? 100 : 2);  // The wire's timeouts take seconds.
+    for (Remap& remap : remaps) remap = dice.one_in(4) ? Remap(1 + dice.below(remap_names.size() - 1)) : Remap::none;
+    remap_after = dice.below(operations);
 }
 
 Operation Plan::operation(unsigned end, std::uint32_t index) const {
@@ -119,7 +121,8 @@ std::string Plan::describe() const {
          << builders << ", shared receives " << shared_receives << ", credits " << credits << ", " << operations
          << " operations of up to " << longest << " bytes, depth " << depth << ", " << receives << " receives, mishap "
          << mishap_names.at(static_cast<std::size_t>(mishap)) << " at end " << mishap_end << " after " << mishap_after
-         << ", patient " << patient;
+         << ", patient " << patient << ", remappings " << remap_names.at(static_cast<std::size_t>(remaps[0])) << " and "
+         << remap_names.at(static_cast<std::size_t>(remaps[1])) << " after " << remap_after;
     return text.str();
 }
 

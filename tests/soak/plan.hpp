@@ -20,6 +20,10 @@ enum class Nic : std::uint8_t { mlx5, efa, generic };
 enum class Mishap : std::uint8_t { none, deregister, fail, reset, destroy };
 inline constexpr std::array mishap_names{"none", "deregistrations", "moves to ERR", "resets", "destructions"};
 
+// What one end does to the addresses of its region. The traffic goes on as if it had not.
+enum class Remap : std::uint8_t { none, move, unmap, replace, empty, protect };
+inline constexpr std::array remap_names{"none", "mremap", "munmap", "MAP_FIXED", "MADV_DONTNEED", "mprotect"};
+
 struct Operation {
     [[nodiscard]] bool is_send() const { return opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM; }
     [[nodiscard]] bool is_write() const { return opcode == IBV_WR_RDMA_WRITE || opcode == IBV_WR_RDMA_WRITE_WITH_IMM; }
@@ -74,7 +78,9 @@ struct Plan {
     Mishap mishap;
     unsigned mishap_end;
     std::uint32_t mishap_after;  // Operations posted.
-    bool patient;                // A survivor waits for the NIC to fail its work, rather than flushing it.
+    std::array<Remap, 2> remaps;
+    std::uint32_t remap_after;
+    bool patient;  // A survivor waits for the NIC to fail its work, rather than flushing it.
 };
 
 // Random bytes, from which payloads and the first contents of a window are cut.

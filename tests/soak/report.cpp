@@ -50,11 +50,15 @@ void report(const Tally& tally, const Deeds& deeds, const std::string& counters,
     }
 
     std::cout << '\n' << tally.bytes / test::mib << " MiB in " << deeds.sessions << " sessions\n";
-    std::cout << deeds.kills << " kills, " << deeds.stops << " stops, " << tally.forks << " forks";
+    std::cout << deeds.kills << " kills, " << deeds.execs << " execs, " << deeds.stops << " stops, " << tally.forks
+              << " forks";
     for (std::size_t mishap = 1; mishap < mishap_names.size(); ++mishap)
         std::cout << ", " << tally.mishaps.at(mishap) << ' ' << mishap_names.at(mishap);
     std::cout << '\n' << tally.failed << " operations failed or were flushed because of these\n";
-    std::cout << tally.lost << " messages of UC and UD were lost where the rules allow it\n";
+    std::cout << "Regions went on after";
+    for (std::size_t remap = 1; remap < remap_names.size(); ++remap)
+        std::cout << (remap == 1 ? " " : ", ") << tally.remaps.at(remap) << ' ' << remap_names.at(remap);
+    std::cout << '\n' << tally.lost << " messages of UC and UD were lost where the rules allow it\n";
     std::cout << "The NICs that lived to the end counted " << sum_of(counters, "ring") << " bytes by ring, "
               << sum_of(counters, "mapped") << " mapped and " << sum_of(counters, "cross_memory") << " cross-memory; "
               << sum_of(counters, "sent") << " packets, " << sum_of(counters, "resent") << " resent\n";

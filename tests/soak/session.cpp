@@ -70,6 +70,7 @@ bool Session::exchange() {
     peer_was_ready_ |= peer_.stage >= Stage::ready;
     if (!flushing_ && peer_was_ready_) {
         changed |= sender_.post_until(mishap_due_ ? plan_.mishap_after : plan_.operations);
+        if (remap_due_ && sender_.posted() >= plan_.remap_after) remap();
         if (mishap_due_ && sender_.posted() == plan_.mishap_after) {
             cause_mishap();
             return true;
@@ -126,12 +127,19 @@ int Session::arm() {
     return connection_.channel()->fd;
 }
 
+void Session::remap() {
+    remap_due_ = false;
+    connection_.remap(plan_.remaps.at(end_));
+    ++tally_.remaps.at(static_cast<std::size_t>(plan_.remaps.at(end_)));
+}
+
 void Session::cause_mishap() {
     mishap_due_ = false;
     caused_mishap_ = true;
     lane_.disturbed = true;
     ++tally_.mishaps.at(static_cast<std::size_t>(plan_.mishap));
     if (plan_.mishap == Mishap::deregister) {
+        remap_due_ = false;
         connection_.deregister();
         seal(connection_.window());
     } else if (plan_.mishap == Mishap::fail) {
@@ -177,12 +185,14 @@ void Session::close() {
         if (const std::string wrong = difference(sealed.bytes, sealed.copy); !wrong.empty())
             violation("memory was written after it had been taken from the NIC: " + wrong);
     }
+    if (!is_clear(connection_.successor())) violation("memory that was never registered has been written");
+    over_ = true;
+    if (connection_.has_lost_window()) return;  // The peer's reads and atomics have checked it.
     if (!is_clear(connection_.after_window())) violation("the window was overrun");
     // UC's successes do not say that the bytes arrived. Its last message does, unless some were lost.
     const bool all_landed = receiver_.has_all() && !receiver_.may_lose();
     const std::uint32_t certain = plan_.reliable() ? peer_.succeeded.load() : all_landed ? plan_.operations : 0;
     check_window(connection_.window(), plan_, 1 - end_, certain, peer_.posted);
-    over_ = true;
 }
 
 }  // namespace anyverbs::soak

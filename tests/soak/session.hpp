@@ -37,6 +37,7 @@ private:
     bool exchange();
     bool wind_down();
     bool poll();
+    void remap();
     void cause_mishap();
     void flush();
     void fall_quiet();
@@ -57,6 +58,7 @@ private:
     test::Clock::time_point last_step_ = test::Clock::now();
     test::Clock::time_point last_change_ = last_step_;
     bool mishap_due_;
+    bool remap_due_ = true;
     bool peer_was_ready_ = false;
     bool caused_mishap_ = false;
     bool flushing_ = false;

@@ -108,7 +108,6 @@ void Supervisor::invite(std::size_t number) {
 void Supervisor::make_trouble() {
     const unsigned post = dice_.below(posts.size());
     if (!posts.at(post).veteran && dice_.one_in(2)) {
-        if (stopped_ == post) stopped_.reset();
         replace(post);
     }
     resume();
@@ -129,10 +128,17 @@ void Supervisor::replace(unsigned post) {
         }
     };
     for_each_end([](Lane& lane, End&) { lane.disturbed = true; });
-    crew_.kill(post);
+    if (dice_.one_in(4)) {
+        if (stopped_ == post) resume();
+        crew_.exec(post, [this] { resume(); });  // A writer that was stopped in mid-copy goes on.
+        ++deeds_.execs;
+    } else {
+        if (stopped_ == post) stopped_.reset();
+        crew_.kill(post);
+        ++deeds_.kills;
+    }
     for_each_end([](Lane&, End& end) { end.stage = Stage::closed; });
     crew_.start(post, dice_.bits());
-    ++deeds_.kills;
 }
 
 void Supervisor::resume() {

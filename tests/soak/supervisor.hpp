@@ -21,6 +21,7 @@ struct Goal {
 
 struct Deeds {
     std::uint64_t sessions = 0;
+    std::uint64_t execs = 0;
     std::uint64_t kills = 0;
     std::uint64_t stops = 0;
 };

@@ -92,6 +92,7 @@ void drive(Board& board, const Devices& devices, std::deque<Seat>& seats, const 
 
 void attend(Board& board, unsigned post, Dice& dice, const Devices& devices, std::atomic<bool>& sleepy) {
     for (pid_t child = 0; !board.over || child != 0; std::this_thread::sleep_for(10ms)) {
+        if (board.leaving.at(post)) exec_successor();
         if (board.measuring.at(post)) {
             board.footprints.at(post) = measure_footprint();
             board.measuring.at(post) = false;

@@ -1,10 +1,11 @@
-// GoogleTest's usual main, and an alarm that ends a test stuck inside the library.
+// GoogleTest's usual main, with the option --ordinary-user, and an alarm that ends a test stuck inside the library.
 #include <gtest/gtest.h>
 #include <unistd.h>
 
 #include <chrono>
 
 #include "support/deadline.hpp"
+#include "support/user.hpp"
 
 namespace {
 
@@ -20,6 +21,7 @@ class Watchdog : public testing::EmptyTestEventListener {
 
 int main(int argc, char** argv) {
     testing::InitGoogleTest(&argc, argv);
+    if (argc > 1 && argv[1] == std::string("--ordinary-user")) anyverbs::test::become_ordinary_user();
     testing::UnitTest::GetInstance()->listeners().Append(new Watchdog);  // GoogleTest owns its listeners.
     return RUN_ALL_TESTS();
 }

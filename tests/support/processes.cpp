@@ -95,12 +95,12 @@ Child::~Child() {
     join();
 }
 
-void Child::join() {
+void Child::join(std::chrono::milliseconds limit) {
     if (pid_ == 0) {
         return;
     }
     int status = 0;
-    if (!happens_within(3 * patience(), [&] { return waitpid(pid_, &status, WNOHANG) == pid_; })) {
+    if (!happens_within(limit, [&] { return waitpid(pid_, &status, WNOHANG) == pid_; })) {
         ADD_FAILURE() << "process " << pid_ << " hangs";
         kill();
     } else if (WIFSIGNALED(status)) {

@@ -79,7 +79,7 @@ public:
 
     Channel& channel() { return channel_; }
     [[nodiscard]] pid_t pid() const { return pid_; }
-    void join();
+    void join(std::chrono::milliseconds limit = 3 * patience());
 
     // Each returns once the signal has taken effect on every thread.
     void kill();

@@ -2,7 +2,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
 anyverbs_add_test_program(verbs-tests ${sources})
 
-set(arguments --gtest_brief=1)
+set(arguments --ordinary-user --gtest_brief=1)
 # Each sanitizer takes one variant: direct copies for addresses, and the NIC thread's routes for races.
 if(ANYVERBS_SANITIZE STREQUAL thread)
     anyverbs_add_test(verbs.no-direct-copy verbs-tests OPTIONS --link ethernet --direct-copy off ARGS ${arguments})
@@ -13,3 +13,5 @@ if(NOT ANYVERBS_SANITIZE)
     anyverbs_add_test(verbs.ethernet verbs-tests OPTIONS --link ethernet ARGS ${arguments})
     anyverbs_add_test(verbs.no-direct-copy verbs-tests OPTIONS --direct-copy off ARGS ${arguments})
 endif()
+# ConnectX holds small payloads in its completions.
+anyverbs_add_test(verbs.mlx5-pinning verbs-tests OPTIONS --nic mlx5 ARGS ${arguments} --gtest_filter=Pinning*)

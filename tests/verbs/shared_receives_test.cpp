@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "support/endpoint.hpp"
+#include "support/hosts.hpp"
 
 namespace anyverbs::test {
 namespace {
@@ -288,6 +289,37 @@ TEST_F(Xrc, QueueMayLiveInAnotherProcessThanTheTarget) {
     mailbox.expect_delivery(2);
     sender.channel().barrier();
     neighbour.channel().barrier();
+}
+
+// The queue's process has yet to meet the target's, which cannot answer.
+TEST_F(Xrc, StoppedTargetHoldsUpNoOtherConnection) {
+    if (has_two_hosts()) GTEST_SKIP() << "all three processes are on one host";
+    const Mapping name(1, Memory::shared_file);
+    Child holder([&](Channel& parent) {
+        const Device device;
+        const auto domain = own(open_domain(device, name.file()));
+        const auto qp = accept(device, domain.get(), parent);
+        parent.barrier();
+    });
+    Child neighbour(connected({}, [&](Side& side) {
+        const auto domain = own(open_domain(side.device, name.file()));
+        const Mailbox mailbox(side.device, domain.get());
+        side.receive();
+        side.other.tell(mailbox.destination);
+        side.received();
+        next(mailbox.cq.get(), IBV_WC_SUCCESS);
+    }));
+    connected({}, [&](Side& side) {
+        Endpoint sender(side.device, initiator);
+        sender.connect(holder.channel());
+        const auto far = side.other.hear<Destination>();
+        holder.stop();
+        sender.post(sender.work(IBV_WR_SEND).to_srq(far.srq_number));
+        side.run(side.work(IBV_WR_SEND));
+        holder.resume();
+        sender.sent();
+    })(neighbour.channel());
+    holder.channel().barrier();
 }
 
 TEST_F(Xrc, QueueOfAnotherDomainIsOutOfReach) {

@@ -59,7 +59,7 @@ void complete_connection(Delivery& delivery, Handle& handle) noexcept {
     if (handle.connect_failed) handle.fail_queue_pair();
 }
 
-// Null if there turns out to be nothing to report.
+// Null if there is nothing to report.
 rdma_cm_event* deliver_next(Library& library, EventChannel& channel) {
     std::unique_ptr<Handle> requester;
     std::unique_ptr<Delivery> delivery;
@@ -120,10 +120,11 @@ int fetch_event(const char* call, rdma_event_channel* channel, rdma_cm_event** e
     };
     if (returning_errno(call, find) != 0) return -1;
     rdma_cm_event* next = nullptr;
-    while (next == nullptr) {
-        if (!source->events.wait()) return -1;
+    pthread_testcancel();
+    do {
         if (returning_errno(call, [&] { next = deliver_next(Library::obtain(), *source); }) != 0) return -1;
-    }
+    } while (next == nullptr && source->events.wait());
+    if (next == nullptr) return -1;
     *event = next;
     return 0;
 }

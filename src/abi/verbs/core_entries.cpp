@@ -1,8 +1,10 @@
 #include "settings/core_entries.hpp"
 
+#include <sys/syscall.h>
+
 #include "abi/entry.hpp"
 #include "nic/engine.hpp"
-#include "nic/inspect/check/unmappings.hpp"
+#include "nic/guest/guest.hpp"
 #include "nic/inspect/inspector.hpp"
 
 using namespace anyverbs;
@@ -58,7 +60,6 @@ int anyverbs_count_fault(std::uint32_t id, std::uint64_t* times_fired) noexcept 
         __func__, [&](nic::Inspector& inspector) { *given(times_fired, "times_fired") = inspector.times_fired(id); });
 }
 
-void anyverbs_note_unmapping(const void* address, std::uint64_t length, const char* call,
-                             std::uint64_t time_ns) noexcept {
-    nic::check::tell_unmapping(nic::address_of(address), length, call, time_ns);
+bool anyverbs_keeps_descriptor(int descriptor) noexcept {
+    return nic::guest::on_close({SYS_close, {static_cast<std::uint64_t>(descriptor)}}).has_value();
 }

@@ -1,40 +1,42 @@
 #include "nic/base/event_queue.hpp"
 
 #include <fcntl.h>
-#include <sys/eventfd.h>
+#include <sys/ioctl.h>
 #include <sys/syscall.h>
-#include <sys/uio.h>
+#include <sys/timerfd.h>
 #include <unistd.h>
+
+#include "nic/base/libc_hooks.hpp"
 
 namespace anyverbs::nic {
 
-constexpr int token_flags = EFD_CLOEXEC | EFD_SEMAPHORE;
+EventDescriptor::EventDescriptor()
+    : file_(Descriptor::checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), "create an event descriptor")) {}
 
-TokenDescriptor::TokenDescriptor()
-    : file_(Descriptor::checked(eventfd(0, token_flags), "create an event descriptor")) {}
-
-void TokenDescriptor::add() noexcept {
+void EventDescriptor::raise() noexcept {
+    constexpr unsigned long set_ticks = _IOW('T', 0, std::uint64_t);  // TFD_IOC_SET_TICKS.
     const std::uint64_t one = 1;
-    write_bytes(fd(), &one, sizeof one);
+    // Where the kernel lacks that, the timer expires a moment later.
+    const itimerspec long_ago{.it_value = {0, 1}};
+    if (ioctl(fd(), set_ticks, &one) != 0) timerfd_settime(fd(), TFD_TIMER_ABSTIME, &long_ago, nullptr);
+    is_raised_ = true;
+}
+
+void EventDescriptor::lower() noexcept {
+    const itimerspec never{};
+    if (std::exchange(is_raised_, false)) timerfd_settime(fd(), 0, &never, nullptr);
 }
 
 // Cancellation unwinds through this frame behind the back of ASan, which would leave its poison on the stack.
-[[gnu::no_sanitize_address]] bool TokenDescriptor::take() const {
-    std::uint64_t token = 0;
-    return read(fd(), &token, sizeof token) == sizeof token;
+[[gnu::no_sanitize_address]] bool EventDescriptor::wait() const {
+    std::uint64_t ticks = 0;
+    return read(fd(), &ticks, sizeof ticks) == sizeof ticks;
 }
 
-void TokenDescriptor::take_if_any() noexcept {
-    // Where the kernel lacks RWF_NOWAIT for this file the token stays, and costs a waiter one empty turn.
-    std::uint64_t token = 0;
-    const iovec piece{&token, sizeof token};
-    syscall(SYS_preadv2, fd(), &piece, 1, -1L, -1L, RWF_NOWAIT);
-}
-
-void TokenDescriptor::renew_after_fork() noexcept {
+void EventDescriptor::renew_after_fork() noexcept {
     const bool nonblocking = (fcntl(fd(), F_GETFL) & O_NONBLOCK) != 0;
-    const Descriptor fresh(eventfd(0, token_flags | (nonblocking ? EFD_NONBLOCK : 0)));
-    if (fresh) dup3(fresh.get(), fd(), O_CLOEXEC);
+    const Descriptor fresh(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | (nonblocking ? TFD_NONBLOCK : 0)));
+    if (fresh) direct_call(SYS_dup3, fresh.get(), fd(), O_CLOEXEC);
 }
 
 }  // namespace anyverbs::nic

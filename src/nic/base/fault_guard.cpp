@@ -1,11 +1,11 @@
 #include "nic/base/fault_guard.hpp"
 
-#include <pthread.h>
+#include <sys/syscall.h>
 #include <ucontext.h>
 
 #include <csignal>
 #include <cstdint>
-#include <utility>
+#include <cstring>
 
 namespace anyverbs::nic {
 
@@ -25,30 +25,37 @@ struct GuardedCode {
 
 namespace {
 
-struct sigaction earlier_segv;
-struct sigaction earlier_bus;
+// As the kernel has it.
+struct Action {
+    void (*handler)(int, siginfo_t*, void*);
+    unsigned long flags;
+    void (*restorer)();
+    std::uint64_t mask;
+
+    [[nodiscard]] bool is(void (*special)(int)) const noexcept {
+        return reinterpret_cast<std::uintptr_t>(handler) == reinterpret_cast<std::uintptr_t>(special);
+    }
+};
+
+decltype(&sigaction) libc_sigaction = nullptr;
+std::atomic<bool> installed{false};
+std::array<Action, 2> programs_actions{};
+
+Action& programs_action(int number) noexcept { return programs_actions[number == SIGSEGV ? 0 : 1]; }
 
 void pass_on(int number, siginfo_t* info, void* context) {
-    struct sigaction& earlier = number == SIGSEGV ? earlier_segv : earlier_bus;
     const bool sent = info->si_code <= 0;
-    const struct sigaction next = earlier;
-    if (next.sa_handler == SIG_IGN && sent) return;
-    if (next.sa_handler == SIG_DFL || next.sa_handler == SIG_IGN) {
+    const Action next = programs_action(number);
+    if (next.is(SIG_IGN) && sent) return;
+    if (next.is(SIG_DFL) || next.is(SIG_IGN)) {
         // A fault comes again when we return, and dumps core with its own address and stack.
-        signal(number, SIG_DFL);
+        const Action usual{};
+        direct_call(SYS_rt_sigaction, number, &usual, 0, sizeof usual.mask);
         if (sent) raise(number);
         return;
     }
-    if ((next.sa_flags & SA_RESETHAND) != 0) earlier.sa_handler = SIG_DFL;
-    sigset_t blocked = static_cast<ucontext_t*>(context)->uc_sigmask;
-    sigorset(&blocked, &blocked, &next.sa_mask);
-    if ((next.sa_flags & SA_NODEFER) == 0) sigaddset(&blocked, number);
-    pthread_sigmask(SIG_SETMASK, &blocked, nullptr);
-    if ((next.sa_flags & SA_SIGINFO) != 0) {
-        next.sa_sigaction(number, info, context);
-    } else {
-        next.sa_handler(number);
-    }
+    if ((next.flags & SA_RESETHAND) != 0) programs_action(number).handler = nullptr;
+    next.handler(number, info, context);  // The kernel too passes all three, whichever it takes.
 }
 
 [[noreturn]] void abandon_copy() { ANYVERBS_JUMP(guarded_copy.way_out); }
@@ -84,16 +91,43 @@ void on_fault(int number, siginfo_t* info, void* context) {
 #endif
 }
 
-}  // namespace
-
-void install_fault_guard() noexcept {
-    static bool installed = false;  // Twice, and a handler installed in between could pass a fault back to us for ever.
-    if (std::exchange(installed, true)) return;
+// Ours runs on the stack, and with the mask, that the program has asked for.
+void stand_in_for(int number, const Action& action) noexcept {
+    programs_action(number) = action;
+    const bool has_handler = !action.is(SIG_DFL) && !action.is(SIG_IGN);
     struct sigaction ours {};
     ours.sa_sigaction = on_fault;
-    ours.sa_flags = SA_SIGINFO | SA_ONSTACK | SA_RESTART;
-    sigaction(SIGSEGV, &ours, &earlier_segv);
-    sigaction(SIGBUS, &ours, &earlier_bus);
+    constexpr int copied_flags = SA_ONSTACK | SA_RESTART | SA_NODEFER;
+    ours.sa_flags =
+        SA_SIGINFO | (has_handler ? static_cast<int>(action.flags) & copied_flags : SA_ONSTACK | SA_RESTART);
+    std::memcpy(&ours.sa_mask, &action.mask, sizeof action.mask);
+    libc_sigaction(number, &ours, nullptr);
+}
+
+}  // namespace
+
+void prepare_fault_guard() noexcept {
+    libc_sigaction = reinterpret_cast<decltype(&sigaction)>(libc_function("sigaction"));
+}
+
+void install_fault_guard() noexcept {
+    if (installed.exchange(true)) return;
+    for (const int number : {SIGSEGV, SIGBUS}) {
+        Action present{};
+        direct_call(SYS_rt_sigaction, number, 0, &present, sizeof present.mask);
+        if (present.handler != on_fault) stand_in_for(number, present);
+    }
+}
+
+std::optional<long> on_sigaction(const SystemCall& call) noexcept {
+    const auto number = static_cast<int>(call.arguments[0]);
+    if ((number != SIGSEGV && number != SIGBUS) || !installed || !is_own_process()) return std::nullopt;
+    const auto* wanted = reinterpret_cast<const Action*>(call.arguments[1]);
+    if (wanted != nullptr && wanted->handler == on_fault) return std::nullopt;
+    const Action previous = programs_action(number);
+    if (wanted != nullptr) stand_in_for(number, *wanted);
+    if (call.arguments[2] != 0) *reinterpret_cast<Action*>(call.arguments[2]) = previous;
+    return 0;
 }
 
 }  // namespace anyverbs::nic

@@ -1,16 +1,22 @@
-// Hardware pins registered memory and we cannot, so a program may unmap it, or a peer truncate its file, under our
-// copies. This turns the fault into a result. All other faults go on to whatever handled them before.
+// A file behind registered memory may be truncated under our copies, and memory may be protected or unmapped in ways
+// that no hook sees. This turns the fault into a result. All other faults go on to the program's handler.
 #pragma once
 
 #include <array>
 #include <atomic>
 #include <csetjmp>
 #include <cstddef>
+#include <optional>
+
+#include "nic/base/libc_hooks.hpp"
 
 namespace anyverbs::nic {
 
-// A program that later installs a handler of its own, and does not pass faults on, gets ours too.
+// Once, without the engine's lock.
+void prepare_fault_guard() noexcept;
 void install_fault_guard() noexcept;
+// A LibcHook. From then on the program sets and reads only the handler that we pass faults on to.
+std::optional<long> on_sigaction(const SystemCall& call) noexcept;
 
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 #define ANYVERBS_SANITIZED

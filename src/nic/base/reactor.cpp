@@ -29,13 +29,19 @@ void call(const std::function<void()>& handler) noexcept {
 
 }  // namespace
 
-Watch::Watch(Reactor& reactor, int fd, std::function<void()> handler) : reactor_(reactor), fd_(fd) {
-    reactor.handlers_[fd] = std::move(handler);
-    add_to(reactor.epoll_, fd, EPOLLIN);
+Watch::Watch(Reactor& reactor, int fd, std::function<void()> handler)
+    : reactor_(reactor), handler_(std::move(handler)), fd_(fd) {
+    reactor.watches_[fd] = this;
+    try {
+        add_to(reactor.epoll_, fd, EPOLLIN);
+    } catch (const Refusal&) {
+        reactor.watches_.erase(fd);
+        throw;
+    }
 }
 
 Watch::~Watch() {
-    if (reactor_.handlers_.erase(fd_) != 0) epoll_ctl(reactor_.epoll_.get(), EPOLL_CTL_DEL, fd_, nullptr);
+    if (reactor_.watches_.erase(fd_) != 0) epoll_ctl(reactor_.epoll_.get(), EPOLL_CTL_DEL, fd_, nullptr);
 }
 
 // Leaving the set, and not just asking for no events, also spares each arrival the call into epoll.
@@ -69,7 +75,7 @@ void Reactor::close() noexcept {
     wake_ = {};
     alarm_ = {};
     alarm_ns_ = 0;
-    handlers_.clear();
+    watches_.clear();
     timers_.clear();
     ready_count_ = 0;
 }
@@ -91,8 +97,8 @@ void Reactor::dispatch() noexcept {
         const int fd = ready_[static_cast<std::size_t>(i)].data.fd;
         if (fd == alarm_.get()) {
             run_timers();
-        } else if (const auto found = handlers_.find(fd); found != handlers_.end()) {
-            call(found->second);
+        } else if (const auto found = watches_.find(fd); found != watches_.end()) {
+            call(found->second->handler_);
         }
     }
     ready_count_ = 0;
@@ -101,6 +107,15 @@ void Reactor::dispatch() noexcept {
 void Reactor::wake() noexcept {
     const std::uint64_t one = 1;
     write_bytes(wake_.get(), &one, sizeof one);
+}
+
+void Reactor::renumber(int from, int to) noexcept {
+    auto entry = watches_.extract(from);
+    epoll_event event{.events = entry ? EPOLLIN : EPOLLIN | EPOLLET, .data = {.fd = to}};
+    if (epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, from, nullptr) == 0) epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, to, &event);
+    if (!entry) return;
+    entry.key() = entry.mapped()->fd_ = to;
+    watches_.insert(std::move(entry));
 }
 
 void Reactor::run_timers() {

@@ -28,7 +28,9 @@ public:
     void set_enabled(bool enabled) noexcept;
 
 private:
+    friend class Reactor;
     Reactor& reactor_;
+    std::function<void()> handler_;
     int fd_;
     bool enabled_ = true;
 };
@@ -61,6 +63,8 @@ public:
     void dispatch() noexcept;
     // Ends a wait, from any thread.
     void wake() noexcept;
+    // Before Descriptor::renumber(), while both numbers are open.
+    void renumber(int from, int to) noexcept;
 
 private:
     friend class Watch;
@@ -72,7 +76,7 @@ private:
     Descriptor wake_;
     Descriptor alarm_;
     std::uint64_t alarm_ns_ = 0;  // Zero when it is not set.
-    std::unordered_map<int, std::function<void()>> handlers_;
+    std::unordered_map<int, Watch*> watches_;
     IntrusiveList<Timer> timers_;  // Soonest first.
     std::array<epoll_event, 64> ready_{};
     int ready_count_ = 0;

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <csignal>
 #include <cstring>
 
 #include "nic/base/refusal.hpp"
@@ -52,7 +53,30 @@ ucred credentials(const Descriptor& socket) noexcept {
     return peer;
 }
 
-bool is_this_user(const Descriptor& socket) noexcept { return credentials(socket).uid == geteuid(); }
+bool is_one_of_our_users(uid_t user) noexcept { return user == geteuid() || user == first_user(); }
+
+// A listener keeps the credentials that its process had when it began to listen.
+Descriptor& own_badge() noexcept {
+    alignas(Descriptor) static std::array<std::byte, sizeof(Descriptor)> storage;
+    static auto* const badge = new (storage.data()) Descriptor;  // Never destroyed: the NIC thread may outlive exit().
+    return *badge;
+}
+
+Address badge_of(pid_t process) { return {"anyverbs/0//badge/", std::to_string(process)}; }
+
+bool has_been_root(pid_t process) {
+    const Descriptor probe = open_socket(SOCK_SEQPACKET);
+    return process != 0 && badge_of(process).connect(probe) && credentials(probe).uid == 0 &&
+           credentials(probe).pid == process;
+}
+
+bool is_this_user(const Descriptor& socket) {
+    const ucred peer = credentials(socket);
+    if (is_one_of_our_users(peer.uid)) return true;
+    return first_user() == 0 && has_been_root(peer.pid);
+}
+
+std::string prefix_for(uid_t user, std::string_view fabric) { return fmt::format("anyverbs/{}/{}/", user, fabric); }
 
 struct alignas(cmsghdr) FileSpace {
     std::array<char, CMSG_SPACE(max_files_in_message * sizeof(int))> bytes{};
@@ -60,7 +84,23 @@ struct alignas(cmsghdr) FileSpace {
 
 }  // namespace
 
-Rendezvous::Rendezvous(std::string_view fabric) : prefix_(fmt::format("anyverbs/{}/{}/", geteuid(), fabric)) {}
+uid_t first_user() noexcept {
+    static const uid_t user = geteuid();
+    return user;
+}
+
+void wear_badge() noexcept {
+    try {
+        if (own_badge() || geteuid() != 0) return;
+        Descriptor socket = open_socket(SOCK_SEQPACKET);
+        if (badge_of(getpid()).bind(socket) && listen(socket.get(), SOMAXCONN) == 0) own_badge() = std::move(socket);
+    } catch (const std::exception&) {  // Only peers that stay root will miss it.
+    }
+}
+
+bool drop_badge() noexcept { return static_cast<bool>(std::exchange(own_badge(), {})); }
+
+Rendezvous::Rendezvous(std::string_view fabric) : fabric_(fabric), prefix_(prefix_for(first_user(), fabric)) {}
 
 Descriptor Rendezvous::claim(std::string_view name) const {
     Descriptor socket = open_socket(SOCK_SEQPACKET);
@@ -69,13 +109,31 @@ Descriptor Rendezvous::claim(std::string_view name) const {
     return socket;
 }
 
+// A process keeps the names of its first user. So ours may be under the user that we have become, or under root.
 Descriptor Rendezvous::connect(std::string_view name) const {
-    Descriptor socket = open_socket(SOCK_SEQPACKET);
-    if (!Address(prefix_, name).connect(socket) || !is_this_user(socket)) return {};
-    return socket;
+    const auto dial = [name](const std::string& prefix) {
+        Descriptor socket = open_socket(SOCK_SEQPACKET);
+        return Address(prefix, name).connect(socket) ? std::move(socket) : Descriptor();
+    };
+    if (Descriptor socket = dial(prefix_); socket && is_this_user(socket)) return socket;
+    if (geteuid() != first_user()) {
+        if (Descriptor socket = dial(prefix_for(geteuid(), fabric_)); socket && is_this_user(socket)) return socket;
+    }
+    if (is_one_of_our_users(0)) return {};
+    Descriptor socket = dial(prefix_for(0, fabric_));
+    if (!socket) return {};
+    // Only a process that has become our user can be sent a signal.
+    const ucred owner = credentials(socket);
+    const bool is_ours =
+        is_one_of_our_users(owner.uid) || (owner.uid == 0 && owner.pid != 0 && kill(owner.pid, 0) == 0);
+    return is_ours ? std::move(socket) : Descriptor();
 }
 
 Descriptor Rendezvous::accept(const Descriptor& listener) {
+    // Those who have looked at the badge are still in its backlog.
+    while (own_badge() && geteuid() != 0 &&
+           Descriptor(static_cast<int>(syscall(SYS_accept4, own_badge().get(), nullptr, nullptr, SOCK_CLOEXEC)))) {
+    }
     while (true) {
         Descriptor socket(
             static_cast<int>(syscall(SYS_accept4, listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)));
@@ -116,7 +174,7 @@ std::size_t Rendezvous::take_mail(const Descriptor& mailbox, std::span<std::byte
     const long length = syscall(SYS_recvmsg, mailbox.get(), &header, 0);
     const cmsghdr* sender = length > 0 ? CMSG_FIRSTHDR(&header) : nullptr;
     const bool ours = sender != nullptr && sender->cmsg_type == SCM_CREDENTIALS &&
-                      reinterpret_cast<const ucred*>(CMSG_DATA(sender))->uid == geteuid();
+                      is_one_of_our_users(reinterpret_cast<const ucred*>(CMSG_DATA(sender))->uid);
     return ours ? static_cast<std::size_t>(length) : 0;
 }
 

@@ -15,6 +15,14 @@
 
 namespace anyverbs::nic {
 
+// The effective user at the first call. A device stays usable after setuid, so a process counts as that user's as well
+// as the present one's.
+uid_t first_user() noexcept;
+// Root's proof that it has been root, for peers that it meets after setuid. These two need the engine's lock.
+void wear_badge() noexcept;
+// False if it had none.
+bool drop_badge() noexcept;
+
 class Rendezvous {
 public:
     explicit Rendezvous(std::string_view fabric);
@@ -38,15 +46,16 @@ public:
     static std::size_t take_mail(const Descriptor& mailbox, std::span<std::byte> mail) noexcept;
 
 private:
+    std::string fabric_;
     std::string prefix_;
 };
 
 // Zero if the peer is outside our PID namespace.
 pid_t peer_pid(const Descriptor& socket) noexcept;
 
-inline constexpr std::size_t max_files_in_message = 2;
+inline constexpr std::size_t max_files_in_message = 1;
 
-// False if the socket is full or its peer is gone.
+// False if the socket is full, its peer is gone, or the user has too many descriptors in flight (ETOOMANYREFS).
 bool send_message(const Descriptor& socket, const void* message, std::size_t length,
                   std::initializer_list<int> files = {}) noexcept;
 

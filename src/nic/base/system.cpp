@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/resource.h>
@@ -14,24 +15,10 @@
 #include <cstdio>
 #include <cstring>
 
+#include "nic/base/libc_hooks.hpp"
 #include "nic/base/refusal.hpp"
 
 namespace anyverbs::nic {
-
-// A destructor must not unwind, and close() is a cancellation point. The bare system call would hide the close from
-// ThreadSanitizer, which would then report a race in whichever thread next got the number.
-Descriptor::~Descriptor() {
-    if (fd_ < 0) return;
-    int cancellation = 0;
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
-    close(fd_);
-    pthread_setcancelstate(cancellation, nullptr);
-}
-
-Descriptor Descriptor::checked(int fd, const char* what) {
-    if (fd < 0) refuse_errno(what);
-    return Descriptor(fd);
-}
 
 Mapping::Mapping(std::size_t length) : length_(length) {
     void* base = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -67,20 +54,57 @@ void resize_memory_file(const Descriptor& file, std::size_t length) {
     if (ftruncate(file.get(), static_cast<off_t>(length)) != 0) refuse_errno("size shared memory");
 }
 
-Descriptor reopen(int fd, int flags) {
-    const std::string path = fmt::format("/proc/thread-self/fd/{}", fd);
-    return Descriptor(static_cast<int>(syscall(SYS_openat, AT_FDCWD, path.c_str(), flags | O_CLOEXEC)));
+// Record locks belong to a table of descriptors, so the file is opened by a thread with a table of its own.
+Mapping map_by_path(const Descriptor& path, std::size_t length, std::uint64_t offset, bool writable) {
+    // The name that /proc has for the calling thread is right in any PID namespace.
+    std::array<char, 64> thread{};
+    if (readlink("/proc/thread-self", thread.data(), thread.size() - 1) < 0) refuse_errno("find a shared file");
+    struct Job {
+        std::string name;
+        std::size_t length;
+        std::uint64_t offset;
+        bool writable;
+        long result = 0;
+    } job{fmt::format("/proc/{}/fd/{}", thread.data(), path.get()), length, offset, writable};
+    const auto body = [](void* argument) -> void* {
+        Job& wanted = *static_cast<Job*>(argument);
+        constexpr long close_range = 436;  // From Linux 5.9. Containers that deny unshare() allow it.
+        constexpr unsigned unshare_first = 2;
+        long result = direct_call(close_range, ~0U, ~0U, unshare_first);
+        if (result != 0) result = direct_call(SYS_unshare, CLONE_FILES);
+        if (result == 0)
+            result = direct_call(SYS_openat, AT_FDCWD, wanted.name.c_str(), wanted.writable ? O_RDWR : O_RDONLY);
+        wanted.result = result < 0
+                            ? result
+                            : direct_call(SYS_mmap, 0, wanted.length, PROT_READ | (wanted.writable ? PROT_WRITE : 0),
+                                          MAP_SHARED, result, wanted.offset);
+        if (result >= 0) direct_call(SYS_close, result);
+        return nullptr;
+    };
+    pthread_t helper{};
+    if (!start_passing_thread(body, &job, &helper)) refuse(EAGAIN, "cannot start a thread to map a shared file");
+    int cancellation = 0;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
+    pthread_join(helper, nullptr);
+    pthread_setcancelstate(cancellation, nullptr);
+    errno = static_cast<int>(-job.result);
+    if (job.result < 0) refuse_errno("map a shared file");
+    Mapping mapping;
+    mapping.base_ = to_pointer(job.result);
+    mapping.length_ = length;
+    return mapping;
 }
 
 std::size_t page_size() noexcept { return static_cast<std::size_t>(getpagesize()); }
 
-bool start_passing_thread(void* (*body)(void*), void* argument) noexcept {
+bool start_passing_thread(void* (*body)(void*), void* argument, pthread_t* joinable) noexcept {
     sigset_t all;
     sigset_t previous;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
     pthread_t thread{};
-    const bool started = pthread_create(&thread, nullptr, body, argument) == 0 && pthread_detach(thread) == 0;
+    const bool started = pthread_create(joinable != nullptr ? joinable : &thread, nullptr, body, argument) == 0 &&
+                         (joinable != nullptr || pthread_detach(thread) == 0);
     pthread_sigmask(SIG_SETMASK, &previous, nullptr);
     return started;
 }

@@ -1,10 +1,14 @@
-// Owners for descriptors and mappings, and the few system calls that the data path makes.
+// An owner for mappings, and the few system calls that the data path makes.
 #pragma once
+
+#include <pthread.h>
 
 #include <cstddef>
 #include <cstdint>
 #include <ctime>
 #include <utility>
+
+#include "nic/base/descriptor.hpp"
 
 namespace anyverbs::nic {
 
@@ -14,27 +18,6 @@ inline constexpr std::size_t cache_line = 64;
 [[gnu::always_inline]] inline bool rarely(bool condition) noexcept {
     return __builtin_expect_with_probability(condition ? 1 : 0, 0, 0.999) != 0;
 }
-
-class Descriptor {
-public:
-    Descriptor() = default;
-    explicit Descriptor(int fd) noexcept : fd_(fd) {}
-    Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
-    Descriptor& operator=(Descriptor other) noexcept {
-        std::swap(fd_, other.fd_);
-        return *this;
-    }
-    ~Descriptor();
-
-    // Takes the result of a call that makes a descriptor, and refuses if that failed.
-    static Descriptor checked(int fd, const char* what);
-
-    [[nodiscard]] int get() const noexcept { return fd_; }
-    explicit operator bool() const noexcept { return fd_ >= 0; }
-
-private:
-    int fd_ = -1;
-};
 
 class Mapping {
 public:
@@ -57,6 +40,8 @@ public:
     [[nodiscard]] std::size_t length() const noexcept { return length_; }
 
 private:
+    friend Mapping map_by_path(const Descriptor& path, std::size_t length, std::uint64_t offset, bool writable);
+
     void* base_ = nullptr;
     std::size_t length_ = 0;
 };
@@ -65,8 +50,8 @@ private:
 Descriptor make_memory_file(const char* label, std::size_t length);
 void resize_memory_file(const Descriptor& file, std::size_t length);
 
-// A new open file for what `fd` refers to, with its own mode and locks. Empty on failure.
-Descriptor reopen(int fd, int flags);
+// Maps the file behind an O_PATH descriptor. Opening and closing it here would drop the program's record locks on it.
+Mapping map_by_path(const Descriptor& path, std::size_t length, std::uint64_t offset, bool writable);
 
 std::size_t page_size() noexcept;
 
@@ -98,8 +83,8 @@ struct Threads {
 };
 Threads count_threads() noexcept;
 
-// A detached thread that takes no signals. False if it could not be started.
-bool start_passing_thread(void* (*body)(void*), void* argument) noexcept;
+// A thread that takes no signals, and is detached unless `joinable` is given. False if it could not be started.
+bool start_passing_thread(void* (*body)(void*), void* argument, pthread_t* joinable = nullptr) noexcept;
 
 inline void spin_pause() noexcept {
 #if defined(__x86_64__)

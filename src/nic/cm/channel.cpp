@@ -14,11 +14,12 @@ Event::Event(Id& subject, int kind, int result) : id(subject), type(kind), statu
 
 Event::~Event() = default;
 
-bool Channel::wait() const { return tokens_.take(); }
+bool Channel::wait() const { return descriptor_.wait(); }
 
 std::unique_ptr<Event> Channel::take() noexcept {
     reader_ = __builtin_thread_pointer();
     Event* event = events_.pop_front();
+    events_.empty() ? descriptor_.lower() : descriptor_.raise();
     return event != nullptr ? event->id.release_first_event() : nullptr;
 }
 
@@ -32,12 +33,12 @@ void Channel::close_ids() noexcept {
 
 void Channel::add(Event& event) noexcept {
     events_.push_back(event);
-    tokens_.add();
+    descriptor_.raise();
 }
 
 void Channel::withdraw(Event& event) noexcept {
     event.unlink();
-    tokens_.take_if_any();
+    if (events_.empty()) descriptor_.lower();
 }
 
 }  // namespace anyverbs::nic::cm

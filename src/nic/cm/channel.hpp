@@ -30,11 +30,11 @@ struct Event : ListLink<Event> {
 
 class Channel {
 public:
-    [[nodiscard]] int fd() const noexcept { return tokens_.fd(); }
+    [[nodiscard]] int fd() const noexcept { return descriptor_.fd(); }
 
     // Blocks unless the program has set O_NONBLOCK. False leaves the reason in errno. A cancellation point.
     [[nodiscard]] bool wait() const;
-    // Follows a wait(). Null if the event has been withdrawn since.
+    // Null if there is none. One must follow each wait().
     std::unique_ptr<Event> take() noexcept;
 
     // Whether another thread reads this channel, and would block if an event that it has polled for were withdrawn.
@@ -42,14 +42,14 @@ public:
     void forget_reader() noexcept { reader_ = nullptr; }
 
     void close_ids() noexcept;
-    void renew_after_fork() noexcept { tokens_.renew_after_fork(); }
+    void renew_after_fork() noexcept { descriptor_.renew_after_fork(); }
 
 private:
     friend class Id;
     void add(Event& event) noexcept;
     void withdraw(Event& event) noexcept;
 
-    TokenDescriptor tokens_;
+    EventDescriptor descriptor_;
     const void* reader_ = nullptr;  // The thread that last fetched an event.
     IntrusiveList<Event> events_;
     IntrusiveList<Id> ids_;

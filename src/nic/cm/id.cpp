@@ -82,7 +82,7 @@ void Id::move_to(Channel& channel) {
 void Id::let_events_be_fetched() noexcept {
     constexpr std::uint64_t patience_ns = 200'000'000;
     const std::uint64_t deadline = now_ns() + patience_ns;
-    while (!events_.empty() && channel_->has_other_blocking_reader()) {
+    while (!is_inherited() && !events_.empty() && channel_->has_other_blocking_reader()) {
         if (now_ns() > deadline) return channel_->forget_reader();
         manager_.engine.lock.unlock();
         sleep_ns(50'000);

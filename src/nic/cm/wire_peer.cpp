@@ -76,6 +76,7 @@ void WirePeer::send_mad(const Message& message, bool until_answered) noexcept {
     if (!until_answered) return;
     give_up_ns_ = link_time() + (stage_ == Stage::finished ? patience_with_disconnect_ns : patience_ns);
     was_put_off_ = false;
+    last_try_ns_ = now_ns();
     resend_.start(interval_ns_ = first_interval_ns);
 }
 
@@ -84,6 +85,9 @@ void WirePeer::disconnect() noexcept {
 }
 
 void WirePeer::on_timer() {
+    // Time for which we have not run is no silence of the peer's.
+    if (const std::uint64_t late = now_ns() - std::exchange(last_try_ns_, now_ns()); late > 2 * longest_interval_ns)
+        give_up_ns_ += late;
     if (link_time() >= give_up_ns_) {
         const auto self = shared_from_this();
         if (stage_ != Stage::finished && receiver_.is_connected(*this)) {

@@ -69,6 +69,7 @@ private:
     Timer resend_;
     std::uint64_t interval_ns_ = 0;
     std::uint64_t give_up_ns_ = 0;
+    std::uint64_t last_try_ns_ = 0;
 };
 
 }  // namespace anyverbs::nic::cm

@@ -118,7 +118,7 @@ void UnorderedRequester::run() noexcept {
     flush_wire();
 }
 
-inline void UnorderedRequester::flush_wire() const noexcept {
+void UnorderedRequester::flush_wire() const noexcept {
     if (rarely(engine().wire != nullptr)) engine().wire->flush();
 }
 
@@ -379,7 +379,7 @@ void UnorderedRequester::for_each_unfinished(const std::function<void(Work&, std
 
 void UnorderedRequester::stop(bool report_flushes) noexcept {
     if (report_flushes && (unfinished_ != 0 || taken_ != queue_.posted())) owner_.note_flush();
-    if (unfinished_ != 0) engine().revoke({.qpn = owner_.number()});
+    if (unfinished_ != 0) engine().recall(owner_.number());
     epoch_ = engine().next_serial();
     if (engine().wire) engine().wire->forget_requests(owner_.number());
     retry_timer_.cancel();

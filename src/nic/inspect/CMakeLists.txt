@@ -13,7 +13,6 @@ target_sources(anyverbs-nic PRIVATE
     check/sends.cpp
     check/stacks.cpp
     check/symbols.cpp
-    check/unmappings.cpp
     counters.cpp
     diagnosis.cpp
     explain.cpp

@@ -97,6 +97,11 @@ Line describe_key_fault(KeyFault fault, const KeyUse& use, const KeyRecord* reco
         case KeyFault::no_right: return line.add("lacks {}. Add that to its access flags", name_of_right(use.access));
         case KeyFault::absent:
             return line.add("is on demand, and its {} bytes at {:#x} are unmapped or protected", use.length, use.iova);
+        case KeyFault::gone:
+            return line.add(
+                "is good, but the memory of its {} bytes at {:#x} has gone, as when its file is truncated. Deregister "
+                "memory before taking it away",
+                use.length, use.iova);
         case KeyFault::out_of_bounds: break;
     }
     if (record == nullptr) return line.add("does not cover all the {} bytes at {:#x}", use.length, use.iova);
@@ -169,8 +174,8 @@ Line why_refused(const Request& request, Verdict verdict) noexcept {
     }
     Line line;
     if (verdict.outcome == Outcome::access_error) {
-        line.add("rkey {:#x} does not allow {} bytes at {:#x}{}", request.key, request.total, request.remote_address,
-                 request.transport == Transport::dc ? ", or the DC key is wrong" : "");
+        line.add("rkey {:#x} does not allow {} bytes at {:#x}, or that memory has gone{}", request.key, request.total,
+                 request.remote_address, request.transport == Transport::dc ? ", or the DC key is wrong" : "");
     } else if (verdict.outcome == Outcome::invalid_request) {
         line.add(
             "its receive is too short, its qp_access_flags or path_mtu do not allow this, or the request is malformed");

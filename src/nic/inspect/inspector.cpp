@@ -84,13 +84,9 @@ bool Inspector::needs_thread() const noexcept {
     return std::ranges::any_of(faults_->rules.all(), &ArmedRule::concerns_device);
 }
 
-void Inspector::on_start() {
-    if (checker_) checker_->regions.listen(engine_.reactor);
-    wake_at(faults_->settle_at_ns);
-}
+void Inspector::on_start() { wake_at(faults_->settle_at_ns); }
 
 void Inspector::on_stop() noexcept {
-    if (checker_) checker_->regions.stop_listening();
     faults_->late_datagram.forget();
     timer_ns_ = UINT64_MAX;
     watch_is_timed_ = false;

@@ -1,7 +1,5 @@
 #include "nic/local/inbound.hpp"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <cerrno>
 
@@ -27,7 +25,7 @@ std::byte* payload_of(Channel& channel, Slot& slot) noexcept {
 
 }  // namespace
 
-Inbound::Inbound(Descriptor socket, const Identity& self, std::function<void()> on_closed)
+Inbound::Inbound(Descriptor socket, const Identity& self, Peer::OnClosed on_closed)
     : peer_(
           std::move(socket),
           [this, self](const Message& message, std::span<Descriptor> files) {
@@ -40,14 +38,12 @@ bool Inbound::on_message(const Message& message, std::span<Descriptor> files, co
         if (message.kind == Message::Kind::hello && channel_ == nullptr) {
             if (!files[0])
                 refuse(EMFILE, "cannot take a peer's channel: too many open files. Raise the limit with `ulimit -n`");
-            mapping_ = Mapping(files[0], sizeof(Channel));
+            mapping_ = Mapping(files[0], sizeof(Channel), message.offset);
             channel_ = mapping_.as<Channel>();
             node_ = message.number % node_count;
             peer_.join(channel_->responder, channel_->requester);
-            peer_.meet(files[1], self.directory);
-            if (!peer_.send({.kind = Message::Kind::welcome}, {self.directory_file.get()})) {
-                peer_.send({.kind = Message::Kind::welcome});
-            }
+            peer_.meet(files[0], self.file.directory());
+            self.introductions.make(welcome_, {.kind = Message::Kind::welcome});
             return true;
         }
         if (message.kind != Message::Kind::want_share) return false;
@@ -65,14 +61,14 @@ void Inbound::lend_share(std::uint32_t serial) {
         return;
     }
     lent_shares_.insert(serial);
-    if (const Descriptor file = reopen(share->file->get(), share->writable ? O_RDWR : O_RDONLY)) {
+    if (const auto path = share->open_path(); *path) {
         peer_.send({.kind = Message::Kind::share,
                     .number = serial,
-                    .writable = share->writable ? 1U : 0U,
+                    .writable = share->range.writable ? 1U : 0U,
                     .address = share->address,
                     .length = share->length,
-                    .offset = share->offset},
-                   {file.get()});
+                    .offset = share->range.offset},
+                   {path->get()});
     }
 }
 
@@ -98,6 +94,7 @@ bool Inbound::serve() noexcept {
     const bool in_stream = next_slot().in_stream;
     const std::uint32_t limit = std::exchange(idle_looks_, 0) != 0 && !in_stream ? 1 : requests_in_round;
     std::uint32_t bytes = 0;
+    set_serving(true);
     // A steady stream has filled at least half as many slots as last time.
     for (std::uint32_t ahead = 1; in_stream && ahead < last_round_ / 2; ++ahead)
         __builtin_prefetch(&channel_->slot(first + ahead));
@@ -105,7 +102,7 @@ bool Inbound::serve() noexcept {
         Slot& slot = next_slot();
         if (in_stream) __builtin_prefetch(&channel_->slot(consumed_ + prefetch_distance));
         std::byte* payload = payload_of(*channel_, slot);
-        const bool at_once = !rarely(!slot.is_short || !serve_at_once(slot, payload));
+        const bool at_once = !rarely(!slot.is_short || slot.is_recalled() || !serve_at_once(slot, payload));
         if (!at_once) {
             const Verdict verdict = serve_in_full(slot, payload);
             if (verdict.outcome == Outcome::later) break;
@@ -117,6 +114,7 @@ bool Inbound::serve() noexcept {
             bytes = serve_run(slot.request, first + limit, bytes);
     } while (consumed_ - first < limit && bytes < bytes_in_round && has_request());
 
+    set_serving(false);
     last_round_ = consumed_ - first;
     if (consumed_ == first) return false;
     // Before the program can see a completion, since it may then exit. Pairs with the acquire in Outbound::attend().
@@ -138,7 +136,8 @@ bool Inbound::serve() noexcept {
     for (; index != end && bytes < bytes_in_round; ++index) {
         Slot& slot = channel.slot(index);
         // Pairs with the release in Outbound::publish().
-        if (rarely(slot.turn.load(std::memory_order_acquire) != index + 1 || !slot.is_short)) break;
+        if (rarely(slot.turn.load(std::memory_order_acquire) != index + 1 || !slot.is_short || slot.is_recalled()))
+            break;
         __builtin_prefetch(&channel.slot(index + prefetch_distance));
         if (!run.serve(slot.request, payload_of(channel, slot))) break;
         bytes += slot.request.length;
@@ -151,8 +150,9 @@ Verdict Inbound::serve_in_full(Slot& slot, std::byte* bytes) noexcept {
     if (slot.is_plain_write()) {
         // Pairs with the marks and the load in Outbound::recall_stalled_writes().
         if (!std::exchange(serving_writes_, true)) channel_->serving_writes.exchange(true);
-        if (slot.recalled) return {Outcome::resend};
     }
+    // An initiator's request must be seen in its turn, since it decides what becomes of those that follow.
+    if (slot.recalled && slot.request.transport != Transport::dc) return {Outcome::resend};
     Request request;
     if (slot.is_short) {
         std::memcpy(&request, &slot.request, Slot::short_request);
@@ -177,8 +177,9 @@ Verdict Inbound::serve_initiator(const Request& request, const Slot& slot, std::
     } catch (const std::bad_alloc&) {
         return {Outcome::later};
     }
-    const Verdict verdict =
-        slot.carriage == Carriage::by_reference ? pull(request, slot) : Responder::serve(request, bytes);
+    const Verdict verdict = slot.is_recalled()                        ? Verdict{Outcome::resend}
+                            : slot.carriage == Carriage::by_reference ? pull(request, slot)
+                                                                      : Responder::serve(request, bytes);
     if (!verdict.accepted() && verdict.outcome != Outcome::later) refused_initiators_.push_back(request.source);
     return verdict;
 }

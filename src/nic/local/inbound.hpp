@@ -17,8 +17,7 @@ namespace anyverbs::nic::local {
 
 class Inbound {
 public:
-    // `on_closed` may destroy this object.
-    Inbound(Descriptor socket, const Identity& self, std::function<void()> on_closed);
+    Inbound(Descriptor socket, const Identity& self, Peer::OnClosed on_closed);
 
     bool progress(Look look) noexcept {
         if (channel_ == nullptr || hold_off_.skips(look)) return false;
@@ -32,6 +31,14 @@ public:
     // Returns once the peer has let go of that memory. The caller has made a full fence.
     void revoke(const Revoked& revoked) noexcept;
     void forget_share(std::uint32_t serial) noexcept;
+    // While this is set, a request may land although it has just been recalled.
+    [[nodiscard]] bool is_serving() const noexcept {
+        return channel_ != nullptr && channel_->serving.load(std::memory_order_relaxed);
+    }
+    void set_serving(bool serving) noexcept {
+        channel_->serving.store(serving, std::memory_order_release);  // Pairs with the acquire in Outbound::recall().
+        std::atomic_signal_fence(std::memory_order_seq_cst);
+    }
 
     [[nodiscard]] Peer& peer() noexcept { return peer_; }
     [[nodiscard]] std::uint32_t node() const noexcept { return node_; }
@@ -62,6 +69,7 @@ private:
     HoldOff hold_off_;
     Mapping mapping_;
     Peer peer_;
+    Introduction welcome_{peer_, {}};
     SharedCopy shared_copy_{peer_};
     std::unordered_set<std::uint32_t> lent_shares_;
     std::vector<QueueAddress> refused_initiators_;  // Those of DC whose last request was refused.

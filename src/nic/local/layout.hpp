@@ -1,6 +1,8 @@
 // Everything that two processes share, and say to each other over their socket. Change `protocol` with any of it.
 #pragma once
 
+#include <sys/types.h>
+
 #include <array>
 #include <atomic>
 #include <cstddef>
@@ -12,17 +14,19 @@
 
 namespace anyverbs::nic::local {
 
-inline constexpr std::uint32_t protocol = 5;
+inline constexpr std::uint32_t protocol = 6;
 
 // Processors fetch cache lines in pairs, so what different processes write is kept this far apart.
 inline constexpr std::size_t apart = 2 * cache_line;
 
-// One for each process, mapped by all its peers. Untouched parts take no memory.
+// One for each process, mapped by all its peers. It starts a file, in which the channels from that process follow it.
+// Untouched parts take no memory.
 struct Directory {
     static constexpr std::size_t group_buckets = 4096;
 
     alignas(apart) std::atomic<std::uint32_t> attention;
-    std::atomic<std::uint32_t> life;  // A robust futex: the kernel marks it when the NIC thread ends.
+    std::atomic<std::uint32_t> life;  // A robust futex: the NIC thread's id, which the kernel marks when that ends.
+    pid_t pid;                        // As its owner sees it.
     std::uint64_t incarnation;        // Random. A peer that can read it from the process has the right process.
     std::uint64_t own_address;        // Of this struct in its owner, or zero if the owner declines direct copies.
 
@@ -68,7 +72,7 @@ struct alignas(apart) Slot {
     Carriage carriage;
     bool is_short;               // Only the first `short_request` bytes of the request are written.
     bool in_stream;              // Several requests were outstanding before it, so more are likely to follow.
-    std::atomic<bool> recalled;  // The memory that it refers to must not be read.
+    std::atomic<bool> recalled;  // It must not be carried out.
     union {
         std::array<std::byte, room> bytes;
         std::uint32_t data_offset;
@@ -83,6 +87,7 @@ struct alignas(apart) Slot {
     };
     Request request;
 
+    [[nodiscard]] bool is_recalled() const noexcept { return recalled.load(std::memory_order_relaxed); }
     // The requester can take it back, and do it with a system call.
     [[nodiscard]] bool is_plain_write() const noexcept {
         return request.operation == Operation::write && request.transport == Transport::rc &&
@@ -117,6 +122,8 @@ struct Channel {
     alignas(apart) std::atomic<std::uint32_t> consumed;
     // Set by the responder before it looks whether a plain write is recalled, and cleared after it has counted that.
     alignas(apart) std::atomic<bool> serving_writes;
+    // The same around every round, and without a fence. See Outbound::recall().
+    std::atomic<bool> serving;
     Side requester;
     Side responder;
     // Written only to refuse, and cleared by the requester: while all is well these lines never move.
@@ -129,11 +136,11 @@ struct Channel {
 
 struct Message {
     enum class Kind : std::uint32_t {
-        hello = 1,  // `number` is the sender's node. With the channel and the directory.
-        welcome,    // With the directory.
+        hello = 1,  // `number` is the sender's node. With its file, which has the channel at `offset`.
+        welcome,    // With the sender's file.
         wake,
         want_share,  // `number` is a share's serial, as for the next two.
-        share,       // With the file, unless it cannot be had.
+        share,       // With an O_PATH descriptor of the file.
         forget_share,
     };
 

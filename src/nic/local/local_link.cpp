@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <bitset>
 #include <optional>
 #include <vector>
@@ -35,11 +36,11 @@ public:
     LocalLink(Engine& engine, NodeChoice nodes)
         : engine_(engine),
           rendezvous_(engine.settings.fabric),
-          directory_file_(make_memory_file("anyverbs-directory", sizeof(Directory))),
-          directory_mapping_(directory_file_, sizeof(Directory)),
-          directory_(*directory_mapping_.as<Directory>()),
+          directory_(file_.directory()),
+          introductions_(engine.reactor, file_.descriptor()),
           accept_retry_(engine.reactor, [this] { listen(); }) {
         directory_.incarnation = random_bits();
+        directory_.pid = getpid();
         if (engine.settings.direct_copy != settings::DirectCopy::off) directory_.own_address = address_of(&directory_);
         // Fails harmlessly where there is no Yama.
         if (engine.settings.direct_copy == settings::DirectCopy::on) prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
@@ -84,7 +85,7 @@ public:
 
     std::optional<KeyRecord> foreign_key(std::uint32_t qpn, std::uint32_t key) noexcept override {
         Outbound* owner = outbound_to(node_of(qpn));
-        if (owner != nullptr) owner->peer().take_welcome();
+        if (owner != nullptr) owner->peer().take_introduction();
         Directory* directory = owner != nullptr ? owner->peer().directory() : nullptr;
         if (directory == nullptr) return std::nullopt;
         KeyRecord& shared = directory->keys[slot_of(key)];
@@ -114,6 +115,15 @@ public:
         // Pairs with the fence in Hazard(): either the peer sees what we have closed, or we see its hazard.
         std::atomic_thread_fence(std::memory_order_seq_cst);
         for (const auto& inbound : inbounds_) inbound->revoke(revoked);
+    }
+
+    void recall(std::uint32_t qpn) noexcept override {
+        // If a request that we are serving has failed the queue pair, its sender may be waiting for us in the same way.
+        const auto serving = std::ranges::find_if(inbounds_, [](const auto& inbound) { return inbound->is_serving(); });
+        if (serving != inbounds_.end()) (*serving)->set_serving(false);
+        for (const auto& outbound : outbounds_) outbound->recall(qpn, outbound->node() == node_);
+        if (serving != inbounds_.end()) (*serving)->set_serving(true);
+        revoke({.qpn = qpn});
     }
 
     void forget_share(std::uint32_t serial) noexcept override {
@@ -167,7 +177,7 @@ public:
     }
 
 private:
-    [[nodiscard]] Identity identity() const noexcept { return {node_, directory_file_, directory_}; }
+    [[nodiscard]] Identity identity() noexcept { return {node_, file_, introductions_}; }
 
     // Starting at random makes it unlikely that a new process gets the numbers of one that has just died.
     // EFA's numbers need a low node, so a process without such a device tries those last.
@@ -194,9 +204,8 @@ private:
     void accept() {
         try {
             while (Descriptor socket = Rendezvous::accept(listener_)) {
-                const int fd = socket.get();
-                inbounds_.push_back(
-                    std::make_unique<Inbound>(std::move(socket), identity(), [this, fd] { close_inbound(fd); }));
+                inbounds_.push_back(std::make_unique<Inbound>(std::move(socket), identity(),
+                                                              [this](const Peer& peer) { close_inbound(peer); }));
             }
         } catch (const std::exception& error) {
             // The peer stays in the backlog, which would keep this thread spinning.
@@ -206,9 +215,9 @@ private:
         }
     }
 
-    void close_inbound(int fd) noexcept {
+    void close_inbound(const Peer& peer) noexcept {
         const auto inbound = std::find_if(inbounds_.begin(), inbounds_.end(),
-                                          [fd](const auto& candidate) { return candidate->peer().socket() == fd; });
+                                          [&](const auto& candidate) { return &candidate->peer() == &peer; });
         // What the peer sent before it went is still delivered.
         while ((*inbound)->progress(Look::thorough)) {
         }
@@ -231,13 +240,21 @@ private:
         if (routes_[node] != nullptr) return routes_[node];
         Descriptor socket = rendezvous_.connect(node_name(node));
         if (!socket) return nullptr;
-        outbounds_.push_back(
-            std::make_unique<Outbound>(std::move(socket), node, identity(), [this, node] { close_outbound(node); }));
-        return routes_[node] = outbounds_.back().get();
+        outbounds_.reserve(std::bit_ceil(outbounds_.size() + 1));  // Once it has said hello, its channel is taken.
+        outbounds_.push_back(std::make_unique<Outbound>(std::move(socket), node, identity(),
+                                                        [this, node](const Peer&) { close_outbound(node); }));
+        routes_[node] = outbounds_.back().get();
+        // So that catching up, before a control call, finds what this process has sent to itself.
+        if (node == node_) {
+            accept();
+            for (const auto& inbound : inbounds_) inbound->peer().take_introduction();
+        }
+        return routes_[node];
     }
 
     void close_outbound(std::uint32_t node) noexcept {
         outbound_to(node)->give_up();
+        file_.give_back(outbound_to(node)->channel_offset());
         routes_[node] = nullptr;
         std::erase_if(outbounds_, [node](const auto& outbound) { return outbound->node() == node; });
     }
@@ -247,9 +264,9 @@ private:
     std::vector<std::unique_ptr<Outbound>> outbounds_;
 
     Rendezvous rendezvous_;
-    Descriptor directory_file_;
-    Mapping directory_mapping_;
+    OwnFile file_;
     Directory& directory_;
+    Introductions introductions_;
     robust_list_head robust_head_{};
     robust_list robust_entry_{};
 

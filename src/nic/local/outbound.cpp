@@ -17,6 +17,8 @@ constexpr std::uint32_t segments_under_suspicion = 1024;
 constexpr std::uint32_t looks_between_clock_readings = 64;
 constexpr std::uint64_t patience_ns = 40'000;
 constexpr std::uint64_t patience_with_writes_ns = 20'000'000;
+constexpr std::uint64_t grace_ns = 20'000'000;
+constexpr std::uint64_t longest_buffered_store_ns = 50'000;
 constexpr std::uint64_t datagram_lifetime_ns = 500'000'000;
 
 Carriage by_value(std::uint32_t length) noexcept {
@@ -25,13 +27,9 @@ Carriage by_value(std::uint32_t length) noexcept {
 
 }  // namespace
 
-Outbound::Outbound(Descriptor socket, std::uint32_t node, const Identity& self, std::function<void()> on_closed)
-    : Outbound(std::move(socket), node, self, std::move(on_closed),
-               make_memory_file("anyverbs-channel", sizeof(Channel))) {}
-
-Outbound::Outbound(Descriptor socket, std::uint32_t node, const Identity& self, std::function<void()> on_closed,
-                   const Descriptor& channel_file)
-    : mapping_(channel_file, sizeof(Channel)),
+Outbound::Outbound(Descriptor socket, std::uint32_t node, const Identity& self, Peer::OnClosed on_closed)
+    : channel_offset_(self.file.find_room()),
+      mapping_(self.file.descriptor(), sizeof(Channel), channel_offset_),
       channel_(*mapping_.as<Channel>()),
       node_(node),
       peer_(
@@ -46,15 +44,13 @@ Outbound::Outbound(Descriptor socket, std::uint32_t node, const Identity& self, 
           engine().runnable.take(waiting_);
       }) {
     peer_.join(channel_.requester, channel_.responder);
-    const bool greeted = peer_.send({.kind = Message::Kind::hello, .number = self.node},
-                                    {channel_file.get(), self.directory_file.get()});
-    // A peer that has just gone is no failure of ours: the watch is about to report it.
-    if (!greeted && errno != EPIPE && errno != ECONNRESET) refuse_errno("greet a peer");
+    self.file.take_room();
+    self.introductions.make(hello_, {.kind = Message::Kind::hello, .number = self.node, .offset = channel_offset_});
 }
 
 bool Outbound::on_message(const Message& message, std::span<Descriptor> files, const Identity& self) noexcept {
     if (message.kind == Message::Kind::welcome && !peer_.met()) {
-        peer_.meet(files[0], self.directory);
+        peer_.meet(files[0], self.file.directory());
         if (produced_ != retired_) peer_.notify();
     } else if (message.kind == Message::Kind::share) {
         shortcut_.add_share(message, files[0]);
@@ -66,9 +62,14 @@ bool Outbound::on_message(const Message& message, std::span<Descriptor> files, c
     return true;
 }
 
+// A datagram completes at once, and must then survive our exit. So it waits until the peer can find the channel.
+inline bool Outbound::is_too_soon(const Transfer& transfer) const noexcept {
+    return shared_copy_.was_late() || (transfer.request.transport == Transport::ud && hello_.linked());
+}
+
 Carried Outbound::carry(Transfer& transfer) noexcept {
     Request& request = transfer.request;
-    if (shared_copy_.was_late()) [[unlikely]] {
+    if (is_too_soon(transfer)) [[unlikely]] {
         return hold(transfer);
     }
     if (request.operation != Operation::send && !request.has(Request::with_immediate) && !starts_stream(transfer)) {
@@ -166,6 +167,7 @@ inline std::uint32_t Outbound::publish(Slot& slot, const Request& request, bool 
     slot.carriage = carriage;
     slot.is_short = is_short;
     slot.in_stream = outstanding >= prefetch_distance;
+    slot.recalled.store(false, std::memory_order_relaxed);
     slot.turn.store(index + 1, std::memory_order_release);  // Pairs with the acquire in Inbound::has_request().
 
     produced_ = index + 1;
@@ -222,7 +224,6 @@ inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
     std::byte* bytes = nullptr;
     if (by_reference) {
         bytes = transfer.local.begin()->address;
-        slot.recalled.store(false, std::memory_order_relaxed);
         slot.reference.address = address_of(bytes);
         if (!try_copy<copy_bytes>(slot.reference.last_bytes.data(), bytes + request.length - 8, 8))
             return Carried::faulted;
@@ -231,7 +232,6 @@ inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
     } else {
         bytes = room_for(slot, request.length);
         if (!fetches(request.operation) && !transfer.local.gather(bytes, request.length)) return Carried::faulted;
-        slot.recalled.store(false, std::memory_order_relaxed);
         take_room(request.length);
         engine().counters.ring_bytes += request.length;
     }
@@ -248,12 +248,12 @@ inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
 }
 
 bool Outbound::holds_back(Transfer& transfer) noexcept {
-    return (shared_copy_.was_late() || !makes_room(transfer.request.length)) && hold(transfer) == Carried::when_roomy;
+    return (is_too_soon(transfer) || !makes_room(transfer.request.length)) && hold(transfer) == Carried::when_roomy;
 }
 
 Carried Outbound::hold(Transfer& transfer) noexcept {
     // As a switch does, give up on a receiver that takes nothing, so that it cannot block datagrams to others for ever.
-    if (transfer.request.transport == Transport::ud) {
+    if (transfer.request.transport == Transport::ud && !hello_.linked()) {
         if (congested_) return Carried::unreachable;
         if (!datagram_lifetime_.running()) datagram_lifetime_.start(datagram_lifetime_ns);
     }
@@ -353,6 +353,35 @@ void Outbound::revoke(const Revoked& revoked) noexcept {
     // Pairs with the fence in Hazard(): either the peer sees the mark, or we see its hazard.
     std::atomic_thread_fence(std::memory_order_seq_cst);
     peer_.await_hazard([](std::uint64_t) { return true; });
+}
+
+void Outbound::recall(std::uint32_t qpn, bool to_self) noexcept {
+    // Pairs with the release in Inbound::serve().
+    const auto consumed = [this] { return channel_.consumed.load(std::memory_order_acquire); };
+    const auto is_ours = [&](std::uint32_t index) {
+        return pending_[index].awaits_verdict && pending_[index].ticket.qpn == qpn;
+    };
+    std::uint32_t end = produced_;
+    while (end != retired_ && !is_ours(end - 1)) --end;
+    const auto is_over = [&] { return static_cast<std::int32_t>(consumed() - end) >= 0; };
+    if (end == retired_ || is_over()) return;
+
+    // A card would have sent them at once, and programs count on that when they post a last message and disconnect.
+    if (!to_self && stuck_at_ != consumed()) {
+        peer_.prod();
+        peer_.await(is_over, grace_ns);
+        if (is_over()) return;
+        stuck_at_ = consumed();
+    }
+    for (std::uint32_t index = retired_; index != end; ++index) {
+        if (is_ours(index)) channel_.slot(index).recalled = true;
+    }
+    if (to_self) return;
+    // Either the peer sees the marks, or we see that it is serving. Our pause stands in for its fence.
+    for (const std::uint64_t start = now_ns(); now_ns() - start < longest_buffered_store_ns;) spin_pause();
+    const std::uint32_t round = consumed();
+    // Pairs with the release in Inbound::set_serving().
+    peer_.await([&] { return !channel_.serving.load(std::memory_order_acquire) || consumed() != round || is_over(); });
 }
 
 void Outbound::give_up() noexcept {

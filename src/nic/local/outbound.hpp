@@ -3,13 +3,16 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 
 #include "nic/base/intrusive_list.hpp"
 #include "nic/base/reactor.hpp"
 #include "nic/local/bulk_choice.hpp"
 #include "nic/local/data_ring.hpp"
 #include "nic/local/hold_off.hpp"
+#include "nic/local/introductions.hpp"
 #include "nic/local/layout.hpp"
+#include "nic/local/own_file.hpp"
 #include "nic/local/peer.hpp"
 #include "nic/local/pending_table.hpp"
 #include "nic/local/shared_copy.hpp"
@@ -22,14 +25,14 @@ namespace anyverbs::nic::local {
 // What this process tells the peers that it meets.
 struct Identity {
     std::uint32_t node;
-    const Descriptor& directory_file;
-    const Directory& directory;
+    OwnFile& file;
+    Introductions& introductions;
 };
 
 class Outbound final : public LocalRoute {
 public:
-    // Requests can be queued at once, without waiting for the peer. `on_closed` may destroy this object.
-    Outbound(Descriptor socket, std::uint32_t node, const Identity& self, std::function<void()> on_closed);
+    // Requests can be queued at once, without waiting for the peer.
+    Outbound(Descriptor socket, std::uint32_t node, const Identity& self, Peer::OnClosed on_closed);
     virtual ~Outbound() = default;
 
     Carried carry(Transfer& transfer) noexcept override;
@@ -44,15 +47,17 @@ public:
 
     // Returns once the peer has let go of that memory. Requests that referred to it come back, to be sent again.
     void revoke(const Revoked& revoked) noexcept;
+    // Returns once none of that queue pair's requests can still take effect.
+    void recall(std::uint32_t qpn, bool to_self) noexcept;
 
+    [[nodiscard]] std::uint64_t channel_offset() const noexcept { return channel_offset_; }
     [[nodiscard]] Peer& peer() noexcept { return peer_; }
     [[nodiscard]] std::uint32_t node() const noexcept { return node_; }
 
 private:
     friend LocalRoute;
 
-    Outbound(Descriptor socket, std::uint32_t node, const Identity& self, std::function<void()> on_closed,
-             const Descriptor& channel_file);
+    [[nodiscard]] bool is_too_soon(const Transfer& transfer) const noexcept;
     bool on_message(const Message& message, std::span<Descriptor> files, const Identity& self) noexcept;
     [[nodiscard]] bool starts_stream(const Transfer& transfer) noexcept;
     [[gnu::cold, gnu::noinline]] void recall_stalled_writes() noexcept;
@@ -78,6 +83,7 @@ private:
     [[gnu::noinline]] void release_waiting() noexcept;
     [[gnu::noinline]] void watch_for_stall() noexcept;
 
+    std::uint64_t channel_offset_;
     Mapping mapping_;
     Channel& channel_;
     std::uint32_t produced_ = 0;
@@ -95,11 +101,13 @@ private:
 
     std::uint32_t node_;
     Peer peer_;
+    Introduction hello_{peer_, [this] { release_waiting(); }};
     SharedCopy shared_copy_{peer_};
     Shortcut shortcut_{peer_, shared_copy_};
     BulkChoice bulk_choice_;
     WriteStream write_stream_;
     std::uint32_t consumed_at_last_look_ = 0;
+    std::optional<std::uint32_t> stuck_at_;  // Where the peer was when a recall last waited for it in vain.
     Timer write_watch_;
     IntrusiveList<Sender> waiting_;
     Timer datagram_lifetime_;

@@ -1,6 +1,7 @@
 #include "nic/local/peer.hpp"
 
 #include <poll.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -11,12 +12,13 @@
 
 #include "nic/base/refusal.hpp"
 #include "nic/base/rendezvous.hpp"
+#include "nic/base/valgrind.hpp"
 #include "nic/engine.hpp"
 #include "nic/inspect/explain.hpp"
 
 namespace anyverbs::nic::local {
 
-Peer::Peer(Descriptor socket, Listener listener, std::function<void()> on_closed)
+Peer::Peer(Descriptor socket, Listener listener, OnClosed on_closed)
     : pid_(peer_pid(socket)),
       listener_(std::move(listener)),
       on_closed_(std::move(on_closed)),
@@ -42,7 +44,7 @@ void Peer::on_readable() {
             continue;
         }
         const auto on_closed = std::move(on_closed_);
-        on_closed();
+        on_closed(*this);
         return;
     }
 }
@@ -58,7 +60,9 @@ void Peer::meet(const Descriptor& directory_file, const Directory& own) noexcept
     }
     directory_ = mapping_->as<Directory>();
     is_self_ = directory_->incarnation == own.incarnation;
-    if (own.own_address == 0 || directory_->own_address == 0 || pid_ == 0) return;
+    thread_ = static_cast<pid_t>(directory_->life.load(std::memory_order_relaxed) & FUTEX_TID_MASK);
+    // In another PID namespace, that number means something else.
+    if (own.own_address == 0 || directory_->own_address == 0 || pid_ != directory_->pid || thread_ == 0) return;
 
     std::uint64_t seen = 0;
     const int error = copy(Direction::from_peer, reinterpret_cast<std::byte*>(&seen),
@@ -66,12 +70,12 @@ void Peer::meet(const Descriptor& directory_file, const Directory& own) noexcept
     set_can_copy(error == 0 && seen == directory_->incarnation);
 }
 
-void Peer::take_welcome() noexcept {
+void Peer::take_introduction() noexcept {
     Message message;
     std::array<Descriptor, max_files_in_message> files;
-    if (!met_ && receive_message(socket_, &message, sizeof message, files) == Received::message &&
-        message.version == protocol)
-        listener_(message, files);
+    if (met_ || receive_message(socket_, &message, sizeof message, files) != Received::message) return;
+    // The watch then reports it as closed.
+    if (message.version != protocol || !listener_(message, files)) shutdown(socket_.get(), SHUT_RDWR);
 }
 
 void Peer::set_can_copy(bool can) noexcept {
@@ -100,7 +104,7 @@ void Peer::prod() const noexcept {
     }
 }
 
-void Peer::await(const std::function<bool()>& over) const noexcept {
+void Peer::await(const std::function<bool()>& over, std::uint64_t limit_ns) const noexcept {
     constexpr int spins = 2000;
     constexpr long longest_pause_ns = 10'000'000;
     constexpr std::uint64_t time_to_die_ns = 100'000'000;
@@ -109,7 +113,8 @@ void Peer::await(const std::function<bool()>& over) const noexcept {
     const std::uint64_t start = now_ns();
     std::uint64_t last_alive = start;
     bool told = false;
-    for (long pause_ns = 50'000; !over(); pause_ns = std::min(pause_ns * 2, longest_pause_ns)) {
+    for (long pause_ns = 50'000; !over() && now_ns() - start < limit_ns;
+         pause_ns = std::min(pause_ns * 2, longest_pause_ns)) {
         // The socket closes only when all the peer's threads are gone. The mark can come a moment before that.
         pollfd socket{.fd = socket_.get(), .events = 0, .revents = 0};
         timespec pause{0, pause_ns};
@@ -126,8 +131,9 @@ void Peer::await(const std::function<bool()>& over) const noexcept {
 int Peer::copy(Direction direction, std::span<const iovec> own, std::span<const iovec> remote) noexcept {
     std::size_t length = 0;
     for (const iovec& piece : remote) length += piece.iov_len;
+    const valgrind::Unwatched as_dma;
     // Not libc's wrappers: a sanitizer in the program would take memory under concurrent DMA for a bug.
-    const long copied = syscall(direction == Direction::to_peer ? SYS_process_vm_writev : SYS_process_vm_readv, pid_,
+    const long copied = syscall(direction == Direction::to_peer ? SYS_process_vm_writev : SYS_process_vm_readv, thread_,
                                 own.data(), own.size(), remote.data(), remote.size(), 0);
     if (copied >= 0) return static_cast<std::size_t>(copied) == length ? 0 : EFAULT;
     const int error = errno;

@@ -26,8 +26,10 @@ public:
     // Gets each message, with any files that came with it, and says whether to keep the connection.
     using Listener = std::function<bool(const Message&, std::span<Descriptor>)>;
 
-    // `on_closed` may destroy this object.
-    Peer(Descriptor socket, Listener listener, std::function<void()> on_closed);
+    // It may destroy the Peer.
+    using OnClosed = std::function<void(const Peer&)>;
+
+    Peer(Descriptor socket, Listener listener, OnClosed on_closed);
 
     void join(Side& ours, Side& theirs) noexcept {
         ours_ = &ours;
@@ -35,12 +37,11 @@ public:
     }
     // Maps the peer's directory, and finds out whether its memory can be reached.
     void meet(const Descriptor& directory_file, const Directory& own) noexcept;
-    // Without waiting for the NIC thread to see it. For an explanation: the welcome comes before any verdict.
-    void take_welcome() noexcept;
+    // Without waiting for the NIC thread to see it. A hello or a welcome comes before any other message.
+    void take_introduction() noexcept;
     // Most callers need not check: a full socket already has something in it to wake the peer.
     bool send(const Message& message, std::initializer_list<int> files = {}) const noexcept;
 
-    [[nodiscard]] int socket() const noexcept { return socket_.get(); }
     [[nodiscard]] bool met() const noexcept { return met_; }
     [[nodiscard]] bool is_self() const noexcept { return is_self_; }
     [[nodiscard]] bool can_copy() const noexcept { return can_copy_; }
@@ -73,8 +74,9 @@ public:
         const std::uint64_t seen = hazard.load(std::memory_order_acquire);
         if (seen % 2 != 0 && matters(seen)) await([&] { return hazard.load(std::memory_order_acquire) != seen; });
     }
-    // Returns once a copy of the peer's is over, or the peer is dead.
-    [[gnu::cold, gnu::noinline]] void await(const std::function<bool()>& over) const noexcept;
+    // Returns once a copy of the peer's is over, the peer is dead, or that time has passed.
+    [[gnu::cold, gnu::noinline]] void await(const std::function<bool()>& over,
+                                            std::uint64_t limit_ns = UINT64_MAX) const noexcept;
 
     // Returns 0 or an errno. A denial turns can_copy() off.
     int copy(Direction direction, std::span<const iovec> own, std::span<const iovec> remote) noexcept;
@@ -92,10 +94,11 @@ private:
     bool is_self_ = false;
     bool can_copy_ = false;
     pid_t pid_;
+    pid_t thread_ = 0;  // Its NIC thread, by which we copy. Unlike its pid, that does not live on after an exec.
     std::uint32_t sleep_ended_ = 1;  // The attention word for which we last woke it.
     std::shared_ptr<Mapping> mapping_;
     Listener listener_;
-    std::function<void()> on_closed_;
+    OnClosed on_closed_;
     Descriptor socket_;
     Watch watch_;
 };

@@ -159,7 +159,7 @@ void Shortcut::add_share(const Message& share, const Descriptor& file) noexcept 
     if (entry == shares_.end() || !file) return;
     const std::uint64_t slack = share.offset % page_size();
     try {
-        entry->second.mapping = Mapping(file, share.length + slack, share.offset - slack, share.writable != 0);
+        entry->second.mapping = map_by_path(file, share.length + slack, share.offset - slack, share.writable != 0);
         entry->second.address = share.address - slack;
     } catch (const std::exception& error) {
         explain("a peer's shared region will be reached by a slower route: {}", error.what());

@@ -1,6 +1,7 @@
 #include "nic/memory/address_space.hpp"
 
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -14,8 +15,10 @@
 #include <climits>
 #include <cstdio>
 
+#include "nic/base/libc_hooks.hpp"
 #include "nic/base/refusal.hpp"
 #include "nic/base/system.hpp"
+#include "nic/memory/pages.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -96,10 +99,39 @@ private:
     std::string text_;
 };
 
-// 0, or the errno of the call. madvise and msync want a page boundary.
-int on_pages(long call, std::uint64_t address, std::uint64_t length, int argument) noexcept {
-    const std::uint64_t slack = address % page_size();
-    return syscall(call, address - slack, length + slack, argument) == 0 ? 0 : errno;
+// 0, or an errno. Where the kernel has no advice for it, an operation on a futex touches a page without a signal.
+int populate(std::uint64_t address, std::uint64_t length, bool writing) noexcept {
+    const PageRange pages = PageRange::around(address, length);
+    if (pages.end < pages.start) return EFAULT;
+    const int advice = writing ? populate_write : populate_read;
+    long result = 0;
+    while ((result = direct_call(SYS_madvise, pages.start, pages.length(), advice)) == -EINTR) {
+    }
+    if (result == 0 || direct_call(SYS_madvise, 0, 0, advice) == 0) return static_cast<int>(-result);
+    for (std::uint64_t page = pages.start; page != pages.end; page += page_size()) {
+        const std::uint32_t nobody = 0;
+        constexpr int change_nothing = FUTEX_OP(FUTEX_OP_OR, 0, FUTEX_OP_CMP_LT, 0);
+        if (writing ? direct_call(SYS_futex, &nobody, FUTEX_WAKE_OP_PRIVATE, 0, 0, page, change_nothing) == -EFAULT
+                    : direct_call(SYS_futex, page, FUTEX_CMP_REQUEUE_PRIVATE, 0, 0, &nobody, 0) == -EFAULT)
+            return EFAULT;
+    }
+    return 0;
+}
+
+void populate_or_refuse(std::uint64_t address, std::uint64_t length, bool writing, const std::string& file) {
+    const int error = populate(address, length, writing);
+    if (error == ENOMEM && direct_call(SYS_msync, address - address % page_size(), length, MS_ASYNC) == 0)
+        refuse(ENOMEM, "there is no memory for the pages of the {} bytes at {:#x}. Register less", length, address);
+    if (error != 0 && !file.empty()) {
+        refuse(EFAULT,
+               "the {} bytes at {:#x} cannot all have pages: they run past the end of the file {}, or its file system "
+               "is full. Extend the file, or make room",
+               length, address, file);
+    }
+    if (error != 0) {
+        refuse(EFAULT, "the {} bytes at {:#x} are not all mapped, {} and ordinary memory", length, address,
+               writing ? "writable" : "readable");
+    }
 }
 
 bool continues(const FileRange& range, std::uint64_t range_start, const Area& area) noexcept {
@@ -109,21 +141,14 @@ bool continues(const FileRange& range, std::uint64_t range_start, const Area& ar
 
 }  // namespace
 
-std::optional<FileRange> examine_range(std::uint64_t address, std::uint64_t length, bool writing) {
+PinnedRange examine_range(std::uint64_t address, std::uint64_t length, bool writing) {
     Maps maps;
-    if (!maps) {
-        // Without /proc or a free descriptor: fault the pages in, as pinning would. An old kernel can only say what is
-        // mapped.
-        const int advice = writing ? populate_write : populate_read;
-        const bool can_populate = on_pages(SYS_madvise, 0, 0, advice) == 0;
-        if ((can_populate ? on_pages(SYS_madvise, address, length, advice)
-                          : on_pages(SYS_msync, address, length, MS_ASYNC)) != 0) {
-            refuse(EFAULT, "the {} bytes at {:#x} are not all mapped and {}", length, address,
-                   writing ? "writable" : "readable");
-        }
-        return std::nullopt;
+    if (!maps) {  // There is no /proc, or no free descriptor.
+        populate_or_refuse(address, length, writing, "");
+        return {};
     }
     std::optional<FileRange> file;
+    bool shared = true;
     for (std::uint64_t at = address; at < address + length;) {
         const auto area = maps.covering(at);
         if (!area) refuse(EFAULT, "{:#x}, among the {} bytes at {:#x}, is not mapped", at, length, address);
@@ -131,10 +156,9 @@ std::optional<FileRange> examine_range(std::uint64_t address, std::uint64_t leng
             refuse(EFAULT, "the memory at {:#x} is not writable, and the access flags allow writes", at);
         }
         if (!writing && !area->readable) refuse(EFAULT, "the memory at {:#x} is not readable", at);
-        const std::uint64_t last = std::min(area->end, address + length) - 1;
-        if (area->file.inode != 0 && on_pages(SYS_madvise, last, 1, populate_read) == EFAULT) {
-            refuse(EFAULT, "{:#x} lies past the end of the file {}. Extend the file first", last, area->file.path);
-        }
+        populate_or_refuse(at, std::min(area->end, address + length) - at, writing,
+                           area->file.inode != 0 ? area->file.path : "");
+        shared = shared && area->shared;
         if (at == address && area->shared) {
             file = area->file;
             file->offset += address - area->start;
@@ -145,19 +169,25 @@ std::optional<FileRange> examine_range(std::uint64_t address, std::uint64_t leng
         }
         at = area->end;
     }
-    return file;
+    return {shared, file};
 }
 
 bool fault_in(std::uint64_t address, std::uint64_t length, bool writing) noexcept {
-    if (length == 0) return true;
-    const int error = on_pages(SYS_madvise, address, length, writing ? populate_write : populate_read);
-    if (error != EINVAL) return error == 0;
-    // That means either the wrong protection or a kernel without this advice.
+    return length == 0 || populate(address, length, writing) == 0;
+}
+
+std::uint64_t length_of_segment(std::uint64_t address) noexcept {
     try {
-        examine_range(address, length, writing);
-        return true;
-    } catch (const std::exception&) {
-        return false;
+        Maps maps;
+        std::optional<Area> area = maps ? maps.covering(address) : std::nullopt;
+        if (!area || area->start != address || area->file.offset != 0 || !area->file.path.starts_with("/SYSV"))
+            return 0;
+        const FileRange segment = area->file;
+        std::uint64_t end = address;
+        for (; area && continues(segment, address, *area); area = maps.covering(end)) end = area->end;
+        return end - address;
+    } catch (const std::bad_alloc&) {
+        return 0;
     }
 }
 

@@ -19,10 +19,18 @@ struct FileRange {
     std::string path;  // As the kernel last knew it: the file may have been renamed or removed.
 };
 
-// Refuses a range that hardware could not pin: unmapped, protected, or past the end of its file.
-std::optional<FileRange> examine_range(std::uint64_t address, std::uint64_t length, bool writing);
+struct PinnedRange {
+    bool shared = false;  // All of it is in shared mappings.
+    std::optional<FileRange> file;
+};
+
+// Takes the page faults that pinning would, and refuses a range that the kernel could not pin.
+PinnedRange examine_range(std::uint64_t address, std::uint64_t length, bool writing);
 
 // Makes the pages present, as a page fault of the NIC would. False if they cannot be.
 bool fault_in(std::uint64_t address, std::uint64_t length, bool writing) noexcept;
+
+// Of the System V segment that is attached there, or zero.
+std::uint64_t length_of_segment(std::uint64_t address) noexcept;
 
 }  // namespace anyverbs::nic

@@ -5,11 +5,13 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "nic/memory/layout.hpp"
+
 namespace anyverbs::nic {
 
 class Pieces;
 
-class IndirectLayout {
+class IndirectLayout final : public Layout {
 public:
     static constexpr std::uint32_t max_entries = 52;  // As many as one WQE can carry.
 
@@ -37,9 +39,10 @@ public:
     // explained.
     bool resolve(std::uint64_t offset, std::uint32_t length, bool writing, Pieces& pieces,
                  std::uint32_t for_qpn) const noexcept;
-    bool gather(std::uint64_t offset, std::byte* to, std::uint32_t length, std::uint32_t for_qpn) const noexcept;
+    bool gather(std::uint64_t offset, std::byte* to, std::uint32_t length,
+                std::uint32_t for_qpn) const noexcept override;
     bool scatter(std::uint64_t offset, const std::byte* from, std::uint32_t length,
-                 std::uint32_t for_qpn) const noexcept;
+                 std::uint32_t for_qpn) const noexcept override;
 
 private:
     struct Cursor {

@@ -28,7 +28,7 @@ struct KeyRecord {
     std::uint64_t address;  // Where `iova` is in the owner's address space; of an indirect key, where its layout is.
     std::uint32_t share;    // Names the file that peers can map instead, or is zero.
     KeyKind kind;
-    bool paged;  // The memory may be absent, or is behind other keys: it must be looked for at each use.
+    bool paged;  // The memory may be absent, displaced or behind other keys: it must be looked for at each use.
 
     [[nodiscard]] bool covers(std::uint64_t start, std::uint64_t count) const noexcept {
         const std::uint64_t offset = start - iova;
@@ -54,6 +54,7 @@ enum class KeyFault : std::uint8_t {
     no_right,
     out_of_bounds,
     absent,
+    gone,          // The key is good, and the copy has failed.
     byte_swapped,  // These three are closer looks at `unknown`.
     deregistered,
     invalidated

@@ -1,5 +1,7 @@
 #include "nic/memory/key_table.hpp"
 
+#include <tuple>
+
 #include "nic/base/refusal.hpp"
 #include "nic/engine.hpp"
 #include "nic/inspect/diagnosis.hpp"
@@ -55,23 +57,66 @@ void KeyTable::release(std::uint32_t key) noexcept {
     }
 }
 
-void KeyTable::enable(const KeyRecord& record) noexcept {
-    entries_[slot_of(record.key)].record = record;
-    entries_[slot_of(record.key)].plain = record.kind == KeyKind::region && !record.paged;
-    if (engine().link) engine().link->publish(record);
+void KeyTable::enable(const KeyRecord& record, Pin* pin) noexcept {
+    const std::uint32_t slot = slot_of(record.key);
+    Entry& entry = entries_[slot];
+    entry.record = record;
+    if (pin != nullptr) {
+        entry.record.paged = pin->is_displaced;
+        pinned_[slot] = {pin, 0, std::exchange(pin->first_key_slot, slot)};
+        pinned_[pinned_[slot].next].previous = slot;
+    }
+    entry.plain = record.kind == KeyKind::region && !entry.record.paged;
+    publish(slot);
 }
 
 void KeyTable::disable(std::uint32_t key) noexcept {
-    KeyRecord& record = entries_[slot_of(key)].record;
-    if (record.key != 0 && engine().link) engine().link->withdraw(record);
-    record = {};
-    entries_[slot_of(key)].plain = false;
+    const std::uint32_t slot = slot_of(key);
+    if (entries_[slot].record.key != 0) withdraw(slot);
+    entries_[slot].record = {};
+    entries_[slot].plain = false;
+    if (pinned_[slot].pin == nullptr) return;
+    const auto [pin, previous, next] = std::exchange(pinned_[slot], {});
+    (previous != 0 ? pinned_[previous].next : pin->first_key_slot) = next;
+    pinned_[next].previous = previous;
+}
+
+void KeyTable::displace(Pin& pin) noexcept {
+    if (std::exchange(pin.is_displaced, true)) return withdraw(slot_of(pin.region_key));
+    for (std::uint32_t slot = pin.first_key_slot; slot != 0; slot = pinned_[slot].next) {
+        withdraw(slot);
+        entries_[slot].record.paged = true;
+        entries_[slot].plain = false;
+    }
+}
+
+bool KeyTable::is_displaced(std::uint32_t slot) const noexcept {
+    return entries_[slot].record.paged && pinned_[slot].pin != nullptr;
+}
+
+void KeyTable::publish(std::uint32_t slot) noexcept {
+    if (engine().link && !is_displaced(slot)) engine().link->publish(entries_[slot].record);
+}
+
+void KeyTable::withdraw(std::uint32_t slot) noexcept {
+    KeyRecord record = entries_[slot].record;
+    // Requests may then refer to its memory at any address.
+    if (is_displaced(slot)) std::tie(record.address, record.length) = std::pair(0, UINT64_MAX);
+    if (engine().link) engine().link->withdraw(record);
 }
 
 void KeyTable::publish_all() noexcept {
     for (std::uint32_t slot = 1; slot < slots_used_; ++slot) {
-        if (entries_[slot].record.key != 0) engine().link->publish(entries_[slot].record);
+        if (entries_[slot].record.key != 0) publish(slot);
     }
+}
+
+void KeyTable::add_displaced(const Pin& pin, std::uint64_t address, std::uint32_t length, bool writing, Pieces& pieces,
+                             std::uint32_t for_qpn) noexcept {
+    if (length == 0) return;
+    pieces.mark_displaced();
+    std::byte* together = pin.find(address, length, writing);
+    together != nullptr ? pieces.add(together, length) : pieces.add({&pin, address, for_qpn}, length);
 }
 
 KeyFault KeyTable::page_in(std::byte* address, std::uint32_t length, bool writing) noexcept {

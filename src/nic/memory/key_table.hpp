@@ -7,8 +7,10 @@
 #include <deque>
 #include <span>
 
+#include "nic/memory/indirect_layout.hpp"
 #include "nic/memory/key_record.hpp"
 #include "nic/memory/pieces.hpp"
+#include "nic/memory/pins.hpp"
 #include "nic/number_table.hpp"
 #include "nic/objects/object.hpp"
 
@@ -20,9 +22,12 @@ public:
     std::uint32_t reserve(Object& owner);
     void release(std::uint32_t key) noexcept;
 
-    void enable(const KeyRecord& record) noexcept;
+    // `pin` holds the memory, unless that is on demand, the device's own, or behind other keys.
+    void enable(const KeyRecord& record, Pin* pin = nullptr) noexcept;
     // When this returns, nothing in any process is using the key.
     void disable(std::uint32_t key) noexcept;
+    // When this returns, nothing in any process reaches that memory but through its pin.
+    void displace(Pin& pin) noexcept;
     // Tells a new link of the keys that were enabled before it.
     void publish_all() noexcept;
 
@@ -34,6 +39,7 @@ public:
         return found ? static_cast<T*>(entry.owner) : nullptr;
     }
     [[nodiscard]] const KeyRecord& record(std::uint32_t key) const noexcept { return entries_[slot_of(key)].record; }
+    [[nodiscard]] Pin* pin_of(std::uint32_t key) const noexcept { return pinned_[slot_of(key)].pin; }
 
     // Checks all of `use`, and adds `length` bytes of it from `offset` to `pieces`. Explains a failure.
     bool resolve(const KeyUse& use, std::uint32_t offset, std::uint32_t length, Pieces& pieces,
@@ -46,6 +52,10 @@ public:
             if (found.kind == KeyKind::indirect) {
                 return reinterpret_cast<const IndirectLayout*>(found.address)
                     ->resolve(use.iova - found.iova + offset, length, writing, pieces, for_qpn);
+            }
+            if (const Pin* pin = pin_of(use.key)) {
+                add_displaced(*pin, address_of(address), length, writing, pieces, for_qpn);
+                return true;
             }
             fault = page_in(address, length, writing);
         }
@@ -97,6 +107,18 @@ private:
         bool plain;            // An enabled region of memory that is always present.
     };
 
+    // The keys of one pin, a region's and its windows', are listed by their slots.
+    struct Pinned {
+        Pin* pin;
+        std::uint32_t previous;
+        std::uint32_t next;
+    };
+
+    [[nodiscard]] bool is_displaced(std::uint32_t slot) const noexcept;
+    void publish(std::uint32_t slot) noexcept;
+    void withdraw(std::uint32_t slot) noexcept;
+    [[gnu::noinline]] static void add_displaced(const Pin& pin, std::uint64_t address, std::uint32_t length,
+                                                bool writing, Pieces& pieces, std::uint32_t for_qpn) noexcept;
     // These two give zero if there is none.
     std::uint32_t next_slot();
     std::uint32_t random_slot() noexcept;
@@ -104,6 +126,7 @@ private:
     [[gnu::cold, gnu::noinline]] void explain_fault(KeyFault fault, KeyUse use, std::uint32_t for_qpn) const noexcept;
 
     ZeroedArray<Entry> entries_{key_slots};
+    ZeroedArray<Pinned> pinned_{key_slots};
     std::uint32_t slots_used_ = 1;  // Slot zero stays empty, so that small numbers are never keys.
     std::deque<std::uint32_t> free_slots_;
 };

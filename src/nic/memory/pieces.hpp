@@ -12,7 +12,8 @@
 
 #include "nic/base/fault_guard.hpp"
 #include "nic/base/system.hpp"
-#include "nic/memory/indirect_layout.hpp"
+#include "nic/memory/layout.hpp"
+#include "nic/memory/pages.hpp"
 #include "nic/profile.hpp"
 
 namespace anyverbs::nic {
@@ -24,11 +25,14 @@ inline std::size_t tail_length(std::uint64_t address, std::size_t length) noexce
     return in_last_word < length ? in_last_word : length;
 }
 
+// memmove, but not one that a sanitizer has put in its place.
+inline void* (*move_bytes)(void*, const void*, std::size_t) = std::memmove;
+
 // memmove, without the call for the sizes where the call is most of the cost. The two ends of a request to the same
 // process may overlap: what then lands is not defined, but it must not be an overlapping memcpy.
 [[gnu::always_inline]] inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t length) noexcept {
     if (length > 16) {
-        std::memmove(to, from, length);
+        move_bytes(to, from, length);
     } else if (length >= 8) {
         std::memmove(to, from, 8);
         if (length > 8) std::memmove(to + length - 8, from + length - 8, 8);
@@ -88,18 +92,18 @@ template <auto copy>
 struct Piece {
     std::byte* address;  // Null if it is indirect, and for the null region, which reads as zeros and ignores writes.
     std::uint32_t length;
-    bool indirect;  // It spans entries of an indirect key: there can be thousands, so they are found while copying.
+    bool indirect;  // It spans parts of a Layout: there can be thousands, so they are found while copying.
 };
 
 struct IndirectRange {
-    const IndirectLayout* layout;
+    const Layout* layout;
     std::uint64_t offset;
     std::uint32_t for_qpn;
 };
 
 inline constexpr const char* memory_gone_cause =
-    "qp {:#x}: memory was unmapped, protected or truncated while still registered, or a key behind an indirect one "
-    "failed";
+    "qp {:#x}: registered memory has gone: its file was truncated, its pages could not be kept when they were "
+    "unmapped, or a key behind an indirect one failed";
 
 // Not cleared: the data path makes one of these for each request, and reads only what it has added.
 class Pieces {
@@ -111,7 +115,10 @@ public:
         ranges_[count_] = range;
         items_[count_++] = {nullptr, length, true};
     }
-    void clear() noexcept { count_ = 0; }
+    void clear() noexcept { count_ = displaced_ = 0; }
+    // Some of it may no longer be at the address that the program knows it by.
+    void mark_displaced() noexcept { displaced_ = 1; }
+    [[nodiscard]] bool is_displaced() const noexcept { return displaced_ != 0; }
     [[nodiscard]] std::uint32_t size() const noexcept { return count_; }
     [[nodiscard]] bool any_indirect() const noexcept {
         return std::any_of(begin(), end(), [](const Piece& piece) { return piece.indirect; });
@@ -129,9 +136,9 @@ public:
     [[nodiscard]] bool scatter(const std::byte* from, std::uint32_t length) const noexcept {
         for (const Piece* piece = begin(); length != 0; ++piece) {
             const std::uint32_t part = piece->length < length ? piece->length : length;
-            const bool copied = rarely(piece->address == nullptr) ? scatter_unusual(*piece, from, part)
-                                                                  : try_copy<copy_in_order>(piece->address, from, part);
-            if (rarely(!copied)) return false;
+            if (rarely(piece->address == nullptr || !try_copy<copy_in_order>(piece->address, from, part)) &&
+                !scatter_unusual(*piece, from, part))
+                return false;
             from += part;
             length -= part;
         }
@@ -141,13 +148,16 @@ public:
 private:
     static void store_zeros(std::byte* to, std::uint32_t length) noexcept { std::memset(to, 0, length); }
 
+    // These two are for a piece without an address, and for one whose copy has faulted.
     [[gnu::noinline]] bool gather_unusual(const Piece& piece, std::byte* to, std::uint32_t length) const noexcept {
+        if (piece.address != nullptr) return force_read(address_of(piece.address), to, length);
         if (!piece.indirect) return survives<store_zeros>(to, length);
         const IndirectRange& range = ranges_[&piece - begin()];
         return range.layout->gather(range.offset, to, length, range.for_qpn);
     }
     [[gnu::noinline]] bool scatter_unusual(const Piece& piece, const std::byte* from,
                                            std::uint32_t length) const noexcept {
+        if (piece.address != nullptr) return force_write(address_of(piece.address), from, length);
         if (!piece.indirect) return true;
         const IndirectRange& range = ranges_[&piece - begin()];
         return range.layout->scatter(range.offset, from, length, range.for_qpn);
@@ -157,9 +167,9 @@ private:
     bool gather_with(std::byte* to, std::uint32_t length) const noexcept {
         for (const Piece* piece = begin(); length != 0; ++piece) {
             const std::uint32_t part = piece->length < length ? piece->length : length;
-            const bool copied = rarely(piece->address == nullptr) ? gather_unusual(*piece, to, part)
-                                                                  : try_copy<copy>(to, piece->address, part);
-            if (rarely(!copied)) return false;
+            if (rarely(piece->address == nullptr || !try_copy<copy>(to, piece->address, part)) &&
+                !gather_unusual(*piece, to, part))
+                return false;
             to += part;
             length -= part;
         }
@@ -167,6 +177,7 @@ private:
     }
 
     std::uint32_t count_ = 0;
+    std::uint32_t displaced_ = 0;
     std::array<Piece, max_pieces> items_;
     std::array<IndirectRange, max_pieces> ranges_;
 };

@@ -12,6 +12,8 @@
 namespace anyverbs::nic {
 namespace {
 
+constexpr std::size_t most_files_kept = 8;
+
 Descriptor open_if_same(int folder, const char* path, const FileRange& range) noexcept {
     Descriptor file(openat(folder, path, O_PATH | O_CLOEXEC));
     struct stat status {};
@@ -33,6 +35,10 @@ Descriptor find_file(const FileRange& range) noexcept {
 
 }  // namespace
 
+std::shared_ptr<const Descriptor> Share::open_path() const {
+    return kept_path ? kept_path : std::make_shared<const Descriptor>(find_file(range));
+}
+
 std::uint32_t SharedFiles::add(const FileRange& range, std::uint64_t address, std::uint64_t length) {
     const std::pair identity{range.device, range.inode};
     const auto known = files_.find(identity);
@@ -41,10 +47,14 @@ std::uint32_t SharedFiles::add(const FileRange& range, std::uint64_t address, st
         file = std::make_shared<const Descriptor>(find_file(range));
         if (!*file) return 0;
         std::erase_if(files_, [](const auto& entry) { return entry.second.expired(); });
-        files_[identity] = file;
+        if (files_.size() < most_files_kept) {
+            files_[identity] = file;
+        } else {
+            file.reset();
+        }
     }
     const std::uint32_t serial = engine().next_serial();
-    shares_[serial] = {std::move(file), address, length, range.offset, range.writable};
+    shares_[serial] = {range, std::move(file), address, length};
     return serial;
 }
 

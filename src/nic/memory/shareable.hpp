@@ -13,14 +13,17 @@
 namespace anyverbs::nic {
 
 struct Share {
-    std::shared_ptr<const Descriptor> file;  // O_PATH, since closing any other kind would drop the program's locks.
+    // O_PATH, since closing any other kind would drop the program's locks. Empty if the file cannot be found any more.
+    [[nodiscard]] std::shared_ptr<const Descriptor> open_path() const;
+
+    FileRange range;
+    std::shared_ptr<const Descriptor> kept_path;  // May be null.
     std::uint64_t address;
     std::uint64_t length;
-    std::uint64_t offset;
-    bool writable;
 };
 
-// Regions of one file use one descriptor between them. Needs the engine's lock.
+// The first few files keep a descriptor each, so the program may close and remove them. Others are looked for again
+// when a peer asks. Needs the engine's lock.
 class SharedFiles {
 public:
     // Returns a new serial number, or zero if the file cannot be found again, as for MAP_SHARED | MAP_ANONYMOUS.

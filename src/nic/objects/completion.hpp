@@ -25,6 +25,7 @@ struct Origin {
     std::uint8_t ring_opcode;  // ...and a sender's opcode.
     std::uint8_t held;         // The length of its HeldPayload, if it has one, or `orphaned`.
     bool unsolicited;
+    bool solicited;  // Set only for an exported ring, or a queue that is armed.
 
     static constexpr std::uint8_t orphaned = UINT8_MAX;  // On EFA: its queue pair has been destroyed.
 };
@@ -44,9 +45,9 @@ public:
     static constexpr std::uint32_t room = 64;
 
     static bool can_deliver_to(const Pieces& pieces) noexcept {
-        return pieces.size() <= most_pieces && std::all_of(pieces.begin(), pieces.end(), [](const Piece& piece) {
-                   return piece.address != nullptr || piece.indirect;
-               });
+        return pieces.size() <= most_pieces && !pieces.is_displaced() &&
+               std::all_of(pieces.begin(), pieces.end(),
+                           [](const Piece& piece) { return piece.address != nullptr || piece.indirect; });
     }
     void hold(const std::byte* from, std::uint32_t length, std::byte* to) noexcept {
         copy_bytes(bytes_.data(), from, length);
@@ -79,7 +80,9 @@ public:
     [[nodiscard]] bool deliver(std::uint32_t length) const noexcept {
         if (rarely(is_misdirected())) return false;
         for (std::uint32_t i = 0, done = 0; done < length; done += lengths_[i++]) {
-            if (!try_copy<copy_bytes>(addresses_[i], &bytes_[done], lengths_[i])) return false;
+            if (!try_copy<copy_bytes>(addresses_[i], &bytes_[done], lengths_[i]) &&
+                !force_write(address_of(addresses_[i]), &bytes_[done], lengths_[i]))
+                return false;
         }
         return true;
     }

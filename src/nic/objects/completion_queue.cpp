@@ -119,11 +119,18 @@ CompletionQueue::CompletionQueue(Context& context, const ibv_cq_init_attr_ex& at
 
 void CompletionQueue::attach() {
     handle.handle = engine().next_serial();
+    if (payload_room_ != 0) engine().queues_with_payloads.push_back(holding_payloads_);
     if (channel_) ++channel_->handle.refcnt;
+}
+
+void CompletionQueue::leave_parent() noexcept {
+    reading.forget_other_threads();
+    inherited_end_ = tail_;
 }
 
 void CompletionQueue::detach() noexcept {
     disarm();
+    holding_payloads_.unlink();
     doorbell_.reset();
     if (!channel_) return;
     channel_->events.withdraw([this](const CompletionQueue* queue) { return queue == this; });
@@ -206,6 +213,14 @@ inline bool CompletionQueue::deliver_payload(std::uint32_t index) noexcept {
     return true;
 }
 
+void CompletionQueue::deliver_payloads() noexcept {
+    // The parent delivers its own, perhaps to memory that we share.
+    for (std::uint32_t index = tail_ - std::min(unpolled(), tail_ - inherited_end_); index != tail_; ++index) {
+        std::uint8_t& length = at(index).origin.held;
+        if (length != 0 && length != Origin::orphaned && payload(index).deliver(length)) length = 0;
+    }
+}
+
 void CompletionQueue::fail_delivery(std::uint32_t index) noexcept {
     ibv_wc& wc = at(index).wc;
     wc.status = IBV_WC_LOC_PROT_ERR;
@@ -216,9 +231,24 @@ void CompletionQueue::fail_delivery(std::uint32_t index) noexcept {
         wc.qp_num, at(index).origin.held);
 }
 
-void CompletionQueue::stamp(std::uint32_t index, bool solicited) noexcept {
-    at(index).timestamp_ns = now_ns();
-    if (doorbell_) ring_->write(index, at(index), payload(index), solicited);
+void CompletionQueue::announce(Completion& entry, bool solicited, bool urgent) noexcept {
+    if (timestamps_) entry.timestamp_ns = now_ns();
+    if (!doorbell_ && armed_ == Armed::no) return;
+    entry.origin.solicited = solicited;
+    has_urgent_news_ |= urgent;
+    // The program sees a ring or an event without the lock, and may exit at once. So they tell it of a receive only
+    // when the link has acknowledged the message.
+    if (unannounced_.linked() || (entry.is_receive() && entry.wc.status == IBV_WC_SUCCESS)) {
+        engine().unannounced.push_back(unannounced_);
+    } else {
+        show();
+    }
+}
+
+void CompletionQueue::show() noexcept {
+    for (; doorbell_ && shown_end_ != tail_; ++shown_end_)
+        ring_->write(shown_end_, at(shown_end_), payload(shown_end_), at(shown_end_).origin.solicited);
+    if (const bool urgent = std::exchange(has_urgent_news_, false); armed_ != Armed::no) notify(urgent);
 }
 
 void CompletionQueue::purge(const std::function<bool(const Completion&)>& matches) noexcept {
@@ -357,6 +387,7 @@ void CompletionQueue::export_to(mlx5dv_cq& description) {
             if (!timestamps_) at(index).timestamp_ns = now_ns();
             ring_->write(index, at(index), payload(index), false);
         }
+        shown_end_ = tail_;
         timestamps_ = serves_doorbells_ = true;
         if (channel_) channel_->watches_waits = false;
     }

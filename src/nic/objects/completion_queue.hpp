@@ -38,6 +38,13 @@ private:
     [[gnu::cold]] void explain_endless_wait() noexcept;
 };
 
+// Its place on one of the engine's lists.
+struct ListedQueue : ListLink<ListedQueue> {
+    explicit ListedQueue(CompletionQueue& of) noexcept : queue(of) {}
+
+    CompletionQueue& queue;
+};
+
 // For an mlx5 device.
 struct EntryFormat {
     std::uint32_t size = 0;  // Zero for the default.
@@ -69,13 +76,17 @@ public:
         entry.wc = {};
         entry.origin = {&released, static_cast<std::uint16_t>(slots)};
         fill(entry.wc, entry.origin);
-        if (rarely(timestamps_)) stamp(tail, solicited);
         tail_.store(tail + 1, std::memory_order_relaxed);
         const bool urgent = solicited || entry.wc.status != IBV_WC_SUCCESS;
         if (rarely(urgent)) urgent_end_ = tail + 1;
-        if (rarely(armed_ != Armed::no)) notify(urgent);
+        if (rarely(timestamps_ || armed_ != Armed::no)) announce(entry, solicited, urgent);
         return true;
     }
+
+    // Writes new completions to an exported ring, and raises any event that they call for.
+    void show() noexcept;
+    // Before their buffers leave the addresses that a poll would copy them to.
+    void deliver_payloads() noexcept;
 
     // The longest payload that a completion can hold, and the place for that of the next one.
     [[nodiscard]] std::uint32_t payload_room() const noexcept { return payload_room_; }
@@ -120,13 +131,14 @@ private:
     [[gnu::noinline]] std::uint32_t inspect(std::uint32_t ready) noexcept;
     [[gnu::noinline]] bool make_room() noexcept;
     [[gnu::cold, gnu::noinline]] void explain_overrun() noexcept;
-    [[gnu::noinline]] void stamp(std::uint32_t index, bool solicited) noexcept;
+    [[gnu::noinline]] void announce(Completion& entry, bool solicited, bool urgent) noexcept;
     bool deliver_payload(std::uint32_t index) noexcept;
     [[gnu::cold, gnu::noinline]] void fail_delivery(std::uint32_t index) noexcept;
     void arm_from(std::uint32_t first_unheard, bool solicited_only) noexcept;
     void on_doorbell(std::uint32_t named) noexcept;
     [[gnu::noinline]] void notify(bool urgent) noexcept;
     void disarm() noexcept;
+    void leave_parent() noexcept override;
     void attach() override;
     void detach() noexcept override;
     [[nodiscard]] std::uint64_t bytes_to_lock() const noexcept override;
@@ -138,6 +150,8 @@ private:
     std::uint32_t mask_;
     std::uint32_t announced_end_ = 0;  // The tail at the last event.
     std::uint32_t urgent_end_ = 0;     // The tail after the last solicited or failed completion.
+    std::uint32_t shown_end_ = 0;      // The tail of the exported ring.
+    std::uint32_t inherited_end_ = 0;  // The tail at the fork, in a child.
     Armed armed_ = Armed::no;
     bool timestamps_;
     bool ignore_overrun_ = false;
@@ -145,6 +159,9 @@ private:
     std::uint32_t entry_size_;  // In ConnectX's format.
     std::uint32_t payload_room_;
     std::uint32_t slots_of_nobody_ = 0;
+    bool has_urgent_news_ = false;
+    ListedQueue unannounced_{*this};
+    ListedQueue holding_payloads_{*this};
     Use<CompletionChannel> channel_;
     Use<ProtectionDomain> parent_;
     QueueMemory memory_;

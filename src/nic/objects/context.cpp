@@ -103,7 +103,10 @@ void Context::leave_parent() noexcept {
     events_.renew_after_fork();
     reserved_numbers_.clear();
     engine().reserved_numbers = 0;
-    for (Object* object = objects.first(); object != nullptr; object = objects.after(*object)) object->leave_parent();
+    for (Object* object = objects.first(); object != nullptr; object = objects.after(*object)) {
+        object->forgive_events();
+        object->leave_parent();
+    }
 }
 
 }  // namespace anyverbs::nic

@@ -10,6 +10,7 @@
 #include <functional>
 
 #include "nic/base/refusal.hpp"
+#include "nic/base/rendezvous.hpp"
 #include "nic/engine.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/queue_pair.hpp"
@@ -170,18 +171,20 @@ XrcDomain::XrcDomain(Context& context, const ibv_xrcd_init_attr& attributes) : O
                     fmt::format("{}/{}/{}/{}", engine().settings.fabric, device().index(), file.st_dev, file.st_ino)) |
                 1;
 
-    // The domain exists while any process holds a read lock on its own far-off byte of the file.
-    presence_ = reopen(attributes.fd, O_RDONLY);
-    if (!presence_) refuse_errno("reopen the XRC domain's file for reading");
-    const struct flock byte {
-        .l_type = F_RDLCK, .l_whence = SEEK_SET, .l_start = static_cast<off_t>(identity_ >> 2 | 1ULL << 61), .l_len = 1
-    };
-    struct flock other = byte;
-    other.l_type = F_WRLCK;
-    if (fcntl(presence_.get(), F_OFD_SETLK, &byte) != 0 || fcntl(presence_.get(), F_OFD_GETLK, &other) != 0) {
-        refuse_errno("lock the XRC domain's file");
+    // Keeps the file's number from being reused. Closing any other kind of descriptor would drop the program's locks.
+    file_ = Descriptor(open(fmt::format("/proc/thread-self/fd/{}", attributes.fd).c_str(), O_PATH | O_CLOEXEC));
+    // The domain exists while any handle has one of its names.
+    constexpr unsigned most_handles = 4096;
+    const Rendezvous rendezvous(engine().settings.fabric);
+    const auto name = [this](unsigned place) { return fmt::format("xrcd/{:x}/{}", identity_, place); };
+    unsigned place = 0;
+    while (!(presence_ = rendezvous.mark(name(place)))) {
+        if (++place == most_handles)
+            refuse(ENOMEM, "the XRC domain is open {} times, which is the limit. Close some first", most_handles);
     }
-    const bool exists = other.l_type != F_UNLCK;
+    bool exists = place != 0;
+    const bool must_know = (attributes.oflags & (O_CREAT | O_EXCL)) != O_CREAT;
+    while (must_know && !exists && ++place != most_handles) exists = rendezvous.is_marked(name(place));
     if (!exists && (attributes.oflags & O_CREAT) == 0) refuse(EAGAIN, "the file has no XRC domain yet. Pass O_CREAT");
     if (exists && (attributes.oflags & O_EXCL) != 0) refuse(EINVAL, "O_EXCL is given, and the file has an XRC domain");
 }

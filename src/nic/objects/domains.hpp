@@ -91,6 +91,7 @@ public:
 
 private:
     std::uint64_t identity_ = 0;
+    Descriptor file_;
     Descriptor presence_;
 };
 

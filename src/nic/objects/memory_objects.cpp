@@ -1,7 +1,9 @@
 #include "nic/objects/memory_objects.hpp"
 
 #include "nic/base/refusal.hpp"
+#include "nic/base/valgrind.hpp"
 #include "nic/engine.hpp"
+#include "nic/guest/guest.hpp"
 #include "nic/inspect/check/checker.hpp"
 #include "nic/inspect/explain.hpp"
 #include "nic/objects/context.hpp"
@@ -12,6 +14,10 @@ namespace {
 constexpr std::uint32_t flush_rights = 3U << 8;  // IBV_ACCESS_FLUSH_GLOBAL and _PERSISTENT, in newer headers.
 
 bool on_demand(const Registration& registration) noexcept { return (registration.access & IBV_ACCESS_ON_DEMAND) != 0; }
+
+bool is_writable(const Registration& registration) noexcept {
+    return (registration.access & IBV_ACCESS_LOCAL_WRITE) != 0;
+}
 
 std::uint64_t pinned_for(const Registration& registration) noexcept {
     return on_demand(registration) ? 0 : pages_spanned(registration.address, registration.length);
@@ -40,11 +46,12 @@ Registration checked(const Device& device, Registration wanted) {
     return wanted;
 }
 
-std::optional<FileRange> examine(const Registration& registration) {
+PinnedRange examine(const Registration& registration) {
     if (registration.length == 0) refuse(EINVAL, "a memory region must have at least one byte");
-    if (on_demand(registration)) return std::nullopt;
-    return examine_range(registration.address, registration.length,
-                         (registration.access & IBV_ACCESS_LOCAL_WRITE) != 0);
+    if (on_demand(registration)) return {};
+    PinnedRange range = examine_range(registration.address, registration.length, is_writable(registration));
+    if (is_writable(registration)) valgrind::mark_initialised(to_pointer(registration.address), registration.length);
+    return range;
 }
 
 // Zero if peers will have to reach the memory by another route.
@@ -107,7 +114,7 @@ MemoryRegion::MemoryRegion(ProtectionDomain& domain, const Registration& wanted)
     : Object(domain.context(), ObjectKind::region),
       domain_(&domain),
       registration_(checked(device(), wanted)),
-      file_(examine(registration_)) {}
+      range_(examine(registration_)) {}
 
 MemoryRegion::MemoryRegion(ProtectionDomain& domain, DeviceMemory& memory, std::uint64_t offset, std::uint64_t length,
                            std::uint32_t access)
@@ -115,7 +122,7 @@ MemoryRegion::MemoryRegion(ProtectionDomain& domain, DeviceMemory& memory, std::
       domain_(&domain),
       device_memory_(use_in<DeviceMemory>(context(), &memory.handle)),
       registration_(checked(device(), {address_of(memory.part(offset, length, EINVAL)), length, offset, access})),
-      file_(examine_range(registration_.address, length, true)) {
+      range_(examine_range(registration_.address, length, true)) {
     if ((access & IBV_ACCESS_ZERO_BASED) == 0 || on_demand(registration_)) {
         refuse(EINVAL, "device memory must be registered with IBV_ACCESS_ZERO_BASED, and not on demand");
     }
@@ -129,8 +136,18 @@ MemoryRegion::MemoryRegion(ProtectionDomain& domain)
     device().require(!device().profile().is_efa(), "null memory region");
 }
 
+std::unique_ptr<Pin> MemoryRegion::make_pin(const Registration& registration, const PinnedRange& range) const {
+    if (device_memory_ || key_kind_ != KeyKind::region || on_demand(registration)) return nullptr;
+    install_fault_guard();
+    guest::finish_unmappings(engine());
+    return std::make_unique<Pin>(engine().pins, PageRange::around(registration.address, registration.length),
+                                 is_writable(registration), range.shared);
+}
+
 void MemoryRegion::attach() {
+    auto pin = make_pin(registration_, range_);
     handle.lkey = handle.rkey = engine().keys.reserve(*this);
+    pin_ = std::move(pin);
     handle.handle = slot_of(handle.lkey);
     handle.context = context().verbs();
     enable();
@@ -139,6 +156,8 @@ void MemoryRegion::attach() {
 void MemoryRegion::detach() noexcept {
     disable();
     engine().keys.release(handle.lkey);
+    pin_.reset();
+    guest::finish_unmappings(engine());
 }
 
 std::uint64_t MemoryRegion::bytes_to_lock() const noexcept {
@@ -149,6 +168,7 @@ void MemoryRegion::enable() noexcept {
     handle.pd = &domain_->handle;
     handle.addr = device_memory_ ? nullptr : to_pointer(registration_.address);
     handle.length = registration_.length;
+    if (pin_) pin_->region_key = handle.lkey;
     engine().keys.enable({.key = handle.lkey,
                           .domain = domain_->number(),
                           .access = registration_.access,
@@ -156,12 +176,12 @@ void MemoryRegion::enable() noexcept {
                           .iova = registration_.iova,
                           .length = registration_.length,
                           .address = registration_.address,
-                          .share = share(registration_, file_),
+                          .share = share(registration_, range_.file),
                           .kind = key_kind_,
-                          .paged = on_demand(registration_)});
+                          .paged = on_demand(registration_)},
+                         pin_.get());
     if (check::Checker* checker = check::Checker::if_any())
-        check::despite_memory(
-            [&] { checker->regions.on_registered(engine().keys.record(handle.lkey), file_.has_value()); });
+        check::despite_memory([&] { checker->regions.on_registered(engine().keys.record(handle.lkey)); });
 }
 
 void MemoryRegion::disable() noexcept {
@@ -183,16 +203,21 @@ void MemoryRegion::reregister(int changes, ProtectionDomain* domain, std::uint64
     if ((changes & IBV_REREG_MR_CHANGE_ACCESS) != 0) wanted.access = access;
     if ((wanted.access & IBV_ACCESS_ZERO_BASED) != 0) wanted.iova = wanted.address;
     wanted = checked(device(), wanted);
-    auto file = examine(wanted);
+    // As on a card, the pages stay the same unless they have to be pinned anew.
+    const bool keeps_pages = pin_ && (changes & IBV_REREG_MR_CHANGE_TRANSLATION) == 0 && !on_demand(wanted) &&
+                             (pin_->is_writable() || !is_writable(wanted));
+    PinnedRange range = keeps_pages ? range_ : examine(wanted);
     auto new_domain = use_in<ProtectionDomain>(context(), domain != nullptr ? &domain->handle : handle.pd);
 
     const Guard guard(engine().lock);
     if (users() != 0) refuse(EBUSY, "{} memory windows are bound to the region. Unbind them first", users());
+    auto pin = keeps_pages ? nullptr : make_pin(wanted, range);
     lock_memory(pinned_for(wanted));
     disable();
     domain_ = std::move(new_domain);
     registration_ = wanted;
-    file_ = std::move(file);
+    range_ = std::move(range);
+    if (!keeps_pages) pin_ = std::move(pin);
     enable();
 }
 
@@ -220,7 +245,8 @@ void MemoryRegion::advise(ProtectionDomain& domain, ibv_advise_mr_advice advice,
                 refuse(EFAULT, "{} bytes at {:#x} are not all within lkey {:#x}", range.length, range.addr, range.lkey);
             default: refuse(EPERM, "lkey {:#x} is of another protection domain, or does not allow writes", range.lkey);
         }
-        if (!record.paged) refuse(EINVAL, "lkey {:#x} was not registered with IBV_ACCESS_ON_DEMAND", range.lkey);
+        if ((record.access & IBV_ACCESS_ON_DEMAND) == 0)
+            refuse(EINVAL, "lkey {:#x} was not registered with IBV_ACCESS_ON_DEMAND", range.lkey);
         if (faulting && !fault_in(record.translate(range.addr), range.length, writing) && flags != 0) {
             refuse(EFAULT, "the {} bytes at {:#x} are unmapped or protected", range.length, range.addr);
         }
@@ -286,7 +312,7 @@ bool MemoryWindow::bind(const WindowBinding& binding, std::uint32_t domain, std:
     record.iova = (binding.access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : binding.iova;
     record.length = binding.length;
     record.kind = KeyKind::window;
-    engine().keys.enable(record);
+    engine().keys.enable(record, engine().keys.pin_of(binding.region_key));
     return true;
 }
 

@@ -4,10 +4,12 @@
 #include <infiniband/verbs.h>
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 
 #include "nic/memory/key_record.hpp"
+#include "nic/memory/pins.hpp"
 #include "nic/memory/shareable.hpp"
 #include "nic/objects/domains.hpp"
 #include "nic/objects/object.hpp"
@@ -71,6 +73,7 @@ private:
     void attach() override;
     void detach() noexcept override;
     [[nodiscard]] std::uint64_t bytes_to_lock() const noexcept override;
+    [[nodiscard]] std::unique_ptr<Pin> make_pin(const Registration& registration, const PinnedRange& range) const;
     void enable() noexcept;
     void disable() noexcept;
 
@@ -78,7 +81,8 @@ private:
     Use<DeviceMemory> device_memory_;
     KeyKind key_kind_ = KeyKind::region;
     Registration registration_;
-    std::optional<FileRange> file_;
+    PinnedRange range_;
+    std::unique_ptr<Pin> pin_;  // Made and destroyed under the engine's lock.
 };
 
 struct WindowBinding {

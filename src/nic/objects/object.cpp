@@ -107,7 +107,7 @@ void Object::destroy() {
         }
         delist();
     }
-    if (unacknowledged_ != 0) await_acknowledgements();
+    if (unacknowledged_events() != 0) await_acknowledgements();
     if (kind_ == ObjectKind::protection_domain) end_surveys();
     end();
 }
@@ -115,13 +115,13 @@ void Object::destroy() {
 // Sleeping, and not being woken, lets the acknowledging thread be done with this object in one instruction.
 void Object::await_acknowledgements() noexcept {
     const auto wait = [this](std::uint64_t deadline_ns) {
-        for (long pause = 50'000; unacknowledged_ > 0 && now_ns() < deadline_ns;
+        for (long pause = 50'000; unacknowledged_events() > 0 && now_ns() < deadline_ns;
              pause = std::min(pause * 2, 10'000'000L))
             sleep_ns(pause);
     };
     check::Checker* checker = check::Checker::if_any();
     wait(now_ns() + (checker != nullptr ? check::patience_for_events_ns : check::patience_for_events_ns / 2));
-    const std::int32_t count = unacknowledged_;
+    const std::int32_t count = unacknowledged_events();
     if (count == 0) return;
     if (checker == nullptr) {
         if (count < 0)

@@ -1,6 +1,7 @@
 // What all verbs objects share: an owning context, a limit on their number, users that keep them, and events.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstddef>
@@ -89,7 +90,13 @@ public:
 
     void count_delivered_event() noexcept { ++unacknowledged_; }
     void acknowledge_events(std::uint32_t count) noexcept { unacknowledged_ -= static_cast<std::int32_t>(count); }
-    [[nodiscard]] std::int32_t unacknowledged_events() const noexcept { return unacknowledged_; }
+    [[nodiscard]] std::int32_t unacknowledged_events() const noexcept {
+        const std::int32_t count = unacknowledged_;
+        return count < 0 ? count : std::max(count - forgiven_, 0);
+    }
+
+    // In the child of a fork, where the threads that would have acknowledged them may not exist.
+    void forgive_events() noexcept { forgiven_ = unacknowledged_; }
 
     // In the child of a fork: lets go of what is shared with the parent, without touching it.
     virtual void leave_parent() noexcept {}
@@ -115,6 +122,7 @@ private:
     ObjectKind kind_;
     std::atomic<std::uint32_t> users_{0};
     std::atomic<std::int32_t> unacknowledged_{0};
+    std::int32_t forgiven_ = 0;
 };
 
 // Keeps another object from being destroyed. May be null.

@@ -140,6 +140,8 @@ void QueuePair::attach_opened() {
 void QueuePair::detach() noexcept {
     Engine& nic = engine();
     if (record_ != nullptr) {
+        // Work for a queue pair of this process has had no other chance to arrive.
+        if (send_queue_.posted() != send_queue_.released()) nic.catch_up();
         nic.groups.detach_from_all(*this);
         if (nic.wire) nic.wire->release_receives(number());
         // Closing first keeps the number from being reused under a peer that is still taking a shortcut.
@@ -184,6 +186,7 @@ void QueuePair::hand_in_counts() noexcept {
 }
 
 void QueuePair::leave_parent() noexcept {
+    if (batch_) batch_->leave_parent();
     if (std::exchange(record_, nullptr) == nullptr) return;
     if (!opened_) engine().queue_pairs[index_of(number())] = nullptr;
     while (users() != 0) remove_user();

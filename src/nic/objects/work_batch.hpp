@@ -25,6 +25,7 @@ public:
     void start() noexcept;
     int post() noexcept;
     void abort() noexcept { building_.unlock(); }
+    void leave_parent() noexcept { building_.forget_other_threads(); }
 
     // Begins a request. After a mistake the result is a dummy, and post() reports the first mistake.
     BuiltRequest& add(ibv_wr_opcode opcode) noexcept;

@@ -15,11 +15,15 @@ constexpr std::size_t most_segments = 256;
 constexpr std::uint32_t first_window = 32;  // In packets.
 constexpr std::uint32_t least_window = 4;
 constexpr std::uint32_t widest_window_bytes = 1 << 20;
+constexpr std::uint32_t widest_far_window_bytes = 4 << 20;
 constexpr std::uint32_t packets_between_acknowledgements = 32;
 // Nothing paces the response to a read, so a long one is asked for in parts. They keep their bounds when they are asked
 // for again, since a responder repeats only what lies within one earlier request.
 constexpr std::uint32_t packets_in_read = 30;
+constexpr std::uint32_t packets_in_far_read = 256;
 constexpr std::uint64_t shortest_wait_ns = 4'000'000;  // A peer whose program has stopped polling answers in 2 ms.
+constexpr std::uint64_t longest_first_wait_ns = 1'000'000'000;
+constexpr std::uint64_t shortest_pause_ns = 10'000'000;  // An alarm that is later shows that we have not been running.
 
 bool has_session(Transport transport) noexcept { return is_addressed(transport); }
 bool gets_response(Operation operation) noexcept { return fetches(operation) || operation == Operation::atomic_write; }
@@ -85,6 +89,8 @@ Carried Flow::carry(Transfer& transfer) noexcept {
         cursor_ = 0;
         progress_ns_ = medium_.now();
         resends_ = 0;
+        has_had_extra_try_ = false;
+        read_ends_.clear();
         resend_at_ns_ = progress_ns_ + resend_wait();
     }
     const std::uint32_t count = packets_for(request.length, terms_.mtu);
@@ -161,6 +167,7 @@ void Flow::send_within_allowance(Outbox& outbox) noexcept {
             ++engine().counters.wire.resent;
         } else if (timed_since_ns_ == 0) {
             timed_packet_ = psn;
+            timed_packet_was_resent_ = false;
             timed_since_ns_ = medium_.now();
         }
         if (is_before(sent_, next_)) sent_ = next_;
@@ -179,6 +186,19 @@ Packet Flow::header_for(const Request& request) const noexcept {
             .shared_queue = request.srq_number};
 }
 
+// The packets that the request at next_ asks for, or zero if there is no memory. A long path needs more at a time.
+std::uint32_t Flow::packets_to_fetch(const Segment& segment) noexcept {
+    for (std::size_t i = 0; i < read_ends_.size(); ++i) {
+        if (is_before(next_, read_ends_[i])) return read_ends_[i] - next_;
+    }
+    const auto fit = static_cast<std::uint32_t>(process_->room / bytes_of(terms_.mtu));
+    const std::uint32_t share = std::min(window_ / std::max<std::uint32_t>(terms_.read_depth, 1), fit);
+    const std::uint32_t count =
+        std::min(process_->is_far() ? std::clamp(share, packets_in_read, packets_in_far_read) : packets_in_read,
+                 segment.end() - next_);
+    return read_ends_.push(next_ + count) ? count : 0;
+}
+
 // Sends the packet at next_, and moves past what it asks for. False if it must wait.
 bool Flow::emit(Segment& segment, Outbox& outbox) noexcept {
     const Request& request = segment.request;
@@ -187,9 +207,11 @@ bool Flow::emit(Segment& segment, Outbox& outbox) noexcept {
     Packet packet = header_for(request);
     describe_packet(request, index, packet);
 
-    std::uint32_t count = 1;
+    if (gets_response(request.operation) && fetch_ends_.size() >= std::max<std::size_t>(terms_.read_depth, 1))
+        return false;
+    const std::uint32_t count = fetches(request.operation) ? packets_to_fetch(segment) : 1;
+    if (count == 0 || (gets_response(request.operation) && !fetch_ends_.push(next_ + count))) return false;
     if (fetches(request.operation)) {
-        count = std::min(packets_in_read - index % packets_in_read, segment.count - index);
         const bool adds = request.operation == Operation::fetch_add;
         packet.first = packet.last = true;
         packet.length = packet.flags = 0;
@@ -197,12 +219,9 @@ bool Flow::emit(Segment& segment, Outbox& outbox) noexcept {
         packet.value = adds ? request.atomic.compare_or_add : request.atomic.swap;
         packet.compare = adds ? 0 : request.atomic.compare_or_add;
     }
-    if (gets_response(request.operation) &&
-        (fetch_ends_.size() >= std::max<std::size_t>(terms_.read_depth, 1) || !fetch_ends_.push(next_ + count)))
-        return false;
     packet.wants_acknowledgement = index + count == segment.count || next_ + 1 - unacknowledged_ == window_ ||
                                    next_ % packets_between_acknowledgements == 0 ||
-                                   process_->in_flight + bytes_of(terms_.mtu) >= process_->allowance;
+                                   process_->in_flight + bytes_of(terms_.mtu) >= process_->allowance();
 
     Pieces memory;
     segment.faulted =
@@ -280,8 +299,15 @@ void Flow::take_fetched(const Packet& packet) noexcept {
 // The packets are all of the oldest segment. Its verdict may make the requester abandon the flow.
 void Flow::advance(std::uint32_t packets) noexcept {
     unacknowledged_ += packets;
-    if (is_before(next_, unacknowledged_)) next_ = unacknowledged_;
-    while (!fetch_ends_.empty() && !is_before(unacknowledged_, fetch_ends_.front())) fetch_ends_.pop();
+    if (is_before(next_, unacknowledged_)) {
+        next_ = unacknowledged_;
+        // It answers more than has been sent again, so the timeout was no sign of loss.
+        threshold_ = std::max(threshold_, std::exchange(threshold_before_timeout_, 0));
+    }
+    if (!is_before(unacknowledged_, sent_)) threshold_before_timeout_ = 0;
+    for (Fifo<std::uint32_t>* ends : {&fetch_ends_, &read_ends_}) {
+        while (!ends->empty() && !is_before(unacknowledged_, ends->front())) ends->pop();
+    }
 
     settle_charge();
     call_next();
@@ -290,15 +316,21 @@ void Flow::advance(std::uint32_t packets) noexcept {
     starved_since_ns_ = 0;
     if (timed_since_ns_ != 0 && is_before(timed_packet_, unacknowledged_)) {
         const std::uint64_t sample = progress_ns_ - std::exchange(timed_since_ns_, 0);
-        process_->round_trip_ns = process_->round_trip_ns == 0 ? sample : (3 * process_->round_trip_ns + sample) / 4;
+        if (timed_packet_was_resent_) {
+            process_->longest_trip_ns = sample;
+        } else {
+            process_->on_round_trip(sample);
+        }
     }
     resends_ = 0;
+    has_had_extra_try_ = false;
     resend_at_ns_ = progress_ns_ + resend_wait();
 
     growth_ += packets;
     const std::uint32_t gain = window_ < threshold_ ? std::exchange(growth_, 0) : growth_ / window_;
     growth_ %= window_;
-    window_ = std::min(window_ + gain, widest_window_bytes / bytes_of(terms_.mtu));
+    window_ = std::min(window_ + gain,
+                       (process_->is_far() ? widest_far_window_bytes : widest_window_bytes) / bytes_of(terms_.mtu));
     if (next_ != end_ && (!linked() || next_ == unacknowledged_)) eager_.push_back(*this);
 
     if (unacknowledged_ != segments_.front().end()) return;
@@ -316,14 +348,20 @@ void Flow::go_back(bool told_by_responder) noexcept {
     if (told_by_responder && gone_back_to_ == unacknowledged_ &&
         now - gone_back_ns_ < std::max(process_->round_trip_ns, shortest_wait_ns / 16))
         return;
+    const std::uint32_t in_flight = next_ - unacknowledged_;
     gone_back_to_ = next_ = unacknowledged_;
     settle_charge();
     starved_since_ns_ = 0;
     gone_back_ns_ = now;
     cursor_ = 0;
     fetch_ends_.clear();
-    timed_since_ns_ = 0;
-    threshold_ = std::max(window_ / 2, least_window);
+    timed_packet_was_resent_ = true;
+    if (told_by_responder) timed_since_ns_ = threshold_before_timeout_ = 0;
+    // A timeout says nothing of congestion before the round trip is known, or with next to nothing in flight.
+    if (told_by_responder || (process_->round_trip_ns != 0 && in_flight > least_window)) {
+        if (!told_by_responder) threshold_before_timeout_ = std::max(threshold_, window_);
+        threshold_ = std::max(window_ / 2, least_window);
+    }
     window_ = told_by_responder ? threshold_ : least_window;
     resend_at_ns_ = now + resend_wait();
     eager_.push_back(*this);
@@ -331,18 +369,32 @@ void Flow::go_back(bool told_by_responder) noexcept {
 
 std::uint64_t Flow::resend_wait() const noexcept {
     constexpr std::uint32_t most_doublings = 12;
-    return std::min(std::max(3 * process_->round_trip_ns, shortest_wait_ns) << std::min(resends_, most_doublings),
-                    terms_.longest_wait_ns);
+    const std::uint64_t wait =
+        std::min(std::max(3 * process_->round_trip_ns, shortest_wait_ns) << std::min(resends_, most_doublings),
+                 terms_.longest_wait_ns);
+    if (resends_ != 0) return wait;
+    // The first wait outlasts the round trip, even if the queue pair's timeout does not. Or none could ever be timed.
+    const std::uint64_t trip = std::max(process_->round_trip_ns, process_->longest_trip_ns);
+    const std::uint64_t most = terms_.patience_ns != 0 ? terms_.patience_ns / 2 : longest_first_wait_ns;
+    return std::max(wait, std::min({trip + trip / 2, most, longest_first_wait_ns}));
 }
 
 std::uint64_t Flow::deadline() const noexcept {
     return terms_.patience_ns == 0 ? resend_at_ns_ : std::min(resend_at_ns_, progress_ns_ + terms_.patience_ns);
 }
 
+// Time for which we have not run is no silence of the peer's, and our last packets may only now have left.
+void Flow::excuse_pause(std::uint64_t now) noexcept {
+    const std::uint64_t extra_try = std::exchange(has_had_extra_try_, true) ? 0 : resend_wait();
+    progress_ns_ = std::min(progress_ns_ + (now - deadline()) + extra_try, now);
+    timed_since_ns_ = 0;
+}
+
 void Flow::on_alarm(std::uint64_t now) noexcept {
     if (segments_.front().faulted) return refuse({Outcome::local_fault}, {Outcome::local_fault});
     if (starved_since_ns_ != 0) excuse_wait();
     if (now < deadline()) return;
+    if (now - deadline() > shortest_pause_ns) excuse_pause(now);
     if (terms_.patience_ns != 0 && now - progress_ns_ >= terms_.patience_ns) {
         if (!was_answered_ && peer_expects_)
             explain_other_sequence(segments_.front().ticket.qpn, unacknowledged_ & low_24_bits, *peer_expects_);
@@ -380,6 +432,7 @@ void Flow::begin_generation() noexcept {
     ++generation_;
     unacknowledged_ = next_ = end_ = 0;
     fetch_ends_.clear();
+    read_ends_.clear();
     timed_since_ns_ = starved_since_ns_ = 0;
     settle_charge();
     eager_.push_back(*this);  // Its next pump passes on any turn.

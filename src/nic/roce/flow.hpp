@@ -67,8 +67,10 @@ private:
     void retract(Outbox& outbox) noexcept;
     void wait_for_turn() noexcept;
     void excuse_wait() noexcept;
+    void excuse_pause(std::uint64_t now) noexcept;
     void settle_charge() noexcept;
     void call_next() noexcept;
+    std::uint32_t packets_to_fetch(const Segment& segment) noexcept;
     bool emit(Segment& segment, Outbox& outbox) noexcept;
     [[nodiscard]] Packet header_for(const Request& request) const noexcept;
     bool acknowledge_before(std::uint32_t psn) noexcept;
@@ -85,6 +87,7 @@ private:
     std::shared_ptr<RemoteProcess> process_;
     Fifo<Segment> segments_;
     Fifo<std::uint32_t> fetch_ends_;  // Of the reads and atomics that the responder is working on.
+    Fifo<std::uint32_t> read_ends_;   // Of all that have been asked for, and not yet answered.
     IntrusiveList<Sender> waiting_;
 
     // unacknowledged_ <= next_ <= end_. Packets before sent_ have been sent at least once.
@@ -97,6 +100,7 @@ private:
 
     std::uint32_t window_;
     std::uint32_t threshold_;  // Below it the window grows quickly.
+    std::uint32_t threshold_before_timeout_ = 0;
     std::uint32_t growth_ = 0;
     std::uint32_t gone_back_to_ = 0;
     std::uint64_t gone_back_ns_ = 0;
@@ -104,6 +108,8 @@ private:
     std::uint64_t progress_ns_;
     std::uint64_t resend_at_ns_ = 0;
     std::uint32_t resends_ = 0;  // In a row.
+    bool has_had_extra_try_ = false;
+    bool timed_packet_was_resent_ = false;
     std::uint32_t timed_packet_ = 0;
     std::uint64_t timed_since_ns_ = 0;  // Zero if none is being timed.
 

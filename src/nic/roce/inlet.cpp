@@ -165,7 +165,7 @@ void Inlet::take_next(const Packet& packet, Request& request, ResponderRecord& r
             QueuePair::fail_handles(record, qpn_, IBV_EVENT_QP_REQ_ERR);
     }
 
-    if (!is_reliable(packet.transport) || verdict.outcome == Outcome::dropped || verdict.outcome == Outcome::later)
+    if (!is_reliable(packet.transport) || verdict.outcome == Outcome::dropped || verdict.outcome == Outcome::busy)
         return;
     told_of_gap_ = !verdict.accepted();
     last_stray_ = expected_;
@@ -185,8 +185,8 @@ Verdict Inlet::carry_out(const Packet& packet, const Request& request) noexcept 
     if (packet.kind == Kind::read) {
         Verdict verdict = responder.admit();
         if (!verdict.accepted() || !(verdict = responder.commit()).accepted()) return verdict;
-        read_domain_ = responder.domain();
-        respond({Kind::read_response, syndrome::accepted, packet.psn, key_, total_, 0, remote_address_});
+        respond({Kind::read_response, syndrome::accepted, packet.psn, key_, responder.domain(), total_, 0,
+                 remote_address_});
         return {};
     }
     std::uint64_t found = 0;
@@ -218,12 +218,14 @@ void Inlet::take_duplicate(const Packet& packet, Request& request, const Respond
         request.offset = offset_;
         const bool was_asked = packet.total <= generic_profile.max_message &&
                                packets_for(packet.total, reply_.mtu) <= psn_distance(packet.psn, expected_);
-        const KeyUse use{packet.key, read_domain_, qpn_, IBV_ACCESS_REMOTE_READ, packet.remote_address, packet.total};
-        if (!was_asked || vet(record, request) != Objection::none ||
-            (packet.total != 0 && check_key(engine().keys.record(packet.key), use) != KeyFault::none))
-            return;
+        const std::optional<std::uint32_t> domain =
+            was_asked ? Responder::domain_of_repeat(record, request) : std::nullopt;
+        if (!domain) return;
+        const KeyUse use{packet.key, *domain, qpn_, IBV_ACCESS_REMOTE_READ, packet.remote_address, packet.total};
+        if (packet.total != 0 && check_key(engine().keys.record(packet.key), use) != KeyFault::none) return;
         responses_.clear();  // The requester has gone back, and will ask for these again.
         response.key = packet.key;
+        response.domain = *domain;
         response.length = packet.total;
         response.value = packet.remote_address;
         respond(response);
@@ -254,11 +256,22 @@ void Inlet::respond(const Response& response) noexcept {
 
 void Inlet::answer(Outbox& outbox) noexcept {
     for (std::uint32_t sent = 0; sent < packets_in_one_answer && !responses_.empty(); ++sent) {
-        if (!send_part(responses_.front(), outbox)) responses_.pop();
+        if (send_part(responses_.front(), outbox)) continue;
+        responses_.pop();
+        if (std::exchange(read_has_failed_, false)) return fail_read();
     }
     if (!responses_.empty() || !std::exchange(owes_acknowledgement_, false)) return;
     Response all_so_far{.kind = Kind::acknowledge, .syndrome = syndrome::accepted, .psn = expected_ - 1};
     send_part(all_so_far, outbox);
+}
+
+// As on one host, it is the end of a connection. A session goes on with its next generation.
+void Inlet::fail_read() noexcept {
+    responses_.clear();
+    owes_acknowledgement_ = false;
+    if (reply_.has_session()) return;
+    if (const auto record = engine().link->foreign_record(qpn_).record)
+        QueuePair::fail_handles(*record, qpn_, IBV_EVENT_QP_ACCESS_ERR);
 }
 
 // False when there is no more of it to send.
@@ -273,9 +286,10 @@ bool Inlet::send_part(Response& response, Outbox& outbox) noexcept {
     packet.last = response.offset + packet.length == response.length;
 
     Pieces memory;
-    const KeyUse use{response.key, read_domain_, qpn_, IBV_ACCESS_REMOTE_READ, response.value, response.length};
+    const KeyUse use{response.key, response.domain, qpn_, IBV_ACCESS_REMOTE_READ, response.value, response.length};
     if ((packet.length != 0 && !engine().keys.resolve(use, response.offset, packet.length, memory, qpn_)) ||
-        !outbox.add(ends_, packet, &memory)) {
+        (!outbox.add(ends_, packet, &memory) && explained(true, memory_gone_cause, qpn_))) {
+        read_has_failed_ = true;
         response = {.kind = Kind::acknowledge, .syndrome = syndrome::of({Outcome::access_error}), .psn = packet.psn};
         return true;
     }

@@ -24,7 +24,6 @@ public:
     // For a session's packet that `record` will not accept: has the Responder say why.
     void refuse(const Ends& ends, const Packet& packet, ResponderRecord& record, Outbox& outbox) noexcept;
     [[nodiscard]] bool owes_answer() const noexcept { return owes_acknowledgement_ || !responses_.empty(); }
-    [[nodiscard]] bool owes_only_acknowledgement() const noexcept { return responses_.empty(); }
     // Sends a bounded part of what it owes.
     void answer(Outbox& outbox) noexcept;
     // For a queue pair that takes no more: gives back any receive, and reads no more memory.
@@ -38,6 +37,7 @@ private:
         std::uint8_t syndrome;
         std::uint32_t psn;
         std::uint32_t key;
+        std::uint32_t domain;
         std::uint32_t length;
         std::uint32_t offset;  // Of what is still to be sent.
         std::uint64_t value;   // The address of a read, or what an atomic found.
@@ -54,6 +54,7 @@ private:
     void take_duplicate(const Packet& packet, Request& request, const ResponderRecord& record) noexcept;
     void take_stray(const Packet& packet) noexcept;
     void respond(const Response& response) noexcept;
+    [[gnu::cold]] void fail_read() noexcept;
     bool send_part(Response& response, Outbox& outbox) noexcept;
 
     Ends ends_{};
@@ -72,8 +73,8 @@ private:
     bool owes_acknowledgement_ = false;
     bool told_of_gap_ = false;
     std::uint32_t last_stray_ = 0;
-    std::uint8_t refusal_ = 0;       // Of a session's expected packet. It stands for the rest of the generation.
-    std::uint32_t read_domain_ = 0;  // Zero until a read has been accepted.
+    std::uint8_t refusal_ = 0;  // Of a session's expected packet. It stands for the rest of the generation.
+    bool read_has_failed_ = false;
     Fifo<Fetched> fetched_;
     Fifo<Response> responses_;
 };

@@ -32,6 +32,7 @@ struct Burst {
     std::uint16_t source_port;
     std::uint32_t packet_size;
     std::span<const std::byte> bytes;
+    std::uint64_t age_ns = 0;  // For which it has waited to be received.
 };
 
 class Medium {

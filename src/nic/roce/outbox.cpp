@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "nic/base/valgrind.hpp"
 #include "nic/engine.hpp"
 #include "nic/roce/icrc.hpp"
 #include "nic/roce/steering.hpp"
@@ -27,6 +28,7 @@ bool Outbox::add(const Ends& ends, const Packet& packet, const Pieces* memory) n
         std::memcpy(payload, packet.payload, packet.length);
     }
     std::memset(payload + packet.length, 0, 3);
+    valgrind::mark_initialised(payload, packet.length);  // A program may send bytes that it has never set.
     const std::span bytes(start, payload + round_up(packet.length, 4U) + icrc_size);
 
     const std::uint32_t seat = seat_for(bytes);

@@ -25,11 +25,11 @@ constexpr std::uint64_t flow_lifetime_ns = 15 * second;
 constexpr std::uint64_t longest_dc_patience_ns = 45 * second;
 constexpr std::uint64_t session_lifetime_ns = 60 * second;
 constexpr std::uint32_t most_sessions = 65536;
+constexpr std::uint32_t silent_sessions_kept = 1024;
 
 constexpr std::uint64_t busy_for_ns = 50 * millisecond;
 constexpr std::uint64_t watch_ns = 2 * millisecond;
 constexpr std::uint64_t put_off_interval_ns = watch_ns * 7 / 8;  // Moving a timer is slow in a virtual machine.
-constexpr std::uint32_t replies_of_a_dialogue = 16;
 
 // The part of a map whose names begin with that queue pair.
 template <class Map>
@@ -66,9 +66,11 @@ RoceLink::RoceLink(std::unique_ptr<Medium> medium, std::uint32_t seat) : medium_
 }
 
 Route* RoceLink::route(const QueuePair& owner, const Path& path, std::uint32_t destination_qpn) noexcept {
-    const Ends ends{owner.device().gid(path.source_gid_index), path.destination_gid, path.traffic_class,
-                    path.hop_limit};
     const Transport transport = owner.transport();
+    // Linux gives a connection the hop limit of its route, whatever was asked for. EFA has none.
+    const bool has_own_limit = is_addressed(transport) && !owner.device().profile().is_efa();
+    const Ends ends{owner.device().gid(path.source_gid_index), path.destination_gid, path.traffic_class,
+                    has_own_limit ? path.hop_limit : std::uint8_t{0}};
     if (!is_reliable(transport)) {
         datagrams_.aim(ends, transport == Transport::uc ? owner.attributes().path_mtu : owner.device().mtu(),
                        owner.device().mtu(session_header));
@@ -80,7 +82,7 @@ Route* RoceLink::route(const QueuePair& owner, const Path& path, std::uint32_t d
         auto& process = processes_[{key_of(ends.remote), seat_of(destination_qpn)}];
         if (!process) {
             process = std::make_shared<RemoteProcess>();
-            process->allowance = medium_->room();
+            process->room = medium_->room();
         }
         Flow& flow = flows_.try_emplace(name, *medium_, eager_).first->second;
         if (flow.is_idle()) flow.aim_at(process);
@@ -94,30 +96,21 @@ Route* RoceLink::route(const QueuePair& owner, const Path& path, std::uint32_t d
 bool RoceLink::progress(Look look) noexcept {
     if (in_receive_) return false;
     if (look == Look::quick && busy_until_ns_ == 0) return false;
-    if (look == Look::quick && awaits_reply_) prompt_replies_ = 0;
-    const bool owed = send_owed(false);
-    packets_in_round_ = 0;
+    const bool owed = send_owed();
     in_receive_ = true;
     const bool received = medium_->receive();
     in_receive_ = false;
-    // In a dialogue, the answer to a lone message can share a system call with the program's reply. Otherwise it leaves
-    // before the program hears of the message, which may be the last thing that the program does.
-    awaits_reply_ = look == Look::quick && polled_ && packets_in_round_ <= 2 && !owing_.empty();
-    send_owed(awaits_reply_ && prompt_replies_ == replies_of_a_dialogue);
+    send_owed();  // Before the program hears of a message, which may be the last thing that it does.
     const std::uint64_t now = received ? heard_ns_ : medium_->now();
     choose_reader(now);
     if (look == Look::quick && polled_ && !received && now >= put_off_ns_ + put_off_interval_ns) put_off_alarm(now);
     return received || owed;
 }
 
-void RoceLink::flush() noexcept {
-    if (!eager_.empty() && std::exchange(awaits_reply_, false))
-        prompt_replies_ = std::min(prompt_replies_ + 1, replies_of_a_dialogue);
-    send_owed(false);
-}
+void RoceLink::flush() noexcept { send_owed(); }
 
 // True if there was anything.
-bool RoceLink::send_owed(bool acknowledgements_may_wait) noexcept {
+bool RoceLink::send_owed() noexcept {
     const bool any = !eager_.empty() || !owing_.empty();
     if (!any && outbox_.is_empty()) return false;
     const bool requests = !eager_.empty();
@@ -128,8 +121,8 @@ bool RoceLink::send_owed(bool acknowledgements_may_wait) noexcept {
     bool more = false;
     for (Inlet* inlet = owing_.first(); inlet != nullptr;) {
         Inlet* next = owing_.after(*inlet);
-        if (!acknowledgements_may_wait || !inlet->owes_only_acknowledgement()) inlet->answer(outbox_);
-        more |= !inlet->owes_only_acknowledgement();
+        inlet->answer(outbox_);
+        more |= inlet->owes_answer();
         if (!inlet->owes_answer()) inlet->unlink();
         inlet = next;
     }
@@ -141,8 +134,6 @@ bool RoceLink::send_owed(bool acknowledgements_may_wait) noexcept {
 
 void RoceLink::set_polled(bool polled) noexcept {
     polled_ = polled;
-    if (!polled && std::exchange(awaits_reply_, false)) prompt_replies_ = 0;
-    if (!polled && !in_receive_) send_owed(false);
     choose_reader(medium_->now());
 }
 
@@ -164,7 +155,6 @@ void RoceLink::on_burst(const Burst& burst) noexcept {
         const auto bytes = rest.first(std::min<std::size_t>(rest.size(), burst.packet_size));
         rest = rest.subspan(bytes.size());
         ++counters.received;
-        ++packets_in_round_;
         if (!allowed) {
             turn_away(burst, bytes);
         } else if (bytes.size() < base_header + icrc_size ||
@@ -173,7 +163,7 @@ void RoceLink::on_burst(const Burst& burst) noexcept {
         } else if (!has_valid_icrc({burst.ends.remote, burst.ends.local, burst.source_port, place++}, bytes)) {
             ++counters.bad_icrc;
         } else {
-            dispatch(burst.ends, bytes.first(bytes.size() - icrc_size), false);
+            dispatch(burst.ends, bytes.first(bytes.size() - icrc_size), false, burst.age_ns);
         }
     } while (!rest.empty());
 }
@@ -189,16 +179,23 @@ void RoceLink::turn_away(const Burst& burst, std::span<const std::byte> bytes) n
 }
 
 void RoceLink::on_forwarded(const Ends& ends, std::span<const std::byte> bytes) noexcept {
-    if (is_allowed(ends.remote)) return dispatch(ends, bytes, true);
+    if (is_allowed(ends.remote)) return dispatch(ends, bytes, true, 0);
     ++engine().counters.wire.not_allowed;
 }
 
-void RoceLink::dispatch(const Ends& ends, std::span<const std::byte> bytes, bool forwarded) noexcept {
+void RoceLink::dispatch(const Ends& ends, std::span<const std::byte> bytes, bool forwarded,
+                        std::uint64_t age_ns) noexcept {
     auto& counters = engine().counters.wire;
     const std::optional<Packet> packet = parse(bytes);
     const bool to_group = is_multicast(ends.local);
     if (!packet || (to_group && (packet->transport != Transport::ud || packet->destination != multicast_qpn))) {
         ++counters.malformed;
+        return;
+    }
+    // A card would have carried it out on arrival. By now its sender may have flushed it, and otherwise sends it again.
+    if (age_ns > longest_wait_ns && packet->is_request() && is_reliable(packet->transport) &&
+        !packet->is_datagram_part) {
+        ++counters.out_of_window;
         return;
     }
     // A network card may join the packets of two processes into one burst.
@@ -252,10 +249,7 @@ void RoceLink::take_connected(const Ends& ends, const Packet& packet) {
         return;
     }
     Ends back = ends;
-    if (target != nullptr) {  // As its requests have them, so that an answer can leave in one burst with those.
-        back.traffic_class = target->path().traffic_class;
-        back.hop_limit = target->path().hop_limit;
-    }
+    if (target != nullptr) back.traffic_class = target->path().traffic_class;
     give_to(inlets_[{packet.destination, {}, 0}], back, packet, *record);
 }
 
@@ -305,7 +299,7 @@ void RoceLink::put_off_alarm(std::uint64_t now) noexcept {
     if (due_ns_ < limit) check_deadlines(now);
     medium_->set_alarm(alarm_ns_ = std::min(due_ns_, limit));
     engine().thread.rely_on_alarm();
-    send_owed(false);
+    send_owed();
 }
 
 void RoceLink::on_alarm() noexcept {
@@ -315,7 +309,7 @@ void RoceLink::on_alarm() noexcept {
     check_deadlines(medium_->now());
     alarm_ns_ = UINT64_MAX;
     ensure_alarm(due_ns_);
-    send_owed(false);
+    send_owed();
 }
 
 void RoceLink::check_deadlines(std::uint64_t now) noexcept {
@@ -335,9 +329,11 @@ void RoceLink::sweep(std::uint64_t now) noexcept {
     });
     std::erase_if(processes_, [](const auto& entry) { return entry.second.use_count() == 1; });
     for (auto entry = inlets_.begin(); entry != inlets_.end();) {
-        const bool expired =
+        const bool is_silent =
             std::get<GidKey>(entry->first) != GidKey{} && now > entry->second.last_heard_ns + session_lifetime_ns;
-        if (expired) entry->second.let_go();
+        if (is_silent) entry->second.let_go();
+        // Its sender may only be paused, and would go on in the middle.
+        const bool expired = is_silent && sessions_ > silent_sessions_kept;
         sessions_ -= expired ? 1 : 0;
         entry = expired ? inlets_.erase(entry) : std::next(entry);
     }

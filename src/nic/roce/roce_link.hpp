@@ -45,12 +45,12 @@ private:
     void on_alarm() noexcept override;
 
     void turn_away(const Burst& burst, std::span<const std::byte> bytes) noexcept;
-    void dispatch(const Ends& ends, std::span<const std::byte> bytes, bool forwarded) noexcept;
+    void dispatch(const Ends& ends, std::span<const std::byte> bytes, bool forwarded, std::uint64_t age_ns) noexcept;
     void take_response(const Ends& ends, const Packet& packet) noexcept;
     void take_connected(const Ends& ends, const Packet& packet);
     void take_in_session(const Ends& ends, const Packet& packet);
     void give_to(Inlet& inlet, const Ends& ends, const Packet& packet, ResponderRecord& record) noexcept;
-    bool send_owed(bool acknowledgements_may_wait) noexcept;
+    bool send_owed() noexcept;
     void ensure_alarm(std::uint64_t time) noexcept;
     void put_off_alarm(std::uint64_t now) noexcept;
     void check_deadlines(std::uint64_t now) noexcept;
@@ -76,9 +76,6 @@ private:
     std::uint64_t put_off_ns_ = 0;
     std::uint64_t sweep_ns_ = 0;
     bool in_receive_ = false;
-    std::uint32_t packets_in_round_ = 0;
-    bool awaits_reply_ = false;         // The program's last poll took in a lone message.
-    std::uint32_t prompt_replies_ = 0;  // In a row, each posted before the next poll.
     bool polled_ = false;
     std::uint64_t heard_ns_ = 0;
     std::uint64_t busy_until_ns_ = 0;       // Until then, the program's polls read the socket.

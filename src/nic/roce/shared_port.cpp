@@ -169,8 +169,11 @@ bool SharedPort::open_port() {
         refuse_errno("create a Unix socket");
     const Descriptor slot(pair[0]);
     vault_ = Descriptor(pair[1]);
-    if (syscall(SYS_sendmsg, slot.get(), &message.header, 0) >= 0) return true;
-    if (errno != ETOOMANYREFS) refuse_errno("keep the port's sockets");
+    // Other processes of the user may be greeting each other, which has descriptors in flight for a moment.
+    for (const std::uint64_t start = now_ns(); now_ns() - start < patience_ns; sleep_ns(1'000'000)) {
+        if (syscall(SYS_sendmsg, slot.get(), &message.header, 0) >= 0) return true;
+        if (errno != ETOOMANYREFS) refuse_errno("keep the port's sockets");
+    }
     refuse(EMFILE,
            "each interface in use on this machine counts {} descriptors against the user's limit, containers included. "
            "Raise it with `ulimit -n`",

@@ -77,6 +77,7 @@ public:
           own_watch_(engine.reactor, port_.own_socket().get(), [] {}) {  // The thread's turn ends with receive().
         ask_for_local_addresses(port_.common_socket(), true);
         ask_for_local_addresses(port_.own_socket(), !is_ipv4(only_ipv4_));
+        set_option(port_.own_socket(), SOL_SOCKET, SO_TIMESTAMPNS, 1);
     }
 
     [[nodiscard]] std::uint32_t seat() const noexcept { return port_.seat(); }
@@ -215,6 +216,11 @@ private:
         for (cmsghdr* entry = CMSG_FIRSTHDR(&message); entry != nullptr; entry = CMSG_NXTHDR(&message, entry)) {
             if (entry->cmsg_level == SOL_UDP && entry->cmsg_type == UDP_GRO) {
                 std::memcpy(&burst.packet_size, CMSG_DATA(entry), sizeof burst.packet_size);
+            } else if (entry->cmsg_level == SOL_SOCKET && entry->cmsg_type == SCM_TIMESTAMPNS) {
+                timespec arrival{};
+                std::memcpy(&arrival, CMSG_DATA(entry), sizeof arrival);
+                const std::uint64_t now = now_ns(CLOCK_REALTIME_COARSE);
+                burst.age_ns = now - std::min<std::uint64_t>(now, arrival.tv_sec * 1'000'000'000 + arrival.tv_nsec);
             } else if (entry->cmsg_type == (entry->cmsg_level == SOL_IP ? IP_ORIGDSTADDR : IPV6_ORIGDSTADDR)) {
                 SocketAddress local{};
                 std::memcpy(&local, CMSG_DATA(entry), std::min(sizeof local, entry->cmsg_len - CMSG_LEN(0)));

@@ -156,6 +156,8 @@ public:
     // These two return once no peer is still touching memory on the strength of what has been taken away.
     virtual void withdraw(const KeyRecord& record) noexcept = 0;
     virtual void revoke(const Revoked& revoked) noexcept = 0;
+    // For a queue pair that has stopped: returns once nothing that it has sent can still take effect.
+    virtual void recall(std::uint32_t qpn) noexcept = 0;
     // The share's serial number will not be used again.
     virtual void forget_share(std::uint32_t serial) noexcept = 0;
 

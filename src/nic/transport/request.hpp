@@ -158,7 +158,8 @@ enum class Outcome : std::uint8_t {
     timed_out,    // The link has tried for as long as the queue pair allows.
     local_fault,  // The link could not reach the requester's own memory.
     resend,       // The link could not carry it as it was. This costs no retry.
-    later,        // The responder cannot tell yet: offer it again. Never reaches a requester.
+    busy,         // The responder cannot tell yet. The requester waits a moment, which costs no retry either.
+    later,        // The link cannot take it yet, or anything behind it. Never reaches a requester.
 };
 
 struct Verdict {

@@ -16,6 +16,7 @@ namespace anyverbs::nic {
 namespace {
 
 constexpr std::uint64_t rnr_wait_worth_telling_ns = 1'000'000'000;
+constexpr std::uint64_t busy_wait_ns = 500'000;
 constexpr std::uint32_t controlled_qkey = 1U << 31;
 
 // The codes from 2 up step through 20, 30, 40, 60, 80, 120... microseconds, and 0 stands where 32 would.
@@ -363,6 +364,7 @@ void Requester::on_refusal(const Ticket& ticket, Verdict verdict) noexcept {
             explain("qp {:#x}: {} did not answer in the time that timeout and retry_cnt allow: {}", owner_.number(),
                     describe_peer(owner_, work).view(), why_silent(owner_, work, next_request()).view());
             return give_up(IBV_WC_RETRY_EXC_ERR, end_of_sent);
+        case Outcome::busy: pause_ = Pause::receiver_not_ready; return timer_.start(busy_wait_ns);
         case Outcome::not_ready: break;
         default: return;
     }
@@ -515,8 +517,7 @@ bool Requester::fail_stream(ibv_wc_status status) noexcept {
 }
 
 void Requester::stop() noexcept {
-    // Started work may be in the ring by its address, or in the hands of a peer that helps to copy it.
-    if (done_ != started_) engine().revoke({.qpn = owner_.number()});
+    if (done_ != started_) engine().recall(owner_.number());
     if (on_wire_ && engine().wire) engine().wire->forget_requests(owner_.number());
     owner_.abandon_long_sends();
     unlink();

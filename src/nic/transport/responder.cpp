@@ -11,6 +11,24 @@
 #include "nic/transport/arrival.hpp"
 
 namespace anyverbs::nic {
+namespace {
+
+// A word that the program has protected is read and written apart. Our lock keeps other requests from between.
+bool apply_to(const Pieces& memory, const Request& atomic, std::byte* before) noexcept {
+    std::byte* address = memory.begin()->address;
+    if (address != nullptr && survives<apply_atomic>(&atomic, address, before)) return true;
+    alignas(std::uint64_t) std::array<std::byte, sizeof(std::uint64_t)> word{};
+    if (!memory.gather(word.data(), word.size())) return false;
+    apply_atomic(&atomic, word.data(), before);
+    return memory.scatter(word.data(), word.size());
+}
+
+bool is_aligned_word(const Pieces& memory, const Request& atomic) noexcept {
+    if (!memory.any_indirect()) return address_of(memory.begin()->address) % 8 == 0;
+    return memory.is_displaced() && atomic.remote_address % 8 == 0;
+}
+
+}  // namespace
 
 Verdict Responder::serve(const Request& request, std::byte* bytes) noexcept {
     if (qpn_of(request.destination) == multicast_qpn) [[unlikely]] {
@@ -24,10 +42,9 @@ Verdict Responder::serve(const Request& request, std::byte* bytes) noexcept {
 Verdict Responder::serve(std::byte* bytes) noexcept {
     if (const Verdict verdict = admit(); !verdict.accepted()) return verdict;
     if (hold_in_completion(bytes)) return commit();
-    const bool moved = !fetches(request_.operation) ? memory_.scatter(bytes, request_.length)
-                       : request_.operation == Operation::read
-                           ? memory_.gather(bytes, request_.length)
-                           : survives<apply_atomic>(&request_, memory_.begin()->address, bytes);
+    const bool moved = !fetches(request_.operation)            ? memory_.scatter(bytes, request_.length)
+                       : request_.operation == Operation::read ? memory_.gather(bytes, request_.length)
+                                                               : apply_to(memory_, request_, bytes);
     return moved ? commit() : memory_gone();
 }
 
@@ -44,6 +61,14 @@ void Responder::serve_group(const Request& request, std::byte* bytes) noexcept {
     }
 }
 
+std::optional<std::uint32_t> Responder::domain_of_repeat(const ResponderRecord& record,
+                                                         const Request& request) noexcept {
+    if (vet(record, request) != Objection::none) return std::nullopt;
+    if (request.transport != Transport::xrc) return record.domain;
+    const SharedQueueRecord& queue = engine().link->shared_queue_record(index_of(request.srq_number));
+    return vet(record, queue, request) == Objection::none ? std::optional(queue.domain) : std::nullopt;
+}
+
 Verdict Responder::admit() noexcept {
     if (const Verdict verdict = find_target(); !verdict.accepted()) return verdict;
     if (!record_->established.load(std::memory_order_relaxed)) [[unlikely]] {
@@ -56,10 +81,7 @@ Verdict Responder::admit() noexcept {
         const KeyUse use = remote_use(request_, domain_);
         if (!engine().keys.resolve(use, request_.offset, request_.length, memory_, qpn()))
             return reject(Outcome::access_error, detail_of(engine().keys.diagnose(use)));
-        if (is_atomic(request_.operation) &&
-            (memory_.any_indirect() || address_of(memory_.begin()->address) % 8 != 0)) {
-            return object(Objection::misaligned);
-        }
+        if (is_atomic(request_.operation) && !is_aligned_word(memory_, request_)) return object(Objection::misaligned);
     }
     if (rarely(request_.has(Request::unsolicited)) && !is_unsolicited()) return {Outcome::feature_mismatch};
     return request_.needs_receive() && !is_unsolicited() ? admit_receive() : Verdict{};
@@ -94,7 +116,7 @@ inline bool Responder::hold_in_completion(const std::byte* bytes) noexcept {
 Verdict Responder::memory_gone() noexcept {
     explain(memory_gone_cause, qpn());
     return request_.operation == Operation::send ? fail_receive(IBV_WC_LOC_PROT_ERR, Outcome::operation_error)
-                                                 : reject(Outcome::access_error);
+                                                 : reject(Outcome::access_error, detail_of(KeyFault::gone));
 }
 
 inline Verdict Responder::find_target() noexcept {
@@ -135,7 +157,7 @@ Verdict Responder::find_xrc_target() noexcept {
         record_ = &link.queue_pair_record(index_of(qpn()));
     } else {
         auto [record, pending] = link.foreign_record(qpn());
-        if (!record) return pending ? Verdict{Outcome::later} : object(Objection::closed);
+        if (!record) return pending ? Verdict{Outcome::busy} : object(Objection::closed);
         foreign_ = std::move(record);
         record_ = foreign_.get();
     }

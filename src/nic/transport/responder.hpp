@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 
 #include "nic/memory/pieces.hpp"
 #include "nic/transport/request.hpp"
@@ -32,6 +33,10 @@ public:
     // Anything unusual or wrong is declined, with nothing done, and left to serve().
     static bool serve_at_once(const Request& head, const std::byte* bytes) noexcept;
     static bool serve_addressed_at_once(const Request& head, std::uint64_t access_key, const std::byte* bytes) noexcept;
+
+    // For a read that is asked for again: the domain of its key, if the target still takes it. Changes nothing.
+    static std::optional<std::uint32_t> domain_of_repeat(const ResponderRecord& record,
+                                                         const Request& request) noexcept;
 
     Verdict admit() noexcept;
     [[nodiscard]] const Pieces& memory() const noexcept { return memory_; }

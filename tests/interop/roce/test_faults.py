@@ -55,6 +55,10 @@ def test_dialogues(cluster, pair, family):
     assert [pair[0].wire(name) for name in ("malformed", "bad_icrc", "no_queue")] == [0, 0, 0]
 
 
+def test_paused_targets_and_truncated_files(cluster, pair):
+    cluster.run_suite(pair, "network", "Pauses.*:VanishedMemory.*")
+
+
 def test_what_a_full_socket_drops_is_counted(cluster, pair):
     cluster.run_suite(pair, "network", "Flood.*")
     assert pair[0].wire("overload") > 0

@@ -9,6 +9,7 @@ ESSENTIAL = [
     "Empty.*",
     "Reliable.AtomicWrite",
     "Errors.*",
+    "Pinning*",
     "NotReady.*",
     "UnreliableConnection.*",
     "Datagrams.*",

@@ -45,7 +45,6 @@ void Checker::on_exit() {
 void Checker::leave_parent() noexcept {
     findings.leave_parent();
     handles.leave_parent();
-    regions.leave_parent();
     engine().for_each_queue_pair([this](QueuePair& queue_pair) { sends.forget(queue_pair); });
     receives.forget_all();
 }

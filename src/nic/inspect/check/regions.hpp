@@ -1,18 +1,17 @@
-// Registered memory that goes while it is in use. Hardware keeps the old pages pinned, and goes on using those, where
-// we would use whatever is mapped there next.
+// Registered memory that goes while it is in use. The region keeps the old pages, which is seldom what was meant.
 #pragma once
 
 #include <infiniband/verbs.h>
 
 #include <cstdint>
-#include <map>
-#include <optional>
+#include <deque>
+#include <memory_resource>
 #include <unordered_map>
 #include <vector>
 
-#include "nic/base/reactor.hpp"
+#include "nic/base/page_pool.hpp"
 #include "nic/inspect/check/findings.hpp"
-#include "nic/inspect/check/unmappings.hpp"
+#include "nic/inspect/check/stacks.hpp"
 #include "nic/memory/key_record.hpp"
 
 namespace anyverbs::nic::check {
@@ -33,22 +32,27 @@ struct Loss {
     [[nodiscard]] Place place() const noexcept { return {is_deregistration ? "deregistered" : "unmapped", stack}; }
 };
 
+struct Unmapping {
+    std::uint32_t key;
+    std::uint64_t address;
+    std::uint64_t length;
+    const char* call;
+    Stack stack;
+};
+
 class Regions {
 public:
     explicit Regions(Checker& checker) noexcept : checker_(checker) {}
 
-    // `is_shared`: dropping its pages from the mapping does not change them.
-    void on_registered(const KeyRecord& record, bool is_shared);
+    void on_registered(const KeyRecord& record);
     // While the key still works.
     void on_deregistering(const KeyRecord& record);
 
-    // Takes in the news of unmapped memory.
+    // It may be called from inside the program's allocator, so it only leaves the news for catch_up().
+    void on_unmapped(const Unmapping& news) noexcept;
     void catch_up() noexcept {
-        if (rarely(oldest_unmapping() != nullptr)) take_news();
+        if (rarely(!news_.empty())) take_news();
     }
-    void listen(Reactor& reactor);
-    void stop_listening() noexcept;
-    void leave_parent() noexcept;
 
     // `user` says what the entry belongs to. With a key of a peer's request in place of the lkey, it serves for those.
     void vet(const ibv_sge& entry, const char* user, const Stack* posted) noexcept {
@@ -56,24 +60,15 @@ public:
     }
 
 private:
-    struct Region {
-        std::uint32_t key;
-        std::uint64_t length;
-        std::uint64_t since_ns;
-        const Stack* registered;
-        bool is_shared;
-    };
-
     void take_news() noexcept;
     void lose(const Unmapping& news);
     void vet_stale(const ibv_sge& entry, const char* user, const Stack* posted) noexcept;
 
     Checker& checker_;
-    std::map<std::pair<std::uint64_t, std::uint32_t>, Region> regions_;  // By address and key.
-    std::uint64_t longest_ = 0;
+    std::unordered_map<std::uint32_t, const Stack*> registered_;
     std::unordered_map<std::uint32_t, std::vector<Loss>> stale_;
-    Descriptor bell_;
-    std::optional<Watch> watch_;
+    PagePool pool_;
+    std::pmr::deque<Unmapping> news_{pool_.resource()};
 };
 
 }  // namespace anyverbs::nic::check

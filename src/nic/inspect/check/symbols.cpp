@@ -121,7 +121,7 @@ std::vector<Frame> symbolise(const Stack& stack) {
         if (address == 0 || (!frames.empty() && frames.back().function == "main")) break;
         const Module module = module_at(address - 1);  // Within the call, which may end a line or a function.
         const std::string path = path_of(module);
-        if (module.base == own_base || path.ends_with("/libanyverbs-watch.so")) {
+        if (module.base == own_base) {
             frames.clear();
         } else {
             add_frames(module, {.module = path, .offset = module.address - module.base}, frames);

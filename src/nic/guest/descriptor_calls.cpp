@@ -1,0 +1,48 @@
+// A program may close every descriptor that it does not need, or put one of its own at any number. Ours stay open.
+#include <fcntl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "nic/engine.hpp"
+#include "nic/guest/guest.hpp"
+
+namespace anyverbs::nic::guest {
+
+std::optional<long> on_close(const SystemCall& call) noexcept {
+    if (Descriptor::is_ours(static_cast<unsigned>(call.arguments[0])) && is_own_process()) return 0;
+    return std::nullopt;
+}
+
+std::optional<long> on_close_range(const SystemCall& call) noexcept {
+    auto first = static_cast<unsigned>(call.arguments[0]);
+    const auto last = static_cast<unsigned>(call.arguments[1]);
+    const auto flags = static_cast<unsigned>(call.arguments[2]);
+    // With flags, it only marks them, or acts on a table that is about to be the thread's own.
+    if (flags != 0 || !Descriptor::first_of_ours(first, last) || !is_own_process()) return std::nullopt;
+    while (const std::optional<unsigned> ours = Descriptor::first_of_ours(first, last)) {
+        if (const long result = *ours != first ? direct_call(call.number, first, *ours - 1, 0) : 0; result != 0)
+            return result;
+        first = *ours + 1;
+    }
+    return first <= last ? direct_call(call.number, first, last, 0) : 0;
+}
+
+std::optional<long> on_duplicate(const SystemCall& call) noexcept {
+    const auto wanted = static_cast<int>(call.arguments[1]);
+    if (!Descriptor::is_ours(wanted) || wanted == static_cast<int>(call.arguments[0]) || !is_own_process())
+        return std::nullopt;
+    if (engine().lock.is_held_by_caller()) return -EBUSY;  // A signal handler has interrupted us.
+    const Guard guard(engine().lock);
+    if (!Descriptor::is_ours(wanted)) return std::nullopt;
+    const long spare = direct_call(SYS_fcntl, wanted, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    if (spare < 0) return spare;
+    engine().reactor.renumber(wanted, static_cast<int>(spare));
+    Descriptor::renumber(wanted, static_cast<int>(spare));
+    const long result = call.make();
+    if (result < 0) direct_call(SYS_close, wanted);
+    return result;
+}
+
+}  // namespace anyverbs::nic::guest

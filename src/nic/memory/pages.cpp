@@ -1,0 +1,115 @@
+#include "nic/memory/pages.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "nic/base/libc_hooks.hpp"
+#include "nic/base/system.hpp"
+#include "nic/base/valgrind.hpp"
+#include "nic/memory/pieces.hpp"
+
+namespace anyverbs::nic {
+namespace {
+
+constexpr int keep_mapped = 4;  // MREMAP_DONTUNMAP: for anonymous memory from Linux 5.7, and for most from 5.13.
+
+// The kernel would choose a hole that the program has just made, and may mean to fill again. It takes this as a hint.
+std::uint64_t far_place(PageRange range) noexcept {
+    constexpr std::uint64_t first = 0x30ULL << 40;
+    constexpr std::uint64_t room = 0x10ULL << 40;
+    constexpr std::uint64_t huge_page = 2 << 20;
+    static std::uint64_t used = 0;  // The engine's lock guards it.
+    // Huge pages move whole if they keep their alignment.
+    if (range.length() >= huge_page) used = round_up(used, huge_page) + range.start % huge_page;
+    const std::uint64_t place = first + used % room;
+    used += range.length();
+    return place;
+}
+
+// Only a shared mapping can have one.
+long make_alias(PageRange range) noexcept {
+    return direct_call(SYS_mremap, range.start, 0, range.length(), MREMAP_MAYMOVE);
+}
+
+std::uint64_t make_copy(PageRange range) noexcept {
+    const long copy = direct_call(SYS_mmap, far_place(range), range.length(), PROT_READ | PROT_WRITE,
+                                  MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (copy < 0) return 0;
+    const valgrind::Unwatched freed_already;
+    if (try_copy<copy_bytes>(to_pointer(copy), to_pointer(range.start), range.length()) ||
+        force_read(range.start, to_pointer(copy), range.length()))
+        return copy;
+    direct_call(SYS_munmap, copy, range.length());
+    return 0;
+}
+
+// The kernel lets a process into its own private pages as it lets a debugger. Shared ones get an alias with all rights.
+bool force(std::uint64_t address, std::byte* bytes, std::size_t length, bool writing) noexcept {
+    const valgrind::Unwatched as_dma;
+    const Descriptor memory(
+        static_cast<int>(direct_call(SYS_openat, AT_FDCWD, "/proc/thread-self/mem", O_RDWR | O_CLOEXEC)));
+    while (length != 0) {
+        long done = direct_call(writing ? SYS_pwrite64 : SYS_pread64, memory.get(), bytes, length, address);
+        if (done <= 0) {
+            const PageRange page = PageRange::around(address, 1);
+            const long alias = make_alias(page);
+            if (alias < 0) return false;
+            done = static_cast<long>(std::min(length, page.end - address));
+            std::byte* there = to_pointer(alias + (address - page.start));
+            const bool copied =
+                direct_call(SYS_mprotect, alias, page.length(), writing ? PROT_READ | PROT_WRITE : PROT_READ) == 0 &&
+                (writing ? try_copy<copy_bytes>(there, bytes, done) : try_copy<copy_bytes>(bytes, there, done));
+            direct_call(SYS_munmap, alias, page.length());
+            if (!copied) return false;
+        }
+        address += done;
+        bytes += done;
+        length -= done;
+    }
+    return true;
+}
+
+}  // namespace
+
+PageRange PageRange::around(std::uint64_t address, std::uint64_t length) noexcept {
+    const std::uint64_t page = page_size();
+    return {address - address % page, round_up(address + length, page)};
+}
+
+KeptPages set_aside(PageRange range, Keeping keeping) noexcept {
+    if (keeping == Keeping::doomed) return {range, make_copy(range)};
+    // One call moves within one mapping, and halving finds where that ends.
+    for (PageRange front = range;; front = PageRange::around(front.start, front.length() / 2)) {
+        const long moved = direct_call(SYS_mremap, front.start, front.length(), front.length(),
+                                       MREMAP_MAYMOVE | keep_mapped, far_place(front));
+        if (moved > 0) return {front, static_cast<std::uint64_t>(moved), true};
+        if (moved != -EFAULT || front.length() == page_size()) break;
+    }
+    if (keeping == Keeping::own) return {range, make_copy(range)};
+    return {range, static_cast<std::uint64_t>(std::max(make_alias(range), 0L))};
+}
+
+void put_back(const KeptPages& pages) noexcept {
+    const std::uint64_t length = pages.from.length();
+    if (pages.moved) {
+        direct_call(SYS_mremap, pages.to, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, pages.from.start);
+    } else if (pages.to != 0) {
+        direct_call(SYS_munmap, pages.to, length);
+    }
+}
+
+bool force_read(std::uint64_t address, std::byte* to, std::size_t length) noexcept {
+    return force(address, to, length, false);
+}
+
+bool force_write(std::uint64_t address, const std::byte* from, std::size_t length) noexcept {
+    const std::size_t body = length - tail_length(address, length);
+    auto* bytes = const_cast<std::byte*>(from);
+    return force(address, bytes, body, true) && force(address + body, bytes + body, length - body, true);
+}
+
+}  // namespace anyverbs::nic
