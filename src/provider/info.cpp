@@ -16,7 +16,8 @@ constexpr std::uint64_t reach = FI_LOCAL_COMM | FI_REMOTE_COMM;
 constexpr std::uint64_t transmit_caps = FI_MSG | FI_RMA | FI_SEND | FI_READ | FI_WRITE;
 constexpr std::uint64_t receive_caps = FI_MSG | FI_RMA | FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE | FI_SOURCE;
 constexpr int region_modes = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
-constexpr std::uint32_t dc_protocol = FI_PROV_SPECIFIC | 1U;
+// The top bit marks a provider's own protocol. Headers from 1.21 on have no name for it.
+constexpr std::uint32_t dc_protocol = 1U << 31U | 1U;
 constexpr std::size_t usual_depth = 1024;
 
 // FI_MR_BASIC and FI_LOCAL_MR, the older way to offer region_modes. Later headers warn of their names.
