@@ -455,7 +455,7 @@ TEST_F(Driver, GdrcopyThatCannotServeLeavesTheHost) {
     };
     with_driver([&](StandIn& driver) {
         driver.gdrcopy_version = 3;
-        expect_host(EOPNOTSUPP, "version 3.3");
+        expect_host(EOPNOTSUPP, "version 3.6");
     });
     with_driver([&](StandIn& driver) {
         driver.gdrcopy_can_pin = false;

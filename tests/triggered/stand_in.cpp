@@ -258,12 +258,10 @@ struct Pin {
 
 void gdr_runtime_get_version(int* major, int* minor) {
     *major = state.gdrcopy_version;
-    *minor = 3;
+    *minor = 6;
 }
-int gdr_driver_get_version(void*, int* major, int* minor) {
-    gdr_runtime_get_version(major, minor);
-    return 0;
-}
+// As 2.6 does when it has opened its dma-buf backend, for want of the kernel module.
+int gdr_driver_get_version(void*, int*, int*) { std::abort(); }
 void* gdr_open() { return &state; }
 int gdr_pin_buffer(void*, unsigned long address, std::size_t size, std::uint64_t, std::uint32_t, Pin* pin) {
     if (!state.gdrcopy_can_pin || (address | size) % 65536 != 0 || find(address, size) == nullptr) return EINVAL;

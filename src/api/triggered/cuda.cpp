@@ -50,10 +50,8 @@ struct Gdrcopy {
     Gdrcopy() {
         Loader loader("libgdrapi.so.2", "Install gdrcopy 2", fault);
         void (*library_version)(int*, int*) = nullptr;
-        int (*driver_version)(void*, int*, int*) = nullptr;
         void* (*open)() = nullptr;
         loader.find(library_version, "gdr_runtime_get_version");
-        loader.find(driver_version, "gdr_driver_get_version");
         loader.find(open, "gdr_open");
         loader.find(pin, "gdr_pin_buffer");
         loader.find(unpin, "gdr_unpin_buffer");
@@ -61,14 +59,13 @@ struct Gdrcopy {
         loader.find(unmap, "gdr_unmap");
         if (!fault.empty()) return;
 
+        // The module's version is not asked for: gdrcopy 2.6 can work without the module, and then aborts in that call.
         int major = 0;
         int minor = 0;
         if (library_version(&major, &minor); major != 2) {
             fault = fmt::format("libgdrapi is version {}.{}, and must be 2.x", major, minor);
         } else if (handle = open(); handle == nullptr) {
             fault = "gdr_open failed. Load the gdrdrv module, and allow access to /dev/gdrdrv";
-        } else if (driver_version(handle, &major, &minor) != 0 || major != 2) {
-            fault = fmt::format("the gdrdrv module is version {}.{}, and must be 2.x", major, minor);
         }
     }
 
