@@ -152,6 +152,7 @@ struct alignas(16) Unit {
 enum : std::uint8_t { op_write = 0x08, op_write_immediate = 0x09, op_send = 0x0a, op_send_immediate = 0x0b };
 enum : std::uint8_t { op_read = 0x10, op_compare_swap = 0x11, op_fetch_add = 0x12 };
 inline constexpr std::uint32_t signalled = 0x08;
+inline constexpr std::uint32_t fenced = 0x80;
 inline constexpr std::uint32_t inline_data = 1U << 31;
 
 ANYVERBS_ANYWHERE inline std::uint64_t two(std::uint32_t first, std::uint32_t second) {
@@ -195,11 +196,12 @@ struct Entries {
 
 inline constexpr std::uint64_t must_ring = std::uint64_t{1} << 63;
 
-// What the threads of a KernelQueue share. All but the last two count requests.
+// What the threads of a KernelQueue share. The 64-bit words count requests.
 struct Counters {
     alignas(64) std::uint64_t reserved;
     alignas(64) std::uint64_t written;  // With `must_ring`, once a post has run out of time.
     std::uint64_t abandoned;            // A post that timed out, plus one; 0 while none has.
+    std::uint32_t fetching;             // Whether a read or atomic has been written, and no fence since.
     alignas(64) std::uint64_t completed;
     std::uint64_t first_failed;  // Plus one; 0 while none has.
     std::uint32_t syndrome;
@@ -388,13 +390,13 @@ private:
         const auto index = static_cast<std::uint32_t>(ticket);
         if (!has_room(ticket) && !hold_on(ticket, [&] { return ticket - poll() < sends_.depth; })) return no_ticket;
 
-        const Unit head = control(index, opcode, sends_.queue_pair, units + 1, signalled, immediate);
         Unit* block = sends_.units + std::uint64_t{index & (sends_.blocks - 1)} * 4;
-        block[0] = head;
         for (std::uint32_t i = 0; i < units; ++i) block[i + 1] = body[i];
 
         // In turn, so that the record never passes an unwritten request and never goes back.
         if (!hold_on(ticket, [&] { return (load(&counters_->written) & ~must_ring) == ticket; })) return no_ticket;
+        const Unit head = control(index, opcode, sends_.queue_pair, units + 1, signalled | fence_for(opcode), immediate);
+        block[0] = head;
         // A successor that has room will soon ring for both, unless it has run out of time.
         constexpr std::uint32_t most_unrung = 16;
         if (index % most_unrung != 0 && load(&counters_->reserved) != ticket + 1 && has_room(ticket + 1) &&
@@ -406,6 +408,15 @@ private:
         store_through(sends_.doorbell + std::uint64_t{index & 1} * sends_.other_half, head.first);
         if (!replace(&counters_->written, ticket, ticket + 1)) store(&counters_->written, (ticket + 1) | must_ring);
         return ticket;
+    }
+
+    // The caller has the turn. On RC anything but a read may start before an earlier read or atomic has finished.
+    [[nodiscard]] ANYVERBS_ANYWHERE std::uint32_t fence_for(std::uint32_t opcode) const {
+        using namespace anyverbs::detail::ring;
+        const std::uint32_t before = load(&counters_->fetching);
+        const std::uint32_t after = opcode >= op_read ? 1 : 0;
+        if (after != before) store(&counters_->fetching, after);
+        return before != 0 && opcode != op_read ? fenced : 0;
     }
 
     // False if the post must give up. After one that has, none can get its turn, so those do not wait for it.

@@ -277,6 +277,24 @@ TEST_F(Kernels, LearnOfFailuresAndTimeouts) {
     between({.send_depth = 2}, unheard, idle);
 }
 
+TEST(KernelQueues, WriteWhatTheReadBeforeHasFetched) {
+    between(
+        {},
+        [](Side& side) {
+            const triggered::KernelQueue queue = Stream::host().hand_over(side.pair);
+            const triggered::Place here{side.region.slice().address, side.region.slice().key};
+            const triggered::Place there{side.other.buffer.address, side.other.buffer.key};
+            for (std::uint64_t round = 1; round <= 500; ++round) {
+                queue.write_value(round, there);
+                queue.read(here, there, 8);
+                queue.write(here, there + 64, 8);
+                ASSERT_EQ(queue.wait(queue.read(here + 64, there + 64, 8)), Outcome::done);
+                ASSERT_EQ(load_word(side.bytes(64, 8)), round);
+            }
+        },
+        idle);
+}
+
 TEST(KernelQueues, GoOnAfterALengthThatCannotBeWritten) {
     alone({}, [](Side& side) {
         const triggered::KernelQueue queue = Stream::host().hand_over(side.pair);

@@ -1,6 +1,7 @@
 // How the threads of a KernelQueue pass on their turn when one gives up. The tests play the NIC.
 #include <endian.h>
 #include <gtest/gtest.h>
+#include <infiniband/mlx5dv.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -14,6 +15,27 @@ namespace anyverbs::test {
 namespace {
 
 namespace ring = anyverbs::detail::ring;
+
+TEST(KernelQueues, FenceWhatCouldOvertakeAReadOrAtomic) {
+    std::array<ring::Unit, 64> units{};
+    std::array<std::uint32_t, 2> records{};
+    std::uint64_t doorbell = 0;
+    ring::Counters counters{};
+    const triggered::KernelQueue queue({units.data(), records.data(), &doorbell, 0, 16, 16, 1}, {}, &counters);
+    const auto is_fenced = [&](triggered::KernelQueue::Ticket ticket) {
+        return (reinterpret_cast<const mlx5_wqe_ctrl_seg&>(units.at(4 * ticket)).fm_ce_se & MLX5_WQE_CTRL_FENCE) != 0;
+    };
+    EXPECT_FALSE(is_fenced(queue.write({}, {}, 8)));
+    EXPECT_FALSE(is_fenced(queue.read({}, {}, 8)));
+    EXPECT_FALSE(is_fenced(queue.read({}, {}, 8)));
+    EXPECT_TRUE(is_fenced(queue.write({}, {}, 8)));
+    EXPECT_FALSE(is_fenced(queue.send({}, 8)));
+    EXPECT_FALSE(is_fenced(queue.fetch_add({}, {}, 1)));
+    EXPECT_TRUE(is_fenced(queue.compare_swap({}, {}, 1, 2)));
+    EXPECT_TRUE(is_fenced(queue.send({}, 8)));
+    queue.read({}, {}, 8);
+    EXPECT_TRUE(is_fenced(queue.write_value(1, {})));
+}
 
 // Both completions are there at once.
 TEST(KernelQueues, RingWhatCameBeforeAPostThatGaveUpAndFailWhatFollowsAtOnce) {
