@@ -48,7 +48,7 @@ Objection objection_to(const QueuePairNode& node, const Work& work) noexcept {
         return contradictory_work;
     }
     if (transport == Transport::ud || transport == Transport::srd || transport == Transport::dc_initiator) {
-        if (Inside::extra(work).peer == nullptr) {
+        if (Inside::extra(work).peer == nullptr && request.opcode != IBV_WR_BIND_MW && request.opcode != IBV_WR_LOCAL_INV) {
             return {EDESTADDRREQ, "UD, SRD and DC work needs a destination. Give it an open AddressHandle with to()"};
         }
     } else if (transport == Transport::dc_target || transport == Transport::xrc_target) {
@@ -103,7 +103,6 @@ void build(const QueuePairNode& node, const Work& work) noexcept {
     const auto& atomic = request.wr.atomic;
     pair->wr_id = request.wr_id;
     pair->wr_flags = request.send_flags;
-    bool has_data = true;
     switch (request.opcode) {
         case IBV_WR_SEND: ibv_wr_send(pair); break;
         case IBV_WR_SEND_WITH_IMM: ibv_wr_send_imm(pair, request.imm_data); break;
@@ -117,14 +116,10 @@ void build(const QueuePairNode& node, const Work& work) noexcept {
         case IBV_WR_ATOMIC_CMP_AND_SWP:
             ibv_wr_atomic_cmp_swp(pair, atomic.rkey, atomic.remote_addr, atomic.compare_add, atomic.swap);
             break;
-        case IBV_WR_LOCAL_INV:
-            ibv_wr_local_inv(pair, request.invalidate_rkey);
-            has_data = false;
-            break;
+        // These builders finish their WQE, and any setter would write over it.
+        case IBV_WR_LOCAL_INV: return ibv_wr_local_inv(pair, request.invalidate_rkey);
         case IBV_WR_BIND_MW:
-            ibv_wr_bind_mw(pair, request.bind_mw.mw, request.bind_mw.rkey, &request.bind_mw.bind_info);
-            has_data = false;
-            break;
+            return ibv_wr_bind_mw(pair, request.bind_mw.mw, request.bind_mw.rkey, &request.bind_mw.bind_info);
         default: return build_layout(node, work);
     }
 
@@ -137,7 +132,6 @@ void build(const QueuePairNode& node, const Work& work) noexcept {
         ibv_wr_set_xrc_srqn(pair, request.qp_type.xrc.remote_srqn);
     }
 
-    if (!has_data) return;
     if ((request.send_flags & IBV_SEND_INLINE) != 0) {
         set_inline_data(pair, request);
     } else if (request.num_sge == 1) {

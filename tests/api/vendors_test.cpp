@@ -71,6 +71,27 @@ TEST(SoftwareMlx5, InitiatorAlternatesBetweenTargetsAndRecoversFromAWrongKey) {
         Backend::mlx5);
 }
 
+TEST(SoftwareMlx5, InitiatorsBindAndInvalidateWithNoAddress) {
+    in_a_process([] {
+        use(Backend::mlx5);
+        const ProtectionDomain domain(Device::open());
+        CompletionQueue completions(domain.device());
+        const auto region = MemoryRegion::allocate(domain, 64, Access::local_write | Access::bind_windows);
+        const QueuePair target((XrcDomain(domain.device())));
+        QueuePair xrc(domain, completions,
+                      {.transport = Transport::xrc_initiator, .mlx5_send_ops = mlx5::SendOps::raw_wqe});
+        xrc.connect(target.address());
+        QueuePair dc(domain, completions, {.transport = Transport::dc_initiator});
+        for (QueuePair* pair : {&xrc, &dc}) {
+            MemoryWindow window(domain);
+            pair->post(window.bind(region, 0, 64, Access::remote_read)).check();
+            EXPECT_EQ(completions.next(patience()).check().opcode(), Opcode::bind);
+            pair->post(Work::invalidate(window.remote().key)).check();
+            EXPECT_EQ(completions.next(patience()).check().opcode(), Opcode::invalidate);
+        }
+    });
+}
+
 TEST(SoftwareMlx5, IndirectKeyPresentsScatteredMemory) {
     between(
         {.inline_size = 64,

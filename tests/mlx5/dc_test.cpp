@@ -91,6 +91,27 @@ TEST(DcStates, TargetGetsItsNumberAtReadyToReceiveAndStaysThere) {
     });
 }
 
+TEST(Dc, ABindOrInvalidationTakesNoAddress) {
+    constexpr std::uint64_t on_keys = IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV;
+    in_loopback({.kind = Kind::dc, .options = {.more_builders = on_keys}}, [](Party& party, Party&) {
+        const auto mr = party.device.enrol(party.bytes(), full_access | IBV_ACCESS_MW_BIND);
+        const auto window = own(ibv_alloc_mw(party.device.pd.get(), IBV_MW_TYPE_2));
+        const std::uint32_t key = ibv_inc_rkey(window->rkey);
+        const ibv_mw_bind_info range{mr.get(), party.memory.remote().address, 100, IBV_ACCESS_REMOTE_READ};
+        for (Work work : {Work(IBV_WR_BIND_MW, {}).binding(window.get(), key, range),
+                          Work(IBV_WR_LOCAL_INV, {}).invalidating(key)}) {
+            EXPECT_EQ(party.batch([&] { party.add(work); }), EINVAL);
+            const auto with_xrc_setter = [&] {
+                work.build(party.builder());
+                ibv_wr_set_xrc_srqn(party.builder(), 1);
+            };
+            EXPECT_EQ(party.batch(with_xrc_setter), EINVAL);
+            must(party.batch([&] { work.build(party.builder()); }));
+            party.sent();
+        }
+    });
+}
+
 TEST(Dc, SendsArriveThroughTheSharedQueue) {
     static constexpr std::array<std::size_t, 6> lengths{0, 1, 33, 4096, 4097, 60'000};
     between(

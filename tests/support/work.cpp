@@ -114,13 +114,13 @@ void Work::build(ibv_qp_ex* qp) {
     qp->wr_id = request_.wr_id;
     qp->wr_flags = request_.send_flags & ~unsigned{IBV_SEND_INLINE};
     build_operation(qp);
+    if (request_.opcode == IBV_WR_LOCAL_INV || request_.opcode == IBV_WR_BIND_MW) {
+        return;
+    }
     if (qp->qp_base.qp_type == IBV_QPT_UD) {
         ibv_wr_set_ud_addr(qp, request_.wr.ud.ah, request_.wr.ud.remote_qpn, request_.wr.ud.remote_qkey);
     } else if (qp->qp_base.qp_type == IBV_QPT_XRC_SEND) {
         ibv_wr_set_xrc_srqn(qp, request_.qp_type.xrc.remote_srqn);
-    }
-    if (request_.opcode == IBV_WR_LOCAL_INV || request_.opcode == IBV_WR_BIND_MW) {
-        return;
     }
     if ((request_.send_flags & IBV_SEND_INLINE) != 0) {
         std::vector<ibv_data_buf> buffers;

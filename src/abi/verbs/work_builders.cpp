@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "abi/verbs/addressed_request.hpp"
 #include "abi/verbs/newer.hpp"
 #include "abi/verbs/operations.hpp"
 #include "nic/objects/queue_pair.hpp"
@@ -72,10 +73,10 @@ void install_work_builders(nic::QueuePair& queue_pair) noexcept {
     std::memcpy(reinterpret_cast<std::byte*>(&queue_pair.handle) + newer::wr_flush_offset, &wr_flush, sizeof wr_flush);
 
     slots.wr_set_ud_addr = [](ibv_qp_ex* qp, ibv_ah* ah, uint32_t qpn, uint32_t qkey) {
-        batch_of(qp).current().destination = {ah, qpn, 0, qkey};
+        addressed_request(batch_of(qp)).destination = {ah, qpn, 0, qkey};
     };
     slots.wr_set_xrc_srqn = [](ibv_qp_ex* qp, uint32_t number) {
-        batch_of(qp).current().qp_type.xrc.remote_srqn = number;
+        addressed_request(batch_of(qp)).qp_type.xrc.remote_srqn = number;
     };
     slots.wr_set_inline_data = set_inline_data;
     slots.wr_set_inline_data_list = [](ibv_qp_ex* qp, std::size_t count, const ibv_data_buf* pieces) {
