@@ -111,7 +111,8 @@ public:
     [[nodiscard]] int descriptor() const;
 
     // The id's own queue pair, which the connection manager moves through its states. The port space decides its
-    // transport, and only the depths, sizes and shared_receives of `options` count. What is not given is made.
+    // transport, and only the depths, sizes, shared_receives and for RC mlx5_flags of `options` count. What is not
+    // given is made.
     QueuePair& create_queue_pair(const QueuePairOptions& options = {}, const ProtectionDomain* domain = nullptr,
                                  const CompletionQueue* sends = nullptr, const CompletionQueue* receives = nullptr);
     // These throw EINVAL until there is one. The references last until the id is closed.

@@ -88,8 +88,9 @@ public:
     [[nodiscard]] Mark mark() const;
     bool try_flush(const Mark& mark, Timeout timeout = no_wait);
 
-    // Flushes for up to `linger`, and ends it. False if something that was started or sent may not have arrived. The
-    // destructor does the same, and says on standard error if the time ran out.
+    // Flushes for up to `linger`, and ends it. False if something that was started or sent may not have arrived,
+    // which it also says on standard error unless a call has thrown that already. The destructor does the same, and
+    // exit() flushes a connection that is never destroyed.
     bool close() noexcept;
 
     // After start_connect(): whether the connection is made. Throws if it cannot be.

@@ -123,7 +123,9 @@ struct EndpointOptions {
     bool writes_take_receives = false;
 };
 
-// One thread at a time may use it. Once close() returns, the device has finished with all its contexts and memory.
+// One thread at a time may use it. Closing it, or exit(), gives the sends, reads and writes under way 2 seconds to end,
+// and says on standard error if they do not. Once close() returns, the device has finished with its contexts and
+// memory.
 class Endpoint : public Owner<ibv_qp> {
 public:
     Endpoint() = default;

@@ -78,6 +78,7 @@ struct QueuePairOptions {
     std::uint8_t rnr_retries = 7;  // When the peer has no receive posted; 7 is for ever.
     std::uint8_t rnr_timer = 12;   // The code of ibv_modify_qp(3): 12 is 0.64 ms.
 
+    // Scatter to CQE is off without `allow_scatter_to_cqe`, which is safe only while all buffers are host memory.
     mlx5::CreateFlags mlx5_flags = mlx5::CreateFlags::none;
     mlx5::SendOps mlx5_send_ops = mlx5::SendOps::none;
     bool unsolicited_writes = false;  // SRD: a peer's write with an immediate consumes no receive.

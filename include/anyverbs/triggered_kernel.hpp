@@ -395,7 +395,8 @@ private:
 
         // In turn, so that the record never passes an unwritten request and never goes back.
         if (!hold_on(ticket, [&] { return (load(&counters_->written) & ~must_ring) == ticket; })) return no_ticket;
-        const Unit head = control(index, opcode, sends_.queue_pair, units + 1, signalled | fence_for(opcode), immediate);
+        const Unit head =
+            control(index, opcode, sends_.queue_pair, units + 1, signalled | fence_for(opcode), immediate);
         block[0] = head;
         // A successor that has room will soon ring for both, unless it has run out of time.
         constexpr std::uint32_t most_unrung = 16;

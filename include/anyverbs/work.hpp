@@ -4,6 +4,7 @@
 #include <endian.h>
 #include <infiniband/verbs.h>
 
+#include <atomic>
 #include <cstdint>
 #include <cstring>
 
@@ -14,6 +15,13 @@ namespace anyverbs {
 
 class QueuePair;
 class SharedReceiveQueue;
+
+namespace detail {
+
+// How many open regions and keys the CPU cannot read. While there is none, inlining needs no check.
+extern std::atomic<std::size_t> ranges_beyond_cpu;
+
+}  // namespace detail
 
 // The local memory of a request: nothing, a slice, a region, or a list of slices. A list is not copied, and must last
 // until the request has been posted.
@@ -104,8 +112,14 @@ public:
     }
     // Unsignalled work makes no completion unless it fails, and holds its slot until a later completion is polled.
     Work& signaled(bool on = true) noexcept { return flag(IBV_SEND_SIGNALED, on); }
-    // The bytes are copied during the post. QueuePairOptions::inline_size is the limit.
-    Work& inlined(bool on = true) noexcept { return flag(IBV_SEND_INLINE, on); }
+    // The bytes are copied during the post. QueuePairOptions::inline_size is the limit. If they are not host
+    // memory, posting fails with EFAULT.
+    Work& inlined(bool on = true) noexcept {
+        flag(IBV_SEND_INLINE, on);
+        if (detail::ranges_beyond_cpu.load(std::memory_order_relaxed) != 0) [[unlikely]]
+            review_inlining();
+        return *this;
+    }
     // Starts only when earlier reads and atomics have finished.
     Work& fenced(bool on = true) noexcept { return flag(IBV_SEND_FENCE, on); }
     Work& solicited(bool on = true) noexcept { return flag(IBV_SEND_SOLICITED, on); }
@@ -141,6 +155,7 @@ private:
         addressed,
         too_long,
         contradictory,
+        beyond_cpu,
         list_layout,
         interleaved_layout,
         none,
@@ -180,6 +195,7 @@ private:
         request_.wr.atomic = {word.address, first, second, word.key};
         if (old.length < 8 || word.length < 8) extra_.kind = Kind::too_long;
     }
+    void review_inlining() noexcept;
     Work& flag(unsigned bit, bool on) noexcept {
         request_.send_flags = on ? request_.send_flags | bit : request_.send_flags & ~bit;
         return *this;

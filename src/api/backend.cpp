@@ -2,7 +2,6 @@
 #include "anyverbs/backend.hpp"
 
 #include <dlfcn.h>
-#include <pthread.h>
 #include <unistd.h>
 
 #include <array>
@@ -23,7 +22,7 @@ namespace {
 constexpr const char* variable = "ANYVERBS_BACKEND";
 constexpr std::array names{"automatic", "hardware", "software", "generic", "mlx5", "efa"};
 
-std::mutex choosing;
+Mutex choosing;
 std::atomic<const Table*> current{nullptr};
 std::atomic<Backend> in_use{Backend::automatic};
 
@@ -79,15 +78,18 @@ std::string software_folder() {
 }
 
 // Under `anyverbs run` this is the software NIC. The tables are never freed: objects may be closed during exit.
+// The callers of both hold `choosing`. A static's own guard would stay taken in a child that is forked meanwhile.
 const Table& system_table() {
-    static const Table* const table = new Table("");
+    static const Table* table = nullptr;
+    if (table == nullptr) table = new Table("");
     return *table;
 }
 
 const Table& software_table() {
     // The system's libraries are loaded first even so. Ours have the same sonames, and would otherwise be given to
     // whatever else in this process asks for rdma-core later.
-    static const Table* const table = system_table().is_software() ? &system_table() : new Table(software_folder());
+    static const Table* table = nullptr;
+    if (table == nullptr) table = system_table().is_software() ? &system_table() : new Table(software_folder());
     if (!table->has(Library::ibverbs)) fail("use", ENODEV, "{}", table->fault(Library::ibverbs));
     table->anyverbs_offer_all_profiles();
     return *table;
@@ -117,7 +119,6 @@ void choose(const char* source, Backend backend) {
         fail(source, ENODEV, "the software NIC has no {0} device. Add {0} to --nic or ANYVERBS_NIC",
              to_string(backend));
     }
-    if (current == nullptr) check("pthread_atfork", pthread_atfork(nullptr, nullptr, [] { ++Node::forks; }));
     in_use = backend;
     current = &table;
 }

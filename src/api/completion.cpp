@@ -79,6 +79,7 @@ const ibv_cq* CompletionChannel::next_event(Timeout timeout) {
 const ibv_cq* CompletionChannel::try_next_event(Timeout timeout) {
     const Deadline deadline(timeout);
     const int source = descriptor();
+    node_of<ChannelNode>(*this).check_served(ChannelNode::name);
     do {
         if (const ibv_cq* queue = take_event(raw())) return queue;
     } while (sleep_on({source}, deadline));
@@ -96,6 +97,8 @@ CompletionQueue::CompletionQueue(const Device& device, const CompletionQueueOpti
     const CompletionChannel own = node->shares_channel ? CompletionChannel() : CompletionChannel(device);
     const CompletionChannel& channel = node->shares_channel ? *options.channel : own;
     ibv_comp_channel* events = depend<ChannelNode>(*node, channel);
+    node->channel = &node_of<ChannelNode>(channel);
+    node->channel->served_in = forks;
 
     ibv_cq* made = nullptr;
     if (options.parent_domain != nullptr) {
@@ -125,6 +128,7 @@ std::size_t CompletionQueue::try_next(std::span<Completion> into, Timeout timeou
     auto& node = node_of<CompletionsNode>(*this);
     if (const std::size_t count = take(*this, into); count != 0 || timeout <= no_wait || into.empty()) return count;
 
+    node.channel->check_served(CompletionsNode::name);
     const Clock::time_point start = Clock::now();
     const Deadline deadline(timeout, start);
     std::unique_lock sleeper(node.sleeping, std::defer_lock);
@@ -143,7 +147,9 @@ std::size_t CompletionQueue::try_next(std::span<Completion> into, Timeout timeou
 }
 
 void CompletionQueue::arm(bool solicited_only) {
-    if (!node_of<CompletionsNode>(*this).shares_channel) {
+    const auto& node = node_of<CompletionsNode>(*this);
+    node.channel->check_served(CompletionsNode::name);
+    if (!node.shares_channel) {
         while (take_event(raw()->channel) != nullptr) {
         }
     }

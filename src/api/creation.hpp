@@ -9,6 +9,10 @@ namespace anyverbs::detail {
 ibv_qp_init_attr_ex plan_queue_pair(QueuePairNode& node, const ProtectionDomain& domain, const CompletionQueue& sends,
                                     const CompletionQueue& receives, const QueuePairOptions& options);
 
+// Whether it is of a kind to which mlx5 delivers small messages inside their completions, unless told not to. The CPU
+// then copies them to the receive's address, and crashes if that is not host memory.
+bool would_scatter(const QueuePairNode& node);
+
 // These set the node's handle and builders.
 void create_mlx5_queue_pair(QueuePairNode& node, ibv_qp_init_attr_ex& attributes);
 void create_srd_queue_pair(QueuePairNode& node, ibv_qp_init_attr_ex& attributes);

@@ -21,6 +21,8 @@ struct ThreadNode : Child<ibv_td> {
     using Child::Child;
 };
 
+Mutex borrowing;
+
 class DeviceList {
 public:
     DeviceList() : list_(check("ibv_get_device_list", verbs().ibv_get_device_list(&count_))) {}
@@ -94,9 +96,10 @@ DeviceEvent copy_of(const ibv_async_event& event) {
 }  // namespace
 
 std::shared_ptr<DeviceNode> detail::borrowed_device(ibv_context* context) {
-    static std::mutex mutex;
-    static auto* const known = new std::map<ibv_context*, std::weak_ptr<DeviceNode>>;  // Must outlast other statics.
-    const std::lock_guard guard(mutex);
+    using Known = std::map<ibv_context*, std::weak_ptr<DeviceNode>>;
+    const std::lock_guard guard(borrowing);
+    static Known* known = nullptr;  // Must outlast other statics.
+    if (borrowing.mend() || known == nullptr) known = new Known;
     std::weak_ptr<DeviceNode>& entry = (*known)[context];
     if (auto node = entry.lock()) return node;
     auto node = std::make_shared<DeviceNode>();

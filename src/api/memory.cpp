@@ -2,7 +2,9 @@
 
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/uio.h>
 
+#include "api/beyond_cpu.hpp"
 #include "api/node.hpp"
 #include "api/waiting.hpp"
 
@@ -19,6 +21,7 @@ struct RegionNode : Protected<ibv_mr> {
     using Protected::Protected;
 
     std::shared_ptr<const void> keep;
+    std::optional<BeyondCpu> mark;
 };
 
 struct DeviceMemoryNode : Child<ibv_dm> {
@@ -85,6 +88,14 @@ std::string registration_hint(int error, std::size_t size) {
     refused("ibv_reg_mr", error, registration_hint(error, size));
 }
 
+// Hardware registers a GPU's memory by an address at which the CPU finds nothing that it may read.
+bool is_beyond_cpu(void* start) noexcept {
+    std::byte byte{};
+    const iovec into{&byte, 1};
+    const iovec from{start, 1};
+    return process_vm_readv(getpid(), &into, 1, &from, 1, 0) < 0 && errno == EFAULT;
+}
+
 void register_in_place(MemoryRegion& region, const ProtectionDomain& domain, Bytes memory, Access access,
                        std::shared_ptr<const void> keep) {
     auto node = std::make_shared<RegionNode>(share<DomainNode>(domain));
@@ -100,6 +111,9 @@ void register_in_place(MemoryRegion& region, const ProtectionDomain& domain, Byt
     ibv_mr* made = verbs().ibv_reg_mr_iova2(domain.raw(), start, memory.size(), address, static_cast<unsigned>(access));
     if (made == nullptr) refuse_registration(errno, memory.size());
     node->own("ibv_reg_mr", made, verbs().ibv_dereg_mr);
+    if (!node->device->info.software && !has(access, Access::on_demand) && is_beyond_cpu(start)) {
+        node->mark.emplace(made->lkey, address, memory.size());
+    }
     give(region, node);
     Inside::describe(region, start, address, memory.size(), access);
 }
@@ -156,6 +170,7 @@ MemoryRegion MemoryRegion::on_device(const ProtectionDomain& domain, const Devic
     access = with_implied(access);
     const unsigned flags = static_cast<unsigned>(access) | IBV_ACCESS_ZERO_BASED;
     node->own("ibv_reg_dm_mr", ibv_reg_dm_mr(domain.raw(), source, 0, memory.size(), flags), verbs().ibv_dereg_mr);
+    node->mark.emplace(node->raw->lkey, 0, memory.size());
     auto region = owner_of<MemoryRegion>(node);
     Inside::describe(region, nullptr, 0, memory.size(), access);
     return region;
@@ -171,6 +186,7 @@ MemoryRegion MemoryRegion::from_dmabuf(const ProtectionDomain& domain, int file,
     node->own("ibv_reg_dmabuf_mr",
               verbs().ibv_reg_dmabuf_mr(domain.raw(), offset, size, address, file, static_cast<int>(access)),
               verbs().ibv_dereg_mr);
+    node->mark.emplace(node->raw->lkey, address, size);
     auto region = owner_of<MemoryRegion>(node);
     Inside::describe(region, nullptr, address, size, access);
     return region;

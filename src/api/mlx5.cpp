@@ -1,5 +1,6 @@
 #include "anyverbs/mlx5.hpp"
 
+#include "api/beyond_cpu.hpp"
 #include "api/creation.hpp"
 
 namespace anyverbs {
@@ -14,6 +15,12 @@ struct KeyNode : Protected<mlx5dv_mkey> {
 
     std::uint16_t entries = 0;
     std::uint64_t size = 0;
+    std::optional<BeyondCpu> mark;
+
+    void resize(std::uint64_t bytes) {
+        size = bytes;
+        mark.emplace(raw->lkey, 0, bytes);
+    }
 };
 
 bool is_mlx5(const DeviceNode& device) {
@@ -60,6 +67,12 @@ Work layout_work(KeyNode& key, Inside::Kind kind, const void* entries, std::size
 
 }  // namespace
 
+bool detail::would_scatter(const QueuePairNode& node) {
+    const Transport transport = node.options.transport;
+    return (transport == Transport::rc || transport == Transport::uc || transport == Transport::dc_target) &&
+           is_mlx5(*node.device);
+}
+
 void detail::create_mlx5_queue_pair(QueuePairNode& node, ibv_qp_init_attr_ex& attributes) {
     constexpr const char* call = "mlx5dv_create_qp";
     const QueuePairOptions& options = node.options;
@@ -67,7 +80,11 @@ void detail::create_mlx5_queue_pair(QueuePairNode& node, ibv_qp_init_attr_ex& at
     const bool is_target = options.transport == Transport::dc_target;
     require_mlx5(call, *node.device, is_initiator || is_target ? "DC transport" : "mlx5_flags or mlx5_send_ops");
 
-    mlx5dv_qp_init_attr extra{.create_flags = static_cast<std::uint32_t>(options.mlx5_flags),
+    mlx5::CreateFlags flags = options.mlx5_flags;
+    if (would_scatter(node) && !has(flags, mlx5::CreateFlags::allow_scatter_to_cqe)) {
+        flags = flags | mlx5::CreateFlags::disable_scatter_to_cqe;
+    }
+    mlx5dv_qp_init_attr extra{.create_flags = static_cast<std::uint32_t>(flags),
                               .send_ops_flags = static_cast<std::uint64_t>(options.mlx5_send_ops)};
     if (extra.create_flags != 0) extra.comp_mask |= MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS;
     if (extra.send_ops_flags != 0) extra.comp_mask |= MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS;
@@ -85,8 +102,8 @@ void detail::create_mlx5_queue_pair(QueuePairNode& node, ibv_qp_init_attr_ex& at
     if (const int error = errno; made == nullptr) {
         refused(call, error,
                 fmt::format("{} makes no {} queue pair of this size with mlx5_flags {:#x} and mlx5_send_ops {:#x}",
-                            node.device->info.name, to_string(options.transport), extra.create_flags,
-                            extra.send_ops_flags));
+                            node.device->info.name, to_string(options.transport),
+                            static_cast<std::uint32_t>(options.mlx5_flags), extra.send_ops_flags));
     }
     node.own(call, made, verbs().ibv_destroy_qp);
     if (node.operations == 0) return;
@@ -125,7 +142,7 @@ IndirectKey::IndirectKey(const ProtectionDomain& domain, std::uint16_t max_entri
 Work IndirectKey::list(std::span<const Slice> pieces, Access access) {
     auto& key = node_of<KeyNode>(*this);
     Work work = layout_work(key, Inside::Kind::list_layout, pieces.data(), pieces.size(), 1, access);
-    key.size = Pieces(pieces).length();
+    key.resize(Pieces(pieces).length());
     return work;
 }
 
@@ -139,7 +156,7 @@ Work IndirectKey::interleave(std::span<const Stride> strides, std::uint32_t roun
                     UINT16_MAX, "mlx5");
         round += stride.first.length;
     }
-    key.size = round * rounds;
+    key.resize(round * rounds);
     return work;
 }
 

@@ -3,38 +3,38 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
 #include "anyverbs/queue_pair.hpp"
 #include "api/failure.hpp"
+#include "api/forks.hpp"
 #include "api/table.hpp"
+#include "api/waiting.hpp"
 
 namespace anyverbs::detail {
 
-struct Node {
+struct Node : Origin {
     Node() noexcept { ++count; }
     Node(const Node&) = delete;
     Node& operator=(const Node&) = delete;
     virtual ~Node() { --count; }
 
-    // Whether it was made before a fork, and this is the child.
-    [[nodiscard]] bool is_inherited() const noexcept { return generation_ != forks; }
     // On hardware a child's handles name the parent's objects, so to destroy them would take them from the parent.
     [[nodiscard]] bool may_destroy() const noexcept { return !is_inherited() || chosen_table()->is_software(); }
 
     static inline std::atomic<std::size_t> count{0};
-    static inline unsigned forks = 0;  // It changes only in a new child, which has one thread.
-
-private:
-    unsigned generation_ = forks;
 };
+
+// A forked child can only close it. To use it would wait for ever, or disturb the parent.
+struct ParentsNode : Node {};
 
 template <class Raw>
 struct Handle : Node {
     ~Handle() override {
-        if (raw == nullptr || destroy == nullptr || !may_destroy() || destroy(raw) == 0) return;
+        if (raw == nullptr || destroy == nullptr || !may_destroy()) return;
+        before_waiting();
+        if (destroy(raw) == 0) return;
         // Something made through a raw handle still uses it, so the device may still use all that it needs.
         [[maybe_unused]] const auto* leaked = new (std::nothrow) auto(std::move(needs));
         take_cause();
@@ -58,7 +58,7 @@ struct DeviceNode : Handle<ibv_context> {
 
     DeviceInfo info;
     ibv_device_attr limits{};
-    std::mutex mutex;
+    Mutex mutex;
     std::weak_ptr<DomainNode> domain_of_ids;  // Under `mutex`.
 };
 
@@ -93,6 +93,13 @@ struct XrcDomainNode : Child<ibv_xrcd> {
 struct ChannelNode : Child<ibv_comp_channel> {
     static constexpr const char* name = "CompletionChannel";
     using Child::Child;
+
+    // Queue pairs stay with the parent, so in a forked child nothing comes until it has made one of its own.
+    void check_served(const char* kind) const {
+        if (served_in != forks) fail_inherited(kind);
+    }
+
+    std::atomic<unsigned> served_in{forks};
 };
 
 struct CompletionsNode : Child<ibv_cq> {
@@ -100,7 +107,8 @@ struct CompletionsNode : Child<ibv_cq> {
     using Child::Child;
 
     bool shares_channel = false;
-    std::mutex sleeping;  // Held by the one waiter that sleeps on the channel.
+    ChannelNode* channel = nullptr;
+    Mutex sleeping;  // Held by the one waiter that sleeps on the channel.
 };
 
 struct SharedReceivesNode : Protected<ibv_srq> {
@@ -116,7 +124,8 @@ struct QueuePairNode : Child<ibv_qp> {
     QueuePairOptions options;
     std::uint32_t psn = 0;
     std::optional<Address> peer;
-    std::vector<std::pair<Gid, std::uint16_t>> groups;
+    Mutex mutex;
+    std::vector<std::pair<Gid, std::uint16_t>> groups;  // Under `mutex`.
 
     std::uint64_t operations = 0;  // What its builders can do: ibv_qp_create_send_ops_flags.
     ibv_qp_ex* builders = nullptr;
@@ -158,10 +167,19 @@ struct Inside {
     fail(name, EBADF, "this {} is closed, moved from, or was never opened", name);
 }
 
+// Even if it has stayed with the parent.
 template <class Kind, class Raw>
-Kind& node_of(const Owner<Raw>& owner) {
+Kind& any_node_of(const Owner<Raw>& owner) {
     if (!owner) fail_closed(Kind::name);
     return static_cast<Kind&>(*Inside::node(owner));
+}
+
+template <class Kind, class Raw>
+Kind& node_of(const Owner<Raw>& owner) {
+    auto& node = any_node_of<Kind>(owner);
+    if (std::is_base_of_v<ParentsNode, Kind> && node.is_inherited()) [[unlikely]]
+        fail_inherited(Kind::name);
+    return node;
 }
 
 template <class Kind, class Raw>
@@ -190,6 +208,7 @@ OtherRaw* depend(Child<Raw>& node, const Owner<OtherRaw>& other) {
         fail(Kind::name, EINVAL, "this {} was made on another opening of a device ({}). Make all on the same Device",
              Kind::name, needed->device->info.name);
     }
+    if constexpr (std::is_same_v<Kind, CompletionsNode>) needed->channel->served_in = forks;
     node.needs.push_back(std::move(needed));
     return other.raw();
 }

@@ -14,6 +14,10 @@ inline constexpr Objection remote_too_short{
     EMSGSIZE, "the remote buffer is shorter than the local one, or an atomic has less than 8 bytes"};
 inline constexpr Objection contradictory_work{
     EINVAL, "only a send or write takes an immediate, and only a send without one can invalidate"};
+inline constexpr Objection inlined_beyond_cpu{
+    EFAULT,
+    "the CPU copies inlined bytes, and cannot read a GPU's memory, a dma-buf, device memory or an indirect key. Do not "
+    "inline them"};
 inline constexpr Objection needless_destination{
     EISCONN, "a connected queue pair sends only to its peer, so its work takes no to()"};
 

@@ -19,7 +19,9 @@ constexpr std::size_t most_idle = std::size_t{64} << 20U;  // Wholly free region
 
 std::uintptr_t round_up(std::uintptr_t value, std::size_t step) { return (value + step - 1) / step * step; }
 
-class PoolNode final : public Node, public std::pmr::memory_resource, public std::enable_shared_from_this<PoolNode> {
+class PoolNode final : public ParentsNode,
+                       public std::pmr::memory_resource,
+                       public std::enable_shared_from_this<PoolNode> {
 public:
     static constexpr const char* name = "MemoryPool";
 
@@ -27,11 +29,13 @@ public:
 
     template <class Take>
     auto from_region(Bytes inside, const Take& take) {
-        const std::lock_guard guard(mutex_);
+        const std::lock_guard guard(mutex);
         const auto region = region_at(reinterpret_cast<std::uintptr_t>(inside.data()));
         if (region == regions_.end()) fail(name, ERANGE, "this memory did not come from the pool");
         return take(region->second);
     }
+
+    Mutex mutex;
 
 private:
     using Regions = std::map<std::uintptr_t, MemoryRegion>;
@@ -41,7 +45,8 @@ private:
         if (bytes > SIZE_MAX / 4 || alignment > SIZE_MAX / 4) fail(name, ENOMEM, "{} bytes cannot be mapped", bytes);
         const std::size_t size = round_up(std::max<std::size_t>(bytes, 1), granule);
         const std::size_t room = size + (alignment > granule ? alignment : 0);
-        const std::lock_guard guard(mutex_);
+        if (is_inherited()) fail_inherited(name);  // The parent would give out the same memory.
+        const std::lock_guard guard(mutex);
         if (by_size_.lower_bound({room, 0}) == by_size_.end()) grow(room);
         const auto [length, start] = *by_size_.lower_bound({room, 0});
         remove_gap(gaps_.find(start));
@@ -56,7 +61,8 @@ private:
 
     void do_deallocate(void* memory, std::size_t bytes, std::size_t /*alignment*/) override {
         std::shared_ptr<PoolNode> last;  // May end this object, so it is released after the lock.
-        const std::lock_guard guard(mutex_);
+        if (mutex.is_torn()) return;
+        const std::lock_guard guard(mutex);
         auto start = reinterpret_cast<std::uintptr_t>(memory);
         std::uintptr_t end = start + round_up(std::max<std::size_t>(bytes, 1), granule);
         const auto region = region_at(start);
@@ -115,7 +121,6 @@ private:
 
     ProtectionDomain domain_;
     Access access_;
-    std::mutex mutex_;
     Regions regions_;
     Gaps gaps_;
     std::set<std::pair<std::size_t, std::uintptr_t>> by_size_;
@@ -128,7 +133,7 @@ private:
 }  // namespace
 
 MemoryPool::MemoryPool(const ProtectionDomain& domain, Access access) {
-    const auto node = std::make_shared<PoolNode>(owner_of<ProtectionDomain>(share<DomainNode>(domain)), access);
+    const auto node = make_guarded<PoolNode>(owner_of<ProtectionDomain>(share<DomainNode>(domain)), access);
     Inside::set(*this, node.get(), node);
 }
 

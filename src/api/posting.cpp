@@ -44,11 +44,13 @@ Objection objection_to(const QueuePairNode& node, const Work& work) noexcept {
     const ibv_send_wr& request = work.raw();
     if (kind >= Kind::too_long) [[unlikely]] {
         if (kind == Kind::too_long) return remote_too_short;
+        if (kind == Kind::beyond_cpu) return inlined_beyond_cpu;
         if (kind != Kind::contradictory) return objection_to_layout(node, work, kind == Kind::list_layout);
         return contradictory_work;
     }
     if (transport == Transport::ud || transport == Transport::srd || transport == Transport::dc_initiator) {
-        if (Inside::extra(work).peer == nullptr && request.opcode != IBV_WR_BIND_MW && request.opcode != IBV_WR_LOCAL_INV) {
+        if (Inside::extra(work).peer == nullptr && request.opcode != IBV_WR_BIND_MW &&
+            request.opcode != IBV_WR_LOCAL_INV) {
             return {EDESTADDRREQ, "UD, SRD and DC work needs a destination. Give it an open AddressHandle with to()"};
         }
     } else if (transport == Transport::dc_target || transport == Transport::xrc_target) {

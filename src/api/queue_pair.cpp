@@ -144,6 +144,7 @@ void detail::finish_queue_pair(QueuePair& owner, const std::shared_ptr<QueuePair
 }
 
 QueuePairNode::~QueuePairNode() {
+    if (mutex.is_torn()) abandon(groups);
     if (!may_destroy()) return;
     for (const auto& [group, lid] : groups) {
         const ibv_gid gid = raw_gid(group);
@@ -156,7 +157,8 @@ QueuePair::QueuePair(const ProtectionDomain& domain, const CompletionQueue& send
     auto node = std::make_shared<QueuePairNode>(node_of<DomainNode>(domain).device);
     ibv_qp_init_attr_ex attributes = plan_queue_pair(*node, domain, sends, receives, options);
     const bool is_dc = options.transport == Transport::dc_initiator || options.transport == Transport::dc_target;
-    if (is_dc || options.mlx5_flags != mlx5::CreateFlags::none || options.mlx5_send_ops != mlx5::SendOps::none) {
+    if (is_dc || would_scatter(*node) || options.mlx5_flags != mlx5::CreateFlags::none ||
+        options.mlx5_send_ops != mlx5::SendOps::none) {
         create_mlx5_queue_pair(*node, attributes);
     } else if (options.transport == Transport::srd) {
         create_srd_queue_pair(*node, attributes);
@@ -204,6 +206,8 @@ Address QueuePair::address() const {
 
 void QueuePair::attach(const Gid& group, std::uint16_t lid) {
     auto& node = node_of<QueuePairNode>(*this);
+    const std::lock_guard guard(node.mutex);
+    if (node.is_inherited()) fail_inherited(QueuePairNode::name);
     if (std::ranges::count(node.groups, std::pair(group, lid)) != 0) return;
     node.groups.reserve(node.groups.size() + 1);
     const ibv_gid gid = raw_gid(group);
@@ -213,6 +217,8 @@ void QueuePair::attach(const Gid& group, std::uint16_t lid) {
 
 void QueuePair::detach(const Gid& group, std::uint16_t lid) {
     auto& node = node_of<QueuePairNode>(*this);
+    const std::lock_guard guard(node.mutex);
+    if (node.is_inherited()) fail_inherited(QueuePairNode::name);
     const ibv_gid gid = raw_gid(group);
     check("ibv_detach_mcast", verbs().ibv_detach_mcast(raw(), &gid, lid));
     std::erase(node.groups, std::pair(group, lid));

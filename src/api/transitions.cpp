@@ -112,6 +112,7 @@ void QueuePair::modify(const ibv_qp_attr& attributes, int mask) {
     const auto& node = node_of<QueuePairNode>(*this);
     ibv_qp_attr copy = attributes;
     const auto from = static_cast<State>(node.raw->state);
+    before_waiting();
     const int error = verbs().ibv_modify_qp(node.raw, &copy, mask);
     if (error == 0) return;
     const State to = (mask & IBV_QP_STATE) != 0 ? static_cast<State>(attributes.qp_state) : from;

@@ -19,6 +19,14 @@ using Clock = std::chrono::steady_clock;
 // How long a wait polls before it sleeps: several round trips, and about what a sleep and a wake-up cost.
 inline constexpr std::chrono::microseconds spin_time{50};
 
+// A language binding sets this as it loads, to let go of its interpreter's lock.
+inline void (*on_waiting)() noexcept = nullptr;
+
+// Comes before a call that has no timeout and yet can wait for a peer: one that takes memory or a queue from it.
+inline void before_waiting() noexcept {
+    if (on_waiting != nullptr) on_waiting();
+}
+
 class Deadline {
 public:
     explicit Deadline(Timeout timeout, Clock::time_point now = Clock::now())

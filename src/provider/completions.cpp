@@ -91,8 +91,9 @@ ssize_t take(Queue& queue, void* buffer, std::size_t count, fi_addr_t* sources) 
 }
 
 [[gnu::flatten]] ssize_t read_entries(fid_cq* handle, void* buffer, std::size_t count, fi_addr_t* sources) noexcept {
-    return guarded([&] {
+    return guarded([&]() -> ssize_t {
         auto& queue = static_cast<Queue&>(*handle);
+        if (queue.origin.is_inherited()) return refuse_inherited();
         const std::lock_guard guard(queue.watcher.domain->lock);
         if (queue.empty() || queue.tail - queue.head < count) queue.watcher.drive();
         return take(queue, buffer, count, sources);
@@ -102,8 +103,9 @@ ssize_t take(Queue& queue, void* buffer, std::size_t count, fi_addr_t* sources) 
 // A threshold is only a hint, so one entry is enough.
 ssize_t wait_for_entries(fid_cq* handle, void* buffer, std::size_t count, fi_addr_t* sources, const void* /*threshold*/,
                          int timeout) noexcept {
-    return guarded([&] {
+    return guarded([&]() -> ssize_t {
         auto& queue = static_cast<Queue&>(*handle);
+        if (queue.origin.is_inherited()) return refuse_inherited();
         std::unique_lock lock(queue.watcher.domain->lock);
         queue.watcher.wait(lock, timeout, [&] { return !queue.empty() || queue.signalled.exchange(false); });
         return take(queue, buffer, count, sources);
@@ -112,6 +114,7 @@ ssize_t wait_for_entries(fid_cq* handle, void* buffer, std::size_t count, fi_add
 
 ssize_t read_error(fid_cq* handle, fi_cq_err_entry* entry, std::uint64_t /*flags*/) noexcept {
     auto& queue = static_cast<Queue&>(*handle);
+    if (queue.origin.is_inherited()) return refuse_inherited();
     const std::lock_guard guard(queue.watcher.domain->lock);
     if (queue.empty() || queue.front().ok()) return -FI_EAGAIN;
     const EndpointEvent& event = queue.front();
@@ -144,6 +147,7 @@ ssize_t read_error(fid_cq* handle, fi_cq_err_entry* entry, std::uint64_t /*flags
 
 int signal_queue(fid_cq* handle) noexcept {
     auto& queue = static_cast<Queue&>(*handle);
+    if (queue.origin.is_inherited()) return refuse_inherited();
     if (queue.watcher.descriptor() < 0) return refuse(FI_ENOSYS, "this queue was opened with FI_WAIT_NONE");
     queue.signalled = true;
     queue.watcher.ring();
@@ -174,6 +178,7 @@ using Field = std::uint64_t OperationCount::*;
 template <Field Which>
 std::uint64_t read_counter(fid_cntr* handle) noexcept {
     auto& counter = static_cast<Counter&>(*handle);
+    if (counter.origin.is_inherited()) return refuse_inherited(), 0;
     const std::lock_guard guard(counter.watcher.domain->lock);
     guarded([&] { return counter.watcher.drive(), 0; });  // There is no way to report a failure but the log.
     return counter.value().*Which;
@@ -182,6 +187,7 @@ std::uint64_t read_counter(fid_cntr* handle) noexcept {
 template <Field Which, bool Sets>
 int change_counter(fid_cntr* handle, std::uint64_t amount) noexcept {
     auto& counter = static_cast<Counter&>(*handle);
+    if (counter.origin.is_inherited()) return refuse_inherited();
     const std::lock_guard guard(counter.watcher.domain->lock);
     counter.offset.*Which += Sets ? amount - counter.value().*Which : amount;
     counter.watcher.wake();
@@ -191,6 +197,7 @@ int change_counter(fid_cntr* handle, std::uint64_t amount) noexcept {
 int wait_for_counter(fid_cntr* handle, std::uint64_t threshold, int timeout) noexcept {
     return guarded([&] {
         auto& counter = static_cast<Counter&>(*handle);
+        if (counter.origin.is_inherited()) return refuse_inherited();
         std::unique_lock lock(counter.watcher.domain->lock);
         const std::uint64_t failed = counter.value().failed;
         const auto reached = [&] { return counter.value().succeeded >= threshold; };
@@ -232,6 +239,7 @@ std::size_t size_of(fi_cq_format format) {
 }  // namespace
 
 Watcher::Watcher(Domain& parent, bool can_wait) : domain(parent) {
+    if (parent.origin.is_inherited()) detail::fail_inherited("domain");
     if (!can_wait) return;
     bell_ = detail::make_bell();
     poller_ = detail::make_poller({bell_.get()});
@@ -378,6 +386,7 @@ int try_wait(fid* object) {
     const bool is_queue = object->fclass == FI_CLASS_CQ;
     if (!is_queue && object->fclass != FI_CLASS_CNTR) return refuse(FI_EINVAL, "this is no queue or counter");
     Watcher& watcher = is_queue ? from<Queue>(object).watcher : from<Counter>(object).watcher;
+    if (watcher.domain->origin.is_inherited()) return refuse_inherited();
     if (watcher.descriptor() < 0) return refuse(FI_EINVAL, "this was opened with FI_WAIT_NONE");
     const std::lock_guard guard(watcher.domain->lock);
     watcher.arm();

@@ -30,6 +30,7 @@ int register_region(fid* handle, const fi_mr_attr* attributes, std::uint64_t fla
         if ((wanted & (FI_RECV | FI_READ)) != 0) access = access | Access::local_write;
 
         auto& domain = from<Domain>(handle);
+        if (domain.origin.is_inherited()) return refuse_inherited();
         auto region = std::make_unique<Region>(FI_CLASS_MR, region_basics, attributes->context);
         const iovec& buffer = *attributes->mr_iov;
         region->memory = MemoryRegion(domain.protection, {buffer.iov_base, buffer.iov_len}, access);
@@ -74,6 +75,7 @@ int insert_addresses(fid_av* handle, const void* addresses, std::size_t count, f
         return refuse(FI_EINVAL, "fi_av_insert needs addresses, and with FI_SYNC_ERR room for their errors");
     }
     auto& vector = static_cast<Vector&>(*handle);
+    if (vector.origin.is_inherited()) return refuse_inherited();
     const std::lock_guard guard(vector.domain->lock);
     int inserted = 0;
     for (std::size_t i = 0; i < count; ++i) {
@@ -95,6 +97,7 @@ int remove_addresses(fid_av* handle, fi_addr_t* places, std::size_t count, std::
         if (flags != 0) return refuse(FI_EBADFLAGS, "fi_av_remove takes no flags");
         if (places == nullptr && count != 0) return refuse(FI_EINVAL, "fi_av_remove needs addresses");
         auto& vector = static_cast<Vector&>(*handle);
+        if (vector.origin.is_inherited()) return refuse_inherited();
         const std::lock_guard guard(vector.domain->lock);
         for (const fi_addr_t place : std::span(places, count)) vector.table.remove(place);
         return 0;
@@ -104,6 +107,7 @@ int remove_addresses(fid_av* handle, fi_addr_t* places, std::size_t count, std::
 int look_up_address(fid_av* handle, fi_addr_t place, void* buffer, std::size_t* size) noexcept {
     return guarded([&] {
         auto& vector = static_cast<Vector&>(*handle);
+        if (vector.origin.is_inherited()) return refuse_inherited();
         const std::lock_guard guard(vector.domain->lock);
         const auto bytes = vector.table.address(place).serialize();
         std::copy_n(bytes.begin(), std::min(*size, bytes.size()), static_cast<std::byte*>(buffer));
@@ -142,6 +146,7 @@ int open_vector(fid_domain* handle, fi_av_attr* attributes, fid_av** result, voi
             return refuse(FI_ENOSYS, "an address vector cannot be named or asynchronous, or have receive contexts");
         }
         auto& domain = static_cast<Domain&>(*handle);
+        if (domain.origin.is_inherited()) return refuse_inherited();
         auto vector = std::make_unique<Vector>(FI_CLASS_AV, vector_basics, context);
         vector->ops = &vector_operations;
         vector->domain = Use(domain);

@@ -42,6 +42,7 @@ int get_option(fid* handle, int level, int name, void* value, std::size_t* size)
         return 0;
     };
     const auto& port = from<Port>(handle);
+    if (port.origin.is_inherited()) return refuse_inherited();
     const std::lock_guard guard(port.domain->lock);
     switch (name) {
         case FI_OPT_EFA_RNR_RETRY: return give(std::size_t{port.options.rnr_retries});
@@ -80,6 +81,7 @@ int set_option(fid* handle, int level, int name, const void* value, std::size_t 
         });
     };
     auto& port = from<Port>(handle);
+    if (port.origin.is_inherited()) return refuse_inherited();
     const std::lock_guard guard(port.domain->lock);
     const EndpointLimits& limits = port.domain->limits;
     std::size_t none = 0;
@@ -143,6 +145,7 @@ int bind_counter(Port& port, Counter& counter, std::uint64_t flags) {
 int bind(fid* handle, fid* bound, std::uint64_t flags) noexcept {
     return guarded([&] {
         auto& port = from<Port>(handle);
+        if (port.origin.is_inherited()) return refuse_inherited();
         const std::lock_guard guard(port.domain->lock);
         if (port.endpoint) return refuse(FI_EOPBADSTATE, "bind before fi_enable");
         const auto is_ours = [&](const Use<Domain>& domain) { return domain.get() == port.domain.get(); };
@@ -198,6 +201,7 @@ bool set_default_flags(Port& port, bool transmits, std::uint64_t flags) noexcept
 int control(fid* handle, int command, void* argument) noexcept {
     return guarded([&] {
         auto& port = from<Port>(handle);
+        if (port.origin.is_inherited()) return refuse_inherited();
         const std::lock_guard guard(port.domain->lock);
         if (command == FI_ENABLE) return enable(port);
         if (command != FI_GETOPSFLAG && command != FI_SETOPSFLAG) return -FI_ENOSYS;
@@ -215,6 +219,7 @@ int control(fid* handle, int command, void* argument) noexcept {
 
 int get_name(fid* handle, void* buffer, std::size_t* size) noexcept {
     const auto& port = from<Port>(handle);
+    if (port.origin.is_inherited()) return refuse_inherited();
     const std::lock_guard guard(port.domain->lock);
     const std::size_t room = std::exchange(*size, EndpointAddress::serialized_size);
     if (room < *size) return -FI_ETOOSMALL;
@@ -258,6 +263,7 @@ Port::~Port() {
 int open_endpoint(fid_domain* handle, fi_info* info, fid_ep** result, void* context) noexcept {
     return guarded([&] {
         auto& domain = static_cast<Domain&>(*handle);
+        if (domain.origin.is_inherited()) return refuse_inherited();
         const bool reliable = domain.type == EndpointType::reliable;
         const std::uint64_t possible = capabilities_of(domain.limits);
         if (info == nullptr || info->ep_attr == nullptr || info->tx_attr == nullptr || info->rx_attr == nullptr ||

@@ -17,7 +17,9 @@ struct EventQueue : Object<fid_eq> {
     using Object::Object;
 
     Use<Fabric> fabric;
-    detail::Descriptor descriptor;  // With FI_WAIT_FD, it counts the events.
+    // With FI_WAIT_FD: an eventfd that counts the events, and an epoll of it, which unlike it is never writable.
+    detail::Descriptor tokens;
+    detail::Descriptor descriptor;
     std::mutex mutex;
     std::condition_variable written;
     std::deque<std::pair<std::uint32_t, std::string>> events;
@@ -26,6 +28,7 @@ struct EventQueue : Object<fid_eq> {
 ssize_t wait_for_event(fid_eq* handle, std::uint32_t* type, void* buffer, std::size_t size, int timeout,
                        std::uint64_t flags) noexcept {
     auto& queue = static_cast<EventQueue&>(*handle);
+    if (queue.origin.is_inherited()) return refuse_inherited();
     std::unique_lock lock(queue.mutex);
     const auto has_event = [&] { return !queue.events.empty(); };
     if (timeout < 0) queue.written.wait(lock, has_event);
@@ -36,16 +39,17 @@ ssize_t wait_for_event(fid_eq* handle, std::uint32_t* type, void* buffer, std::s
     const auto length = static_cast<ssize_t>(bytes.copy(static_cast<char*>(buffer), size));
     if ((flags & FI_PEEK) != 0) return length;
     queue.events.pop_front();
-    if (eventfd_t one = 0; queue.descriptor.get() >= 0) eventfd_read(queue.descriptor.get(), &one);
+    if (eventfd_t one = 0; queue.tokens.get() >= 0) eventfd_read(queue.tokens.get(), &one);
     return length;
 }
 
 ssize_t write_event(fid_eq* handle, std::uint32_t type, const void* bytes, std::size_t size, std::uint64_t) noexcept {
-    return guarded([&] {
+    return guarded([&]() -> ssize_t {
         auto& queue = static_cast<EventQueue&>(*handle);
+        if (queue.origin.is_inherited()) return refuse_inherited();
         const std::lock_guard guard(queue.mutex);
         queue.events.emplace_back(type, std::string(static_cast<const char*>(bytes), size));
-        if (queue.descriptor.get() >= 0) eventfd_write(queue.descriptor.get(), 1);
+        if (queue.tokens.get() >= 0) eventfd_write(queue.tokens.get(), 1);
         queue.written.notify_all();
         return static_cast<ssize_t>(size);
     });
@@ -81,7 +85,8 @@ int open_event_queue(fid_fabric* fabric, fi_eq_attr* attributes, fid_eq** result
         queue->ops = &event_queue_operations;
         queue->fabric = Use(static_cast<Fabric&>(*fabric));
         if (wait == FI_WAIT_FD) {
-            queue->descriptor = {"eventfd", eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK | EFD_SEMAPHORE)};
+            queue->tokens = {"eventfd", eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK | EFD_SEMAPHORE)};
+            queue->descriptor = detail::make_poller({queue->tokens.get()});
         }
         *result = queue.release();
         return 0;
@@ -93,6 +98,7 @@ int try_wait_on_all(fid_fabric*, fid** objects, int count) noexcept {
         for (int i = 0; i < count; ++i) {
             if (objects[i]->fclass == FI_CLASS_EQ) {
                 auto& queue = from<EventQueue>(objects[i]);
+                if (queue.origin.is_inherited()) return refuse_inherited();
                 if (const std::lock_guard guard(queue.mutex); !queue.events.empty()) return -FI_EAGAIN;
             } else if (const int status = try_wait(objects[i])) {
                 return status;
@@ -164,6 +170,11 @@ int refuse(int code, const char* cause) noexcept {
         core.log(&this_provider, FI_LOG_WARN, FI_LOG_CORE, __func__, __LINE__, "%s\n", cause);
     }
     return -code;
+}
+
+int refuse_inherited() noexcept {
+    return refuse(FI_EBADF,
+                  "this stayed with the parent process at fork. Open a new domain, or fork before opening one");
 }
 
 int refuse_exception() noexcept {

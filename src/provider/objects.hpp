@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "anyverbs/endpoint.hpp"
+#include "api/forks.hpp"
 #include "api/waiting.hpp"
 #include "locks/biased_lock.hpp"
 
@@ -50,6 +51,9 @@ extern Core core;
 // The same, of the exception that is being handled.
 [[gnu::cold]] int refuse_exception() noexcept;
 
+// For a call that a forked child makes on what it has inherited.
+[[gnu::cold]] int refuse_inherited() noexcept;
+
 template <class Action>
 [[gnu::always_inline]] inline auto guarded(const Action& action) noexcept -> decltype(action()) {
     try {
@@ -70,6 +74,7 @@ struct Object : Handle {
 
     using Base = Handle;
     std::atomic<std::size_t> users{0};
+    detail::Origin origin;
 };
 
 template <class Ours>
@@ -104,6 +109,8 @@ private:
 template <class Ours>
 int close_unless_used(fid* handle) noexcept {
     Ours& object = from<Ours>(handle);
+    // The parent's threads may have been changing it, and to take it apart would change the parent's wait objects.
+    if (object.origin.is_inherited()) return 0;
     if (object.users != 0) return refuse(FI_EBUSY, "close first the objects that were opened on this, or bound to it");
     delete &object;
     return 0;
@@ -119,7 +126,8 @@ struct Fabric : Object<fid_fabric> {
     using Object::Object;
 };
 
-// One lock for a domain and all that is in it. FI_THREAD_DOMAIN goes without.
+// One lock for a domain and all that is in it. FI_THREAD_DOMAIN goes without. A forked child may find it taken for
+// good, so every call refuses an inherited object first.
 class DomainLock {
 public:
     void lock() {

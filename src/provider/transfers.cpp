@@ -82,6 +82,8 @@ template <class Start>
 [[gnu::always_inline]] inline ssize_t post(fid_ep* handle, uint64_t capability, Call call,
                                            const Start& start) noexcept {
     auto& port = static_cast<Port&>(*handle);
+    if (port.origin.is_inherited()) [[unlikely]]
+        return refuse_inherited();
     const std::lock_guard guard(port.domain->lock);
     const bool receives = capability == FI_RECV;
     const Port::Side& side = receives ? port.receive : port.transmit;

@@ -312,7 +312,7 @@ TEST(Connections, SayWhenTheirLingerRunsOut) {
                 testing::internal::CaptureStderr();
                 const bool arrived = closes && connection.close();
                 connection = Connection();
-                EXPECT_EQ(testing::internal::GetCapturedStderr().find("linger of 0.02 s") == std::string::npos, closes);
+                EXPECT_NE(testing::internal::GetCapturedStderr().find("linger of 0.02 s"), std::string::npos);
                 EXPECT_FALSE(arrived);
                 peer.barrier();
             },
@@ -323,6 +323,52 @@ TEST(Connections, SayWhenTheirLingerRunsOut) {
             },
             {.linger = a_while});
     }
+}
+
+TEST(Connections, SayWhenTheyEndedWithAMessageUnread) {
+    for (const bool has_asked : {false, true}) {
+        connected(
+            [=](Connection& connection, Channel& peer) {
+                peer.barrier();
+                connection.send(pattern(100'000, 1));
+                peer.barrier();
+                if (has_asked) {
+                    EXPECT_ERROR(ECONNRESET, "has gone", connection.flush(patience()));
+                }
+                testing::internal::CaptureStderr();
+                connection = Connection();
+                EXPECT_EQ(testing::internal::GetCapturedStderr().find("ended before") == std::string::npos, has_asked);
+            },
+            [](Connection&, Channel& peer) {
+                peer.barrier();
+                peer.barrier();
+                _exit(0);
+            });
+    }
+}
+
+// exit() destroys no local. The second message is sent later than the library's own handler of atexit() runs.
+TEST(Connections, DeliverWhatTheyAcceptedBeforeTheExit) {
+    in_two_processes(
+        [](Channel& peer) {
+            static Connection* open = nullptr;
+            must(std::atexit([] { open->send(pattern(100'000, 2)); }));
+            Connection connection = accepted(peer);
+            open = &connection;
+            peer.barrier();
+            connection.send(pattern(100'000, 1));
+            peer.barrier();
+            std::exit(0);
+        },
+        [](Channel& peer) {
+            Connection connection = connect("", peer.hear<std::uint16_t>(), patience());
+            peer.barrier();
+            peer.barrier();
+            for (const unsigned seed : {1, 2}) {
+                std::this_thread::sleep_for(5 * a_while);
+                EXPECT_EQ(connection.receive(patience()), pattern(100'000, seed));
+            }
+        });
 }
 
 // Once a queue pair has failed, some devices refuse work where others flush it.

@@ -1,6 +1,7 @@
 // DC, indirect keys and SRD, on the software NIC's mlx5 and EFA profiles.
 #include <set>
 
+#include "anyverbs/triggered.hpp"
 #include "api/helpers.hpp"
 
 namespace anyverbs::test {
@@ -88,6 +89,118 @@ TEST(SoftwareMlx5, InitiatorsBindAndInvalidateWithNoAddress) {
             EXPECT_EQ(completions.next(patience()).check().opcode(), Opcode::bind);
             pair->post(Work::invalidate(window.remote().key)).check();
             EXPECT_EQ(completions.next(patience()).check().opcode(), Opcode::invalidate);
+        }
+    });
+}
+
+// Device memory stands for a GPU's: the CPU cannot copy to its addresses, as it does for a message inside a completion.
+void expect_small_message_on_device(const ProtectionDomain& domain, const std::function<Posted(Receive)>& post,
+                                    const std::function<void()>& send, CompletionQueue& completions) {
+    const DeviceMemory memory(domain.device(), 64);
+    const auto region = MemoryRegion::on_device(domain, memory);
+    post(Receive(region)).check();
+    send();
+    ASSERT_EQ(completions.next(patience()).status(), Status::success);
+    std::string text(8, ' ');
+    memory.read(0, text);
+    EXPECT_EQ(text.substr(0, 5), "small");
+}
+
+TEST(SoftwareMlx5, SmallMessagesReachMemoryThatTheCpuCannot) {
+    for (const Transport transport : {Transport::rc, Transport::uc, Transport::dc_target}) {
+        in_a_process([&] {
+            setenv("MLX5_CQE_SIZE", "128", 1);  // Only then has a DC target room for a message.
+            use(Backend::mlx5);
+            const ProtectionDomain domain(Device::open());
+            CompletionQueue sends(domain.device());
+            CompletionQueue receives(domain.device());
+            SharedReceiveQueue shared(domain);
+            const bool is_dc = transport == Transport::dc_target;
+            QueuePair sender(domain, sends,
+                             {.transport = is_dc ? Transport::dc_initiator : transport, .inline_size = 8});
+            QueuePair receiver(domain, receives, {.transport = transport, .shared_receives = &shared});
+            const AddressHandle route(domain, receiver.address());
+            Work work = Work::send(Slice::unregistered("small")).inlined();
+            if (is_dc) {
+                work.to(route);
+            } else {
+                sender.connect(receiver.address());
+                receiver.connect(sender.address());
+            }
+            expect_small_message_on_device(
+                domain, [&](Receive receive) { return shared.post(receive); }, [&] { sender.post(work).check(); },
+                receives);
+        });
+    }
+}
+
+TEST(SoftwareMlx5, SmallMessagesReachSuchMemoryThroughAnId) {
+    const auto play = [](cm::Id& id, Channel& peer) {
+        const auto send = [&] {
+            peer.barrier();
+            id.post(Work::send(Slice::unregistered("small")).inlined()).check();
+            id.send_completions().next(patience()).check();
+        };
+        expect_small_message_on_device(
+            id.domain(), [&](Receive receive) { return id.post(receive); }, send, id.receive_completions());
+        peer.barrier();
+    };
+    const auto on_mlx5_alone = [] {
+        setenv("ANYVERBS_NIC", "mlx5", 1);
+        use(Backend::mlx5);
+    };
+    in_two_processes(
+        [&](Channel& peer) {
+            on_mlx5_alone();
+            cm::Id listener(cm::PortSpace::tcp);
+            listener.bind("", 0);
+            listener.listen();
+            peer.tell(listener.local_address().port);
+            cm::Id id = listener.next_request(patience());
+            id.create_queue_pair({.inline_size = 8});
+            id.accept({}, patience());
+            play(id, peer);
+        },
+        [&](Channel& peer) {
+            on_mlx5_alone();
+            cm::Id id(cm::PortSpace::tcp);
+            id.resolve_address("", peer.hear<std::uint16_t>(), patience());
+            id.resolve_route(patience());
+            ASSERT_EQ(id.device().info().name, "mlx5_0");
+            id.create_queue_pair({.inline_size = 8});
+            id.connect({}, patience());
+            play(id, peer);
+        });
+}
+
+TEST(SoftwareMlx5, WhatTheCpuCannotReadIsNotInlined) {
+    in_a_process([] {
+        use(Backend::mlx5);
+        const ProtectionDomain domain(Device::open());
+        CompletionQueue completions(domain.device());
+        QueuePair pair(domain, completions, {.inline_size = 64});
+        pair.connect(pair.address());
+        triggered::QueuePair raw(domain, {.inline_size = 64});
+        raw.connect(raw.address());
+        AddressTable peers(domain);
+        Endpoint endpoint(peers);
+        const Peer self = peers.insert(endpoint.address());
+        const auto host = MemoryRegion::allocate(domain, 64, Access::remote_write);
+        const auto on_device = MemoryRegion::on_device(domain, DeviceMemory(domain.device(), 64));
+        mlx5::IndirectKey key(domain, 4);
+        const std::array pieces{host.slice()};
+        static_cast<void>(key.list(pieces, Access::none));
+
+        for (const Slice& slice : {on_device.slice(8, 8), key.slice(8, 8)}) {
+            const Work work = Work::write(slice, host.remote()).inlined();
+            EXPECT_ERROR(EFAULT, "Do not inline", pair.post(work).check());
+            EXPECT_ERROR(EFAULT, "Do not inline", raw.post(work));
+            EXPECT_ERROR(EFAULT, "Do not inline", endpoint.send(self, slice, {.inlined = true}));
+        }
+        for (const Work& work : {Work(Work::write(on_device, host.remote()).inlined().inlined(false)),
+                                 Work(Work::write(host.slice(8, 8), host.remote()).inlined())}) {
+            pair.post(work).check();
+            completions.next(patience()).check();
         }
     });
 }

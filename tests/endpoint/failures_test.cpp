@@ -2,6 +2,7 @@
 #include <map>
 #include <random>
 #include <set>
+#include <thread>
 #include <vector>
 
 #include "anyverbs/efa.hpp"
@@ -296,6 +297,37 @@ TEST(Datagram, ABatchThatTheDeviceRefusesWakesAnEventLoop) {
             const EndpointEvent event = side.next();
             EXPECT_TRUE(!event.ok() && event.context == &side.contexts.back() && event.peer == self);
         }
+    });
+}
+
+// The receive comes late, so the message is still with its sender.
+TEST(Reliable, AnInjectOutlastsTheCloseOrTheExit) {
+    for (const bool exits : {false, true}) {
+        in_two_processes(
+            [=](Channel& channel) {
+                Side side;
+                ASSERT_TRUE(side.endpoint.inject(side.meet(channel), "last words"));
+                channel.barrier();
+                if (exits) std::exit(0);
+            },
+            [](Channel& channel) {
+                Side side;
+                side.meet(channel);
+                channel.barrier();
+                std::this_thread::sleep_for(5 * a_while);
+                side.expect();
+                EXPECT_EQ(side.next().length, 10U);
+            });
+    }
+}
+
+TEST(Reliable, ClosingTellsOfAnInjectThatFailed) {
+    in_a_process([] {
+        Side side({.rnr_retries = 0});
+        ASSERT_TRUE(side.endpoint.inject(side.table.insert(side.endpoint.address()), "unwanted"));
+        testing::internal::CaptureStderr();
+        side.endpoint.close();
+        EXPECT_NE(testing::internal::GetCapturedStderr().find("1 of its operations failed"), std::string::npos);
     });
 }
 

@@ -142,7 +142,7 @@ Event EventChannel::next_event(Timeout timeout) {
 
 std::optional<Event> EventChannel::try_next_event(Timeout timeout) {
     const Deadline deadline(timeout);
-    const auto channel = share<EventChannelNode>(*this);
+    const auto channel = own_channel(*this);
     do {
         if (auto event = take_event(channel, false)) return event;
     } while (sleep_on({channel->raw->fd}, deadline));

@@ -17,8 +17,15 @@ struct EventChannelNode : Handle<rdma_event_channel> {
     static std::shared_ptr<EventChannelNode> open();
 
     // Fetching an event touches its id and that id's queue pair, so destroying either takes this too.
-    std::mutex fetching;
+    Mutex fetching;
 };
+
+// Throws in a forked child, where no event would come, or on hardware the parent's.
+inline std::shared_ptr<EventChannelNode> own_channel(const cm::EventChannel& channel) {
+    auto node = share<EventChannelNode>(channel);
+    if (node->is_inherited()) fail_inherited(EventChannelNode::name);
+    return node;
+}
 
 // The rdma_cm_id itself. Its queue pair holds it, and so it cannot hold that.
 struct RawId : Node {
@@ -29,11 +36,14 @@ struct RawId : Node {
 
     std::shared_ptr<EventChannelNode> channel;
     rdma_cm_id* raw = nullptr;
-    std::vector<sockaddr_storage> groups;
+    Mutex mutex;
+    std::vector<sockaddr_storage> groups;  // Changed under `mutex`.
 };
 
-struct IdNode : Node {
+struct IdNode : ParentsNode {
     static constexpr const char* name = "Id";
+
+    ~IdNode() override;
 
     enum class Step : std::uint8_t { none, address, route, connect, accept, join };
 

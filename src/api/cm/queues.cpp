@@ -57,6 +57,7 @@ ProtectionDomain Id::domain() const {
         const Device opened = device();
         auto& shared = node_of<DeviceNode>(opened);
         const std::lock_guard guard(shared.mutex);
+        if (shared.mutex.mend()) abandon(shared.domain_of_ids);
         node.domain = shared.domain_of_ids.lock();
         if (!node.domain) shared.domain_of_ids = node.domain = share<DomainNode>(ProtectionDomain(opened));
     }
@@ -78,7 +79,8 @@ QueuePair& Id::create_queue_pair(const QueuePairOptions& options, const Protecti
                                  .inline_size = options.inline_size,
                                  .shared_receives = options.shared_receives,
                                  .key = is_datagram ? RDMA_UDP_QKEY : 0U,
-                                 .path = {.port = raw()->port_num}};
+                                 .path = {.port = raw()->port_num},
+                                 .mlx5_flags = is_datagram ? mlx5::CreateFlags::none : options.mlx5_flags};
     const auto protection = given_domain != nullptr ? share<DomainNode>(*given_domain) : share<DomainNode>(domain());
     if (protection->device->raw != opened.raw()) {
         fail(call, EINVAL, "the domain is of another opening of a device. Make it on Id::device()");
@@ -90,12 +92,19 @@ QueuePair& Id::create_queue_pair(const QueuePairOptions& options, const Protecti
 
     auto pair = std::make_shared<QueuePairNode>(share<DeviceNode>(opened));
     pair->needs.push_back(node.id);
-    const ibv_qp_init_attr_ex plan =
-        plan_queue_pair(*pair, owner_of<ProtectionDomain>(protection), sent, received, plain);
-    ibv_qp_init_attr attributes{node.id.get(), plan.send_cq, plan.recv_cq, plan.srq, plan.cap, plan.qp_type, 0};
-    check(call, verbs().rdma_create_qp(raw(), plan.pd, &attributes));
+    ibv_qp_init_attr_ex plan = plan_queue_pair(*pair, owner_of<ProtectionDomain>(protection), sent, received, plain);
+    plan.qp_context = node.id.get();
+    if (would_scatter(*pair) || plain.mlx5_flags != mlx5::CreateFlags::none) {
+        // rdma_create_qp takes no flags of mlx5's. The connection manager moves whichever queue pair the id names.
+        create_mlx5_queue_pair(*pair, plan);
+        auto [attributes, mask] = attributes_for(State::init);
+        check("ibv_modify_qp", verbs().ibv_modify_qp(pair->raw, &attributes, mask));
+        raw()->qp = pair->raw;
+    } else {
+        check(call, verbs().rdma_create_qp(raw(), plan.pd, reinterpret_cast<ibv_qp_init_attr*>(&plan)));
+    }
     pair->own(call, raw()->qp, destroy_own_queue_pair);
-    finish_queue_pair(node.queue_pair, pair, attributes.cap);
+    finish_queue_pair(node.queue_pair, pair, plan.cap);
 
     node.domain = protection;
     node.sends = std::move(sent);

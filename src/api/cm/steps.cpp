@@ -10,15 +10,26 @@ namespace anyverbs {
 using namespace detail;
 
 void RawId::leave_groups() noexcept {
+    if (mutex.is_torn()) abandon(groups);
     for (sockaddr_storage& group : groups) chosen_table()->rdma_leave_multicast(raw, generic(group));
     groups.clear();
 }
 
 RawId::~RawId() {
+    if (mutex.is_torn()) abandon(groups);
     if (raw == nullptr || !may_destroy()) return;
+    before_waiting();
     const std::lock_guard guard(channel->fetching);
     leave_groups();
     chosen_table()->rdma_destroy_id(raw);
+}
+
+// No lock guards what a step changes, and a thread of the parent may have been in one.
+IdNode::~IdNode() {
+    if (!is_inherited()) return;
+    abandon(goal);
+    abandon(last);
+    abandon(unawaited);
 }
 
 namespace cm {
@@ -122,9 +133,7 @@ void set_id_option(const Id& id, int name, Value value) {
 
 Id::Id(PortSpace space) { create_id(*this, EventChannelNode::open(), space, true); }
 
-Id::Id(const EventChannel& channel, PortSpace space) {
-    create_id(*this, share<EventChannelNode>(channel), space, false);
-}
+Id::Id(const EventChannel& channel, PortSpace space) { create_id(*this, own_channel(channel), space, false); }
 
 void Id::bind(std::string_view host, std::uint16_t port) {
     rdma_cm_id* id = node_of<IdNode>(*this).id->raw;
@@ -208,6 +217,7 @@ void Id::establish() {
 
 void Id::disconnect() {
     if (node_of<IdNode>(*this).id->raw->verbs == nullptr) fail("rdma_disconnect", EINVAL, "the id is not connected");
+    before_waiting();
     check("rdma_disconnect", verbs().rdma_disconnect(raw()));
 }
 
@@ -216,6 +226,7 @@ void Id::join_multicast(std::string_view group, bool send_only, Timeout timeout)
     RawId& id = *idle_node(*this, call).id;
     if (id.raw->verbs == nullptr) fail(call, EINVAL, "the id has no device. Bind it to one address first");
     sockaddr_storage address = look_up("Id::join_multicast", group, 0, false);
+    std::unique_lock lock(id.mutex);
     id.groups.reserve(id.groups.size() + 1);
     rdma_cm_join_mc_attr_ex attributes{
         .comp_mask = RDMA_CM_JOIN_MC_ATTR_ADDRESS | RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS,
@@ -223,6 +234,7 @@ void Id::join_multicast(std::string_view group, bool send_only, Timeout timeout)
         .addr = generic(address)};
     check(call, verbs().rdma_join_multicast_ex(id.raw, &attributes, nullptr));
     id.groups.push_back(address);
+    lock.unlock();
     await_step(*this, Step::join, "join " + describe(address).host, timeout);
 }
 
@@ -231,6 +243,7 @@ void Id::leave_multicast(std::string_view group) {
     sockaddr_storage address = look_up("Id::leave_multicast", group, 0, false);
     const auto joined = std::ranges::find(id.groups, describe(address), describe);
     if (joined == id.groups.end()) fail("rdma_leave_multicast", EADDRNOTAVAIL, "the id has not joined {}", group);
+    const std::lock_guard changing(id.mutex);
     const std::lock_guard guard(id.channel->fetching);
     id.groups.erase(joined);
     check("rdma_leave_multicast", verbs().rdma_leave_multicast(id.raw, generic(address)));

@@ -12,27 +12,19 @@ namespace {
 
 using Turn = Monitor::Turn;
 
-struct ListenerNode : Node {
+struct ListenerNode : ParentsNode {
     static constexpr const char* name = "Listener";
 
     cm::Id id{cm::PortSpace::tcp};
     ConnectionOptions options;
 };
 
-// A forked child would wait for ever, or on hardware take what is meant for its parent.
-template <class Kind>
-Kind& own(const Owner<rdma_cm_id>& owner) {
-    auto& node = node_of<Kind>(owner);
-    if (node.is_inherited()) [[unlikely]] {
-        fail(Kind::name, EBADF, "it stayed with the parent process at fork. Fork before opening a device");
-    }
-    return node;
-}
-
 Connection open_connection(cm::Id id, const ConnectionOptions& options, bool passive) {
     rdma_cm_id* raw = id.raw();
+    const auto monitor = make_guarded<Monitor>(std::move(id), options, passive);
+    linger_at_exit(monitor, ExitStage::every);
     Connection connection;
-    Inside::set(connection, raw, std::make_shared<Monitor>(std::move(id), options, passive));
+    Inside::set(connection, raw, monitor);
     return connection;
 }
 
@@ -45,7 +37,7 @@ std::optional<Bytes> next_message(Turn& session, Timeout timeout) {
 }  // namespace
 
 bool Connection::try_send(Bytes message, Timeout timeout) {
-    Turn session(own<Monitor>(*this));
+    Turn session(node_of<Monitor>(*this));
     if (!session.wait(timeout, true, [&] { return session->can_send(message.size()); })) return false;
     session->send(message);
     return true;
@@ -56,7 +48,7 @@ std::vector<std::byte> Connection::receive(Timeout timeout) {
 }
 
 std::optional<std::vector<std::byte>> Connection::try_receive(Timeout timeout) {
-    Turn session(own<Monitor>(*this));
+    Turn session(node_of<Monitor>(*this));
     const auto message = next_message(session, timeout);
     if (!message) return std::nullopt;
     std::vector copy(message->begin(), message->end());
@@ -66,7 +58,7 @@ std::optional<std::vector<std::byte>> Connection::try_receive(Timeout timeout) {
 
 std::size_t Connection::receive_into(MutableBytes buffer, Timeout timeout) {
     constexpr const char* call = "Connection::receive_into";
-    Turn session(own<Monitor>(*this));
+    Turn session(node_of<Monitor>(*this));
     const Bytes message = or_timeout(call, next_message(session, timeout));
     if (message.size() > buffer.size()) {
         fail(call, EMSGSIZE, "the message has {} bytes, and the buffer only {}. It can still be received",
@@ -78,36 +70,36 @@ std::size_t Connection::receive_into(MutableBytes buffer, Timeout timeout) {
 }
 
 std::optional<std::size_t> Connection::try_peek(Timeout timeout) {
-    Turn session(own<Monitor>(*this));
+    Turn session(node_of<Monitor>(*this));
     const auto message = next_message(session, timeout);
     return message ? std::optional(message->size()) : std::nullopt;
 }
 
 RemoteBuffer Connection::receive_remote(Timeout timeout) {
-    Turn session(own<Monitor>(*this));
+    Turn session(node_of<Monitor>(*this));
     const auto buffer = RemoteBuffer::parse(or_timeout("Connection::receive_remote", next_message(session, timeout)));
     session->pop();
     return buffer;
 }
 
-ProtectionDomain Connection::domain() const { return Turn(own<Monitor>(*this))->id().domain(); }
+ProtectionDomain Connection::domain() const { return Turn(node_of<Monitor>(*this))->id().domain(); }
 
 std::uint64_t Connection::fetch_add(const RemoteBuffer& word, std::uint64_t addend, Timeout timeout) {
     const auto make = [](const Slice& old, const RemoteBuffer& target, std::uint64_t value, std::uint64_t) {
         return Work::fetch_add(old, target, value);
     };
-    return own<Monitor>(*this).atomic(make, word, addend, 0, timeout);
+    return node_of<Monitor>(*this).atomic(make, word, addend, 0, timeout);
 }
 
 std::uint64_t Connection::compare_swap(const RemoteBuffer& word, std::uint64_t expected, std::uint64_t desired,
                                        Timeout timeout) {
-    return own<Monitor>(*this).atomic(Work::compare_swap, word, expected, desired, timeout);
+    return node_of<Monitor>(*this).atomic(Work::compare_swap, word, expected, desired, timeout);
 }
 
-Ticket Connection::start(const Work& work) { return Turn(own<Monitor>(*this))->start(work); }
+Ticket Connection::start(const Work& work) { return Turn(node_of<Monitor>(*this))->start(work); }
 
 bool Connection::try_wait(Ticket ticket, Timeout timeout) {
-    Turn session(own<Monitor>(*this));
+    Turn session(node_of<Monitor>(*this));
     if (ticket > session->started()) {
         fail("Connection::wait", EINVAL, "there is no ticket {}: the latest is {}", ticket, session->started());
     }
@@ -115,14 +107,14 @@ bool Connection::try_wait(Ticket ticket, Timeout timeout) {
 }
 
 Ticket Connection::finished() const {
-    const Turn session(node_of<Monitor>(*this));
+    const Turn session(any_node_of<Monitor>(*this));
     return session->has_ended() ? session->started() : session->succeeded();
 }
 
-Mark Connection::mark() const { return Turn(own<Monitor>(*this))->mark(); }
+Mark Connection::mark() const { return Turn(node_of<Monitor>(*this))->mark(); }
 
 bool Connection::try_flush(const Mark& mark, Timeout timeout) {
-    Turn session(own<Monitor>(*this));
+    Turn session(node_of<Monitor>(*this));
     if (const Mark now = session->mark();
         mark.operations > now.operations || mark.messages > now.messages || mark.long_messages > now.long_messages) {
         fail("Connection::flush", EINVAL, "the mark is ahead of this connection. Take it from its mark()");
@@ -131,39 +123,39 @@ bool Connection::try_flush(const Mark& mark, Timeout timeout) {
 }
 
 bool Connection::close() noexcept {
-    const bool arrived = !*this || static_cast<Monitor&>(*Inside::node(*this)).linger() == Monitor::Lingered::arrived;
+    const bool arrived = !*this || static_cast<Monitor&>(*Inside::node(*this)).linger();
     Owner::close();
     return arrived;
 }
 
 bool Connection::try_establish(Timeout timeout) {
-    Turn session(own<Monitor>(*this));
+    Turn session(node_of<Monitor>(*this));
     return session.wait(timeout, false, [&] { return session->was_established(); });
 }
 
 void Connection::disconnect() {
-    if (auto& monitor = node_of<Monitor>(*this); !monitor.is_inherited()) monitor.disconnect();
+    if (auto& monitor = any_node_of<Monitor>(*this); !monitor.is_inherited()) monitor.disconnect();
 }
 
 bool Connection::is_connected() const {
-    if (node_of<Monitor>(*this).is_inherited()) return false;
-    const Turn session(own<Monitor>(*this));
+    if (any_node_of<Monitor>(*this).is_inherited()) return false;
+    const Turn session(node_of<Monitor>(*this));
     session->poll_events();
     return session->is_open() && (session->was_established() || session->is_passive());
 }
 
-bool Connection::arm() { return own<Monitor>(*this).arm(); }
+bool Connection::arm() { return node_of<Monitor>(*this).arm(); }
 
-int Connection::descriptor() const { return own<Monitor>(*this).descriptor(); }
+int Connection::descriptor() const { return node_of<Monitor>(*this).descriptor(); }
 
-SocketAddress Connection::local_address() const { return Turn(own<Monitor>(*this))->id().local_address(); }
+SocketAddress Connection::local_address() const { return Turn(node_of<Monitor>(*this))->id().local_address(); }
 
-SocketAddress Connection::peer_address() const { return Turn(own<Monitor>(*this))->id().peer_address(); }
+SocketAddress Connection::peer_address() const { return Turn(node_of<Monitor>(*this))->id().peer_address(); }
 
 Connection Listener::accept(Timeout timeout) { return or_timeout("Listener::accept", try_accept(timeout)); }
 
 std::optional<Connection> Listener::try_accept(Timeout timeout) {
-    auto& node = own<ListenerNode>(*this);
+    auto& node = node_of<ListenerNode>(*this);
     const Deadline deadline(timeout);
     while (auto request = node.id.try_next_request(deadline.left())) {
         // Any other request is dropped, which rejects it.

@@ -13,6 +13,8 @@ namespace {
 constexpr std::chrono::milliseconds event_interval{1};
 // A live peer's device takes a goodbye at once. This is for one that has stopped.
 constexpr std::chrono::seconds longest_goodbye{2};
+// A signal handler may have called exit() on the thread that holds the lock. These take about a second.
+constexpr std::uint32_t most_exit_refusals = 1000;
 
 void clear_alarm(const Descriptor& alarm) {
     eventfd_t count = 0;
@@ -22,35 +24,72 @@ void clear_alarm(const Descriptor& alarm) {
 }  // namespace
 
 Monitor::Monitor(cm::Id id, const ConnectionOptions& options, bool passive)
-    : linger_(options.linger), alarm_(make_bell()), session_(std::move(id), options, passive) {
+    : linger_(options.linger),
+      knows_of_loss_(linger_ <= no_wait),
+      alarm_(make_bell()),
+      session_(std::move(id), options, passive) {
     session_.poll_events();
 }
 
 Monitor::~Monitor() {
-    if (is_inherited()) return;
-    if (const std::chrono::duration<double> allowed = linger_; linger() == Lingered::timed_out && allowed.count() > 0) {
-        std::fprintf(stderr,
-                     "anyverbs: a Connection was destroyed, and not all that it had sent arrived within its linger of "
-                     "%g s. Call flush() first, raise linger, or call close() or disconnect() to accept that\n",
-                     allowed.count());
+    if (is_inherited()) {
+        abandon(woken_);  // Its destructor would wait for the parent's threads.
+        return;
     }
+    linger();
     disconnect();
 }
 
-Monitor::Lingered Monitor::linger() noexcept {
-    if (is_inherited()) return Lingered::arrived;  // That is the parent's concern.
+bool Monitor::linger() noexcept {
+    if (is_inherited()) return true;  // That is the parent's concern.
+    Turn session(*this);
+    knows_of_loss_ |= session->has_raised();
     try {
-        Turn session(*this);
-        return session.flush(session->mark(), std::exchange(linger_, no_wait)) ? Lingered::arrived
-                                                                               : Lingered::timed_out;
-    } catch (const std::exception&) {
-        return Lingered::ended;
+        if (session.flush(session->mark(), linger_)) return true;
+    } catch (const std::exception&) {  // It has ended.
+    }
+    report_loss();
+    return false;
+}
+
+bool Monitor::has_settled(Timeout waited) noexcept {
+    if (waited == no_wait) exit_mark_.reset();
+    const std::unique_lock lock(mutex, std::try_to_lock);
+    if (!lock) return ++exit_refusals_ > most_exit_refusals;
+    exit_refusals_ = 0;
+    const Mark mark = exit_mark_.value_or(session_.mark());
+    exit_mark_ = mark;
+    // One that has nothing to wait for still reads long messages, in case its peer is in this process.
+    if (waited != no_wait || !session_.has_reached(mark)) look(Clock::now(), true);
+    announce();
+    if (session_.has_reached(mark)) return true;
+    if (!session_.has_ended() && waited < linger_) return false;
+    knows_of_loss_ |= session_.has_raised();
+    report_loss();
+    return true;
+}
+
+void Monitor::report_loss() noexcept {
+    const std::chrono::duration<double> allowed = std::exchange(linger_, no_wait);
+    if (std::exchange(knows_of_loss_, true)) return;
+    if (session_.has_ended()) {
+        std::fputs(
+            "anyverbs: a Connection ended before all that it had sent was known to have arrived. Call flush() to learn "
+            "why, or disconnect() to accept that\n",
+            stderr);
+    } else {
+        std::fprintf(stderr,
+                     "anyverbs: a Connection is closing, and not all that it had sent arrived within its linger of %g "
+                     "s. Call flush() first, raise linger, or call disconnect() to accept that\n",
+                     allowed.count());
     }
 }
 
 void Monitor::disconnect() {
     Turn session(*this);
+    knows_of_loss_ = true;
     if (session->has_ended()) return;
+    before_waiting();
     try {
         session->say_goodbye();
         if (session->was_established() || session->is_passive()) {
@@ -94,7 +133,7 @@ void Monitor::look(Clock::time_point now, bool hungry) {
     if (hungry) session_.take_in();
 }
 
-void Monitor::pause(std::unique_lock<std::mutex>& lock, bool may_sleep, const Deadline& deadline) {
+void Monitor::pause(std::unique_lock<Mutex>& lock, bool may_sleep, const Deadline& deadline) {
     announce();
     if (!may_sleep) {
         lock.unlock();

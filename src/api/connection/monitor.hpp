@@ -5,19 +5,20 @@
 #include <mutex>
 
 #include "api/connection/session.hpp"
+#include "api/lingering.hpp"
 #include "api/node.hpp"
 #include "api/waiting.hpp"
 
 namespace anyverbs::detail {
 
-class Monitor final : public Node {
+class Monitor final : public ParentsNode, public Lingerer {
 public:
     static constexpr const char* name = "Connection";
 
     // The session, locked. When it ends, whoever sleeps is told of what has changed.
     class Turn {
     public:
-        explicit Turn(Monitor& monitor) : monitor_(monitor), lock_(monitor.mutex_) {}
+        explicit Turn(Monitor& monitor) : monitor_(monitor), lock_(monitor.mutex) {}
         Turn(const Turn&) = delete;
         Turn& operator=(const Turn&) = delete;
         ~Turn() { monitor_.announce(); }
@@ -48,36 +49,41 @@ public:
 
     private:
         Monitor& monitor_;
-        std::unique_lock<std::mutex> lock_;
+        std::unique_lock<Mutex> lock_;
     };
 
     Monitor(cm::Id id, const ConnectionOptions& options, bool passive);
     ~Monitor() override;
 
-    enum class Lingered : std::uint8_t { arrived, ended, timed_out };
-    // The flush before closing. Only the first call waits.
-    Lingered linger() noexcept;
+    // The flush before closing: whether all arrived. Only the first call waits.
+    bool linger() noexcept;
+    bool has_settled(Timeout waited) noexcept override;
     void disconnect();
     std::uint64_t atomic(Work (*make)(const Slice&, const RemoteBuffer&, std::uint64_t, std::uint64_t),
                          const RemoteBuffer& word, std::uint64_t first, std::uint64_t second, Timeout timeout);
     bool arm();
     int descriptor();
 
+    Mutex mutex;
+
 private:
     void look(Clock::time_point now, bool hungry);
-    void pause(std::unique_lock<std::mutex>& lock, bool may_sleep, const Deadline& deadline);
+    void pause(std::unique_lock<Mutex>& lock, bool may_sleep, const Deadline& deadline);
     void announce() noexcept;
     void watch();
+    void report_loss() noexcept;
 
     Timeout linger_;
-    std::mutex mutex_;
-    Descriptor alarm_;  // Wakes the sleeping thread.
+    bool knows_of_loss_;               // The program has accepted that messages may be lost, or has been told.
+    std::optional<Mark> exit_mark_;    // While the exit waits for it.
+    std::uint32_t exit_refusals_ = 0;  // How many times in a row the exit has found the lock taken.
+    Descriptor alarm_;                 // Wakes the sleeping thread.
     Session session_;
     Clock::time_point last_events_;
 
     // One thread sleeps on the descriptors, and any others until it wakes.
     std::optional<std::uint64_t> asleep_at_;  // The session's changes() that it knows of.
-    std::condition_variable woken_;
+    std::condition_variable_any woken_;
 
     // The event loop has an alarm of its own, which no thread clears.
     Descriptor loop_;

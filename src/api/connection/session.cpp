@@ -217,6 +217,7 @@ void Session::end() noexcept {
     if (std::exchange(ended_, true)) return;
     ++changes_;
     if (pair_ != nullptr) {
+        before_waiting();
         // It fails if the connection was never made, and has flushed the queue pair even then.
         chosen_table()->rdma_disconnect(id_.raw());
         take_cause();
@@ -236,8 +237,9 @@ void Session::end() noexcept {
     arrived_ = kept;
 }
 
-void Session::raise() const {
+void Session::raise() {
     constexpr const char* call = "Connection";
+    raised_ = true;
     if (failure_) std::rethrow_exception(failure_);
     if (closing_) fail(call, EPIPE, "this side has closed the connection");
     if (heard_goodbye_ && !lost_messages_) fail(call, EPIPE, "the peer has closed the connection");

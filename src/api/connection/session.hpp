@@ -40,7 +40,8 @@ public:
     [[nodiscard]] bool is_open() const { return !ended_ && !heard_goodbye_ && !closing_; }
     [[nodiscard]] bool has_ended() const { return ended_; }
     // Throws why it is not open.
-    [[noreturn]] void raise() const;
+    [[noreturn]] void raise();
+    [[nodiscard]] bool has_raised() const { return raised_; }
 
     // Takes no more work, and tells the peer as soon as it can.
     void say_goodbye();
@@ -148,6 +149,7 @@ private:
     bool broken_ = false;  // It must end.
     bool ended_ = false;
     bool lost_messages_ = false;
+    bool raised_ = false;
     std::exception_ptr failure_;
 
     std::uint32_t in_flight_ = 0;

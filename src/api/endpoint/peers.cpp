@@ -196,7 +196,7 @@ void PeersNode::destroy_retired() noexcept {
 }
 
 AddressTable::AddressTable(const ProtectionDomain& domain, EndpointType type, const Path& path) {
-    Inside::set(*this, domain.raw(), std::make_shared<PeersNode>(domain, type, path));
+    Inside::set(*this, domain.raw(), make_guarded<PeersNode>(domain, type, path));
 }
 
 Peer AddressTable::insert(const EndpointAddress& address) {
@@ -207,6 +207,7 @@ Peer AddressTable::insert(const EndpointAddress& address) {
         fail(call, EINVAL, "this table is for {} endpoints, which cannot reach {}", name_of(node.limits.transport),
              to_string(address));
     }
+    const std::lock_guard guard(node.mutex);
     node.destroy_retired();
     node.retired_ports.reserve(std::bit_ceil(node.ports.size() + 1));
     const auto port = node.ports.try_emplace({address.gid, address.lid}).first;
@@ -244,6 +245,7 @@ Peer AddressTable::insert(const EndpointAddress& address) {
 void AddressTable::remove(Peer peer) {
     auto& node = node_of<PeersNode>(*this);
     const PeersNode::Entry entry = node.at("AddressTable::remove", peer);
+    const std::lock_guard guard(node.mutex);
     for (EndpointNode* endpoint : node.endpoints) endpoint->flush_sends();
     node.free_places.insert(peer);
     node.forget_mark(entry.mark, peer);

@@ -22,7 +22,7 @@ inline std::uint64_t near_mark(std::uint16_t port, std::uint32_t number) noexcep
     return std::uint64_t{port} << 32U | number;
 }
 
-struct PeersNode : Node {
+struct PeersNode : ParentsNode {
     static constexpr const char* name = "AddressTable";
 
     // The peers behind one port share an address handle. An AddressHandle would take more memory than all the rest.
@@ -103,7 +103,7 @@ struct PeersNode : Node {
     // Places whose queue pair number a later address has too, oldest first. The index has only the latest.
     std::multimap<std::uint64_t, std::uint32_t> displaced;
     std::vector<EndpointNode*> endpoints;
-    std::mutex endpoints_mutex;  // Threads may open and close endpoints of their own on one table.
+    Mutex mutex;  // For every change. Threads may open and close endpoints of their own on one table.
 };
 
 }  // namespace anyverbs::detail

@@ -115,13 +115,8 @@ EndpointNode::EndpointNode(std::shared_ptr<PeersNode> table, const EndpointOptio
     if (limits.max_write != 0 && !options.writes_take_receives) open_write_target();
     store(headers.data(), signature_of(address));
 
-    const std::lock_guard guard(peers->endpoints_mutex);
+    const std::lock_guard guard(peers->mutex);
     peers->endpoints.push_back(this);
-}
-
-EndpointNode::~EndpointNode() {
-    const std::lock_guard guard(peers->endpoints_mutex);
-    std::erase(peers->endpoints, this);
 }
 
 Lane& EndpointNode::add_lane(Transport transport) {
@@ -229,6 +224,7 @@ void EndpointNode::note_failure(Lane& lane, Status status) noexcept {
 void EndpointNode::stop_receives() noexcept {
     receives_stopped = true;
     ibv_qp_attr error{.qp_state = IBV_QPS_ERR};
+    before_waiting();
     chosen_table()->ibv_modify_qp(recent->pair.raw(), &error, IBV_QP_STATE);
 }
 
@@ -252,7 +248,8 @@ void EndpointNode::restart_if_drained(Lane& lane) noexcept {
 }
 
 Endpoint::Endpoint(const AddressTable& peers, const EndpointOptions& options) {
-    const auto node = std::make_shared<EndpointNode>(share<PeersNode>(peers), options);
+    const std::shared_ptr<EndpointNode> node = std::make_unique<EndpointNode>(share<PeersNode>(peers), options);
+    linger_at_exit(node, ExitStage::last);
     Inside::set(*this, (node->is_dc ? node->message_target : node->recent->pair).raw(), node);
 }
 

@@ -7,6 +7,7 @@
 #include <exception>
 
 #include "api/endpoint/peers.hpp"
+#include "api/lingering.hpp"
 #include "api/waiting.hpp"
 
 namespace anyverbs::detail {
@@ -69,11 +70,10 @@ inline AddressHandle borrowed(ibv_ah* handle) noexcept {
     return owner;
 }
 
-struct EndpointNode : Node {
+struct EndpointNode final : ParentsNode, Lingerer {
     static constexpr const char* name = "Endpoint";
 
     EndpointNode(std::shared_ptr<PeersNode> table, const EndpointOptions& chosen);
-    ~EndpointNode() override;
 
     // Null if there is no room for another request to that peer.
     Lane* lane_to(const PeersNode::Entry& peer) {
@@ -107,6 +107,10 @@ struct EndpointNode : Node {
     void note_failure(Lane& lane, Status status) noexcept;
     void stop_receives() noexcept;
     void restart_if_drained(Lane& lane) noexcept;
+
+    // closing.cpp
+    ~EndpointNode() override;
+    bool has_settled(Timeout waited) noexcept override;
 
     // transfers.cpp
     void flush_sends();
@@ -150,6 +154,10 @@ struct EndpointNode : Node {
     Descriptor poller;
     Descriptor bell;
     bool has_rung = false;
+
+    // Of `sends_under_way`, those that closing has seen end; and the silent ones among them that failed.
+    std::uint32_t ended_in_closing = 0;
+    std::uint32_t failed_in_closing = 0;
 };
 
 }  // namespace anyverbs::detail

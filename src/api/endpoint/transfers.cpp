@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "api/beyond_cpu.hpp"
 #include "api/endpoint/queues.hpp"
+#include "api/objection.hpp"
 #include "api/waiting.hpp"
 
 namespace anyverbs {
@@ -304,6 +306,9 @@ bool Endpoint::send(Peer peer, const Pieces& from, const OperationOptions& optio
     check_context(call, options.context);
 
     const std::span used(pieces.data(), end);
+    if (options.inlined && ranges_beyond_cpu.load(std::memory_order_relaxed) != 0 && BeyondCpu::has_any(used))
+        [[unlikely]]
+        fail(call, inlined_beyond_cpu.error, "{}", inlined_beyond_cpu.cause);
     if (options.more || !node.held_work.empty()) return start_batched_send(node, used, peer, entry, options);
     Lane* lane = node.lane_to(entry);
     if (lane == nullptr) [[unlikely]]

@@ -82,8 +82,10 @@ const Gdrcopy& gdrcopy() {
     return loaded;
 }
 
-struct MappedPages {
+// Nothing of CUDA's or gdrcopy's is released in a forked child: it is the parent's, and so are their descriptors.
+struct MappedPages : Origin {
     ~MappedPages() {
+        if (is_inherited()) return;
         if (start != nullptr) gdrcopy().unmap(gdrcopy().handle, *pinned, start, size);
         if (pinned) gdrcopy().unpin(gdrcopy().handle, *pinned);
     }
@@ -110,7 +112,8 @@ void register_pages(Block& block, void* context) {
                 is_io ? "To map a NIC's doorbell, run as root or load the nvidia module with "
                         "NVreg_RegistryDwords=\"PeerMappingOverride=1;\""
                       : "The pages may be read-only, or partly registered already");
-    block.registration = std::shared_ptr<void>(block.start, [context](void* start) {
+    block.registration = std::shared_ptr<void>(block.start, [context, origin = Origin()](void* start) {
+        if (origin.is_inherited()) return;
         const cuda::Current current(context);
         cuda::driver().unregister_host(start);
     });
@@ -164,7 +167,8 @@ std::shared_ptr<std::byte> cuda::allocate(std::size_t size) {
     void* context = this_context();
     Address address = 0;
     check("cuMemAlloc", driver().allocate(&address, size));
-    return {reinterpret_cast<std::byte*>(address), [context, address](std::byte*) {
+    return {reinterpret_cast<std::byte*>(address), [context, address, origin = Origin()](std::byte*) {
+                if (origin.is_inherited()) return;
                 const Current current(context);
                 driver().free(address);
             }};
@@ -174,7 +178,7 @@ std::uint64_t Block::address_on_gpu(const void* inside) {
     const auto offset = static_cast<std::uint64_t>(static_cast<const std::byte*>(inside) - start);
     if (is_on_gpu()) return gpu_start + offset;
 
-    static std::mutex mutex;
+    static constinit Mutex mutex;
     const std::lock_guard guard(mutex);
     if (void* current = this_context(); current != context) {
         // Its owner may have pinned it already.

@@ -60,6 +60,11 @@ public:
 
     ~CudaStream() override {
         constexpr std::uint64_t grace_ns = 1'000'000'000;
+        if (is_inherited()) {  // CUDA does not survive a fork.
+            abandon(batch_);
+            abandon(held_);
+            return;
+        }
         const cuda::Current current(context_);
         // Nothing can cancel a blocked CUDA stream, so what it may yet touch must stay.
         if (!held_.empty() &&

@@ -1,7 +1,6 @@
 // A stream that is a thread.
 #include <pthread.h>
 #include <sys/prctl.h>
-#include <unistd.h>
 
 #include <condition_variable>
 #include <csignal>
@@ -97,8 +96,9 @@ public:
     }
 
     ~HostStream() override {
-        if (getpid() != process_) {  // A child of fork() has no such thread.
+        if (is_inherited()) {  // A child of fork() has no such thread.
             static_cast<void>(thread_.release());
+            abandon(worker_);
             return;
         }
         {
@@ -159,7 +159,6 @@ private:
 
     std::shared_ptr<Worker> worker_ = std::make_shared<Worker>();
     std::unique_ptr<std::thread> thread_;
-    pid_t process_ = getpid();
     Executor serial_ = next_serial++;
 };
 

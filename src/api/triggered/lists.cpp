@@ -41,6 +41,7 @@ void add(Script& script, const Operation& operation, Block* block) {
 }
 
 [[gnu::noinline]] void begin(std::unique_ptr<Script>& script) {
+    if (script && script->is_inherited()) fail_inherited("triggered::List");
     if (script) fail("triggered::List", EINVAL, "a part of this list has run. Call run() again, or clear()");
     script = std::make_unique<Script>();
 }
@@ -129,7 +130,7 @@ List& List::operator=(List&& other) noexcept {
 }
 
 inline Script& List::script() {
-    if (!script_ || script_->done != 0) [[unlikely]]
+    if (!script_ || script_->done != 0 || script_->is_inherited()) [[unlikely]]
         begin(script_);
     return *script_;
 }
@@ -212,7 +213,7 @@ List& List::fence() {
 }
 
 std::span<const Operation> List::operations() const noexcept {
-    return script_ ? script_->operations.subspan(script_->done) : std::span<Operation>();
+    return script_ && !script_->is_inherited() ? script_->operations.subspan(script_->done) : std::span<Operation>();
 }
 
 // Promises are kept one by one, so that after a timeout the rest can still be taken back.
@@ -220,6 +221,7 @@ void List::run(Timeout timeout) {
     constexpr const char* call = "triggered::List::run";
     if (!script_) return;
     Script& list = *script_;
+    if (list.is_inherited()) fail_inherited("triggered::List");
     list.check(call, calling_thread, true);
     const Deadline deadline(timeout);
     auto promise = list.promises.begin();
@@ -237,6 +239,8 @@ void List::run(Timeout timeout) {
 }
 
 void List::clear() noexcept {
+    // A forked child shares the rings, and would take back its parent's work.
+    if (script_ && script_->is_inherited()) static_cast<void>(script_.release());
     if (!script_) return;
     for (const Script::Promise& promise : script_->promises) {
         if (CompletionRing* queue = promise.completions) {

@@ -22,6 +22,7 @@ struct TakenPages {
     // A block that starts at the same place is shared only if `shares`.
     std::shared_ptr<Block> take(Block wanted, bool shares) {
         std::unique_lock lock(mutex);
+        if (mutex.mend()) abandon(blocks);
         auto found = blocks.lower_bound(wanted.start + round_up(wanted.size, page_size()));
         if (found != blocks.begin() && (--found, found->first + found->second.block.size > wanted.start)) {
             if (!shares) fail(MemoryNode::name, EEXIST, "some of these pages are in another Memory. Use that one");
@@ -37,13 +38,14 @@ struct TakenPages {
     void release(Block& block) {
         std::shared_ptr<const void> keep;  // Releasing it may run anything, so that waits until the lock is free.
         const std::lock_guard guard(mutex);
+        if (mutex.mend()) abandon(blocks);
         const auto found = blocks.find(block.start);
-        if (--found->second.users != 0) return;
+        if (found == blocks.end() || &found->second.block != &block || --found->second.users != 0) return;
         keep = std::move(block.keep);
         blocks.erase(found);
     }
 
-    std::mutex mutex;
+    Mutex mutex;
     std::map<std::byte*, Taken> blocks;
 };
 

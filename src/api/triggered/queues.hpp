@@ -109,7 +109,7 @@ struct ReceiveQueue {
 };
 
 // Indexes count entries, and wrap: consumed <= claimed.
-struct CompletionRing : Node {
+struct CompletionRing : ParentsNode {
     static constexpr const char* name = "triggered::CompletionQueue";
 
     [[nodiscard]] std::uint32_t* busy(std::uint32_t index) const { return flags + (index & (entries.count - 1)); }
@@ -142,7 +142,7 @@ private:
     std::size_t records_used_ = 0;
 };
 
-struct TriggeredNode : Node {
+struct TriggeredNode : ParentsNode {
     static constexpr const char* name = "triggered::QueuePair";
 
     // In the order that they need each other.

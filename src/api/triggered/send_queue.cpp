@@ -158,6 +158,7 @@ private:
     [[noreturn, gnu::always_inline]] void refuse_kind(Inside::Kind kind) const {
         if (kind == Inside::Kind::too_long) refuse(remote_too_short);
         if (kind == Inside::Kind::contradictory) refuse(contradictory_work);
+        if (kind == Inside::Kind::beyond_cpu) refuse(inlined_beyond_cpu);
         refuse(EOPNOTSUPP, "a layout cannot be triggered. Post it to an ordinary queue pair");
     }
 

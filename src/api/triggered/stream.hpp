@@ -31,7 +31,7 @@ private:
     std::vector<T> storage_;
 };
 
-struct Script {
+struct Script : Origin {
     // A chain of sends, or a claim.
     struct Promise {
         TriggeredNode* pair;
@@ -58,7 +58,7 @@ struct Script {
     bool needs_gpu = false;
 };
 
-struct StreamNode : Node {
+struct StreamNode : ParentsNode {
     static constexpr const char* name = "triggered::Stream";
 
     [[nodiscard]] virtual bool is_cuda() const noexcept = 0;

@@ -1,6 +1,11 @@
 // Reading and waiting on libfabric's queues and counters.
+#include <poll.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <future>
+#include <thread>
 
 #include "node.hpp"
 
@@ -112,6 +117,53 @@ TEST(Waiting, AnEventQueueHoldsWhatIsWritten) {
     entry = {};
     EXPECT_EQ(fi_eq_sread(eq, &type, &entry, sizeof entry, -1, 0), ssize_t{sizeof entry});
     EXPECT_TRUE(type == FI_NOTIFY && entry.data == 5);
+}
+
+TEST(Waiting, NoDescriptorIsWritable) {
+    OURS_ONLY("libfabric does not promise it");
+    Node node({.wait = FI_WAIT_FD});
+    fi_eq_attr attributes{.flags = FI_WRITE, .wait_obj = FI_WAIT_FD};
+    fid_eq* eq = nullptr;
+    node.open(fi_eq_open(node.fabric, &attributes, &eq, nullptr), eq);
+    pollfd watched{.events = POLLIN | POLLOUT};
+    for (fid* object : {&node.rx->fid, &node.sent->fid, &eq->fid}) {
+        must(fi_control(object, FI_GETWAIT, &watched.fd));
+        EXPECT_EQ(poll(&watched, 1, 0), 0);
+    }
+    const fi_eq_entry entry{};
+    EXPECT_EQ(fi_eq_write(eq, FI_NOTIFY, &entry, sizeof entry, 0), ssize_t{sizeof entry});
+    EXPECT_TRUE(poll(&watched, 1, 0) == 1 && watched.revents == POLLIN);
+}
+
+TEST(Waiting, AForkedChildClosesAllAndLeavesTheParentsDescriptorWorking) {
+    OURS_ONLY("libfabric does not promise it");
+    Pair pair({.wait = FI_WAIT_FD});
+    Node& b = pair.b;
+    b.expect();
+    std::jthread busy([&](const std::stop_token& stop) {
+        for (Entry entry{}; !stop.stop_requested();) fi_cq_read(b.tx, &entry, 1);
+    });
+    for (int i = 0; i < 10; ++i) {
+        const pid_t child = fork();
+        if (child == 0) {
+            alarm(std::chrono::duration_cast<std::chrono::seconds>(patience()).count());
+            Entry entry{};
+            bool sound =
+                fi_cq_sread(b.rx, &entry, 1, nullptr, -1) == -FI_EBADF && fi_inject(b.ep, "x", 1, 0) == -FI_EBADF;
+            for (; !b.opened.empty(); b.opened.pop_back()) sound &= fi_close(b.opened.back()) == 0;
+            _exit(sound ? 0 : 1);
+        }
+        int status = -1;
+        waitpid(child, &status, 0);
+        ASSERT_EQ(status, 0);
+    }
+    busy = {};
+
+    int descriptor = -1;
+    fid* queue = &b.rx->fid;
+    must(fi_control(queue, FI_GETWAIT, &descriptor) | fi_trywait(b.fabric, &queue, 1));
+    must(fi_inject(pair.a.ep, "x", 1, 0));
+    EXPECT_TRUE(readable_within(patience(), descriptor));
 }
 
 }  // namespace
