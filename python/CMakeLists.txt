@@ -9,7 +9,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/anyverbs)
-set(hot native/ledger.cpp native/posting.cpp)
+set(hot native/gil.cpp native/ledger.cpp native/posting.cpp)
 set(cold native/boundary.cpp native/connections.cpp native/devices.cpp native/memory.cpp native/owner.cpp
          native/pin.cpp native/queues.cpp native/work.cpp native/endpoint.cpp native/triggered.cpp)
 nanobind_add_module(anyverbs-python NB_DOMAIN anyverbs NB_SUPPRESS_WARNINGS NOMINSIZE PROTECT_STACK ${hot} ${cold})

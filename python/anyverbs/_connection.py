@@ -1,6 +1,5 @@
 """A reliable connection with messages and one-sided operations, and nothing to post or poll by hand."""
 
-import atexit
 import os
 import sys
 import time
@@ -15,7 +14,8 @@ from anyverbs import _native
 from anyverbs._buffers import Buffer
 from anyverbs._devices import ProtectionDomain
 from anyverbs._enums import Access
-from anyverbs._errors import Error, TimedOutError
+from anyverbs._errors import DisconnectedError, Error, TimedOutError, WorkError
+from anyverbs._exits import ExitHook
 from anyverbs._hosts import SocketAddress, look_up, look_up_async
 from anyverbs._memory import MemoryRegion
 from anyverbs._native import Owner, RemoteBuffer, Slice, Work
@@ -40,6 +40,7 @@ class Connection(Owner):
 
     _linger: float | None
     _process = 0
+    _knows_of_loss = False  # The program has accepted that messages may be lost, or has been told.
     _words: list[MemoryRegion]  # Idle places for the results of atomics.
 
     def __init__(self) -> None:
@@ -48,10 +49,14 @@ class Connection(Owner):
     def send(self, message: Buffer | RemoteBuffer, timeout: float | None = None) -> None:
         """Copies a message of any size, and returns when it is on its way. It arrives after earlier writes."""
         self._wait("Connection.send", timeout, _native.try_send, _as_buffer(message))
+        if _exit.has_run:
+            _linger_at_exit()
 
     async def send_async(self, message: Buffer | RemoteBuffer, timeout: float | None = None) -> None:
         """send(), for asyncio. The tasks of one loop send in the order of their calls."""
         await self._wait_async("Connection.send", timeout, _native.try_send, _as_buffer(message))
+        if _exit.has_run:
+            _linger_at_exit()
 
     def receive(self, timeout: float | None = None) -> bytes:
         """Waits for the next message."""
@@ -156,7 +161,7 @@ class Connection(Owner):
 
     async def wait_async(self, ticket: int, timeout: float | None = None) -> None:
         """wait(), for asyncio."""
-        await wait_async("Connection.wait", self, partial(_native.try_wait, self, ticket), timeout, self.arm, ticket)
+        await self._wait_async("Connection.wait", timeout, _native.try_wait, ticket, rank=ticket)
 
     def flush(self, timeout: float | None = None) -> None:
         """Waits until every earlier operation has finished and every earlier message is in the peer's memory."""
@@ -169,12 +174,13 @@ class Connection(Owner):
     def disconnect(self) -> None:
         """Ends it without lingering, and wakes all that wait on it. A stopped peer can delay this by 2 seconds."""
         _native.disconnect(self)
+        self._knows_of_loss = True
         wake(self)
 
     def close(self) -> None:
         """Waits up to `linger` seconds for what was sent to arrive, and ends it. So does dropping it.
 
-        If that time runs out, it is closed all the same, with a RuntimeWarning.
+        If that time runs out, or the connection ends first, it is closed all the same, with a RuntimeWarning.
         """
         with self._closing():
             self.flush(self._linger)
@@ -223,31 +229,44 @@ class Connection(Owner):
 
     @contextmanager
     def _closing(self) -> Iterator[None]:
+        knew = self._knows_of_loss
         try:
             yield
-        except TimedOutError:
-            self._warn_of_loss()
+        except (TimedOutError, DisconnectedError, WorkError) as error:
+            self._knows_of_loss = knew
+            self._warn_of_loss(has_ended=not isinstance(error, TimedOutError))
         except Error:
-            pass  # It has ended already.
+            pass  # It is closed already, is the parent's, or was never made.
         finally:
             Owner.close(self)
 
-    def _warn_of_loss(self) -> None:
-        if self._linger:
-            warnings.warn(
-                f"{self!r} is closed, and not all that it sent arrived within its linger of {self._linger} s. "
-                "Call flush() first, raise linger, or call disconnect() to accept that",
-                RuntimeWarning,
-                stacklevel=5,
-            )
+    def _warn_of_loss(self, *, has_ended: bool) -> None:
+        if self._linger == 0 or self._knows_of_loss:
+            return
+        what = (
+            "ended before all that it sent was known to have arrived. Call flush() to learn why"
+            if has_ended
+            else f"is closed, and not all that it sent arrived within its linger of {self._linger} s. "
+            "Call flush() first, raise linger"
+        )
+        self._linger = 0  # It has had its time.
+        warnings.warn(f"{self!r} {what}, or call disconnect() to accept that", RuntimeWarning, stacklevel=5)
 
     def _wait(self, call: str, timeout: float | None, attempt: Callable[..., T | None], *arguments: object) -> T:
-        return wait(call, self, partial(attempt, self, *arguments), timeout, self.arm)
+        try:
+            return wait(call, self, partial(attempt, self, *arguments), timeout, self.arm)
+        except (DisconnectedError, WorkError):
+            self._knows_of_loss = True
+            raise
 
     async def _wait_async(
-        self, call: str, timeout: float | None, attempt: Callable[..., T | None], *arguments: object
+        self, call: str, timeout: float | None, attempt: Callable[..., T | None], *arguments: object, rank: int | None = None
     ) -> T:
-        return await wait_async(call, self, partial(attempt, self, *arguments), timeout, self.arm)
+        try:
+            return await wait_async(call, self, partial(attempt, self, *arguments), timeout, self.arm, rank)
+        except (DisconnectedError, WorkError):
+            self._knows_of_loss = True
+            raise
 
     def _begin(self, work: Work, timeout: float | None) -> int:
         deadline_after(timeout)  # A bad one must start nothing.
@@ -280,20 +299,24 @@ def _make_connection(native: Owner, linger: float | None) -> Connection:
     connection = adopt(Connection, native)
     connection._linger, connection._words, connection._process = linger, [], os.getpid()
     _made[id(connection)] = connection
+    _exit.renew()
     return connection
 
 
 def _is_unflushed(connection: Connection, mark: tuple[int, int, int]) -> bool:
     """Asking also reads the long messages of its peer, which may be in this process."""
     try:
-        return connection.is_connected and not _native.try_flush(connection, *mark)
+        _native.is_connected(connection)  # It polls, which a flush that is done does not.
+        return not _native.try_flush(connection, *mark)
+    except (DisconnectedError, WorkError):
+        connection._warn_of_loss(has_ended=True)
     except Error:
-        return False
+        pass
+    return False
 
 
-@atexit.register
 def _linger_at_exit() -> None:
-    """A connection that a daemon thread holds is never dropped, so what it has sent would be lost."""
+    """A connection of a daemon thread or of a forked worker is never dropped, so what it has sent would be lost."""
     marks = {}
     for reference in _made.valuerefs():
         if (connection := reference()) is not None:
@@ -309,10 +332,13 @@ def _linger_at_exit() -> None:
                 break
             time.sleep(0.001)
         for connection in deadlines:
-            connection._warn_of_loss()
+            connection._warn_of_loss(has_ended=False)
     finally:
         for connection in deadlines:
             connection._linger = 0  # It has had its time.
+
+
+_exit = ExitHook(_linger_at_exit)
 
 
 class Listener(Owner):

@@ -6,9 +6,10 @@ from typing import Any
 from anyverbs._buffers import export_tensor, has_objects, refuse_buffer
 from anyverbs._enums import Opcode, Status
 from anyverbs._errors import Error, make_error
+from anyverbs._storage import hold_storage
 from anyverbs._waiting import wake
 
-__all__ = ["Opcode", "Status", "export_tensor", "has_objects", "make_error", "refuse_buffer", "wake"]
+__all__ = ["Opcode", "Status", "export_tensor", "has_objects", "hold_storage", "make_error", "refuse_buffer", "wake"]
 
 
 def close(owner: Any) -> None:

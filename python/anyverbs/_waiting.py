@@ -1,6 +1,6 @@
 """Every wait of the package.
 
-The native module never blocks. A wait tries a call, and sleeps on the object's descriptor until it is worth trying
+The native module never waits for an event. A wait tries a call, and sleeps on the object's descriptor until it is worth trying
 again. So sleeping is Python's own, which releases the GIL and runs signal handlers; and a wait that is interrupted or
 cancelled has taken nothing.
 
@@ -40,6 +40,7 @@ _LONGEST_SLEEP_MS = 2**31 - 1
 _waiters: dict[int, dict[object, Callable[[], object]]] = {}
 _lines: dict[tuple[int, str, object], "_Line"] = {}
 os.register_at_fork(after_in_child=_waiters.clear)
+os.register_at_fork(after_in_child=_lines.clear)
 
 
 class Source(Protocol):
@@ -158,6 +159,8 @@ class _Line:
         return self._places[0] is place
 
     def leave(self, place: _Place) -> None:
+        if _lines.get(self._key) is not self:
+            return  # This is a forked child, which shares the loop's selector with its parent.
         del self._places[bisect.bisect_left(self._places, place)]
         if self._places:
             with suppress(RuntimeError):  # The loop has been closed.

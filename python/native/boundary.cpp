@@ -6,6 +6,9 @@
 #include <bit>
 #include <cstring>
 
+#include "api/waiting.hpp"
+#include "gil.hpp"
+
 namespace anyverbs::python {
 namespace {
 
@@ -121,6 +124,7 @@ NB_MODULE(_native, module) {  // NOLINT(readability-identifier-naming)
     // What a daemon thread holds at exit is never released, through no fault of the program's.
     nb::set_leak_warnings(false);
     hooks = nb::object(nb::module_::import_("anyverbs._hooks").attr("__dict__")).attr("copy")().release().ptr();
+    anyverbs::detail::on_waiting = MayWait::let_go;
     nb::register_exception_translator(translate);
     for (const auto bind : {bind_owner, bind_memory, bind_work, bind_posting, bind_devices, bind_queues,
                             bind_connections, bind_endpoints, bind_triggered}) {

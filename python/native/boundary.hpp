@@ -34,17 +34,8 @@ using MaybeInteger = Typed<nb::detail::const_name("int | None")>;
 nb::object call_hook(const char* name, const nb::tuple& arguments);
 void release_last(PyObject* object);
 
-// The same care, for a slow call that other threads need not wait for.
+// The same care, for taking the GIL back.
 void reacquire(PyThreadState* state);
-class WithoutGil {
-public:
-    WithoutGil() = default;
-    WithoutGil(const WithoutGil&) = delete;
-    ~WithoutGil() { reacquire(state_); }
-
-private:
-    PyThreadState* state_ = PyEval_SaveThread();
-};
 
 // A strong reference to an object of the user's. Dropping it may run any code, ours included.
 class Ref {

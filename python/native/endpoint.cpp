@@ -1,4 +1,4 @@
-// Endpoint and its address table. Nothing here waits: the package does that, on the endpoint's descriptor.
+// Endpoint and its address table. The package waits for events, on the endpoint's descriptor.
 #include <fmt/core.h>
 
 #include <deque>
@@ -101,24 +101,25 @@ bool post(Holder& owner, std::uint64_t code, nb::handle place, nb::handle local,
     operation.id = Ref(id);
     const auto slices = take_pieces(operation, local, kind == OperationKind::receive || kind == OperationKind::read);
 
-    // From here on no Python code runs, which could close it.
     const auto endpoint = owner.as<Endpoint>();
     if (endpoint->idle.empty()) endpoint->idle.push_back(&endpoint->all.emplace_back());
     Context& context = *endpoint->idle.back();
-    Ledger& ledger = owner.ledger();
-    const Ledger::Tag tag = context.tag = ledger.enter(kept.ptr(), operation, Ledger::Ending::by_itself);
+    context.tag = owner.ledger().enter(kept.ptr(), operation, Ledger::Ending::by_itself);
+    endpoint->idle.pop_back();
     context.silent = silent;
     options.context = &context;
+    const RemoteBuffer far = remote != nullptr ? *remote : RemoteBuffer();
+    const auto take_back = [&] {
+        endpoint->idle.push_back(&context);
+        Ledger::settle(context.tag);
+    };
     try {
-        if (start(*endpoint, kind, peer, slices, remote != nullptr ? *remote : RemoteBuffer(), options)) {
-            endpoint->idle.pop_back();
-            return true;
-        }
+        if (in_turn([&] { return start(*endpoint, kind, peer, slices, far, options); })) return true;
     } catch (...) {
-        ledger.withdraw(tag);
+        take_back();
         throw;
     }
-    ledger.withdraw(tag);
+    take_back();
     return false;
 }
 
@@ -128,13 +129,18 @@ Any poll(const Holder& owner, nb::handle most) {
     nb::list found;
     // Settling can run code that polls or closes, so each event is finished before the next is taken.
     for (EndpointEvent event; found.size() < limit && (found.empty() || !owner.closed());) {
-        auto& endpoint = owner.peek<Endpoint>();
-        if (endpoint.poll({&event, 1}) == 0) break;
-        const std::string cause = event.ok() ? "" : endpoint.describe(event);
+        const auto endpoint = owner.as<Endpoint>();
+        std::string cause;
+        const bool has_event = in_turn([&] {  // A failure resets a queue pair.
+            if (endpoint->poll({&event, 1}) == 0) return false;
+            if (!event.ok()) cause = endpoint->describe(event);
+            return true;
+        });
+        if (!has_event) break;
         Context ended;
         if (auto* context = static_cast<Context*>(event.context)) {
             ended = *context;
-            endpoint.idle.push_back(context);
+            endpoint->idle.push_back(context);
         }
         const Ref id = Ledger::settle(ended.tag);
         if (ended.silent && event.ok()) continue;
@@ -158,14 +164,17 @@ void bind_tables(nb::module_& module) {
         const Path path = to_queue_pair_options(options).path;
         return Holder::of(AddressTable(*domain.as<ProtectionDomain>(), EndpointType{type}, path));
     });
-    module.def("insert_peer",
-               [](const Holder& table, nb::handle dict) { return table.as<AddressTable>()->insert(to_address(dict)); });
-    module.def("remove_peer",
-               [](const Holder& table, nb::handle peer) { table.as<AddressTable>()->remove(to<Peer>(peer, "peer")); });
-    module.def("address_of_peer", [](const Holder& table, nb::handle peer) {
-        return describe_address(table.as<AddressTable>()->address(to<Peer>(peer, "peer")));
+    module.def("insert_peer", [](const Holder& table, nb::handle dict) {
+        return call_in_turn<AddressTable>(table, &AddressTable::insert, to_address(dict));
     });
-    module.def("count_peers", [](const Holder& table) { return table.as<AddressTable>()->size(); });
+    module.def("remove_peer", [](const Holder& table, nb::handle peer) {
+        call_in_turn<AddressTable>(table, &AddressTable::remove, to<Peer>(peer, "peer"));
+    });
+    module.def("address_of_peer", [](const Holder& table, nb::handle peer) {
+        return describe_address(call_in_turn<AddressTable>(table, &AddressTable::address, to<Peer>(peer, "peer")));
+    });
+    module.def("count_peers",
+               [](const Holder& table) { return call_in_turn<AddressTable>(table, &AddressTable::size); });
 }
 
 }  // namespace
@@ -193,15 +202,16 @@ void bind_endpoints(nb::module_& module) {
             const auto peer = to<Peer>(place, "peer");
             const auto immediate = to_immediate(number);
             const Pin pin(message, Pin::Need::read);
-            return owner.as<Endpoint>()->inject(peer, pin.bytes, immediate);
+            return call_in_turn<Endpoint>(owner, &Endpoint::inject, peer, pin.bytes, immediate);
         },
         "endpoint"_a, "peer"_a.none(), "message"_a.none(), "immediate"_a.none());
-    module.def("flush_endpoint", [](const Holder& owner) { owner.as<Endpoint>()->flush(); });
+    module.def("flush_endpoint", [](const Holder& owner) { call_in_turn<Endpoint>(owner, &Endpoint::flush); });
     module.def("poll_endpoint", poll);
-    module.def("arm_endpoint", [](const Holder& owner) { owner.as<Endpoint>()->arm(); });
-    module.def("endpoint_descriptor", [](const Holder& owner) { return owner.as<Endpoint>()->descriptor(); });
+    module.def("arm_endpoint", [](const Holder& owner) { call_in_turn<Endpoint>(owner, &Endpoint::arm); });
+    module.def("endpoint_descriptor",
+               [](const Holder& owner) { return call_in_turn<Endpoint>(owner, &Endpoint::descriptor); });
     module.def("count_operations", [](const Holder& owner, std::uint64_t kind) {
-        const OperationCount count = owner.as<Endpoint>()->count(OperationKind{kind});
+        const OperationCount count = call_in_turn<Endpoint>(owner, &Endpoint::count, OperationKind{kind});
         return Any(nb::make_tuple(count.succeeded, count.failed));
     });
 }

@@ -24,7 +24,7 @@ int export_mapping(PyObject* self, Py_buffer* view, int flags) {
 }
 
 Holder hold(Registration made, void* start, bool writable = true) {
-    const auto owned = std::make_shared<Registration>(std::move(made));
+    const auto owned = share_waiting(std::move(made));
     const MemoryRegion region{owned->keep(),      owned,          start, writable, owned->remote(),
                               owned->raw()->lkey, owned->access()};
     Holder holder = Holder::of(std::make_shared<MemoryRegion>(region), owned->raw());
@@ -37,7 +37,7 @@ Holder register_buffer(const Holder& owner, nb::handle buffer, nb::handle wanted
     const auto reach = domain->device().info().software ? Pin::Reach::host : Pin::Reach::anywhere;
     Access access = wanted.is_none() ? Access::none : to<Access>(wanted, "access");
     const bool writes = (access & writing_rights) != Access::none;
-    const auto pin = std::make_shared<Pin>(buffer, writes ? Pin::Need::write : Pin::Need::read, reach);
+    const auto pin = Pin::lasting(buffer, writes ? Pin::Need::write : Pin::Need::read, reach);
     if (wanted.is_none() && pin->writable) access = Access::local_write;
     Registration made;
     try {
@@ -67,10 +67,13 @@ Holder allocate_block(const Holder& owner, nb::handle wanted, Access access) {
     const auto pool = owner.as<MemoryPool>();
     const std::size_t size = to_unsigned(wanted, "size", PTRDIFF_MAX);
     if (size == 0) throw invalid("size", "a buffer needs at least 1 byte");
-    void* start = pool->raw()->allocate(size);
-    const std::shared_ptr<void> block(start, [from = pool->raw(), size](void* used) { from->deallocate(used, size); });
-    const MemoryRegion region{block, nullptr, start, true, pool->remote({start, size}), pool->slice({start, 1}).key,
-                              access};
+    const MemoryRegion region = may_wait([&] {
+        void* start = pool->raw()->allocate(size);
+        const std::shared_ptr<void> block(
+            start, [from = pool->raw(), size](void* used) { may_wait([&] { from->deallocate(used, size); }); });
+        return MemoryRegion{block, nullptr, start, true, pool->remote({start, size}), pool->slice({start, 1}).key,
+                            access};
+    });
     return Holder::of(std::make_shared<MemoryRegion>(region), nullptr);
 }
 

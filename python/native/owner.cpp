@@ -47,12 +47,15 @@ void Holder::close() {
     if (users_ == 0 || at_once_) destroy();
 }
 
-// The queue goes first: only then has the device finished with the memory of its work.
+// The queue goes first: only then has the device finished with the memory of its work. Meanwhile other threads
+// run, and one that closes it too must find nothing to release.
 void Holder::destroy() {
     closed_ = true;
+    std::unique_ptr<Ledger> work = std::move(ledger_);
+    const std::vector<Link> used = std::exchange(used_, {});
     object_.reset();
-    forget_work();
-    use({});
+    work.reset();
+    for (const Link& other : used) other.holder->remove_user();
 }
 
 void Holder::use(std::vector<Link> others) {

@@ -1,11 +1,13 @@
 // Who keeps what alive. The GIL guards all of it.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <typeinfo>
 #include <vector>
 
 #include "boundary.hpp"
+#include "gil.hpp"
 
 namespace anyverbs::python {
 
@@ -28,7 +30,7 @@ public:
     template <class T>
     static Holder of(T object) {
         const void* raw = object.raw();
-        return of(std::make_shared<T>(std::move(object)), raw);
+        return of(share_waiting(std::move(object)), raw);
     }
     Holder(Holder&& other) noexcept;
     ~Holder();
@@ -88,6 +90,20 @@ private:
 };
 
 Link link_to(nb::handle owner, const char* name);
+
+// Calls a member of what `holder` has, in a scope that may wait. The arguments have been converted by then.
+template <class T, class Member, class... Arguments>
+auto call_waiting(const Holder& holder, Member member, const Arguments&... arguments) {
+    const auto object = holder.as<T>();
+    return may_wait([&] { return std::invoke(member, *object, arguments...); });
+}
+
+// The same, for what one thread at a time may use.
+template <class T, class Member, class... Arguments>
+auto call_in_turn(const Holder& holder, Member member, const Arguments&... arguments) {
+    const auto object = holder.as<T>();
+    return in_turn([&] { return std::invoke(member, *object, arguments...); });
+}
 
 // An owner that the user passed as the argument `name`. Null for None.
 template <class T>

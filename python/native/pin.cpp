@@ -2,6 +2,8 @@
 
 #include <nanobind/ndarray.h>
 
+#include "gil.hpp"
+
 namespace anyverbs::python {
 namespace {
 
@@ -63,6 +65,14 @@ Pin::Pin(nb::handle buffer, Need need, Reach reach) : view_(nullptr, release_vie
     if (!take_buffer(buffer)) take_tensor(buffer);
     if (!on_host && reach == Reach::host) refuse_buffer("accelerator", buffer);
     if (need == Need::write && !writable) refuse_buffer("read-only", buffer);
+}
+
+std::shared_ptr<Pin> Pin::lasting(nb::handle buffer, Need need, Reach reach) {
+    auto pin = lend(new Pin(buffer, need, reach));
+    if (!PyBytes_CheckExact(buffer.ptr()) && !PyByteArray_CheckExact(buffer.ptr())) {
+        pin->storage_ = Ref(call_hook("hold_storage", nb::make_tuple(buffer, pin->on_host)));
+    }
+    return pin;
 }
 
 bool Pin::take_buffer(nb::handle buffer) {

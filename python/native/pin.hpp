@@ -15,6 +15,9 @@ public:
 
     Pin(nb::handle buffer, Need need, Reach reach = Reach::host);
 
+    // For memory that is used after this call returns, when its owner could resize it or give it other storage.
+    static std::shared_ptr<Pin> lasting(nb::handle buffer, Need need, Reach reach = Reach::host);
+
     MutableBytes bytes;
     bool writable = true;
     bool on_host = true;
@@ -23,6 +26,7 @@ private:
     bool take_buffer(nb::handle buffer);
     void take_tensor(nb::handle buffer);
 
+    Ref storage_;
     Ref capsule_;
     std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> view_;
 };

@@ -1,6 +1,7 @@
 // The hot path: posting work, and polling for its completions.
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
 
 #include "work.hpp"
@@ -60,6 +61,20 @@ Ledger::Tag prepare(Ledger& ledger, PyObject* object, Receive& receive) {
     nb::raise_python_error();
 }
 
+// An invalidation waits for peers that are using the key. Meanwhile other threads may post, close or reset.
+[[gnu::noinline]] void post_invalidating(Holder& holder, std::vector<Work> requests) {
+    const auto queue = holder.as<QueuePair>();
+    const Posted posted = may_wait([&] {
+        MayWait::let_go();
+        return queue->post(requests);
+    });
+    if (posted) return;
+    for (std::size_t left = requests.size(); left > posted.count && !holder.closed(); --left) {
+        holder.ledger().withdraw(requests[left - 1].raw().wr_id);
+    }
+    throw_refusal(posted);
+}
+
 // No Python code runs between the first request and the last withdrawal, so one set of lists serves every thread.
 template <class Kind, class Queue>
 void post_all(Holder& holder, std::span<PyObject*> objects) {
@@ -81,6 +96,12 @@ void post_all(Holder& holder, std::span<PyObject*> objects) {
     } catch (...) {
         keep_only(0);
         throw;
+    }
+    if constexpr (std::is_same_v<Kind, Work>) {
+        const std::span batch(requests.data(), entered);
+        if (std::ranges::any_of(batch, [](const Work& work) { return work.raw().opcode == IBV_WR_LOCAL_INV; }))
+            [[unlikely]]
+            return post_invalidating(holder, {batch.begin(), batch.end()});
     }
     const Posted posted = entered == 1 ? queue.post(requests[0]) : queue.post(std::span(requests.data(), entered));
     if (posted) [[likely]]

@@ -160,13 +160,16 @@ void bind_queue_pairs(nb::module_& module) {
                [](const Holder& pair) { return to_dict(&pair.as<QueuePair>()->options(), options::fields); });
     module.def("state", [](const Holder& pair) { return static_cast<int>(pair.as<QueuePair>()->state()); });
     module.def("attributes", [](const Holder& pair) { return to_dict(pair.as<QueuePair>()->attributes()); });
-    module.def("connect", [](const Holder& pair, nb::handle peer) { pair.as<QueuePair>()->connect(to_address(peer)); });
-    module.def("move_to", [](const Holder& pair, int state) { pair.as<QueuePair>()->move_to(State{state}); });
+    module.def("connect", [](const Holder& pair, nb::handle peer) {
+        call_waiting<QueuePair>(pair, &QueuePair::connect, to_address(peer));
+    });
+    module.def("move_to",
+               [](const Holder& pair, int state) { call_waiting<QueuePair>(pair, &QueuePair::move_to, State{state}); });
     module.def("modify", [](const Holder& pair, nb::handle given, int mask) {
         ibv_qp_attr wanted{};
         from_dict(given, &wanted, attributes::fields);
         if (const nb::handle path = item(given, "ah_attr"); path.is_valid()) wanted.ah_attr = to_route(path);
-        pair.as<QueuePair>()->modify(wanted, mask);
+        call_waiting<QueuePair>(pair, &QueuePair::modify, wanted, mask);
     });
     module.def("set_membership", [](const Holder& owner, nb::handle group, bool member) {
         const Address wanted = to_address(group);

@@ -1,5 +1,7 @@
 // Triggered queues and streams. The GIL is what keeps a queue pair and its lists to one thread at a time.
 
+#include <algorithm>
+
 #include "memory.hpp"
 #include "work.hpp"
 
@@ -8,19 +10,6 @@ namespace {
 
 using triggered::Memory;
 using Pair = triggered::QueuePair;
-
-// A stream's thread may drop the last reference, and must not wait for the GIL to do so.
-template <class T>
-std::shared_ptr<T> share_with_streams(T* object) {
-    return {object, [](T* last) {
-                const auto destroy = [](void* pending) {
-                    delete static_cast<T*>(pending);
-                    return 0;
-                };
-                if (Py_IsInitialized() == 0) return;
-                PyGILState_Check() != 0 ? destroy(last) : Py_AddPendingCall(destroy, last);
-            }};
-}
 
 // Closing waits for the stream's thread, which may want the GIL.
 struct Stream {
@@ -45,6 +34,11 @@ struct List {
     void clear() {
         list.clear();
         withdraw_from(0);
+        std::exchange(pairs, {});
+    }
+    void hold(const Holder& pair) {
+        const auto held = pair.as<Pair>();
+        if (std::ranges::count(pairs, held) == 0) pairs.push_back(held);
     }
     void withdraw_from(std::size_t first) {
         while (unfired.size() > first) {
@@ -56,6 +50,8 @@ struct List {
 
     triggered::List list;
     std::vector<Prepared> unfired;
+    // So that a closed queue pair does not end inside `list`, which needs the GIL and so cannot wait for a peer.
+    std::vector<std::shared_ptr<Pair>> pairs;
 };
 
 // What a memoryview of a Memory is a view of.
@@ -81,6 +77,7 @@ const Held& request_in(nb::handle object, const char* wanted) {
 void prepare_send(const Holder& owner, nb::pointer_and_handle<Holder> pair, const nb::tuple& requests) {
     List& list = owner.peek<List>();
     Pair& queue = pair.p->peek<Pair>();
+    list.hold(*pair.p);
     const std::size_t first = list.unfired.size();
     try {
         std::vector<Work> chain;
@@ -125,11 +122,13 @@ bool try_run(const Holder& owner) {
     for (List::Prepared& work : std::exchange(list->unfired, {})) {
         if (work.operations > ran) list->unfired.push_back({std::move(work.pair), work.tag, work.operations - ran});
     }
+    if (is_done) std::exchange(list->pairs, {});
     return is_done;
 }
 
 Any take_completions(const Holder& pair, bool of_sends, bool only_awaited, nb::handle most) {
     nb::list result;
+    const auto held = pair.as<Pair>();  // Settling can close it.
     triggered::CompletionQueue queue = completions_of(pair, of_sends);
     Completion found{};
     for (auto left = to<std::size_t>(most, "limit"); left != 0; --left) {
@@ -150,7 +149,7 @@ void bind_memory_and_queues(nb::module_& module) {
         return Holder::of(Memory(to<std::size_t>(size, "size"), triggered::Placement{placement}));
     });
     module.def("triggered_borrow", [](nb::handle buffer) {
-        const auto pin = share_with_streams(new Pin(buffer, Pin::Need::write, Pin::Reach::anywhere));
+        const auto pin = Pin::lasting(buffer, Pin::Need::write, Pin::Reach::anywhere);
         return Holder::of(pin->on_host ? Memory::in_place(pin->bytes, pin)
                                        : Memory::on_gpu(pin->bytes.data(), pin->bytes.size(), pin));
     });
@@ -181,9 +180,9 @@ void bind_memory_and_queues(nb::module_& module) {
     module.def("triggered_state", [](const Holder& pair) { return static_cast<int>(pair.peek<Pair>().state()); });
     module.def("triggered_shared_queue", [](const Holder& pair) { return pair.peek<Pair>().shared_queue(); });
     module.def("triggered_connect", [](const Holder& pair, const nb::bytes& peer) {
-        pair.peek<Pair>().connect(Address::parse(bytes_of(peer)));
+        call_waiting<Pair>(pair, &Pair::connect, Address::parse(bytes_of(peer)));
     });
-    module.def("triggered_abort", [](const Holder& pair) { pair.peek<Pair>().abort(); });
+    module.def("triggered_abort", [](const Holder& pair) { call_waiting<Pair>(pair, &Pair::abort); });
     module.def("triggered_receive", post_receive);
     module.def("triggered_take", take_completions);
 }
@@ -196,6 +195,7 @@ void bind_lists(nb::module_& module) {
     module.def("triggered_send", prepare_send,
                nb::sig("def triggered_send(arg0: Owner, arg1: Owner, arg2: tuple[object, ...], /) -> None"));
     module.def("triggered_wait", [](const Holder& list, const Holder& pair, bool of_sends) {
+        list.peek<List>().hold(pair);
         list.peek<List>().list.wait(completions_of(pair, of_sends));
     });
     module.def("triggered_wait_value", [](const Holder& list, const Holder& memory, nb::handle offset, int condition,
@@ -226,7 +226,7 @@ Holder hold(triggered::Stream made) {
 
 // The function raises nothing, and returns whether it went well.
 void launch(const Holder& stream, nb::handle function) {
-    stream.as<Stream>()->stream.launch([held = share_with_streams(new Ref(function))]() mutable {
+    stream.as<Stream>()->stream.launch([held = lend(new Ref(function))]() mutable {
         if (Py_IsInitialized() == 0) return;
         const PyGILState_STATE state = PyGILState_Ensure();
         PyObject* result = PyObject_CallNoArgs(held->get());
@@ -249,7 +249,8 @@ void bind_streams(nb::module_& module) {
     module.def("triggered_submit", [](const Holder& stream, const Holder& owner) {
         const auto list = owner.as<List>();
         stream.as<Stream>()->stream.submit(list->list);
-        std::exchange(list->unfired, {});
+        const auto fired = std::exchange(list->unfired, {});
+        std::exchange(list->pairs, {});
     });
     module.def("triggered_launch", launch);
     module.def("triggered_synchronize", [](const Holder& owner, double seconds) {

@@ -27,7 +27,7 @@ const T& keep(Request& request, T value) {
 Slice add_piece(Request& request, nb::handle local, Role role) {
     std::optional<HeldSlice> held = to_slice(local);
     if (!held && role == Role::inlined) {
-        const auto pin = std::make_shared<Pin>(local, Pin::Need::read);
+        const auto pin = Pin::lasting(local, Pin::Need::read);
         request.kept.push_back(pin);
         return Slice::unregistered(pin->bytes);
     }
@@ -41,6 +41,12 @@ Slice add_piece(Request& request, nb::handle local, Role role) {
         throw Error("work", EFAULT,
                     "the destination is read-only. Register a writable buffer, such as a bytearray or a NumPy array, "
                     "with Access.LOCAL_WRITE");
+    }
+    if (const Holder& source = *held->source.holder;
+        role == Role::inlined && (!source.is<MemoryRegion>() || source.peek<MemoryRegion>().start == nullptr)) {
+        throw Error("work", EFAULT,
+                    "the CPU copies inline bytes, and cannot read a GPU's memory, a dma-buf, device memory or an "
+                    "indirect key. Leave inline=True out");
     }
     request.needs.push_back(std::move(held->source));
     return held->slice;
@@ -137,8 +143,11 @@ HeldWork make_bind(nb::handle window, nb::handle local, nb::handle access, nb::h
     const auto region = held.needs.back().holder->as<MemoryRegion>();
     if (region->registration == nullptr) throw invalid("MemoryWindow.bind", "a buffer of a pool cannot take windows");
     held.needs.push_back(link_to(window, "window"));
-    held.work = held.needs.back().holder->as<MemoryWindow>()->bind(
-        *region->registration, part.address - region->remote.address, part.length, to<Access>(access, "access"));
+    const auto bound = held.needs.back().holder->as<MemoryWindow>();
+    const auto rights = to<Access>(access, "access");
+    // The window lets go of an earlier region, which may be the end of that.
+    held.work = in_turn(
+        [&] { return bound->bind(*region->registration, part.address - region->remote.address, part.length, rights); });
     return finish(held, id, signaled, false, Py_None);
 }
 

@@ -173,3 +173,90 @@ def test_a_view_outlives_its_region(link):
         pool.allocate(64).memory[:] = bytes(64)
     views[0][:] = 2
     assert [int(view.sum()) for view in views] == [8192, 64]
+
+
+@pytest.mark.parametrize("view", [lambda values: values, lambda values: values[2:], memoryview])
+def test_numpy_cannot_resize_what_is_registered(link, view):
+    values = np.zeros(8)
+    for hold in link.register, lambda buffer: Work.send(buffer, inline=True):
+        held = hold(view(values))
+        with pytest.raises(ValueError, match="cannot resize"):
+            values.resize(1 << 20, refcheck=False)
+        del held
+    values.resize(16, refcheck=False)
+    assert values.size == 16
+
+
+class Storage:
+    """As torch's: it has memory and perhaps the right to resize it. A slice keeps the storage, but not its memory."""
+
+    def __init__(self, memory=None):
+        self.memory, self.address, self.resizable = memory, 0 if memory is None else memory.ctypes.data, True
+
+    def __getitem__(self, _):
+        view = Storage()
+        view.memory, view.address, view.resizable = self, self.address, False
+        return view
+
+    def _swap_data_ptr_(self, other):
+        self.__dict__, other.__dict__ = other.__dict__, self.__dict__
+
+    def new(self):
+        return Storage()
+
+    def data_ptr(self):
+        return self.address
+
+    def nbytes(self):
+        return 16
+
+    def is_shared(self):
+        return False
+
+
+class Replaceable(OldProducer):
+    """As torch's tensor, whose DLPack capsule holds neither its storage nor that one's memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.storage = Storage(np.zeros(16, np.uint8))
+        self.tensor.data = self.storage.address
+
+    def untyped_storage(self):
+        return self.storage
+
+
+@pytest.mark.parametrize(
+    "replace",
+    [
+        lambda tensor: setattr(tensor, "storage", Storage()),
+        lambda tensor: tensor.storage._swap_data_ptr_(Storage(np.zeros(16, np.uint8))),
+    ],
+    ids=["another storage", "other memory"],
+)
+def test_a_tensors_memory_lives_until_its_last_region_is_closed(link, replace):
+    tensor = Replaceable()
+    alive = weakref.ref(tensor.storage.memory)
+    first, second = link.register(tensor), link.register(tensor)
+    first.close()
+    replace(tensor)
+    assert alive() is not None
+    second.close()
+    assert alive() is None
+
+
+def test_a_tensor_gets_its_memory_back(link):
+    tensor = Replaceable()
+    before = dict(vars(tensor.storage))
+    link.register(tensor).close()
+    assert all(vars(tensor.storage)[name] is value for name, value in before.items())
+
+
+def test_what_the_cpu_cannot_read_is_not_inlined():
+    domain = av.ProtectionDomain(av.Device("mlx5_0"))
+    on_device = av.MemoryRegion.on_device(domain, av.DeviceMemory(domain.device, 64))
+    key = av.mlx5.IndirectKey(domain, 4)
+    key.list([av.MemoryRegion(domain, bytearray(8))], Access.NONE)
+    for source in on_device, [on_device.slice(8, 8)], key.slice():
+        with pytest.raises(av.UnusableBufferError, match="Leave inline=True out"):
+            Work.send(source, inline=True)

@@ -204,3 +204,38 @@ def test_a_forked_child_can_drop_what_it_inherited():
         print(os.wait()[1], len(far.receive(PATIENCE)))
         """
     assert finish(start(script)) == "0 100000\n"
+
+
+def test_a_forked_child_can_close_what_other_threads_are_using():
+    script = """
+        import os, signal, threading, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        from anyverbs import triggered
+        link, (near, far) = Link(), connect_pair()
+        table, pool, stream = av.AddressTable(link.domain, "datagram"), av.MemoryPool(link.domain), triggered.Stream.host()
+        endpoint, listener = av.Endpoint(table), av.listen()
+
+        def forever(step):
+            threading.Thread(target=lambda: [step() for _ in iter(int, 1)], daemon=True).start()
+
+        for wait in far.receive, endpoint.next, listener.accept, link.sent.next:
+            forever(wait)
+        forever(lambda: link.register(bytearray(8), EVERYTHING).close())
+        forever(lambda: (stream.launch(int), stream.synchronize()))
+        for _ in range(10):
+            if os.fork() == 0:
+                signal.alarm(PATIENCE)
+                refused = 0
+                for wait in far.receive, endpoint.next, listener.accept, link.sent.next, stream.synchronize:
+                    try:
+                        wait()
+                    except av.ClosedError as error:
+                        refused += "parent process" in error.cause
+                for owner in *vars(link).values(), near, far, table, pool, stream, endpoint, listener:
+                    owner.close()
+                os._exit(refused != 5)
+            assert os.wait()[1] == 0
+        print("done", flush=True)
+        os._exit(0)
+        """
+    assert finish(start(script)) == "done\n"
