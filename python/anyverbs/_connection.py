@@ -260,7 +260,12 @@ class Connection(Owner):
             raise
 
     async def _wait_async(
-        self, call: str, timeout: float | None, attempt: Callable[..., T | None], *arguments: object, rank: int | None = None
+        self,
+        call: str,
+        timeout: float | None,
+        attempt: Callable[..., T | None],
+        *arguments: object,
+        rank: int | None = None,
     ) -> T:
         try:
             return await wait_async(call, self, partial(attempt, self, *arguments), timeout, self.arm, rank)

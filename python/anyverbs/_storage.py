@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from contextlib import suppress
 from typing import Any, ClassVar
 
 
@@ -46,12 +47,14 @@ os.register_at_fork(after_in_child=lambda: setattr(_Claim, "_lock", threading.RL
 def _hold_tensor(tensor: Any, on_host: bool) -> object:
     """DLPack holds the tensor, which can be given another storage, and the storage other memory."""
     storage = tensor.untyped_storage()
-    # The storage of shared memory and of a GPU's is known by its deleter, and so must keep that.
-    if not on_host or not storage.nbytes() or storage.is_shared():
+    if not on_host or not storage.nbytes():
         return storage
-    if not hasattr(storage, "_swap_data_ptr_"):
-        return tensor.new_empty(0).byte().set_(storage).numpy()  # An exported storage cannot be resized.
-    return _Claim(storage)
+    # Shared memory is known as such by its deleter, and so must keep that. Like a GPU's, it cannot be claimed.
+    if hasattr(storage, "_swap_data_ptr_") and not storage.is_shared():
+        return _Claim(storage)
+    with suppress(RuntimeError):  # There is no NumPy.
+        tensor.new_empty(0).byte().set_(storage).numpy()  # A storage that has been exported is never resized.
+    return storage
 
 
 def hold_storage(buffer: Any, on_host: bool) -> list[object]:

@@ -1,8 +1,8 @@
 """Every wait of the package.
 
-The native module never waits for an event. A wait tries a call, and sleeps on the object's descriptor until it is worth trying
-again. So sleeping is Python's own, which releases the GIL and runs signal handlers; and a wait that is interrupted or
-cancelled has taken nothing.
+The native module never waits for an event. A wait tries a call, and sleeps on the object's descriptor until it is
+worth trying again. So sleeping is Python's own, which releases the GIL and runs signal handlers; and a wait that is
+interrupted or cancelled has taken nothing.
 
 One waiter can take the event that another sleeps for. So each has an alarm besides the descriptor, which rings when
 another leaves, when another finds that something has happened, and when the object is closed.

@@ -27,7 +27,7 @@ Holder hold(Registration made, void* start, bool writable = true) {
     const auto owned = share_waiting(std::move(made));
     const MemoryRegion region{owned->keep(),      owned,          start, writable, owned->remote(),
                               owned->raw()->lkey, owned->access()};
-    Holder holder = Holder::of(std::make_shared<MemoryRegion>(region), owned->raw());
+    Holder holder = Holder::of(share_waiting(region), owned->raw());
     if ((owned->access() & remote_rights) != Access::none) holder.close_at_once();
     return holder;
 }

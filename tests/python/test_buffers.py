@@ -3,6 +3,7 @@ import ctypes
 import gc
 import mmap
 import weakref
+from unittest.mock import Mock, call
 
 import numpy as np
 import pytest
@@ -243,6 +244,14 @@ def test_a_tensors_memory_lives_until_its_last_region_is_closed(link, replace):
     assert alive() is not None
     second.close()
     assert alive() is None
+
+
+def test_shared_storage_is_exported_so_that_it_cannot_be_resized(link):
+    tensor = Replaceable()
+    memory, tensor.storage.is_shared, tensor.new_empty = tensor.storage.memory, lambda: True, Mock()
+    link.register(tensor)
+    assert tensor.new_empty.mock_calls[-2:] == [call().byte().set_(tensor.storage), call().byte().set_().numpy()]
+    assert tensor.storage.memory is memory
 
 
 def test_a_tensor_gets_its_memory_back(link):

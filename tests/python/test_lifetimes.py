@@ -212,8 +212,8 @@ def test_a_forked_child_can_close_what_other_threads_are_using():
         warnings.simplefilter("ignore", DeprecationWarning)
         from anyverbs import triggered
         link, (near, far) = Link(), connect_pair()
-        table, pool, stream = av.AddressTable(link.domain, "datagram"), av.MemoryPool(link.domain), triggered.Stream.host()
-        endpoint, listener = av.Endpoint(table), av.listen()
+        table, pool = av.AddressTable(link.domain, "datagram"), av.MemoryPool(link.domain)
+        endpoint, listener, stream = av.Endpoint(table), av.listen(), triggered.Stream.host()
 
         def forever(step):
             threading.Thread(target=lambda: [step() for _ in iter(int, 1)], daemon=True).start()

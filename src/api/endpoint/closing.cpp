@@ -24,7 +24,9 @@ EndpointNode::~EndpointNode() {
         return;
     }
     std::unique_lock lock(peers->mutex);
-    flush_sends();
+    sends_under_way -= held_work.size();  // What `more` still holds back was never started.
+    held_work.clear();
+    held_sends.clear();
     lock.unlock();
     linger_on(std::array<Lingerer*, 1>{this});
     lock.lock();
