@@ -50,10 +50,8 @@ struct Gdrcopy {
     Gdrcopy() {
         Loader loader("libgdrapi.so.2", "Install gdrcopy 2", fault);
         void (*library_version)(int*, int*) = nullptr;
-        int (*driver_version)(void*, int*, int*) = nullptr;
         void* (*open)() = nullptr;
         loader.find(library_version, "gdr_runtime_get_version");
-        loader.find(driver_version, "gdr_driver_get_version");
         loader.find(open, "gdr_open");
         loader.find(pin, "gdr_pin_buffer");
         loader.find(unpin, "gdr_unpin_buffer");
@@ -61,14 +59,13 @@ struct Gdrcopy {
         loader.find(unmap, "gdr_unmap");
         if (!fault.empty()) return;
 
+        // The module's version is not asked for: gdrcopy 2.6 can work without the module, and then aborts in that call.
         int major = 0;
         int minor = 0;
         if (library_version(&major, &minor); major != 2) {
             fault = fmt::format("libgdrapi is version {}.{}, and must be 2.x", major, minor);
         } else if (handle = open(); handle == nullptr) {
             fault = "gdr_open failed. Load the gdrdrv module, and allow access to /dev/gdrdrv";
-        } else if (driver_version(handle, &major, &minor) != 0 || major != 2) {
-            fault = fmt::format("the gdrdrv module is version {}.{}, and must be 2.x", major, minor);
         }
     }
 
@@ -85,8 +82,10 @@ const Gdrcopy& gdrcopy() {
     return loaded;
 }
 
-struct MappedPages {
+// Nothing of CUDA's or gdrcopy's is released in a forked child: it is the parent's, and so are their descriptors.
+struct MappedPages : Origin {
     ~MappedPages() {
+        if (is_inherited()) return;
         if (start != nullptr) gdrcopy().unmap(gdrcopy().handle, *pinned, start, size);
         if (pinned) gdrcopy().unpin(gdrcopy().handle, *pinned);
     }
@@ -113,7 +112,8 @@ void register_pages(Block& block, void* context) {
                 is_io ? "To map a NIC's doorbell, run as root or load the nvidia module with "
                         "NVreg_RegistryDwords=\"PeerMappingOverride=1;\""
                       : "The pages may be read-only, or partly registered already");
-    block.registration = std::shared_ptr<void>(block.start, [context](void* start) {
+    block.registration = std::shared_ptr<void>(block.start, [context, origin = Origin()](void* start) {
+        if (origin.is_inherited()) return;
         const cuda::Current current(context);
         cuda::driver().unregister_host(start);
     });
@@ -167,7 +167,8 @@ std::shared_ptr<std::byte> cuda::allocate(std::size_t size) {
     void* context = this_context();
     Address address = 0;
     check("cuMemAlloc", driver().allocate(&address, size));
-    return {reinterpret_cast<std::byte*>(address), [context, address](std::byte*) {
+    return {reinterpret_cast<std::byte*>(address), [context, address, origin = Origin()](std::byte*) {
+                if (origin.is_inherited()) return;
                 const Current current(context);
                 driver().free(address);
             }};
@@ -177,7 +178,7 @@ std::uint64_t Block::address_on_gpu(const void* inside) {
     const auto offset = static_cast<std::uint64_t>(static_cast<const std::byte*>(inside) - start);
     if (is_on_gpu()) return gpu_start + offset;
 
-    static std::mutex mutex;
+    static constinit Mutex mutex;
     const std::lock_guard guard(mutex);
     if (void* current = this_context(); current != context) {
         // Its owner may have pinned it already.
