@@ -57,6 +57,7 @@ target_sources(anyverbs-nic PRIVATE
     roce/flow.cpp
     roce/icrc.cpp
     roce/inlet.cpp
+    roce/knocker.cpp
     roce/outbox.cpp
     roce/packet.cpp
     roce/roce_link.cpp

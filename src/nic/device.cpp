@@ -54,6 +54,8 @@ Device::Device(std::uint8_t position, std::string_view verbs_name, const Profile
     print(ibdev_path, "/sys/class/infiniband/{}", verbs_name);
 }
 
+bool is_software_guid(__be64 guid) noexcept { return be64toh(guid) >> 40 == first_guid >> 40; }
+
 // Connection managers tell hosts apart by it.
 __be64 Device::guid() const noexcept {
     const std::uint64_t of_host =

@@ -48,6 +48,9 @@ struct Path {
 // RoCE has no service level. ConnectX reports the kind of packet in its place, and programs find the GRH by that.
 std::uint8_t packet_type(ibv_gid_type type, const ibv_gid& address) noexcept;
 
+// Whether a device of some anyverbs has that GUID.
+bool is_software_guid(__be64 guid) noexcept;
+
 // What fault rules have made of a device.
 enum class Condition : std::uint8_t { active, down, dead };
 

@@ -170,6 +170,52 @@ TEST(Peer, ThatIsKilledDisconnects) {
     }
 }
 
+TEST(Peer, ThatIsKilledBesideAnotherDisconnectsAllItsConnectionsAndNoOthers) {
+    constexpr int count = 40;
+    const auto hold_connections = [](Channel& survivor) {
+        const Events events;
+        std::vector<Id> ids;
+        while (ids.size() < count) ids.push_back(events.dial(survivor));
+        survivor.barrier();
+        exchange_messages(ids.back().get(), survivor);
+    };
+    in_a_process([&] {
+        Child victim(hold_connections);
+        Child neighbour(hold_connections);
+        const Events events;
+        std::vector<Id> lost;
+        std::vector<Id> kept;
+        while (lost.size() < count) lost.push_back(events.serve(victim.channel()));
+        while (kept.size() < count) kept.push_back(events.serve(neighbour.channel()));
+        victim.kill();
+        std::set<rdma_cm_id*> ended;
+        for (int i = 0; i < count; ++i) ended.insert(events.expect(RDMA_CM_EVENT_DISCONNECTED)->id);
+        for (const Id& id : lost) EXPECT_TRUE(ended.contains(id.get()));
+        neighbour.channel().barrier();
+        exchange_messages(kept.back().get(), neighbour.channel());
+        neighbour.join();
+    });
+}
+
+TEST(Peer, ThatIsStoppedStaysConnected) {
+    in_a_process([] {
+        Child peer([](Channel& other) {
+            const Events events;
+            const Id id = events.dial(other);
+            other.barrier();
+            exchange_messages(id.get(), other);
+        });
+        const Events events;
+        const Id id = events.serve(peer.channel());
+        peer.stop();
+        EXPECT_FALSE(readable_within(std::chrono::milliseconds(2500), events.get()->fd));
+        peer.resume();
+        peer.channel().barrier();
+        exchange_messages(id.get(), peer.channel());
+        peer.join();
+    });
+}
+
 TEST(Peer, ThatIsKilledBeforeAcceptingRejectsAndFreesItsPort) {
     in_a_process([] {
         Child victim([](Channel& client) {

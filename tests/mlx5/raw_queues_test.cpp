@@ -641,6 +641,10 @@ TEST(RawRc, ShortReceiveFailsAndTheRestAreFlushed) {
                 EXPECT_EQ(cqe.counter(), i);
                 EXPECT_EQ(cqe.qp_number(), party.qp->qp_num);
             }
+            const unsigned late = rings.receives.post({party.memory.piece(0, 99)});
+            const Cqe cqe = rings.received.take(MLX5_CQE_RESP_ERR);
+            EXPECT_EQ(cqe.syndrome(), MLX5_CQE_SYNDROME_WR_FLUSH_ERR);
+            EXPECT_EQ(cqe.counter(), late);
         }));
 }
 

@@ -71,6 +71,7 @@ private:
     void send(std::span<const nic::roce::Burst> bursts) noexcept override;
     bool receive() noexcept override { return false; }  // Only run() delivers, so that the NIC thread decides nothing.
     void wake_on_arrival(bool /*wanted*/) noexcept override {}
+    void knock(const ibv_gid& /*host*/) noexcept override {}
     void join(const ibv_gid& /*group*/) override {}
     void leave(const ibv_gid& /*group*/) noexcept override {}
     std::unique_ptr<Mailbox> open_mailbox(std::string_view name) override;

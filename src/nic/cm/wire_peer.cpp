@@ -84,6 +84,11 @@ void WirePeer::disconnect() noexcept {
     if (stage_ == Stage::established) send({.kind = MessageKind::disconnect_request});
 }
 
+void WirePeer::lose() {
+    stage_ = Stage::finished;
+    hand_over({.kind = MessageKind::disconnect_request, .sender = remote_number_});
+}
+
 void WirePeer::on_timer() {
     // Time for which we have not run is no silence of the peer's.
     if (const std::uint64_t late = now_ns() - std::exchange(last_try_ns_, now_ns()); late > 2 * longest_interval_ns)
@@ -111,11 +116,13 @@ void WirePeer::take(const roce::Ends& ends, const Mad& mad) {
         return;
     switch (message.kind) {
         case MessageKind::receipt:
+            unanswered_probes = 0;
             if (!std::exchange(was_put_off_, true)) give_up_ns_ += patience_after_receipt_ns;
             return;
         case MessageKind::reply:
             if (!asked) return is_passive_ ? void() : repeat_answer(Mad::About::reply);
             remote_number_ = message.sender;
+            is_like_us_ = is_software_guid(mad.guid);
             last_.remote_qp = message.offer.qp_number;
             stage_ = Stage::replied;
             has_answered_ = false;
@@ -150,6 +157,7 @@ void WirePeer::take_request(const roce::Ends& ends, const Mad& mad) {
     is_passive_ = true;
     stage_ = Stage::requested;
     remote_number_ = mad.message.sender;
+    is_like_us_ = is_software_guid(mad.guid);
     last_.transaction = mad.transaction;
     last_.service_id = mad.service_id;
     last_.remote_qp = mad.message.offer.qp_number;

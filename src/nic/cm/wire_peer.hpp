@@ -37,14 +37,23 @@ public:
     void take(const roce::Ends& ends, const Mad& mad);
     // For a process that is ending.
     void disconnect() noexcept;
+    // As if the other end had disconnected.
+    void lose();
     // Sends nothing more.
     void abandon() noexcept { resend_.cancel(); }
 
     [[nodiscard]] const ibv_gid& host() const noexcept { return ends_.remote; }
+    [[nodiscard]] const roce::Ends& ends() const noexcept { return ends_; }
+    [[nodiscard]] std::uint32_t number() const noexcept { return number_; }
+    [[nodiscard]] std::uint32_t remote_number() const noexcept { return remote_number_; }
+    [[nodiscard]] std::uint64_t birth_ns() const noexcept { return birth_ns_; }
+    [[nodiscard]] bool is_finished() const noexcept { return stage_ == Stage::finished; }
+    [[nodiscard]] bool can_be_probed() const noexcept { return stage_ == Stage::established && is_like_us_; }
     [[nodiscard]] bool is_half_open() const noexcept { return is_passive_ && stage_ < Stage::established; }
     [[nodiscard]] bool awaits_answer() const noexcept { return resend_.running(); }
 
     std::uint32_t idle_sweeps = 0;
+    std::uint32_t unanswered_probes = 0;
 
 private:
     enum class Stage : std::uint8_t { fresh, requested, replied, established, finished };
@@ -61,7 +70,9 @@ private:
     std::uint32_t remote_number_ = 0;
     roce::Ends ends_;
     Stage stage_ = Stage::fresh;
+    const std::uint64_t birth_ns_ = now_ns();
     bool is_passive_ = false;
+    bool is_like_us_ = false;    // The other end is a software NIC too.
     bool has_answered_ = false;  // `last_` answers the peer's latest message.
     bool was_put_off_ = false;   // Once for each message, or the wait could have no end.
     unsigned misses_ = 0;

@@ -4,6 +4,7 @@
 #include <map>
 #include <vector>
 
+#include "nic/cm/keepalive.hpp"
 #include "nic/cm/local_ports.hpp"
 #include "nic/cm/route.hpp"
 #include "nic/cm/wire_peer.hpp"
@@ -59,6 +60,7 @@ public:
         local_->leave_parent();
         for (const auto& [number, peer] : peers_) peer->abandon();
         peers_.clear();
+        keepalive_.forget();
         by_requester_.clear();
         half_open_.clear();
     }
@@ -89,8 +91,15 @@ public:
         }
         if (!peer || !same_gid(peer->host(), ends.remote)) return false;
         peer->take(ends, mad);
+        if (message.kind == MessageKind::disconnect_request) keepalive_.on_disconnected(*peer);
         return true;
     }
+
+    [[nodiscard]] bool is_connected(std::uint32_t number, const ibv_gid& host) const noexcept {
+        const auto found = peers_.find(number);
+        return found != peers_.end() && same_gid(found->second->host(), host) && !found->second->is_finished();
+    }
+    void on_port_closed(const ibv_gid& host) { keepalive_.on_port_closed(host); }
 
     void disconnect_all() noexcept {
         for (const auto& [number, peer] : peers_) peer->disconnect();
@@ -107,6 +116,7 @@ private:
                      number_at(link_of(engine_).seat());
         } while (peers_.contains(number));
         if (!sweep_.running()) sweep_.start(sweep_interval_ns);
+        keepalive_.start();
         return peers_.emplace(number, std::make_shared<WirePeer>(engine_.reactor, receiver_, number, host))
             .first->second;
     }
@@ -122,7 +132,8 @@ private:
     std::unique_ptr<Transport> local_;
     Engine& engine_;
     Receiver& receiver_;
-    std::map<std::uint32_t, std::shared_ptr<WirePeer>> peers_;
+    Keepalive::Peers peers_;
+    Keepalive keepalive_{engine_.reactor, peers_};
     std::map<std::pair<GidKey, std::uint32_t>, std::weak_ptr<WirePeer>> by_requester_;
     std::vector<std::weak_ptr<WirePeer>> half_open_;  // And some that are no longer.
     Timer sweep_;
@@ -176,6 +187,14 @@ void take_request(roce::RoceLink& link, const roce::Ends& ends, Mad& mad, std::s
                     .service_id = mad.service_id});
 }
 
+void take_probe(roce::RoceLink& link, const roce::Ends& ends, const Mad& mad, std::uint32_t connection,
+                std::span<const std::byte> bytes, bool forwarded) {
+    const std::uint32_t seat = roce::seat_of(connection);
+    if (seat != link.seat() && (forwarded || link.medium().forward(roce::seat_mailbox(seat), ends, bytes))) return;
+    answer_probe(ends, mad,
+                 WireTransport::current != nullptr && WireTransport::current->is_connected(connection, ends.remote));
+}
+
 }  // namespace
 
 std::unique_ptr<Transport> make_wire_transport(std::unique_ptr<Transport> local, Engine& engine, Receiver& receiver) {
@@ -189,6 +208,8 @@ void take_management(roce::RoceLink& link, const roce::Ends& ends, const roce::P
     if (!mad) return void(++engine().counters.wire.malformed);
     const Message& message = mad->message;
     if (is_request(message.kind)) return take_request(link, ends, *mad, bytes, forwarded);
+    if (const auto connection = probed_connection(*mad))
+        return take_probe(link, ends, *mad, *connection, bytes, forwarded);
     if (WireTransport::current != nullptr && WireTransport::current->take_answer(ends, *mad)) return;
 
     ++engine().counters.wire.no_queue;
@@ -215,6 +236,10 @@ bool pass_to_listener(roce::RoceLink& link, const roce::Ends& ends, std::span<co
     } catch (const std::exception&) {
         return false;
     }
+}
+
+void on_port_closed(const ibv_gid& host) {
+    if (WireTransport::current != nullptr) WireTransport::current->on_port_closed(host);
 }
 
 void disconnect_all_on_wire() noexcept {

@@ -26,6 +26,7 @@ void take_management(roce::RoceLink& link, const roce::Ends& ends, const roce::P
                      std::span<const std::byte> bytes, bool forwarded);
 // False unless the packet is a connection request, and some process listens for it.
 bool pass_to_listener(roce::RoceLink& link, const roce::Ends& ends, std::span<const std::byte> bytes) noexcept;
+void on_port_closed(const ibv_gid& host);
 void disconnect_all_on_wire() noexcept;
 
 }  // namespace anyverbs::nic::cm

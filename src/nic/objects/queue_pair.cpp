@@ -159,6 +159,7 @@ void QueuePair::detach() noexcept {
     }
     empty_queues();
     if (rings_) rings_->close();
+    flush_timer_.reset();
     hand_in_counts();
 }
 
@@ -213,7 +214,13 @@ void QueuePair::export_to(mlx5dv_qp& description) {
         requester_.use_rings(*rings_);
         send_completions_->serve_doorbells();
         if (receive_completions_) receive_completions_->serve_doorbells();
+        flush_timer_ = std::make_unique<Timer>(engine().reactor, [this] {
+            if (state() != IBV_QPS_ERR) return;
+            flush_receives();
+            flush_later_receives(2 * flush_pause_ns_);
+        });
         exported_ = true;
+        if (state() == IBV_QPS_ERR) fail(std::nullopt);
     }
     rings_->describe(description);
 }
@@ -391,7 +398,14 @@ void QueuePair::fail(std::optional<ibv_event_type> event) noexcept {
     if (exported_) rings_->read_record();
     if (send_completions_) with_requester([](auto& requester) { requester.flush(); });
     flush_receives();
+    if (exported_ && !shared_queue_) flush_later_receives(1'000'000);
     if (shared_queue_ && !already) raise(IBV_EVENT_QP_LAST_WQE_REACHED);
+}
+
+// No doorbell announces a receive that the program writes to the ring.
+void QueuePair::flush_later_receives(std::uint64_t pause_ns) noexcept {
+    flush_pause_ns_ = std::min<std::uint64_t>(pause_ns, 250'000'000);
+    flush_timer_->start(flush_pause_ns_);
 }
 
 // Pairs with the loads in SharedReceiveQueue::reclaim_abandoned(), in other processes.

@@ -10,6 +10,7 @@
 #include <optional>
 #include <utility>
 
+#include "nic/base/reactor.hpp"
 #include "nic/efa/unordered_requester.hpp"
 #include "nic/mlx5/work_rings.hpp"
 #include "nic/objects/completion_queue.hpp"
@@ -154,6 +155,7 @@ private:
     void publish(int mask) noexcept;
     [[gnu::cold, gnu::noinline]] void flush_receives() noexcept;
     std::pair<SharedReceiveQueue*, std::uint32_t> release_held_receive() noexcept;
+    void flush_later_receives(std::uint64_t pause_ns) noexcept;
     void empty_queues() noexcept;
     void raise(ibv_event_type event) noexcept;
 
@@ -193,6 +195,8 @@ private:
     std::unique_ptr<WorkBatch> batch_;
     std::unique_ptr<efa::UnorderedRequester> unordered_;
     std::unique_ptr<mlx5::QueuePairRings> rings_;  // Made early if the program supplies their memory.
+    std::unique_ptr<Timer> flush_timer_;           // Once they are exported.
+    std::uint64_t flush_pause_ns_ = 0;
 };
 
 }  // namespace anyverbs::nic

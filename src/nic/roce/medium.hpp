@@ -43,6 +43,7 @@ public:
         // A packet that another process of this host has checked, without its ICRC.
         virtual void on_forwarded(const Ends& ends, std::span<const std::byte> bytes) noexcept = 0;
         virtual void on_alarm() noexcept = 0;
+        virtual void on_port_closed(const ibv_gid& host) = 0;
 
     protected:
         ~Client() = default;
@@ -69,6 +70,9 @@ public:
     virtual bool receive() noexcept = 0;
     // Whether what receive() would find must wake the NIC thread.
     virtual void wake_on_arrival(bool wanted) noexcept = 0;
+
+    // The client hears if that host says that nothing has its RoCE port open.
+    virtual void knock(const ibv_gid& host) noexcept = 0;
 
     virtual void join(const ibv_gid& group) = 0;
     virtual void leave(const ibv_gid& group) noexcept = 0;

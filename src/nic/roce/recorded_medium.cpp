@@ -40,6 +40,7 @@ public:
     [[nodiscard]] std::uint64_t room() const noexcept override { return inner_->room(); }
     bool receive() noexcept override { return inner_->receive(); }
     void wake_on_arrival(bool wanted) noexcept override { inner_->wake_on_arrival(wanted); }
+    void knock(const ibv_gid& host) noexcept override { inner_->knock(host); }
     void join(const ibv_gid& group) override { inner_->join(group); }
     void leave(const ibv_gid& group) noexcept override { inner_->leave(group); }
     std::unique_ptr<Mailbox> open_mailbox(std::string_view name) override { return inner_->open_mailbox(name); }
@@ -67,6 +68,7 @@ private:
         client_->on_forwarded(ends, bytes);
     }
     void on_alarm() noexcept override { client_->on_alarm(); }
+    void on_port_closed(const ibv_gid& host) override { client_->on_port_closed(host); }
 
     void remember(std::uint64_t socket) noexcept {
         try {

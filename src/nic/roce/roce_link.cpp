@@ -183,6 +183,8 @@ void RoceLink::on_forwarded(const Ends& ends, std::span<const std::byte> bytes) 
     ++engine().counters.wire.not_allowed;
 }
 
+void RoceLink::on_port_closed(const ibv_gid& host) { cm::on_port_closed(host); }
+
 void RoceLink::dispatch(const Ends& ends, std::span<const std::byte> bytes, bool forwarded,
                         std::uint64_t age_ns) noexcept {
     auto& counters = engine().counters.wire;

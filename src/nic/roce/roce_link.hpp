@@ -43,6 +43,7 @@ private:
     void on_burst(const Burst& burst) noexcept override;
     void on_forwarded(const Ends& ends, std::span<const std::byte> bytes) noexcept override;
     void on_alarm() noexcept override;
+    void on_port_closed(const ibv_gid& host) override;
 
     void turn_away(const Burst& burst, std::span<const std::byte> bytes) noexcept;
     void dispatch(const Ends& ends, std::span<const std::byte> bytes, bool forwarded, std::uint64_t age_ns) noexcept;

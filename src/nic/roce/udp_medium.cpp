@@ -13,10 +13,12 @@
 #include <bit>
 #include <cstring>
 #include <map>
+#include <optional>
 
 #include "nic/base/refusal.hpp"
 #include "nic/engine.hpp"
 #include "nic/inspect/explain.hpp"
+#include "nic/roce/knocker.hpp"
 #include "nic/roce/recorded_medium.hpp"
 #include "nic/roce/roce_link.hpp"
 #include "nic/roce/sending_socket.hpp"
@@ -132,6 +134,17 @@ public:
         }
     }
 
+    void knock(const ibv_gid& host) noexcept override {
+        try {
+            if (!knocker_) {
+                knocker_.emplace(engine().reactor, interface_,
+                                 [this](const ibv_gid& closed) { client_->on_port_closed(closed); });
+            }
+            knocker_->knock(host);
+        } catch (const std::exception&) {  // Lost, like any packet.
+        }
+    }
+
     void join(const ibv_gid& group) override {
         const bool ipv4 = is_ipv4(group);
         Descriptor socket = open_udp_socket(ipv4 ? AF_INET : AF_INET6, interface_);
@@ -200,7 +213,9 @@ private:
         } else {
             used_ = std::max(syscall(SYS_recvmmsg, socket.get(), messages_.data(), bursts_in_call, 0, nullptr), 0L);
         }
-        for (std::size_t index = 0; index < used_; ++index) client_->on_burst(burst_in(index));
+        for (std::size_t index = 0; index < used_; ++index) {
+            if (messages_[index].msg_len != 0) client_->on_burst(burst_in(index));  // An empty one is a knock.
+        }
         reading_ = false;
         return used_;
     }
@@ -263,6 +278,7 @@ private:
     Watch own_watch_;
     std::unique_ptr<Mailbox> mailbox_;
     std::map<GidKey, WatchedSocket> groups_;
+    std::optional<Knocker> knocker_;
 };
 
 }  // namespace

@@ -6,6 +6,7 @@ import shlex
 import pytest
 from cluster import GID_INDEX, converse, slow, slow_case
 from test_mpi import LARGEST_MESSAGE_BYTES, PARAMETERS, job  # noqa: F401
+from test_watched import assert_clean, watched  # noqa: F401
 
 ITERATIONS = 20
 
@@ -24,6 +25,21 @@ def test_pingpong(pair, port, kind, size, gid):
     command = [f"ibv_{kind}_pingpong", "-c", "-e", "-g", gid, "-p", port, "-n", ITERATIONS, "-s", size]
     converse(pair, command, [*command, pair[0].address()], port)
     pair[0].fabric.assert_carried(receive_bytes=ITERATIONS * size)
+
+
+def test_pingpong_with_a_hop_limit_of_one_crosses_a_router(cluster, pair, port):
+    for node, other in (pair, reversed(pair)):
+        node.host.administer(f"ip route add {other.address()} via {cluster.network.switch.ipv4}")
+    cluster.network.switch.administer(
+        "cd /proc/sys/net/ipv4; echo 1 >ip_forward; for each in conf/*/send_redirects; do echo 0 >$each; done"
+    )
+    command = ["ibv_rc_pingpong", "-c", "-g", GID_INDEX["ipv4"], "-p", port, "-n", ITERATIONS]
+    converse(pair, command, [*command, pair[0].address()], port)
+
+
+def test_a_correct_program_is_clean_under_tools_that_watch_memory(pair, watched, port):  # noqa: F811
+    assert_clean(*pair, watched, pair[0].address(), port)
+    assert pair[0].wire("received") > 0
 
 
 def test_connecting_where_nobody_listens_is_rejected(pair, port):

@@ -24,6 +24,9 @@ CONNECTION_MANAGER = [
     "Datagrams.*",
     "Endpoint.*",
     "Multicast.*",
+    "Peer.ThatIsKilledDisconnects",
+    "Peer.ThatIsKilledBeside*",
+    "Peer.ThatIsStoppedStaysConnected",
 ]
 
 EFA_ON_ONE_HOST = [
