@@ -14,6 +14,7 @@
 #include <cstring>
 
 #include "nic/base/refusal.hpp"
+#include "nic/base/valgrind.hpp"
 #include "nic/engine.hpp"
 
 namespace anyverbs::nic {
@@ -85,6 +86,7 @@ void NicThread::stop() noexcept {
 void NicThread::run() noexcept {
     pthread_setname_np(pthread_self(), "anyverbs-nic");
     ask_for_prompt_wakeups();
+    valgrind::keep_thread_reachable();
     engine_.link->vouch_with_this_thread();
     has_vouched_ = true;
     mlx5::DoorbellWatch watch(engine_.doorbells, engine_.reactor);

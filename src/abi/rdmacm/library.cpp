@@ -55,27 +55,28 @@ void Library::destroy_channel(rdma_event_channel* channel) noexcept {
 
 ibv_context* Library::context(std::size_t device) {
     const std::lock_guard guard(opening_);
-    ibv_context*& context = devices_.at(device).context;
-    if (context == nullptr) context = check_verb(ibv_open_device(&manager.engine.devices[device]), "ibv_open_device");
-    return context;
+    nic::Context*& context = devices_.at(device).context;
+    if (context == nullptr)
+        context = &nic::Context::from(check_verb(ibv_open_device(&manager.engine.devices[device]), "ibv_open_device"));
+    return context->verbs();
 }
 
 ibv_pd* Library::default_pd(std::size_t device) {
     ibv_context* opened = context(device);
     const std::lock_guard guard(opening_);
-    ibv_pd*& pd = devices_[device].pd;
-    if (pd == nullptr) pd = check_verb(ibv_alloc_pd(opened), "ibv_alloc_pd");
-    return pd;
+    nic::ProtectionDomain*& pd = devices_[device].pd;
+    if (pd == nullptr) pd = &nic::ProtectionDomain::from(check_verb(ibv_alloc_pd(opened), "ibv_alloc_pd"));
+    return &pd->handle;
 }
 
 ibv_xrcd* Library::default_xrcd(std::size_t device) {
     ibv_context* opened = context(device);
     const std::lock_guard guard(opening_);
-    ibv_xrcd*& xrcd = devices_[device].xrcd;
+    nic::XrcDomain*& xrcd = devices_[device].xrcd;
     ibv_xrcd_init_attr attributes{
         .comp_mask = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, .fd = -1, .oflags = O_CREAT};
-    if (xrcd == nullptr) xrcd = check_verb(ibv_open_xrcd(opened, &attributes), "ibv_open_xrcd");
-    return xrcd;
+    if (xrcd == nullptr) xrcd = &nic::XrcDomain::from(check_verb(ibv_open_xrcd(opened, &attributes), "ibv_open_xrcd"));
+    return &xrcd->handle;
 }
 
 }  // namespace anyverbs::abi::rdmacm

@@ -13,6 +13,8 @@
 #include "nic/base/biased_lock.hpp"
 #include "nic/cm/channel.hpp"
 #include "nic/cm/manager.hpp"
+#include "nic/objects/context.hpp"
+#include "nic/objects/domains.hpp"
 
 namespace anyverbs::abi::rdmacm {
 
@@ -42,10 +44,11 @@ public:
     nic::cm::Manager manager;
 
 private:
+    // They last until exit. A handle points inside its object, which a leak checker would take to be lost.
     struct OpenDevice {
-        ibv_context* context = nullptr;
-        ibv_pd* pd = nullptr;
-        ibv_xrcd* xrcd = nullptr;
+        nic::Context* context = nullptr;
+        nic::ProtectionDomain* pd = nullptr;
+        nic::XrcDomain* xrcd = nullptr;
     };
 
     explicit Library(nic::Engine& engine);

@@ -160,7 +160,10 @@ bool SharedPort::open_port() {
         message.files()[sockets.size() - 1] = sockets.back().get();
     }
     const auto steps = steering_program();
-    const sock_fprog program{static_cast<unsigned short>(steps.size()), const_cast<sock_filter*>(steps.data())};
+    sock_fprog program;
+    std::memset(&program, 0, sizeof program);  // Its padding too, for Valgrind.
+    program.len = static_cast<unsigned short>(steps.size());
+    program.filter = const_cast<sock_filter*>(steps.data());
     if (setsockopt(sockets[0].get(), SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF, &program, sizeof program) != 0)
         refuse_errno("have the kernel steer packets to their processes");
 

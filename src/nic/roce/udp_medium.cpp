@@ -18,6 +18,7 @@
 #include "nic/base/refusal.hpp"
 #include "nic/engine.hpp"
 #include "nic/inspect/explain.hpp"
+#include "nic/roce/icrc.hpp"
 #include "nic/roce/knocker.hpp"
 #include "nic/roce/recorded_medium.hpp"
 #include "nic/roce/roce_link.hpp"
@@ -31,6 +32,7 @@ namespace roce {
 namespace {
 
 constexpr std::size_t longest_datagram = 65536;
+constexpr int most_calls_in_turn = 8;
 constexpr int group_buffer = 4 << 20;
 
 // Of datagrams that did not fit, since the socket was made.
@@ -115,6 +117,9 @@ public:
         const bool peeks = used_ == 0 && (ipv4_.is_prepared() || ipv6_.is_prepared());
         const std::size_t count = read(port_.own_socket(), peeks ? MSG_PEEK : 0);
         has_peeked_ = peeks && count != 0;
+        // Where packets come singly, one call takes too few for a program that polls only now and then.
+        for (int calls = 1; calls < most_calls_in_turn && has_filled_call_with_single_packets(); ++calls)
+            read(port_.own_socket());
         count_drops(port_.own_socket(), count, own_drops_);
         if (count == 0) {
             ipv4_.prepare();
@@ -196,6 +201,12 @@ private:
         if (just_read <= 2) return;
         const std::uint32_t drops = drops_of(socket);
         engine().counters.wire.overload += drops - std::exchange(counted, drops);
+    }
+
+    [[nodiscard]] bool has_filled_call_with_single_packets() const noexcept {
+        return used_ == bursts_in_call && std::ranges::all_of(messages_, [](const mmsghdr& message) {
+                   return message.msg_len <= longest_headers + longest_payload + icrc_size;
+               });
     }
 
     // Returns the number of datagrams. The flags count only after a lull.
