@@ -15,10 +15,10 @@ EventDescriptor::EventDescriptor()
 
 void EventDescriptor::raise() noexcept {
     constexpr unsigned long set_ticks = _IOW('T', 0, std::uint64_t);  // TFD_IOC_SET_TICKS.
-    const std::uint64_t one = 1;
+    ++last_number_;
     // Where the kernel lacks that, the timer expires a moment later.
     const itimerspec long_ago{.it_value = {0, 1}};
-    if (ioctl(fd(), set_ticks, &one) != 0) timerfd_settime(fd(), TFD_TIMER_ABSTIME, &long_ago, nullptr);
+    if (ioctl(fd(), set_ticks, &last_number_) != 0) timerfd_settime(fd(), TFD_TIMER_ABSTIME, &long_ago, nullptr);
     is_raised_ = true;
 }
 
@@ -28,9 +28,15 @@ void EventDescriptor::lower() noexcept {
 }
 
 // Cancellation unwinds through this frame behind the back of ASan, which would leave its poison on the stack.
-[[gnu::no_sanitize_address]] bool EventDescriptor::wait() const {
+[[gnu::no_sanitize_address]] std::uint64_t EventDescriptor::wait() const {
     std::uint64_t ticks = 0;
-    return read(fd(), &ticks, sizeof ticks) == sizeof ticks;
+    return read(fd(), &ticks, sizeof ticks) == sizeof ticks ? ticks : 0;
+}
+
+void EventDescriptor::settle(std::uint64_t waited_for, bool any_left) noexcept {
+    if (waited_for == last_number_) is_raised_ = false;
+    if (!any_left) return lower();
+    if (!is_raised_ || waited_for == 1) raise();
 }
 
 void EventDescriptor::renew_after_fork() noexcept {

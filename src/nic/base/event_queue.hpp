@@ -3,6 +3,8 @@
 
 #include <pthread.h>
 
+#include <atomic>
+#include <cstdint>
 #include <deque>
 
 #include "nic/base/biased_lock.hpp"
@@ -19,14 +21,18 @@ public:
     // Each call wakes those who wait for an edge.
     void raise() noexcept;
     void lower() noexcept;
-    // Without a lock. Blocks unless the program has set O_NONBLOCK, and leaves it unreadable: raise it again if more is
-    // left. False leaves the reason in errno. A cancellation point.
-    [[nodiscard]] bool wait() const;
+    // Without a lock. Blocks unless the program has set O_NONBLOCK, and leaves it unreadable until settle() is given
+    // the result. Zero leaves the reason in errno. A cancellation point.
+    [[nodiscard]] std::uint64_t wait() const;
+    // Leaves it readable only if events are left, with a system call only where that changes something.
+    void settle(std::uint64_t waited_for, bool any_left) noexcept;
     // A child must not take its parent's events: gives the same number a new file.
     void renew_after_fork() noexcept;
 
 private:
     Descriptor file_;
+    // Each raise has a number, which a wait reads. A timer that has simply expired reads as 1.
+    std::uint64_t last_number_ = 1;
     bool is_raised_ = false;  // It may since have been read.
 };
 
@@ -40,6 +46,7 @@ public:
 
     void push(const Event& event) {
         events_.push_back(event);
+        has_events_.store(true, std::memory_order_relaxed);
         descriptor_.raise();
     }
 
@@ -47,15 +54,17 @@ public:
     template <class Deliver>
     bool wait(BiasedLock& lock, Deliver deliver) {
         pthread_testcancel();
-        for (bool has_waited = false;; has_waited = true) {
-            if (const Guard guard(lock); !events_.empty()) {
-                deliver(events_.front());
-                events_.pop_front();
-                if (events_.empty()) descriptor_.lower();
-                if (!events_.empty() && has_waited) descriptor_.raise();
-                return true;
-            }
-            if (!descriptor_.wait()) return false;
+        // Looking without the lock spares the NIC thread a rival. An event that this misses raises the descriptor.
+        for (bool may_have_event = has_events_.load(std::memory_order_relaxed);; may_have_event = false) {
+            const std::uint64_t waited_for = may_have_event ? 0 : descriptor_.wait();
+            if (!may_have_event && waited_for == 0) return false;
+            const Guard guard(lock);
+            if (events_.empty()) continue;
+            deliver(events_.front());
+            events_.pop_front();
+            has_events_.store(!events_.empty(), std::memory_order_relaxed);
+            descriptor_.settle(waited_for, !events_.empty());
+            return true;
         }
     }
 
@@ -72,6 +81,7 @@ public:
 private:
     EventDescriptor descriptor_;
     std::deque<Event> events_;
+    std::atomic<bool> has_events_{false};  // It may stay set when they are withdrawn.
 };
 
 }  // namespace anyverbs::nic

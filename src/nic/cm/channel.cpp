@@ -14,7 +14,7 @@ Event::Event(Id& subject, int kind, int result) : id(subject), type(kind), statu
 
 Event::~Event() = default;
 
-bool Channel::wait() const { return descriptor_.wait(); }
+bool Channel::wait() const { return descriptor_.wait() != 0; }
 
 std::unique_ptr<Event> Channel::take() noexcept {
     reader_ = __builtin_thread_pointer();
