@@ -42,7 +42,9 @@ ibv_cq_ex* create_cq_ex(ibv_context* context, ibv_cq_init_attr_ex* attributes) {
                              [&] { return make_completion_queue(context_of(context), *given(attributes, "attr")); });
 }
 
-int poll_cq(ibv_cq* cq, int wanted, ibv_wc* results) { return CompletionQueue::from(cq).poll(wanted, results); }
+[[gnu::flatten]] int poll_cq(ibv_cq* cq, int wanted, ibv_wc* results) {
+    return CompletionQueue::from(cq).poll(wanted, results);
+}
 
 }  // namespace
 

@@ -231,11 +231,12 @@ void CompletionQueue::fail_delivery(std::uint32_t index) noexcept {
         wc.qp_num, at(index).origin.held);
 }
 
-void CompletionQueue::announce(Completion& entry, bool solicited, bool urgent) noexcept {
+void CompletionQueue::announce(bool solicited) noexcept {
+    Completion& entry = at(tail_ - 1);
     if (timestamps_) entry.timestamp_ns = now_ns();
     if (!doorbell_ && armed_ == Armed::no) return;
     entry.origin.solicited = solicited;
-    has_urgent_news_ |= urgent;
+    has_urgent_news_ |= solicited || entry.wc.status != IBV_WC_SUCCESS;
     // The program sees a ring or an event without the lock, and may exit at once. So they tell it of a receive only
     // when the link has acknowledged the message.
     if (unannounced_.linked() || (entry.is_receive() && entry.wc.status == IBV_WC_SUCCESS)) {

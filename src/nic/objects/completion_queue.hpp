@@ -79,7 +79,7 @@ public:
         tail_.store(tail + 1, std::memory_order_relaxed);
         const bool urgent = solicited || entry.wc.status != IBV_WC_SUCCESS;
         if (rarely(urgent)) urgent_end_ = tail + 1;
-        if (rarely(timestamps_ || armed_ != Armed::no)) announce(entry, solicited, urgent);
+        if (rarely(timestamps_ || armed_ != Armed::no)) announce(solicited);
         return true;
     }
 
@@ -131,7 +131,7 @@ private:
     [[gnu::noinline]] std::uint32_t inspect(std::uint32_t ready) noexcept;
     [[gnu::noinline]] bool make_room() noexcept;
     [[gnu::cold, gnu::noinline]] void explain_overrun() noexcept;
-    [[gnu::noinline]] void announce(Completion& entry, bool solicited, bool urgent) noexcept;
+    [[gnu::noinline]] void announce(bool solicited) noexcept;  // Of the newest entry.
     bool deliver_payload(std::uint32_t index) noexcept;
     [[gnu::cold, gnu::noinline]] void fail_delivery(std::uint32_t index) noexcept;
     void arm_from(std::uint32_t first_unheard, bool solicited_only) noexcept;
