@@ -38,7 +38,8 @@ class _Claim:
             owner = self._owners.pop(self._key, None)
             if owner is not None and owner.data_ptr() == self._storage.data_ptr():
                 self._storage._swap_data_ptr_(owner)
-                owner._swap_data_ptr_(owner.new())  # It now has the view, which refers to itself.
+                # It now has the view, which refers to itself. Its new() would crash if it has no allocator.
+                owner._swap_data_ptr_(type(owner)())
 
 
 os.register_at_fork(after_in_child=lambda: setattr(_Claim, "_lock", threading.RLock()))

@@ -270,10 +270,11 @@ void Engine::finish_at_exit() noexcept {
 // the parent, and the child gets its own when it makes a queue pair.
 void Engine::leave_parent() noexcept {
     lock.forget_other_threads();
-    pins.leave_parent();
     adopt_process();
+    pins.leave_parent();
     if (drop_badge()) wear_badge();
     stop();
+    pins.find_uninherited([](Pin& pin) { engine().keys.displace(pin); });
     for (Context* context = contexts_.first(); context != nullptr; context = contexts_.after(*context)) {
         context->leave_parent();
     }

@@ -21,7 +21,4 @@ extern "C" {
 [[gnu::visibility("default")]] int anyverbs_add_fault(const char* rule, std::uint32_t* id) noexcept;
 [[gnu::visibility("default")]] int anyverbs_remove_fault(std::uint32_t id) noexcept;
 [[gnu::visibility("default")]] int anyverbs_count_fault(std::uint32_t id, std::uint64_t* times_fired) noexcept;
-
-// For libanyverbs-paths: whether the NIC keeps that descriptor from being closed.
-[[gnu::visibility("default")]] bool anyverbs_keeps_descriptor(int descriptor) noexcept;
 }

@@ -75,7 +75,7 @@ TEST_F(OtherDescriptors, MayBeClosedOneByOne) {
 TEST_F(OtherDescriptors, MayBeClosedAsARange) {
     expect_undisturbed_by([](int number, std::vector<Descriptor>& files) {
         const int own = fcntl(STDIN_FILENO, F_DUPFD, 900);
-        close_range(number, number, 0);
+        close_range(number, number, number % 2 == 0 ? 0 : CLOSE_RANGE_UNSHARE);
         closefrom(800);
         EXPECT_LT(fcntl(own, F_GETFD), 0);
         files.emplace_back(memfd_create("log", 0));

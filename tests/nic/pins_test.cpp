@@ -7,6 +7,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <atomic>
 #include <csignal>
 #include <fstream>
 #include <thread>
@@ -68,6 +70,76 @@ TEST(Pins, SharedPagesThatCannotBeKeptFailTheRequestAndSayWhy) {
         EXPECT_NE(said.find("would not let us keep its pages"), std::string::npos) << said;
         EXPECT_NE(said.find("is good, but"), std::string::npos) << said;
         EXPECT_TRUE(untouched(pair.b.bytes()));
+    });
+}
+
+TEST(Pins, NeighboursAreKeptInOneMapping) {
+    in_a_process([] {
+        const auto mappings = [] {
+            std::ifstream maps("/proc/self/maps");
+            return std::count(std::istreambuf_iterator(maps), {}, '\n');
+        };
+        const Device device;
+        const Mapping memory(1000 * page_size());
+        std::vector<decltype(device.enrol(memory.bytes()))> regions;
+        while (regions.size() < 1000)
+            regions.push_back(device.enrol(memory.bytes(regions.size() * page_size(), page_size())));
+        const auto before = mappings();
+        replace(memory.bytes());
+        EXPECT_LT(mappings(), before + 100);
+    });
+}
+
+TEST(Pins, ProtectedPagesAreReachedWithoutProc) {
+    in_a_process([] {
+        const Loopback pair;
+        fill(pair.a.bytes(), 1);
+        must(mprotect(pair.b.bytes().data(), pair.b.bytes().size(), PROT_READ));
+        deny_call(SYS_pwrite64, EACCES);
+        pair.a.run(pair.a.work(IBV_WR_RDMA_WRITE, 10'000));
+        EXPECT_TRUE(holds(pair.b.bytes(0, 10'000), 1));
+        const Descriptor zeros(open("/dev/zero", O_RDONLY));
+        EXPECT_EQ(syscall(SYS_read, zeros.get(), pair.b.bytes().data(), 1), -1) << "it has been left writable";
+    });
+}
+
+TEST(Pins, AtomicsOnProtectedSharedPagesLoseNoUpdate) {
+    in_a_process([] {
+        constexpr std::uint64_t count = 2000;
+        const Loopback pair({.memory = Memory::shared_anonymous});
+        void* twin = mremap(pair.b.bytes().data(), 0, page_size(), MREMAP_MAYMOVE);
+        must(twin == MAP_FAILED);
+        const std::atomic_ref word(*static_cast<std::uint64_t*>(twin));
+        word = 0;
+        must(mprotect(pair.b.bytes().data(), pair.b.bytes().size(), PROT_READ));
+        std::uint64_t own = 0;
+        std::jthread rival([&](const std::stop_token& stop) {
+            for (; !stop.stop_requested(); ++own) ++word;
+        });
+        for (std::uint64_t i = 0; i < count; ++i) pair.a.run(pair.a.work(IBV_WR_ATOMIC_FETCH_AND_ADD).operands(1));
+        rival = {};
+        EXPECT_EQ(word.load(), own + count);
+    });
+}
+
+TEST(Pins, ChildHasNoPagesWhereTheyWereNotInherited) {
+    in_a_process([] {
+        const Device device;
+        const Mapping memory(page_size());
+        const auto region = device.enrol(memory.bytes());
+        must(madvise(memory.bytes().data(), page_size(), MADV_DONTFORK));
+        in_a_process([&] {
+            must(mmap(memory.bytes().data(), page_size(), PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) == MAP_FAILED);
+            Endpoint own(device);
+            Endpoint target(device);
+            own.connect(target.card());
+            target.connect(own.card());
+            fill(own.bytes(), 1);
+            own.run(own.work(IBV_WR_RDMA_WRITE, kib).to({reinterpret_cast<std::uintptr_t>(region->addr), region->rkey}),
+                    IBV_WC_REM_ACCESS_ERR);
+            EXPECT_EQ(std::ranges::count(memory.bytes(0, kib), 0), kib);
+        });
     });
 }
 

@@ -202,9 +202,6 @@ class Storage:
     def _swap_data_ptr_(self, other):
         self.__dict__, other.__dict__ = other.__dict__, self.__dict__
 
-    def new(self):
-        return Storage()
-
     def data_ptr(self):
         return self.address
 

@@ -15,7 +15,6 @@
 #include "abi/paths/files.hpp"
 #include "abi/paths/listing.hpp"
 #include "abi/paths/lookup.hpp"
-#include "settings/core_entries.hpp"
 
 namespace anyverbs::abi::paths {
 namespace {
@@ -190,9 +189,6 @@ BY_STREAM(void, rewinddir, (void* stream), (stream), listing->seek(0))
 BY_STREAM(int, dirfd, (void* stream), (stream), listing->descriptor())
 BY_STREAM(int, closedir, (void* stream), (stream), listing->close())
 // clang-format on
-
-// From glibc 2.41, close() shares its system call with all other cancellation points, where the core cannot hook it.
-DEFINE(int, close, (int file)) { return anyverbs_keeps_descriptor(file) ? 0 : next_close.call<int>(file); }
 
 DEFINE(char*, canonicalize_file_name, (const char* asked)) {
     const auto pass = [](const char* path) { return next_canonicalize_file_name.call<char*>(path); };

@@ -1,10 +1,7 @@
 #include "settings/core_entries.hpp"
 
-#include <sys/syscall.h>
-
 #include "abi/entry.hpp"
 #include "nic/engine.hpp"
-#include "nic/guest/guest.hpp"
 #include "nic/inspect/inspector.hpp"
 
 using namespace anyverbs;
@@ -58,8 +55,4 @@ int anyverbs_remove_fault(std::uint32_t id) noexcept {
 int anyverbs_count_fault(std::uint32_t id, std::uint64_t* times_fired) noexcept {
     return with_inspector(
         __func__, [&](nic::Inspector& inspector) { *given(times_fired, "times_fired") = inspector.times_fired(id); });
-}
-
-bool anyverbs_keeps_descriptor(int descriptor) noexcept {
-    return nic::guest::on_close({SYS_close, {static_cast<std::uint64_t>(descriptor)}}).has_value();
 }

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <gnu/lib-names.h>
+#include <gnu/libc-version.h>
 #include <link.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
@@ -37,6 +38,17 @@ namespace {
 std::atomic<long> own_pid{0};
 
 using Code = std::span<std::uint8_t>;
+
+// From glibc 2.41, close() has no system call of its own. It calls a function that all cancellation points share.
+using SharedCall = long (*)(long, long, long, long, long, long, long number);
+SharedCall shared_call = nullptr;
+constexpr std::size_t longest_close = 64;
+
+long close_in_place_of_shared_call(long file, long /*unused*/, long /*unused*/, long /*unused*/, long /*unused*/,
+                                   long /*unused*/, long number) {
+    SystemCall call{number, {static_cast<std::uint64_t>(file)}};
+    return anyverbs_hook_dispatch(call) ? call.number : shared_call(file, 0, 0, 0, 0, 0, number);
+}
 
 // The executable segment of the module that holds `address`.
 Code code_of_module(std::uint64_t address) noexcept {
@@ -124,14 +136,31 @@ void write_stub(std::uint8_t* stub, const std::uint8_t* site) noexcept {
 }
 
 // Another thread may get there at any moment. While the back of the jump is written, its front jumps to itself.
-void write_jump(std::uint8_t* site, const std::uint8_t* stub) noexcept {
+void write_jump(std::uint8_t* site, const std::uint8_t* stub, bool as_call) noexcept {
     const auto distance = static_cast<std::uint32_t>(stub - (site + site_size));
     const auto set_front = [site](std::uint16_t bytes) {
         asm volatile("xchgw %0, (%1)" : "+r"(bytes) : "r"(site) : "memory");
     };
     set_front(0xfeeb);
     for (std::size_t i = 2; i < site_size; ++i) site[i] = static_cast<std::uint8_t>(distance >> 8 * (i - 1));
-    set_front(static_cast<std::uint16_t>(distance << 8 | 0xe9));
+    set_front(static_cast<std::uint16_t>(distance << 8 | (as_call ? 0xe8 : 0xe9)));
+}
+
+// The `call` that follows `push $SYS_close`, if there is one. Sets `shared_call`.
+std::uint8_t* find_shared_call(Code close) noexcept {
+    constexpr std::array<std::uint8_t, 2> push_number{0x6a, SYS_close};
+    const auto site = std::find(std::ranges::search(close, push_number).end(), close.end(), 0xe8);
+    if (site == close.end()) return nullptr;
+    std::int32_t distance = 0;
+    std::memcpy(&distance, &site[1], sizeof distance);
+    shared_call = reinterpret_cast<SharedCall>(&*site + site_size + distance);
+    return &*site;
+}
+
+// `movabs $TARGET, %r11; jmp *%r11`.
+void write_far_jump(std::uint8_t* stub, SharedCall target) noexcept {
+    std::ranges::copy(std::array<std::uint8_t, 13>{0x49, 0xbb, 0, 0, 0, 0, 0, 0, 0, 0, 0x41, 0xff, 0xe3}, stub);
+    std::memcpy(stub + 2, &target, sizeof target);
 }
 
 #else
@@ -176,12 +205,46 @@ void write_stub(std::uint8_t* stub, const std::uint8_t* site) noexcept {
     __builtin___clear_cache(reinterpret_cast<char*>(stub), reinterpret_cast<char*>(stub + stub_size));
 }
 
-void write_jump(std::uint8_t* site, const std::uint8_t* stub) noexcept {
-    std::atomic_ref(*reinterpret_cast<std::uint32_t*>(site)).store(branch(site, stub));
+void write_jump(std::uint8_t* site, const std::uint8_t* stub, bool as_call) noexcept {
+    std::atomic_ref(*reinterpret_cast<std::uint32_t*>(site)).store(branch(site, stub) | (as_call ? 1U << 31 : 0));
     __builtin___clear_cache(reinterpret_cast<char*>(site), reinterpret_cast<char*>(site + site_size));
 }
 
+// The `bl` that follows `mov x6, #SYS_close`, if there is one. Sets `shared_call`.
+std::uint8_t* find_shared_call(Code close) noexcept {
+    const std::span words(reinterpret_cast<std::uint32_t*>(close.data()), close.size() / 4);
+    const auto site = std::find_if(std::ranges::find(words, 0xd2800006 | SYS_close << 5), words.end(),
+                                   [](std::uint32_t word) { return word >> 26 == 0x25; });
+    if (site == words.end()) return nullptr;
+    shared_call = reinterpret_cast<SharedCall>(&*site + (static_cast<std::int32_t>(*site << 6) >> 6));
+    return reinterpret_cast<std::uint8_t*>(&*site);
+}
+
+void write_far_jump(std::uint8_t* stub, SharedCall target) noexcept {
+    const std::array<std::uint32_t, 2> steps{0x58000050, 0xd61f0200};  // ldr x16, TARGET; br x16
+    std::memcpy(stub, steps.data(), sizeof steps);
+    std::memcpy(stub + sizeof steps, &target, sizeof target);
+    __builtin___clear_cache(reinterpret_cast<char*>(stub), reinterpret_cast<char*>(stub + stub_size));
+}
+
 #endif
+
+bool redirect(std::uint8_t* at, const std::uint8_t* stub, bool as_call) noexcept {
+    const Code site{at, site_size};
+    if (!protect(site, PROT_READ | PROT_WRITE | PROT_EXEC)) return false;
+    write_jump(at, stub, as_call);
+    protect(site, PROT_READ | PROT_EXEC);
+    valgrind::forget_code(at, site_size);
+    return true;
+}
+
+bool hook_shared_call_of_close(Code libc) noexcept {
+    std::uint8_t* site = find_shared_call({static_cast<std::uint8_t*>(libc_function("close")), longest_close});
+    std::uint8_t* stub = site != nullptr ? map_page_near(libc) : nullptr;
+    if (stub == nullptr) return false;
+    write_far_jump(stub, close_in_place_of_shared_call);
+    return protect({stub, page_size()}, PROT_READ | PROT_EXEC) && redirect(site, stub, true);
+}
 
 bool hook_module(Code code, const std::uint8_t* generic) noexcept {
     std::uint8_t* stubs = code.empty() ? nullptr : map_page_near(code);
@@ -194,11 +257,7 @@ bool hook_module(Code code, const std::uint8_t* generic) noexcept {
     }
     if (count == 0 || !protect({stubs, page_size()}, PROT_READ | PROT_EXEC)) return false;
     for (std::size_t i = 0; i < count; ++i) {
-        const Code site{sites[i], site_size};
-        if (!protect(site, PROT_READ | PROT_WRITE | PROT_EXEC)) return false;
-        write_jump(site.data(), stubs + i * stub_size);
-        protect(site, PROT_READ | PROT_EXEC);
-        valgrind::forget_code(site.data(), site.size());
+        if (!redirect(sites[i], stubs + i * stub_size, false)) return false;
     }
     return true;
 }
@@ -232,7 +291,9 @@ bool hook_libc(std::span<const LibcHook> hooks) noexcept {
     for (const LibcHook& hook : hooks) anyverbs_hook_handlers[hook.number] = hook.handle;
     const auto* generic = static_cast<const std::uint8_t*>(libc_function("syscall"));
     hook_module(code_of_module(getauxval(AT_BASE)), nullptr);  // For dlclose of a library with registered data.
-    return hook_module(code_of_module(address_of(generic)), generic);
+    const Code libc = code_of_module(address_of(generic));
+    return hook_module(libc, generic) &&
+           (strverscmp(gnu_get_libc_version(), "2.41") < 0 || hook_shared_call_of_close(libc));
 }
 
 bool is_own_process() noexcept { return direct_call(SYS_getpid) == own_pid.load(std::memory_order_relaxed); }

@@ -18,15 +18,19 @@ std::optional<long> on_close(const SystemCall& call) noexcept {
 std::optional<long> on_close_range(const SystemCall& call) noexcept {
     auto first = static_cast<unsigned>(call.arguments[0]);
     const auto last = static_cast<unsigned>(call.arguments[1]);
-    const auto flags = static_cast<unsigned>(call.arguments[2]);
-    // With flags, it only marks them, or acts on a table that is about to be the thread's own.
-    if (flags != 0 || !Descriptor::first_of_ours(first, last) || !is_own_process()) return std::nullopt;
-    while (const std::optional<unsigned> ours = Descriptor::first_of_ours(first, last)) {
-        if (const long result = *ours != first ? direct_call(call.number, first, *ours - 1, 0) : 0; result != 0)
+    constexpr unsigned unshare_first = 2;  // CLOSE_RANGE_UNSHARE.
+    auto flags = static_cast<unsigned>(call.arguments[2]);
+    if (first > last || !is_own_process()) return std::nullopt;
+    // A program with one thread shares its table with nobody that it knows of.
+    if ((flags & unshare_first) != 0 && engine().link && count_threads().count == 2) flags &= ~unshare_first;
+    // Any other flag only marks them.
+    while (const std::optional<unsigned> ours =
+               (flags & ~unshare_first) == 0 ? Descriptor::first_of_ours(first, last) : std::nullopt) {
+        if (const long result = *ours != first ? direct_call(call.number, first, *ours - 1, flags) : 0; result != 0)
             return result;
         first = *ours + 1;
     }
-    return first <= last ? direct_call(call.number, first, last, 0) : 0;
+    return first <= last ? direct_call(call.number, first, last, flags) : 0;
 }
 
 std::optional<long> on_duplicate(const SystemCall& call) noexcept {

@@ -135,17 +135,21 @@ long decline(const SystemCall& call, const Plan& planned) noexcept {
 }
 
 // If the lock cannot be had, a copy finds out by its fault.
-void note_protection(const SystemCall& call) noexcept {
+std::optional<long> change_protection(const SystemCall& call) noexcept {
+    Pins& pins = engine().pins;
     const PageRange range = pages_at(call.arguments[0], call.arguments[1]);
     const std::uint64_t rights = call.arguments[2] & (PROT_READ | PROT_WRITE);
-    if (rights == (PROT_READ | PROT_WRITE) || !engine().pins.touches(range)) return;
+    const bool opens = rights == (PROT_READ | PROT_WRITE);
+    if ((opens && !pins.any_protected) || !pins.touches(range)) return std::nullopt;
+    if (!opens && (call.arguments[2] & PROT_EXEC) != 0) note_executable_pages();
     const auto guard = lock_engine(brief_patience);
-    if (!guard) return;
-    engine().pins.for_each_in(range, [rights](const Span& span) {
-        if (span.pin->was_protected || (rights == PROT_READ && !span.pin->is_writable())) return;
-        span.pin->was_protected = true;
+    if (!guard) return std::nullopt;
+    pins.for_each_in(range, [&](const Span& span) {
+        if (opens || span.pin->was_protected || (rights == PROT_READ && !span.pin->is_writable())) return;
+        pins.any_protected = span.pin->was_protected = true;
         engine().keys.displace(*span.pin);
     });
+    return call.make();
 }
 
 // The kernel keeps pinned pages that the program has only offered to give up, and refuses to drop locked ones.
@@ -171,10 +175,7 @@ std::optional<long> advice_without_effect(const SystemCall& call, PageRange rang
 }  // namespace
 
 std::optional<long> on_memory_call(const SystemCall& call) noexcept {
-    if (call.number == SYS_mprotect || call.number == SYS_pkey_mprotect) {
-        note_protection(call);
-        return std::nullopt;
-    }
+    if (call.number == SYS_mprotect || call.number == SYS_pkey_mprotect) return change_protection(call);
     const Plan planned = plan(call);
     const Pins& pins = engine().pins;
     const Remapping& change = planned.change;

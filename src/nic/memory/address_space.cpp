@@ -23,9 +23,6 @@
 namespace anyverbs::nic {
 namespace {
 
-constexpr int populate_read = 22;  // MADV_POPULATE_READ and MADV_POPULATE_WRITE, from Linux 5.14.
-constexpr int populate_write = 23;
-
 struct Area {
     std::uint64_t start = 0;
     std::uint64_t end = 0;

@@ -13,6 +13,8 @@ public:
                         std::uint32_t for_qpn) const noexcept = 0;
     virtual bool scatter(std::uint64_t offset, const std::byte* from, std::uint32_t length,
                          std::uint32_t for_qpn) const noexcept = 0;
+    // Where that byte is, even if it is protected. Null if that is not known.
+    [[nodiscard]] virtual std::byte* locate(std::uint64_t /*offset*/) const noexcept { return nullptr; }
 
 protected:
     ~Layout() = default;

@@ -5,6 +5,7 @@
 #include <sys/syscall.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 
 #include "nic/base/libc_hooks.hpp"
@@ -16,6 +17,8 @@ namespace anyverbs::nic {
 namespace {
 
 constexpr int keep_mapped = 4;  // MREMAP_DONTUNMAP: for anonymous memory from Linux 5.7, and for most from 5.13.
+
+std::atomic<bool> some_is_executable{false};
 
 // The kernel would choose a hole that the program has just made, and may mean to fill again. It takes this as a hint.
 std::uint64_t far_place(PageRange range) noexcept {
@@ -47,7 +50,20 @@ std::uint64_t make_copy(PageRange range) noexcept {
     return 0;
 }
 
-// The kernel lets a process into its own private pages as it lets a debugger. Shared ones get an alias with all rights.
+// The last resort, since the program's other threads can then get in too. Its own mprotect waits for the engine's lock.
+bool copy_while_open(PageRange page, std::byte* to, const std::byte* from, std::size_t length) noexcept {
+    const auto populate = [page](int advice) { return direct_call(SYS_madvise, page.start, page.length(), advice); };
+    if (some_is_executable || direct_call(SYS_madvise, 0, 0, populate_write) != 0 ||
+        populate(populate_write) != -EINVAL)  // Only that says that it is protected.
+        return false;
+    const int protection = populate(populate_read) == 0 ? PROT_READ : PROT_NONE;
+    if (direct_call(SYS_mprotect, page.start, page.length(), PROT_READ | PROT_WRITE) != 0) return false;
+    const bool copied = try_copy<copy_bytes>(to, from, length);
+    direct_call(SYS_mprotect, page.start, page.length(), protection);
+    return copied;
+}
+
+// The kernel lets a process into its own private pages as it lets a debugger, if it is dumpable and has /proc.
 bool force(std::uint64_t address, std::byte* bytes, std::size_t length, bool writing) noexcept {
     const valgrind::Unwatched as_dma;
     const Descriptor memory(
@@ -56,15 +72,12 @@ bool force(std::uint64_t address, std::byte* bytes, std::size_t length, bool wri
         long done = direct_call(writing ? SYS_pwrite64 : SYS_pread64, memory.get(), bytes, length, address);
         if (done <= 0) {
             const PageRange page = PageRange::around(address, 1);
-            const long alias = make_alias(page);
-            if (alias < 0) return false;
             done = static_cast<long>(std::min(length, page.end - address));
-            std::byte* there = to_pointer(alias + (address - page.start));
-            const bool copied =
-                direct_call(SYS_mprotect, alias, page.length(), writing ? PROT_READ | PROT_WRITE : PROT_READ) == 0 &&
-                (writing ? try_copy<copy_bytes>(there, bytes, done) : try_copy<copy_bytes>(bytes, there, done));
-            direct_call(SYS_munmap, alias, page.length());
-            if (!copied) return false;
+            const Alias alias(address, writing);
+            std::byte* there = alias.get() != nullptr ? alias.get() : to_pointer(address);
+            const auto [to, from] = writing ? std::pair(there, bytes) : std::pair(bytes, there);
+            if (alias.get() != nullptr ? !try_copy<copy_bytes>(to, from, done) : !copy_while_open(page, to, from, done))
+                return false;
         }
         address += done;
         bytes += done;
@@ -79,6 +92,20 @@ PageRange PageRange::around(std::uint64_t address, std::uint64_t length) noexcep
     const std::uint64_t page = page_size();
     return {address - address % page, round_up(address + length, page)};
 }
+
+Alias::Alias(std::uint64_t address, bool writing) noexcept {
+    const PageRange page = PageRange::around(address, 1);
+    page_ = make_alias(page);
+    const int protection = writing ? PROT_READ | PROT_WRITE : PROT_READ;
+    if (page_ > 0 && direct_call(SYS_mprotect, page_, page.length(), protection) == 0)
+        byte_ = to_pointer(page_ + (address - page.start));
+}
+
+Alias::~Alias() {
+    if (page_ > 0) direct_call(SYS_munmap, page_, page_size());
+}
+
+void note_executable_pages() noexcept { some_is_executable = true; }
 
 KeptPages set_aside(PageRange range, Keeping keeping) noexcept {
     if (keeping == Keeping::doomed) return {range, make_copy(range)};

@@ -7,6 +7,9 @@
 
 namespace anyverbs::nic {
 
+inline constexpr int populate_read = 22;  // MADV_POPULATE_READ and _WRITE, from Linux 5.14.
+inline constexpr int populate_write = 23;
+
 struct PageRange {
     std::uint64_t start = 0;
     std::uint64_t end = 0;
@@ -34,6 +37,25 @@ struct KeptPages {
 KeptPages set_aside(PageRange range, Keeping keeping) noexcept;
 // For when the program has not given them up after all.
 void put_back(const KeptPages& pages) noexcept;
+
+// A second address for a byte of a shared mapping, whatever the protection of the first.
+class Alias {
+public:
+    Alias(std::uint64_t address, bool writing) noexcept;
+    Alias(const Alias&) = delete;
+    Alias& operator=(const Alias&) = delete;
+    ~Alias();
+
+    // Null if the mapping is private.
+    [[nodiscard]] std::byte* get() const noexcept { return byte_; }
+
+private:
+    long page_;
+    std::byte* byte_ = nullptr;
+};
+
+// Registered ones. That right cannot be probed for, so no protection may be lifted and put back from now on.
+void note_executable_pages() noexcept;
 
 // Copy whatever the protection of the memory at `address`, and without a fault. False if nothing is there.
 bool force_read(std::uint64_t address, std::byte* to, std::size_t length) noexcept;

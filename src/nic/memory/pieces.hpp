@@ -120,6 +120,10 @@ public:
     void mark_displaced() noexcept { displaced_ = 1; }
     [[nodiscard]] bool is_displaced() const noexcept { return displaced_ != 0; }
     [[nodiscard]] std::uint32_t size() const noexcept { return count_; }
+    // Where the first byte is, even if it is protected. May be null.
+    [[nodiscard]] std::byte* locate() const noexcept {
+        return items_[0].indirect ? ranges_[0].layout->locate(ranges_[0].offset) : items_[0].address;
+    }
     [[nodiscard]] bool any_indirect() const noexcept {
         return std::any_of(begin(), end(), [](const Piece& piece) { return piece.indirect; });
     }

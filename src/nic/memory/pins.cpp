@@ -1,5 +1,6 @@
 #include "nic/memory/pins.hpp"
 
+#include <sys/mman.h>
 #include <sys/syscall.h>
 
 #include <algorithm>
@@ -59,12 +60,22 @@ Pin::~Pin() {
     }
 }
 
-std::byte* Pin::find(std::uint64_t address, std::uint32_t length, bool writing) const noexcept {
+const Span* Pin::span_at(std::uint64_t address) const noexcept {
     const Span& span = std::prev(spans_.upper_bound(address))->second;
-    const std::uint64_t now = span.now.start + (address - span.origin);
-    const bool usable = !is_abandoned_ && span.place != Span::Place::lost && now + length <= span.now.end &&
-                        (!was_protected || fault_in(now, length, writing));
-    return usable ? to_pointer(now) : nullptr;
+    return is_abandoned_ || span.place == Span::Place::lost ? nullptr : &span;
+}
+
+std::byte* Pin::locate(std::uint64_t address) const noexcept {
+    const Span* span = span_at(address);
+    return span != nullptr ? to_pointer(span->now.start + (address - span->origin)) : nullptr;
+}
+
+std::byte* Pin::find(std::uint64_t address, std::uint32_t length, bool writing) const noexcept {
+    const Span* span = span_at(address);
+    if (span == nullptr) return nullptr;
+    const std::uint64_t now = span->now.start + (address - span->origin);
+    return now + length <= span->now.end && (!was_protected || fault_in(now, length, writing)) ? to_pointer(now)
+                                                                                               : nullptr;
 }
 
 template <class Copy>
@@ -155,8 +166,11 @@ void Pins::keep(PageRange range, Remapping::Effect effect) {
     for (std::size_t i = 0; i < found_.size();) {
         PageRange run = found_[i]->now;
         const bool shared = found_[i]->pin->shared_;
-        for (; i < found_.size() && found_[i]->now.start < run.end; ++i)
-            run.end = std::max(run.end, found_[i]->now.end);
+        // Private neighbours move together, or each would cost a mapping.
+        const auto joins = [&](const Span& next) {
+            return next.now.start < run.end || (next.now.start == run.end && !shared && !next.pin->shared_);
+        };
+        for (; i < found_.size() && joins(*found_[i]); ++i) run.end = std::max(run.end, found_[i]->now.end);
         const Keeping keeping = effect == Remapping::Effect::punches_file ? Keeping::doomed
                                 : shared                                  ? Keeping::shared
                                                                           : Keeping::own;
@@ -219,6 +233,16 @@ void Pins::release(PageRange aside) const noexcept {
         });
         if (holder == nullptr) direct_call(SYS_munmap, aside.start, next_held - aside.start);
         aside.start = holder != nullptr ? holder->now.end : next_held;
+    }
+}
+
+void Pins::find_uninherited(void (*on_lost)(Pin&)) noexcept {
+    for (auto entry = index_.begin(); entry != index_.end();) {
+        Span& span = *(entry++)->second;
+        if (direct_call(SYS_msync, span.now.start, span.now.length(), MS_ASYNC) != -ENOMEM) continue;
+        span.place = Span::Place::lost;
+        index_.erase(span.listing);
+        on_lost(*span.pin);
     }
 }
 

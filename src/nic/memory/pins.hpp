@@ -48,6 +48,7 @@ public:
                 std::uint32_t for_qpn) const noexcept override;
     bool scatter(std::uint64_t address, const std::byte* from, std::uint32_t length,
                  std::uint32_t for_qpn) const noexcept override;
+    [[nodiscard]] std::byte* locate(std::uint64_t address) const noexcept override;
 
     bool was_protected = false;
     // These are the key table's.
@@ -57,6 +58,8 @@ public:
 
 private:
     friend class Pins;
+    // Null if its pages are lost.
+    [[nodiscard]] const Span* span_at(std::uint64_t address) const noexcept;
     template <class Copy>
     bool walk(std::uint64_t address, std::uint32_t length, bool writing, std::uint32_t for_qpn,
               Copy copy) const noexcept;
@@ -109,6 +112,10 @@ public:
     void drop_postponed() noexcept;
 
     void leave_parent() noexcept { busy_ = false; }
+    // In a new child. `on_lost` is given each pin with pages that it has not got, as after MADV_DONTFORK.
+    void find_uninherited(void (*on_lost)(Pin&)) noexcept;
+
+    std::atomic<bool> any_protected{false};  // It may be read without the lock.
 
 private:
     friend class Pin;

@@ -13,10 +13,13 @@
 namespace anyverbs::nic {
 namespace {
 
-// A word that the program has protected is read and written apart. Our lock keeps other requests from between.
 bool apply_to(const Pieces& memory, const Request& atomic, std::byte* before) noexcept {
     std::byte* address = memory.begin()->address;
     if (address != nullptr && survives<apply_atomic>(&atomic, address, before)) return true;
+    // The program has protected the word. Other processes may be changing a shared one.
+    if (const Alias alias(address_of(memory.locate()), true); alias.get() != nullptr)
+        return survives<apply_atomic>(&atomic, alias.get(), before);
+    // A private one is read and written apart. Our lock keeps other requests from between.
     alignas(std::uint64_t) std::array<std::byte, sizeof(std::uint64_t)> word{};
     if (!memory.gather(word.data(), word.size())) return false;
     apply_atomic(&atomic, word.data(), before);
