@@ -165,7 +165,7 @@ void write_far_jump(std::uint8_t* stub, SharedCall target) noexcept {
 
 #else
 
-// A site is the `svc` itself, after an instruction that sets the call's number.
+// A site is the `svc` itself, soon after an instruction that sets the call's number.
 constexpr std::size_t site_size = 4;
 constexpr std::size_t stub_size = 40;
 constexpr std::size_t longest_generic_call = 64;
@@ -175,15 +175,23 @@ std::uint32_t branch(const void* from, const void* to) noexcept {
     return 0x14000000 | ((address_of(to) - address_of(from)) / 4 & 0x3ffffff);
 }
 
-std::uint8_t* next_site(Code code, const std::uint8_t* generic) noexcept {
+// Whether the last of them that sets a call's number sets one that is hooked.
+bool sets_hooked_number(std::span<const std::uint32_t> words) noexcept {
     constexpr std::uint32_t load_number = 0xd2800008;  // `mov x8, #0`, with 16 bits for the number from bit 5.
+    for (auto word = words.rbegin(); word != words.rend() && *word != system_call; ++word) {
+        const std::uint32_t number = *word >> 5 & 0xffff;
+        if (*word == (load_number | number << 5))
+            return number < anyverbs_hook_handlers.size() && anyverbs_hook_handlers[number] != nullptr;
+    }
+    return false;
+}
+
+std::uint8_t* next_site(Code code, const std::uint8_t* generic) noexcept {
+    constexpr std::size_t longest_set_up = 8;
     const std::span words(reinterpret_cast<std::uint32_t*>(code.data()), code.size() / 4);
     for (std::size_t i = 1; i < words.size(); ++i) {
-        if (words[i] != system_call) continue;
-        const std::uint32_t number = words[i - 1] >> 5 & 0xffff;
-        if ((words[i - 1] == (load_number | number << 5) && number < anyverbs_hook_handlers.size() &&
-             anyverbs_hook_handlers[number] != nullptr) ||
-            address_of(&words[i]) - address_of(generic) < longest_generic_call)
+        if (words[i] == system_call && (sets_hooked_number(words.first(i).last(std::min(i, longest_set_up))) ||
+                                        address_of(&words[i]) - address_of(generic) < longest_generic_call))
             return reinterpret_cast<std::uint8_t*>(&words[i]);
     }
     return nullptr;
