@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import pytest
-from verdicts import false_errors, false_explanations
+from verdicts import false_errors, false_explanations, lost_race_at_exit
 
 from bench.ports import is_listening
 
@@ -82,8 +82,9 @@ class Program:
         """Waits for a successful end, and returns the output. What --check found is judged when the test ends."""
         self.wait(time_limit_s)
         found_errors = any(finding["severity"] == "error" for finding in self.findings)
-        if self.process.returncode != (STATUS_CHECK_FAILED if found_errors else 0):
-            pytest.fail(f"status {self.process.returncode} from {self.command}", pytrace=False)
+        status = self.process.returncode
+        if status != (STATUS_CHECK_FAILED if found_errors else 0) and not lost_race_at_exit(status, self.output):
+            pytest.fail(f"status {status} from {self.command}", pytrace=False)
         return self.output
 
     def wait_until(self, condition, what, time_limit_s=TIME_LIMIT_S):

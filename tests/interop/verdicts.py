@@ -83,3 +83,9 @@ def false_errors(findings):
 def false_explanations(client, output):
     lines = re.findall(r"anyverbs\[\d+\]: (?!error \[|advice \[|findings that repeated|\d+ more like)(.*)", output)
     return [line for line in lines if not any(true.covers(client, line) for true in TRUE_FAILURES)]
+
+
+def lost_race_at_exit(status, output):
+    """That reader of rping's may get to exit(-1) before the main thread, which has finished, gets to exit(0)."""
+    last_words = r"DISCONNECT EVENT.*the event channel has been destroyed\nrdma_get_cm_event: Bad file descriptor\n"
+    return status == 255 and re.search(last_words, output, re.DOTALL) and not re.search("fail|error|mismatch", output)
