@@ -9,7 +9,9 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <deque>
 #include <filesystem>
+#include <fstream>
 #include <future>
 #include <set>
 #include <thread>

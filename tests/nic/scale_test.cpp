@@ -4,6 +4,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <deque>
+
 #include "support/endpoint.hpp"
 
 namespace anyverbs::test {

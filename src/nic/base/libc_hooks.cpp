@@ -149,7 +149,8 @@ void write_jump(std::uint8_t* site, const std::uint8_t* stub, bool as_call) noex
 // The `call` that follows `push $SYS_close`, if there is one. Sets `shared_call`.
 std::uint8_t* find_shared_call(Code close) noexcept {
     constexpr std::array<std::uint8_t, 2> push_number{0x6a, SYS_close};
-    const auto site = std::find(std::ranges::search(close, push_number).end(), close.end(), 0xe8);
+    const auto push = std::search(close.begin(), close.end(), push_number.begin(), push_number.end());
+    const auto site = std::find(push, close.end(), 0xe8);
     if (site == close.end()) return nullptr;
     std::int32_t distance = 0;
     std::memcpy(&distance, &site[1], sizeof distance);
