@@ -1,9 +1,6 @@
 // Events for the program, behind a descriptor that it can poll, make non-blocking and be interrupted on.
 #pragma once
 
-#include <pthread.h>
-
-#include <atomic>
 #include <cstdint>
 #include <deque>
 
@@ -46,26 +43,22 @@ public:
 
     void push(const Event& event) {
         events_.push_back(event);
-        has_events_.store(true, std::memory_order_relaxed);
         descriptor_.raise();
     }
 
     // Calls `deliver` with the next event, under the lock. False leaves the reason in errno.
     template <class Deliver>
     bool wait(BiasedLock& lock, Deliver deliver) {
-        pthread_testcancel();
-        // Looking without the lock spares the NIC thread a rival. An event that this misses raises the descriptor.
-        for (bool may_have_event = has_events_.load(std::memory_order_relaxed);; may_have_event = false) {
-            const std::uint64_t waited_for = may_have_event ? 0 : descriptor_.wait();
-            if (!may_have_event && waited_for == 0) return false;
+        // Reading first keeps the system call out of the lock, where the NIC thread would wait for it.
+        while (const std::uint64_t waited_for = descriptor_.wait()) {
             const Guard guard(lock);
-            if (events_.empty()) continue;
+            if (events_.empty()) continue;  // Withdrawn, or taken by another thread.
             deliver(events_.front());
             events_.pop_front();
-            has_events_.store(!events_.empty(), std::memory_order_relaxed);
             descriptor_.settle(waited_for, !events_.empty());
             return true;
         }
+        return false;
     }
 
     template <class Predicate>
@@ -81,7 +74,6 @@ public:
 private:
     EventDescriptor descriptor_;
     std::deque<Event> events_;
-    std::atomic<bool> has_events_{false};  // It may stay set when they are withdrawn.
 };
 
 }  // namespace anyverbs::nic
