@@ -23,6 +23,7 @@ namespace {
 
 constexpr std::uint32_t protocol = 2;  // Changes with the seats, the steering or the sockets' options.
 constexpr std::uint64_t patience_ns = 5'000'000'000;
+constexpr std::uint64_t patience_in_crowd_ns = 30'000'000'000;
 constexpr std::uint64_t patience_alone_ns = 300'000'000;  // For the sockets of a process that is ending.
 constexpr int receive_buffer = 4 << 20;                   // The kernel lowers it to net.core.rmem_max.
 
@@ -119,6 +120,7 @@ void SharedPort::take_seat() {
 // Any other process will do, so all are asked: some may be stopped, or still asking themselves.
 void SharedPort::obtain_vault() {
     std::map<std::uint32_t, Descriptor> asked;
+    std::uint64_t turned_away_ns = 0;
     for (const std::uint64_t start = now_ns(); !open_port(); sleep_ns(500'000)) {
         for (std::uint32_t seat = 0; seat < seats; ++seat) {
             if (seat == seat_ || asked.contains(seat)) continue;
@@ -130,9 +132,17 @@ void SharedPort::obtain_vault() {
             if (answer == Received::message && version != protocol)
                 refuse(EPROTO, "another version of anyverbs has port 4791 on {}. Use one version", settings_.net->name);
             if (answer == Received::message) return;
+            if (answer == Received::closed) turned_away_ns = now_ns();
             entry = answer == Received::closed ? asked.erase(entry) : std::next(entry);
         }
-        if (now_ns() - start < (asked.empty() ? patience_alone_ns : patience_ns)) continue;
+        // One that runs and gives nothing is ending, or the user has too many descriptors in flight for the moment.
+        if (turned_away_ns != 0 && now_ns() - turned_away_ns < patience_alone_ns) {
+            if (now_ns() - start < patience_in_crowd_ns) continue;
+            refuse(EMFILE,
+                   "the sockets of UDP port 4791 cannot be passed to this process, because the user has too "
+                   "many descriptors in flight. Raise the limit with `ulimit -n`");
+        }
+        if (now_ns() - std::max(start, turned_away_ns) < (asked.empty() ? patience_alone_ns : patience_ns)) continue;
         if (!asked.empty()) {
             refuse(ETIMEDOUT,
                    "the processes of fabric {} that have UDP port 4791 on {} do not answer. Let a stopped one go on, "

@@ -84,3 +84,22 @@ def test_allow_admits_its_blocks(pair, port, family, block):
     command = ["rping", "-V", "-a", pair[0].address(family), "-p", port, "-C", 5]
     converse(pair, [*command, "-s"], [*command, "-c"])
     assert pair[0].wire("not_allowed") == 0
+
+
+CROWD = """
+import socket, time
+near, far = socket.socketpair()
+for _ in range(5):
+    socket.send_fds(near, [b"x"], [0] * 200)
+print("crowded", flush=True)
+time.sleep(2)
+"""
+
+
+def test_a_newcomer_waits_while_the_user_has_too_many_descriptors_in_flight(pair, port):
+    command = ["rping", "-a", pair[0].address(), "-C", 1, "-p", port]
+    server = pair[0].serve("prlimit", "--nofile=512", *command, "-s")
+    crowd = pair[0].spawn("python3", "-c", CROWD)
+    crowd.wait_until(lambda: "crowded" in crowd.output, "send its descriptors")
+    pair[0].run(*command, "-c")
+    server.finish()
