@@ -13,6 +13,9 @@
 
 namespace anyverbs::nic {
 
+inline constexpr long sys_close_range = 436;  // From Linux 5.9.
+inline constexpr unsigned unshare_first = 2;  // Its CLOSE_RANGE_UNSHARE.
+
 struct SystemCall {
     long number;
     std::array<std::uint64_t, 6> arguments;

@@ -68,9 +68,8 @@ Mapping map_by_path(const Descriptor& path, std::size_t length, std::uint64_t of
     } job{fmt::format("/proc/{}/fd/{}", thread.data(), path.get()), length, offset, writable};
     const auto body = [](void* argument) -> void* {
         Job& wanted = *static_cast<Job*>(argument);
-        constexpr long close_range = 436;  // From Linux 5.9. Containers that deny unshare() allow it.
-        constexpr unsigned unshare_first = 2;
-        long result = direct_call(close_range, ~0U, ~0U, unshare_first);
+        // Containers that deny unshare() allow this.
+        long result = direct_call(sys_close_range, ~0U, ~0U, unshare_first);
         if (result != 0) result = direct_call(SYS_unshare, CLONE_FILES);
         if (result == 0)
             result = direct_call(SYS_openat, AT_FDCWD, wanted.name.c_str(), wanted.writable ? O_RDWR : O_RDONLY);

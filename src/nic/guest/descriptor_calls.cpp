@@ -18,7 +18,6 @@ std::optional<long> on_close(const SystemCall& call) noexcept {
 std::optional<long> on_close_range(const SystemCall& call) noexcept {
     auto first = static_cast<unsigned>(call.arguments[0]);
     const auto last = static_cast<unsigned>(call.arguments[1]);
-    constexpr unsigned unshare_first = 2;  // CLOSE_RANGE_UNSHARE.
     auto flags = static_cast<unsigned>(call.arguments[2]);
     if (first > last || !is_own_process()) return std::nullopt;
     // A program with one thread shares its table with nobody that it knows of.

@@ -11,8 +11,6 @@
 namespace anyverbs::nic::guest {
 namespace {
 
-constexpr long sys_close_range = 436;  // From Linux 5.9.
-
 constexpr LibcHook hooks[] = {
     {SYS_munmap, on_memory_call},     {SYS_mmap, on_memory_call},     {SYS_mremap, on_memory_call},
     {SYS_madvise, on_memory_call},    {SYS_mprotect, on_memory_call}, {SYS_pkey_mprotect, on_memory_call},
