@@ -9,9 +9,13 @@
 
 #include "nic/base/refusal.hpp"
 #include "nic/inspect/call.hpp"
-#include "nic/inspect/explain.hpp"
+#include "nic/base/explain.hpp"
+#include <string_view>
 
 namespace anyverbs::abi {
+
+// Fault rules are read with the other settings, and the first call of all may be the one to fail.
+void prepare_for(std::string_view call);
 
 // Runs `body`, and returns 0 or the code of its refusal, which is also left in errno.
 template <class Body>
@@ -21,6 +25,7 @@ int returning_errno(const char* call, Body body) noexcept {
     int code = 0;
     nic::Call current(call);
     try {
+        prepare_for(call);
         current.begin();
         body();
     } catch (const nic::OverLimit& refusal) {

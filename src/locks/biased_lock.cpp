@@ -8,6 +8,7 @@
 #include <ctime>
 #include <new>
 #include <utility>
+#include <chrono>
 
 namespace anyverbs::locks {
 namespace {
@@ -55,7 +56,12 @@ void BiasedLock::lock_mutex() noexcept {
             spin_pause();
             locked = mutex_.try_lock();
         }
-        if (!locked) mutex_.lock();
+        // A mutex goes to whoever is running, so a thread that keeps taking it could starve one that sleeps.
+        if (!locked && !mutex_.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(1))) {
+            impatient_.fetch_add(1, std::memory_order_relaxed);
+            mutex_.lock();
+            impatient_.fetch_sub(1, std::memory_order_relaxed);
+        }
         waiting_.fetch_sub(1, std::memory_order_relaxed);
     }
     end_favour();
@@ -108,6 +114,11 @@ bool BiasedLock::end_favour(int pauses, long pause_ns) noexcept {
     return true;
 }
 
+void BiasedLock::unlock_for_all() noexcept {
+    if (unlock_as_favourite()) lock_mutex();
+    unlock_mutex();
+}
+
 void BiasedLock::wake_successor(Seat& seat) noexcept { syscall(SYS_futex, &seat.occupied, FUTEX_WAKE_PRIVATE, 1); }
 
 void BiasedLock::unlock_mutex() noexcept {
@@ -117,7 +128,7 @@ void BiasedLock::unlock_mutex() noexcept {
     if (streak_ == turns_to_earn_favour) [[unlikely]] {
         streak_ = 0;
         // Pairs with the acquire in enter_as_favourite().
-        if (favours_enabled) favourite_.store(seat_of(thread), std::memory_order_release);
+        if (favours_enabled && allows_favour_) favourite_.store(seat_of(thread), std::memory_order_release);
     }
     mutex_holder_.store(nullptr, std::memory_order_relaxed);
     mutex_.unlock();
@@ -145,7 +156,7 @@ bool BiasedLock::is_held_by_caller() const noexcept {
 void BiasedLock::forget_other_threads() noexcept {
     const bool held = is_held_by_caller();
     if (mutex_holder_.exchange(nullptr) == __builtin_thread_pointer()) mutex_.unlock();
-    new (&mutex_) std::mutex;
+    new (&mutex_) std::timed_mutex;
     favourite_ = held_from_ = nullptr;
     waiting_ = impatient_ = 0;
     for (Seat* seat = &first_seat_; seat != nullptr; seat = seat->next) seat->occupied = 0;

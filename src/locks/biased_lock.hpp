@@ -49,6 +49,18 @@ public:
         return result;
     }
 
+    // The two halves of lock() and unlock() that a favourite needs. False leaves the rest to the caller.
+    bool lock_as_favourite() noexcept { return enter_as_favourite(); }
+    bool unlock_as_favourite() noexcept {
+        Seat* seat = held_from_.load(std::memory_order_relaxed);
+        if (seat == nullptr) [[unlikely]] return false;
+        leave(*seat);
+        return true;
+    }
+    // With the lock. While it is false, nobody becomes the favourite. The present one stays until unlock_for_all().
+    void allow_favour(bool allowed) noexcept { allows_favour_ = allowed; }
+    void unlock_for_all() noexcept;
+
     // For code that a signal handler may call. Entering again as the favourite would succeed, and break the lock.
     [[nodiscard]] bool is_held_by_caller() const noexcept;
 
@@ -95,10 +107,11 @@ private:
     std::atomic<Seat*> held_from_{nullptr};  // Null when the holder came through the mutex.
     Seat first_seat_;                        // The others are allocated, and follow it.
     std::atomic<const void*> mutex_holder_{nullptr};
-    std::mutex mutex_;
+    std::timed_mutex mutex_;
     std::atomic<std::uint32_t> waiting_{0};
-    std::atomic<std::uint32_t> impatient_{0};  // Those in try_lock_for().
+    std::atomic<std::uint32_t> impatient_{0};  // Those in try_lock_for(), and those that have waited long.
     std::uint32_t streak_ = 0;
+    bool allows_favour_ = true;
     const void* last_thread_ = nullptr;
 };
 

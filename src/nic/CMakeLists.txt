@@ -1,86 +1,15 @@
-target_sources(anyverbs-nic PRIVATE
-    ../locks/biased_lock.cpp
-    base/descriptor.cpp
-    base/event_queue.cpp
-    base/fault_guard.cpp
-    base/libc_hooks.cpp
-    base/libc_hooks.S
-    base/reactor.cpp
-    base/refusal.cpp
-    base/rendezvous.cpp
-    base/system.cpp
-    device.cpp
-    efa/qp_plan.cpp
-    efa/unordered_requester.cpp
-    engine.cpp
-    guest/descriptor_calls.cpp
-    guest/guest.cpp
-    guest/memory_calls.cpp
-    local/bulk_choice.cpp
-    local/data_ring.cpp
-    local/inbound.cpp
-    local/introductions.cpp
-    local/local_link.cpp
-    local/outbound.cpp
-    local/peer.cpp
-    local/shared_copy.cpp
-    local/shortcut.cpp
-    memory/address_space.cpp
-    memory/indirect_layout.cpp
-    memory/key_table.cpp
-    memory/pages.cpp
-    memory/pins.cpp
-    memory/shareable.cpp
-    mlx5/completion_ring.cpp
-    mlx5/doorbell_watch.cpp
-    mlx5/doorbells.cpp
-    mlx5/indirect_key.cpp
-    mlx5/qp_plan.cpp
-    mlx5/receive_ring.cpp
-    mlx5/work_rings.cpp
-    mlx5/wqe_reader.cpp
-    mlx5/wqe_writer.cpp
-    nic_thread.cpp
-    objects/address_handle.cpp
-    objects/completion_queue.cpp
-    objects/context.cpp
-    objects/domains.cpp
-    objects/memory_objects.cpp
-    objects/object.cpp
-    objects/qp_plan.cpp
-    objects/qp_rules.cpp
-    objects/queue_pair.cpp
-    objects/queue_pair_posting.cpp
-    objects/shared_receive_queue.cpp
-    objects/work_batch.cpp
-    roce/datagram_route.cpp
-    roce/flow.cpp
-    roce/icrc.cpp
-    roce/inlet.cpp
-    roce/knocker.cpp
-    roce/outbox.cpp
-    roce/packet.cpp
-    roce/roce_link.cpp
-    roce/sending_socket.cpp
-    roce/shared_port.cpp
-    roce/steering.cpp
-    roce/udp_medium.cpp
-    transport/multicast.cpp
-    transport/receive_queue.cpp
-    transport/requester.cpp
-    transport/requester_at_once.cpp
-    transport/responder.cpp
-    transport/responder_at_once.cpp
-    transport/send_queue.cpp
-    transport/work.cpp
-)
-set_source_files_properties(device.cpp TARGET_DIRECTORY anyverbs-nic
+# The layers, lowest first. cmake/CheckLayers.cmake refuses an include that goes up.
+target_sources(anyverbs-nic PRIVATE ../locks/biased_lock.cpp)
+foreach(folder base protocol memory queues transport objects profiles/generic profiles/mlx5 profiles/efa links/shm
+               links/roce cm inspect assembly)
+    add_subdirectory(${folder})
+endforeach()
+
+set_source_files_properties(protocol/device.cpp TARGET_DIRECTORY anyverbs-nic
     PROPERTIES COMPILE_DEFINITIONS ANYVERBS_VERSION="${PROJECT_VERSION}")
 # The hooks also run in a thread that is ending, when a sanitizer has already forgotten it.
 if(ANYVERBS_SANITIZE)
-    set_source_files_properties(base/descriptor.cpp base/libc_hooks.cpp guest/descriptor_calls.cpp guest/memory_calls.cpp
-        memory/pages.cpp memory/pins.cpp TARGET_DIRECTORY anyverbs-nic
+    set_source_files_properties(base/descriptor.cpp base/libc_hooks.cpp assembly/guest/descriptor_calls.cpp
+        assembly/guest/memory_calls.cpp memory/pages.cpp memory/pins.cpp TARGET_DIRECTORY anyverbs-nic
         PROPERTIES COMPILE_OPTIONS -fno-sanitize=thread SKIP_PRECOMPILE_HEADERS ON)
 endif()
-add_subdirectory(cm)
-add_subdirectory(inspect)

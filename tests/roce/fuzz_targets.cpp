@@ -9,9 +9,14 @@
 
 #include "nic/base/big_endian.hpp"
 #include "nic/cm/mad.hpp"
-#include "nic/roce/icrc.hpp"
-#include "nic/roce/steering.hpp"
+#include "nic/links/roce/icrc.hpp"
+#include "nic/links/roce/steering.hpp"
 #include "simulation.hpp"
+#include "nic/links/roce/packet.hpp"
+#include <span>
+#include <atomic>
+#include <optional>
+#include <vector>
 
 namespace anyverbs::simulation {
 namespace {

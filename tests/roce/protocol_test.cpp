@@ -10,8 +10,14 @@
 #include <thread>
 
 #include "nic/cm/mad.hpp"
-#include "nic/roce/icrc.hpp"
+#include "nic/links/roce/icrc.hpp"
 #include "simulation.hpp"
+#include "nic/links/roce/packet.hpp"
+#include "nic/links/roce/inlet.hpp"
+#include <vector>
+#include <span>
+#include <array>
+#include <set>
 
 namespace anyverbs::simulation {
 namespace {

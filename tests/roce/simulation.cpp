@@ -9,10 +9,11 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "nic/engine.hpp"
-#include "nic/roce/icrc.hpp"
-#include "nic/roce/roce_link.hpp"
-#include "nic/roce/steering.hpp"
+#include "nic/links/roce/icrc.hpp"
+#include "nic/links/roce/roce_link.hpp"
+#include "nic/links/roce/steering.hpp"
+#include "nic/assembly/nic.hpp"
+#include <array>
 
 namespace anyverbs::simulation {
 namespace {
@@ -31,6 +32,8 @@ T* made(T* object) {
 void done(int error) {
     if (error != 0) throw std::runtime_error(std::strerror(error));
 }
+
+nic::Worker& worker() { return nic::Nic::obtain().core.workers.first(); }
 
 ibv_gid near_host() { return nic::mapped_gid(htobe32(0x7f000001)); }
 
@@ -56,9 +59,7 @@ Network& Network::get() {
         setenv("ANYVERBS_NET", "lo", 1);
         setenv("ANYVERBS_ALLOW", "192.0.2.0/24", 1);
         auto* medium = new Network;
-        nic::Engine::obtain().open_wire = [medium](nic::Engine&) {
-            return nic::SeatedWire{std::make_unique<RoceLink>(std::unique_ptr<Medium>(medium), seat), {seats, seat}};
-        };
+        nic::Nic::obtain().open_medium = [medium](nic::Worker&) { return SeatedMedium{std::unique_ptr<Medium>(medium), seat}; };
         return medium;
     }();
     return *network;
@@ -67,21 +68,21 @@ Network& Network::get() {
 ibv_gid Network::far_host() { return nic::mapped_gid(htobe32(0xc0000201)); }
 
 decltype(nic::Counters::wire) Network::counters() {
-    const nic::Guard guard(nic::engine().lock);
-    return nic::engine().counters.wire;
+    const nic::Guard guard(worker());
+    return worker().counters.wire;
 }
 
 void Network::reset(const Weather& weather, std::uint64_t seed) {
-    const nic::Guard guard(nic::engine().lock);
+    const nic::Guard guard(worker());
     weather_ = weather;
     random_.seed(seed);
     under_way_.clear();
     tap_ = nullptr;
-    nic::engine().counters = {};
+    worker().counters = {};
 }
 
 void Network::set_tap(std::function<bool(std::span<const std::byte>)> tap) {
-    const nic::Guard guard(nic::engine().lock);
+    const nic::Guard guard(worker());
     tap_ = std::move(tap);
 }
 
@@ -103,7 +104,7 @@ void Network::send(std::span<const Burst> bursts) noexcept {
 
 bool Network::run(std::uint64_t longest_ns, const std::function<bool()>& done) {
     for (const std::uint64_t end = now_ + longest_ns; !done();) {
-        std::unique_lock lock(nic::engine().lock);
+        std::unique_lock lock(worker());
         const std::uint64_t next = std::min(alarm_, under_way_.empty() ? UINT64_MAX : under_way_.begin()->first);
         now_ = std::clamp(next, now_, end);
         if (next > end) return false;
@@ -147,9 +148,9 @@ void Network::inject_management(std::span<const std::byte> datagram) {
 }
 
 void Network::inject_raw(std::span<const std::byte> packet, const ibv_gid& from) {
-    const nic::Guard guard(nic::engine().lock);
+    const nic::Guard guard(worker());
     client_->on_burst({{near_host(), from}, 0xc123, static_cast<std::uint32_t>(packet.size()), packet});
-    nic::engine().catch_up();
+    worker().catch_up();
 }
 
 std::unique_ptr<Medium::Mailbox> Network::open_mailbox(std::string_view name) {

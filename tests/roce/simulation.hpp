@@ -15,9 +15,11 @@
 #include <string>
 #include <vector>
 
-#include "nic/inspect/counters.hpp"
-#include "nic/roce/medium.hpp"
-#include "nic/roce/packet.hpp"
+#include "nic/transport/counters.hpp"
+#include "nic/links/roce/medium.hpp"
+#include "nic/links/roce/packet.hpp"
+#include <memory>
+#include <string_view>
 
 namespace anyverbs::simulation {
 

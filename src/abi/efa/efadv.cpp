@@ -7,17 +7,17 @@
 #include "abi/verbs/newer.hpp"
 #include "abi/verbs/objects.hpp"
 #include "abi/verbs/operations.hpp"
-#include "nic/efa/qp_plan.hpp"
-#include "nic/engine.hpp"
-#include "nic/inspect/explain.hpp"
+#include "nic/profiles/efa/qp_plan.hpp"
+#include "nic/base/explain.hpp"
 #include "nic/objects/address_handle.hpp"
 #include "nic/objects/memory_objects.hpp"
+#include "nic/profiles/efa/profile.hpp"
 
 using namespace anyverbs;
 using namespace anyverbs::abi;
 using namespace anyverbs::abi::newer;
 using nic::CompletionQueue;
-using nic::efa_profile;
+
 using std::uint32_t;
 
 namespace {
@@ -26,7 +26,7 @@ constexpr uint32_t driver_type_srd = 0;
 
 template <class T>
 T& on_efa(T& object) {
-    object.device().require(object.device().profile().is_efa(), "EFA direct verbs");
+    object.device().require(nic::efa::is_efa(object.device()), "EFA direct verbs");
     return object;
 }
 
@@ -77,18 +77,19 @@ static_assert(sizeof(EfaReaders) <= sizeof(ReaderTable::slots));
 
 int read_source_gid(EfaReaders* self, ibv_gid* gid) {
     const nic::Completion& current = ReaderTable::from(self).current;
-    if (!current.is_receive() || current.wc.slid != nic::efa::unknown_address_number) return -ENOENT;
+    if (!current.is_receive() || current.wc.slid != nic::unknown_address_number) return -ENOENT;
     const std::uint16_t number = current.origin.address_number;
-    nic::Engine& engine = nic::engine();
-    const nic::Guard guard(engine.lock);
-    if (const ibv_gid* host = engine.hosts.find(number)) {
+    nic::Core& core = ReaderTable::from(self).core();
+ std::unique_lock guard(core.control, std::defer_lock);
+ if (core.settings.net) guard.lock();
+ if (const ibv_gid* host = core.settings.net ? core.hosts.find(number) : nullptr) {
         *gid = *host;
-    } else if (number < engine.devices.size()) {
-        *gid = engine.devices[number].gid(0);
+    } else if (number < core.devices.size()) {
+        *gid = core.devices[number].gid(0);
     } else {
         *gid = nic::default_gid(number, 0);
     }
-    return number != nic::efa::unknown_address_number ? 0 : -ENOENT;
+    return number != nic::unknown_address_number ? 0 : -ENOENT;
 }
 
 // The driver leaves these null.
@@ -99,27 +100,28 @@ constexpr const char* reader_not_asked_for = "{} needs its bit in the wc_flags o
 ANYVERBS_NEWER_ENTRY(int, efadv_query_device, (ibv_context * context, void* result, uint32_t length)) {
     return returning_errno("efadv_query_device", [&] {
         efa_context(context);
-        const EfaDevice limits{.max_sq_wr = efa_profile.max_wr,
-                               .max_rq_wr = nic::efa_receive_descriptors,
-                               .max_sq_sge = efa_profile.max_sge,
-                               .max_rq_sge = nic::efa_max_receive_sge,
-                               .inline_buf_size = efa_profile.max_inline,
-                               .inline_buf_size_ex = efa_profile.max_inline,
+        const EfaDevice limits{.max_sq_wr = nic::efa::caps.max_wr,
+                               .max_rq_wr = nic::efa::caps.recv_descriptors,
+                               .max_sq_sge = nic::efa::caps.max_sge,
+                               .max_rq_sge = nic::efa::caps.max_recv_sge,
+                               .inline_buf_size = nic::efa::caps.max_inline,
+                               .inline_buf_size_ex = nic::efa::caps.max_inline,
                                .device_caps = EfaDevice::read | EfaDevice::rnr_retry | EfaDevice::source_gid |
                                               EfaDevice::write | EfaDevice::unsolicited_write,
-                               .max_rdma_size = efa_profile.max_message};
+                               .max_rdma_size = nic::efa::caps.max_message};
         copy_out(limits, result, length, offsetof(EfaDevice, inline_buf_size_ex));
     });
 }
 
 ANYVERBS_NEWER_ENTRY(int, efadv_query_ah, (ibv_ah * ah, void* result, uint32_t length)) {
     return returning_errno("efadv_query_ah", [&] {
-        const nic::Path& path = on_efa(nic::AddressHandle::from(given(ah, "ibvah"))).path();
-        const nic::Guard guard(nic::engine().lock);
+        const nic::AddressHandle& address = on_efa(nic::AddressHandle::from(given(ah, "ibvah")));
+ const nic::Path& path = address.path();
+ const nic::Guard guard(address.core().control);
         const std::uint16_t number = path.destination < nic::wire_port
                                          ? nic::position_of(path.destination)
-                                         : nic::engine().hosts.number_of(path.destination_gid);
-        if (number == nic::efa::unknown_address_number)
+                                         : address.core().hosts.number_of(path.destination_gid);
+        if (number == nic::unknown_address_number)
             nic::refuse(ENOMEM, "this process has seen more GIDs than there are 16-bit numbers");
         copy_out(EfaAddress{.ahn = number}, result, length, offsetof(EfaAddress, reserved));
     });
@@ -139,11 +141,11 @@ ANYVERBS_NEWER_ENTRY(int, efadv_get_max_sq_depth, (ibv_context * context, const 
         const auto wanted = copy_in<EfaSendDepth>(attributes, length, sizeof(EfaSendDepth));
         if (wanted.flags != 0)
             nic::refuse(EOPNOTSUPP, "flags {:#x} are not supported: writes cannot be inline", wanted.flags);
-        nic::check_limit("max_send_sge", wanted.max_send_sge, efa_profile.max_sge);
-        nic::check_limit("max_rdma_sge", wanted.max_rdma_sge, efa_profile.max_rdma_sge);
-        nic::check_limit("max_inline_data", wanted.max_inline_data, efa_profile.max_inline);
+        nic::check_limit("max_send_sge", wanted.max_send_sge, nic::efa::caps.max_sge);
+        nic::check_limit("max_rdma_sge", wanted.max_rdma_sge, nic::efa::caps.max_rdma_sge);
+        nic::check_limit("max_inline_data", wanted.max_inline_data, nic::efa::caps.max_inline);
     });
-    return error != 0 ? -error : static_cast<int>(efa_profile.max_wr);
+    return error != 0 ? -error : static_cast<int>(nic::efa::caps.max_wr);
 }
 
 ANYVERBS_NEWER_ENTRY(int, efadv_get_max_rq_depth, (ibv_context * context, const void* attributes, uint32_t length)) {
@@ -152,9 +154,9 @@ ANYVERBS_NEWER_ENTRY(int, efadv_get_max_rq_depth, (ibv_context * context, const 
         efa_context(context);
         entries = copy_in<EfaReceiveDepth>(attributes, length, offsetof(EfaReceiveDepth, max_recv_sge) + sizeof entries)
                       .max_recv_sge;
-        nic::check_limit("max_recv_sge", entries, nic::efa_max_receive_sge);
+        nic::check_limit("max_recv_sge", entries, nic::efa::caps.max_recv_sge);
     });
-    return error != 0 ? -error : static_cast<int>(nic::efa_receive_descriptors / std::max(entries, 1U));
+    return error != 0 ? -error : static_cast<int>(nic::efa::caps.recv_descriptors / std::max(entries, 1U));
 }
 
 ANYVERBS_NEWER_ENTRY(ibv_qp*, efadv_create_driver_qp, (ibv_pd * pd, ibv_qp_init_attr* attributes, uint32_t type)) {

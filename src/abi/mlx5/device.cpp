@@ -4,9 +4,10 @@
 
 #include "abi/mlx5/newer.hpp"
 #include "abi/mlx5/objects.hpp"
-#include "nic/mlx5/indirect_key.hpp"
-#include "nic/mlx5/qp_plan.hpp"
-#include "nic/mlx5/wqe_format.hpp"
+#include "nic/profiles/mlx5/indirect_key.hpp"
+#include "nic/profiles/mlx5/qp_plan.hpp"
+#include "nic/profiles/mlx5/wqe_format.hpp"
+#include <array>
 
 using namespace anyverbs;
 using namespace anyverbs::abi;
@@ -32,7 +33,7 @@ void describe(const nic::Device& device, mlx5dv_context& result) noexcept {
     serve(MLX5DV_CONTEXT_MASK_SWP, result.sw_parsing_caps, {});
     serve(MLX5DV_CONTEXT_MASK_STRIDING_RQ, result.striding_rq_caps, {});
     serve(MLX5DV_CONTEXT_MASK_TUNNEL_OFFLOADS, result.tunnel_offloads_caps, 0);
-    serve(MLX5DV_CONTEXT_MASK_DYN_BFREGS, result.max_dynamic_bfregs, device.profile().max_qp);
+    serve(MLX5DV_CONTEXT_MASK_DYN_BFREGS, result.max_dynamic_bfregs, device.caps().max_qp);
     serve(MLX5DV_CONTEXT_MASK_CLOCK_INFO_UPDATE, result.max_clock_info_update_nsec, clock_info_lifetime_ns);
     serve(MLX5DV_CONTEXT_MASK_FLOW_ACTION_FLAGS, result.flow_action_flags, 0);
     serve(MLX5DV_CONTEXT_MASK_DC_ODP_CAPS, result.dc_odp_caps, device.attributes().xrc_odp_caps);
@@ -43,7 +44,7 @@ void describe(const nic::Device& device, mlx5dv_context& result) noexcept {
     using Depths = std::array<std::uint64_t, 2>;
     serve(newer::mask_dc_read_depth,
           *reinterpret_cast<Depths*>(reinterpret_cast<std::byte*>(&result) + newer::dc_read_depth_offset),
-          {device.profile().max_rd_atomic, device.profile().max_rd_atomic});
+          {device.caps().max_rd_atomic, device.caps().max_rd_atomic});
 }
 
 }  // namespace
@@ -51,7 +52,7 @@ void describe(const nic::Device& device, mlx5dv_context& result) noexcept {
 extern "C" {
 
 bool mlx5dv_is_supported(ibv_device* device) {
-    return device != nullptr && nic::Device::from(device).profile().is_mlx5();
+    return device != nullptr && nic::mlx5::is_mlx5(nic::Device::from(device));
 }
 
 ibv_context* mlx5dv_open_device(ibv_device* device, mlx5dv_context_attr* attr) {
@@ -81,7 +82,7 @@ int mlx5dv_get_clock_info(ibv_context* context, mlx5dv_clock_info* clock_info) {
 mlx5dv_mkey* mlx5dv_create_mkey(mlx5dv_mkey_init_attr* mkey_init_attr) {
     return returning_pointer(__func__, [&] {
         mlx5dv_mkey_init_attr& wanted = *given(mkey_init_attr, "mkey_init_attr");
-        auto& key = nic::Object::create<IndirectKey>(on_mlx5(domain_of(wanted.pd)), wanted);
+        auto& key = make<IndirectKey>(on_mlx5(domain_of(wanted.pd)), wanted);
         wanted.max_entries = static_cast<std::uint16_t>(key.max_entries());
         return &key.handle;
     });

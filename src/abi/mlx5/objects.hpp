@@ -4,13 +4,14 @@
 #include <infiniband/mlx5dv.h>
 
 #include "abi/verbs/objects.hpp"
+#include "nic/profiles/mlx5/profile.hpp"
 
 namespace anyverbs::abi::mlx5 {
 
 // Refuses what belongs to another kind of device.
 template <class T>
 T& on_mlx5(T& object) {
-    object.device().require(object.device().profile().is_mlx5(), "mlx5 direct verbs");
+    object.device().require(nic::mlx5::is_mlx5(object.device()), "mlx5 direct verbs");
     return object;
 }
 

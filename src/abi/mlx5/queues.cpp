@@ -1,11 +1,12 @@
 // Making queues with ConnectX's options, and giving out their rings.
 
 #include "abi/mlx5/objects.hpp"
-#include "nic/engine.hpp"
-#include "nic/mlx5/qp_plan.hpp"
-#include "nic/mlx5/wqe_writer.hpp"
+#include "nic/profiles/mlx5/qp_plan.hpp"
+#include "nic/profiles/mlx5/wqe_writer.hpp"
 #include "nic/objects/address_handle.hpp"
 #include "nic/objects/queue_pair.hpp"
+#include "nic/profiles/mlx5/exports.hpp"
+#include "nic/objects/memory_objects.hpp"
 
 using namespace anyverbs;
 using namespace anyverbs::abi;
@@ -25,12 +26,6 @@ nic::EntryFormat checked_format(const mlx5dv_cq_init_attr& wanted) {
     return {has(MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE) ? wanted.cqe_size : 0U, flags != 0};
 }
 
-void export_address(nic::AddressHandle& address, mlx5dv_ah& description) {
-    const nic::Guard guard(nic::engine().lock);
-    if (!address.exported)
-        address.exported = std::make_unique<mlx5_wqe_av>(nic::mlx5::address_vector(address.device(), address.path()));
-    description = {address.exported.get(), 0};
-}
 
 // One member of struct mlx5dv_obj.
 template <class T, class Pair>
@@ -77,12 +72,12 @@ int mlx5dv_init_obj(mlx5dv_obj* obj, std::uint64_t obj_type) {
         if (given(obj, "obj"); (obj_type & ~offered) != 0 || obj_type == 0)
             nic::refuse(EOPNOTSUPP, "obj_type {:#x} is not supported: QP, CQ, SRQ, DM, AH and PD are", obj_type);
         const auto asked = [&](std::uint64_t bit) { return (obj_type & bit) != 0; };
-        if (asked(MLX5DV_OBJ_QP)) object_in<nic::QueuePair>(obj->qp).export_to(*obj->qp.out);
-        if (asked(MLX5DV_OBJ_CQ)) object_in<nic::CompletionQueue>(obj->cq).export_to(*obj->cq.out);
-        if (asked(MLX5DV_OBJ_SRQ)) object_in<nic::SharedReceiveQueue>(obj->srq).export_to(*obj->srq.out);
+        if (asked(MLX5DV_OBJ_QP)) nic::mlx5::export_to(object_in<nic::QueuePair>(obj->qp), *obj->qp.out);
+        if (asked(MLX5DV_OBJ_CQ)) nic::mlx5::export_to(object_in<nic::CompletionQueue>(obj->cq), *obj->cq.out);
+        if (asked(MLX5DV_OBJ_SRQ)) nic::mlx5::export_to(object_in<nic::SharedReceiveQueue>(obj->srq), *obj->srq.out);
         if (asked(MLX5DV_OBJ_AH)) {
             auto& address = object_in<nic::AddressHandle>(obj->ah);
-            export_address(address, *obj->ah.out);
+            nic::mlx5::export_to(address, *obj->ah.out);
         }
         if (asked(MLX5DV_OBJ_PD)) *obj->pd.out = {object_in<nic::ProtectionDomain>(obj->pd).number(), 0};
         if (asked(MLX5DV_OBJ_DM)) {

@@ -5,10 +5,12 @@
 #include "abi/mlx5/objects.hpp"
 #include "abi/verbs/addressed_request.hpp"
 #include "abi/verbs/operations.hpp"
-#include "nic/mlx5/indirect_key.hpp"
-#include "nic/mlx5/qp_plan.hpp"
-#include "nic/mlx5/wqe_writer.hpp"
+#include "nic/profiles/mlx5/indirect_key.hpp"
+#include "nic/profiles/mlx5/qp_plan.hpp"
+#include "nic/profiles/mlx5/wqe_writer.hpp"
 #include "nic/objects/queue_pair.hpp"
+#include <algorithm>
+#include <span>
 
 namespace anyverbs::abi {
 namespace {

@@ -11,8 +11,9 @@
 #include <string>
 #include <utility>
 #include <vector>
+#include "nic/transport/core.hpp"
+#include "nic/assembly/nic.hpp"
 
-#include "nic/engine.hpp"
 
 namespace anyverbs::abi::paths {
 namespace {
@@ -53,11 +54,11 @@ std::string netdev_of(const nic::Device& device) { return device.is_on_wire() ? 
 
 class Tree {
 public:
-    explicit Tree(const nic::Engine& engine) {
+    explicit Tree(const nic::Core& core) {
         add_file("/sys/class/infiniband_verbs/abi_version", "6");
         add("/dev/infiniband/rdma_cm", Node::Type::device);
-        for (const nic::Device& device : engine.devices) {
-            add_device(device, card_of(engine.settings.nics[device.index()]));
+        for (const nic::Device& device : core.devices) {
+            add_device(device, card_of(core.settings.nics[device.index()]));
         }
         for (const auto& [path, entry] : entries_) nodes_.push_back({path.c_str(), entry.first, entry.second.c_str()});
         view_ = nodes_;
@@ -164,7 +165,7 @@ const anyverbs::abi::paths::View* anyverbs_locate_view() noexcept try {
     using namespace anyverbs::abi::paths;
     const Tree* tree = the_tree.load();
     if (tree == nullptr) {
-        auto made = std::make_unique<const Tree>(anyverbs::nic::Engine::obtain());
+        auto made = std::make_unique<const Tree>(anyverbs::nic::Nic::obtain().core);
         if (the_tree.compare_exchange_strong(tree, made.get())) tree = made.release();
     }
     return &tree->view();

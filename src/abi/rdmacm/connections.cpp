@@ -24,7 +24,7 @@ std::uint8_t settle_depth(const char* name, std::uint8_t wanted, std::uint8_t mo
 // Fills in defaults and the id's own queue pair. The last two arguments are the depths that the peer could match.
 rdma_conn_param settle(Handle& handle, const rdma_conn_param* wanted, std::uint8_t most_served,
                        std::uint8_t most_started) {
-    const std::uint32_t limit = handle.device().profile().max_rd_atomic;
+    const std::uint32_t limit = handle.device().caps().max_rd_atomic;
     if (wanted == nullptr && handle.qp == nullptr && handle.ps == RDMA_PS_TCP) {
         nic::refuse(EINVAL, "the id has no queue pair: call rdma_create_qp, or name your own in conn_param.qp_num");
     }

@@ -6,7 +6,6 @@
 #include <ctime>
 #include <utility>
 
-#include "nic/engine.hpp"
 #include "nic/inspect/check/checker.hpp"
 
 namespace anyverbs::abi::rdmacm {
@@ -91,7 +90,7 @@ void wait_for_acknowledgements(const char* call, const EventCount& unacknowledge
                 call, unacknowledged->load());
         }
         if (auto* checker = nic::check::Checker::if_any(); checker != nullptr && turn == 2 * turns_in_a_second) {
-            const nic::Guard guard(nic::engine().lock);
+            const nic::Guard guard(checker->core.control);
             checker->blame(
                 nic::check::Severity::error, nic::check::FindingKind::unacknowledged_events, nullptr,
                 "{} finds {} of the id's events not acknowledged, and on hardware it would never return. Call "

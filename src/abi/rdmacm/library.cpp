@@ -5,7 +5,6 @@
 
 #include "abi/entry.hpp"
 #include "nic/cm/id.hpp"
-#include "nic/engine.hpp"
 
 namespace anyverbs::abi::rdmacm {
 
@@ -14,11 +13,11 @@ void check_verb(int result, const char* verb) {
 }
 
 Library& Library::obtain() {
-    static Library* const library = new Library(nic::Engine::obtain());
+    static Library* const library = new Library(nic::Nic::obtain());
     return *library;
 }
 
-Library::Library(nic::Engine& engine) : lock(engine.lock), manager(engine), devices_(engine.devices.size()) {
+Library::Library(nic::Nic& own) : lock(own.core.control), manager(own.connections), devices_(own.core.devices.size()) {
     // Registered after the engine's handlers, so ours takes its mutex first, and runs last in the child.
     static Library* self = nullptr;
     self = this;
@@ -57,7 +56,7 @@ ibv_context* Library::context(std::size_t device) {
     const std::lock_guard guard(opening_);
     nic::Context*& context = devices_.at(device).context;
     if (context == nullptr)
-        context = &nic::Context::from(check_verb(ibv_open_device(&manager.engine.devices[device]), "ibv_open_device"));
+        context = &nic::Context::from(check_verb(ibv_open_device(&manager.core.devices[device]), "ibv_open_device"));
     return context->verbs();
 }
 

@@ -10,11 +10,11 @@
 #include <mutex>
 #include <vector>
 
-#include "nic/base/biased_lock.hpp"
 #include "nic/cm/channel.hpp"
 #include "nic/cm/manager.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/domains.hpp"
+#include "nic/assembly/nic.hpp"
 
 namespace anyverbs::abi::rdmacm {
 
@@ -40,8 +40,8 @@ public:
     ibv_pd* default_pd(std::size_t device);
     ibv_xrcd* default_xrcd(std::size_t device);
 
-    nic::BiasedLock& lock;  // The engine's.
-    nic::cm::Manager manager;
+    nic::Worker& lock;  // The control lock.
+    nic::cm::Manager& manager;
 
 private:
     // They last until exit. A handle points inside its object, which a leak checker would take to be lost.
@@ -51,7 +51,7 @@ private:
         nic::XrcDomain* xrcd = nullptr;
     };
 
-    explicit Library(nic::Engine& engine);
+    explicit Library(nic::Nic& own);
     void leave_parent() noexcept;
 
     std::map<rdma_event_channel*, std::shared_ptr<EventChannel>> channels_;  // Guarded by `lock`.

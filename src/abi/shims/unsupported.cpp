@@ -3,7 +3,7 @@
 #include <exception>
 
 #include "nic/inspect/call.hpp"
-#include "nic/inspect/explain.hpp"
+#include "nic/base/explain.hpp"
 #include "settings/settings.hpp"
 
 namespace {

@@ -6,7 +6,6 @@
 #include <cstring>
 
 #include "abi/verbs/operations.hpp"
-#include "nic/engine.hpp"
 #include "nic/inspect/check/checker.hpp"
 #include "nic/objects/queue_pair.hpp"
 
@@ -55,7 +54,7 @@ void fill_slots(void* handle, std::size_t from, std::size_t end, long (*function
 bool is_usable(const void* handle, const char* call) noexcept {
     Checker* checker = Checker::if_any();
     if (checker == nullptr || checker->handles.was_just_accepted(handle)) return true;
-    if (const nic::Guard guard(nic::engine().lock); checker->handles.accepts(handle, call, "its handle")) return true;
+    if (const nic::Guard guard(checker->core.control); checker->handles.accepts(handle, call, "its handle")) return true;
     Checker::print_findings();
     errno = EINVAL;
     return false;

@@ -5,8 +5,9 @@
 #include "abi/entry.hpp"
 #include "abi/verbs/objects.hpp"
 #include "abi/verbs/operations.hpp"
-#include "nic/inspect/explain.hpp"
+#include "nic/base/explain.hpp"
 #include "nic/objects/completion_queue.hpp"
+#include "nic/profiles/efa/profile.hpp"
 
 using namespace anyverbs;
 using namespace anyverbs::abi;
@@ -16,7 +17,7 @@ namespace {
 
 int next_poll(ibv_cq_ex* cq) {
     CompletionQueue& queue = CompletionQueue::from(cq);
-    if (const int count = queue.poll_into_current(); count <= 0) return count == 0 ? ENOENT : -count;
+    if (const int count = queue.poll_one(queue.current); count <= 0) return count == 0 ? ENOENT : -count;
     cq->status = queue.current.wc.status;
     cq->wr_id = queue.current.wc.wr_id;
     return 0;
@@ -50,8 +51,8 @@ ibv_cq_ex* create_cq_ex(ibv_context* context, ibv_cq_init_attr_ex* attributes) {
 
 ibv_cq_ex* abi::make_completion_queue(nic::Context& context, const ibv_cq_init_attr_ex& wanted,
                                       nic::EntryFormat format) {
-    ibv_cq_ex* cq = &nic::Object::create<CompletionQueue>(context, wanted, format).handle;
-    if (context.device().profile().is_efa()) install_efa_readers(CompletionQueue::from(cq), 0);
+    ibv_cq_ex* cq = &make<CompletionQueue>(context, wanted, format).handle;
+    if (nic::efa::is_efa(context.device())) install_efa_readers(CompletionQueue::from(cq), 0);
     cq->start_poll = start_poll;
     cq->next_poll = next_poll;
     cq->end_poll = end_poll;
@@ -83,7 +84,7 @@ void abi::install_completion_operations(verbs_context& context) noexcept {
     context.context.ops.poll_cq = poll_cq;
     context.context.ops.req_notify_cq = [](ibv_cq* cq, int solicited_only) {
         CompletionQueue& queue = CompletionQueue::from(cq);
-        if (solicited_only != 0 && queue.device().profile().is_efa())
+        if (solicited_only != 0 && !queue.device().caps().has_solicited_events)
             return nic::explained(EOPNOTSUPP,
                                   "ibv_req_notify_cq: EFA has no solicited events: solicited_only must be 0");
         queue.arm(solicited_only != 0);
@@ -95,7 +96,7 @@ extern "C" {
 
 ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
     return returning_pointer(__func__,
-                             [&] { return &nic::Object::create<nic::CompletionChannel>(context_of(context)).handle; });
+                             [&] { return &make<nic::CompletionChannel>(context_of(context)).handle; });
 }
 
 int ibv_destroy_comp_channel(ibv_comp_channel* channel) { return destroy<nic::CompletionChannel>(__func__, channel); }

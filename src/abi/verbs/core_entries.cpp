@@ -1,8 +1,10 @@
 #include "settings/core_entries.hpp"
 
 #include "abi/entry.hpp"
-#include "nic/engine.hpp"
 #include "nic/inspect/inspector.hpp"
+#include "nic/assembly/nic.hpp"
+#include <cstdlib>
+#include <string_view>
 
 using namespace anyverbs;
 using namespace anyverbs::abi;
@@ -12,15 +14,15 @@ namespace {
 template <class Action>
 int with_inspector(const char* call, Action action) noexcept {
     return returning_errno(call, [&] {
-        nic::Engine& engine = nic::Engine::obtain();
-        const nic::Guard guard(engine.lock);
-        action(nic::Inspector::obtain(engine));
+        nic::Inspector& inspector = nic::Inspector::obtain(nic::Nic::obtain().registry);
+ const nic::Guard guard(inspector.core().control);
+ action(inspector);
     });
 }
 
 settings::FaultRule one_rule(const char* text) {
     try {
-        settings::Settings wanted = nic::engine().settings;
+        settings::Settings wanted = nic::Nic::obtain().core.settings;
         settings::apply(settings::option("--fault"), "a fault rule", text, wanted);
         check_together(wanted);
         if (wanted.faults.size() != 1)
@@ -33,12 +35,16 @@ settings::FaultRule one_rule(const char* text) {
 
 }  // namespace
 
+void abi::prepare_for(std::string_view call) {
+ if ((call == "ibv_get_device_list" || call.starts_with("rdma_")) && std::getenv("ANYVERBS_FAULT") != nullptr) nic::Nic::obtain();
+}
+
 const char* anyverbs_last_cause() noexcept { return nic::take_last_cause(); }
 
-int anyverbs_offer_all_profiles() noexcept { return nic::Engine::offer_all_profiles() ? 0 : EBUSY; }
+int anyverbs_offer_all_profiles() noexcept { return nic::Nic::offer_all_profiles() ? 0 : EBUSY; }
 
 int anyverbs_join_fabric(const char* name) noexcept {
-    return returning_errno(__func__, [&] { nic::Engine::obtain().join_fabric(given(name, "name")); });
+    return returning_errno(__func__, [&] { nic::Nic::obtain().join_fabric(given(name, "name")); });
 }
 
 int anyverbs_add_fault(const char* rule, std::uint32_t* id) noexcept {

@@ -8,9 +8,9 @@
 
 #include "abi/entry.hpp"
 #include "abi/verbs/operations.hpp"
-#include "nic/engine.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/queue_pair.hpp"
+#include "nic/assembly/nic.hpp"
 
 using namespace anyverbs;
 using namespace anyverbs::abi;
@@ -20,7 +20,7 @@ extern "C" {
 ibv_device** ibv_get_device_list(int* num_devices) {
     if (num_devices != nullptr) *num_devices = 0;
     return returning_pointer(__func__, [&] {
-        auto& devices = nic::Engine::obtain().devices;
+        auto& devices = nic::Nic::obtain().core.devices;
         auto** list = new ibv_device* [devices.size() + 1] {};
         for (std::size_t i = 0; i < devices.size(); ++i) list[i] = &devices[i];
         if (num_devices != nullptr) *num_devices = static_cast<int>(devices.size());
@@ -38,7 +38,7 @@ __be64 ibv_get_device_guid(ibv_device* device) { return nic::Device::from(device
 
 ibv_context* ibv_open_device(ibv_device* device) {
     return returning_pointer(__func__, [&] {
-        nic::Context& context = nic::Engine::obtain().open(nic::Device::from(given(device, "device")));
+        nic::Context& context = nic::Nic::obtain().open(nic::Device::from(given(device, "device")));
         install_device_operations(context.handle.verbs);
         install_memory_operations(context.handle.verbs);
         install_completion_operations(context.handle.verbs);
@@ -51,12 +51,21 @@ ibv_context* ibv_open_device(ibv_device* device) {
 int ibv_close_device(ibv_context* context) {
     return returning_minus_one(__func__, [&] {
         nic::Context& closing = nic::Context::from(given(context, "context"));
-        nic::engine().close(closing);
+        nic::Nic::obtain().close(closing);
     });
 }
 
 int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
-    return is_usable(context, __func__) && nic::Context::from(context).wait_for_event(*event) ? 0 : -1;
+    nic::Context::Event next{};
+    if (!is_usable(context, __func__) || !nic::Context::from(context).wait_for_event(next)) return -1;
+    *event = {.event_type = next.type};
+    if (next.about == nullptr) {
+        event->element.port_num = 1;
+    } else {
+        // Every other member of the union is a handle.
+        event->element.cq = static_cast<ibv_cq*>(const_cast<void*>(next.handle));
+    }
+    return 0;
 }
 
 void ibv_ack_async_event(ibv_async_event* event) {

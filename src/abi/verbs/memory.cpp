@@ -20,14 +20,14 @@ using nic::Object;
 namespace {
 
 ibv_mr* register_memory(ibv_pd* pd, void* address, std::size_t length, std::uint64_t iova, unsigned access) {
-    return &Object::create<nic::MemoryRegion>(domain_of(pd),
+    return &make<nic::MemoryRegion>(domain_of(pd),
                                               nic::Registration{nic::address_of(address), length, iova, access})
                 .handle;
 }
 
 ibv_dm* alloc_dm(ibv_context* context, ibv_alloc_dm_attr* attributes) {
     return returning_pointer("ibv_alloc_dm", [&] {
-        ibv_dm& memory = Object::create<nic::DeviceMemory>(context_of(context), *given(attributes, "attr")).handle;
+        ibv_dm& memory = make<nic::DeviceMemory>(context_of(context), *given(attributes, "attr")).handle;
         memory.memcpy_to_dm = [](ibv_dm* dm, std::uint64_t offset, const void* from, std::size_t length) {
             return returning_errno("ibv_memcpy_to_dm", [&] {
                 std::memcpy(nic::DeviceMemory::from(dm).words(offset, length), from, length);
@@ -58,7 +58,7 @@ void abi::install_memory_operations(verbs_context& context) noexcept {
 
     context.alloc_null_mr = [](ibv_pd* pd) {
         return returning_pointer("ibv_alloc_null_mr",
-                                 [&] { return &Object::create<nic::MemoryRegion>(domain_of(pd)).handle; });
+                                 [&] { return &make<nic::MemoryRegion>(domain_of(pd)).handle; });
     };
     context.advise_mr = [](ibv_pd* pd, ibv_advise_mr_advice advice, std::uint32_t flags, ibv_sge* list,
                            std::uint32_t count) {
@@ -71,7 +71,7 @@ void abi::install_memory_operations(verbs_context& context) noexcept {
     context.free_dm = [](ibv_dm* dm) { return destroy<nic::DeviceMemory>("ibv_free_dm", dm); };
     context.reg_dm_mr = [](ibv_pd* pd, ibv_dm* dm, std::uint64_t offset, std::size_t length, unsigned access) {
         return returning_pointer("ibv_reg_dm_mr", [&] {
-            return &Object::create<nic::MemoryRegion>(domain_of(pd), nic::DeviceMemory::from(given(dm, "dm")), offset,
+            return &make<nic::MemoryRegion>(domain_of(pd), nic::DeviceMemory::from(given(dm, "dm")), offset,
                                                       length, access)
                         .handle;
         });
@@ -79,7 +79,7 @@ void abi::install_memory_operations(verbs_context& context) noexcept {
 
     context.context.ops.alloc_mw = [](ibv_pd* pd, ibv_mw_type type) {
         return returning_pointer("ibv_alloc_mw",
-                                 [&] { return &Object::create<nic::MemoryWindow>(domain_of(pd), type).handle; });
+                                 [&] { return &make<nic::MemoryWindow>(domain_of(pd), type).handle; });
     };
     context.context.ops.dealloc_mw = [](ibv_mw* mw) { return destroy<nic::MemoryWindow>("ibv_dealloc_mw", mw); };
 }
@@ -88,7 +88,7 @@ extern "C" {
 
 ibv_pd* ibv_alloc_pd(ibv_context* context) {
     return returning_pointer(__func__,
-                             [&] { return &Object::create<nic::ProtectionDomain>(context_of(context)).handle; });
+                             [&] { return &make<nic::ProtectionDomain>(context_of(context)).handle; });
 }
 
 int ibv_dealloc_pd(ibv_pd* pd) { return destroy<nic::ProtectionDomain>(__func__, pd); }
@@ -127,7 +127,7 @@ int ibv_dereg_mr(ibv_mr* mr) { return destroy<nic::MemoryRegion>(__func__, mr); 
 ANYVERBS_NEWER_ENTRY(void*, ibv_alloc_buf, (ibv_pd * pd, std::size_t size, nic::Buffer** buffer)) {
     return returning_pointer("ibv_alloc_buf", [&]() -> void* {
         nic::Buffer*& result = *given(buffer, "buf");
-        result = &Object::create<nic::Buffer>(domain_of(pd), size);
+        result = &make<nic::Buffer>(domain_of(pd), size);
         return result->data();
     });
 }

@@ -8,6 +8,7 @@
 #include "nic/objects/context.hpp"
 #include "nic/objects/domains.hpp"
 #include "nic/objects/qp_plan.hpp"
+#include "nic/inspect/probes.hpp"
 
 namespace anyverbs::abi {
 
@@ -19,6 +20,14 @@ inline ibv_qp_init_attr_ex extended(const ibv_qp_init_attr& basic, ibv_pd* pd) n
             basic.qp_type,    basic.sq_sig_all, IBV_QP_INIT_ATTR_PD, pd};
 }
 
+// The program has got past whatever was refused before.
+template <class T, class... Arguments>
+T& make(Arguments&&... arguments) {
+    T& object = nic::Object::create<T>(std::forward<Arguments>(arguments)...);
+    nic::excuse_probes();
+    return object;
+}
+
 // `granted` holds those that were asked for, and receives the capacities that the queue pair really has.
 ibv_qp* make_queue_pair(nic::Context& context, const nic::QueuePairPlan& plan, ibv_qp_cap& granted);
 ibv_cq_ex* make_completion_queue(nic::Context& context, const ibv_cq_init_attr_ex& wanted,
@@ -27,12 +36,17 @@ ibv_cq_ex* make_completion_queue(nic::Context& context, const ibv_cq_init_attr_e
 template <class T, class Attributes>
 decltype(T::handle)* create(const char* call, ibv_context* context, const Attributes* attributes) noexcept {
     return returning_pointer(
-        call, [&] { return &nic::Object::create<T>(context_of(context), *given(attributes, "attr")).handle; });
+        call, [&] { return &make<T>(context_of(context), *given(attributes, "attr")).handle; });
 }
 
 template <class T, class Handle>
 int destroy(const char* call, Handle* handle) noexcept {
-    return returning_errno(call, [&] { T::from(given(handle, "the handle")).destroy(); });
+    return returning_errno(call, [&] {
+ T& object = T::from(given(handle, "the handle"));
+ const nic::ObjectKind kind = object.kind();
+ object.destroy();
+ if (kind == nic::ObjectKind::protection_domain) nic::end_surveys();
+ });
 }
 
 }  // namespace anyverbs::abi

@@ -56,7 +56,7 @@ int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input
 
 int query_rt_values(ibv_context* context, ibv_values_ex* values) {
     return returning_errno("ibv_query_rt_values_ex", [&] {
-        device_of(context).require(!device_of(context).profile().is_efa(), "clock");
+        device_of(context).require(device_of(context).caps().has_clock, "clock");
         if (values->comp_mask >= IBV_VALUES_MASK_RESERVED)
             nic::refuse(EINVAL, "comp_mask {:#x} has unknown bits", values->comp_mask);
         // As on ConnectX, the whole count of the clock is in tv_nsec.

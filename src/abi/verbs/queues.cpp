@@ -5,7 +5,6 @@
 #include "abi/entry.hpp"
 #include "abi/verbs/objects.hpp"
 #include "abi/verbs/operations.hpp"
-#include "nic/engine.hpp"
 #include "nic/inspect/check/checker.hpp"
 #include "nic/objects/address_handle.hpp"
 #include "nic/objects/qp_plan.hpp"
@@ -14,7 +13,7 @@
 using namespace anyverbs;
 using namespace anyverbs::abi;
 using nic::Guard;
-using nic::Object;
+
 using nic::QueuePair;
 using nic::SharedReceiveQueue;
 
@@ -24,11 +23,11 @@ QueuePair& queue_pair_of(ibv_qp* qp) { return QueuePair::from(given(qp, "qp")); 
 SharedReceiveQueue& shared_queue_of(ibv_srq* srq) { return SharedReceiveQueue::from(given(srq, "srq")); }
 
 ibv_qp* make_standard(nic::Context& context, const ibv_qp_init_attr_ex& wanted, ibv_qp_cap& granted) {
-    return make_queue_pair(context, nic::plan_queue_pair(context.device(), wanted), granted);
+    return make_queue_pair(context, context.profile().plan_queue_pair(context.device(), wanted), granted);
 }
 
 ibv_srq* make_shared_queue(nic::Context& context, const ibv_srq_init_attr_ex& wanted, ibv_srq_attr& granted) {
-    auto& queue = Object::create<SharedReceiveQueue>(context, wanted);
+    auto& queue = make<SharedReceiveQueue>(context, wanted);
     granted.max_wr = queue.receives().depth();
     granted.max_sge = queue.receives().max_entries();
     return &queue.handle;
@@ -57,10 +56,10 @@ int bind_mw(ibv_qp* qp, ibv_mw* mw, ibv_mw_bind* bind) {
 }  // namespace
 
 ibv_qp* abi::make_queue_pair(nic::Context& context, const nic::QueuePairPlan& plan, ibv_qp_cap& granted) {
-    auto& queue_pair = Object::create<QueuePair>(context, plan);
+    auto& queue_pair = make<QueuePair>(context, plan);
     if (queue_pair.batch() != nullptr) install_work_builders(queue_pair);
     if (nic::check::Checker* checker = nic::check::Checker::if_any()) {
-        const Guard guard(nic::engine().lock);
+        const Guard guard(checker->core.control);
         nic::check::despite_memory([&] { checker->overruns.on_created(queue_pair, granted); });
     }
     granted = queue_pair.attributes().cap;
@@ -78,7 +77,7 @@ void abi::install_queue_operations(verbs_context& context) noexcept {
     };
     context.open_qp = [](ibv_context* owner, ibv_qp_open_attr* wanted) {
         return returning_pointer("ibv_open_qp", [&] {
-            return Object::create<QueuePair>(context_of(owner), *given(wanted, "attr")).verbs();
+            return make<QueuePair>(context_of(owner), *given(wanted, "attr")).verbs();
         });
     };
     context.create_srq_ex = [](ibv_context* owner, ibv_srq_init_attr_ex* wanted) {
@@ -142,7 +141,7 @@ int ibv_destroy_srq(ibv_srq* srq) { return destroy<SharedReceiveQueue>(__func__,
 
 ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* attr) {
     return returning_pointer(
-        __func__, [&] { return &Object::create<nic::AddressHandle>(domain_of(pd), *given(attr, "attr")).handle; });
+        __func__, [&] { return &make<nic::AddressHandle>(domain_of(pd), *given(attr, "attr")).handle; });
 }
 
 int ibv_init_ah_from_wc(ibv_context* context, std::uint8_t port_num, ibv_wc* wc, ibv_grh* grh, ibv_ah_attr* ah_attr) {
@@ -162,17 +161,13 @@ int ibv_destroy_ah(ibv_ah* ah) { return destroy<nic::AddressHandle>(__func__, ah
 
 int ibv_attach_mcast(ibv_qp* qp, const ibv_gid* gid, std::uint16_t lid) {
     return returning_errno(__func__, [&] {
-        QueuePair& member = queue_pair_of(qp);
-        const Guard guard(nic::engine().lock);
-        nic::engine().groups.attach(member, *given(gid, "gid"), lid);
+        queue_pair_of(qp).attach_to(*given(gid, "gid"), lid);
     });
 }
 
 int ibv_detach_mcast(ibv_qp* qp, const ibv_gid* gid, std::uint16_t /*lid*/) {
     return returning_errno(__func__, [&] {
-        QueuePair& member = queue_pair_of(qp);
-        const Guard guard(nic::engine().lock);
-        nic::engine().groups.detach(member, *given(gid, "gid"));
+        queue_pair_of(qp).detach_from(*given(gid, "gid"));
     });
 }
 

@@ -8,6 +8,7 @@
 #include "abi/verbs/newer.hpp"
 #include "abi/verbs/operations.hpp"
 #include "nic/objects/queue_pair.hpp"
+#include "nic/profiles/mlx5/profile.hpp"
 
 namespace anyverbs::abi {
 namespace {
@@ -35,7 +36,7 @@ void unsupported(ibv_qp_ex* qp) { batch_of(qp).mistake(EOPNOTSUPP, "flush and TS
 }  // namespace
 
 void install_work_builders(nic::QueuePair& queue_pair) noexcept {
-    if (queue_pair.device().profile().is_mlx5()) install_mlx5_builders(queue_pair);
+    if (nic::mlx5::is_mlx5(queue_pair.device())) install_mlx5_builders(queue_pair);
     ibv_qp_ex& slots = queue_pair.handle.extended;
     slots.wr_start = [](ibv_qp_ex* qp) { batch_of(qp).start(); };
     slots.wr_complete = [](ibv_qp_ex* qp) { return batch_of(qp).post(); };

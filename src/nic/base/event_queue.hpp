@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <deque>
 
-#include "nic/base/biased_lock.hpp"
 #include "nic/base/system.hpp"
+#include <mutex>
 
 namespace anyverbs::nic {
 
@@ -33,25 +33,28 @@ private:
     bool is_raised_ = false;  // It may since have been read.
 };
 
-// All but wait() need the lock that wait() is given.
+// For any thread. It takes no other lock while it holds its own.
 template <class Event>
 class EventQueue {
 public:
     [[nodiscard]] int fd() const noexcept { return descriptor_.fd(); }
-
-    [[nodiscard]] bool empty() const noexcept { return events_.empty(); }
+    [[nodiscard]] bool empty() noexcept {
+        const std::lock_guard guard(mutex_);
+        return events_.empty();
+    }
 
     void push(const Event& event) {
+        const std::lock_guard guard(mutex_);
         events_.push_back(event);
         descriptor_.raise();
     }
 
-    // Calls `deliver` with the next event, under the lock. False leaves the reason in errno.
+    // Calls `deliver` with the next event, before that can be withdrawn. False leaves the reason in errno.
     template <class Deliver>
-    bool wait(BiasedLock& lock, Deliver deliver) {
+    bool wait(Deliver deliver) {
         // Reading first keeps the system call out of the lock, where the NIC thread would wait for it.
         while (const std::uint64_t waited_for = descriptor_.wait()) {
-            const Guard guard(lock);
+            const std::lock_guard guard(mutex_);
             if (events_.empty()) continue;  // Withdrawn, or taken by another thread.
             deliver(events_.front());
             events_.pop_front();
@@ -63,15 +66,24 @@ public:
 
     template <class Predicate>
     void withdraw(Predicate matches) noexcept {
+        const std::lock_guard guard(mutex_);
         if (std::erase_if(events_, matches) != 0 && events_.empty()) descriptor_.lower();
     }
 
+    // A thread that has stayed with the parent may have been taking an event.
     void renew_after_fork() noexcept {
-        events_.clear();
+        if (mutex_.try_lock()) {
+            events_.clear();
+            mutex_.unlock();
+        } else {
+            new (&mutex_) std::mutex;
+            new (&events_) std::deque<Event>;
+        }
         descriptor_.renew_after_fork();
     }
 
 private:
+    std::mutex mutex_;
     EventDescriptor descriptor_;
     std::deque<Event> events_;
 };

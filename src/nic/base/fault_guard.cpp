@@ -6,10 +6,11 @@
 #include <csignal>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 namespace anyverbs::nic {
 
-GuardedCopy guarded_copy;
+[[gnu::tls_model("initial-exec")]] constinit thread_local JumpPlace* guarded_copy = nullptr;
 
 #ifdef ANYVERBS_LISTS_GUARDED_CODE
 // What survives_word_copy() lists. Each member is an address, relative to its own.
@@ -58,7 +59,7 @@ void pass_on(int number, siginfo_t* info, void* context) {
     next.handler(number, info, context);  // The kernel too passes all three, whichever it takes.
 }
 
-[[noreturn]] void abandon_copy() { ANYVERBS_JUMP(guarded_copy.way_out); }
+[[noreturn]] void abandon_copy() { ANYVERBS_JUMP(*std::exchange(guarded_copy, nullptr)); }
 
 // False if the fault was not in listed code.
 bool leave_listed_code([[maybe_unused]] mcontext_t& registers) {
@@ -77,10 +78,7 @@ bool leave_listed_code([[maybe_unused]] mcontext_t& registers) {
 void on_fault(int number, siginfo_t* info, void* context) {
     mcontext_t& registers = static_cast<ucontext_t*>(context)->uc_mcontext;
     if (info->si_code > 0 && leave_listed_code(registers)) return;
-    if (info->si_code <= 0 || guarded_copy.thread.load(std::memory_order_relaxed) != __builtin_thread_pointer()) {
-        return pass_on(number, info, context);
-    }
-    guarded_copy.thread.store(nullptr, std::memory_order_relaxed);
+    if (info->si_code <= 0 || guarded_copy == nullptr) return pass_on(number, info, context);
     // The handler returns, and only then jumps, so that the kernel and any sanitizer see the signal end.
 #if defined(__x86_64__)
     constexpr greg_t red_zone = 128;

@@ -38,23 +38,20 @@ using JumpPlace = std::jmp_buf;
 using JumpPlace = std::array<void*, 5>;
 #endif
 
-// One is enough, because copies are made under the engine's lock.
-struct GuardedCopy {
-    std::atomic<const void*> thread;
-    JumpPlace way_out;
-};
-extern GuardedCopy guarded_copy;
+// Of the copy that this thread is in. Reaching it must never allocate, since a signal handler does.
+[[gnu::tls_model("initial-exec")]] extern constinit thread_local JumpPlace* guarded_copy;
 
 // False if `copy` faulted. It is then abandoned where it was, so it must own nothing.
 template <auto copy, class... Arguments>
 [[gnu::noinline]] bool survives(Arguments... arguments) noexcept {
-    if (__builtin_expect(ANYVERBS_SET_JUMP(guarded_copy.way_out), 0) != 0) return false;
-    guarded_copy.thread.store(__builtin_thread_pointer(), std::memory_order_relaxed);
+    JumpPlace way_out;
+    if (__builtin_expect(ANYVERBS_SET_JUMP(way_out), 0) != 0) return false;
+    guarded_copy = &way_out;
     // The compiler prepares for a jump only out of a call that it cannot see into.
     auto* unseen = copy;
     asm("" : "+r"(unseen));
     unseen(arguments...);
-    guarded_copy.thread.store(nullptr, std::memory_order_relaxed);
+    guarded_copy = nullptr;
     return true;
 }
 

@@ -7,7 +7,8 @@
 #include <algorithm>
 
 #include "nic/base/refusal.hpp"
-#include "nic/inspect/explain.hpp"
+#include "nic/base/explain.hpp"
+#include <span>
 
 namespace anyverbs::nic {
 namespace {
@@ -17,15 +18,6 @@ void add_to(const Descriptor& epoll, int fd, std::uint32_t events) {
     if (epoll_ctl(epoll.get(), EPOLL_CTL_ADD, fd, &event) != 0) refuse_errno("watch a descriptor");
 }
 
-// Calls a copy, because a handler may destroy its owner.
-void call(const std::function<void()>& handler) noexcept {
-    try {
-        const auto copy = handler;  // NOLINT(performance-unnecessary-copy-initialization)
-        copy();
-    } catch (const std::exception& error) {
-        explain("NIC thread: {}", error.what());
-    }
-}
 
 }  // namespace
 
@@ -52,14 +44,6 @@ void Watch::set_enabled(bool enabled) noexcept {
         enabled_ = enabled;
 }
 
-void Timer::start(std::uint64_t delay_ns) noexcept {
-    cancel();
-    deadline_ns_ = now_ns() + delay_ns;
-    Timer* earlier = reactor_.timers_.last();
-    while (earlier != nullptr && earlier->deadline_ns_ > deadline_ns_) earlier = reactor_.timers_.before(*earlier);
-    reactor_.timers_.insert_after(earlier, *this);
-    reactor_.set_alarm(deadline_ns_);
-}
 
 void Reactor::open() {
     epoll_ = Descriptor::checked(epoll_create1(EPOLL_CLOEXEC), "create an epoll descriptor");
@@ -76,7 +60,7 @@ void Reactor::close() noexcept {
     alarm_ = {};
     alarm_ns_ = 0;
     watches_.clear();
-    timers_.clear();
+    new (&setting_alarm_) std::mutex;  // The NIC thread of a parent process may have held it.
     ready_count_ = 0;
 }
 
@@ -92,17 +76,6 @@ bool Reactor::nap(std::uint64_t duration_ns) noexcept {
     return ppoll(&events, 1, &duration, nullptr) > 0 && wait(0);
 }
 
-void Reactor::dispatch() noexcept {
-    for (int i = 0; i < ready_count_; ++i) {
-        const int fd = ready_[static_cast<std::size_t>(i)].data.fd;
-        if (fd == alarm_.get()) {
-            run_timers();
-        } else if (const auto found = watches_.find(fd); found != watches_.end()) {
-            call(found->second->handler_);
-        }
-    }
-    ready_count_ = 0;
-}
 
 void Reactor::wake() noexcept {
     const std::uint64_t one = 1;
@@ -118,18 +91,42 @@ void Reactor::renumber(int from, int to) noexcept {
     watches_.insert(std::move(entry));
 }
 
-void Reactor::run_timers() {
-    alarm_ns_ = 0;
-    const std::uint64_t now = now_ns();
-    while (!timers_.empty() && timers_.first()->deadline_ns_ <= now) call(timers_.pop_front()->handler_);
-    if (!timers_.empty()) set_alarm(timers_.first()->deadline_ns_);
+
+
+void call_handler(const std::function<void()>& handler) noexcept {
+    try {
+        const auto copy = handler;  // NOLINT(performance-unnecessary-copy-initialization)
+        copy();
+    } catch (const std::exception& error) {
+        explain("NIC thread: {}", error.what());
+    }
 }
 
-void Reactor::set_alarm(std::uint64_t deadline_ns) noexcept {
+bool Reactor::has_ready_watch() const noexcept {
+    return std::any_of(ready_.begin(), ready_.begin() + ready_count_, [this](const epoll_event& event) {
+        return event.data.fd != alarm_.get() && event.data.fd != wake_.get();
+    });
+}
+
+bool Reactor::take_alarm() noexcept {
+    const auto is_alarm = [this](const epoll_event& event) { return event.data.fd == alarm_.get(); };
+    if (std::none_of(ready_.begin(), ready_.begin() + ready_count_, is_alarm)) return false;
+    const std::lock_guard guard(setting_alarm_);
+    alarm_ns_ = 0;
+    return true;
+}
+
+void Reactor::dispatch() noexcept {
+    for (const epoll_event& event : std::span(ready_).first(std::exchange(ready_count_, 0))) {
+        if (const auto found = watches_.find(event.data.fd); found != watches_.end()) call_handler(found->second->handler_);
+    }
+}
+
+void Reactor::wake_at(std::uint64_t deadline_ns) noexcept {
+    const std::lock_guard guard(setting_alarm_);
     if (alarm_ns_ != 0 && alarm_ns_ <= deadline_ns) return;
     alarm_ns_ = deadline_ns;
-    const itimerspec when{.it_interval = {},
-                          .it_value = {.tv_sec = static_cast<time_t>(deadline_ns / 1'000'000'000),
+    const itimerspec when{.it_value = {.tv_sec = static_cast<time_t>(deadline_ns / 1'000'000'000),
                                        .tv_nsec = static_cast<long>(deadline_ns % 1'000'000'000)}};
     timerfd_settime(alarm_.get(), TFD_TIMER_ABSTIME, &when, nullptr);
 }

@@ -1,5 +1,5 @@
-// What the NIC thread waits for: descriptors and deadlines. Handlers run on that thread, under the engine's lock, and
-// everything here but wait(), nap() and wake() needs that lock.
+// What the NIC thread waits for: descriptors and an alarm. Handlers run on that thread under the control lock, and
+// everything here needs that lock, except where it says otherwise.
 #pragma once
 
 #include <sys/epoll.h>
@@ -11,6 +11,7 @@
 
 #include "nic/base/intrusive_list.hpp"
 #include "nic/base/system.hpp"
+#include <mutex>
 
 namespace anyverbs::nic {
 
@@ -35,21 +36,6 @@ private:
     bool enabled_ = true;
 };
 
-// Calls its handler once, no sooner than asked. The handler may restart or destroy its Timer.
-class Timer : public ListLink<Timer> {
-public:
-    Timer(Reactor& reactor, std::function<void()> handler) : reactor_(reactor), handler_(std::move(handler)) {}
-
-    void start(std::uint64_t delay_ns) noexcept;
-    void cancel() noexcept { unlink(); }
-    [[nodiscard]] bool running() const noexcept { return linked(); }
-
-private:
-    friend class Reactor;
-    Reactor& reactor_;
-    std::function<void()> handler_;
-    std::uint64_t deadline_ns_ = 0;
-};
 
 class Reactor {
 public:
@@ -57,10 +43,17 @@ public:
     // Leaves the kernel's objects as they are, which a parent process may still be using, and forgets all handlers.
     void close() noexcept;
 
-    // These two are true if there is something to dispatch. A negative timeout is for ever. NIC thread only.
+    // These are for the NIC thread, without the lock. The first two are true if the wait was ended early.
     bool wait(int timeout_ms) noexcept;
     bool nap(std::uint64_t duration_ns) noexcept;
+    // Whether a descriptor has ended the last wait, so that dispatch() has a handler to call.
+    [[nodiscard]] bool has_ready_watch() const noexcept;
+    // Whether the alarm has. It is then no longer set.
+    bool take_alarm() noexcept;
+
     void dispatch() noexcept;
+    // Makes sure that a wait ends by that time, from any thread.
+    void wake_at(std::uint64_t deadline_ns) noexcept;
     // Ends a wait, from any thread.
     void wake() noexcept;
     // Before Descriptor::renumber(), while both numbers are open.
@@ -68,18 +61,19 @@ public:
 
 private:
     friend class Watch;
-    friend class Timer;
-    void run_timers();
-    void set_alarm(std::uint64_t deadline_ns) noexcept;
-
+    
     Descriptor epoll_;
     Descriptor wake_;
     Descriptor alarm_;
+    std::mutex setting_alarm_;
     std::uint64_t alarm_ns_ = 0;  // Zero when it is not set.
     std::unordered_map<int, Watch*> watches_;
-    IntrusiveList<Timer> timers_;  // Soonest first.
+    
     std::array<epoll_event, 64> ready_{};
     int ready_count_ = 0;
 };
+
+// Calls a copy, because a handler may destroy its owner. Explains what it throws.
+void call_handler(const std::function<void()>& handler) noexcept;
 
 }  // namespace anyverbs::nic

@@ -17,18 +17,36 @@
 
 #include "nic/base/libc_hooks.hpp"
 #include "nic/base/refusal.hpp"
+#include "nic/base/threads.hpp"
+#include <string>
 
 namespace anyverbs::nic {
 
+namespace {
+
+// After mlockall(MCL_FUTURE) a new mapping is locked and filled at once. An unlocked page that grows is neither.
+void* map_unlocked(std::size_t length, int protection, int flags, int file, std::uint64_t offset) noexcept {
+    const auto map = [&](std::size_t size) { return mmap(nullptr, size, protection, flags, file, static_cast<off_t>(offset)); };
+    void* page = map(page_size());
+    if (page == MAP_FAILED || length <= page_size()) return page;
+    if (direct_call(SYS_msync, page, page_size(), MS_INVALIDATE) == -EBUSY) {  // It is locked.
+        direct_call(SYS_munlock, page, page_size());
+        if (void* whole = mremap(page, page_size(), length, MREMAP_MAYMOVE); whole != MAP_FAILED) return whole;
+    }
+    munmap(page, page_size());
+    return map(length);
+}
+
+}  // namespace
+
 Mapping::Mapping(std::size_t length) : length_(length) {
-    void* base = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void* base = map_unlocked(length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (base == MAP_FAILED) refuse_errno("map memory");
     base_ = base;
 }
 
 Mapping::Mapping(const Descriptor& file, std::size_t length, std::uint64_t offset, bool writable) : length_(length) {
-    void* base = mmap(nullptr, length, writable ? PROT_READ | PROT_WRITE : PROT_READ, MAP_SHARED, file.get(),
-                      static_cast<off_t>(offset));
+    void* base = map_unlocked(length, writable ? PROT_READ | PROT_WRITE : PROT_READ, MAP_SHARED, file.get(), offset);
     if (base == MAP_FAILED) refuse_errno("map shared memory");
     base_ = base;
 }
@@ -96,31 +114,7 @@ Mapping map_by_path(const Descriptor& path, std::size_t length, std::uint64_t of
 
 std::size_t page_size() noexcept { return static_cast<std::size_t>(getpagesize()); }
 
-bool start_passing_thread(void* (*body)(void*), void* argument, pthread_t* joinable) noexcept {
-    sigset_t all;
-    sigset_t previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    pthread_t thread{};
-    const bool started = pthread_create(joinable != nullptr ? joinable : &thread, nullptr, body, argument) == 0 &&
-                         (joinable != nullptr || pthread_detach(thread) == 0);
-    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
-    return started;
-}
 
-Threads count_threads() noexcept {
-    const Descriptor file(static_cast<int>(syscall(SYS_openat, AT_FDCWD, "/proc/self/stat", O_RDONLY | O_CLOEXEC)));
-    std::array<char, 512> text{};
-    if (!file || syscall(SYS_read, file.get(), text.data(), text.size() - 1) <= 0) return {};
-    const char* after_name = std::strrchr(text.data(), ')');
-    char state = 0;
-    int count = 0;
-    if (after_name == nullptr ||
-        std::sscanf(after_name, ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %d", &state,
-                    &count) != 2)
-        return {};
-    return {count, state == 'Z'};
-}
 
 std::uint64_t random_bits() noexcept {
     std::uint64_t bits = 0;

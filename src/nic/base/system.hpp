@@ -13,6 +13,10 @@
 namespace anyverbs::nic {
 
 inline constexpr std::size_t cache_line = 64;
+// Processors fetch cache lines in pairs, so what different cores write is kept this far apart.
+inline constexpr std::size_t apart = 2 * cache_line;
+// Longer than any store stays unseen by other cores. A pause of this length stands in for the other side's fence.
+inline constexpr std::uint64_t longest_buffered_store_ns = 50'000;
 
 // [[unlikely]] for a condition. After a run of early returns without it, GCC takes what is left for cold code.
 [[gnu::always_inline]] inline bool rarely(bool condition) noexcept {
@@ -77,14 +81,7 @@ inline std::uint64_t rough_ns() noexcept {
 
 std::uint64_t random_bits() noexcept;
 
-struct Threads {
-    int count = 0;  // Zero if /proc does not tell.
-    bool main_has_ended = false;
-};
-Threads count_threads() noexcept;
 
-// A thread that takes no signals, and is detached unless `joinable` is given. False if it could not be started.
-bool start_passing_thread(void* (*body)(void*), void* argument, pthread_t* joinable = nullptr) noexcept;
 
 inline void spin_pause() noexcept {
 #if defined(__x86_64__)

@@ -9,7 +9,8 @@
 #include <span>
 #include <string>
 
-#include "nic/gid.hpp"
+#include "nic/protocol/gid.hpp"
+#include "nic/protocol/request.hpp"
 
 namespace anyverbs::nic::cm {
 

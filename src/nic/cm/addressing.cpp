@@ -7,14 +7,14 @@
 #include "nic/base/refusal.hpp"
 #include "nic/cm/id.hpp"
 #include "nic/cm/manager.hpp"
-#include "nic/engine.hpp"
-#include "nic/inspect/explain.hpp"
+#include "nic/base/explain.hpp"
+#include <optional>
 
 namespace anyverbs::nic::cm {
 
 const Device& Id::owner_of(const Address& address) const {
-    const auto& devices = manager_.engine.devices;
-    const auto connects = [](const Device& device) { return !device.profile().is_efa(); };
+    const auto& devices = manager_.core.devices;
+    const auto connects = [](const Device& device) { return !device.caps().has_own_fabric; };
     if (const Device& named = devices[address.device_position(devices.size())]; connects(named)) return named;
     const auto first = std::ranges::find_if(devices, connects);
     if (first == devices.end())
@@ -59,7 +59,7 @@ void Id::unbind() noexcept {
 void Id::listen() {
     if (state_ == State::idle) bind(Address::wildcard(AF_INET));
     require(state_ == State::bound, "only an id that is new or just bound can listen");
-    manager_.engine.start();
+    manager_.core.host.start();
     binding_->listen(ipv6_only_);
     manager_.add_listener(*this);
     state_ = State::listening;
@@ -87,7 +87,7 @@ void Id::resolve_address(const std::optional<Address>& source, Address destinati
                                          : from.with_port(destination.port());
     }
     const bool multicast = destination.is_multicast();
-    const auto& net = manager_.engine.settings.net;
+    const auto& net = manager_.core.settings.net;
     const bool remote = !multicast && !destination.is_local();
     std::optional<Address> near_end = multicast ? Address::loopback(from.family(), 0) : destination;
     if (remote) near_end = !net ? std::nullopt : from.is_wildcard() ? destination.source_on(net->name) : from;

@@ -12,9 +12,8 @@
 #include "nic/base/refusal.hpp"
 #include "nic/cm/id.hpp"
 #include "nic/cm/manager.hpp"
-#include "nic/engine.hpp"
-#include "nic/inspect/explain.hpp"
-#include "nic/inspect/inspector.hpp"
+#include "nic/base/explain.hpp"
+#include <memory>
 
 namespace anyverbs::nic::cm {
 namespace {
@@ -99,15 +98,15 @@ void Id::connect(const rdma_conn_param& parameters) {
     initiator_depth_ = request.offer.initiator_depth;
     retry_count_ = request.offer.retry_count;
     request_ = std::make_unique<Message>(request);
-    manager_.engine.start();
+    manager_.core.host.start();
     if (!is_doomed()) send_request(nullptr);
 }
 
 // True if the request will not be sent, and the timer will give its answer.
 bool Id::is_doomed() {
-    Inspector* inspector = manager_.engine.inspector;
-    if (inspector == nullptr) return false;
-    const settings::FaultRule* rule = inspector->on_connection("rdma_connect", device());
+    Hooks* hooks = manager_.core.hooks();
+    if (hooks == nullptr) return false;
+    const settings::FaultRule* rule = hooks->on_connection("rdma_connect", device());
     if (rule == nullptr && device().condition() == Condition::active) return false;
     doom_ = rule != nullptr && rule->action == settings::FaultAction::reject ? Doom::rejection : Doom::timeout;
     state_ = State::request_sent;
@@ -115,9 +114,14 @@ bool Id::is_doomed() {
     return true;
 }
 
+void Id::set_peer(std::shared_ptr<Peer> peer) {
+    manager_.change_peer(number_, peer_.get(), peer.get());
+    peer_ = std::move(peer);
+}
+
 void Id::send_request(const Peer* outdated) {
     const Contact contact = manager_.transport->reach({space_, route_.destination}, outdated);
-    peer_ = contact.peer;
+    set_peer(contact.peer);
     state_ = State::request_sent;
     if (peer_) {
         peer_->send(*request_);
@@ -158,16 +162,16 @@ bool Id::ask_again() {
 void Id::request_failed(const Message& answer) {
     if (answer.status == Status::no_listener || answer.status == Status::datagram_no_listener) {
         explain("nobody listens on {} in port space {:#x} of fabric \"{}\"", route_.destination.text(),
-                static_cast<unsigned>(space_), manager_.engine.settings.fabric);
+                static_cast<unsigned>(space_), manager_.core.settings.fabric);
     }
     finish();
     post(make_event(is_datagram() ? RDMA_CM_EVENT_UNREACHABLE : RDMA_CM_EVENT_REJECTED, answer));
 }
 
 void Id::take_request(const std::shared_ptr<Peer>& peer, const Message& request) {
-    const auto& devices = manager_.engine.devices;
+    const auto& devices = manager_.core.devices;
     const auto target = std::ranges::find_if(devices, [&](const Device& candidate) {
-        return !candidate.profile().is_efa() && ends_at(request.path, candidate, request.destination);
+        return !candidate.caps().has_own_fabric && ends_at(request.path, candidate, request.destination);
     });
     if (target == devices.end() || (route_.device != nullptr && route_.device != &*target)) {
         explain(
@@ -189,9 +193,9 @@ void Id::take_request(const std::shared_ptr<Peer>& peer, const Message& request)
         peer->send(refusal_of(request, Status::rejected));
         return;
     }
-    if (Inspector* inspector = manager_.engine.inspector;
-        inspector != nullptr &&
-        (inspector->on_connection("rdma_listen", *target) != nullptr || target->condition() != Condition::active)) {
+    if (Hooks* hooks = manager_.core.hooks();
+        hooks != nullptr &&
+        (hooks->on_connection("rdma_listen", *target) != nullptr || target->condition() != Condition::active)) {
         explain("a fault rule turns away the request from {}", request.source.text());
         peer->send(refusal_of(request, target->condition() == Condition::active ? Status::rejected : Status::unheard));
         return;
@@ -206,7 +210,7 @@ void Id::take_request(const std::shared_ptr<Peer>& peer, const Message& request)
                  .source_gid = request.path.dgid,
                  .destination_gid = request.path.sgid,
                  .path = reversed(request.path)};
-    id.peer_ = peer;
+    id.set_peer(peer);
     id.remote_number_ = request.sender;
     id.remote_ = request.offer;
     id.responder_resources_ = request.offer.initiator_depth;
@@ -352,7 +356,7 @@ void Id::peer_timed_out() {
 
 void Id::disconnected() {
     finish();
-    if (engine().inspector != nullptr) engine().inspector->on_disconnected();
+    if (Hooks* hooks = manager_.core.hooks()) hooks->on_disconnected();
     post(RDMA_CM_EVENT_DISCONNECTED);
     timer_.start(time_wait_ns);
 }
@@ -376,7 +380,7 @@ void Id::say_goodbye() noexcept {
 
 void Id::finish() noexcept {
     if (peer_) manager_.remove_requester(*peer_, remote_number_, *this);
-    peer_.reset();
+    set_peer(nullptr);
     request_.reset();
     timer_.cancel();
     doom_ = Doom::none;

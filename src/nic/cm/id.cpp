@@ -6,7 +6,6 @@
 
 #include "nic/base/refusal.hpp"
 #include "nic/cm/manager.hpp"
-#include "nic/engine.hpp"
 
 namespace anyverbs::nic::cm {
 namespace {
@@ -30,7 +29,7 @@ Id::Id(Manager& manager, rdma_port_space space, ibv_qp_type qp_type)
       qp_type_(implied_type(space, qp_type)),
       starting_psn_(random_bits() & 0xffffff),
       number_(manager.enrol(*this)),
-      timer_(manager.engine.reactor, [this] { timer_expired(); }) {}
+      timer_(manager.core.control.timers, [this] { timer_expired(); }) {}
 
 Id::~Id() {
     close();
@@ -84,9 +83,9 @@ void Id::let_events_be_fetched() noexcept {
     const std::uint64_t deadline = now_ns() + patience_ns;
     while (!is_inherited() && !events_.empty() && channel_->has_other_blocking_reader()) {
         if (now_ns() > deadline) return channel_->forget_reader();
-        manager_.engine.lock.unlock();
+        manager_.core.control.unlock();
         sleep_ns(50'000);
-        manager_.engine.lock.lock();
+        manager_.core.control.lock();
     }
 }
 

@@ -16,6 +16,7 @@
 #include "nic/cm/message.hpp"
 #include "nic/cm/route.hpp"
 #include "nic/cm/transport.hpp"
+#include "nic/base/timers.hpp"
 
 namespace anyverbs::nic::cm {
 
@@ -122,6 +123,7 @@ private:
     [[nodiscard]] Message make_offer(MessageKind kind, const rdma_conn_param& parameters) const;
     std::unique_ptr<Event> make_event(int type, const Message& cause);
     bool is_doomed();
+    void set_peer(std::shared_ptr<Peer> peer);
     void send_request(const Peer* outdated);
     void timer_expired();
     bool ask_again();

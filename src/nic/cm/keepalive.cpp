@@ -3,9 +3,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "nic/engine.hpp"
-#include "nic/roce/roce_link.hpp"
-#include "nic/roce/steering.hpp"
+#include "nic/links/roce/roce_link.hpp"
+#include "nic/links/roce/steering.hpp"
 
 namespace anyverbs::nic::cm {
 namespace {
@@ -18,9 +17,9 @@ std::pair<GidKey, std::uint32_t> process_of(const WirePeer& peer) noexcept {
 }
 
 // One that names no receiver goes to the common seat.
-void probe(WirePeer& peer, bool through_any_process) noexcept {
+void probe(const WireAgent& agent, WirePeer& peer, bool through_any_process) noexcept {
     ++peer.unanswered_probes;
-    transmit(peer.ends(), {.message = {.kind = MessageKind::receipt,
+    agent.transmit(peer.ends(), {.message = {.kind = MessageKind::receipt,
                                        .sender = peer.number(),
                                        .receiver = through_any_process ? 0 : peer.remote_number()},
                            .transaction = peer.remote_number(),
@@ -35,7 +34,7 @@ void Keepalive::start() noexcept {
 
 void Keepalive::probe_all() {
     processes_.clear();
-    if (peers_.empty() || !engine().wire) return;
+    if (peers_.empty() || agent_.link() == nullptr) return;
     std::vector<std::shared_ptr<WirePeer>> connected;
     for (const auto& [number, peer] : peers_) {
         if (peer->can_be_probed()) connected.push_back(peer);
@@ -46,9 +45,9 @@ void Keepalive::probe_all() {
     for (const auto& [process, connections] : processes_) {
         WirePeer& oldest = *connections.front().lock();
         const bool is_silent = oldest.unanswered_probes != 0;
-        probe(oldest, is_silent);
+        probe(agent_, oldest, is_silent);
         if (is_silent && std::exchange(last_knocked, process.first) != process.first)
-            link_of(engine()).medium().knock(oldest.host());
+            agent_.link()->medium().knock(oldest.host());
     }
     start();
 }
@@ -61,7 +60,7 @@ void Keepalive::on_disconnected(const WirePeer& peer) noexcept {
     for (int left = 2; left != 0 && !connections.empty(); connections.pop_front()) {
         const auto next = connections.front().lock();
         if (!next || !next->can_be_probed()) continue;
-        probe(*next, true);
+        probe(agent_, *next, true);
         --left;
     }
 }
@@ -80,8 +79,8 @@ std::optional<std::uint32_t> probed_connection(const Mad& mad) noexcept {
     return static_cast<std::uint32_t>(mad.transaction);
 }
 
-void answer_probe(const roce::Ends& ends, const Mad& probe, bool is_connected) noexcept {
-    transmit(ends, {.message = {.kind = is_connected ? MessageKind::receipt : MessageKind::disconnect_request,
+void answer_probe(const WireAgent& agent, const roce::Ends& ends, const Mad& probe, bool is_connected) noexcept {
+    agent.transmit(ends, {.message = {.kind = is_connected ? MessageKind::receipt : MessageKind::disconnect_request,
                                 .sender = *probed_connection(probe),
                                 .receiver = probe.message.sender},
                     .transaction = probe.transaction,

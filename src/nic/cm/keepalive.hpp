@@ -13,6 +13,8 @@
 #include <optional>
 
 #include "nic/cm/wire_peer.hpp"
+#include "nic/base/timers.hpp"
+#include "nic/cm/wire_agent.hpp"
 
 namespace anyverbs::nic::cm {
 
@@ -21,7 +23,7 @@ public:
     // By the numbers of their connections.
     using Peers = std::map<std::uint32_t, std::shared_ptr<WirePeer>>;
 
-    Keepalive(Reactor& reactor, const Peers& peers) : peers_(peers), timer_(reactor, [this] { probe_all(); }) {}
+    Keepalive(WireAgent& agent, const Peers& peers) : agent_(agent), peers_(peers), timer_(agent.core.control.timers, [this] { probe_all(); }) {}
 
     // Once `peers` has an entry.
     void start() noexcept;
@@ -33,6 +35,7 @@ public:
 private:
     void probe_all();
 
+    WireAgent& agent_;
     const Peers& peers_;
     // The connections of the last round by host and seat, oldest first: a later process may have taken the seat.
     std::map<std::pair<GidKey, std::uint32_t>, std::deque<std::weak_ptr<WirePeer>>> processes_;
@@ -41,6 +44,6 @@ private:
 
 // The connection that a probe asks about. Nothing if it is no probe.
 std::optional<std::uint32_t> probed_connection(const Mad& mad) noexcept;
-void answer_probe(const roce::Ends& ends, const Mad& probe, bool is_connected) noexcept;
+void answer_probe(const WireAgent& agent, const roce::Ends& ends, const Mad& probe, bool is_connected) noexcept;
 
 }  // namespace anyverbs::nic::cm

@@ -7,7 +7,7 @@
 #include <type_traits>
 
 #include "nic/base/rendezvous.hpp"
-#include "nic/inspect/explain.hpp"
+#include "nic/base/explain.hpp"
 
 namespace anyverbs::nic::cm {
 namespace {
@@ -25,8 +25,8 @@ static_assert(std::is_trivially_copyable_v<Packet>);
 
 }  // namespace
 
-LocalPeer::LocalPeer(Descriptor socket, Reactor& reactor, Receiver& receiver)
-    : receiver_(receiver), socket_(std::move(socket)), retry_(reactor, [this] { flush(); }) {
+LocalPeer::LocalPeer(Descriptor socket, Reactor& reactor, TimerQueue& timers, Receiver& receiver)
+    : receiver_(receiver), socket_(std::move(socket)), retry_(timers, [this] { flush(); }) {
     watch_.emplace(reactor, socket_.get(), [this] { receive(messages_per_turn); });
 }
 

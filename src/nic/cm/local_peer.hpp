@@ -9,12 +9,13 @@
 #include "nic/base/intrusive_list.hpp"
 #include "nic/base/reactor.hpp"
 #include "nic/cm/transport.hpp"
+#include "nic/base/timers.hpp"
 
 namespace anyverbs::nic::cm {
 
 class LocalPeer final : public Peer, public ListLink<LocalPeer>, public std::enable_shared_from_this<LocalPeer> {
 public:
-    LocalPeer(Descriptor socket, Reactor& reactor, Receiver& receiver);
+    LocalPeer(Descriptor socket, Reactor& reactor, TimerQueue& timers, Receiver& receiver);
 
     void send(const Message& message) noexcept override;
     void catch_up() override;

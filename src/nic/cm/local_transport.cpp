@@ -10,7 +10,8 @@
 #include "nic/base/rendezvous.hpp"
 #include "nic/cm/local_peer.hpp"
 #include "nic/cm/local_ports.hpp"
-#include "nic/inspect/explain.hpp"
+#include "nic/base/explain.hpp"
+#include <vector>
 
 namespace anyverbs::nic::cm {
 namespace {
@@ -24,8 +25,7 @@ std::string door_name(const std::string& port_name) { return port_name + "/in"; 
 
 class LocalTransport final : public Transport {
 public:
-    LocalTransport(std::string_view fabric, Reactor& shared_reactor, Receiver& receiver)
-        : rendezvous(fabric), reactor(shared_reactor), receiver_(receiver) {}
+    LocalTransport(std::string_view fabric, Reactor& shared_reactor, TimerQueue& shared_timers, Receiver& receiver) : rendezvous(fabric), reactor(shared_reactor), timers(shared_timers), receiver_(receiver) {}
 
     std::unique_ptr<Binding> bind(const Service& service, PortUse use, bool ipv6_only) override;
 
@@ -54,14 +54,15 @@ public:
     }
 
     std::shared_ptr<LocalPeer> add_peer(Descriptor socket) {
-        auto peer = std::make_shared<LocalPeer>(std::move(socket), reactor, receiver_);
+        auto peer = std::make_shared<LocalPeer>(std::move(socket), reactor, timers, receiver_);
         peers_.push_back(*peer);
         return peer;
     }
 
     const Rendezvous rendezvous;
     Reactor& reactor;
-    EphemeralPorts ephemeral_ports{rendezvous};
+TimerQueue& timers;
+EphemeralPorts ephemeral_ports{rendezvous};
 
 private:
     Receiver& receiver_;
@@ -73,7 +74,7 @@ private:
 class Door {
 public:
     Door(LocalTransport& transport, Descriptor socket)
-        : transport_(transport), socket_(std::move(socket)), pause_(transport.reactor, [this] { open(); }) {
+        : transport_(transport), socket_(std::move(socket)), pause_(transport.timers, [this] { open(); }) {
         open();
     }
 
@@ -160,8 +161,8 @@ std::unique_ptr<Binding> LocalTransport::bind(const Service& service, PortUse us
 
 }  // namespace
 
-std::unique_ptr<Transport> make_local_transport(std::string_view fabric, Reactor& reactor, Receiver& receiver) {
-    return std::make_unique<LocalTransport>(fabric, reactor, receiver);
+std::unique_ptr<Transport> make_local_transport(std::string_view fabric, Reactor& reactor, TimerQueue& timers, Receiver& receiver) {
+    return std::make_unique<LocalTransport>(fabric, reactor, timers, receiver);
 }
 
 }  // namespace anyverbs::nic::cm

@@ -6,10 +6,11 @@
 
 #include "nic/base/reactor.hpp"
 #include "nic/cm/transport.hpp"
+#include "nic/base/timers.hpp"
 
 namespace anyverbs::nic::cm {
 
 // The reactor must be open whenever the result is asked to listen or to reach a peer.
-std::unique_ptr<Transport> make_local_transport(std::string_view fabric, Reactor& reactor, Receiver& receiver);
+std::unique_ptr<Transport> make_local_transport(std::string_view fabric, Reactor& reactor, TimerQueue& timers, Receiver& receiver);
 
 }  // namespace anyverbs::nic::cm

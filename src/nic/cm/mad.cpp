@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "nic/device.hpp"
+#include "nic/protocol/device.hpp"
 
 namespace anyverbs::nic::cm {
 namespace {

@@ -5,29 +5,23 @@
 #include "nic/cm/id.hpp"
 #include "nic/cm/local_transport.hpp"
 #include "nic/cm/wire_transport.hpp"
-#include "nic/engine.hpp"
-#include "nic/inspect/capture.hpp"
-#include "nic/inspect/capture/connections.hpp"
 
 namespace anyverbs::nic::cm {
 
 std::uint32_t Manager::enrol(Id& id) {
-    if (fabric_ != engine.settings.fabric) {
+    if (fabric_ != core.settings.fabric) {
         leave_parent();  // It has no ids, so this only drops the old fabric's peers.
-        capture::File* recording = capture_file(engine);
-        transport = recording != nullptr ? make_recorded_transport(engine, *recording, *this)
-                                         : make_local_transport(engine.settings.fabric, engine.reactor, *this);
-        if (engine.settings.net) transport = make_wire_transport(std::move(transport), engine, *this);
-        fabric_ = engine.settings.fabric;
+        transport = make_transport_(*this);
+        fabric_ = core.settings.fabric;
     }
     do {
         ++last_number_;
     } while (last_number_ == 0 || !ids_.try_emplace(last_number_, &id).second);
-    ++engine.connection_ids;
+    
     return last_number_;
 }
 
-void Manager::remove(std::uint32_t number) noexcept { engine.connection_ids -= ids_.erase(number); }
+void Manager::remove(std::uint32_t number) noexcept { ids_.erase(number); }
 
 void Manager::remove_requester(const Peer& peer, std::uint32_t sender, const Id& id) noexcept {
     const auto found = requesters_.find({&peer, sender});
@@ -64,20 +58,27 @@ Id* Manager::addressee(const Peer& peer, const Message& message) const noexcept 
 }
 
 void Manager::timed_out(const Peer& peer) {
-    for (const auto& [number, id] : ids_) {
-        if (id->peer() == &peer) id->peer_timed_out();
-    }
+    for (Id* id : ids_of(peer)) id->peer_timed_out();
 }
 
 bool Manager::is_connected(const Peer& peer) const noexcept {
-    return std::ranges::any_of(
-        ids_, [&](const auto& entry) { return entry.second->peer() == &peer && entry.second->is_established(); });
+    return std::any_of(by_peer_.lower_bound({&peer, 0}), by_peer_.upper_bound({&peer, UINT32_MAX}), [this](const auto& entry) { return ids_.at(entry.second)->is_established(); });
+}
+
+std::vector<Id*> Manager::ids_of(const Peer& peer) const {
+    std::vector<Id*> found;
+    for (auto entry = by_peer_.lower_bound({&peer, 0}); entry != by_peer_.end() && entry->first == &peer; ++entry) found.push_back(ids_.at(entry->second));
+    return found;
+}
+
+void Manager::change_peer(std::uint32_t number, const Peer* from, const Peer* to) {
+    if (from == to) return;
+    if (to != nullptr) by_peer_.emplace(to, number);
+    by_peer_.erase({from, number});
 }
 
 void Manager::lost(const Peer& peer) {
-    for (const auto& [number, id] : ids_) {
-        if (id->peer() == &peer) id->peer_lost();
-    }
+    for (Id* id : ids_of(peer)) id->peer_lost();
 }
 
 }  // namespace anyverbs::nic::cm

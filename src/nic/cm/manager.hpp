@@ -9,10 +9,9 @@
 #include <vector>
 
 #include "nic/cm/transport.hpp"
-
-namespace anyverbs::nic {
-class Engine;
-}
+#include "nic/transport/core.hpp"
+#include <functional>
+#include <set>
 
 namespace anyverbs::nic::cm {
 
@@ -20,11 +19,17 @@ class Id;
 
 class Manager final : public Receiver {
 public:
-    explicit Manager(Engine& host) noexcept : engine(host) {}
+    using MakeTransport = std::function<std::unique_ptr<Transport>(Receiver&)>;
+
+    Manager(Core& its_core, MakeTransport make_transport) noexcept : core(its_core), make_transport_(std::move(make_transport)) {}
+
+    [[nodiscard]] std::size_t id_count() const noexcept { return ids_.size(); }
 
     // Gives the id its communication id.
     std::uint32_t enrol(Id& id);
     void remove(std::uint32_t number) noexcept;
+    // Either peer may be null.
+    void change_peer(std::uint32_t number, const Peer* from, const Peer* to);
     void add_listener(Id& id) { listeners_.push_back(&id); }
     void remove_listener(Id& id) noexcept { std::erase(listeners_, &id); }
     // A sender that gives up before our reply can name the connection only by its own number.
@@ -34,7 +39,7 @@ public:
     // In the child of a fork: lets go of the parent's ports and peers, and sends nothing.
     void leave_parent() noexcept;
 
-    Engine& engine;
+    Core& core;
     std::unique_ptr<Transport> transport;  // Made with the first id on each fabric.
 
 private:
@@ -42,9 +47,12 @@ private:
     void lost(const Peer& peer) override;
     void timed_out(const Peer& peer) override;
     [[nodiscard]] bool is_connected(const Peer& peer) const noexcept override;
+    [[nodiscard]] std::vector<Id*> ids_of(const Peer& peer) const;
     [[nodiscard]] Id* addressee(const Peer& peer, const Message& message) const noexcept;
 
+    MakeTransport make_transport_;
     std::map<std::uint32_t, Id*> ids_;
+    std::set<std::pair<const Peer*, std::uint32_t>> by_peer_;
     std::vector<Id*> listeners_;
     std::map<std::pair<const Peer*, std::uint32_t>, Id*> requesters_;
     std::uint32_t last_number_ = 0;

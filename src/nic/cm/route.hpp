@@ -8,7 +8,7 @@
 #include <optional>
 
 #include "nic/cm/address.hpp"
-#include "nic/device.hpp"
+#include "nic/protocol/device.hpp"
 
 namespace anyverbs::nic::cm {
 

@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "nic/engine.hpp"
-#include "nic/roce/roce_link.hpp"
+#include "nic/links/roce/roce_link.hpp"
 
 namespace anyverbs::nic::cm {
 namespace {
@@ -15,29 +14,18 @@ constexpr std::uint64_t patience_with_disconnect_ns = 3'000'000'000;
 constexpr std::uint64_t patience_after_receipt_ns = 60'000'000'000;
 constexpr unsigned misses_forgiven = 2;  // A server that is about to listen gets a head start, as on one host.
 
-std::uint64_t link_time() noexcept { return engine().wire ? link_of(engine()).medium().now() : 0; }
 
 }  // namespace
 
-roce::RoceLink& link_of(Engine& engine) noexcept { return static_cast<roce::RoceLink&>(*engine.wire); }
 
-const Device* device_on_wire() noexcept {
-    const auto& devices = engine().devices;
-    const auto found =
-        std::ranges::find_if(devices, [](const Device& device) { return device.is_on_wire() && device.is_ethernet(); });
-    return found != devices.end() ? &*found : nullptr;
+
+
+WirePeer::WirePeer(WireAgent& agent, Receiver& receiver, std::uint32_t number, const ibv_gid& host)
+    : agent_(agent), receiver_(receiver), number_(number), ends_{.remote = host}, resend_(agent.core.control.timers, [this] { on_timer(); }) {
+    if (const Device* device = agent.device()) last_.guid = device->guid();
 }
 
-void transmit(const roce::Ends& ends, const Mad& mad) noexcept {
-    if (engine().wire) link_of(engine()).send_management(ends, encode(mad));
-}
-
-WirePeer::WirePeer(Reactor& reactor, Receiver& receiver, std::uint32_t number, const ibv_gid& host)
-    : receiver_(receiver), number_(number), ends_{.remote = host}, resend_(reactor, [this] { on_timer(); }) {
-    if (const Device* device = device_on_wire()) last_.guid = device->guid();
-}
-
-void WirePeer::catch_up() { engine().catch_up(); }
+void WirePeer::catch_up() { agent_.core.control.catch_up(); }
 
 void WirePeer::send(const Message& message) noexcept {
     if (message.sender != 0) id_number_ = message.sender;
@@ -71,10 +59,10 @@ void WirePeer::send_mad(const Message& message, bool until_answered) noexcept {
     last_.message.sender = number_;
     last_.message.receiver = remote_number_;
     has_answered_ = true;
-    transmit(ends_, last_);
+    agent_.transmit(ends_, last_);
     resend_.cancel();
     if (!until_answered) return;
-    give_up_ns_ = link_time() + (stage_ == Stage::finished ? patience_with_disconnect_ns : patience_ns);
+    give_up_ns_ = agent_.now() + (stage_ == Stage::finished ? patience_with_disconnect_ns : patience_ns);
     was_put_off_ = false;
     last_try_ns_ = now_ns();
     resend_.start(interval_ns_ = first_interval_ns);
@@ -93,7 +81,7 @@ void WirePeer::on_timer() {
     // Time for which we have not run is no silence of the peer's.
     if (const std::uint64_t late = now_ns() - std::exchange(last_try_ns_, now_ns()); late > 2 * longest_interval_ns)
         give_up_ns_ += late;
-    if (link_time() >= give_up_ns_) {
+    if (agent_.now() >= give_up_ns_) {
         const auto self = shared_from_this();
         if (stage_ != Stage::finished && receiver_.is_connected(*this)) {
             stage_ = Stage::established;  // By its first data, in place of an RTU.
@@ -102,7 +90,7 @@ void WirePeer::on_timer() {
         stage_ = Stage::finished;
         return receiver_.timed_out(*this);
     }
-    transmit(ends_, last_);
+    agent_.transmit(ends_, last_);
     resend_.start(interval_ns_ = std::min(2 * interval_ns_, longest_interval_ns));
 }
 
@@ -140,7 +128,7 @@ void WirePeer::take(const roce::Ends& ends, const Mad& mad) {
             break;
         case MessageKind::disconnect_request:
             if (asked) return;
-            transmit(ends_, {{.kind = MessageKind::disconnect_reply, .sender = number_, .receiver = remote_number_},
+            agent_.transmit(ends_, {{.kind = MessageKind::disconnect_reply, .sender = number_, .receiver = remote_number_},
                              mad.transaction});
             stage_ = Stage::finished;
             break;
@@ -170,9 +158,9 @@ void WirePeer::take_request(const roce::Ends& ends, const Mad& mad) {
 void WirePeer::repeat_answer(Mad::About about) const noexcept {
     const MessageKind kind = last_.message.kind;
     if (has_answered_) {
-        if (kind != MessageKind::disconnect_request) transmit(ends_, last_);
+        if (kind != MessageKind::disconnect_request) agent_.transmit(ends_, last_);
     } else if (kind != MessageKind::datagram_request) {
-        transmit(ends_, {.message = {.kind = MessageKind::receipt, .sender = number_, .receiver = remote_number_},
+        agent_.transmit(ends_, {.message = {.kind = MessageKind::receipt, .sender = number_, .receiver = remote_number_},
                          .transaction = last_.transaction,
                          .about = about});
     }

@@ -8,27 +8,17 @@
 #include "nic/base/reactor.hpp"
 #include "nic/cm/mad.hpp"
 #include "nic/cm/transport.hpp"
-#include "nic/roce/medium.hpp"
-
-namespace anyverbs::nic {
-class Device;
-class Engine;
-}  // namespace anyverbs::nic
-namespace anyverbs::nic::roce {
-class RoceLink;
-}
+#include "nic/links/roce/medium.hpp"
+#include "nic/base/timers.hpp"
+#include "nic/cm/wire_agent.hpp"
 
 namespace anyverbs::nic::cm {
 
-roce::RoceLink& link_of(Engine& engine) noexcept;
-// The one that connections between hosts are made on. Null if the process has only EFA devices.
-const Device* device_on_wire() noexcept;
-void transmit(const roce::Ends& ends, const Mad& mad) noexcept;
 
 class WirePeer final : public Peer, public std::enable_shared_from_this<WirePeer> {
 public:
     // `number` is what the connection is called on the wire.
-    WirePeer(Reactor& reactor, Receiver& receiver, std::uint32_t number, const ibv_gid& host);
+    WirePeer(WireAgent& agent, Receiver& receiver, std::uint32_t number, const ibv_gid& host);
 
     void send(const Message& message) noexcept override;
     void catch_up() override;
@@ -64,6 +54,7 @@ private:
     void repeat_answer(Mad::About about) const noexcept;
     void on_timer();
 
+    WireAgent& agent_;
     Receiver& receiver_;
     const std::uint32_t number_;
     std::uint32_t id_number_ = 0;  // What our id calls itself.

@@ -1,32 +1,43 @@
 // Connection management between hosts, by the standard messages on QP 1.
 #pragma once
 
-#include <cstddef>
+#include "nic/cm/keepalive.hpp"
+#include "nic/cm/wire_agent.hpp"
 #include <memory>
-#include <span>
-
-#include "nic/cm/transport.hpp"
-
-namespace anyverbs::nic {
-class Engine;
-}
-namespace anyverbs::nic::roce {
-class RoceLink;
-struct Ends;
-struct Packet;
-}  // namespace anyverbs::nic::roce
+#include <map>
+#include <vector>
 
 namespace anyverbs::nic::cm {
 
-// It leaves ports, and the peers of this host, to `local`. A process has one at a time.
-std::unique_ptr<Transport> make_wire_transport(std::unique_ptr<Transport> local, Engine& engine, Receiver& receiver);
+// It leaves ports, and the peers of this host, to `local`.
+class WireTransport final : public Transport {
+public:
+    WireTransport(std::unique_ptr<Transport> local, WireAgent& agent, Receiver& receiver);
+    ~WireTransport() override;
 
-// These two work in a process that has no ids too. `bytes` is the whole packet, for passing it on.
-void take_management(roce::RoceLink& link, const roce::Ends& ends, const roce::Packet& packet,
-                     std::span<const std::byte> bytes, bool forwarded);
-// False unless the packet is a connection request, and some process listens for it.
-bool pass_to_listener(roce::RoceLink& link, const roce::Ends& ends, std::span<const std::byte> bytes) noexcept;
-void on_port_closed(const ibv_gid& host);
-void disconnect_all_on_wire() noexcept;
+    std::unique_ptr<Binding> bind(const Service& service, PortUse use, bool ipv6_only) override;
+    Contact reach(const Service& service, const Peer* outdated) override;
+    void leave_parent() noexcept override;
+
+    void take_request(const roce::Ends& ends, const Mad& mad);
+    // False if it is for no connection of ours.
+    bool take_answer(const roce::Ends& ends, const Mad& mad);
+    [[nodiscard]] bool is_connected(std::uint32_t number, const ibv_gid& host) const noexcept;
+    void on_port_closed(const ibv_gid& host) { keepalive_.on_port_closed(host); }
+    void disconnect_all() noexcept;
+
+private:
+    std::shared_ptr<WirePeer> add_peer(const ibv_gid& host);
+    void sweep();
+
+    std::unique_ptr<Transport> local_;
+    WireAgent& agent_;
+    Receiver& receiver_;
+    Keepalive::Peers peers_;
+    Keepalive keepalive_{agent_, peers_};
+    std::map<std::pair<GidKey, std::uint32_t>, std::weak_ptr<WirePeer>> by_requester_;
+    std::vector<std::weak_ptr<WirePeer>> half_open_;  // And some that are no longer.
+    Timer sweep_;
+};
 
 }  // namespace anyverbs::nic::cm

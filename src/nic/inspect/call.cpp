@@ -3,9 +3,8 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "nic/engine.hpp"
 #include "nic/inspect/check/checker.hpp"
-#include "nic/inspect/explain.hpp"
+#include "nic/base/explain.hpp"
 #include "nic/inspect/inspector.hpp"
 #include "nic/inspect/probes.hpp"
 #include "nic/objects/queue_pair.hpp"
@@ -20,11 +19,7 @@ bool has(std::string_view name, std::string_view part) noexcept { return name.fi
 }  // namespace
 
 void vet_handle(const void* handle, const char* name) {
-    check::Checker* checker = check::Checker::if_any();
-    if (checker == nullptr) return;
-    const Guard guard(engine().lock);
-    if (!checker->handles.accepts(handle, Call::outermost_name(), name))
-        refuse(EINVAL, "{} has been destroyed, or is not a handle of this process", name);
+    if (Inspector* inspector = Inspector::if_any()) inspector->check_handle(handle, name);
 }
 
 Call::Call(const char* name) noexcept : name_(name), outer_(std::exchange(current_call, this)) {
@@ -37,12 +32,8 @@ Call::~Call() {
 }
 
 void Call::begin() const {
-    // Rules are read with the other settings, and the first call of all may be the one to fail.
-    const std::string_view name = name_;
-    if ((name == "ibv_get_device_list" || name.starts_with("rdma_")) && std::getenv("ANYVERBS_FAULT") != nullptr)
-        Engine::obtain();
     if (Inspector* inspector = Inspector::if_any()) {
-        const Guard guard(engine().lock);
+        const Guard guard(inspector->core().control);
         inspector->on_call(name_, nullptr, nullptr);
     }
 }
@@ -54,7 +45,7 @@ void Call::concern(ibv_device* device, const char* noun, std::uint32_t number, c
     call->noun_ = noun;
     call->number_ = number;
     if (Inspector* inspector = Inspector::if_any()) {
-        const Guard guard(engine().lock);
+        const Guard guard(inspector->core().control);
         inspector->on_call(call->name_, &Device::from(device), qp != nullptr ? &QueuePair::from(qp) : nullptr);
     }
 }

@@ -8,11 +8,11 @@
 
 #include "nic/inspect/capture/file.hpp"
 #include "nic/transport/link.hpp"
-#include "nic/transport/work.hpp"
+#include "nic/protocol/work.hpp"
 
 namespace anyverbs::nic {
 
-class QueuePair;
+class QpContext;
 
 class Capture {
 public:
@@ -23,9 +23,9 @@ public:
     [[nodiscard]] capture::File::Turn take_turn() noexcept { return capture::File::Turn(file_); }
     // A route has taken this segment. If it is `finished`, what it fetched is in its local memory, and no verdict
     // follows.
-    void on_request(const QueuePair& owner, const Work& work, const Transfer& transfer, Carried carried) noexcept;
+    void on_request(const QpContext& owner, const Work& work, const Transfer& transfer, Carried carried) noexcept;
     // `response` holds what an accepted request has fetched, or is null.
-    void on_verdict(const QueuePair& owner, const Work& work, const Ticket& ticket, Verdict verdict,
+    void on_verdict(const QpContext& owner, const Work& work, const Ticket& ticket, Verdict verdict,
                     const std::byte* response) noexcept;
     // In the child of a fork.
     void leave_parent() noexcept { file_.leave_parent(); }
@@ -39,14 +39,12 @@ private:
         std::uint32_t messages;
     };
 
-    [[nodiscard]] bool records(const QueuePair& owner, const Work& work) const noexcept;
-    std::uint32_t& messages_of(const Ticket& ticket) noexcept;
+    [[nodiscard]] bool records(const QpContext& owner, const Work& work) const noexcept;
+    std::uint32_t& messages_of(const QpContext& owner, const Ticket& ticket) noexcept;
 
     capture::File file_;
-    ZeroedArray<Completed> completed_{queues_per_node};
+    ZeroedArray<Completed> completed_{max_queue_pairs};
 };
 
-// Null without --pcap.
-capture::File* capture_file(const Engine& engine) noexcept;
 
 }  // namespace anyverbs::nic

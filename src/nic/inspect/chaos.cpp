@@ -2,9 +2,10 @@
 
 #include <algorithm>
 
-#include "nic/engine.hpp"
-#include "nic/inspect/dice.hpp"
+#include "nic/base/dice.hpp"
 #include "nic/objects/queue_pair.hpp"
+#include "nic/transport/core.hpp"
+#include "nic/transport/qp_context.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -20,22 +21,22 @@ std::uint64_t delay_from(std::uint64_t bits) noexcept {
 }
 
 // A write that is out of bounds must fail whole. The keys of another host cannot be seen.
-bool may_be_out_of_bounds(const QueuePair& owner, const Work& work) noexcept {
+bool may_be_out_of_bounds(const QpContext& owner, const Work& work) noexcept {
     if ((is_addressed(owner.transport()) ? work.path : owner.path()).destination >= wire_port) return false;
     const std::uint32_t holder =
         owner.transport() == Transport::rc ? owner.attributes().dest_qp_num : work.remote_queue;
-    const auto key = engine().link->foreign_key(holder, work.key);
+    const auto key = owner.core().fabric->foreign_key(holder, work.key);
     return !key || !key->covers(work.remote_address, work.length);
 }
 
 }  // namespace
 
-std::uint64_t Chaos::delay_ns(const QueuePair& owner, std::uint32_t position) const noexcept {
+std::uint64_t Chaos::delay_ns(const QpContext& owner, std::uint32_t position) const noexcept {
     return delay_from(roll(seed_, owner.ordinal(), position));
 }
 
 // A program waits for the completion of a write with immediate data, so its order cannot matter.
-void Chaos::split(const QueuePair& owner, Work& work, std::uint32_t position) const noexcept {
+void Chaos::split(const QpContext& owner, Work& work, std::uint32_t position) const noexcept {
     if (work.operation != Operation::write || (work.flags & Request::with_immediate) != 0 || work.length <= word ||
         work.status != IBV_WC_SUCCESS || !is_reliable(owner.transport()))
         return;
@@ -46,16 +47,16 @@ void Chaos::split(const QueuePair& owner, Work& work, std::uint32_t position) co
     work.front_length = to_boundary + static_cast<std::uint32_t>((bits >> 8) % words) * word;
     work.remote_address += work.front_length;
     work.length -= work.front_length;
-    work.marks |= Work::end_first;
+    work.marks |= Work::partial;
 }
 
 void Chaos::turn_to_front(Work& work) noexcept {
-    work.marks &= ~Work::end_first;
+    work.marks &= ~Work::partial;
     work.remote_address -= work.front_length;
     work.length = work.front_length;
 }
 
-std::uint32_t Chaos::visible(const Object& queue, std::uint32_t head, std::uint32_t ready) {
+std::uint32_t Chaos::visible(const CqContext& queue, std::uint32_t head, std::uint32_t ready) {
     Lateness& late = queues_[&queue];
     if (late.disconnections != disconnections_) late = {head + ready, 0, disconnections_};
     if (late.shown_end - head - 1 >= ready) {

@@ -5,15 +5,15 @@
 #include <cstdlib>
 
 #include "nic/base/refusal.hpp"
-#include "nic/engine.hpp"
 #include "nic/inspect/capture.hpp"
 #include "nic/inspect/chaos.hpp"
 #include "nic/inspect/check/checker.hpp"
-#include "nic/inspect/diagnosis.hpp"
+#include "nic/transport/diagnosis.hpp"
 #include "nic/inspect/faults/late_datagram.hpp"
 #include "nic/inspect/faults/outages.hpp"
 #include "nic/inspect/supervised.hpp"
 #include "nic/objects/queue_pair.hpp"
+#include <array>
 
 namespace anyverbs::nic {
 namespace {
@@ -25,13 +25,11 @@ constexpr std::uint64_t pause_in_write_ns = 20'000;
 std::atomic<Inspector*> the_inspector{nullptr};
 int exit_status = 0;
 
-// Work has room only for microseconds, which wrap after 71 minutes.
-void delay(Work& work, std::uint64_t delay_ns) noexcept {
-    if (delay_ns == 0) return;
-    work.due_us =
-        static_cast<std::uint32_t>((now_ns() + std::min(delay_ns, 3 * settings::longest_fault_delay_ns)) / 1000 + 1);
-    work.marks |= Work::timed;
+void delay(WorkNotes::Note& note, std::uint64_t delay_ns) noexcept {
+    note.due_ns = delay_ns != 0 ? now_ns() + std::min(delay_ns, 3 * settings::longest_fault_delay_ns) : 0;
 }
+
+QueuePair& object_of(QpContext& context) noexcept { return static_cast<QueuePair&>(context); }
 
 // A dead device still lets go of things.
 bool releases(std::string_view call) noexcept {
@@ -42,8 +40,10 @@ bool releases(std::string_view call) noexcept {
 }  // namespace
 
 struct Inspector::Faults {
+    Faults(Inspector& inspector, Registry& registry) : rules(registry.core.settings.faults, registry.core.settings.seed), outages(registry, rules), late_datagram(inspector) {}
+
     FaultRules rules;
-    Outages outages{rules};
+    Outages outages;
     std::uint64_t settle_at_ns = 0;
     LateDatagram late_datagram;
     std::uint64_t late_until_ns = 0;
@@ -51,25 +51,22 @@ struct Inspector::Faults {
 
 Inspector* Inspector::if_any() noexcept { return the_inspector; }
 
-Inspector& Inspector::obtain(Engine& engine) {
-#ifdef ANYVERBS_WITHOUT_HOOKS
-    refuse(EOPNOTSUPP, "this build has no hooks for inspection");
-#else
-    if (engine.inspector != nullptr) return *engine.inspector;
-    the_inspector = engine.inspector = new Inspector(engine);
-    engine.for_each_queue_pair([](QueuePair& queue_pair) { queue_pair.requester().configure(); });
-    return *engine.inspector;
-#endif
+Inspector& Inspector::obtain(Registry& registry) {
+    const Exclusive all(registry.core);
+    if (the_inspector == nullptr) {
+        auto* made = new Inspector(registry);
+        registry.set_hooks(*made);
+        the_inspector = made;
+    }
+    return *the_inspector;
 }
 
-Inspector::Inspector(Engine& engine)
-    : engine_(engine),
-      faults_(new Faults{FaultRules(engine.settings.faults, engine.settings.seed)}),
-      timer_(engine.reactor, [this] { on_timer(); }) {
-    const settings::Settings& settings = engine.settings;
+Inspector::Inspector(Registry& registry)
+    : registry_(registry), core_(registry.core), worker_(core_.workers.first()), faults_(std::make_unique<Faults>(*this, registry)), timer_(worker_.timers, [this] { on_timer(); }) {
+    const settings::Settings& settings = core_.settings;
     run_record();
     ::on_exit([](int status, void*) { exit_status = status; }, nullptr);
-    if (settings.check) checker_ = std::make_unique<check::Checker>(settings);
+    if (settings.check) checker_ = std::make_unique<check::Checker>(registry);
     if (settings.chaos) chaos_ = std::make_unique<Chaos>(settings.seed);
     if (!settings.pcap.empty()) capture_ = std::make_unique<Capture>(settings.pcap);
 }
@@ -79,6 +76,10 @@ Inspector::~Inspector() = default;
 bool Inspector::has_faults() const noexcept { return !faults_->rules.all().empty(); }
 
 bool Inspector::interferes() const noexcept { return chaos_ || has_faults() || faults_->late_datagram.is_kept(); }
+
+bool Inspector::sees_each_request() const noexcept { return interferes() || capture_; }
+
+bool Inspector::sees_each_verdict() const noexcept { return capture_ != nullptr; }
 
 bool Inspector::needs_thread() const noexcept {
     return std::ranges::any_of(faults_->rules.all(), &ArmedRule::concerns_device);
@@ -93,7 +94,7 @@ void Inspector::on_stop() noexcept {
 }
 
 void Inspector::wake_at(std::uint64_t time_ns) noexcept {
-    if (time_ns >= timer_ns_ || !engine_.link) return;
+    if (time_ns >= timer_ns_ || !core_.is_started()) return;
     timer_ns_ = time_ns;
     timer_.start(time_ns - std::min(time_ns, now_ns()));
 }
@@ -106,7 +107,7 @@ void Inspector::on_timer() noexcept {
     if (!watched_.empty()) {
         checker_->regions.catch_up();
         checker_->sends.stop_watching(false);
-        engine_.runnable.take(watched_);
+        worker_.runnable.take(watched_);
     }
     settle_outages();
     if (now_ns() >= faults_->late_until_ns) faults_->late_datagram.run();
@@ -125,7 +126,7 @@ void Inspector::on_timer() noexcept {
     }
     if (delayed_until_ns_ != UINT64_MAX && now_ns() >= delayed_until_ns_) {
         delayed_until_ns_ = UINT64_MAX;
-        engine_.runnable.take(delayed_);
+        worker_.runnable.take(delayed_);
     }
 }
 
@@ -160,7 +161,7 @@ void Inspector::leave_parent() noexcept {
     if (capture_) capture_->leave_parent();
 }
 
-void Inspector::on_call(std::string_view name, const Device* device, const QueuePair* queue_pair) {
+void Inspector::on_call(std::string_view name, const Device* device, const QpContext* queue_pair) {
     // A region that goes must still find the work that the program has only just posted.
     if (device == nullptr && name.find("reg_mr") == std::string_view::npos) let_go();
     const ArmedRule* failing = nullptr;
@@ -192,7 +193,7 @@ void Inspector::on_disconnected() noexcept {
 }
 
 void Inspector::on_destroyed(Object& object) noexcept {
-    if (chaos_) chaos_->forget(object);
+    if (chaos_ && object.kind() == ObjectKind::completion_queue) chaos_->forget(static_cast<CompletionQueue&>(object));
     if (checker_) checker_->on_destroyed(object);
 }
 
@@ -201,18 +202,18 @@ bool Inspector::accepts_address(const ibv_ah* address) noexcept {
            checker_->handles.accepts(address, "a send request", "its address handle");
 }
 
-[[gnu::noinline]] void Inspector::on_posted(QueuePair& owner, std::uint32_t first) noexcept {
+[[gnu::noinline]] void Inspector::on_posted(QpContext& owner, std::uint32_t first) noexcept {
     SendQueue& queue = owner.send_queue();
-    if (checker_) check::despite_memory([&] { checker_->sends.on_posted(owner, first); });
+    if (checker_) check::despite_memory([&] { checker_->sends.on_posted(object_of(owner), first); });
     if (!owner.can_send() || (!chaos_ && faults_->rules.all().empty())) return;
     for (std::uint32_t position = first; position != queue.posted(); ++position) {
         Work& work = queue.at(position);
-        delay(work, inject(owner, work) + (chaos_ ? chaos_->delay_ns(owner, position) : 0));
+        delay(notes_.of(owner, position) = {position}, inject(owner, work) + (chaos_ ? chaos_->delay_ns(owner, position) : 0));
     }
 }
 
 // Gives the time for which the work must wait.
-std::uint64_t Inspector::inject(QueuePair& owner, Work& work) noexcept {
+std::uint64_t Inspector::inject(QpContext& owner, Work& work) noexcept {
     std::uint64_t wait_ns = 0;
     faults_->rules.offer(
         Occasion::of(owner, work.operation),
@@ -240,56 +241,50 @@ std::uint64_t Inspector::inject(QueuePair& owner, Work& work) noexcept {
     return wait_ns;
 }
 
-[[gnu::noinline]] bool Inspector::admits(QueuePair& owner, Work& work, std::uint32_t position, Sender& sender,
+[[gnu::noinline]] bool Inspector::admits(QpContext& owner, Work& work, std::uint32_t position, Sender& sender,
                                          bool alone) noexcept {
     if (owner.device().condition() == Condition::dead) return false;  // It is about to be flushed.
-    if (work.is(Work::timed)) {
-        const std::uint64_t now = now_ns();
-        if (const auto left_us = static_cast<std::int32_t>(work.due_us - now / 1000); left_us > 0) {
-            delayed_.push_back(sender);
-            delayed_until_ns_ = std::min<std::uint64_t>(delayed_until_ns_, now + left_us * 1000ULL);
-            wake_at(delayed_until_ns_);
-            return false;
-        }
-        work.marks &= ~Work::timed;
+    WorkNotes::Note blank;
+    WorkNotes::Note& note = notes_.empty() ? blank : notes_.of(owner, position);
+    if (note.due_ns != 0 && now_ns() < note.due_ns) {
+        delayed_.push_back(sender);
+        wake_at(delayed_until_ns_ = std::min(delayed_until_ns_, note.due_ns));
+        return false;
     }
-    if (checker_ && !checker_->sends.may_start(owner, work, position, alone)) {
+    if (checker_ && !checker_->sends.may_start(object_of(owner), work, position, alone)) {
         watched_.push_back(sender);
         if (!std::exchange(watch_is_timed_, true)) wake_at(now_ns() + watch_ns_);
         return false;
     }
-    if (chaos_ && alone && !work.is(Work::tried) && !work.is(Work::end_first)) chaos_->split(owner, work, position);
+    if (chaos_ && alone && !note.tried && !work.is(Work::partial)) chaos_->split(owner, work, position);
     return true;
 }
 
-void Inspector::on_end_placed(const QueuePair& owner, Work& work) noexcept {
+void Inspector::on_part_done(const QpContext& owner, Work& work, std::uint32_t position) noexcept {
     owner.traffic().request_bytes += work.length;
     Chaos::turn_to_front(work);
-    delay(work, pause_in_write_ns);
+    delay(notes_.of(owner, position), pause_in_write_ns);
 }
 
-bool Inspector::reorders(const QueuePair& owner, const Work& work) noexcept {
+bool Inspector::reorders(const QpContext& owner, const Work& work) noexcept {
     return faults_->rules.fire(Occasion::of(owner, work.operation), FaultAction::reorder) != nullptr;
 }
 
-Carried Inspector::carry(QueuePair& owner, Work& work, Route& route, Transfer& transfer) noexcept {
-    if (!interferes() && !work.is(Work::lost))
-        return capture_ ? pass_on(owner, work, route, transfer) : route.carry(transfer);
-    const bool first_try = !work.is(Work::tried);
-    work.marks |= Work::tried;
-    if (owner.device().condition() != Condition::active ||
-        (first_try && faults_->rules.fire(Occasion::of(owner, work.operation), FaultAction::drop) != nullptr))
-        work.marks |= Work::lost;
-    if (work.is(Work::lost)) {
+Carried Inspector::carry(QpContext& owner, Work& work, std::uint32_t position, Route& route, Transfer& transfer) noexcept {
+    if (!interferes() && notes_.empty()) return pass_on(owner, work, route, transfer);
+    WorkNotes::Note& note = notes_.of(owner, position);
+    const bool first_try = !std::exchange(note.tried, true);
+    note.lost |= owner.device().condition() != Condition::active || (first_try && faults_->rules.fire(Occasion::of(owner, work.operation), FaultAction::drop) != nullptr);
+    if (note.lost) {
         if (!transfer.alone) return Carried::when_alone;
-        work.marks &= ~(Work::tried | (owner.unordered() == nullptr ? Work::lost : 0));
-        return Carried::unreachable;
+        note.tried = note.lost = false;
+        return Carried::lost;
     }
     return owner.transport() == Transport::ud ? carry_datagram(owner, work, route, transfer, first_try)
                                               : pass_on(owner, work, route, transfer);
 }
 
-Carried Inspector::carry_datagram(QueuePair& owner, Work& work, Route& route, Transfer& transfer,
+Carried Inspector::carry_datagram(QpContext& owner, Work& work, Route& route, Transfer& transfer,
                                   bool first_try) noexcept {
     LateDatagram& late = faults_->late_datagram;
     if (first_try && !late.is_kept() && work.remote_queue != multicast_qpn && reorders(owner, work)) {
@@ -304,7 +299,7 @@ Carried Inspector::carry_datagram(QueuePair& owner, Work& work, Route& route, Tr
     return carried;
 }
 
-Carried Inspector::pass_on(QueuePair& owner, const Work& work, Route& route, Transfer& transfer) noexcept {
+Carried Inspector::pass_on(QpContext& owner, const Work& work, Route& route, Transfer& transfer) noexcept {
     if (!capture_) return route.carry(transfer);
     const auto turn = capture_->take_turn();
     const Carried carried = route.carry(transfer);
@@ -312,10 +307,10 @@ Carried Inspector::pass_on(QueuePair& owner, const Work& work, Route& route, Tra
     return carried;
 }
 
-void Inspector::on_verdict(const QueuePair& owner, const Work& work, std::uint32_t position, const Ticket& ticket,
+void Inspector::on_verdict(const QpContext& owner, const Work& work, std::uint32_t position, const Ticket& ticket,
                            Verdict verdict, const std::byte* response) noexcept {
     if (capture_) capture_->on_verdict(owner, work, ticket, verdict, response);
-    if (checker_) checker_->sends.on_verdict(owner, work, position, verdict);
+    if (checker_) checker_->sends.on_verdict(static_cast<const QueuePair&>(owner), work, position, verdict);
 }
 
 [[gnu::noinline]] ibv_recv_wr* Inspector::post_receives(ReceiveQueue& queue, ibv_recv_wr* chain,
@@ -323,7 +318,7 @@ void Inspector::on_verdict(const QueuePair& owner, const Work& work, std::uint32
     return checker_ ? checker_->receives.post(queue, chain, scratch) : queue.post(chain);
 }
 
-[[gnu::noinline]] ibv_wc_status Inspector::on_receive(const Device& device, const QueuePair* target,
+[[gnu::noinline]] ibv_wc_status Inspector::on_receive(const Device& device, const QpContext* target,
                                                       ReceiveQueue& receives, std::uint32_t index,
                                                       const Request& request) noexcept {
     if (checker_) check::despite_memory([&] { checker_->receives.on_taken(receives, index, request); });
@@ -334,13 +329,18 @@ void Inspector::on_verdict(const QueuePair& owner, const Work& work, std::uint32
                      qpn_of(request.destination), rule->text.c_str());
 }
 
-std::uint32_t Inspector::visible(const CompletionQueue& queue, std::uint32_t head, std::uint32_t ready) noexcept {
+std::uint32_t Inspector::visible(const CqContext& queue, std::uint32_t head, std::uint32_t ready) noexcept {
     if (chaos_) check::despite_memory([&] { ready = chaos_->visible(queue, head, ready); });
     return ready;
 }
 
+void Inspector::on_emptied(QpContext& owner) noexcept {
+    notes_.forget(owner);
+    if (checker_) checker_->on_emptied(object_of(owner));
+}
+
 std::uint32_t Inspector::add_fault(settings::FaultRule rule) {
-    if (rule.concerns_device() && !engine_.contexts().empty()) engine_.start();
+    if (rule.concerns_device() && !registry_.contexts.empty()) core_.host.start();
     const std::uint32_t id = faults_->rules.add(std::move(rule));
     settle_outages();
     return id;
@@ -355,9 +355,7 @@ void Inspector::remove_fault(std::uint32_t id) {
     faults_->rules.remove(id);
     settle_outages();
     if (!held_work || std::ranges::any_of(faults_->rules.all(), holds_work)) return;
-    engine_.for_each_queue_pair([](QueuePair& queue_pair) {
-        queue_pair.for_each_unfinished([](Work& work, std::uint32_t) { work.marks &= ~Work::timed; });
-    });
+    notes_.end_delays();
     wake_at(delayed_until_ns_ = 0);
 }
 

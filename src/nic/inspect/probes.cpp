@@ -11,7 +11,8 @@
 #include <new>
 
 #include "nic/base/system.hpp"
-#include "nic/inspect/explain.hpp"
+#include "nic/base/explain.hpp"
+#include "nic/base/threads.hpp"
 
 namespace anyverbs::nic {
 namespace {

@@ -6,9 +6,12 @@
 
 #include "nic/base/refusal.hpp"
 #include "nic/base/rendezvous.hpp"
-#include "nic/engine.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "settings/status_record.hpp"
+#include "nic/objects/registry.hpp"
+#include "nic/protocol/causes.hpp"
+#include <algorithm>
+#include <array>
 
 namespace anyverbs::nic {
 namespace {
@@ -21,8 +24,6 @@ constexpr std::uint64_t pause_ns = 200'000'000;
 
 constexpr std::array type_names{"RC", "UC", "UD", "XRC-SEND", "XRC-RECV", "DCI", "DCT", "SRD"};
 static_assert(type_names.size() == static_cast<std::size_t>(QpKind::srd) + 1);
-constexpr std::array state_names{"RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"};
-static_assert(state_names.size() == IBV_QPS_ERR + 1);
 
 template <std::size_t Size>
 void set_text(std::array<char, Size>& field, const char* text) noexcept {
@@ -49,7 +50,7 @@ QueuePairStatus status_of(QueuePair& pair) noexcept {
         .shares_receives = pair.shared_queue() != nullptr ? 1U : 0U};
     set_text(status.device, pair.device().name);
     set_text(status.type, type_names[static_cast<std::size_t>(pair.qp_kind())]);
-    set_text(status.state, state_names[state]);
+    set_text(status.state, name_of(static_cast<ibv_qp_state>(state)));
     if (is_addressed(pair.transport()) || state < IBV_QPS_RTR) return status;
 
     status.peer = pair.attributes().dest_qp_num & low_24_bits;
@@ -62,16 +63,17 @@ QueuePairStatus status_of(QueuePair& pair) noexcept {
 }
 
 // A file, since a socket would not take thousands of queue pairs at once, and we wait for no reader.
-Descriptor take_snapshot(const Engine& engine) {
-    const Counters& counters = engine.counters;
+Descriptor take_snapshot(const Registry& registry) {
+    const Exclusive all(registry.core);
+ const Counters counters = registry.core.counters();
     ProcessStatus process{.time_ns = now_ns(),
                           .traffic = {counters.requests, counters.request_bytes, counters.receives,
                                       counters.receive_bytes, 0, counters.errors},
                           .resent_packets = counters.wire.resent};
     set_text(process.program, program_invocation_short_name);
     std::vector<QueuePairStatus> pairs;
-    engine.for_each_queue_pair([&](QueuePair& pair) {
-        if (engine.find_queue_pair(pair.number()) != &pair) return;  // Inherited, or a further handle.
+    registry.for_each_queue_pair([&](QueuePair& pair) {
+        if (registry.core.queues.find_qp(pair.number()) != &pair) return;  // Inherited, or a further handle.
         const settings::TrafficStatus& traffic = pairs.emplace_back(status_of(pair)).traffic;
         process.traffic.requests += traffic.requests;
         process.traffic.request_bytes += traffic.request_bytes;
@@ -88,24 +90,24 @@ Descriptor take_snapshot(const Engine& engine) {
 
 }  // namespace
 
-Status::Status(Engine& engine) : engine_(engine), pause_(engine.reactor, [this] { listen(); }) { listen(); }
+StatusServer::StatusServer(Registry& registry) : registry_(registry), pause_(registry.core.control.timers, [this] { listen(); }) { listen(); }
 
 // The last owner of our node may still be closing its descriptors.
-void Status::listen() {
+void StatusServer::listen() {
     if (!listener_) {
         listener_ =
-            Rendezvous(engine_.settings.fabric).claim(fmt::format("{}{}", settings::status_folder, engine_.node));
+            Rendezvous(registry_.core.settings.fabric).claim(fmt::format("{}{}", settings::status_folder, registry_.core.queues.node()));
     }
     if (!listener_) return pause_.start(pause_ns);
-    watch_.emplace(engine_.reactor, listener_.get(), [this] { answer(); });
+    watch_.emplace(registry_.core.reactor, listener_.get(), [this] { answer(); });
 }
 
 // Being watched is none of the program's business, so a failure is silent: `top` shows that no answer came.
-void Status::answer() {
+void StatusServer::answer() {
     try {
         if (const Descriptor watcher = Rendezvous::accept(listener_)) {
             send_message(watcher, &settings::status_format, sizeof settings::status_format,
-                         {take_snapshot(engine_).get()});
+                         {take_snapshot(registry_).get()});
         }
     } catch (const std::exception&) {
         watch_.reset();  // A watcher that stays in the backlog would keep this thread spinning.

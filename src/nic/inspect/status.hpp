@@ -4,20 +4,21 @@
 #include <optional>
 
 #include "nic/base/reactor.hpp"
+#include "nic/base/timers.hpp"
 
 namespace anyverbs::nic {
 
-class Engine;
+class Registry;
 
-class Status {
+class StatusServer {
 public:
-    explicit Status(Engine& engine);
+    explicit StatusServer(Registry& registry);
 
 private:
     void listen();
     void answer();
 
-    Engine& engine_;
+    Registry& registry_;
     Descriptor listener_;
     std::optional<Watch> watch_;
     Timer pause_;

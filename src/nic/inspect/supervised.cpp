@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "nic/inspect/explain.hpp"
+#include "nic/base/explain.hpp"
 
 namespace anyverbs::nic {
 namespace {

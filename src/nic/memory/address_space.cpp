@@ -42,8 +42,13 @@ struct MapQuery {
 // Answers questions in rising order of address: by ioctl where the kernel has it, or else from the text.
 class Maps {
 public:
-    Maps() : file_(static_cast<int>(syscall(SYS_openat, AT_FDCWD, "/proc/thread-self/maps", O_RDONLY | O_CLOEXEC))) {}
+    explicit Maps(const char* path = "/proc/thread-self/maps") : file_(static_cast<int>(syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC))) {}
     explicit operator bool() const noexcept { return static_cast<bool>(file_); }
+
+    [[nodiscard]] bool is_only_text() const noexcept {
+        MapQuery query{.size = sizeof query};
+        return ioctl(file_.get(), _IOWR('f', 17, MapQuery), &query) != 0 && errno != ENOENT;
+    }
 
     std::optional<Area> covering(std::uint64_t address) {
         std::array<char, PATH_MAX> name;
@@ -131,6 +136,16 @@ void populate_or_refuse(std::uint64_t address, std::uint64_t length, bool writin
     }
 }
 
+// For a page that is present. False unless it is sure to be in no file and no shared mapping.
+bool is_private_page(std::uint64_t address) noexcept {
+    constexpr std::uint64_t present = 1ULL << 63;
+    constexpr std::uint64_t in_file = 1ULL << 61;
+    const Descriptor pages(static_cast<int>(syscall(SYS_openat, AT_FDCWD, "/proc/thread-self/pagemap", O_RDONLY | O_CLOEXEC)));
+    std::uint64_t entry = 0;
+    direct_call(SYS_pread64, pages.get(), &entry, sizeof entry, address / page_size() * sizeof entry);
+    return (entry & (present | in_file)) == present;
+}
+
 bool continues(const FileRange& range, std::uint64_t range_start, const Area& area) noexcept {
     return area.shared && area.file.device == range.device && area.file.inode == range.inode &&
            area.file.offset - area.start == range.offset - range_start;
@@ -144,6 +159,8 @@ PinnedRange examine_range(std::uint64_t address, std::uint64_t length, bool writ
         populate_or_refuse(address, length, writing, "");
         return {};
     }
+    // The text lists every mapping below the range. It is needed only to find a file, or to explain a failure.
+    if (maps.is_only_text() && populate(address, length, writing) == 0 && is_private_page(address)) return {};
     std::optional<FileRange> file;
     bool shared = true;
     for (std::uint64_t at = address; at < address + length;) {
@@ -186,6 +203,14 @@ std::uint64_t length_of_segment(std::uint64_t address) noexcept {
     } catch (const std::bad_alloc&) {
         return 0;
     }
+}
+
+std::optional<FileRange> file_mapped_by(pid_t process, std::uint64_t address) {
+    Maps maps(fmt::format("/proc/{}/maps", process).c_str());
+    std::optional<Area> area = maps ? maps.covering(address) : std::nullopt;
+    if (!area || !area->shared) return std::nullopt;
+    area->file.offset += address - area->start;
+    return area->file;
 }
 
 }  // namespace anyverbs::nic

@@ -33,4 +33,7 @@ bool fault_in(std::uint64_t address, std::uint64_t length, bool writing) noexcep
 // Of the System V segment that is attached there, or zero.
 std::uint64_t length_of_segment(std::uint64_t address) noexcept;
 
+// The file that another process has mapped there, if the mapping is shared and /proc tells.
+std::optional<FileRange> file_mapped_by(pid_t process, std::uint64_t address);
+
 }  // namespace anyverbs::nic

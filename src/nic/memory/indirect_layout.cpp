@@ -2,13 +2,15 @@
 
 #include <algorithm>
 
-#include "nic/engine.hpp"
-#include "nic/inspect/explain.hpp"
+#include "nic/base/explain.hpp"
+#include "nic/protocol/key_record.hpp"
+#include "nic/memory/pieces.hpp"
+#include "nic/memory/key_table.hpp"
 
 namespace anyverbs::nic {
 namespace {
 
-// Counts the indirect keys that are being followed, one inside another. The engine's lock guards it.
+// Counts the indirect keys that this thread is following, one inside another.
 class Nesting {
 public:
     Nesting() noexcept { ++levels; }
@@ -23,7 +25,7 @@ public:
     }
 
 private:
-    static inline int levels = 0;
+    static inline thread_local int levels = 0;
 };
 
 }  // namespace
@@ -43,7 +45,7 @@ bool IndirectLayout::resolve_part(const Cursor& at, std::uint32_t length, bool w
                      .access = writing ? std::uint32_t{IBV_ACCESS_LOCAL_WRITE} : 0,
                      .iova = entry.address + at.round * entry.stride + at.within,
                      .length = length};
-    return Nesting::allowed(for_qpn) && engine().keys.resolve(use, 0, length, pieces, for_qpn);
+    return Nesting::allowed(for_qpn) && keys_.resolve(use, 0, length, pieces, for_qpn);
 }
 
 bool IndirectLayout::resolve(std::uint64_t offset, std::uint32_t length, bool writing, Pieces& pieces,

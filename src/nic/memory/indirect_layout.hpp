@@ -9,6 +9,7 @@
 
 namespace anyverbs::nic {
 
+class KeyTable;
 class Pieces;
 
 class IndirectLayout final : public Layout {
@@ -22,7 +23,7 @@ public:
         std::uint32_t stride;  // From one round to the next.
     };
 
-    explicit IndirectLayout(std::uint32_t domain) noexcept : domain_(domain) {}
+    IndirectLayout(const KeyTable& keys, std::uint32_t domain) noexcept : keys_(keys), domain_(domain) {}
 
     void begin(std::uint32_t rounds) noexcept {
         rounds_ = rounds;
@@ -58,6 +59,7 @@ private:
     bool walk(std::uint64_t offset, std::uint32_t length, bool writing, std::uint32_t for_qpn,
               Copy copy) const noexcept;
 
+    const KeyTable& keys_;
     std::uint32_t domain_;
     std::uint32_t rounds_ = 0;
     std::uint32_t count_ = 0;

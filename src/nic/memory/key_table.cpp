@@ -3,9 +3,8 @@
 #include <tuple>
 
 #include "nic/base/refusal.hpp"
-#include "nic/engine.hpp"
-#include "nic/inspect/diagnosis.hpp"
 #include "nic/memory/address_space.hpp"
+#include "nic/protocol/causes.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -13,7 +12,30 @@ namespace {
 // With the 14 bits that change on reuse, a stale key stays invalid for four million registrations or more.
 constexpr std::size_t slots_kept_free = 256;
 
+// What a key without an owner does.
+struct NoOwner final : KeyOwner {
+    virtual ~NoOwner() = default;
+};
+
 }  // namespace
+
+bool KeyOwner::bind(const WindowBinding& binding, std::uint32_t /*domain*/, std::uint32_t qpn) noexcept {
+    return explained(false, "qp {:#x}: cannot bind rkey {:#x}: only its low 8 bits may differ from a window's key. Use ibv_inc_rkey", qpn, binding.new_key);
+}
+
+bool KeyOwner::invalidate(std::uint32_t key, std::uint32_t /*domain*/, std::uint32_t qpn, bool /*by_peer*/) noexcept {
+    return explained(false, "qp {:#x}: cannot invalidate {:#x}: it is not the key of a type 2 window in this protection domain", qpn, key);
+}
+
+bool KeyTable::bind(const WindowBinding& binding, std::uint32_t domain, std::uint32_t qpn) const noexcept {
+    KeyOwner* found = owner(binding.new_key);
+    return found != nullptr ? found->bind(binding, domain, qpn) : NoOwner().bind(binding, domain, qpn);
+}
+
+bool KeyTable::invalidate(std::uint32_t key, std::uint32_t domain, std::uint32_t qpn, bool by_peer) const noexcept {
+    KeyOwner* found = owner(key);
+    return found != nullptr ? found->invalidate(key, domain, qpn, by_peer) : NoOwner().invalidate(key, domain, qpn, by_peer);
+}
 
 std::uint32_t KeyTable::next_slot() {
     if (free_slots_.size() > slots_kept_free || (slots_used_ == key_slots && !free_slots_.empty())) {
@@ -33,13 +55,12 @@ std::uint32_t KeyTable::random_slot() noexcept {
     return 0;
 }
 
-// Where other hosts can try keys, all 32 bits of one are random.
-std::uint32_t KeyTable::reserve(Object& owner) {
-    const bool at_random = engine().settings.net.has_value();
-    const std::uint32_t slot = at_random ? random_slot() : next_slot();
+
+std::uint32_t KeyTable::reserve(KeyOwner& owner) {
+    const std::uint32_t slot = at_random_ ? random_slot() : next_slot();
     if (slot == 0) refuse(ENOMEM, "all {} memory keys are in use. Deregister some memory", key_slots - 1);
-    Entry& entry = entries_[slot];
-    const auto reuses = entry.issued == 0 || at_random ? static_cast<std::uint32_t>(random_bits())
+    KeyEntry& entry = entries_[slot];
+    const auto reuses = entry.issued == 0 || at_random_ ? static_cast<std::uint32_t>(random_bits())
                                                        : ((entry.issued & 0xff) << 6 | entry.issued >> 26) + 1;
     entry.issued = reuses << 26 | slot << 8 | (reuses >> 6 & 0xff);
     // In ConnectX's WQEs, 0x100 ends a scatter list and 0x400 begins a repeat block.
@@ -52,27 +73,28 @@ void KeyTable::release(std::uint32_t key) noexcept {
     disable(key);
     entries_[slot_of(key)].owner = nullptr;
     try {
-        if (!engine().settings.net) free_slots_.push_back(slot_of(key));
+        if (!at_random_) free_slots_.push_back(slot_of(key));
     } catch (const std::bad_alloc&) {  // The slot is lost, and the key is gone all the same.
     }
 }
 
 void KeyTable::enable(const KeyRecord& record, Pin* pin) noexcept {
     const std::uint32_t slot = slot_of(record.key);
-    Entry& entry = entries_[slot];
-    entry.record = record;
+    KeyEntry& entry = entries_[slot];
+    KeyRecord contents = record;
     if (pin != nullptr) {
-        entry.record.paged = pin->is_displaced;
+        contents.paged = pin->is_displaced;
         pinned_[slot] = {pin, 0, std::exchange(pin->first_key_slot, slot)};
         pinned_[pinned_[slot].next].previous = slot;
     }
-    entry.plain = record.kind == KeyKind::region && !entry.record.paged;
+    entry.plain = record.kind == KeyKind::region && !contents.paged;
+    entry.record.open(contents);
     publish(slot);
 }
 
 void KeyTable::disable(std::uint32_t key) noexcept {
     const std::uint32_t slot = slot_of(key);
-    if (entries_[slot].record.key != 0) withdraw(slot);
+    if (entries_[slot].record.key != 0) withdraw(slot, false);
     entries_[slot].record = {};
     entries_[slot].plain = false;
     if (pinned_[slot].pin == nullptr) return;
@@ -82,9 +104,9 @@ void KeyTable::disable(std::uint32_t key) noexcept {
 }
 
 void KeyTable::displace(Pin& pin) noexcept {
-    if (std::exchange(pin.is_displaced, true)) return withdraw(slot_of(pin.region_key));
+    if (std::exchange(pin.is_displaced, true)) return withdraw(slot_of(pin.region_key), true);
     for (std::uint32_t slot = pin.first_key_slot; slot != 0; slot = pinned_[slot].next) {
-        withdraw(slot);
+        withdraw(slot, true);
         entries_[slot].record.paged = true;
         entries_[slot].plain = false;
     }
@@ -95,14 +117,17 @@ bool KeyTable::is_displaced(std::uint32_t slot) const noexcept {
 }
 
 void KeyTable::publish(std::uint32_t slot) noexcept {
-    if (engine().link && !is_displaced(slot)) engine().link->publish(entries_[slot].record);
+    KeyRecord record = entries_[slot].record;
+    record.opaque = is_displaced(slot) || record.kind == KeyKind::indirect || record.kind == KeyKind::null_region;
+    if (record.key != 0) publisher_.publish(record);
 }
 
-void KeyTable::withdraw(std::uint32_t slot) noexcept {
-    KeyRecord record = entries_[slot].record;
+void KeyTable::withdraw(std::uint32_t slot, bool stays_valid) noexcept {
+ KeyRecord record = entries_[slot].record;
+ record.opaque = stays_valid;
     // Requests may then refer to its memory at any address.
     if (is_displaced(slot)) std::tie(record.address, record.length) = std::pair(0, UINT64_MAX);
-    if (engine().link) engine().link->withdraw(record);
+    publisher_.withdraw(record);
 }
 
 void KeyTable::publish_all() noexcept {
@@ -126,9 +151,9 @@ KeyFault KeyTable::page_in(std::byte* address, std::uint32_t length, bool writin
 KeyFault KeyTable::diagnose(const KeyUse& use) const noexcept {
     const KeyFault fault = check_key(record(use.key), use);
     if (fault != KeyFault::unknown || use.key == 0) return fault;
-    const Entry& entry = entries_[slot_of(use.key)];
+    const KeyEntry& entry = entries_[slot_of(use.key)];
     if (entry.owner == nullptr && entry.issued == use.key) return KeyFault::deregistered;
-    if (entry.owner != nullptr && entry.owner->kind() != ObjectKind::region && entry.issued >> 8 == use.key >> 8 &&
+    if (entry.owner != nullptr && !entry.owner->is_region() && entry.issued >> 8 == use.key >> 8 &&
         entry.record.key != use.key)
         return KeyFault::invalidated;
     const std::uint32_t swapped = __builtin_bswap32(use.key);

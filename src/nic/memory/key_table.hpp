@@ -8,18 +8,67 @@
 #include <span>
 
 #include "nic/memory/indirect_layout.hpp"
-#include "nic/memory/key_record.hpp"
+#include "nic/protocol/key_record.hpp"
 #include "nic/memory/pieces.hpp"
 #include "nic/memory/pins.hpp"
-#include "nic/number_table.hpp"
-#include "nic/objects/object.hpp"
+#include "nic/base/zeroed_array.hpp"
 
 namespace anyverbs::nic {
 
+// What a key belongs to. The work of queue pair `qpn`, in `domain`, may change it. Each explains a failure.
+class KeyOwner {
+public:
+    [[nodiscard]] virtual bool is_region() const noexcept { return false; }
+    virtual bool bind(const WindowBinding& binding, std::uint32_t domain, std::uint32_t qpn) noexcept;
+    virtual bool invalidate(std::uint32_t key, std::uint32_t domain, std::uint32_t qpn, bool by_peer) noexcept;
+
+protected:
+    ~KeyOwner() = default;
+};
+
+// Shows keys to other processes.
+class KeyPublisher {
+public:
+    virtual void publish(const KeyRecord& record) noexcept = 0;
+    // Returns once no peer is still touching memory on the strength of the key.
+    virtual void withdraw(const KeyRecord& record) noexcept = 0;
+
+protected:
+    ~KeyPublisher() = default;
+};
+
+struct KeyEntry {
+    KeyRecord record;
+    KeyOwner* owner;
+    std::uint32_t issued;  // The key that reserve() last gave for this slot.
+    bool plain;            // An enabled region of memory that is always present.
+};
+
+// The fast path's way into the table.
+class PlainKeys {
+public:
+    explicit PlainKeys(const KeyEntry* entries) noexcept : entries_(entries) {}
+
+    // The address of all of `sge`, if that is allowed and takes no more than a pointer. Otherwise null.
+    [[nodiscard]] std::byte* find(const ibv_sge& sge, std::uint32_t domain, std::uint32_t access) const noexcept {
+        const KeyEntry& entry = entries_[slot_of(sge.lkey)];
+        const bool allowed = entry.record.open_key() == sge.lkey && entry.plain &&
+                             check_grant(entry.record, {sge.lkey, domain, 0, access, sge.addr, sge.length}) == KeyFault::none;
+        return rarely(!allowed) ? nullptr : to_pointer(entry.record.translate(sge.addr));
+    }
+
+private:
+    const KeyEntry* entries_;
+};
+
+// Any worker may look keys up. Making and enabling one needs the control lock, and taking one away needs all workers.
 class KeyTable {
 public:
+    // Where other hosts can try keys, all 32 bits of one must be random.
+    KeyTable(KeyPublisher& publisher, bool at_random) : publisher_(publisher), at_random_(at_random) {}
+
     // A new key, which allows nothing until it is enabled.
-    std::uint32_t reserve(Object& owner);
+    std::uint32_t reserve(KeyOwner& owner);
     void release(std::uint32_t key) noexcept;
 
     // `pin` holds the memory, unless that is on demand, the device's own, or behind other keys.
@@ -28,16 +77,18 @@ public:
     void disable(std::uint32_t key) noexcept;
     // When this returns, nothing in any process reaches that memory but through its pin.
     void displace(Pin& pin) noexcept;
-    // Tells a new link of the keys that were enabled before it.
+    // For a new directory.
     void publish_all() noexcept;
 
-    // The object of that kind that the key belongs to, whatever its tag, or null.
-    template <class T>
-    [[nodiscard]] T* owner(std::uint32_t key, ObjectKind kind) const noexcept {
-        const Entry& entry = entries_[slot_of(key)];
-        const bool found = entry.issued >> 8 == key >> 8 && entry.owner != nullptr && entry.owner->kind() == kind;
-        return found ? static_cast<T*>(entry.owner) : nullptr;
+    // What the key belongs to, whatever its tag, if that is a T. Otherwise null.
+    template <class T = KeyOwner>
+    [[nodiscard]] T* owner(std::uint32_t key) const noexcept {
+        const KeyEntry& entry = entries_[slot_of(key)];
+        return entry.issued >> 8 == key >> 8 ? dynamic_cast<T*>(entry.owner) : nullptr;
     }
+    // As those of its owner.
+    bool bind(const WindowBinding& binding, std::uint32_t domain, std::uint32_t qpn) const noexcept;
+    bool invalidate(std::uint32_t key, std::uint32_t domain, std::uint32_t qpn, bool by_peer = false) const noexcept;
     [[nodiscard]] const KeyRecord& record(std::uint32_t key) const noexcept { return entries_[slot_of(key)].record; }
     [[nodiscard]] Pin* pin_of(std::uint32_t key) const noexcept { return pinned_[slot_of(key)].pin; }
 
@@ -46,8 +97,8 @@ public:
                  std::uint32_t for_qpn) const noexcept {
         const KeyRecord& found = record(use.key);
         KeyFault fault = check_key(found, use);
-        std::byte* address = to_pointer(found.translate(use.iova) + offset);
-        if (found.paged && fault == KeyFault::none) [[unlikely]] {
+        std::byte* address = fault == KeyFault::none ? to_pointer(found.translate(use.iova) + offset) : nullptr;
+        if (fault == KeyFault::none && found.paged) [[unlikely]] {
             const bool writing = (use.access & (IBV_ACCESS_LOCAL_WRITE | remote_changes)) != 0;
             if (found.kind == KeyKind::indirect) {
                 return reinterpret_cast<const IndirectLayout*>(found.address)
@@ -70,42 +121,17 @@ public:
     // As check_key(), but tells why a key is unknown.
     [[gnu::cold]] KeyFault diagnose(const KeyUse& use) const noexcept;
 
-    // The address of all of `entry`, if that is allowed and takes no more than a pointer. Otherwise null.
-    [[nodiscard]] std::byte* find_plain(const ibv_sge& entry, std::uint32_t domain,
-                                        std::uint32_t access) const noexcept {
-        const Entry& slot = entries_[slot_of(entry.lkey)];
-        const KeyRecord& found = slot.record;
-        const bool plain = slot.plain && found.key == entry.lkey && found.domain == domain &&
-                           (found.access & access) == access && found.covers(entry.addr, entry.length);
-        return rarely(!plain) ? nullptr : to_pointer(found.translate(entry.addr));
-    }
+    [[nodiscard]] PlainKeys plain() const noexcept { return PlainKeys(&entries_[0]); }
 
     // As resolve(), for the part of a scatter/gather list that `length` bytes from `offset` touch.
     bool resolve(std::span<const ibv_sge> list, std::uint32_t domain, std::uint32_t access, std::uint32_t offset,
                  std::uint32_t length, Pieces& pieces, std::uint32_t for_qpn) const noexcept {
-        for (const ibv_sge& entry : list) {
-            if (length == 0) break;
-            if (offset >= entry.length) {
-                offset -= entry.length;
-                continue;
-            }
-            const std::uint32_t part = entry.length - offset < length ? entry.length - offset : length;
-            if (!resolve({entry.lkey, domain, 0, access, entry.addr, entry.length}, offset, part, pieces, for_qpn)) {
-                return false;
-            }
-            offset = 0;
-            length -= part;
-        }
-        return true;
+        return for_each_sge(list, offset, length, [&](const ibv_sge& sge, std::uint32_t from, std::uint32_t part) {
+            return resolve({sge.lkey, domain, 0, access, sge.addr, sge.length}, from, part, pieces, for_qpn);
+        });
     }
 
 private:
-    struct Entry {
-        KeyRecord record;
-        Object* owner;
-        std::uint32_t issued;  // The key that reserve() last gave for this slot.
-        bool plain;            // An enabled region of memory that is always present.
-    };
 
     // The keys of one pin, a region's and its windows', are listed by their slots.
     struct Pinned {
@@ -116,7 +142,7 @@ private:
 
     [[nodiscard]] bool is_displaced(std::uint32_t slot) const noexcept;
     void publish(std::uint32_t slot) noexcept;
-    void withdraw(std::uint32_t slot) noexcept;
+    void withdraw(std::uint32_t slot, bool stays_valid) noexcept;
     [[gnu::noinline]] static void add_displaced(const Pin& pin, std::uint64_t address, std::uint32_t length,
                                                 bool writing, Pieces& pieces, std::uint32_t for_qpn) noexcept;
     // These two give zero if there is none.
@@ -125,7 +151,9 @@ private:
     static KeyFault page_in(std::byte* address, std::uint32_t length, bool writing) noexcept;
     [[gnu::cold, gnu::noinline]] void explain_fault(KeyFault fault, KeyUse use, std::uint32_t for_qpn) const noexcept;
 
-    ZeroedArray<Entry> entries_{key_slots};
+    KeyPublisher& publisher_;
+    bool at_random_;
+    ZeroedArray<KeyEntry> entries_{key_slots};
     ZeroedArray<Pinned> pinned_{key_slots};
     std::uint32_t slots_used_ = 1;  // Slot zero stays empty, so that small numbers are never keys.
     std::deque<std::uint32_t> free_slots_;

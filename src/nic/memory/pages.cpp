@@ -12,6 +12,7 @@
 #include "nic/base/system.hpp"
 #include "nic/base/valgrind.hpp"
 #include "nic/memory/pieces.hpp"
+#include <mutex>
 
 namespace anyverbs::nic {
 namespace {
@@ -65,6 +66,9 @@ bool copy_while_open(PageRange page, std::byte* to, const std::byte* from, std::
 
 // The kernel lets a process into its own private pages as it lets a debugger, if it is dumpable and has /proc.
 bool force(std::uint64_t address, std::byte* bytes, std::size_t length, bool writing) noexcept {
+    // One at a time, or a worker could take the rights that another has lent a page for those of the program.
+    static std::mutex forcing;
+    const std::lock_guard guard(forcing);
     const valgrind::Unwatched as_dma;
     const Descriptor memory(
         static_cast<int>(direct_call(SYS_openat, AT_FDCWD, "/proc/thread-self/mem", O_RDWR | O_CLOEXEC)));

@@ -14,7 +14,7 @@
 #include "nic/base/system.hpp"
 #include "nic/memory/layout.hpp"
 #include "nic/memory/pages.hpp"
-#include "nic/profile.hpp"
+#include "nic/protocol/caps.hpp"
 
 namespace anyverbs::nic {
 

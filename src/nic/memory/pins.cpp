@@ -7,9 +7,10 @@
 #include <bit>
 #include <csignal>
 
-#include "nic/inspect/explain.hpp"
+#include "nic/base/explain.hpp"
 #include "nic/memory/address_space.hpp"
 #include "nic/memory/pieces.hpp"
+#include "nic/protocol/gid.hpp"
 
 namespace anyverbs::nic {
 namespace {

@@ -7,12 +7,13 @@
 #include <unistd.h>
 
 #include "nic/base/refusal.hpp"
-#include "nic/engine.hpp"
+#include <algorithm>
 
 namespace anyverbs::nic {
 namespace {
 
 constexpr std::size_t most_files_kept = 8;
+constexpr int descriptors_guessed = 32;  // In each place.
 
 Descriptor open_if_same(int folder, const char* path, const FileRange& range) noexcept {
     Descriptor file(openat(folder, path, O_PATH | O_CLOEXEC));
@@ -22,10 +23,12 @@ Descriptor open_if_same(int folder, const char* path, const FileRange& range) no
     return same ? std::move(file) : Descriptor();
 }
 
-// By its path; or, for a memfd or a removed file, through a descriptor that the program still holds.
-Descriptor find_file(const FileRange& range) noexcept {
+
+}  // namespace
+
+Descriptor find_file(const FileRange& range, const std::string& process) {
     if (Descriptor file = open_if_same(AT_FDCWD, range.path.c_str(), range)) return file;
-    const std::unique_ptr<DIR, int (*)(DIR*)> folder(opendir("/proc/thread-self/fd"), closedir);
+    const std::unique_ptr<DIR, int (*)(DIR*)> folder(opendir(fmt::format("/proc/{}/fd", process).c_str()), closedir);
     if (!folder) return {};
     while (const dirent* entry = readdir(folder.get())) {
         if (Descriptor file = open_if_same(dirfd(folder.get()), &entry->d_name[0], range)) return file;
@@ -33,7 +36,22 @@ Descriptor find_file(const FileRange& range) noexcept {
     return {};
 }
 
-}  // namespace
+// As find_file(), in a time that does not depend on how many descriptors there are. A program has usually just opened
+// the file, or opened it soon after the last one, or early on.
+Descriptor SharedFiles::guess_file(const FileRange& range) {
+    if (Descriptor file = open_if_same(AT_FDCWD, range.path.c_str(), range)) return file;
+    const int lowest_free = Descriptor(open("/", O_PATH | O_CLOEXEC)).get();
+    const auto arena = arena_.lock();
+    for (const int first : {arena ? arena->file.get() : last_descriptor_, lowest_free - descriptors_guessed, last_descriptor_, 0}) {
+        for (int number = std::max(first, 0); number < first + descriptors_guessed; ++number) {
+            struct stat status {};
+            if (fstat(number, &status) != 0 || status.st_dev != range.device || status.st_ino != range.inode) continue;
+            last_descriptor_ = number;
+            return open_if_same(AT_FDCWD, fmt::format("/proc/thread-self/fd/{}", number).c_str(), range);
+        }
+    }
+    return {};
+}
 
 std::shared_ptr<const Descriptor> Share::open_path() const {
     return kept_path ? kept_path : std::make_shared<const Descriptor>(find_file(range));
@@ -43,17 +61,13 @@ std::uint32_t SharedFiles::add(const FileRange& range, std::uint64_t address, st
     const std::pair identity{range.device, range.inode};
     const auto known = files_.find(identity);
     auto file = known != files_.end() ? known->second.lock() : nullptr;
-    if (!file) {
-        file = std::make_shared<const Descriptor>(find_file(range));
-        if (!*file) return 0;
-        std::erase_if(files_, [](const auto& entry) { return entry.second.expired(); });
-        if (files_.size() < most_files_kept) {
-            files_[identity] = file;
-        } else {
-            file.reset();
-        }
+    // Anonymous and System V memory has a file that no descriptor leads to.
+    if (range.path.starts_with("/dev/zero") || range.path.starts_with("/SYSV")) return 0;
+    std::erase_if(files_, [](const auto& entry) { return entry.second.expired(); });
+    if (!file && files_.size() < most_files_kept) {
+        if (Descriptor found = guess_file(range)) files_[identity] = file = std::make_shared<const Descriptor>(std::move(found));
     }
-    const std::uint32_t serial = engine().next_serial();
+    const std::uint32_t serial = ++last_serial_ != 0 ? last_serial_ : ++last_serial_;
     shares_[serial] = {range, std::move(file), address, length};
     return serial;
 }
@@ -69,7 +83,7 @@ std::shared_ptr<SharedFiles::Arena> SharedFiles::arena() {
     return current;
 }
 
-ShareableBuffer::ShareableBuffer(std::size_t length) : size_(length), creator_(getpid()) {
+ShareableBuffer::ShareableBuffer(SharedFiles& files, std::size_t length) : size_(length), creator_(getpid()) {
     struct sysinfo machine {};
     sysinfo(&machine);
     const std::uint64_t limit = (std::uint64_t{machine.totalram} + machine.totalswap) * machine.mem_unit;
@@ -77,8 +91,7 @@ ShareableBuffer::ShareableBuffer(std::size_t length) : size_(length), creator_(g
     if (length > limit) refuse(ENOMEM, "{} bytes are more than the machine's {} of memory and swap", length, limit);
 
     const std::size_t pages = round_up(length, page_size());
-    const Guard guard(engine().lock);
-    arena_ = engine().shared_files.arena();
+    arena_ = files.arena();
     offset_ = arena_->size;
     resize_memory_file(arena_->file, offset_ + pages);
     mapping_ = Mapping(arena_->file, pages, offset_);

@@ -9,8 +9,13 @@
 
 #include "nic/base/system.hpp"
 #include "nic/memory/address_space.hpp"
+#include <string>
 
 namespace anyverbs::nic {
+
+// An O_PATH descriptor of the file: by its path or, for a memfd or a removed file, through a descriptor that the process
+// still holds. `process` is its name in /proc. Empty if there is none.
+Descriptor find_file(const FileRange& range, const std::string& process = "thread-self");
 
 struct Share {
     // O_PATH, since closing any other kind would drop the program's locks. Empty if the file cannot be found any more.
@@ -23,7 +28,7 @@ struct Share {
 };
 
 // The first few files keep a descriptor each, so the program may close and remove them. Others are looked for again
-// when a peer asks. Needs the engine's lock.
+// when a peer asks. Needs the control lock.
 class SharedFiles {
 public:
     // Returns a new serial number, or zero if the file cannot be found again, as for MAP_SHARED | MAP_ANONYMOUS.
@@ -42,15 +47,20 @@ public:
     void leave_parent() noexcept { arena_.reset(); }
 
 private:
+    Descriptor guess_file(const FileRange& range);
+
     std::map<std::pair<dev_t, ino_t>, std::weak_ptr<const Descriptor>> files_;
     std::map<std::uint32_t, Share> shares_;
     std::weak_ptr<Arena> arena_;
+    std::uint32_t last_serial_ = 0;
+    int last_descriptor_ = 0;  // Of the program, at which a file was found.
 };
 
 // Zeroed, page-aligned and shareable. All such buffers are parts of one file, and so use one descriptor.
 class ShareableBuffer {
 public:
-    explicit ShareableBuffer(std::size_t length);
+    // Under the control lock.
+    ShareableBuffer(SharedFiles& files, std::size_t length);
     ShareableBuffer(const ShareableBuffer&) = delete;
     ShareableBuffer& operator=(const ShareableBuffer&) = delete;
     ~ShareableBuffer();

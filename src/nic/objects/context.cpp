@@ -3,23 +3,22 @@
 #include <sys/eventfd.h>
 
 #include "nic/base/refusal.hpp"
-#include "nic/engine.hpp"
-#include "nic/inspect/diagnosis.hpp"
+#include "nic/transport/diagnosis.hpp"
 
 namespace anyverbs::nic {
 namespace {
 
-void remark_if_fatal(const Device& device, const ibv_async_event& event) noexcept {
-    switch (event.event_type) {
+void remark_if_fatal(const Device& device, ibv_event_type event, std::uint32_t number) noexcept {
+    switch (event) {
         case IBV_EVENT_CQ_ERR:
             return remark("cq {:#x}: IBV_EVENT_CQ_ERR. It takes no more completions: destroy it, and its queue pairs",
-                          event.element.cq->handle);
+                          number);
         case IBV_EVENT_QP_FATAL:
         case IBV_EVENT_QP_REQ_ERR:
         case IBV_EVENT_QP_ACCESS_ERR:
-            return remark("qp {:#x}: {}, because {}. It is now in ERR", event.element.qp->handle,
-                          name_of(event.event_type),
-                          event.event_type == IBV_EVENT_QP_FATAL ? "its completion queue has overrun"
+            return remark("qp {:#x}: {}, because {}. It is now in ERR", number,
+                          name_of(event),
+                          event == IBV_EVENT_QP_FATAL ? "its completion queue has overrun"
                                                                  : "it has refused a request");
         case IBV_EVENT_DEVICE_FATAL:
             return remark("{}: IBV_EVENT_DEVICE_FATAL, from a fault rule. Its objects can only be destroyed",
@@ -33,14 +32,13 @@ void remark_if_fatal(const Device& device, const ibv_async_event& event) noexcep
 
 }  // namespace
 
-Context::Context(Device& device)
-    : device_(device), command_(Descriptor::checked(eventfd(0, EFD_CLOEXEC), "create a command descriptor")) {
+Context::Context(Registry& registry, const Profile& profile, Device& device) : registry_(registry), profile_(profile), device_(device), command_(Descriptor::checked(eventfd(0, EFD_CLOEXEC), "create a command descriptor")) {
     handle.verbs.sz = sizeof handle;
     ibv_context& context = *verbs();
     context.device = &device;
     context.cmd_fd = command_.get();
     context.async_fd = events_.fd();
-    context.num_comp_vectors = static_cast<int>(device.profile().completion_vectors);
+    context.num_comp_vectors = static_cast<int>(device.caps().completion_vectors);
     context.abi_compat = __VERBS_ABI_IS_EXTENDED;
 }
 
@@ -49,10 +47,10 @@ Context& Context::from(const ibv_context* context) noexcept {
     return Exposed::from(reinterpret_cast<const ContextHandle*>(reinterpret_cast<const std::byte*>(context) - offset));
 }
 
-void Context::raise(Object* about, const ibv_async_event& event) noexcept {
-    remark_if_fatal(device_, event);
+void Context::raise(const Event& event, std::uint32_t number) noexcept {
+    remark_if_fatal(device_, event.type, number);
     try {
-        events_.push({about, event});
+        events_.push(event);
     } catch (const std::bad_alloc&) {
         warn("out of memory: an asynchronous event is lost");
     }
@@ -62,29 +60,31 @@ void Context::withdraw_events(const Object& about) noexcept {
     events_.withdraw([&](const Event& queued) { return queued.about == &about; });
 }
 
-bool Context::wait_for_event(ibv_async_event& event) {
-    return events_.wait(engine().lock, [&](const Event& next) {
-        if (next.about != nullptr) next.about->count_delivered_event();
-        event = next.event;
+bool Context::wait_for_event(Event& event) {
+    return events_.wait( [&](const Event& next) {
+        event = next;
+ if (next.about == nullptr) return;
+ next.about->count_delivered_event();
+ event.handle = next.about->handle_address();
     });
 }
 
 std::uint32_t Context::reserve_number() {
-    Engine& nic = engine();
-    const Guard guard(nic.lock);
-    const std::uint32_t index = nic.free_queue_pair_index(device_);
-    const std::uint32_t number = *reserved_numbers_.insert(number_at(nic.node, index)).first;
-    nic.link->queue_pair_record(index).xrc_domain = 0;  // So that it cannot be opened.
-    nic.link->queue_pair_record(index).handles = 1;
-    ++nic.reserved_numbers;
+    Core& core = registry_.core;
+    const Exclusive all(core);
+    core.host.start();
+    const std::uint32_t number = *reserved_numbers_.insert(core.queues.free_qp_number(device_.caps(), core.settings.fabric)).first;
+    core.queues.qp_record(number).xrc_domain = 0;  // So that it cannot be opened.
+    core.queues.qp_record(number).handles = 1;
+    ++registry_.reserved_numbers;
     return number;
 }
 
 void Context::release_number(std::uint32_t number) {
-    const Guard guard(engine().lock);
+    const Guard guard(registry_.core.control);
     if (reserved_numbers_.erase(number) == 0) refuse(EINVAL, "this context has not reserved the number {:#x}", number);
-    engine().link->queue_pair_record(index_of(number)).handles = 0;
-    --engine().reserved_numbers;
+    registry_.core.queues.qp_record(number).handles = 0;
+    --registry_.reserved_numbers;
 }
 
 void Context::discard_objects() noexcept {
@@ -102,7 +102,7 @@ void Context::discard_objects() noexcept {
 void Context::leave_parent() noexcept {
     events_.renew_after_fork();
     reserved_numbers_.clear();
-    engine().reserved_numbers = 0;
+    registry_.reserved_numbers = 0;
     for (Object* object = objects.first(); object != nullptr; object = objects.after(*object)) {
         object->forgive_events();
         object->leave_parent();

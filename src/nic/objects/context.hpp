@@ -9,8 +9,10 @@
 
 #include "nic/base/event_queue.hpp"
 #include "nic/base/intrusive_list.hpp"
-#include "nic/device.hpp"
+#include "nic/protocol/device.hpp"
 #include "nic/objects/object.hpp"
+#include "nic/objects/profile.hpp"
+#include "nic/objects/registry.hpp"
 
 namespace anyverbs::nic {
 
@@ -22,19 +24,31 @@ struct ContextHandle {
 
 class Context : public Exposed<ContextHandle, Context>, public ListLink<Context> {
 public:
-    explicit Context(Device& device);
+    // An event of the port or the device is about no object.
+    struct Event {
+        Object* about;
+        ibv_event_type type;
+        const void* handle = nullptr;  // Of the object. Only wait_for_event() gives it.
+    };
+
+    Context(Registry& registry, const Profile& profile, Device& device);
+
+    static void* operator new(std::size_t size) { return allocate_apart(size); }
+    static void operator delete(void* storage) noexcept { std::free(storage); }
     static Context& from(const ibv_context* context) noexcept;
 
     [[nodiscard]] ibv_context* verbs() noexcept { return &handle.verbs.context; }
     [[nodiscard]] const Device& device() const noexcept { return device_; }
+    [[nodiscard]] const Profile& profile() const noexcept { return profile_; }
+    [[nodiscard]] Registry& registry() const noexcept { return registry_; }
 
-    // An event of the port or the device is about no object.
-    void raise(Object* about, const ibv_async_event& event) noexcept;
+    // From any worker. `number` names the object in an explanation.
+    void raise(const Event& event, std::uint32_t number = 0) noexcept;
     void withdraw_events(const Object& about) noexcept;
-    // Without the engine's lock. False leaves the reason in errno.
-    bool wait_for_event(ibv_async_event& event);
+    // Without any lock. False leaves the reason in errno.
+    bool wait_for_event(Event& event);
 
-    // Without the engine's lock.
+    // Without any lock.
     void discard_objects() noexcept;
     void leave_parent() noexcept;
 
@@ -45,11 +59,9 @@ public:
     IntrusiveList<Object> objects;
 
 private:
-    struct Event {
-        Object* about;
-        ibv_async_event event;
-    };
 
+    Registry& registry_;
+    const Profile& profile_;
     const Device& device_;
     Descriptor command_;  // There are no commands, but programs expect a descriptor that they can duplicate.
     EventQueue<Event> events_;

@@ -9,12 +9,13 @@
 #include <map>
 
 #include "nic/base/system.hpp"
-#include "nic/device.hpp"
+#include "nic/protocol/device.hpp"
 #include "nic/objects/object.hpp"
+#include "nic/objects/context.hpp"
 
 namespace anyverbs::nic {
 
-// A promise that one thread at a time uses some queues. The engine's lock already costs such a thread nothing.
+// A promise that one thread at a time uses some queues. They get a worker of their own, if one is to be had.
 class ThreadDomain : public Exposed<ibv_td, ThreadDomain>, public Object {
 public:
     ThreadDomain(Context& context, const ibv_td_init_attr& attributes);
@@ -26,60 +27,25 @@ public:
     // A parent domain: the same protection as another, with the program's allocator.
     ProtectionDomain(Context& context, const ibv_parent_domain_init_attr& attributes);
 
-    [[nodiscard]] std::uint32_t number() const noexcept { return handle.handle; }
-    [[nodiscard]] bool has_allocator() const noexcept { return allocate_ != nullptr; }
+    [[nodiscard]] std::uint32_t number() const noexcept { return number_; }
+    [[nodiscard]] bool has_thread_domain() const noexcept { return static_cast<bool>(thread_domain_); }
+    // Null if it has none. A device with rings of its own uses it only for those.
+    [[nodiscard]] const QueueAllocator* allocator() const noexcept { return allocator_.allocate != nullptr ? &allocator_ : nullptr; }
+    [[nodiscard]] const QueueAllocator* queue_allocator() const noexcept;
 
-    // For EFA, where a queue pair knows the senders that its domain has an address handle for.
-    void count_address(PortId port, int change) noexcept;
-    [[nodiscard]] std::uint8_t known_ports() const noexcept;
-    void count_host(const ibv_gid& host, int change);
-    [[nodiscard]] bool knows_host(const ibv_gid& host) const noexcept;
+    [[nodiscard]] const KnownSenders& known_senders() const noexcept { return protection_ ? protection_->known_senders() : known_senders_; }
+    // Under the control lock.
+    void count_address(const Path& path, int change);
 
 private:
-    friend class QueueMemory;
     void attach() override;
+    void detach() noexcept override;
 
+    std::uint32_t number_ = 0;
     Use<ProtectionDomain> protection_;
     Use<ThreadDomain> thread_domain_;
-    decltype(ibv_parent_domain_init_attr::alloc) allocate_ = nullptr;
-    decltype(ibv_parent_domain_init_attr::free) free_ = nullptr;
-    void* allocator_context_ = nullptr;
-    std::array<std::uint32_t, settings::max_nics> addresses_{};
-    std::map<GidKey, std::uint32_t> hosts_;
-};
-
-// The ring of a queue, from the domain's allocator if it has one. It is not cleared.
-class QueueMemory {
-public:
-    // The allocator's resource_type, numbered as mlx5 numbers them.
-    enum class Purpose : std::uint8_t {
-        queue_pair = 1,
-        doorbell_record = 3,
-        shared_receive_queue = 4,
-        completion_queue = 5
-    };
-
-    // In our own format. An mlx5 device keeps those to itself, and takes only the next kind from the allocator.
-    QueueMemory(ProtectionDomain* domain, Purpose purpose, std::size_t size);
-    // In ConnectX's format.
-    QueueMemory(ProtectionDomain* domain, Purpose purpose, std::size_t size, std::size_t alignment);
-    QueueMemory(const QueueMemory&) = delete;
-    QueueMemory& operator=(const QueueMemory&) = delete;
-    ~QueueMemory();
-
-    // Whether the program chooses where such a ring lies, with an allocator or a variable. If not, it can be made late.
-    static bool is_placed(const ProtectionDomain* domain, Purpose purpose) noexcept;
-
-    void swap(QueueMemory& other) noexcept;
-    [[nodiscard]] std::byte* data() const noexcept { return static_cast<std::byte*>(data_); }
-
-private:
-    void allocate(ProtectionDomain* domain, std::size_t size, std::size_t alignment);
-
-    void* data_ = nullptr;
-    ProtectionDomain* lender_ = nullptr;
-    std::size_t huge_length_ = 0;  // Zero unless it is on huge pages.
-    std::uint64_t purpose_;
+    QueueAllocator allocator_{&handle};
+    KnownSenders known_senders_;
 };
 
 // Processes that open it with the same file are in the same domain.

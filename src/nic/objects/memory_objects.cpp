@@ -2,10 +2,7 @@
 
 #include "nic/base/refusal.hpp"
 #include "nic/base/valgrind.hpp"
-#include "nic/engine.hpp"
-#include "nic/guest/guest.hpp"
-#include "nic/inspect/check/checker.hpp"
-#include "nic/inspect/explain.hpp"
+#include "nic/base/explain.hpp"
 #include "nic/objects/context.hpp"
 
 namespace anyverbs::nic {
@@ -30,9 +27,7 @@ Registration checked(const Device& device, Registration wanted) {
     if ((wanted.access & flush_rights) != 0) refuse(EOPNOTSUPP, "the flush access flags are not supported");
     if ((wanted.access & ~known) != 0)
         refuse(EINVAL, "the access flags have unknown bits {:#x}", wanted.access & ~known);
-    constexpr std::uint32_t on_efa = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
-    device.require(!device.profile().is_efa() || (wanted.access & ~on_efa) == 0,
-                   "access flags but local write, remote read and remote write");
+    device.require((wanted.access & ~device.caps().access_flags) == 0, "access flags but local write, remote read and remote write");
     if ((wanted.access & remote_changes) != 0 && (wanted.access & IBV_ACCESS_LOCAL_WRITE) == 0) {
         refuse(EINVAL, "remote write and remote atomic access need IBV_ACCESS_LOCAL_WRITE as well");
     }
@@ -55,17 +50,23 @@ PinnedRange examine(const Registration& registration) {
 }
 
 // Zero if peers will have to reach the memory by another route.
-std::uint32_t share(const Registration& registration, const std::optional<FileRange>& file) noexcept {
+std::uint32_t share(SharedFiles& files, const Registration& registration, const std::optional<FileRange>& file) noexcept {
     if (!file || (registration.access & (remote_rights | IBV_ACCESS_MW_BIND)) == 0) return 0;
     try {
-        return engine().shared_files.add(*file, registration.address, registration.length);
+        return files.add(*file, registration.address, registration.length);
     } catch (const std::bad_alloc&) {
         return 0;
     }
 }
 
+ShareableBuffer allocate(const Context& context, std::size_t size) {
+    Core& core = context.registry().core;
+    const Guard guard(core.control);
+    return {core.shared_files, size};
+}
+
 std::size_t device_memory_size(const Context& context, const ibv_alloc_dm_attr& attributes) {
-    const std::uint32_t limit = context.device().profile().max_device_memory;
+    const std::uint32_t limit = context.device().caps().max_device_memory;
     if (attributes.comp_mask != 0) refuse(EINVAL, "comp_mask is {:#x}, and must be 0", attributes.comp_mask);
     if (attributes.log_align_req > 12)
         refuse(EINVAL, "log_align_req {} is over the limit of 12", attributes.log_align_req);
@@ -76,17 +77,17 @@ std::size_t device_memory_size(const Context& context, const ibv_alloc_dm_attr& 
 }  // namespace
 
 DeviceMemory::DeviceMemory(Context& context, const ibv_alloc_dm_attr& attributes)
-    : Object(context, ObjectKind::device_memory), buffer_(device_memory_size(context, attributes)) {
+    : Object(context, ObjectKind::device_memory), buffer_(allocate(context, device_memory_size(context, attributes))) {
     handle.context = context.verbs();
 }
 
 void DeviceMemory::attach() {
-    const std::uint64_t left = device().profile().max_device_memory - engine().device_memory_used;
+    const std::uint64_t left = device().caps().max_device_memory - registry().device_memory_used;
     if (buffer_.size() > left) refuse(ENOMEM, "{} bytes are asked for, and {} are left", buffer_.size(), left);
-    engine().device_memory_used += buffer_.size();
+    registry().device_memory_used += buffer_.size();
 }
 
-void DeviceMemory::detach() noexcept { engine().device_memory_used -= buffer_.size(); }
+void DeviceMemory::detach() noexcept { registry().device_memory_used -= buffer_.size(); }
 
 std::byte* DeviceMemory::part(std::uint64_t offset, std::uint64_t length, int error) const {
     if (offset > buffer_.size() || length > buffer_.size() - offset) {
@@ -100,6 +101,8 @@ std::byte* DeviceMemory::words(std::uint64_t offset, std::uint64_t length) const
     if ((offset | length) % 4 != 0) refuse(EINVAL, "offset {} and length {} must be multiples of 4", offset, length);
     return address;
 }
+
+Buffer::Buffer(ProtectionDomain& domain, std::size_t size) : Object(domain.context(), ObjectKind::buffer), domain_(&domain), memory_(allocate(context(), size)) {}
 
 void Buffer::check_holds(const ProtectionDomain& domain, std::uint64_t address, std::uint64_t length) const {
     if (&domain != domain_) refuse(EINVAL, "the buffer was allocated for another protection domain");
@@ -133,31 +136,40 @@ MemoryRegion::MemoryRegion(ProtectionDomain& domain)
       domain_(&domain),
       key_kind_(KeyKind::null_region),
       registration_{0, SIZE_MAX, 0, IBV_ACCESS_LOCAL_WRITE} {
-    device().require(!device().profile().is_efa(), "null memory region");
+    device().require(device().caps().has_null_region, "null memory region");
 }
 
 std::unique_ptr<Pin> MemoryRegion::make_pin(const Registration& registration, const PinnedRange& range) const {
     if (device_memory_ || key_kind_ != KeyKind::region || on_demand(registration)) return nullptr;
     install_fault_guard();
-    guest::finish_unmappings(engine());
-    return std::make_unique<Pin>(engine().pins, PageRange::around(registration.address, registration.length),
+    core().host.finish_unmappings();
+    return std::make_unique<Pin>(registry().pins, PageRange::around(registration.address, registration.length),
                                  is_writable(registration), range.shared);
 }
 
 void MemoryRegion::attach() {
     auto pin = make_pin(registration_, range_);
-    handle.lkey = handle.rkey = engine().keys.reserve(*this);
+    handle.lkey = handle.rkey = core().keys.reserve(*this);
     pin_ = std::move(pin);
     handle.handle = slot_of(handle.lkey);
     handle.context = context().verbs();
     enable();
 }
 
+void MemoryRegion::prepare_to_detach() noexcept {
+    const auto close_to_peers = [this] {
+        const Guard guard(core().control);
+        return core().unpublish(core().keys.record(handle.lkey));
+    };
+    core().await_revocation(close_to_peers());
+}
+
 void MemoryRegion::detach() noexcept {
+    const Exclusive all(core());
     disable();
-    engine().keys.release(handle.lkey);
+    core().keys.release(handle.lkey);
     pin_.reset();
-    guest::finish_unmappings(engine());
+    core().host.finish_unmappings();
 }
 
 std::uint64_t MemoryRegion::bytes_to_lock() const noexcept {
@@ -169,34 +181,32 @@ void MemoryRegion::enable() noexcept {
     handle.addr = device_memory_ ? nullptr : to_pointer(registration_.address);
     handle.length = registration_.length;
     if (pin_) pin_->region_key = handle.lkey;
-    engine().keys.enable({.key = handle.lkey,
+    core().keys.enable({.key = handle.lkey,
                           .domain = domain_->number(),
                           .access = registration_.access,
                           .bound_qpn = 0,
                           .iova = registration_.iova,
                           .length = registration_.length,
                           .address = registration_.address,
-                          .share = share(registration_, range_.file),
+                          .share = share(core().shared_files, registration_, range_.file),
                           .kind = key_kind_,
                           .paged = on_demand(registration_)},
                          pin_.get());
-    if (check::Checker* checker = check::Checker::if_any())
-        check::despite_memory([&] { checker->regions.on_registered(engine().keys.record(handle.lkey)); });
+    if (ObjectHooks* hooks = registry().hooks()) hooks->on_registered(core().keys.record(handle.lkey));
 }
 
 void MemoryRegion::disable() noexcept {
-    Engine& nic = engine();
-    if (check::Checker* checker = check::Checker::if_any())
-        check::despite_memory([&] { checker->regions.on_deregistering(nic.keys.record(handle.lkey)); });
+    Core& nic = core();
+ if (ObjectHooks* hooks = registry().hooks()) hooks->on_deregistering(nic.keys.record(handle.lkey));
     const std::uint32_t serial = nic.keys.record(handle.lkey).share;
     nic.keys.disable(handle.lkey);
     nic.shared_files.remove(serial);
-    if (serial != 0 && nic.link) nic.link->forget_share(serial);
+    if (serial != 0 && nic.is_started()) nic.fabric->forget_share(serial);
 }
 
 void MemoryRegion::reregister(int changes, ProtectionDomain* domain, std::uint64_t address, std::uint64_t length,
                               std::uint32_t access) {
-    device().require(!device().profile().is_efa(), "ibv_rereg_mr");
+    device().require(device().caps().has_reregistration, "ibv_rereg_mr");
     if (device_memory_ || key_kind_ != KeyKind::region) refuse(EINVAL, "only a region of host memory can be changed");
     Registration wanted = registration_;
     if ((changes & IBV_REREG_MR_CHANGE_TRANSLATION) != 0) wanted = {address, length, address, wanted.access};
@@ -209,7 +219,7 @@ void MemoryRegion::reregister(int changes, ProtectionDomain* domain, std::uint64
     PinnedRange range = keeps_pages ? range_ : examine(wanted);
     auto new_domain = use_in<ProtectionDomain>(context(), domain != nullptr ? &domain->handle : handle.pd);
 
-    const Guard guard(engine().lock);
+    const Exclusive all(core());
     if (users() != 0) refuse(EBUSY, "{} memory windows are bound to the region. Unbind them first", users());
     auto pin = keeps_pages ? nullptr : make_pin(wanted, range);
     lock_memory(pinned_for(wanted));
@@ -223,7 +233,7 @@ void MemoryRegion::reregister(int changes, ProtectionDomain* domain, std::uint64
 
 void MemoryRegion::advise(ProtectionDomain& domain, ibv_advise_mr_advice advice, std::uint32_t flags,
                           std::span<const ibv_sge> ranges) {
-    domain.device().require(!domain.device().profile().is_efa(), "on-demand paging");
+    domain.device().require(domain.device().caps().has_on_demand_paging, "on-demand paging");
     const bool writing = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
     const bool faulting = writing || advice == IBV_ADVISE_MR_ADVICE_PREFETCH;
     if (!faulting && advice != IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT) {
@@ -234,8 +244,8 @@ void MemoryRegion::advise(ProtectionDomain& domain, ibv_advise_mr_advice advice,
     for (const ibv_sge& range : ranges) {
         KeyRecord record{};
         {
-            const Guard guard(engine().lock);
-            record = engine().keys.record(range.lkey);
+            const Guard guard(domain.core().control);
+ record = domain.core().keys.record(range.lkey);
         }
         const std::uint32_t access = writing ? IBV_ACCESS_LOCAL_WRITE : 0;
         switch (check_key(record, {range.lkey, domain.number(), 0, access, range.addr, range.length})) {
@@ -263,17 +273,18 @@ MemoryWindow::MemoryWindow(ProtectionDomain& domain, ibv_mw_type type)
 }
 
 void MemoryWindow::attach() {
-    handle.rkey = first_key_ = engine().keys.reserve(*this);
+    handle.rkey = first_key_ = core().keys.reserve(*this);
     handle.handle = slot_of(first_key_);
 }
 
 void MemoryWindow::detach() noexcept {
+    const Exclusive all(core());
     unbind();
-    engine().keys.release(first_key_);
+    core().keys.release(first_key_);
 }
 
 void MemoryWindow::unbind() noexcept {
-    engine().keys.disable(first_key_);
+    core().keys.disable(first_key_);
     region_ = {};
 }
 
@@ -281,30 +292,28 @@ bool MemoryWindow::bind(const WindowBinding& binding, std::uint32_t domain, std:
     const auto refused = [&](const char* cause) {
         return explained(false, "qp {:#x}: cannot bind rkey {:#x}: {}", qpn, binding.new_key, cause);
     };
-    auto* window = engine().keys.owner<MemoryWindow>(binding.new_key, ObjectKind::window);
-    if (window == nullptr) return refused("only its low 8 bits may differ from a window's key. Use ibv_inc_rkey");
-    const bool type_2 = window->handle.type == IBV_MW_TYPE_2;
-    if (window->domain_->number() != domain) return refused("the window is of another protection domain");
-    if (type_2 && window->region_) return refused("a type 2 window must be invalidated before it is bound again");
+    const bool type_2 = handle.type == IBV_MW_TYPE_2;
+    if (domain_->number() != domain) return refused("the window is of another protection domain");
+    if (type_2 && region_) return refused("a type 2 window must be invalidated before it is bound again");
     if (type_2 && binding.length == 0) return refused("a type 2 window cannot be empty");
     if (!type_2 && (binding.access & IBV_ACCESS_ZERO_BASED) != 0) return refused("only type 2 can be zero-based");
     if (binding.length == 0) {
-        window->unbind();
+        unbind();
         return true;
     }
 
     const std::uint32_t needed =
         IBV_ACCESS_MW_BIND | ((binding.access & remote_changes) != 0 ? IBV_ACCESS_LOCAL_WRITE : 0);
-    auto* region = engine().keys.owner<MemoryRegion>(binding.region_key, ObjectKind::region);
+    auto* region = core().keys.owner<MemoryRegion>(binding.region_key);
     if (region == nullptr) return refused("what it is bound to is not a registered memory region");
     Pieces unused;
-    if (!engine().keys.resolve({binding.region_key, domain, 0, needed, binding.iova, binding.length}, 0, 0, unused,
+    if (!core().keys.resolve({binding.region_key, domain, 0, needed, binding.iova, binding.length}, 0, 0, unused,
                                qpn)) {
         return false;
     }
-    window->unbind();
-    window->region_ = Use(region);
-    KeyRecord record = engine().keys.record(binding.region_key);
+    unbind();
+    region_ = Use(region);
+    KeyRecord record = core().keys.record(binding.region_key);
     record.address = record.translate(binding.iova);
     record.key = binding.new_key;
     record.access = binding.access & remote_rights;
@@ -312,25 +321,22 @@ bool MemoryWindow::bind(const WindowBinding& binding, std::uint32_t domain, std:
     record.iova = (binding.access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : binding.iova;
     record.length = binding.length;
     record.kind = KeyKind::window;
-    engine().keys.enable(record, engine().keys.pin_of(binding.region_key));
+    core().keys.enable(record, core().keys.pin_of(binding.region_key));
     return true;
 }
 
 bool MemoryWindow::invalidate(std::uint32_t key, std::uint32_t domain, std::uint32_t qpn, bool by_peer) noexcept {
-    auto* window = engine().keys.owner<MemoryWindow>(key, ObjectKind::window);
-    const KeyRecord& record = engine().keys.record(key);
-    if (window == nullptr || window->handle.type != IBV_MW_TYPE_2 || window->domain_->number() != domain ||
-        (window->region_ && record.key != key)) {
-        return explained(false,
-                         "qp {:#x}: cannot invalidate {:#x}: it is not the key of a type 2 window in this "
-                         "protection domain",
-                         qpn, key);
+    
+    const KeyRecord& record = core().keys.record(key);
+    if ( handle.type != IBV_MW_TYPE_2 || domain_->number() != domain ||
+        (region_ && record.key != key)) {
+        return KeyOwner::invalidate(key, domain, qpn, by_peer);
     }
-    if (by_peer && window->region_ && record.bound_qpn != qpn) {
+    if (by_peer && region_ && record.bound_qpn != qpn) {
         return explained(false, "qp {:#x}: its peer cannot invalidate {:#x}, which is bound to qp {:#x}", qpn, key,
                          record.bound_qpn);
     }
-    window->unbind();
+    unbind();
     return true;
 }
 

@@ -8,7 +8,7 @@
 #include <optional>
 #include <span>
 
-#include "nic/memory/key_record.hpp"
+#include "nic/protocol/key_record.hpp"
 #include "nic/memory/pins.hpp"
 #include "nic/memory/shareable.hpp"
 #include "nic/objects/domains.hpp"
@@ -36,8 +36,7 @@ private:
 // From ibv_alloc_buf.
 class Buffer : public Object {
 public:
-    Buffer(ProtectionDomain& domain, std::size_t size)
-        : Object(domain.context(), ObjectKind::buffer), domain_(&domain), memory_(size) {}
+    Buffer(ProtectionDomain& domain, std::size_t size);
 
     [[nodiscard]] std::byte* data() const noexcept { return memory_.data(); }
     void check_holds(const ProtectionDomain& domain, std::uint64_t address, std::uint64_t length) const;
@@ -54,7 +53,7 @@ struct Registration {
     std::uint32_t access;
 };
 
-class MemoryRegion : public Exposed<ibv_mr, MemoryRegion>, public Object {
+class MemoryRegion : public Exposed<ibv_mr, MemoryRegion>, public Object, public KeyOwner {
 public:
     MemoryRegion(ProtectionDomain& domain, const Registration& wanted);
     MemoryRegion(ProtectionDomain& domain, DeviceMemory& memory, std::uint64_t offset, std::uint64_t length,
@@ -62,16 +61,18 @@ public:
     // The null region.
     explicit MemoryRegion(ProtectionDomain& domain);
 
-    // Without the engine's lock. A refusal leaves the region as it was.
+    // Without any lock. A refusal leaves the region as it was.
     void reregister(int changes, ProtectionDomain* domain, std::uint64_t address, std::uint64_t length,
                     std::uint32_t access);
-    // Without the engine's lock.
+    // Without any lock.
     static void advise(ProtectionDomain& domain, ibv_advise_mr_advice advice, std::uint32_t flags,
                        std::span<const ibv_sge> ranges);
 
 private:
     void attach() override;
+    void prepare_to_detach() noexcept override;
     void detach() noexcept override;
+    [[nodiscard]] bool is_region() const noexcept override { return true; }
     [[nodiscard]] std::uint64_t bytes_to_lock() const noexcept override;
     [[nodiscard]] std::unique_ptr<Pin> make_pin(const Registration& registration, const PinnedRange& range) const;
     void enable() noexcept;
@@ -82,24 +83,16 @@ private:
     KeyKind key_kind_ = KeyKind::region;
     Registration registration_;
     PinnedRange range_;
-    std::unique_ptr<Pin> pin_;  // Made and destroyed under the engine's lock.
+    std::unique_ptr<Pin> pin_;  // Made and destroyed under the control lock.
 };
 
-struct WindowBinding {
-    std::uint32_t new_key;
-    std::uint32_t region_key;
-    std::uint64_t iova;
-    std::uint64_t length;
-    std::uint32_t access;
-};
 
-class MemoryWindow : public Exposed<ibv_mw, MemoryWindow>, public Object {
+class MemoryWindow : public Exposed<ibv_mw, MemoryWindow>, public Object, public KeyOwner {
 public:
     MemoryWindow(ProtectionDomain& domain, ibv_mw_type type);
 
-    // These two are work of the queue pair `qpn`, in `domain`. They explain a failure.
-    static bool bind(const WindowBinding& binding, std::uint32_t domain, std::uint32_t qpn) noexcept;
-    static bool invalidate(std::uint32_t key, std::uint32_t domain, std::uint32_t qpn, bool by_peer = false) noexcept;
+    bool bind(const WindowBinding& binding, std::uint32_t domain, std::uint32_t qpn) noexcept override;
+    bool invalidate(std::uint32_t key, std::uint32_t domain, std::uint32_t qpn, bool by_peer) noexcept override;
 
 private:
     void attach() override;

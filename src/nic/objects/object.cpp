@@ -1,37 +1,37 @@
 #include "nic/objects/object.hpp"
 
 #include "nic/base/refusal.hpp"
-#include "nic/engine.hpp"
-#include "nic/inspect/check/checker.hpp"
-#include "nic/inspect/explain.hpp"
-#include "nic/inspect/inspector.hpp"
-#include "nic/inspect/probes.hpp"
+#include "nic/base/explain.hpp"
 #include "nic/objects/context.hpp"
+#include <string>
 
 namespace anyverbs::nic {
 namespace {
 
+// After so long, nobody is going to acknowledge an event.
+constexpr std::uint64_t patience_for_events_ns = 2'000'000'000;
+
 struct KindFacts {
     const char* name;
     const char* users;
-    std::uint32_t Profile::*limit;
-    std::uint32_t Profile::*needs = nullptr;  // A device for which this is zero has none.
+    std::uint32_t Caps::*limit;
+    std::uint32_t Caps::*needs = nullptr;  // A device for which this is zero has none.
 };
 
 constexpr std::array<KindFacts, object_kinds> kind_facts{{
     {"queue pair", "multicast attachments", nullptr},  // Its numbers run out instead.
-    {"memory window", "", &Profile::max_mw, &Profile::max_mw},
+    {"memory window", "", &Caps::max_mw, &Caps::max_mw},
     {"indirect key", "", nullptr},
-    {"shared receive queue", "queue pairs", &Profile::max_srq, &Profile::max_srq},
-    {"address handle", "", &Profile::max_ah},
-    {"memory region", "bound memory windows", &Profile::max_mr},
+    {"shared receive queue", "queue pairs", &Caps::max_srq, &Caps::max_srq},
+    {"address handle", "", &Caps::max_ah},
+    {"memory region", "bound memory windows", &Caps::max_mr},
     {"buffer", "", nullptr},
-    {"device memory block", "memory regions", nullptr, &Profile::max_device_memory},
-    {"completion queue", "the send and receive queues of queue pairs, or shared receive queues", &Profile::max_cq},
+    {"device memory block", "memory regions", nullptr, &Caps::max_device_memory},
+    {"completion queue", "the send and receive queues of queue pairs, or shared receive queues", &Caps::max_cq},
     {"completion channel", "completion queues", nullptr},
-    {"XRC domain", "queue pairs and shared receive queues", nullptr, &Profile::max_srq},
-    {"parent domain", "queues, regions, windows and address handles", &Profile::max_pd},
-    {"protection domain", "queues, regions, windows, address handles and parent domains", &Profile::max_pd},
+    {"XRC domain", "queue pairs and shared receive queues", nullptr, &Caps::max_srq},
+    {"parent domain", "queues, regions, windows and address handles", &Caps::max_pd},
+    {"protection domain", "queues, regions, windows, address handles and parent domains", &Caps::max_pd},
     {"thread domain", "parent domains", nullptr},
 }};
 
@@ -41,74 +41,82 @@ std::size_t position(ObjectKind kind) noexcept { return static_cast<std::size_t>
 
 Object::Object(Context& context, ObjectKind kind) : context_(context), kind_(kind) {
     const KindFacts& facts = kind_facts[position(kind)];
-    device().require(facts.needs == nullptr || device().profile().*facts.needs != 0, facts.name);
+    device().require(facts.needs == nullptr || device().caps().*facts.needs != 0, facts.name);
 }
 
 const Device& Object::device() const noexcept { return context_.device(); }
 
 const char* Object::noun() const noexcept { return kind_facts[position(kind_)].name; }
 
+Registry& Object::registry() const noexcept { return context_.registry(); }
+
+Core& Object::core() const noexcept { return registry().core; }
+
+void check_member(const Context& context, const void* handle) {
+    if (ObjectHooks* hooks = context.registry().hooks()) hooks->check_handle(handle, "a member of the attributes");
+}
+
 void Object::check_same_context(const Context& other) const {
     if (&context_ == &other) return;
-    constexpr const char* cause = "the {} belongs to another ibv_context. Make all of them from one ibv_open_device";
-    if (check::Checker* checker = check::Checker::if_any()) {
-        const Guard guard(engine().lock);
-        checker->blame(check::Severity::error, check::FindingKind::bad_handle, handle_address_, cause, noun());
+    const std::string cause = fmt::format("the {} belongs to another ibv_context. Make all of them from one ibv_open_device", noun());
+    if (ObjectHooks* hooks = registry().hooks()) {
+        const Guard guard(core().control);
+        hooks->on_other_context(*this, cause);
     }
-    refuse(EINVAL, cause, noun());
+    throw Refusal(EINVAL, cause);
 }
 
 void Object::lock_memory(std::uint64_t bytes) {
-    engine().locked_memory.change(engine().settings.memlock, locked_bytes_, bytes, noun());
+    registry().locked_memory.change(core().settings.memlock, locked_bytes_, bytes, noun());
     locked_bytes_ = bytes;
 }
 
 void Object::enlist(const void* handle) {
     const KindFacts& facts = kind_facts[position(kind_)];
-    {
-        const Guard guard(engine().lock);
-        std::uint32_t& count = engine().object_counts[position(kind_)];
-        if (facts.limit != nullptr && count >= device().profile().*facts.limit) {
-            refuse(ENOMEM, "this process has {} {}s, which is the device's limit. Destroy some first", count,
-                   facts.name);
-        }
-        lock_memory(bytes_to_lock());
-        check::Checker* checker = check::Checker::if_any();
-        try {
-            if (checker != nullptr) checker->handles.on_created(handle, context_, facts.name);
-            attach();
-        } catch (const std::exception&) {
-            lock_memory(0);
-            if (checker != nullptr) checker->handles.forget(handle);
-            throw;
-        }
-        handle_address_ = handle;
-        ++count;
-        context_.objects.push_back(*this);
+    prepare_to_attach();
+    const Guard guard(core().control);
+    std::uint32_t& count = registry().count_of(kind_);
+    if (facts.limit != nullptr && count >= device().caps().*facts.limit) {
+        refuse(ENOMEM, "this process has {} {}s, which is the device's limit. Destroy some first", count, facts.name);
     }
-    excuse_probes();
+    lock_memory(bytes_to_lock());
+    ObjectHooks* hooks = registry().hooks();
+    try {
+        if (hooks != nullptr) hooks->on_created(handle, context_, facts.name);
+        attach();
+    } catch (const std::exception&) {
+        lock_memory(0);
+        if (hooks != nullptr) hooks->on_not_created(handle);
+        throw;
+    }
+    handle_address_ = handle;
+    ++count;
+    context_.objects.push_back(*this);
 }
 
 void Object::delist() noexcept {
     detach();
-    if (engine().inspector != nullptr) engine().inspector->on_destroyed(*this);
-    engine().locked_memory.release(locked_bytes_);
+    if (ObjectHooks* hooks = registry().hooks()) hooks->on_destroyed(*this);
+    registry().locked_memory.release(locked_bytes_);
     context_.withdraw_events(*this);
-    --engine().object_counts[position(kind_)];
+    --registry().count_of(kind_);
     unlink();
 }
 
+void Object::check_unused() const {
+    if (const std::uint32_t count = users(); count != 0)
+        refuse(EBUSY, "the {} still has {} users ({}). Release them first", noun(), count, kind_facts[position(kind_)].users);
+}
+
 void Object::destroy() {
+    check_unused();
+    prepare_to_detach();
     {
-        const Guard guard(engine().lock);
-        if (users() != 0) {
-            refuse(EBUSY, "the {} still has {} users ({}). Release them first", noun(), users(),
-                   kind_facts[position(kind_)].users);
-        }
+        const Guard guard(core().control);
+        check_unused();
         delist();
     }
     if (unacknowledged_events() != 0) await_acknowledgements();
-    if (kind_ == ObjectKind::protection_domain) end_surveys();
     end();
 }
 
@@ -119,11 +127,12 @@ void Object::await_acknowledgements() noexcept {
              pause = std::min(pause * 2, 10'000'000L))
             sleep_ns(pause);
     };
-    check::Checker* checker = check::Checker::if_any();
-    wait(now_ns() + (checker != nullptr ? check::patience_for_events_ns : check::patience_for_events_ns / 2));
+    ObjectHooks* hooks = registry().hooks();
+ const bool can_give_up = hooks != nullptr && hooks->keeps_storage();
+ wait(now_ns() + (can_give_up ? patience_for_events_ns : patience_for_events_ns / 2));
     const std::int32_t count = unacknowledged_events();
     if (count == 0) return;
-    if (checker == nullptr) {
+    if (!can_give_up) {
         if (count < 0)
             return explain("a {} has had {} more acknowledgements than events: on hardware, destroying it would hang",
                            noun(), -count);
@@ -134,33 +143,31 @@ void Object::await_acknowledgements() noexcept {
         return wait(UINT64_MAX);
     }
     // Its storage outlives it, so a late acknowledgement does no harm, and the run can come to its end.
-    const Guard guard(engine().lock);
-    checker->blame(
-        check::Severity::error, check::FindingKind::unacknowledged_events, handle_address_,
-        "a {} is destroyed with {} {}, and on hardware the call would never return. Acknowledge each event once, with "
-        "ibv_ack_cq_events or ibv_ack_async_event",
-        noun(), std::abs(count), count < 0 ? "more acknowledgements than events" : "of its events not acknowledged");
+    const Guard guard(core().control);
+    hooks->on_unacknowledged(*this, count);
 }
 
 void Object::discard() noexcept {
+    prepare_to_detach();
     {
-        const Guard guard(engine().lock);
+        const Guard guard(core().control);
         delist();
     }
     end();
 }
 
 void Object::end() noexcept {
-    check::Checker* checker = check::Checker::if_any();
-    if (checker == nullptr) {
+    Registry& all = registry();
+    ObjectHooks* hooks = all.hooks();
+    if (hooks == nullptr || !hooks->keeps_storage()) {
         delete this;
         return;
     }
     const void* handle = handle_address_;
     void* storage = dynamic_cast<void*>(this);
     this->~Object();
-    const Guard guard(engine().lock);
-    checker->handles.bury(handle, storage);
+    const Guard guard(all.core.control);
+    hooks->bury(handle, storage);
 }
 
 }  // namespace anyverbs::nic

@@ -10,12 +10,15 @@
 #include <utility>
 
 #include "nic/base/intrusive_list.hpp"
-#include "nic/inspect/call.hpp"
+#include "nic/base/exposed.hpp"
+#include "nic/base/zeroed_array.hpp"
 
 namespace anyverbs::nic {
 
 class Context;
+class Core;
 class Device;
+class Registry;
 
 // In an order in which they can be destroyed: each uses only later kinds.
 enum class ObjectKind : std::uint8_t {
@@ -36,31 +39,18 @@ enum class ObjectKind : std::uint8_t {
 };
 inline constexpr std::size_t object_kinds = static_cast<std::size_t>(ObjectKind::thread_domain) + 1;
 
-// The C struct that the program holds.
-template <class Handle, class Owner>
-struct Exposed {
-    Handle handle{};
 
-    static Owner& from(const Handle* pointer) noexcept {
-        return static_cast<Owner&>(*reinterpret_cast<Exposed*>(const_cast<Handle*>(pointer)));
-    }
-};
 
-// A vendor's table of functions that the program holds beside it, with room for what newer headers add.
-template <class Owner, std::size_t Slots>
-struct VendorTable {
-    std::array<void*, Slots> slots;
-    Owner* owner;
-
-    static Owner& from(const void* table) noexcept { return *static_cast<const VendorTable*>(table)->owner; }
-};
-
-// Constructors and destructors run without the engine's lock, since they may call the program's allocators.
+// Constructors and destructors run without any lock, since they may call the program's allocators.
 class Object : public ListLink<Object> {
 public:
     // Refuses a kind that the device lacks.
     Object(Context& context, ObjectKind kind);
     virtual ~Object() = default;
+
+    // Objects of different threads share no cache line.
+    static void* operator new(std::size_t size) { return allocate_apart(size); }
+    static void operator delete(void* storage) noexcept { std::free(storage); }
 
     // The program owns the result until it calls destroy(), or closes the context.
     template <class T, class... Arguments>
@@ -78,6 +68,8 @@ public:
 
     [[nodiscard]] Context& context() const noexcept { return context_; }
     [[nodiscard]] const Device& device() const noexcept;
+    [[nodiscard]] Registry& registry() const noexcept;
+    [[nodiscard]] Core& core() const noexcept;
     [[nodiscard]] ObjectKind kind() const noexcept { return kind_; }
     [[nodiscard]] const char* noun() const noexcept;
     // What the program holds.
@@ -86,7 +78,7 @@ public:
 
     void add_user() noexcept { ++users_; }
     void remove_user() noexcept { --users_; }
-    [[nodiscard]] std::uint32_t users() const noexcept { return users_; }
+    [[nodiscard]] virtual std::uint32_t users() const noexcept { return users_; }
 
     void count_delivered_event() noexcept { ++unacknowledged_; }
     void acknowledge_events(std::uint32_t count) noexcept { unacknowledged_ -= static_cast<std::int32_t>(count); }
@@ -102,16 +94,20 @@ public:
     virtual void leave_parent() noexcept {}
 
 protected:
-    // These two join and leave the engine, under its lock.
+    // These two come before the next two, without any lock. They wait for peers, so that those need not.
+    virtual void prepare_to_attach() {}
+    virtual void prepare_to_detach() noexcept {}
+    // These two join and leave the core, under the control lock.
     virtual void attach() {}
     virtual void detach() noexcept {}
     // What a driver would pin for it.
     [[nodiscard]] virtual std::uint64_t bytes_to_lock() const noexcept { return 0; }
-    // Under the engine's lock. Refuses what --memlock does not allow.
+    // Under the control lock. Refuses what --memlock does not allow.
     void lock_memory(std::uint64_t bytes);
 
 private:
     void enlist(const void* handle);
+    void check_unused() const;
     void delist() noexcept;
     void await_acknowledgements() noexcept;
     void end() noexcept;
@@ -151,11 +147,14 @@ private:
     T* object_ = nullptr;
 };
 
+// Under --check, refuses a handle that is destroyed, or was never ours.
+void check_member(const Context& context, const void* handle);
+
 // Takes an optional argument of a creation call, which must belong to the same context.
 template <class T, class Handle>
 Use<T> use_in(const Context& context, Handle* handle) {
     if (handle == nullptr) return {};
-    vet_handle(handle, "a member of the attributes");
+    check_member(context, handle);
     T& object = T::from(handle);
     object.check_same_context(context);
     return Use<T>(&object);

@@ -3,30 +3,24 @@
 #include <array>
 
 #include "nic/base/refusal.hpp"
-#include "nic/efa/qp_plan.hpp"
-#include "nic/mlx5/qp_plan.hpp"
-#include "nic/transport/work.hpp"
+#include "nic/protocol/work.hpp"
+#include <algorithm>
 
 namespace anyverbs::nic {
 namespace {
 
-void plan_receiving(const Profile& limits, const ibv_qp_init_attr_ex& wanted, ibv_qp_init_attr_ex& result) {
+void plan_receiving(const Caps& limits, const ibv_qp_init_attr_ex& wanted, ibv_qp_init_attr_ex& result) {
     if (wanted.recv_cq == nullptr) refuse(EINVAL, "recv_cq is null");
     result.recv_cq = wanted.recv_cq;
     result.srq = wanted.srq;
     if (wanted.srq != nullptr) return;
     result.cap.max_recv_wr = wanted.cap.max_recv_wr;
     result.cap.max_recv_sge = std::max(wanted.cap.max_recv_sge, 1U);
-    if (limits.is_efa()) {
-        check_limit("max_recv_sge", result.cap.max_recv_sge, efa_max_receive_sge);
-        check_limit("max_recv_wr", result.cap.max_recv_wr, efa_receive_descriptors / result.cap.max_recv_sge);
-    } else {
-        check_limit("max_recv_wr", result.cap.max_recv_wr, limits.max_wr);
-        check_limit("max_recv_sge", result.cap.max_recv_sge, limits.max_sge);
-    }
+    check_limit("max_recv_sge", result.cap.max_recv_sge, limits.max_recv_sge);
+    check_limit("max_recv_wr", result.cap.max_recv_wr, limits.recv_descriptors != 0 ? limits.recv_descriptors / result.cap.max_recv_sge : limits.max_wr);
 }
 
-void plan_sending(const Profile& limits, const ibv_qp_init_attr_ex& wanted, ibv_qp_init_attr_ex& result) {
+void plan_sending(const Caps& limits, const ibv_qp_init_attr_ex& wanted, ibv_qp_init_attr_ex& result) {
     check_limit("max_send_wr", wanted.cap.max_send_wr, limits.max_wr);
     check_limit("max_send_sge", wanted.cap.max_send_sge, limits.max_sge);
     check_limit("max_inline_data", wanted.cap.max_inline_data, limits.max_inline);
@@ -46,11 +40,6 @@ void check_limit(const char* name, std::uint32_t value, std::uint32_t limit) {
     if (value > limit) throw OverLimit(EINVAL, fmt::format("{} is {}, over the limit of {}", name, value, limit));
 }
 
-Transport transport_of(QpKind kind) noexcept {
-    using enum Transport;
-    constexpr std::array transports{rc, uc, ud, xrc, xrc, dc, dc, srd};
-    return transports[static_cast<std::size_t>(kind)];
-}
 
 QpKind standard_kind(ibv_qp_type type) {
     switch (type) {
@@ -68,15 +57,9 @@ QpKind standard_kind(ibv_qp_type type) {
     }
 }
 
-QueuePairPlan plan_queue_pair(const Device& device, const ibv_qp_init_attr_ex& wanted) {
-    if (device.profile().is_mlx5()) return mlx5::plan_queue_pair(device, wanted, {});
-    const QpKind kind = standard_kind(wanted.qp_type);
-    return device.profile().is_efa() ? efa::plan_queue_pair(device, wanted, kind, 0)
-                                     : plan_common_part(device, wanted, kind);
-}
 
 QueuePairPlan plan_common_part(const Device& device, const ibv_qp_init_attr_ex& wanted, QpKind kind) {
-    const Profile& limits = device.profile();
+    const Caps& limits = device.caps();
     constexpr std::uint32_t known =
         IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
     if ((wanted.comp_mask & ~known) != 0)

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "nic/base/refusal.hpp"
+#include "nic/protocol/causes.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -106,16 +107,9 @@ std::string names_in(int mask) {
 
 }  // namespace
 
-const char* name_of(ibv_qp_state state) noexcept {
-    constexpr std::array names{"RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"};
-    return static_cast<std::size_t>(state) < names.size() ? names[state] : "an unknown state";
-}
 
 int checked_mask(const Device& device, QpKind kind, ibv_qp_state from, ibv_qp_state to, int mask) {
-    constexpr int on_efa = IBV_QP_STATE | IBV_QP_CUR_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY | IBV_QP_PKEY_INDEX |
-                           IBV_QP_PORT | IBV_QP_QKEY | IBV_QP_SQ_PSN | IBV_QP_RNR_RETRY;
-    if (device.profile().is_efa() && (mask & ~on_efa) != 0)
-        refuse(EOPNOTSUPP, "EFA does not have {}", names_in(mask & ~on_efa));
+    if (const int lacking = mask & ~device.caps().qp_attributes; lacking != 0) refuse(EOPNOTSUPP, "{} does not have {}", device.caps().name, names_in(lacking));
     const Transport transport = transport_of(kind);
     const bool datagram = kind == QpKind::ud || kind == QpKind::srd;
     auto masks = transport == Transport::dc ? dc_masks_of(kind, from, to) : masks_of(from, to, datagram);
@@ -144,7 +138,7 @@ void merge_attributes(const Device& device, const ibv_qp_attr& wanted, int mask,
         check_limit(name, wanted.*field, limit);
         current.*field = wanted.*field;
     };
-    const std::uint32_t max_depth = device.profile().max_rd_atomic;
+    const std::uint32_t max_depth = device.caps().max_rd_atomic;
     take(IBV_QP_ACCESS_FLAGS, &ibv_qp_attr::qp_access_flags, "qp_access_flags", UINT32_MAX);
     take(IBV_QP_PKEY_INDEX, &ibv_qp_attr::pkey_index, "pkey_index", 0);
     take(IBV_QP_QKEY, &ibv_qp_attr::qkey, "qkey", UINT32_MAX);

@@ -2,26 +2,25 @@
 
 #include <algorithm>
 
-#include "nic/inspect/explain.hpp"
-#include "nic/mlx5/wqe_format.hpp"
+#include "nic/base/explain.hpp"
 #include "nic/objects/queue_pair.hpp"
 
 namespace anyverbs::nic {
 
 constexpr std::uint32_t word = 8;
 
-// ConnectX's library has every operation of the transport, whichever were asked for.
+
 WorkBatch::WorkBatch(QueuePair& owner, const QueuePairPlan& plan)
     : vendor{{}, &owner},
       owner_(owner),
       capacity_(plan.verbs.cap),
-      operations_(owner.device().profile().is_mlx5() ? builder_flags(mlx5_profile, owner.transport())
+      operations_(owner.device().caps().has_every_builder ? builder_flags(owner.device().caps(), owner.transport())
                                                      : plan.verbs.send_ops_flags),
-      too_much_(owner.device().profile().is_efa() ? EINVAL : ENOMEM),
+      too_much_(owner.device().caps().errno_over_capacity),
       stride_(sizeof(BuiltRequest) +
               std::max<std::size_t>({capacity_.max_send_sge * sizeof(ibv_sge),
                                      sizeof(ibv_sge) + round_up(capacity_.max_inline_data + 1, word),
-                                     plan.options.mlx5_operations != 0 ? mlx5::longest_wqe : 0})),
+                                     plan.options.longest_wqe})),
       memory_(nullptr, QueueMemory::Purpose::queue_pair, capacity_.max_send_wr * stride_) {}
 
 void WorkBatch::start() noexcept {
@@ -44,7 +43,7 @@ BuiltRequest& WorkBatch::add(ibv_wr_opcode opcode) noexcept {
 }
 
 std::byte* WorkBatch::add_wqe(std::uint64_t operations) noexcept {
-    if ((owner_.options().mlx5_operations & operations) == 0)
+    if ((owner_.options().vendor_operations & operations) == 0)
         mistake(EOPNOTSUPP, "the mlx5 send_ops_flags did not ask for this operation");
     BuiltRequest& request = begin(BuiltRequest::wqe_opcode);
     request.setters_left = 0;

@@ -1,5 +1,5 @@
 // Work built by the ibv_wr_* calls. It waits here as ordinary work requests, so that both ways of posting meet the same
-// rules, and so that the engine's lock is not held while the program builds it.
+// rules, and so that the worker's lock is not held while the program builds it.
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -8,9 +8,9 @@
 #include <cstdint>
 #include <span>
 
-#include "nic/base/biased_lock.hpp"
 #include "nic/objects/domains.hpp"
-#include "nic/transport/work.hpp"
+#include "nic/protocol/work.hpp"
+#include "locks/biased_lock.hpp"
 
 namespace anyverbs::nic {
 
@@ -29,7 +29,7 @@ public:
 
     // Begins a request. After a mistake the result is a dummy, and post() reports the first mistake.
     BuiltRequest& add(ibv_wr_opcode opcode) noexcept;
-    // The same for a ConnectX WQE, which needs one of `operations`. Returns the place for it, or null.
+    // The same for a WQE in the vendor's format, which needs one of `operations`. Returns the place for it, or null.
     std::byte* add_wqe(std::uint64_t operations) noexcept;
     [[nodiscard]] BuiltRequest& current() noexcept { return *current_; }
     void set_entries(std::span<const ibv_sge> entries) noexcept;
@@ -52,7 +52,7 @@ private:
     int too_much_;  // The errno for too many entries or inline bytes.
     std::size_t stride_;
     QueueMemory memory_;
-    BiasedLock building_;
+    locks::BiasedLock building_;
     std::uint32_t count_ = 0;
     int error_ = 0;
     BuiltRequest dummy_{};

@@ -6,12 +6,10 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "nic/engine.hpp"
-#include "nic/inspect/diagnosis.hpp"
-#include "nic/inspect/inspector.hpp"
-#include "nic/mlx5/wqe_reader.hpp"
-#include "nic/objects/queue_pair.hpp"
-#include "nic/transport/work.hpp"
+#include "nic/transport/diagnosis.hpp"
+#include "nic/protocol/work.hpp"
+#include "nic/transport/core.hpp"
+#include "nic/transport/qp_context.hpp"
 
 namespace anyverbs::nic {
 
@@ -43,35 +41,68 @@ inline void record_destination(const Destination& destination, const Path& path,
     work.stream = destination.stream;
 }
 
-inline bool resolve_work(Work& work, const QueuePair& owner, std::uint32_t offset, std::uint32_t length,
+inline bool resolve_work(Work& work, const QpContext& owner, std::uint32_t offset, std::uint32_t length,
                          Pieces& pieces) noexcept {
-    if (rarely(work.is(Work::end_first))) offset += work.front_length;
+    if (rarely(work.is(Work::partial))) offset += work.front_length;
     if (work.is_inline) {
         pieces.add(work.data() + offset, length);
         return true;
     }
     const std::uint32_t access = fetches(work.operation) ? IBV_ACCESS_LOCAL_WRITE : 0;
-    if (rarely(work.is(Work::wqe))) return mlx5::resolve_segments(work, owner, access, offset, length, pieces);
-    return engine().keys.resolve(work.entries(), owner.domain(), access, offset, length, pieces, owner.number());
+    if (rarely(work.is(Work::wqe))) return owner.wqe_format().resolve(work, owner, access, offset, length, pieces);
+    return owner.core().keys.resolve(work.entries(), owner.domain(), access, offset, length, pieces, owner.number());
 }
 
-inline Carried carry(QueuePair& owner, Work& work, Route& route, Transfer& transfer) noexcept {
-    Inspector* inspector = engine().inspector;
-    return rarely(inspector != nullptr) ? inspector->carry(owner, work, route, transfer) : route.carry(transfer);
+inline Carried carry(QpContext& owner, Work& work, std::uint32_t position, Route& route, Transfer& transfer) noexcept {
+    Worker& worker = owner.worker();
+    const Carried carried = rarely(worker.hooks != nullptr) ? worker.hooks->carry(owner, work, position, route, transfer) : route.carry(transfer);
+    if (carried <= Carried::in_flight) worker.bytes_copied += transfer.request.length;
+    return carried;
 }
 
-inline void count_request(const QueuePair& owner, const Work& work) noexcept {
+// A whole send whose bytes lie together.
+struct ShortSend {
+    const std::byte* bytes;
+    std::uint32_t length;
+    std::uint8_t flags;
+    std::uint32_t immediate;
+};
+
+// The fast path of every requester. `request` has the connection's fields, and those of the destination if it is
+// addressed. False if the route declines.
+template <bool addressed>
+[[gnu::always_inline]] inline bool start_short_send(const QpContext& owner, LocalRoute& route, Request& request, const ShortSend& send, std::uint32_t psn, std::uint32_t work) noexcept {
+    request.psn = psn;
+    request.total = request.length = send.length;
+    request.flags = send.flags;
+    request.immediate = send.immediate;
+    return addressed ? route.send_addressed_at_once(request, send.bytes, owner.epoch(), work) : route.send_at_once(request, send.bytes, owner.epoch(), work);
+}
+
+inline bool is_plain_send(const ibv_send_wr& wr) noexcept { return wr.opcode == IBV_WR_SEND || wr.opcode == IBV_WR_SEND_WITH_IMM; }
+
+// For the fast path of an addressed send: fills in its destination, and gives its path and route. Either may be null.
+inline std::pair<const Path*, LocalRoute*> aim_short_send(const QpContext& owner, const Destination& destination, Request& request) noexcept {
+    const Path* path = owner.send_queue().plain_path(destination);
+    if (rarely(path == nullptr || destination.qpn > owner.device().caps().qpn_mask)) return {};
+    request.destination = queue_address(path->destination, destination.qpn);
+    request.access_key = destination.access_key;
+    request.service_level = path->service_level;
+    return {path, owner.worker().local->known_route_to(destination.qpn)};
+}
+
+inline void count_request(const QpContext& owner, const Work& work) noexcept {
     ++owner.traffic().requests;
     owner.traffic().request_bytes += work.length;
 }
 
-inline void count_error(const QueuePair& owner, const Work& work, ibv_wc_status status) noexcept {
-    ++engine().counters.errors;
+inline void count_error(const QpContext& owner, const Work& work, ibv_wc_status status) noexcept {
+    ++owner.worker().counters.errors;
     owner.note_error(name_of(work.operation), work.wr_id, status);
 }
 
 // Copies what a segment has fetched to the work's memory, unless the route has. Explains a failure.
-inline bool place_fetched(Work& work, const QueuePair& owner, const Ticket& ticket, const std::byte* bytes) noexcept {
+inline bool place_fetched(Work& work, const QpContext& owner, const Ticket& ticket, const std::byte* bytes) noexcept {
     if (bytes == nullptr) return true;
     Pieces pieces;
     if (!resolve_work(work, owner, ticket.offset, ticket.length, pieces)) return false;

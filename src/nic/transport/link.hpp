@@ -1,4 +1,4 @@
-// What the engine asks of a link. A link moves requests and verdicts; it knows none of the verbs rules.
+// What a worker asks of a link. A link moves requests and verdicts, and asks the responder's rules for each verdict.
 #pragma once
 
 #include <array>
@@ -8,17 +8,17 @@
 #include <optional>
 
 #include "nic/base/intrusive_list.hpp"
-#include "nic/memory/key_record.hpp"
+#include "nic/protocol/key_record.hpp"
 #include "nic/memory/pieces.hpp"
-#include "nic/transport/request.hpp"
-#include "nic/transport/responder_record.hpp"
+#include "nic/protocol/request.hpp"
+#include "nic/protocol/responder_record.hpp"
 
 namespace anyverbs::nic {
 
-class Engine;
+class QpContext;
 struct Ticket;
 
-// Whatever hands work to routes. It is on at most one list: the engine's runnable ones, or those that wait for room.
+// Whatever hands work to routes. It is on at most one list: its worker's runnable ones, or those that wait for room.
 class Sender : public ListLink<Sender> {
 public:
     // Does what can be done now, up to a bound, and sees to it that the rest will be.
@@ -31,10 +31,9 @@ protected:
     ~Sender() = default;
 };
 
-// No request is offered to a link in longer segments, which bounds the time for which one holds the engine's lock.
+// No request is offered to a link in longer segments, which bounds the time for which one holds a worker's lock.
 inline constexpr std::uint32_t max_segment = 1 << 20;
 
-inline constexpr std::uint32_t max_at_once = 4096;
 
 // Comes back with the verdict on a segment.
 struct Ticket {
@@ -69,7 +68,8 @@ enum class Carried : std::uint8_t {
     when_alone,   // There is a better way for it, once nothing is in flight.
     when_roomy,   // The route has kept the sender, and will make it runnable.
     unreachable,  // Nothing is there.
-    faulted,      // The local memory has been unmapped or protected since it was registered.
+    lost,  // The hooks have dropped this try.
+    faulted,  // The local memory has been unmapped or protected since it was registered.
 };
 
 // The way to one destination.
@@ -79,6 +79,22 @@ public:
 
 protected:
     ~Route() = default;
+};
+
+class LocalRoute;
+
+// A route that is kept for the next request. It is empty again once the route has gone.
+class RouteCache : public ListLink<RouteCache> {
+public:
+    [[nodiscard]] LocalRoute* get() const noexcept { return route_; }
+    void keep(LocalRoute& route) noexcept;
+    void reset() noexcept {
+        route_ = nullptr;
+        unlink();
+    }
+
+private:
+    LocalRoute* route_ = nullptr;
 };
 
 // A route of the local link has quicker forms for a whole small message that lies in one piece. It may decline, having
@@ -94,18 +110,20 @@ public:
     bool write_at_once(const Request& request, const std::byte* bytes) noexcept;
 
 protected:
-    ~LocalRoute() = default;
+    virtual ~LocalRoute() {
+        while (RouteCache* cache = caches_.first()) cache->reset();
+    }
+
+private:
+    friend class RouteCache;
+    IntrusiveList<RouteCache> caches_;
 };
 
-// Whether a peer that has left us work must wake our NIC thread. The bits above these count the thread's sleeps, so
-// that each peer wakes it once for each.
-enum class Attention : std::uint32_t {
-    asleep,  // It must.
-    awake,   // The thread will look again before it sleeps.
-    polled,  // The program is polling, and the thread looks once a tick in case it stops.
-};
-inline constexpr std::uint32_t attention_values = 4;
-constexpr Attention attention_in(std::uint32_t word) noexcept { return Attention{word % attention_values}; }
+inline void RouteCache::keep(LocalRoute& route) noexcept {
+    route_ = &route;
+    route.caches_.push_back(*this);
+}
+
 
 // A program's poll may miss what has only just come, since it will poll again. The NIC thread and control calls may
 // not.
@@ -118,69 +136,54 @@ struct Revoked {
     std::uint64_t address = 0;  // Of the key's memory.
     std::uint64_t length = 0;
     bool shared_queue = false;  // Any that XRC requests can name.
+    std::uint64_t since_ns = now_ns();
 
     [[nodiscard]] bool covers(std::uint32_t user_qpn, std::uint64_t used_address) const noexcept {
         return user_qpn == qpn || used_address - address < length;
     }
 };
 
+// One worker's use of one medium. All of it needs that worker's lock, and none of it waits for a peer.
 class Link {
 public:
     virtual ~Link() = default;
 
-    [[nodiscard]] virtual std::uint32_t node() const noexcept = 0;
-    // The way to the process that owns a queue number, or null if there is none.
-    LocalRoute* route_to(std::uint32_t number) noexcept {
-        LocalRoute* known = known_route_to(number);
-        return rarely(known == nullptr) ? connect(node_of(number)) : known;
-    }
-    [[nodiscard]] LocalRoute* known_route_to(std::uint32_t number) const noexcept { return routes_[node_of(number)]; }
+    // The way to a queue pair at the end of a path, or null. That of an unreliable one serves only until the next call.
+    virtual Route* route(const QpContext& from, const Path& path, std::uint32_t qpn) noexcept = 0;
     // Serves requests and delivers verdicts, a bounded number of each. False if there were none.
     virtual bool progress(Look look) noexcept = 0;
+    // Sends what routes have been given, and any answer that is owed.
+    virtual void flush() noexcept {}
+    // Whether the program is polling, so that the NIC thread need not hear of every packet.
+    virtual void set_polled(bool /*polled*/) noexcept {}
 
-    virtual std::atomic<std::uint32_t>& attention() noexcept = 0;
-    // Peers take the end of the calling thread for the end of this process.
-    virtual void vouch_with_this_thread() noexcept = 0;
+    // These two are called again until they are true: no peer is still acting on what has been closed, and nothing
+    // that the queue pair sent before that time can still take effect.
+    virtual bool revoke(const Revoked& /*revoked*/) noexcept { return true; }
+    virtual bool recall(std::uint32_t qpn, std::uint64_t since_ns) noexcept = 0;
+    // For a queue pair that has stopped receiving, and for one that is being reset or destroyed.
+    virtual void release_receives(std::uint32_t /*qpn*/) noexcept {}
+    virtual void forget_peer(std::uint32_t /*qpn*/) noexcept {}
 
-    virtual ResponderRecord& queue_pair_record(std::uint32_t index) noexcept = 0;
-    virtual SharedQueueRecord& shared_queue_record(std::uint32_t index) noexcept = 0;
-    struct ForeignRecord {
-        std::shared_ptr<ResponderRecord> record;  // Null if the owner is gone...
-        bool pending;                             // ...or has not answered yet.
-    };
-    virtual ForeignRecord foreign_record(std::uint32_t qpn) noexcept = 0;
-    // As the process of that queue pair shows it, for an explanation.
-    virtual std::optional<KeyRecord> foreign_key(std::uint32_t qpn, std::uint32_t key) noexcept = 0;
-
-    virtual void publish(const KeyRecord& record) noexcept = 0;
-    // These two return once no peer is still touching memory on the strength of what has been taken away.
-    virtual void withdraw(const KeyRecord& record) noexcept = 0;
-    virtual void revoke(const Revoked& revoked) noexcept = 0;
-    // For a queue pair that has stopped: returns once nothing that it has sent can still take effect.
-    virtual void recall(std::uint32_t qpn) noexcept = 0;
-    // The share's serial number will not be used again.
-    virtual void forget_share(std::uint32_t serial) noexcept = 0;
-
-    // Introduces this process to all others that use multicast. Drops the engine's lock while it waits for them.
-    virtual void meet_multicast_peers() = 0;
-    virtual void count_member(const ibv_gid& group, int change) noexcept = 0;
-    virtual Route& multicast_route() noexcept = 0;
-
-    // As route_to(), but refuses if this process lacks the means to try.
-    virtual LocalRoute* meet(std::uint32_t number) = 0;
-
-protected:
-    virtual LocalRoute* connect(std::uint32_t node) noexcept = 0;
-
-    std::array<LocalRoute*, node_count> routes_{};
+    // These two count their calls.
+    virtual void join(const ibv_gid& group) = 0;
+    virtual void leave(const ibv_gid& group) noexcept = 0;
+    // The process is ending, and no kernel will tell its peers.
+    virtual void say_goodbye() noexcept {}
 };
 
-// The nodes that leave this remainder.
-struct NodeChoice {
-    std::uint32_t modulus = 1;
-    std::uint32_t remainder = 0;
+// The fast path's way into the link between the processes of a host. As with LocalRoute, that link defines these.
+class LocalLink : public Link {
+public:
+    // As progress().
+    bool poll(Look look) noexcept;
+    // Null unless it is sure to be the route that route() would give from now on.
+    [[nodiscard]] LocalRoute* known_route_to(std::uint32_t qpn) const noexcept;
+    // Whether more messages may have arrived than there are receives. The first is quicker, and more often wrong.
+    [[nodiscard]] bool may_outnumber(std::uint32_t receives) const noexcept;
+    [[nodiscard]] bool outnumbers(std::uint32_t receives) noexcept;
+    // A proxy has served some of its channels.
+    void after_proxy() noexcept;
 };
-
-std::unique_ptr<Link> make_local_link(Engine& engine, NodeChoice nodes);
 
 }  // namespace anyverbs::nic

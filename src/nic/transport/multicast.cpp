@@ -3,14 +3,13 @@
 #include <algorithm>
 
 #include "nic/base/refusal.hpp"
-#include "nic/engine.hpp"
-#include "nic/objects/queue_pair.hpp"
+#include "nic/transport/core.hpp"
+#include "nic/transport/qp_context.hpp"
 
 namespace anyverbs::nic {
 
-void MulticastGroups::attach(QueuePair& member, const ibv_gid& group, std::uint16_t lid) {
-    const Profile& limits = member.device().profile();
-    member.device().require(limits.max_multicast_groups != 0, "multicast");
+void MulticastGroups::check(const QpContext& member, const ibv_gid& group, std::uint16_t lid) {
+    member.device().require(member.device().caps().max_multicast_groups != 0, "multicast");
     member.check_not_inherited();
     if (member.transport() != Transport::ud)
         refuse(EINVAL, "qp {:#x} is not UD, and only UD multicasts", member.number());
@@ -18,8 +17,12 @@ void MulticastGroups::attach(QueuePair& member, const ibv_gid& group, std::uint1
     if (!member.device().is_ethernet() && (lid < 0xc000 || lid == 0xffff)) {
         refuse(EINVAL, "LID {:#x} is not a multicast LID: those are 0xc000 to 0xfffe", lid);
     }
-    engine().link->meet_multicast_peers();
-    engine().catch_up();
+    }
+
+void MulticastGroups::attach(QpContext& member, const ibv_gid& group) {
+ const Caps& limits = member.device().caps();
+ core_.workers.place({&member}, Workers::Need::first);
+ member.worker().catch_up();
 
     const auto* present = members(group);
     if (present == nullptr && groups_.size() == limits.max_multicast_groups) {
@@ -29,34 +32,34 @@ void MulticastGroups::attach(QueuePair& member, const ibv_gid& group, std::uint1
     if (present != nullptr && present->size() == limits.max_group_members) {
         refuse(ENOMEM, "the group has {} members in this process, which is the limit", present->size());
     }
-    if (member.device().is_on_wire()) engine().wire->join(group);
+    if (member.device().is_on_wire()) member.worker().wire->join(group);
     groups_[key_of(group)].push_back(&member);
-    member.add_user();
-    engine().link->count_member(group, 1);
+    ++member.memberships;
+    member.worker().local->join(group);
 }
 
-void MulticastGroups::detach(QueuePair& member, const ibv_gid& group) {
-    engine().catch_up();
+void MulticastGroups::detach(QpContext& member, const ibv_gid& group) {
+    member.worker().catch_up();
     if (!remove(member, key_of(group))) refuse(EINVAL, "qp {:#x} is not attached to that group", member.number());
 }
 
-void MulticastGroups::detach_from_all(QueuePair& member) noexcept {
-    for (auto group = groups_.begin(); group != groups_.end();) remove(member, (group++)->first);
+void MulticastGroups::detach_from_all(QpContext& member) noexcept {
+    for (auto group = groups_.begin(); member.memberships != 0 && group != groups_.end();) remove(member, (group++)->first);
 }
 
-const std::vector<QueuePair*>* MulticastGroups::members(const ibv_gid& group) const noexcept {
+const std::vector<QpContext*>* MulticastGroups::members(const ibv_gid& group) const noexcept {
     const auto found = groups_.find(key_of(group));
     return found != groups_.end() ? &found->second : nullptr;
 }
 
-bool MulticastGroups::remove(QueuePair& member, GidKey name) noexcept {
+bool MulticastGroups::remove(QpContext& member, GidKey name) noexcept {
     const auto found = groups_.find(name);
     if (found == groups_.end() || std::erase(found->second, &member) == 0) return false;
     if (found->second.empty()) groups_.erase(found);
-    member.remove_user();
+    --member.memberships;
     const ibv_gid group{.global = {name.first, name.second}};
-    engine().link->count_member(group, -1);
-    if (member.device().is_on_wire()) engine().wire->leave(group);
+    member.worker().local->leave(group);
+    if (member.device().is_on_wire()) member.worker().wire->leave(group);
     return true;
 }
 

@@ -7,26 +7,34 @@
 #include <map>
 #include <vector>
 
-#include "nic/gid.hpp"
+#include "nic/protocol/gid.hpp"
 
 namespace anyverbs::nic {
 
-class QueuePair;
+class QpContext;
 
+class Core;
+
+// Changing it needs all workers.
 class MulticastGroups {
 public:
-    void attach(QueuePair& member, const ibv_gid& group, std::uint16_t lid);
-    void detach(QueuePair& member, const ibv_gid& group);
-    void detach_from_all(QueuePair& member) noexcept;
+    explicit MulticastGroups(Core& core) noexcept : core_(core) {}
+
+    // Refuses what cannot be attached.
+    static void check(const QpContext& member, const ibv_gid& group, std::uint16_t lid);
+    void attach(QpContext& member, const ibv_gid& group);
+    void detach(QpContext& member, const ibv_gid& group);
+    void detach_from_all(QpContext& member) noexcept;
     void clear() noexcept { groups_.clear(); }
 
     // Null if it has none here.
-    [[nodiscard]] const std::vector<QueuePair*>* members(const ibv_gid& group) const noexcept;
+    [[nodiscard]] const std::vector<QpContext*>* members(const ibv_gid& group) const noexcept;
 
 private:
-    bool remove(QueuePair& member, GidKey name) noexcept;
+    bool remove(QpContext& member, GidKey name) noexcept;
 
-    std::map<GidKey, std::vector<QueuePair*>> groups_;
+    Core& core_;
+    std::map<GidKey, std::vector<QpContext*>> groups_;
 };
 
 }  // namespace anyverbs::nic

@@ -1,14 +1,10 @@
 #include "nic/transport/responder.hpp"
 
-#include "nic/engine.hpp"
-#include "nic/inspect/check/checker.hpp"
-#include "nic/inspect/check/peers.hpp"
-#include "nic/inspect/diagnosis.hpp"
-#include "nic/inspect/inspector.hpp"
-#include "nic/mlx5/indirect_key.hpp"
-#include "nic/objects/queue_pair.hpp"
-#include "nic/objects/shared_receive_queue.hpp"
+#include "nic/transport/diagnosis.hpp"
 #include "nic/transport/arrival.hpp"
+#include "nic/base/assert.hpp"
+#include <mutex>
+#include <array>
 
 namespace anyverbs::nic {
 namespace {
@@ -19,12 +15,16 @@ bool apply_to(const Pieces& memory, const Request& atomic, std::byte* before) no
     // The program has protected the word. Other processes may be changing a shared one.
     if (const Alias alias(address_of(memory.locate()), true); alias.get() != nullptr)
         return survives<apply_atomic>(&atomic, alias.get(), before);
-    // A private one is read and written apart. Our lock keeps other requests from between.
+    // A private one is read and written apart.
+    static std::mutex one_at_a_time;
+    const std::lock_guard guard(one_at_a_time);
     alignas(std::uint64_t) std::array<std::byte, sizeof(std::uint64_t)> word{};
     if (!memory.gather(word.data(), word.size())) return false;
     apply_atomic(&atomic, word.data(), before);
     return memory.scatter(word.data(), word.size());
 }
+
+ibv_event_type event_for(Outcome outcome) noexcept { return outcome == Outcome::access_error ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR; }
 
 bool is_aligned_word(const Pieces& memory, const Request& atomic) noexcept {
     if (!memory.any_indirect()) return address_of(memory.begin()->address) % 8 == 0;
@@ -33,13 +33,13 @@ bool is_aligned_word(const Pieces& memory, const Request& atomic) noexcept {
 
 }  // namespace
 
-Verdict Responder::serve(const Request& request, std::byte* bytes) noexcept {
+Verdict Responder::serve(Worker& worker, const Request& request, std::byte* bytes) noexcept {
     if (qpn_of(request.destination) == multicast_qpn) [[unlikely]] {
         if (request.transport != Transport::ud) return {Outcome::dropped};
-        serve_group(request, bytes);
+        serve_group(worker, request, bytes);
         return {};
     }
-    return Responder(request).serve(bytes);
+    return Responder(worker, request).serve(bytes);
 }
 
 Verdict Responder::serve(std::byte* bytes) noexcept {
@@ -51,61 +51,78 @@ Verdict Responder::serve(std::byte* bytes) noexcept {
     return moved ? commit() : memory_gone();
 }
 
-void Responder::serve_group(const Request& request, std::byte* bytes) noexcept {
-    const auto* members = engine().groups.members(request.group);
+void Responder::serve_group(Worker& worker, const Request& request, std::byte* bytes) noexcept {
+    const auto* members = worker.core.groups.members(request.group);
     if (members == nullptr) return;
     Request copy = request;
-    for (const QueuePair* member : *members) {
+    for (const QpContext* member : *members) {
         const PortId port = member->device().port();
         copy.destination = queue_address(port, member->number());
         const PortId source = port_of(request.source);
         const bool same_link = source == wire_port ? member->device().is_on_wire() : (port ^ source) < ethernet_port;
-        if (same_link && !(copy.destination == request.source && member->blocks_own_multicast())) serve(copy, bytes);
+        if (same_link && !(copy.destination == request.source && member->blocks_own_multicast())) serve(worker, copy, bytes);
     }
 }
 
-std::optional<std::uint32_t> Responder::domain_of_repeat(const ResponderRecord& record,
-                                                         const Request& request) noexcept {
-    if (vet(record, request) != Objection::none) return std::nullopt;
-    if (request.transport != Transport::xrc) return record.domain;
-    const SharedQueueRecord& queue = engine().link->shared_queue_record(index_of(request.srq_number));
-    return vet(record, queue, request) == Objection::none ? std::optional(queue.domain) : std::nullopt;
+bool Responder::needs_all_workers(const Worker& worker, const Request& request) noexcept {
+    if (request.has(Request::with_invalidate)) return true;
+    const QpContext* target = worker.core.queues.find_qp(qpn_of(request.destination));
+    const bool is_for_first = request.transport == Transport::xrc || qpn_of(request.destination) == multicast_qpn;
+    if (is_for_first && !worker.shares_lock_with(worker.core.workers.first())) return true;
+    return target != nullptr && !worker.shares_lock_with(target->worker());
+}
+
+void Responder::replay(Worker& worker, const ProxyEntry& entry) noexcept {
+    const std::uint32_t qpn = qpn_of(entry.request.destination);
+    const QpContext* target = worker.core.queues.find_qp(qpn);
+    if (target != nullptr && target->state() == IBV_QPS_ERR) return;  // An earlier entry has overrun its queue.
+    if (entry.establishes) QpContext::raise_on_handles(worker.core, qpn, IBV_EVENT_COMM_EST);
+    Responder responder(worker, entry.request);
+    responder.by_proxy_ = entry.placed;
+ responder.claimed_ = entry.claimed;
+    if (responder.admit().accepted() && entry.placed) responder.commit();
+}
+
+std::optional<std::uint32_t> Responder::domain_of_repeat(const Core& core, const ResponderRecord& record, const Request& read) noexcept {
+    Request in_sequence = read;
+    in_sequence.offset = static_cast<std::uint32_t>(record.position);
+    in_sequence.total = 0;
+    if (vet(record, in_sequence) != Objection::none) return std::nullopt;
+    std::uint32_t domain = record.domain;
+    if (read.transport == Transport::xrc) {
+        const SharedQueueRecord& queue = core.queues.srq_record(read.srq_number);
+        if (vet(record, queue, read) != Objection::none) return std::nullopt;
+        domain = queue.domain;
+    }
+    const bool allowed = read.total == 0 || check_key(core.keys.record(read.key), remote_use(read, domain)) == KeyFault::none;
+    return allowed ? std::optional(domain) : std::nullopt;
+}
+
+void Responder::fail_connection(const Core& core, std::uint32_t qpn, Outcome outcome) noexcept {
+    if (const auto record = core.fabric->foreign_record(qpn).record) QpContext::fail_handles(core, *record, qpn, event_for(outcome));
 }
 
 Verdict Responder::admit() noexcept {
     if (const Verdict verdict = find_target(); !verdict.accepted()) return verdict;
     if (!record_->established.load(std::memory_order_relaxed)) [[unlikely]] {
         record_->established = true;
-        QueuePair::raise_on_handles(qpn(), IBV_EVENT_COMM_EST);
+        QpContext::raise_on_handles(worker_.core, qpn(), IBV_EVENT_COMM_EST);
     }
     // A one-sided request for no bytes needs no key.
-    if (request_.operation != Operation::send && request_.total != 0) {
-        if (rarely(engine().inspector != nullptr)) check_remote_use();
+    if (request_.operation != Operation::send && request_.total != 0 && !by_proxy_) {
+        if (rarely(worker_.hooks != nullptr)) worker_.hooks->on_remote_use(request_);
         const KeyUse use = remote_use(request_, domain_);
-        if (!engine().keys.resolve(use, request_.offset, request_.length, memory_, qpn()))
-            return reject(Outcome::access_error, detail_of(engine().keys.diagnose(use)));
+        if (!worker_.core.keys.resolve(use, request_.offset, request_.length, memory_, qpn()))
+            return reject(nak(request_, Outcome::access_error, detail_of(worker_.core.keys.diagnose(use))));
         if (is_atomic(request_.operation) && !is_aligned_word(memory_, request_)) return object(Objection::misaligned);
     }
     if (rarely(request_.has(Request::unsolicited)) && !is_unsolicited()) return {Outcome::feature_mismatch};
     return request_.needs_receive() && !is_unsolicited() ? admit_receive() : Verdict{};
 }
 
-void Responder::check_remote_use() const noexcept {
-    check::Checker* checker = engine().inspector->checker();
-    if (checker == nullptr) return;
-    checker->regions.catch_up();
-    checker->regions.vet({request_.remote_address, request_.total, request_.key}, "a peer's request", nullptr);
-}
 
-inline bool Responder::is_unsolicited() const noexcept {
-    return request_.transport == Transport::srd && request_.operation == Operation::write &&
-           target_->options().unsolicited_writes;
-}
+inline bool Responder::is_unsolicited() const noexcept { return nic::is_unsolicited(*record_, request_); }
 
-// One sender's mistake must not cut off all the others.
-inline bool Responder::outlives_errors() const noexcept {
-    return request_.transport == Transport::dc || on_efa(request_);
-}
 
 inline bool Responder::hold_in_completion(const std::byte* bytes) noexcept {
     payload_held_ = request_.operation == Operation::send && target_ != nullptr &&
@@ -118,18 +135,22 @@ inline bool Responder::hold_in_completion(const std::byte* bytes) noexcept {
 
 Verdict Responder::memory_gone() noexcept {
     explain(memory_gone_cause, qpn());
-    return request_.operation == Operation::send ? fail_receive(IBV_WC_LOC_PROT_ERR, Outcome::operation_error)
-                                                 : reject(Outcome::access_error, detail_of(KeyFault::gone));
+    return request_.operation == Operation::send ? fail_receive(IBV_WC_LOC_PROT_ERR, receive_is_unusable)
+                                                 : reject(nak(request_, Outcome::access_error, detail_of(KeyFault::gone)));
 }
 
 inline Verdict Responder::find_target() noexcept {
     if (request_.transport == Transport::xrc) return find_xrc_target();
-    QueuePair* target = engine().find_queue_pair(qpn());
+    QpContext* target = worker_.core.queues.find_qp(qpn());
     if (target == nullptr) [[unlikely]] {
         return object(Objection::closed);
     }
     record_ = &target->record();
-    if (const Objection objection = vet(*record_, request_); objection != Objection::none) return object(objection);
+    if (!by_proxy_) {
+        if (worker_.shares_lock_with(target->worker()) || target->worker().is_held_by_caller()) alone_.emplace(target->worker());
+        if (const Objection objection = vet(*record_, request_); objection != Objection::none) return object(objection);
+    }
+    ANYVERBS_ASSERT(target->worker().is_held_by_caller());
     shared_queue_ = target->shared_queue();
     receives_ = &target->receives();
     completions_ = &target->receive_completions();
@@ -145,7 +166,7 @@ inline Verdict Responder::find_target() noexcept {
 // Long messages of several initiators may be under way at once.
 Verdict Responder::find_receive_of_initiator() noexcept {
     try {
-        held_ = &shared_queue_->held_through(qpn_of(request_.source), request_.key);
+        held_ = &shared_queue_->held_through(qpn_of(request_.source), request_.attempt);
     } catch (const std::bad_alloc&) {
         return {Outcome::dropped};
     }
@@ -155,21 +176,18 @@ Verdict Responder::find_receive_of_initiator() noexcept {
 }
 
 Verdict Responder::find_xrc_target() noexcept {
-    Link& link = *engine().link;
-    if (node_of(qpn()) == engine().node) {
-        record_ = &link.queue_pair_record(index_of(qpn()));
-    } else {
-        auto [record, pending] = link.foreign_record(qpn());
-        if (!record) return pending ? Verdict{Outcome::busy} : object(Objection::closed);
-        foreign_ = std::move(record);
-        record_ = foreign_.get();
-    }
-    Objection objection = vet(*record_, request_);
+    Core& core = worker_.core;
+    if (!by_proxy_) alone_.emplace(core.workers.first());
+    auto [record, pending] = core.fabric->foreign_record(qpn());
+    if (!record) return pending ? Verdict{Outcome::busy} : object(Objection::closed);
+    record_ = record.get();
+    if (!core.queues.owns(qpn())) foreign_ = std::move(record);
+    Objection objection = by_proxy_ ? Objection::none : vet(*record_, request_);
     if (objection != Objection::none) return object(objection);
-    shared_queue_ = engine().find_shared_queue(request_.srq_number);
+    shared_queue_ = core.queues.find_srq(request_.srq_number);
     objection = shared_queue_ == nullptr
                     ? Objection::other_xrc_domain
-                    : vet(*record_, link.shared_queue_record(index_of(request_.srq_number)), request_);
+                    : vet(*record_, core.queues.srq_record(request_.srq_number), request_);
     if (objection != Objection::none) return object(objection);
     receives_ = &shared_queue_->receives();
     completions_ = shared_queue_->completions();
@@ -184,30 +202,35 @@ Verdict Responder::find_xrc_target() noexcept {
 }
 
 inline Verdict Responder::admit_receive() noexcept {
-    if (*held_ == no_receive) {
-        *held_ = receives_->take();
+    if (*held_ == no_receive || rarely(claimed_ != no_receive)) {
+        if (claimed_ == no_receive) {
+            *held_ = receives_->take();
+        } else {
+            receives_->take(claimed_);
+            if (const std::uint32_t abandoned = std::exchange(*held_, claimed_); abandoned != no_receive) receives_->put_back(abandoned);
+        }
         if (*held_ == no_receive) return find_no_receive();
         if (shared_queue_ != nullptr) shared_queue_->check_limit();
-        if (Inspector* inspector = engine().inspector; rarely(inspector != nullptr)) {
-            const ibv_wc_status status =
-                inspector->on_receive(completions_->device(), target_, *receives_, *held_, request_);
-            if (status != IBV_WC_SUCCESS) return fail_receive(status, Outcome::operation_error);
+        if (Hooks* hooks = worker_.hooks; rarely(hooks != nullptr)) {
+            const Device& device = target_ != nullptr ? target_->device() : shared_queue_->device();
+            const ibv_wc_status status = hooks->on_receive(device, target_, *receives_, *held_, request_);
+            if (status != IBV_WC_SUCCESS) return fail_receive(status, receive_is_unusable);
         }
     }
-    if (request_.operation != Operation::send) return {};
+    if (request_.operation != Operation::send || by_proxy_) return {};
 
     Receive& receive = receives_->at(*held_);
-    if (std::uint64_t{request_.total} + header_room(request_) > receive.capacity()) [[unlikely]] {
+    if (!match_receive(request_, receive.entries())) [[unlikely]] {
         explain("qp {:#x}: a message of {} bytes{} from qp {:#x} does not fit its receive of {}. Post longer receives",
                 qpn(), request_.total + header_room(request_),
                 request_.transport == Transport::ud ? ", with 40 for the GRH," : "", qpn_of(request_.source),
-                receive.capacity());
-        return fail_receive(IBV_WC_LOC_LEN_ERR, Outcome::invalid_request, receive_too_short);
+                length_of(receive.entries()));
+        return fail_receive(IBV_WC_LOC_LEN_ERR, receive_is_too_short);
     }
-    if (!engine().keys.resolve(receive.entries(), shared_queue_ != nullptr ? shared_queue_->domain() : domain_,
+    if (!worker_.core.keys.resolve(receive.entries(), receives_->list().domain,
                                IBV_ACCESS_LOCAL_WRITE, request_.offset + header_room(request_), request_.length,
                                memory_, qpn())) [[unlikely]] {
-        return fail_receive(IBV_WC_LOC_PROT_ERR, Outcome::operation_error);
+        return fail_receive(IBV_WC_LOC_PROT_ERR, receive_is_unusable);
     }
     return {};
 }
@@ -215,21 +238,28 @@ inline Verdict Responder::admit_receive() noexcept {
 Verdict Responder::find_no_receive() noexcept {
     if (request_.transport == Transport::xrc || request_.transport == Transport::dc) shared_queue_->reclaim_abandoned();
     if (!is_reliable(request_.transport)) target_->note_no_receive(qpn_of(request_.source));
-    return {Outcome::not_ready, record_->rnr_timer};
+    return {Outcome::not_ready, {record_->rnr_timer}};
 }
 
 Verdict Responder::commit() noexcept {
     // Its owner does not wait for us before it resets or destroys an XRC target.
     if (foreign_ && vet(*record_, request_) != Objection::none) return {Outcome::dropped};
-    advance(*record_, request_);
+    if (!by_proxy_) advance(*record_, request_);
     return request_.is_last() && request_.needs_receive() ? complete_receive() : Verdict{};
 }
 
 inline Verdict Responder::complete_receive() noexcept {
-    if (request_.has(Request::with_invalidate) && !mlx5::invalidate_key(request_.immediate, domain_, qpn(), true)) {
-        return reject(Outcome::invalid_request);
+    if (rarely(request_.has(Request::with_invalidate))) {
+        const Exclusive all(worker_.core, std::try_to_lock);
+        ANYVERBS_ASSERT(all || by_proxy_);
+        if (all && !worker_.core.keys.invalidate(request_.immediate, domain_, qpn(), true)) return reject(nak(request_, Outcome::invalid_request));
     }
-    count_arrival(target_, request_);
+    if (target_ != nullptr) {
+        count_arrival(*target_, request_);
+    } else {
+        ++worker_.counters.receives;
+        worker_.counters.receive_bytes += request_.total;
+    }
     const auto fill = [&](ibv_wc& wc, Origin& origin) {
         describe_arrival(request_, *record_, wc, origin);
         origin.unsolicited = is_unsolicited();
@@ -239,7 +269,7 @@ inline Verdict Responder::complete_receive() noexcept {
                                            : receives_->complete(release_receive(), *completions_,
                                                                  request_.has(Request::solicited), fill);
     if (reported) return {};
-    QueuePair::fail_handles(*record_, qpn(), IBV_EVENT_QP_FATAL);
+    QpContext::fail_handles(worker_.core, *record_, qpn(), IBV_EVENT_QP_FATAL);
     return {Outcome::operation_error};
 }
 
@@ -255,34 +285,28 @@ Verdict Responder::object(Objection objection) noexcept {
         explain("qp {:#x} {} a request from qp {:#x}: {}", qpn(),
                 objection < Objection::other_dc_key ? "drops" : "refuses", qpn_of(request_.source), cause.view());
         // On one host the requester has found it.
-        if (objection == Objection::other_mtu && port_of(request_.source) == wire_port)
-            check::report_disagreement(qpn(), cause.view());
+        if (objection == Objection::other_mtu && port_of(request_.source) == wire_port && worker_.hooks != nullptr) worker_.hooks->on_disagreement(qpn(), cause.view());
     }
-    if (objection == Objection::other_dc_key) return {Outcome::access_error, detail_of(objection)};
-    if (objection == Objection::unknown_sender) return {Outcome::unknown_sender};
-    if (objection >= Objection::other_mtu) return reject(Outcome::invalid_request, detail_of(objection));
-    const QueuePair* target = engine().find_queue_pair(qpn());
-    const bool answers = request_.transport == Transport::srd &&
-                         (target == nullptr || target->device().condition() == Condition::active);
-    return {answers ? Outcome::no_such_queue : Outcome::dropped};
+    const Verdict verdict = verdict_on(request_, objection);
+    if (is_fatal(objection)) return reject(verdict);
+    const QpContext* target = worker_.core.queues.find_qp(qpn());
+    const bool is_silent = verdict.outcome == Outcome::no_such_queue && target != nullptr && target->device().condition() != Condition::active;
+    return is_silent ? Verdict{Outcome::dropped} : verdict;
 }
 
-Verdict Responder::reject(Outcome outcome, std::uint8_t detail) noexcept {
-    if (!is_reliable(request_.transport)) return {Outcome::dropped};
-    if (!outlives_errors()) {
-        QueuePair::fail_handles(*record_, qpn(),
-                                outcome == Outcome::access_error ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR);
-    }
-    return {outcome, detail};
+Verdict Responder::reject(Verdict verdict) noexcept {
+    if (is_reliable(request_.transport) && !outlives_errors(request_)) QpContext::fail_handles(worker_.core, *record_, qpn(), event_for(verdict.outcome));
+    return verdict;
 }
 
 // The completion tells the program, so there is no event.
-Verdict Responder::fail_receive(ibv_wc_status status, Outcome outcome, std::uint8_t detail) noexcept {
+Verdict Responder::fail_receive(ibv_wc_status status, Verdict verdict) noexcept {
     const std::uint32_t index = release_receive();
     if (target_ != nullptr) target_->note_error("receive", receives_->at(index).wr_id, status);
-    receives_->fail(index, *completions_, status, qpn());
-    if (!outlives_errors()) QueuePair::fail_handles(*record_, qpn(), std::nullopt);
-    return {outcome, detail};
+    ++worker_.counters.errors;
+ receives_->fail(index, *completions_, status, qpn());
+    if (!outlives_errors(request_)) QpContext::fail_handles(worker_.core, *record_, qpn(), std::nullopt);
+    return verdict;
 }
 
 }  // namespace anyverbs::nic

@@ -1,4 +1,4 @@
-// A run of short RC sends from one queue pair, served in one turn of the engine. Responder::serve_at_once() has vetted
+// A run of short RC sends from one queue pair, served in one turn of a worker. Responder::serve_at_once() has vetted
 // the first. The target's state, rights and keys cannot change during the turn, so they are not checked again.
 #pragma once
 
@@ -7,8 +7,6 @@
 #include <cstdint>
 #include <cstring>
 
-#include "nic/engine.hpp"
-#include "nic/objects/queue_pair.hpp"
 #include "nic/transport/arrival.hpp"
 
 namespace anyverbs::nic {
@@ -16,15 +14,15 @@ namespace anyverbs::nic {
 class SendRun {
 public:
     // Whether a run can follow a send that serve_at_once() has just accepted.
-    static bool can_follow(const Request& first) noexcept {
-        QueuePair& target = *engine().find_queue_pair(qpn_of(first.destination));
-        return first.transport == Transport::rc && receives_plainly(target) && target.own_receives().has_fetched() &&
+    static bool can_follow(const Worker& worker, const Request& first) noexcept {
+        QpContext& target = *worker.core.queues.find_qp(qpn_of(first.destination));
+        return first.transport == Transport::rc && target.receives_plainly() && target.own_receives().has_fetched() &&
                target.record().mtu == first.mtu;
     }
 
-    // Inlined, it would leave the model in pieces, to be put together again for each message.
-    [[gnu::noinline]] explicit SendRun(const Request& first) noexcept
-        : target_(*engine().find_queue_pair(qpn_of(first.destination))),
+    // Not inlined, so that the compiler keeps `model_` whole in memory, from where each completion is one copy.
+    [[gnu::noinline]] SendRun(const Worker& worker, const Request& first) noexcept
+        : target_(*worker.core.queues.find_qp(qpn_of(first.destination))),
           completions_(target_.receive_completions()),
           kind_(kind_of(first)),
           source_(first.source),
@@ -49,8 +47,8 @@ public:
         const ibv_sge* entry = receives.next_entry();
         if (rarely(entry == nullptr || head.length - 1 >= entry->length)) return false;
         if (rarely(key_ == nullptr || entry->lkey != key_->key)) {
-            if (engine().keys.find_plain(*entry, target_.domain(), IBV_ACCESS_LOCAL_WRITE) == nullptr) return false;
-            key_ = &engine().keys.record(entry->lkey);
+            if (target_.worker().keys.find(*entry, target_.domain(), IBV_ACCESS_LOCAL_WRITE) == nullptr) return false;
+            key_ = &target_.core().keys.record(entry->lkey);
         }
         if (rarely(!key_->covers(entry->addr, entry->length) ||
                    !try_copy<copy_in_order>(to_pointer(key_->translate(entry->addr)), bytes, head.length)))
@@ -58,7 +56,7 @@ public:
 
         const Request request = whole_message(head, Operation::send);
         psn_ = request.next_psn();
-        count_arrival(&target_, request);
+        count_arrival(target_, request);
         receives.complete(receives.take_fetched(), completions_, request.has(Request::solicited),
                           [&](ibv_wc& wc, Origin&) {
                               const std::uint64_t wr_id = wc.wr_id;
@@ -79,8 +77,8 @@ private:
         return kind;
     }
 
-    QueuePair& target_;
-    CompletionQueue& completions_;
+    QpContext& target_;
+    CqContext& completions_;
     const KeyRecord* key_ = nullptr;  // Of the last receive.
     std::uint64_t kind_;
     QueueAddress source_;

@@ -4,8 +4,8 @@
 
 #include "nic/cm/local_transport.hpp"
 #include "nic/cm/mad.hpp"
-#include "nic/engine.hpp"
 #include "nic/inspect/capture/frames.hpp"
+#include "nic/transport/core.hpp"
 
 namespace anyverbs::nic::capture {
 namespace {
@@ -21,7 +21,7 @@ bool is_final(MessageKind kind) noexcept {
 // A message is recorded before it is sent. But only the listener knows both ends of a request, and so records that.
 class RecordedPeer final : public cm::Peer {
 public:
-    RecordedPeer(std::shared_ptr<cm::Peer> peer, File& file) noexcept : inner(std::move(peer)), file_(file) {}
+    RecordedPeer(std::shared_ptr<cm::Peer> peer, File& file, const QueueTable& queues) noexcept : inner(std::move(peer)), queues_(queues), file_(file) {}
 
     void catch_up() override { inner->catch_up(); }
 
@@ -37,7 +37,7 @@ public:
         Mad& connection = connections_[message.sender] = {.remote_qp = message.offer.qp_number};
         if (message.kind == MessageKind::reply) {
             connection.about = Mad::About::reply;
-            connection.transaction = transaction(engine().node, message.receiver);
+            connection.transaction = transaction(queues_.node(), message.receiver);
             return;
         }
         connection.about = Mad::About::request;
@@ -45,7 +45,7 @@ public:
         connection.service_id = cm::service_id_of(message.space, message.destination.port());
         connection.source_port = message.source.port();
         connection.is_xrc = message.qp_type == IBV_QPT_XRC_SEND || message.qp_type == IBV_QPT_XRC_RECV;
-        record(connection, message, node_, engine().node);
+        record(connection, message, node_, queues_.node());
     }
 
     const std::shared_ptr<cm::Peer> inner;
@@ -57,7 +57,7 @@ private:
     }
 
     void record_sent(const Message& message) noexcept {
-        const std::uint32_t own = engine().node;
+        const std::uint32_t own = queues_.node();
         const auto known = connections_.find(message.receiver);
         Mad mad = known != connections_.end()
                       ? known->second
@@ -86,6 +86,7 @@ private:
                                     .payload = bytes.data()});
     }
 
+    const QueueTable& queues_;
     File& file_;
     std::uint32_t node_ = 0;  // Until it has named one of its queue pairs.
     std::uint32_t next_psn_ = 0;
@@ -94,10 +95,10 @@ private:
 
 class RecordedTransport final : public cm::Transport, private cm::Receiver {
 public:
-    RecordedTransport(Engine& engine, File& file, cm::Receiver& receiver)
-        : file_(file),
+    RecordedTransport(Core& core, File& file, cm::Receiver& receiver)
+        : queues_(core.queues), file_(file),
           receiver_(receiver),
-          inner_(make_local_transport(engine.settings.fabric, engine.reactor, *this)) {}
+          inner_(make_local_transport(core.settings.fabric, core.reactor, core.control.timers, *this)) {}
 
     std::unique_ptr<cm::Binding> bind(const cm::Service& service, cm::PortUse use, bool ipv6_only) override {
         return inner_->bind(service, use, ipv6_only);
@@ -133,11 +134,12 @@ private:
     std::shared_ptr<RecordedPeer> wrap(const std::shared_ptr<cm::Peer>& peer) {
         if (auto known = find(*peer)) return known;
         std::erase_if(peers_, [](const auto& entry) { return entry.second.expired(); });
-        auto recorded = std::make_shared<RecordedPeer>(peer, file_);
+        auto recorded = std::make_shared<RecordedPeer>(peer, file_, queues_);
         peers_[peer.get()] = recorded;
         return recorded;
     }
 
+    const QueueTable& queues_;
     File& file_;
     cm::Receiver& receiver_;
     std::unique_ptr<cm::Transport> inner_;
@@ -146,8 +148,8 @@ private:
 
 }  // namespace
 
-std::unique_ptr<cm::Transport> make_recorded_transport(Engine& engine, File& file, cm::Receiver& receiver) {
-    return std::make_unique<RecordedTransport>(engine, file, receiver);
+std::unique_ptr<cm::Transport> make_recorded_transport(Core& core, File& file, cm::Receiver& receiver) {
+    return std::make_unique<RecordedTransport>(core, file, receiver);
 }
 
 }  // namespace anyverbs::nic::capture

@@ -6,7 +6,7 @@
 #include "nic/cm/transport.hpp"
 
 namespace anyverbs::nic {
-class Engine;
+class Core;
 }
 
 namespace anyverbs::nic::capture {
@@ -14,6 +14,6 @@ namespace anyverbs::nic::capture {
 class File;
 
 // As cm::make_local_transport().
-std::unique_ptr<cm::Transport> make_recorded_transport(Engine& engine, File& file, cm::Receiver& receiver);
+std::unique_ptr<cm::Transport> make_recorded_transport(Core& core, File& file, cm::Receiver& receiver);
 
 }  // namespace anyverbs::nic::capture

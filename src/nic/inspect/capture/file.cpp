@@ -11,7 +11,7 @@
 #include <cerrno>
 #include <cstring>
 
-#include "nic/inspect/explain.hpp"
+#include "nic/base/explain.hpp"
 #include "settings/settings.hpp"
 
 // The calls that libc makes cancellation points go through syscall() here: our callers hold the engine's lock.

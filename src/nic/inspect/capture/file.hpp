@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "nic/base/system.hpp"
-#include "nic/number_table.hpp"
+#include "nic/base/zeroed_array.hpp"
 
 namespace anyverbs::nic::capture {
 

@@ -6,7 +6,8 @@
 #include <array>
 
 #include "nic/base/big_endian.hpp"
-#include "nic/roce/icrc.hpp"
+#include "nic/links/roce/icrc.hpp"
+#include "nic/protocol/gid.hpp"
 
 namespace anyverbs::nic::capture {
 namespace {

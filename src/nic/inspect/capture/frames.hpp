@@ -8,7 +8,7 @@
 #include <span>
 
 #include "nic/inspect/capture/file.hpp"
-#include "nic/roce/packet.hpp"
+#include "nic/links/roce/packet.hpp"
 
 namespace anyverbs::nic::capture {
 

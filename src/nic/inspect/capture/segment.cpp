@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "nic/roce/flow.hpp"
+#include "nic/links/roce/flow.hpp"
 #include "nic/transport/describe.hpp"
 
 namespace anyverbs::nic::capture {
@@ -10,7 +10,7 @@ namespace anyverbs::nic::capture {
 using roce::Kind;
 using roce::Packet;
 
-Segment::Segment(File& file, const QueuePair& owner, const Work& work, const Ticket& ticket) noexcept
+Segment::Segment(File& file, const QpContext& owner, const Work& work, const Ticket& ticket) noexcept
     : frames_(file),
       owner_(owner),
       work_(const_cast<Work&>(work)),  // It is only read, though resolve_work() does not promise that.

@@ -8,17 +8,17 @@
 
 #include "nic/inspect/capture/frames.hpp"
 #include "nic/transport/link.hpp"
-#include "nic/transport/work.hpp"
+#include "nic/protocol/work.hpp"
 
 namespace anyverbs::nic {
-class QueuePair;
+class QpContext;
 }
 
 namespace anyverbs::nic::capture {
 
 class Segment {
 public:
-    Segment(File& file, const QueuePair& owner, const Work& work, const Ticket& ticket) noexcept;
+    Segment(File& file, const QpContext& owner, const Work& work, const Ticket& ticket) noexcept;
 
     void record_request(const Request& request) noexcept;
     // `response` is what the segment has fetched, or null if that is in place. `messages` counts those accepted.
@@ -33,7 +33,7 @@ private:
     const std::byte* payload(std::uint32_t offset, std::uint32_t length, const std::byte* response) noexcept;
 
     Frames frames_;
-    const QueuePair& owner_;
+    const QpContext& owner_;
     Work& work_;
     Ticket ticket_;
     std::uint32_t peer_;
@@ -41,7 +41,7 @@ private:
     bool ends_message_;
     std::uint32_t first_;  // Places of packets in the message.
     std::uint32_t end_;
-    std::array<std::byte, std::max<std::size_t>(roce::longest_payload, efa_profile.max_datagram)> payload_;
+    std::array<std::byte, std::max<std::size_t>(roce::longest_payload, longest_datagram)> payload_;
 };
 
 }  // namespace anyverbs::nic::capture

@@ -1,6 +1,5 @@
 #include "nic/inspect/check/checker.hpp"
 
-#include "nic/engine.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/queue_pair.hpp"
 
@@ -35,7 +34,7 @@ void Checker::on_closing(const Context& context) {
 }
 
 void Checker::on_exit() {
-    const auto& contexts = engine().contexts();
+    const auto& contexts = registry.contexts;
     for (Context* context = contexts.first(); context != nullptr; context = contexts.after(*context))
         report_unacknowledged(*context);
     handles.report_leaks(nullptr);
@@ -45,7 +44,7 @@ void Checker::on_exit() {
 void Checker::leave_parent() noexcept {
     findings.leave_parent();
     handles.leave_parent();
-    engine().for_each_queue_pair([this](QueuePair& queue_pair) { sends.forget(queue_pair); });
+    registry.for_each_queue_pair([this](QueuePair& queue_pair) { sends.forget(queue_pair); });
     receives.forget_all();
 }
 

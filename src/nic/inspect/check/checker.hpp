@@ -11,15 +11,15 @@
 #include "nic/inspect/check/regions.hpp"
 #include "nic/inspect/check/sends.hpp"
 #include "nic/inspect/check/stacks.hpp"
+#include "nic/objects/context.hpp"
+#include "nic/objects/queue_pair.hpp"
 
 namespace anyverbs::nic::check {
 
-// After so long, nobody is going to acknowledge an event.
-inline constexpr std::uint64_t patience_for_events_ns = 2'000'000'000;
 
 class Checker {
 public:
-    explicit Checker(const settings::Settings& settings) : findings(settings) { instance = this; }
+    explicit Checker(Registry& of) : registry(of), core(of.core), findings(core.settings) { instance = this; }
 
     // Without the lock. Null without --check.
     static Checker* if_any() noexcept { return instance; }
@@ -46,6 +46,8 @@ public:
     void on_exit();
     void leave_parent() noexcept;
 
+    Registry& registry;
+    Core& core;
     Findings findings;
     Stacks stacks;
     Handles handles{*this};

@@ -7,7 +7,7 @@
 #include <unordered_set>
 
 #include "nic/inspect/check/printer.hpp"
-#include "nic/inspect/explain.hpp"
+#include "nic/base/explain.hpp"
 #include "settings/settings.hpp"
 
 namespace anyverbs::nic::check {

@@ -54,7 +54,7 @@ private:
         const Stack* destroyed = nullptr;
     };
     struct FreeStorage {
-        void operator()(void* storage) const noexcept { ::operator delete(storage); }
+        void operator()(void* storage) const noexcept { std::free(storage); }
     };
 
     static std::size_t place_of(const void* handle) noexcept {

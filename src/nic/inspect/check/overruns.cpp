@@ -7,7 +7,7 @@ namespace anyverbs::nic::check {
 
 void Overruns::on_created(QueuePair& queue_pair, const ibv_qp_cap& wanted) {
     const ibv_qp& verbs = *queue_pair.verbs();
-    SharedReceiveQueue* shared = queue_pair.shared_queue();
+    auto* shared = static_cast<SharedReceiveQueue*>(queue_pair.shared_queue());
     const std::uint32_t receives = shared == nullptr && verbs.recv_cq != nullptr ? wanted.max_recv_wr : 0;
     const bool one_queue = verbs.send_cq == verbs.recv_cq;
     if (verbs.send_cq != nullptr && queue_pair.qp_kind() != QpKind::dc_target)
@@ -20,7 +20,8 @@ void Overruns::on_created(QueuePair& queue_pair, const ibv_qp_cap& wanted) {
 
 void Overruns::add(CompletionQueue& queue, const Object& user, std::uint32_t depth, QueuePair& cause) {
     Load& load = loads_[&queue];
-    if (!load.depths.emplace(&user, depth).second) return;
+    if (!load.users.insert(&user).second) return;
+ users_[&user][&queue] = depth;
     load.depth += depth;
     if (load.depth <= static_cast<std::uint64_t>(queue.handle.cqe) || queue.ignores_overrun()) return;
     checker_.findings.add(
@@ -34,14 +35,16 @@ void Overruns::add(CompletionQueue& queue, const Object& user, std::uint32_t dep
 
 void Overruns::on_destroyed(const Object& object) noexcept {
     if (object.kind() == ObjectKind::completion_queue) loads_.erase(&static_cast<const CompletionQueue&>(object));
-    if (object.kind() != ObjectKind::queue_pair && object.kind() != ObjectKind::shared_receive_queue) return;
-    for (auto& [queue, load] : loads_) {
-        if (const auto gone = load.depths.extract(&object)) load.depth -= gone.mapped();
+    const auto gone = users_.extract(&object);
+    if (!gone) return;
+    for (const auto& [queue, depth] : gone.mapped()) {
+        // A shared receive queue can outlive a completion queue that it has fed.
+        if (const auto load = loads_.find(queue); load != loads_.end() && load->second.users.erase(&object) != 0) load->second.depth -= depth;
     }
 }
 
 void Overruns::vet(QueuePair& sender, std::uint32_t owed, const Stack* posted) noexcept {
-    CompletionQueue& queue = sender.send_completions();
+    auto& queue = static_cast<CompletionQueue&>(sender.send_completions());
     if (owed <= static_cast<std::uint32_t>(queue.handle.cqe) || queue.ignores_overrun() || queue.is_exported()) return;
     checker_.findings.add(
         Severity::error, FindingKind::cq_overrun,

@@ -8,6 +8,8 @@
 #include <unordered_map>
 
 #include "nic/inspect/check/findings.hpp"
+#include "nic/protocol/responder_record.hpp"
+#include <unordered_set>
 
 namespace anyverbs::nic {
 class CompletionQueue;
@@ -35,13 +37,16 @@ private:
     struct Load {
         std::uint32_t owed = 0;
         std::uint64_t depth = 0;
-        std::map<const Object*, std::uint32_t> depths;  // Of queue pairs and shared receive queues.
-    };
+        std::unordered_set<const Object*> users;
+        };
+    // What a queue pair or a shared receive queue adds to the load of each completion queue.
+    using Depths = std::map<const CompletionQueue*, std::uint32_t>;
 
     void add(CompletionQueue& queue, const Object& user, std::uint32_t depth, QueuePair& cause);
 
     Checker& checker_;
     std::unordered_map<const CompletionQueue*, Load> loads_;
+    std::unordered_map<const Object*, Depths> users_;
 };
 
 }  // namespace anyverbs::nic::check

@@ -1,8 +1,8 @@
 #include "nic/inspect/check/peers.hpp"
 
-#include "nic/engine.hpp"
 #include "nic/inspect/check/checker.hpp"
 #include "nic/objects/queue_pair.hpp"
+#include <memory>
 
 namespace anyverbs::nic::check {
 namespace {
@@ -14,7 +14,7 @@ bool has_visible_peer(const QueuePair& owner) noexcept {
 // Null unless it is connected to the owner.
 std::shared_ptr<ResponderRecord> record_of_peer(const QueuePair& owner) noexcept {
     const std::uint32_t peer = owner.attributes().dest_qp_num;
-    auto record = engine().link->foreign_record(peer).record;
+    auto record = owner.core().fabric->foreign_record(peer).record;
     // Pairs with the release store that opens the gate.
     const bool connected =
         record && record->gate.load(std::memory_order_acquire) == queue_address(owner.path().destination, peer) &&
@@ -74,13 +74,11 @@ bool compare_read_depth(Checker& checker, QueuePair& owner, const Stack* posted)
     return true;
 }
 
-void report_disagreement(std::uint32_t qpn, std::string_view cause) noexcept {
-    Checker* checker = Checker::if_any();
-    if (checker == nullptr) return;
-    const QueuePair* owner = engine().find_queue_pair(qpn);
-    checker->findings.add(
+void report_disagreement(Checker& checker, std::uint32_t qpn, std::string_view cause) noexcept {
+    const auto* owner = static_cast<const QueuePair*>(checker.core.queues.find_qp(qpn));
+    checker.findings.add(
         Severity::error, FindingKind::peer_mismatch,
-        {{"created", owner != nullptr ? checker->handles.creation_of(owner->handle_address()) : nullptr}},
+        {{"created", owner != nullptr ? checker.handles.creation_of(owner->handle_address()) : nullptr}},
         "qp {:#x} and its peer disagree: {}", qpn, cause);
 }
 

@@ -11,6 +11,8 @@
 #include "nic/base/system.hpp"
 #include "nic/inspect/check/findings.hpp"
 #include "nic/inspect/check/symbols.hpp"
+#include "nic/base/threads.hpp"
+#include <algorithm>
 
 namespace anyverbs::nic::check {
 namespace {

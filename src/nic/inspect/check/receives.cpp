@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "nic/engine.hpp"
 #include "nic/inspect/check/checker.hpp"
-#include "nic/inspect/diagnosis.hpp"
-#include "nic/transport/receive_queue.hpp"
+#include "nic/transport/diagnosis.hpp"
+#include "nic/queues/receive_queue.hpp"
+#include "nic/objects/memory_objects.hpp"
 
 namespace anyverbs::nic::check {
 
@@ -42,7 +42,7 @@ void Receives::note(ReceiveQueue& queue, std::uint32_t index, std::uint32_t scra
 
 std::optional<Receives::Buffers::iterator> Receives::claim(const ibv_sge& entry, std::uint64_t wr_id,
                                                            const Stack* posted) {
-    const KeyRecord& key = engine().keys.record(entry.lkey);
+    const KeyRecord& key = checker_.core.keys.record(entry.lkey);
     if (entry.length == 0 || key.key != entry.lkey || key.kind != KeyKind::region) return std::nullopt;
     const std::uint64_t start = key.translate(entry.addr);
     const auto next = buffers_.lower_bound(start + entry.length);
@@ -93,7 +93,7 @@ void Receives::on_taken(ReceiveQueue& queue, std::uint32_t index, const Request&
         for (const ibv_sge& entry : queue.at(index).entries()) checker_.regions.vet(entry, "a receive", note.posted);
         for (const auto buffer : note.buffers) {
             const std::optional<Loss>& loss = buffer->second.deregistration;
-            if (!loss || engine().keys.record(loss->key).key == loss->key) continue;
+            if (!loss || checker_.core.keys.record(loss->key).key == loss->key) continue;
             checker_.findings.add(Severity::error, FindingKind::region_in_use, {{"posted", note.posted}, loss->place()},
                                   "qp {:#x}: a message has come for the receive with wr_id {}, and lkey {:#x} was "
                                   "deregistered while that was posted. Destroy or flush the queue pair first",

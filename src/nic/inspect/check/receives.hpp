@@ -8,7 +8,8 @@
 #include <vector>
 
 #include "nic/inspect/check/regions.hpp"
-#include "nic/transport/request.hpp"
+#include "nic/protocol/request.hpp"
+#include <optional>
 
 namespace anyverbs::nic {
 class ReceiveQueue;

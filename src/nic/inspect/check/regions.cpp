@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "nic/engine.hpp"
 #include "nic/inspect/call.hpp"
 #include "nic/inspect/check/checker.hpp"
 
@@ -13,9 +12,9 @@ constexpr std::size_t most_losses_in_region = 64;
 
 }  // namespace
 
-bool Loss::touches(const ibv_sge& entry) const noexcept {
+bool Loss::touches(const KeyTable& keys, const ibv_sge& entry) const noexcept {
     if (entry.lkey != key || entry.length == 0) return false;
-    const std::uint64_t start = engine().keys.record(key).translate(entry.addr);
+    const std::uint64_t start = keys.record(key).translate(entry.addr);
     return is_deregistration || (start < address + length && address < start + entry.length);
 }
 
@@ -55,7 +54,7 @@ void Regions::vet_stale(const ibv_sge& entry, const char* user, const Stack* pos
     const auto found = stale_.find(entry.lkey);
     if (found == stale_.end()) return;
     const auto loss =
-        std::ranges::find_if(found->second, [&](const Loss& candidate) { return candidate.touches(entry); });
+        std::ranges::find_if(found->second, [&](const Loss& candidate) { return candidate.touches(checker_.core.keys, entry); });
     if (loss == found->second.end()) return;
     checker_.findings.add(
         Severity::error, FindingKind::stale_region,

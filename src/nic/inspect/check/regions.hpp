@@ -12,7 +12,9 @@
 #include "nic/base/page_pool.hpp"
 #include "nic/inspect/check/findings.hpp"
 #include "nic/inspect/check/stacks.hpp"
-#include "nic/memory/key_record.hpp"
+#include "nic/protocol/key_record.hpp"
+#include "nic/memory/key_table.hpp"
+#include "nic/protocol/responder_record.hpp"
 
 namespace anyverbs::nic::check {
 
@@ -28,7 +30,7 @@ struct Loss {
     const Stack* registered;
     bool is_deregistration;
 
-    [[nodiscard]] bool touches(const ibv_sge& entry) const noexcept;
+    [[nodiscard]] bool touches(const KeyTable& keys, const ibv_sge& entry) const noexcept;
     [[nodiscard]] Place place() const noexcept { return {is_deregistration ? "deregistered" : "unmapped", stack}; }
 };
 

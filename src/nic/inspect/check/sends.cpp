@@ -2,11 +2,10 @@
 
 #include <algorithm>
 
-#include "nic/engine.hpp"
 #include "nic/inspect/check/checker.hpp"
 #include "nic/inspect/check/digest.hpp"
 #include "nic/inspect/check/peers.hpp"
-#include "nic/inspect/diagnosis.hpp"
+#include "nic/transport/diagnosis.hpp"
 #include "nic/objects/queue_pair.hpp"
 
 namespace anyverbs::nic::check {
@@ -25,7 +24,7 @@ bool has_entries(const Work& work) noexcept {
     std::uint64_t digest = 0;
     for (const ibv_sge& entry : work.entries()) {
         if (entry.length == 0) continue;
-        const std::byte* bytes = engine().keys.find_plain(entry, owner.domain(), 0);
+        const std::byte* bytes = owner.worker().keys.find(entry, owner.domain(), 0);
         if (bytes == nullptr || !add_to_digest(digest, bytes, entry.length)) return std::nullopt;
     }
     return digest;
@@ -52,11 +51,14 @@ void Sends::on_posted(QueuePair& owner, std::uint32_t first) {
     checker_.regions.catch_up();
     Queue* queue = find(owner);
     if (queue == nullptr) {
-        queue = &queues_.try_emplace(&owner, Queue{&owner, &checker_.overruns.owed_to(owner.send_completions())})
-                     .first->second;
-        queue->fetches = first;
+        std::uint32_t& owed = checker_.overruns.owed_to(static_cast<CompletionQueue&>(owner.send_completions()));
+ queue = &queues_[&owner];
+ queue->owner = &owner;
+ queue->owed = &owed;
+ queue->fetches = first;
     }
-    const Stack* stack = checker_.stacks.here();
+    if (!queue->linked()) working_.push_back(*queue);
+ const Stack* stack = checker_.stacks.here();
     for (std::uint32_t position = first; position != sends.posted(); ++position) {
         Work& work = sends.at(position);
         // On EFA, one that never ends keeps all later ones behind it.
@@ -105,6 +107,7 @@ bool Sends::may_start(QueuePair& owner, Work& work, std::uint32_t position, bool
             return false;
         posted->started = true;
         posted->arrivals = arrivals_at(owner);
+ posted->unmappings = unmappings_;
         if (posted->was_refused && has_entries(work)) {
             for (const ibv_sge& entry : work.entries())
                 checker_.regions.vet(entry, "a request that is sent again", posted->stack);
@@ -128,7 +131,8 @@ void Sends::on_verdict(const QueuePair& owner, const Work& work, std::uint32_t p
     Posted* posted = find(*queue, position);
     // The peer has not taken it, so its buffer will be read again.
     if (posted != nullptr && !verdict.accepted() && is_reliable(owner.transport())) {
-        posted->started = posted->watched = false;
+        if (posted->started && posted->unmappings != unmappings_) posted->digest.reset();
+ posted->started = posted->watched = false;
         posted->was_refused = true;
         posted->turn = turn_ - 1;
     }
@@ -144,14 +148,14 @@ void Sends::on_verdict(const QueuePair& owner, const Work& work, std::uint32_t p
 }
 
 void Sends::on_polled(const Completion& completion) noexcept {
-    QueuePair* owner = engine().find_queue_pair(completion.wc.qp_num);
+    auto* owner = static_cast<QueuePair*>(checker_.core.queues.find_qp(completion.wc.qp_num));
     if (owner == nullptr || !owner->send_queue().owns(completion)) return;
     Queue* queue = find(*owner);
     if (queue == nullptr) return;
     const bool succeeded = completion.wc.status == IBV_WC_SUCCESS;
     std::uint32_t left = completion.origin.slots;
     // EFA completes in any order. Of several with one wr_id, the program cannot tell which, and we take the oldest.
-    const bool unordered = owner->unordered() != nullptr;
+    const bool unordered = !owner->requester().keeps_order();
     for (std::size_t i = 0; left != 0 && i != queue->posted.size(); ++i) {
         Posted& posted = queue->posted[i];
         if (posted.polled || (unordered && posted.wr_id != completion.wc.wr_id)) continue;
@@ -166,7 +170,7 @@ void Sends::on_polled(const Completion& completion) noexcept {
     *queue.owed -= posted.signalled ? 1 : 0;
     const SendQueue& sends = queue.owner->send_queue();
     // If a message has come since, it may be the peer's reply. A later read may fill the same buffer, in good order.
-    if (!succeeded || !posted.digest || !posted.started ||
+    if (!succeeded || !posted.digest || !posted.started || posted.unmappings != unmappings_ ||
         queue.fetches - posted.position - 1 < sends.posted() - posted.position ||
         posted.arrivals != arrivals_at(*queue.owner) || sends.posted() - posted.position > sends.capacity())
         return;
@@ -199,14 +203,18 @@ void Sends::forget(const QueuePair& owner) noexcept {
 
 void Sends::on_loss(const Loss& loss) {
     // What the peer has already acknowledged is not outstanding. News of an unmapping may come from inside a requester.
-    if (loss.is_deregistration) engine().catch_up();
-    for (auto& entry : queues_) {
-        Queue& queue = entry.second;
-        if (queue.posted.empty()) continue;
-        queue.owner->for_each_unfinished([&](Work& work, std::uint32_t position) {
+    if (loss.is_deregistration) checker_.core.control.catch_up();
+    // What is mapped there next is no change to a buffer.
+    unmappings_ += loss.is_deregistration ? 0 : 1;
+    IntrusiveList<Queue> round;
+    round.take(working_);
+    while (Queue* listed = round.pop_front()) {
+        Queue& queue = *listed;
+        queue.owner->requester().for_each_unfinished([&](Work& work, std::uint32_t position) {
+            if (!queue.linked()) working_.push_back(queue);
             Posted* posted = find(queue, position);
             if (posted == nullptr || !has_entries(work) ||
-                std::ranges::none_of(work.entries(), [&](const ibv_sge& part) { return loss.touches(part); }))
+                std::ranges::none_of(work.entries(), [&](const ibv_sge& part) { return loss.touches(checker_.core.keys, part); }))
                 return;
             posted->digest.reset();
             if (!loss.is_deregistration && posted->started && !fetches(work.operation)) return;
@@ -217,12 +225,7 @@ void Sends::on_loss(const Loss& loss) {
                                   queue.owner->number(), loss.call, loss.key, name_of(work.operation),
                                   wr_id_text(work.wr_id).view());
         });
-        if (loss.is_deregistration) continue;
-        // What is mapped there next is no change to a buffer.
-        for (std::size_t i = 0; i != queue.posted.size(); ++i) {
-            if (queue.posted[i].started) queue.posted[i].digest.reset();
         }
-    }
 }
 
 }  // namespace anyverbs::nic::check

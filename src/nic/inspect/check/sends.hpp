@@ -10,8 +10,9 @@
 
 #include "nic/base/fifo.hpp"
 #include "nic/inspect/check/regions.hpp"
-#include "nic/objects/completion.hpp"
-#include "nic/transport/work.hpp"
+#include "nic/queues/completion.hpp"
+#include "nic/protocol/work.hpp"
+#include "nic/base/intrusive_list.hpp"
 
 namespace anyverbs::nic {
 class QueuePair;
@@ -41,6 +42,7 @@ private:
         const Stack* stack;
         std::uint64_t turn;      // In which it was posted.
         std::uint64_t arrivals;  // As arrivals_at() gave them when it started.
+        std::uint64_t unmappings;  // Their count at that time.
         std::uint32_t position;
         std::optional<std::uint64_t> digest;
         bool signalled;
@@ -49,7 +51,8 @@ private:
         bool was_refused = false;
         bool polled = false;
     };
-    struct Queue {
+    // It is listed from a post until a loss finds that it has nothing unfinished.
+    struct Queue : ListLink<Queue> {
         QueuePair* owner;
         std::uint32_t* owed;  // The signalled work of all that use its completion queue.
         Fifo<Posted> posted;
@@ -69,6 +72,8 @@ private:
 
     Checker& checker_;
     std::unordered_map<const QueuePair*, Queue> queues_;
+    IntrusiveList<Queue> working_;
+    std::uint64_t unmappings_ = 0;
     Queue* recent_ = nullptr;
     std::uint64_t turn_ = 0;
     std::uint64_t arrivals_ = 0;  // Messages that have taken a receive.

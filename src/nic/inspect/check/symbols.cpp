@@ -11,7 +11,9 @@
 #include <span>
 #include <utility>
 
-#include "nic/number_table.hpp"
+#include "nic/base/zeroed_array.hpp"
+#include <array>
+#include <string_view>
 
 #ifdef ANYVERBS_BACKTRACE_HEADER
 #include ANYVERBS_BACKTRACE_HEADER

@@ -1,6 +1,5 @@
 #include "nic/inspect/faults/late_datagram.hpp"
 
-#include "nic/engine.hpp"
 #include "nic/inspect/inspector.hpp"
 
 namespace anyverbs::nic {
@@ -13,14 +12,14 @@ bool LateDatagram::keep(const Work& work, const Transfer& transfer) noexcept {
 
 void LateDatagram::run() noexcept {
     if (!std::exchange(is_kept_, false)) return;
-    Engine& nic = engine();
-    QueuePair* owner = nic.find_queue_pair(qpn_of(request_.source));
-    Route* route = owner != nullptr ? nic.route_to(*owner, work_.path, qpn_of(request_.destination)) : nullptr;
+    
+    QpContext* owner = inspector_.core().queues.find_qp(qpn_of(request_.source));
+    Route* route = owner != nullptr ? owner->worker().route_to(*owner, work_.path, qpn_of(request_.destination)) : nullptr;
     if (route == nullptr) return;
     Transfer transfer(request_, *this, 0, 0, true);
     transfer.local.add(bytes_.data(), request_.length);
-    is_kept_ = nic.inspector->pass_on(*owner, work_, *route, transfer) == Carried::when_roomy;
-    if (nic.wire) nic.wire->flush();
+    is_kept_ = inspector_.pass_on(*owner, work_, *route, transfer) == Carried::when_roomy;
+    if (owner->worker().wire) owner->worker().wire->flush();
 }
 
 }  // namespace anyverbs::nic

@@ -5,12 +5,15 @@
 #include <cstdint>
 
 #include "nic/transport/link.hpp"
-#include "nic/transport/work.hpp"
+#include "nic/protocol/work.hpp"
 
 namespace anyverbs::nic {
 
+class Inspector;
+
 class LateDatagram final : public Sender {
 public:
+    explicit LateDatagram(Inspector& inspector) noexcept : inspector_(inspector) {}
     virtual ~LateDatagram() = default;
 
     [[nodiscard]] bool is_kept() const noexcept { return is_kept_; }
@@ -30,10 +33,11 @@ public:
     }
 
 private:
+    Inspector& inspector_;
     bool is_kept_ = false;
     Work work_{};
     Request request_{};
-    std::array<std::byte, grh_length + efa_profile.max_datagram> bytes_{};
+    std::array<std::byte, grh_length + longest_datagram> bytes_{};
 };
 
 }  // namespace anyverbs::nic

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "nic/engine.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/queue_pair.hpp"
 
@@ -10,7 +9,7 @@ namespace anyverbs::nic {
 
 void Outages::apply(ArmedRule& rule, const Device* cause) noexcept {
     const std::uint64_t now = now_ns();
-    for (Device& device : engine().devices) {
+    for (Device& device : registry_.core.devices) {
         if (!rule.covers(device) || (cause != nullptr && cause != &device)) continue;
         if (rule.action != FaultAction::port_up)
             rule.out_until_ns[device.index()] = rule.value != 0 ? now + rule.value : UINT64_MAX;
@@ -38,7 +37,7 @@ std::uint64_t Outages::follow_rules(Device& device, std::uint64_t now_ns) noexce
 std::uint64_t Outages::settle() noexcept {
     const std::uint64_t now = now_ns();
     std::uint64_t next = UINT64_MAX;
-    for (Device& device : engine().devices) {
+    for (Device& device : registry_.core.devices) {
         const auto tell = [&] {
             const Condition before = std::exchange(announced_[device.index()], device.condition());
             if (before != device.condition()) announce(device, before);
@@ -64,12 +63,12 @@ void Outages::announce(const Device& device, Condition before) noexcept {
     const ibv_event_type event = condition == Condition::dead   ? IBV_EVENT_DEVICE_FATAL
                                  : condition == Condition::down ? IBV_EVENT_PORT_ERR
                                                                 : IBV_EVENT_PORT_ACTIVE;
-    const auto& contexts = engine().contexts();
+    const auto& contexts = registry_.contexts;
     for (Context* context = contexts.first(); context != nullptr; context = contexts.after(*context)) {
         if (&context->device() == &device && before != Condition::dead)
-            context->raise(nullptr, {.element = {.port_num = 1}, .event_type = event});
+            context->raise({nullptr, event});
     }
-    engine().for_each_queue_pair([&](QueuePair& queue_pair) {
+    registry_.for_each_queue_pair([&](QpContext& queue_pair) {
         if (&queue_pair.device() == &device) queue_pair.follow_device();
     });
 }

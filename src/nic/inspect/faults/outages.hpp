@@ -5,12 +5,14 @@
 #include <cstdint>
 
 #include "nic/inspect/faults/rules.hpp"
+#include "nic/protocol/device.hpp"
+#include "nic/objects/registry.hpp"
 
 namespace anyverbs::nic {
 
 class Outages {
 public:
-    explicit Outages(FaultRules& rules) noexcept : rules_(rules) {}
+    Outages(Registry& registry, FaultRules& rules) noexcept : registry_(registry), rules_(rules) {}
 
     // For the device that it names, or else the one that set it off, or else all. The device stops at once; its queue
     // pairs and contexts learn of it in settle().
@@ -22,8 +24,9 @@ public:
 private:
     // Gives the time at which that will change by itself.
     std::uint64_t follow_rules(Device& device, std::uint64_t now_ns) noexcept;
-    static void announce(const Device& device, Condition before) noexcept;
+    void announce(const Device& device, Condition before) noexcept;
 
+    Registry& registry_;
     FaultRules& rules_;
     std::array<Condition, settings::max_nics> announced_{};
 };

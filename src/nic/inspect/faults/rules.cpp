@@ -3,15 +3,15 @@
 #include <algorithm>
 
 #include "nic/base/refusal.hpp"
-#include "nic/inspect/dice.hpp"
-#include "nic/inspect/explain.hpp"
+#include "nic/base/dice.hpp"
+#include "nic/base/explain.hpp"
 #include "nic/inspect/supervised.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "settings/spelling.hpp"
 
 namespace anyverbs::nic {
 
-Occasion Occasion::of(const QueuePair& owner, Operation operation) noexcept {
+Occasion Occasion::of(const QpContext& owner, Operation operation) noexcept {
     namespace op = settings::fault_op;
     const std::uint8_t bit = is_local(operation)            ? op::local
                              : is_atomic(operation)         ? op::atomic
@@ -53,7 +53,7 @@ bool FaultRules::selects(const ArmedRule& rule, const Occasion& occasion) noexce
                               : std::ranges::count(rule.calls, occasion.call) == 0)
         return false;
     if (!rule.device.empty() && (occasion.device == nullptr || !rule.covers(*occasion.device))) return false;
-    const QueuePair* queue_pair = occasion.queue_pair;
+    const QpContext* queue_pair = occasion.queue_pair;
     if (rule.qp_number != 0 && (queue_pair == nullptr || queue_pair->number() != rule.qp_number)) return false;
     if (rule.qp_ordinal != 0 && (queue_pair == nullptr || queue_pair->ordinal() != rule.qp_ordinal)) return false;
     if (rule.from_ns == 0 && rule.until_ns == 0) return true;

@@ -6,12 +6,15 @@
 #include <list>
 #include <string_view>
 
-#include "nic/transport/request.hpp"
+#include "nic/protocol/request.hpp"
 #include "settings/fault_rule.hpp"
+#include "nic/protocol/device.hpp"
+#include <vector>
+#include "settings/settings.hpp"
 
 namespace anyverbs::nic {
 
-class QueuePair;
+class QpContext;
 
 using settings::FaultAction;
 
@@ -20,9 +23,9 @@ struct Occasion {
     std::string_view call;
     std::uint8_t operation;  // A fault_op.
     const Device* device;
-    const QueuePair* queue_pair;
+    const QpContext* queue_pair;
 
-    static Occasion of(const QueuePair& owner, Operation operation) noexcept;
+    static Occasion of(const QpContext& owner, Operation operation) noexcept;
 };
 
 struct ArmedRule : settings::FaultRule {

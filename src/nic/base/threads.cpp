@@ -1,0 +1,65 @@
+#include "nic/base/threads.hpp"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <cstring>
+#include "nic/base/explain.hpp"
+#include <array>
+
+namespace anyverbs::nic {
+
+namespace {
+
+thread_local pid_t thread_id = 0;
+
+// What follows the name in a `stat` file of /proc, or null.
+const char* read_stat(const char* path, std::array<char, 512>& text) noexcept {
+    const Descriptor file(static_cast<int>(syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC)));
+    if (!file || syscall(SYS_read, file.get(), text.data(), text.size() - 1) <= 0) return nullptr;
+    return std::strrchr(text.data(), ')');
+}
+
+}  // namespace
+
+bool start_passing_thread(void* (*body)(void*), void* argument, pthread_t* joinable) noexcept {
+    sigset_t all;
+    sigset_t previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    pthread_t thread{};
+    const bool started = pthread_create(joinable != nullptr ? joinable : &thread, nullptr, body, argument) == 0 &&
+                         (joinable != nullptr || pthread_detach(thread) == 0);
+    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+    return started;
+}
+
+Threads count_threads() noexcept {
+    std::array<char, 512> text{};
+    const char* fields = read_stat("/proc/self/stat", text);
+    char state = 0;
+    int count = 0;
+    if (fields == nullptr ||
+        std::sscanf(fields, ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %d", &state, &count) != 2)
+        return {};
+    return {count, state == 'Z'};
+}
+
+RunState state_of_thread(pid_t thread) noexcept {
+    std::array<char, 512> text{};
+    const char* fields = read_stat(ShortText<64>().add("/proc/{0}/task/{0}/stat", thread).view().data(), text);
+    if (fields == nullptr) return sched_getscheduler(thread) < 0 && errno == ESRCH ? RunState::gone : RunState::running;
+    const char state = fields[2];
+    if (state == 'Z' || state == 'X') return RunState::gone;
+    return state == 'T' || state == 't' ? RunState::stopped : RunState::running;
+}
+
+pid_t own_thread_id() noexcept { return thread_id != 0 ? thread_id : thread_id = gettid(); }
+
+void forget_thread_id() noexcept { thread_id = 0; }
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,43 @@
+// The threads of this process, and of others.
+#pragma once
+
+#include <pthread.h>
+#include "nic/base/system.hpp"
+#include <cstdint>
+#include <algorithm>
+
+namespace anyverbs::nic {
+
+struct Threads {
+    int count = 0;  // Zero if /proc does not tell.
+    bool main_has_ended = false;
+};
+
+Threads count_threads() noexcept;
+
+// A thread that takes no signals, and is detached unless `joinable` is given. False if it could not be started.
+bool start_passing_thread(void* (*body)(void*), void* argument, pthread_t* joinable = nullptr) noexcept;
+
+enum class RunState : std::uint8_t { running, stopped, gone };
+
+// Of a thread of any process. A debugger's stop counts, and where /proc does not tell, a thread that exists is running.
+RunState state_of_thread(pid_t thread) noexcept;
+
+// Spins at first, and then sleeps for longer and longer.
+template <class Condition>
+void wait_for(Condition condition) {
+    constexpr int spins = 500;
+    constexpr long longest_pause_ns = 5'000'000;
+    for (int spin = 0; spin < spins; ++spin) {
+        if (condition()) return;
+        spin_pause();
+    }
+    for (long pause_ns = 20'000; !condition(); pause_ns = std::min(pause_ns * 3 / 2, longest_pause_ns)) sleep_ns(pause_ns);
+}
+
+// As gettid(), without a system call each time.
+pid_t own_thread_id() noexcept;
+// In the child of a fork.
+void forget_thread_id() noexcept;
+
+}  // namespace anyverbs::nic

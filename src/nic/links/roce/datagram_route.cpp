@@ -1,0 +1,137 @@
+#include "nic/links/roce/datagram_route.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "nic/links/roce/flow.hpp"
+#include "nic/links/roce/inlet.hpp"
+#include "nic/transport/responder.hpp"
+#include "nic/transport/core.hpp"
+#include "nic/transport/qp_context.hpp"
+
+namespace anyverbs::nic::roce {
+namespace {
+
+constexpr std::size_t most_begun = 256;
+static_assert(longest_datagram >= grh_length + longest_payload);
+
+const QpContext* datagram_target(const Worker& worker, std::uint32_t qpn) noexcept {
+    const QpContext* target = worker.core.queues.find_qp(qpn);
+    return target != nullptr && target->device().is_on_wire() && target->transport() == Transport::ud ? target
+                                                                                                      : nullptr;
+}
+
+}  // namespace
+
+Carried DatagramRoute::carry(Transfer& transfer) noexcept {
+    const Request& request = transfer.request;
+    if (request.transport == Transport::ud) return carry_datagram(transfer);
+    Packet packet{.transport = Transport::uc, .mtu = mtu_, .destination = qpn_of(request.destination)};
+    for (std::uint32_t index = 0; index < packets_for(request.length, mtu_); ++index) {
+        describe_packet(request, index, packet);
+        packet.psn = (request.psn + request.offset / bytes_of(mtu_) + index) & low_24_bits;
+        if (!add(transfer, packet, index * bytes_of(mtu_))) return Carried::faulted;
+    }
+    return Carried::finished;
+}
+
+// The routing header that a local receiver is given does not travel: there, the IP header takes its place.
+Carried DatagramRoute::carry_datagram(const Transfer& transfer) noexcept {
+    const Request& request = transfer.request;
+    const Packet packet{.transport = Transport::ud,
+                        .kind = Kind::send,
+                        .flags = static_cast<std::uint8_t>(request.flags & ~Request::with_grh),
+                        .destination = qpn_of(request.destination),
+                        .psn = request.psn,
+                        .source = qpn_of(request.source),
+                        .access_key = request.access_key,
+                        .immediate = request.immediate,
+                        .length = request.length - (request.has(Request::with_grh) ? grh_length : 0)};
+    if (packet.length > bytes_of(mtu_)) return carry_in_parts(transfer, packet);
+    return add(transfer, packet, 0) ? Carried::finished : Carried::faulted;
+}
+
+// Only EFA's send queues take such a datagram.
+Carried DatagramRoute::carry_in_parts(const Transfer& transfer, const Packet& whole) noexcept {
+    Packet part = whole;
+    part.transport = Transport::srd;
+    part.is_datagram_part = true;
+    part.mtu = part_mtu_;
+    part.generation = ++datagrams_in_parts_;
+    for (part.psn = 0; part.psn < packets_for(whole.length, part.mtu); ++part.psn) {
+        const std::uint32_t offset = part.psn * bytes_of(part.mtu);
+        part.length = std::min(whole.length - offset, bytes_of(part.mtu));
+        part.first = offset == 0;
+        part.last = offset + part.length == whole.length;
+        part.flags = part.last ? whole.flags : 0;
+        if (!add(transfer, part, offset)) return Carried::faulted;
+    }
+    return Carried::finished;
+}
+
+bool DatagramRoute::add(const Transfer& transfer, const Packet& packet, std::uint32_t offset) noexcept {
+    Pieces memory;
+    return transfer.sender.find_memory(transfer.ticket(), offset, packet.length, memory) &&
+           outbox_.add(ends_, packet, &memory);
+}
+
+void take_datagram(Worker& worker, const Ends& ends, const Packet& packet) noexcept {
+    const bool to_group = packet.destination == multicast_qpn && is_multicast(ends.local);
+    const QpContext* target = to_group ? nullptr : datagram_target(worker, packet.destination);
+    if (!to_group && target == nullptr) {
+        ++worker.counters.wire.no_queue;
+        return;
+    }
+    const ResponderRecord of_group{.port = ethernet_port, .mtu = IBV_MTU_4096};
+    Request request = request_from(worker.core, ends, packet, to_group ? of_group : target->record());
+    request.group = ends.local;
+
+    std::array<std::byte, longest_datagram> bytes;
+    const std::size_t header = is_vendor_port(port_of(request.destination)) ? 0 : grh_length;
+    if (header != 0) {
+        const ibv_grh grh = make_grh(ends.remote, true, {.destination_gid = ends.local, .hop_limit = usual_hop_limit},
+                                     packet.length, request.has(Request::with_immediate));
+        std::memcpy(bytes.data(), &grh, header);
+        request.flags |= Request::with_grh;
+        request.total = request.length += header;
+    }
+    std::memcpy(bytes.data() + header, packet.payload, packet.length);
+    if (!Responder::serve(worker, request, bytes.data()).accepted()) ++worker.counters.wire.no_queue;
+}
+
+void DatagramAssembly::take(Worker& worker, const Ends& ends, const Packet& part) {
+    auto& counters = worker.counters.wire;
+    const QpContext* target = datagram_target(worker, part.destination);
+    if (target == nullptr || !target->device().caps().has_own_fabric || target->record().access_key != part.access_key)
+        return void(++counters.no_queue);
+
+    auto found = std::ranges::find_if(begun_, [&](const Begun& one) {
+        return one.last_part.source == part.source && one.last_part.destination == part.destination &&
+               same_gid(one.host, ends.remote);
+    });
+    if (part.first) {
+        if (found == begun_.end() && begun_.size() == most_begun) {
+            found = begun_.begin();
+            ++counters.overload;
+        }
+        if (found != begun_.end()) begun_.erase(found);
+        found = begun_.insert(begun_.end(), {ends.remote});
+    } else if (found == begun_.end() || part.generation != found->last_part.generation ||
+               part.psn != found->last_part.psn + 1) {
+        return void(++counters.out_of_window);
+    }
+    if (found->bytes.size() + part.length > longest_datagram) return void(++counters.malformed);
+    found->bytes.insert(found->bytes.end(), part.payload, part.payload + part.length);
+    found->last_part = part;
+    if (!part.last) return;
+
+    Packet whole = part;
+    whole.transport = Transport::ud;
+    whole.payload = found->bytes.empty() ? part.payload : found->bytes.data();
+    whole.length = static_cast<std::uint32_t>(found->bytes.size());
+    take_datagram(worker, ends, whole);
+    begun_.erase(found);
+}
+
+}  // namespace anyverbs::nic::roce

@@ -1,0 +1,301 @@
+#include "nic/links/roce/inlet.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "nic/transport/diagnosis.hpp"
+#include "nic/base/explain.hpp"
+#include "nic/transport/responder.hpp"
+#include "nic/transport/core.hpp"
+#include "nic/transport/qp_context.hpp"
+#include <utility>
+#include <optional>
+#include <cstddef>
+
+namespace anyverbs::nic::roce {
+namespace {
+
+constexpr std::uint32_t half_of_all_numbers = 1U << 23;
+constexpr std::size_t most_responses = 64;
+constexpr std::size_t atomics_remembered = deepest_read_queue;
+constexpr std::uint32_t packets_in_one_answer = 256;
+
+// No standard packet names its sender's MTU, but the first of a message shows it by its length.
+[[gnu::cold, gnu::noinline]] void explain_malformed(Hooks* hooks, const Packet& packet, std::uint32_t mtu) noexcept {
+    const bool shows_mtu = packet.length >= bytes_of(IBV_MTU_256) && std::has_single_bit(packet.length);
+    if (!packet.first || (packet.last ? packet.length <= mtu : packet.length == mtu || !shows_mtu))
+        return explain("qp {:#x} refuses a packet that does not fit the length or the kind of its message",
+                       packet.destination);
+    const Line cause = describe_other_mtu(mtu, std::bit_ceil(packet.length), packet.last);
+    explain("qp {:#x} refuses a request from another host: {}", packet.destination, cause.view());
+    if (hooks != nullptr) hooks->on_disagreement(packet.destination, cause.view());
+}
+
+}  // namespace
+
+Request request_from(Core& core, const Ends& ends, const Packet& packet, const ResponderRecord& record) noexcept {
+    Request request{.operation = packet.operation(),
+                    .flags = packet.flags,
+                    .transport = packet.transport,
+                    .mtu = record.mtu,
+                    .service_level = packet_type(IBV_GID_TYPE_ROCE_V2, ends.remote),
+                    .destination = queue_address(record.port, packet.destination),
+                    .source = is_addressed(packet.transport) ? queue_address(wire_port, packet.source) : record.peer,
+                    .psn = packet.psn,
+                    .length = packet.length,
+                    .immediate = packet.immediate,
+                    .total = packet.length,
+                    .srq_number = packet.shared_queue,
+                    .access_key = packet.access_key};
+    const bool names_sender = is_vendor_port(record.port) && record.access_key == packet.access_key;
+    const QpContext* target = names_sender ? core.queues.find_qp(packet.destination) : nullptr;
+    if (target != nullptr) {
+        request.address_number = core.hosts.number_of(ends.remote);
+        if (target->knows_host(ends.remote)) request.flags |= Request::from_known_host;
+    }
+    return request;
+}
+
+void Inlet::take(const Ends& ends, const Packet& packet, ResponderRecord& record, Outbox& outbox) noexcept {
+    qpn_ = packet.destination;
+    ends_ = ends;
+    reply_.transport = packet.transport;
+    Request request = request_from(worker_.core, ends, packet, record);
+    if (packet.has_session()) {
+        if (!enter_generation(packet)) return void(++worker_.counters.wire.out_of_window);
+    } else {
+        // Pairs with the release in advance(), which another process may have made.
+        const std::uint64_t position = record.position.load(std::memory_order_acquire);
+        reply_.mtu = record.mtu;
+        reply_.destination = qpn_of(record.peer);
+        offset_ = static_cast<std::uint32_t>(position);
+        expected_ = (psn_at(position) + offset_ / bytes_of(reply_.mtu)) & low_24_bits;
+        request.psn = psn_at(position);
+    }
+
+    const std::uint32_t ahead = psn_distance(expected_, packet.psn);
+    if (packet.transport == Transport::uc) {
+        // After a loss, the next message starts afresh.
+        if (packet.first) {
+            offset_ = 0;
+            request.psn = expected_ = packet.psn;
+        }
+        if (packet.psn == expected_) return take_next(packet, request);
+        ++worker_.counters.wire.out_of_window;
+        return;
+    }
+    if (responses_.size() >= most_responses) {
+        ++worker_.counters.wire.overload;
+    } else if (ahead >= half_of_all_numbers) {
+        take_duplicate(packet, request, record);
+    } else if (ahead == 0 && refusal_ == 0) {
+        take_next(packet, request);
+    } else {
+        take_stray(packet);
+    }
+    // At once, so that a read does not see what a later request writes.
+    if (!responses_.empty()) answer(outbox);
+}
+
+void Inlet::refuse(const Ends& ends, const Packet& packet, ResponderRecord& record, Outbox& outbox) noexcept {
+    enter_generation(packet);
+    expected_ = packet.psn;
+    take(ends, packet, record, outbox);
+}
+
+bool Inlet::enter_generation(const Packet& packet) noexcept {
+    if (reply_.mtu != 0 && static_cast<std::int32_t>(packet.generation - reply_.generation) <= 0)
+        return packet.generation == reply_.generation && packet.mtu == reply_.mtu;
+    let_go();
+    reply_.mtu = packet.mtu;
+    reply_.destination = packet.source;
+    reply_.source = packet.destination;
+    reply_.session = packet.session;
+    reply_.generation = packet.generation;
+    expected_ = offset_ = refusal_ = 0;
+    told_of_gap_ = owes_acknowledgement_ = false;
+    fetched_.clear();
+    return true;
+}
+
+void Inlet::let_go() noexcept {
+    responses_.clear();
+    if (held_ == no_receive) return;
+    const WithoutProxy alone(worker_);
+ worker_.core.queues.find_qp(qpn_)->receives().put_back(std::exchange(held_, no_receive));
+    refusal_ = syndrome::of({Outcome::operation_error});  // The rest of its message has nowhere to go.
+}
+
+bool Inlet::is_well_formed(const Packet& packet, std::uint32_t offset) const noexcept {
+    const std::uint32_t mtu = bytes_of(reply_.mtu);
+    const std::uint64_t end = std::uint64_t{offset} + packet.length;
+    const std::uint32_t total = packet.first ? packet.total : total_;
+    if (packet.first != (offset == 0) || (!packet.first && packet.kind != kind_) ||
+        std::uint64_t{total} + packet.earlier > longest_message ||
+        (packet.last ? packet.length > mtu : packet.length != mtu))
+        return false;
+    switch (packet.kind) {
+        case Kind::send:
+            return end <= (packet.transport == Transport::srd ? longest_datagram : longest_message);
+        case Kind::write: return packet.last ? end == total : end < total;
+        case Kind::atomic_write: return total == sizeof(std::uint64_t) && end == total;
+        default: return true;
+    }
+}
+
+void Inlet::take_next(const Packet& packet, Request& request) noexcept {
+    Verdict verdict{Outcome::invalid_request};
+    if (is_well_formed(packet, offset_)) {
+        if (packet.first) {
+            kind_ = packet.kind;
+            remote_address_ = packet.remote_address;
+            key_ = packet.key;
+            total_ = is_atomic(packet.operation()) ? sizeof(std::uint64_t) : packet.total;
+        }
+        request.offset = packet.earlier + offset_;
+        request.remote_address = remote_address_ - packet.earlier;
+        request.key = key_;
+        // A send's length is known only at its end. Until then, it is at least one more than has come.
+        request.total = kind_ == Kind::send ? offset_ + packet.length + (packet.last ? 0 : 1) : packet.earlier + total_;
+        if (fetches(request.operation)) request.length = total_;
+        const bool adds = kind_ == Kind::fetch_add;
+        request.atomic = {adds ? packet.value : packet.compare, packet.value};
+        verdict = carry_out(packet, request);
+    } else {
+        ++worker_.counters.wire.malformed;
+        if (!packet.has_session()) explain_malformed(worker_.hooks, packet, bytes_of(reply_.mtu));
+        if (is_reliable(packet.transport) && !packet.has_session())
+            Responder::fail_connection(worker_.core, qpn_, Outcome::invalid_request);
+    }
+
+    if (!is_reliable(packet.transport) || verdict.outcome == Outcome::dropped || verdict.outcome == Outcome::busy)
+        return;
+    told_of_gap_ = !verdict.accepted();
+    last_stray_ = expected_;
+    if (!verdict.accepted()) {
+        if (packet.has_session()) refusal_ = syndrome::of(verdict);
+        return respond({.kind = Kind::acknowledge, .syndrome = syndrome::of(verdict), .psn = expected_});
+    }
+    expected_ = (expected_ + (kind_ == Kind::read ? packets_for(total_, reply_.mtu) : 1)) & low_24_bits;
+    offset_ = packet.last ? 0 : offset_ + packet.length;
+    reply_.messages += packet.last ? 1 : 0;
+    owes_acknowledgement_ =
+        kind_ <= Kind::write && (owes_acknowledgement_ || packet.wants_acknowledgement || packet.last);
+}
+
+Verdict Inlet::carry_out(const Packet& packet, const Request& request) noexcept {
+    Responder responder(worker_, request, packet.has_session() ? &held_ : nullptr);
+    if (packet.kind == Kind::read) {
+        Verdict verdict = responder.admit();
+        if (!verdict.accepted() || !(verdict = responder.commit()).accepted()) return verdict;
+        respond({Kind::read_response, syndrome::accepted, packet.psn, key_, responder.domain(), total_, 0,
+                 remote_address_});
+        return {};
+    }
+    std::uint64_t found = 0;
+    const bool atomic = is_atomic(request.operation);
+    // Room to remember the result comes first: once carried out, an atomic must never be again.
+    if (atomic && fetched_.size() == atomics_remembered) fetched_.pop();
+    if (atomic && !fetched_.push({UINT32_MAX, 0})) return {Outcome::dropped};
+    const Verdict verdict =
+        responder.serve(atomic ? reinterpret_cast<std::byte*>(&found) : const_cast<std::byte*>(packet.payload));
+    if (!verdict.accepted()) return verdict;
+    if (atomic) {
+        fetched_[fetched_.size() - 1] = {packet.psn, found};
+        respond({.kind = Kind::atomic_acknowledge, .syndrome = syndrome::accepted, .psn = packet.psn, .value = found});
+    } else if (packet.kind == Kind::atomic_write) {
+        respond({.kind = Kind::read_response, .syndrome = syndrome::accepted, .psn = packet.psn});
+    }
+    return {};
+}
+
+void Inlet::take_duplicate(const Packet& packet, Request& request, const ResponderRecord& record) noexcept {
+    ++worker_.counters.wire.out_of_window;
+    Response response{.kind = Kind::read_response, .syndrome = syndrome::accepted, .psn = packet.psn};
+    if (packet.kind <= Kind::write) {
+        owes_acknowledgement_ |= packet.wants_acknowledgement || packet.last;
+    } else if (packet.kind == Kind::atomic_write) {
+        respond(response);
+    } else if (packet.kind == Kind::read) {
+        // It is read again, and so checked again. A failure may only mean that it comes late, and harms nothing.
+        request.key = packet.key;
+ request.remote_address = packet.remote_address;
+ request.total = packet.total;
+        const bool was_asked = packet.total <= longest_message &&
+                               packets_for(packet.total, reply_.mtu) <= psn_distance(packet.psn, expected_);
+        const std::optional<std::uint32_t> domain =
+            was_asked ? Responder::domain_of_repeat(worker_.core, record, request) : std::nullopt;
+        if (!domain) return;
+        responses_.clear();  // The requester has gone back, and will ask for these again.
+        response.key = packet.key;
+        response.domain = *domain;
+        response.length = packet.total;
+        response.value = packet.remote_address;
+        respond(response);
+    } else {
+        for (std::size_t index = fetched_.size(); index-- != 0;) {  // Newest first, since numbers wrap.
+            if (fetched_[index].psn != packet.psn) continue;
+            response.kind = Kind::atomic_acknowledge;
+            response.value = fetched_[index].value;
+            return respond(response);
+        }
+    }
+}
+
+// A gap is reported once for each time that the requester goes over it.
+void Inlet::take_stray(const Packet& packet) noexcept {
+    ++worker_.counters.wire.out_of_window;
+    const bool gone_back = psn_distance(expected_, packet.psn) <= psn_distance(expected_, last_stray_);
+    last_stray_ = packet.psn;
+    if (std::exchange(told_of_gap_, true) && !gone_back) return;
+    respond({.kind = Kind::acknowledge,
+             .syndrome = refusal_ != 0 ? refusal_ : syndrome::out_of_sequence,
+             .psn = expected_});
+}
+
+void Inlet::respond(const Response& response) noexcept {
+    if (!responses_.push(response)) ++worker_.counters.wire.overload;
+}
+
+void Inlet::answer(Outbox& outbox) noexcept {
+    for (std::uint32_t sent = 0; sent < packets_in_one_answer && !responses_.empty(); ++sent) {
+        if (send_part(responses_.front(), outbox)) continue;
+        responses_.pop();
+        if (std::exchange(read_has_failed_, false)) return fail_read();
+    }
+    if (!responses_.empty() || !std::exchange(owes_acknowledgement_, false)) return;
+    Response all_so_far{.kind = Kind::acknowledge, .syndrome = syndrome::accepted, .psn = expected_ - 1};
+    send_part(all_so_far, outbox);
+}
+
+// As on one host, it is the end of a connection. A session goes on with its next generation.
+void Inlet::fail_read() noexcept {
+    responses_.clear();
+    owes_acknowledgement_ = false;
+    if (!reply_.has_session()) Responder::fail_connection(worker_.core, qpn_, Outcome::access_error);
+}
+
+// False when there is no more of it to send.
+bool Inlet::send_part(Response& response, Outbox& outbox) noexcept {
+    Packet packet = reply_;
+    packet.kind = response.kind;
+    packet.syndrome = response.syndrome;
+    packet.psn = (response.psn + response.offset / bytes_of(reply_.mtu)) & low_24_bits;
+    packet.value = response.value;
+    packet.length = std::min(response.length - response.offset, bytes_of(reply_.mtu));
+    packet.first = response.offset == 0;
+    packet.last = response.offset + packet.length == response.length;
+
+    Pieces memory;
+    const KeyUse use{response.key, response.domain, qpn_, IBV_ACCESS_REMOTE_READ, response.value, response.length};
+    if ((packet.length != 0 && !worker_.core.keys.resolve(use, response.offset, packet.length, memory, qpn_)) ||
+        (!outbox.add(ends_, packet, &memory) && explained(true, memory_gone_cause, qpn_))) {
+        read_has_failed_ = true;
+        response = {.kind = Kind::acknowledge, .syndrome = syndrome::of({Outcome::access_error}), .psn = packet.psn};
+        return true;
+    }
+    response.offset += packet.length;
+    return !packet.last;
+}
+
+}  // namespace anyverbs::nic::roce

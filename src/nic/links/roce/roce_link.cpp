@@ -1,0 +1,403 @@
+#include "nic/links/roce/roce_link.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "nic/links/roce/icrc.hpp"
+#include "nic/links/roce/steering.hpp"
+#include "nic/transport/core.hpp"
+#include "nic/transport/qp_context.hpp"
+#include <new>
+#include <optional>
+
+namespace anyverbs::nic::roce {
+namespace {
+
+constexpr std::uint64_t millisecond = 1'000'000;
+constexpr std::uint64_t second = 1000 * millisecond;
+constexpr std::uint8_t least_timeout = 12;  // 17 ms. A process can be kept off its core for longer than less allows.
+constexpr std::uint64_t srd_patience_ns = 5 * second;
+constexpr std::uint64_t longest_wait_ns = 250 * millisecond;
+constexpr std::uint64_t alarm_grain_ns = millisecond / 2;
+
+// A requester gives a session up well before its responder does.
+constexpr std::uint64_t sweep_interval_ns = 5 * second;
+constexpr std::uint64_t flow_lifetime_ns = 15 * second;
+constexpr std::uint64_t longest_dc_patience_ns = 45 * second;
+constexpr std::uint64_t session_lifetime_ns = 60 * second;
+constexpr std::uint32_t most_sessions = 65536;
+constexpr std::uint32_t silent_sessions_kept = 1024;
+
+constexpr std::uint64_t busy_for_ns = 50 * millisecond;
+constexpr std::uint64_t watch_ns = 2 * millisecond;
+constexpr std::uint64_t put_off_interval_ns = watch_ns * 7 / 8;  // Moving a timer is slow in a virtual machine.
+
+// The part of a map whose names begin with that queue pair.
+template <class Map>
+auto of_queue_pair(Map& map, std::uint32_t qpn) noexcept {
+    return std::pair(map.lower_bound({qpn, {}, 0}), map.lower_bound({qpn + 1, {}, 0}));
+}
+
+bool is_allowed(const Core& core, const ibv_gid& sender) noexcept {
+ const auto& allowed = core.settings.allowed;
+    settings::IpAddress address{};
+    std::memcpy(address.data(), &sender, address.size());
+    return allowed.empty() ||
+           std::any_of(allowed.begin(), allowed.end(), [&](const auto& range) { return range.contains(address); });
+}
+
+Flow::Terms terms_of(const QpContext& owner, const Ends& ends) noexcept {
+    const ibv_qp_attr& attributes = owner.attributes();
+    const std::uint8_t port_mtu = owner.device().mtu(is_addressed(owner.transport()) ? session_header : 0);
+    if (owner.transport() == Transport::srd)
+        return {ends, port_mtu, deepest_read_queue, srd_patience_ns, longest_wait_ns};
+    const std::uint64_t timeout = attributes.timeout == 0 ? 0 : 4096ULL << std::max(attributes.timeout, least_timeout);
+    const auto mtu = static_cast<std::uint8_t>(attributes.path_mtu);
+    const std::uint64_t patience = timeout * (attributes.retry_cnt + 1);
+    const std::uint64_t wait = timeout == 0 ? longest_wait_ns : std::min(timeout, longest_wait_ns);
+    if (owner.transport() != Transport::dc) return {ends, mtu, attributes.max_rd_atomic, patience, wait};
+    return {ends, std::min(mtu, port_mtu), attributes.max_rd_atomic,
+            timeout == 0 ? longest_dc_patience_ns : std::min(patience, longest_dc_patience_ns), wait};
+}
+
+}  // namespace
+
+RoceLink::RoceLink(Worker& worker, ManagementAgent& agent, std::unique_ptr<Medium> medium, std::uint32_t seat) : worker_(worker), agent_(agent), medium_(std::move(medium)), seat_(seat) {
+    medium_->serve(*this);
+}
+
+Route* RoceLink::route(const QpContext& owner, const Path& path, std::uint32_t destination_qpn) noexcept {
+    const Transport transport = owner.transport();
+    // Linux gives a connection the hop limit of its route, whatever was asked for. EFA has none.
+    const bool has_own_limit = is_addressed(transport) && !owner.device().caps().has_own_fabric;
+    const Ends ends{owner.device().gid(path.source_gid_index), path.destination_gid, path.traffic_class,
+                    has_own_limit ? path.hop_limit : std::uint8_t{0}};
+    if (!is_reliable(transport)) {
+        datagrams_.aim(ends, transport == Transport::uc ? owner.attributes().path_mtu : owner.device().mtu(),
+                       owner.device().mtu(session_header));
+        return &datagrams_;
+    }
+    try {
+        const Name name = is_addressed(transport) ? Name{owner.number(), key_of(ends.remote), destination_qpn}
+                                                  : Name{owner.number(), {}, 0};
+        auto& process = processes_[{key_of(ends.remote), seat_of(destination_qpn)}];
+        if (!process) {
+            process = std::make_shared<RemoteProcess>();
+            process->room = medium_->room();
+        }
+        Flow& flow = flows_.try_emplace(name, worker_, *medium_, eager_).first->second;
+        if (flow.is_idle()) flow.aim_at(process);
+        flow.agree(terms_of(owner, ends));
+ if (!flow.outstanding.linked()) outstanding_.push_back(flow.outstanding);
+        return &flow;
+    } catch (const std::bad_alloc&) {
+        return nullptr;
+    }
+}
+
+bool RoceLink::progress(Look look) noexcept {
+    if (in_receive_) return false;
+    if (look == Look::quick && busy_until_ns_ == 0) return false;
+    const bool owed = send_owed();
+    in_receive_ = true;
+    const bool received = medium_->receive();
+    in_receive_ = false;
+    send_owed();  // Before the program hears of a message, which may be the last thing that it does.
+    const std::uint64_t now = received ? heard_ns_ : medium_->now();
+    choose_reader(now);
+    if (look == Look::quick && polled_ && !received && now >= put_off_ns_ + put_off_interval_ns) put_off_alarm(now);
+    return received || owed;
+}
+
+void RoceLink::flush() noexcept { send_owed(); }
+
+// True if there was anything.
+bool RoceLink::send_owed() noexcept {
+    const bool any = !eager_.empty() || !owing_.empty();
+    if (!any && outbox_.is_empty()) return false;
+    const bool requests = !eager_.empty();
+    while (Flow* flow = eager_.pop_front()) {
+        flow->pump(outbox_);
+        if (flow->is_idle()) continue;
+ ensure_alarm(flow->deadline());
+ if (!flow->outstanding.linked()) outstanding_.push_back(flow->outstanding);
+    }
+    bool more = false;
+    for (Inlet* inlet = owing_.first(); inlet != nullptr;) {
+        Inlet* next = owing_.after(*inlet);
+        inlet->answer(outbox_);
+        more |= inlet->owes_answer();
+        if (!inlet->owes_answer()) inlet->unlink();
+        inlet = next;
+    }
+    outbox_.send();
+    if (requests) busy_until_ns_ = medium_->now() + busy_for_ns;
+    if (more) ensure_alarm(medium_->now());
+    return any;
+}
+
+void RoceLink::set_polled(bool polled) noexcept {
+    polled_ = polled;
+    choose_reader(medium_->now());
+}
+
+// Waking the NIC thread for a packet that the program is about to read would cost more than the packet. But a program
+// that waits for a write by watching its memory reads nothing.
+void RoceLink::choose_reader(std::uint64_t now) noexcept {
+    if (now > busy_until_ns_) busy_until_ns_ = 0;
+    medium_->wake_on_arrival(!polled_ || busy_until_ns_ == 0 || now < one_sided_until_ns_);
+}
+
+void RoceLink::on_burst(const Burst& burst) noexcept {
+    auto& counters = worker_.counters.wire;
+    const bool allowed = is_allowed(worker_.core, burst.ends.remote);
+    heard_ns_ = medium_->now();
+    if (allowed) busy_until_ns_ = heard_ns_ + busy_for_ns;
+    std::span<const std::byte> rest = burst.bytes;
+    std::uint16_t place = 0;
+    do {
+        const auto bytes = rest.first(std::min<std::size_t>(rest.size(), burst.packet_size));
+        rest = rest.subspan(bytes.size());
+        ++counters.received;
+        if (!allowed) {
+            turn_away(burst, bytes);
+        } else if (bytes.size() < base_header + icrc_size ||
+                   bytes.size() > longest_headers + longest_payload + icrc_size) {
+            ++counters.malformed;
+        } else if (!has_valid_icrc({burst.ends.remote, burst.ends.local, burst.source_port, place++}, bytes)) {
+            ++counters.bad_icrc;
+        } else {
+            dispatch(burst.ends, bytes.first(bytes.size() - icrc_size), false, burst.age_ns);
+        }
+    } while (!rest.empty());
+}
+
+// Any process may read a connection request, and it is the listener's --allow that counts.
+void RoceLink::turn_away(const Burst& burst, std::span<const std::byte> bytes) noexcept {
+    if (bytes.size() >= base_header + icrc_size && bytes.size() <= longest_headers + longest_payload + icrc_size &&
+        seat_for(bytes) == common_seat &&
+        has_valid_icrc({burst.ends.remote, burst.ends.local, burst.source_port, 0}, bytes) &&
+        agent_.pass_to_listener( burst.ends, bytes.first(bytes.size() - icrc_size)))
+        return;
+    ++worker_.counters.wire.not_allowed;
+}
+
+void RoceLink::on_forwarded(const Ends& ends, std::span<const std::byte> bytes) noexcept {
+    if (is_allowed(worker_.core, ends.remote)) return dispatch(ends, bytes, true, 0);
+    ++worker_.counters.wire.not_allowed;
+}
+
+void RoceLink::on_port_closed(const ibv_gid& host) { agent_.on_port_closed(host); }
+
+void RoceLink::dispatch(const Ends& ends, std::span<const std::byte> bytes, bool forwarded,
+                        std::uint64_t age_ns) noexcept {
+    auto& counters = worker_.counters.wire;
+    const std::optional<Packet> packet = parse(bytes);
+    const bool to_group = is_multicast(ends.local);
+    if (!packet || (to_group && (packet->transport != Transport::ud || packet->destination != multicast_qpn))) {
+        ++counters.malformed;
+        return;
+    }
+    // A card would have carried it out on arrival. By now its sender may have flushed it, and otherwise sends it again.
+    if (age_ns > longest_wait_ns && packet->is_request() && is_reliable(packet->transport) &&
+        !packet->is_datagram_part) {
+        ++counters.out_of_window;
+        return;
+    }
+    // A network card may join the packets of two processes into one burst.
+    if (const std::uint32_t seat = seat_for(bytes); !to_group && seat != seat_ && seat != common_seat) {
+        if (forwarded || !medium_->forward(seat_mailbox(seat), ends, bytes)) ++counters.no_queue;
+        return;
+    }
+    try {
+        if (packet->transport == Transport::ud && packet->destination == management_qpn) {
+            agent_.take( ends, *packet, bytes, forwarded);
+        } else if (packet->transport == Transport::ud) {
+            take_datagram(worker_, ends, *packet);
+        } else if (packet->is_datagram_part) {
+            assembly_.take(worker_, ends, *packet);
+        } else if (!packet->is_request()) {
+            take_response(ends, *packet);
+        } else if (packet->has_session()) {
+            take_in_session(ends, *packet);
+        } else {
+            take_connected(ends, *packet);
+        }
+    } catch (const std::exception&) {
+        ++counters.overload;
+    }
+}
+
+void RoceLink::take_response(const Ends& ends, const Packet& packet) noexcept {
+    const auto found = flows_.find(packet.has_session() ? Name{packet.destination, key_of(ends.remote), packet.source}
+                                                        : Name{packet.destination, {}, 0});
+    if (found == flows_.end()) {
+        ++worker_.counters.wire.no_queue;
+    } else if (!found->second.on_response(ends, packet)) {
+        ++worker_.counters.wire.out_of_window;
+    }
+}
+
+void RoceLink::take_connected(const Ends& ends, const Packet& packet) {
+    const Core& nic = worker_.core;
+    const QpContext* target = nic.queues.find_qp(packet.destination);
+    // An XRC target may be in another process than the shared queue.
+    const bool may_be_foreign =
+        packet.transport == Transport::xrc && nic.queues.find_srq(packet.shared_queue) != nullptr;
+    const auto record =
+        target != nullptr || may_be_foreign ? nic.fabric->foreign_record(packet.destination).record : nullptr;
+    // Pairs with the release store that opens the gate.
+    if (!record || qpn_of(record->gate.load(std::memory_order_acquire)) != packet.destination ||
+        record->transport != packet.transport || port_of(record->peer) != wire_port ||
+        record->peer_host != digest_of(ends.remote) ||
+        (packet.transport != Transport::xrc && !same_gid(target->path().destination_gid, ends.remote))) {
+        ++worker_.counters.wire.no_queue;
+        return;
+    }
+    Ends back = ends;
+    if (target != nullptr) back.traffic_class = target->path().traffic_class;
+    give_to(inlets_.try_emplace({packet.destination, {}, 0}, worker_).first->second, back, packet, *record);
+}
+
+void RoceLink::take_in_session(const Ends& ends, const Packet& packet) {
+    const QpContext* target = worker_.core.queues.find_qp(packet.destination);
+    ResponderRecord closed{.port = no_port};
+    ResponderRecord& record = target != nullptr && target->device().is_on_wire() ? target->record() : closed;
+    if (record.gate == 0 || record.transport != packet.transport || record.access_key != packet.access_key) {
+        // A sender without the key is told so, and leaves nothing behind.
+        ++worker_.counters.wire.no_queue;
+        const auto known = inlets_.find({packet.destination, key_of(ends.remote), packet.session});
+        if (known != inlets_.end() && record.transport == packet.transport)
+            return give_to(known->second, ends, packet, record);
+        if (packet.first && (packet.psn == 0 || target == nullptr)) Inlet(worker_).refuse(ends, packet, record, outbox_);
+        return;
+    }
+    const Name name{packet.destination, key_of(ends.remote), packet.session};
+    if (sessions_ == most_sessions && !inlets_.contains(name)) {
+        ++worker_.counters.wire.overload;
+        return;
+    }
+    const auto [entry, is_new] = inlets_.try_emplace(name, worker_);
+    if (is_new) {
+        ++sessions_;
+        ensure_alarm(medium_->now() + sweep_interval_ns);
+    }
+    give_to(entry->second, ends, packet, record);
+}
+
+void RoceLink::give_to(Inlet& inlet, const Ends& ends, const Packet& packet, ResponderRecord& record) noexcept {
+    inlet.last_heard_ns = busy_until_ns_;
+    if (packet.kind != Kind::send) one_sided_until_ns_ = busy_until_ns_;
+    inlet.take(ends, packet, record, outbox_);
+    if (inlet.owes_answer() && !inlet.linked()) owing_.push_back(inlet);
+}
+
+void RoceLink::ensure_alarm(std::uint64_t time) noexcept {
+    due_ns_ = std::min(due_ns_, time);
+    if (time < alarm_ns_) medium_->set_alarm(alarm_ns_ = time);
+}
+
+// Each waking of the NIC thread holds up several round trips. So a polling program keeps the time, and keeps moving the
+// alarm just out of reach. It rings if the program stops, which spares the thread its tick too.
+void RoceLink::put_off_alarm(std::uint64_t now) noexcept {
+    const std::uint64_t limit = now + watch_ns;
+    put_off_ns_ = now;
+    if (due_ns_ < limit) check_deadlines(now);
+    medium_->set_alarm(alarm_ns_ = std::min(due_ns_, limit));
+    worker_.has_alarm.store(true, std::memory_order_relaxed);
+    send_owed();
+}
+
+void RoceLink::on_alarm() noexcept {
+    // What has arrived may make the alarm needless.
+    for (int round = 0; round < 16 && progress(Look::thorough); ++round) {
+    }
+    check_deadlines(medium_->now());
+    alarm_ns_ = UINT64_MAX;
+    ensure_alarm(due_ns_);
+    send_owed();
+}
+
+void RoceLink::check_deadlines(std::uint64_t now) noexcept {
+    if (now >= sweep_ns_) sweep(now);
+    due_ns_ = flows_.empty() && sessions_ == 0 ? UINT64_MAX : sweep_ns_;
+    IntrusiveList<Flow::Outstanding> round;
+    round.take(outstanding_);
+    while (Flow::Outstanding* entry = round.pop_front()) {
+        Flow& flow = entry->flow;
+        if (!flow.is_idle() && flow.deadline() <= now) flow.on_alarm(now);
+        if (flow.is_idle()) continue;
+        due_ns_ = std::min(due_ns_, std::max(flow.deadline(), now + alarm_grain_ns));
+        outstanding_.push_back(*entry);
+    }
+}
+
+void RoceLink::sweep(std::uint64_t now) noexcept {
+    sweep_ns_ = now + sweep_interval_ns;
+    std::erase_if(flows_, [now](const auto& entry) {
+        return entry.second.is_idle() && !entry.second.linked() &&
+               now > entry.second.last_progress() + flow_lifetime_ns;
+    });
+    std::erase_if(processes_, [](const auto& entry) { return entry.second.use_count() == 1; });
+    for (auto entry = inlets_.begin(); entry != inlets_.end();) {
+        const bool is_silent =
+            std::get<GidKey>(entry->first) != GidKey{} && now > entry->second.last_heard_ns + session_lifetime_ns;
+        if (is_silent) entry->second.let_go();
+        // Its sender may only be paused, and would go on in the middle.
+        const bool expired = is_silent && sessions_ > silent_sessions_kept;
+        sessions_ -= expired ? 1 : 0;
+        entry = expired ? inlets_.erase(entry) : std::next(entry);
+    }
+}
+
+// The flows themselves stay until they are swept: this may be called from inside one.
+bool RoceLink::recall(std::uint32_t qpn, std::uint64_t /*since_ns*/) noexcept {
+    for (auto [entry, end] = of_queue_pair(flows_, qpn); entry != end; ++entry) entry->second.abandon();
+    if (!eager_.empty()) ensure_alarm(medium_->now());  // Others may have been waiting for their turn.
+    return true;
+}
+
+void RoceLink::release_receives(std::uint32_t qpn) noexcept {
+    for (auto [entry, end] = of_queue_pair(inlets_, qpn); entry != end; ++entry) entry->second.let_go();
+}
+
+void RoceLink::forget_peer(std::uint32_t qpn) noexcept {
+    flush();
+    release_receives(qpn);
+    for (auto [entry, end] = of_queue_pair(inlets_, qpn); entry != end; entry = inlets_.erase(entry))
+        sessions_ -= std::get<GidKey>(entry->first) != GidKey{} ? 1 : 0;
+}
+
+void RoceLink::join(const ibv_gid& group) {
+    std::uint32_t& members = groups_[key_of(group)];
+    if (members == 0) medium_->join(group);
+    ++members;
+}
+
+void RoceLink::leave(const ibv_gid& group) noexcept {
+    const auto found = groups_.find(key_of(group));
+    if (found == groups_.end() || --found->second != 0) return;
+    groups_.erase(found);
+    medium_->leave(group);
+}
+
+void RoceLink::say_goodbye() noexcept {
+    flush();
+    agent_.say_goodbye();
+}
+
+void RoceLink::send_management(const Ends& ends, std::span<const std::byte> datagram) noexcept {
+    // What the program has already received is acknowledged before its connection ends.
+    if (!in_receive_) flush();
+    outbox_.add(ends, {.transport = Transport::ud,
+                       .kind = Kind::send,
+                       .destination = management_qpn,
+                       .psn = management_psn_++ & low_24_bits,
+                       .source = management_qpn,
+                       .access_key = management_qkey,
+                       .length = static_cast<std::uint32_t>(datagram.size()),
+                       .payload = datagram.data()});
+    outbox_.send();
+}
+
+}  // namespace anyverbs::nic::roce

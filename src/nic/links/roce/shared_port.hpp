@@ -1,0 +1,51 @@
+// UDP port 4791 of one interface, shared by the processes of a fabric with no daemon.
+//
+// The first process opens a socket for every seat, and has the kernel pick one for each packet by its queue number. The
+// kernel goes by a socket's position in the group, which changes when any of them closes. So none may: all are left in
+// flight in a Unix socket, the vault, which every process holds and hands to newcomers. They close with the last
+// holder.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "nic/base/reactor.hpp"
+#include "nic/base/rendezvous.hpp"
+#include "nic/base/system.hpp"
+#include "settings/settings.hpp"
+#include "nic/protocol/causes.hpp"
+
+namespace anyverbs::nic::roce {
+
+// A UDP socket that sends and receives only on that interface. Empty if the kernel lacks the family.
+Descriptor open_udp_socket(int family, const settings::Interface& interface);
+void set_option(const Descriptor& socket, int level, int name, int value) noexcept;
+
+class SharedPort {
+public:
+    SharedPort(const settings::Settings& settings, Reactor& reactor);
+
+    [[nodiscard]] std::uint32_t seat() const noexcept { return seat_; }
+    [[nodiscard]] const Descriptor& own_socket() const noexcept { return own_; }
+    [[nodiscard]] const Descriptor& common_socket() const noexcept { return common_; }
+
+private:
+    [[nodiscard]] std::string name_of(std::uint32_t seat) const;
+    void take_seat();
+    void obtain_vault();
+    bool open_port();
+    void open_vault();
+    void hand_over();
+
+    const settings::Settings& settings_;
+    Rendezvous rendezvous_;
+    std::uint32_t seat_ = 0;
+    Descriptor door_;
+    Descriptor vault_;
+    Descriptor own_;
+    Descriptor common_;
+    std::optional<Watch> watch_;
+};
+
+}  // namespace anyverbs::nic::roce

@@ -1,0 +1,75 @@
+#include "nic/links/shm/channel_end.hpp"
+
+#include <cerrno>
+#include "nic/base/threads.hpp"
+#include <utility>
+#include <array>
+
+namespace anyverbs::nic::shm {
+
+namespace {
+
+constexpr std::uint64_t usual_copy_ns = 200'000;
+constexpr std::uint64_t time_to_explain_ns = 2'000'000'000;
+
+}  // namespace
+
+void ChannelEnd::face(std::uint32_t worker) noexcept {
+    if (peer_.directory() == nullptr) return;
+    their_worker_ = &peer_.directory()->workers[worker % max_workers];
+    ours_.can_copy = peer_.can_copy();
+    ours_.has_directory = true;
+}
+
+void ChannelEnd::wake() noexcept {
+    if (!peer_.met()) return;  // Whoever meets it notifies it.
+    if (their_worker_ != nullptr) {
+        std::atomic_thread_fence(std::memory_order_seq_cst);  // Pairs with the fence in Worker::set_attention().
+        const std::uint32_t word = their_worker_->attention.load(std::memory_order_relaxed);
+        if (attention_in(word) != Attention::asleep || std::exchange(sleep_ended_, word) == word) return;
+        their_worker_->wants_turn = true;
+    }
+    peer_.send({.kind = Message::Kind::wake, .number = their_worker_ == nullptr ? 1U : 0U});
+}
+
+void ChannelEnd::prod() const noexcept {
+    if (their_worker_ != nullptr && attention_in(their_worker_->attention.load(std::memory_order_relaxed)) == Attention::polled &&
+        !their_worker_->wants_turn.exchange(true))
+        peer_.send({.kind = Message::Kind::wake});
+}
+
+bool ChannelEnd::need_not_wait_for(std::uint64_t hazard, const Revoked& revoked) noexcept {
+    const std::uint64_t now = now_ns();
+    if (hazard != awaited_.hazard) awaited_ = {hazard, now, now, awaited_.last_seen_ns, false};
+    awaited_.last_seen_ns = now;
+    // One that was raised after the revocation finds the record closed.
+    if (awaited_.not_yet_raised_ns > revoked.since_ns) return true;
+    if (now - awaited_.first_seen_ns < usual_copy_ns) return false;
+    if (peer_.has_ended(awaited_.first_seen_ns) || cancel(hazard, revoked)) return true;
+    if (now - awaited_.first_seen_ns > time_to_explain_ns && !std::exchange(awaited_.was_told, true))
+        warn("waiting for process {}, which has stopped in the middle of copying our memory. Continue or kill it", peer_.pid());
+    return false;
+}
+
+// The kernel reads the remote ranges when the call begins, and a stopped thread is never in the middle of one.
+bool ChannelEnd::cancel(std::uint64_t hazard, const Revoked& revoked) noexcept {
+    if (!Hazard::can_be_cancelled(hazard) || !peer_.is_stopped()) return false;
+    if (revoked.qpn != 0) theirs_.closed = hazard;
+    theirs_.cancelled = hazard;  // Pairs with the load in copy(): either the peer sees it, or we see its ranges.
+    const pid_t copier = theirs_.copier;
+    if (copier == 0) return true;
+    for (iovec& range : theirs_.remote) std::atomic_ref(range.iov_len).store(0);
+    return peer_.directory() != nullptr && peer_.directory()->pid == peer_.pid() && state_of_thread(copier) != RunState::running;
+}
+
+int ChannelEnd::copy(Direction direction, std::span<const iovec> own, std::uint64_t remote, std::size_t length, bool in_order) noexcept {
+    ours_.remote = in_order ? tail_last(remote, length) : std::array<iovec, 2>{{{to_pointer(remote), length}}};
+    ours_.copier = own_thread_id();  // Pairs with the load in cancel().
+    const bool is_cancelled = ours_.cancelled == ours_.hazard.load(std::memory_order_relaxed);
+    const int error = is_cancelled ? ECANCELED : peer_.copy(direction, own, ours_.remote.data(), in_order ? 2 : 1);
+    ours_.copier.store(0, std::memory_order_release);
+    if (rarely(!peer_.can_copy())) ours_.can_copy = false;
+    return error;
+}
+
+}  // namespace anyverbs::nic::shm

@@ -1,0 +1,89 @@
+// The responder's end of a channel.
+#pragma once
+
+#include "nic/links/shm/active_set.hpp"
+#include "nic/links/shm/layout.hpp"
+#include "nic/links/shm/channel_end.hpp"
+#include "nic/links/shm/channel_mapping.hpp"
+#include "nic/links/shm/hold_off.hpp"
+#include "nic/links/shm/shared_copy.hpp"
+#include "nic/transport/worker.hpp"
+#include <cstdint>
+#include <cstddef>
+#include <memory>
+
+namespace anyverbs::nic::shm {
+
+class ShmLink;
+
+class alignas(apart) Inbound {
+public:
+    // It is active from the start.
+    Inbound(ShmLink& link, Peer& peer, std::shared_ptr<ChannelMapping> mapping, std::uint32_t node, std::uint32_t their_worker);
+    ~Inbound();
+
+    bool progress(Look look) noexcept {
+        if (hold_off_.skips(look)) return false;
+        if (has_request()) return serve();
+        if (++idle_looks_ < looks_in_conversation) {
+            prefetch_to_write(&channel_.consumed);  // Takes it back from the requester, before it is needed.
+        } else if (rarely(idle_looks_ % looks_before_rest == 0)) {
+            rest();
+        }
+        return shared_copy_.help();
+    }
+
+    // Whether more than so many requests wait.
+    [[nodiscard]] bool has_more_than(std::uint32_t count) const noexcept {
+        return count < Channel::slot_count && channel_.slot(consumed_ + count).turn.load(std::memory_order_relaxed) == consumed_ + count + 1;
+    }
+    // For a requester that has announced an arrival.
+    void wake_up() noexcept;
+    void after_proxy() noexcept { consumed_ = channel_.consumed; }
+    // Whether the peer has let go of that memory. The caller has made a full fence.
+    bool revoke(const Revoked& revoked) noexcept;
+
+    [[nodiscard]] ShmLink& link() const noexcept { return link_; }
+    [[nodiscard]] std::uint32_t node() const noexcept { return node_; }
+
+    std::uint32_t place = inactive;  // In its link's ActiveSet.
+
+private:
+    static constexpr std::uint32_t looks_in_conversation = 256;
+    static constexpr std::uint32_t looks_before_rest = 1024;
+
+    [[nodiscard]] Slot& next_slot() const noexcept { return channel_.slot(consumed_); }
+    [[nodiscard]] bool has_request() const noexcept {
+        // Pairs with the release in Outbound::publish().
+        return next_slot().turn.load(std::memory_order_acquire) == consumed_ + 1;
+    }
+    [[gnu::cold, gnu::noinline]] void rest() noexcept;
+    std::byte* payload_of(Slot& slot) noexcept;
+
+    [[gnu::noinline]] bool serve() noexcept;
+    [[gnu::noinline]] std::uint32_t serve_run(const Request& first, std::uint32_t end, std::uint32_t bytes) noexcept;
+    bool serve_at_once(const Slot& slot, const std::byte* bytes) const noexcept;
+    // False if it needs all workers, and the caller does not have them.
+    [[gnu::noinline]] bool serve_in_full(Slot& slot, std::byte* bytes, bool has_all) noexcept;
+    [[gnu::cold, gnu::noinline]] void serve_with_all_workers() noexcept;
+    [[gnu::cold, gnu::noinline]] bool yield_to_proxy() noexcept;
+    void acknowledge() noexcept;
+    Verdict pull(const Request& request, const Slot& slot) noexcept;
+
+    Channel& channel_;
+    Worker& worker_;
+    std::uint32_t consumed_;
+    std::uint32_t idle_looks_ = 0;
+    std::uint32_t last_round_ = 0;
+    std::uint32_t tag_;
+    std::uint32_t open_size_ = Channel::narrow_size;
+    std::uint32_t node_;
+    HoldOff hold_off_;
+    ChannelEnd end_;
+    SharedCopy shared_copy_{end_, [this] { end_.notify(); }};
+    std::uint64_t dormant_since_ns_ = 0;
+    ShmLink& link_;
+    std::shared_ptr<ChannelMapping> mapping_;
+};
+
+}  // namespace anyverbs::nic::shm

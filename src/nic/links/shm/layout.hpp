@@ -1,0 +1,191 @@
+// Everything that two processes share, and say to each other over their socket. Change `protocol` with any of it.
+#pragma once
+
+#include <sys/types.h>
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+#include "nic/protocol/key_record.hpp"
+#include "nic/protocol/request.hpp"
+#include "nic/protocol/responder_record.hpp"
+#include <sys/uio.h>
+#include "nic/protocol/directory.hpp"
+#include <bitset>
+#include <cstring>
+#include <optional>
+
+namespace anyverbs::nic::shm {
+
+inline constexpr std::uint32_t protocol = 7;
+
+
+
+enum class CopyStage : std::uint8_t { none, offered, claimed, done };
+
+// The back half of a copy between the two processes, which the one that drives the copy offers to the other.
+struct CopyJob {
+    std::atomic<CopyStage> stage;  // A helper that fails puts `none` back.
+    bool to_helper;
+    std::uint32_t length;
+    std::atomic<int> driver_cpu;
+    std::uint64_t driver_address;
+    std::uint64_t helper_address;
+};
+
+// What one end of a channel shows the other.
+struct Side {
+    // Odd while this end may be touching the other's memory. See Hazard.
+    alignas(apart) std::atomic<std::uint64_t> hazard;
+    // The other end sets these to a value of `hazard` that it will not wait for, because this end is stopped. The second
+    // says that the queue pair has been closed too.
+    std::atomic<std::uint64_t> cancelled;
+    std::atomic<std::uint64_t> closed;
+    // The thread that is in process_vm_*, or about to be, and the remote ranges that it gives the kernel.
+    std::atomic<pid_t> copier;
+    std::array<iovec, 2> remote;
+
+    alignas(apart) std::atomic<bool> can_copy;  // This end may call process_vm_* on the other.
+    std::atomic<bool> has_directory;
+    alignas(apart) CopyJob job;
+};
+
+enum class Carriage : std::uint8_t { in_slot, in_data, by_reference };
+
+// A short send fits in the first cache line, which is the one that the responder polls.
+struct alignas(apart) Slot {
+    static constexpr std::size_t room = 32;
+    static constexpr std::size_t short_request = offsetof(Request, total);
+
+    std::atomic<std::uint32_t> turn;  // The count of slots produced, this one included. Stored last.
+    Carriage carriage;
+    bool is_short;               // Only the first `short_request` bytes of the request are written.
+    bool in_stream;              // Several requests were outstanding before it, so more are likely to follow.
+    std::atomic<bool> recalled;  // It must not be carried out.
+    union {
+        std::array<std::byte, room> bytes;
+        std::uint32_t data_offset;
+        struct {
+            std::array<std::byte, room - sizeof(std::uint64_t)> bytes;
+            std::uint64_t access_key;
+        } addressed;  // For a short DC or SRD send.
+        struct {
+            std::uint64_t address;
+            std::array<std::byte, 8> last_bytes;  // Saves a system call for storing the tail last.
+        } reference;
+    };
+    Request request;
+
+    [[nodiscard]] bool is_recalled() const noexcept { return recalled.load(std::memory_order_relaxed); }
+    [[nodiscard]] Request whole_request() const noexcept {
+        if (!is_short) return request;
+        Request whole{};
+        std::memcpy(&whole, &request, short_request);
+        whole.total = whole.length;
+        whole.access_key = addressed.access_key;
+        return whole;
+    }
+};
+static_assert(offsetof(Slot, request) + Slot::short_request == cache_line);
+
+// Slots are used in a shuffled order. In a straight one, the responder's hardware prefetcher keeps taking the lines
+// that the requester is about to write. The first few stay together, so that a channel that is hardly used takes one
+// page.
+inline constexpr auto slot_order = [] {
+    constexpr std::size_t together = 20;
+    std::array<std::uint8_t, 256> order{};
+    std::uint32_t random = 1;
+    for (std::size_t i = 0; i < order.size(); ++i) {
+        random = random * 1664525 + 1013904223;
+        const std::size_t first = i < together ? 0 : together;
+        const std::size_t other = first + (random >> 16) % (i - first + 1);
+        order[i] = order[other];
+        order[other] = static_cast<std::uint8_t>(i);
+    }
+    return order;
+}();
+
+// DC has no sequence numbers here. So once a request of an initiator is refused, those that were sent behind it are dropped.
+class InitiatorOrder {
+public:
+    [[nodiscard]] bool is_broken(QueueAddress initiator) const noexcept { return refused_[place_of(initiator)]; }
+
+    // Serves a request through `serve`, unless it must be dropped. That may decline, by giving nothing.
+    template <class Serve>
+    auto keep(const Request& request, Serve serve) noexcept -> decltype(serve()) {
+        if (request.transport != Transport::dc) return serve();
+        if (request.has(Request::chained) && is_broken(request.source)) return Verdict{Outcome::dropped};
+        const auto result = serve();
+        if (const std::optional<Verdict> verdict = result) refused_[place_of(request.source)] = !verdict->accepted();
+        return result;
+    }
+
+private:
+    static std::size_t place_of(QueueAddress initiator) noexcept { return index_of(initiator) * max_nodes_in_process + node_of(initiator) % max_nodes_in_process; }
+
+    std::bitset<max_queue_pairs> refused_;
+};
+
+// Carries the requests of one worker to one worker of another process, or of its own. Verdicts and fetched data come back
+// in place, so a responder never needs room of its own.
+struct Channel {
+    static constexpr std::uint32_t slot_count = slot_order.size();
+    static constexpr std::uint32_t data_size = 2 * 1024 * 1024;
+    static constexpr std::uint32_t narrow_size = 256 * 1024;  // The part of the data area that every channel has.
+
+    alignas(apart) std::atomic<std::uint32_t> consumed;
+
+    alignas(apart) std::atomic<bool> dormant;  // The responder no longer polls it, and must be told of each arrival.
+    std::atomic<bool> attached;                // The responder looks at its hazard.
+    std::atomic<std::uint32_t> lane;           // The responder's worker plus one, or zero until either end has chosen it.
+    std::uint32_t first_qpn;                   // It is the worker of this queue pair, or the first for zero.
+
+    Side requester;
+    Side responder;
+    // Written only to refuse, and cleared by the requester: while all is well these lines never move.
+    alignas(apart) std::array<Verdict, slot_count> verdicts;
+    std::array<Slot, slot_count> slots;
+    InitiatorOrder initiators;
+    alignas(4096) std::array<std::byte, data_size> data;
+
+    Slot& slot(std::uint32_t index) noexcept { return slots[slot_order[index % slot_count]]; }
+
+    // Both ends get the same answer, whichever asks first.
+    std::uint32_t settle_lane(Directory& of_responder) noexcept {
+        std::uint32_t chosen = 0;
+        const std::uint32_t wanted = worker_for(of_responder, first_qpn);
+        return lane.compare_exchange_strong(chosen, wanted + 1) ? wanted : (chosen - 1) % max_workers;
+    }
+
+    static std::uint32_t worker_for(Directory& directory, std::uint32_t qpn) noexcept {
+        const NodeRecords* records = directory.records_of(node_of(qpn));
+        return records != nullptr ? records->queue_pairs[index_of(qpn)].worker % max_workers : 0;
+    }
+    // What a worker says that it is delivering, while it serves that channel.
+    static std::uint32_t tag(std::uint32_t from_node, std::uint32_t from_worker) noexcept { return 1U << 31 | from_node << 8 | from_worker; }
+};
+
+struct Message {
+    enum class Kind : std::uint32_t {
+        hello = 1,  // Opens a channel. `number` is the sender's node. With its file, which has the channel.
+        welcome,    // Answers the first hello, with the sender's file.
+        wake,       // For the workers that have `wants_turn`, or for all if `number` is not zero.
+        want_share,  // `number` is a share's serial, as for the next two.
+        share,       // With an O_PATH descriptor of the file.
+        forget_share,
+    };
+
+    std::uint32_t version = protocol;  // First in every version.
+    Kind kind{};
+    std::uint32_t number = 0;
+    std::uint32_t writable = 0;
+    std::uint64_t address = 0;
+    std::uint64_t length = 0;
+    std::uint64_t offset = 0;
+    std::uint64_t channel = 0;  // Its offset in the requester's file.
+    std::uint32_t worker = 0;   // The requester's.
+};
+
+}  // namespace anyverbs::nic::shm

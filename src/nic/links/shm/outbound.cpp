@@ -1,0 +1,385 @@
+#include "nic/links/shm/outbound.hpp"
+
+#include <algorithm>
+#include <cerrno>
+
+#include "nic/base/refusal.hpp"
+#include "nic/transport/ordered_requester.hpp"
+#include "nic/links/shm/shm_link.hpp"
+#include "nic/links/shm/node.hpp"
+#include <utility>
+#include <cstring>
+
+namespace anyverbs::nic::shm {
+namespace {
+
+constexpr std::uint32_t shortest_by_reference = 16 * 1024;
+constexpr std::uint32_t prefetch_distance = 8;  // In slots, for a stream.
+constexpr std::uint32_t longest_answer_time_ns = 400;
+constexpr std::uint32_t segments_under_suspicion = 1024;
+constexpr std::uint32_t looks_between_clock_readings = 64;
+constexpr std::uint64_t patience_ns = 40'000;
+constexpr std::uint64_t quickest_reply_ns = 3'000;  // On a card.
+constexpr std::uint64_t datagram_lifetime_ns = 500'000'000;
+
+Carriage by_value(std::uint32_t length) noexcept {
+    return length <= Slot::room ? Carriage::in_slot : Carriage::in_data;
+}
+
+}  // namespace
+
+Outbound::Outbound(ShmLink& link, Outgoing& connection, std::uint32_t first_qpn)
+    : link_(link), connection_(connection), worker_(link.worker()), channel_offset_(link.node().file().find_room()),
+      mapping_(std::make_shared<ChannelMapping>(link.node().file().descriptor(), channel_offset_)), channel_(mapping_->channel()),
+      data_(*mapping_, link.node().wide_rings), end_(connection.peer, channel_.requester, channel_.responder),
+      hello_(connection.peer, [this] {
+          release_waiting();
+          worker_.wake_thread();
+      }),
+      shortcut_(worker_.counters, end_, shared_copy_, channel_offset_), proxy_(connection.peer, channel_, link.node().number()),
+      datagram_lifetime_(worker_.timers, [this] {
+          congested_ = true;
+          worker_.runnable.take(waiting_);
+      }) {
+    Node& node = link.node();
+    link.enrol(*this);
+    channel_.first_qpn = first_qpn;
+    node.file().take_room();
+    if (connection.peer.met()) face_peer();
+    node.introductions().make(hello_, {.kind = Message::Kind::hello, .number = node.number(), .channel = channel_offset_, .worker = worker_.index});
+}
+
+Outbound::~Outbound() { link_.dismiss(*this); }
+
+void Outbound::face_peer() noexcept {
+    if (Directory* directory = end_.peer().directory()) lane_ = channel_.settle_lane(*directory);
+    end_.face(lane_);
+    if (produced_ != retired_) notify_slowly();
+}
+
+void Outbound::activate() noexcept {
+    link_.activate(*this);
+    end_.report_each_notice(is_proxy_);
+}
+
+void Outbound::deactivate() noexcept {
+    link_.outbounds().remove(*this);
+    end_.report_each_notice(true);
+}
+
+void Outbound::notify_slowly() noexcept {
+    activate();
+    if (is_proxy_) worker_.wake_thread();
+    std::atomic_thread_fence(std::memory_order_seq_cst);  // Pairs with the exchange in Inbound::rest().
+    if (channel_.dormant.load(std::memory_order_relaxed)) end_.their_worker()->announce_arrival(link_.node().number());
+    end_.wake();
+}
+
+bool Outbound::has_just_sent() const noexcept { return hold_off_.age_ns() < quickest_reply_ns; }
+
+// A datagram completes at once, and must then survive our exit. So it waits until the peer can find the channel.
+inline bool Outbound::is_too_soon(const Transfer& transfer) const noexcept {
+    return transfer.request.transport == Transport::ud && hello_.linked();
+}
+
+Carried Outbound::carry(Transfer& transfer) noexcept {
+    Request& request = transfer.request;
+    if (is_too_soon(transfer)) [[unlikely]] {
+        return hold(transfer);
+    }
+    if (shared_copy_.holds_up(qpn_of(request.source))) return await_helper(transfer);
+ if (request.operation != Operation::send && !request.has(Request::with_immediate) && can_take_shortcut() && !starts_stream(transfer)) {
+        switch (shortcut_.attempt(transfer)) {
+            case Shortcut::Result::done: return Carried::finished;
+            case Shortcut::Result::possible_when_alone: return Carried::when_alone;
+            case Shortcut::Result::helper_late: return await_helper(transfer);
+            case Shortcut::Result::not_possible: break;
+        }
+    }
+    return enqueue(transfer);
+}
+
+inline bool Outbound::can_take_shortcut() noexcept {
+    if (rarely(!shortcut_.is_open()) && connection_.records != nullptr && channel_.attached) shortcut_.open(*connection_.records, lane_);
+    return shortcut_.is_open();
+}
+
+inline bool Outbound::starts_stream(const Transfer& transfer) noexcept {
+    const Request& request = transfer.request;
+    return request.operation == Operation::write && request.transport == Transport::rc && request.total <= WriteStream::longest && transfer.alone &&
+           produced_ == retired_ && !is_proxy_ && shortcut_.needs_system_call(request.key) && write_stream_.takes_ring(produced_);
+}
+
+Carried Outbound::await_helper(Transfer& transfer) noexcept {
+    activate();
+    awaiting_helper_.push_back(transfer.sender);
+    return Carried::when_roomy;
+}
+
+
+inline bool Outbound::could_refer(const Transfer& transfer) const noexcept {
+    const Request& request = transfer.request;
+    if (request.length < shortest_by_reference) return false;
+    // A recalled request is sent again, which only a reliable responder can tell from a new one.
+    const Piece& first = *transfer.local.begin();
+    return is_reliable(request.transport) && !fetches(request.operation) && suspect_segments_ == 0 &&
+           first.address != nullptr && first.length >= shortest_by_reference &&
+           channel_.responder.can_copy.load(std::memory_order_relaxed);
+}
+
+inline bool Outbound::has_room(std::uint32_t length) const noexcept {
+    return !pending_.is_full(produced_ - retired_) && (length <= Slot::room || data_.has_room(length));
+}
+
+inline bool Outbound::makes_room(std::uint32_t length) noexcept {
+    if (rarely(pending_.is_full(produced_ - retired_))) pending_.enlarge(retired_);
+    return has_room(length);
+}
+
+inline std::byte* Outbound::room_for(Slot& slot, std::uint32_t length) const noexcept {
+    return length <= Slot::room ? slot.bytes.data() : data_.room_for(length);
+}
+
+inline void Outbound::take_room(std::uint32_t length) noexcept {
+    if (length > Slot::room) data_.take(length);
+}
+
+// The responder is polling the slot, and takes its cache line back between stores that are not close together.
+inline std::uint32_t Outbound::publish(Slot& slot, const Request& request, bool is_short, Carriage carriage,
+                                       const std::byte* bytes) noexcept {
+    const std::uint32_t index = produced_;
+    const std::uint32_t outstanding = index - retired_;
+    if (carriage == Carriage::in_data) slot.data_offset = static_cast<std::uint32_t>(bytes - channel_.data.data());
+    if (is_short) {
+        // Not one wide copy, which would wait for the narrow stores that have just made the request.
+        slot.request.operation = Operation::send;
+        slot.request.flags = request.flags;
+        // With the two bit fields after it, which the compiler would store by reading the slot first.
+        constexpr std::size_t at = offsetof(Request, transport);
+        std::memcpy(reinterpret_cast<std::byte*>(&slot.request) + at, reinterpret_cast<const std::byte*>(&request) + at,
+                    2);
+        slot.request.destination = request.destination;
+        slot.request.source = request.source;
+        slot.request.psn = request.psn;
+        slot.request.length = request.length;
+        slot.request.immediate = request.immediate;
+    } else {
+        slot.request = request;
+    }
+    slot.carriage = carriage;
+    slot.is_short = is_short;
+    slot.in_stream = outstanding >= prefetch_distance;
+    slot.recalled.store(false, std::memory_order_relaxed);
+    slot.turn.store(index + 1, std::memory_order_release);  // Pairs with the acquire in Inbound::has_request().
+
+    produced_ = index + 1;
+    if (outstanding >= prefetch_distance) prefetch_to_write(&channel_.slot(index + prefetch_distance));
+    if (outstanding == 0) hold_off_.start(answer_time_ns_);
+    return index;
+}
+
+// `in_slot` promises whole words that fit the slot. Those need no call, and so few registers.
+template <bool addressed, bool in_slot>
+inline bool Outbound::send_short(const Request& request, const std::byte* bytes, std::uint32_t epoch,
+                                 std::uint32_t work) noexcept {
+    Slot& slot = next_slot();
+    prefetch_to_write(&slot);
+    const std::uint32_t needed = in_slot ? 0 : request.length + (addressed ? sizeof request.access_key : 0);
+    if (rarely(!has_room(needed))) return false;
+    std::byte* room = room_for(slot, needed);
+    if (rarely(!(in_slot ? survives_word_copy(room, bytes, request.length)
+                         : try_copy<copy_bytes>(room, bytes, request.length))))
+        return false;
+    if (addressed) slot.addressed.access_key = request.access_key;
+    take_room(needed);
+    const std::uint32_t index = publish(slot, request, true, by_value(needed), room);
+    pending_[index] = {{qpn_of(request.source), epoch, work, request.psn, 0, request.length},
+                       data_.end(),
+                       true,
+                       !addressed || request.transport != Transport::srd,
+                       by_value(needed),
+                       false,
+                       room};
+    if (needed > Slot::room && index - retired_ >= prefetch_distance) data_.prefetch(needed);
+    worker_.counters.ring_bytes += request.length;
+    notify();
+    return true;
+}
+
+[[gnu::flatten]] bool Outbound::send_any_short(const Request& request, const std::byte* bytes, std::uint32_t epoch,
+                                               std::uint32_t work) noexcept {
+    return send_short<false, false>(request, bytes, epoch, work);
+}
+
+inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
+    Request& request = transfer.request;
+    const bool is_bulk = could_refer(transfer);
+    const bool by_reference = is_bulk && !bulk_choice_.by_value();
+    request.length =
+        by_reference ? transfer.local.begin()->length : std::min(request.length, DataRing::longest_payload);
+    if (!makes_room(by_reference ? 0 : request.length) ||
+        (is_bulk && !by_reference && bulk_choice_.ring_is_backlogged())) [[unlikely]] {
+        return hold(transfer);
+    }
+
+    Slot& slot = next_slot();
+    std::byte* bytes = nullptr;
+    if (by_reference) {
+        bytes = transfer.local.begin()->address;
+        slot.reference.address = address_of(bytes);
+        if (!try_copy<copy_bytes>(slot.reference.last_bytes.data(), bytes + request.length - 8, 8))
+            return Carried::faulted;
+        ++references_;
+        worker_.counters.cross_memory_bytes += request.length;
+    } else {
+        bytes = room_for(slot, request.length);
+        if (!fetches(request.operation) && !transfer.local.gather(bytes, request.length)) return Carried::faulted;
+        take_room(request.length);
+        worker_.counters.ring_bytes += request.length;
+    }
+    const bool is_short = request.operation == Operation::send && request.length == request.total && !is_bulk &&
+                          (request.transport == Transport::rc || request.transport == Transport::uc);
+    const bool awaits_verdict = request.transport != Transport::ud;
+    const Carriage carriage = by_reference ? Carriage::by_reference : by_value(request.length);
+    const std::uint32_t index = publish(slot, request, is_short, carriage, bytes);
+    pending_[index] = {transfer.ticket(), data_.end(), awaits_verdict, is_short, carriage, is_bulk, bytes};
+    notify();
+    if (is_bulk) bulk_choice_.on_sent(!by_reference, request.length);
+    if (suspect_segments_ != 0) --suspect_segments_;
+    return awaits_verdict ? Carried::in_flight : Carried::finished;
+}
+
+bool Outbound::holds_back(Transfer& transfer) noexcept {
+    return (is_too_soon(transfer) || !makes_room(transfer.request.length)) && hold(transfer) == Carried::when_roomy;
+}
+
+Carried Outbound::hold(Transfer& transfer) noexcept {
+    // As a switch does, give up on a receiver that takes nothing, so that it cannot block datagrams to others for ever.
+    if (transfer.request.transport == Transport::ud && !hello_.linked()) {
+        if (congested_) return Carried::unreachable;
+        if (!datagram_lifetime_.running()) datagram_lifetime_.start(datagram_lifetime_ns);
+    }
+    waiting_.push_back(transfer.sender);
+    return Carried::when_roomy;
+}
+
+[[gnu::flatten]] bool Outbound::attend() noexcept {
+    if (rarely(!awaiting_helper_.empty()) && !shared_copy_.helper_late()) worker_.runnable.take(awaiting_helper_);
+    const std::uint32_t consumed = channel_.consumed.load(std::memory_order_acquire);  // Pairs with Inbound::serve().
+    if (consumed == retired_) {
+        if ((references_ != 0 && shared_copy_.help()) || (rarely(is_proxy_) && act_as_proxy())) return true;
+        if (++idle_looks_ % looks_between_clock_readings == 0) watch_for_stall();
+        return false;
+    }
+    const bool timing = bulk_choice_.is_timing();
+    while (retired_ != consumed && retired_ != produced_) {
+        const Verdict verdict = channel_.verdicts[retired_ % Channel::slot_count];
+        if (rarely(!verdict.accepted())) note_refusal(verdict);
+        if (verdict.accepted() && pending_[retired_].is_short) {
+            retire_short_sends(consumed);
+        } else {
+            retire(verdict);
+        }
+    }
+    if (timing) bulk_choice_.take_time();
+    // Down by 1 after a wait that was long enough, and up by 8 after one that was not, so one in nine is too short.
+    answer_time_ns_ =
+        idle_looks_ == 0 ? std::max(answer_time_ns_, 1U) - 1 : std::min(answer_time_ns_ + 8, longest_answer_time_ns);
+    idle_looks_ = 0;
+    prod_at_ns_ = 0;
+    if (retired_ == produced_) write_stream_.on_drained(produced_);
+    if (rarely(!waiting_.empty() || congested_)) release_waiting();
+    return true;
+}
+
+void Outbound::note_refusal(Verdict verdict) noexcept {
+    channel_.verdicts[retired_ % Channel::slot_count] = {};
+    const bool recalled = channel_.slot(retired_).recalled.load(std::memory_order_relaxed);
+    if (verdict.outcome == Outcome::resend && !recalled && channel_.responder.can_copy) {
+        suspect_segments_ = segments_under_suspicion;
+    }
+}
+
+void Outbound::retire(Verdict verdict) noexcept {
+    const Pending& oldest = pending_[retired_++];
+    if (oldest.carriage == Carriage::in_data) data_.retire_to(oldest.data_end);
+    if (oldest.carriage == Carriage::by_reference) --references_;
+    if (oldest.is_bulk) bulk_choice_.on_retired(oldest.carriage != Carriage::by_reference, oldest.ticket.length);
+    if (oldest.awaits_verdict) Requester::settle(worker_, oldest.ticket, verdict, oldest.bytes);
+}
+
+// As many as the same queue pair had accepted in a row.
+inline void Outbound::retire_short_sends(std::uint32_t consumed) noexcept {
+    const Ticket& ticket = pending_[retired_].ticket;
+    std::uint32_t end = retired_;
+    do {
+        if (pending_[end].carriage == Carriage::in_data) data_.retire_to(pending_[end].data_end);
+        ++end;
+    } while (end != consumed && pending_[end].is_short && pending_[end].ticket.epoch == ticket.epoch &&
+             channel_.verdicts[end % Channel::slot_count].accepted());
+    Requester::settle_sends(worker_, ticket, end - std::exchange(retired_, end));
+}
+
+void Outbound::release_waiting() noexcept {
+    congested_ = false;
+    datagram_lifetime_.cancel();
+    if (!waiting_.empty() && !Sender::linked()) worker_.runnable.push_back(*this);
+}
+
+// One that finds no room goes to the back, and the rest stay where they are until more slots are retired.
+void Outbound::run() noexcept {
+    for (const std::uint64_t end = worker_.bytes_copied + max_segment; Sender* sender = waiting_.first();) {
+        if (worker_.bytes_copied >= end) return worker_.run_later(*this);
+        sender->unlink();
+        sender->run();
+        if (waiting_.last() == sender) return;
+    }
+}
+
+// The peer's program may have stopped polling since its last tick. We are polling, and need not wait for the next.
+void Outbound::watch_for_stall() noexcept {
+    const std::uint64_t hazard = channel_.responder.hazard.load(std::memory_order_relaxed);
+    const bool copying = std::exchange(stalled_hazard_, hazard) != hazard;
+    const std::uint64_t now = now_ns();
+    if (prod_at_ns_ == 0 || copying) {
+        prod_at_ns_ = now + patience_ns;
+    } else if (now > prod_at_ns_) {
+        prod_at_ns_ = UINT64_MAX;
+ end_.prod();
+ }
+ if (prod_at_ns_ == UINT64_MAX) suspect_stop(now);
+}
+
+
+
+void Outbound::give_up() noexcept {
+    attend();
+    while (retired_ != produced_) retire({Outcome::dropped});
+ worker_.runnable.take(waiting_);
+ worker_.runnable.take(awaiting_helper_);
+ worker_.wake_thread();
+}
+
+}  // namespace anyverbs::nic::shm
+
+namespace anyverbs::nic {
+
+[[gnu::flatten]] bool LocalRoute::send_at_once(const Request& request, const std::byte* bytes, std::uint32_t epoch,
+                                               std::uint32_t work) noexcept {
+    auto& outbound = static_cast<shm::Outbound&>(*this);
+    if (request.length <= shm::Slot::room && request.length % 8 == 0)
+        return outbound.send_short<false, true>(request, bytes, epoch, work);
+    return outbound.send_any_short(request, bytes, epoch, work);
+}
+
+[[gnu::flatten]] bool LocalRoute::send_addressed_at_once(const Request& request, const std::byte* bytes,
+                                                         std::uint32_t epoch, std::uint32_t work) noexcept {
+    return static_cast<shm::Outbound&>(*this).send_short<true, false>(request, bytes, epoch, work);
+}
+
+[[gnu::flatten]] bool LocalRoute::write_at_once(const Request& request, const std::byte* bytes) noexcept {
+    auto& outbound = static_cast<shm::Outbound&>(*this);
+    return outbound.shortcut_.write_at_once(request, bytes);
+}
+
+}  // namespace anyverbs::nic

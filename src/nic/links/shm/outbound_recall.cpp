@@ -1,0 +1,94 @@
+// What the requester's end does about a peer that is not answering, or that must let go.
+#include "nic/links/shm/outbound.hpp"
+#include "nic/links/shm/node.hpp"
+#include "nic/links/shm/shm_link.hpp"
+#include <utility>
+#include <cstdint>
+
+namespace anyverbs::nic::shm {
+
+namespace {
+
+constexpr std::uint64_t grace_ns = 20'000'000;
+constexpr std::uint64_t first_look_ns = 1'000'000;
+constexpr std::uint64_t longest_between_looks_ns = 50'000'000;
+// A peer that is frozen, or whose NIC thread gets no core, does not show as stopped.
+constexpr std::uint64_t longest_silence_ns = 100'000'000;
+
+}  // namespace
+
+void Outbound::watch() noexcept {
+    if (!is_idle() && !attend()) suspect_stop(now_ns());
+    if (std::exchange(produced_at_last_watch_, produced_) == produced_ && is_idle()) deactivate();
+}
+
+void Outbound::suspect_stop(std::uint64_t now) noexcept {
+    if (retired_ == produced_) return;
+    if (stall_.at != retired_ || stall_.since_ns == 0) stall_ = {retired_, now, now + first_look_ns};
+    if (now < stall_.next_look_ns) return;
+    stall_.next_look_ns = now + std::clamp((now - stall_.since_ns) / 4, first_look_ns, longest_between_looks_ns);
+    if (now - stall_.since_ns < longest_silence_ns && !end_.peer().is_stopped()) return;
+    link_.node().hurry(connection_, true);
+    if (end_.peer().is_self() || !proxy_.serve(lane_, produced_)) return;
+    is_proxy_ = true;
+    activate();
+    worker_.wake_thread();
+}
+
+bool Outbound::act_as_proxy() noexcept {
+    is_proxy_ = proxy_.is_still_away(lane_) && proxy_.serve(lane_, produced_);
+    end_.report_each_notice(is_proxy_);
+    return is_proxy_;
+}
+
+// Requests that refer to the memory come back, to be sent again.
+bool Outbound::revoke(const Revoked& revoked) noexcept {
+    if (!shared_copy_.has_let_go(revoked)) return false;
+    bool recalled = false;
+    // Pairs with the release in Inbound::acknowledge().
+    for (std::uint32_t index = channel_.consumed.load(std::memory_order_acquire); references_ != 0 && index != produced_; ++index) {
+        const Pending& sent = pending_[index];
+        if (sent.carriage != Carriage::by_reference || !revoked.covers(sent.ticket.qpn, address_of(sent.bytes))) continue;
+        if (!channel_.slot(index).recalled.exchange(true)) recalled_ns_ = now_ns();
+        recalled = true;
+    }
+    // That exchange pairs with the fence in Hazard(): either the peer sees the mark, or we see its hazard.
+    return !recalled || end_.has_let_go({.since_ns = recalled_ns_}, [](std::uint64_t) { return true; });
+}
+
+bool Outbound::recall(std::uint32_t qpn, std::uint64_t since_ns) noexcept {
+    const auto is_ours = [&](std::uint32_t index) { return pending_[index].awaits_verdict && pending_[index].ticket.qpn == qpn; };
+    // Pairs with the release in Inbound::acknowledge().
+    const std::uint32_t consumed = channel_.consumed.load(std::memory_order_acquire);
+    std::uint32_t end = produced_;
+    while (end != consumed && !is_ours(end - 1)) --end;
+    if (end == consumed) return true;
+
+    Peer& peer = end_.peer();
+    link_.node().hurry(connection_, false);
+    const bool is_out_of_reach = peer.is_self() && worker_.core.workers[lane_].is_held_by_caller();
+    const std::uint64_t now = now_ns();
+    // A card would have sent them at once, and programs count on that when they post a last message and disconnect.
+    if (!is_out_of_reach && stuck_at_ != consumed && !channel_.slot(end - 1).is_recalled()) {
+        end_.prod();
+        if (now - since_ns < first_look_ns) return false;
+        if (peer.is_stopped()) {
+            link_.node().hurry(connection_, true);
+            if (proxy_.serve(lane_, end)) return false;
+        } else if (now - since_ns < grace_ns && !peer.has_ended(since_ns)) {
+            return false;
+        }
+        stuck_at_ = consumed;
+    }
+    for (std::uint32_t index = consumed; index != end; ++index) {
+        if (is_ours(index) && !channel_.slot(index).recalled.exchange(true)) recalled_ns_ = now_ns();
+    }
+    const WorkerRecord* responder = end_.their_worker();
+    if (is_out_of_reach || responder == nullptr) return true;
+    // Either the peer sees the marks, or we see that it is delivering. Our pause stands in for its fence.
+    if (now_ns() - recalled_ns_ < longest_buffered_store_ns) return false;
+    // What a stopped peer is in the middle of lands before its program can run again.
+    return responder->delivering != Channel::tag(link_.node().number(), worker_.index) || peer.is_stopped() || peer.has_ended(since_ns);
+}
+
+}  // namespace anyverbs::nic::shm

@@ -1,0 +1,245 @@
+#include "nic/links/shm/proxy.hpp"
+#include "nic/base/threads.hpp"
+#include <utility>
+#include <algorithm>
+#include <span>
+#include <new>
+
+
+namespace anyverbs::nic::shm {
+
+namespace {
+
+// Then the receive that an unfinished message holds is known only to the responder that gave it out.
+bool is_held_by_sender(const Request& request) noexcept { return is_one_of<Transport::dc, Transport::xrc>(request.transport); }
+
+}  // namespace
+
+bool Proxy::serve(std::uint32_t lane, std::uint32_t produced) noexcept {
+    if (peer_.directory() == nullptr || !peer_.can_copy() || !peer_.alive()) return false;
+    std::uint32_t served = 0;
+    if (hold(Workers().set(lane))) {
+        std::uint32_t bytes = 0;
+        for (std::uint32_t index = channel_.consumed; index != produced && bytes < max_segment; ++served) {
+            Slot& slot = channel_.slot(index);
+            const Request request = slot.whole_request();
+            const Answer verdict = channel_.initiators.keep(request, [&] { return serve_slot(slot, request); });
+            if (!verdict) break;
+            if (!verdict->accepted()) channel_.verdicts[index % Channel::slot_count] = *verdict;
+            channel_.consumed = ++index;
+            bytes += request.length;
+        }
+    }
+    release(lane);
+    return served != 0;
+}
+
+bool Proxy::hold(Workers wanted) noexcept {
+    auto& workers = peer_.directory()->workers;
+    const std::uint32_t self = WorkerRecord::first_proxy + static_cast<std::uint32_t>(own_thread_id());
+    bool is_unseen = false;
+    for (std::size_t index = 0; index != workers.size(); ++index) {
+        if (!wanted[index] || held_[index]) continue;
+        std::uint32_t state = workers[index].proxy;
+        if (state == WorkerRecord::replaying || is_active_proxy(state) || !workers[index].proxy.compare_exchange_strong(state, self)) return false;
+        held_.set(index);
+        workers[index].news |= WorkerRecord::proxy_news;
+        is_unseen |= state == WorkerRecord::no_proxy;
+    }
+    // Either a worker sees that, or we see that it is delivering. Our pause stands in for its fence.
+    for (const std::uint64_t start = now_ns(); is_unseen && now_ns() - start < longest_buffered_store_ns;) spin_pause();
+    for (std::size_t index = 0; index != workers.size(); ++index) {
+        if (wanted[index] && workers[index].delivering != WorkerRecord::idle) return false;
+    }
+    return true;
+}
+
+void Proxy::release(std::uint32_t lane) noexcept {
+    auto& workers = peer_.directory()->workers;
+    bool must_wake = false;
+    if (held_[lane]) workers[lane].announce_arrival(own_node_);
+    for (std::size_t index = 0; index != workers.size(); ++index) {
+        if (!held_[index]) continue;
+        workers[index].proxy = WorkerRecord::log_waits;
+        workers[index].news |= WorkerRecord::proxy_news;
+        must_wake |= !workers[index].wants_turn.exchange(true);
+    }
+    held_.reset();
+    if (must_wake) peer_.send({.kind = Message::Kind::wake});
+}
+
+Proxy::Answer Proxy::serve_slot(Slot& slot, const Request& request) noexcept {
+    if (slot.is_recalled()) return Verdict{Outcome::resend};
+    Directory& directory = *peer_.directory();
+    const std::uint32_t qpn = qpn_of(request.destination);
+    NodeRecords* records = directory.records_of(node_of(qpn));
+    if (records == nullptr) return std::nullopt;  // A multicast, or an XRC target of a third process.
+    ResponderRecord& record = records->queue_pairs[index_of(qpn)];
+    const std::uint32_t worker = record.worker % max_workers;
+    // No other worker may carry out an atomic between our read and our write.
+    if (!hold(is_atomic(request.operation) ? Workers().set() : Workers().set(worker)) || record.worker != worker ||
+        directory.workers[worker].logged == WorkerRecord::log_capacity)
+        return std::nullopt;
+
+    Objection objection = vet(record, request);
+    ReceiveRecord& receives = records->receives[index_of(qpn)];
+    Target target{record, receives, directory.workers[worker], record.domain, receives.receives};
+    if (objection == Objection::none && request.transport == Transport::xrc) {
+        const SharedQueueRecord& queue = directory.shared_queues[index_of(request.srq_number)];
+        objection = vet(record, queue, request);
+        target.domain = queue.domain;
+        target.list_address = queue.receives;
+    }
+    if (objection != Objection::none) {
+        if (is_fatal(objection) && !log(target, request, {}, false)) return std::nullopt;
+        return verdict_on(request, objection);
+    }
+    if (slot.carriage != Carriage::by_reference)
+        return carry_out(target, request, slot.carriage == Carriage::in_data ? &channel_.data[slot.data_offset] : slot.bytes.data());
+    // Sent again by value, it shows whose memory is at fault.
+    return carry_out(target, request, to_pointer(slot.reference.address)).value_or(Verdict{Outcome::resend});
+}
+
+// In the order of Responder::admit().
+Proxy::Answer Proxy::carry_out(Target& target, const Request& request, std::byte* bytes) noexcept {
+    auto& keys = peer_.directory()->keys;
+    Found found{};
+    const auto refuse_with = [&](Verdict verdict) { return log(target, request, found, false) ? Answer(verdict) : std::nullopt; };
+    const bool is_one_sided = request.operation != Operation::send && request.total != 0;
+    const KeyRecord& key = keys[slot_of(request.key)];
+    if (is_one_sided) {
+        const KeyFault fault = check_key(key, remote_use(request, target.domain));
+        if (key.opaque) return std::nullopt;
+        if (fault != KeyFault::none) return refuse_with(nak(request, Outcome::access_error, detail_of(fault)));
+        if (is_atomic(request.operation) && key.translate(request.remote_address) % 8 != 0) return refuse_with(verdict_on(request, Objection::misaligned));
+    }
+    const bool unsolicited = is_unsolicited(target.record, request);
+    if (request.has(Request::unsolicited) && !unsolicited) return Verdict{Outcome::feature_mismatch};
+    // The peer can tell of other keys whether they may be invalidated.
+    KeyRecord* window = request.has(Request::with_invalidate) && request.is_last() ? &keys[slot_of(request.immediate)] : nullptr;
+    if (window != nullptr && (window->open_key() != request.immediate || window->bound_qpn != qpn_of(request.destination))) return std::nullopt;
+
+    const bool takes_receive = request.needs_receive() && !unsolicited;
+    if (takes_receive) {
+        if (!find_receive(target, request, found)) return std::nullopt;
+        if (found.index == no_receive) return Verdict{Outcome::not_ready, {target.record.rnr_timer}};
+    }
+    if (request.operation == Operation::send) {
+        const Answer verdict = scatter(request, found, bytes);
+        if (!verdict) return verdict;
+        if (!verdict->accepted()) return use_receive(target, request, found, true) ? refuse_with(*verdict) : std::nullopt;
+    } else if (is_one_sided && !touch_memory(request, key, bytes)) {
+        return std::nullopt;
+    }
+    if (takes_receive && !use_receive(target, request, found, request.is_last())) return std::nullopt;
+    const bool must_be_recorded = found.is_new || (request.needs_receive() && request.is_last()) || !target.record.established;
+    if (must_be_recorded && !log(target, request, found, true)) return std::nullopt;
+    if (window != nullptr) window->close();
+    advance(target.record, request);
+    return Verdict{};
+}
+
+std::optional<std::uint32_t> Proxy::held_receive(const Target& target, const Request& request) noexcept {
+    if (!is_held_by_sender(request)) {
+        std::uint32_t held = no_receive;
+        if (target.receives.held_by_proxy) return target.receives.held_by_proxy;
+        return read(held, target.receives.held) ? std::optional(held) : std::nullopt;
+    }
+    if (request.operation != Operation::send || request.offset == 0) return no_receive;
+    const auto begun = begun_.find(request.source);
+    return begun != begun_.end() && begun->second.psn == request.psn ? std::optional(begun->second.receive) : std::nullopt;
+}
+
+// Leaves the index at no_receive if none is posted. False if only the peer can tell.
+bool Proxy::find_receive(const Target& target, const Request& request, Found& found) noexcept {
+    const std::optional<std::uint32_t> held = held_receive(target, request);
+    const ReceiveList& list = found.list;
+    if (!held || !read(found.list, target.list_address)) return false;
+    const auto place_of = [&](std::uint32_t index) { return address_of(list.entries) + index * list.stride; };
+    Receive receive{};
+    found.index = *held;
+    if (found.index == no_receive) {
+        if (list.claims.count == list.waiting) return list.ring == nullptr;
+        if (list.claims.count != 0 && !read(receive, place_of(list.claims.last))) return false;
+        found.index = list.claims.count == 0 ? list.oldest : receive.next;
+        found.is_new = true;
+    }
+    if (!read(receive, place_of(found.index))) return false;
+    found.count = std::min<std::uint32_t>(receive.entry_count, max_pieces);
+    return peer_.copy(Direction::from_peer, found.sges.data(), place_of(found.index) + sizeof receive, found.count * sizeof(ibv_sge)) == 0;
+}
+
+bool Proxy::use_receive(Target& target, const Request& request, Found& found, bool is_over) noexcept {
+    if (!is_held_by_sender(request)) {
+        target.receives.held_by_proxy = is_over ? no_receive : found.index;
+    } else if (is_over) {
+        begun_.erase(request.source);
+    } else {
+        try {
+            begun_[request.source] = {request.psn, found.index};
+        } catch (const std::bad_alloc&) {  // The rest of the message then waits for the peer.
+        }
+    }
+    return !found.is_new || write(ReceiveList::Claims{found.list.claims.count + 1, found.index}, target.list_address + offsetof(ReceiveList, claims));
+}
+
+Proxy::Answer Proxy::scatter(const Request& request, Found& found, std::byte* bytes) noexcept {
+    const std::span sges(found.sges.data(), found.count);
+    if (!match_receive(request, sges)) return receive_is_too_short;
+    const auto& keys = peer_.directory()->keys;
+    const std::uint32_t offset = request.offset + header_room(request);
+    bool is_opaque = false;
+    const bool allowed = for_each_sge(sges, offset, request.length, [&](const ibv_sge& sge, std::uint32_t, std::uint32_t) {
+        const KeyRecord& key = keys[slot_of(sge.lkey)];
+        const KeyFault fault = check_key(key, {sge.lkey, found.list.domain, 0, IBV_ACCESS_LOCAL_WRITE, sge.addr, sge.length});
+        is_opaque |= key.opaque;
+        return fault == KeyFault::none;
+    });
+    if (is_opaque) return std::nullopt;
+    if (!allowed) return receive_is_unusable;
+    const bool placed = for_each_sge(sges, offset, request.length, [&](const ibv_sge& sge, std::uint32_t from, std::uint32_t part) {
+        return write_in_order(std::exchange(bytes, bytes + part), keys[slot_of(sge.lkey)].translate(sge.addr) + from, part);
+    });
+    return placed ? Answer(Verdict{}) : std::nullopt;
+}
+
+bool Proxy::touch_memory(const Request& request, const KeyRecord& key, std::byte* bytes) noexcept {
+    const std::uint64_t address = key.translate(request.remote_address) + request.offset;
+    if (request.operation == Operation::read) return peer_.copy(Direction::from_peer, bytes, address, request.length) == 0;
+    if (!is_atomic(request.operation)) return write_in_order(bytes, address, request.length);
+    if (key.share != 0) return apply_to_shared(request, address, bytes);
+    std::uint64_t word = 0;
+    if (!read(word, address)) return false;
+    apply_atomic(&request, reinterpret_cast<std::byte*>(&word), bytes);
+    return write(word, address);
+}
+
+// Other processes may be using real atomics on it, through mappings of their own.
+bool Proxy::apply_to_shared(const Request& request, std::uint64_t address, std::byte* before) noexcept {
+    try {
+        const std::optional<FileRange> range = file_mapped_by(peer_.pid(), address);
+        const Descriptor file = range ? find_file(*range, std::to_string(peer_.pid())) : Descriptor();
+        if (!file) return false;
+        const std::uint64_t slack = range->offset % page_size();
+        const Mapping page = map_by_path(file, page_size(), range->offset - slack, true);
+        return survives<apply_atomic>(&request, page.as() + slack, before);
+    } catch (const std::exception&) {
+        return false;
+    }
+}
+
+bool Proxy::write_in_order(std::byte* bytes, std::uint64_t address, std::size_t length) noexcept {
+    const iovec own{bytes, length};
+    const auto remote = tail_last(address, length);
+    return peer_.copy(Direction::to_peer, {&own, 1}, remote.data(), remote.size()) == 0;
+}
+
+bool Proxy::log(Target& target, const Request& request, const Found& found, bool placed) noexcept {
+    const ProxyEntry entry{request, found.is_new ? found.index : no_receive, placed, placed && !target.record.established};
+    if (!write(entry, target.worker.log_address + target.worker.logged * sizeof entry)) return false;
+    ++target.worker.logged;
+    if (entry.establishes) target.record.established = true;
+    return true;
+}
+
+}  // namespace anyverbs::nic::shm

@@ -1,0 +1,81 @@
+// Serves our own requests in the name of a peer that is stopped, as its card would.
+//
+// The proxy consumes the channel in the responder's place. It applies the responder's rules to the records in the peer's
+// directory, reaches its receives and memory with process_vm_*, and logs what the peer must record when it goes on. What
+// it cannot judge it leaves in the channel. transport/proxy_log.hpp has the handshake.
+#pragma once
+
+
+#include "nic/links/shm/layout.hpp"
+#include "nic/links/shm/peer.hpp"
+#include <cstdint>
+#include <array>
+#include <cstddef>
+#include <bitset>
+#include <unordered_map>
+#include <optional>
+namespace anyverbs::nic::shm {
+
+class Proxy {
+public:
+    Proxy(Peer& peer, Channel& channel, std::uint32_t own_node) noexcept : peer_(peer), channel_(channel), own_node_(own_node) {}
+
+    // Whether the peer's worker has not run since a proxy last acted for it.
+    [[nodiscard]] bool is_still_away(std::uint32_t lane) const noexcept { return peer_.directory()->workers[lane].proxy != WorkerRecord::no_proxy; }
+    // Serves slots of the channel to that worker, up to `produced` or a bound. False if it could serve none.
+    bool serve(std::uint32_t lane, std::uint32_t produced) noexcept;
+
+private:
+    using Workers = std::bitset<max_workers>;
+    using Answer = std::optional<Verdict>;  // Nothing if only the peer can tell.
+
+    struct Target {
+        ResponderRecord& record;
+        ReceiveRecord& receives;
+        WorkerRecord& worker;
+        std::uint32_t domain;
+        std::uint64_t list_address;
+    };
+    // A receive of the peer's, and what must be stored if it is used.
+    struct Found {
+        ReceiveList list;
+        std::uint32_t index = no_receive;
+        bool is_new = false;
+        std::uint32_t count = 0;
+        std::array<ibv_sge, max_pieces> sges;
+    };
+    struct Begun {
+        std::uint32_t psn;
+        std::uint32_t receive;
+    };
+
+    bool hold(Workers wanted) noexcept;
+    void release(std::uint32_t lane) noexcept;
+    Answer serve_slot(Slot& slot, const Request& request) noexcept;
+    Answer carry_out(Target& target, const Request& request, std::byte* bytes) noexcept;
+    bool find_receive(const Target& target, const Request& request, Found& found) noexcept;
+    std::optional<std::uint32_t> held_receive(const Target& target, const Request& request) noexcept;
+    bool use_receive(Target& target, const Request& request, Found& found, bool is_over) noexcept;
+    Answer scatter(const Request& request, Found& found, std::byte* bytes) noexcept;
+    bool touch_memory(const Request& request, const KeyRecord& key, std::byte* bytes) noexcept;
+    bool apply_to_shared(const Request& request, std::uint64_t address, std::byte* before) noexcept;
+    bool write_in_order(std::byte* bytes, std::uint64_t address, std::size_t length) noexcept;
+    bool log(Target& target, const Request& request, const Found& found, bool placed) noexcept;
+
+    template <class T>
+    bool read(T& value, std::uint64_t address) noexcept {
+        return peer_.copy(Direction::from_peer, &value, address, sizeof value) == 0;
+    }
+    template <class T>
+    bool write(T value, std::uint64_t address) noexcept {
+        return peer_.copy(Direction::to_peer, &value, address, sizeof value) == 0;
+    }
+
+    Peer& peer_;
+    Channel& channel_;
+    std::uint32_t own_node_;
+    Workers held_;
+    std::unordered_map<QueueAddress, Begun> begun_;  // The unfinished DC and XRC sends that it has begun, by sender.
+};
+
+}  // namespace anyverbs::nic::shm

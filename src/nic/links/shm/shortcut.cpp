@@ -1,0 +1,183 @@
+#include "nic/links/shm/shortcut.hpp"
+
+#include <array>
+#include <cerrno>
+
+#include "nic/base/explain.hpp"
+#include <new>
+
+namespace anyverbs::nic::shm {
+namespace {
+
+// Behind other requests, up to this much is quicker through the ring than a round trip and a system call.
+constexpr std::uint32_t longest_queued_behind = 4096;
+
+// Each is a mapping, and a process may have 65,530 in all. Further regions take the routes of ordinary memory.
+constexpr std::size_t most_shares = 1024;
+
+// False if either side's memory has gone.
+bool through_mapping(const Transfer& transfer, std::byte* target) noexcept {
+    const Request& request = transfer.request;
+    if (!fetches(request.operation)) return transfer.local.gather_in_order(target, request.length);
+    if (request.operation == Operation::read) return transfer.local.scatter(target, request.length);
+    // The result's place is tried first, since an atomic that has been carried out cannot be sent again.
+    std::array<std::byte, sizeof(std::uint64_t)> before{};
+    return transfer.local.gather(before.data(), before.size()) &&
+           transfer.local.scatter(before.data(), before.size()) &&
+           survives<apply_atomic>(&request, target, before.data()) &&
+           transfer.local.scatter(before.data(), before.size());
+}
+
+}  // namespace
+
+// Under a Hazard. The responder's record if it accepts the request, with the key for any bytes; otherwise null.
+inline ResponderRecord* Shortcut::authorise(const Request& request, KeyRecord& key) const noexcept {
+    Directory& directory = *peer_.directory();
+    ResponderRecord& record = records_->queue_pairs[index_of(request.destination)];
+    if (rarely(!peer_.alive() || vet(record, request) != Objection::none || record.worker.load(std::memory_order_relaxed) != lane_ ||
+               !record.established.load(std::memory_order_relaxed)))
+        return nullptr;
+    std::uint32_t domain = record.domain;
+    if (request.transport == Transport::xrc) {
+        const SharedQueueRecord& queue = directory.shared_queues[index_of(request.srq_number)];
+        if (rarely(vet(record, queue, request) != Objection::none)) return nullptr;
+        domain = queue.domain;
+    }
+    const bool allowed = request.total == 0 || check_key(key, remote_use(request, domain)) == KeyFault::none;
+    return allowed ? &record : nullptr;
+}
+
+[[gnu::flatten]] bool Shortcut::write_at_once(const Request& pattern, const std::byte* bytes) noexcept {
+    // Fetching the target's cache line takes as long as the checks do, and a wrong guess does no harm.
+    if (pattern.key == last_key_) prefetch_to_write(to_pointer(pattern.remote_address + last_shift_));
+    if (rarely(!is_open())) return false;
+    KeyRecord& key = peer_.directory()->keys[slot_of(pattern.key)];
+    if (rarely(key.share == 0 && !peer_.is_self())) return false;  // Only a guess, so it needs no Hazard.
+
+    const Request request = whole_message(pattern, Operation::write);
+    const Hazard hazard(end_.ours(), request, true);
+    ResponderRecord* record = authorise(request, key);
+    std::byte* target = record != nullptr ? mapped(key, key.translate(request.remote_address)) : nullptr;
+    if (rarely(target == nullptr || !try_copy<copy_in_order>(target, bytes, request.length))) return false;
+    advance(*record, request);
+    last_key_ = request.key;
+    last_shift_ = address_of(target) - request.remote_address;
+    counters_.mapped_bytes += request.length;
+    return true;
+}
+
+Shortcut::Result Shortcut::attempt(Transfer& transfer) noexcept {
+    if (!is_open()) return Result::not_possible;
+    const Request& request = transfer.request;
+    const bool plain_copy = request.operation == Operation::write || request.operation == Operation::read;
+    KeyRecord& key = peer_.directory()->keys[slot_of(request.key)];
+    if (!transfer.alone) {
+        // Only a guess, so it needs no Hazard.
+        const bool better = (plain_copy && peer_.can_copy() && request.total > longest_queued_behind) ||
+                            (key.open_key() == request.key && mapped(key, key.address) != nullptr);
+        return better ? Result::possible_when_alone : Result::not_possible;
+    }
+
+    // Only a guess too.
+    const bool through_map = request.total != 0 && key.open_key() == request.key && mapped(key, key.address) != nullptr;
+    const Hazard hazard(end_.ours(), request, through_map);
+    ResponderRecord* record = authorise(request, key);
+    if (record == nullptr) return Result::not_possible;
+    if (request.total != 0) {
+        const std::uint64_t address = key.translate(request.remote_address) + request.offset;
+        // A proxy reads and writes a word of private memory apart, and only a responder keeps out of its way.
+        if (!plain_copy && (address % 8 != 0 || (is_atomic(request.operation) && key.share == 0))) return Result::not_possible;
+        if (std::byte* target = through_map ? mapped(key, address) : nullptr) {
+            if (!through_mapping(transfer, target)) return Result::not_possible;
+            counters_.mapped_bytes += request.length;
+        } else if (!plain_copy || !peer_.can_copy()) {
+            return Result::not_possible;
+        } else if (const Result result = cross_memory(transfer, address); result != Result::done) {
+            return result;
+        }
+    }
+    // If we have been stopped meanwhile, the record may by now be of another connection.
+    if (hazard.has_lost_queue_pair()) return Result::not_possible;
+    std::uint64_t position = position_at(request.psn, request.offset);
+    if (!is_reliable(request.transport)) {
+        advance(*record, request);
+    } else if (!is_addressed(request.transport)) {
+        record->position.compare_exchange_strong(position, position_after(request));
+    }
+    return Result::done;
+}
+
+Shortcut::Result Shortcut::cross_memory(Transfer& transfer, std::uint64_t address) noexcept {
+    Request& request = transfer.request;
+    std::array<iovec, max_pieces> own;
+    std::size_t count = 0;
+    for (const Piece& piece : transfer.local) {
+        if (piece.address == nullptr) return Result::not_possible;
+        own[count++] = {piece.address, piece.length};
+    }
+    const bool writing = request.operation == Operation::write;
+    const Direction direction = writing ? Direction::to_peer : Direction::from_peer;
+    const Piece& first = *transfer.local.begin();
+    const bool shared = shared_copy_.worth_asking(first.length);
+    const std::uint32_t length = shared ? first.length : request.length;
+    const auto tail = static_cast<std::uint32_t>(writing ? tail_length(address, length) : 0);
+    const std::uint32_t body = length - tail;
+
+    int error = 0;
+    if (shared) {
+        error = shared_copy_.drive(qpn_of(request.source), direction, first.address, address, body);
+        if (error == 0 && tail != 0) error = end_.copy(direction, first.address + body, address + body, tail);
+    } else {
+        error = end_.copy(direction, {own.data(), count}, address, length, writing);
+    }
+    if (error == EINPROGRESS) return Result::helper_late;
+    if (error != 0) return Result::not_possible;
+    request.length = length;
+    counters_.cross_memory_bytes += length;
+    return Result::done;
+}
+
+// Null unless the address, which is within the key, can be reached by plain loads and stores.
+inline std::byte* Shortcut::mapped(const KeyRecord& key, std::uint64_t address) noexcept {
+    if (peer_.is_self()) return key.paged ? nullptr : to_pointer(address);
+    const std::uint32_t serial = key.share;
+    if (serial == 0) return nullptr;
+    const MappedShare* share = serial == recent_serial_ ? recent_ : find_share(serial, slot_of(key.open_key()));
+    return share != nullptr ? share->mapping.as() + (address - share->address) : nullptr;
+}
+
+const Shortcut::MappedShare* Shortcut::find_share(std::uint32_t serial, std::uint32_t key_slot) noexcept {
+    if (shares_.size() >= most_shares && !shares_.contains(serial)) return nullptr;
+    try {
+        const auto [entry, is_new] = shares_.try_emplace(serial, MappedShare{.key_slot = key_slot});
+        if (is_new) peer_.send({.kind = Message::Kind::want_share, .number = serial, .channel = channel_});
+        if (entry->second.mapping.as() == nullptr) return nullptr;
+        recent_serial_ = serial;
+        return recent_ = &entry->second;
+    } catch (const std::bad_alloc&) {
+        return nullptr;
+    }
+}
+
+void Shortcut::add_share(const Message& share, const Descriptor& file) noexcept {
+    const auto entry = shares_.find(share.number);
+    if (entry == shares_.end() || !file) return;
+    const std::uint64_t slack = share.offset % page_size();
+    try {
+        entry->second.mapping = map_by_path(file, share.length + slack, share.offset - slack, share.writable != 0);
+        entry->second.address = share.address - slack;
+    } catch (const std::exception& error) {
+        explain("a peer's shared region will be reached by a slower route: {}", error.what());
+    }
+}
+
+void Shortcut::forget_share(std::uint32_t serial) noexcept {
+    // Also any whose message was lost to a full socket.
+    std::erase_if(shares_, [&](const auto& entry) {
+        const KeyRecord& key = peer_.directory()->keys[entry.second.key_slot];
+        return entry.first == serial || key.open_key() == 0 || key.share != entry.first;
+    });
+    recent_serial_ = 0;
+}
+
+}  // namespace anyverbs::nic::shm

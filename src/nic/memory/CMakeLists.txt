@@ -1,0 +1,2 @@
+target_sources(anyverbs-nic PRIVATE
+    address_space.cpp indirect_layout.cpp key_table.cpp locked_memory.cpp pages.cpp pins.cpp shareable.cpp)

@@ -1,0 +1,14 @@
+#include "nic/objects/profile.hpp"
+#include "nic/transport/ordered_requester.hpp"
+#include "nic/objects/qp_plan.hpp"
+
+
+namespace anyverbs::nic {
+
+QueuePairPlan Profile::plan_queue_pair(const Device& device, const ibv_qp_init_attr_ex& wanted) const {
+    return plan_common_part(device, wanted, standard_kind(wanted.qp_type));
+}
+
+std::unique_ptr<Requester> Profile::make_requester(QpContext& owner) const { return std::make_unique<OrderedRequester>(owner); }
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,43 @@
+// A kind of NIC: its capabilities, and the parts of its queues that it makes itself. The defaults keep to the
+// specification.
+#pragma once
+
+#include "nic/transport/qp_context.hpp"
+#include <cstdint>
+#include <memory>
+
+namespace anyverbs::nic {
+
+// What the program has asked of a completion queue's entries, and what it gets.
+struct EntryFormat {
+    std::uint32_t size = 0;  // Zero for the default, and where the program never sees them.
+    bool padded = false;
+    std::uint32_t payload_room = 0;
+};
+
+// What a profile keeps beside an object.
+struct VendorPart {
+    virtual ~VendorPart() = default;
+};
+
+class Profile {
+public:
+    explicit Profile(const Caps& its_caps) noexcept : caps(its_caps) {}
+    virtual ~Profile() = default;
+
+    // These two refuse what the device cannot make.
+    [[nodiscard]] virtual QueuePairPlan plan_queue_pair(const Device& device, const ibv_qp_init_attr_ex& wanted) const;
+    [[nodiscard]] virtual EntryFormat plan_entries(EntryFormat /*wanted*/) const { return {}; }
+
+    [[nodiscard]] virtual std::unique_ptr<Requester> make_requester(QpContext& owner) const;
+    [[nodiscard]] virtual const WqeFormat* wqe_format() const noexcept { return nullptr; }
+
+    // Rings whose place the program chooses are made with their queues. Otherwise these give null.
+    virtual std::unique_ptr<WorkSource> place_work_rings(QpContext& /*owner*/, const QueueAllocator* /*allocator*/) const { return nullptr; }
+    virtual std::unique_ptr<VendorPart> place_shared_ring(const ReceiveQueue& /*queue*/, const QueueAllocator* /*allocator*/) const { return nullptr; }
+    virtual std::unique_ptr<CompletionSink> place_completion_ring(std::uint32_t /*places*/, std::uint32_t /*entry_size*/, const QueueAllocator* /*allocator*/) const { return nullptr; }
+
+    const Caps& caps;
+};
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,58 @@
+// AWS EFA.
+#pragma once
+
+#include "nic/profiles/efa/status.hpp"
+#include "nic/protocol/caps.hpp"
+#include "nic/protocol/device.hpp"
+#include "nic/objects/profile.hpp"
+#include <cstdint>
+
+namespace anyverbs::nic::efa {
+
+// The newest part that all perftest versions know, with the abilities of later ones.
+inline constexpr Caps caps{
+    .name = "EFA",
+    .vendor_id = 0x1d0f,
+    .part_id = 0xefa1,
+    .max_qp = low_indexes,
+    .max_srq = 0,
+    .max_mw = 0,
+    .max_wr = 4096,
+    .max_srq_wr = 0,
+    .max_sge = 2,
+    .max_rdma_sge = 1,
+    .min_recv_sge = 1,
+    .max_recv_sge = 3,
+    .recv_descriptors = 32768,
+    .max_inline = 32,
+    .max_cqe = 1 << 20,
+    .max_rd_atomic = 0,
+    .max_message = 1U << 30,
+    .max_datagram = longest_datagram,
+    .max_device_memory = 0,
+    .max_multicast_groups = 0,
+    .max_group_members = 0,
+    .qpn_mask = 0xffff,
+    .access_flags = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
+    .qp_attributes = IBV_QP_STATE | IBV_QP_CUR_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY | IBV_QP_SQ_PSN | IBV_QP_RNR_RETRY,
+    .errno_over_capacity = EINVAL,
+    .vendor_error = [](ibv_wc_status status) noexcept { return static_cast<std::uint32_t>(local_status(status)); },
+    .has_own_fabric = true,
+    .has_on_demand_paging = false,
+    .has_null_region = false,
+    .has_reregistration = false,
+    .has_clock = false,
+    .has_cq_resize = false,
+    .has_solicited_events = false,
+    .has_queue_allocators = false,
+    .can_ignore_overrun = false,
+    .pins_queues = false,  // They are the kernel's own memory, or the device's.
+    .needs_plain_requests = true,
+    .takes_posts_in_error = false,
+    .purges_completions = false,
+};
+
+const Profile& profile();
+inline bool is_efa(const Device& device) noexcept { return &device.caps() == &caps; }
+
+}  // namespace anyverbs::nic::efa

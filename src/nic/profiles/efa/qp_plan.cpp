@@ -1,0 +1,36 @@
+#include "nic/profiles/efa/qp_plan.hpp"
+
+#include <bit>
+
+#include "nic/base/refusal.hpp"
+
+namespace anyverbs::nic::efa {
+
+QueuePairPlan plan_queue_pair(const Device& device, const ibv_qp_init_attr_ex& wanted, QpKind kind,
+                              std::uint32_t flags) {
+    constexpr std::uint32_t unsolicited_writes = 1;
+    constexpr std::uint32_t known_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+    if (kind != QpKind::ud && kind != QpKind::srd) {
+        refuse(EOPNOTSUPP,
+               "{} has no queue pairs but UD and SRD. Use one of those, or another kind of device with --nic",
+               &device.name[0]);
+    }
+    if ((flags & ~unsolicited_writes) != 0) {
+        refuse(EOPNOTSUPP, "flags {:#x} are not supported: only EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV is",
+               flags & ~unsolicited_writes);
+    }
+    if ((wanted.comp_mask & ~known_mask) != 0)
+        refuse(EOPNOTSUPP, "EFA does not have comp_mask bits {:#x}", wanted.comp_mask & ~known_mask);
+    if (wanted.srq != nullptr) refuse(EINVAL, "EFA has no shared receive queues: srq must be null");
+
+    QueuePairPlan plan = plan_common_part(device, wanted, kind);
+    plan.options.unsolicited_writes = (flags & unsolicited_writes) != 0;
+    ibv_qp_cap& granted = plan.verbs.cap;
+    granted.max_send_wr = std::bit_ceil(granted.max_send_wr);
+    if (granted.max_recv_wr != 0)
+        granted.max_recv_wr = std::bit_ceil(granted.max_recv_wr * granted.max_recv_sge) / granted.max_recv_sge;
+    granted.max_inline_data = wanted.cap.max_inline_data;
+    return plan;
+}
+
+}  // namespace anyverbs::nic::efa

@@ -1,0 +1,392 @@
+#include "nic/profiles/efa/unordered_requester.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <new>
+
+#include "nic/base/dice.hpp"
+#include "nic/base/explain.hpp"
+#include "nic/objects/queue_pair.hpp"
+#include "nic/transport/describe.hpp"
+#include <utility>
+
+namespace anyverbs::nic::efa {
+namespace {
+
+constexpr std::uint64_t first_retry_delay_ns = 100'000;
+constexpr std::uint32_t most_delay_doublings = 4;
+constexpr std::uint32_t waits_worth_telling = 600;  // About a second.
+constexpr std::uint32_t most_losses = 3000;         // About five.
+
+// Work that is held back goes when later work has overtaken it, or when none comes.
+constexpr std::uint64_t release_tick_ns = 1'000'000;
+constexpr std::uint32_t ticks_for_waiting_program = 2;
+constexpr std::uint32_t ticks_for_busy_program = 100;
+
+// One for each route.
+std::uint64_t lane_of(const Work& work) noexcept {
+    if (work.path.destination != wire_port) return node_of(work.remote_queue);
+    return std::uint64_t{digest_of(work.path.destination_gid)} << 32 | 1U << 31 | work.remote_queue;
+}
+
+const char* cause_of(Status status) noexcept {
+    switch (status) {
+        case Status::no_such_queue: return "it is gone, on another fabric, not in RTR, or has another qkey";
+        case Status::not_ready: return "it had no receive posted. Post receives sooner, or set rnr_retry to 7";
+        case Status::receive_too_short: return "its receive is too short";
+        case Status::stopped_answering: return "it has stopped answering";
+        case Status::unknown_sender:
+            return "reads and writes need the target's domain to have an address handle for us";
+        case Status::never_answered: return "nothing answers at the GID in the address handle";
+        case Status::feature_mismatch: return "only our side has EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV";
+        case Status::flushed: return "the address handle has been destroyed";
+        default: return "its receive or completion queue is at fault";
+    }
+}
+
+}  // namespace
+
+UnorderedRequester::UnorderedRequester(QpContext& owner) : owner_(owner), queue_(owner.send_queue()), worker_(owner.worker()), entries_(nullptr, QueueMemory::Purpose::queue_pair, queue_.capacity() * sizeof(Entry)),
+      retry_timer_(worker_.timers, [this] { on_timer(); }),
+      reorders_((owner.core().settings.reorder || owner.core().settings.chaos) && owner.transport() == Transport::srd),
+      random_(owner.core().settings.seed),
+      release_timer_(worker_.timers, [this] {
+          const bool waiting = worker_.program_waits;
+          if (++quiet_ticks_ < (waiting ? ticks_for_waiting_program : ticks_for_busy_program))
+              return release_timer_.start(release_tick_ns);
+          release_held_back(true);
+      }) {}
+
+void UnorderedRequester::configure() noexcept {
+    pattern_.transport = owner_.transport();
+    pattern_.mtu = IBV_MTU_4096;
+    pattern_.source = queue_address(owner_.device().port(), owner_.number());
+    
+}
+
+// There is always one, since each holds a slot of the send queue.
+inline UnorderedRequester::Entry& UnorderedRequester::take_entry() noexcept {
+    Entry* entry = free_.pop_front();
+    if (rarely(entry == nullptr)) {
+        entry = new (&entry_at(entries_made_)) Entry;
+        entry->index = entries_made_++;
+    }
+    entry->offset = entry->waits = entry->losses = 0;
+    entry->serial = ++serial_;
+    entry->in_use = true;
+    ++unfinished_;
+    entry->position = taken_++;
+    return *entry;
+}
+
+[[gnu::flatten]] bool UnorderedRequester::post_addressed_at_once(const ibv_send_wr& wr, const Destination& destination) noexcept {
+    if (rarely(!is_plain_send(wr) || pattern_.transport != Transport::srd || reorders_ || held_ || !queue_.has_plain_flags(wr))) return false;
+    const std::byte* bytes = queue_.small_payload(wr);
+    const auto [path, route] = aim_short_send(owner_, destination, pattern_);
+    if (rarely(bytes == nullptr || route == nullptr || free_.empty())) return false;
+    const ShortSend send{bytes, wr.sg_list->length, request_flags(wr.opcode, 0), wr.imm_data};
+    if (rarely(!start_short_send<true>(owner_, *route, pattern_, send, 0, free_.first()->index))) return false;
+    Work& work = take_entry().work;
+    queue_.describe_sent(work, wr, pattern_);
+    queue_.count_sent();
+    record_destination(destination, *path, work);
+    return true;
+}
+
+void UnorderedRequester::run() noexcept {
+    if (!owner_.can_send()) return flush();
+    while (owner_.state() == IBV_QPS_RTS && taken_ != queue_.posted()) {
+        Work& posted = queue_.at(taken_);
+        Entry& entry = take_entry();
+        entry.work = posted;
+        std::memcpy(entry.work.data(), posted.data(), posted.is_inline ? posted.length : posted.entries().size_bytes());
+        admit(entry);
+    }
+    flush_wire();
+}
+
+void UnorderedRequester::flush_wire() const noexcept {
+    if (rarely(worker_.wire != nullptr)) worker_.wire->flush();
+}
+
+bool UnorderedRequester::Lane::find_memory(const Ticket& ticket, std::uint32_t offset, std::uint32_t length,
+                                           Pieces& pieces) noexcept {
+    return resolve_work(requester.entry_at(ticket.index).work, requester.owner_, ticket.offset + offset, length,
+                        pieces);
+}
+
+// With --reorder, one request in four lets one to seven later ones go first.
+inline void UnorderedRequester::admit(Entry& entry) noexcept {
+    Hooks* hooks = worker_.hooks;
+    const bool by_rule =
+        rarely(hooks != nullptr) && pattern_.transport == Transport::srd && hooks->reorders(owner_, entry.work);
+    if (!reorders_ && !by_rule && held_back_.empty()) return make_ready(entry);
+    if (const std::uint64_t random = next_random(random_); by_rule || (reorders_ && random % 4 == 0)) {
+        entry.due = entry.serial + 1 + static_cast<std::uint32_t>((random >> 8) % 7);
+        held_back_.push_back(entry);
+    } else {
+        make_ready(entry);
+    }
+    release_held_back(false);
+    quiet_ticks_ = 0;
+    if (!held_back_.empty() && !release_timer_.running()) release_timer_.start(release_tick_ns);
+}
+
+void UnorderedRequester::release_held_back(bool all) noexcept {
+    const std::uint32_t epoch = owner_.epoch();
+    for (Entry* entry = held_back_.first(); entry != nullptr && owner_.epoch() == epoch;) {
+        Entry* next = held_back_.after(*entry);
+        if (all || entry->due == serial_) make_ready(*entry);
+        entry = next;
+    }
+}
+
+// Starts it, unless earlier work for the same process is waiting.
+void UnorderedRequester::make_ready(Entry& entry) noexcept {
+    Lane* lane = nullptr;
+    try {
+        lane = &lanes_.try_emplace(lane_of(entry.work), *this).first->second;
+    } catch (const std::bad_alloc&) {
+        entry.due = 0;
+        delayed_.push_back(entry);
+        return retry_timer_.start(first_retry_delay_ns);
+    }
+    lane->ready.push_back(entry);
+    if (!lane->linked()) run_lane(*lane);
+}
+
+void UnorderedRequester::run_lane(Lane& lane) noexcept {
+    if (held_) return;
+ std::uint32_t budget = max_segment;
+    while (Entry* entry = lane.ready.first()) {
+        if (budget == 0) return worker_.run_later(lane);
+        if (!step(*entry, lane, budget)) return;
+    }
+}
+
+inline std::uint8_t UnorderedRequester::flags_of(const Work& work) const noexcept {
+    const bool writes_data = work.operation == Operation::write && (work.flags & Request::with_immediate) != 0;
+    return work.flags | (writes_data && owner_.options().unsolicited_writes ? Request::unsolicited : 0);
+}
+
+// False if the lane must wait.
+bool UnorderedRequester::step(Entry& entry, Lane& lane, std::uint32_t& budget) noexcept {
+    Work& work = entry.work;
+    if (rarely(worker_.hooks != nullptr) && entry.offset == 0 &&
+        !worker_.hooks->admits(owner_, work, entry.position, lane, true))
+        return false;
+    Transfer transfer(pattern_, lane, owner_.epoch(), entry.index, true);
+    Request& request = transfer.request;
+    describe_segment(work, entry.offset, request);
+    describe_destination(work, request);
+    request.flags = flags_of(work);
+    if (work.status == IBV_WC_SUCCESS && !resolve_work(work, owner_, entry.offset, request.length, transfer.local))
+        work.status = IBV_WC_LOC_PROT_ERR;
+    if (rarely(work.status != IBV_WC_SUCCESS)) {
+        fail_as_posted(entry);
+        return true;
+    }
+    const bool has_port = work.path.destination != no_port;
+    const bool has_handle = work.path.destination == wire_port ? owner_.knows_host(work.path.destination_gid)
+                                                               : knows(owner_.record(), work.path.destination);
+    if (rarely(has_port && !has_handle)) {
+        fail_remotely(entry, Status::flushed);
+        return true;
+    }
+
+    Route* route = has_port ? worker_.route_to(owner_, work.path, work.remote_queue) : nullptr;
+    switch (route != nullptr ? carry(owner_, work, entry.position, *route, transfer) : Carried::unreachable) {
+        case Carried::when_alone:
+        case Carried::when_roomy: return false;
+        case Carried::in_flight: entry.unlink(); break;
+        case Carried::finished:
+            if ((entry.offset += request.length) == work.length) finish(entry, Status::ok);
+            break;
+        case Carried::faulted:
+            fail_locally(entry, explained(IBV_WC_LOC_PROT_ERR, memory_gone_cause, owner_.number()));
+            break;
+        case Carried::lost:
+ request.transport == Transport::ud ? finish(entry, Status::ok) : on_loss(entry);
+ break;
+ case Carried::unreachable:
+ if (request.transport == Transport::ud) {
+ finish(entry, Status::ok);
+ } else if (entry.losses != 0) {
+                fail_remotely(entry, Status::stopped_answering);
+            } else {
+                fail_remotely(entry, has_port ? Status::no_such_queue : Status::never_answered);
+            }
+    }
+    budget -= std::min(budget, request.length);
+    return true;
+}
+
+void UnorderedRequester::on_verdict(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept {
+    Entry& entry = entry_at(ticket.index);
+    if (rarely(worker_.hooks != nullptr))
+        worker_.hooks->on_verdict(owner_, entry.work, entry.position, ticket, verdict, response);
+    if (rarely(!verdict.accepted())) return on_refusal(entry, verdict);
+    if (fetches(entry.work.operation) && !place_fetched(entry.work, owner_, ticket, response))
+        return fail_locally(entry, IBV_WC_LOC_PROT_ERR);
+    if ((entry.offset += ticket.length) == entry.work.length) return finish(entry, Status::ok);
+    continue_later(entry);
+}
+
+// A route that is delivering verdicts is not to be given more work from inside.
+void UnorderedRequester::continue_later(Entry& entry) noexcept {
+    Lane& lane = lanes_.find(lane_of(entry.work))->second;
+    lane.ready.insert_after(nullptr, entry);
+    if (!lane.linked()) worker_.runnable.push_back(lane);
+}
+
+void UnorderedRequester::on_refusal(Entry& entry, Verdict verdict) noexcept {
+    switch (verdict.outcome) {
+        case Outcome::resend: return continue_later(entry);
+        case Outcome::busy: return retry_after(entry, 1);
+ case Outcome::not_ready: break;
+        case Outcome::dropped:
+            return entry.work.path.destination != wire_port ? on_loss(entry)
+                                                            : on_silence(entry, Status::stopped_answering);
+        case Outcome::timed_out: return on_silence(entry, Status::never_answered);
+        case Outcome::local_fault: return fail_locally(entry, IBV_WC_LOC_PROT_ERR);
+        case Outcome::no_such_queue: return fail_remotely(entry, Status::no_such_queue);
+        case Outcome::invalid_request: return fail_remotely(entry, Status::receive_too_short);
+        case Outcome::access_error: return fail_remotely(entry, Status::bad_remote_address, verdict);
+        case Outcome::unknown_sender: return fail_remotely(entry, Status::unknown_sender);
+        case Outcome::feature_mismatch: return fail_remotely(entry, Status::feature_mismatch);
+        default: return fail_remotely(entry, Status::bad_response);
+    }
+    const std::uint8_t allowed = owner_.attributes().rnr_retry;
+    if (allowed != retry_for_ever && entry.waits >= allowed) return fail_remotely(entry, Status::not_ready);
+    if (entry.waits == waits_worth_telling && !std::exchange(told_of_waiting_, true)) {
+        explain("qp {:#x}: qp {:#x} has had no receive posted for a second, and an rnr_retry of 7 waits for ever",
+                owner_.number(), entry.work.remote_queue);
+    }
+    retry_after(entry, entry.waits++);
+}
+
+// Work that still waits for room in the same flow has met the same silence, and must not start the wait again.
+void UnorderedRequester::on_silence(Entry& entry, Status status) noexcept {
+    Lane& lane = lanes_.find(lane_of(entry.work))->second;
+    fail_remotely(entry, status);
+    while (!lane.ready.empty() && lane.ready.first()->work.status == IBV_WC_SUCCESS)
+        fail_remotely(*lane.ready.first(), status);
+}
+
+void UnorderedRequester::on_loss(Entry& entry) noexcept {
+    
+    if (entry.losses == most_losses) return fail_remotely(entry, Status::stopped_answering);
+    retry_after(entry, entry.losses++);
+}
+
+void UnorderedRequester::retry_after(Entry& entry, std::uint32_t tries) noexcept {
+    ++owner_.traffic().retries;
+    entry.due = now_ns() + (first_retry_delay_ns << std::min(tries, most_delay_doublings));
+    delayed_.push_back(entry);
+    if (!retry_timer_.running() || tries == 0) retry_timer_.start(first_retry_delay_ns);
+}
+
+void UnorderedRequester::on_timer() noexcept {
+    const std::uint64_t now = now_ns();
+    std::uint64_t soonest = UINT64_MAX;
+    IntrusiveList<Entry> due;
+    for (Entry* entry = delayed_.first(); entry != nullptr;) {
+        Entry* next = delayed_.after(*entry);
+        if (entry->due <= now) {
+            due.push_back(*entry);
+        } else {
+            soonest = std::min(soonest, entry->due);
+        }
+        entry = next;
+    }
+    if (!delayed_.empty()) retry_timer_.start(std::max(soonest - now, first_retry_delay_ns));
+    while (Entry* entry = due.pop_front()) make_ready(*entry);
+}
+
+void UnorderedRequester::fail_remotely(Entry& entry, Status status, Verdict verdict) noexcept {
+    Request request = pattern_;
+    describe_segment(entry.work, entry.offset, request);
+    describe_destination(entry.work, request);
+    explain("qp {:#x}: a request to {} failed with status {}: {}", owner_.number(),
+            describe_peer(owner_, entry.work).view(), static_cast<int>(status),
+            verdict.accepted() ? cause_of(status) : why_refused(owner_, request, verdict).view());
+    count_error(owner_, entry.work, verbs_status(status));
+    finish(entry, status);
+}
+
+// A status that no fault in the request can have is a fault rule's, and passes for the peer's.
+void UnorderedRequester::fail_as_posted(Entry& entry) noexcept {
+    const auto wanted = static_cast<ibv_wc_status>(entry.work.status);
+    if (local_status(wanted) != Status::flushed) return fail_locally(entry, wanted);
+    count_error(owner_, entry.work, wanted);
+    finish(entry, nearest_status(wanted));
+}
+
+// Unlike a peer's refusal, a fault in the request itself stops the send queue.
+void UnorderedRequester::fail_locally(Entry& entry, ibv_wc_status status) noexcept {
+    count_error(owner_, entry.work, status);
+    finish(entry, local_status(status));
+    if (owner_.can_send()) owner_.fail_sending();
+}
+
+inline void UnorderedRequester::finish(Entry& entry, Status status) noexcept {
+    if (rarely(entry.work.is(Work::partial)) && status == Status::ok) {
+        worker_.hooks->on_part_done(owner_, entry.work, entry.position);
+        entry.offset = 0;
+        return continue_later(entry);
+    }
+    entry.in_use = false;
+    --unfinished_;
+    free_.insert_after(nullptr, entry);
+    if (status == Status::ok) count_request(owner_, entry.work);
+    const auto as_posted = static_cast<ibv_wc_status>(entry.work.status);
+    if (rarely(!report(entry.work, status, as_posted != IBV_WC_SUCCESS ? as_posted : verbs_status(status)))) {
+        owner_.fail(IBV_EVENT_QP_FATAL);
+    } else if (rarely(owner_.state() == IBV_QPS_SQD)) {
+        owner_.announce_if_drained();
+    }
+}
+
+// The device gives no length, and does not tell a read from a send.
+inline bool UnorderedRequester::report(const Work& work, Status status, ibv_wc_status as_verbs) noexcept {
+    return owner_.send_completions().push(queue_.released(), 1, false, [&](ibv_wc& wc, Origin&) {
+        wc.wr_id = work.wr_id;
+        wc.status = as_verbs;
+        wc.vendor_err = static_cast<std::uint32_t>(status);
+        wc.opcode = work.operation == Operation::write ? IBV_WC_RDMA_WRITE : IBV_WC_SEND;
+        wc.qp_num = owner_.number();
+    });
+}
+
+void UnorderedRequester::for_each_unfinished(const std::function<void(Work&, std::uint32_t)>& action) const {
+    for (std::uint32_t index = 0; index != entries_made_; ++index) {
+        if (Entry& entry = entry_at(index); entry.in_use) action(entry.work, entry.position);
+    }
+    for (std::uint32_t position = taken_; position != queue_.posted(); ++position)
+        action(queue_.at(position), position);
+}
+
+void UnorderedRequester::stop(bool report_flushes) noexcept {
+    if (report_flushes && (unfinished_ != 0 || taken_ != queue_.posted())) owner_.note_flush();
+    if (unfinished_ != 0 || worker_.wire) worker_.recall(owner_.number());
+    owner_.begin_epoch();
+ held_ = false;
+    retry_timer_.cancel();
+    release_timer_.cancel();
+    for (auto& [node, lane] : lanes_) lane.unlink();
+    for (std::uint32_t index = 0; unfinished_ != 0; ++index) {
+        Entry& entry = entry_at(index);
+        if (!std::exchange(entry.in_use, false)) continue;
+        --unfinished_;
+        free_.push_back(entry);
+        if (report_flushes) report(entry.work, Status::flushed, IBV_WC_WR_FLUSH_ERR);
+    }
+    for (; taken_ != queue_.posted(); ++taken_) {
+        if (report_flushes) report(queue_.at(taken_), Status::flushed, IBV_WC_WR_FLUSH_ERR);
+    }
+}
+
+void UnorderedRequester::flush() noexcept { stop(true); }
+void UnorderedRequester::abandon() noexcept { stop(false); }
+
+}  // namespace anyverbs::nic::efa

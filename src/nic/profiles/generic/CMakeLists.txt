@@ -1,0 +1,2 @@
+target_sources(anyverbs-nic PRIVATE
+    profile.cpp)

@@ -1,0 +1,114 @@
+#include "nic/profiles/mlx5/completion_ring.hpp"
+
+#include <cstring>
+
+#include "nic/protocol/request.hpp"
+#include "nic/transport/core.hpp"
+#include "nic/profiles/mlx5/wqe_format.hpp"
+#include <atomic>
+
+namespace anyverbs::nic::mlx5 {
+namespace {
+
+constexpr std::size_t last_byte = offsetof(mlx5_cqe64, op_own);
+constexpr std::uint32_t room_in_entry = 32;
+
+std::uint8_t syndrome_of(ibv_wc_status status) noexcept {
+    switch (status) {
+        case IBV_WC_LOC_LEN_ERR: return MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR;
+        case IBV_WC_LOC_PROT_ERR: return MLX5_CQE_SYNDROME_LOCAL_PROT_ERR;
+        case IBV_WC_WR_FLUSH_ERR: return MLX5_CQE_SYNDROME_WR_FLUSH_ERR;
+        case IBV_WC_MW_BIND_ERR: return MLX5_CQE_SYNDROME_MW_BIND_ERR;
+        case IBV_WC_REM_INV_REQ_ERR: return MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR;
+        case IBV_WC_REM_ACCESS_ERR: return MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR;
+        case IBV_WC_REM_OP_ERR: return MLX5_CQE_SYNDROME_REMOTE_OP_ERR;
+        case IBV_WC_RETRY_EXC_ERR: return MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR;
+        case IBV_WC_RNR_RETRY_EXC_ERR: return MLX5_CQE_SYNDROME_RNR_RETRY_EXC_ERR;
+        default: return MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR;
+    }
+}
+
+std::uint8_t opcode_of(const Completion& completion) noexcept {
+    const ibv_wc& wc = completion.wc;
+    if (wc.status != IBV_WC_SUCCESS) return completion.is_receive() ? MLX5_CQE_RESP_ERR : MLX5_CQE_REQ_ERR;
+    if (!completion.is_receive()) return MLX5_CQE_REQ;
+    if (wc.opcode == IBV_WC_RECV_RDMA_WITH_IMM) return MLX5_CQE_RESP_WR_IMM;
+    if ((wc.wc_flags & IBV_WC_WITH_INV) != 0) return MLX5_CQE_RESP_SEND_INV;
+    return (wc.wc_flags & IBV_WC_WITH_IMM) != 0 ? MLX5_CQE_RESP_SEND_IMM : MLX5_CQE_RESP_SEND;
+}
+
+mlx5_cqe64 to_entry(const Completion& completion) noexcept {
+    const ibv_wc& wc = completion.wc;
+    mlx5_cqe64 entry{};
+    entry.srqn_uidx = htobe32(index_of(wc.qp_num));
+    entry.sop_drop_qpn = htobe32(std::uint32_t{completion.origin.ring_opcode} << 24 | wc.qp_num);
+    entry.wqe_counter = htobe16(completion.origin.ring_index);
+    if (wc.status != IBV_WC_SUCCESS) {
+        reinterpret_cast<std::uint8_t*>(&entry)[offsetof(mlx5_err_cqe, syndrome)] = syndrome_of(wc.status);
+        return entry;
+    }
+    const std::uint32_t with_header = (wc.wc_flags & IBV_WC_GRH) != 0 ? 1U << 28 : 0;
+    entry.slid = htobe16(wc.slid);
+    entry.flags_rqpn = htobe32(with_header | std::uint32_t{wc.sl} << 24 | wc.src_qp);
+    entry.imm_inval_pkey = (wc.wc_flags & IBV_WC_WITH_INV) != 0 ? htobe32(wc.invalidated_rkey) : wc.imm_data;
+    entry.byte_cnt = htobe32(wc.byte_len);
+    entry.timestamp = htobe64(completion.timestamp_ns);
+    return entry;
+}
+
+}  // namespace
+
+CompletionRing::CompletionRing(const QueueAllocator* allocator, std::uint32_t count, std::uint32_t entry_size)
+    : count_(count),
+      entry_size_(entry_size),
+      entries_(allocator, QueueMemory::Purpose::completion_queue, std::size_t{count} * entry_size, page_size()),
+      record_(allocator) {}
+
+void CompletionRing::open(CqContext& owner) {
+    doorbell_.emplace(owner.core().doorbells, [this, &owner](std::uint32_t named) { on_doorbell(owner, named); });
+    std::memset(entries_.data(), 0, std::size_t{count_} * entry_size_);
+    for (std::uint32_t index = 0; index < count_; ++index)
+        entry(index)[entry_size_ - 1] = std::byte{MLX5_CQE_INVALID << 4};
+    record_.set(consumer_word, 0);
+    record_.set(arming_word, 0);
+}
+
+void CompletionRing::write(std::uint32_t index, const Completion& completion, const HeldPayload& payload,
+                           bool solicited) noexcept {
+    std::byte* place = entry(index) + entry_size_ - sizeof(mlx5_cqe64);
+    mlx5_cqe64 fields = to_entry(completion);
+    unsigned last = opcode_of(completion) << 4 | (solicited ? 2 : 0) | ((index & count_) != 0 ? 1 : 0);
+    if (const std::uint32_t length = completion.origin.held; length > room_in_entry) {
+        std::memcpy(entry(index), payload.bytes(), length);
+        last |= MLX5_INLINE_SCATTER_64;
+    } else if (length != 0) {
+        std::memcpy(&fields, payload.bytes(), length);
+        last |= MLX5_INLINE_SCATTER_32;
+    }
+    // The last word goes in whole, since a GPU waits on all four of its bytes.
+    fields.op_own = static_cast<std::uint8_t>(last);
+    constexpr std::size_t last_word = last_byte - 3;
+    std::uint32_t word = 0;
+    std::memcpy(&word, reinterpret_cast<const std::byte*>(&fields) + last_word, sizeof word);
+    std::memcpy(place, &fields, last_word);
+    // Pairs with the program's barrier after it has seen the owner bit.
+    std::atomic_ref(*reinterpret_cast<std::uint32_t*>(place + last_word)).store(word, std::memory_order_release);
+}
+
+void CompletionRing::on_doorbell(CqContext& owner, std::uint32_t named) const noexcept {
+    if (named != owner.number()) return explain("cq {:#x}: its doorbell was rung for cq {:#x}, and is ignored", owner.number(), named);
+    const std::uint32_t request = record_.get(arming_word);
+    owner.arm_through_ring(request & low_24_bits, (request & MLX5_CQ_DB_REQ_NOT_SOL) != 0);
+}
+
+void CompletionRing::set_consumed(std::uint32_t index) noexcept { record_.set(consumer_word, index & low_24_bits); }
+
+void CompletionRing::describe(mlx5dv_cq& description) const noexcept {
+    description.cq_uar = doorbell_->address() + register_half - MLX5_CQ_DOORBELL;
+ description.buf = entries_.data();
+    description.dbrec = record_.words();
+    description.cqe_cnt = count_;
+    description.cqe_size = entry_size_;
+}
+
+}  // namespace anyverbs::nic::mlx5

@@ -1,0 +1,28 @@
+// ConnectX-6.
+#pragma once
+
+
+#include "nic/protocol/caps.hpp"
+#include "nic/protocol/device.hpp"
+#include "nic/objects/profile.hpp"
+#include <cstdint>
+namespace anyverbs::nic::mlx5 {
+
+inline constexpr Caps caps{
+    .name = "ConnectX",
+    .vendor_id = 0x02c9,
+    .part_id = 0x101b,
+    .max_srq_wr = 32767,
+    .max_inline = 988,  // What the longest WQE holds behind the shortest header. Most queue pairs get less.
+    .max_message = 1U << 30,
+    .max_device_memory = 128 * 1024,
+    .send_operations = ~std::uint64_t{IBV_QP_EX_WITH_ATOMIC_WRITE},
+    .has_vendor_rings = true,
+    .has_every_builder = true,
+    .checks_address_domain = false,  // The address is copied into the WQE, where it belongs to nobody.
+};
+
+const Profile& profile();
+inline bool is_mlx5(const Device& device) noexcept { return &device.caps() == &caps; }
+
+}  // namespace anyverbs::nic::mlx5

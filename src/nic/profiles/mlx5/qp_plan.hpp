@@ -1,0 +1,19 @@
+// ConnectX's rules for making a queue pair, and the sizes that it rounds queues up to.
+#pragma once
+
+#include <infiniband/mlx5dv.h>
+
+#include "nic/objects/qp_plan.hpp"
+#include <cstdint>
+
+namespace anyverbs::nic::mlx5 {
+
+inline constexpr mlx5dv_dci_streams_caps stream_limits{.max_log_num_concurent = 8, .max_log_num_errored = 4};
+
+inline constexpr std::uint64_t key_operations =
+    MLX5DV_QP_EX_WITH_MR_INTERLEAVED | MLX5DV_QP_EX_WITH_MR_LIST | MLX5DV_QP_EX_WITH_MKEY_CONFIGURE;
+
+QueuePairPlan plan_queue_pair(const Device& device, const ibv_qp_init_attr_ex& wanted,
+                              const mlx5dv_qp_init_attr& extras);
+
+}  // namespace anyverbs::nic::mlx5

@@ -1,0 +1,153 @@
+#include "nic/profiles/mlx5/work_rings.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "nic/base/explain.hpp"
+#include "nic/profiles/mlx5/wqe_reader.hpp"
+#include "nic/profiles/mlx5/wqe_writer.hpp"
+#include "nic/objects/queue_pair.hpp"
+#include "nic/transport/core.hpp"
+#include <utility>
+
+namespace anyverbs::nic::mlx5 {
+namespace {
+
+std::uint32_t blocks_of(const std::byte* wqe) noexcept {
+    return std::max(round_up(wqe_length(wqe), wqe_block) / wqe_block, 1U);
+}
+
+}  // namespace
+
+QueuePairRings::QueuePairRings(QpContext& owner, const QueueAllocator* allocator)
+    : owner_(owner),
+      send_blocks_(owner.options().send_blocks),
+      receive_count_(owner.attributes().cap.max_recv_wr),
+      receive_stride_(receive_count_ != 0 ? owner.attributes().cap.max_recv_sge * wqe_unit : 0),
+      memory_(allocator, QueueMemory::Purpose::queue_pair,
+              std::size_t{receive_count_} * receive_stride_ + std::size_t{send_blocks_} * wqe_block, page_size()),
+      record_(allocator),
+      receives_(memory_.data(), receive_count_, receive_stride_, record_, false) {}
+
+void QueuePairRings::open() {
+    doorbell_.emplace(owner_.core().doorbells, [this](std::uint32_t named) { on_doorbell(named); });
+    if (send_blocks_ != 0) std::memset(block(0), 0, std::size_t{send_blocks_} * wqe_block);
+    receives_.format();
+    rewind();
+}
+
+void QueuePairRings::describe(mlx5dv_qp& description) const noexcept {
+    description.dbrec = record_.words();
+    description.sq = {block(0), send_blocks_, wqe_block};
+    description.rq = {memory_.data(), receive_count_, std::max(receive_stride_, 1U)};
+    description.bf = {doorbell_->address(), register_half};
+    description.comp_mask = 0;
+}
+
+std::byte* QueuePairRings::block(std::uint32_t index) const noexcept {
+    return memory_.data() + std::size_t{receive_count_} * receive_stride_ +
+           std::size_t{index & (send_blocks_ - 1)} * wqe_block;
+}
+
+void QueuePairRings::rewind() noexcept {
+    next_block_ = rung_end_ = 0;
+    overrun_ = program_has_posted_ = false;
+    record_.set(MLX5_SND_DBR, 0);
+    receives_.rewind();
+}
+
+void QueuePairRings::read_record() noexcept {
+    if (send_blocks_ != 0) rung_end_ = announced();
+}
+
+void QueuePairRings::on_doorbell(std::uint32_t named) noexcept {
+    const std::uint32_t qpn = owner_.number();
+    if (named >> 8 != qpn) {
+        explain("qp {:#x}: its doorbell was rung with the first bytes of a WQE for qp {:#x}, and is ignored", qpn,
+                named >> 8);
+    } else if (owner_.state() < IBV_QPS_RTS) {
+        explain("qp {:#x}: its doorbell was rung before RTS, and is ignored", qpn);
+    } else {
+        read_record();
+        const Work* oldest = owner_.requester().oldest_unfinished();
+        overrun_ |= oldest != nullptr && oldest->is(Work::from_ring) &&
+                    static_cast<std::uint16_t>(rung_end_ - oldest->ring_index) > send_blocks_;
+        owner_.requester().run();
+    }
+}
+
+bool QueuePairRings::fetch(std::uint32_t outstanding) noexcept {
+    SendQueue& queue = owner_.send_queue();
+    const std::uint32_t first = queue.posted();
+    for (; next_block_ != rung_end_ && outstanding < queue.room_for_ring(); ++outstanding) {
+        read_next(queue.at(queue.posted()));
+        queue.count_from_ring();
+    }
+    if (rarely(owner_.worker().hooks != nullptr)) owner_.worker().hooks->on_posted(owner_, first);
+    return queue.posted() != first;
+}
+
+// The WQE is copied first, so that the program cannot change it between the checks and the use.
+void QueuePairRings::read_next(Work& work) noexcept {
+    const std::uint32_t rung = static_cast<std::uint16_t>(rung_end_ - next_block_);
+    std::memcpy(work.data(), block(next_block_), wqe_block);
+    const std::uint32_t blocks = std::min(blocks_of(work.data()), rung);
+    for (std::uint32_t i = 1; i < blocks; ++i)
+        std::memcpy(work.data() + std::size_t{i} * wqe_block, block(next_block_ + i), wqe_block);
+    program_has_posted_ = true;
+    work.wr_id = 0;
+    work.marks = Work::wqe | Work::from_ring;
+    work.ring_index = next_block_;
+
+    const auto index = be32toh(reinterpret_cast<const mlx5_wqe_ctrl_seg*>(work.data())->opmod_idx_opcode) >> 8 & 0xffff;
+    if (std::exchange(overrun_, false) || rung > send_blocks_) {
+        reject_wqe(work, owner_, "the doorbell record was more than the ring's length ahead of an unfinished WQE");
+        next_block_ = rung_end_;
+        return;
+    }
+    if (index != next_block_) {
+        reject_wqe(work, owner_, "the index in its control segment is not its place in the ring");
+    } else if (blocks != blocks_of(work.data())) {
+        reject_wqe(work, owner_, "its DS reaches past the producer index in the doorbell record, which counts blocks");
+    } else {
+        read_wqe(work, owner_);
+    }
+    next_block_ += blocks;
+}
+
+void QueuePairRings::show(Work& work) noexcept {
+    if (std::exchange(program_has_posted_, false)) {
+        explain(
+            "qp {:#x}: the library posts after the program has written WQEs itself. The real driver does not see "
+            "those, and would overwrite them",
+            owner_.number());
+    }
+    alignas(wqe_block) std::array<std::byte, round_up(longest_wqe, wqe_block)> wqe;
+    write_wqe(work, owner_.transport(), owner_.device(), owner_.number(), wqe.data());
+    auto& control = *reinterpret_cast<mlx5_wqe_ctrl_seg*>(wqe.data());
+    control.opmod_idx_opcode =
+        htobe32((be32toh(control.opmod_idx_opcode) & 0xff0000ff) | std::uint32_t{next_block_} << 8);
+    work.ring_index = next_block_;
+    for (std::uint32_t i = 0; i < blocks_of(wqe.data()); ++i)
+        std::memcpy(block(next_block_++), &wqe[std::size_t{i} * wqe_block], wqe_block);
+    rung_end_ = next_block_;
+    record_.set(MLX5_SND_DBR, next_block_);
+}
+
+SharedRing::SharedRing(const QueueAllocator* allocator, std::uint32_t depth, std::uint32_t max_entries)
+    : count_(depth + 1),
+      stride_((max_entries + 1) * wqe_unit),
+      memory_(allocator, QueueMemory::Purpose::shared_receive_queue, std::size_t{count_} * stride_, page_size()),
+      record_(allocator),
+      receives_(memory_.data(), count_, stride_, record_, true) {}
+
+void SharedRing::describe(mlx5dv_srq& description, std::uint32_t outstanding) const noexcept {
+    description.buf = memory_.data();
+    description.dbrec = record_.words();
+    description.stride = stride_;
+    description.head = receives_.position();
+    description.tail = (description.head - outstanding - 1) & (count_ - 1);
+}
+
+}  // namespace anyverbs::nic::mlx5

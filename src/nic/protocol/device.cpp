@@ -1,0 +1,238 @@
+#include "nic/protocol/device.hpp"
+
+#include <endian.h>
+#include <netinet/in.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "nic/base/refusal.hpp"
+
+namespace anyverbs::nic {
+namespace {
+
+static_assert(settings::max_nics <= ethernet_port);
+
+constexpr std::uint16_t first_multicast_lid = 0xc000;
+
+ibv_gid gid_from(const settings::IpAddress& address) noexcept { return std::bit_cast<ibv_gid>(address); }
+
+template <std::size_t Size, class... Arguments>
+void print(char (&field)[Size], fmt::format_string<Arguments...> text, Arguments... arguments) {
+    *fmt::vformat_to_n(&field[0], Size - 1, text, fmt::make_format_args(arguments...)).out = '\0';
+}
+
+}  // namespace
+
+
+
+Device::Device(std::uint8_t position, std::string_view verbs_name, const Caps& caps, settings::LinkLayer link,
+               const settings::Interface* interface)
+    : ibv_device{},
+      caps_(&caps),
+      interface_(interface),
+      port_(position | (caps.has_own_fabric                        ? vendor_port
+                        : link == settings::LinkLayer::ethernet ? ethernet_port
+                                                                : 0)) {
+    node_type = caps.has_own_fabric ? IBV_NODE_UNSPECIFIED : IBV_NODE_CA;
+    transport_type = caps.has_own_fabric ? IBV_TRANSPORT_UNSPECIFIED : IBV_TRANSPORT_IB;
+    print(name, "{}", verbs_name);
+    print(dev_name, "uverbs{}", position);
+    print(dev_path, "/sys/class/infiniband_verbs/uverbs{}", position);
+    print(ibdev_path, "/sys/class/infiniband/{}", verbs_name);
+}
+
+bool is_software_guid(__be64 guid) noexcept { return be64toh(guid) >> 40 == first_guid >> 40; }
+
+// Connection managers tell hosts apart by it.
+__be64 Device::guid() const noexcept {
+    const std::uint64_t of_host =
+        is_on_wire() ? std::uint64_t{digest_of(gid_from(interface_->addresses.back()))} << 8 : 0;
+    return htobe64((first_guid + position_of(port_)) ^ of_host);
+}
+
+ibv_mtu Device::mtu(std::uint32_t extra_headers) const noexcept {
+    constexpr std::uint32_t longest_headers = 96;  // As Linux reckons: IPv6, UDP, the transport's, and the ICRC.
+    int code = IBV_MTU_4096;
+    while (is_on_wire() && code > IBV_MTU_256 && bytes_of(code) + longest_headers + extra_headers > interface_->mtu)
+        --code;
+    return static_cast<ibv_mtu>(code);
+}
+
+ibv_device_attr_ex Device::attributes() const noexcept {
+    const Caps& limits = *caps_;
+    const auto count = [](std::uint32_t value) { return static_cast<int>(value); };
+    ibv_device_attr_ex extended{};
+    ibv_device_attr& basic = extended.orig_attr;
+    print(basic.fw_ver, "{}", ANYVERBS_VERSION);
+    basic.node_guid = basic.sys_image_guid = guid();
+    basic.max_mr_size = UINT64_MAX;
+    basic.page_size_cap = ~std::uint64_t{0xfff};
+    basic.vendor_id = limits.vendor_id;
+    basic.vendor_part_id = limits.part_id;
+    basic.max_qp = count(limits.max_qp);
+    basic.max_qp_wr = count(limits.max_wr);
+    basic.max_srq_wr = count(limits.max_srq_wr);
+    basic.max_sge = count(limits.max_sge);
+    basic.max_sge_rd = count(limits.max_rdma_sge);
+    basic.max_cq = count(limits.max_cq);
+    basic.max_cqe = count(limits.max_cqe);
+    basic.max_mr = count(limits.max_mr);
+    basic.max_mw = count(limits.max_mw);
+    basic.max_pd = count(limits.max_pd);
+    basic.max_ah = count(limits.max_ah);
+    basic.max_srq = count(limits.max_srq);
+    basic.max_qp_rd_atom = basic.max_qp_init_rd_atom = count(limits.max_rd_atomic);
+    basic.max_res_rd_atom = count(limits.max_rd_atomic * limits.max_qp);
+    basic.max_mcast_grp = count(limits.max_multicast_groups);
+    basic.max_mcast_qp_attach = count(limits.max_group_members);
+    basic.max_total_mcast_qp_attach = count(limits.max_multicast_groups * limits.max_group_members);
+    basic.max_pkeys = 1;
+    extended.phys_port_cnt_ex = basic.phys_port_cnt = 1;
+    if (limits.has_own_fabric) return extended;
+
+    basic.device_cap_flags = IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_RC_RNR_NAK_GEN |
+                             IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_XRC |
+                             IBV_DEVICE_MEM_MGT_EXTENSIONS;
+    basic.max_srq_sge = basic.max_sge;
+    basic.atomic_cap = IBV_ATOMIC_HCA;
+    basic.local_ca_ack_delay = 16;
+
+    constexpr std::uint32_t messages = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
+    constexpr std::uint32_t all = messages | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC;
+    extended.odp_caps = {
+        .general_caps = IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
+        .per_transport_caps = {
+            .rc_odp_caps = all, .uc_odp_caps = messages | IBV_ODP_SUPPORT_WRITE, .ud_odp_caps = messages}};
+    extended.xrc_odp_caps = all;
+    extended.completion_timestamp_mask = UINT64_MAX;
+    extended.hca_core_clock = 1'000'000;  // In kHz: timestamps are nanoseconds.
+    extended.device_cap_flags_ex = basic.device_cap_flags;
+    extended.max_dm_size = limits.max_device_memory;
+    return extended;
+}
+
+ibv_port_attr Device::port_attributes() const noexcept {
+    ibv_port_attr port{};
+    const bool up = condition() == Condition::active;
+    port.state = up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
+    port.phys_state = up ? 5 : 2;  // Link up, or polling.
+    port.max_mtu = IBV_MTU_4096;
+    port.active_mtu = caps_->has_own_fabric ? IBV_MTU_4096 : mtu();
+    port.gid_tbl_len = static_cast<int>(gid_table_length());
+    port.pkey_tbl_len = 1;
+    port.max_msg_sz = caps_->max_message;
+    port.max_vl_num = 1;
+    port.active_width = 2;   // 4x...
+    port.active_speed = 32;  // ...25 Gb/s.
+    if (caps_->has_own_fabric) {
+        port.link_layer = IBV_LINK_LAYER_UNSPECIFIED;
+        port.max_msg_sz = caps_->max_datagram;
+    } else if (is_ethernet()) {
+        port.link_layer = IBV_LINK_LAYER_ETHERNET;
+        port.port_cap_flags = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS;
+        port.flags = IBV_QPF_GRH_REQUIRED;
+    } else {
+        port.link_layer = IBV_LINK_LAYER_INFINIBAND;
+        port.port_cap_flags = IBV_PORT_CM_SUP | IBV_PORT_SYS_IMAGE_GUID_SUP;
+        port.lid = lid();
+        port.sm_lid = 1;
+        port.subnet_timeout = 18;
+    }
+    return port;
+}
+
+void Device::check_port(std::uint32_t number, const char* field) const {
+    if (number != 1) refuse(EINVAL, "{} has no port {}. Set {} to 1, its only port", &name[0], number, field);
+}
+
+std::uint32_t Device::gid_count() const noexcept {
+    if (!is_ethernet()) return 1;
+    return is_on_wire() ? static_cast<std::uint32_t>(interface_->addresses.size()) : 4;
+}
+
+ibv_gid Device::gid(std::uint32_t index) const noexcept {
+    if (index >= gid_count()) return {};
+    if (!is_on_wire()) return default_gid(port_, index);
+    // A device with one GID has the first address that is not link-local.
+    const auto& addresses = interface_->addresses;
+    return gid_from(addresses[caps_->has_own_fabric && addresses.size() > 1 ? 1 : index]);
+}
+
+ibv_gid_type Device::gid_type(std::uint32_t index) const noexcept {
+    if (!is_ethernet()) return IBV_GID_TYPE_IB;
+    return index % 2 == 0 && !is_on_wire() ? IBV_GID_TYPE_ROCE_V1 : IBV_GID_TYPE_ROCE_V2;
+}
+
+std::optional<std::uint8_t> Device::find_gid(const ibv_gid& wanted, ibv_gid_type type) const noexcept {
+    for (std::uint32_t index = 0; index < gid_count(); ++index) {
+        if (gid_type(index) == type && same_gid(gid(index), wanted)) return static_cast<std::uint8_t>(index);
+    }
+    return std::nullopt;
+}
+
+void Device::require(bool has_it, const char* feature) const {
+    if (!has_it) refuse(EOPNOTSUPP, "{} has no {}. Choose another kind of device with --nic", &name[0], feature);
+}
+
+void Device::check_source(const ibv_ah_attr& address) const {
+    check_port(address.port_num, "ah_attr.port_num");
+    if (lid() == 0 && address.is_global == 0) {
+        refuse(EINVAL, "{} {} port needs a global route: set is_global, grh.dgid and grh.sgid_index", is_ethernet() ? "a" : "an", is_ethernet() ? "RoCE" : caps_->name);
+    }
+    if (address.is_global != 0 && address.grh.sgid_index >= gid_count()) {
+        refuse(EINVAL, "sgid_index {} names no GID: {} has {}, from index 0", address.grh.sgid_index, &name[0],
+               gid_count());
+    }
+}
+
+// A port reaches only those of its own link layer. One that is on the wire reaches no other device of this host.
+PortId Device::port_at(const ibv_ah_attr& address) const noexcept {
+    const ibv_gid& wanted = address.grh.dgid;
+    if (is_on_wire()) {
+        const auto is_wanted = [&](const settings::IpAddress& own) { return same_gid(gid_from(own), wanted); };
+        if (std::any_of(interface_->addresses.begin(), interface_->addresses.end(), is_wanted)) return port_;
+        return is_multicast(wanted) ? no_port : wire_port;
+    }
+    const auto layer = static_cast<PortId>(port_ - position_of(port_));
+    for (PortId position = 0; position < settings::max_nics; ++position) {
+        const auto port = static_cast<PortId>(layer | position);
+        const bool gid_matches = same_gid(wanted, default_gid(port, layer != 0 ? address.grh.sgid_index : 0));
+        if (layer != 0 ? gid_matches : address.dlid == lid_of(port) && (address.is_global == 0 || gid_matches))
+            return port;
+    }
+    return no_port;
+}
+
+Path Device::resolve(const ibv_ah_attr& address) const {
+    check_source(address);
+    const bool global = address.is_global != 0 && !caps_->has_own_fabric;  
+    const ibv_global_route& route = address.grh;
+    if (caps_->has_own_fabric && !is_on_wire() && be64toh(route.dgid.global.subnet_prefix) != link_local_prefix) {
+        refuse(EINVAL, "grh.dgid is not the GID of an {} port, which starts with fe80::. Get it from ibv_query_gid", caps_->name);
+    }
+    if ((is_ethernet() || is_on_wire()) && route.dgid.global.subnet_prefix == 0 &&
+        route.dgid.global.interface_id == 0) {
+        refuse(EINVAL, "grh.dgid is all zeros: a RoCE port is addressed by its GID, from ibv_query_gid");
+    }
+    if ((is_on_wire() || (is_ethernet() && !is_multicast(route.dgid))) &&
+        is_ipv4(route.dgid) != is_ipv4(gid(route.sgid_index))) {
+        refuse(EINVAL,
+               "of grh.dgid and the GID at sgid_index {}, one is IPv4 and one is not: use the same index on "
+               "both sides",
+               route.sgid_index);
+    }
+    if (address.sl > 15) refuse(EINVAL, "service level {} is over the limit of 15", address.sl);
+    return {.destination_gid = route.dgid,
+            .flow_label = route.flow_label & 0xfffff,
+            .destination_lid = address.dlid,
+            .destination = port_at(address),
+            .multicast = global && is_multicast(route.dgid) && (is_ethernet() || address.dlid >= first_multicast_lid),
+            .global = global,
+            .source_gid_index = route.sgid_index,
+            .hop_limit = route.hop_limit,
+            .traffic_class = route.traffic_class,
+            .service_level = is_ethernet() ? packet_type(gid_type(route.sgid_index), route.dgid) : address.sl};
+}
+
+}  // namespace anyverbs::nic

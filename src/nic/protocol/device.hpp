@@ -1,0 +1,75 @@
+// One NIC with one port: its identity, its tables, and how an address picks a port.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <atomic>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "nic/protocol/gid.hpp"
+#include "nic/protocol/caps.hpp"
+#include "nic/protocol/address.hpp"
+#include "settings/settings.hpp"
+
+namespace anyverbs::nic {
+
+// Whether a device of some anyverbs has that GUID.
+bool is_software_guid(__be64 guid) noexcept;
+
+// What fault rules have made of a device.
+enum class Condition : std::uint8_t { active, down, dead };
+
+class Device : public ibv_device {
+public:
+    static constexpr std::uint16_t default_pkey = 0xffff;
+
+    Device(std::uint8_t position, std::string_view verbs_name, const Caps& caps, settings::LinkLayer link,
+           const settings::Interface* interface);
+    static Device& from(ibv_device* handle) noexcept { return *static_cast<Device*>(handle); }
+
+    [[nodiscard]] const Caps& caps() const noexcept { return *caps_; }
+    [[nodiscard]] int index() const noexcept { return position_of(port_); }
+    [[nodiscard]] PortId port() const noexcept { return port_; }
+    [[nodiscard]] bool is_ethernet() const noexcept { return (port_ & ethernet_port) != 0; }
+    [[nodiscard]] std::uint16_t lid() const noexcept { return lid_of(port_); }
+    [[nodiscard]] __be64 guid() const noexcept;
+    // Null unless the port reaches other hosts.
+    [[nodiscard]] const settings::Interface* interface() const noexcept { return interface_; }
+    [[nodiscard]] bool is_on_wire() const noexcept { return interface_ != nullptr; }
+    // The largest that leaves a packet room for so many bytes of headers beyond the standard's.
+    [[nodiscard]] ibv_mtu mtu(std::uint32_t extra_headers = 0) const noexcept;
+
+    [[nodiscard]] Condition condition() const noexcept { return std::atomic_ref(condition_); }
+    void set_condition(Condition condition) noexcept { std::atomic_ref(condition_).store(condition); }
+
+    [[nodiscard]] ibv_device_attr_ex attributes() const noexcept;
+    [[nodiscard]] ibv_port_attr port_attributes() const noexcept;
+    void check_port(std::uint32_t number, const char* field = "port_num") const;
+
+    // Entries from gid_count() up to the table's length exist, and are empty.
+    [[nodiscard]] std::uint32_t gid_table_length() const noexcept { return caps_->has_own_fabric ? 1 : 8; }
+    [[nodiscard]] std::uint32_t gid_count() const noexcept;
+    [[nodiscard]] ibv_gid gid(std::uint32_t index) const noexcept;
+    [[nodiscard]] ibv_gid_type gid_type(std::uint32_t index) const noexcept;
+    [[nodiscard]] std::optional<std::uint8_t> find_gid(const ibv_gid& wanted, ibv_gid_type type) const noexcept;
+
+    // Refuses an address that this port could not send to. One that merely leads nowhere is accepted.
+    [[nodiscard]] Path resolve(const ibv_ah_attr& address) const;
+    // The part of that which concerns this port alone.
+    void check_source(const ibv_ah_attr& address) const;
+
+    // Refuses, naming `feature`, unless this device has it.
+    void require(bool has_it, const char* feature) const;
+
+private:
+    [[nodiscard]] PortId port_at(const ibv_ah_attr& address) const noexcept;
+
+    const Caps* caps_;
+    const settings::Interface* interface_;
+    PortId port_;
+    mutable Condition condition_ = Condition::active;
+};
+
+}  // namespace anyverbs::nic

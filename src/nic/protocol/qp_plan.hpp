@@ -1,0 +1,39 @@
+// What a queue pair is made with, whichever call has asked for it.
+#pragma once
+
+
+#include "nic/protocol/request.hpp"
+#include <cstdint>
+#include <array>
+namespace anyverbs::nic {
+
+// As ibv_qp_type, with the meanings of IBV_QPT_DRIVER told apart.
+enum class QpKind : std::uint8_t { rc, uc, ud, xrc_send, xrc_target, dc_initiator, dc_target, srd };
+
+constexpr Transport transport_of(QpKind kind) noexcept {
+    using enum Transport;
+    constexpr std::array transports{rc, uc, ud, xrc, xrc, dc, dc, srd};
+    return transports[static_cast<std::size_t>(kind)];
+}
+
+
+
+// What vendors' creation calls add.
+struct QpOptions {
+    std::uint64_t dc_key = 0;
+    std::uint32_t send_blocks = 0;     // Of the vendor's send ring.
+    std::uint16_t failed_streams = 0;  // With this many in error a DC initiator fails. Zero if it has no streams.
+    std::uint16_t longest_wqe = 0;  // In the vendor's format, if the library's builders can make one.
+    std::uint8_t vendor_operations = 0;  // Its send_ops_flags.
+    bool scatters_receives = false;    // A small payload goes to the completion, and to its buffer when that is polled.
+    bool scatters_responses = false;
+    bool unsolicited_writes = false;
+};
+
+struct QueuePairPlan {
+    ibv_qp_init_attr_ex verbs;  // What the kind or comp_mask leaves out is zero. The capacities are those granted.
+    QpKind kind;
+    QpOptions options;
+};
+
+}  // namespace anyverbs::nic

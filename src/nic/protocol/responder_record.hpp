@@ -1,0 +1,184 @@
+// All that decides whether a queue pair accepts a request. It lives in shared memory, so that a requester that takes a
+// shortcut, or a process that serves an XRC target of another, applies the very same rules.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+
+#include "nic/base/system.hpp"
+#include "nic/protocol/key_record.hpp"
+#include "nic/protocol/request.hpp"
+#include <span>
+
+namespace anyverbs::nic {
+
+struct alignas(cache_line) ResponderRecord {
+    // Its own address while it accepts requests, and otherwise zero. The plain fields change only while it is zero:
+    // the release store that opens it pairs with the acquire in vet().
+    std::atomic<QueueAddress> gate;
+    QueueAddress peer;
+    std::uint32_t domain;
+    std::uint32_t peer_host;   // For a peer on the wire, the digest of its GID.
+    std::uint64_t access_key;  // The qkey, or the DC key.
+    std::uint64_t xrc_domain;
+    // The sequence number and offset that must come next.
+    std::atomic<std::uint64_t> position;
+    std::atomic<std::uint32_t> handles;            // The number is in use while any process has a handle.
+    std::atomic<std::uint32_t> last_shared_queue;  // For XRC: where a message that has not ended holds a receive.
+    Transport transport;
+    PortId port;
+    std::uint8_t mtu;
+    std::uint8_t access;
+    std::uint8_t read_depth;
+    std::uint8_t rnr_timer;
+    std::atomic<std::uint8_t> state;        // An ibv_qp_state.
+    std::atomic<bool> established;          // IBV_EVENT_COMM_EST is no longer owed.
+    std::atomic<std::uint8_t> known_ports;  // For EFA: a bit for each port that its domain has an address handle for.
+    std::atomic<std::uint8_t> worker;  // Which serves it. For a requester this is a hint, since any worker can.
+    bool takes_unsolicited_writes;
+    std::atomic<std::uint32_t> dc_attempt;  // Of an initiator. It changes whenever that gives work up.
+};
+static_assert(sizeof(ResponderRecord) == cache_line);
+
+// The same for the shared receive queue that an XRC request names.
+struct SharedQueueRecord {
+    std::atomic<std::uint32_t> gate;  // Its number.
+    std::uint32_t domain;
+    std::uint64_t xrc_domain;
+    std::uint64_t receives;  // Where its ReceiveList is, in its owner.
+};
+
+constexpr std::uint64_t position_at(std::uint32_t psn, std::uint32_t offset) noexcept {
+    return std::uint64_t{psn} << 32 | offset;
+}
+constexpr std::uint32_t psn_at(std::uint64_t position) noexcept { return static_cast<std::uint32_t>(position >> 32); }
+
+enum class Objection : std::uint8_t {
+    none,
+    // The request is dropped.
+    closed,
+    other_transport,
+    other_peer,
+    other_qkey,
+    out_of_sequence,
+    // The request is invalid.
+    other_dc_key,
+    unknown_sender,
+    other_mtu,
+    not_enabled,
+    no_read_depth,
+    misaligned,
+    other_xrc_domain,
+};
+
+inline bool knows(const ResponderRecord& record, PortId port) noexcept {
+    return (record.known_ports.load(std::memory_order_relaxed) >> position_of(port) & 1) != 0;
+}
+
+inline bool knows_sender(const ResponderRecord& record, const Request& request) noexcept {
+    const PortId port = port_of(request.source);
+    return rarely(port == wire_port) ? request.has(Request::from_known_host) : knows(record, port);
+}
+
+inline Objection vet(const ResponderRecord& record, const Request& request) noexcept {
+    if (rarely(record.gate.load(std::memory_order_acquire) != request.destination)) return Objection::closed;
+    if (rarely(record.transport != request.transport)) return Objection::other_transport;
+    if (request.transport == Transport::dc) {
+        if (rarely(record.access_key != request.access_key)) return Objection::other_dc_key;
+    } else if (is_addressed(request.transport)) {
+        if (rarely(record.access_key != request.access_key)) return Objection::other_qkey;
+        const bool allowed = request.operation == Operation::send || knows_sender(record, request);
+        return allowed ? Objection::none : Objection::unknown_sender;
+    } else {
+        if (rarely(record.peer != request.source)) return Objection::other_peer;
+        // Pairs with the release in advance(), which another process may have made.
+        const bool in_sequence =
+            record.position.load(std::memory_order_acquire) == position_at(request.psn, request.offset);
+        if (rarely(!in_sequence && (is_reliable(request.transport) || request.offset != 0)))
+            return Objection::out_of_sequence;
+    }
+    if (rarely(record.mtu != request.mtu && request.total > 128U << std::min<unsigned>(record.mtu, request.mtu)))
+        return Objection::other_mtu;
+    if (request.operation == Operation::send) return Objection::none;
+    if (rarely((record.access & right_needed(request.operation)) == 0)) return Objection::not_enabled;
+    if (rarely(fetches(request.operation) && record.read_depth == 0)) return Objection::no_read_depth;
+    const bool word = is_atomic(request.operation) || request.operation == Operation::atomic_write;
+    return word && request.remote_address % 8 != 0 ? Objection::misaligned : Objection::none;
+}
+
+inline Objection vet(const ResponderRecord& record, const SharedQueueRecord& queue, const Request& request) noexcept {
+    // Pairs with the release store that opens the gate.
+    const bool open = queue.gate.load(std::memory_order_acquire) == request.srq_number;
+    return open && queue.xrc_domain == record.xrc_domain ? Objection::none : Objection::other_xrc_domain;
+}
+
+// Every segment is checked against the whole message, so that one that will fail changes nothing.
+inline KeyUse remote_use(const Request& request, std::uint32_t domain) noexcept {
+    return {request.key,  domain, qpn_of(request.destination), right_needed(request.operation), request.remote_address,
+            request.total};
+}
+
+inline std::uint64_t position_after(const Request& request) noexcept {
+    return request.is_last() ? position_at(request.next_psn(), 0) : position_at(request.psn, request.offset + request.length);
+}
+
+inline void advance(ResponderRecord& record, const Request& request) noexcept {
+    // Pairs with the acquire in vet().
+    if (!is_addressed(request.transport)) record.position.store(position_after(request), std::memory_order_release);
+}
+
+// What a NAK tells a requester on the same host.
+constexpr std::uint8_t detail_of(KeyFault fault) noexcept { return static_cast<std::uint8_t>(fault); }
+constexpr std::uint8_t detail_of(Objection objection) noexcept { return 0x40 | static_cast<std::uint8_t>(objection); }
+inline constexpr std::uint8_t receive_too_short = 0x80;
+
+
+
+inline bool is_on_vendor_port(const Request& request) noexcept {
+    return is_one_of<Transport::srd, Transport::ud>(request.transport) && is_vendor_port(port_of(request.destination));
+}
+
+// One sender's mistake must not cut off all the others.
+inline bool outlives_errors(const Request& request) noexcept {
+    return request.transport == Transport::dc || is_on_vendor_port(request);
+}
+
+// A write with immediate data that takes no receive.
+inline bool is_unsolicited(const ResponderRecord& record, const Request& request) noexcept {
+    return request.transport == Transport::srd && request.operation == Operation::write && record.takes_unsolicited_writes;
+}
+
+// An unreliable transport has no NAK.
+inline Verdict nak(const Request& request, Outcome outcome, std::uint8_t cause = 0) noexcept {
+    return is_reliable(request.transport) ? Verdict{outcome, {cause}} : Verdict{Outcome::dropped};
+}
+
+constexpr bool is_fatal(Objection objection) noexcept { return objection >= Objection::other_mtu; }
+
+inline Verdict verdict_on(const Request& request, Objection objection) noexcept {
+    if (objection == Objection::other_dc_key) return {Outcome::access_error, {detail_of(objection)}};
+    if (objection == Objection::unknown_sender) return {Outcome::unknown_sender};
+    if (is_fatal(objection)) return nak(request, Outcome::invalid_request, detail_of(objection));
+    return {request.transport == Transport::srd ? Outcome::no_such_queue : Outcome::dropped};
+}
+
+// A datagram's receive starts with room for a routing header, whether or not one came.
+inline std::uint32_t header_room(const Request& request) noexcept {
+    return request.transport == Transport::ud && !request.has(Request::with_grh) ? grh_length : 0;
+}
+
+inline std::uint64_t length_of(std::span<const ibv_sge> list) noexcept {
+    std::uint64_t sum = 0;
+    for (const ibv_sge& sge : list) sum += sge.length;
+    return sum;
+}
+
+// Whether a send fits the receive that it has taken.
+inline bool match_receive(const Request& request, std::span<const ibv_sge> receive) noexcept {
+    return std::uint64_t{request.total} + header_room(request) <= length_of(receive);
+}
+inline constexpr Verdict receive_is_too_short{Outcome::invalid_request, {receive_too_short}};
+inline constexpr Verdict receive_is_unusable{Outcome::operation_error};
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,62 @@
+#include "nic/protocol/work.hpp"
+
+#include <array>
+
+namespace anyverbs::nic {
+namespace {
+
+constexpr std::uint8_t on(Transport transport) noexcept { return 1U << static_cast<unsigned>(transport); }
+constexpr std::uint8_t ordered = on(Transport::rc) | on(Transport::xrc) | on(Transport::dc);
+constexpr std::uint8_t with_windows = ordered | on(Transport::uc);
+constexpr std::uint8_t reading = ordered | on(Transport::srd);
+constexpr std::uint8_t writing = reading | on(Transport::uc);
+constexpr std::uint8_t any = writing | on(Transport::ud);
+
+struct OpcodeFacts {
+    Operation operation;
+    std::uint8_t flags;
+    std::uint8_t transports;
+    std::uint32_t builder_flag;
+};
+
+constexpr auto opcode_facts = [] {
+    std::array<OpcodeFacts, IBV_WR_ATOMIC_WRITE + 1> facts{};
+    facts[IBV_WR_SEND] = {Operation::send, 0, any, IBV_QP_EX_WITH_SEND};
+    facts[IBV_WR_SEND_WITH_IMM] = {Operation::send, Request::with_immediate, any, IBV_QP_EX_WITH_SEND_WITH_IMM};
+    facts[IBV_WR_SEND_WITH_INV] = {Operation::send, Request::with_invalidate, ordered, IBV_QP_EX_WITH_SEND_WITH_INV};
+    facts[IBV_WR_RDMA_WRITE] = {Operation::write, 0, writing, IBV_QP_EX_WITH_RDMA_WRITE};
+    facts[IBV_WR_RDMA_WRITE_WITH_IMM] = {Operation::write, Request::with_immediate, writing,
+                                         IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM};
+    facts[IBV_WR_RDMA_READ] = {Operation::read, 0, reading, IBV_QP_EX_WITH_RDMA_READ};
+    facts[IBV_WR_ATOMIC_CMP_AND_SWP] = {Operation::compare_swap, 0, ordered, IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP};
+    facts[IBV_WR_ATOMIC_FETCH_AND_ADD] = {Operation::fetch_add, 0, ordered, IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD};
+    facts[IBV_WR_ATOMIC_WRITE] = {Operation::atomic_write, 0, ordered, IBV_QP_EX_WITH_ATOMIC_WRITE};
+    facts[IBV_WR_BIND_MW] = {Operation::bind_window, 0, with_windows, IBV_QP_EX_WITH_BIND_MW};
+    facts[IBV_WR_LOCAL_INV] = {Operation::invalidate, 0, with_windows, IBV_QP_EX_WITH_LOCAL_INV};
+    return facts;
+}();
+
+}  // namespace
+
+bool carries(Transport transport, ibv_wr_opcode opcode) noexcept {
+    const auto index = static_cast<std::size_t>(opcode);
+    return index < opcode_facts.size() && (opcode_facts[index].transports & on(transport)) != 0;
+}
+
+Operation operation_of(ibv_wr_opcode opcode) noexcept { return opcode_facts[opcode].operation; }
+
+std::uint8_t request_flags(ibv_wr_opcode opcode, unsigned send_flags) noexcept {
+    return opcode_facts[opcode].flags | ((send_flags & IBV_SEND_SOLICITED) != 0 ? Request::solicited : 0);
+}
+
+std::uint64_t builder_flag(ibv_wr_opcode opcode) noexcept { return opcode_facts[opcode].builder_flag; }
+
+std::uint64_t builder_flags(const Caps& caps, Transport transport) noexcept {
+    std::uint64_t flags = 0;
+    for (const OpcodeFacts& facts : opcode_facts) {
+        if ((facts.transports & on(transport)) != 0) flags |= facts.builder_flag;
+    }
+    return flags & caps.send_operations;
+}
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,95 @@
+// A send request in the form in which it waits for a requester, and the forms in which programs post one.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "nic/protocol/device.hpp"
+#include "nic/protocol/request.hpp"
+#include "nic/protocol/key_record.hpp"
+
+namespace anyverbs::nic {
+
+struct Work {
+    enum Mark : std::uint8_t {
+        wqe = 1,        // Its data is a WQE in the vendor's format, whose data segments start `data_unit` units in.
+        raw = 2,        // The program gave the library that WQE.
+        from_ring = 4,  // The program wrote it to an exported ring, so it holds none of the library's slots.
+        scattered = 8,  // What it fetches goes to its completion, and not straight to its entries.
+        partial = 16,   // It is narrowed to what follows `front_length`. The hooks then give the rest.
+    };
+
+    std::uint64_t wr_id;
+    Operation operation;
+    std::uint8_t flags;   // Of a Request.
+    std::uint8_t status;  // An ibv_wc_status other than success, if it must fail when its turn comes.
+    union {
+        std::uint8_t entry_count;
+        std::uint8_t data_unit;
+    };
+    bool signalled;
+    bool fenced;
+    bool is_inline;
+    std::uint8_t marks;
+    std::uint32_t length;
+    std::uint32_t immediate;
+    std::uint64_t remote_address;
+    std::uint32_t key;
+    std::uint32_t remote_queue;  // The queue pair, if the work is addressed; the shared receive queue for XRC.
+    std::uint64_t access_key;
+    std::uint16_t stream;
+    std::uint16_t ring_index;  // In an exported ring.
+    
+    union {
+        struct {
+            decltype(Request::atomic) atomic;
+            Path path;
+        };
+        WindowBinding binding;
+        std::uint32_t front_length;
+    };
+
+    [[nodiscard]] QueueAddress destination() const noexcept { return queue_address(path.destination, remote_queue); }
+    [[nodiscard]] bool is(Mark mark) const noexcept { return (marks & mark) != 0; }
+    // The gather list, the inline data or the WQE follows it in the queue's memory.
+    [[nodiscard]] std::byte* data() noexcept { return reinterpret_cast<std::byte*>(this + 1); }
+    [[nodiscard]] const std::byte* data() const noexcept { return reinterpret_cast<const std::byte*>(this + 1); }
+    [[nodiscard]] std::span<ibv_sge> entries() noexcept { return {reinterpret_cast<ibv_sge*>(data()), entry_count}; }
+};
+
+// Where a UD, SRD or DC request goes.
+struct Destination {
+    ibv_ah* address;
+    std::uint32_t qpn;
+    std::uint16_t stream;
+    std::uint64_t access_key;  // The qkey, or the DC key.
+};
+
+inline Destination destination_of(const ibv_send_wr& wr) noexcept {
+    return {wr.wr.ud.ah, wr.wr.ud.remote_qpn, 0, wr.wr.ud.remote_qkey};
+}
+
+// What the ibv_wr_* calls build. It can name both a destination and remote memory, which ibv_send_wr cannot.
+struct BuiltRequest : ibv_send_wr {
+    static constexpr ibv_wr_opcode wqe_opcode = IBV_WR_DRIVER1;  // A WQE in the vendor's format is at sg_list.
+
+    Destination destination;
+    std::uint8_t setters_left;  // Of mlx5dv_wr_mkey_configure.
+    bool raw;
+    std::uint32_t key_entries;  // What the key that it configures was made for.
+
+    [[nodiscard]] const BuiltRequest* following() const noexcept { return static_cast<const BuiltRequest*>(next); }
+};
+
+// Facts about the opcodes that we have. carries() is false for any other.
+bool carries(Transport transport, ibv_wr_opcode opcode) noexcept;
+Operation operation_of(ibv_wr_opcode opcode) noexcept;
+std::uint8_t request_flags(ibv_wr_opcode opcode, unsigned send_flags) noexcept;
+// Its IBV_QP_EX_WITH_* bit, and all those of a transport on a kind of device.
+std::uint64_t builder_flag(ibv_wr_opcode opcode) noexcept;
+std::uint64_t builder_flags(const Caps& caps, Transport transport) noexcept;
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,22 @@
+// What a send queue reads of an address handle.
+#pragma once
+
+
+#include "nic/base/exposed.hpp"
+#include "nic/protocol/address.hpp"
+#include <cstdint>
+namespace anyverbs::nic {
+
+class AddressVector : public Exposed<ibv_ah, AddressVector> {
+public:
+    AddressVector(std::uint32_t domain, const Path& path) noexcept : domain_(domain), path_(path) {}
+
+    [[nodiscard]] const Path& path() const noexcept { return path_; }
+    [[nodiscard]] std::uint32_t domain() const noexcept { return domain_; }
+
+private:
+    std::uint32_t domain_;
+    Path path_;
+};
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,99 @@
+// What waits in a completion queue.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "nic/protocol/device.hpp"
+#include "nic/memory/pieces.hpp"
+
+namespace anyverbs::nic {
+
+struct Origin {
+    // As on hardware, a work queue gets its slots back only when a completion is polled.
+    std::uint32_t* released;
+    std::uint16_t slots;
+
+    union {
+        std::uint16_t ring_index;      // For ConnectX's format: where the WQE was...
+        std::uint16_t address_number;  // For EFA: of the sender, even if the receiver has no handle for it.
+    };
+    std::uint8_t ring_opcode;  // ...and a sender's opcode.
+    std::uint8_t held;         // The length of its HeldPayload, if it has one, or `orphaned`.
+    bool unsolicited;
+    bool solicited;  // Set only for an exported ring, or a queue that is armed.
+
+    static constexpr std::uint8_t orphaned = UINT8_MAX;  // On EFA: its queue pair has been destroyed.
+};
+
+struct Completion {
+    ibv_wc wc;
+    Origin origin;
+    std::uint64_t timestamp_ns;
+
+    [[nodiscard]] bool is_receive() const noexcept { return (wc.opcode & ~1) == IBV_WC_RECV; }
+    void release_slots() const noexcept { *origin.released += origin.slots; }
+};
+
+// ConnectX puts a small payload in the completion, and the buffer gets it only from the call that polls.
+class HeldPayload {
+public:
+    static constexpr std::uint32_t room = 64;
+
+    static bool can_deliver_to(const Pieces& pieces) noexcept {
+        return pieces.size() <= most_pieces && !pieces.is_displaced() &&
+               std::all_of(pieces.begin(), pieces.end(),
+                           [](const Piece& piece) { return piece.address != nullptr || piece.indirect; });
+    }
+    void hold(const std::byte* from, std::uint32_t length, std::byte* to) noexcept {
+        copy_bytes(bytes_.data(), from, length);
+        addresses_[0] = to;
+        lengths_[0] = static_cast<std::uint8_t>(length);
+    }
+    // After hold(): all from `offset` on goes to a second place.
+    void divert(std::uint32_t offset, std::byte* to) noexcept {
+        addresses_[1] = to;
+        lengths_[1] = static_cast<std::uint8_t>(lengths_[0] - offset);
+        lengths_[0] = static_cast<std::uint8_t>(offset);
+    }
+    void hold(const std::byte* from, std::uint32_t length, const Pieces& to) noexcept {
+        copy_bytes(bytes_.data(), from, length);
+        for (std::uint32_t i = 0; i < to.size(); ++i) {
+            addresses_[i] = to.begin()[i].address;
+            lengths_[i] = static_cast<std::uint8_t>(to.begin()[i].length);
+        }
+    }
+    // The driver copies to the addresses in the list, whatever their keys make of them.
+    void check_against(std::span<const ibv_sge> list, const Pieces& resolved) noexcept {
+        const Piece* piece = resolved.begin();
+        for (const ibv_sge& entry : list) {
+            if (entry.length != 0 && piece != resolved.end() && address_of((piece++)->address) != entry.addr)
+                addresses_[0] = nullptr;
+        }
+    }
+    [[nodiscard]] bool is_misdirected() const noexcept { return addresses_[0] == nullptr; }
+    // False if it is misdirected, or the buffer has gone.
+    [[nodiscard]] bool deliver(std::uint32_t length) const noexcept {
+        if (rarely(is_misdirected())) return false;
+        for (std::uint32_t i = 0, done = 0; done < length; done += lengths_[i++]) {
+            if (!try_copy<copy_bytes>(addresses_[i], &bytes_[done], lengths_[i]) &&
+                !force_write(address_of(addresses_[i]), &bytes_[done], lengths_[i]))
+                return false;
+        }
+        return true;
+    }
+    [[nodiscard]] const std::byte* bytes() const noexcept { return bytes_.data(); }
+
+private:
+    static constexpr std::uint32_t most_pieces = 4;
+
+    std::array<std::uint8_t, most_pieces> lengths_;
+    std::array<std::byte*, most_pieces> addresses_;
+    std::array<std::byte, room> bytes_;
+};
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,72 @@
+#include "nic/queues/receive_queue.hpp"
+
+#include "nic/base/explain.hpp"
+#include "nic/base/assert.hpp"
+
+namespace anyverbs::nic {
+
+int ReceiveQueue::refuse(const ibv_recv_wr& wr, const char* kind, std::uint32_t number) const noexcept {
+    if (posted_ - released_ == depth_ || !has_free_entry()) {
+        return explained(
+            ENOMEM,
+            "{} {:#x}: receive refused: all {} slots are held, {} of them by completions that wait to be polled", kind,
+            number, depth_, depth_ - list_.waiting);
+    }
+    if (wr.num_sge == 0) {
+        return explained(EINVAL, "{} {:#x}: receive refused: {} never sees one with no entries. Give it one", kind, number, caps_.name);
+    }
+    return explained(EINVAL, "{} {:#x}: receive refused: num_sge is {}, and the queue was made for {}", kind, number,
+                     wr.num_sge, max_entries_);
+}
+
+void ReceiveQueue::use_ring(ReceiveSource& ring) noexcept {
+    list_.ring = &ring;
+    ring.start_after(posted_ - list_.waiting);
+    for (std::uint32_t left = list_.waiting, index = list_.oldest; left != 0; --left, index = at(index).next) {
+        at(index).ring_index = ring.position();
+        ring.show(at(index).entries());
+    }
+}
+
+ibv_recv_wr* ReceiveQueue::post_and_show(ibv_recv_wr* chain) noexcept {
+    while (fetch()) {
+    }
+    for (; chain != nullptr && has_free_entry() && append(*chain); chain = chain->next) {
+        at(newest_).ring_index = list_.ring->position();
+        list_.ring->show(at(newest_).entries());
+    }
+    return chain;
+}
+
+bool ReceiveQueue::fetch() noexcept {
+    if (list_.ring == nullptr || list_.ring->unread() == 0 || !has_free_entry()) return false;
+    enqueue([this](Receive& receive) {
+    receive.wr_id = 0;
+    receive.slots = 0;
+    receive.ring_index = list_.ring->position();
+    receive.entry_count = static_cast<std::uint8_t>(list_.ring->read(receive.entries().data()));
+});
+    return true;
+}
+
+bool ReceiveQueue::fail(std::uint32_t index, CompletionBuffer& completions, ibv_wc_status status,
+                        std::uint32_t qpn) noexcept {
+    
+    return complete(index, completions, false, [&](ibv_wc& wc, Origin&) {
+        wc.status = status;
+        if (caps_.vendor_error != nullptr) wc.vendor_err = caps_.vendor_error(status);
+wc.qp_num = qpn;
+    });
+}
+
+void ReceiveQueue::take(std::uint32_t index) noexcept {
+    ANYVERBS_ASSERT(list_.waiting != 0);
+    --list_.waiting;
+    if (list_.oldest == index) return void(list_.oldest = at(index).next);
+    std::uint32_t before = list_.oldest;
+    while (at(before).next != index) before = at(before).next;
+    at(before).next = at(index).next;
+    if (newest_ == index) newest_ = before;
+}
+
+}  // namespace anyverbs::nic

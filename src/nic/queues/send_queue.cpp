@@ -1,0 +1,264 @@
+#include "nic/queues/send_queue.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "nic/base/explain.hpp"
+#include "nic/memory/pieces.hpp"
+#include "nic/queues/address_vector.hpp"
+#include "nic/protocol/responder_record.hpp"
+#include <span>
+#include <cstring>
+
+namespace anyverbs::nic {
+namespace {
+
+constexpr std::uint32_t word = 8;
+
+std::size_t data_room(const QueuePairPlan& plan) noexcept {
+    const ibv_qp_cap& capacity = plan.verbs.cap;
+    if (plan.options.longest_wqe != 0) return plan.options.longest_wqe;
+    return std::max<std::size_t>(
+        {capacity.max_send_sge * sizeof(ibv_sge), round_up(capacity.max_inline_data, word), word});
+}
+
+}  // namespace
+
+SendQueue::SendQueue(const Device& device, const QueuePairPlan& plan, std::uint32_t domain, PlainKeys keys, const QueueAllocator* allocator)
+    : depth_(plan.verbs.cap.max_send_wr),
+      mask_(std::bit_ceil(depth_) - 1),
+      max_entries_(plan.verbs.cap.max_send_sge),
+      max_inline_(plan.verbs.cap.max_inline_data),
+      domain_(domain),
+      response_room_(plan.options.scatters_responses ? HeldPayload::room : 0),
+      max_datagram_(device.caps().has_own_fabric ? device.caps().max_datagram : bytes_of(device.mtu())),
+      stride_(sizeof(Work) + data_room(plan) + response_room_),
+      operations_(builder_flags(device.caps(), transport_of(plan.kind))),
+      caps_(device.caps()),
+ keys_(keys),
+      transport_(transport_of(plan.kind)),
+      signal_all_(plan.verbs.sq_sig_all != 0),
+      memory_(allocator, QueueMemory::Purpose::queue_pair, depth_ == 0 ? 0 : capacity() * stride_) {}
+
+void SendQueue::widen(std::uint32_t longest_wqe) {
+    constexpr std::uint32_t least_room_for_ring = 64;
+    const std::uint32_t mask = std::bit_ceil(depth_ + least_room_for_ring) - 1;
+    const std::size_t stride = sizeof(Work) + round_up<std::size_t>(longest_wqe, cache_line) + response_room_;
+    QueueMemory memory(nullptr, QueueMemory::Purpose::queue_pair, (mask + 1) * stride);
+    for (std::uint32_t index = released_; index != posted_; ++index) {
+        std::byte* entry = memory.data() + (index & mask) * stride;
+        std::memcpy(entry, &at(index), stride_ - response_room_);
+        std::memcpy(entry + stride - response_room_, response_of(at(index)), response_room_);
+    }
+    memory_.swap(memory);
+    mask_ = mask;
+    stride_ = stride;
+}
+
+void SendQueue::begin(Work& work, const ibv_send_wr& wr, Operation operation, std::uint32_t length) const noexcept {
+    const bool signalled = signal_all_ | ((wr.send_flags & IBV_SEND_SIGNALED) != 0);
+    work.wr_id = wr.wr_id;
+    work.operation = operation;
+    work.signalled = signalled;
+    work.status = IBV_WC_SUCCESS;
+    work.fenced = false;
+    work.marks = 0;
+    work.stream = 0;
+    work.ring_index = UINT16_MAX;
+    work.length = length;
+}
+
+const std::byte* SendQueue::small_payload(const ibv_send_wr& wr) const noexcept {
+    if (rarely(wr.num_sge != 1 || full())) return nullptr;
+    const ibv_sge& entry = *wr.sg_list;
+    const bool is_inline = (wr.send_flags & IBV_SEND_INLINE) != 0;
+    if (rarely(entry.length - 1 >= (is_inline ? max_inline_ : max_at_once))) return nullptr;
+    return is_inline ? to_pointer(entry.addr) : keys_.find(entry, domain_, 0);
+}
+
+static void copy_two(std::byte* to, const std::byte* first, const std::byte* second, const ibv_sge* entries) noexcept {
+    copy_bytes(to, first, entries[0].length);
+    copy_bytes(to + entries[0].length, second, entries[1].length);
+}
+
+std::uint32_t SendQueue::join_two_pieces(const ibv_send_wr& wr, Joined& joined) const noexcept {
+    if (wr.num_sge != 2 || max_entries_ < 2 || (wr.send_flags & IBV_SEND_INLINE) != 0 || full()) return 0;
+    const ibv_sge* entries = wr.sg_list;
+    const std::uint64_t length = std::uint64_t{entries[0].length} + entries[1].length;
+    if (entries[0].length == 0 || entries[1].length == 0 || length > joined.size()) return 0;
+    const std::byte* first = keys_.find(entries[0], domain_, 0);
+    const std::byte* second = keys_.find(entries[1], domain_, 0);
+    const bool copied =
+        first != nullptr && second != nullptr && survives<copy_two>(joined.data(), first, second, entries);
+    return copied ? static_cast<std::uint32_t>(length) : 0;
+}
+
+const Path* SendQueue::plain_path(const Destination& destination) const noexcept {
+    if (rarely(destination.address == nullptr)) return nullptr;
+    const AddressVector& address = AddressVector::from(destination.address);
+    return rarely(address.domain() != domain_ || address.path().destination >= wire_port) ? nullptr : &address.path();
+}
+
+void SendQueue::describe_sent(Work& work, const ibv_send_wr& wr, const Request& request) const noexcept {
+    begin(work, wr, Operation::send, request.length);
+    work.flags = request.flags & ~Request::of_one_try;
+    work.immediate = request.immediate;
+    work.is_inline = (wr.send_flags & IBV_SEND_INLINE) != 0;
+    work.entry_count = 1;
+    if (work.is_inline) {
+        copy_bytes(work.data(), to_pointer(wr.sg_list->addr), request.length);
+    } else {
+        copy_entries(work.entries().data(), wr.sg_list, 1);
+    }
+}
+
+int SendQueue::append(const ibv_send_wr& wr, std::uint32_t qpn) noexcept {
+    if (transport_ == Transport::dc ||
+        (transport_ == Transport::srd && wr.opcode != IBV_WR_SEND && wr.opcode != IBV_WR_SEND_WITH_IMM)) [[unlikely]] {
+        return explained(EINVAL, "qp {:#x}: send refused: ibv_send_wr cannot address it. Use the ibv_wr_* calls", qpn);
+    }
+    return append(wr, destination_of(wr), qpn);
+}
+
+
+int SendQueue::append(const ibv_send_wr& wr, const Destination& destination, std::uint32_t qpn) noexcept {
+    if (!carries(transport_, wr.opcode) || (operations_ & builder_flag(wr.opcode)) == 0) [[unlikely]] {
+        return explained(EINVAL, "qp {:#x}: send refused: this type of queue pair has no opcode {}", qpn,
+                         static_cast<int>(wr.opcode));
+    }
+    if (const int error = caps_.needs_plain_requests ? check_plain(wr, qpn) : 0; error != 0) return error;
+    if (full()) [[unlikely]] {
+        return refuse_full(qpn);
+    }
+    Work& work = at(posted_);
+    begin(work, wr, operation_of(wr.opcode), 0);
+    work.flags = request_flags(wr.opcode, wr.send_flags);
+    work.fenced = (wr.send_flags & IBV_SEND_FENCE) != 0;
+    work.immediate = wr.imm_data;
+    work.stream = destination.stream;
+    if (!is_local(work.operation)) {
+        if (const int error = describe_payload(wr, work, qpn); error != 0) return error;
+        if (is_addressed(transport_)) {
+            if (const int error = describe_destination(destination, work, qpn); error != 0) return error;
+        }
+    }
+    if (const int error = describe_memory(wr, work, qpn); error != 0) return error;
+    ++posted_;
+    return 0;
+}
+
+inline int SendQueue::check_plain(const ibv_send_wr& wr, std::uint32_t qpn) const noexcept {
+    const char* cause = nullptr;
+    if (!has_plain_flags(wr)) {
+        cause =
+            "every request needs IBV_SEND_SIGNALED or sq_sig_all, and the only other flag is IBV_SEND_INLINE";
+    } else if (operation_of(wr.opcode) != Operation::send &&
+               (wr.num_sge > 1 || (wr.send_flags & IBV_SEND_INLINE) != 0)) {
+        cause = "a read or a write has one entry, and is not inline";
+    }
+    return cause == nullptr ? 0 : explained(EINVAL, "qp {:#x}: send refused: on {} {}", qpn, caps_.name, cause);
+}
+
+inline int SendQueue::describe_payload(const ibv_send_wr& wr, Work& work, std::uint32_t qpn) const noexcept {
+    const int too_much = caps_.errno_over_capacity;
+    const std::span entries(wr.sg_list, static_cast<std::uint32_t>(wr.num_sge));
+    if (entries.size() > max_entries_) [[unlikely]] {
+        return explained(
+            too_much, "qp {:#x}: send refused: num_sge is {}, and max_send_sge is {}. Ask for more when you create it",
+            qpn, wr.num_sge, max_entries_);
+    }
+    const std::uint64_t length = length_of(entries);
+    const bool one_word = work.operation == Operation::atomic_write;
+    work.is_inline = one_word || (wr.send_flags & IBV_SEND_INLINE) != 0;
+    if (work.is_inline) {
+        if (fetches(work.operation) && length != 0) [[unlikely]] {
+            return explained(EINVAL, "qp {:#x}: send refused: only sends and writes can have IBV_SEND_INLINE", qpn);
+        }
+        if (one_word && length != word) [[unlikely]] {
+            return explained(EINVAL, "qp {:#x}: send refused: an atomic write is 8 bytes, not {}", qpn, length);
+        }
+        if (!one_word && length > max_inline_) [[unlikely]] {
+            return explained(too_much,
+                             "qp {:#x}: send refused: {} bytes are inline, and max_inline_data is {}. Ask for more "
+                             "when you create it, or leave IBV_SEND_INLINE out",
+                             qpn, length, max_inline_);
+        }
+        std::byte* to = work.data();
+        for (const ibv_sge& entry : entries) {
+            copy_bytes(to, to_pointer(entry.addr), entry.length);
+            to += entry.length;
+        }
+    } else {
+        work.entry_count = static_cast<std::uint8_t>(entries.size());
+        copy_entries(work.entries().data(), entries.data(), work.entry_count);
+    }
+
+    set_length(work, length, qpn);
+    return 0;
+}
+
+void SendQueue::set_length(Work& work, std::uint64_t length, std::uint32_t qpn) const noexcept {
+    const bool one_packet =
+        transport_ == Transport::ud || (transport_ == Transport::srd && work.operation == Operation::send);
+    const std::uint32_t limit = one_packet ? max_datagram_ : caps_.max_message;
+    if (is_atomic(work.operation) && length < word) [[unlikely]] {
+        work.status =
+            explained(IBV_WC_LOC_LEN_ERR, "qp {:#x}: an atomic needs 8 bytes for its result, not {}", qpn, length);
+    } else if (length > limit) [[unlikely]] {
+        work.status = explained(IBV_WC_LOC_LEN_ERR, "qp {:#x}: a message of {} bytes is over the limit of {}", qpn,
+                                length, limit);
+    } else {
+        work.length = is_atomic(work.operation) ? word : static_cast<std::uint32_t>(length);
+    }
+}
+
+inline int SendQueue::describe_destination(const Destination& destination, Work& work,
+                                           std::uint32_t qpn) const noexcept {
+    if (destination.address == nullptr) {
+        return explained(EINVAL, "qp {:#x}: send refused: it has no address handle. Give one in {}", qpn,
+                         transport_ == Transport::dc ? "mlx5dv_wr_set_dc_addr" : "wr.ud.ah or ibv_wr_set_ud_addr");
+    }
+    const AddressVector& address = AddressVector::from(destination.address);
+    
+    if (address.domain() != domain_ && caps_.checks_address_domain) [[unlikely]] {
+        work.status =
+            explained(IBV_WC_LOC_QP_OP_ERR, "qp {:#x}: the address handle is of another protection domain", qpn);
+    }
+    work.path = address.path();
+    work.remote_queue = destination.qpn & caps_.qpn_mask;
+    work.access_key = destination.access_key;
+    return 0;
+}
+
+inline int SendQueue::describe_memory(const ibv_send_wr& wr, Work& work, std::uint32_t qpn) const noexcept {
+    if (transport_ == Transport::xrc) work.remote_queue = wr.qp_type.xrc.remote_srqn & low_24_bits;
+    if (is_atomic(work.operation)) {
+        work.remote_address = wr.wr.atomic.remote_addr;
+        work.key = wr.wr.atomic.rkey;
+        work.atomic = {wr.wr.atomic.compare_add, wr.wr.atomic.swap};
+    } else if (work.operation == Operation::bind_window) {
+        const ibv_mw_bind_info& info = wr.bind_mw.bind_info;
+        if (wr.bind_mw.mw == nullptr || (info.mr == nullptr && info.length != 0)) {
+            return explained(EINVAL, "qp {:#x}: bind refused: it names no window, or no region", qpn);
+        }
+        // Hardware takes only the tag from the new key.
+        const std::uint32_t key = (wr.bind_mw.mw->rkey & ~0xffU) | (wr.bind_mw.rkey & 0xff);
+        work.binding = {key, info.mr != nullptr ? info.mr->lkey : 0, info.addr, info.length, info.mw_access_flags};
+    } else if (work.operation != Operation::send) {
+        work.remote_address = wr.wr.rdma.remote_addr;
+        work.key = wr.wr.rdma.rkey;
+    }
+    return 0;
+}
+
+int SendQueue::refuse_full(std::uint32_t qpn) const noexcept {
+    bool any_signalled = caps_.needs_plain_requests;  // There all are, and SRD's work need not be in this queue.
+    for (std::uint32_t index = released_; !any_signalled && index != posted_; ++index)
+        any_signalled = at(index).signalled;
+    return explained(ENOMEM, "qp {:#x}: send refused: all {} slots are held. {}", qpn, depth_,
+                     any_signalled
+                         ? "Slots are freed by polling the send completion queue"
+                         : "None of those requests is signalled: set IBV_SEND_SIGNALED on some, and poll them");
+}
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,106 @@
+// Posted send work: what may be posted, and where it waits for the requester.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <array>
+#include <cstdint>
+
+#include "nic/protocol/work.hpp"
+#include "nic/queues/completion.hpp"
+#include "nic/memory/key_table.hpp"
+#include "nic/queues/queue_memory.hpp"
+#include "nic/protocol/qp_plan.hpp"
+#include <cstddef>
+
+namespace anyverbs::nic {
+
+inline constexpr std::uint32_t max_at_once = 4096;  // The longest message that takes a fast path.
+
+
+
+class SendQueue {
+public:
+    SendQueue(const Device& device, const QueuePairPlan& plan, std::uint32_t domain, PlainKeys keys, const QueueAllocator* allocator);
+
+    // These return 0 or an errno, which they explain.
+    int append(const ibv_send_wr& wr, std::uint32_t qpn) noexcept;
+    int append(const ibv_send_wr& wr, const Destination& destination, std::uint32_t qpn) noexcept;
+    [[gnu::cold, gnu::noinline, nodiscard]] int refuse_full(std::uint32_t qpn) const noexcept;
+    // The bytes of a request that is one small piece of plain memory, if the queue has room. Otherwise null.
+    [[nodiscard]] const std::byte* small_payload(const ibv_send_wr& wr) const noexcept;
+    // The same for a header and a payload that fit `joined` together. Returns their length, or 0.
+    using Joined = std::array<std::byte, 64>;
+    [[nodiscard]] std::uint32_t join_two_pieces(const ibv_send_wr& wr, Joined& joined) const noexcept;
+    // For what a requester has accepted at once: a send, which may have to be sent again, or a finished write.
+    Work& append_sent(const ibv_send_wr& wr, const Request& request) noexcept {
+        Work& work = at(posted_++);
+        describe_sent(work, wr, request);
+        return work;
+    }
+    void append_finished(const ibv_send_wr& wr, std::uint32_t length) noexcept {
+        begin(at(posted_++), wr, Operation::write, length);
+    }
+    // The same in two steps, for a requester that keeps the work elsewhere.
+    void describe_sent(Work& work, const ibv_send_wr& wr, const Request& request) const noexcept;
+    void count_sent() noexcept { ++posted_; }
+    [[nodiscard]] bool has_plain_flags(const ibv_send_wr& wr) const noexcept {
+        return ((wr.send_flags & ~unsigned{IBV_SEND_INLINE}) | (signal_all_ ? IBV_SEND_SIGNALED : 0)) ==
+               IBV_SEND_SIGNALED;
+    }
+    // The path of an address that needs no closer look. Otherwise null.
+    [[nodiscard]] const Path* plain_path(const Destination& destination) const noexcept;
+    // For the WQE of an exported ring that has been read into at(posted()).
+    void count_from_ring() noexcept { ++posted_, ++released_; }
+    // So much unfinished work still leaves an entry for all that the library may post.
+    [[nodiscard]] std::uint32_t room_for_ring() const noexcept { return capacity() - depth_; }
+    // Takes back what was appended since `posted` was read, before the requester has seen it.
+    void truncate(std::uint32_t posted) noexcept { posted_ = posted; }
+    void clear() noexcept { released_ = posted_; }
+    // Makes room in each entry for a WQE of that length, and adds entries for those of a ring.
+    void widen(std::uint32_t longest_wqe);
+
+    // Sets the length of work whose entries add up to `length`, or has it fail.
+    void set_length(Work& work, std::uint64_t length, std::uint32_t qpn) const noexcept;
+
+    [[nodiscard]] bool full() const noexcept { return posted_ - released_ == depth_; }
+    [[nodiscard]] std::uint32_t posted() const noexcept { return posted_; }
+    [[nodiscard]] std::uint32_t capacity() const noexcept { return mask_ + 1; }
+    [[nodiscard]] Work& at(std::uint32_t index) const noexcept {
+        return *reinterpret_cast<Work*>(memory_.data() + (index & mask_) * stride_);
+    }
+    // Where scattered work keeps what it has fetched.
+    [[nodiscard]] std::byte* response_of(Work& work) const noexcept {
+        return reinterpret_cast<std::byte*>(&work) + stride_ - response_room_;
+    }
+    [[nodiscard]] std::uint32_t& released() noexcept { return released_; }
+    [[nodiscard]] bool owns(const Completion& completion) const noexcept {
+        return completion.origin.released == &released_;
+    }
+
+private:
+    void begin(Work& work, const ibv_send_wr& wr, Operation operation, std::uint32_t length) const noexcept;
+    int describe_payload(const ibv_send_wr& wr, Work& work, std::uint32_t qpn) const noexcept;
+    int describe_destination(const Destination& destination, Work& work, std::uint32_t qpn) const noexcept;
+    int describe_memory(const ibv_send_wr& wr, Work& work, std::uint32_t qpn) const noexcept;
+    [[nodiscard]] int check_plain(const ibv_send_wr& wr, std::uint32_t qpn) const noexcept;
+
+    std::uint32_t posted_ = 0;
+    std::uint32_t released_ = 0;
+    std::uint32_t depth_;
+    std::uint32_t mask_;
+    std::uint32_t max_entries_;
+    std::uint32_t max_inline_;
+    std::uint32_t domain_;
+    std::uint32_t response_room_;
+    std::uint32_t max_datagram_;
+    std::size_t stride_;
+    std::uint64_t operations_;
+    const Caps& caps_;
+    PlainKeys keys_;
+    Transport transport_;
+    bool signal_all_;
+    QueueMemory memory_;
+};
+
+}  // namespace anyverbs::nic

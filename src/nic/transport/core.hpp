@@ -1,0 +1,96 @@
+// What all the workers and devices of a software NIC have in common.
+#pragma once
+
+#include "settings/settings.hpp"
+#include "nic/transport/proxy_log.hpp"
+#include "nic/transport/counters.hpp"
+#include "nic/protocol/device.hpp"
+#include "nic/transport/doorbells.hpp"
+#include "nic/transport/fabric.hpp"
+#include "nic/transport/hooks.hpp"
+#include "nic/transport/host_numbers.hpp"
+#include "nic/memory/key_table.hpp"
+#include "nic/transport/multicast.hpp"
+#include "nic/transport/queue_table.hpp"
+#include "nic/base/reactor.hpp"
+#include "nic/transport/link.hpp"
+#include "nic/memory/shareable.hpp"
+#include "nic/transport/worker.hpp"
+#include "nic/protocol/directory.hpp"
+#include "nic/transport/workers.hpp"
+#include <cstdint>
+#include <atomic>
+#include <vector>
+#include <functional>
+
+namespace anyverbs::nic {
+
+// What the core asks of whoever has put it together.
+class Host {
+public:
+    // Under the control lock. Joins the fabric and starts the NIC thread, unless they are running.
+    virtual void start() = 0;
+    // Gives a new worker its links.
+    virtual void connect(Worker& worker) = 0;
+    // Under the control lock. Carries out any munmap of registered memory that has had to wait.
+    virtual void finish_unmappings() noexcept = 0;
+    // Without a lock. Sees to it that the calling thread, if it never sleeps, cannot starve the NIC thread.
+    virtual void keep_thread_running() noexcept = 0;
+
+protected:
+    ~Host() = default;
+};
+
+class Core final : private KeyPublisher {
+public:
+    Core(Host& its_host, settings::Settings chosen);
+    virtual ~Core() = default;
+
+    [[nodiscard]] bool is_started() const noexcept { return fabric != nullptr; }
+    // Without a lock. Null while nothing is being inspected.
+    [[nodiscard]] Hooks* hooks() const noexcept { return hooks_; }
+    // For a thread that has taken the control lock through an Exclusive, and holds nothing else.
+    void set_hooks(Hooks& hooks) noexcept;
+
+    // Without a lock. Returns once no peer is still acting on what has been closed.
+    void await_revocation(const Revoked& revoked) const noexcept;
+    // Under the control lock. Closes the key to peers, ahead of await_revocation().
+    Revoked unpublish(const KeyRecord& record) const noexcept;
+    // Without a lock. Calls `done` with all workers, until it says so or two seconds have passed.
+    void wait_until(const std::function<bool()>& done);
+    // Without a lock.
+    void meet_multicast_peers();
+
+    // With all workers. Its sum over them.
+    [[nodiscard]] Counters counters() const noexcept;
+    void clear_counters() noexcept;
+    // A number that this process has not used before, and that is never zero.
+    std::uint32_t next_serial() noexcept;
+
+    Host& host;
+    settings::Settings settings;  // Only the fabric ever changes.
+    std::vector<Device> devices;
+    KeyTable keys;
+    QueueTable queues;
+    Fabric* fabric = nullptr;  // Null until the host has started.
+    Reactor reactor;
+    WorkerRecord unshared_record{};  // Of workers that have no directory.
+    // It serves no queue pair. Its lock is the control lock, which guards the reactor, the objects and the connection
+    // manager.
+    Worker control{*this, max_workers};
+    Workers workers{*this};
+    SharedFiles shared_files;
+    // The first worker serves these three.
+    Doorbells doorbells;
+    MulticastGroups groups{*this};
+    HostNumbers hosts;
+
+private:
+    void publish(const KeyRecord& record) noexcept override;
+    void withdraw(const KeyRecord& record) noexcept override;
+
+    std::atomic<Hooks*> hooks_{nullptr};
+    alignas(apart) std::atomic<std::uint32_t> serial_{0};
+};
+
+}  // namespace anyverbs::nic

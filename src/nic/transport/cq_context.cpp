@@ -1,0 +1,154 @@
+#include "nic/transport/cq_context.hpp"
+
+#include <cerrno>
+#include "nic/transport/poller.hpp"
+#include <utility>
+#include <algorithm>
+#include <mutex>
+
+namespace anyverbs::nic {
+
+CqContext::CqContext(Core& core, const QueueAllocator* allocator, std::uint32_t capacity, std::uint32_t payload_room, bool has_events)
+    : CompletionBuffer(allocator, capacity, payload_room), WorkerUser(core), has_events_(has_events) {}
+
+// Null if another thread has the lock, and so is making the progress that this one would.
+Worker* CqContext::lock_for_poll() noexcept {
+    if (Worker* locked = try_lock_worker()) return locked;
+    // The holder may be waiting for this very core, and a real-time thread gives that up only by sleeping.
+    if (size() != 0 || Poller::has_missed_often()) return &lock_worker();
+    worker().note_poll();
+    Poller::count_poll(false);
+    return nullptr;
+}
+
+template <class Take>
+[[gnu::always_inline]] inline int CqContext::poll_with(std::uint32_t wanted, Take take) noexcept {
+    Poller::rest_if_idle(*this);
+    Worker* locked = &worker();
+    if (rarely(!locked->lock_as_favourite()) && (locked = lock_for_poll()) == nullptr) return 0;
+    Worker& own = *locked;
+    // Taking in no more than is asked for keeps a fast sender from using up receives that are about to be replaced.
+    bool busy = false;
+    if (size() < wanted) {
+        own.note_poll();
+        if (rarely(serves_doorbells_)) busy = own.core.doorbells.attend();
+        busy |= own.progress(Look::quick);
+    }
+    const std::uint32_t head = head_.load(std::memory_order_relaxed);
+    std::uint32_t ready = std::min(size(), wanted);
+    if (rarely(own.hooks != nullptr) && ready != 0) ready = inspect(ready);
+    std::uint32_t count = 0;
+    for (; count < ready; ++count) {
+        const Completion& entry = at(head + count);
+        if (entry.origin.held != 0 && rarely(!deliver_payload(head + count))) break;
+        take(count, entry);
+        entry.release_slots();
+    }
+    if (rarely(count == 0 && ready != 0)) {
+        explain("cq {:#x}: a completion is for qp {:#x}, which has been destroyed. On EFA, poll its completions first", number_, at(head).wc.qp_num);
+        head_.store(head + 1, std::memory_order_relaxed);
+        own.unlock();
+        return -EINVAL;
+    }
+    head_.store(head + count, std::memory_order_relaxed);
+    if (rarely(ring_ != nullptr) && count != 0) ring_->set_consumed(head + count);
+    own.unlock();
+    Poller::count_poll(busy || count != 0 || Poller::help_another(own));
+    return static_cast<int>(count);
+}
+
+[[gnu::flatten]] int CqContext::poll(int wanted, ibv_wc* results) noexcept {
+    return poll_with(static_cast<std::uint32_t>(std::max(wanted, 0)), [results](std::uint32_t i, const Completion& entry) { results[i] = entry.wc; });
+}
+
+[[gnu::flatten]] int CqContext::poll_one(Completion& result) noexcept {
+    return poll_with(1, [&result](std::uint32_t, const Completion& entry) { result = entry; });
+}
+
+// Gives how many of them this poll takes.
+std::uint32_t CqContext::inspect(std::uint32_t ready) noexcept {
+    Hooks& hooks = *worker().hooks;
+    const std::uint32_t head = head_;
+    // What an event has announced must be found. Arming announces whatever is hidden.
+    const auto lies_ahead = [&](std::uint32_t end) { return end - head - 1 < size(); };
+    if (!is_exported() && size() * 2 <= capacity_ && !lies_ahead(announced_end_) && !lies_ahead(urgent_end_))
+        ready = std::min(ready, hooks.visible(*this, head, size()));
+    for (std::uint32_t i = 0; i < ready && at(head + i).origin.held != Origin::orphaned; ++i) hooks.on_polled(at(head + i));
+    return ready;
+}
+
+void CqContext::announce(bool solicited) noexcept {
+    Completion& entry = at(tail_ - 1);
+    if (timestamps_) entry.timestamp_ns = now_ns();
+    if (!is_exported() && armed_ == Armed::no) return;
+    entry.origin.solicited = solicited;
+    has_urgent_news_ |= solicited || entry.wc.status != IBV_WC_SUCCESS;
+    // The program sees a ring or an event without the lock, and may exit at once. So they tell it of a receive only
+    // when the link has acknowledged the message.
+    if (linked() || (entry.is_receive() && entry.wc.status == IBV_WC_SUCCESS)) {
+        worker().unannounced.push_back(*this);
+    } else {
+        show();
+    }
+}
+
+void CqContext::show() noexcept {
+    for (; is_exported() && shown_end_ != tail_; ++shown_end_)
+        ring_->write(shown_end_, at(shown_end_), payload(shown_end_), at(shown_end_).origin.solicited);
+    if (const bool urgent = std::exchange(has_urgent_news_, false); armed_ != Armed::no) notify(urgent);
+}
+
+
+void CqContext::use_ring(CompletionSink& ring) noexcept {
+    ring_ = &ring;
+    ring.set_consumed(head_);
+    for (std::uint32_t index = head_; index != tail_; ++index) {
+        if (!timestamps_) at(index).timestamp_ns = now_ns();
+        ring.write(index, at(index), payload(index), false);
+    }
+    shown_end_ = tail_;
+    timestamps_ = serves_doorbells_ = true;
+}
+
+void CqContext::arm(bool solicited_only) noexcept {
+    if (!has_events_) return;
+    const Guard guard(lock_worker(), std::adopt_lock);
+    // ConnectX also announces what came since the last event and has not been polled. The specification does not ask
+    // for that, but UCX arms and sleeps without polling again.
+    arm_from(announced_end_ - head_ <= size() ? announced_end_ : head_.load(), solicited_only);
+}
+
+void CqContext::arm_through_ring(std::uint32_t first_unseen, bool solicited_only) noexcept {
+    if (has_events_) arm_from(tail_ - ((tail_ - first_unseen) & low_24_bits), solicited_only);
+}
+
+void CqContext::arm_from(std::uint32_t first_unheard, bool solicited_only) noexcept {
+    const bool was_armed = armed_ != Armed::no;
+    armed_ = solicited_only && armed_ != Armed::any ? Armed::solicited : Armed::any;
+    if (!was_armed) {
+        on_armed(true);
+        worker().add_sleeper();
+    }
+    if (armed_ != Armed::no && first_unheard != tail_) notify(urgent_end_ - first_unheard - 1 < tail_ - first_unheard);
+}
+
+void CqContext::on_moved(Worker& from) noexcept {
+    if (armed_ == Armed::no) return;
+    from.remove_sleeper();
+    worker().add_sleeper();
+}
+
+void CqContext::disarm() noexcept {
+    if (std::exchange(armed_, Armed::no) == Armed::no) return;
+    on_armed(false);
+    worker().remove_sleeper();
+}
+
+void CqContext::notify(bool urgent) noexcept {
+    if (armed_ == Armed::solicited && !urgent) return;
+    if (!raise_completion_event()) return warn("out of memory: a completion event is put off until the next completion");
+    announced_end_ = tail_;
+    disarm();
+}
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,100 @@
+#include "nic/transport/diagnosis.hpp"
+
+#include <arpa/inet.h>
+
+#include <algorithm>
+#include <array>
+
+#include "nic/transport/core.hpp"
+#include "nic/transport/qp_context.hpp"
+#include <memory>
+
+namespace anyverbs::nic {
+namespace {
+
+
+
+const Path& path_of(const QpContext& owner, const Work& work) noexcept {
+    return is_addressed(owner.transport()) ? work.path : owner.path();
+}
+
+std::array<char, INET6_ADDRSTRLEN> text_of(const ibv_gid& gid) noexcept {
+    const bool short_form = is_ipv4(gid);
+    std::array<char, INET6_ADDRSTRLEN> text{};
+    inet_ntop(short_form ? AF_INET : AF_INET6, &gid.raw[short_form ? 12 : 0], text.data(), text.size());
+    return text;
+}
+
+Line describe_unknown_address(const Device& device, const Path& path) noexcept {
+    Line line;
+    line.add("no port has the address in ah_attr:");
+    if (device.lid() != 0) line.add(" dlid {}", path.destination_lid);
+    if (path.global) line.add(" dgid {}", text_of(path.destination_gid).data());
+    return line.add(". Use what ibv_query_port and ibv_query_gid give the peer, and the same --link on both sides");
+}
+
+std::shared_ptr<ResponderRecord> record_of_peer(const QpContext& owner, const Request& request) noexcept {
+    if (port_of(request.destination) >= wire_port) return nullptr;
+    return owner.core().fabric->foreign_record(qpn_of(request.destination)).record;
+}
+
+}  // namespace
+
+
+
+
+
+
+Line describe_peer(const QpContext& owner, const Work& work) noexcept {
+    const Path& path = path_of(owner, work);
+    Line line;
+    line.add("qp {:#x}", is_addressed(owner.transport()) ? work.remote_queue : owner.attributes().dest_qp_num);
+    return path.destination != wire_port ? line : line.add(" on {}", text_of(path.destination_gid).data());
+}
+
+Line why_refused(const QpContext& owner, const Request& request, Verdict verdict) noexcept {
+    const std::uint8_t detail = verdict.cause;
+    if (detail == receive_too_short)
+        return Line().add("its receive is shorter than the {} bytes sent. Post longer receives", request.total);
+    if (detail > detail_of(Objection::none))
+        return describe_objection(static_cast<Objection>(detail & 0x3f), record_of_peer(owner, request).get(), request);
+    if (detail != 0) {
+        const auto key = owner.core().fabric->foreign_key(qpn_of(request.destination), request.key);
+        return describe_key_fault(static_cast<KeyFault>(detail), remote_use(request, 0), key ? &*key : nullptr);
+    }
+    Line line;
+    if (verdict.outcome == Outcome::access_error) {
+        line.add("rkey {:#x} does not allow {} bytes at {:#x}, or that memory has gone{}", request.key, request.total,
+                 request.remote_address, request.transport == Transport::dc ? ", or the DC key is wrong" : "");
+    } else if (verdict.outcome == Outcome::invalid_request) {
+        line.add(
+            "its receive is too short, its qp_access_flags or path_mtu do not allow this, or the request is malformed");
+    } else {
+        line.add("its receive, or its completion queue, is at fault");
+    }
+    return line.add(". Its process can tell more");
+}
+
+Line why_silent(const QpContext& owner, const Work& work, const Request& request) noexcept {
+    Line line;
+    if (owner.device().condition() != Condition::active) return line.add("our port is down");
+    if (port_of(request.destination) == no_port) return describe_unknown_address(owner.device(), path_of(owner, work));
+    if (qpn_of(request.destination) == multicast_qpn)
+        return line.add("ah_attr names no multicast group, or a fault rule has dropped it");
+    if (port_of(request.destination) == wire_port) {
+        return line.add(
+            "it is gone, not in RTR, or expects another peer or sequence number, or UDP port 4791 does not reach it");
+    }
+    const auto record = record_of_peer(owner, request);
+    if (!record) return line.add("its process is gone or on another fabric, or the number is wrong");
+    if (record->handles == 0)
+        return line.add("its process has no such queue pair: it is destroyed, or the number is wrong");
+    const auto state = static_cast<ibv_qp_state>(record->state.load());
+    if (state < IBV_QPS_RTR) return line.add("it is in {}. Wait until it is in RTR before sending", name_of(state));
+    if (state == IBV_QPS_ERR) return line.add("it is in ERR. Its process can tell why");
+    if (record->port != port_of(request.destination)) return line.add("it is on another port than ah_attr names");
+    if (record->gate == 0) return line.add("its port is down, or it is of a type that only sends");
+    return describe_objection(vet(*record, request), record.get(), request);
+}
+
+}  // namespace anyverbs::nic

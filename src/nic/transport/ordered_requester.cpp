@@ -1,0 +1,550 @@
+#include "nic/transport/ordered_requester.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "nic/base/explain.hpp"
+#include "nic/transport/describe.hpp"
+#include "nic/base/assert.hpp"
+#include <utility>
+#include <cstring>
+
+namespace anyverbs::nic {
+namespace {
+
+constexpr std::uint64_t rnr_wait_worth_telling_ns = 1'000'000'000;
+constexpr std::uint64_t busy_wait_ns = 500'000;
+constexpr std::uint32_t controlled_qkey = 1U << 31;
+
+// The codes from 2 up step through 20, 30, 40, 60, 80, 120... microseconds, and 0 stands where 32 would.
+constexpr std::uint64_t rnr_delay_ns(unsigned code) noexcept {
+    if (code == 1) return 10'000;
+    if (code == 0) code = 32;
+    return (code % 2 == 0 ? 20'000ULL : 30'000ULL) << (code / 2 - 1);
+}
+static_assert(rnr_delay_ns(12) == 640'000 && rnr_delay_ns(31) == 491'520'000 && rnr_delay_ns(0) == 655'360'000);
+
+constexpr std::array completion_opcodes{IBV_WC_SEND,      IBV_WC_RDMA_WRITE, IBV_WC_ATOMIC_WRITE, IBV_WC_RDMA_READ,
+                                        IBV_WC_COMP_SWAP, IBV_WC_FETCH_ADD,  IBV_WC_BIND_MW,      IBV_WC_LOCAL_INV,
+                                        IBV_WC_DRIVER1,   IBV_WC_DRIVER3,    IBV_WC_SEND};
+static_assert(completion_opcodes.size() == static_cast<std::size_t>(Operation::nop) + 1);
+
+// Null if the queue pair has been flushed, reset or destroyed since.
+const QpContext* holder_of(const Worker& worker, const Ticket& ticket) noexcept {
+    const QpContext* owner = worker.core.queues.find_qp(ticket.qpn);
+    return rarely(owner == nullptr || owner->epoch() != ticket.epoch) ? nullptr : owner;
+}
+
+Route* address_datagram(const Work& work, const QpContext& owner, Transfer& transfer, ibv_grh& header) noexcept {
+    Request& request = transfer.request;
+    describe_destination(work, request);
+    if ((work.access_key & controlled_qkey) != 0) request.access_key = owner.attributes().qkey;
+    if (work.path.global) {
+        const std::uint8_t index = work.path.source_gid_index;
+        header = make_grh(owner.device().gid(index), owner.device().gid_type(index) == IBV_GID_TYPE_ROCE_V2, work.path,
+                          work.length, request.has(Request::with_immediate));
+        transfer.local.add(reinterpret_cast<std::byte*>(&header), grh_length);
+        request.flags |= Request::with_grh;
+        request.total = request.length += grh_length;
+    }
+    if (work.remote_queue != multicast_qpn) return owner.worker().route_to(owner, work.path, work.remote_queue);
+    request.destination = queue_address(port_of(request.source), multicast_qpn);
+    request.group = work.path.destination_gid;
+    return work.path.multicast ? owner.worker().local->route(owner, work.path, multicast_qpn) : nullptr;
+}
+
+}  // namespace
+
+OrderedRequester::OrderedRequester(QpContext& owner)
+    : owner_(owner), queue_(owner.send_queue()), worker_(owner.worker()), on_wire_(owner.device().is_on_wire()), timer_(worker_.timers, [this] { on_timer(); }) {
+    failed_streams_.reserve(owner.options().failed_streams);
+}
+
+
+void OrderedRequester::configure() noexcept {
+    const ibv_qp_attr& attributes = owner_.attributes();
+    pattern_.transport = owner_.transport();
+    pattern_.mtu = owner_.transport() == Transport::ud ? IBV_MTU_4096 : attributes.path_mtu;
+    pattern_.service_level = owner_.path().service_level;
+    pattern_.destination = queue_address(owner_.path().destination, attributes.dest_qp_num);
+    pattern_.source = queue_address(owner_.device().port(), owner_.number());
+    rings_ = owner_.rings();
+    if (in_flight_ == 0) route_.reset();
+}
+
+void OrderedRequester::run() noexcept {
+    run_queue();
+    if (rarely(on_wire_)) worker_.wire->flush();
+}
+
+bool OrderedRequester::find_memory(const Ticket& ticket, std::uint32_t offset, std::uint32_t length, Pieces& pieces) noexcept {
+    Work& work = queue_.at(ticket.index);
+    if (!work.is(Work::scattered)) return resolve_work(work, owner_, ticket.offset + offset, length, pieces);
+    pieces.add(queue_.response_of(work), length);
+    return true;
+}
+
+inline void OrderedRequester::run_queue() noexcept {
+    if (!owner_.can_send()) [[unlikely]] {
+        flush();
+        return;
+    }
+    if (pause_ != Pause::none || rewinding_ || held_) return;
+    ANYVERBS_ASSERT(is_in_order());
+    std::uint32_t budget = max_segment;
+    while (next_ != queue_.posted() || (rarely(rings_ != nullptr) && rings_->fetch(next_ - done_))) {
+        Work& work = queue_.at(next_);
+        if (offset_ == 0 && !may_start(work)) return;
+        if (budget == 0) {
+            worker_.run_later(*this);
+            return;
+        }
+        if (next_ == started_) ++started_;
+        if (rarely(worker_.hooks != nullptr) && !is_admitted(work)) return;
+        if (work.operation == Operation::send && route_.get() != nullptr && start_at_once(work)) {
+            budget -= std::min(budget, work.length);
+        } else if (!step(work, budget)) {
+            return;
+        }
+    }
+}
+
+inline bool OrderedRequester::may_start(const Work& work) const noexcept {
+    if (owner_.state() == IBV_QPS_SQD && next_ == started_) return false;
+    if (fetches_in_flight_ == 0) return true;
+    return !work.fenced && !(fetches(work.operation) && fetches_in_flight_ >= owner_.attributes().max_rd_atomic);
+}
+
+// False if the requester must wait, or has failed.
+inline bool OrderedRequester::step(Work& work, std::uint32_t& budget) noexcept {
+    if (rarely(!failed_streams_.empty()) && std::ranges::count(failed_streams_, work.stream) != 0)
+        return fail_when_oldest(IBV_WC_WR_FLUSH_ERR);
+    if (work.status != IBV_WC_SUCCESS) [[unlikely]] {
+        return fail_when_oldest(static_cast<ibv_wc_status>(work.status));
+    }
+    if (is_local(work.operation)) [[unlikely]] {
+        return step_local(work, budget);
+    }
+    if (fetches(work.operation) && owner_.attributes().max_rd_atomic == 0) [[unlikely]] {
+        work.status = explained(IBV_WC_LOC_QP_OP_ERR, "qp {:#x}: reads and atomics need a max_rd_atomic of 1 or more",
+                                owner_.number());
+        return true;
+    }
+
+    Transfer transfer(pattern_, *this, owner_.epoch(), next_, in_flight_ == 0);
+    Request& request = transfer.request;
+    describe_segment(work, offset_, request);
+    request.psn = psn_;
+    const std::uint32_t offered = request.length;
+
+    ibv_grh header;
+    Route* route = find_route(work, transfer, header);
+    if (in_flight_ != 0 && route != route_in_flight_) return false;
+    route_in_flight_ = route;
+    if (!resolve_work(work, owner_, offset_, offered, transfer.local)) [[unlikely]] {
+        work.status = IBV_WC_LOC_PROT_ERR;
+        return true;
+    }
+    if (fetches(work.operation) && owner_.options().scatters_responses) scatter_if_small(work, transfer.local);
+
+    const bool reachable = route != nullptr && port_of(request.destination) != no_port;
+    const Carried carried = reachable ? carry(owner_, work, next_, *route, transfer) : Carried::unreachable;
+    if (carried == Carried::when_alone || carried == Carried::when_roomy) return false;
+    if (rarely(on_wire_) && carried == Carried::finished && qpn_of(request.destination) == multicast_qpn)
+        worker_.wire->route(owner_, work.path, multicast_qpn)->carry(transfer);
+    if (carried == Carried::faulted) [[unlikely]] {
+        work.status = explained(IBV_WC_LOC_PROT_ERR, memory_gone_cause, owner_.number());
+        return true;
+    }
+    if (carried == Carried::unreachable || carried == Carried::lost) [[unlikely]] {
+        if (in_flight_ != 0) return false;
+        if (is_reliable(request.transport)) {
+            await_timeout();
+            return false;
+        }
+        explain_loss(work, request);
+        request.length = request.total - request.offset;  // Lost on the way, as far as the sender can know.
+    }
+
+    budget -= std::min(budget, request.length);
+    if (carried == Carried::in_flight) ++in_flight_;
+    if (!request.is_last()) {
+        offset_ += request.length;
+        return true;
+    }
+    pass(request);
+    if (carried != Carried::in_flight) {
+        complete();
+    } else if (fetches(work.operation)) {
+        ++fetches_in_flight_;
+    }
+    return true;
+}
+
+inline bool OrderedRequester::is_admitted(Work& work) noexcept {
+    if (done_ != next_ && queue_.at(done_).is(Work::partial)) return false;  // The rest of that write comes first.
+    return offset_ != 0 || worker_.hooks->admits(owner_, work, next_, *this, done_ == next_ && in_flight_ == 0);
+}
+
+bool OrderedRequester::step_local(Work& work, std::uint32_t& budget) noexcept {
+    if (done_ != next_) return false;
+    if (work.operation == Operation::copy) {
+        const std::uint32_t length = std::min(work.length - offset_, max_segment);
+        if (!owner_.wqe_format().copy(work, owner_, offset_, length)) return fail_when_oldest(IBV_WC_LOC_PROT_ERR);
+        budget -= std::min(budget, length);
+ worker_.bytes_copied += length;
+        if ((offset_ += length) != work.length) return true;
+        offset_ = 0;
+    } else if (work.operation != Operation::nop) {
+        const Exclusive all(worker_.core, std::try_to_lock);
+        if (!all) {
+            worker_.run_later(*this);
+            return false;
+        }
+        if (!change_keys(work)) return fail_when_oldest(IBV_WC_MW_BIND_ERR);
+    }
+    ++next_;
+    complete();
+    return true;
+}
+
+bool OrderedRequester::change_keys(Work& work) noexcept {
+    const KeyTable& keys = worker_.core.keys;
+    if (work.operation == Operation::configure_key) return owner_.wqe_format().configure_key(work, owner_);
+    return work.operation == Operation::bind_window ? keys.bind(work.binding, owner_.domain(), owner_.number())
+                                                    : keys.invalidate(work.immediate, owner_.domain(), owner_.number());
+}
+
+void OrderedRequester::scatter_if_small(Work& work, Pieces& destination) const noexcept {
+    if (!work.signalled || work.length - 1 >= owner_.send_completions().payload_room() ||
+        !HeldPayload::can_deliver_to(destination))
+        return;
+    work.marks |= Work::scattered;
+    destination.clear();
+    destination.add(queue_.response_of(work), work.length);
+}
+
+void OrderedRequester::hold_response(Work& work, Origin& origin) const noexcept {
+    Pieces destination;
+    if (!resolve_work(work, owner_, 0, work.length, destination) || !HeldPayload::can_deliver_to(destination)) return;
+    HeldPayload& payload = owner_.send_completions().next_payload();
+    payload.hold(queue_.response_of(work), work.length, destination);
+    if (!work.is(Work::wqe)) payload.check_against(work.entries(), destination);
+    origin.held = static_cast<std::uint8_t>(work.length);
+}
+
+// For an explanation.
+Request OrderedRequester::next_request() const noexcept {
+    const Work& work = queue_.at(next_);
+    Request request = pattern_;
+    describe_segment(work, offset_, request);
+    if (is_addressed(request.transport)) describe_destination(work, request);
+    request.srq_number = work.remote_queue;
+    request.psn = psn_;
+    return request;
+}
+
+// Also fills in what the request says of its destination. A datagram's routing header is made in `header`.
+inline Route* OrderedRequester::find_route(const Work& work, Transfer& transfer, ibv_grh& header) noexcept {
+    Request& request = transfer.request;
+    if (is_point_to_point(request.transport)) return route_.get() != nullptr ? route_.get() : route_to_peer();
+    if (request.transport == Transport::ud) return address_datagram(work, owner_, transfer, header);
+    if (request.transport == Transport::dc) {
+        describe_destination(work, request);
+        if (in_flight_ != 0) request.flags |= Request::chained;
+        if (work.operation == Operation::send) request.attempt = owner_.record().dc_attempt;
+        return worker_.route_to(owner_, work.path, work.remote_queue);
+    }
+    request.srq_number = work.remote_queue;
+    Route* route = owner_.path().destination != wire_port ? worker_.route_to(owner_, owner_.path(), work.remote_queue) : nullptr;
+    // If nobody has that queue, the target queue pair is the one to say so.
+    return route != nullptr ? route : route_to_peer();
+}
+
+Route* OrderedRequester::route_to_peer() noexcept {
+    const std::uint32_t qpn = qpn_of(pattern_.destination);
+    Route* route = worker_.route_to(owner_, owner_.path(), qpn);
+    const bool is_local_rc = pattern_.transport == Transport::rc && owner_.path().destination < wire_port && rings_ == nullptr;
+    if (LocalRoute* known = is_local_rc ? worker_.local->known_route_to(qpn) : nullptr; known != nullptr && known == route && (in_flight_ == 0 || route == route_in_flight_))
+        route_.keep(*known);
+    return route;
+}
+
+
+
+[[gnu::always_inline]] inline void OrderedRequester::on_sends_accepted(const Ticket& first, std::uint32_t count) noexcept {
+    ANYVERBS_ASSERT(in_flight_ >= count);
+    if (Hooks* hooks = worker_.hooks; rarely(hooks != nullptr)) {
+        if (hooks->sees_each_verdict()) return settle_one_by_one(first, count);
+        hooks->on_verdict(owner_, queue_.at(first.index), first.index, first, {}, nullptr);
+    }
+    in_flight_ -= count;
+    if (rarely(rewinding_)) {
+        rewinding_ = in_flight_ != 0;
+    } else {
+        // A completion that overruns its queue flushes the rest.
+        while (count != 0 && owner_.epoch() == first.epoch) {
+            if (count > 1) count -= complete_unsignalled(count - 1);
+            complete();
+            --count;
+        }
+    }
+    resume();
+}
+
+void Requester::settle(const Worker& worker, const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept {
+    if (const QpContext* owner = holder_of(worker, ticket)) owner->requester().on_verdict(ticket, verdict, response);
+}
+
+void Requester::settle_sends(const Worker& worker, const Ticket& first, std::uint32_t count) noexcept {
+    if (const QpContext* owner = holder_of(worker, first)) static_cast<OrderedRequester&>(owner->requester()).on_sends_accepted(first, count);
+}
+
+void OrderedRequester::settle_one_by_one(Ticket ticket, std::uint32_t count) noexcept {
+    for (; count != 0 && owner_.epoch() == ticket.epoch; --count, ++ticket.index) {
+        Request sent = pattern_;
+        sent.psn = ticket.psn;
+        sent.total = ticket.length = queue_.at(ticket.index).length;
+        on_verdict(ticket, {}, nullptr);
+        ticket.psn = sent.next_psn();
+    }
+}
+
+inline void OrderedRequester::resume() noexcept {
+    if ((next_ != queue_.posted() || rarely(rings_ != nullptr)) && !linked()) worker_.runnable.push_back(*this);
+}
+
+void OrderedRequester::on_verdict(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept {
+    ANYVERBS_ASSERT(in_flight_ != 0);
+    --in_flight_;
+    if (rarely(worker_.hooks != nullptr))
+        worker_.hooks->on_verdict(owner_, queue_.at(ticket.index), ticket.index, ticket, verdict, response);
+    if (rewinding_) [[unlikely]] {
+        rewinding_ = in_flight_ != 0;
+    } else if (!verdict.accepted() && is_reliable(pattern_.transport)) [[unlikely]] {
+        on_refusal(ticket, verdict);
+    } else {
+        Work& work = queue_.at(ticket.index);
+        const bool last = ticket.offset + ticket.length == work.length;
+        if (fetches(work.operation)) {
+            if (!place_response(work, ticket, response)) return fail(IBV_WC_LOC_PROT_ERR);
+            if (last) --fetches_in_flight_;
+        }
+        if (last) complete();
+    }
+    resume();
+}
+
+bool OrderedRequester::place_response(Work& work, const Ticket& ticket, const std::byte* response) const noexcept {
+    if (!work.is(Work::scattered)) return place_fetched(work, owner_, ticket, response);
+    if (response != nullptr) std::memcpy(queue_.response_of(work), response, ticket.length);
+    return true;
+}
+
+void OrderedRequester::on_refusal(const Ticket& ticket, Verdict verdict) noexcept {
+    const std::uint32_t end_of_sent = next_ + (offset_ != 0 ? 1 : 0);
+    next_ = ticket.index;
+    offset_ = ticket.offset;
+    psn_ = ticket.psn;
+    fetches_in_flight_ = 0;
+    rewinding_ = in_flight_ != 0;
+
+    const Work& work = queue_.at(next_);
+    const auto refused = [&](ibv_wc_status status) {
+        fail(explained(status, "qp {:#x}: {} refused the {}: {}", owner_.number(), describe_peer(owner_, work).view(),
+                       name_of(work.operation), why_refused(owner_, next_request(), verdict).view()));
+    };
+    switch (verdict.outcome) {
+        case Outcome::invalid_request: return refused(IBV_WC_REM_INV_REQ_ERR);
+        case Outcome::access_error: return refused(IBV_WC_REM_ACCESS_ERR);
+        case Outcome::operation_error: return refused(IBV_WC_REM_OP_ERR);
+        case Outcome::dropped: return await_timeout();
+        case Outcome::local_fault: return give_up(IBV_WC_LOC_PROT_ERR, end_of_sent);
+        case Outcome::timed_out:
+            explain("qp {:#x}: {} did not answer in the time that timeout and retry_cnt allow: {}", owner_.number(),
+                    describe_peer(owner_, work).view(), why_silent(owner_, work, next_request()).view());
+            return give_up(IBV_WC_RETRY_EXC_ERR, end_of_sent);
+        case Outcome::busy: pause_ = Pause::receiver_not_ready; return timer_.start(busy_wait_ns);
+        case Outcome::not_ready: break;
+        default: return;
+    }
+    const std::uint8_t allowed = owner_.attributes().rnr_retry;
+    if (allowed != retry_for_ever && rnr_retries_used_++ >= allowed) {
+        return fail(explained(IBV_WC_RNR_RETRY_EXC_ERR,
+                              "qp {:#x}: {} had no receive posted, and rnr_retry is {}. Post receives sooner, or "
+                              "set it to 7 to retry for ever",
+                              owner_.number(), describe_peer(owner_, work).view(), allowed));
+    }
+    retries_used_ = 0;
+    ++owner_.traffic().retries;
+    pause_ = Pause::receiver_not_ready;
+    if (std::exchange(rnr_wait_of_, next_) != next_ || rnr_since_ns_ == 0) rnr_since_ns_ = now_ns();
+    if (now_ns() - rnr_since_ns_ > rnr_wait_worth_telling_ns && !std::exchange(told_of_waiting_, true)) {
+        explain("qp {:#x}: {} has had no receive posted for a second, and an rnr_retry of 7 waits for ever",
+                owner_.number(), describe_peer(owner_, work).view());
+    }
+    timer_.start(rnr_delay_ns(verdict.rnr_timer));
+}
+
+// What was sent after the oldest work may have taken effect, so another stream must not send it again.
+void OrderedRequester::give_up(ibv_wc_status status, std::uint32_t end) noexcept {
+    for (std::uint32_t index = done_; index != end; ++index) queue_.at(index).status = status;
+    fail(status);
+}
+
+void OrderedRequester::explain_loss(const Work& work, const Request& request) noexcept {
+    if (std::exchange(told_of_loss_, true)) return;
+    explain("qp {:#x}: a message to {} is lost, and completes all the same: {}", owner_.number(),
+            describe_peer(owner_, work).view(), why_silent(owner_, work, request).view());
+}
+
+// We know at once that no answer will come. Hardware finds out by waiting, and programs count on that time.
+void OrderedRequester::await_timeout() noexcept {
+    pause_ = Pause::timeout;
+    ++owner_.traffic().retries;
+    if (const unsigned timeout = owner_.attributes().timeout; timeout != 0) {
+        timer_.start(4096ULL << timeout);
+    } else {
+        explain("qp {:#x}: {} does not answer, and a timeout of 0 waits for ever: {}", owner_.number(),
+                describe_peer(owner_, queue_.at(next_)).view(),
+                why_silent(owner_, queue_.at(next_), next_request()).view());
+    }
+}
+
+void OrderedRequester::on_timer() noexcept {
+    const std::uint8_t allowed = owner_.attributes().retry_cnt;
+    if (std::exchange(pause_, Pause::none) == Pause::timeout && retries_used_++ >= allowed) {
+        return fail(explained(IBV_WC_RETRY_EXC_ERR, "qp {:#x}: {} did not answer {} tries: {}", owner_.number(),
+                              describe_peer(owner_, queue_.at(next_)).view(), allowed + 1,
+                              why_silent(owner_, queue_.at(next_), next_request()).view()));
+    }
+    run();
+}
+
+void OrderedRequester::complete() noexcept {
+    Work& work = queue_.at(done_);
+    retries_used_ = rnr_retries_used_ = 0;
+    if (rarely(work.is(Work::partial))) {
+        next_ = done_;
+        return worker_.hooks->on_part_done(owner_, work, done_);
+    }
+    ++done_;
+    unreported_ += work.is(Work::from_ring) ? 0 : 1;
+    count_request(owner_, work);
+    if (work.signalled && !report(work, IBV_WC_SUCCESS)) [[unlikely]] {
+        owner_.fail(IBV_EVENT_QP_FATAL);
+    } else if (owner_.state() == IBV_QPS_SQD) [[unlikely]] {
+        owner_.announce_if_drained();
+    }
+}
+
+// As complete(), for as many sends, up to `most`, as leave no trace but a count. Another complete() must follow.
+inline std::uint32_t OrderedRequester::complete_unsignalled(std::uint32_t most) noexcept {
+    std::uint32_t count = 0;
+    std::uint64_t bytes = 0;
+    for (; count != most; ++count) {
+        const Work& work = queue_.at(done_ + count);
+        if (work.signalled || work.marks != 0) break;
+        bytes += work.length;
+    }
+    done_ += count;
+    unreported_ += count;
+    owner_.traffic().requests += count;
+    owner_.traffic().request_bytes += bytes;
+    return count;
+}
+
+inline bool OrderedRequester::report(Work& work, ibv_wc_status status) noexcept {
+    if (status != IBV_WC_SUCCESS && !work.is(Work::from_ring)) ++unreported_;
+    const auto fill = [&](ibv_wc& wc, Origin& origin) {
+        wc.wr_id = work.wr_id;
+        wc.status = status;
+        wc.opcode = completion_opcodes[static_cast<std::size_t>(work.operation)];
+        wc.byte_len = work.length;
+        wc.qp_num = owner_.number();
+        if (!rarely(work.marks != 0 || owner_.send_completions().is_exported())) return;
+        if (work.is(Work::raw)) wc.opcode = IBV_WC_DRIVER2;
+        if (work.is(Work::scattered) && status == IBV_WC_SUCCESS) hold_response(work, origin);
+        origin.ring_index = work.ring_index;
+        if (owner_.send_completions().is_exported()) origin.ring_opcode = owner_.wqe_format().opcode_of(work);
+    };
+    return owner_.send_completions().push(queue_.released(), std::exchange(unreported_, 0), false, fill);
+}
+
+// Work completes in order, so a failure waits for the verdicts on all that came before it.
+bool OrderedRequester::fail_when_oldest(ibv_wc_status status) noexcept {
+    if (done_ == next_) fail(status);
+    return false;
+}
+
+void OrderedRequester::fail(ibv_wc_status status) noexcept {
+    if (status != IBV_WC_WR_FLUSH_ERR) count_error(owner_, queue_.at(done_), status);
+    if (fail_stream(status)) return;
+    stop();
+    const bool reported = report(queue_.at(done_++), status);
+    if (reported) {
+        owner_.fail_sending();
+    } else {
+        owner_.fail(IBV_EVENT_QP_FATAL);
+    }
+}
+
+// Fails the oldest work and its stream alone. False if that is not allowed, or one stream too many.
+bool OrderedRequester::fail_stream(ibv_wc_status status) noexcept {
+    Work& work = queue_.at(done_);
+    // Work after it may have taken effect, and could not be sent again.
+    if (owner_.options().failed_streams == 0 || next_ != done_) return false;
+    if (status != IBV_WC_WR_FLUSH_ERR) {
+        if (failed_streams_.size() + 1 >= owner_.options().failed_streams) return false;
+        failed_streams_.push_back(work.stream);
+        worker_.revoke({.qpn = owner_.number()});
+        owner_.abandon_long_sends();
+        if (work.path.destination == wire_port) {  // The wire then tells the target, and gives no more verdicts.
+            worker_.wire->recall(owner_.number(), 0);
+            in_flight_ = 0;
+        }
+    }
+    rewinding_ = in_flight_ != 0;
+    next_ = ++done_;
+    offset_ = 0;
+    retries_used_ = rnr_retries_used_ = 0;
+    if (report(work, status)) {
+        worker_.run_later(*this);
+    } else {
+        owner_.fail(IBV_EVENT_QP_FATAL);
+    }
+    return true;
+}
+
+void OrderedRequester::stop() noexcept {
+    if (done_ != started_ || on_wire_) worker_.recall(owner_.number());
+    owner_.abandon_long_sends();
+    unlink();
+    timer_.cancel();
+    owner_.begin_epoch();
+ route_.reset();
+ held_ = false;
+    in_flight_ = fetches_in_flight_ = offset_ = 0;
+    next_ = started_ = queue_.posted();
+    failed_streams_.clear();
+    rewinding_ = false;
+    pause_ = Pause::none;
+    retries_used_ = rnr_retries_used_ = 0;
+}
+
+void OrderedRequester::flush() noexcept {
+    stop();
+    while (done_ != queue_.posted() || (rings_ != nullptr && rings_->fetch(0))) {
+        owner_.note_flush();
+        report(queue_.at(done_++), IBV_WC_WR_FLUSH_ERR);
+    }
+    next_ = started_ = done_;
+}
+
+void OrderedRequester::abandon() noexcept {
+    stop();
+    done_ = queue_.posted();
+    unreported_ = 0;
+}
+
+}  // namespace anyverbs::nic

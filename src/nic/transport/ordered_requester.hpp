@@ -1,0 +1,120 @@
+// The requester of RC, UC, UD, XRC and DC. It takes work in order, and hands it to a route segment by segment.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "nic/base/intrusive_list.hpp"
+#include "nic/base/reactor.hpp"
+#include "nic/transport/link.hpp"
+#include "nic/queues/send_queue.hpp"
+#include "nic/transport/requester.hpp"
+#include "nic/base/timers.hpp"
+#include "nic/transport/vendor.hpp"
+#include "nic/transport/worker.hpp"
+#include <cstddef>
+
+namespace anyverbs::nic {
+
+class QpContext;
+
+class OrderedRequester final : public Requester, public Sender {
+public:
+    explicit OrderedRequester(QpContext& owner);
+
+    [[nodiscard]] bool keeps_order() const noexcept override { return true; }
+    void run() noexcept override;
+    bool find_memory(const Ticket& ticket, std::uint32_t offset, std::uint32_t length, Pieces& pieces) noexcept override;
+
+    // Starts a small RC send or write before queueing it, which takes the queueing off its latency. Anything unusual
+    // or wrong is declined, with nothing done, and left to SendQueue::append() and run().
+    bool post_at_once(const ibv_send_wr& wr) noexcept;
+    bool post_addressed_at_once(const ibv_send_wr& wr, const Destination& destination) noexcept override;
+    void on_sends_accepted(const Ticket& first, std::uint32_t count) noexcept;
+
+    void configure() noexcept override;
+    [[nodiscard]] bool draining() const noexcept override { return done_ != started_; }
+    [[nodiscard]] const Work* oldest_unfinished() const noexcept override { return done_ != queue_.posted() ? &queue_.at(done_) : nullptr; }
+    void for_each_unfinished(const std::function<void(Work&, std::uint32_t)>& action) const override {
+        for (std::uint32_t index = done_; index != queue_.posted(); ++index) action(queue_.at(index), index);
+    }
+    bool reset_stream(std::uint16_t stream) noexcept override { return std::erase(failed_streams_, stream) != 0; }
+    void flush() noexcept override;
+    void abandon() noexcept override;
+
+private:
+    void run_queue() noexcept;
+    [[nodiscard]] bool may_start(const Work& work) const noexcept;
+    bool step(Work& work, std::uint32_t& budget) noexcept;
+    [[gnu::noinline]] bool step_local(Work& work, std::uint32_t& budget) noexcept;
+    [[gnu::noinline]] void scatter_if_small(Work& work, Pieces& destination) const noexcept;
+    [[gnu::noinline]] void hold_response(Work& work, Origin& origin) const noexcept;
+    bool is_admitted(Work& work) noexcept;
+    [[nodiscard]] Request next_request() const noexcept;
+    Route* find_route(const Work& work, Transfer& transfer, ibv_grh& header) noexcept;
+    Route* route_to_peer() noexcept;
+    [[gnu::noinline]] bool change_keys(Work& work) noexcept;
+    void on_verdict(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept override;
+    [[gnu::noinline]] bool place_response(Work& work, const Ticket& ticket, const std::byte* response) const noexcept;
+    [[gnu::cold, gnu::noinline]] void on_refusal(const Ticket& ticket, Verdict verdict) noexcept;
+    [[gnu::cold, gnu::noinline]] void give_up(ibv_wc_status status, std::uint32_t end) noexcept;
+    [[gnu::cold, gnu::noinline]] void await_timeout() noexcept;
+    [[gnu::cold, gnu::noinline]] void explain_loss(const Work& work, const Request& request) noexcept;
+    [[gnu::noinline]] void settle_one_by_one(Ticket ticket, std::uint32_t count) noexcept;
+    void on_timer() noexcept;
+    void resume() noexcept;
+    void pass(const Request& last_segment) noexcept {
+        offset_ = 0;
+        psn_ = last_segment.next_psn();
+        ++next_;
+    }
+    // As post_at_once(), for an RC send that has been queued: one of a chain or a batch, or one that had to wait.
+    bool start_at_once(Work& work) noexcept;
+    [[gnu::noinline]] bool write_at_once(const ibv_send_wr& wr) noexcept;
+    void complete() noexcept;
+    std::uint32_t complete_unsignalled(std::uint32_t most) noexcept;
+    bool report(Work& work, ibv_wc_status status) noexcept;
+    [[gnu::cold, gnu::noinline]] bool fail_when_oldest(ibv_wc_status status) noexcept;
+    [[gnu::cold, gnu::noinline]] void fail(ibv_wc_status status) noexcept;
+    [[nodiscard]] bool is_in_order() const noexcept { return next_ - done_ <= started_ - done_ && started_ - done_ <= queue_.posted() - done_; }
+    bool fail_stream(ibv_wc_status status) noexcept;
+    void stop() noexcept;
+
+    enum class Pause : std::uint8_t { none, receiver_not_ready, timeout };
+
+    QpContext& owner_;
+    SendQueue& queue_;
+    Request pattern_{};          // What all requests of this connection have in common.
+    Worker& worker_;
+    RouteCache route_;  // Only for RC on this host.
+    bool on_wire_;
+    WorkSource* rings_ = nullptr;
+    std::vector<std::uint16_t> failed_streams_;
+
+    // Positions in the send queue, in this order: done_ <= next_ <= started_ <= posted.
+    std::uint32_t done_ = 0;
+    std::uint32_t next_ = 0;
+    std::uint32_t started_ = 0;
+    std::uint32_t offset_ = 0;  // Of the next segment, within the work at next_.
+    std::uint32_t unreported_ = 0;
+
+    std::uint32_t in_flight_ = 0;
+    std::uint32_t fetches_in_flight_ = 0;
+    const Route* route_in_flight_ = nullptr;  // Two routes cannot keep an order between them.
+    bool rewinding_ = false;            // What is in flight follows a refused segment, and will be refused too.
+    Pause pause_ = Pause::none;
+    std::uint8_t retries_used_ = 0;
+    std::uint8_t rnr_retries_used_ = 0;
+    Timer timer_;
+
+    // For explaining, once each, the two mistakes that no completion reports.
+    bool told_of_loss_ = false;
+    bool told_of_waiting_ = false;
+    std::uint32_t rnr_wait_of_ = 0;
+    std::uint64_t rnr_since_ns_ = 0;
+};
+
+}  // namespace anyverbs::nic

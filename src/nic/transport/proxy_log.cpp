@@ -1,0 +1,70 @@
+#include "nic/transport/proxy_log.hpp"
+
+#include "nic/transport/core.hpp"
+#include "nic/transport/responder.hpp"
+#include "nic/transport/qp_context.hpp"
+#include "nic/base/threads.hpp"
+#include <algorithm>
+#include <span>
+#include <optional>
+
+namespace anyverbs::nic {
+
+namespace {
+
+
+void forget_claims(const QueueTable& queues, const Request& request) noexcept {
+    if (QpContext* target = queues.find_qp(qpn_of(request.destination))) {
+        target->receives().list().claims = {};
+        queues.receive_record(target->number()).held_by_proxy.reset();
+    }
+    SrqContext* shared = request.transport == Transport::xrc ? queues.find_srq(request.srq_number) : nullptr;
+    if (shared != nullptr) shared->receives().list().claims = {};
+}
+
+}  // namespace
+
+bool is_active_proxy(std::uint32_t proxy) noexcept {
+    return proxy >= WorkerRecord::first_proxy && state_of_thread(static_cast<pid_t>(proxy - WorkerRecord::first_proxy)) != RunState::gone;
+}
+
+bool replay_proxy_log(Worker& worker, bool insist) noexcept {
+    WorkerRecord& record = *worker.record;
+    std::uint32_t proxy = record.proxy;
+    if (proxy == WorkerRecord::no_proxy || proxy == WorkerRecord::replaying) return true;
+    if (is_active_proxy(proxy) || !record.proxy.compare_exchange_strong(proxy, WorkerRecord::replaying)) return false;
+
+    const std::span log(reinterpret_cast<const ProxyEntry*>(to_pointer(record.log_address)), record.logged);
+    std::optional<Exclusive> all;
+    if (std::ranges::any_of(log, [](const ProxyEntry& entry) { return entry.request.has(Request::with_invalidate); }) &&
+        !all.emplace(worker.core, std::try_to_lock) && !insist) {
+        record.proxy = WorkerRecord::log_waits;
+        return false;
+    }
+    for (const ProxyEntry& entry : log) {
+        
+        forget_claims(worker.core.queues, entry.request);
+        Responder::replay(worker, entry);
+    }
+    record.logged = 0;
+    worker.local->after_proxy();
+    record.proxy = WorkerRecord::no_proxy;
+    worker.for_each_in_group([](Worker& member) { member.announce_completions(); });
+    return true;
+}
+
+DeliveryPause::DeliveryPause(Worker& worker) noexcept : record_(*worker.record), channel_(record_.delivering.load(std::memory_order_relaxed)) {
+    if (channel_ != WorkerRecord::idle) record_.delivering = WorkerRecord::busy_elsewhere;
+}
+
+DeliveryPause::~DeliveryPause() {
+    if (channel_ != WorkerRecord::idle) record_.delivering = channel_;
+}
+
+WithoutProxy::WithoutProxy(Worker& worker) noexcept {
+    if (!worker.local || worker.record->delivering.load(std::memory_order_relaxed) != WorkerRecord::idle) return;
+    record_ = worker.record;
+    if (!begin_delivery(*record_, WorkerRecord::busy_elsewhere)) wait_for([&] { return replay_proxy_log(worker, true); });
+}
+
+}  // namespace anyverbs::nic

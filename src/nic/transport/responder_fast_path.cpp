@@ -1,0 +1,108 @@
+// The responder's short way, for a whole reliable send. Its steps hand little to each other and read the request again,
+// because that takes fewer instructions than keeping it.
+#include "nic/transport/arrival.hpp"
+#include "nic/transport/responder.hpp"
+#include <cstdint>
+#include <cstddef>
+
+namespace anyverbs::nic {
+namespace {
+
+// The transport is a constant, so that what does not concern it falls away.
+template <Transport transport>
+struct ShortArrival {
+    const Request& head;
+    std::uint64_t access_key;
+
+    [[nodiscard]] Request whole() const noexcept { return whole_message(head, Operation::send, transport, access_key); }
+};
+
+void copy_to_two(std::byte* first, std::uint32_t head, std::byte* second, const std::byte* from,
+                 std::uint32_t length) noexcept {
+    copy_bytes(first, from, head);
+    copy_in_order(second, from + head, length - head);
+}
+
+std::byte* receive_memory(QpContext& target, const ibv_sge& entry) noexcept {
+    return target.worker().keys.find(entry, target.receives().list().domain, IBV_ACCESS_LOCAL_WRITE);
+}
+
+// For a receive of a header and a payload. `first` is the memory of the header.
+bool place_in_two(QpContext& target, const std::byte* bytes, std::uint32_t length, std::byte* first,
+                  HeldPayload* held) noexcept {
+    const ibv_sge* entries = target.receives().next_entry();
+    const std::uint32_t head = entries[0].length;
+    if (!target.receives().has_second_entry() || head == 0 || length <= head || length - head > entries[1].length)
+        return false;
+    std::byte* second = receive_memory(target, entries[1]);
+    if (second == nullptr) return false;
+    if (held == nullptr) return survives<copy_to_two>(first, head, second, bytes, length);
+    if (address_of(first) != entries[0].addr || address_of(second) != entries[1].addr) return false;
+    held->hold(bytes, length, first);
+    held->divert(head, second);
+    return true;
+}
+
+// `plain` promises receives_plainly().
+template <bool plain, Transport transport>
+[[gnu::always_inline]] inline bool place(Worker& worker, QpContext& target, ShortArrival<transport> send,
+                                         const std::byte* bytes) noexcept {
+    const bool inspected = !plain && rarely(worker.hooks != nullptr);
+    if (inspected && worker.hooks->has_faults()) return false;
+    const ResponderRecord& record = target.record();
+    if (rarely(send.head.has(Request::with_invalidate) || vet(record, send.whole()) != Objection::none ||
+               !record.established.load(std::memory_order_relaxed) || target.held_receive() != no_receive))
+        return false;
+    ReceiveQueue& receives = plain ? target.own_receives() : target.receives();
+    if (rarely(!(plain ? receives.has_fetched() : receives.has_any()))) return false;
+    const ibv_sge* entry = receives.next_entry();
+    if (rarely(entry == nullptr || !target.receive_completions().has_room())) return false;
+    std::byte* memory = plain ? worker.keys.find(*entry, target.domain(), IBV_ACCESS_LOCAL_WRITE)
+                              : receive_memory(target, *entry);
+    if (rarely(memory == nullptr)) return false;
+    const std::uint32_t length = send.head.length;
+    HeldPayload* held =
+        !plain && fits_completion(send.whole(), target) ? &target.receive_completions().next_payload() : nullptr;
+    if (rarely(length - 1 >= entry->length)) {
+        if (plain || !place_in_two(target, bytes, length, memory, held)) return false;
+    } else if (held != nullptr) {
+        held->hold(bytes, length, address_of(memory) == entry->addr ? memory : nullptr);
+    } else if (rarely(!try_copy<copy_in_order>(memory, bytes, length))) {
+        return false;
+    }
+
+    advance(target.record(), send.whole());
+    count_arrival(target, send.whole());
+    const std::uint32_t index = receives.take_fetched();
+    if (inspected) worker.hooks->on_receive(target.device(), &target, receives, index, send.whole());
+    receives.complete(index, target.receive_completions(), send.head.has(Request::solicited),
+                      [&](ibv_wc& wc, Origin& origin) {
+                          describe_arrival(send.whole(), target.record(), wc, origin);
+                          if (held != nullptr) origin.held = static_cast<std::uint8_t>(length);
+                      });
+    if (!plain && target.shared_queue() != nullptr) target.shared_queue()->check_limit();
+    return true;
+}
+
+template <Transport transport>
+[[gnu::flatten, gnu::noinline]] bool place_in_any_way(Worker& worker, ShortArrival<transport> send, const std::byte* bytes) noexcept {
+    QpContext* target = worker.core.queues.find_qp(qpn_of(send.head.destination));
+    return !rarely(target == nullptr || &target->worker() != &worker) && place<false>(worker, *target, send, bytes);
+}
+
+}  // namespace
+
+[[gnu::flatten]] bool Responder::serve_at_once(Worker& worker, const Request& head, const std::byte* bytes) noexcept {
+    const ShortArrival<Transport::rc> send{head, 0};
+    QpContext* target = worker.core.queues.find_qp(qpn_of(head.destination));
+    if (rarely(head.transport != Transport::rc || target == nullptr || &target->worker() != &worker)) return false;
+    return !rarely(!target->receives_plainly() || !place<true>(worker, *target, send, bytes)) || place_in_any_way(worker, send, bytes);
+}
+
+bool Responder::serve_addressed_at_once(Worker& worker, const Request& head, std::uint64_t access_key,
+                                        const std::byte* bytes) noexcept {
+    return head.transport == Transport::dc ? place_in_any_way<Transport::dc>(worker, {head, access_key}, bytes)
+                                           : place_in_any_way<Transport::srd>(worker, {head, access_key}, bytes);
+}
+
+}  // namespace anyverbs::nic
