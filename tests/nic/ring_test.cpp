@@ -33,6 +33,13 @@ std::size_t resident_in_channels() {
     return total;
 }
 
+// Its receives complete in the other's queue, so the two use the same channels.
+Endpoint on_worker_of(const Endpoint& first) {
+    Endpoint second(first.device);
+    second.qp = create_qp(first.device.context.get(), describe_qp({}, first.device.pd.get(), second.send_cq.get(), first.receive_cq.get()));
+    return second;
+}
+
 TEST(Ring, CarriesEveryByteAsItWidensAndWraps) {
     constexpr unsigned bursts = 200;
     across(
@@ -70,28 +77,19 @@ TEST(Ring, LongSendDoesNotWaitBehindAnotherQueuePairsLaterOnes) {
     constexpr std::size_t backlog = 48;
     in_a_process([] {
         Child child(connected({}, [](Side& stream) {
-            Endpoint other(stream.device);
-            other.connect(stream.other);
-            for (std::size_t i = 0; i < warm_up; ++i) {
-                stream.receive(small);
-                other.receive(large);
-                stream.barrier();
-                stream.received();
-                other.received();
-            }
+            Endpoint other = on_worker_of(stream);
+other.connect(stream.other); for (std::size_t i = 0; i < warm_up; ++i) { stream.receive(small); other.receive(large); stream.barrier(); stream.received(); stream.received(); }
             for (std::size_t i = 0; i <= backlog; ++i) stream.receive(small);
             ibv_sge entry = stream.memory.piece(0, large);
             ibv_recv_wr receive{.sg_list = &entry, .num_sge = 1};
             ibv_recv_wr* refused = nullptr;
             must(ibv_post_recv(other.qp.get(), &receive, &refused));
             stream.barrier();
-            for (std::size_t i = 0; i <= backlog; ++i) stream.received();
-            other.received();
+            for (std::size_t i = 0; i < backlog + 2; ++i) stream.received();
             EXPECT_TRUE(holds(stream.bytes(0, small), 1));
         }));
         const Device device;
-        Endpoint stream(device);
-        Endpoint other(device);
+        Endpoint stream(device); Endpoint other = on_worker_of(stream);
         stream.connect(child.channel());
         other.connect(child.channel());
         fill(stream.bytes(), 1);

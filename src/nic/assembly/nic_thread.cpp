@@ -90,15 +90,15 @@ void NicThread::stop() noexcept {
 // A real-time thread that spins keeps its core from every thread that does not outrank it. A card needs no core, so the
 // NIC thread may then use any.
 void NicThread::outrank_caller() noexcept {
-    const int policy = sched_getscheduler(0) & ~SCHED_RESET_ON_FORK;
-    sched_param rank{};
-    const pid_t id = id_;
-    if ((policy != SCHED_FIFO && policy != SCHED_RR) || id == 0 || sched_getparam(0, &rank) != 0 || rank.sched_priority <= outranked_) return;
-    outranked_ = rank.sched_priority++;
-    cpu_set_t all;
+    const int priority = real_time_priority();
+const pid_t id = id_;
+if (id == 0 || priority <= outranked_) return;
+outranked_ = priority;
+const sched_param rank{priority + 1};
+cpu_set_t all;
     std::memset(&all, 0xff, sizeof all);
     sched_setaffinity(id, sizeof all, &all);
-    sched_setscheduler(id, policy, &rank);
+    sched_setscheduler(id, SCHED_FIFO, &rank);
 }
 
 void NicThread::run() noexcept {

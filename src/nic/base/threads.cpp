@@ -10,6 +10,9 @@
 #include <cstring>
 #include "nic/base/explain.hpp"
 #include <array>
+#include <dirent.h>
+#include <memory>
+#include <string_view>
 
 namespace anyverbs::nic {
 
@@ -56,6 +59,22 @@ RunState state_of_thread(pid_t thread) noexcept {
     const char state = fields[2];
     if (state == 'Z' || state == 'X') return RunState::gone;
     return state == 'T' || state == 't' ? RunState::stopped : RunState::running;
+}
+
+bool has_runnable_thread(pid_t process) noexcept {
+const std::unique_ptr<DIR, int (*)(DIR*)> threads(opendir(ShortText<64>().add("/proc/{}/task", process).view().data()), closedir);
+while (const dirent* entry = threads ? readdir(threads.get()) : nullptr) {
+const std::string_view name = &entry->d_name[0];
+std::array<char, 512> text{};
+const char* fields = name.starts_with('.') ? nullptr : read_stat(ShortText<64>().add("/proc/{}/task/{}/stat", process, name).view().data(), text);
+if (fields != nullptr && fields[2] == 'R') return true;
+}
+return false;
+}
+
+int real_time_priority() noexcept {
+sched_param rank{};
+return sched_getparam(0, &rank) == 0 ? rank.sched_priority : 0;
 }
 
 pid_t own_thread_id() noexcept { return thread_id != 0 ? thread_id : thread_id = gettid(); }

@@ -22,6 +22,10 @@ enum class RunState : std::uint8_t { running, stopped, gone };
 
 // Of a thread of any process. A debugger's stop counts, and where /proc does not tell, a thread that exists is running.
 RunState state_of_thread(pid_t thread) noexcept;
+// Whether any thread of the process is on a core, or waits for one.
+bool has_runnable_thread(pid_t process) noexcept;
+// The priority of the calling thread, or zero unless it is a real-time one.
+int real_time_priority() noexcept;
 
 // Spins at first, and then sleeps for longer and longer.
 template <class Condition>

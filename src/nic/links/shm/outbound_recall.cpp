@@ -11,8 +11,8 @@ namespace {
 
 constexpr std::uint64_t grace_ns = 20'000'000;
 constexpr std::uint64_t first_look_ns = 1'000'000;
-constexpr std::uint64_t longest_between_looks_ns = 50'000'000;
-// A peer that is frozen, or whose NIC thread gets no core, does not show as stopped.
+constexpr std::uint64_t longest_between_looks_ns = 1'000'000'000;
+// A peer that is frozen, or that our real-time thread keeps off its core, does not show as stopped.
 constexpr std::uint64_t longest_silence_ns = 100'000'000;
 
 }  // namespace
@@ -26,8 +26,11 @@ void Outbound::suspect_stop(std::uint64_t now) noexcept {
     if (retired_ == produced_) return;
     if (stall_.at != retired_ || stall_.since_ns == 0) stall_ = {retired_, now, now + first_look_ns};
     if (now < stall_.next_look_ns) return;
-    stall_.next_look_ns = now + std::clamp((now - stall_.since_ns) / 4, first_look_ns, longest_between_looks_ns);
-    if (now - stall_.since_ns < longest_silence_ns && !end_.peer().is_stopped()) return;
+    stall_.next_look_ns = now + std::clamp((now - stall_.since_ns) / 2, first_look_ns, longest_between_looks_ns);
+    const bool is_silent = now - stall_.since_ns >= longest_silence_ns;
+// One that only waits for a core is left alone: acting for it would cost the machine more still.
+const bool is_away = is_silent ? real_time_priority() != 0 || !has_runnable_thread(end_.peer().pid()) : end_.peer().is_stopped();
+if (!is_away) return;
     link_.node().hurry(connection_, true);
     if (end_.peer().is_self() || !proxy_.serve(lane_, produced_)) return;
     is_proxy_ = true;
