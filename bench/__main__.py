@@ -8,6 +8,7 @@ from pathlib import Path
 from bench import plots, report
 from bench.cpp_rows import cpp_rows
 from bench.endpoint_rows import endpoint_rows
+from bench.growth_rows import growth_rows
 from bench.inspect_rows import inspect_rows
 from bench.instruments import Instruments
 from bench.processes import RunError
@@ -76,7 +77,7 @@ def main() -> int:
     parser = _parser()
     options = parser.parse_args()
     use = _instruments(parser, options.cpus)
-    groups = (speed_rows, workload_rows, all_rows, cpp_rows, endpoint_rows, triggered_rows, inspect_rows)
+    groups = (speed_rows, workload_rows, all_rows, growth_rows, cpp_rows, endpoint_rows, triggered_rows, inspect_rows)
     rows = [row for group in groups for row in group(use)]
     for word in options.rows:
         if not any(word in row.name for row in rows):

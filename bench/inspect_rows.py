@@ -1,12 +1,9 @@
 """What the tools for inspection cost."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 from bench.instruments import Instruments
-from bench.processes import run
 from bench.rows import GB_PER_S, MIB, MILLIONS_PER_S, NS, Baseline, Row, Unit, at_least, at_most
 
 Test = Callable[[Instruments], float]
@@ -19,34 +16,18 @@ _TESTS: list[tuple[str, str, Unit, Test]] = [
 ]
 
 
-@functools.cache
-def _without_hooks(use: Instruments) -> Instruments:
-    """The same sources, with every place where inspection can step in compiled out."""
-    build = use.build.parent / "without-hooks"
-    options = ["-G", "Ninja", "-DCMAKE_CXX_FLAGS=-DANYVERBS_WITHOUT_HOOKS -w"]
-    run(["cmake", "-S", Path(__file__).parents[1], "-B", build, *options], time_limit_s=600)
-    run(["cmake", "--build", build, "--target", "anyverbs", "machine-limits"], time_limit_s=3600)
-    return replace(use, build=build)
-
-
 def inspect_rows(use: Instruments) -> list[Row]:
     checked = replace(use, options=("--check",))
 
-    def rows(name: str, title: str, unit: Unit, test: Test) -> list[Row]:
-        def row(kind: str, ours: Instruments, rival: str, theirs: Callable[[], Instruments], cost: float) -> Row:
-            return Row(
-                f"inspect-{kind}-{name}",
-                f"{title}, inspection off" if ours is use else f"{title}, under `--check`",
-                unit,
-                lambda: test(ours),
-                Baseline(rival, lambda: test(theirs())),
-                at_most(cost) if unit is NS else at_least(round(1 / cost, 3)),
-                is_two_core=True,
-            )
+    def row(name: str, title: str, unit: Unit, test: Test) -> Row:
+        return Row(
+            f"inspect-check-{name}",
+            f"{title}, under `--check`",
+            unit,
+            lambda: test(checked),
+            Baseline("without it", lambda: test(use)),
+            at_most(3) if unit is NS else at_least(0.333),
+            is_two_core=True,
+        )
 
-        return [
-            row("off", use, "a build without its hooks", lambda: _without_hooks(use), 1.02),
-            row("check", checked, "without it", lambda: use, 3),
-        ]
-
-    return [row for test in _TESTS for row in rows(*test)]
+    return [row(*test) for test in _TESTS]

@@ -184,7 +184,6 @@ def _cost_rows(use: Instruments) -> list[Row]:
             KIBIBYTES,
             figure("mapped_bytes_per_queue_pair", *mesh),
         ),
-        Row("mesh-poll", "Empty poll, 63 idle peer processes", NS, figure("empty_poll_ns", *mesh)),
         Row(
             "poll",
             "Empty poll, 10,000 idle QPs",

@@ -11,16 +11,10 @@
 namespace anyverbs::bench {
 namespace {
 
-constexpr std::uint8_t port = 1;
 constexpr std::size_t completions_per_queue_pair = std::size_t{2} * queue_depth;
 constexpr std::size_t queue_pairs_per_batch = max_mesh_processes;
 constexpr int cq_depth = queue_pairs_per_batch * completions_per_queue_pair;
 
-struct Address {
-    ibv_gid gid;
-    std::uint16_t lid;
-    std::uint32_t qp_number;
-};
 
 // One end of a connection: the `lane`th queue pair from process `rank` to process `peer`.
 struct End {
@@ -71,37 +65,6 @@ Resident resident_bytes() {
             .mapped = status_bytes("RssAnon") + status_bytes("RssShmem")};
 }
 
-void connect(ibv_qp* qp, const Address& peer, const ibv_port_attr& link) {
-    ibv_qp_attr attr{};
-    attr.qp_state = IBV_QPS_INIT;
-    attr.port_num = port;
-    check(ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS),
-          "ibv_modify_qp to INIT");
-
-    attr.qp_state = IBV_QPS_RTR;
-    attr.path_mtu = link.active_mtu;
-    attr.dest_qp_num = peer.qp_number;
-    attr.max_dest_rd_atomic = 1;
-    attr.min_rnr_timer = 12;
-    attr.ah_attr.port_num = port;
-    attr.ah_attr.dlid = peer.lid;
-    attr.ah_attr.is_global = link.link_layer == IBV_LINK_LAYER_ETHERNET ? 1 : 0;
-    attr.ah_attr.grh.dgid = peer.gid;
-    attr.ah_attr.grh.hop_limit = 1;
-    check(ibv_modify_qp(qp, &attr,
-                        IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-                            IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER),
-          "ibv_modify_qp to RTR");
-
-    attr.qp_state = IBV_QPS_RTS;
-    attr.timeout = 18;
-    attr.retry_cnt = attr.rnr_retry = 7;
-    attr.max_rd_atomic = 1;
-    check(ibv_modify_qp(qp, &attr,
-                        IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
-                            IBV_QP_MAX_QP_RD_ATOMIC),
-          "ibv_modify_qp to RTS");
-}
 
 // One process of the mesh. Its queue pairs all complete on one CQ.
 class Member {
@@ -117,17 +80,13 @@ public:
           cq_(own(ibv_create_cq(device_.context.get(), cq_depth, nullptr, nullptr, 0), "ibv_create_cq")) {}
 
     void connect_all() {
-        ibv_port_attr link{};
-        check(ibv_query_port(device_.context.get(), port, &link), "ibv_query_port");
-        ibv_gid gid{};
-        require(ibv_query_gid(device_.context.get(), port, 0, &gid) == 0, "ibv_query_gid");
         for (std::size_t i = 0; i < count_; ++i) {
             qps_.push_back(own(create_queue_pair(device_, cq_.get(), queue_depth, 1), "ibv_create_qp"));
-            board_.addresses[board_.index(end(i))] = {.gid = gid, .lid = link.lid, .qp_number = qps_[i]->qp_num};
+            board_.addresses[board_.index(end(i))] = device_.address_of(qps_[i].get());
         }
         board_.meet();
         for (std::size_t i = 0; i < count_; ++i) {
-            connect(qps_[i].get(), board_.addresses[board_.index(end(i).opposite())], link);
+            connect(qps_[i].get(), board_.addresses[board_.index(end(i).opposite())], device_.link);
             post_receives(i);
         }
         board_.meet();

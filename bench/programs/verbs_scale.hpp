@@ -26,6 +26,10 @@ void measure_mesh(const MeshShape& shape);
 // Rounds in which every process sends one checked message to every other, and polls without a pause until its own
 // have all come and gone.
 void measure_all_to_all(std::size_t processes, std::size_t rounds);
+// One thread on each CPU, with queues of its own. The traffic is "local", "send" or "write".
+void measure_threads(std::string_view traffic, const std::vector<std::size_t>& cpus);
+// The processor time of one operation, in a process that has `count` of what that kind names.
+void measure_growth(std::string_view kind, std::size_t count);
 void measure_registration(std::size_t bytes);
 // Throws unless creation past each limit is refused and the device still works afterwards.
 void check_limits();
@@ -55,6 +59,14 @@ inline void check(int error, const char* call) {
     if (error != 0) throw std::system_error(error, std::generic_category(), call);
 }
 
+inline constexpr std::uint8_t port = 1;
+
+struct Address {
+    ibv_gid gid;
+    std::uint16_t lid;
+    std::uint32_t qp_number;
+};
+
 struct Device {
     // Opens the first one.
     Device() {
@@ -63,14 +75,51 @@ struct Device {
         if (count == 0) throw std::runtime_error("there is no RDMA device; start this program with `anyverbs run --`");
         context = own(ibv_open_device(*list), "ibv_open_device");
         pd = own(ibv_alloc_pd(context.get()), "ibv_alloc_pd");
-    }
+check(ibv_query_port(context.get(), port, &link), "ibv_query_port");
+require(ibv_query_gid(context.get(), port, 0, &gid) == 0, "ibv_query_gid");
+}
+[[nodiscard]] Address address_of(const ibv_qp* qp) const { return {gid, link.lid, qp->qp_num}; }
+
 
     Owned<ibv_context> context;
     Owned<ibv_pd> pd;
+ibv_port_attr link{};
+ibv_gid gid{};
+};
+
+// One page of a memfd, which peers can map.
+class SharedFile {
+public:
+SharedFile() : file_(memfd_create("bench", 0)) {
+require(file_ >= 0 && ftruncate(file_, size) == 0, "memfd_create");
+page_ = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file_, 0);
+require(page_ != MAP_FAILED, "mmap");
+}
+SharedFile(const SharedFile&) = delete;
+SharedFile& operator=(const SharedFile&) = delete;
+~SharedFile() {
+munmap(page_, size);
+close(file_);
+}
+[[nodiscard]] void* data() const { return page_; }
+[[nodiscard]] static std::size_t bytes() { return size; }
+
+private:
+static constexpr std::size_t size = 4096;
+int file_;
+void* page_;
 };
 
 // A reliable connected queue pair, or null with errno set.
 ibv_qp* create_queue_pair(const Device& device, ibv_cq* cq, std::uint32_t depth, std::uint32_t sges);
+
+void connect(ibv_qp* qp, const Address& peer, const ibv_port_attr& link);
+// Eight bytes at the start of the region. A write goes to `remote`.
+void post_one(ibv_qp* qp, ibv_wr_opcode opcode, const ibv_mr& local, const ibv_mr& remote = {});
+void post_one_receive(ibv_qp* qp, const ibv_mr& local);
+// Takes what is there, up to `most`, and throws at a failure.
+std::size_t poll_some(ibv_cq* cq, std::size_t most);
+void await_completions(ibv_cq* cq, std::size_t count);
 
 // A "kB" field of /proc/self/status, in bytes.
 double status_bytes(std::string_view field, const char* file = "/proc/self/status");

@@ -202,7 +202,7 @@ int open_domain(fid_fabric* fabric, fi_info* info, fid_domain** result, void* co
         domain->limits = endpoint_limits(device, type);
         domain->protection = ProtectionDomain(device);
         domain->lock.needed = info->domain_attr->threading != FI_THREAD_DOMAIN;
-        if (domain->lock.needed) locks::BiasedLock::enable_favours();
+        if (domain->lock.needed) locks::BiasedLock::enable_bias();
         *result = domain.release();
         return 0;
     });

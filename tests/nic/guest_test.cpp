@@ -295,11 +295,11 @@ TEST(ManyThreads, EachEarnTheQuickWayIntoTheLock) {
             earlier.emplace_back([&, end] { work(), worked.set_value(), end.wait(); });
             worked.get_future().wait();
         }
-        // Only the end of a favour takes a membarrier, and the last thread has had one.
-        int favours_ended = 0;
-        watch_system_calls(work, [&](int call) { favours_ended += call == SYS_membarrier ? 1 : 0; });
+        // Only revoking a bias takes a membarrier, and the last thread has had one.
+        int revocations = 0;
+        watch_system_calls(work, [&](int call) { revocations += call == SYS_membarrier ? 1 : 0; });
         done.set_value();
-        EXPECT_GT(favours_ended, 0);
+        EXPECT_GT(revocations, 0);
     });
 }
 

@@ -33,11 +33,9 @@ std::size_t resident_in_channels() {
     return total;
 }
 
-// Its receives complete in the other's queue, so the two use the same channels.
-Endpoint on_worker_of(const Endpoint& first) {
-    Endpoint second(first.device);
-    second.qp = create_qp(first.device.context.get(), describe_qp({}, first.device.pd.get(), second.send_cq.get(), first.receive_cq.get()));
-    return second;
+// Its receives then complete in the first one's queue, so the two use the same channels.
+void move_to_worker_of(const Endpoint& first, Endpoint& second) {
+second.qp = create_qp(first.device.context.get(), describe_qp({}, first.device.pd.get(), second.send_cq.get(), first.receive_cq.get()));
 }
 
 TEST(Ring, CarriesEveryByteAsItWidensAndWraps) {
@@ -77,7 +75,8 @@ TEST(Ring, LongSendDoesNotWaitBehindAnotherQueuePairsLaterOnes) {
     constexpr std::size_t backlog = 48;
     in_a_process([] {
         Child child(connected({}, [](Side& stream) {
-            Endpoint other = on_worker_of(stream);
+            Endpoint other(stream.device);
+move_to_worker_of(stream, other);
 other.connect(stream.other); for (std::size_t i = 0; i < warm_up; ++i) { stream.receive(small); other.receive(large); stream.barrier(); stream.received(); stream.received(); }
             for (std::size_t i = 0; i <= backlog; ++i) stream.receive(small);
             ibv_sge entry = stream.memory.piece(0, large);
@@ -89,7 +88,8 @@ other.connect(stream.other); for (std::size_t i = 0; i < warm_up; ++i) { stream.
             EXPECT_TRUE(holds(stream.bytes(0, small), 1));
         }));
         const Device device;
-        Endpoint stream(device); Endpoint other = on_worker_of(stream);
+        Endpoint stream(device); Endpoint other(stream.device);
+move_to_worker_of(stream, other);
         stream.connect(child.channel());
         other.connect(child.channel());
         fill(stream.bytes(), 1);

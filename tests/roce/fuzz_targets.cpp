@@ -65,7 +65,7 @@ void add_record(Bytes& input, unsigned choices, std::span<const std::byte> packe
 
 rdma_event_channel* listening_channel() {
     static rdma_event_channel* const channel = [] {
-        const Pair starts_the_link(Transport::ud, {}, region_size);
+        const Pair starts_the_link(TransportType::ud, {}, region_size);
         rdma_event_channel* made = rdma_create_event_channel();
         fcntl(made->fd, F_SETFL, O_NONBLOCK);
         for (const rdma_port_space space : {RDMA_PS_TCP, RDMA_PS_UDP}) {
@@ -83,9 +83,9 @@ rdma_event_channel* listening_channel() {
 
 // Choices: 1 aims a packet at a queue pair, 2 gives it the key, and 4 aims a response at the sender, which has a read
 // and a send outstanding.
-void feed_pair(Transport transport, const Terms& terms, std::span<const std::byte> input) {
+void feed_pair(TransportType transport, const PairOptions& options, std::span<const std::byte> input) {
     Network& network = Network::get();
-    Pair pair(transport, terms, region_size);
+    Pair pair(transport, options, region_size);
     network.reset({}, 0);
     const auto session = std::make_shared<Packet>();
     const bool has_guard_bytes =
@@ -101,7 +101,7 @@ void feed_pair(Transport transport, const Terms& terms, std::span<const std::byt
         return false;
     });
     for (std::uint32_t index = 0; index < 3; ++index) pair.post_receive(index, index * 3000, 2000);
-    if (transport != Transport::uc && transport != Transport::ud) pair.post(IBV_WR_RDMA_READ, 0, 0, 0, 3000);
+    if (transport != TransportType::uc && transport != TransportType::ud) pair.post(IBV_WR_RDMA_READ, 0, 0, 0, 3000);
     pair.post(IBV_WR_SEND_WITH_IMM, 1, 0, 0, 100);
 
     const Packet right = pair.request(Kind::send, 0);
@@ -180,7 +180,7 @@ void fuzz_management(std::span<const std::byte> input) {
 void fuzz_responder(std::span<const std::byte> input) {
     if (input.empty()) return;
     const unsigned kind = std::to_integer<unsigned>(input[0]) % (efa_ud + 1);
-    feed_pair(kind == efa_ud ? Transport::ud : static_cast<Transport>(kind), {.on_efa = kind == efa_ud},
+    feed_pair(kind == efa_ud ? TransportType::ud : static_cast<TransportType>(kind), {.on_efa = kind == efa_ud},
               input.subspan(1));
     // The link then forgets the pair. After a run that keeps memory, libFuzzer would search the whole heap for leaks.
     Network::get().run(30'000 * millisecond);
@@ -202,7 +202,7 @@ std::vector<Bytes> seeds_for(void (*target)(std::span<const std::byte>)) {
         return seeds;
     }
     for (unsigned pair = 0; pair <= efa_ud; ++pair) {
-        const Transport transport = pair == efa_ud ? Transport::srd : static_cast<Transport>(pair);
+        const TransportType transport = pair == efa_ud ? TransportType::srd : static_cast<TransportType>(pair);
         Bytes input{static_cast<std::byte>(pair)};
         std::uint32_t psn = 0;
         const auto add = [&](Kind kind, bool first, bool last, std::uint32_t length, std::uint32_t total) {

@@ -2,13 +2,16 @@
 #include <gtest/gtest.h>
 
 #include "simulation.hpp"
+#include "nic/protocol/request.hpp"
+#include "nic/links/roce/packet.hpp"
+#include <span>
 
 namespace anyverbs::simulation {
 namespace {
 
-constexpr Terms usual{.timeout = 14};  // 67 ms, as most programs have it.
+constexpr PairOptions usual{.timeout = 14};  // 67 ms, as most programs have it.
 
-class Path : public testing::TestWithParam<Transport> {
+class Path : public testing::TestWithParam<TransportType> {
 protected:
     Network& network = Network::get();
 };
@@ -42,11 +45,11 @@ TEST_P(Path, PauseOfTheSenderIsNoSilenceOfItsPeer) {
     }
 }
 
-INSTANTIATE_TEST_SUITE_P(Wire, Path, testing::Values(Transport::rc, Transport::xrc, Transport::dc, Transport::srd));
+INSTANTIATE_TEST_SUITE_P(Wire, Path, testing::Values(TransportType::rc, TransportType::xrc, TransportType::dc, TransportType::srd));
 
 TEST(Wire, ConnectionsLeaveTheHopLimitToTheRoute) {
     Network& network = Network::get();
-    for (const Transport transport : {Transport::rc, Transport::uc, Transport::xrc, Transport::srd}) {
+    for (const TransportType transport : {TransportType::rc, TransportType::uc, TransportType::xrc, TransportType::srd}) {
         Pair pair(transport);
         network.reset({}, 0);
         pair.post(IBV_WR_RDMA_WRITE, 0, 0, 0, 8);
@@ -58,7 +61,7 @@ TEST(Wire, ConnectionsLeaveTheHopLimitToTheRoute) {
 
 TEST(Wire, RepeatedXrcReadIsHeldToTheDomainOfItsOwnQueue) {
     Network& network = Network::get();
-    Pair pair(Transport::xrc, usual);
+    Pair pair(TransportType::xrc, usual);
     network.reset({}, 0);
     network.set_tap([lost = false](std::span<const std::byte> bytes) mutable {
         return nic::roce::parse(bytes)->kind != nic::roce::Kind::read_response || std::exchange(lost, true);

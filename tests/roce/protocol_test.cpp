@@ -13,7 +13,7 @@
 #include "nic/links/roce/icrc.hpp"
 #include "simulation.hpp"
 #include "nic/links/roce/packet.hpp"
-#include "nic/links/roce/inlet.hpp"
+#include "nic/links/roce/rx_connection.hpp"
 #include <vector>
 #include <span>
 #include <array>
@@ -38,10 +38,10 @@ std::uint64_t word_at(const std::byte* place) {
     return word;
 }
 
-class Reliable : public testing::TestWithParam<Transport> {
+class Reliable : public testing::TestWithParam<TransportType> {
 protected:
     Network& network = Network::get();
-    const bool ordered = GetParam() != Transport::srd;
+    const bool ordered = GetParam() != TransportType::srd;
 };
 
 // Each request has a place of its own in both regions. Atomics all add to the last word.
@@ -206,7 +206,7 @@ TEST_P(Reliable, ManyConnectionsShareTheRoomOfOneSocket) {
     constexpr std::uint32_t length = 100'000;
     for (const ibv_wr_opcode opcode : {IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ}) {
         std::deque<Pair> pairs;
-        while (pairs.size() < 40) pairs.emplace_back(GetParam(), Terms{.timeout = 12, .retries = 0}, length);
+        while (pairs.size() < 40) pairs.emplace_back(GetParam(), PairOptions{.timeout = 12, .retries = 0}, length);
         network.reset({}, 0);
         std::size_t asked = 0;
         network.set_tap([&](std::span<const std::byte> bytes) {
@@ -229,8 +229,8 @@ TEST(Wire, ConnectionsThatGetNoAnswerStarveNoOther) {
     Network& network = Network::get();
     constexpr std::uint32_t length = 100'000;
     std::deque<Pair> dead;
-    while (dead.size() < 40) dead.emplace_back(Transport::rc, Terms{.timeout = 0}, length);
-    Pair live(Transport::rc, {.timeout = 12, .retries = 3});
+    while (dead.size() < 40) dead.emplace_back(TransportType::rc, PairOptions{.timeout = 0}, length);
+    Pair live(TransportType::rc, {.timeout = 12, .retries = 3});
     network.reset({}, 0);
     for (Pair& pair : dead) {
         ibv_qp_attr reset{.qp_state = IBV_QPS_RESET};
@@ -243,7 +243,7 @@ TEST(Wire, ConnectionsThatGetNoAnswerStarveNoOther) {
 }
 
 TEST(Wire, SrdGoesOnAfterItsPeerIsReset) {
-    Pair pair(Transport::srd);
+    Pair pair(TransportType::srd);
     Network::get().reset({}, 0);
     for (std::size_t count = 1; count <= 2; ++count) {
         pair.post_receive(count, 0, 100);
@@ -255,7 +255,7 @@ TEST(Wire, SrdGoesOnAfterItsPeerIsReset) {
 }
 
 TEST(Wire, SrdRefusalFromADestroyedPeerAcknowledgesNothing) {
-    Pair pair(Transport::srd);
+    Pair pair(TransportType::srd);
     Network::get().reset({.loss = 1}, 0);
     pair.post(IBV_WR_RDMA_WRITE, 0, 0, 0, 100);
     Network::get().reset({}, 0);
@@ -267,7 +267,7 @@ TEST(Wire, SrdRefusalFromADestroyedPeerAcknowledgesNothing) {
 
 TEST(Wire, ADeepQueueGivesUpOnASilentPeerAsSoonAsAShallowOne) {
     constexpr std::uint32_t count = 1000;
-    for (const Transport transport : {Transport::rc, Transport::dc, Transport::srd}) {
+    for (const TransportType transport : {TransportType::rc, TransportType::dc, TransportType::srd}) {
         Pair pair(transport, {.timeout = 17, .more_sends = count});  // 4.3 s, and SRD waits for 5.
         Network::get().reset({.loss = 1}, 0);
         for (std::uint32_t id = 0; id < count; ++id) pair.post(IBV_WR_RDMA_WRITE, id, 0, 0, 8);
@@ -280,11 +280,11 @@ TEST(Wire, ADeepQueueGivesUpOnASilentPeerAsSoonAsAShallowOne) {
     }
 }
 
-INSTANTIATE_TEST_SUITE_P(Wire, Reliable, testing::Values(Transport::rc, Transport::xrc, Transport::dc, Transport::srd));
+INSTANTIATE_TEST_SUITE_P(Wire, Reliable, testing::Values(TransportType::rc, TransportType::xrc, TransportType::dc, TransportType::srd));
 
 TEST(Wire, AWriteOfSeveralSegmentsReportsItsWholeLength) {
     constexpr std::uint32_t length = 2'500'000;
-    for (const Transport transport : {Transport::rc, Transport::dc, Transport::srd}) {
+    for (const TransportType transport : {TransportType::rc, TransportType::dc, TransportType::srd}) {
         Pair pair(transport);
         Network::get().reset({}, 0);
         fill(pair.near, 1);
@@ -298,7 +298,7 @@ TEST(Wire, AWriteOfSeveralSegmentsReportsItsWholeLength) {
 
 TEST(Wire, TheWindowBacksOffUnderLoss) {
     Network& network = Network::get();
-    Pair pair(Transport::rc);
+    Pair pair(TransportType::rc);
     network.reset({.loss = 0.05}, 4);
     pair.post(IBV_WR_RDMA_WRITE, 0, 0, 0, Pair::size);
     ASSERT_TRUE(pair.await(1));
@@ -308,7 +308,7 @@ TEST(Wire, TheWindowBacksOffUnderLoss) {
 
 TEST(Wire, UcLosesWholeMessagesAndDamagesNone) {
     Network& network = Network::get();
-    Pair pair(Transport::uc, {.psn = 0xffffff - 20});
+    Pair pair(TransportType::uc, {.psn = 0xffffff - 20});
     network.reset({.loss = 0.1}, 5);
     fill(pair.near, 5);
     for (std::uint32_t id = 0; id < Pair::depth; ++id) {
@@ -327,7 +327,7 @@ TEST(Wire, UcLosesWholeMessagesAndDamagesNone) {
 
 TEST(Wire, DropsAndCountsWhatItMustNotTake) {
     Network& network = Network::get();
-    Pair pair(Transport::rc);
+    Pair pair(TransportType::rc);
     network.reset({}, 0);
     const Bytes ones(8, std::byte{1});
     Packet write = pair.request(Kind::write, 0);
@@ -359,11 +359,11 @@ TEST(Wire, DropsAndCountsWhatItMustNotTake) {
 TEST(Wire, AnAcknowledgementOfWhatHasNotBeenSentIsDropped) {
     constexpr std::uint32_t packets = 200;  // More than the first window.
     Network& network = Network::get();
-    Pair pair(Transport::rc);
+    Pair pair(TransportType::rc);
     network.reset({.loss = 1}, 0);
     fill(pair.near, 1);
     pair.post(IBV_WR_RDMA_WRITE, 0, 0, 0, packets * 1024);
-    network.inject({.transport = Transport::rc,
+    network.inject({.transport = TransportType::rc,
                     .kind = Kind::acknowledge,
                     .syndrome = syndrome::accepted,
                     .destination = pair.sender->qp_num,
@@ -377,15 +377,15 @@ TEST(Wire, AnAcknowledgementOfWhatHasNotBeenSentIsDropped) {
 // The responder is then ahead of all that the requester sends at first, and says so.
 TEST(Wire, GoesOnAfterAStaleNotReady) {
     Network& network = Network::get();
-    Pair pair(Transport::rc);
+    Pair pair(TransportType::rc);
     network.reset({}, 0);
     network.set_tap([](std::span<const std::byte> bytes) { return parse(bytes)->is_request(); });
     pair.post(IBV_WR_RDMA_WRITE, 0, 0, 0, 30 * 1024);
     network.run(10 * millisecond);  // The window shrinks.
     network.reset({}, 0);
-    network.inject({.transport = Transport::rc,
+    network.inject({.transport = TransportType::rc,
                     .kind = Kind::acknowledge,
-                    .syndrome = syndrome::of({nic::Outcome::not_ready, 1}),
+                    .syndrome = syndrome::of({nic::Syndrome::rnr_nak, 1}),
                     .destination = pair.sender->qp_num});
     while (Network::counters().sent == 0) std::this_thread::yield();  // The wait is in real time.
     ASSERT_TRUE(pair.await(1));
@@ -396,7 +396,7 @@ TEST(Wire, LongEfaDatagramsArriveWholeOrNotAtAll) {
     constexpr std::uint32_t length = 8888;
     constexpr std::size_t place = 9000;
     Network& network = Network::get();
-    Pair pair(Transport::ud, {.on_efa = true});
+    Pair pair(TransportType::ud, {.on_efa = true});
     network.reset({.loss = 0.1, .duplication = 0.1, .delay = 0.05}, 6);
     fill(pair.near, 6);
     for (std::uint32_t id = 0; id < Pair::depth; ++id) {
@@ -414,11 +414,11 @@ TEST(Wire, LongEfaDatagramsArriveWholeOrNotAtAll) {
 
 TEST(Wire, UnfinishedEfaDatagramsAreBounded) {
     Network& network = Network::get();
-    const Pair pair(Transport::ud, {.on_efa = true});
+    const Pair pair(TransportType::ud, {.on_efa = true});
     network.reset({}, 0);
     const Bytes payload(4096);
     Packet part = pair.request(Kind::send, 0);
-    part.transport = Transport::srd;
+    part.transport = TransportType::srd;
     part.is_datagram_part = true;
     part.length = payload.size();
     part.payload = payload.data();
@@ -462,7 +462,7 @@ protected:
     }
 
     Network& network = Network::get();
-    const Pair starts_the_link{Transport::ud, {}, 4096};
+    const Pair starts_the_link{TransportType::ud, {}, 4096};
     rdma_event_channel* channel = rdma_create_event_channel();
     std::vector<rdma_cm_id*> ids{nullptr};
 };
@@ -514,7 +514,7 @@ TEST_F(Listening, HalfOpenConnectionsAreBounded) {
 
 TEST(Wire, ADuplicateReadIsHeldToItsKey) {
     Network& network = Network::get();
-    Pair pair(Transport::rc);
+    Pair pair(TransportType::rc);
     network.reset({}, 0);
     int responses = 0;
     network.set_tap([&](std::span<const std::byte> bytes) {
@@ -582,7 +582,7 @@ TEST(Wire, SurvivesSeededMutations) {
         }
     }
     // The targets abort on a broken promise. What is left to show is that the link still works.
-    Pair pair(Transport::rc);
+    Pair pair(TransportType::rc);
     pair.post(IBV_WR_RDMA_READ, 0, 0, 0, 5000);
     ASSERT_TRUE(pair.await(1));
     EXPECT_EQ(pair.sent[0].status, IBV_WC_SUCCESS);

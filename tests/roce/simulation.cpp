@@ -88,7 +88,7 @@ void Network::set_tap(std::function<bool(std::span<const std::byte>)> tap) {
 
 void Network::send(std::span<const Burst> bursts) noexcept {
     for (const Burst& burst : bursts) {
-        last_hop_limit_ = burst.ends.hop_limit;
+        last_hop_limit_ = burst.addresses.hop_limit;
         for (std::size_t at = 0; at < burst.bytes.size(); at += burst.packet_size) {
             const auto packet =
                 burst.bytes.subspan(at, std::min<std::size_t>(burst.packet_size, burst.bytes.size() - at) - icrc_size);
@@ -138,7 +138,7 @@ void Network::inject(const Packet& packet, const ibv_gid& from) {
 }
 
 void Network::inject_management(std::span<const std::byte> datagram) {
-    inject({.transport = Transport::ud,
+    inject({.transport = TransportType::ud,
             .kind = Kind::send,
             .destination = management_qpn,
             .source = management_qpn,
@@ -158,30 +158,30 @@ std::unique_ptr<Medium::Mailbox> Network::open_mailbox(std::string_view name) {
     return std::make_unique<Mailbox>();
 }
 
-bool Network::forward(std::string_view name, const Ends& ends, std::span<const std::byte> bytes) noexcept {
-    if (mailboxes_.contains(name)) client_->on_forwarded(ends, bytes);
+bool Network::forward(std::string_view name, const Addresses& addresses, std::span<const std::byte> bytes) noexcept {
+    if (mailboxes_.contains(name)) client_->on_forwarded(addresses, bytes);
     return mailboxes_.contains(name);
 }
 
-Pair::Pair(Transport transport, const Terms& terms, std::size_t region_size)
+Pair::Pair(TransportType transport, const PairOptions& options, std::size_t region_size)
     : near(region_size),
       transport_(transport),
       far_(region_size + 2 * guard_size, guard),
-      context_(context_for(transport == Transport::srd || terms.on_efa)),
+      context_(context_for(transport == TransportType::srd || options.on_efa)),
       domain_(made(ibv_alloc_pd(context_))),
-      completions_(made(ibv_create_cq(context_, static_cast<int>(4 * depth + terms.more_sends), nullptr, nullptr, 0))),
+      completions_(made(ibv_create_cq(context_, static_cast<int>(4 * depth + options.more_sends), nullptr, nullptr, 0))),
       near_region_(made(ibv_reg_mr(domain_, near.data(), near.size(), IBV_ACCESS_LOCAL_WRITE))) {
     std::ranges::fill(far(), std::byte{});
-    const int atomics = transport == Transport::srd || terms.on_efa ? 0 : IBV_ACCESS_REMOTE_ATOMIC;
+    const int atomics = transport == TransportType::srd || options.on_efa ? 0 : IBV_ACCESS_REMOTE_ATOMIC;
     far_region_ = made(ibv_reg_mr(domain_, far().data(), near.size(),
                                   IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics));
     ibv_ah_attr address = far_address();
     address_ = made(ibv_create_ah(domain_, &address));
-    if (transport == Transport::xrc) {
+    if (transport == TransportType::xrc) {
         ibv_xrcd_init_attr wanted{IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, -1, O_CREAT};
         xrc_domain_ = made(ibv_open_xrcd(context_, &wanted));
     }
-    if (transport == Transport::xrc || transport == Transport::dc) {
+    if (transport == TransportType::xrc || transport == TransportType::dc) {
         ibv_srq_init_attr_ex wanted{
             .attr = {depth, 1},
             .comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ,
@@ -192,10 +192,10 @@ Pair::Pair(Transport transport, const Terms& terms, std::size_t region_size)
         shared_queue_ = made(ibv_create_srq_ex(context_, &wanted));
         done(ibv_get_srq_num(shared_queue_, &shared_queue_number_));
     }
-    sender = create(true, terms);
-    receiver = create(false, terms);
-    connect(receiver, sender, terms);
-    connect(sender, receiver, terms);
+    sender = create(true, options);
+    receiver = create(false, options);
+    connect(receiver, sender, options);
+    connect(sender, receiver, options);
 }
 
 Pair::~Pair() {
@@ -235,10 +235,10 @@ void Pair::post_foreign_read(std::uint64_t id) {
     done(ibv_post_send(sender, &read, &refused));
 }
 
-ibv_qp* Pair::create(bool sends, const Terms& terms) {
+ibv_qp* Pair::create(bool sends, const PairOptions& options) {
     ibv_qp_init_attr_ex wanted{.send_cq = completions_,
                                .recv_cq = completions_,
-                               .cap = {depth + terms.more_sends, depth, 1, 1},
+                               .cap = {depth + options.more_sends, depth, 1, 1},
                                .qp_type = IBV_QPT_DRIVER,
                                .sq_sig_all = 1,
                                .comp_mask = IBV_QP_INIT_ATTR_PD,
@@ -247,49 +247,49 @@ ibv_qp* Pair::create(bool sends, const Terms& terms) {
     if (sends) wanted.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
     wanted.send_ops_flags = IBV_QP_EX_WITH_SEND_WITH_IMM;
     switch (transport_) {
-        case Transport::srd: {
+        case TransportType::srd: {
             wanted.send_ops_flags |=
                 IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM | IBV_QP_EX_WITH_RDMA_READ;
             efadv_qp_init_attr extras{};
             return made(efadv_create_qp_ex(context_, &wanted, &extras, sizeof extras));
         }
-        case Transport::dc: {
+        case TransportType::dc: {
             wanted.srq = shared_queue_;
             mlx5dv_qp_init_attr extras{
                 MLX5DV_QP_INIT_ATTR_MASK_DC, 0, {sends ? MLX5DV_DCTYPE_DCI : MLX5DV_DCTYPE_DCT, {access_key}}};
             return made(mlx5dv_create_qp(context_, &wanted, &extras));
         }
-        case Transport::xrc:
+        case TransportType::xrc:
             wanted.qp_type = sends ? IBV_QPT_XRC_SEND : IBV_QPT_XRC_RECV;
             wanted.comp_mask |= IBV_QP_INIT_ATTR_XRCD;
             break;
         default:
-            wanted.qp_type = transport_ == Transport::rc   ? IBV_QPT_RC
-                             : transport_ == Transport::uc ? IBV_QPT_UC
+            wanted.qp_type = transport_ == TransportType::rc   ? IBV_QPT_RC
+                             : transport_ == TransportType::uc ? IBV_QPT_UC
                                                            : IBV_QPT_UD;
     }
     return made(ibv_create_qp_ex(context_, &wanted));
 }
 
-void Pair::connect(ibv_qp* qp, const ibv_qp* peer, const Terms& terms) const {
+void Pair::connect(ibv_qp* qp, const ibv_qp* peer, const PairOptions& options) const {
     constexpr int retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
     constexpr int path = IBV_QP_AV | IBV_QP_PATH_MTU;
     constexpr int connection = path | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
     std::array<int, 3> masks{IBV_QP_ACCESS_FLAGS, connection | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
                              retries};
-    if (transport_ == Transport::uc) masks = {IBV_QP_ACCESS_FLAGS, connection, 0};
-    if (transport_ == Transport::ud || transport_ == Transport::srd)
-        masks = {IBV_QP_QKEY, 0, transport_ == Transport::srd ? IBV_QP_RNR_RETRY : 0};
-    if (transport_ == Transport::dc && qp == sender) masks = {0, path, retries};
-    if (transport_ == Transport::dc && qp == receiver) masks[1] = path | IBV_QP_MIN_RNR_TIMER;
+    if (transport_ == TransportType::uc) masks = {IBV_QP_ACCESS_FLAGS, connection, 0};
+    if (transport_ == TransportType::ud || transport_ == TransportType::srd)
+        masks = {IBV_QP_QKEY, 0, transport_ == TransportType::srd ? IBV_QP_RNR_RETRY : 0};
+    if (transport_ == TransportType::dc && qp == sender) masks = {0, path, retries};
+    if (transport_ == TransportType::dc && qp == receiver) masks[1] = path | IBV_QP_MIN_RNR_TIMER;
     masks[0] |= IBV_QP_PKEY_INDEX | IBV_QP_PORT;
     masks[2] |= IBV_QP_SQ_PSN;
 
     ibv_qp_attr attributes{
-        .path_mtu = terms.mtu,
+        .path_mtu = options.mtu,
         .qkey = access_key,
-        .rq_psn = terms.psn,
-        .sq_psn = terms.psn,
+        .rq_psn = options.psn,
+        .sq_psn = options.psn,
         .dest_qp_num = peer->qp_num,
         .qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC,
         .ah_attr = far_address(),
@@ -297,9 +297,9 @@ void Pair::connect(ibv_qp* qp, const ibv_qp* peer, const Terms& terms) const {
         .max_dest_rd_atomic = 4,
         .min_rnr_timer = 1,
         .port_num = 1,
-        .timeout = terms.timeout,
-        .retry_cnt = terms.retries,
-        .rnr_retry = terms.rnr_retries};
+        .timeout = options.timeout,
+        .retry_cnt = options.retries,
+        .rnr_retry = options.rnr_retries};
     for (int step = 0; step < (qp == sender ? 3 : 2); ++step) {
         attributes.qp_state = static_cast<ibv_qp_state>(IBV_QPS_INIT + step);
         done(ibv_modify_qp(qp, &attributes, IBV_QP_STATE | masks.at(step)));
@@ -320,10 +320,10 @@ void Pair::post(ibv_wr_opcode opcode, std::uint64_t id, std::size_t from, std::s
         default: ibv_wr_send_imm(qp, id);
     }
     ibv_wr_set_sge(qp, near_region_->lkey, nic::address_of(near.data() + from), length);
-    if (transport_ == Transport::xrc) ibv_wr_set_xrc_srqn(qp, shared_queue_number_);
-    if (transport_ == Transport::dc)
+    if (transport_ == TransportType::xrc) ibv_wr_set_xrc_srqn(qp, shared_queue_number_);
+    if (transport_ == TransportType::dc)
         mlx5dv_wr_set_dc_addr(mlx5dv_qp_ex_from_ibv_qp_ex(qp), address_, receiver->qp_num, access_key);
-    if (transport_ >= Transport::srd) ibv_wr_set_ud_addr(qp, address_, receiver->qp_num, access_key);
+    if (transport_ >= TransportType::srd) ibv_wr_set_ud_addr(qp, address_, receiver->qp_num, access_key);
     done(ibv_wr_complete(qp));
 }
 

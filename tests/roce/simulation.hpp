@@ -24,7 +24,7 @@
 namespace anyverbs::simulation {
 
 using Bytes = std::vector<std::byte>;
-using nic::Transport;
+using nic::TransportType;
 
 inline constexpr std::uint64_t millisecond = 1'000'000;
 inline constexpr std::uint64_t socket_room = 256 << 10;
@@ -39,7 +39,7 @@ struct Weather {
 
 class Network final : public nic::roce::Medium {
 public:
-    // Starts the engine on first use, with an mlx5 and an EFA device.
+    // Starts the NIC on first use, with an mlx5 and an EFA device.
     static Network& get();
     static ibv_gid far_host();
 
@@ -67,7 +67,7 @@ public:
 private:
     void serve(Client& client) override { client_ = &client; }
     void set_alarm(std::uint64_t time) noexcept override { alarm_ = time; }
-    [[nodiscard]] std::uint16_t source_port(const nic::roce::Ends& /*ends*/) const noexcept override { return 0xc123; }
+    [[nodiscard]] std::uint16_t source_port(const nic::roce::Addresses& /*addresses*/) const noexcept override { return 0xc123; }
     [[nodiscard]] std::uint32_t most_in_burst() const noexcept override { return 64; }
     [[nodiscard]] std::uint64_t room() const noexcept override { return socket_room; }
     void send(std::span<const nic::roce::Burst> bursts) noexcept override;
@@ -77,7 +77,7 @@ private:
     void join(const ibv_gid& /*group*/) override {}
     void leave(const ibv_gid& /*group*/) noexcept override {}
     std::unique_ptr<Mailbox> open_mailbox(std::string_view name) override;
-    bool forward(std::string_view name, const nic::roce::Ends& ends,
+    bool forward(std::string_view name, const nic::roce::Addresses& addresses,
                  std::span<const std::byte> bytes) noexcept override;
 
     bool happens(double chance) { return std::uniform_real_distribution()(random_) < chance; }
@@ -93,7 +93,7 @@ private:
     std::set<std::string, std::less<>> mailboxes_;
 };
 
-struct Terms {
+struct PairOptions {
     ibv_mtu mtu = IBV_MTU_1024;
     std::uint32_t psn = 0;
     std::uint8_t timeout = 20;
@@ -111,7 +111,7 @@ public:
     static constexpr std::uint32_t access_key = 0x1234;
     static constexpr std::byte guard{0xa5};
 
-    explicit Pair(Transport transport, const Terms& terms = {}, std::size_t region_size = size);
+    explicit Pair(TransportType transport, const PairOptions& options = {}, std::size_t region_size = size);
     Pair(const Pair&) = delete;
     Pair& operator=(const Pair&) = delete;
     ~Pair();
@@ -142,10 +142,10 @@ public:
 private:
     static constexpr std::size_t guard_size = 4096;
 
-    ibv_qp* create(bool sends, const Terms& terms);
-    void connect(ibv_qp* qp, const ibv_qp* peer, const Terms& terms) const;
+    ibv_qp* create(bool sends, const PairOptions& options);
+    void connect(ibv_qp* qp, const ibv_qp* peer, const PairOptions& options) const;
 
-    Transport transport_;
+    TransportType transport_;
     Bytes far_;
     ibv_context* context_;
     ibv_pd* domain_;

@@ -7,7 +7,7 @@ using namespace anyverbs;
 using namespace anyverbs::abi;
 using namespace anyverbs::abi::rdmacm;
 using nic::cm::Id;
-using nic::cm::Status;
+using nic::cm::MessageStatus;
 
 namespace {
 
@@ -45,7 +45,7 @@ rdma_conn_param settle(Handle& handle, const rdma_conn_param* wanted, std::uint8
     return result;
 }
 
-int reject(const char* call, rdma_cm_id* id, const void* private_data, std::uint8_t length, Status reason) {
+int reject(const char* call, rdma_cm_id* id, const void* private_data, std::uint8_t length, MessageStatus reason) {
     return returning_minus_one(
         call, [&] { Handle::from(id).locked([&](Id& inner) { inner.reject(private_data, length, reason); }); });
 }
@@ -124,11 +124,11 @@ int rdma_accept(rdma_cm_id* id, rdma_conn_param* conn_param) {
 }
 
 int rdma_reject(rdma_cm_id* id, const void* private_data, std::uint8_t private_data_len) {
-    return reject(__func__, id, private_data, private_data_len, Status::rejected);
+    return reject(__func__, id, private_data, private_data_len, MessageStatus::rejected);
 }
 
 int rdma_reject_ece(rdma_cm_id* id, const void* private_data, std::uint8_t private_data_len) {
-    return reject(__func__, id, private_data, private_data_len, Status::vendor_option);
+    return reject(__func__, id, private_data, private_data_len, MessageStatus::vendor_option);
 }
 
 int rdma_establish(rdma_cm_id* id) {

@@ -46,7 +46,7 @@ void Handle::move_to(rdma_event_channel* target) {
 }
 
 void Handle::publish() {
-    const nic::cm::Route known = locked([](const Id& id) { return id.route(); });
+    const nic::cm::ResolvedRoute known = locked([](const Id& id) { return id.route(); });
     known.source.store(route.addr.src_storage);
     known.destination.store(route.addr.dst_storage);
     if (known.device == nullptr) return;

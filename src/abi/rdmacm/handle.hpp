@@ -1,5 +1,5 @@
 // An rdma_cm_id as the program holds it, and the steps that several entry points share.
-// Call all of this without the engine's lock.
+// Call all of this without the control lock.
 #pragma once
 
 #include <rdma/rdma_cma.h>
@@ -29,7 +29,7 @@ struct Handle : rdma_cm_id {
     ~Handle();
     static Handle& from(rdma_cm_id* id) { return *static_cast<Handle*>(given(id, "id")); }
 
-    // Runs `step` on the manager's id, under the engine's lock.
+    // Runs `step` on the manager's id, under the control lock.
     template <class Step>
     auto locked(Step step) {
         const nic::Guard guard(library.lock);
@@ -55,7 +55,7 @@ struct Handle : rdma_cm_id {
     bool connect_failed = false;  // The program has had CONNECT_ERROR, and hears no more of this connection.
     ibv_sa_path_rec path{};
     std::optional<ibv_qp_init_attr> request_queue_pair;  // For the ids that a passive endpoint hands out.
-    AddressInfo resolved;                                // Guarded by the engine's lock.
+    AddressInfo resolved;                                // Guarded by the control lock.
 };
 
 // A cancellation point.

@@ -18,19 +18,19 @@ Library& Library::obtain() {
 }
 
 Library::Library(nic::Nic& own) : lock(own.core.control), manager(own.connections), devices_(own.core.devices.size()) {
-    // Registered after the engine's handlers, so ours takes its mutex first, and runs last in the child.
+    // Registered after the NIC's handlers, so ours takes its mutex first, and runs last in the child.
     static Library* self = nullptr;
     self = this;
     const int result =
-        pthread_atfork([] { self->opening_.lock(); }, [] { self->opening_.unlock(); }, [] { self->leave_parent(); });
+        pthread_atfork([] { self->opening_.lock(); }, [] { self->opening_.unlock(); }, [] { self->after_fork_child(); });
     if (result != 0) nic::refuse(result, "a fork handler could not be registered");
 }
 
-void Library::leave_parent() noexcept {
+void Library::after_fork_child() noexcept {
     for (OpenDevice& device : devices_) device.xrcd = nullptr;
     opening_.unlock();
     const nic::Guard guard(lock);
-    manager.leave_parent();
+    manager.after_fork_child();
     for (const auto& [handle, channel] : channels_) channel->events.renew_after_fork();
 }
 

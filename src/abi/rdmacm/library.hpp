@@ -10,7 +10,7 @@
 #include <mutex>
 #include <vector>
 
-#include "nic/cm/channel.hpp"
+#include "nic/cm/event_channel.hpp"
 #include "nic/cm/manager.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/domains.hpp"
@@ -20,13 +20,13 @@ namespace anyverbs::abi::rdmacm {
 
 struct EventChannel : rdma_event_channel {
     EventChannel() : rdma_event_channel{} { fd = events.fd(); }
-    nic::cm::Channel events;
+    nic::cm::EventChannel events;
 };
 
-// Call all of this without the engine's lock.
+// Call all of this without the control lock.
 class Library {
 public:
-    // Made on first use and never destroyed, like the engine.
+    // Made on first use and never destroyed, like the NIC.
     static Library& obtain();
 
     rdma_event_channel* create_channel();
@@ -52,10 +52,10 @@ private:
     };
 
     explicit Library(nic::Nic& own);
-    void leave_parent() noexcept;
+    void after_fork_child() noexcept;
 
     std::map<rdma_event_channel*, std::shared_ptr<EventChannel>> channels_;  // Guarded by `lock`.
-    std::mutex opening_;  // Guards `devices_`. Taken before the engine's locks.
+    std::mutex opening_;  // Guards `devices_`. Taken before the core's locks.
     std::vector<OpenDevice> devices_;
 };
 

@@ -29,7 +29,7 @@ ibv_qp* make_standard(nic::Context& context, const ibv_qp_init_attr_ex& wanted, 
 ibv_srq* make_shared_queue(nic::Context& context, const ibv_srq_init_attr_ex& wanted, ibv_srq_attr& granted) {
     auto& queue = make<SharedReceiveQueue>(context, wanted);
     granted.max_wr = queue.receives().depth();
-    granted.max_sge = queue.receives().max_entries();
+    granted.max_sge = queue.receives().max_sge();
     return &queue.handle;
 }
 

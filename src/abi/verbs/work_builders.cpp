@@ -80,15 +80,15 @@ void install_work_builders(nic::QueuePair& queue_pair) noexcept {
         addressed_request(batch_of(qp)).qp_type.xrc.remote_srqn = number;
     };
     slots.wr_set_inline_data = set_inline_data;
-    slots.wr_set_inline_data_list = [](ibv_qp_ex* qp, std::size_t count, const ibv_data_buf* pieces) {
-        batch_of(qp).set_inline({pieces, count});
+    slots.wr_set_inline_data_list = [](ibv_qp_ex* qp, std::size_t count, const ibv_data_buf* iov) {
+        batch_of(qp).set_inline({iov, count});
     };
     slots.wr_set_sge = [](ibv_qp_ex* qp, uint32_t lkey, uint64_t address, uint32_t length) {
-        const ibv_sge entry{address, length, lkey};
-        batch_of(qp).set_entries({&entry, 1});
+        const ibv_sge sge{address, length, lkey};
+        batch_of(qp).set_sges({&sge, 1});
     };
-    slots.wr_set_sge_list = [](ibv_qp_ex* qp, std::size_t count, const ibv_sge* entries) {
-        batch_of(qp).set_entries({entries, count});
+    slots.wr_set_sge_list = [](ibv_qp_ex* qp, std::size_t count, const ibv_sge* sges) {
+        batch_of(qp).set_sges({sges, count});
     };
     install_checks(slots);
 }

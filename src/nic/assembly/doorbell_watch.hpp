@@ -1,5 +1,5 @@
 // How the NIC thread waits while there are doorbells: it spins soon after work if it has a core to itself, and
-// otherwise naps, for longer the longer they have been quiet. For that thread alone, without the engine's lock.
+// otherwise naps, for longer the longer they have been quiet. For that thread alone, without the control lock.
 #pragma once
 
 #include <cstdint>

@@ -106,7 +106,7 @@ Nic::Nic(settings::Settings chosen) : core(*this, std::move(chosen)), connection
             instance->forking_.reset();
             instance->lifecycle_.unlock();
         },
-        [] { instance->leave_parent(); });
+        [] { instance->after_fork_child(); });
     std::atexit([] { instance->finish_at_exit(); });
     guest::move_in();
 }
@@ -193,7 +193,7 @@ void Nic::start() {
     if (core.is_started()) return;
     const Exclusive all(core);
     try {
-        locks::BiasedLock::enable_favours();
+        locks::BiasedLock::enable_bias();
         install_fault_guard();
         core.reactor.open();
         node_ = std::make_unique<shm::Node>(core, core.settings.net ? open_wire() : shm::NodeChoice{});
@@ -263,21 +263,21 @@ void Nic::finish_at_exit() noexcept {
 
 // The child keeps its contexts, domains, regions and completion queues. Queue pairs, the links and the thread stay with
 // the parent, and the child gets its own when it makes a queue pair.
-void Nic::leave_parent() noexcept {
+void Nic::after_fork_child() noexcept {
     core.workers.forget_other_threads();
     adopt_process();
     forget_thread_id();
-    thread_.leave_parent();
-    registry.pins.leave_parent();
+    thread_.after_fork_child();
+    registry.pins.after_fork_child();
     if (drop_badge()) wear_badge();
     stop();
     registry.pins.find_uninherited([](Pin& pin) { instance->core.keys.displace(pin); });
-    for (Context* context = registry.contexts.first(); context != nullptr; context = registry.contexts.after(*context)) context->leave_parent();
+    for (Context* context = registry.contexts.first(); context != nullptr; context = registry.contexts.after(*context)) context->after_fork_child();
     core.groups.clear();
-    core.shared_files.leave_parent();
+    core.shared_files.after_fork_child();
     core.clear_counters();
     registry.queue_pairs_made = 0;
-    if (Inspector* inspector = Inspector::if_any()) inspector->leave_parent();
+    if (Inspector* inspector = Inspector::if_any()) inspector->after_fork_child();
     forking_.reset();
     lifecycle_.unlock();
 }

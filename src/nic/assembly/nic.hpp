@@ -53,7 +53,7 @@ private:
     std::unique_ptr<cm::Transport> make_cm_transport(cm::Receiver& receiver);
     void stop() noexcept;
     void report_counters() noexcept;
-    void leave_parent() noexcept;
+    void after_fork_child() noexcept;
     void finish_at_exit() noexcept;
 
     static inline Nic* instance = nullptr;

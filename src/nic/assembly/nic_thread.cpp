@@ -143,8 +143,8 @@ void NicThread::run() noexcept {
 
 int NicThread::visit(Worker& worker, bool is_wanted, DoorbellWatch& watch) noexcept {
     const bool program_polled = worker.take_polled();
-    // Taking the lock here would end the polling thread's favour, a thousand times a second.
-    if (!is_wanted && program_polled && worker.attention() == Attention::polled)
+    // Taking the lock here would revoke the polling thread's bias, a thousand times a second.
+    if (!is_wanted && program_polled && worker.poll_state() == PollState::polled)
         return worker.has_alarm.load(std::memory_order_relaxed) ? slow_tick_ms : tick_ms;
     const Guard guard(worker);
     return turn(worker, program_polled, watch);
@@ -155,7 +155,7 @@ int NicThread::turn(Worker& worker, bool program_polled, DoorbellWatch& watch) n
     worker.has_alarm.store(false, std::memory_order_relaxed);
     const bool has_sleepers = worker.has_sleepers();
     const bool program_serves = program_polled && !has_sleepers;
-    worker.set_attention(program_serves ? Attention::polled : Attention::awake);
+    worker.set_poll_state(program_serves ? PollState::polled : PollState::awake);
     worker.program_waits = program_polled || has_sleepers;
     const bool rung = worker.index == 0 && core_.doorbells.attend();
     worker.timers.run_due();
@@ -166,7 +166,7 @@ int NicThread::turn(Worker& worker, bool program_polled, DoorbellWatch& watch) n
         return tick_ms;
     }
     if (visits.keep_lingering(busy)) return 0;
-    worker.set_attention(Attention::asleep);
+    worker.set_poll_state(PollState::asleep);
     if (worker.progress()) return 0;
     // A peer that saw `polled` made no fence, so its work may have been invisible just now.
     return std::exchange(visits.owes_tick, false) ? tick_ms : long_sleep_ms;

@@ -20,7 +20,7 @@ public:
     // These two without a lock. The second does something only if the caller is a real-time thread.
     void stop() noexcept;
     void outrank_caller() noexcept;
-    void leave_parent() noexcept { id_ = 0; }
+    void after_fork_child() noexcept { id_ = 0; }
 
 private:
     // What the thread keeps about a worker.

@@ -24,7 +24,7 @@ public:
     // These two take no lock, and allocate nothing.
     static bool is_ours(unsigned number) noexcept;
     static std::optional<unsigned> first_of_ours(unsigned first, unsigned last) noexcept;
-    // Under the engine's lock. Whoever has the descriptor `from` gets `to`, which is a duplicate, instead.
+    // Under the control lock. Whoever has the descriptor `from` gets `to`, which is a duplicate, instead.
     static void renumber(int from, int to) noexcept;
 
 private:

@@ -73,7 +73,7 @@ public:
         }
     }
 
-    void leave_parent() noexcept {
+    void after_fork_child() noexcept {
         new (&mutex_) std::mutex;
         used_ = 0;
     }
@@ -119,7 +119,7 @@ void print_line(fmt::string_view text, fmt::format_args arguments) noexcept {
 }
 
 void enable_explanations(Explain wanted) noexcept {
-    [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, [] { repeats.leave_parent(); });
+    [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, [] { repeats.after_fork_child(); });
     level = wanted;
 }
 

@@ -12,7 +12,7 @@
 
 namespace anyverbs::nic {
 
-// Once, without the engine's lock.
+// Once, without the control lock.
 void prepare_fault_guard() noexcept;
 void install_fault_guard() noexcept;
 // A LibcHook. From then on the program sets and reads only the handler that we pass faults on to.

@@ -13,7 +13,7 @@
 
 #include "nic/base/refusal.hpp"
 
-// The calls that libc makes cancellation points go through syscall() here: our callers hold the engine's lock.
+// The calls that libc makes cancellation points go through syscall() here: our callers hold the control lock.
 
 namespace anyverbs::nic {
 namespace {

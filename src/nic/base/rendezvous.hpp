@@ -18,7 +18,7 @@ namespace anyverbs::nic {
 // The effective user at the first call. A device stays usable after setuid, so a process counts as that user's as well
 // as the present one's.
 uid_t first_user() noexcept;
-// Root's proof that it has been root, for peers that it meets after setuid. These two need the engine's lock.
+// Root's proof that it has been root, for peers that it meets after setuid. These two need the control lock.
 void wear_badge() noexcept;
 // False if it had none.
 bool drop_badge() noexcept;

@@ -25,7 +25,7 @@ constexpr std::uint64_t time_wait_ns = 4096ULL << 17;  // A packet's lifetime, t
 // programs rely on it. Here the scheduler decides, so a request looks for its listener for 255 ms in all.
 constexpr std::uint64_t first_look_ns = 1'000'000;
 constexpr unsigned max_looks = 8;
-constexpr std::uint64_t patience_with_port_ns = 1'000'000'000;
+constexpr std::uint64_t listen_timeout_ns = 1'000'000'000;
 
 void check_private_data(MessageKind kind, const void* data, std::uint8_t length) {
     if (data != nullptr && length > private_data_room(kind)) {
@@ -46,7 +46,7 @@ ibv_qp_type counterpart(ibv_qp_type type) noexcept {
 
 }  // namespace
 
-Message Id::make_message(MessageKind kind, Status status) const noexcept {
+Message Id::make_message(MessageKind kind, MessageStatus status) const noexcept {
     return {.kind = kind, .status = status, .sender = number_, .receiver = remote_number_};
 }
 
@@ -99,18 +99,18 @@ void Id::connect(const rdma_conn_param& parameters) {
     retry_count_ = request.offer.retry_count;
     request_ = std::make_unique<Message>(request);
     manager_.core.host.start();
-    if (!is_doomed()) send_request(nullptr);
+    if (!has_injected_fault()) send_request(nullptr);
 }
 
 // True if the request will not be sent, and the timer will give its answer.
-bool Id::is_doomed() {
+bool Id::has_injected_fault() {
     Hooks* hooks = manager_.core.hooks();
     if (hooks == nullptr) return false;
     const settings::FaultRule* rule = hooks->on_connection("rdma_connect", device());
     if (rule == nullptr && device().condition() == Condition::active) return false;
-    doom_ = rule != nullptr && rule->action == settings::FaultAction::reject ? Doom::rejection : Doom::timeout;
+    injected_fault_ = rule != nullptr && rule->action == settings::FaultAction::reject ? InjectedFault::rejection : InjectedFault::timeout;
     state_ = State::request_sent;
-    timer_.start(rule == nullptr ? patience_with_port_ns : std::max(rule->value, first_look_ns));
+    timer_.start(rule == nullptr ? listen_timeout_ns : std::max(rule->value, first_look_ns));
     return true;
 }
 
@@ -129,19 +129,19 @@ void Id::send_request(const Peer* outdated) {
     } else if (looks_ < max_looks) {
         timer_.start(first_look_ns << looks_++);
     } else {
-        request_failed(refusal_of(*request_, Status::no_listener));
+        request_failed(refusal_of(*request_, MessageStatus::no_listener));
     }
 }
 
 void Id::timer_expired() {
-    const Doom doom = std::exchange(doom_, Doom::none);
-    if (doom == Doom::none) {
+    const InjectedFault doom = std::exchange(injected_fault_, InjectedFault::none);
+    if (doom == InjectedFault::none) {
         if (!ask_again()) post(RDMA_CM_EVENT_TIMEWAIT_EXIT);
         return;
     }
     explain("a fault rule has the request to {} {}", route_.destination.text(),
-            doom == Doom::rejection ? "rejected" : "time out");
-    if (doom == Doom::rejection) return request_failed(refusal_of(*request_, Status::rejected));
+            doom == InjectedFault::rejection ? "rejected" : "time out");
+    if (doom == InjectedFault::rejection) return request_failed(refusal_of(*request_, MessageStatus::rejected));
     finish();
     post(RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
 }
@@ -160,7 +160,7 @@ bool Id::ask_again() {
 }
 
 void Id::request_failed(const Message& answer) {
-    if (answer.status == Status::no_listener || answer.status == Status::datagram_no_listener) {
+    if (answer.status == MessageStatus::no_listener || answer.status == MessageStatus::datagram_no_listener) {
         explain("nobody listens on {} in port space {:#x} of fabric \"{}\"", route_.destination.text(),
                 static_cast<unsigned>(space_), manager_.core.settings.fabric);
     }
@@ -178,26 +178,26 @@ void Id::take_request(const std::shared_ptr<Peer>& peer, const Message& request)
             "the request from {} is for a port that the listener is not on: give both sides the same --nic and "
             "--link",
             request.source.text());
-        peer->send(refusal_of(request, Status::invalid_gid));
+        peer->send(refusal_of(request, MessageStatus::invalid_gid));
         return;
     }
     if (request.kind == MessageKind::request && (request.path.mtu < IBV_MTU_256 || request.path.mtu > target->mtu())) {
         explain("the request from {} is for an MTU of {}, and this port allows {}: give both interfaces the same MTU",
                 request.source.text(), bytes_of(request.path.mtu), bytes_of(target->mtu()));
-        peer->send(refusal_of(request, Status::invalid_mtu));
+        peer->send(refusal_of(request, MessageStatus::invalid_mtu));
         return;
     }
     if (counterpart(request.qp_type) != qp_type_) {
         explain("the request from {} has queue pair type {}, which cannot connect to the listener's type {}",
                 request.source.text(), static_cast<int>(request.qp_type), static_cast<int>(qp_type_));
-        peer->send(refusal_of(request, Status::rejected));
+        peer->send(refusal_of(request, MessageStatus::rejected));
         return;
     }
     if (Hooks* hooks = manager_.core.hooks();
         hooks != nullptr &&
         (hooks->on_connection("rdma_listen", *target) != nullptr || target->condition() != Condition::active)) {
         explain("a fault rule turns away the request from {}", request.source.text());
-        peer->send(refusal_of(request, target->condition() == Condition::active ? Status::rejected : Status::unheard));
+        peer->send(refusal_of(request, target->condition() == Condition::active ? MessageStatus::rejected : MessageStatus::unheard));
         return;
     }
 
@@ -239,11 +239,11 @@ void Id::accept(const rdma_conn_param& parameters) {
     if (is_datagram()) finish();
 }
 
-void Id::reject(const void* private_data, std::uint8_t length, Status reason) {
+void Id::reject(const void* private_data, std::uint8_t length, MessageStatus reason) {
     require(is_datagram() ? state_ == State::request_received
                           : state_ >= State::request_sent && state_ < State::established,
             "only a connection that is being set up can be rejected");
-    Message rejection = is_datagram() ? make_message(MessageKind::datagram_reply, Status::datagram_rejected)
+    Message rejection = is_datagram() ? make_message(MessageKind::datagram_reply, MessageStatus::datagram_rejected)
                                       : make_message(MessageKind::reject, reason);
     put_private_data(rejection, private_data, length);
     if (peer_) peer_->send(rejection);
@@ -311,8 +311,8 @@ void Id::take_reply(const Message& reply) {
 }
 
 void Id::take_datagram_reply(const Message& reply) {
-    if (reply.status != Status::success) {
-        if (reply.status != Status::datagram_no_listener || !ask_again()) request_failed(reply);
+    if (reply.status != MessageStatus::success) {
+        if (reply.status != MessageStatus::datagram_no_listener || !ask_again()) request_failed(reply);
         return;
     }
     auto event = make_event(RDMA_CM_EVENT_ESTABLISHED, reply);
@@ -329,10 +329,10 @@ void Id::take_reject(const Message& rejection) {
         finish();  // As in Linux, an id hears nothing before it is accepted: accepting it will fail.
     } else if (state_ == State::disconnect_sent) {
         disconnected();
-    } else if (rejection.status == Status::unheard && state_ == State::request_sent) {
-        doom_ = Doom::timeout;
-        timer_.start(patience_with_port_ns);
-    } else if (rejection.status != Status::no_listener || !ask_again()) {
+    } else if (rejection.status == MessageStatus::unheard && state_ == State::request_sent) {
+        injected_fault_ = InjectedFault::timeout;
+        timer_.start(listen_timeout_ns);
+    } else if (rejection.status != MessageStatus::no_listener || !ask_again()) {
         request_failed(rejection);
     }
 }
@@ -342,8 +342,8 @@ void Id::peer_lost() {
     if (state_ == State::established) {
         disconnected();
     } else if (!ask_again()) {
-        take_reject(is_datagram() ? make_message(MessageKind::datagram_reply, Status::datagram_rejected)
-                                  : make_message(MessageKind::reject, Status::rejected));
+        take_reject(is_datagram() ? make_message(MessageKind::datagram_reply, MessageStatus::datagram_rejected)
+                                  : make_message(MessageKind::reject, MessageStatus::rejected));
     }
 }
 
@@ -371,10 +371,10 @@ void Id::say_goodbye() noexcept {
     if (state_ == State::established) {
         peer_->send(make_message(MessageKind::disconnect_request));
     } else if (!is_datagram()) {
-        const Status reason = state_ == State::request_sent ? Status::given_up : Status::rejected;
+        const MessageStatus reason = state_ == State::request_sent ? MessageStatus::given_up : MessageStatus::rejected;
         peer_->send(make_message(MessageKind::reject, reason));
     } else if (state_ == State::request_received) {
-        peer_->send(make_message(MessageKind::datagram_reply, Status::datagram_rejected));
+        peer_->send(make_message(MessageKind::datagram_reply, MessageStatus::datagram_rejected));
     }
 }
 
@@ -383,7 +383,7 @@ void Id::finish() noexcept {
     set_peer(nullptr);
     request_.reset();
     timer_.cancel();
-    doom_ = Doom::none;
+    injected_fault_ = InjectedFault::none;
     state_ = State::finished;
 }
 

@@ -66,7 +66,7 @@ const Device& Id::device() const {
     return *route_.device;
 }
 
-void Id::move_to(Channel& channel) {
+void Id::move_to(EventChannel& channel) {
     require_usable();
     for (const auto& event : events_) {
         channel_->withdraw(*event);
@@ -79,8 +79,8 @@ void Id::move_to(Channel& channel) {
 // That thread may have seen the channel readable already. Linux has the same race, but our events come so soon after
 // the calls that cause them that programs such as rping would often lose it, and block for ever.
 void Id::let_events_be_fetched() noexcept {
-    constexpr std::uint64_t patience_ns = 200'000'000;
-    const std::uint64_t deadline = now_ns() + patience_ns;
+    constexpr std::uint64_t timeout_ns = 200'000'000;
+    const std::uint64_t deadline = now_ns() + timeout_ns;
     while (!is_inherited() && !events_.empty() && channel_->has_other_blocking_reader()) {
         if (now_ns() > deadline) return channel_->forget_reader();
         manager_.core.control.unlock();
@@ -99,7 +99,7 @@ void Id::close() noexcept {
 }
 
 // The events stay until the id is destroyed: they may own other ids, which the manager is walking over.
-void Id::leave_parent() noexcept {
+void Id::after_fork_child() noexcept {
     for (const auto& event : events_) event->unlink();
     release();
     state_ = State::inherited;

@@ -1,5 +1,5 @@
 // A connection manager id: the part of an rdma_cm_id that Linux keeps in the kernel. It never touches a queue pair.
-// Everything here needs the engine's lock.
+// Everything here needs the control lock.
 #pragma once
 
 #include <rdma/rdma_cma.h>
@@ -12,7 +12,7 @@
 
 #include "nic/base/intrusive_list.hpp"
 #include "nic/base/reactor.hpp"
-#include "nic/cm/channel.hpp"
+#include "nic/cm/event_channel.hpp"
 #include "nic/cm/message.hpp"
 #include "nic/cm/route.hpp"
 #include "nic/cm/transport.hpp"
@@ -36,12 +36,12 @@ public:
     ~Id();
 
     // id.cpp: life, events and options.
-    void move_to(Channel& channel);
-    // Before close(). Drops the engine's lock for a bounded time, while the program's event thread fetches our events.
+    void move_to(EventChannel& channel);
+    // Before close(). Drops the control lock for a bounded time, while the program's event thread fetches our events.
     void let_events_be_fetched() noexcept;
     // Ends whatever the id takes part in and withdraws its events. Later calls are refused.
     void close() noexcept;
-    void leave_parent() noexcept;
+    void after_fork_child() noexcept;
     void post_notice(int type, int status, std::uint64_t argument);
     std::unique_ptr<Event> release_first_event() noexcept;
     void set_type_of_service(std::uint8_t value) noexcept { type_of_service_ = value; }
@@ -65,7 +65,7 @@ public:
     void connect(const rdma_conn_param& parameters);
     void check_accept(const rdma_conn_param& parameters) const;
     void accept(const rdma_conn_param& parameters);
-    void reject(const void* private_data, std::uint8_t length, Status reason);
+    void reject(const void* private_data, std::uint8_t length, MessageStatus reason);
     void establish();
     void notify_established();
     // True if an event is queued or will be.
@@ -78,7 +78,7 @@ public:
     // attributes.cpp: what a queue pair needs to reach `attributes.qp_state`. Returns the mask.
     int describe_transition(ibv_qp_attr& attributes) const;
 
-    [[nodiscard]] const Route& route() const noexcept { return route_; }
+    [[nodiscard]] const ResolvedRoute& route() const noexcept { return route_; }
     [[nodiscard]] const Device& device() const;
     [[nodiscard]] const Peer* peer() const noexcept { return peer_.get(); }
     [[nodiscard]] const Offer& remote_offer() const noexcept { return remote_; }
@@ -119,10 +119,10 @@ private:
     [[nodiscard]] const Device& owner_of(const Address& address) const;
     [[nodiscard]] std::uint32_t qkey() const noexcept;
 
-    [[nodiscard]] Message make_message(MessageKind kind, Status status = Status::success) const noexcept;
+    [[nodiscard]] Message make_message(MessageKind kind, MessageStatus status = MessageStatus::success) const noexcept;
     [[nodiscard]] Message make_offer(MessageKind kind, const rdma_conn_param& parameters) const;
     std::unique_ptr<Event> make_event(int type, const Message& cause);
-    bool is_doomed();
+    bool has_injected_fault();
     void set_peer(std::shared_ptr<Peer> peer);
     void send_request(const Peer* outdated);
     void timer_expired();
@@ -142,7 +142,7 @@ private:
     const std::uint32_t number_;
     State state_ = State::idle;
 
-    Channel* channel_ = nullptr;
+    EventChannel* channel_ = nullptr;
     std::list<std::unique_ptr<Event>> events_;  // Not yet fetched, oldest first.
 
     std::uint8_t type_of_service_ = 0;
@@ -150,7 +150,7 @@ private:
     bool reuse_address_ = false;
     bool ipv6_only_ = false;
 
-    Route route_;
+    ResolvedRoute route_;
     std::unique_ptr<Binding> binding_;
     std::vector<Membership> memberships_;
 
@@ -162,7 +162,7 @@ private:
     std::uint8_t initiator_depth_ = 0;
     std::uint8_t retry_count_ = 0;
     unsigned looks_ = 0;
-    enum class Doom : std::uint8_t { none, rejection, timeout } doom_ = Doom::none;  // Of a request, by a fault rule.
+    enum class InjectedFault : std::uint8_t { none, rejection, timeout } injected_fault_ = InjectedFault::none;  // Of a request, by a fault rule.
     Timer timer_;  // For the next look for a listener, or the end of the time-wait state.
 };
 

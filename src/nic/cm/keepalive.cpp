@@ -79,7 +79,7 @@ std::optional<std::uint32_t> probed_connection(const Mad& mad) noexcept {
     return static_cast<std::uint32_t>(mad.transaction);
 }
 
-void answer_probe(const WireAgent& agent, const roce::Ends& ends, const Mad& probe, bool is_connected) noexcept {
+void answer_probe(const WireAgent& agent, const roce::Addresses& ends, const Mad& probe, bool is_connected) noexcept {
     agent.transmit(ends, {.message = {.kind = is_connected ? MessageKind::receipt : MessageKind::disconnect_request,
                                 .sender = *probed_connection(probe),
                                 .receiver = probe.message.sender},

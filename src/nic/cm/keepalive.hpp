@@ -44,6 +44,6 @@ private:
 
 // The connection that a probe asks about. Nothing if it is no probe.
 std::optional<std::uint32_t> probed_connection(const Mad& mad) noexcept;
-void answer_probe(const WireAgent& agent, const roce::Ends& ends, const Mad& probe, bool is_connected) noexcept;
+void answer_probe(const WireAgent& agent, const roce::Addresses& ends, const Mad& probe, bool is_connected) noexcept;
 
 }  // namespace anyverbs::nic::cm

@@ -6,15 +6,16 @@
 #include <optional>
 
 #include "nic/base/refusal.hpp"
+#include "nic/protocol/causes.hpp"
 
 // Names cannot be listed, so a wildcard could not find the bindings to single addresses that it overlaps. Each of
-// those therefore also takes one of a few numbered seats on its port. Both kinds take their own names before they look
+// those therefore also takes one of a few numbered slots on its port. Both kinds take their own names before they look
 // for the other's, so two that race cannot both win.
 
 namespace anyverbs::nic::cm {
 namespace {
 
-constexpr unsigned seats_per_port = 32;
+constexpr unsigned slots_per_port = 32;
 
 // Linux's default range of local ports, in whole blocks.
 constexpr unsigned first_ephemeral_port = 32768;
@@ -31,23 +32,23 @@ std::string wildcard_name(const Service& service, sa_family_t family) {
     return name_of({service.space, Address::wildcard(family).with_port(service.address.port())});
 }
 
-std::string seat_name(const std::string& wildcard, unsigned seat) { return fmt::format("{}/{}", wildcard, seat); }
+std::string slot_name(const std::string& wildcard, unsigned slot) { return fmt::format("{}/{}", wildcard, slot); }
 
-Descriptor take_seat(const Rendezvous& rendezvous, const Service& service) {
+Descriptor take_slot(const Rendezvous& rendezvous, const Service& service) {
     const std::string wildcard = wildcard_name(service, service.address.family());
-    for (unsigned seat = 0; seat < seats_per_port; ++seat) {
-        if (Descriptor mark = rendezvous.mark(seat_name(wildcard, seat))) return mark;
+    for (unsigned slot = 0; slot < slots_per_port; ++slot) {
+        if (Descriptor mark = rendezvous.mark(slot_name(wildcard, slot))) return mark;
     }
     refuse(EADDRINUSE, "port {} is bound on {} addresses, which is the limit: bind the wildcard address instead",
-           service.address.port(), seats_per_port);
+           service.address.port(), slots_per_port);
 }
 
 // Whether a binding of the other kind is in the way.
 bool is_overlapped(const Rendezvous& rendezvous, const Service& service, bool ipv6_only) {
     if (!service.address.is_wildcard()) return rendezvous.is_marked(wildcard_name(service, service.address.family()));
     for (const std::string& wildcard : port_names(service, ipv6_only)) {
-        for (unsigned seat = 0; seat < seats_per_port; ++seat) {
-            if (rendezvous.is_marked(seat_name(wildcard, seat))) return true;
+        for (unsigned slot = 0; slot < slots_per_port; ++slot) {
+            if (rendezvous.is_marked(slot_name(wildcard, slot))) return true;
         }
     }
     return false;
@@ -68,7 +69,7 @@ std::vector<Descriptor> guard_port(const Rendezvous& rendezvous, const Service& 
     for (const std::string& name : port_names(service, ipv6_only)) {
         if (!marks.emplace_back(rendezvous.mark(name))) return {};
     }
-    if (!service.address.is_wildcard()) marks.push_back(take_seat(rendezvous, service));
+    if (!service.address.is_wildcard()) marks.push_back(take_slot(rendezvous, service));
     if (is_overlapped(rendezvous, service, ipv6_only)) return {};
     return marks;
 }

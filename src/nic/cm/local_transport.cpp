@@ -48,7 +48,7 @@ public:
         return {peer, false};
     }
 
-    void leave_parent() noexcept override {
+    void after_fork_child() noexcept override {
         while (!peers_.empty()) peers_.first()->close();
         dialled_.clear();
     }

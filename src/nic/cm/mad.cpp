@@ -146,7 +146,7 @@ void body(const Fields& fields, Mad& mad, Coded& coded) noexcept {
         case MessageKind::reject:
             fields.field(mad.about, 8, 0, 2);
             fields.field(coded.reason, 10, 0, 16);
-            if (message.status == Status::given_up) {  // The sender may not know the receiver's id, and names itself.
+            if (message.status == MessageStatus::given_up) {  // The sender may not know the receiver's id, and names itself.
                 fields.fixed(sizeof mad.guid, 9, 0, 7);
                 fields.raw(&mad.guid, 12, sizeof mad.guid);
             }
@@ -216,7 +216,7 @@ std::optional<Mad> decode(std::span<const std::byte> bytes) noexcept {
     Coded coded{};
     body(Unpacker(&bytes[header_size]), mad, coded);
 
-    message.status = coded.reason > UINT8_MAX ? Status::rejected : static_cast<Status>(coded.reason);
+    message.status = coded.reason > UINT8_MAX ? MessageStatus::rejected : static_cast<MessageStatus>(coded.reason);
     if (message.kind == MessageKind::reply) {
         message.offer.ece.vendor_id = coded.vendor[0] << 16 | coded.vendor[1] << 8 | coded.vendor[2];
         if (message.offer.qp_number == 0) message.offer.qp_number = coded.xrc_qp;

@@ -10,7 +10,7 @@ namespace anyverbs::nic::cm {
 
 std::uint32_t Manager::enrol(Id& id) {
     if (fabric_ != core.settings.fabric) {
-        leave_parent();  // It has no ids, so this only drops the old fabric's peers.
+        after_fork_child();  // It has no ids, so this only drops the old fabric's peers.
         transport = make_transport_(*this);
         fabric_ = core.settings.fabric;
     }
@@ -28,9 +28,9 @@ void Manager::remove_requester(const Peer& peer, std::uint32_t sender, const Id&
     if (found != requesters_.end() && found->second == &id) requesters_.erase(found);
 }
 
-void Manager::leave_parent() noexcept {
-    if (transport) transport->leave_parent();
-    for (const auto& [number, id] : ids_) id->leave_parent();
+void Manager::after_fork_child() noexcept {
+    if (transport) transport->after_fork_child();
+    for (const auto& [number, id] : ids_) id->after_fork_child();
 }
 
 void Manager::received(const std::shared_ptr<Peer>& peer, const Message& message) {
@@ -42,7 +42,7 @@ void Manager::received(const std::shared_ptr<Peer>& peer, const Message& message
     const Service service{message.space, message.destination};
     const auto listener = std::ranges::find_if(listeners_, [&](const Id* id) { return id->listens_for(service); });
     if (listener == listeners_.end()) {
-        peer->send(refusal_of(message, Status::no_listener));
+        peer->send(refusal_of(message, MessageStatus::no_listener));
     } else {
         (*listener)->take_request(peer, message);
     }

@@ -1,4 +1,4 @@
-// The connection manager of this process: finds the id that each message is for. Needs the engine's lock.
+// The connection manager of this process: finds the id that each message is for. Needs the control lock.
 #pragma once
 
 #include <cstdint>
@@ -37,7 +37,7 @@ public:
     void remove_requester(const Peer& peer, std::uint32_t sender, const Id& id) noexcept;
 
     // In the child of a fork: lets go of the parent's ports and peers, and sends nothing.
-    void leave_parent() noexcept;
+    void after_fork_child() noexcept;
 
     Core& core;
     std::unique_ptr<Transport> transport;  // Made with the first id on each fabric.

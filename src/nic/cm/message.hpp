@@ -29,7 +29,7 @@ constexpr bool is_request(MessageKind kind) noexcept {
 }
 
 // The reason in a REJ or the status in a SIDR_REP. The program sees it as its event's status.
-enum class Status : std::uint8_t {
+enum class MessageStatus : std::uint8_t {
     success = 0,
     datagram_no_listener = 1,
     datagram_rejected = 2,
@@ -73,7 +73,7 @@ struct Offer {
 
 struct Message {
     MessageKind kind;
-    Status status;
+    MessageStatus status;
     std::uint32_t sender;    // Communication ids.
     std::uint32_t receiver;  // Zero if the sender has not heard from the other side.
     Offer offer;
@@ -88,12 +88,12 @@ struct Message {
 };
 
 // The answer to a request that no id will take up. `reason` is one for a REJ.
-inline Message refusal_of(const Message& request, Status reason) noexcept {
+inline Message refusal_of(const Message& request, MessageStatus reason) noexcept {
     if (request.kind == MessageKind::request) {
         return {.kind = MessageKind::reject, .status = reason, .receiver = request.sender};
     }
     return {.kind = MessageKind::datagram_reply,
-            .status = reason == Status::no_listener ? Status::datagram_no_listener : Status::datagram_rejected,
+            .status = reason == MessageStatus::no_listener ? MessageStatus::datagram_no_listener : MessageStatus::datagram_rejected,
             .receiver = request.sender};
 }
 

@@ -13,7 +13,7 @@
 namespace anyverbs::nic::cm {
 
 // What an id knows of its two ends. It fills up as the id is bound and resolved.
-struct Route {
+struct ResolvedRoute {
     Address source;
     Address destination;
     const Device* device = nullptr;

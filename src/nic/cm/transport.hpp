@@ -1,5 +1,5 @@
 // What the connection state machine needs from a link: ports, and delivery that is reliable and in order.
-// Everything here runs under the engine's lock.
+// Everything here runs under the control lock.
 #pragma once
 
 #include <cstdint>
@@ -64,7 +64,7 @@ public:
     // Never answers with `outdated` from memory.
     virtual Contact reach(const Service& service, const Peer* outdated) = 0;
     // Drops every peer, and tells neither it nor the receiver.
-    virtual void leave_parent() noexcept = 0;
+    virtual void after_fork_child() noexcept = 0;
 };
 
 }  // namespace anyverbs::nic::cm

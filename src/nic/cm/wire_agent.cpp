@@ -19,12 +19,12 @@ const Device* WireAgent::device() const noexcept {
     return found != core.devices.end() ? &*found : nullptr;
 }
 
-void WireAgent::transmit(const roce::Ends& ends, const Mad& mad) const noexcept {
+void WireAgent::transmit(const roce::Addresses& ends, const Mad& mad) const noexcept {
     if (link() != nullptr) link()->send_management(ends, encode(mad));
 }
 
 // The addresses are taken from the packet, whatever the message claims. False if no listener could have that service.
-bool WireAgent::address_request(const roce::Ends& ends, Mad& mad) const {
+bool WireAgent::address_request(const roce::Addresses& ends, Mad& mad) const {
     constexpr std::array spaces{RDMA_PS_TCP, RDMA_PS_UDP, RDMA_PS_IB, RDMA_PS_IPOIB};
     const auto* space = std::ranges::find(spaces, mad.service_id >> 16);
     if (space == spaces.end()) return false;
@@ -37,7 +37,7 @@ bool WireAgent::address_request(const roce::Ends& ends, Mad& mad) const {
 }
 
 // Whatever devices this process has: the listener's may be others.
-bool WireAgent::forward_request(const roce::Ends& ends, Mad& mad, std::span<const std::byte> bytes) const {
+bool WireAgent::forward_request(const roce::Addresses& ends, Mad& mad, std::span<const std::byte> bytes) const {
     if (!address_request(ends, mad)) return false;
     const Message& request = mad.message;
     const Address anywhere = Address::wildcard(request.destination.family()).with_port(request.destination.port());
@@ -46,7 +46,7 @@ bool WireAgent::forward_request(const roce::Ends& ends, Mad& mad, std::span<cons
     });
 }
 
-bool WireAgent::complete_request(const roce::Ends& ends, Mad& mad) const {
+bool WireAgent::complete_request(const roce::Addresses& ends, Mad& mad) const {
     const Device* own = device();
     if (own == nullptr || !address_request(ends, mad)) return false;
 
@@ -61,17 +61,17 @@ bool WireAgent::complete_request(const roce::Ends& ends, Mad& mad) const {
     return true;
 }
 
-void WireAgent::take_request(const roce::Ends& ends, Mad& mad, std::span<const std::byte> bytes,
+void WireAgent::take_request(const roce::Addresses& ends, Mad& mad, std::span<const std::byte> bytes,
                   bool forwarded) const {
     if (!forwarded && forward_request(ends, mad, bytes)) return;
     if (forwarded && complete_request(ends, mad))
         return transport != nullptr ? transport->take_request(ends, mad) : void();
-    transmit(ends, {.message = refusal_of(mad.message, Status::no_listener),
+    transmit(ends, {.message = refusal_of(mad.message, MessageStatus::no_listener),
                     .transaction = mad.transaction,
                     .service_id = mad.service_id});
 }
 
-void WireAgent::take_probe(const roce::Ends& ends, const Mad& mad, std::uint32_t connection,
+void WireAgent::take_probe(const roce::Addresses& ends, const Mad& mad, std::uint32_t connection,
                 std::span<const std::byte> bytes, bool forwarded) const {
     const std::uint32_t seat = roce::seat_of(connection);
     if (seat != link()->seat() && (forwarded || link()->medium().forward(roce::seat_mailbox(seat), ends, bytes))) return;
@@ -79,7 +79,7 @@ void WireAgent::take_probe(const roce::Ends& ends, const Mad& mad, std::uint32_t
                  transport != nullptr && transport->is_connected(connection, ends.remote));
 }
 
-void WireAgent::take(const roce::Ends& ends, const roce::Packet& packet,
+void WireAgent::take(const roce::Addresses& ends, const roce::Packet& packet,
                      std::span<const std::byte> bytes, bool forwarded) {
     std::optional<Mad> mad =
         packet.access_key == roce::management_qkey ? decode({packet.payload, packet.length}) : std::nullopt;
@@ -98,16 +98,16 @@ void WireAgent::take(const roce::Ends& ends, const roce::Packet& packet,
         answer.message.kind = MessageKind::disconnect_reply;
     } else if (message.kind == MessageKind::reply) {
         answer.message.kind = MessageKind::reject;
-        answer.message.status = Status::unknown_connection;
+        answer.message.status = MessageStatus::unknown_connection;
     } else {
         return;
     }
     transmit(ends, answer);
 }
 
-bool WireAgent::pass_to_listener(const roce::Ends& ends, std::span<const std::byte> bytes) noexcept {
+bool WireAgent::pass_to_listener(const roce::Addresses& ends, std::span<const std::byte> bytes) noexcept {
     const std::optional<roce::Packet> packet = roce::parse(bytes);
-    if (!packet || packet->transport != nic::Transport::ud || packet->destination != roce::management_qpn) return false;
+    if (!packet || packet->transport != TransportType::ud || packet->destination != roce::management_qpn) return false;
     try {
         std::optional<Mad> mad = decode({packet->payload, packet->length});
         return mad && is_request(mad->message.kind) && forward_request(ends, *mad, bytes);

@@ -16,8 +16,8 @@ public:
     explicit WireAgent(Core& its_core) noexcept : core(its_core) {}
     virtual ~WireAgent() = default;
 
-    void take(const roce::Ends& ends, const roce::Packet& packet, std::span<const std::byte> bytes, bool forwarded) override;
-    bool pass_to_listener(const roce::Ends& ends, std::span<const std::byte> bytes) noexcept override;
+    void take(const roce::Addresses& ends, const roce::Packet& packet, std::span<const std::byte> bytes, bool forwarded) override;
+    bool pass_to_listener(const roce::Addresses& ends, std::span<const std::byte> bytes) noexcept override;
     void on_port_closed(const ibv_gid& host) override;
     void say_goodbye() noexcept override;
 
@@ -26,17 +26,17 @@ public:
     // The one that connections between hosts are made on. Null if the process has no device for them.
     [[nodiscard]] const Device* device() const noexcept;
     [[nodiscard]] std::uint64_t now() const noexcept { return link() != nullptr ? link()->medium().now() : 0; }
-    void transmit(const roce::Ends& ends, const Mad& mad) const noexcept;
+    void transmit(const roce::Addresses& ends, const Mad& mad) const noexcept;
 
     Core& core;
     WireTransport* transport = nullptr;  // A process has one at a time.
 
 private:
-    bool address_request(const roce::Ends& ends, Mad& mad) const;
-    bool forward_request(const roce::Ends& ends, Mad& mad, std::span<const std::byte> bytes) const;
-    bool complete_request(const roce::Ends& ends, Mad& mad) const;
-    void take_request(const roce::Ends& ends, Mad& mad, std::span<const std::byte> bytes, bool forwarded) const;
-    void take_probe(const roce::Ends& ends, const Mad& mad, std::uint32_t connection, std::span<const std::byte> bytes, bool forwarded) const;
+    bool address_request(const roce::Addresses& ends, Mad& mad) const;
+    bool forward_request(const roce::Addresses& ends, Mad& mad, std::span<const std::byte> bytes) const;
+    bool complete_request(const roce::Addresses& ends, Mad& mad) const;
+    void take_request(const roce::Addresses& ends, Mad& mad, std::span<const std::byte> bytes, bool forwarded) const;
+    void take_probe(const roce::Addresses& ends, const Mad& mad, std::uint32_t connection, std::span<const std::byte> bytes, bool forwarded) const;
 };
 
 }  // namespace anyverbs::nic::cm

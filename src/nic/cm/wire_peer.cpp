@@ -9,9 +9,9 @@ namespace {
 
 constexpr std::uint64_t first_interval_ns = 50'000'000;
 constexpr std::uint64_t longest_interval_ns = 1'000'000'000;
-constexpr std::uint64_t patience_ns = 15'000'000'000;
-constexpr std::uint64_t patience_with_disconnect_ns = 3'000'000'000;
-constexpr std::uint64_t patience_after_receipt_ns = 60'000'000'000;
+constexpr std::uint64_t timeout_ns = 15'000'000'000;
+constexpr std::uint64_t disconnect_timeout_ns = 3'000'000'000;
+constexpr std::uint64_t timeout_after_receipt_ns = 60'000'000'000;
 constexpr unsigned misses_forgiven = 2;  // A server that is about to listen gets a head start, as on one host.
 
 
@@ -62,7 +62,7 @@ void WirePeer::send_mad(const Message& message, bool until_answered) noexcept {
     agent_.transmit(ends_, last_);
     resend_.cancel();
     if (!until_answered) return;
-    give_up_ns_ = agent_.now() + (stage_ == Stage::finished ? patience_with_disconnect_ns : patience_ns);
+    give_up_ns_ = agent_.now() + (stage_ == Stage::finished ? disconnect_timeout_ns : timeout_ns);
     was_put_off_ = false;
     last_try_ns_ = now_ns();
     resend_.start(interval_ns_ = first_interval_ns);
@@ -94,7 +94,7 @@ void WirePeer::on_timer() {
     resend_.start(interval_ns_ = std::min(2 * interval_ns_, longest_interval_ns));
 }
 
-void WirePeer::take(const roce::Ends& ends, const Mad& mad) {
+void WirePeer::take(const roce::Addresses& ends, const Mad& mad) {
     const Message& message = mad.message;
     if (is_request(message.kind)) return take_request(ends, mad);
     const bool asked = !is_passive_ && stage_ == Stage::requested;
@@ -105,7 +105,7 @@ void WirePeer::take(const roce::Ends& ends, const Mad& mad) {
     switch (message.kind) {
         case MessageKind::receipt:
             unanswered_probes = 0;
-            if (!std::exchange(was_put_off_, true)) give_up_ns_ += patience_after_receipt_ns;
+            if (!std::exchange(was_put_off_, true)) give_up_ns_ += timeout_after_receipt_ns;
             return;
         case MessageKind::reply:
             if (!asked) return is_passive_ ? void() : repeat_answer(Mad::About::reply);
@@ -121,7 +121,7 @@ void WirePeer::take(const roce::Ends& ends, const Mad& mad) {
             break;
         case MessageKind::reject:
         case MessageKind::datagram_reply:
-            if (asked && message.status == (asked_for_datagram ? Status::datagram_no_listener : Status::no_listener) &&
+            if (asked && message.status == (asked_for_datagram ? MessageStatus::datagram_no_listener : MessageStatus::no_listener) &&
                 misses_++ < misses_forgiven)
                 return;
             stage_ = Stage::finished;
@@ -139,7 +139,7 @@ void WirePeer::take(const roce::Ends& ends, const Mad& mad) {
     hand_over(message);
 }
 
-void WirePeer::take_request(const roce::Ends& ends, const Mad& mad) {
+void WirePeer::take_request(const roce::Addresses& ends, const Mad& mad) {
     if (stage_ != Stage::fresh) return repeat_answer(Mad::About::request);
     ends_ = ends;
     is_passive_ = true;

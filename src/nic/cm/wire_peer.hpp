@@ -24,7 +24,7 @@ public:
     void catch_up() override;
 
     // The first request, or anything that comes after it.
-    void take(const roce::Ends& ends, const Mad& mad);
+    void take(const roce::Addresses& ends, const Mad& mad);
     // For a process that is ending.
     void disconnect() noexcept;
     // As if the other end had disconnected.
@@ -33,7 +33,7 @@ public:
     void abandon() noexcept { resend_.cancel(); }
 
     [[nodiscard]] const ibv_gid& host() const noexcept { return ends_.remote; }
-    [[nodiscard]] const roce::Ends& ends() const noexcept { return ends_; }
+    [[nodiscard]] const roce::Addresses& ends() const noexcept { return ends_; }
     [[nodiscard]] std::uint32_t number() const noexcept { return number_; }
     [[nodiscard]] std::uint32_t remote_number() const noexcept { return remote_number_; }
     [[nodiscard]] std::uint64_t birth_ns() const noexcept { return birth_ns_; }
@@ -49,7 +49,7 @@ private:
     enum class Stage : std::uint8_t { fresh, requested, replied, established, finished };
 
     void send_mad(const Message& message, bool until_answered) noexcept;
-    void take_request(const roce::Ends& ends, const Mad& mad);
+    void take_request(const roce::Addresses& ends, const Mad& mad);
     void hand_over(Message message);
     void repeat_answer(Mad::About about) const noexcept;
     void on_timer();
@@ -59,7 +59,7 @@ private:
     const std::uint32_t number_;
     std::uint32_t id_number_ = 0;  // What our id calls itself.
     std::uint32_t remote_number_ = 0;
-    roce::Ends ends_;
+    roce::Addresses ends_;
     Stage stage_ = Stage::fresh;
     const std::uint64_t birth_ns_ = now_ns();
     bool is_passive_ = false;

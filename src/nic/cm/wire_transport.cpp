@@ -71,8 +71,8 @@ Contact WireTransport::reach(const Service& service, const Peer* outdated) {
         return {add_peer(service.address.as_gid()), false};
     }
 
-void WireTransport::leave_parent() noexcept {
-        local_->leave_parent();
+void WireTransport::after_fork_child() noexcept {
+        local_->after_fork_child();
         for (const auto& [number, peer] : peers_) peer->abandon();
         peers_.clear();
         keepalive_.forget();
@@ -80,7 +80,7 @@ void WireTransport::leave_parent() noexcept {
         half_open_.clear();
     }
 
-void WireTransport::take_request(const roce::Ends& ends, const Mad& mad) {
+void WireTransport::take_request(const roce::Addresses& ends, const Mad& mad) {
         const std::pair name(key_of(ends.remote), mad.message.sender);
         auto peer = by_requester_.contains(name) ? by_requester_[name].lock() : nullptr;
         if (!peer) {
@@ -94,7 +94,7 @@ void WireTransport::take_request(const roce::Ends& ends, const Mad& mad) {
         peer->take(ends, mad);
     }
 
-bool WireTransport::take_answer(const roce::Ends& ends, const Mad& mad) {
+bool WireTransport::take_answer(const roce::Addresses& ends, const Mad& mad) {
         const Message& message = mad.message;
         std::shared_ptr<WirePeer> peer;
         if (const auto found = peers_.find(message.receiver); found != peers_.end()) {

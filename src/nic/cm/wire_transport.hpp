@@ -17,11 +17,11 @@ public:
 
     std::unique_ptr<Binding> bind(const Service& service, PortUse use, bool ipv6_only) override;
     Contact reach(const Service& service, const Peer* outdated) override;
-    void leave_parent() noexcept override;
+    void after_fork_child() noexcept override;
 
-    void take_request(const roce::Ends& ends, const Mad& mad);
+    void take_request(const roce::Addresses& ends, const Mad& mad);
     // False if it is for no connection of ours.
-    bool take_answer(const roce::Ends& ends, const Mad& mad);
+    bool take_answer(const roce::Addresses& ends, const Mad& mad);
     [[nodiscard]] bool is_connected(std::uint32_t number, const ibv_gid& host) const noexcept;
     void on_port_closed(const ibv_gid& host) { keepalive_.on_port_closed(host); }
     void disconnect_all() noexcept;

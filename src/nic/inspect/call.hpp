@@ -21,10 +21,10 @@ template <class T>
 concept VerbsHandle = one_of<T, ibv_context, ibv_pd, ibv_mr, ibv_mw, ibv_cq, ibv_cq_ex, ibv_qp, ibv_srq, ibv_ah,
                              ibv_comp_channel, ibv_xrcd, ibv_td, ibv_dm, mlx5dv_mkey>;
 
-// Without the engine's lock. Under --check, refuses a handle that is destroyed, or was never ours.
+// Without the control lock. Under --check, refuses a handle that is destroyed, or was never ours.
 void vet_handle(const void* handle, const char* name);
 
-// All of it without the engine's lock.
+// All of it without the control lock.
 class Call {
 public:
     explicit Call(const char* name) noexcept;

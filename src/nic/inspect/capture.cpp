@@ -7,25 +7,25 @@
 
 namespace anyverbs::nic {
 
-void Capture::on_request(const QpContext& owner, const Work& work, const Transfer& transfer, Carried carried) noexcept {
+void Capture::on_request(const QpContext& owner, const Work& work, const Transfer& transfer, SendStatus status) noexcept {
     if (!records(owner, work)) return;
-    const Ticket ticket = transfer.ticket();
-    capture::Segment segment(file_, owner, work, ticket);
+    const Cookie cookie = transfer.cookie();
+    capture::Segment segment(file_, owner, work, cookie);
     segment.record_request(transfer.request);
-    if (carried == Carried::finished && is_reliable(owner.transport()))
-        segment.record_acceptance(nullptr, messages_of(owner, ticket));
+    if (status == SendStatus::finished && is_reliable(owner.transport()))
+        segment.record_acceptance(nullptr, messages_of(owner, cookie));
 }
 
-void Capture::on_verdict(const QpContext& owner, const Work& work, const Ticket& ticket, Verdict verdict,
+void Capture::on_verdict(const QpContext& owner, const Work& work, const Cookie& cookie, Verdict verdict,
                          const std::byte* response) noexcept {
     // The later outcomes come from the link, and not from the responder.
-    const bool answered = verdict.outcome != Outcome::dropped && verdict.outcome < Outcome::timed_out;
+    const bool answered = verdict.syndrome != Syndrome::dropped && verdict.syndrome < Syndrome::timed_out;
     if (!answered || !is_reliable(owner.transport()) || !records(owner, work)) return;
-    capture::Segment segment(file_, owner, work, ticket);
-    if (verdict.accepted()) {
-        segment.record_acceptance(response, messages_of(owner, ticket));
+    capture::Segment segment(file_, owner, work, cookie);
+    if (verdict.is_ack()) {
+        segment.record_acceptance(response, messages_of(owner, cookie));
     } else {
-        segment.record_refusal(verdict, messages_of(owner, ticket));
+        segment.record_refusal(verdict, messages_of(owner, cookie));
     }
 }
 
@@ -35,9 +35,9 @@ bool Capture::records(const QpContext& owner, const Work& work) const noexcept {
     return !file_.has_stopped() && path.destination != wire_port && !(path.multicast && owner.device().is_on_wire());
 }
 
-std::uint32_t& Capture::messages_of(const QpContext& owner, const Ticket& ticket) noexcept {
-    Completed& completed = completed_[owner.core().queues.place_of(ticket.qpn)];
-    if (completed.epoch != ticket.epoch) completed = {ticket.epoch, 0};
+std::uint32_t& Capture::messages_of(const QpContext& owner, const Cookie& cookie) noexcept {
+    Completed& completed = completed_[owner.core().queues.place_of(cookie.qpn)];
+    if (completed.epoch != cookie.epoch) completed = {cookie.epoch, 0};
     return completed.messages;
 }
 

@@ -1,4 +1,4 @@
-// Records traffic for --pcap. All of it needs the engine's lock.
+// Records traffic for --pcap. All of it needs the control lock.
 //
 // Within a host there are no packets, so the requester records those that a wire would have carried, both ways.
 #pragma once
@@ -23,12 +23,12 @@ public:
     [[nodiscard]] capture::File::Turn take_turn() noexcept { return capture::File::Turn(file_); }
     // A route has taken this segment. If it is `finished`, what it fetched is in its local memory, and no verdict
     // follows.
-    void on_request(const QpContext& owner, const Work& work, const Transfer& transfer, Carried carried) noexcept;
+    void on_request(const QpContext& owner, const Work& work, const Transfer& transfer, SendStatus status) noexcept;
     // `response` holds what an accepted request has fetched, or is null.
-    void on_verdict(const QpContext& owner, const Work& work, const Ticket& ticket, Verdict verdict,
+    void on_verdict(const QpContext& owner, const Work& work, const Cookie& cookie, Verdict verdict,
                     const std::byte* response) noexcept;
     // In the child of a fork.
-    void leave_parent() noexcept { file_.leave_parent(); }
+    void after_fork_child() noexcept { file_.after_fork_child(); }
 
     [[nodiscard]] capture::File& file() noexcept { return file_; }
 
@@ -40,7 +40,7 @@ private:
     };
 
     [[nodiscard]] bool records(const QpContext& owner, const Work& work) const noexcept;
-    std::uint32_t& messages_of(const QpContext& owner, const Ticket& ticket) noexcept;
+    std::uint32_t& messages_of(const QpContext& owner, const Cookie& cookie) noexcept;
 
     capture::File file_;
     ZeroedArray<Completed> completed_{max_queue_pairs};

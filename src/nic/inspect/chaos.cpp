@@ -24,7 +24,7 @@ std::uint64_t delay_from(std::uint64_t bits) noexcept {
 bool may_be_out_of_bounds(const QpContext& owner, const Work& work) noexcept {
     if ((is_addressed(owner.transport()) ? work.path : owner.path()).destination >= wire_port) return false;
     const std::uint32_t holder =
-        owner.transport() == Transport::rc ? owner.attributes().dest_qp_num : work.remote_queue;
+        owner.transport() == TransportType::rc ? owner.attributes().dest_qp_num : work.remote_queue;
     const auto key = owner.core().fabric->foreign_key(holder, work.key);
     return !key || !key->covers(work.remote_address, work.length);
 }

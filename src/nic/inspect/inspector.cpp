@@ -112,14 +112,14 @@ void Inspector::on_timer() noexcept {
     settle_outages();
     if (now_ns() >= faults_->late_until_ns) faults_->late_datagram.run();
     if (faults_->late_datagram.is_kept()) wake_at(std::max(faults_->late_until_ns, now_ns() + shortest_watch_ns));
-    progress(Look::thorough);
+    progress(PollMode::thorough);
     wake_at(delayed_until_ns_);
 }
 
-[[gnu::noinline]] void Inspector::progress(Look look) noexcept {
+[[gnu::noinline]] void Inspector::progress(PollMode mode) noexcept {
     if (checker_) {
         checker_->regions.catch_up();
-        if (look == Look::quick) {
+        if (mode == PollMode::quick) {
             polled_ = true;
             start_watched();
         }
@@ -155,10 +155,10 @@ void Inspector::on_exit() noexcept {
     });
 }
 
-void Inspector::leave_parent() noexcept {
-    faults_->rules.leave_parent();
-    if (checker_) checker_->leave_parent();
-    if (capture_) capture_->leave_parent();
+void Inspector::after_fork_child() noexcept {
+    faults_->rules.after_fork_child();
+    if (checker_) checker_->after_fork_child();
+    if (capture_) capture_->after_fork_child();
 }
 
 void Inspector::on_call(std::string_view name, const Device* device, const QpContext* queue_pair) {
@@ -270,46 +270,46 @@ bool Inspector::reorders(const QpContext& owner, const Work& work) noexcept {
     return faults_->rules.fire(Occasion::of(owner, work.operation), FaultAction::reorder) != nullptr;
 }
 
-Carried Inspector::carry(QpContext& owner, Work& work, std::uint32_t position, Route& route, Transfer& transfer) noexcept {
+SendStatus Inspector::transmit(QpContext& owner, Work& work, std::uint32_t position, Route& route, Transfer& transfer) noexcept {
     if (!interferes() && notes_.empty()) return pass_on(owner, work, route, transfer);
     WorkNotes::Note& note = notes_.of(owner, position);
     const bool first_try = !std::exchange(note.tried, true);
     note.lost |= owner.device().condition() != Condition::active || (first_try && faults_->rules.fire(Occasion::of(owner, work.operation), FaultAction::drop) != nullptr);
     if (note.lost) {
-        if (!transfer.alone) return Carried::when_alone;
+        if (!transfer.alone) return SendStatus::when_alone;
         note.tried = note.lost = false;
-        return Carried::lost;
+        return SendStatus::lost;
     }
-    return owner.transport() == Transport::ud ? carry_datagram(owner, work, route, transfer, first_try)
+    return owner.transport() == TransportType::ud ? transmit_datagram(owner, work, route, transfer, first_try)
                                               : pass_on(owner, work, route, transfer);
 }
 
-Carried Inspector::carry_datagram(QpContext& owner, Work& work, Route& route, Transfer& transfer,
+SendStatus Inspector::transmit_datagram(QpContext& owner, Work& work, Route& route, Transfer& transfer,
                                   bool first_try) noexcept {
     LateDatagram& late = faults_->late_datagram;
     if (first_try && !late.is_kept() && work.remote_queue != multicast_qpn && reorders(owner, work)) {
         wake_at(faults_->late_until_ns = now_ns() + longest_overtaking_ns);
-        return late.keep(work, transfer) ? Carried::finished : Carried::faulted;
+        return late.keep(work, transfer) ? SendStatus::finished : SendStatus::faulted;
     }
-    const Carried carried = pass_on(owner, work, route, transfer);
-    if (carried != Carried::finished) return carried;
+    const SendStatus status = pass_on(owner, work, route, transfer);
+    if (status != SendStatus::finished) return status;
     if (faults_->rules.fire(Occasion::of(owner, work.operation), FaultAction::duplicate) != nullptr)
         pass_on(owner, work, route, transfer);
     late.run();
-    return carried;
+    return status;
 }
 
-Carried Inspector::pass_on(QpContext& owner, const Work& work, Route& route, Transfer& transfer) noexcept {
-    if (!capture_) return route.carry(transfer);
+SendStatus Inspector::pass_on(QpContext& owner, const Work& work, Route& route, Transfer& transfer) noexcept {
+    if (!capture_) return route.transmit(transfer);
     const auto turn = capture_->take_turn();
-    const Carried carried = route.carry(transfer);
-    if (carried <= Carried::in_flight) capture_->on_request(owner, work, transfer, carried);
-    return carried;
+    const SendStatus status = route.transmit(transfer);
+    if (status <= SendStatus::in_flight) capture_->on_request(owner, work, transfer, status);
+    return status;
 }
 
-void Inspector::on_verdict(const QpContext& owner, const Work& work, std::uint32_t position, const Ticket& ticket,
+void Inspector::on_verdict(const QpContext& owner, const Work& work, std::uint32_t position, const Cookie& cookie,
                            Verdict verdict, const std::byte* response) noexcept {
-    if (capture_) capture_->on_verdict(owner, work, ticket, verdict, response);
+    if (capture_) capture_->on_verdict(owner, work, cookie, verdict, response);
     if (checker_) checker_->sends.on_verdict(static_cast<const QueuePair&>(owner), work, position, verdict);
 }
 

@@ -44,23 +44,23 @@ public:
     void on_start();
     void on_stop() noexcept;
     void on_exit() noexcept;
-    void leave_parent() noexcept;
+    void after_fork_child() noexcept;
     // Once without a device, and once more when the call knows what it is about. Refuses if a rule says so.
     void on_call(std::string_view name, const Device* device, const QpContext* queue_pair);
-    // As carry(), with no fault.
-    Carried pass_on(QpContext& owner, const Work& work, Route& route, Transfer& transfer) noexcept;
+    // As transmit(), with no fault.
+    SendStatus pass_on(QpContext& owner, const Work& work, Route& route, Transfer& transfer) noexcept;
 
     [[nodiscard]] bool sees_each_request() const noexcept override;
     [[nodiscard]] bool has_faults() const noexcept override;
     [[nodiscard]] bool sees_each_verdict() const noexcept override;
-    void progress(Look look) noexcept override;
+    void progress(PollMode mode) noexcept override;
     void let_go() noexcept override;
     bool accepts_address(const ibv_ah* address) noexcept override;
     void on_posted(QpContext& owner, std::uint32_t first) noexcept override;
     bool admits(QpContext& owner, Work& work, std::uint32_t position, Sender& sender, bool alone) noexcept override;
     bool reorders(const QpContext& owner, const Work& work) noexcept override;
-    Carried carry(QpContext& owner, Work& work, std::uint32_t position, Route& route, Transfer& transfer) noexcept override;
-    void on_verdict(const QpContext& owner, const Work& work, std::uint32_t position, const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept override;
+    SendStatus transmit(QpContext& owner, Work& work, std::uint32_t position, Route& route, Transfer& transfer) noexcept override;
+    void on_verdict(const QpContext& owner, const Work& work, std::uint32_t position, const Cookie& cookie, Verdict verdict, const std::byte* response) noexcept override;
     void on_part_done(const QpContext& owner, Work& work, std::uint32_t position) noexcept override;
     ibv_recv_wr* post_receives(ReceiveQueue& queue, ibv_recv_wr* chain, std::uint32_t scratch) noexcept override;
     ibv_wc_status on_receive(const Device& device, const QpContext* target, ReceiveQueue& receives, std::uint32_t index, const Request& request) noexcept override;
@@ -98,7 +98,7 @@ private:
 
     [[nodiscard]] bool interferes() const noexcept;
     std::uint64_t inject(QpContext& owner, Work& work) noexcept;
-    Carried carry_datagram(QpContext& owner, Work& work, Route& route, Transfer& transfer, bool first_try) noexcept;
+    SendStatus transmit_datagram(QpContext& owner, Work& work, Route& route, Transfer& transfer, bool first_try) noexcept;
     void start_watched() noexcept;
     void settle_outages() noexcept;
     void wake_at(std::uint64_t time_ns) noexcept;

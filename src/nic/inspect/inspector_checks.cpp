@@ -11,7 +11,7 @@ namespace anyverbs::nic {
 void Inspector::on_remote_use(const Request& request) noexcept {
     if (!checker_) return;
     checker_->regions.catch_up();
-    checker_->regions.vet({request.remote_address, request.total, request.key}, "a peer's request", nullptr);
+    checker_->regions.check_sge({request.remote_address, request.total, request.key}, "a peer's request", nullptr);
 }
 
 void Inspector::on_flushed(const ReceiveQueue& queue) noexcept {

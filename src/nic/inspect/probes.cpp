@@ -17,7 +17,7 @@
 namespace anyverbs::nic {
 namespace {
 
-constexpr std::uint64_t patience_ns = 2'000'000'000;
+constexpr std::uint64_t timeout_ns = 2'000'000'000;
 constexpr long tick_ns = 20'000'000;
 constexpr std::array crashes{SIGABRT, SIGSEGV};
 
@@ -93,7 +93,7 @@ void* wait_out(void* /*unused*/) {
         const std::lock_guard guard(state().mutex);
         const std::uint64_t now = now_ns();
         state().has_waiter =
-            print_where([now](const Held& held) { return held.is_due && now - held.since_ns > patience_ns; });
+            print_where([now](const Held& held) { return held.is_due && now - held.since_ns > timeout_ns; });
         if (!state().has_waiter) return nullptr;
     }
 }

@@ -4,7 +4,7 @@
 
 #include "nic/base/explain.hpp"
 #include "nic/protocol/key_record.hpp"
-#include "nic/memory/pieces.hpp"
+#include "nic/memory/io_vector.hpp"
 #include "nic/memory/key_table.hpp"
 
 namespace anyverbs::nic {
@@ -37,24 +37,24 @@ IndirectLayout::Cursor IndirectLayout::seek(std::uint64_t offset) const noexcept
 }
 
 // The indirect key's own rights are what a peer is held to. The keys behind it need only the local ones.
-bool IndirectLayout::resolve_part(const Cursor& at, std::uint32_t length, bool writing, Pieces& pieces,
+bool IndirectLayout::resolve_part(const Cursor& at, std::uint32_t length, bool writing, IoVector& iov,
                                   std::uint32_t for_qpn) const noexcept {
     const Entry& entry = entries_[at.entry];
     const KeyUse use{.key = entry.key,
-                     .domain = domain_,
+                     .pdn = pdn_,
                      .access = writing ? std::uint32_t{IBV_ACCESS_LOCAL_WRITE} : 0,
                      .iova = entry.address + at.round * entry.stride + at.within,
                      .length = length};
-    return Nesting::allowed(for_qpn) && keys_.resolve(use, 0, length, pieces, for_qpn);
+    return Nesting::allowed(for_qpn) && keys_.resolve(use, 0, length, iov, for_qpn);
 }
 
-bool IndirectLayout::resolve(std::uint64_t offset, std::uint32_t length, bool writing, Pieces& pieces,
+bool IndirectLayout::resolve(std::uint64_t offset, std::uint32_t length, bool writing, IoVector& iov,
                              std::uint32_t for_qpn) const noexcept {
     if (length == 0) return true;
     const Nesting nesting;
     const Cursor at = seek(offset);
-    if (length <= entries_[at.entry].length - at.within) return resolve_part(at, length, writing, pieces, for_qpn);
-    pieces.add({this, offset, for_qpn}, length);
+    if (length <= entries_[at.entry].length - at.within) return resolve_part(at, length, writing, iov, for_qpn);
+    iov.add({this, offset, for_qpn}, length);
     return true;
 }
 
@@ -65,8 +65,8 @@ bool IndirectLayout::walk(std::uint64_t offset, std::uint32_t length, bool writi
     Cursor at = seek(offset);
     for (std::uint32_t done = 0; done < length;) {
         const auto part = std::min(length - done, static_cast<std::uint32_t>(entries_[at.entry].length - at.within));
-        Pieces pieces;
-        if (part != 0 && (!resolve_part(at, part, writing, pieces, for_qpn) || !copy(pieces, done, part))) return false;
+        IoVector iov;
+        if (part != 0 && (!resolve_part(at, part, writing, iov, for_qpn) || !copy(iov, done, part))) return false;
         done += part;
         at = at.entry + 1 == count_ ? Cursor{at.round + 1, 0, 0} : Cursor{at.round, at.entry + 1, 0};
     }
@@ -75,15 +75,15 @@ bool IndirectLayout::walk(std::uint64_t offset, std::uint32_t length, bool writi
 
 bool IndirectLayout::gather(std::uint64_t offset, std::byte* to, std::uint32_t length,
                             std::uint32_t for_qpn) const noexcept {
-    return walk(offset, length, false, for_qpn, [to](const Pieces& pieces, std::uint32_t done, std::uint32_t part) {
-        return pieces.gather_in_order(to + done, part);
+    return walk(offset, length, false, for_qpn, [to](const IoVector& iov, std::uint32_t done, std::uint32_t part) {
+        return iov.gather_in_order(to + done, part);
     });
 }
 
 bool IndirectLayout::scatter(std::uint64_t offset, const std::byte* from, std::uint32_t length,
                              std::uint32_t for_qpn) const noexcept {
-    return walk(offset, length, true, for_qpn, [from](const Pieces& pieces, std::uint32_t done, std::uint32_t part) {
-        return pieces.scatter(from + done, part);
+    return walk(offset, length, true, for_qpn, [from](const IoVector& iov, std::uint32_t done, std::uint32_t part) {
+        return iov.scatter(from + done, part);
     });
 }
 

@@ -10,7 +10,7 @@
 namespace anyverbs::nic {
 
 class KeyTable;
-class Pieces;
+class IoVector;
 
 class IndirectLayout final : public Layout {
 public:
@@ -23,7 +23,7 @@ public:
         std::uint32_t stride;  // From one round to the next.
     };
 
-    IndirectLayout(const KeyTable& keys, std::uint32_t domain) noexcept : keys_(keys), domain_(domain) {}
+    IndirectLayout(const KeyTable& keys, std::uint32_t pdn) noexcept : keys_(keys), pdn_(pdn) {}
 
     void begin(std::uint32_t rounds) noexcept {
         rounds_ = rounds;
@@ -38,7 +38,7 @@ public:
 
     // The range must be within length(). The keys behind it are checked as they are reached, and a failure is
     // explained.
-    bool resolve(std::uint64_t offset, std::uint32_t length, bool writing, Pieces& pieces,
+    bool resolve(std::uint64_t offset, std::uint32_t length, bool writing, IoVector& iov,
                  std::uint32_t for_qpn) const noexcept;
     bool gather(std::uint64_t offset, std::byte* to, std::uint32_t length,
                 std::uint32_t for_qpn) const noexcept override;
@@ -53,14 +53,14 @@ private:
     };
 
     [[nodiscard]] Cursor seek(std::uint64_t offset) const noexcept;
-    bool resolve_part(const Cursor& at, std::uint32_t length, bool writing, Pieces& pieces,
+    bool resolve_part(const Cursor& at, std::uint32_t length, bool writing, IoVector& iov,
                       std::uint32_t for_qpn) const noexcept;
     template <class Copy>
     bool walk(std::uint64_t offset, std::uint32_t length, bool writing, std::uint32_t for_qpn,
               Copy copy) const noexcept;
 
     const KeyTable& keys_;
-    std::uint32_t domain_;
+    std::uint32_t pdn_;
     std::uint32_t rounds_ = 0;
     std::uint32_t count_ = 0;
     std::uint64_t round_length_ = 0;

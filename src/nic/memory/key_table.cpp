@@ -19,22 +19,22 @@ struct NoOwner final : KeyOwner {
 
 }  // namespace
 
-bool KeyOwner::bind(const WindowBinding& binding, std::uint32_t /*domain*/, std::uint32_t qpn) noexcept {
+bool KeyOwner::bind(const WindowBinding& binding, std::uint32_t /*pdn*/, std::uint32_t qpn) noexcept {
     return explained(false, "qp {:#x}: cannot bind rkey {:#x}: only its low 8 bits may differ from a window's key. Use ibv_inc_rkey", qpn, binding.new_key);
 }
 
-bool KeyOwner::invalidate(std::uint32_t key, std::uint32_t /*domain*/, std::uint32_t qpn, bool /*by_peer*/) noexcept {
+bool KeyOwner::invalidate(std::uint32_t key, std::uint32_t /*pdn*/, std::uint32_t qpn, bool /*by_peer*/) noexcept {
     return explained(false, "qp {:#x}: cannot invalidate {:#x}: it is not the key of a type 2 window in this protection domain", qpn, key);
 }
 
-bool KeyTable::bind(const WindowBinding& binding, std::uint32_t domain, std::uint32_t qpn) const noexcept {
+bool KeyTable::bind(const WindowBinding& binding, std::uint32_t pdn, std::uint32_t qpn) const noexcept {
     KeyOwner* found = owner(binding.new_key);
-    return found != nullptr ? found->bind(binding, domain, qpn) : NoOwner().bind(binding, domain, qpn);
+    return found != nullptr ? found->bind(binding, pdn, qpn) : NoOwner().bind(binding, pdn, qpn);
 }
 
-bool KeyTable::invalidate(std::uint32_t key, std::uint32_t domain, std::uint32_t qpn, bool by_peer) const noexcept {
+bool KeyTable::invalidate(std::uint32_t key, std::uint32_t pdn, std::uint32_t qpn, bool by_peer) const noexcept {
     KeyOwner* found = owner(key);
-    return found != nullptr ? found->invalidate(key, domain, qpn, by_peer) : NoOwner().invalidate(key, domain, qpn, by_peer);
+    return found != nullptr ? found->invalidate(key, pdn, qpn, by_peer) : NoOwner().invalidate(key, pdn, qpn, by_peer);
 }
 
 std::uint32_t KeyTable::next_slot() {
@@ -136,12 +136,12 @@ void KeyTable::publish_all() noexcept {
     }
 }
 
-void KeyTable::add_displaced(const Pin& pin, std::uint64_t address, std::uint32_t length, bool writing, Pieces& pieces,
+void KeyTable::add_displaced(const Pin& pin, std::uint64_t address, std::uint32_t length, bool writing, IoVector& iov,
                              std::uint32_t for_qpn) noexcept {
     if (length == 0) return;
-    pieces.mark_displaced();
+    iov.mark_displaced();
     std::byte* together = pin.find(address, length, writing);
-    together != nullptr ? pieces.add(together, length) : pieces.add({&pin, address, for_qpn}, length);
+    together != nullptr ? iov.add(together, length) : iov.add({&pin, address, for_qpn}, length);
 }
 
 KeyFault KeyTable::page_in(std::byte* address, std::uint32_t length, bool writing) noexcept {

@@ -9,18 +9,18 @@
 
 #include "nic/memory/indirect_layout.hpp"
 #include "nic/protocol/key_record.hpp"
-#include "nic/memory/pieces.hpp"
+#include "nic/memory/io_vector.hpp"
 #include "nic/memory/pins.hpp"
 #include "nic/base/zeroed_array.hpp"
 
 namespace anyverbs::nic {
 
-// What a key belongs to. The work of queue pair `qpn`, in `domain`, may change it. Each explains a failure.
+// What a key belongs to. The work of queue pair `qpn`, in `pdn`, may change it. Each explains a failure.
 class KeyOwner {
 public:
     [[nodiscard]] virtual bool is_region() const noexcept { return false; }
-    virtual bool bind(const WindowBinding& binding, std::uint32_t domain, std::uint32_t qpn) noexcept;
-    virtual bool invalidate(std::uint32_t key, std::uint32_t domain, std::uint32_t qpn, bool by_peer) noexcept;
+    virtual bool bind(const WindowBinding& binding, std::uint32_t pdn, std::uint32_t qpn) noexcept;
+    virtual bool invalidate(std::uint32_t key, std::uint32_t pdn, std::uint32_t qpn, bool by_peer) noexcept;
 
 protected:
     ~KeyOwner() = default;
@@ -50,10 +50,10 @@ public:
     explicit PlainKeys(const KeyEntry* entries) noexcept : entries_(entries) {}
 
     // The address of all of `sge`, if that is allowed and takes no more than a pointer. Otherwise null.
-    [[nodiscard]] std::byte* find(const ibv_sge& sge, std::uint32_t domain, std::uint32_t access) const noexcept {
+    [[nodiscard]] std::byte* find(const ibv_sge& sge, std::uint32_t pdn, std::uint32_t access) const noexcept {
         const KeyEntry& entry = entries_[slot_of(sge.lkey)];
         const bool allowed = entry.record.open_key() == sge.lkey && entry.plain &&
-                             check_grant(entry.record, {sge.lkey, domain, 0, access, sge.addr, sge.length}) == KeyFault::none;
+                             check_grant(entry.record, {sge.lkey, pdn, 0, access, sge.addr, sge.length}) == KeyFault::none;
         return rarely(!allowed) ? nullptr : to_pointer(entry.record.translate(sge.addr));
     }
 
@@ -87,13 +87,13 @@ public:
         return entry.issued >> 8 == key >> 8 ? dynamic_cast<T*>(entry.owner) : nullptr;
     }
     // As those of its owner.
-    bool bind(const WindowBinding& binding, std::uint32_t domain, std::uint32_t qpn) const noexcept;
-    bool invalidate(std::uint32_t key, std::uint32_t domain, std::uint32_t qpn, bool by_peer = false) const noexcept;
+    bool bind(const WindowBinding& binding, std::uint32_t pdn, std::uint32_t qpn) const noexcept;
+    bool invalidate(std::uint32_t key, std::uint32_t pdn, std::uint32_t qpn, bool by_peer = false) const noexcept;
     [[nodiscard]] const KeyRecord& record(std::uint32_t key) const noexcept { return entries_[slot_of(key)].record; }
     [[nodiscard]] Pin* pin_of(std::uint32_t key) const noexcept { return pinned_[slot_of(key)].pin; }
 
-    // Checks all of `use`, and adds `length` bytes of it from `offset` to `pieces`. Explains a failure.
-    bool resolve(const KeyUse& use, std::uint32_t offset, std::uint32_t length, Pieces& pieces,
+    // Checks all of `use`, and adds `length` bytes of it from `offset` to `iov`. Explains a failure.
+    bool resolve(const KeyUse& use, std::uint32_t offset, std::uint32_t length, IoVector& iov,
                  std::uint32_t for_qpn) const noexcept {
         const KeyRecord& found = record(use.key);
         KeyFault fault = check_key(found, use);
@@ -102,10 +102,10 @@ public:
             const bool writing = (use.access & (IBV_ACCESS_LOCAL_WRITE | remote_changes)) != 0;
             if (found.kind == KeyKind::indirect) {
                 return reinterpret_cast<const IndirectLayout*>(found.address)
-                    ->resolve(use.iova - found.iova + offset, length, writing, pieces, for_qpn);
+                    ->resolve(use.iova - found.iova + offset, length, writing, iov, for_qpn);
             }
             if (const Pin* pin = pin_of(use.key)) {
-                add_displaced(*pin, address_of(address), length, writing, pieces, for_qpn);
+                add_displaced(*pin, address_of(address), length, writing, iov, for_qpn);
                 return true;
             }
             fault = page_in(address, length, writing);
@@ -114,7 +114,7 @@ public:
             explain_fault(fault, use, for_qpn);
             return false;
         }
-        pieces.add(found.kind == KeyKind::null_region ? nullptr : address, length);
+        iov.add(found.kind == KeyKind::null_region ? nullptr : address, length);
         return true;
     }
 
@@ -124,10 +124,10 @@ public:
     [[nodiscard]] PlainKeys plain() const noexcept { return PlainKeys(&entries_[0]); }
 
     // As resolve(), for the part of a scatter/gather list that `length` bytes from `offset` touch.
-    bool resolve(std::span<const ibv_sge> list, std::uint32_t domain, std::uint32_t access, std::uint32_t offset,
-                 std::uint32_t length, Pieces& pieces, std::uint32_t for_qpn) const noexcept {
+    bool resolve(std::span<const ibv_sge> list, std::uint32_t pdn, std::uint32_t access, std::uint32_t offset,
+                 std::uint32_t length, IoVector& iov, std::uint32_t for_qpn) const noexcept {
         return for_each_sge(list, offset, length, [&](const ibv_sge& sge, std::uint32_t from, std::uint32_t part) {
-            return resolve({sge.lkey, domain, 0, access, sge.addr, sge.length}, from, part, pieces, for_qpn);
+            return resolve({sge.lkey, pdn, 0, access, sge.addr, sge.length}, from, part, iov, for_qpn);
         });
     }
 
@@ -144,7 +144,7 @@ private:
     void publish(std::uint32_t slot) noexcept;
     void withdraw(std::uint32_t slot, bool stays_valid) noexcept;
     [[gnu::noinline]] static void add_displaced(const Pin& pin, std::uint64_t address, std::uint32_t length,
-                                                bool writing, Pieces& pieces, std::uint32_t for_qpn) noexcept;
+                                                bool writing, IoVector& iov, std::uint32_t for_qpn) noexcept;
     // These two give zero if there is none.
     std::uint32_t next_slot();
     std::uint32_t random_slot() noexcept;

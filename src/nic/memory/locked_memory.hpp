@@ -6,7 +6,7 @@
 
 namespace anyverbs::nic {
 
-// Needs the engine's lock.
+// Needs the control lock.
 class LockedMemory {
 public:
     // Replaces `before` bytes of an object with `after`, or refuses.

@@ -11,7 +11,7 @@
 #include "nic/base/libc_hooks.hpp"
 #include "nic/base/system.hpp"
 #include "nic/base/valgrind.hpp"
-#include "nic/memory/pieces.hpp"
+#include "nic/memory/io_vector.hpp"
 #include <mutex>
 
 namespace anyverbs::nic {
@@ -26,7 +26,7 @@ std::uint64_t far_place(PageRange range) noexcept {
     constexpr std::uint64_t first = 0x30ULL << 40;
     constexpr std::uint64_t room = 0x10ULL << 40;
     constexpr std::uint64_t huge_page = 2 << 20;
-    static std::uint64_t used = 0;  // The engine's lock guards it.
+    static std::uint64_t used = 0;  // The control lock guards it.
     // Huge pages move whole if they keep their alignment.
     if (range.length() >= huge_page) used = round_up(used, huge_page) + range.start % huge_page;
     const std::uint64_t place = first + used % room;
@@ -51,7 +51,7 @@ std::uint64_t make_copy(PageRange range) noexcept {
     return 0;
 }
 
-// The last resort, since the program's other threads can then get in too. Its own mprotect waits for the engine's lock.
+// The last resort, since the program's other threads can then get in too. Its own mprotect waits for the control lock.
 bool copy_while_open(PageRange page, std::byte* to, const std::byte* from, std::size_t length) noexcept {
     const auto populate = [page](int advice) { return direct_call(SYS_madvise, page.start, page.length(), advice); };
     if (some_is_executable || direct_call(SYS_madvise, 0, 0, populate_write) != 0 ||

@@ -9,7 +9,7 @@
 
 #include "nic/base/explain.hpp"
 #include "nic/memory/address_space.hpp"
-#include "nic/memory/pieces.hpp"
+#include "nic/memory/io_vector.hpp"
 #include "nic/protocol/gid.hpp"
 
 namespace anyverbs::nic {

@@ -33,7 +33,7 @@ struct Span {
     Index::iterator listing;  // Lost ones have none.
 };
 
-// The pages of one region. Addresses are those that they had at registration. Needs the engine's lock.
+// The pages of one region. Addresses are those that they had at registration. Needs the control lock.
 class Pin final : public Layout {
 public:
     Pin(Pins& pins, PageRange pages, bool writable, bool shared);
@@ -78,7 +78,7 @@ struct Remapping {
     enum class Effect : std::uint8_t { unmaps, empties_private, punches_file } effect = Effect::unmaps;
 };
 
-// All the pins of the process. Needs the engine's lock, except where it says otherwise. It never calls the program's
+// All the pins of the process. Needs the control lock, except where it says otherwise. It never calls the program's
 // allocator, inside which it may be running.
 class Pins {
 public:
@@ -111,7 +111,7 @@ public:
     [[nodiscard]] std::optional<PageRange> oldest_postponed() const noexcept;
     void drop_postponed() noexcept;
 
-    void leave_parent() noexcept { busy_ = false; }
+    void after_fork_child() noexcept { busy_ = false; }
     // In a new child. `on_lost` is given each pin with pages that it has not got, as after MADV_DONTFORK.
     void find_uninherited(void (*on_lost)(Pin&)) noexcept;
 

@@ -44,7 +44,7 @@ public:
     };
     std::shared_ptr<Arena> arena();
     // A child must not carve its parent's arena.
-    void leave_parent() noexcept { arena_.reset(); }
+    void after_fork_child() noexcept { arena_.reset(); }
 
 private:
     Descriptor guess_file(const FileRange& range);

@@ -107,7 +107,7 @@ void CompletionQueue::attach() {
     if (channel) ++channel->handle.refcnt;
 }
 
-void CompletionQueue::leave_parent() noexcept {
+void CompletionQueue::after_fork_child() noexcept {
     reading.forget_other_threads();
     inherited_end_ = tail_;
 }

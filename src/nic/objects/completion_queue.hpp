@@ -18,7 +18,7 @@ public:
 
     // Without any lock. Null leaves the reason in errno.
     CompletionQueue* wait();
-    void leave_parent() noexcept override { events.renew_after_fork(); }
+    void after_fork_child() noexcept override { events.renew_after_fork(); }
 
     EventQueue<CompletionQueue*> events;
     std::atomic<std::uint32_t> armed_queues{0};
@@ -67,7 +67,7 @@ private:
     bool raise_completion_event() noexcept override;
     void on_armed(bool armed) noexcept override;
     void on_overrun(std::string_view cause) noexcept override;
-    void leave_parent() noexcept override;
+    void after_fork_child() noexcept override;
     void attach() override;
     void detach() noexcept override;
     [[nodiscard]] std::uint64_t bytes_to_lock() const noexcept override { return pinned_for(capacity_); }

@@ -99,13 +99,13 @@ void Context::discard_objects() noexcept {
     }
 }
 
-void Context::leave_parent() noexcept {
+void Context::after_fork_child() noexcept {
     events_.renew_after_fork();
     reserved_numbers_.clear();
     registry_.reserved_numbers = 0;
     for (Object* object = objects.first(); object != nullptr; object = objects.after(*object)) {
         object->forgive_events();
-        object->leave_parent();
+        object->after_fork_child();
     }
 }
 

@@ -50,7 +50,7 @@ public:
 
     // Without any lock.
     void discard_objects() noexcept;
-    void leave_parent() noexcept;
+    void after_fork_child() noexcept;
 
     // A queue pair number that no queue pair will have, until it is released or the context is closed.
     std::uint32_t reserve_number();

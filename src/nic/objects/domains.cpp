@@ -66,7 +66,7 @@ void ProtectionDomain::count_address(const Path& path, int change) {
     core().workers.for_each([](Worker& worker) { worker.catch_up(); });
     for (std::uint32_t index = 0; index < low_indexes; ++index) {
         const QpContext* queue_pair = core().queues.find_qp(number_at(core().queues.node(), index));
-        if (queue_pair != nullptr && queue_pair->domain() == number_) queue_pair->record().known_ports = after;
+        if (queue_pair != nullptr && queue_pair->pdn() == number_) queue_pair->record().known_ports = after;
     }
 }
 

@@ -182,7 +182,7 @@ void MemoryRegion::enable() noexcept {
     handle.length = registration_.length;
     if (pin_) pin_->region_key = handle.lkey;
     core().keys.enable({.key = handle.lkey,
-                          .domain = domain_->number(),
+                          .pdn = domain_->number(),
                           .access = registration_.access,
                           .bound_qpn = 0,
                           .iova = registration_.iova,
@@ -306,7 +306,7 @@ bool MemoryWindow::bind(const WindowBinding& binding, std::uint32_t domain, std:
         IBV_ACCESS_MW_BIND | ((binding.access & remote_changes) != 0 ? IBV_ACCESS_LOCAL_WRITE : 0);
     auto* region = core().keys.owner<MemoryRegion>(binding.region_key);
     if (region == nullptr) return refused("what it is bound to is not a registered memory region");
-    Pieces unused;
+    IoVector unused;
     if (!core().keys.resolve({binding.region_key, domain, 0, needed, binding.iova, binding.length}, 0, 0, unused,
                                qpn)) {
         return false;

@@ -9,7 +9,7 @@ namespace anyverbs::nic {
 namespace {
 
 // After so long, nobody is going to acknowledge an event.
-constexpr std::uint64_t patience_for_events_ns = 2'000'000'000;
+constexpr std::uint64_t event_timeout_ns = 2'000'000'000;
 
 struct KindFacts {
     const char* name;
@@ -129,7 +129,7 @@ void Object::await_acknowledgements() noexcept {
     };
     ObjectHooks* hooks = registry().hooks();
  const bool can_give_up = hooks != nullptr && hooks->keeps_storage();
- wait(now_ns() + (can_give_up ? patience_for_events_ns : patience_for_events_ns / 2));
+ wait(now_ns() + (can_give_up ? event_timeout_ns : event_timeout_ns / 2));
     const std::int32_t count = unacknowledged_events();
     if (count == 0) return;
     if (!can_give_up) {

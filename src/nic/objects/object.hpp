@@ -91,7 +91,7 @@ public:
     void forgive_events() noexcept { forgiven_ = unacknowledged_; }
 
     // In the child of a fork: lets go of what is shared with the parent, without touching it.
-    virtual void leave_parent() noexcept {}
+    virtual void after_fork_child() noexcept {}
 
 protected:
     // These two come before the next two, without any lock. They wait for peers, so that those need not.

@@ -27,11 +27,11 @@ void plan_sending(const Caps& limits, const ibv_qp_init_attr_ex& wanted, ibv_qp_
     if (wanted.send_cq == nullptr) refuse(EINVAL, "send_cq is null");
     result.send_cq = wanted.send_cq;
     result.sq_sig_all = wanted.sq_sig_all;
-    // On all hardware an entry has room for one piece, and inline data may use the room of the gather list.
-    const std::uint32_t pieces = std::max(wanted.cap.max_send_sge, 1U);
+    // On all hardware an entry has room for one SGE, and inline data may use the room of the gather list.
+    const std::uint32_t iov = std::max(wanted.cap.max_send_sge, 1U);
     result.cap.max_send_wr = wanted.cap.max_send_wr;
-    result.cap.max_send_sge = pieces;
-    result.cap.max_inline_data = std::max<std::uint32_t>(wanted.cap.max_inline_data, pieces * sizeof(ibv_sge));
+    result.cap.max_send_sge = iov;
+    result.cap.max_inline_data = std::max<std::uint32_t>(wanted.cap.max_inline_data, iov * sizeof(ibv_sge));
 }
 
 }  // namespace

@@ -110,17 +110,17 @@ std::string names_in(int mask) {
 
 int checked_mask(const Device& device, QpKind kind, ibv_qp_state from, ibv_qp_state to, int mask) {
     if (const int lacking = mask & ~device.caps().qp_attributes; lacking != 0) refuse(EOPNOTSUPP, "{} does not have {}", device.caps().name, names_in(lacking));
-    const Transport transport = transport_of(kind);
+    const TransportType transport = transport_of(kind);
     const bool datagram = kind == QpKind::ud || kind == QpKind::srd;
-    auto masks = transport == Transport::dc ? dc_masks_of(kind, from, to) : masks_of(from, to, datagram);
+    auto masks = transport == TransportType::dc ? dc_masks_of(kind, from, to) : masks_of(from, to, datagram);
     if (!masks) refuse(EINVAL, "this type of queue pair has no transition from {} to {}", name_of(from), name_of(to));
     int lacked = attributes_lacked_by(kind);
     // The kernel ignores the attributes of the other half of an XRC connection, so that RC code serves for both.
-    if (transport == Transport::xrc) mask &= ~lacked;
+    if (transport == TransportType::xrc) mask &= ~lacked;
     if (from == IBV_QPS_SQD && (datagram || kind == QpKind::uc)) lacked |= IBV_QP_PORT;
     int allowed = ((masks->required | masks->optional) & ~lacked) | IBV_QP_STATE;
     if (kind == QpKind::srd && from == IBV_QPS_RTR && to == IBV_QPS_RTS) allowed |= IBV_QP_RNR_RETRY;
-    if (transport == Transport::dc) masks->required |= IBV_QP_STATE;
+    if (transport == TransportType::dc) masks->required |= IBV_QP_STATE;
 
     const int missing = masks->required & ~lacked & ~mask;
     const int surplus = mask & ~allowed;

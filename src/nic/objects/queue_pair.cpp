@@ -37,7 +37,7 @@ QueuePairParts::QueuePairParts(Context& context, const ibv_qp_init_attr_ex& want
       srq(use_in<SharedReceiveQueue>(context, wanted.srq)) {}
 
 QpResources QueuePairParts::resources(const Profile& profile) const noexcept {
-    return {.domain = protection ? protection->number() : 0,
+    return {.pdn = protection ? protection->number() : 0,
             .known_senders = protection ? &protection->known_senders() : nullptr,
             .xrc_domain = xrc_domain ? xrc_domain->identity() : 0,
             .send_completions = send_cq.get(),
@@ -108,8 +108,8 @@ std::uint64_t QueuePair::bytes_to_lock() const noexcept {
 
 
 
-void QueuePair::leave_parent() noexcept {
-    if (batch_) batch_->leave_parent();
+void QueuePair::after_fork_child() noexcept {
+    if (batch_) batch_->after_fork_child();
     stay_with_parent();
 }
 
@@ -139,7 +139,7 @@ void QueuePair::reset_stream(std::uint16_t stream) {
 
 // A DC queue pair has no one destination, and takes from the address only what concerns its own port.
 Path QueuePair::checked_path(const ibv_ah_attr& address) const {
-    if (transport() != Transport::dc) return device().resolve(address);
+    if (transport() != TransportType::dc) return device().resolve(address);
     device().check_source(address);
     return path();
 }

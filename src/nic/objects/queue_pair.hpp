@@ -52,7 +52,7 @@ public:
     // Null unless it was made for the ibv_wr_* calls.
     [[nodiscard]] WorkBatch* batch() const noexcept { return batch_.get(); }
     [[nodiscard]] std::uint32_t users() const noexcept override { return memberships; }
-    void leave_parent() noexcept override;
+    void after_fork_child() noexcept override;
 
     std::unique_ptr<WorkSource> vendor_rings;  // Made early if the program supplies their memory.
 

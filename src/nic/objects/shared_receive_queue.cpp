@@ -54,7 +54,7 @@ SharedReceiveQueue::SharedReceiveQueue(Context& context, const ibv_srq_init_attr
                  {granted(context.device(), attributes.attr.max_wr), granted(context.device(), attributes.attr.max_sge)}, xrc_completions.get()),
       ring(context.profile().place_shared_ring(receives(), protection->allocator())),
       depth_wanted_(attributes.attr.max_wr),
-      pinned_bytes_(pages_spanned(0, std::uint64_t{receives().depth()} * (receives().max_entries() + 1) * sizeof(ibv_sge))) {
+      pinned_bytes_(pages_spanned(0, std::uint64_t{receives().depth()} * (receives().max_sge() + 1) * sizeof(ibv_sge))) {
     handle.context = context.verbs();
     handle.srq_context = attributes.srq_context;
     handle.pd = attributes.pd;
@@ -85,7 +85,7 @@ void SharedReceiveQueue::modify(const ibv_srq_attr& attributes, int mask) {
 
 ibv_srq_attr SharedReceiveQueue::query() noexcept {
     const Guard guard(lock_worker(), std::adopt_lock);
-    return {receives().depth(), receives().max_entries(), limit_};
+    return {receives().depth(), receives().max_sge(), limit_};
 }
 
 

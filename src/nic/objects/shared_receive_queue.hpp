@@ -29,7 +29,7 @@ public:
     void modify(const ibv_srq_attr& attributes, int mask);
     [[nodiscard]] ibv_srq_attr query() noexcept;
 
-    void leave_parent() noexcept override { forget_record(); }
+    void after_fork_child() noexcept override { forget_record(); }
 
     std::unique_ptr<VendorPart> ring;  // Made early if the program supplies its memory.
 

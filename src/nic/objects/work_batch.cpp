@@ -76,20 +76,20 @@ inline bool WorkBatch::takes_data() noexcept {
     return false;
 }
 
-void WorkBatch::set_entries(std::span<const ibv_sge> entries) noexcept {
-    if (entries.size() > capacity_.max_send_sge)
-        exceed(too_much_, entries.size(), "entries in a request", "max_send_sge", capacity_.max_send_sge);
+void WorkBatch::set_sges(std::span<const ibv_sge> sges) noexcept {
+    if (sges.size() > capacity_.max_send_sge)
+        exceed(too_much_, sges.size(), "entries in a request", "max_send_sge", capacity_.max_send_sge);
     if (rarely(!takes_data())) return;
-    copy_entries(room(), entries.data(), static_cast<std::uint32_t>(entries.size()));
-    current_->num_sge = static_cast<int>(entries.size());
+    copy_sges(room(), sges.data(), static_cast<std::uint32_t>(sges.size()));
+    current_->num_sge = static_cast<int>(sges.size());
 }
 
-void WorkBatch::set_inline(std::span<const ibv_data_buf> pieces) noexcept {
+void WorkBatch::set_inline(std::span<const ibv_data_buf> iov) noexcept {
     if (rarely(!takes_data())) return;
     const std::size_t limit = current_->opcode == IBV_WR_ATOMIC_WRITE ? word : capacity_.max_inline_data;
     auto* data = reinterpret_cast<std::byte*>(room() + 1);
     std::size_t length = 0;
-    for (const ibv_data_buf& piece : pieces) {
+    for (const ibv_data_buf& piece : iov) {
         if (piece.length > limit - length)
             return exceed(too_much_, length + piece.length, "inline bytes in a request", "max_inline_data", limit);
         copy_bytes(data + length, static_cast<const std::byte*>(piece.addr), piece.length);

@@ -25,15 +25,15 @@ public:
     void start() noexcept;
     int post() noexcept;
     void abort() noexcept { building_.unlock(); }
-    void leave_parent() noexcept { building_.forget_other_threads(); }
+    void after_fork_child() noexcept { building_.forget_other_threads(); }
 
     // Begins a request. After a mistake the result is a dummy, and post() reports the first mistake.
     BuiltRequest& add(ibv_wr_opcode opcode) noexcept;
     // The same for a WQE in the vendor's format, which needs one of `operations`. Returns the place for it, or null.
     std::byte* add_wqe(std::uint64_t operations) noexcept;
     [[nodiscard]] BuiltRequest& current() noexcept { return *current_; }
-    void set_entries(std::span<const ibv_sge> entries) noexcept;
-    void set_inline(std::span<const ibv_data_buf> pieces) noexcept;
+    void set_sges(std::span<const ibv_sge> sges) noexcept;
+    void set_inline(std::span<const ibv_data_buf> iov) noexcept;
     [[gnu::cold, gnu::noinline]] void mistake(int error, const char* cause) noexcept;
 
     VendorTable<QueuePair, 20> vendor;

@@ -8,7 +8,7 @@
 
 namespace anyverbs::nic {
 
-inline constexpr std::uint32_t max_pieces = 32;  // No device's scatter/gather list, plus a routing header, is longer.
+inline constexpr std::uint32_t max_sge_count = 32;  // No device's scatter/gather list, plus a routing header, is longer.
 // No device allows more than these.
 inline constexpr std::uint32_t longest_message = 1U << 31;
 inline constexpr std::uint32_t longest_datagram = 8928;

@@ -95,37 +95,37 @@ Line describe_other_mtu(std::uint32_t own_bytes, std::uint32_t sender_bytes, boo
 }
 
 // A record that is another process's may be changing, which can only spoil the words.
-Line describe_objection(Objection objection, const ResponderRecord* record, const Request& request) noexcept {
+Line describe_fault(RequestFault fault, const ResponderRecord* record, const Request& request) noexcept {
     Line line;
     const ResponderRecord unseen{};
     const ResponderRecord& known = record != nullptr ? *record : unseen;
-    switch (objection) {
-        case Objection::none:
+    switch (fault) {
+        case RequestFault::none:
             return line.add("it was not ready in time or is stopped, or a fault rule has dropped the packets");
-        case Objection::closed: return line.add("it takes no requests");
-        case Objection::other_transport: return line.add("the two are different types of queue pair");
-        case Objection::other_peer:
+        case RequestFault::closed: return line.add("it takes no requests");
+        case RequestFault::other_transport: return line.add("the two are different types of queue pair");
+        case RequestFault::other_peer:
             return line.add("its dest_qp_num and ah_attr name qp {:#x}{}. Exchange the numbers and addresses again",
                             qpn_of(known.peer), qpn_of(known.peer) == qpn_of(request.source) ? " on another port" : "");
-        case Objection::out_of_sequence:
+        case RequestFault::out_of_sequence:
             return line.add(
                 "it expects sequence number {:#x}, and is sent {:#x}. Its rq_psn must be the sender's sq_psn",
                 psn_at(known.position), request.psn);
-        case Objection::other_qkey:
+        case RequestFault::other_qkey:
             return line.add("its qkey is {:#x}, and the request has {:#x}", known.access_key, request.access_key);
-        case Objection::other_dc_key:
+        case RequestFault::other_dc_key:
             return line.add("its dct_access_key is {:#x}, and the request has {:#x}", known.access_key,
                             request.access_key);
-        case Objection::unknown_sender:
+        case RequestFault::unknown_sender:
             return line.add("a read or a write needs its protection domain to have an address handle for the sender");
-        case Objection::other_mtu: return describe_other_mtu(bytes_of(known.mtu & 7), bytes_of(request.mtu));
-        case Objection::not_enabled:
+        case RequestFault::other_mtu: return describe_other_mtu(bytes_of(known.mtu & 7), bytes_of(request.mtu));
+        case RequestFault::not_enabled:
             return line.add("its qp_access_flags lack {}. Add that on the way to INIT",
                             name_of_right(right_needed(request.operation)));
-        case Objection::no_read_depth: return line.add("reads and atomics need its max_dest_rd_atomic to be 1 or more");
-        case Objection::misaligned:
+        case RequestFault::no_read_depth: return line.add("reads and atomics need its max_dest_rd_atomic to be 1 or more");
+        case RequestFault::misaligned:
             return line.add("the address of an atomic must be a multiple of 8, and is {:#x}", request.remote_address);
-        case Objection::other_xrc_domain:
+        case RequestFault::other_xrc_domain:
             return line.add("remote_srqn {:#x} names no shared receive queue of its XRC domain", request.srq_number);
     }
     return line;

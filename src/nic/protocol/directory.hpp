@@ -19,13 +19,13 @@ inline constexpr std::uint32_t no_receive = UINT32_MAX;
 
 // Whether a peer that has left a worker something must wake the NIC thread. The bits above these count the worker's
 // sleeps, so that each peer wakes it once for each.
-enum class Attention : std::uint32_t {
+enum class PollState : std::uint32_t {
     asleep,  // It must.
     awake,   // The thread will look again before it sleeps.
     polled,  // The program is polling, and the thread looks once a tick in case it stops.
 };
-inline constexpr std::uint32_t attention_values = 4;
-constexpr Attention attention_in(std::uint32_t word) noexcept { return Attention{word % attention_values}; }
+inline constexpr std::uint32_t poll_state_values = 4;
+constexpr PollState poll_state_in(std::uint32_t word) noexcept { return PollState{word % poll_state_values}; }
 
 // What a proxy has done in the name of a stopped responder, which that must record when it goes on.
 struct ProxyEntry {
@@ -43,7 +43,7 @@ struct WorkerRecord {
     // The values of `delivering`. Any other names the channel that is being served.
     enum : std::uint32_t { idle, busy_elsewhere };
 
-    alignas(apart) std::atomic<std::uint32_t> attention;
+    alignas(apart) std::atomic<std::uint32_t> poll_state;
 
     // A bit for each word of `arrivals` that is not zero, and `proxy_news`.
     alignas(apart) std::atomic<std::uint32_t> news;

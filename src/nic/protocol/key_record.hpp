@@ -23,7 +23,7 @@ enum class KeyKind : std::uint8_t { region, null_region, window, indirect };
 
 struct KeyRecord {
     std::uint32_t key;  // Zero while nothing may be accessed through this slot.
-    std::uint32_t domain;
+    std::uint32_t pdn;
     std::uint32_t access;
     std::uint32_t bound_qpn;  // The only queue pair that may use a type 2 window, or zero.
     std::uint64_t iova;
@@ -39,8 +39,8 @@ struct KeyRecord {
     [[nodiscard]] std::uint32_t open_key() const noexcept { return __atomic_load_n(&key, __ATOMIC_ACQUIRE); }
     void open(KeyRecord contents) noexcept {
         const std::uint32_t opened = contents.key;
-        constexpr std::size_t rest = offsetof(KeyRecord, domain);
-        std::memcpy(reinterpret_cast<std::byte*>(this) + rest, &contents.domain, sizeof contents - rest);
+        constexpr std::size_t rest = offsetof(KeyRecord, pdn);
+        std::memcpy(reinterpret_cast<std::byte*>(this) + rest, &contents.pdn, sizeof contents - rest);
         __atomic_store_n(&key, opened, __ATOMIC_RELEASE);
     }
     void close() noexcept { __atomic_store_n(&key, 0, __ATOMIC_SEQ_CST); }
@@ -54,7 +54,7 @@ struct KeyRecord {
 
 struct KeyUse {
     std::uint32_t key;
-    std::uint32_t domain;
+    std::uint32_t pdn;
     std::uint32_t qpn;  // The responder, for a remote access. Zero for a local one.
     std::uint32_t access;
     std::uint64_t iova;
@@ -77,7 +77,7 @@ enum class KeyFault : std::uint8_t {
 
 // For a record that is known to be open with the key in question, and not a window's.
 [[gnu::always_inline]] inline KeyFault check_grant(const KeyRecord& record, const KeyUse& use) noexcept {
-    if (rarely(record.domain != use.domain)) return KeyFault::other_domain;
+    if (rarely(record.pdn != use.pdn)) return KeyFault::other_domain;
     if (rarely((record.access & use.access) != use.access)) return KeyFault::no_right;
     if (rarely(!record.covers(use.iova, use.length))) return KeyFault::out_of_bounds;
     return KeyFault::none;
@@ -87,7 +87,7 @@ inline KeyFault check_key(const KeyRecord& record, const KeyUse& use) noexcept {
     if (rarely(record.open_key() != use.key || use.key == 0)) return KeyFault::unknown;
     if (rarely(record.kind == KeyKind::window)) {
         if (use.qpn == 0) return KeyFault::unknown;
-        if (record.domain == use.domain && record.bound_qpn != 0 && record.bound_qpn != use.qpn)
+        if (record.pdn == use.pdn && record.bound_qpn != 0 && record.bound_qpn != use.qpn)
             return KeyFault::other_queue_pair;
     }
     return check_grant(record, use);

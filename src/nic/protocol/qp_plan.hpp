@@ -10,8 +10,8 @@ namespace anyverbs::nic {
 // As ibv_qp_type, with the meanings of IBV_QPT_DRIVER told apart.
 enum class QpKind : std::uint8_t { rc, uc, ud, xrc_send, xrc_target, dc_initiator, dc_target, srd };
 
-constexpr Transport transport_of(QpKind kind) noexcept {
-    using enum Transport;
+constexpr TransportType transport_of(QpKind kind) noexcept {
+    using enum TransportType;
     constexpr std::array transports{rc, uc, ud, xrc, xrc, dc, dc, srd};
     return transports[static_cast<std::size_t>(kind)];
 }

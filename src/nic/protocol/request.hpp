@@ -48,20 +48,20 @@ constexpr QueueAddress queue_address(PortId port, std::uint32_t qpn) noexcept {
 constexpr std::uint32_t qpn_of(QueueAddress address) noexcept { return address & low_24_bits; }
 constexpr PortId port_of(QueueAddress address) noexcept { return static_cast<PortId>(address >> 24); }
 
-enum class Transport : std::uint8_t { uc, rc, xrc, dc, srd, ud };
+enum class TransportType : std::uint8_t { uc, rc, xrc, dc, srd, ud };
 
 // A set of transports, so that their order means nothing.
-template <Transport... members>
-constexpr bool is_one_of(Transport transport) noexcept {
+template <TransportType... members>
+constexpr bool is_one_of(TransportType transport) noexcept {
     return ((transport == members) || ...);
 }
-constexpr bool is_reliable(Transport transport) noexcept { return !is_one_of<Transport::uc, Transport::ud>(transport); }
+constexpr bool is_reliable(TransportType transport) noexcept { return !is_one_of<TransportType::uc, TransportType::ud>(transport); }
 // Each request names its destination, and the responder keeps nothing about the sender.
-constexpr bool is_addressed(Transport transport) noexcept {
-    return is_one_of<Transport::dc, Transport::srd, Transport::ud>(transport);
+constexpr bool is_addressed(TransportType transport) noexcept {
+    return is_one_of<TransportType::dc, TransportType::srd, TransportType::ud>(transport);
 }
 // It has no remote queue but its peer's own.
-constexpr bool is_point_to_point(Transport transport) noexcept { return is_one_of<Transport::uc, Transport::rc>(transport); }
+constexpr bool is_point_to_point(TransportType transport) noexcept { return is_one_of<TransportType::uc, TransportType::rc>(transport); }
 
 inline constexpr std::uint8_t retry_for_ever = 7;  // As an rnr_retry.
 inline constexpr std::uint32_t grh_length = sizeof(ibv_grh);
@@ -82,7 +82,7 @@ struct Request {
 
     Operation operation;
     std::uint8_t flags;
-    Transport transport;
+    TransportType transport;
     std::uint8_t mtu : 4;  // An ibv_mtu.
     std::uint8_t service_level : 4;
     QueueAddress destination;
@@ -124,7 +124,7 @@ struct Request {
 };
 
 // A copy of a request that is a whole message. What it states outright, the compiler need not check.
-inline Request whole_message(const Request& request, Operation operation, Transport transport = Transport::rc,
+inline Request whole_message(const Request& request, Operation operation, TransportType transport = TransportType::rc,
                              std::uint64_t access_key = 0) noexcept {
     const bool is_send = operation == Operation::send;
     return {.operation = operation,
@@ -156,13 +156,13 @@ inline void apply_atomic(const Request* request, std::byte* address, std::byte* 
     std::memcpy(before, &value, sizeof value);
 }
 
-enum class Outcome : std::uint8_t {
-    accepted,
+enum class Syndrome : std::uint8_t {
+    ack,
     dropped,    // Hardware would stay silent, and the requester would time out.
-    not_ready,  // No receive is posted.
-    invalid_request,
-    access_error,
-    operation_error,
+    rnr_nak,  // No receive is posted.
+    nak_invalid_request,
+    nak_remote_access,
+    nak_remote_operation,
     no_such_queue,  // These three are for SRD, whose responder always answers.
     unknown_sender,
     feature_mismatch,
@@ -174,13 +174,13 @@ enum class Outcome : std::uint8_t {
 };
 
 struct Verdict {
-    Outcome outcome = Outcome::accepted;
+    Syndrome syndrome = Syndrome::ack;
     union {
         std::uint8_t rnr_timer = 0;  // With an RNR NAK.
         std::uint8_t cause;  // With any other, and only on one host: see cause_code().
     };
 
-    [[nodiscard]] bool accepted() const noexcept { return outcome == Outcome::accepted; }
+    [[nodiscard]] bool is_ack() const noexcept { return syndrome == Syndrome::ack; }
 };
 
 }  // namespace anyverbs::nic

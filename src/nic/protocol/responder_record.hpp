@@ -15,10 +15,10 @@ namespace anyverbs::nic {
 
 struct alignas(cache_line) ResponderRecord {
     // Its own address while it accepts requests, and otherwise zero. The plain fields change only while it is zero:
-    // the release store that opens it pairs with the acquire in vet().
+    // the release store that opens it pairs with the acquire in check_request().
     std::atomic<QueueAddress> gate;
     QueueAddress peer;
-    std::uint32_t domain;
+    std::uint32_t pdn;
     std::uint32_t peer_host;   // For a peer on the wire, the digest of its GID.
     std::uint64_t access_key;  // The qkey, or the DC key.
     std::uint64_t xrc_domain;
@@ -26,7 +26,7 @@ struct alignas(cache_line) ResponderRecord {
     std::atomic<std::uint64_t> position;
     std::atomic<std::uint32_t> handles;            // The number is in use while any process has a handle.
     std::atomic<std::uint32_t> last_shared_queue;  // For XRC: where a message that has not ended holds a receive.
-    Transport transport;
+    TransportType transport;
     PortId port;
     std::uint8_t mtu;
     std::uint8_t access;
@@ -44,7 +44,7 @@ static_assert(sizeof(ResponderRecord) == cache_line);
 // The same for the shared receive queue that an XRC request names.
 struct SharedQueueRecord {
     std::atomic<std::uint32_t> gate;  // Its number.
-    std::uint32_t domain;
+    std::uint32_t pdn;
     std::uint64_t xrc_domain;
     std::uint64_t receives;  // Where its ReceiveList is, in its owner.
 };
@@ -54,7 +54,7 @@ constexpr std::uint64_t position_at(std::uint32_t psn, std::uint32_t offset) noe
 }
 constexpr std::uint32_t psn_at(std::uint64_t position) noexcept { return static_cast<std::uint32_t>(position >> 32); }
 
-enum class Objection : std::uint8_t {
+enum class RequestFault : std::uint8_t {
     none,
     // The request is dropped.
     closed,
@@ -81,41 +81,41 @@ inline bool knows_sender(const ResponderRecord& record, const Request& request) 
     return rarely(port == wire_port) ? request.has(Request::from_known_host) : knows(record, port);
 }
 
-inline Objection vet(const ResponderRecord& record, const Request& request) noexcept {
-    if (rarely(record.gate.load(std::memory_order_acquire) != request.destination)) return Objection::closed;
-    if (rarely(record.transport != request.transport)) return Objection::other_transport;
-    if (request.transport == Transport::dc) {
-        if (rarely(record.access_key != request.access_key)) return Objection::other_dc_key;
+inline RequestFault check_request(const ResponderRecord& record, const Request& request) noexcept {
+    if (rarely(record.gate.load(std::memory_order_acquire) != request.destination)) return RequestFault::closed;
+    if (rarely(record.transport != request.transport)) return RequestFault::other_transport;
+    if (request.transport == TransportType::dc) {
+        if (rarely(record.access_key != request.access_key)) return RequestFault::other_dc_key;
     } else if (is_addressed(request.transport)) {
-        if (rarely(record.access_key != request.access_key)) return Objection::other_qkey;
+        if (rarely(record.access_key != request.access_key)) return RequestFault::other_qkey;
         const bool allowed = request.operation == Operation::send || knows_sender(record, request);
-        return allowed ? Objection::none : Objection::unknown_sender;
+        return allowed ? RequestFault::none : RequestFault::unknown_sender;
     } else {
-        if (rarely(record.peer != request.source)) return Objection::other_peer;
+        if (rarely(record.peer != request.source)) return RequestFault::other_peer;
         // Pairs with the release in advance(), which another process may have made.
         const bool in_sequence =
             record.position.load(std::memory_order_acquire) == position_at(request.psn, request.offset);
         if (rarely(!in_sequence && (is_reliable(request.transport) || request.offset != 0)))
-            return Objection::out_of_sequence;
+            return RequestFault::out_of_sequence;
     }
     if (rarely(record.mtu != request.mtu && request.total > 128U << std::min<unsigned>(record.mtu, request.mtu)))
-        return Objection::other_mtu;
-    if (request.operation == Operation::send) return Objection::none;
-    if (rarely((record.access & right_needed(request.operation)) == 0)) return Objection::not_enabled;
-    if (rarely(fetches(request.operation) && record.read_depth == 0)) return Objection::no_read_depth;
+        return RequestFault::other_mtu;
+    if (request.operation == Operation::send) return RequestFault::none;
+    if (rarely((record.access & right_needed(request.operation)) == 0)) return RequestFault::not_enabled;
+    if (rarely(fetches(request.operation) && record.read_depth == 0)) return RequestFault::no_read_depth;
     const bool word = is_atomic(request.operation) || request.operation == Operation::atomic_write;
-    return word && request.remote_address % 8 != 0 ? Objection::misaligned : Objection::none;
+    return word && request.remote_address % 8 != 0 ? RequestFault::misaligned : RequestFault::none;
 }
 
-inline Objection vet(const ResponderRecord& record, const SharedQueueRecord& queue, const Request& request) noexcept {
+inline RequestFault check_request(const ResponderRecord& record, const SharedQueueRecord& queue, const Request& request) noexcept {
     // Pairs with the release store that opens the gate.
     const bool open = queue.gate.load(std::memory_order_acquire) == request.srq_number;
-    return open && queue.xrc_domain == record.xrc_domain ? Objection::none : Objection::other_xrc_domain;
+    return open && queue.xrc_domain == record.xrc_domain ? RequestFault::none : RequestFault::other_xrc_domain;
 }
 
 // Every segment is checked against the whole message, so that one that will fail changes nothing.
-inline KeyUse remote_use(const Request& request, std::uint32_t domain) noexcept {
-    return {request.key,  domain, qpn_of(request.destination), right_needed(request.operation), request.remote_address,
+inline KeyUse remote_use(const Request& request, std::uint32_t pdn) noexcept {
+    return {request.key,  pdn, qpn_of(request.destination), right_needed(request.operation), request.remote_address,
             request.total};
 }
 
@@ -124,48 +124,48 @@ inline std::uint64_t position_after(const Request& request) noexcept {
 }
 
 inline void advance(ResponderRecord& record, const Request& request) noexcept {
-    // Pairs with the acquire in vet().
+    // Pairs with the acquire in check_request().
     if (!is_addressed(request.transport)) record.position.store(position_after(request), std::memory_order_release);
 }
 
 // What a NAK tells a requester on the same host.
-constexpr std::uint8_t detail_of(KeyFault fault) noexcept { return static_cast<std::uint8_t>(fault); }
-constexpr std::uint8_t detail_of(Objection objection) noexcept { return 0x40 | static_cast<std::uint8_t>(objection); }
+constexpr std::uint8_t cause_code(KeyFault fault) noexcept { return static_cast<std::uint8_t>(fault); }
+constexpr std::uint8_t cause_code(RequestFault fault) noexcept { return 0x40 | static_cast<std::uint8_t>(fault); }
 inline constexpr std::uint8_t receive_too_short = 0x80;
 
 
 
 inline bool is_on_vendor_port(const Request& request) noexcept {
-    return is_one_of<Transport::srd, Transport::ud>(request.transport) && is_vendor_port(port_of(request.destination));
+    return is_one_of<TransportType::srd, TransportType::ud>(request.transport) && is_vendor_port(port_of(request.destination));
 }
 
 // One sender's mistake must not cut off all the others.
 inline bool outlives_errors(const Request& request) noexcept {
-    return request.transport == Transport::dc || is_on_vendor_port(request);
+    return request.transport == TransportType::dc || is_on_vendor_port(request);
 }
 
 // A write with immediate data that takes no receive.
 inline bool is_unsolicited(const ResponderRecord& record, const Request& request) noexcept {
-    return request.transport == Transport::srd && request.operation == Operation::write && record.takes_unsolicited_writes;
+    return request.transport == TransportType::srd && request.operation == Operation::write && record.takes_unsolicited_writes;
 }
 
 // An unreliable transport has no NAK.
-inline Verdict nak(const Request& request, Outcome outcome, std::uint8_t cause = 0) noexcept {
-    return is_reliable(request.transport) ? Verdict{outcome, {cause}} : Verdict{Outcome::dropped};
+inline Verdict nak(const Request& request, Syndrome syndrome, std::uint8_t cause = 0) noexcept {
+    return is_reliable(request.transport) ? Verdict{syndrome, {cause}} : Verdict{Syndrome::dropped};
 }
 
-constexpr bool is_fatal(Objection objection) noexcept { return objection >= Objection::other_mtu; }
+constexpr bool is_fatal(RequestFault fault) noexcept { return fault >= RequestFault::other_mtu; }
 
-inline Verdict verdict_on(const Request& request, Objection objection) noexcept {
-    if (objection == Objection::other_dc_key) return {Outcome::access_error, {detail_of(objection)}};
-    if (objection == Objection::unknown_sender) return {Outcome::unknown_sender};
-    if (is_fatal(objection)) return nak(request, Outcome::invalid_request, detail_of(objection));
-    return {request.transport == Transport::srd ? Outcome::no_such_queue : Outcome::dropped};
+inline Verdict verdict_on(const Request& request, RequestFault fault) noexcept {
+    if (fault == RequestFault::other_dc_key) return {Syndrome::nak_remote_access, {cause_code(fault)}};
+    if (fault == RequestFault::unknown_sender) return {Syndrome::unknown_sender};
+    if (is_fatal(fault)) return nak(request, Syndrome::nak_invalid_request, cause_code(fault));
+    return {request.transport == TransportType::srd ? Syndrome::no_such_queue : Syndrome::dropped};
 }
 
 // A datagram's receive starts with room for a routing header, whether or not one came.
 inline std::uint32_t header_room(const Request& request) noexcept {
-    return request.transport == Transport::ud && !request.has(Request::with_grh) ? grh_length : 0;
+    return request.transport == TransportType::ud && !request.has(Request::with_grh) ? grh_length : 0;
 }
 
 inline std::uint64_t length_of(std::span<const ibv_sge> list) noexcept {
@@ -178,7 +178,7 @@ inline std::uint64_t length_of(std::span<const ibv_sge> list) noexcept {
 inline bool match_receive(const Request& request, std::span<const ibv_sge> receive) noexcept {
     return std::uint64_t{request.total} + header_room(request) <= length_of(receive);
 }
-inline constexpr Verdict receive_is_too_short{Outcome::invalid_request, {receive_too_short}};
-inline constexpr Verdict receive_is_unusable{Outcome::operation_error};
+inline constexpr Verdict receive_is_too_short{Syndrome::nak_invalid_request, {receive_too_short}};
+inline constexpr Verdict receive_is_unusable{Syndrome::nak_remote_operation};
 
 }  // namespace anyverbs::nic

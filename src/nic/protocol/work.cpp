@@ -5,12 +5,12 @@
 namespace anyverbs::nic {
 namespace {
 
-constexpr std::uint8_t on(Transport transport) noexcept { return 1U << static_cast<unsigned>(transport); }
-constexpr std::uint8_t ordered = on(Transport::rc) | on(Transport::xrc) | on(Transport::dc);
-constexpr std::uint8_t with_windows = ordered | on(Transport::uc);
-constexpr std::uint8_t reading = ordered | on(Transport::srd);
-constexpr std::uint8_t writing = reading | on(Transport::uc);
-constexpr std::uint8_t any = writing | on(Transport::ud);
+constexpr std::uint8_t on(TransportType transport) noexcept { return 1U << static_cast<unsigned>(transport); }
+constexpr std::uint8_t ordered = on(TransportType::rc) | on(TransportType::xrc) | on(TransportType::dc);
+constexpr std::uint8_t with_windows = ordered | on(TransportType::uc);
+constexpr std::uint8_t reading = ordered | on(TransportType::srd);
+constexpr std::uint8_t writing = reading | on(TransportType::uc);
+constexpr std::uint8_t any = writing | on(TransportType::ud);
 
 struct OpcodeFacts {
     Operation operation;
@@ -38,7 +38,7 @@ constexpr auto opcode_facts = [] {
 
 }  // namespace
 
-bool carries(Transport transport, ibv_wr_opcode opcode) noexcept {
+bool carries(TransportType transport, ibv_wr_opcode opcode) noexcept {
     const auto index = static_cast<std::size_t>(opcode);
     return index < opcode_facts.size() && (opcode_facts[index].transports & on(transport)) != 0;
 }
@@ -51,7 +51,7 @@ std::uint8_t request_flags(ibv_wr_opcode opcode, unsigned send_flags) noexcept {
 
 std::uint64_t builder_flag(ibv_wr_opcode opcode) noexcept { return opcode_facts[opcode].builder_flag; }
 
-std::uint64_t builder_flags(const Caps& caps, Transport transport) noexcept {
+std::uint64_t builder_flags(const Caps& caps, TransportType transport) noexcept {
     std::uint64_t flags = 0;
     for (const OpcodeFacts& facts : opcode_facts) {
         if ((facts.transports & on(transport)) != 0) flags |= facts.builder_flag;

@@ -27,7 +27,7 @@ struct Work {
     std::uint8_t flags;   // Of a Request.
     std::uint8_t status;  // An ibv_wc_status other than success, if it must fail when its turn comes.
     union {
-        std::uint8_t entry_count;
+        std::uint8_t num_sge;
         std::uint8_t data_unit;
     };
     bool signalled;
@@ -57,7 +57,7 @@ struct Work {
     // The gather list, the inline data or the WQE follows it in the queue's memory.
     [[nodiscard]] std::byte* data() noexcept { return reinterpret_cast<std::byte*>(this + 1); }
     [[nodiscard]] const std::byte* data() const noexcept { return reinterpret_cast<const std::byte*>(this + 1); }
-    [[nodiscard]] std::span<ibv_sge> entries() noexcept { return {reinterpret_cast<ibv_sge*>(data()), entry_count}; }
+    [[nodiscard]] std::span<ibv_sge> sges() noexcept { return {reinterpret_cast<ibv_sge*>(data()), num_sge}; }
 };
 
 // Where a UD, SRD or DC request goes.
@@ -85,11 +85,11 @@ struct BuiltRequest : ibv_send_wr {
 };
 
 // Facts about the opcodes that we have. carries() is false for any other.
-bool carries(Transport transport, ibv_wr_opcode opcode) noexcept;
+bool carries(TransportType transport, ibv_wr_opcode opcode) noexcept;
 Operation operation_of(ibv_wr_opcode opcode) noexcept;
 std::uint8_t request_flags(ibv_wr_opcode opcode, unsigned send_flags) noexcept;
 // Its IBV_QP_EX_WITH_* bit, and all those of a transport on a kind of device.
 std::uint64_t builder_flag(ibv_wr_opcode opcode) noexcept;
-std::uint64_t builder_flags(const Caps& caps, Transport transport) noexcept;
+std::uint64_t builder_flags(const Caps& caps, TransportType transport) noexcept;
 
 }  // namespace anyverbs::nic

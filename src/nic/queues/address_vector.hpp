@@ -9,13 +9,13 @@ namespace anyverbs::nic {
 
 class AddressVector : public Exposed<ibv_ah, AddressVector> {
 public:
-    AddressVector(std::uint32_t domain, const Path& path) noexcept : domain_(domain), path_(path) {}
+    AddressVector(std::uint32_t pdn, const Path& path) noexcept : pdn_(pdn), path_(path) {}
 
     [[nodiscard]] const Path& path() const noexcept { return path_; }
-    [[nodiscard]] std::uint32_t domain() const noexcept { return domain_; }
+    [[nodiscard]] std::uint32_t pdn() const noexcept { return pdn_; }
 
 private:
-    std::uint32_t domain_;
+    std::uint32_t pdn_;
     Path path_;
 };
 

@@ -9,7 +9,7 @@
 #include <span>
 
 #include "nic/protocol/device.hpp"
-#include "nic/memory/pieces.hpp"
+#include "nic/memory/io_vector.hpp"
 
 namespace anyverbs::nic {
 
@@ -44,10 +44,10 @@ class HeldPayload {
 public:
     static constexpr std::uint32_t room = 64;
 
-    static bool can_deliver_to(const Pieces& pieces) noexcept {
-        return pieces.size() <= most_pieces && !pieces.is_displaced() &&
-               std::all_of(pieces.begin(), pieces.end(),
-                           [](const Piece& piece) { return piece.address != nullptr || piece.indirect; });
+    static bool can_deliver_to(const IoVector& iov) noexcept {
+        return iov.size() <= most_io_segments && !iov.is_displaced() &&
+               std::all_of(iov.begin(), iov.end(),
+                           [](const IoSegment& piece) { return piece.address != nullptr || piece.indirect; });
     }
     void hold(const std::byte* from, std::uint32_t length, std::byte* to) noexcept {
         copy_bytes(bytes_.data(), from, length);
@@ -60,7 +60,7 @@ public:
         lengths_[1] = static_cast<std::uint8_t>(lengths_[0] - offset);
         lengths_[0] = static_cast<std::uint8_t>(offset);
     }
-    void hold(const std::byte* from, std::uint32_t length, const Pieces& to) noexcept {
+    void hold(const std::byte* from, std::uint32_t length, const IoVector& to) noexcept {
         copy_bytes(bytes_.data(), from, length);
         for (std::uint32_t i = 0; i < to.size(); ++i) {
             addresses_[i] = to.begin()[i].address;
@@ -68,8 +68,8 @@ public:
         }
     }
     // The driver copies to the addresses in the list, whatever their keys make of them.
-    void check_against(std::span<const ibv_sge> list, const Pieces& resolved) noexcept {
-        const Piece* piece = resolved.begin();
+    void check_against(std::span<const ibv_sge> list, const IoVector& resolved) noexcept {
+        const IoSegment* piece = resolved.begin();
         for (const ibv_sge& entry : list) {
             if (entry.length != 0 && piece != resolved.end() && address_of((piece++)->address) != entry.addr)
                 addresses_[0] = nullptr;
@@ -89,10 +89,10 @@ public:
     [[nodiscard]] const std::byte* bytes() const noexcept { return bytes_.data(); }
 
 private:
-    static constexpr std::uint32_t most_pieces = 4;
+    static constexpr std::uint32_t most_io_segments = 4;
 
-    std::array<std::uint8_t, most_pieces> lengths_;
-    std::array<std::byte*, most_pieces> addresses_;
+    std::array<std::uint8_t, most_io_segments> lengths_;
+    std::array<std::byte*, most_io_segments> addresses_;
     std::array<std::byte, room> bytes_;
 };
 

@@ -12,7 +12,7 @@ QueueMemory::QueueMemory(const QueueAllocator* allocator, Purpose purpose, std::
     if (size == 0) return;
     size = round_up(size, alignment);
     if (allocator != nullptr) {
-        data_ = allocator->allocate(allocator->domain, allocator->context, size, alignment, resource_type_);
+        data_ = allocator->allocate(allocator->pdn, allocator->context, size, alignment, resource_type_);
         if (data_ == nullptr) refuse(ENOMEM, "the parent domain's allocator gave null for {} bytes", size);
         if (data_ != IBV_ALLOCATOR_USE_DEFAULT) {
             lender_ = allocator;
@@ -25,7 +25,7 @@ QueueMemory::QueueMemory(const QueueAllocator* allocator, Purpose purpose, std::
 
 QueueMemory::~QueueMemory() {
     if (lender_ != nullptr) {
-        lender_->free(lender_->domain, lender_->context, data_, resource_type_);
+        lender_->free(lender_->pdn, lender_->context, data_, resource_type_);
     } else {
         std::free(data_);
     }

@@ -10,7 +10,7 @@ namespace anyverbs::nic {
 
 // Of a parent domain.
 struct QueueAllocator {
-    ibv_pd* domain = nullptr;
+    ibv_pd* pdn = nullptr;
     decltype(ibv_parent_domain_init_attr::alloc) allocate = nullptr;
     decltype(ibv_parent_domain_init_attr::free) free = nullptr;
     void* context = nullptr;

@@ -16,7 +16,7 @@ int ReceiveQueue::refuse(const ibv_recv_wr& wr, const char* kind, std::uint32_t 
         return explained(EINVAL, "{} {:#x}: receive refused: {} never sees one with no entries. Give it one", kind, number, caps_.name);
     }
     return explained(EINVAL, "{} {:#x}: receive refused: num_sge is {}, and the queue was made for {}", kind, number,
-                     wr.num_sge, max_entries_);
+                     wr.num_sge, max_sge_);
 }
 
 void ReceiveQueue::use_ring(ReceiveSource& ring) noexcept {
@@ -24,7 +24,7 @@ void ReceiveQueue::use_ring(ReceiveSource& ring) noexcept {
     ring.start_after(posted_ - list_.waiting);
     for (std::uint32_t left = list_.waiting, index = list_.oldest; left != 0; --left, index = at(index).next) {
         at(index).ring_index = ring.position();
-        ring.show(at(index).entries());
+        ring.show(at(index).sges());
     }
 }
 
@@ -33,7 +33,7 @@ ibv_recv_wr* ReceiveQueue::post_and_show(ibv_recv_wr* chain) noexcept {
     }
     for (; chain != nullptr && has_free_entry() && append(*chain); chain = chain->next) {
         at(newest_).ring_index = list_.ring->position();
-        list_.ring->show(at(newest_).entries());
+        list_.ring->show(at(newest_).sges());
     }
     return chain;
 }
@@ -44,7 +44,7 @@ bool ReceiveQueue::fetch() noexcept {
     receive.wr_id = 0;
     receive.slots = 0;
     receive.ring_index = list_.ring->position();
-    receive.entry_count = static_cast<std::uint8_t>(list_.ring->read(receive.entries().data()));
+    receive.num_sge = static_cast<std::uint8_t>(list_.ring->read(receive.sges().data()));
 });
     return true;
 }

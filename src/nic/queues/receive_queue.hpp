@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <span>
 
-#include "nic/memory/pieces.hpp"
+#include "nic/memory/io_vector.hpp"
 #include "nic/queues/completion.hpp"
 #include "nic/queues/completion_buffer.hpp"
 #include "nic/protocol/directory.hpp"
@@ -20,12 +20,12 @@ namespace anyverbs::nic {
 struct Receive {
     std::uint64_t wr_id;
     std::uint32_t next;
-    std::uint8_t entry_count;
+    std::uint8_t num_sge;
     std::uint8_t slots;  // Zero if the program wrote it to an exported ring.
     std::uint16_t ring_index;
 
     // The scatter list follows it in the queue's memory.
-    [[nodiscard]] std::span<ibv_sge> entries() noexcept { return {reinterpret_cast<ibv_sge*>(this + 1), entry_count}; }
+    [[nodiscard]] std::span<ibv_sge> sges() noexcept { return {reinterpret_cast<ibv_sge*>(this + 1), num_sge}; }
 };
 
 // A ring in a vendor's format, to which the program writes receives itself.
@@ -52,7 +52,7 @@ struct ReceiveList {
     std::byte* entries;
     std::size_t stride;
     ReceiveSource* ring = nullptr;
-    std::uint32_t domain;
+    std::uint32_t pdn;
     std::uint32_t waiting = 0;
     std::uint32_t oldest = 0;
     // Those of `waiting` that a proxy has used, and the last of them.
@@ -64,10 +64,10 @@ struct ReceiveList {
 
 class ReceiveQueue {
 public:
-    ReceiveQueue(const Caps& caps, std::uint32_t domain, const QueueAllocator* allocator, QueueMemory::Purpose purpose, std::uint32_t depth, std::uint32_t max_entries)
-        : caps_(caps), depth_(depth), max_entries_(max_entries), least_entries_(caps.min_recv_sge),
-          memory_(allocator, purpose, depth * stride_for(max_entries)),
-          list_{.entries = memory_.data(), .stride = stride_for(max_entries), .domain = domain} {}
+    ReceiveQueue(const Caps& caps, std::uint32_t pdn, const QueueAllocator* allocator, QueueMemory::Purpose purpose, std::uint32_t depth, std::uint32_t max_sge)
+        : caps_(caps), depth_(depth), max_sge_(max_sge), min_sge_(caps.min_recv_sge),
+          memory_(allocator, purpose, depth * stride_for(max_sge)),
+          list_{.entries = memory_.data(), .stride = stride_for(max_sge), .pdn = pdn} {}
 
     [[nodiscard]] ReceiveList& list() noexcept { return list_; }
 
@@ -81,7 +81,7 @@ public:
         return chain;
     }
     // For one receive of one entry, in a queue without a ring. Declines anything else, having done nothing.
-    bool post_at_once(const ibv_recv_wr& wr) noexcept {
+    bool post_fast(const ibv_recv_wr& wr) noexcept {
         return !rarely(wr.next != nullptr || wr.num_sge != 1) && append(wr, 1);
     }
     // As post(), for a queue without a ring, which calls `posted` with the index of each.
@@ -102,7 +102,7 @@ public:
     [[nodiscard]] std::uint32_t fetched() const noexcept { return list_.waiting; }
     [[nodiscard]] std::uint32_t outstanding() const noexcept { return posted_ - released_; }
     [[nodiscard]] std::uint32_t depth() const noexcept { return depth_; }
-    [[nodiscard]] std::uint32_t max_entries() const noexcept { return max_entries_; }
+    [[nodiscard]] std::uint32_t max_sge() const noexcept { return max_sge_; }
     [[nodiscard]] bool owns(const Completion& completion) const noexcept {
         return completion.origin.released == &released_;
     }
@@ -112,10 +112,10 @@ public:
     [[nodiscard]] bool has_fetched() const noexcept { return list_.waiting != 0; }
     // If one does: the first entry of the oldest, or null.
     [[nodiscard]] const ibv_sge* next_entry() const noexcept {
-        return rarely(at(list_.oldest).entry_count == 0) ? nullptr : at(list_.oldest).entries().data();
+        return rarely(at(list_.oldest).num_sge == 0) ? nullptr : at(list_.oldest).sges().data();
     }
     // After next_entry() has given one: whether another follows it.
-    [[nodiscard]] bool has_second_entry() const noexcept { return at(list_.oldest).entry_count > 1; }
+    [[nodiscard]] bool has_second_entry() const noexcept { return at(list_.oldest).num_sge > 1; }
     // The oldest receive, or no_receive.
     std::uint32_t take() noexcept { return has_any() ? take_fetched() : no_receive; }
     std::uint32_t take_fetched() noexcept {
@@ -159,7 +159,7 @@ private:
     [[gnu::noinline]] ibv_recv_wr* post_and_show(ibv_recv_wr* chain) noexcept;
     [[gnu::noinline]] bool fetch() noexcept;
     [[nodiscard]] bool has_free_entry() const noexcept { return free_ != no_receive || never_used_ != depth_; }
-    static std::size_t stride_for(std::uint32_t max_entries) noexcept { return sizeof(Receive) + max_entries * sizeof(ibv_sge); }
+    static std::size_t stride_for(std::uint32_t max_sge) noexcept { return sizeof(Receive) + max_sge * sizeof(ibv_sge); }
 
     template <class Fill>
     [[gnu::always_inline]] void enqueue(Fill fill) noexcept {
@@ -173,13 +173,13 @@ private:
     }
     bool append(const ibv_recv_wr& wr) noexcept { return append(wr, static_cast<std::uint32_t>(wr.num_sge)); }
     [[gnu::always_inline]] bool append(const ibv_recv_wr& wr, std::uint32_t count) noexcept {
-        if (rarely(posted_ - released_ == depth_ || count > max_entries_ || count < least_entries_)) return false;
+        if (rarely(posted_ - released_ == depth_ || count > max_sge_ || count < min_sge_)) return false;
         enqueue([&](Receive& receive) {
         receive.wr_id = wr.wr_id;
-        receive.entry_count = static_cast<std::uint8_t>(count);
+        receive.num_sge = static_cast<std::uint8_t>(count);
         receive.slots = 1;
         receive.ring_index = static_cast<std::uint16_t>(posted_);
-        copy_entries(receive.entries().data(), wr.sg_list, count);
+        copy_sges(receive.sges().data(), wr.sg_list, count);
 });
         ++posted_;
         return true;
@@ -187,8 +187,8 @@ private:
 
     const Caps& caps_;
     std::uint32_t depth_;
-    std::uint32_t max_entries_;
-    std::uint32_t least_entries_;
+    std::uint32_t max_sge_;
+    std::uint32_t min_sge_;
     QueueMemory memory_;
     ReceiveList list_;
     std::uint32_t posted_ = 0;

@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "nic/base/explain.hpp"
-#include "nic/memory/pieces.hpp"
+#include "nic/memory/io_vector.hpp"
 #include "nic/queues/address_vector.hpp"
 #include "nic/protocol/responder_record.hpp"
 #include <span>
@@ -24,12 +24,12 @@ std::size_t data_room(const QueuePairPlan& plan) noexcept {
 
 }  // namespace
 
-SendQueue::SendQueue(const Device& device, const QueuePairPlan& plan, std::uint32_t domain, PlainKeys keys, const QueueAllocator* allocator)
+SendQueue::SendQueue(const Device& device, const QueuePairPlan& plan, std::uint32_t pdn, PlainKeys keys, const QueueAllocator* allocator)
     : depth_(plan.verbs.cap.max_send_wr),
       mask_(std::bit_ceil(depth_) - 1),
-      max_entries_(plan.verbs.cap.max_send_sge),
+      max_sge_(plan.verbs.cap.max_send_sge),
       max_inline_(plan.verbs.cap.max_inline_data),
-      domain_(domain),
+      pdn_(pdn),
       response_room_(plan.options.scatters_responses ? HeldPayload::room : 0),
       max_datagram_(device.caps().has_own_fabric ? device.caps().max_datagram : bytes_of(device.mtu())),
       stride_(sizeof(Work) + data_room(plan) + response_room_),
@@ -46,9 +46,9 @@ void SendQueue::widen(std::uint32_t longest_wqe) {
     const std::size_t stride = sizeof(Work) + round_up<std::size_t>(longest_wqe, cache_line) + response_room_;
     QueueMemory memory(nullptr, QueueMemory::Purpose::queue_pair, (mask + 1) * stride);
     for (std::uint32_t index = released_; index != posted_; ++index) {
-        std::byte* entry = memory.data() + (index & mask) * stride;
-        std::memcpy(entry, &at(index), stride_ - response_room_);
-        std::memcpy(entry + stride - response_room_, response_of(at(index)), response_room_);
+        std::byte* sge = memory.data() + (index & mask) * stride;
+        std::memcpy(sge, &at(index), stride_ - response_room_);
+        std::memcpy(sge + stride - response_room_, response_of(at(index)), response_room_);
     }
     memory_.swap(memory);
     mask_ = mask;
@@ -70,33 +70,33 @@ void SendQueue::begin(Work& work, const ibv_send_wr& wr, Operation operation, st
 
 const std::byte* SendQueue::small_payload(const ibv_send_wr& wr) const noexcept {
     if (rarely(wr.num_sge != 1 || full())) return nullptr;
-    const ibv_sge& entry = *wr.sg_list;
+    const ibv_sge& sge = *wr.sg_list;
     const bool is_inline = (wr.send_flags & IBV_SEND_INLINE) != 0;
-    if (rarely(entry.length - 1 >= (is_inline ? max_inline_ : max_at_once))) return nullptr;
-    return is_inline ? to_pointer(entry.addr) : keys_.find(entry, domain_, 0);
+    if (rarely(sge.length - 1 >= (is_inline ? max_inline_ : max_fast_length))) return nullptr;
+    return is_inline ? to_pointer(sge.addr) : keys_.find(sge, pdn_, 0);
 }
 
-static void copy_two(std::byte* to, const std::byte* first, const std::byte* second, const ibv_sge* entries) noexcept {
-    copy_bytes(to, first, entries[0].length);
-    copy_bytes(to + entries[0].length, second, entries[1].length);
+static void copy_two(std::byte* to, const std::byte* first, const std::byte* second, const ibv_sge* sges) noexcept {
+    copy_bytes(to, first, sges[0].length);
+    copy_bytes(to + sges[0].length, second, sges[1].length);
 }
 
-std::uint32_t SendQueue::join_two_pieces(const ibv_send_wr& wr, Joined& joined) const noexcept {
-    if (wr.num_sge != 2 || max_entries_ < 2 || (wr.send_flags & IBV_SEND_INLINE) != 0 || full()) return 0;
-    const ibv_sge* entries = wr.sg_list;
-    const std::uint64_t length = std::uint64_t{entries[0].length} + entries[1].length;
-    if (entries[0].length == 0 || entries[1].length == 0 || length > joined.size()) return 0;
-    const std::byte* first = keys_.find(entries[0], domain_, 0);
-    const std::byte* second = keys_.find(entries[1], domain_, 0);
+std::uint32_t SendQueue::join_two_sges(const ibv_send_wr& wr, Joined& joined) const noexcept {
+    if (wr.num_sge != 2 || max_sge_ < 2 || (wr.send_flags & IBV_SEND_INLINE) != 0 || full()) return 0;
+    const ibv_sge* sges = wr.sg_list;
+    const std::uint64_t length = std::uint64_t{sges[0].length} + sges[1].length;
+    if (sges[0].length == 0 || sges[1].length == 0 || length > joined.size()) return 0;
+    const std::byte* first = keys_.find(sges[0], pdn_, 0);
+    const std::byte* second = keys_.find(sges[1], pdn_, 0);
     const bool copied =
-        first != nullptr && second != nullptr && survives<copy_two>(joined.data(), first, second, entries);
+        first != nullptr && second != nullptr && survives<copy_two>(joined.data(), first, second, sges);
     return copied ? static_cast<std::uint32_t>(length) : 0;
 }
 
 const Path* SendQueue::plain_path(const Destination& destination) const noexcept {
     if (rarely(destination.address == nullptr)) return nullptr;
     const AddressVector& address = AddressVector::from(destination.address);
-    return rarely(address.domain() != domain_ || address.path().destination >= wire_port) ? nullptr : &address.path();
+    return rarely(address.pdn() != pdn_ || address.path().destination >= wire_port) ? nullptr : &address.path();
 }
 
 void SendQueue::describe_sent(Work& work, const ibv_send_wr& wr, const Request& request) const noexcept {
@@ -104,17 +104,17 @@ void SendQueue::describe_sent(Work& work, const ibv_send_wr& wr, const Request& 
     work.flags = request.flags & ~Request::of_one_try;
     work.immediate = request.immediate;
     work.is_inline = (wr.send_flags & IBV_SEND_INLINE) != 0;
-    work.entry_count = 1;
+    work.num_sge = 1;
     if (work.is_inline) {
         copy_bytes(work.data(), to_pointer(wr.sg_list->addr), request.length);
     } else {
-        copy_entries(work.entries().data(), wr.sg_list, 1);
+        copy_sges(work.sges().data(), wr.sg_list, 1);
     }
 }
 
 int SendQueue::append(const ibv_send_wr& wr, std::uint32_t qpn) noexcept {
-    if (transport_ == Transport::dc ||
-        (transport_ == Transport::srd && wr.opcode != IBV_WR_SEND && wr.opcode != IBV_WR_SEND_WITH_IMM)) [[unlikely]] {
+    if (transport_ == TransportType::dc ||
+        (transport_ == TransportType::srd && wr.opcode != IBV_WR_SEND && wr.opcode != IBV_WR_SEND_WITH_IMM)) [[unlikely]] {
         return explained(EINVAL, "qp {:#x}: send refused: ibv_send_wr cannot address it. Use the ibv_wr_* calls", qpn);
     }
     return append(wr, destination_of(wr), qpn);
@@ -161,13 +161,13 @@ inline int SendQueue::check_plain(const ibv_send_wr& wr, std::uint32_t qpn) cons
 
 inline int SendQueue::describe_payload(const ibv_send_wr& wr, Work& work, std::uint32_t qpn) const noexcept {
     const int too_much = caps_.errno_over_capacity;
-    const std::span entries(wr.sg_list, static_cast<std::uint32_t>(wr.num_sge));
-    if (entries.size() > max_entries_) [[unlikely]] {
+    const std::span sges(wr.sg_list, static_cast<std::uint32_t>(wr.num_sge));
+    if (sges.size() > max_sge_) [[unlikely]] {
         return explained(
             too_much, "qp {:#x}: send refused: num_sge is {}, and max_send_sge is {}. Ask for more when you create it",
-            qpn, wr.num_sge, max_entries_);
+            qpn, wr.num_sge, max_sge_);
     }
-    const std::uint64_t length = length_of(entries);
+    const std::uint64_t length = length_of(sges);
     const bool one_word = work.operation == Operation::atomic_write;
     work.is_inline = one_word || (wr.send_flags & IBV_SEND_INLINE) != 0;
     if (work.is_inline) {
@@ -184,13 +184,13 @@ inline int SendQueue::describe_payload(const ibv_send_wr& wr, Work& work, std::u
                              qpn, length, max_inline_);
         }
         std::byte* to = work.data();
-        for (const ibv_sge& entry : entries) {
-            copy_bytes(to, to_pointer(entry.addr), entry.length);
-            to += entry.length;
+        for (const ibv_sge& sge : sges) {
+            copy_bytes(to, to_pointer(sge.addr), sge.length);
+            to += sge.length;
         }
     } else {
-        work.entry_count = static_cast<std::uint8_t>(entries.size());
-        copy_entries(work.entries().data(), entries.data(), work.entry_count);
+        work.num_sge = static_cast<std::uint8_t>(sges.size());
+        copy_sges(work.sges().data(), sges.data(), work.num_sge);
     }
 
     set_length(work, length, qpn);
@@ -199,7 +199,7 @@ inline int SendQueue::describe_payload(const ibv_send_wr& wr, Work& work, std::u
 
 void SendQueue::set_length(Work& work, std::uint64_t length, std::uint32_t qpn) const noexcept {
     const bool one_packet =
-        transport_ == Transport::ud || (transport_ == Transport::srd && work.operation == Operation::send);
+        transport_ == TransportType::ud || (transport_ == TransportType::srd && work.operation == Operation::send);
     const std::uint32_t limit = one_packet ? max_datagram_ : caps_.max_message;
     if (is_atomic(work.operation) && length < word) [[unlikely]] {
         work.status =
@@ -216,11 +216,11 @@ inline int SendQueue::describe_destination(const Destination& destination, Work&
                                            std::uint32_t qpn) const noexcept {
     if (destination.address == nullptr) {
         return explained(EINVAL, "qp {:#x}: send refused: it has no address handle. Give one in {}", qpn,
-                         transport_ == Transport::dc ? "mlx5dv_wr_set_dc_addr" : "wr.ud.ah or ibv_wr_set_ud_addr");
+                         transport_ == TransportType::dc ? "mlx5dv_wr_set_dc_addr" : "wr.ud.ah or ibv_wr_set_ud_addr");
     }
     const AddressVector& address = AddressVector::from(destination.address);
     
-    if (address.domain() != domain_ && caps_.checks_address_domain) [[unlikely]] {
+    if (address.pdn() != pdn_ && caps_.checks_address_domain) [[unlikely]] {
         work.status =
             explained(IBV_WC_LOC_QP_OP_ERR, "qp {:#x}: the address handle is of another protection domain", qpn);
     }
@@ -231,7 +231,7 @@ inline int SendQueue::describe_destination(const Destination& destination, Work&
 }
 
 inline int SendQueue::describe_memory(const ibv_send_wr& wr, Work& work, std::uint32_t qpn) const noexcept {
-    if (transport_ == Transport::xrc) work.remote_queue = wr.qp_type.xrc.remote_srqn & low_24_bits;
+    if (transport_ == TransportType::xrc) work.remote_queue = wr.qp_type.xrc.remote_srqn & low_24_bits;
     if (is_atomic(work.operation)) {
         work.remote_address = wr.wr.atomic.remote_addr;
         work.key = wr.wr.atomic.rkey;

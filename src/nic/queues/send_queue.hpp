@@ -15,13 +15,13 @@
 
 namespace anyverbs::nic {
 
-inline constexpr std::uint32_t max_at_once = 4096;  // The longest message that takes a fast path.
+inline constexpr std::uint32_t max_fast_length = 4096;  // The longest message that takes a fast path.
 
 
 
 class SendQueue {
 public:
-    SendQueue(const Device& device, const QueuePairPlan& plan, std::uint32_t domain, PlainKeys keys, const QueueAllocator* allocator);
+    SendQueue(const Device& device, const QueuePairPlan& plan, std::uint32_t pdn, PlainKeys keys, const QueueAllocator* allocator);
 
     // These return 0 or an errno, which they explain.
     int append(const ibv_send_wr& wr, std::uint32_t qpn) noexcept;
@@ -31,7 +31,7 @@ public:
     [[nodiscard]] const std::byte* small_payload(const ibv_send_wr& wr) const noexcept;
     // The same for a header and a payload that fit `joined` together. Returns their length, or 0.
     using Joined = std::array<std::byte, 64>;
-    [[nodiscard]] std::uint32_t join_two_pieces(const ibv_send_wr& wr, Joined& joined) const noexcept;
+    [[nodiscard]] std::uint32_t join_two_sges(const ibv_send_wr& wr, Joined& joined) const noexcept;
     // For what a requester has accepted at once: a send, which may have to be sent again, or a finished write.
     Work& append_sent(const ibv_send_wr& wr, const Request& request) noexcept {
         Work& work = at(posted_++);
@@ -89,16 +89,16 @@ private:
     std::uint32_t released_ = 0;
     std::uint32_t depth_;
     std::uint32_t mask_;
-    std::uint32_t max_entries_;
+    std::uint32_t max_sge_;
     std::uint32_t max_inline_;
-    std::uint32_t domain_;
+    std::uint32_t pdn_;
     std::uint32_t response_room_;
     std::uint32_t max_datagram_;
     std::size_t stride_;
     std::uint64_t operations_;
     const Caps& caps_;
     PlainKeys keys_;
-    Transport transport_;
+    TransportType transport_;
     bool signal_all_;
     QueueMemory memory_;
 };

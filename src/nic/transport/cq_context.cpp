@@ -25,14 +25,14 @@ template <class Take>
 [[gnu::always_inline]] inline int CqContext::poll_with(std::uint32_t wanted, Take take) noexcept {
     Poller::rest_if_idle(*this);
     Worker* locked = &worker();
-    if (rarely(!locked->lock_as_favourite()) && (locked = lock_for_poll()) == nullptr) return 0;
+    if (rarely(!locked->lock_biased()) && (locked = lock_for_poll()) == nullptr) return 0;
     Worker& own = *locked;
     // Taking in no more than is asked for keeps a fast sender from using up receives that are about to be replaced.
     bool busy = false;
     if (size() < wanted) {
         own.note_poll();
         if (rarely(serves_doorbells_)) busy = own.core.doorbells.attend();
-        busy |= own.progress(Look::quick);
+        busy |= own.progress(PollMode::quick);
     }
     const std::uint32_t head = head_.load(std::memory_order_relaxed);
     std::uint32_t ready = std::min(size(), wanted);

@@ -42,22 +42,22 @@ inline void record_destination(const Destination& destination, const Path& path,
 }
 
 inline bool resolve_work(Work& work, const QpContext& owner, std::uint32_t offset, std::uint32_t length,
-                         Pieces& pieces) noexcept {
+                         IoVector& iov) noexcept {
     if (rarely(work.is(Work::partial))) offset += work.front_length;
     if (work.is_inline) {
-        pieces.add(work.data() + offset, length);
+        iov.add(work.data() + offset, length);
         return true;
     }
     const std::uint32_t access = fetches(work.operation) ? IBV_ACCESS_LOCAL_WRITE : 0;
-    if (rarely(work.is(Work::wqe))) return owner.wqe_format().resolve(work, owner, access, offset, length, pieces);
-    return owner.core().keys.resolve(work.entries(), owner.domain(), access, offset, length, pieces, owner.number());
+    if (rarely(work.is(Work::wqe))) return owner.wqe_format().resolve(work, owner, access, offset, length, iov);
+    return owner.core().keys.resolve(work.sges(), owner.pdn(), access, offset, length, iov, owner.number());
 }
 
-inline Carried carry(QpContext& owner, Work& work, std::uint32_t position, Route& route, Transfer& transfer) noexcept {
+inline SendStatus transmit(QpContext& owner, Work& work, std::uint32_t position, Route& route, Transfer& transfer) noexcept {
     Worker& worker = owner.worker();
-    const Carried carried = rarely(worker.hooks != nullptr) ? worker.hooks->carry(owner, work, position, route, transfer) : route.carry(transfer);
-    if (carried <= Carried::in_flight) worker.bytes_copied += transfer.request.length;
-    return carried;
+    const SendStatus status = rarely(worker.hooks != nullptr) ? worker.hooks->transmit(owner, work, position, route, transfer) : route.transmit(transfer);
+    if (status <= SendStatus::in_flight) worker.bytes_copied += transfer.request.length;
+    return status;
 }
 
 // A whole send whose bytes lie together.
@@ -76,7 +76,7 @@ template <bool addressed>
     request.total = request.length = send.length;
     request.flags = send.flags;
     request.immediate = send.immediate;
-    return addressed ? route.send_addressed_at_once(request, send.bytes, owner.epoch(), work) : route.send_at_once(request, send.bytes, owner.epoch(), work);
+    return addressed ? route.send_addressed_fast(request, send.bytes, owner.epoch(), work) : route.send_fast(request, send.bytes, owner.epoch(), work);
 }
 
 inline bool is_plain_send(const ibv_send_wr& wr) noexcept { return wr.opcode == IBV_WR_SEND || wr.opcode == IBV_WR_SEND_WITH_IMM; }
@@ -102,11 +102,11 @@ inline void count_error(const QpContext& owner, const Work& work, ibv_wc_status 
 }
 
 // Copies what a segment has fetched to the work's memory, unless the route has. Explains a failure.
-inline bool place_fetched(Work& work, const QpContext& owner, const Ticket& ticket, const std::byte* bytes) noexcept {
+inline bool place_fetched(Work& work, const QpContext& owner, const Cookie& cookie, const std::byte* bytes) noexcept {
     if (bytes == nullptr) return true;
-    Pieces pieces;
-    if (!resolve_work(work, owner, ticket.offset, ticket.length, pieces)) return false;
-    return pieces.scatter(bytes, ticket.length) || explained(false, memory_gone_cause, owner.number());
+    IoVector iov;
+    if (!resolve_work(work, owner, cookie.offset, cookie.length, iov)) return false;
+    return iov.scatter(bytes, cookie.length) || explained(false, memory_gone_cause, owner.number());
 }
 
 }  // namespace anyverbs::nic

@@ -1,4 +1,4 @@
-// Explanations that have to look further than the place that failed. All of it needs the engine's lock.
+// Explanations that have to look further than the place that failed. All of it needs the control lock.
 #pragma once
 
 #include <infiniband/verbs.h>

@@ -18,13 +18,13 @@ class QpContext;
 
 class Hooks {
 public:
-    // Whether carry() may do more than pass a request on, and whether on_receive() may fail a receive.
+    // Whether transmit() may do more than pass a request on, and whether on_receive() may fail a receive.
     [[nodiscard]] virtual bool sees_each_request() const noexcept = 0;
     [[nodiscard]] virtual bool has_faults() const noexcept = 0;
     // Whether on_verdict() must hear of every send of a run.
     [[nodiscard]] virtual bool sees_each_verdict() const noexcept = 0;
 
-    virtual void progress(Look look) noexcept = 0;
+    virtual void progress(PollMode mode) noexcept = 0;
     // The program is about to wait, or to change what its work means: whatever only --check holds back must go.
     virtual void let_go() noexcept = 0;
 
@@ -34,9 +34,9 @@ public:
     // For work that has not started. If it must wait, the sender is kept, and will be made runnable. It may be narrowed.
     virtual bool admits(QpContext& owner, Work& work, std::uint32_t position, Sender& sender, bool alone) noexcept = 0;
     virtual bool reorders(const QpContext& owner, const Work& work) noexcept = 0;
-    // In place of route.carry().
-    virtual Carried carry(QpContext& owner, Work& work, std::uint32_t position, Route& route, Transfer& transfer) noexcept = 0;
-    virtual void on_verdict(const QpContext& owner, const Work& work, std::uint32_t position, const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept = 0;
+    // In place of route.transmit().
+    virtual SendStatus transmit(QpContext& owner, Work& work, std::uint32_t position, Route& route, Transfer& transfer) noexcept = 0;
+    virtual void on_verdict(const QpContext& owner, const Work& work, std::uint32_t position, const Cookie& cookie, Verdict verdict, const std::byte* response) noexcept = 0;
     // Work that was narrowed has been acknowledged, and becomes the rest.
     virtual void on_part_done(const QpContext& owner, Work& work, std::uint32_t position) noexcept = 0;
 

@@ -9,14 +9,14 @@
 
 #include "nic/base/intrusive_list.hpp"
 #include "nic/protocol/key_record.hpp"
-#include "nic/memory/pieces.hpp"
+#include "nic/memory/io_vector.hpp"
 #include "nic/protocol/request.hpp"
 #include "nic/protocol/responder_record.hpp"
 
 namespace anyverbs::nic {
 
 class QpContext;
-struct Ticket;
+struct Cookie;
 
 // Whatever hands work to routes. It is on at most one list: its worker's runnable ones, or those that wait for room.
 class Sender : public ListLink<Sender> {
@@ -24,8 +24,8 @@ public:
     // Does what can be done now, up to a bound, and sees to it that the rest will be.
     virtual void run() noexcept = 0;
     // For a route that keeps no copy of a segment in flight: a part of its local memory. Explains a failure.
-    virtual bool find_memory(const Ticket& ticket, std::uint32_t offset, std::uint32_t length,
-                             Pieces& pieces) noexcept = 0;
+    virtual bool find_memory(const Cookie& cookie, std::uint32_t offset, std::uint32_t length,
+                             IoVector& iov) noexcept = 0;
 
 protected:
     ~Sender() = default;
@@ -36,7 +36,7 @@ inline constexpr std::uint32_t max_segment = 1 << 20;
 
 
 // Comes back with the verdict on a segment.
-struct Ticket {
+struct Cookie {
     std::uint32_t qpn;
     std::uint32_t epoch;
     std::uint32_t index;
@@ -50,19 +50,19 @@ struct Transfer {
              bool overtakes_nothing) noexcept
         : request(pattern), sender(by), epoch(its_epoch), work(its_work), alone(overtakes_nothing) {}
 
-    [[nodiscard]] Ticket ticket() const noexcept {
+    [[nodiscard]] Cookie cookie() const noexcept {
         return {qpn_of(request.source), epoch, work, request.psn, request.offset, request.length};
     }
 
     Request request;  // The route lowers its length to what it has carried.
-    Pieces local;     // The source, or the destination if the request fetches.
+    IoVector local;     // The source, or the destination if the request fetches.
     Sender& sender;
     std::uint32_t epoch;
     std::uint32_t work;
     bool alone;  // The sender has nothing in flight, or promises no order.
 };
 
-enum class Carried : std::uint8_t {
+enum class SendStatus : std::uint8_t {
     finished,     // It has taken effect, or is a datagram on its way.
     in_flight,    // A verdict will come, in order, through Requester::settle().
     when_alone,   // There is a better way for it, once nothing is in flight.
@@ -75,7 +75,7 @@ enum class Carried : std::uint8_t {
 // The way to one destination.
 class Route {
 public:
-    virtual Carried carry(Transfer& transfer) noexcept = 0;
+    virtual SendStatus transmit(Transfer& transfer) noexcept = 0;
 
 protected:
     ~Route() = default;
@@ -102,12 +102,12 @@ private:
 class LocalRoute : public Route {
 public:
     // The RC send is then in flight, as `work` of that epoch.
-    bool send_at_once(const Request& request, const std::byte* bytes, std::uint32_t epoch, std::uint32_t work) noexcept;
+    bool send_fast(const Request& request, const std::byte* bytes, std::uint32_t epoch, std::uint32_t work) noexcept;
     // The same for a DC or SRD send.
-    bool send_addressed_at_once(const Request& request, const std::byte* bytes, std::uint32_t epoch,
+    bool send_addressed_fast(const Request& request, const std::byte* bytes, std::uint32_t epoch,
                                 std::uint32_t work) noexcept;
     // The RC write, which is alone, is then finished.
-    bool write_at_once(const Request& request, const std::byte* bytes) noexcept;
+    bool write_fast(const Request& request, const std::byte* bytes) noexcept;
 
 protected:
     virtual ~LocalRoute() {
@@ -127,7 +127,7 @@ inline void RouteCache::keep(LocalRoute& route) noexcept {
 
 // A program's poll may miss what has only just come, since it will poll again. The NIC thread and control calls may
 // not.
-enum class Look : std::uint8_t { quick, thorough };
+enum class PollMode : std::uint8_t { quick, thorough };
 
 // What has just been closed to peers. A member left at zero matches nothing.
 struct Revoked {
@@ -151,7 +151,7 @@ public:
     // The way to a queue pair at the end of a path, or null. That of an unreliable one serves only until the next call.
     virtual Route* route(const QpContext& from, const Path& path, std::uint32_t qpn) noexcept = 0;
     // Serves requests and delivers verdicts, a bounded number of each. False if there were none.
-    virtual bool progress(Look look) noexcept = 0;
+    virtual bool progress(PollMode mode) noexcept = 0;
     // Sends what routes have been given, and any answer that is owed.
     virtual void flush() noexcept {}
     // Whether the program is polling, so that the NIC thread need not hear of every packet.
@@ -176,7 +176,7 @@ public:
 class LocalLink : public Link {
 public:
     // As progress().
-    bool poll(Look look) noexcept;
+    bool poll(PollMode mode) noexcept;
     // Null unless it is sure to be the route that route() would give from now on.
     [[nodiscard]] LocalRoute* known_route_to(std::uint32_t qpn) const noexcept;
     // Whether more messages may have arrived than there are receives. The first is quicker, and more often wrong.

@@ -11,7 +11,7 @@ namespace anyverbs::nic {
 void MulticastGroups::check(const QpContext& member, const ibv_gid& group, std::uint16_t lid) {
     member.device().require(member.device().caps().max_multicast_groups != 0, "multicast");
     member.check_not_inherited();
-    if (member.transport() != Transport::ud)
+    if (member.transport() != TransportType::ud)
         refuse(EINVAL, "qp {:#x} is not UD, and only UD multicasts", member.number());
     if (!is_multicast(group)) refuse(EINVAL, "the GID is not a multicast address: its first byte must be 0xff");
     if (!member.device().is_ethernet() && (lid < 0xc000 || lid == 0xffff)) {

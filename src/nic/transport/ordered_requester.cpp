@@ -30,9 +30,9 @@ constexpr std::array completion_opcodes{IBV_WC_SEND,      IBV_WC_RDMA_WRITE, IBV
 static_assert(completion_opcodes.size() == static_cast<std::size_t>(Operation::nop) + 1);
 
 // Null if the queue pair has been flushed, reset or destroyed since.
-const QpContext* holder_of(const Worker& worker, const Ticket& ticket) noexcept {
-    const QpContext* owner = worker.core.queues.find_qp(ticket.qpn);
-    return rarely(owner == nullptr || owner->epoch() != ticket.epoch) ? nullptr : owner;
+const QpContext* holder_of(const Worker& worker, const Cookie& cookie) noexcept {
+    const QpContext* owner = worker.core.queues.find_qp(cookie.qpn);
+    return rarely(owner == nullptr || owner->epoch() != cookie.epoch) ? nullptr : owner;
 }
 
 Route* address_datagram(const Work& work, const QpContext& owner, Transfer& transfer, ibv_grh& header) noexcept {
@@ -64,7 +64,7 @@ OrderedRequester::OrderedRequester(QpContext& owner)
 void OrderedRequester::configure() noexcept {
     const ibv_qp_attr& attributes = owner_.attributes();
     pattern_.transport = owner_.transport();
-    pattern_.mtu = owner_.transport() == Transport::ud ? IBV_MTU_4096 : attributes.path_mtu;
+    pattern_.mtu = owner_.transport() == TransportType::ud ? IBV_MTU_4096 : attributes.path_mtu;
     pattern_.service_level = owner_.path().service_level;
     pattern_.destination = queue_address(owner_.path().destination, attributes.dest_qp_num);
     pattern_.source = queue_address(owner_.device().port(), owner_.number());
@@ -77,10 +77,10 @@ void OrderedRequester::run() noexcept {
     if (rarely(on_wire_)) worker_.wire->flush();
 }
 
-bool OrderedRequester::find_memory(const Ticket& ticket, std::uint32_t offset, std::uint32_t length, Pieces& pieces) noexcept {
-    Work& work = queue_.at(ticket.index);
-    if (!work.is(Work::scattered)) return resolve_work(work, owner_, ticket.offset + offset, length, pieces);
-    pieces.add(queue_.response_of(work), length);
+bool OrderedRequester::find_memory(const Cookie& cookie, std::uint32_t offset, std::uint32_t length, IoVector& iov) noexcept {
+    Work& work = queue_.at(cookie.index);
+    if (!work.is(Work::scattered)) return resolve_work(work, owner_, cookie.offset + offset, length, iov);
+    iov.add(queue_.response_of(work), length);
     return true;
 }
 
@@ -101,7 +101,7 @@ inline void OrderedRequester::run_queue() noexcept {
         }
         if (next_ == started_) ++started_;
         if (rarely(worker_.hooks != nullptr) && !is_admitted(work)) return;
-        if (work.operation == Operation::send && route_.get() != nullptr && start_at_once(work)) {
+        if (work.operation == Operation::send && route_.get() != nullptr && start_fast(work)) {
             budget -= std::min(budget, work.length);
         } else if (!step(work, budget)) {
             return;
@@ -148,15 +148,15 @@ inline bool OrderedRequester::step(Work& work, std::uint32_t& budget) noexcept {
     if (fetches(work.operation) && owner_.options().scatters_responses) scatter_if_small(work, transfer.local);
 
     const bool reachable = route != nullptr && port_of(request.destination) != no_port;
-    const Carried carried = reachable ? carry(owner_, work, next_, *route, transfer) : Carried::unreachable;
-    if (carried == Carried::when_alone || carried == Carried::when_roomy) return false;
-    if (rarely(on_wire_) && carried == Carried::finished && qpn_of(request.destination) == multicast_qpn)
-        worker_.wire->route(owner_, work.path, multicast_qpn)->carry(transfer);
-    if (carried == Carried::faulted) [[unlikely]] {
+    const SendStatus status = reachable ? transmit(owner_, work, next_, *route, transfer) : SendStatus::unreachable;
+    if (status == SendStatus::when_alone || status == SendStatus::when_roomy) return false;
+    if (rarely(on_wire_) && status == SendStatus::finished && qpn_of(request.destination) == multicast_qpn)
+        worker_.wire->route(owner_, work.path, multicast_qpn)->transmit(transfer);
+    if (status == SendStatus::faulted) [[unlikely]] {
         work.status = explained(IBV_WC_LOC_PROT_ERR, memory_gone_cause, owner_.number());
         return true;
     }
-    if (carried == Carried::unreachable || carried == Carried::lost) [[unlikely]] {
+    if (status == SendStatus::unreachable || status == SendStatus::lost) [[unlikely]] {
         if (in_flight_ != 0) return false;
         if (is_reliable(request.transport)) {
             await_timeout();
@@ -167,13 +167,13 @@ inline bool OrderedRequester::step(Work& work, std::uint32_t& budget) noexcept {
     }
 
     budget -= std::min(budget, request.length);
-    if (carried == Carried::in_flight) ++in_flight_;
+    if (status == SendStatus::in_flight) ++in_flight_;
     if (!request.is_last()) {
         offset_ += request.length;
         return true;
     }
     pass(request);
-    if (carried != Carried::in_flight) {
+    if (status != SendStatus::in_flight) {
         complete();
     } else if (fetches(work.operation)) {
         ++fetches_in_flight_;
@@ -211,11 +211,11 @@ bool OrderedRequester::step_local(Work& work, std::uint32_t& budget) noexcept {
 bool OrderedRequester::change_keys(Work& work) noexcept {
     const KeyTable& keys = worker_.core.keys;
     if (work.operation == Operation::configure_key) return owner_.wqe_format().configure_key(work, owner_);
-    return work.operation == Operation::bind_window ? keys.bind(work.binding, owner_.domain(), owner_.number())
-                                                    : keys.invalidate(work.immediate, owner_.domain(), owner_.number());
+    return work.operation == Operation::bind_window ? keys.bind(work.binding, owner_.pdn(), owner_.number())
+                                                    : keys.invalidate(work.immediate, owner_.pdn(), owner_.number());
 }
 
-void OrderedRequester::scatter_if_small(Work& work, Pieces& destination) const noexcept {
+void OrderedRequester::scatter_if_small(Work& work, IoVector& destination) const noexcept {
     if (!work.signalled || work.length - 1 >= owner_.send_completions().payload_room() ||
         !HeldPayload::can_deliver_to(destination))
         return;
@@ -225,11 +225,11 @@ void OrderedRequester::scatter_if_small(Work& work, Pieces& destination) const n
 }
 
 void OrderedRequester::hold_response(Work& work, Origin& origin) const noexcept {
-    Pieces destination;
+    IoVector destination;
     if (!resolve_work(work, owner_, 0, work.length, destination) || !HeldPayload::can_deliver_to(destination)) return;
     HeldPayload& payload = owner_.send_completions().next_payload();
     payload.hold(queue_.response_of(work), work.length, destination);
-    if (!work.is(Work::wqe)) payload.check_against(work.entries(), destination);
+    if (!work.is(Work::wqe)) payload.check_against(work.sges(), destination);
     origin.held = static_cast<std::uint8_t>(work.length);
 }
 
@@ -248,8 +248,8 @@ Request OrderedRequester::next_request() const noexcept {
 inline Route* OrderedRequester::find_route(const Work& work, Transfer& transfer, ibv_grh& header) noexcept {
     Request& request = transfer.request;
     if (is_point_to_point(request.transport)) return route_.get() != nullptr ? route_.get() : route_to_peer();
-    if (request.transport == Transport::ud) return address_datagram(work, owner_, transfer, header);
-    if (request.transport == Transport::dc) {
+    if (request.transport == TransportType::ud) return address_datagram(work, owner_, transfer, header);
+    if (request.transport == TransportType::dc) {
         describe_destination(work, request);
         if (in_flight_ != 0) request.flags |= Request::chained;
         if (work.operation == Operation::send) request.attempt = owner_.record().dc_attempt;
@@ -264,7 +264,7 @@ inline Route* OrderedRequester::find_route(const Work& work, Transfer& transfer,
 Route* OrderedRequester::route_to_peer() noexcept {
     const std::uint32_t qpn = qpn_of(pattern_.destination);
     Route* route = worker_.route_to(owner_, owner_.path(), qpn);
-    const bool is_local_rc = pattern_.transport == Transport::rc && owner_.path().destination < wire_port && rings_ == nullptr;
+    const bool is_local_rc = pattern_.transport == TransportType::rc && owner_.path().destination < wire_port && rings_ == nullptr;
     if (LocalRoute* known = is_local_rc ? worker_.local->known_route_to(qpn) : nullptr; known != nullptr && known == route && (in_flight_ == 0 || route == route_in_flight_))
         route_.keep(*known);
     return route;
@@ -272,7 +272,7 @@ Route* OrderedRequester::route_to_peer() noexcept {
 
 
 
-[[gnu::always_inline]] inline void OrderedRequester::on_sends_accepted(const Ticket& first, std::uint32_t count) noexcept {
+[[gnu::always_inline]] inline void OrderedRequester::on_sends_accepted(const Cookie& first, std::uint32_t count) noexcept {
     ANYVERBS_ASSERT(in_flight_ >= count);
     if (Hooks* hooks = worker_.hooks; rarely(hooks != nullptr)) {
         if (hooks->sees_each_verdict()) return settle_one_by_one(first, count);
@@ -292,21 +292,21 @@ Route* OrderedRequester::route_to_peer() noexcept {
     resume();
 }
 
-void Requester::settle(const Worker& worker, const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept {
-    if (const QpContext* owner = holder_of(worker, ticket)) owner->requester().on_verdict(ticket, verdict, response);
+void Requester::settle(const Worker& worker, const Cookie& cookie, Verdict verdict, const std::byte* response) noexcept {
+    if (const QpContext* owner = holder_of(worker, cookie)) owner->requester().on_verdict(cookie, verdict, response);
 }
 
-void Requester::settle_sends(const Worker& worker, const Ticket& first, std::uint32_t count) noexcept {
+void Requester::settle_sends(const Worker& worker, const Cookie& first, std::uint32_t count) noexcept {
     if (const QpContext* owner = holder_of(worker, first)) static_cast<OrderedRequester&>(owner->requester()).on_sends_accepted(first, count);
 }
 
-void OrderedRequester::settle_one_by_one(Ticket ticket, std::uint32_t count) noexcept {
-    for (; count != 0 && owner_.epoch() == ticket.epoch; --count, ++ticket.index) {
+void OrderedRequester::settle_one_by_one(Cookie cookie, std::uint32_t count) noexcept {
+    for (; count != 0 && owner_.epoch() == cookie.epoch; --count, ++cookie.index) {
         Request sent = pattern_;
-        sent.psn = ticket.psn;
-        sent.total = ticket.length = queue_.at(ticket.index).length;
-        on_verdict(ticket, {}, nullptr);
-        ticket.psn = sent.next_psn();
+        sent.psn = cookie.psn;
+        sent.total = cookie.length = queue_.at(cookie.index).length;
+        on_verdict(cookie, {}, nullptr);
+        cookie.psn = sent.next_psn();
     }
 }
 
@@ -314,20 +314,20 @@ inline void OrderedRequester::resume() noexcept {
     if ((next_ != queue_.posted() || rarely(rings_ != nullptr)) && !linked()) worker_.runnable.push_back(*this);
 }
 
-void OrderedRequester::on_verdict(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept {
+void OrderedRequester::on_verdict(const Cookie& cookie, Verdict verdict, const std::byte* response) noexcept {
     ANYVERBS_ASSERT(in_flight_ != 0);
     --in_flight_;
     if (rarely(worker_.hooks != nullptr))
-        worker_.hooks->on_verdict(owner_, queue_.at(ticket.index), ticket.index, ticket, verdict, response);
+        worker_.hooks->on_verdict(owner_, queue_.at(cookie.index), cookie.index, cookie, verdict, response);
     if (rewinding_) [[unlikely]] {
         rewinding_ = in_flight_ != 0;
-    } else if (!verdict.accepted() && is_reliable(pattern_.transport)) [[unlikely]] {
-        on_refusal(ticket, verdict);
+    } else if (!verdict.is_ack() && is_reliable(pattern_.transport)) [[unlikely]] {
+        on_nak(cookie, verdict);
     } else {
-        Work& work = queue_.at(ticket.index);
-        const bool last = ticket.offset + ticket.length == work.length;
+        Work& work = queue_.at(cookie.index);
+        const bool last = cookie.offset + cookie.length == work.length;
         if (fetches(work.operation)) {
-            if (!place_response(work, ticket, response)) return fail(IBV_WC_LOC_PROT_ERR);
+            if (!place_response(work, cookie, response)) return fail(IBV_WC_LOC_PROT_ERR);
             if (last) --fetches_in_flight_;
         }
         if (last) complete();
@@ -335,17 +335,17 @@ void OrderedRequester::on_verdict(const Ticket& ticket, Verdict verdict, const s
     resume();
 }
 
-bool OrderedRequester::place_response(Work& work, const Ticket& ticket, const std::byte* response) const noexcept {
-    if (!work.is(Work::scattered)) return place_fetched(work, owner_, ticket, response);
-    if (response != nullptr) std::memcpy(queue_.response_of(work), response, ticket.length);
+bool OrderedRequester::place_response(Work& work, const Cookie& cookie, const std::byte* response) const noexcept {
+    if (!work.is(Work::scattered)) return place_fetched(work, owner_, cookie, response);
+    if (response != nullptr) std::memcpy(queue_.response_of(work), response, cookie.length);
     return true;
 }
 
-void OrderedRequester::on_refusal(const Ticket& ticket, Verdict verdict) noexcept {
+void OrderedRequester::on_nak(const Cookie& cookie, Verdict verdict) noexcept {
     const std::uint32_t end_of_sent = next_ + (offset_ != 0 ? 1 : 0);
-    next_ = ticket.index;
-    offset_ = ticket.offset;
-    psn_ = ticket.psn;
+    next_ = cookie.index;
+    offset_ = cookie.offset;
+    psn_ = cookie.psn;
     fetches_in_flight_ = 0;
     rewinding_ = in_flight_ != 0;
 
@@ -354,18 +354,18 @@ void OrderedRequester::on_refusal(const Ticket& ticket, Verdict verdict) noexcep
         fail(explained(status, "qp {:#x}: {} refused the {}: {}", owner_.number(), describe_peer(owner_, work).view(),
                        name_of(work.operation), why_refused(owner_, next_request(), verdict).view()));
     };
-    switch (verdict.outcome) {
-        case Outcome::invalid_request: return refused(IBV_WC_REM_INV_REQ_ERR);
-        case Outcome::access_error: return refused(IBV_WC_REM_ACCESS_ERR);
-        case Outcome::operation_error: return refused(IBV_WC_REM_OP_ERR);
-        case Outcome::dropped: return await_timeout();
-        case Outcome::local_fault: return give_up(IBV_WC_LOC_PROT_ERR, end_of_sent);
-        case Outcome::timed_out:
+    switch (verdict.syndrome) {
+        case Syndrome::nak_invalid_request: return refused(IBV_WC_REM_INV_REQ_ERR);
+        case Syndrome::nak_remote_access: return refused(IBV_WC_REM_ACCESS_ERR);
+        case Syndrome::nak_remote_operation: return refused(IBV_WC_REM_OP_ERR);
+        case Syndrome::dropped: return await_timeout();
+        case Syndrome::local_fault: return give_up(IBV_WC_LOC_PROT_ERR, end_of_sent);
+        case Syndrome::timed_out:
             explain("qp {:#x}: {} did not answer in the time that timeout and retry_cnt allow: {}", owner_.number(),
                     describe_peer(owner_, work).view(), why_silent(owner_, work, next_request()).view());
             return give_up(IBV_WC_RETRY_EXC_ERR, end_of_sent);
-        case Outcome::busy: pause_ = Pause::receiver_not_ready; return timer_.start(busy_wait_ns);
-        case Outcome::not_ready: break;
+        case Syndrome::busy: pause_ = Pause::receiver_not_ready; return timer_.start(busy_wait_ns);
+        case Syndrome::rnr_nak: break;
         default: return;
     }
     const std::uint8_t allowed = owner_.attributes().rnr_retry;

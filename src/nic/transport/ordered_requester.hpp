@@ -27,13 +27,13 @@ public:
 
     [[nodiscard]] bool keeps_order() const noexcept override { return true; }
     void run() noexcept override;
-    bool find_memory(const Ticket& ticket, std::uint32_t offset, std::uint32_t length, Pieces& pieces) noexcept override;
+    bool find_memory(const Cookie& cookie, std::uint32_t offset, std::uint32_t length, IoVector& iov) noexcept override;
 
     // Starts a small RC send or write before queueing it, which takes the queueing off its latency. Anything unusual
     // or wrong is declined, with nothing done, and left to SendQueue::append() and run().
-    bool post_at_once(const ibv_send_wr& wr) noexcept;
-    bool post_addressed_at_once(const ibv_send_wr& wr, const Destination& destination) noexcept override;
-    void on_sends_accepted(const Ticket& first, std::uint32_t count) noexcept;
+    bool post_fast(const ibv_send_wr& wr) noexcept;
+    bool post_addressed_fast(const ibv_send_wr& wr, const Destination& destination) noexcept override;
+    void on_sends_accepted(const Cookie& first, std::uint32_t count) noexcept;
 
     void configure() noexcept override;
     [[nodiscard]] bool draining() const noexcept override { return done_ != started_; }
@@ -50,20 +50,20 @@ private:
     [[nodiscard]] bool may_start(const Work& work) const noexcept;
     bool step(Work& work, std::uint32_t& budget) noexcept;
     [[gnu::noinline]] bool step_local(Work& work, std::uint32_t& budget) noexcept;
-    [[gnu::noinline]] void scatter_if_small(Work& work, Pieces& destination) const noexcept;
+    [[gnu::noinline]] void scatter_if_small(Work& work, IoVector& destination) const noexcept;
     [[gnu::noinline]] void hold_response(Work& work, Origin& origin) const noexcept;
     bool is_admitted(Work& work) noexcept;
     [[nodiscard]] Request next_request() const noexcept;
     Route* find_route(const Work& work, Transfer& transfer, ibv_grh& header) noexcept;
     Route* route_to_peer() noexcept;
     [[gnu::noinline]] bool change_keys(Work& work) noexcept;
-    void on_verdict(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept override;
-    [[gnu::noinline]] bool place_response(Work& work, const Ticket& ticket, const std::byte* response) const noexcept;
-    [[gnu::cold, gnu::noinline]] void on_refusal(const Ticket& ticket, Verdict verdict) noexcept;
+    void on_verdict(const Cookie& cookie, Verdict verdict, const std::byte* response) noexcept override;
+    [[gnu::noinline]] bool place_response(Work& work, const Cookie& cookie, const std::byte* response) const noexcept;
+    [[gnu::cold, gnu::noinline]] void on_nak(const Cookie& cookie, Verdict verdict) noexcept;
     [[gnu::cold, gnu::noinline]] void give_up(ibv_wc_status status, std::uint32_t end) noexcept;
     [[gnu::cold, gnu::noinline]] void await_timeout() noexcept;
     [[gnu::cold, gnu::noinline]] void explain_loss(const Work& work, const Request& request) noexcept;
-    [[gnu::noinline]] void settle_one_by_one(Ticket ticket, std::uint32_t count) noexcept;
+    [[gnu::noinline]] void settle_one_by_one(Cookie cookie, std::uint32_t count) noexcept;
     void on_timer() noexcept;
     void resume() noexcept;
     void pass(const Request& last_segment) noexcept {
@@ -71,9 +71,9 @@ private:
         psn_ = last_segment.next_psn();
         ++next_;
     }
-    // As post_at_once(), for an RC send that has been queued: one of a chain or a batch, or one that had to wait.
-    bool start_at_once(Work& work) noexcept;
-    [[gnu::noinline]] bool write_at_once(const ibv_send_wr& wr) noexcept;
+    // As post_fast(), for an RC send that has been queued: one of a chain or a batch, or one that had to wait.
+    bool start_fast(Work& work) noexcept;
+    [[gnu::noinline]] bool write_fast(const ibv_send_wr& wr) noexcept;
     void complete() noexcept;
     std::uint32_t complete_unsignalled(std::uint32_t most) noexcept;
     bool report(Work& work, ibv_wc_status status) noexcept;

@@ -36,7 +36,7 @@ bool Poller::help(Worker& own) noexcept {
         bool busy = false;
         if (other.try_lock()) {
             other.note_poll();
-            busy = other.progress(Look::quick);
+            busy = other.progress(PollMode::quick);
             other.unlock();
         }
         state.helped += busy ? 0 : 1;

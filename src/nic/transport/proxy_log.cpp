@@ -18,7 +18,7 @@ void forget_claims(const QueueTable& queues, const Request& request) noexcept {
         target->receives().list().claims = {};
         queues.receive_record(target->number()).held_by_proxy.reset();
     }
-    SrqContext* shared = request.transport == Transport::xrc ? queues.find_srq(request.srq_number) : nullptr;
+    SrqContext* shared = request.transport == TransportType::xrc ? queues.find_srq(request.srq_number) : nullptr;
     if (shared != nullptr) shared->receives().list().claims = {};
 }
 

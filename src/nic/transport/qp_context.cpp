@@ -40,8 +40,8 @@ QpContext::QpContext(Core& core, const Device& device, const QueuePairPlan& plan
     : WorkerUser(core), qp_kind_(plan.kind), transport_(transport_of(plan.kind)), signal_all_(plan.verbs.sq_sig_all != 0),
       blocks_own_multicast_((plan.verbs.create_flags & IBV_QP_CREATE_BLOCK_SELF_MCAST_LB) != 0),
       options_(plan.options), resources_(resources), device_(device),
-      send_queue_(device, plan, resources.domain, core.keys.plain(), resources.allocator),
-      own_receives_(device.caps(), resources.domain, resources.allocator, QueueMemory::Purpose::queue_pair, plan.verbs.cap.max_recv_wr, plan.verbs.cap.max_recv_sge),
+      send_queue_(device, plan, resources.pdn, core.keys.plain(), resources.allocator),
+      own_receives_(device.caps(), resources.pdn, resources.allocator, QueueMemory::Purpose::queue_pair, plan.verbs.cap.max_recv_wr, plan.verbs.cap.max_recv_sge),
       attributes_(first_attributes(qp_kind_, plan.verbs.cap)) {
     if (shared_queue() != nullptr && shared_queue()->completions() != nullptr) {
         refuse(EINVAL, "an XRC shared receive queue is named by requests, and cannot be given to a queue pair");
@@ -74,7 +74,7 @@ void QpContext::enter(std::uint64_t ordinal, Workers::Need need) {
     ordinal_ = ordinal;
     record_ = &nic.queues.qp_record(number_);
     record_->known_ports = resources_.known_senders != nullptr ? resources_.known_senders->ports() : 0;
-    record_->domain = domain();
+    record_->pdn = pdn();
     record_->xrc_domain = resources_.xrc_domain;
     record_->transport = transport_;
     record_->port = device_.port();
@@ -182,7 +182,7 @@ void QpContext::begin_epoch() noexcept { epoch_.store(core().next_serial(), std:
 void QpContext::choose_paths() noexcept {
     const bool inspected = worker().hooks != nullptr;
     sends_fast_ = state() == IBV_QPS_RTS && sends() && rings_ == nullptr && !inspected;
-    fast_rc_ = sends_fast_ && transport_ == Transport::rc ? dynamic_cast<OrderedRequester*>(requester_.get()) : nullptr;
+    fast_rc_ = sends_fast_ && transport_ == TransportType::rc ? dynamic_cast<OrderedRequester*>(requester_.get()) : nullptr;
     posts_receives_fast_ = state() != IBV_QPS_RESET && state() != IBV_QPS_ERR && rings_ == nullptr && !inspected && !device_.is_on_wire();
     receives_plainly_ = !inspected && shared_queue() == nullptr && !options_.scatters_receives;
 }
@@ -269,7 +269,7 @@ void QpContext::publish(int mask) noexcept {
     if (record.gate != 0) return;  // Nothing else in it has changed.
     record.peer = queue_address(path_.destination, attributes_.dest_qp_num);
     if ((mask & IBV_QP_AV) != 0) record.peer_host = digest_of(path_.destination_gid);
-    record.access_key = transport_ == Transport::dc ? options_.dc_key : attributes_.qkey;
+    record.access_key = transport_ == TransportType::dc ? options_.dc_key : attributes_.qkey;
     record.mtu = static_cast<std::uint8_t>(attributes_.path_mtu);
     record.access = static_cast<std::uint8_t>(attributes_.qp_access_flags);
     record.read_depth = attributes_.max_dest_rd_atomic;
@@ -277,7 +277,7 @@ void QpContext::publish(int mask) noexcept {
     if ((mask & IBV_QP_RQ_PSN) != 0) record.position = position_at(attributes_.rq_psn, 0);
     if (accepts_requests(state()) && device().condition() == Condition::active && qp_kind_ != QpKind::xrc_send &&
         qp_kind_ != QpKind::dc_initiator) {
-        // Pairs with the acquire in vet().
+        // Pairs with the acquire in check_request().
         record.gate.store(queue_address(record.port, number()), std::memory_order_release);
     }
 }

@@ -33,7 +33,7 @@ struct Traffic {
 
 // What a queue pair works with. Each outlives it, and any may be null.
 struct QpResources {
-    std::uint32_t domain;
+    std::uint32_t pdn;
     const KnownSenders* known_senders;
     std::uint64_t xrc_domain;  // Zero unless it is an XRC target.
     CqContext* send_completions;
@@ -57,14 +57,14 @@ public:
     [[nodiscard]] const Device& device() const noexcept { return device_; }
     [[nodiscard]] QpKind qp_kind() const noexcept { return qp_kind_; }
     [[nodiscard]] const QpOptions& options() const noexcept { return options_; }
-    [[nodiscard]] Transport transport() const noexcept { return transport_; }
+    [[nodiscard]] TransportType transport() const noexcept { return transport_; }
     [[nodiscard]] ibv_qp_state state() const noexcept { return attributes_.qp_state; }
     [[nodiscard]] bool can_send() const noexcept { return state() == IBV_QPS_RTS || state() == IBV_QPS_SQD; }
     // Whether work may start before it is queued.
     [[nodiscard]] bool allows_fast_path() const noexcept { return sends_fast_; }
     [[nodiscard]] const ibv_qp_attr& attributes() const noexcept { return attributes_; }
     [[nodiscard]] const Path& path() const noexcept { return path_; }
-    [[nodiscard]] std::uint32_t domain() const noexcept { return resources_.domain; }
+    [[nodiscard]] std::uint32_t pdn() const noexcept { return resources_.pdn; }
     [[nodiscard]] bool knows_host(const ibv_gid& host) const noexcept { return resources_.known_senders->knows_host(host); }
     [[nodiscard]] bool signals_all() const noexcept { return signal_all_; }
     [[nodiscard]] bool blocks_own_multicast() const noexcept { return blocks_own_multicast_; }
@@ -74,7 +74,7 @@ public:
     [[nodiscard]] SendQueue& send_queue() noexcept { return send_queue_; }
     [[nodiscard]] const SendQueue& send_queue() const noexcept { return send_queue_; }
     [[nodiscard]] Requester& requester() const noexcept { return *requester_; }
-    // With any worker's lock. Tickets from before a flush or a reset have another, as do those of other queue pairs.
+    // With any worker's lock. Cookies from before a flush or a reset have another, as do those of other queue pairs.
     [[nodiscard]] std::uint32_t epoch() const noexcept { return epoch_.load(std::memory_order_relaxed); }
     // For a requester that gives up all that it has in flight.
     void begin_epoch() noexcept;
@@ -178,7 +178,7 @@ private:
     bool posts_receives_fast_ = false;
     bool receives_plainly_ = false;
     QpKind qp_kind_;
-    Transport transport_;
+    TransportType transport_;
     bool signal_all_;
     bool blocks_own_multicast_;
     bool opened_ = false;

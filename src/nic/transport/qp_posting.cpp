@@ -64,17 +64,17 @@ inline int QpContext::append(const BuiltRequest& request) noexcept {
 
 [[gnu::flatten]] int QpContext::post_send(ibv_send_wr* chain, ibv_send_wr** refused) noexcept {
     const Guard guard(lock_worker(), std::adopt_lock);
-    if (!rarely(chain == nullptr || fast_rc_ == nullptr) && fast_rc_->post_at_once(*chain)) chain = chain->next;
+    if (!rarely(chain == nullptr || fast_rc_ == nullptr) && fast_rc_->post_fast(*chain)) chain = chain->next;
     return rarely(chain != nullptr) ? queue_and_run(chain, refused) : 0;
 }
 
 int QpContext::queue_and_run(ibv_send_wr* chain, ibv_send_wr** refused) noexcept {
-    if (transport_ == Transport::srd && sends_fast_ && requester_->post_addressed_at_once(*chain, destination_of(*chain)) && (chain = chain->next) == nullptr)
+    if (transport_ == TransportType::srd && sends_fast_ && requester_->post_addressed_fast(*chain, destination_of(*chain)) && (chain = chain->next) == nullptr)
         return 0;
     int error = prepare_to_post();
     if (error == 0) {
         const std::uint32_t first = send_queue_.posted();
-        while (chain != nullptr && (error = transport_ != Transport::dc && (chain->opcode == IBV_WR_SEND || chain->opcode == IBV_WR_SEND_WITH_IMM) ? check_address(*chain, destination_of(*chain)) : 0) == 0 && (error = send_queue_.append(*chain, number())) == 0) chain = chain->next;
+        while (chain != nullptr && (error = transport_ != TransportType::dc && (chain->opcode == IBV_WR_SEND || chain->opcode == IBV_WR_SEND_WITH_IMM) ? check_address(*chain, destination_of(*chain)) : 0) == 0 && (error = send_queue_.append(*chain, number())) == 0) chain = chain->next;
         run_from(first);
     }
     if (error != 0) *refused = chain;
@@ -84,7 +84,7 @@ int QpContext::queue_and_run(ibv_send_wr* chain, ibv_send_wr** refused) noexcept
 int QpContext::post_all_or_nothing(const BuiltRequest* chain) noexcept {
     const Guard guard(lock_worker(), std::adopt_lock);
     if (sends_fast_ && chain != nullptr && chain->next == nullptr) {
-        const bool done = fast_rc_ != nullptr ? fast_rc_->post_at_once(*chain) : requester_->post_addressed_at_once(*chain, chain->destination);
+        const bool done = fast_rc_ != nullptr ? fast_rc_->post_fast(*chain) : requester_->post_addressed_fast(*chain, chain->destination);
         if (done) return 0;
     }
     return queue_and_run(chain);
@@ -105,8 +105,8 @@ int QpContext::queue_and_run(const BuiltRequest* chain) noexcept {
 [[gnu::flatten]] int QpContext::post_receive(ibv_recv_wr* chain, ibv_recv_wr** refused) noexcept {
     // This way calls nothing that it must come back from, and so saves no registers.
     Worker& own = worker();
-    const bool done = own.if_favourite([&] {
-        return !rarely(chain == nullptr || !posts_receives_fast_ || own.local->may_outnumber(own_receives_.fetched())) && own_receives_.post_at_once(*chain);
+    const bool done = own.if_biased([&] {
+        return !rarely(chain == nullptr || !posts_receives_fast_ || own.local->may_outnumber(own_receives_.fetched())) && own_receives_.post_fast(*chain);
     });
     return rarely(!done) ? queue_receives(chain, refused) : 0;
 }
@@ -117,7 +117,7 @@ int QpContext::queue_and_run(const BuiltRequest* chain) noexcept {
  if (rarely(state() == IBV_QPS_RESET || state() == IBV_QPS_ERR)) return post_unusual_receive(chain, refused);
     // One without a receive queue has one of depth zero.
     chain = rarely(worker().hooks != nullptr)
-                ? worker().hooks->post_receives(own_receives_, chain, transport_ == Transport::ud ? grh_length : 0)
+                ? worker().hooks->post_receives(own_receives_, chain, transport_ == TransportType::ud ? grh_length : 0)
                 : own_receives_.post(chain);
     return rarely(chain != nullptr) ? refuse_receive(chain, refused) : 0;
 }

@@ -13,11 +13,11 @@ class alignas(apart) Requester {
 public:
     virtual ~Requester() = default;
 
-    // `response` holds what an accepted request has fetched, or is null if the route has put that in place. A ticket
+    // `response` holds what an accepted request has fetched, or is null if the route has put that in place. A cookie
     // from before a flush, a reset or a destruction is ignored.
-    static void settle(const Worker& worker, const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept;
+    static void settle(const Worker& worker, const Cookie& cookie, Verdict verdict, const std::byte* response) noexcept;
     // The same for `count` whole sends in a row of a requester that keeps order, all accepted, from `first` on.
-    static void settle_sends(const Worker& worker, const Ticket& first, std::uint32_t count) noexcept;
+    static void settle_sends(const Worker& worker, const Cookie& first, std::uint32_t count) noexcept;
 
     // Whether work completes in the order in which it was posted, and stops at the first that fails.
     [[nodiscard]] virtual bool keeps_order() const noexcept = 0;
@@ -26,7 +26,7 @@ public:
     // Does what can be done now, up to a bound, and sees to it that the rest will be.
     virtual void run() noexcept = 0;
     // The fast path for a DC or SRD send. It may decline, having done nothing.
-    virtual bool post_addressed_at_once(const ibv_send_wr& wr, const Destination& destination) noexcept = 0;
+    virtual bool post_addressed_fast(const ibv_send_wr& wr, const Destination& destination) noexcept = 0;
 
     // In SQD: work that has started is still to finish.
     [[nodiscard]] virtual bool draining() const noexcept = 0;
@@ -46,7 +46,7 @@ public:
     [[nodiscard]] std::uint32_t psn() const noexcept { return psn_; }
 
 protected:
-    virtual void on_verdict(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept = 0;
+    virtual void on_verdict(const Cookie& cookie, Verdict verdict, const std::byte* response) noexcept = 0;
 
     std::uint32_t psn_ = 0;  // Of the next work.
     bool held_ = false;

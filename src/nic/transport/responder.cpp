@@ -9,7 +9,7 @@
 namespace anyverbs::nic {
 namespace {
 
-bool apply_to(const Pieces& memory, const Request& atomic, std::byte* before) noexcept {
+bool apply_to(const IoVector& memory, const Request& atomic, std::byte* before) noexcept {
     std::byte* address = memory.begin()->address;
     if (address != nullptr && survives<apply_atomic>(&atomic, address, before)) return true;
     // The program has protected the word. Other processes may be changing a shared one.
@@ -24,9 +24,9 @@ bool apply_to(const Pieces& memory, const Request& atomic, std::byte* before) no
     return memory.scatter(word.data(), word.size());
 }
 
-ibv_event_type event_for(Outcome outcome) noexcept { return outcome == Outcome::access_error ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR; }
+ibv_event_type event_for(Syndrome syndrome) noexcept { return syndrome == Syndrome::nak_remote_access ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR; }
 
-bool is_aligned_word(const Pieces& memory, const Request& atomic) noexcept {
+bool is_aligned_word(const IoVector& memory, const Request& atomic) noexcept {
     if (!memory.any_indirect()) return address_of(memory.begin()->address) % 8 == 0;
     return memory.is_displaced() && atomic.remote_address % 8 == 0;
 }
@@ -35,7 +35,7 @@ bool is_aligned_word(const Pieces& memory, const Request& atomic) noexcept {
 
 Verdict Responder::serve(Worker& worker, const Request& request, std::byte* bytes) noexcept {
     if (qpn_of(request.destination) == multicast_qpn) [[unlikely]] {
-        if (request.transport != Transport::ud) return {Outcome::dropped};
+        if (request.transport != TransportType::ud) return {Syndrome::dropped};
         serve_group(worker, request, bytes);
         return {};
     }
@@ -43,7 +43,7 @@ Verdict Responder::serve(Worker& worker, const Request& request, std::byte* byte
 }
 
 Verdict Responder::serve(std::byte* bytes) noexcept {
-    if (const Verdict verdict = admit(); !verdict.accepted()) return verdict;
+    if (const Verdict verdict = admit(); !verdict.is_ack()) return verdict;
     if (hold_in_completion(bytes)) return commit();
     const bool moved = !fetches(request_.operation)            ? memory_.scatter(bytes, request_.length)
                        : request_.operation == Operation::read ? memory_.gather(bytes, request_.length)
@@ -67,7 +67,7 @@ void Responder::serve_group(Worker& worker, const Request& request, std::byte* b
 bool Responder::needs_all_workers(const Worker& worker, const Request& request) noexcept {
     if (request.has(Request::with_invalidate)) return true;
     const QpContext* target = worker.core.queues.find_qp(qpn_of(request.destination));
-    const bool is_for_first = request.transport == Transport::xrc || qpn_of(request.destination) == multicast_qpn;
+    const bool is_for_first = request.transport == TransportType::xrc || qpn_of(request.destination) == multicast_qpn;
     if (is_for_first && !worker.shares_lock_with(worker.core.workers.first())) return true;
     return target != nullptr && !worker.shares_lock_with(target->worker());
 }
@@ -80,30 +80,30 @@ void Responder::replay(Worker& worker, const ProxyEntry& entry) noexcept {
     Responder responder(worker, entry.request);
     responder.by_proxy_ = entry.placed;
  responder.claimed_ = entry.claimed;
-    if (responder.admit().accepted() && entry.placed) responder.commit();
+    if (responder.admit().is_ack() && entry.placed) responder.commit();
 }
 
 std::optional<std::uint32_t> Responder::domain_of_repeat(const Core& core, const ResponderRecord& record, const Request& read) noexcept {
     Request in_sequence = read;
     in_sequence.offset = static_cast<std::uint32_t>(record.position);
     in_sequence.total = 0;
-    if (vet(record, in_sequence) != Objection::none) return std::nullopt;
-    std::uint32_t domain = record.domain;
-    if (read.transport == Transport::xrc) {
+    if (check_request(record, in_sequence) != RequestFault::none) return std::nullopt;
+    std::uint32_t pdn = record.pdn;
+    if (read.transport == TransportType::xrc) {
         const SharedQueueRecord& queue = core.queues.srq_record(read.srq_number);
-        if (vet(record, queue, read) != Objection::none) return std::nullopt;
-        domain = queue.domain;
+        if (check_request(record, queue, read) != RequestFault::none) return std::nullopt;
+        pdn = queue.pdn;
     }
-    const bool allowed = read.total == 0 || check_key(core.keys.record(read.key), remote_use(read, domain)) == KeyFault::none;
-    return allowed ? std::optional(domain) : std::nullopt;
+    const bool allowed = read.total == 0 || check_key(core.keys.record(read.key), remote_use(read, pdn)) == KeyFault::none;
+    return allowed ? std::optional(pdn) : std::nullopt;
 }
 
-void Responder::fail_connection(const Core& core, std::uint32_t qpn, Outcome outcome) noexcept {
-    if (const auto record = core.fabric->foreign_record(qpn).record) QpContext::fail_handles(core, *record, qpn, event_for(outcome));
+void Responder::fail_connection(const Core& core, std::uint32_t qpn, Syndrome syndrome) noexcept {
+    if (const auto record = core.fabric->foreign_record(qpn).record) QpContext::fail_handles(core, *record, qpn, event_for(syndrome));
 }
 
 Verdict Responder::admit() noexcept {
-    if (const Verdict verdict = find_target(); !verdict.accepted()) return verdict;
+    if (const Verdict verdict = find_target(); !verdict.is_ack()) return verdict;
     if (!record_->established.load(std::memory_order_relaxed)) [[unlikely]] {
         record_->established = true;
         QpContext::raise_on_handles(worker_.core, qpn(), IBV_EVENT_COMM_EST);
@@ -111,12 +111,12 @@ Verdict Responder::admit() noexcept {
     // A one-sided request for no bytes needs no key.
     if (request_.operation != Operation::send && request_.total != 0 && !by_proxy_) {
         if (rarely(worker_.hooks != nullptr)) worker_.hooks->on_remote_use(request_);
-        const KeyUse use = remote_use(request_, domain_);
+        const KeyUse use = remote_use(request_, pdn_);
         if (!worker_.core.keys.resolve(use, request_.offset, request_.length, memory_, qpn()))
-            return reject(nak(request_, Outcome::access_error, detail_of(worker_.core.keys.diagnose(use))));
-        if (is_atomic(request_.operation) && !is_aligned_word(memory_, request_)) return object(Objection::misaligned);
+            return reject(nak(request_, Syndrome::nak_remote_access, cause_code(worker_.core.keys.diagnose(use))));
+        if (is_atomic(request_.operation) && !is_aligned_word(memory_, request_)) return reject(RequestFault::misaligned);
     }
-    if (rarely(request_.has(Request::unsolicited)) && !is_unsolicited()) return {Outcome::feature_mismatch};
+    if (rarely(request_.has(Request::unsolicited)) && !is_unsolicited()) return {Syndrome::feature_mismatch};
     return request_.needs_receive() && !is_unsolicited() ? admit_receive() : Verdict{};
 }
 
@@ -129,37 +129,37 @@ inline bool Responder::hold_in_completion(const std::byte* bytes) noexcept {
                     fits_completion(request_, *target_) && HeldPayload::can_deliver_to(memory_);
     if (!payload_held_) return false;
     completions_->next_payload().hold(bytes, request_.total, memory_);
-    completions_->next_payload().check_against(receives_->at(*held_).entries(), memory_);
+    completions_->next_payload().check_against(receives_->at(*held_).sges(), memory_);
     return true;
 }
 
 Verdict Responder::memory_gone() noexcept {
     explain(memory_gone_cause, qpn());
     return request_.operation == Operation::send ? fail_receive(IBV_WC_LOC_PROT_ERR, receive_is_unusable)
-                                                 : reject(nak(request_, Outcome::access_error, detail_of(KeyFault::gone)));
+                                                 : reject(nak(request_, Syndrome::nak_remote_access, cause_code(KeyFault::gone)));
 }
 
 inline Verdict Responder::find_target() noexcept {
-    if (request_.transport == Transport::xrc) return find_xrc_target();
+    if (request_.transport == TransportType::xrc) return find_xrc_target();
     QpContext* target = worker_.core.queues.find_qp(qpn());
     if (target == nullptr) [[unlikely]] {
-        return object(Objection::closed);
+        return reject(RequestFault::closed);
     }
     record_ = &target->record();
     if (!by_proxy_) {
         if (worker_.shares_lock_with(target->worker()) || target->worker().is_held_by_caller()) alone_.emplace(target->worker());
-        if (const Objection objection = vet(*record_, request_); objection != Objection::none) return object(objection);
+        if (const RequestFault fault = check_request(*record_, request_); fault != RequestFault::none) return reject(fault);
     }
     ANYVERBS_ASSERT(target->worker().is_held_by_caller());
     shared_queue_ = target->shared_queue();
     receives_ = &target->receives();
     completions_ = &target->receive_completions();
-    domain_ = record_->domain;
+    pdn_ = record_->pdn;
     target_ = target;
     if (rarely(held_ != nullptr)) return {};
     held_ = &target->held_receive();
     held_by_initiator_ =
-        request_.transport == Transport::dc && request_.operation == Operation::send && request_.total > max_at_once;
+        request_.transport == TransportType::dc && request_.operation == Operation::send && request_.total > max_fast_length;
     return held_by_initiator_ ? find_receive_of_initiator() : Verdict{};
 }
 
@@ -168,35 +168,35 @@ Verdict Responder::find_receive_of_initiator() noexcept {
     try {
         held_ = &shared_queue_->held_through(qpn_of(request_.source), request_.attempt);
     } catch (const std::bad_alloc&) {
-        return {Outcome::dropped};
+        return {Syndrome::dropped};
     }
     if (request_.offset == 0 || *held_ != no_receive) return {};
     shared_queue_->release_held(qpn_of(request_.source));
-    return {Outcome::dropped};
+    return {Syndrome::dropped};
 }
 
 Verdict Responder::find_xrc_target() noexcept {
     Core& core = worker_.core;
     if (!by_proxy_) alone_.emplace(core.workers.first());
     auto [record, pending] = core.fabric->foreign_record(qpn());
-    if (!record) return pending ? Verdict{Outcome::busy} : object(Objection::closed);
+    if (!record) return pending ? Verdict{Syndrome::busy} : reject(RequestFault::closed);
     record_ = record.get();
     if (!core.queues.owns(qpn())) foreign_ = std::move(record);
-    Objection objection = by_proxy_ ? Objection::none : vet(*record_, request_);
-    if (objection != Objection::none) return object(objection);
+    RequestFault fault = by_proxy_ ? RequestFault::none : check_request(*record_, request_);
+    if (fault != RequestFault::none) return reject(fault);
     shared_queue_ = core.queues.find_srq(request_.srq_number);
-    objection = shared_queue_ == nullptr
-                    ? Objection::other_xrc_domain
-                    : vet(*record_, core.queues.srq_record(request_.srq_number), request_);
-    if (objection != Objection::none) return object(objection);
+    fault = shared_queue_ == nullptr
+                    ? RequestFault::other_xrc_domain
+                    : check_request(*record_, core.queues.srq_record(request_.srq_number), request_);
+    if (fault != RequestFault::none) return reject(fault);
     receives_ = &shared_queue_->receives();
     completions_ = shared_queue_->completions();
-    domain_ = shared_queue_->domain();
+    pdn_ = shared_queue_->pdn();
     record_->last_shared_queue.store(request_.srq_number, std::memory_order_relaxed);
     try {
         held_ = &shared_queue_->held_through(qpn());
     } catch (const std::bad_alloc&) {
-        return {Outcome::dropped};
+        return {Syndrome::dropped};
     }
     return {};
 }
@@ -220,14 +220,14 @@ inline Verdict Responder::admit_receive() noexcept {
     if (request_.operation != Operation::send || by_proxy_) return {};
 
     Receive& receive = receives_->at(*held_);
-    if (!match_receive(request_, receive.entries())) [[unlikely]] {
+    if (!match_receive(request_, receive.sges())) [[unlikely]] {
         explain("qp {:#x}: a message of {} bytes{} from qp {:#x} does not fit its receive of {}. Post longer receives",
                 qpn(), request_.total + header_room(request_),
-                request_.transport == Transport::ud ? ", with 40 for the GRH," : "", qpn_of(request_.source),
-                length_of(receive.entries()));
+                request_.transport == TransportType::ud ? ", with 40 for the GRH," : "", qpn_of(request_.source),
+                length_of(receive.sges()));
         return fail_receive(IBV_WC_LOC_LEN_ERR, receive_is_too_short);
     }
-    if (!worker_.core.keys.resolve(receive.entries(), receives_->list().domain,
+    if (!worker_.core.keys.resolve(receive.sges(), receives_->list().pdn,
                                IBV_ACCESS_LOCAL_WRITE, request_.offset + header_room(request_), request_.length,
                                memory_, qpn())) [[unlikely]] {
         return fail_receive(IBV_WC_LOC_PROT_ERR, receive_is_unusable);
@@ -236,14 +236,14 @@ inline Verdict Responder::admit_receive() noexcept {
 }
 
 Verdict Responder::find_no_receive() noexcept {
-    if (request_.transport == Transport::xrc || request_.transport == Transport::dc) shared_queue_->reclaim_abandoned();
+    if (request_.transport == TransportType::xrc || request_.transport == TransportType::dc) shared_queue_->reclaim_abandoned();
     if (!is_reliable(request_.transport)) target_->note_no_receive(qpn_of(request_.source));
-    return {Outcome::not_ready, {record_->rnr_timer}};
+    return {Syndrome::rnr_nak, {record_->rnr_timer}};
 }
 
 Verdict Responder::commit() noexcept {
     // Its owner does not wait for us before it resets or destroys an XRC target.
-    if (foreign_ && vet(*record_, request_) != Objection::none) return {Outcome::dropped};
+    if (foreign_ && check_request(*record_, request_) != RequestFault::none) return {Syndrome::dropped};
     if (!by_proxy_) advance(*record_, request_);
     return request_.is_last() && request_.needs_receive() ? complete_receive() : Verdict{};
 }
@@ -252,7 +252,7 @@ inline Verdict Responder::complete_receive() noexcept {
     if (rarely(request_.has(Request::with_invalidate))) {
         const Exclusive all(worker_.core, std::try_to_lock);
         ANYVERBS_ASSERT(all || by_proxy_);
-        if (all && !worker_.core.keys.invalidate(request_.immediate, domain_, qpn(), true)) return reject(nak(request_, Outcome::invalid_request));
+        if (all && !worker_.core.keys.invalidate(request_.immediate, pdn_, qpn(), true)) return reject(nak(request_, Syndrome::nak_invalid_request));
     }
     if (target_ != nullptr) {
         count_arrival(*target_, request_);
@@ -270,7 +270,7 @@ inline Verdict Responder::complete_receive() noexcept {
                                                                  request_.has(Request::solicited), fill);
     if (reported) return {};
     QpContext::fail_handles(worker_.core, *record_, qpn(), IBV_EVENT_QP_FATAL);
-    return {Outcome::operation_error};
+    return {Syndrome::nak_remote_operation};
 }
 
 inline std::uint32_t Responder::release_receive() noexcept {
@@ -278,24 +278,24 @@ inline std::uint32_t Responder::release_receive() noexcept {
                               : std::exchange(*held_, no_receive);
 }
 
-Verdict Responder::object(Objection objection) noexcept {
+Verdict Responder::reject(RequestFault fault) noexcept {
     // Requests that merely follow a refused one come here too, so those two are not worth a line.
-    if (objection != Objection::closed && objection != Objection::out_of_sequence) {
-        const Line cause = describe_objection(objection, record_, request_);
+    if (fault != RequestFault::closed && fault != RequestFault::out_of_sequence) {
+        const Line cause = describe_fault(fault, record_, request_);
         explain("qp {:#x} {} a request from qp {:#x}: {}", qpn(),
-                objection < Objection::other_dc_key ? "drops" : "refuses", qpn_of(request_.source), cause.view());
+                fault < RequestFault::other_dc_key ? "drops" : "refuses", qpn_of(request_.source), cause.view());
         // On one host the requester has found it.
-        if (objection == Objection::other_mtu && port_of(request_.source) == wire_port && worker_.hooks != nullptr) worker_.hooks->on_disagreement(qpn(), cause.view());
+        if (fault == RequestFault::other_mtu && port_of(request_.source) == wire_port && worker_.hooks != nullptr) worker_.hooks->on_disagreement(qpn(), cause.view());
     }
-    const Verdict verdict = verdict_on(request_, objection);
-    if (is_fatal(objection)) return reject(verdict);
+    const Verdict verdict = verdict_on(request_, fault);
+    if (is_fatal(fault)) return reject(verdict);
     const QpContext* target = worker_.core.queues.find_qp(qpn());
-    const bool is_silent = verdict.outcome == Outcome::no_such_queue && target != nullptr && target->device().condition() != Condition::active;
-    return is_silent ? Verdict{Outcome::dropped} : verdict;
+    const bool is_silent = verdict.syndrome == Syndrome::no_such_queue && target != nullptr && target->device().condition() != Condition::active;
+    return is_silent ? Verdict{Syndrome::dropped} : verdict;
 }
 
 Verdict Responder::reject(Verdict verdict) noexcept {
-    if (is_reliable(request_.transport) && !outlives_errors(request_)) QpContext::fail_handles(worker_.core, *record_, qpn(), event_for(verdict.outcome));
+    if (is_reliable(request_.transport) && !outlives_errors(request_)) QpContext::fail_handles(worker_.core, *record_, qpn(), event_for(verdict.syndrome));
     return verdict;
 }
 

@@ -8,7 +8,7 @@
 #include <memory>
 #include <optional>
 
-#include "nic/memory/pieces.hpp"
+#include "nic/memory/io_vector.hpp"
 #include "nic/protocol/request.hpp"
 #include "nic/protocol/responder_record.hpp"
 #include "nic/transport/core.hpp"
@@ -36,17 +36,17 @@ public:
 
     // The same for a whole reliable send that lands in one piece, of which only the fields before `total` are read.
     // Anything unusual or wrong is declined, with nothing done, and left to serve().
-    static bool serve_at_once(Worker& worker, const Request& head, const std::byte* bytes) noexcept;
-    static bool serve_addressed_at_once(Worker& worker, const Request& head, std::uint64_t access_key, const std::byte* bytes) noexcept;
+    static bool serve_fast(Worker& worker, const Request& head, const std::byte* bytes) noexcept;
+    static bool serve_addressed_fast(Worker& worker, const Request& head, std::uint64_t access_key, const std::byte* bytes) noexcept;
 
     // For a read that is asked for again: the domain of its key, if the target still takes it. Changes nothing.
     static std::optional<std::uint32_t> domain_of_repeat(const Core& core, const ResponderRecord& record, const Request& read) noexcept;
     // For what a link has found wrong itself, in a packet or while it answers a read. It is the end of a connection.
-    [[gnu::cold]] static void fail_connection(const Core& core, std::uint32_t qpn, Outcome outcome) noexcept;
+    [[gnu::cold]] static void fail_connection(const Core& core, std::uint32_t qpn, Syndrome syndrome) noexcept;
 
     Verdict admit() noexcept;
-    [[nodiscard]] const Pieces& memory() const noexcept { return memory_; }
-    [[nodiscard]] std::uint32_t domain() const noexcept { return domain_; }
+    [[nodiscard]] const IoVector& memory() const noexcept { return memory_; }
+    [[nodiscard]] std::uint32_t pdn() const noexcept { return pdn_; }
     Verdict commit() noexcept;
     // In place of commit(), if copying faulted.
     [[gnu::cold, gnu::noinline]] Verdict memory_gone() noexcept;
@@ -64,7 +64,7 @@ private:
     std::uint32_t release_receive() noexcept;
     [[nodiscard]] std::uint32_t qpn() const noexcept { return qpn_of(request_.destination); }
 
-    [[gnu::cold, gnu::noinline]] Verdict object(Objection objection) noexcept;
+    [[gnu::cold, gnu::noinline]] Verdict reject(RequestFault fault) noexcept;
     [[gnu::cold, gnu::noinline]] Verdict reject(Verdict verdict) noexcept;
     [[gnu::cold, gnu::noinline]] Verdict fail_receive(ibv_wc_status status, Verdict verdict) noexcept;
 
@@ -77,13 +77,13 @@ private:
     ReceiveQueue* receives_ = nullptr;
     CqContext* completions_ = nullptr;
     std::uint32_t* held_;
-    std::uint32_t domain_ = 0;
+    std::uint32_t pdn_ = 0;
     bool held_by_initiator_ = false;
     bool payload_held_ = false;
     bool by_proxy_ = false;  // A proxy has checked the request, and moved its bytes.
     std::uint32_t claimed_ = no_receive;  // By that proxy.
     std::optional<WithoutProxy> alone_;
-    Pieces memory_;
+    IoVector memory_;
 };
 
 }  // namespace anyverbs::nic

@@ -9,7 +9,7 @@ namespace anyverbs::nic {
 namespace {
 
 // The transport is a constant, so that what does not concern it falls away.
-template <Transport transport>
+template <TransportType transport>
 struct ShortArrival {
     const Request& head;
     std::uint64_t access_key;
@@ -24,7 +24,7 @@ void copy_to_two(std::byte* first, std::uint32_t head, std::byte* second, const 
 }
 
 std::byte* receive_memory(QpContext& target, const ibv_sge& entry) noexcept {
-    return target.worker().keys.find(entry, target.receives().list().domain, IBV_ACCESS_LOCAL_WRITE);
+    return target.worker().keys.find(entry, target.receives().list().pdn, IBV_ACCESS_LOCAL_WRITE);
 }
 
 // For a receive of a header and a payload. `first` is the memory of the header.
@@ -44,20 +44,20 @@ bool place_in_two(QpContext& target, const std::byte* bytes, std::uint32_t lengt
 }
 
 // `plain` promises receives_plainly().
-template <bool plain, Transport transport>
+template <bool plain, TransportType transport>
 [[gnu::always_inline]] inline bool place(Worker& worker, QpContext& target, ShortArrival<transport> send,
                                          const std::byte* bytes) noexcept {
     const bool inspected = !plain && rarely(worker.hooks != nullptr);
     if (inspected && worker.hooks->has_faults()) return false;
     const ResponderRecord& record = target.record();
-    if (rarely(send.head.has(Request::with_invalidate) || vet(record, send.whole()) != Objection::none ||
+    if (rarely(send.head.has(Request::with_invalidate) || check_request(record, send.whole()) != RequestFault::none ||
                !record.established.load(std::memory_order_relaxed) || target.held_receive() != no_receive))
         return false;
     ReceiveQueue& receives = plain ? target.own_receives() : target.receives();
     if (rarely(!(plain ? receives.has_fetched() : receives.has_any()))) return false;
     const ibv_sge* entry = receives.next_entry();
     if (rarely(entry == nullptr || !target.receive_completions().has_room())) return false;
-    std::byte* memory = plain ? worker.keys.find(*entry, target.domain(), IBV_ACCESS_LOCAL_WRITE)
+    std::byte* memory = plain ? worker.keys.find(*entry, target.pdn(), IBV_ACCESS_LOCAL_WRITE)
                               : receive_memory(target, *entry);
     if (rarely(memory == nullptr)) return false;
     const std::uint32_t length = send.head.length;
@@ -84,7 +84,7 @@ template <bool plain, Transport transport>
     return true;
 }
 
-template <Transport transport>
+template <TransportType transport>
 [[gnu::flatten, gnu::noinline]] bool place_in_any_way(Worker& worker, ShortArrival<transport> send, const std::byte* bytes) noexcept {
     QpContext* target = worker.core.queues.find_qp(qpn_of(send.head.destination));
     return !rarely(target == nullptr || &target->worker() != &worker) && place<false>(worker, *target, send, bytes);
@@ -92,17 +92,17 @@ template <Transport transport>
 
 }  // namespace
 
-[[gnu::flatten]] bool Responder::serve_at_once(Worker& worker, const Request& head, const std::byte* bytes) noexcept {
-    const ShortArrival<Transport::rc> send{head, 0};
+[[gnu::flatten]] bool Responder::serve_fast(Worker& worker, const Request& head, const std::byte* bytes) noexcept {
+    const ShortArrival<TransportType::rc> send{head, 0};
     QpContext* target = worker.core.queues.find_qp(qpn_of(head.destination));
-    if (rarely(head.transport != Transport::rc || target == nullptr || &target->worker() != &worker)) return false;
+    if (rarely(head.transport != TransportType::rc || target == nullptr || &target->worker() != &worker)) return false;
     return !rarely(!target->receives_plainly() || !place<true>(worker, *target, send, bytes)) || place_in_any_way(worker, send, bytes);
 }
 
-bool Responder::serve_addressed_at_once(Worker& worker, const Request& head, std::uint64_t access_key,
+bool Responder::serve_addressed_fast(Worker& worker, const Request& head, std::uint64_t access_key,
                                         const std::byte* bytes) noexcept {
-    return head.transport == Transport::dc ? place_in_any_way<Transport::dc>(worker, {head, access_key}, bytes)
-                                           : place_in_any_way<Transport::srd>(worker, {head, access_key}, bytes);
+    return head.transport == TransportType::dc ? place_in_any_way<TransportType::dc>(worker, {head, access_key}, bytes)
+                                           : place_in_any_way<TransportType::srd>(worker, {head, access_key}, bytes);
 }
 
 }  // namespace anyverbs::nic

@@ -1,4 +1,4 @@
-// A run of short RC sends from one queue pair, served in one turn of a worker. Responder::serve_at_once() has vetted
+// A run of short RC sends from one queue pair, served in one turn of a worker. Responder::serve_fast() has vetted
 // the first. The target's state, rights and keys cannot change during the turn, so they are not checked again.
 #pragma once
 
@@ -13,10 +13,10 @@ namespace anyverbs::nic {
 
 class SendRun {
 public:
-    // Whether a run can follow a send that serve_at_once() has just accepted.
+    // Whether a run can follow a send that serve_fast() has just accepted.
     static bool can_follow(const Worker& worker, const Request& first) noexcept {
         QpContext& target = *worker.core.queues.find_qp(qpn_of(first.destination));
-        return first.transport == Transport::rc && target.receives_plainly() && target.own_receives().has_fetched() &&
+        return first.transport == TransportType::rc && target.receives_plainly() && target.own_receives().has_fetched() &&
                target.record().mtu == first.mtu;
     }
 
@@ -34,11 +34,11 @@ public:
     SendRun(const SendRun&) = delete;
     SendRun& operator=(const SendRun&) = delete;
     ~SendRun() {
-        // Pairs with the acquire in vet().
+        // Pairs with the acquire in check_request().
         target_.record().position.store(position_at(psn_, 0), std::memory_order_release);
     }
 
-    // As serve_at_once().
+    // As serve_fast().
     bool serve(const Request& head, const std::byte* bytes) noexcept {
         ReceiveQueue& receives = target_.own_receives();
         if (rarely(kind_of(head) != kind_ || head.source != source_ || head.psn != psn_ || !receives.has_fetched() ||
@@ -47,7 +47,7 @@ public:
         const ibv_sge* entry = receives.next_entry();
         if (rarely(entry == nullptr || head.length - 1 >= entry->length)) return false;
         if (rarely(key_ == nullptr || entry->lkey != key_->key)) {
-            if (target_.worker().keys.find(*entry, target_.domain(), IBV_ACCESS_LOCAL_WRITE) == nullptr) return false;
+            if (target_.worker().keys.find(*entry, target_.pdn(), IBV_ACCESS_LOCAL_WRITE) == nullptr) return false;
             key_ = &target_.core().keys.record(entry->lkey);
         }
         if (rarely(!key_->covers(entry->addr, entry->length) ||

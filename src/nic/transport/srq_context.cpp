@@ -6,9 +6,9 @@
 
 namespace anyverbs::nic {
 
-SrqContext::SrqContext(Core& core, const Device& device, std::uint32_t domain, const QueueAllocator* allocator, const ibv_srq_attr& size, CqContext* completions)
+SrqContext::SrqContext(Core& core, const Device& device, std::uint32_t pdn, const QueueAllocator* allocator, const ibv_srq_attr& size, CqContext* completions)
     : WorkerUser(core), device_(device), completions_(completions),
-      receives_(device.caps(), domain, allocator, QueueMemory::Purpose::shared_receive_queue, size.max_wr, size.max_sge) {}
+      receives_(device.caps(), pdn, allocator, QueueMemory::Purpose::shared_receive_queue, size.max_wr, size.max_sge) {}
 
 void SrqContext::enter(std::uint64_t xrc_domain) {
     Core& nic = core();
@@ -18,10 +18,10 @@ void SrqContext::enter(std::uint64_t xrc_domain) {
     nic.queues.set_srq(number_, this);
     record_ = &nic.queues.srq_record(number_);
     if (xrc_domain == 0) return;
-    record_->domain = domain();
+    record_->pdn = pdn();
     record_->xrc_domain = xrc_domain;
     record_->receives = address_of(&receives_.list());
-    record_->gate.store(number_, std::memory_order_release);  // Pairs with the acquire in vet().
+    record_->gate.store(number_, std::memory_order_release);  // Pairs with the acquire in check_request().
 }
 
 void SrqContext::leave() noexcept {
@@ -50,7 +50,7 @@ void SrqContext::reclaim_abandoned() noexcept {
         const auto [record, pending] = core().fabric->foreign_record(qpn);
         const bool open =
             record && record->handles != 0 && record->state >= IBV_QPS_RTR && record->state != IBV_QPS_ERR &&
-            (record->transport != Transport::dc || record->dc_attempt == held.attempt);
+            (record->transport != TransportType::dc || record->dc_attempt == held.attempt);
         if (open || pending) continue;
         worker().revoke({.qpn = qpn});
         receives_.put_back(std::exchange(held.receive, no_receive));

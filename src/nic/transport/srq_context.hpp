@@ -12,7 +12,7 @@ class SrqContext : public WorkerUser {
 public:
     [[nodiscard]] std::uint32_t number() const noexcept { return number_; }
     [[nodiscard]] const Device& device() const noexcept { return device_; }
-    [[nodiscard]] std::uint32_t domain() noexcept { return receives_.list().domain; }
+    [[nodiscard]] std::uint32_t pdn() noexcept { return receives_.list().pdn; }
     // Null unless it is for XRC.
     [[nodiscard]] CqContext* completions() const noexcept { return completions_; }
     [[nodiscard]] ReceiveQueue& receives() noexcept { return receives_; }
@@ -41,7 +41,7 @@ public:
 
     
 protected:
-    SrqContext(Core& core, const Device& device, std::uint32_t domain, const QueueAllocator* allocator, const ibv_srq_attr& size, CqContext* completions);
+    SrqContext(Core& core, const Device& device, std::uint32_t pdn, const QueueAllocator* allocator, const ibv_srq_attr& size, CqContext* completions);
     ~SrqContext() override = default;
 
     // These two need all workers. An `xrc_domain` of zero is none.

@@ -39,13 +39,13 @@ bool Worker::try_lock_for(int pauses, long pause_ns) noexcept {
 
 void Worker::refresh() noexcept { is_plain_ = local && !wire && hooks == nullptr && next_in_group_ == this; }
 
-bool Worker::progress_group(Look look) noexcept {
-    if (hooks != nullptr && core.is_started()) hooks->progress(look);
+bool Worker::progress_group(PollMode mode) noexcept {
+    if (hooks != nullptr && core.is_started()) hooks->progress(mode);
     bool busy = false;
     for_each_in_group([&](Worker& member) {
-        if (look == Look::quick) member.note_poll();
-        if (member.local) busy |= member.local->progress(look);
-        if (member.wire) busy |= member.wire->progress(look);
+        if (mode == PollMode::quick) member.note_poll();
+        if (member.local) busy |= member.local->progress(mode);
+        if (member.wire) busy |= member.wire->progress(mode);
     });
     for_each_in_group([&](Worker& member) { busy = member.finish_turn(busy); });
     return busy;
@@ -121,26 +121,26 @@ void Worker::add_sleeper() noexcept {
     ++sleepers_;
     bool was_polled = false;
     for_each_in_group([&](Worker& member) {
-        if (member.attention() != Attention::polled) return;
+        if (member.poll_state() != PollState::polled) return;
         // The thread is between two ticks, so it needs no waking to go over to sleep.
-        member.set_attention(Attention::asleep);
+        member.set_poll_state(PollState::asleep);
         was_polled = true;
     });
     if (was_polled && progress()) for_each_in_group([](Worker& member) { member.wake_thread(); });
 }
 
-void Worker::set_attention(Attention next) noexcept {
-    if (!local || next == attention()) return;
-    if (next == Attention::asleep) ++sleeps_;
-    if (wire) wire->set_polled(next == Attention::polled);
-    record->attention.store(sleeps_ * attention_values + static_cast<std::uint32_t>(next), std::memory_order_relaxed);
+void Worker::set_poll_state(PollState next) noexcept {
+    if (!local || next == poll_state()) return;
+    if (next == PollState::asleep) ++sleeps_;
+    if (wire) wire->set_polled(next == PollState::polled);
+    record->poll_state.store(sleeps_ * poll_state_values + static_cast<std::uint32_t>(next), std::memory_order_relaxed);
     // Pairs with the fence in ChannelEnd::wake(): either the peer sees this, or our next look sees its work.
     std::atomic_thread_fence(std::memory_order_seq_cst);
 }
 
 void Worker::wake_thread() noexcept {
-    if (!local || attention() != Attention::asleep) return;
-    set_attention(Attention::awake);
+    if (!local || poll_state() != PollState::asleep) return;
+    set_poll_state(PollState::awake);
     record->wants_turn = true;
     core.reactor.wake();
 }

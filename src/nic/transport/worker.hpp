@@ -26,18 +26,18 @@ public:
     ~Worker();
 
     void lock() noexcept {
-        if (rarely(!lock_as_favourite())) lock_leader();
+        if (rarely(!lock_biased())) lock_leader();
     }
     // Gives way to threads that are waiting.
     bool try_lock() noexcept;
     void unlock() noexcept {
-        if (rarely(!own_lock_.unlock_as_favourite())) leader_.load(std::memory_order_relaxed)->own_lock_.unlock();
+        if (rarely(!own_lock_.unlock_biased())) leader_.load(std::memory_order_relaxed)->own_lock_.unlock();
     }
     // These two are false for a worker that follows another.
-    bool lock_as_favourite() noexcept { return own_lock_.lock_as_favourite(); }
+    bool lock_biased() noexcept { return own_lock_.lock_biased(); }
     template <class Action>
-    bool if_favourite(Action action) noexcept {
-        return own_lock_.if_favourite(action);
+    bool if_biased(Action action) noexcept {
+        return own_lock_.if_biased(action);
     }
     // With or without the lock.
     [[nodiscard]] bool is_held_by_caller() const noexcept { return leader_.load()->own_lock_.is_held_by_caller(); }
@@ -51,8 +51,8 @@ public:
     }
 
     // One bounded round of whatever is waiting. False if nothing was.
-    bool progress(Look look = Look::thorough) noexcept {
-        return rarely(!is_plain_) ? progress_group(look) : finish_turn(local->poll(look));
+    bool progress(PollMode mode = PollMode::thorough) noexcept {
+        return rarely(!is_plain_) ? progress_group(mode) : finish_turn(local->poll(mode));
     }
     // Takes in what has already happened, before a control call changes what it would mean.
     void catch_up() noexcept;
@@ -78,9 +78,9 @@ public:
     void add_sleeper() noexcept;
     void remove_sleeper() noexcept { --sleepers_; }
     [[nodiscard]] bool has_sleepers() noexcept;
-    void set_attention(Attention next) noexcept;
+    void set_poll_state(PollState next) noexcept;
     // These need no lock.
-    [[nodiscard]] Attention attention() const noexcept { return attention_in(record->attention.load(std::memory_order_relaxed)); }
+    [[nodiscard]] PollState poll_state() const noexcept { return poll_state_in(record->poll_state.load(std::memory_order_relaxed)); }
     void note_poll() noexcept { polled_.store(true, std::memory_order_relaxed); }
     bool take_polled() noexcept { return polled_.exchange(false, std::memory_order_relaxed); }
     void note_user() noexcept;
@@ -101,7 +101,7 @@ private:
         if (rarely(!unannounced.empty())) announce_completions();
         return runnable.empty() ? busy : run_senders();
     }
-    [[gnu::noinline]] bool progress_group(Look look) noexcept;
+    [[gnu::noinline]] bool progress_group(PollMode mode) noexcept;
     [[gnu::noinline]] bool run_senders() noexcept;
     [[gnu::noinline]] void judge_closely(const ReceiveQueue& queue, const Device& device) noexcept;
 
@@ -147,7 +147,7 @@ public:
     // For a thread of the program, which then counts as the worker's user.
     [[nodiscard]] Worker& lock_worker() const noexcept {
         Worker& present = worker();
-        return rarely(!present.lock_as_favourite()) ? lock_slowly() : present;
+        return rarely(!present.lock_biased()) ? lock_slowly() : present;
     }
     [[nodiscard]] Worker* try_lock_worker() const noexcept;
 

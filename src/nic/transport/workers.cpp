@@ -92,7 +92,7 @@ void Workers::join(Worker& one, Worker& other) noexcept {
     regroup();
     // One of them may have had a sleeper.
     one.for_each_in_group([](Worker& member) {
-        member.set_attention(Attention::asleep);
+        member.set_poll_state(PollState::asleep);
         member.wake_thread();
     });
 }
@@ -110,11 +110,11 @@ void Workers::regroup() noexcept {
         bool others = false;
         for_each([&](const Worker& other) { others |= !worker.shares_lock_with(other); });
         worker.has_others = others;
-        worker.own_lock_.allow_favour(worker.leader_ == &worker);
+        worker.own_lock_.allow_bias(worker.leader_ == &worker);
         worker.refresh();
     };
     for_each(update);
-    if (core_.control.leader_ != &core_.control && core_.control.own_lock_.is_held_by_caller()) core_.control.own_lock_.allow_favour(false);
+    if (core_.control.leader_ != &core_.control && core_.control.own_lock_.is_held_by_caller()) core_.control.own_lock_.allow_bias(false);
     core_.control.has_others = first().has_others || !core_.control.shares_lock_with(first());
 }
 

@@ -5,7 +5,7 @@
 
 #include "nic/base/fault_guard.hpp"
 #include "nic/base/explain.hpp"
-#include "nic/memory/pieces.hpp"
+#include "nic/memory/io_vector.hpp"
 #include "locks/biased_lock.hpp"
 
 namespace anyverbs::nic::guest {
@@ -30,7 +30,7 @@ void move_in() noexcept {
     // A sanitizer in the program sees our calls of libc, and nothing else that we do. It would not see a card's copies,
     // and it must see our locks.
     move_bytes = reinterpret_cast<decltype(move_bytes)>(libc_function("memmove"));
-    if (dlsym(RTLD_DEFAULT, "__tsan_init") != nullptr) locks::BiasedLock::forbid_favours();
+    if (dlsym(RTLD_DEFAULT, "__tsan_init") != nullptr) locks::BiasedLock::forbid_bias();
     dlerror();  // The program's next call would report that look-up.
 #endif
     if (hook_libc(hooks)) return;

@@ -21,10 +21,10 @@ constexpr int dont_need_locked = 24;  // MADV_DONTNEED_LOCKED, from Linux 5.18.
 constexpr int install_guard = 102;    // MADV_GUARD_INSTALL, from Linux 6.13.
 
 // The caller may be an allocator that is locked, or a collector that has suspended all other threads, and the holder of
-// the engine's lock may be waiting for it. So we wait only so long. Time for which we are stopped does not count.
+// the control lock may be waiting for it. So we wait only so long. Time for which we are stopped does not count.
 constexpr long pause_ns = 50'000;
-constexpr int brief_patience = 500;
-constexpr int long_patience = 30'000;
+constexpr int few_pauses = 500;
+constexpr int many_pauses = 30'000;
 
 
 // Empty for arguments that the kernel will refuse.
@@ -139,7 +139,7 @@ std::optional<long> change_protection(const SystemCall& call) noexcept {
     const bool opens = rights == (PROT_READ | PROT_WRITE);
     if ((opens && !pins.any_protected) || !pins.touches(range)) return std::nullopt;
     if (!opens && (call.arguments[2] & PROT_EXEC) != 0) note_executable_pages();
-    const Exclusive guard(Nic::existing().core, brief_patience, pause_ns);
+    const Exclusive guard(Nic::existing().core, few_pauses, pause_ns);
     if (!guard) return std::nullopt;
     pins.for_each_in(range, [&](const Span& span) {
         if (opens || span.pin->was_protected || (rights == PROT_READ && !span.pin->is_writable())) return;
@@ -162,7 +162,7 @@ std::optional<long> advice_without_effect(const SystemCall& call, PageRange rang
         if (const auto result = advice_without_effect(call, planned.change.dropped[0])) return *result;
     }
     const check::Stack stack = check::Checker::if_any() != nullptr ? check::unwind() : check::Stack{};
-    const Exclusive guard(Nic::existing().core, call.number == SYS_brk || call.number == SYS_munmap ? brief_patience : long_patience, pause_ns);
+    const Exclusive guard(Nic::existing().core, call.number == SYS_brk || call.number == SYS_munmap ? few_pauses : many_pauses, pause_ns);
     if (!guard) return decline(call, planned);
     finish_unmappings(Nic::existing().registry);
     return carry_out(Nic::existing().registry, call, planned, stack);

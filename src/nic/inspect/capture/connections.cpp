@@ -76,7 +76,7 @@ private:
         mad.message.path.dgid = heading.to;
         mad.guid = heading.from.global.interface_id;
         const cm::MadBytes bytes = encode(mad);
-        Frames(file_).add(heading, {.transport = Transport::ud,
+        Frames(file_).add(heading, {.transport = TransportType::ud,
                                     .kind = roce::Kind::send,
                                     .destination = roce::management_qpn,
                                     .psn = next_psn_++ & low_24_bits,
@@ -108,7 +108,7 @@ public:
         const cm::Contact contact = inner_->reach(service, recorded != nullptr ? recorded->inner.get() : nullptr);
         return {contact.peer ? wrap(contact.peer) : nullptr, contact.remembered};
     }
-    void leave_parent() noexcept override { inner_->leave_parent(); }
+    void after_fork_child() noexcept override { inner_->after_fork_child(); }
 
 private:
     void received(const std::shared_ptr<cm::Peer>& peer, const Message& message) override {

@@ -14,14 +14,14 @@
 #include "nic/base/explain.hpp"
 #include "settings/settings.hpp"
 
-// The calls that libc makes cancellation points go through syscall() here: our callers hold the engine's lock.
+// The calls that libc makes cancellation points go through syscall() here: our callers hold the control lock.
 
 namespace anyverbs::nic::capture {
 namespace {
 
 constexpr std::uint64_t longest_file = 1 << 30;
 constexpr std::size_t buffer_size = 1 << 18;
-constexpr std::uint64_t lock_patience_ns = 200'000'000;
+constexpr std::uint64_t lock_timeout_ns = 200'000'000;
 constexpr long lock_retry_ns = 10'000;
 constexpr long write_time_ns = 20'000'000;
 constexpr std::uint64_t smallest_block = 512;
@@ -60,7 +60,7 @@ bool set_lock(const Descriptor& file, short type, std::uint64_t offset) noexcept
 }
 
 // Null if the file may have that size. Past the process's own limit, a write would kill it with SIGXFSZ.
-const char* objection_to(std::uint64_t size) noexcept {
+const char* check_operation(std::uint64_t size) noexcept {
     if (size > longest_file) return "it has reached the limit of 1 GiB. Record a shorter run";
     rlimit limit{};
     const bool over = getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur;
@@ -92,7 +92,7 @@ bool File::open() noexcept {
 // Processes that race to do this store the same bytes in the same place, and none appends before it has.
 bool File::write_header() noexcept {
     constexpr FileHeader header;
-    if (const char* objection = objection_to(sizeof header)) return stop(objection);
+    if (const char* fault = check_operation(sizeof header)) return stop(fault);
     whole_until_ = 0;
     const bool written = fcntl(file_.get(), F_SETFL, 0) == 0 &&
                          syscall(SYS_pwrite64, file_.get(), &header, sizeof header, 0) == sizeof header &&
@@ -104,7 +104,7 @@ bool File::write_header() noexcept {
 // once, and then passed.
 void File::lock() noexcept {
     const int saved_errno = errno;
-    const std::uint64_t deadline = patient_ ? now_ns() + lock_patience_ns : 0;
+    const std::uint64_t deadline = patient_ ? now_ns() + lock_timeout_ns : 0;
     while (open() && !(locked_ = set_lock(file_, F_WRLCK, 0)) && now_ns() < deadline) sleep_ns(lock_retry_ns);
     patient_ = locked_;
     errno = saved_errno;
@@ -135,7 +135,7 @@ void File::flush() noexcept {
     std::uint64_t start = size();
     if (start == 0 && !write_header()) return;  // Somebody has emptied it.
     if (locked_ && start % smallest_block == 0) start = cut_torn_record(size());
-    if (const char* objection = objection_to(start + length)) return void(stop(objection));
+    if (const char* fault = check_operation(start + length)) return void(stop(fault));
 
     const long written = syscall(SYS_write, file_.get(), &records_[0], length);
     if (written < 0) return void(stop(strerrordesc_np(errno)));

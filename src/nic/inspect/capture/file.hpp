@@ -44,7 +44,7 @@ public:
     [[nodiscard]] bool is_marked(std::uint64_t name) noexcept;
 
     // Locks belong to the open file, so a child needs its own.
-    void leave_parent() noexcept { file_ = {}; }
+    void after_fork_child() noexcept { file_ = {}; }
 
 private:
     bool open() noexcept;

@@ -24,12 +24,12 @@ public:
 
     void send(std::span<const Burst> bursts) noexcept override {
         for (const Burst& burst : bursts) {
-            const Ends& ends = burst.ends;
-            if (const std::uint64_t socket = name_of(ends.local, burst.source_port); !marked_.contains(socket)) {
+            const Addresses& addresses = burst.addresses;
+            if (const std::uint64_t socket = name_of(addresses.local, burst.source_port); !marked_.contains(socket)) {
                 file_.mark(socket);
                 remember(socket);
             }
-            record(burst, {ends.local, ends.remote, burst.source_port, 0, ends.traffic_class, ends.hop_limit});
+            record(burst, {addresses.local, addresses.remote, burst.source_port, 0, addresses.traffic_class, addresses.hop_limit});
         }
         inner_->send(bursts);
     }
@@ -40,8 +40,8 @@ public:
     }
     [[nodiscard]] std::uint64_t now() const noexcept override { return inner_->now(); }
     void set_alarm(std::uint64_t time) noexcept override { inner_->set_alarm(time); }
-    [[nodiscard]] std::uint16_t source_port(const Ends& ends) const noexcept override {
-        return inner_->source_port(ends);
+    [[nodiscard]] std::uint16_t source_port(const Addresses& addresses) const noexcept override {
+        return inner_->source_port(addresses);
     }
     [[nodiscard]] std::uint32_t most_in_burst() const noexcept override { return inner_->most_in_burst(); }
     [[nodiscard]] std::uint64_t room() const noexcept override { return inner_->room(); }
@@ -51,8 +51,8 @@ public:
     void join(const ibv_gid& group) override { inner_->join(group); }
     void leave(const ibv_gid& group) noexcept override { inner_->leave(group); }
     std::unique_ptr<Mailbox> open_mailbox(std::string_view name) override { return inner_->open_mailbox(name); }
-    bool forward(std::string_view name, const Ends& ends, std::span<const std::byte> bytes) noexcept override {
-        return inner_->forward(name, ends, bytes);
+    bool forward(std::string_view name, const Addresses& addresses, std::span<const std::byte> bytes) noexcept override {
+        return inner_->forward(name, addresses, bytes);
     }
 
 private:
@@ -61,18 +61,18 @@ private:
     }
 
     void on_burst(const Burst& burst) noexcept override {
-        if (const std::uint64_t socket = name_of(burst.ends.remote, burst.source_port); !marked_.contains(socket)) {
+        if (const std::uint64_t socket = name_of(burst.addresses.remote, burst.source_port); !marked_.contains(socket)) {
             if (file_.is_marked(socket)) {
                 remember(socket);  // Its last packets may outlive its mark.
             } else {
-                record(burst, {burst.ends.remote, burst.ends.local, burst.source_port});
+                record(burst, {burst.addresses.remote, burst.addresses.local, burst.source_port});
             }
         }
         client_->on_burst(burst);
     }
     // The process that read it has recorded it.
-    void on_forwarded(const Ends& ends, std::span<const std::byte> bytes) noexcept override {
-        client_->on_forwarded(ends, bytes);
+    void on_forwarded(const Addresses& addresses, std::span<const std::byte> bytes) noexcept override {
+        client_->on_forwarded(addresses, bytes);
     }
     void on_alarm() noexcept override { client_->on_alarm(); }
     void on_port_closed(const ibv_gid& host) override { client_->on_port_closed(host); }

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "nic/links/roce/flow.hpp"
+#include "nic/links/roce/tx_connection.hpp"
 #include "nic/transport/describe.hpp"
 
 namespace anyverbs::nic::capture {
@@ -10,16 +10,16 @@ namespace anyverbs::nic::capture {
 using roce::Kind;
 using roce::Packet;
 
-Segment::Segment(File& file, const QpContext& owner, const Work& work, const Ticket& ticket) noexcept
+Segment::Segment(File& file, const QpContext& owner, const Work& work, const Cookie& cookie) noexcept
     : frames_(file),
       owner_(owner),
       work_(const_cast<Work&>(work)),  // It is only read, though resolve_work() does not promise that.
-      ticket_(ticket),
+      cookie_(cookie),
       peer_(is_addressed(owner.transport()) ? work.remote_queue : owner.attributes().dest_qp_num & low_24_bits),
-      mtu_(owner.transport() >= Transport::srd ? IBV_MTU_4096 : owner.attributes().path_mtu),
-      ends_message_(ticket.offset + ticket.length >= work.length),  // A datagram's segment may hold its GRH too.
-      first_(ticket.offset / bytes_of(mtu_)),
-      end_(ends_message_ ? roce::packets_for(work.length, mtu_) : (ticket.offset + ticket.length) / bytes_of(mtu_)) {}
+      mtu_(owner.transport() >= TransportType::srd ? IBV_MTU_4096 : owner.attributes().path_mtu),
+      ends_message_(cookie.offset + cookie.length >= work.length),  // A datagram's segment may hold its GRH too.
+      first_(cookie.offset / bytes_of(mtu_)),
+      end_(ends_message_ ? roce::packets_for(work.length, mtu_) : (cookie.offset + cookie.length) / bytes_of(mtu_)) {}
 
 // SRD has no sequence numbers here, so each message is a generation that counts from zero.
 Packet Segment::request_at(std::uint32_t index) const noexcept {
@@ -27,10 +27,10 @@ Packet Segment::request_at(std::uint32_t index) const noexcept {
             .kind = static_cast<Kind>(work_.operation),
             .mtu = mtu_,
             .destination = peer_,
-            .psn = (ticket_.psn + index) & low_24_bits,
+            .psn = (cookie_.psn + index) & low_24_bits,
             .source = owner_.number(),
-            .generation = owner_.transport() == Transport::srd ? ticket_.index : 0,
-            .session = ticket_.epoch,
+            .generation = owner_.transport() == TransportType::srd ? cookie_.index : 0,
+            .session = cookie_.epoch,
             .access_key = work_.access_key,
             .shared_queue = work_.remote_queue};
 }
@@ -50,7 +50,7 @@ void Segment::record_request(const Request& request) noexcept {
     Request message = request;
     message.offset = 0;
     message.total = message.length = work_.length;
-    const bool is_datagram = message.transport == Transport::ud;  // One packet, though EFA's can exceed the MTU.
+    const bool is_datagram = message.transport == TransportType::ud;  // One packet, though EFA's can exceed the MTU.
     for (std::uint32_t index = first_; index < (is_datagram ? 1 : end_); ++index) {
         Packet packet = request_at(index);
         if (is_datagram) {
@@ -69,7 +69,7 @@ void Segment::record_request(const Request& request) noexcept {
 
 // One request asks for all segments.
 void Segment::record_fetch() noexcept {
-    if (ticket_.offset != 0) return;
+    if (cookie_.offset != 0) return;
     Packet packet = request_at(0);
     packet.wants_acknowledgement = true;
     packet.remote_address = work_.remote_address;
@@ -115,7 +115,7 @@ void Segment::record_refusal(Verdict verdict, std::uint32_t messages) noexcept {
 
 void Segment::send(const Packet& packet) noexcept {
     const std::uint32_t from = node_of(packet.source);
-    const bool is_multicast = packet.transport == Transport::ud && work_.path.multicast;
+    const bool is_multicast = packet.transport == TransportType::ud && work_.path.multicast;
     frames_.add(
         is_multicast ? to_group(from, work_.path.destination_gid) : between_nodes(from, node_of(packet.destination)),
         packet);
@@ -123,11 +123,11 @@ void Segment::send(const Packet& packet) noexcept {
 
 // What lies before the segment's response is in the work's memory by now. Memory that has gone reads as zeros.
 const std::byte* Segment::payload(std::uint32_t offset, std::uint32_t length, const std::byte* response) noexcept {
-    if (response != nullptr && offset >= ticket_.offset) return response + (offset - ticket_.offset);
+    if (response != nullptr && offset >= cookie_.offset) return response + (offset - cookie_.offset);
     if (fetches(work_.operation) && work_.is(Work::scattered)) return owner_.send_queue().response_of(work_);
-    const std::uint32_t in_memory = response != nullptr ? ticket_.offset - offset : length;
-    Pieces pieces;
-    if (!resolve_work(work_, owner_, offset, in_memory, pieces) || !pieces.gather(payload_.data(), in_memory))
+    const std::uint32_t in_memory = response != nullptr ? cookie_.offset - offset : length;
+    IoVector iov;
+    if (!resolve_work(work_, owner_, offset, in_memory, iov) || !iov.gather(payload_.data(), in_memory))
         payload_.fill(std::byte{0});
     if (response != nullptr) std::memcpy(&payload_[in_memory], response, length - in_memory);
     return payload_.data();

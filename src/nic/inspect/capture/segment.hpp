@@ -18,7 +18,7 @@ namespace anyverbs::nic::capture {
 
 class Segment {
 public:
-    Segment(File& file, const QpContext& owner, const Work& work, const Ticket& ticket) noexcept;
+    Segment(File& file, const QpContext& owner, const Work& work, const Cookie& cookie) noexcept;
 
     void record_request(const Request& request) noexcept;
     // `response` is what the segment has fetched, or null if that is in place. `messages` counts those accepted.
@@ -35,7 +35,7 @@ private:
     Frames frames_;
     const QpContext& owner_;
     Work& work_;
-    Ticket ticket_;
+    Cookie cookie_;
     std::uint32_t peer_;
     std::uint8_t mtu_;
     bool ends_message_;

@@ -41,9 +41,9 @@ void Checker::on_exit() {
     findings.sum_up();
 }
 
-void Checker::leave_parent() noexcept {
-    findings.leave_parent();
-    handles.leave_parent();
+void Checker::after_fork_child() noexcept {
+    findings.after_fork_child();
+    handles.after_fork_child();
     registry.for_each_queue_pair([this](QueuePair& queue_pair) { sends.forget(queue_pair); });
     receives.forget_all();
 }

@@ -1,4 +1,4 @@
-// The parts of --check. All of it needs the engine's lock.
+// The parts of --check. All of it needs the control lock.
 #pragma once
 
 #include <atomic>
@@ -44,7 +44,7 @@ public:
     void on_destroyed(Object& object) noexcept;
     void on_closing(const Context& context);
     void on_exit();
-    void leave_parent() noexcept;
+    void after_fork_child() noexcept;
 
     Registry& registry;
     Core& core;

@@ -1,4 +1,4 @@
-// Tells the user, the report and the run's supervisor what --check has found. Needs the engine's lock.
+// Tells the user, the report and the run's supervisor what --check has found. Needs the control lock.
 #pragma once
 
 #include <cstdint>
@@ -31,7 +31,7 @@ public:
     }
     [[nodiscard]] bool wants(FindingKind kind) const noexcept { return (ignored_ & bit_of(kind)) == 0; }
     void sum_up() noexcept;
-    void leave_parent() noexcept { repeats_ = 0; }
+    void after_fork_child() noexcept { repeats_ = 0; }
 
     Printer printer;
 

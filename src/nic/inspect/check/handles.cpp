@@ -95,7 +95,7 @@ void Handles::report_leaks(const Context* context) {
     }
 }
 
-void Handles::leave_parent() noexcept {
+void Handles::after_fork_child() noexcept {
     for (auto& [handle, note] : notes_) note.is_programs = false;
 }
 

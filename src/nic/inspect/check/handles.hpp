@@ -30,7 +30,7 @@ public:
     // Takes the storage, whose destructor has run. It stays as it is for a while, since verbs.h reads a handle before
     // it calls us.
     void bury(const void* handle, void* storage) noexcept;
-    // Without the engine's lock. False says nothing.
+    // Without the control lock. False says nothing.
     [[nodiscard]] bool was_just_accepted(const void* handle) const noexcept {
         return handle != nullptr && accepted_[place_of(handle)].load(std::memory_order_relaxed) == handle;
     }
@@ -41,7 +41,7 @@ public:
 
     // For a context that is being closed, or with null for the end of the process.
     void report_leaks(const Context* context);
-    void leave_parent() noexcept;
+    void after_fork_child() noexcept;
 
 private:
     struct Note {

@@ -43,7 +43,7 @@ void Overruns::on_destroyed(const Object& object) noexcept {
     }
 }
 
-void Overruns::vet(QueuePair& sender, std::uint32_t owed, const Stack* posted) noexcept {
+void Overruns::check_sge(QueuePair& sender, std::uint32_t owed, const Stack* posted) noexcept {
     auto& queue = static_cast<CompletionQueue&>(sender.send_completions());
     if (owed <= static_cast<std::uint32_t>(queue.handle.cqe) || queue.ignores_overrun() || queue.is_exported()) return;
     checker_.findings.add(

@@ -31,7 +31,7 @@ public:
 
     // The count of signalled work whose completions have not been polled. It lives as long as the queue.
     std::uint32_t& owed_to(const CompletionQueue& queue) { return loads_[&queue].owed; }
-    void vet(QueuePair& sender, std::uint32_t owed, const Stack* posted) noexcept;
+    void check_sge(QueuePair& sender, std::uint32_t owed, const Stack* posted) noexcept;
 
 private:
     struct Load {

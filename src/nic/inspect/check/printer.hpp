@@ -1,5 +1,5 @@
 // Writes findings to stderr and to the report. Reading symbols can take longer than a peer will wait for an answer, so
-// that is done without the engine's lock: by the program's thread on its way out of a call, or else by a thread of
+// that is done without the control lock: by the program's thread on its way out of a call, or else by a thread of
 // ours.
 #pragma once
 
@@ -32,7 +32,7 @@ public:
     explicit Printer(std::string report);
 
     void queue(Finding finding);
-    // Without the engine's lock. Returns once all that is queued has been written.
+    // Without the control lock. Returns once all that is queued has been written.
     void catch_up() noexcept {
         if (is_behind_) print_queued();
     }

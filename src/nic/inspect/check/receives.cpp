@@ -30,9 +30,9 @@ void Receives::note(ReceiveQueue& queue, std::uint32_t index, std::uint32_t scra
     release(note);
     note.posted = posted;
     Receive& receive = queue.at(index);
-    note.buffers.reserve(receive.entry_count);
-    for (ibv_sge entry : receive.entries()) {
-        checker_.regions.vet(entry, "a receive", posted);
+    note.buffers.reserve(receive.num_sge);
+    for (ibv_sge entry : receive.sges()) {
+        checker_.regions.check_sge(entry, "a receive", posted);
         const std::uint32_t skipped = std::min(scratch, entry.length);
         scratch -= skipped;
         entry = {entry.addr + skipped, entry.length - skipped, entry.lkey};
@@ -90,7 +90,7 @@ void Receives::on_taken(ReceiveQueue& queue, std::uint32_t index, const Request&
     Note& note = notes[index];
     if (request.operation == Operation::send && request.total != 0) {
         checker_.regions.catch_up();
-        for (const ibv_sge& entry : queue.at(index).entries()) checker_.regions.vet(entry, "a receive", note.posted);
+        for (const ibv_sge& entry : queue.at(index).sges()) checker_.regions.check_sge(entry, "a receive", note.posted);
         for (const auto buffer : note.buffers) {
             const std::optional<Loss>& loss = buffer->second.deregistration;
             if (!loss || checker_.core.keys.record(loss->key).key == loss->key) continue;

@@ -57,7 +57,7 @@ public:
     }
 
     // `user` says what the entry belongs to. With a key of a peer's request in place of the lkey, it serves for those.
-    void vet(const ibv_sge& entry, const char* user, const Stack* posted) noexcept {
+    void check_sge(const ibv_sge& entry, const char* user, const Stack* posted) noexcept {
         if (rarely(!stale_.empty())) vet_stale(entry, user, posted);
     }
 

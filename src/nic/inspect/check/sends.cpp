@@ -15,16 +15,16 @@ constexpr std::uint32_t most_watched = 32;  // So that the receiver of a long bu
 constexpr std::uint32_t timeouts_forgiven = 4;
 constexpr std::uint32_t most_doublings = 12;
 
-bool has_entries(const Work& work) noexcept {
+bool has_sges(const Work& work) noexcept {
     return !is_local(work.operation) && !work.is_inline && !work.is(Work::wqe) && work.length != 0;
 }
 
 // Nothing if some of it is not plain memory, or is not there.
 [[gnu::always_inline]] inline std::optional<std::uint64_t> digest_of(Work& work, const QueuePair& owner) noexcept {
     std::uint64_t digest = 0;
-    for (const ibv_sge& entry : work.entries()) {
+    for (const ibv_sge& entry : work.sges()) {
         if (entry.length == 0) continue;
-        const std::byte* bytes = owner.worker().keys.find(entry, owner.domain(), 0);
+        const std::byte* bytes = owner.worker().keys.find(entry, owner.pdn(), 0);
         if (bytes == nullptr || !add_to_digest(digest, bytes, entry.length)) return std::nullopt;
     }
     return digest;
@@ -74,13 +74,13 @@ void Sends::on_posted(QueuePair& owner, std::uint32_t first) {
         posted.turn = turn_;
         posted.position = position;
         posted.signalled = work.signalled;
-        if (work.signalled) checker_.overruns.vet(owner, ++*queue->owed, stack);
+        if (work.signalled) checker_.overruns.check_sge(owner, ++*queue->owed, stack);
         const bool follows_fetch = queue->fetches - queue->posted.front().position - 1 < queue->posted.size();
         if (fetches(work.operation) || work.operation == Operation::copy) queue->fetches = position + 1;
-        if (!has_entries(work) || !owner.can_send()) continue;
+        if (!has_sges(work) || !owner.can_send()) continue;
 
-        for (const ibv_sge& entry : work.entries())
-            checker_.regions.vet(entry, fetches(work.operation) ? "a read or an atomic" : "a send or a write", stack);
+        for (const ibv_sge& entry : work.sges())
+            checker_.regions.check_sge(entry, fetches(work.operation) ? "a read or an atomic" : "a send or a write", stack);
         // A fence lets it send what an earlier read brings.
         if (!fetches(work.operation) && !(work.fenced && follows_fetch) &&
             checker_.findings.wants(FindingKind::buffer_changed))
@@ -108,9 +108,9 @@ bool Sends::may_start(QueuePair& owner, Work& work, std::uint32_t position, bool
         posted->started = true;
         posted->arrivals = arrivals_at(owner);
  posted->unmappings = unmappings_;
-        if (posted->was_refused && has_entries(work)) {
-            for (const ibv_sge& entry : work.entries())
-                checker_.regions.vet(entry, "a request that is sent again", posted->stack);
+        if (posted->was_refused && has_sges(work)) {
+            for (const ibv_sge& entry : work.sges())
+                checker_.regions.check_sge(entry, "a request that is sent again", posted->stack);
         }
         if ((posted->watched || posted->turn != turn_) && posted->digest &&
             digest_of(work, owner).value_or(*posted->digest) != *posted->digest) {
@@ -130,7 +130,7 @@ void Sends::on_verdict(const QueuePair& owner, const Work& work, std::uint32_t p
     if (queue == nullptr) return;
     Posted* posted = find(*queue, position);
     // The peer has not taken it, so its buffer will be read again.
-    if (posted != nullptr && !verdict.accepted() && is_reliable(owner.transport())) {
+    if (posted != nullptr && !verdict.is_ack() && is_reliable(owner.transport())) {
         if (posted->started && posted->unmappings != unmappings_) posted->digest.reset();
  posted->started = posted->watched = false;
         posted->was_refused = true;
@@ -177,7 +177,7 @@ void Sends::on_polled(const Completion& completion) noexcept {
     Work& work = sends.at(posted.position);
     // The answer to a DC or SRD request may be a write that leaves no trace.
     const bool is_certain =
-        posted.signalled && (!is_addressed(queue.owner->transport()) || queue.owner->transport() == Transport::ud);
+        posted.signalled && (!is_addressed(queue.owner->transport()) || queue.owner->transport() == TransportType::ud);
     if (digest_of(work, *queue.owner).value_or(*posted.digest) != *posted.digest)
         report_change(is_certain ? Severity::error : Severity::advice, queue, work, posted,
                       "its completion, or a later one, was polled");
@@ -213,8 +213,8 @@ void Sends::on_loss(const Loss& loss) {
         queue.owner->requester().for_each_unfinished([&](Work& work, std::uint32_t position) {
             if (!queue.linked()) working_.push_back(queue);
             Posted* posted = find(queue, position);
-            if (posted == nullptr || !has_entries(work) ||
-                std::ranges::none_of(work.entries(), [&](const ibv_sge& part) { return loss.touches(checker_.core.keys, part); }))
+            if (posted == nullptr || !has_sges(work) ||
+                std::ranges::none_of(work.sges(), [&](const ibv_sge& part) { return loss.touches(checker_.core.keys, part); }))
                 return;
             posted->digest.reset();
             if (!loss.is_deregistration && posted->started && !fetches(work.operation)) return;

@@ -15,7 +15,7 @@ using Stack = std::array<std::uintptr_t, 32>;
 // It allocates nothing, and takes no lock of ours.
 Stack unwind() noexcept;
 
-// Needs the engine's lock. Stacks are kept for good, so a pointer to one is its identity.
+// Needs the control lock. Stacks are kept for good, so a pointer to one is its identity.
 class Stacks {
 public:
     // These give null beyond 65,536 different stacks.

@@ -18,7 +18,7 @@ void LateDatagram::run() noexcept {
     if (route == nullptr) return;
     Transfer transfer(request_, *this, 0, 0, true);
     transfer.local.add(bytes_.data(), request_.length);
-    is_kept_ = inspector_.pass_on(*owner, work_, *route, transfer) == Carried::when_roomy;
+    is_kept_ = inspector_.pass_on(*owner, work_, *route, transfer) == SendStatus::when_roomy;
     if (owner->worker().wire) owner->worker().wire->flush();
 }
 

@@ -1,4 +1,4 @@
-// A datagram that has completed, and waits for another to overtake it. Needs the engine's lock.
+// A datagram that has completed, and waits for another to overtake it. Needs the control lock.
 #pragma once
 
 #include <array>
@@ -26,9 +26,9 @@ public:
 
     // Sends it, if there is one.
     void run() noexcept override;
-    bool find_memory(const Ticket& /*ticket*/, std::uint32_t offset, std::uint32_t length,
-                     Pieces& pieces) noexcept override {
-        pieces.add(&bytes_[offset], length);
+    bool find_memory(const Cookie& /*cookie*/, std::uint32_t offset, std::uint32_t length,
+                     IoVector& iov) noexcept override {
+        iov.add(&bytes_[offset], length);
         return true;
     }
 

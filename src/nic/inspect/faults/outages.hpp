@@ -1,4 +1,4 @@
-// Ports that fault rules take down, and devices that they kill. Needs the engine's lock.
+// Ports that fault rules take down, and devices that they kill. Needs the control lock.
 #pragma once
 
 #include <array>

@@ -88,7 +88,7 @@ ArmedRule* FaultRules::fire(const Occasion& occasion, FaultAction action) noexce
     return first;
 }
 
-void FaultRules::leave_parent() noexcept {
+void FaultRules::after_fork_child() noexcept {
     is_child_ = true;
     for (ArmedRule& rule : rules_) {
         if (!rule.is_timed()) rule.seen = rule.fired = 0;

@@ -1,4 +1,4 @@
-// The fault rules of this process: what each selects, and whether its turn has come. Needs the engine's lock.
+// The fault rules of this process: what each selects, and whether its turn has come. Needs the control lock.
 #pragma once
 
 #include <array>
@@ -64,7 +64,7 @@ public:
     [[nodiscard]] std::list<ArmedRule>& all() noexcept { return rules_; }
     // For the end of a process whose rules no supervisor watches.
     void report_unfired() const;
-    void leave_parent() noexcept;
+    void after_fork_child() noexcept;
 
 private:
     static bool selects(const ArmedRule& rule, const Occasion& occasion) noexcept;

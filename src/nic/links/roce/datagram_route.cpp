@@ -4,8 +4,8 @@
 #include <array>
 #include <cstring>
 
-#include "nic/links/roce/flow.hpp"
-#include "nic/links/roce/inlet.hpp"
+#include "nic/links/roce/tx_connection.hpp"
+#include "nic/links/roce/rx_connection.hpp"
 #include "nic/transport/responder.hpp"
 #include "nic/transport/core.hpp"
 #include "nic/transport/qp_context.hpp"
@@ -18,28 +18,28 @@ static_assert(longest_datagram >= grh_length + longest_payload);
 
 const QpContext* datagram_target(const Worker& worker, std::uint32_t qpn) noexcept {
     const QpContext* target = worker.core.queues.find_qp(qpn);
-    return target != nullptr && target->device().is_on_wire() && target->transport() == Transport::ud ? target
+    return target != nullptr && target->device().is_on_wire() && target->transport() == TransportType::ud ? target
                                                                                                       : nullptr;
 }
 
 }  // namespace
 
-Carried DatagramRoute::carry(Transfer& transfer) noexcept {
+SendStatus DatagramRoute::transmit(Transfer& transfer) noexcept {
     const Request& request = transfer.request;
-    if (request.transport == Transport::ud) return carry_datagram(transfer);
-    Packet packet{.transport = Transport::uc, .mtu = mtu_, .destination = qpn_of(request.destination)};
+    if (request.transport == TransportType::ud) return transmit_datagram(transfer);
+    Packet packet{.transport = TransportType::uc, .mtu = mtu_, .destination = qpn_of(request.destination)};
     for (std::uint32_t index = 0; index < packets_for(request.length, mtu_); ++index) {
         describe_packet(request, index, packet);
         packet.psn = (request.psn + request.offset / bytes_of(mtu_) + index) & low_24_bits;
-        if (!add(transfer, packet, index * bytes_of(mtu_))) return Carried::faulted;
+        if (!add(transfer, packet, index * bytes_of(mtu_))) return SendStatus::faulted;
     }
-    return Carried::finished;
+    return SendStatus::finished;
 }
 
 // The routing header that a local receiver is given does not travel: there, the IP header takes its place.
-Carried DatagramRoute::carry_datagram(const Transfer& transfer) noexcept {
+SendStatus DatagramRoute::transmit_datagram(const Transfer& transfer) noexcept {
     const Request& request = transfer.request;
-    const Packet packet{.transport = Transport::ud,
+    const Packet packet{.transport = TransportType::ud,
                         .kind = Kind::send,
                         .flags = static_cast<std::uint8_t>(request.flags & ~Request::with_grh),
                         .destination = qpn_of(request.destination),
@@ -48,14 +48,14 @@ Carried DatagramRoute::carry_datagram(const Transfer& transfer) noexcept {
                         .access_key = request.access_key,
                         .immediate = request.immediate,
                         .length = request.length - (request.has(Request::with_grh) ? grh_length : 0)};
-    if (packet.length > bytes_of(mtu_)) return carry_in_parts(transfer, packet);
-    return add(transfer, packet, 0) ? Carried::finished : Carried::faulted;
+    if (packet.length > bytes_of(mtu_)) return transmit_in_parts(transfer, packet);
+    return add(transfer, packet, 0) ? SendStatus::finished : SendStatus::faulted;
 }
 
 // Only EFA's send queues take such a datagram.
-Carried DatagramRoute::carry_in_parts(const Transfer& transfer, const Packet& whole) noexcept {
+SendStatus DatagramRoute::transmit_in_parts(const Transfer& transfer, const Packet& whole) noexcept {
     Packet part = whole;
-    part.transport = Transport::srd;
+    part.transport = TransportType::srd;
     part.is_datagram_part = true;
     part.mtu = part_mtu_;
     part.generation = ++datagrams_in_parts_;
@@ -65,42 +65,42 @@ Carried DatagramRoute::carry_in_parts(const Transfer& transfer, const Packet& wh
         part.first = offset == 0;
         part.last = offset + part.length == whole.length;
         part.flags = part.last ? whole.flags : 0;
-        if (!add(transfer, part, offset)) return Carried::faulted;
+        if (!add(transfer, part, offset)) return SendStatus::faulted;
     }
-    return Carried::finished;
+    return SendStatus::finished;
 }
 
 bool DatagramRoute::add(const Transfer& transfer, const Packet& packet, std::uint32_t offset) noexcept {
-    Pieces memory;
-    return transfer.sender.find_memory(transfer.ticket(), offset, packet.length, memory) &&
-           outbox_.add(ends_, packet, &memory);
+    IoVector memory;
+    return transfer.sender.find_memory(transfer.cookie(), offset, packet.length, memory) &&
+           outbox_.add(addresses_, packet, &memory);
 }
 
-void take_datagram(Worker& worker, const Ends& ends, const Packet& packet) noexcept {
-    const bool to_group = packet.destination == multicast_qpn && is_multicast(ends.local);
+void take_datagram(Worker& worker, const Addresses& addresses, const Packet& packet) noexcept {
+    const bool to_group = packet.destination == multicast_qpn && is_multicast(addresses.local);
     const QpContext* target = to_group ? nullptr : datagram_target(worker, packet.destination);
     if (!to_group && target == nullptr) {
         ++worker.counters.wire.no_queue;
         return;
     }
     const ResponderRecord of_group{.port = ethernet_port, .mtu = IBV_MTU_4096};
-    Request request = request_from(worker.core, ends, packet, to_group ? of_group : target->record());
-    request.group = ends.local;
+    Request request = request_from(worker.core, addresses, packet, to_group ? of_group : target->record());
+    request.group = addresses.local;
 
     std::array<std::byte, longest_datagram> bytes;
     const std::size_t header = is_vendor_port(port_of(request.destination)) ? 0 : grh_length;
     if (header != 0) {
-        const ibv_grh grh = make_grh(ends.remote, true, {.destination_gid = ends.local, .hop_limit = usual_hop_limit},
+        const ibv_grh grh = make_grh(addresses.remote, true, {.destination_gid = addresses.local, .hop_limit = usual_hop_limit},
                                      packet.length, request.has(Request::with_immediate));
         std::memcpy(bytes.data(), &grh, header);
         request.flags |= Request::with_grh;
         request.total = request.length += header;
     }
     std::memcpy(bytes.data() + header, packet.payload, packet.length);
-    if (!Responder::serve(worker, request, bytes.data()).accepted()) ++worker.counters.wire.no_queue;
+    if (!Responder::serve(worker, request, bytes.data()).is_ack()) ++worker.counters.wire.no_queue;
 }
 
-void DatagramAssembly::take(Worker& worker, const Ends& ends, const Packet& part) {
+void DatagramAssembly::take(Worker& worker, const Addresses& addresses, const Packet& part) {
     auto& counters = worker.counters.wire;
     const QpContext* target = datagram_target(worker, part.destination);
     if (target == nullptr || !target->device().caps().has_own_fabric || target->record().access_key != part.access_key)
@@ -108,7 +108,7 @@ void DatagramAssembly::take(Worker& worker, const Ends& ends, const Packet& part
 
     auto found = std::ranges::find_if(begun_, [&](const Begun& one) {
         return one.last_part.source == part.source && one.last_part.destination == part.destination &&
-               same_gid(one.host, ends.remote);
+               same_gid(one.host, addresses.remote);
     });
     if (part.first) {
         if (found == begun_.end() && begun_.size() == most_begun) {
@@ -116,7 +116,7 @@ void DatagramAssembly::take(Worker& worker, const Ends& ends, const Packet& part
             ++counters.overload;
         }
         if (found != begun_.end()) begun_.erase(found);
-        found = begun_.insert(begun_.end(), {ends.remote});
+        found = begun_.insert(begun_.end(), {addresses.remote});
     } else if (found == begun_.end() || part.generation != found->last_part.generation ||
                part.psn != found->last_part.psn + 1) {
         return void(++counters.out_of_window);
@@ -127,10 +127,10 @@ void DatagramAssembly::take(Worker& worker, const Ends& ends, const Packet& part
     if (!part.last) return;
 
     Packet whole = part;
-    whole.transport = Transport::ud;
+    whole.transport = TransportType::ud;
     whole.payload = found->bytes.empty() ? part.payload : found->bytes.data();
     whole.length = static_cast<std::uint32_t>(found->bytes.size());
-    take_datagram(worker, ends, whole);
+    take_datagram(worker, addresses, whole);
     begun_.erase(found);
 }
 

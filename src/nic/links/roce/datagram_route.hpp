@@ -19,32 +19,32 @@ public:
     virtual ~DatagramRoute() = default;
 
     // A datagram that is longer than `mtu` goes in parts of `part_mtu`.
-    void aim(const Ends& ends, std::uint8_t mtu, std::uint8_t part_mtu) noexcept {
-        ends_ = ends;
+    void aim(const Addresses& addresses, std::uint8_t mtu, std::uint8_t part_mtu) noexcept {
+        addresses_ = addresses;
         mtu_ = mtu;
         part_mtu_ = part_mtu;
     }
-    Carried carry(Transfer& transfer) noexcept override;
+    SendStatus transmit(Transfer& transfer) noexcept override;
 
 private:
-    Carried carry_datagram(const Transfer& transfer) noexcept;
-    Carried carry_in_parts(const Transfer& transfer, const Packet& whole) noexcept;
+    SendStatus transmit_datagram(const Transfer& transfer) noexcept;
+    SendStatus transmit_in_parts(const Transfer& transfer, const Packet& whole) noexcept;
     bool add(const Transfer& transfer, const Packet& packet, std::uint32_t offset) noexcept;
 
     Outbox& outbox_;
-    Ends ends_{};
+    Addresses addresses_{};
     std::uint8_t mtu_ = 0;
     std::uint8_t part_mtu_ = 0;
     std::uint32_t datagrams_in_parts_ = 0;
 };
 
 // Hands a UD packet to its queue pair, or to the members of its group.
-void take_datagram(Worker& worker, const Ends& ends, const Packet& packet) noexcept;
+void take_datagram(Worker& worker, const Addresses& addresses, const Packet& packet) noexcept;
 
 // Puts EFA's long datagrams together again. One whose parts do not all come, and in order, is lost.
 class DatagramAssembly {
 public:
-    void take(Worker& worker, const Ends& ends, const Packet& part);
+    void take(Worker& worker, const Addresses& addresses, const Packet& part);
 
 private:
     struct Begun {

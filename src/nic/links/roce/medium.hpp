@@ -14,13 +14,13 @@
 namespace anyverbs::nic::roce {
 
 // The IP header of a packet, from our side.
-struct Ends {
+struct Addresses {
     ibv_gid local;
     ibv_gid remote;
     std::uint8_t traffic_class;
     std::uint8_t hop_limit;  // Zero for the system's.
 
-    bool operator==(const Ends& other) const noexcept {
+    bool operator==(const Addresses& other) const noexcept {
         return same_gid(local, other.local) && same_gid(remote, other.remote) && traffic_class == other.traffic_class &&
                hop_limit == other.hop_limit;
     }
@@ -28,7 +28,7 @@ struct Ends {
 
 // Packets that leave or arrive together. All but the last have `packet_size` bytes, with their ICRC.
 struct Burst {
-    Ends ends;
+    Addresses addresses;
     std::uint16_t source_port;
     std::uint32_t packet_size;
     std::span<const std::byte> bytes;
@@ -41,7 +41,7 @@ public:
     public:
         virtual void on_burst(const Burst& burst) noexcept = 0;
         // A packet that another process of this host has checked, without its ICRC.
-        virtual void on_forwarded(const Ends& ends, std::span<const std::byte> bytes) noexcept = 0;
+        virtual void on_forwarded(const Addresses& addresses, std::span<const std::byte> bytes) noexcept = 0;
         virtual void on_alarm() noexcept = 0;
         virtual void on_port_closed(const ibv_gid& host) = 0;
 
@@ -60,7 +60,7 @@ public:
     // Replaces the last one.
     virtual void set_alarm(std::uint64_t time) noexcept = 0;
 
-    [[nodiscard]] virtual std::uint16_t source_port(const Ends& ends) const noexcept = 0;
+    [[nodiscard]] virtual std::uint16_t source_port(const Addresses& addresses) const noexcept = 0;
     [[nodiscard]] virtual std::uint32_t most_in_burst() const noexcept = 0;
     // The payload that can wait to be received. A peer is taken to have as much room.
     [[nodiscard]] virtual std::uint64_t room() const noexcept = 0;
@@ -79,7 +79,7 @@ public:
 
     virtual std::unique_ptr<Mailbox> open_mailbox(std::string_view name) = 0;
     // False if no process has that mailbox.
-    virtual bool forward(std::string_view name, const Ends& ends, std::span<const std::byte> bytes) noexcept = 0;
+    virtual bool forward(std::string_view name, const Addresses& addresses, std::span<const std::byte> bytes) noexcept = 0;
 };
 
 }  // namespace anyverbs::nic::roce

@@ -10,15 +10,15 @@
 namespace anyverbs::nic::roce {
 
 // A burst reaches one socket whole, so all its packets must be for one process.
-bool Outbox::extends_last(const Ends& ends, std::uint32_t seat, std::size_t size) const noexcept {
+bool Outbox::extends_last(const Addresses& addresses, std::uint32_t seat, std::size_t size) const noexcept {
     if (count_ == 0) return false;
     const Burst& last = bursts_[count_ - 1];
     return seat == last_seat_ && size <= last.packet_size && last.bytes.size() % last.packet_size == 0 &&
            last.bytes.size() + size <= longest_burst &&
-           last.bytes.size() / last.packet_size < medium_.most_in_burst() && ends == last.ends;
+           last.bytes.size() / last.packet_size < medium_.most_in_burst() && addresses == last.addresses;
 }
 
-bool Outbox::add(const Ends& ends, const Packet& packet, const Pieces* memory) noexcept {
+bool Outbox::add(const Addresses& addresses, const Packet& packet, const IoVector* memory) noexcept {
     if (count_ == bursts_.size() || room - used_ < longest_headers + longest_payload + icrc_size) send();
     std::byte* start = &bytes_[used_];
     std::byte* payload = write_headers(packet, start);
@@ -32,12 +32,12 @@ bool Outbox::add(const Ends& ends, const Packet& packet, const Pieces* memory) n
     const std::span bytes(start, payload + round_up(packet.length, 4U) + icrc_size);
 
     const std::uint32_t seat = seat_for(bytes);
-    if (!extends_last(ends, seat, bytes.size())) {
-        bursts_[count_++] = {ends, medium_.source_port(ends), static_cast<std::uint32_t>(bytes.size()), {start, 0}};
+    if (!extends_last(addresses, seat, bytes.size())) {
+        bursts_[count_++] = {addresses, medium_.source_port(addresses), static_cast<std::uint32_t>(bytes.size()), {start, 0}};
         last_seat_ = seat;
     }
     Burst& burst = bursts_[count_ - 1];
-    write_icrc({ends.local, ends.remote, burst.source_port,
+    write_icrc({addresses.local, addresses.remote, burst.source_port,
                 static_cast<std::uint16_t>(burst.bytes.size() / burst.packet_size)},
                bytes);
     burst.bytes = {burst.bytes.data(), burst.bytes.size() + bytes.size()};

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "nic/memory/pieces.hpp"
+#include "nic/memory/io_vector.hpp"
 #include "nic/base/zeroed_array.hpp"
 #include "nic/links/roce/medium.hpp"
 #include "nic/links/roce/packet.hpp"
@@ -18,7 +18,7 @@ public:
     Outbox(Medium& medium, Counters& counters) : medium_(medium), counters_(counters) {}
 
     // The payload is packet.payload, or else the start of `memory`. False, with nothing added, if that has gone.
-    bool add(const Ends& ends, const Packet& packet, const Pieces* memory = nullptr) noexcept;
+    bool add(const Addresses& addresses, const Packet& packet, const IoVector* memory = nullptr) noexcept;
     void send() noexcept;
     [[nodiscard]] bool is_empty() const noexcept { return count_ == 0; }
 
@@ -26,7 +26,7 @@ private:
     static constexpr std::size_t longest_burst = 65000;     // With its IP and UDP headers, within a datagram's 65,535.
     static constexpr std::size_t room = 2 * longest_burst;  // Small enough to stay in the cache.
 
-    [[nodiscard]] bool extends_last(const Ends& ends, std::uint32_t seat, std::size_t size) const noexcept;
+    [[nodiscard]] bool extends_last(const Addresses& addresses, std::uint32_t seat, std::size_t size) const noexcept;
 
     Medium& medium_;
     Counters& counters_;

@@ -46,15 +46,15 @@ constexpr std::array<Opcode, 24> opcodes{{
     {29, Kind::atomic_write, true, true, 0},
 }};
 
-// The high three bits of an opcode, by Transport.
+// The high three bits of an opcode, by TransportType.
 constexpr std::array<std::uint8_t, 6> transport_codes{1, 0, 5, 6, 7, 3};
 
-bool is_offered(Transport transport, const Opcode& opcode) noexcept {
+bool is_offered(TransportType transport, const Opcode& opcode) noexcept {
     const bool plain = opcode.flags != invalidate;
     switch (transport) {
-        case Transport::uc: return plain && opcode.kind <= Kind::write;
-        case Transport::ud: return plain && opcode.kind == Kind::send && opcode.first && opcode.last;
-        case Transport::srd:
+        case TransportType::uc: return plain && opcode.kind <= Kind::write;
+        case TransportType::ud: return plain && opcode.kind == Kind::send && opcode.first && opcode.last;
+        case TransportType::srd:
             return plain && (opcode.kind <= Kind::write || opcode.kind == Kind::read ||
                              opcode.kind == Kind::read_response || opcode.kind == Kind::acknowledge);
         default: return true;
@@ -69,7 +69,7 @@ constexpr std::uint8_t datagram_part_bit = 0x40;
 // All that follows the base header.
 template <class Fields, class P>
 void extended_headers(Fields& fields, P& packet, std::uint8_t& session_flags) noexcept {
-    if (packet.transport == Transport::xrc && packet.is_request()) {
+    if (packet.transport == TransportType::xrc && packet.is_request()) {
         fields.skip(1);
         fields.number(packet.shared_queue, 3);
     } else if (packet.has_session()) {
@@ -78,7 +78,7 @@ void extended_headers(Fields& fields, P& packet, std::uint8_t& session_flags) no
         fields.number(packet.source, 3);
         fields.number(session_flags);
         fields.number(packet.access_key);
-    } else if (packet.transport == Transport::ud) {
+    } else if (packet.transport == TransportType::ud) {
         fields.number(packet.access_key, 4);
         fields.skip(1);
         fields.number(packet.source, 3);
@@ -105,22 +105,22 @@ void extended_headers(Fields& fields, P& packet, std::uint8_t& session_flags) no
 }
 
 // Indexed by the code of a NAK. Those after the first four are ours.
-constexpr std::array refusals{Outcome::dropped,         Outcome::invalid_request, Outcome::access_error,
-                              Outcome::operation_error, Outcome::dropped,         Outcome::no_such_queue,
-                              Outcome::unknown_sender,  Outcome::feature_mismatch};
+constexpr std::array refusals{Syndrome::dropped,         Syndrome::nak_invalid_request, Syndrome::nak_remote_access,
+                              Syndrome::nak_remote_operation, Syndrome::dropped,         Syndrome::no_such_queue,
+                              Syndrome::unknown_sender,  Syndrome::feature_mismatch};
 constexpr std::uint8_t not_ready_code = 0x20;
 
 }  // namespace
 
 std::uint8_t syndrome::of(Verdict refusal) noexcept {
-    if (refusal.outcome == Outcome::not_ready) return not_ready_code | refusal.rnr_timer;
-    return out_of_sequence + (std::find(refusals.begin(), refusals.end(), refusal.outcome) - refusals.begin());
+    if (refusal.syndrome == Syndrome::rnr_nak) return not_ready_code | refusal.rnr_timer;
+    return out_of_sequence + (std::find(refusals.begin(), refusals.end(), refusal.syndrome) - refusals.begin());
 }
 
 std::optional<Verdict> syndrome::verdict_in(std::uint8_t code) noexcept {
     const auto detail = static_cast<std::uint8_t>(code & 0x1f);
-    if (code - detail == not_ready_code) return Verdict{Outcome::not_ready, detail};
-    if (code - detail != out_of_sequence || detail >= refusals.size() || refusals[detail] == Outcome::dropped)
+    if (code - detail == not_ready_code) return Verdict{Syndrome::rnr_nak, detail};
+    if (code - detail != out_of_sequence || detail >= refusals.size() || refusals[detail] == Syndrome::dropped)
         return std::nullopt;
     return Verdict{refusals[detail]};
 }
@@ -146,7 +146,7 @@ std::optional<Packet> parse(std::span<const std::byte> bytes) noexcept {
     const bool in_our_partition = (partition | 0x8000) == Device::default_pkey;
     if (transport == transport_codes.end() || opcode == opcodes.end() || (bits & 15) != 0 || !in_our_partition)
         return std::nullopt;
-    packet.transport = static_cast<Transport>(transport - transport_codes.begin());
+    packet.transport = static_cast<TransportType>(transport - transport_codes.begin());
     packet.kind = opcode->kind;
     packet.first = opcode->first;
     packet.last = opcode->last;
@@ -164,7 +164,7 @@ std::optional<Packet> parse(std::span<const std::byte> bytes) noexcept {
     const bool has_payload = packet.kind <= Kind::atomic_write || packet.kind == Kind::read_response;
     if (fields.overrun() || !is_offered(packet.transport, *opcode) || size % 4 != 0 || padding > size ||
         size > (has_payload ? longest_payload : 0) ||
-        (packet.is_datagram_part && (packet.transport != Transport::srd || packet.kind != Kind::send)) ||
+        (packet.is_datagram_part && (packet.transport != TransportType::srd || packet.kind != Kind::send)) ||
         (packet.has_session() && (packet.mtu < IBV_MTU_256 || packet.mtu > IBV_MTU_4096)))
         return std::nullopt;
     packet.payload = fields.rest().data();

@@ -61,7 +61,7 @@ std::optional<Verdict> verdict_in(std::uint8_t code) noexcept;
 
 // Fields that its kind lacks are zero.
 struct Packet {
-    Transport transport;
+    TransportType transport;
     Kind kind;
     bool first = true;  // Of its message.
     bool last = true;
@@ -90,7 +90,7 @@ struct Packet {
 
     [[nodiscard]] bool is_request() const noexcept { return kind < Kind::read_response; }
     [[nodiscard]] bool has_session() const noexcept {
-        return transport == Transport::dc || transport == Transport::srd;
+        return transport == TransportType::dc || transport == TransportType::srd;
     }
     [[nodiscard]] Operation operation() const noexcept { return static_cast<Operation>(kind); }
 };

@@ -1,4 +1,4 @@
-// One process of another host. All flows to it fill one socket, so they share an allowance and take turns at it.
+// One process of another host. All connections to it fill one socket, so they share an allowance and take turns at it.
 #pragma once
 
 #include <algorithm>
@@ -8,7 +8,7 @@
 
 namespace anyverbs::nic::roce {
 
-class Flow;
+class TxConnection;
 
 struct RemoteProcess {
     // Most of what is in flight on a long path is on the way, and not in the socket.
@@ -31,8 +31,8 @@ struct RemoteProcess {
     // What the last one took at most. An answer to a packet that has been sent twice tells no more than that.
     std::uint64_t longest_trip_ns = 0;
     std::uint64_t answered_ns = 0;
-    IntrusiveList<Flow> waiting;
-    const Flow* called = nullptr;  // It has left `waiting`, and goes before those that are still there.
+    IntrusiveList<TxConnection> waiting;
+    const TxConnection* called = nullptr;  // It has left `waiting`, and goes before those that are still there.
 };
 
 }  // namespace anyverbs::nic::roce

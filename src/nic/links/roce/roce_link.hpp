@@ -8,8 +8,8 @@
 #include <tuple>
 
 #include "nic/links/roce/datagram_route.hpp"
-#include "nic/links/roce/flow.hpp"
-#include "nic/links/roce/inlet.hpp"
+#include "nic/links/roce/tx_connection.hpp"
+#include "nic/links/roce/rx_connection.hpp"
 #include "nic/links/roce/medium.hpp"
 #include "nic/links/roce/outbox.hpp"
 #include "nic/transport/core.hpp"
@@ -21,9 +21,9 @@ namespace anyverbs::nic::roce {
 // Whoever has registered for QP 1. `bytes` is a whole packet, for passing it on.
 class ManagementAgent {
 public:
-    virtual void take(const Ends& ends, const Packet& packet, std::span<const std::byte> bytes, bool forwarded) = 0;
+    virtual void take(const Addresses& addresses, const Packet& packet, std::span<const std::byte> bytes, bool forwarded) = 0;
     // False unless the packet is a connection request, and some process listens for it.
-    virtual bool pass_to_listener(const Ends& ends, std::span<const std::byte> bytes) noexcept = 0;
+    virtual bool pass_to_listener(const Addresses& addresses, std::span<const std::byte> bytes) noexcept = 0;
     virtual void on_port_closed(const ibv_gid& host) = 0;
     virtual void say_goodbye() noexcept = 0;
 
@@ -37,7 +37,7 @@ public:
 
     Route* route(const QpContext& owner, const Path& path, std::uint32_t destination_qpn) noexcept override;
     void flush() noexcept override;
-    bool progress(Look look) noexcept override;
+    bool progress(PollMode mode) noexcept override;
     void set_polled(bool polled) noexcept override;
     bool recall(std::uint32_t qpn, std::uint64_t since_ns) noexcept override;
     void release_receives(std::uint32_t qpn) noexcept override;
@@ -49,23 +49,23 @@ public:
     // For the connection manager.
     [[nodiscard]] std::uint32_t seat() const noexcept { return seat_; }
     [[nodiscard]] Medium& medium() const noexcept { return *medium_; }
-    void send_management(const Ends& ends, std::span<const std::byte> datagram) noexcept;
+    void send_management(const Addresses& addresses, std::span<const std::byte> datagram) noexcept;
 
 private:
     // Our queue pair, then for a session the peer's host and its queue pair or session. The rest is zero.
     using Name = std::tuple<std::uint32_t, GidKey, std::uint64_t>;
 
     void on_burst(const Burst& burst) noexcept override;
-    void on_forwarded(const Ends& ends, std::span<const std::byte> bytes) noexcept override;
+    void on_forwarded(const Addresses& addresses, std::span<const std::byte> bytes) noexcept override;
     void on_alarm() noexcept override;
     void on_port_closed(const ibv_gid& host) override;
 
     void turn_away(const Burst& burst, std::span<const std::byte> bytes) noexcept;
-    void dispatch(const Ends& ends, std::span<const std::byte> bytes, bool forwarded, std::uint64_t age_ns) noexcept;
-    void take_response(const Ends& ends, const Packet& packet) noexcept;
-    void take_connected(const Ends& ends, const Packet& packet);
-    void take_in_session(const Ends& ends, const Packet& packet);
-    void give_to(Inlet& inlet, const Ends& ends, const Packet& packet, ResponderRecord& record) noexcept;
+    void dispatch(const Addresses& addresses, std::span<const std::byte> bytes, bool forwarded, std::uint64_t age_ns) noexcept;
+    void take_response(const Addresses& addresses, const Packet& packet) noexcept;
+    void take_connected(const Addresses& addresses, const Packet& packet);
+    void take_in_session(const Addresses& addresses, const Packet& packet);
+    void give_to(RxConnection& rx, const Addresses& addresses, const Packet& packet, ResponderRecord& record) noexcept;
     bool send_owed() noexcept;
     void ensure_alarm(std::uint64_t time) noexcept;
     void put_off_alarm(std::uint64_t now) noexcept;
@@ -80,12 +80,12 @@ private:
     Outbox outbox_{*medium_, worker_.counters};
     DatagramRoute datagrams_{outbox_};
     DatagramAssembly assembly_;
-    IntrusiveList<Flow> eager_;
-    IntrusiveList<Flow::Outstanding> outstanding_;  // And some that have become idle.
-    IntrusiveList<Inlet> owing_;
+    IntrusiveList<TxConnection> eager_;
+    IntrusiveList<TxConnection::Outstanding> outstanding_;  // And some that have become idle.
+    IntrusiveList<RxConnection> owing_;
     std::map<std::pair<GidKey, std::uint32_t>, std::shared_ptr<RemoteProcess>> processes_;  // By host and seat.
-    std::map<Name, Flow> flows_;
-    std::map<Name, Inlet> inlets_;
+    std::map<Name, TxConnection> tx_connections_;
+    std::map<Name, RxConnection> rx_connections_;
     std::map<GidKey, std::uint32_t> groups_;
     std::uint32_t sessions_ = 0;
     std::uint32_t management_psn_ = 0;

@@ -60,26 +60,26 @@ void SendingSocket::send(std::span<const Burst> bursts) noexcept {
 }
 
 SendingSocket::Shape SendingSocket::shape_of(const Burst& burst) noexcept {
-    return {burst.ends, static_cast<std::uint16_t>(burst.bytes.size() > burst.packet_size ? burst.packet_size : 0)};
+    return {burst.addresses, static_cast<std::uint16_t>(burst.bytes.size() > burst.packet_size ? burst.packet_size : 0)};
 }
 
 msghdr SendingSocket::describe(const Shape& shape, std::span<const std::byte> bytes, Letter& letter) const noexcept {
-    const Ends& ends = shape.ends;
+    const Addresses& addresses = shape.addresses;
     const bool ipv4 = family_ == AF_INET;
     const int level = ipv4 ? SOL_IP : SOL_IPV6;
-    letter = {socket_address(ends.remote, udp_port, interface_.index),
+    letter = {socket_address(addresses.remote, udp_port, interface_.index),
               {const_cast<std::byte*>(bytes.data()), bytes.size()}};
     msghdr message = letter.header(0);
-    const SocketAddress source = socket_address(ends.local, 0, 0);
+    const SocketAddress source = socket_address(addresses.local, 0, 0);
     if (ipv4) {
         letter.add_control(message, level, IP_PKTINFO,
                            in_pktinfo{static_cast<int>(interface_.index), source.ipv4.sin_addr});
     } else {
         letter.add_control(message, level, IPV6_PKTINFO, in6_pktinfo{source.ipv6.sin6_addr, interface_.index});
     }
-    if (ends.traffic_class != 0)
-        letter.add_control(message, level, ipv4 ? IP_TOS : IPV6_TCLASS, int{ends.traffic_class});
-    if (ends.hop_limit != 0) letter.add_control(message, level, ipv4 ? IP_TTL : IPV6_HOPLIMIT, int{ends.hop_limit});
+    if (addresses.traffic_class != 0)
+        letter.add_control(message, level, ipv4 ? IP_TOS : IPV6_TCLASS, int{addresses.traffic_class});
+    if (addresses.hop_limit != 0) letter.add_control(message, level, ipv4 ? IP_TTL : IPV6_HOPLIMIT, int{addresses.hop_limit});
     if (shape.segment_size != 0) letter.add_control(message, SOL_UDP, UDP_SEGMENT, shape.segment_size);
     return message;
 }
@@ -87,7 +87,7 @@ msghdr SendingSocket::describe(const Shape& shape, std::span<const std::byte> by
 void SendingSocket::note_shape(std::span<const Burst> bursts) noexcept {
     const Shape shape = shape_of(bursts[0]);
     const bool alike = bursts.size() == 1 && bursts[0].bytes.size() <= longest_worth_preparing &&
-                       shape.segment_size == expected_.segment_size && shape.ends == expected_.ends;
+                       shape.segment_size == expected_.segment_size && shape.addresses == expected_.addresses;
     alike_in_a_row_ = alike ? std::min(alike_in_a_row_ + 1, enough_alike) : 0;
     expected_ = shape;
 }

@@ -38,7 +38,7 @@ private:
 
     // All that the kernel is told of a datagram, but for its bytes.
     struct Shape {
-        Ends ends;
+        Addresses addresses;
         std::uint16_t segment_size;  // Zero for a single packet.
     };
     static Shape shape_of(const Burst& burst) noexcept;

@@ -24,9 +24,9 @@ namespace anyverbs::nic::roce {
 namespace {
 
 constexpr std::uint32_t protocol = 2;  // Changes with the seats, the steering or the sockets' options.
-constexpr std::uint64_t patience_ns = 5'000'000'000;
-constexpr std::uint64_t patience_in_crowd_ns = 30'000'000'000;
-constexpr std::uint64_t patience_alone_ns = 300'000'000;  // For the sockets of a process that is ending.
+constexpr std::uint64_t timeout_ns = 5'000'000'000;
+constexpr std::uint64_t crowded_timeout_ns = 30'000'000'000;
+constexpr std::uint64_t lone_timeout_ns = 300'000'000;  // For the sockets of a process that is ending.
 constexpr int receive_buffer = 4 << 20;                   // The kernel lowers it to net.core.rmem_max.
 
 // With room for a socket for each seat.
@@ -138,13 +138,13 @@ void SharedPort::obtain_vault() {
             entry = answer == Received::closed ? asked.erase(entry) : std::next(entry);
         }
         // One that runs and gives nothing is ending, or the user has too many descriptors in flight for the moment.
-        if (turned_away_ns != 0 && now_ns() - turned_away_ns < patience_alone_ns) {
-            if (now_ns() - start < patience_in_crowd_ns) continue;
+        if (turned_away_ns != 0 && now_ns() - turned_away_ns < lone_timeout_ns) {
+            if (now_ns() - start < crowded_timeout_ns) continue;
             refuse(EMFILE,
                    "the sockets of UDP port 4791 cannot be passed to this process, because the user has too "
                    "many descriptors in flight. Raise the limit with `ulimit -n`");
         }
-        if (now_ns() - std::max(start, turned_away_ns) < (asked.empty() ? patience_alone_ns : patience_ns)) continue;
+        if (now_ns() - std::max(start, turned_away_ns) < (asked.empty() ? lone_timeout_ns : timeout_ns)) continue;
         if (!asked.empty()) {
             refuse(ETIMEDOUT,
                    "the processes of fabric {} that have UDP port 4791 on {} do not answer. Let a stopped one go on, "
@@ -185,7 +185,7 @@ bool SharedPort::open_port() {
     const Descriptor slot(pair[0]);
     vault_ = Descriptor(pair[1]);
     // Other processes of the user may be greeting each other, which has descriptors in flight for a moment.
-    for (const std::uint64_t start = now_ns(); now_ns() - start < patience_ns; sleep_ns(1'000'000)) {
+    for (const std::uint64_t start = now_ns(); now_ns() - start < timeout_ns; sleep_ns(1'000'000)) {
         if (syscall(SYS_sendmsg, slot.get(), &message.header, 0) >= 0) return true;
         if (errno != ETOOMANYREFS) refuse_errno("keep the port's sockets");
     }

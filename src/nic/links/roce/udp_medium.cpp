@@ -101,8 +101,8 @@ public:
             .it_value = {static_cast<time_t>(time / 1'000'000'000), static_cast<long>(time % 1'000'000'000)}};
         timerfd_settime(alarm_.get(), TFD_TIMER_ABSTIME, &when, nullptr);
     }
-    [[nodiscard]] std::uint16_t source_port(const Ends& ends) const noexcept override {
-        return (is_ipv4(ends.remote) ? ipv4_ : ipv6_).port();
+    [[nodiscard]] std::uint16_t source_port(const Addresses& addresses) const noexcept override {
+        return (is_ipv4(addresses.remote) ? ipv4_ : ipv6_).port();
     }
     [[nodiscard]] std::uint32_t most_in_burst() const noexcept override {
         return std::min(ipv4_.most_in_burst(), ipv6_.most_in_burst());
@@ -136,9 +136,9 @@ public:
 
     void send(std::span<const Burst> bursts) noexcept override {
         while (!bursts.empty()) {
-            const bool ipv4 = is_ipv4(bursts[0].ends.remote);
+            const bool ipv4 = is_ipv4(bursts[0].addresses.remote);
             std::size_t count = 1;
-            while (count < bursts.size() && is_ipv4(bursts[count].ends.remote) == ipv4) ++count;
+            while (count < bursts.size() && is_ipv4(bursts[count].addresses.remote) == ipv4) ++count;
             (ipv4 ? ipv4_ : ipv6_).send(bursts.first(count));
             bursts = bursts.subspan(count);
         }
@@ -180,11 +180,11 @@ public:
         if (!socket) refuse(EADDRINUSE, "another process of this fabric answers for {} on the network", name);
         return std::make_unique<WatchedSocket>(worker_.core.reactor, std::move(socket), [this](const Descriptor& from) { read_mail(from); });
     }
-    bool forward(std::string_view name, const Ends& ends, std::span<const std::byte> bytes) noexcept override {
+    bool forward(std::string_view name, const Addresses& addresses, std::span<const std::byte> bytes) noexcept override {
         try {
-            std::vector<std::byte> mail(sizeof ends + bytes.size());
-            std::memcpy(mail.data(), &ends, sizeof ends);
-            std::memcpy(&mail[sizeof ends], bytes.data(), bytes.size());
+            std::vector<std::byte> mail(sizeof addresses + bytes.size());
+            std::memcpy(mail.data(), &addresses, sizeof addresses);
+            std::memcpy(&mail[sizeof addresses], bytes.data(), bytes.size());
             return rendezvous_.post(mailbox_name(name), mail);
         } catch (const std::exception&) {
             return true;  // Lost, like any packet.
@@ -255,19 +255,19 @@ private:
             } else if (entry->cmsg_type == (entry->cmsg_level == SOL_IP ? IP_ORIGDSTADDR : IPV6_ORIGDSTADDR)) {
                 SocketAddress local{};
                 std::memcpy(&local, CMSG_DATA(entry), std::min(sizeof local, entry->cmsg_len - CMSG_LEN(0)));
-                burst.ends.local = gid_in(local);
+                burst.addresses.local = gid_in(local);
             }
         }
         return burst;
     }
 
     void read_mail(const Descriptor& socket) noexcept {
-        std::array<std::byte, sizeof(Ends) + longest_headers + longest_payload> mail;
+        std::array<std::byte, sizeof(Addresses) + longest_headers + longest_payload> mail;
         const std::size_t length = Rendezvous::take_mail(socket, mail);
-        if (length <= sizeof(Ends)) return;
-        Ends ends{};
-        std::memcpy(&ends, mail.data(), sizeof ends);
-        client_->on_forwarded(ends, std::span(mail).subspan(sizeof ends, length - sizeof ends));
+        if (length <= sizeof(Addresses)) return;
+        Addresses addresses{};
+        std::memcpy(&addresses, mail.data(), sizeof addresses);
+        client_->on_forwarded(addresses, std::span(mail).subspan(sizeof addresses, length - sizeof addresses));
     }
 
     Worker& worker_;

@@ -24,16 +24,16 @@ void ChannelEnd::face(std::uint32_t worker) noexcept {
 void ChannelEnd::wake() noexcept {
     if (!peer_.met()) return;  // Whoever meets it notifies it.
     if (their_worker_ != nullptr) {
-        std::atomic_thread_fence(std::memory_order_seq_cst);  // Pairs with the fence in Worker::set_attention().
-        const std::uint32_t word = their_worker_->attention.load(std::memory_order_relaxed);
-        if (attention_in(word) != Attention::asleep || std::exchange(sleep_ended_, word) == word) return;
+        std::atomic_thread_fence(std::memory_order_seq_cst);  // Pairs with the fence in Worker::set_poll_state().
+        const std::uint32_t word = their_worker_->poll_state.load(std::memory_order_relaxed);
+        if (poll_state_in(word) != PollState::asleep || std::exchange(sleep_ended_, word) == word) return;
         their_worker_->wants_turn = true;
     }
     peer_.send({.kind = Message::Kind::wake, .number = their_worker_ == nullptr ? 1U : 0U});
 }
 
 void ChannelEnd::prod() const noexcept {
-    if (their_worker_ != nullptr && attention_in(their_worker_->attention.load(std::memory_order_relaxed)) == Attention::polled &&
+    if (their_worker_ != nullptr && poll_state_in(their_worker_->poll_state.load(std::memory_order_relaxed)) == PollState::polled &&
         !their_worker_->wants_turn.exchange(true))
         peer_.send({.kind = Message::Kind::wake});
 }

@@ -3,7 +3,7 @@
 
 
 #include "nic/protocol/directory.hpp"
-#include "nic/links/shm/peer.hpp"
+#include "nic/links/shm/peer_process.hpp"
 #include "nic/transport/link.hpp"
 #include "nic/links/shm/layout.hpp"
 #include <cstdint>
@@ -19,7 +19,7 @@ public:
     // Plain loads and stores through a mapping cannot be cancelled.
     Hazard(Side& ours, const Request& request, bool through_mapping) noexcept : side_(ours) {
         entered_ = std::uint64_t{index_of(request.destination)} << queue_shift | std::uint64_t{slot_of(request.key)} << key_shift |
-                   (request.transport == Transport::xrc ? names_shared_queue : 0) | (through_mapping ? is_mapped : 0) |
+                   (request.transport == TransportType::xrc ? names_shared_queue : 0) | (through_mapping ? is_mapped : 0) |
                    (ours.hazard.load(std::memory_order_relaxed) + 1) % is_mapped;
         ours.hazard.exchange(entered_, std::memory_order_seq_cst);  // A full fence, which pairs with those in revoke().
 #if !defined(__x86_64__)
@@ -53,12 +53,12 @@ private:
 
 class ChannelEnd {
 public:
-    ChannelEnd(Peer& peer, Side& ours, Side& theirs) noexcept : peer_(peer), ours_(ours), theirs_(theirs) {}
+    ChannelEnd(PeerProcess& peer, Side& ours, Side& theirs) noexcept : peer_(peer), ours_(ours), theirs_(theirs) {}
 
     // Once the peer has been met: its worker that has the other end.
     void face(std::uint32_t worker) noexcept;
 
-    [[nodiscard]] Peer& peer() const noexcept { return peer_; }
+    [[nodiscard]] PeerProcess& peer() const noexcept { return peer_; }
     [[nodiscard]] Side& ours() const noexcept { return ours_; }
     [[nodiscard]] Side& theirs() const noexcept { return theirs_; }
     // Null without the peer's directory.
@@ -67,10 +67,10 @@ public:
     // After leaving the peer something to do: whether wake() must be called.
     [[nodiscard]] bool may_be_unwatched() const noexcept {
         std::atomic_signal_fence(std::memory_order_seq_cst);  // The NIC thread's extra tick stands in for a real fence.
-        return attention_in(attention_->load(std::memory_order_relaxed)) != Attention::polled;
+        return poll_state_in(poll_state_->load(std::memory_order_relaxed)) != PollState::polled;
     }
     // While this is set, may_be_unwatched() is always true.
-    void report_each_notice(bool wanted) noexcept { attention_ = wanted || their_worker_ == nullptr ? &never_polled : &their_worker_->attention; }
+    void report_each_notice(bool wanted) noexcept { poll_state_ = wanted || their_worker_ == nullptr ? &never_polled : &their_worker_->poll_state; }
     [[gnu::noinline]] void wake() noexcept;
     void notify() noexcept {
         if (rarely(may_be_unwatched())) wake();
@@ -99,8 +99,8 @@ private:
     [[gnu::cold, gnu::noinline]] bool need_not_wait_for(std::uint64_t hazard, const Revoked& revoked) noexcept;
     bool cancel(std::uint64_t hazard, const Revoked& revoked) noexcept;
 
-    const std::atomic<std::uint32_t>* attention_ = &never_polled;
-    Peer& peer_;
+    const std::atomic<std::uint32_t>* poll_state_ = &never_polled;
+    PeerProcess& peer_;
     Side& ours_;
     Side& theirs_;
     WorkerRecord* their_worker_ = nullptr;

@@ -19,9 +19,9 @@ public:
     [[nodiscard]] std::uint64_t age_ns() const noexcept { return rough_ns() - since_ns_; }
 
     // By the clock and not by counting looks, so that a program that polls rarely never misses anything.
-    bool skips(Look look) noexcept {
+    bool skips(PollMode mode) noexcept {
         if (duration_ns_ == 0) return false;
-        if (look == Look::quick && rough_ns() - since_ns_ < duration_ns_) return true;
+        if (mode == PollMode::quick && rough_ns() - since_ns_ < duration_ns_) return true;
         duration_ns_ = 0;
         return false;
     }

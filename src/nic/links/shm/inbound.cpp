@@ -24,7 +24,7 @@ constexpr std::uint32_t prefetch_distance = 2;  // In slots. Further ahead, the 
 
 }  // namespace
 
-Inbound::Inbound(ShmLink& link, Peer& peer, std::shared_ptr<ChannelMapping> mapping, std::uint32_t node, std::uint32_t their_worker)
+Inbound::Inbound(ShmLink& link, PeerProcess& peer, std::shared_ptr<ChannelMapping> mapping, std::uint32_t node, std::uint32_t their_worker)
     : channel_(mapping->channel()), worker_(link.worker()), consumed_(channel_.consumed), tag_(Channel::tag(node, their_worker)), node_(node),
       end_(peer, channel_.responder, channel_.requester), link_(link), mapping_(std::move(mapping)) {
     link.enrol(*this);
@@ -66,11 +66,11 @@ inline std::byte* Inbound::payload_of(Slot& slot) noexcept {
     return &channel_.data[slot.data_offset];
 }
 
-inline bool Inbound::serve_at_once(const Slot& slot, const std::byte* bytes) const noexcept {
+inline bool Inbound::serve_fast(const Slot& slot, const std::byte* bytes) const noexcept {
     const Request& head = slot.request;
-    if (!rarely(head.transport != Transport::rc)) return Responder::serve_at_once(worker_, head, bytes);
-    return is_addressed(head.transport) && (head.transport != Transport::dc || !channel_.initiators.is_broken(head.source)) &&
-           Responder::serve_addressed_at_once(worker_, head, slot.addressed.access_key, bytes);
+    if (!rarely(head.transport != TransportType::rc)) return Responder::serve_fast(worker_, head, bytes);
+    return is_addressed(head.transport) && (head.transport != TransportType::dc || !channel_.initiators.is_broken(head.source)) &&
+           Responder::serve_addressed_fast(worker_, head, slot.addressed.access_key, bytes);
 }
 
 // Before the program can see a completion, since it may then exit.
@@ -100,15 +100,15 @@ bool Inbound::serve() noexcept {
         Slot& slot = next_slot();
         if (in_stream) __builtin_prefetch(&channel_.slot(consumed_ + prefetch_distance));
         std::byte* payload = payload_of(slot);
-        const bool at_once = !rarely(!slot.is_short || slot.is_recalled() || !serve_at_once(slot, payload));
-        if (!at_once && rarely(!serve_in_full(slot, payload, false))) {
+        const bool served_fast = !rarely(!slot.is_short || slot.is_recalled() || !serve_fast(slot, payload));
+        if (!served_fast && rarely(!serve_in_full(slot, payload, false))) {
  acknowledge();
  serve_with_all_workers();
  return true;
  }
  ++consumed_;
         bytes += slot.request.length;
-        if (limit != 1 && at_once && has_request() && SendRun::can_follow(worker_, slot.request))
+        if (limit != 1 && served_fast && has_request() && SendRun::can_follow(worker_, slot.request))
             bytes = serve_run(slot.request, first + limit, bytes);
     } while (consumed_ - first < limit && bytes < bytes_in_round && has_request());
 
@@ -144,12 +144,12 @@ bool Inbound::serve_in_full(Slot& slot, std::byte* bytes, bool has_all) noexcept
     if (!has_all && rarely(Responder::needs_all_workers(worker_, request))) return false;
     // An initiator's request must be seen in its turn even if it is recalled, since it decides what becomes of the next.
     const Verdict verdict = channel_.initiators.keep(request, [&] {
-        if (slot.is_recalled()) return Verdict{Outcome::resend};
+        if (slot.is_recalled()) return Verdict{Syndrome::resend};
         // A late helper may still write to the receive that this queue pair holds.
-        if (shared_copy_.holds_up(qpn_of(request.destination))) return Verdict{Outcome::busy};
+        if (shared_copy_.holds_up(qpn_of(request.destination))) return Verdict{Syndrome::busy};
         return slot.carriage == Carriage::by_reference ? pull(request, slot) : Responder::serve(worker_, request, bytes);
     });
-    if (!verdict.accepted()) channel_.verdicts[consumed_ % Channel::slot_count] = verdict;
+    if (!verdict.is_ack()) channel_.verdicts[consumed_ % Channel::slot_count] = verdict;
     worker_.bytes_copied += request.length;
     return true;
 }
@@ -166,24 +166,24 @@ void Inbound::serve_with_all_workers() noexcept {
 
 // Copies a request's data straight from the requester's memory.
 Verdict Inbound::pull(const Request& request, const Slot& slot) noexcept {
-    if (!end_.peer().can_copy() || !end_.peer().alive()) return {Outcome::resend};
+    if (!end_.peer().can_copy() || !end_.peer().alive()) return {Syndrome::resend};
     Responder responder(worker_, request);
-    if (const Verdict verdict = responder.admit(); !verdict.accepted()) return verdict;
-    if (responder.memory().any_indirect()) return {Outcome::resend};
-    const Piece& last = *(responder.memory().end() - 1);
+    if (const Verdict verdict = responder.admit(); !verdict.is_ack()) return verdict;
+    if (responder.memory().any_indirect()) return {Syndrome::resend};
+    const IoSegment& last = *(responder.memory().end() - 1);
     const std::size_t tail = tail_length(address_of(last.address), last.length);
     {
         const Hazard hazard(end_.ours(), request, false);
-        if (slot.recalled.load(std::memory_order_relaxed)) return {Outcome::resend};
+        if (slot.recalled.load(std::memory_order_relaxed)) return {Syndrome::resend};
         std::uint64_t source = slot.reference.address;
-        for (const Piece& piece : responder.memory()) {
+        for (const IoSegment& piece : responder.memory()) {
             const auto length = static_cast<std::uint32_t>(piece.length - (&piece == &last ? tail : 0));
             if (piece.address != nullptr) {
                 const int error = shared_copy_.worth_asking(length)
                                       ? shared_copy_.drive(qpn_of(request.destination), Direction::from_peer,
                                                            piece.address, source, length)
                                       : end_.copy(Direction::from_peer, piece.address, source, length);
-                if (error != 0) return {error == EINPROGRESS ? Outcome::busy : Outcome::resend};
+                if (error != 0) return {error == EINPROGRESS ? Syndrome::busy : Syndrome::resend};
             }
             source += piece.length;
         }

@@ -19,11 +19,11 @@ class ShmLink;
 class alignas(apart) Inbound {
 public:
     // It is active from the start.
-    Inbound(ShmLink& link, Peer& peer, std::shared_ptr<ChannelMapping> mapping, std::uint32_t node, std::uint32_t their_worker);
+    Inbound(ShmLink& link, PeerProcess& peer, std::shared_ptr<ChannelMapping> mapping, std::uint32_t node, std::uint32_t their_worker);
     ~Inbound();
 
-    bool progress(Look look) noexcept {
-        if (hold_off_.skips(look)) return false;
+    bool progress(PollMode mode) noexcept {
+        if (hold_off_.skips(mode)) return false;
         if (has_request()) return serve();
         if (++idle_looks_ < looks_in_conversation) {
             prefetch_to_write(&channel_.consumed);  // Takes it back from the requester, before it is needed.
@@ -62,7 +62,7 @@ private:
 
     [[gnu::noinline]] bool serve() noexcept;
     [[gnu::noinline]] std::uint32_t serve_run(const Request& first, std::uint32_t end, std::uint32_t bytes) noexcept;
-    bool serve_at_once(const Slot& slot, const std::byte* bytes) const noexcept;
+    bool serve_fast(const Slot& slot, const std::byte* bytes) const noexcept;
     // False if it needs all workers, and the caller does not have them.
     [[gnu::noinline]] bool serve_in_full(Slot& slot, std::byte* bytes, bool has_all) noexcept;
     [[gnu::cold, gnu::noinline]] void serve_with_all_workers() noexcept;

@@ -8,16 +8,16 @@
 #include "nic/base/intrusive_list.hpp"
 #include "nic/base/reactor.hpp"
 #include "nic/links/shm/layout.hpp"
-#include "nic/links/shm/peer.hpp"
+#include "nic/links/shm/peer_process.hpp"
 #include "nic/transport/core.hpp"
 #include <utility>
 
 namespace anyverbs::nic::shm {
 
 struct Introduction : ListLink<Introduction> {
-    Introduction(const Peer& to, std::function<void()> then) : peer(to), on_sent(std::move(then)) {}
+    Introduction(const PeerProcess& to, std::function<void()> then) : peer(to), on_sent(std::move(then)) {}
 
-    const Peer& peer;
+    const PeerProcess& peer;
     std::function<void()> on_sent;  // Only if it has had to wait. May be empty.
     Message message;
 };

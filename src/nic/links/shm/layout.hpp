@@ -115,10 +115,10 @@ public:
     // Serves a request through `serve`, unless it must be dropped. That may decline, by giving nothing.
     template <class Serve>
     auto keep(const Request& request, Serve serve) noexcept -> decltype(serve()) {
-        if (request.transport != Transport::dc) return serve();
-        if (request.has(Request::chained) && is_broken(request.source)) return Verdict{Outcome::dropped};
+        if (request.transport != TransportType::dc) return serve();
+        if (request.has(Request::chained) && is_broken(request.source)) return Verdict{Syndrome::dropped};
         const auto result = serve();
-        if (const std::optional<Verdict> verdict = result) refused_[place_of(request.source)] = !verdict->accepted();
+        if (const std::optional<Verdict> verdict = result) refused_[place_of(request.source)] = !verdict->is_ack();
         return result;
     }
 

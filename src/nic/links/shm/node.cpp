@@ -124,7 +124,7 @@ Outbound& Node::open_channel(Outgoing& connection, ShmLink& from, std::uint32_t 
 
 void Node::meet(Worker& from, std::uint32_t qpn) {
     const QpContext* own = core_.queues.find_qp(qpn);
-    link_of(from).open_route(qpn, own != nullptr && own->transport() == Transport::xrc);
+    link_of(from).open_route(qpn, own != nullptr && own->transport() == TransportType::xrc);
 }
 
 void Node::hurry(Outgoing& connection, bool by_force) noexcept {
@@ -195,7 +195,7 @@ bool Node::meet_multicast_peers() {
 // A process with several nodes is known by its first.
 std::bitset<node_count> Node::members_of(const ibv_gid& group) const noexcept {
     std::bitset<node_count> nodes;
-    const auto consider = [&](const Peer& peer) {
+    const auto consider = [&](const PeerProcess& peer) {
         Directory* directory = peer.directory();
         if (directory != nullptr && directory->members_of(group) != 0) nodes.set(directory->node_numbers[0] % node_count);
     };
@@ -283,7 +283,7 @@ void Node::close(Incoming& connection) noexcept {
         Worker& worker = inbound->link().worker();
         { const WithoutProxy replayed(worker); }
         inbound->after_proxy();
-        while (inbound->progress(Look::thorough)) {
+        while (inbound->progress(PollMode::thorough)) {
         }
         worker.wake_thread();
     }

@@ -33,7 +33,7 @@ struct Outgoing {
     Outgoing(Node& own, Descriptor socket, std::uint32_t to);
 
     std::uint32_t node;
-    Peer peer;
+    PeerProcess peer;
     NodeRecords* records = nullptr;  // Null until it has been met, and if its directory could not be mapped.
     std::vector<std::unique_ptr<Outbound>> channels;
 };
@@ -43,7 +43,7 @@ struct Incoming {
     Incoming(Node& own, Descriptor socket);
 
     std::uint32_t node = 0;
-    Peer peer;
+    PeerProcess peer;
     Introduction welcome{peer, {}};
     std::vector<std::unique_ptr<Inbound>> channels;
     std::unordered_set<std::uint32_t> lent_shares;

@@ -18,7 +18,7 @@ constexpr std::uint32_t prefetch_distance = 8;  // In slots, for a stream.
 constexpr std::uint32_t longest_answer_time_ns = 400;
 constexpr std::uint32_t segments_under_suspicion = 1024;
 constexpr std::uint32_t looks_between_clock_readings = 64;
-constexpr std::uint64_t patience_ns = 40'000;
+constexpr std::uint64_t timeout_ns = 40'000;
 constexpr std::uint64_t quickest_reply_ns = 3'000;  // On a card.
 constexpr std::uint64_t datagram_lifetime_ns = 500'000'000;
 
@@ -79,10 +79,10 @@ bool Outbound::has_just_sent() const noexcept { return hold_off_.age_ns() < quic
 
 // A datagram completes at once, and must then survive our exit. So it waits until the peer can find the channel.
 inline bool Outbound::is_too_soon(const Transfer& transfer) const noexcept {
-    return transfer.request.transport == Transport::ud && hello_.linked();
+    return transfer.request.transport == TransportType::ud && hello_.linked();
 }
 
-Carried Outbound::carry(Transfer& transfer) noexcept {
+SendStatus Outbound::transmit(Transfer& transfer) noexcept {
     Request& request = transfer.request;
     if (is_too_soon(transfer)) [[unlikely]] {
         return hold(transfer);
@@ -90,8 +90,8 @@ Carried Outbound::carry(Transfer& transfer) noexcept {
     if (shared_copy_.holds_up(qpn_of(request.source))) return await_helper(transfer);
  if (request.operation != Operation::send && !request.has(Request::with_immediate) && can_take_shortcut() && !starts_stream(transfer)) {
         switch (shortcut_.attempt(transfer)) {
-            case Shortcut::Result::done: return Carried::finished;
-            case Shortcut::Result::possible_when_alone: return Carried::when_alone;
+            case Shortcut::Result::done: return SendStatus::finished;
+            case Shortcut::Result::possible_when_alone: return SendStatus::when_alone;
             case Shortcut::Result::helper_late: return await_helper(transfer);
             case Shortcut::Result::not_possible: break;
         }
@@ -106,14 +106,14 @@ inline bool Outbound::can_take_shortcut() noexcept {
 
 inline bool Outbound::starts_stream(const Transfer& transfer) noexcept {
     const Request& request = transfer.request;
-    return request.operation == Operation::write && request.transport == Transport::rc && request.total <= WriteStream::longest && transfer.alone &&
+    return request.operation == Operation::write && request.transport == TransportType::rc && request.total <= WriteStream::longest && transfer.alone &&
            produced_ == retired_ && !is_proxy_ && shortcut_.needs_system_call(request.key) && write_stream_.takes_ring(produced_);
 }
 
-Carried Outbound::await_helper(Transfer& transfer) noexcept {
+SendStatus Outbound::await_helper(Transfer& transfer) noexcept {
     activate();
     awaiting_helper_.push_back(transfer.sender);
-    return Carried::when_roomy;
+    return SendStatus::when_roomy;
 }
 
 
@@ -121,7 +121,7 @@ inline bool Outbound::could_refer(const Transfer& transfer) const noexcept {
     const Request& request = transfer.request;
     if (request.length < shortest_by_reference) return false;
     // A recalled request is sent again, which only a reliable responder can tell from a new one.
-    const Piece& first = *transfer.local.begin();
+    const IoSegment& first = *transfer.local.begin();
     return is_reliable(request.transport) && !fetches(request.operation) && suspect_segments_ == 0 &&
            first.address != nullptr && first.length >= shortest_by_reference &&
            channel_.responder.can_copy.load(std::memory_order_relaxed);
@@ -196,7 +196,7 @@ inline bool Outbound::send_short(const Request& request, const std::byte* bytes,
     pending_[index] = {{qpn_of(request.source), epoch, work, request.psn, 0, request.length},
                        data_.end(),
                        true,
-                       !addressed || request.transport != Transport::srd,
+                       !addressed || request.transport != TransportType::srd,
                        by_value(needed),
                        false,
                        room};
@@ -211,7 +211,7 @@ inline bool Outbound::send_short(const Request& request, const std::byte* bytes,
     return send_short<false, false>(request, bytes, epoch, work);
 }
 
-inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
+inline SendStatus Outbound::enqueue(Transfer& transfer) noexcept {
     Request& request = transfer.request;
     const bool is_bulk = could_refer(transfer);
     const bool by_reference = is_bulk && !bulk_choice_.by_value();
@@ -228,39 +228,39 @@ inline Carried Outbound::enqueue(Transfer& transfer) noexcept {
         bytes = transfer.local.begin()->address;
         slot.reference.address = address_of(bytes);
         if (!try_copy<copy_bytes>(slot.reference.last_bytes.data(), bytes + request.length - 8, 8))
-            return Carried::faulted;
+            return SendStatus::faulted;
         ++references_;
         worker_.counters.cross_memory_bytes += request.length;
     } else {
         bytes = room_for(slot, request.length);
-        if (!fetches(request.operation) && !transfer.local.gather(bytes, request.length)) return Carried::faulted;
+        if (!fetches(request.operation) && !transfer.local.gather(bytes, request.length)) return SendStatus::faulted;
         take_room(request.length);
         worker_.counters.ring_bytes += request.length;
     }
     const bool is_short = request.operation == Operation::send && request.length == request.total && !is_bulk &&
-                          (request.transport == Transport::rc || request.transport == Transport::uc);
-    const bool awaits_verdict = request.transport != Transport::ud;
+                          (request.transport == TransportType::rc || request.transport == TransportType::uc);
+    const bool awaits_verdict = request.transport != TransportType::ud;
     const Carriage carriage = by_reference ? Carriage::by_reference : by_value(request.length);
     const std::uint32_t index = publish(slot, request, is_short, carriage, bytes);
-    pending_[index] = {transfer.ticket(), data_.end(), awaits_verdict, is_short, carriage, is_bulk, bytes};
+    pending_[index] = {transfer.cookie(), data_.end(), awaits_verdict, is_short, carriage, is_bulk, bytes};
     notify();
     if (is_bulk) bulk_choice_.on_sent(!by_reference, request.length);
     if (suspect_segments_ != 0) --suspect_segments_;
-    return awaits_verdict ? Carried::in_flight : Carried::finished;
+    return awaits_verdict ? SendStatus::in_flight : SendStatus::finished;
 }
 
 bool Outbound::holds_back(Transfer& transfer) noexcept {
-    return (is_too_soon(transfer) || !makes_room(transfer.request.length)) && hold(transfer) == Carried::when_roomy;
+    return (is_too_soon(transfer) || !makes_room(transfer.request.length)) && hold(transfer) == SendStatus::when_roomy;
 }
 
-Carried Outbound::hold(Transfer& transfer) noexcept {
+SendStatus Outbound::hold(Transfer& transfer) noexcept {
     // As a switch does, give up on a receiver that takes nothing, so that it cannot block datagrams to others for ever.
-    if (transfer.request.transport == Transport::ud && !hello_.linked()) {
-        if (congested_) return Carried::unreachable;
+    if (transfer.request.transport == TransportType::ud && !hello_.linked()) {
+        if (congested_) return SendStatus::unreachable;
         if (!datagram_lifetime_.running()) datagram_lifetime_.start(datagram_lifetime_ns);
     }
     waiting_.push_back(transfer.sender);
-    return Carried::when_roomy;
+    return SendStatus::when_roomy;
 }
 
 [[gnu::flatten]] bool Outbound::attend() noexcept {
@@ -274,8 +274,8 @@ Carried Outbound::hold(Transfer& transfer) noexcept {
     const bool timing = bulk_choice_.is_timing();
     while (retired_ != consumed && retired_ != produced_) {
         const Verdict verdict = channel_.verdicts[retired_ % Channel::slot_count];
-        if (rarely(!verdict.accepted())) note_refusal(verdict);
-        if (verdict.accepted() && pending_[retired_].is_short) {
+        if (rarely(!verdict.is_ack())) note_nak(verdict);
+        if (verdict.is_ack() && pending_[retired_].is_short) {
             retire_short_sends(consumed);
         } else {
             retire(verdict);
@@ -292,10 +292,10 @@ Carried Outbound::hold(Transfer& transfer) noexcept {
     return true;
 }
 
-void Outbound::note_refusal(Verdict verdict) noexcept {
+void Outbound::note_nak(Verdict verdict) noexcept {
     channel_.verdicts[retired_ % Channel::slot_count] = {};
     const bool recalled = channel_.slot(retired_).recalled.load(std::memory_order_relaxed);
-    if (verdict.outcome == Outcome::resend && !recalled && channel_.responder.can_copy) {
+    if (verdict.syndrome == Syndrome::resend && !recalled && channel_.responder.can_copy) {
         suspect_segments_ = segments_under_suspicion;
     }
 }
@@ -304,20 +304,20 @@ void Outbound::retire(Verdict verdict) noexcept {
     const Pending& oldest = pending_[retired_++];
     if (oldest.carriage == Carriage::in_data) data_.retire_to(oldest.data_end);
     if (oldest.carriage == Carriage::by_reference) --references_;
-    if (oldest.is_bulk) bulk_choice_.on_retired(oldest.carriage != Carriage::by_reference, oldest.ticket.length);
-    if (oldest.awaits_verdict) Requester::settle(worker_, oldest.ticket, verdict, oldest.bytes);
+    if (oldest.is_bulk) bulk_choice_.on_retired(oldest.carriage != Carriage::by_reference, oldest.cookie.length);
+    if (oldest.awaits_verdict) Requester::settle(worker_, oldest.cookie, verdict, oldest.bytes);
 }
 
 // As many as the same queue pair had accepted in a row.
 inline void Outbound::retire_short_sends(std::uint32_t consumed) noexcept {
-    const Ticket& ticket = pending_[retired_].ticket;
+    const Cookie& cookie = pending_[retired_].cookie;
     std::uint32_t end = retired_;
     do {
         if (pending_[end].carriage == Carriage::in_data) data_.retire_to(pending_[end].data_end);
         ++end;
-    } while (end != consumed && pending_[end].is_short && pending_[end].ticket.epoch == ticket.epoch &&
-             channel_.verdicts[end % Channel::slot_count].accepted());
-    Requester::settle_sends(worker_, ticket, end - std::exchange(retired_, end));
+    } while (end != consumed && pending_[end].is_short && pending_[end].cookie.epoch == cookie.epoch &&
+             channel_.verdicts[end % Channel::slot_count].is_ack());
+    Requester::settle_sends(worker_, cookie, end - std::exchange(retired_, end));
 }
 
 void Outbound::release_waiting() noexcept {
@@ -342,7 +342,7 @@ void Outbound::watch_for_stall() noexcept {
     const bool copying = std::exchange(stalled_hazard_, hazard) != hazard;
     const std::uint64_t now = now_ns();
     if (prod_at_ns_ == 0 || copying) {
-        prod_at_ns_ = now + patience_ns;
+        prod_at_ns_ = now + timeout_ns;
     } else if (now > prod_at_ns_) {
         prod_at_ns_ = UINT64_MAX;
  end_.prod();
@@ -354,7 +354,7 @@ void Outbound::watch_for_stall() noexcept {
 
 void Outbound::give_up() noexcept {
     attend();
-    while (retired_ != produced_) retire({Outcome::dropped});
+    while (retired_ != produced_) retire({Syndrome::dropped});
  worker_.runnable.take(waiting_);
  worker_.runnable.take(awaiting_helper_);
  worker_.wake_thread();
@@ -364,7 +364,7 @@ void Outbound::give_up() noexcept {
 
 namespace anyverbs::nic {
 
-[[gnu::flatten]] bool LocalRoute::send_at_once(const Request& request, const std::byte* bytes, std::uint32_t epoch,
+[[gnu::flatten]] bool LocalRoute::send_fast(const Request& request, const std::byte* bytes, std::uint32_t epoch,
                                                std::uint32_t work) noexcept {
     auto& outbound = static_cast<shm::Outbound&>(*this);
     if (request.length <= shm::Slot::room && request.length % 8 == 0)
@@ -372,14 +372,14 @@ namespace anyverbs::nic {
     return outbound.send_any_short(request, bytes, epoch, work);
 }
 
-[[gnu::flatten]] bool LocalRoute::send_addressed_at_once(const Request& request, const std::byte* bytes,
+[[gnu::flatten]] bool LocalRoute::send_addressed_fast(const Request& request, const std::byte* bytes,
                                                          std::uint32_t epoch, std::uint32_t work) noexcept {
     return static_cast<shm::Outbound&>(*this).send_short<true, false>(request, bytes, epoch, work);
 }
 
-[[gnu::flatten]] bool LocalRoute::write_at_once(const Request& request, const std::byte* bytes) noexcept {
+[[gnu::flatten]] bool LocalRoute::write_fast(const Request& request, const std::byte* bytes) noexcept {
     auto& outbound = static_cast<shm::Outbound&>(*this);
-    return outbound.shortcut_.write_at_once(request, bytes);
+    return outbound.shortcut_.write_fast(request, bytes);
 }
 
 }  // namespace anyverbs::nic

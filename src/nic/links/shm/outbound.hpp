@@ -13,7 +13,7 @@
 #include "nic/links/shm/introductions.hpp"
 #include "nic/links/shm/layout.hpp"
 #include "nic/links/shm/own_file.hpp"
-#include "nic/links/shm/peer.hpp"
+#include "nic/links/shm/peer_process.hpp"
 #include "nic/links/shm/pending_table.hpp"
 #include "nic/links/shm/shared_copy.hpp"
 #include "nic/links/shm/shortcut.hpp"
@@ -40,12 +40,12 @@ public:
     // Once the peer has been met.
     void face_peer() noexcept;
 
-    Carried carry(Transfer& transfer) noexcept override;
+    SendStatus transmit(Transfer& transfer) noexcept override;
     // For multicast: whether a datagram must wait. If so, the requester is kept until it need not.
     bool holds_back(Transfer& transfer) noexcept;
 
-    bool progress(Look look) noexcept {
-        return !is_idle() && !hold_off_.skips(look) && attend();
+    bool progress(PollMode mode) noexcept {
+        return !is_idle() && !hold_off_.skips(mode) && attend();
     }
     // For a peer that has gone: settles all that is outstanding.
     void give_up() noexcept;
@@ -73,7 +73,7 @@ private:
 
     // Lets those that wait for room go on, for as long as there is any.
     void run() noexcept override;
-    bool find_memory(const Ticket& /*ticket*/, std::uint32_t /*offset*/, std::uint32_t /*length*/, Pieces& /*pieces*/) noexcept override { return false; }
+    bool find_memory(const Cookie& /*cookie*/, std::uint32_t /*offset*/, std::uint32_t /*length*/, IoVector& /*iov*/) noexcept override { return false; }
     void notify() noexcept {
         if (rarely(end_.may_be_unwatched() || channel_.dormant.load(std::memory_order_relaxed))) notify_slowly();
     }
@@ -82,14 +82,14 @@ private:
     [[nodiscard]] bool is_too_soon(const Transfer& transfer) const noexcept;
     [[nodiscard]] bool can_take_shortcut() noexcept;
     [[nodiscard]] bool starts_stream(const Transfer& transfer) noexcept;
-    [[gnu::cold, gnu::noinline]] Carried await_helper(Transfer& transfer) noexcept;
+    [[gnu::cold, gnu::noinline]] SendStatus await_helper(Transfer& transfer) noexcept;
     [[gnu::cold, gnu::noinline]] bool act_as_proxy() noexcept;
     [[gnu::cold, gnu::noinline]] void suspect_stop(std::uint64_t now) noexcept;
-    Carried enqueue(Transfer& transfer) noexcept;
+    SendStatus enqueue(Transfer& transfer) noexcept;
     [[nodiscard]] bool could_refer(const Transfer& transfer) const noexcept;
     [[nodiscard]] bool has_room(std::uint32_t length) const noexcept;
     [[nodiscard]] bool makes_room(std::uint32_t length) noexcept;
-    [[gnu::cold, gnu::noinline]] Carried hold(Transfer& transfer) noexcept;
+    [[gnu::cold, gnu::noinline]] SendStatus hold(Transfer& transfer) noexcept;
     [[nodiscard]] Slot& next_slot() const noexcept { return channel_.slot(produced_); }
     std::byte* room_for(Slot& slot, std::uint32_t length) const noexcept;
     void take_room(std::uint32_t length) noexcept;
@@ -101,7 +101,7 @@ private:
     std::uint32_t publish(Slot& slot, const Request& request, bool is_short, Carriage carriage,
                           const std::byte* bytes) noexcept;
     [[gnu::noinline]] bool attend() noexcept;
-    [[gnu::cold, gnu::noinline]] void note_refusal(Verdict verdict) noexcept;
+    [[gnu::cold, gnu::noinline]] void note_nak(Verdict verdict) noexcept;
     [[gnu::noinline]] void retire(Verdict verdict) noexcept;
     void retire_short_sends(std::uint32_t consumed) noexcept;
     [[gnu::noinline]] void release_waiting() noexcept;

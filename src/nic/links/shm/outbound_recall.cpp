@@ -4,6 +4,7 @@
 #include "nic/links/shm/shm_link.hpp"
 #include <utility>
 #include <cstdint>
+#include "nic/base/threads.hpp"
 
 namespace anyverbs::nic::shm {
 
@@ -14,6 +15,13 @@ constexpr std::uint64_t first_look_ns = 1'000'000;
 constexpr std::uint64_t longest_between_looks_ns = 1'000'000'000;
 // A peer that is frozen, or that our real-time thread keeps off its core, does not show as stopped.
 constexpr std::uint64_t longest_silence_ns = 100'000'000;
+
+// One that only waits for a core is left alone: acting for it would cost the machine more still. So is one that has read
+// our hello, and only waits for its turn to answer.
+bool is_away(const PeerProcess& peer, std::uint64_t silence_ns) noexcept {
+if (silence_ns < longest_silence_ns || (!peer.met() && !peer.has_unread_messages())) return peer.is_stopped();
+return real_time_priority() != 0 || !has_runnable_thread(peer.pid());
+}
 
 }  // namespace
 
@@ -27,11 +35,8 @@ void Outbound::suspect_stop(std::uint64_t now) noexcept {
     if (stall_.at != retired_ || stall_.since_ns == 0) stall_ = {retired_, now, now + first_look_ns};
     if (now < stall_.next_look_ns) return;
     stall_.next_look_ns = now + std::clamp((now - stall_.since_ns) / 2, first_look_ns, longest_between_looks_ns);
-    const bool is_silent = now - stall_.since_ns >= longest_silence_ns;
-// One that only waits for a core is left alone: acting for it would cost the machine more still.
-const bool is_away = is_silent ? real_time_priority() != 0 || !has_runnable_thread(end_.peer().pid()) : end_.peer().is_stopped();
-if (!is_away) return;
-    link_.node().hurry(connection_, true);
+    if (!is_away(end_.peer(), now - stall_.since_ns)) return;
+link_.node().hurry(connection_, true);
     if (end_.peer().is_self() || !proxy_.serve(lane_, produced_)) return;
     is_proxy_ = true;
     activate();
@@ -51,7 +56,7 @@ bool Outbound::revoke(const Revoked& revoked) noexcept {
     // Pairs with the release in Inbound::acknowledge().
     for (std::uint32_t index = channel_.consumed.load(std::memory_order_acquire); references_ != 0 && index != produced_; ++index) {
         const Pending& sent = pending_[index];
-        if (sent.carriage != Carriage::by_reference || !revoked.covers(sent.ticket.qpn, address_of(sent.bytes))) continue;
+        if (sent.carriage != Carriage::by_reference || !revoked.covers(sent.cookie.qpn, address_of(sent.bytes))) continue;
         if (!channel_.slot(index).recalled.exchange(true)) recalled_ns_ = now_ns();
         recalled = true;
     }
@@ -60,14 +65,14 @@ bool Outbound::revoke(const Revoked& revoked) noexcept {
 }
 
 bool Outbound::recall(std::uint32_t qpn, std::uint64_t since_ns) noexcept {
-    const auto is_ours = [&](std::uint32_t index) { return pending_[index].awaits_verdict && pending_[index].ticket.qpn == qpn; };
+    const auto is_ours = [&](std::uint32_t index) { return pending_[index].awaits_verdict && pending_[index].cookie.qpn == qpn; };
     // Pairs with the release in Inbound::acknowledge().
     const std::uint32_t consumed = channel_.consumed.load(std::memory_order_acquire);
     std::uint32_t end = produced_;
     while (end != consumed && !is_ours(end - 1)) --end;
     if (end == consumed) return true;
 
-    Peer& peer = end_.peer();
+    PeerProcess& peer = end_.peer();
     link_.node().hurry(connection_, false);
     const bool is_out_of_reach = peer.is_self() && worker_.core.workers[lane_].is_held_by_caller();
     const std::uint64_t now = now_ns();

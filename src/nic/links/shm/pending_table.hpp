@@ -13,7 +13,7 @@
 namespace anyverbs::nic::shm {
 
 struct Pending {
-    Ticket ticket;
+    Cookie cookie;
     std::uint32_t data_end;
     bool awaits_verdict;
     bool is_short;  // A whole send, by value, of a queue pair that completes in order.

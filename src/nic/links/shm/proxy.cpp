@@ -11,7 +11,7 @@ namespace anyverbs::nic::shm {
 namespace {
 
 // Then the receive that an unfinished message holds is known only to the responder that gave it out.
-bool is_held_by_sender(const Request& request) noexcept { return is_one_of<Transport::dc, Transport::xrc>(request.transport); }
+bool is_held_by_sender(const Request& request) noexcept { return is_one_of<TransportType::dc, TransportType::xrc>(request.transport); }
 
 }  // namespace
 
@@ -25,7 +25,7 @@ bool Proxy::serve(std::uint32_t lane, std::uint32_t produced) noexcept {
             const Request request = slot.whole_request();
             const Answer verdict = channel_.initiators.keep(request, [&] { return serve_slot(slot, request); });
             if (!verdict) break;
-            if (!verdict->accepted()) channel_.verdicts[index % Channel::slot_count] = *verdict;
+            if (!verdict->is_ack()) channel_.verdicts[index % Channel::slot_count] = *verdict;
             channel_.consumed = ++index;
             bytes += request.length;
         }
@@ -69,7 +69,7 @@ void Proxy::release(std::uint32_t lane) noexcept {
 }
 
 Proxy::Answer Proxy::serve_slot(Slot& slot, const Request& request) noexcept {
-    if (slot.is_recalled()) return Verdict{Outcome::resend};
+    if (slot.is_recalled()) return Verdict{Syndrome::resend};
     Directory& directory = *peer_.directory();
     const std::uint32_t qpn = qpn_of(request.destination);
     NodeRecords* records = directory.records_of(node_of(qpn));
@@ -81,23 +81,23 @@ Proxy::Answer Proxy::serve_slot(Slot& slot, const Request& request) noexcept {
         directory.workers[worker].logged == WorkerRecord::log_capacity)
         return std::nullopt;
 
-    Objection objection = vet(record, request);
+    RequestFault fault = check_request(record, request);
     ReceiveRecord& receives = records->receives[index_of(qpn)];
-    Target target{record, receives, directory.workers[worker], record.domain, receives.receives};
-    if (objection == Objection::none && request.transport == Transport::xrc) {
+    Target target{record, receives, directory.workers[worker], record.pdn, receives.receives};
+    if (fault == RequestFault::none && request.transport == TransportType::xrc) {
         const SharedQueueRecord& queue = directory.shared_queues[index_of(request.srq_number)];
-        objection = vet(record, queue, request);
-        target.domain = queue.domain;
+        fault = check_request(record, queue, request);
+        target.pdn = queue.pdn;
         target.list_address = queue.receives;
     }
-    if (objection != Objection::none) {
-        if (is_fatal(objection) && !log(target, request, {}, false)) return std::nullopt;
-        return verdict_on(request, objection);
+    if (fault != RequestFault::none) {
+        if (is_fatal(fault) && !log(target, request, {}, false)) return std::nullopt;
+        return verdict_on(request, fault);
     }
     if (slot.carriage != Carriage::by_reference)
         return carry_out(target, request, slot.carriage == Carriage::in_data ? &channel_.data[slot.data_offset] : slot.bytes.data());
     // Sent again by value, it shows whose memory is at fault.
-    return carry_out(target, request, to_pointer(slot.reference.address)).value_or(Verdict{Outcome::resend});
+    return carry_out(target, request, to_pointer(slot.reference.address)).value_or(Verdict{Syndrome::resend});
 }
 
 // In the order of Responder::admit().
@@ -108,13 +108,13 @@ Proxy::Answer Proxy::carry_out(Target& target, const Request& request, std::byte
     const bool is_one_sided = request.operation != Operation::send && request.total != 0;
     const KeyRecord& key = keys[slot_of(request.key)];
     if (is_one_sided) {
-        const KeyFault fault = check_key(key, remote_use(request, target.domain));
+        const KeyFault fault = check_key(key, remote_use(request, target.pdn));
         if (key.opaque) return std::nullopt;
-        if (fault != KeyFault::none) return refuse_with(nak(request, Outcome::access_error, detail_of(fault)));
-        if (is_atomic(request.operation) && key.translate(request.remote_address) % 8 != 0) return refuse_with(verdict_on(request, Objection::misaligned));
+        if (fault != KeyFault::none) return refuse_with(nak(request, Syndrome::nak_remote_access, cause_code(fault)));
+        if (is_atomic(request.operation) && key.translate(request.remote_address) % 8 != 0) return refuse_with(verdict_on(request, RequestFault::misaligned));
     }
     const bool unsolicited = is_unsolicited(target.record, request);
-    if (request.has(Request::unsolicited) && !unsolicited) return Verdict{Outcome::feature_mismatch};
+    if (request.has(Request::unsolicited) && !unsolicited) return Verdict{Syndrome::feature_mismatch};
     // The peer can tell of other keys whether they may be invalidated.
     KeyRecord* window = request.has(Request::with_invalidate) && request.is_last() ? &keys[slot_of(request.immediate)] : nullptr;
     if (window != nullptr && (window->open_key() != request.immediate || window->bound_qpn != qpn_of(request.destination))) return std::nullopt;
@@ -122,12 +122,12 @@ Proxy::Answer Proxy::carry_out(Target& target, const Request& request, std::byte
     const bool takes_receive = request.needs_receive() && !unsolicited;
     if (takes_receive) {
         if (!find_receive(target, request, found)) return std::nullopt;
-        if (found.index == no_receive) return Verdict{Outcome::not_ready, {target.record.rnr_timer}};
+        if (found.index == no_receive) return Verdict{Syndrome::rnr_nak, {target.record.rnr_timer}};
     }
     if (request.operation == Operation::send) {
         const Answer verdict = scatter(request, found, bytes);
         if (!verdict) return verdict;
-        if (!verdict->accepted()) return use_receive(target, request, found, true) ? refuse_with(*verdict) : std::nullopt;
+        if (!verdict->is_ack()) return use_receive(target, request, found, true) ? refuse_with(*verdict) : std::nullopt;
     } else if (is_one_sided && !touch_memory(request, key, bytes)) {
         return std::nullopt;
     }
@@ -165,7 +165,7 @@ bool Proxy::find_receive(const Target& target, const Request& request, Found& fo
         found.is_new = true;
     }
     if (!read(receive, place_of(found.index))) return false;
-    found.count = std::min<std::uint32_t>(receive.entry_count, max_pieces);
+    found.count = std::min<std::uint32_t>(receive.num_sge, max_sge_count);
     return peer_.copy(Direction::from_peer, found.sges.data(), place_of(found.index) + sizeof receive, found.count * sizeof(ibv_sge)) == 0;
 }
 
@@ -191,7 +191,7 @@ Proxy::Answer Proxy::scatter(const Request& request, Found& found, std::byte* by
     bool is_opaque = false;
     const bool allowed = for_each_sge(sges, offset, request.length, [&](const ibv_sge& sge, std::uint32_t, std::uint32_t) {
         const KeyRecord& key = keys[slot_of(sge.lkey)];
-        const KeyFault fault = check_key(key, {sge.lkey, found.list.domain, 0, IBV_ACCESS_LOCAL_WRITE, sge.addr, sge.length});
+        const KeyFault fault = check_key(key, {sge.lkey, found.list.pdn, 0, IBV_ACCESS_LOCAL_WRITE, sge.addr, sge.length});
         is_opaque |= key.opaque;
         return fault == KeyFault::none;
     });

@@ -7,7 +7,7 @@
 
 
 #include "nic/links/shm/layout.hpp"
-#include "nic/links/shm/peer.hpp"
+#include "nic/links/shm/peer_process.hpp"
 #include <cstdint>
 #include <array>
 #include <cstddef>
@@ -18,7 +18,7 @@ namespace anyverbs::nic::shm {
 
 class Proxy {
 public:
-    Proxy(Peer& peer, Channel& channel, std::uint32_t own_node) noexcept : peer_(peer), channel_(channel), own_node_(own_node) {}
+    Proxy(PeerProcess& peer, Channel& channel, std::uint32_t own_node) noexcept : peer_(peer), channel_(channel), own_node_(own_node) {}
 
     // Whether the peer's worker has not run since a proxy last acted for it.
     [[nodiscard]] bool is_still_away(std::uint32_t lane) const noexcept { return peer_.directory()->workers[lane].proxy != WorkerRecord::no_proxy; }
@@ -33,7 +33,7 @@ private:
         ResponderRecord& record;
         ReceiveRecord& receives;
         WorkerRecord& worker;
-        std::uint32_t domain;
+        std::uint32_t pdn;
         std::uint64_t list_address;
     };
     // A receive of the peer's, and what must be stored if it is used.
@@ -42,7 +42,7 @@ private:
         std::uint32_t index = no_receive;
         bool is_new = false;
         std::uint32_t count = 0;
-        std::array<ibv_sge, max_pieces> sges;
+        std::array<ibv_sge, max_sge_count> sges;
     };
     struct Begun {
         std::uint32_t psn;
@@ -71,7 +71,7 @@ private:
         return peer_.copy(Direction::to_peer, &value, address, sizeof value) == 0;
     }
 
-    Peer& peer_;
+    PeerProcess& peer_;
     Channel& channel_;
     std::uint32_t own_node_;
     Workers held_;

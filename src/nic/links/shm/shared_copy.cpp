@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::uint32_t shortest_shared = 64 * 1024 - 8;  // The caller keeps the tail.
 constexpr std::uint32_t split_unit = 4096;
-constexpr std::uint64_t patience_ns = 300'000;
+constexpr std::uint64_t timeout_ns = 300'000;
 constexpr std::uint32_t misses_forgiven = 2;
 constexpr std::uint32_t longest_backoff = 256;
 
@@ -46,7 +46,7 @@ int SharedCopy::drive(std::uint32_t own_qpn, Direction direction, std::byte* own
     const std::uint64_t start_ns = now_ns();
     const int error = end_.copy(direction, own, remote, front);
     // The helper may only just have begun, on pages that are as slow as ours.
-    const std::uint64_t deadline = now_ns() + patience_ns + std::min(now_ns() - start_ns, 3 * patience_ns);
+    const std::uint64_t deadline = now_ns() + timeout_ns + std::min(now_ns() - start_ns, 3 * timeout_ns);
     CopyStage stage = CopyStage::offered;
     // This and the load below pair with the release in take_part().
     note_help(!job.stage.compare_exchange_strong(stage, CopyStage::none, std::memory_order_acquire));

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "nic/links/shm/peer.hpp"
+#include "nic/links/shm/peer_process.hpp"
 #include "nic/links/shm/channel_end.hpp"
 #include <functional>
 #include <utility>

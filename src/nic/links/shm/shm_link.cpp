@@ -22,7 +22,7 @@ ShmLink::ShmLink(Node& node, Worker& worker)
 
 Route* ShmLink::route(const QpContext& from, const Path& /*path*/, std::uint32_t qpn) noexcept {
     // The first worker has every XRC queue, and every member of a multicast group.
-    return rarely(qpn == multicast_qpn) ? &multicast_ : route_to(qpn, from.transport() == Transport::xrc);
+    return rarely(qpn == multicast_qpn) ? &multicast_ : route_to(qpn, from.transport() == TransportType::xrc);
 }
 
 inline Outbound* ShmLink::find_route(std::uint32_t qpn, bool to_first) const noexcept {
@@ -69,18 +69,18 @@ void ShmLink::on_met(std::uint32_t node, NodeRecords* records) noexcept {
 }
 
 // A multicast goes to all members or, for now, to none.
-Carried ShmLink::Multicast::carry(Transfer& transfer) noexcept {
+SendStatus ShmLink::Multicast::transmit(Transfer& transfer) noexcept {
     const std::bitset<node_count> nodes = link.node_.members_of(transfer.request.group);
     for (const bool sending : {false, true}) {
         for (std::uint32_t node = 0; node != node_count; ++node) {
             Route* route = nodes[node] ? link.route_to(number_at(node), true) : nullptr;
             if (route == nullptr) continue;
-            if (route == &link.postponement_) return route->carry(transfer);
-            if (!sending && static_cast<Outbound*>(route)->holds_back(transfer)) return Carried::when_roomy;
-            if (sending && route->carry(transfer) == Carried::faulted) return Carried::faulted;
+            if (route == &link.postponement_) return route->transmit(transfer);
+            if (!sending && static_cast<Outbound*>(route)->holds_back(transfer)) return SendStatus::when_roomy;
+            if (sending && route->transmit(transfer) == SendStatus::faulted) return SendStatus::faulted;
         }
     }
-    return Carried::finished;
+    return SendStatus::finished;
 }
 
 bool ShmLink::take_news() noexcept {
@@ -96,11 +96,11 @@ bool ShmLink::take_news() noexcept {
     return !is_active_proxy(record_.proxy);
 }
 
-bool ShmLink::attend_all(Look look) noexcept {
+bool ShmLink::attend_all(PollMode mode) noexcept {
     bool busy = false;
     for (std::size_t index = 0; index < active_outbounds_.size();) {
         Outbound& outbound = active_outbounds_[index];
-        busy |= outbound.progress(look);
+        busy |= outbound.progress(mode);
         if (active_outbounds_.size() > kept_when_idle && outbound.is_idle()) {
             outbound.deactivate();
         } else {
@@ -111,13 +111,13 @@ bool ShmLink::attend_all(Look look) noexcept {
 }
 
 // Those that a turn has no bytes left for go first in the next.
-bool ShmLink::serve_all(Look look) noexcept {
+bool ShmLink::serve_all(PollMode mode) noexcept {
     bool busy = false;
     const std::uint64_t end = worker_.bytes_copied + max_segment;
     for (std::size_t left = active_inbounds_.size(); left != 0 && active_inbounds_.size() != 0 && worker_.bytes_copied < end; --left) {
         if (next_inbound_ == 0 || next_inbound_ > active_inbounds_.size()) next_inbound_ = active_inbounds_.size();
         // Downwards, since one that leaves is replaced by the last.
-        busy |= active_inbounds_[--next_inbound_].progress(look);
+        busy |= active_inbounds_[--next_inbound_].progress(mode);
     }
     return busy;
 }
@@ -175,12 +175,12 @@ void ShmLink::dismiss(Outbound& outbound) noexcept {
 
 }  // namespace shm
 
-bool LocalLink::poll(Look look) noexcept {
+bool LocalLink::poll(PollMode mode) noexcept {
     auto& link = static_cast<shm::ShmLink&>(*this);
     bool busy = rarely(link.record_.news.load(std::memory_order_relaxed) != 0) && link.take_news();
     if (const std::size_t count = link.active_outbounds_.size(); count != 0)
-        busy |= rarely(count != 1) ? link.attend_all(look) : link.active_outbounds_[0].progress(look);
-    return (rarely(link.active_inbounds_.size() != 1) ? link.serve_all(look) : link.active_inbounds_[0].progress(look)) || busy;
+        busy |= rarely(count != 1) ? link.attend_all(mode) : link.active_outbounds_[0].progress(mode);
+    return (rarely(link.active_inbounds_.size() != 1) ? link.serve_all(mode) : link.active_inbounds_[0].progress(mode)) || busy;
 }
 
 LocalRoute* LocalLink::known_route_to(std::uint32_t qpn) const noexcept { return static_cast<const shm::ShmLink&>(*this).find_route(qpn, false); }

@@ -19,7 +19,7 @@ public:
     ShmLink(Node& node, Worker& worker);
 
     Route* route(const QpContext& from, const Path& path, std::uint32_t qpn) noexcept override;
-    bool progress(Look look) noexcept override { return poll(look); }
+    bool progress(PollMode mode) noexcept override { return poll(mode); }
     bool revoke(const Revoked& revoked) noexcept override;
     bool recall(std::uint32_t qpn, std::uint64_t since_ns) noexcept override;
     void join(const ibv_gid& group) override;
@@ -55,24 +55,24 @@ private:
     struct Postponement final : Route {
         explicit Postponement(Worker& of) noexcept : worker(of) {}
         virtual ~Postponement() = default;
-        Carried carry(Transfer& transfer) noexcept override {
+        SendStatus transmit(Transfer& transfer) noexcept override {
             worker.run_later(transfer.sender);
-            return Carried::when_roomy;
+            return SendStatus::when_roomy;
         }
         Worker& worker;
     };
     struct Multicast final : Route {
         explicit Multicast(ShmLink& of) noexcept : link(of) {}
         virtual ~Multicast() = default;
-        Carried carry(Transfer& transfer) noexcept override;
+        SendStatus transmit(Transfer& transfer) noexcept override;
         ShmLink& link;
     };
 
     [[nodiscard]] Outbound* find_route(std::uint32_t qpn, bool to_first) const noexcept;
     Route* route_to(std::uint32_t qpn, bool to_first) noexcept;
     [[gnu::noinline]] bool take_news() noexcept;
-    [[gnu::noinline]] bool attend_all(Look look) noexcept;
-    [[gnu::noinline]] bool serve_all(Look look) noexcept;
+    [[gnu::noinline]] bool attend_all(PollMode mode) noexcept;
+    [[gnu::noinline]] bool serve_all(PollMode mode) noexcept;
     void watch() noexcept;
 
     WorkerRecord& record_;

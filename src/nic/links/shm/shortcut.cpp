@@ -34,20 +34,20 @@ bool through_mapping(const Transfer& transfer, std::byte* target) noexcept {
 inline ResponderRecord* Shortcut::authorise(const Request& request, KeyRecord& key) const noexcept {
     Directory& directory = *peer_.directory();
     ResponderRecord& record = records_->queue_pairs[index_of(request.destination)];
-    if (rarely(!peer_.alive() || vet(record, request) != Objection::none || record.worker.load(std::memory_order_relaxed) != lane_ ||
+    if (rarely(!peer_.alive() || check_request(record, request) != RequestFault::none || record.worker.load(std::memory_order_relaxed) != lane_ ||
                !record.established.load(std::memory_order_relaxed)))
         return nullptr;
-    std::uint32_t domain = record.domain;
-    if (request.transport == Transport::xrc) {
+    std::uint32_t pdn = record.pdn;
+    if (request.transport == TransportType::xrc) {
         const SharedQueueRecord& queue = directory.shared_queues[index_of(request.srq_number)];
-        if (rarely(vet(record, queue, request) != Objection::none)) return nullptr;
-        domain = queue.domain;
+        if (rarely(check_request(record, queue, request) != RequestFault::none)) return nullptr;
+        pdn = queue.pdn;
     }
-    const bool allowed = request.total == 0 || check_key(key, remote_use(request, domain)) == KeyFault::none;
+    const bool allowed = request.total == 0 || check_key(key, remote_use(request, pdn)) == KeyFault::none;
     return allowed ? &record : nullptr;
 }
 
-[[gnu::flatten]] bool Shortcut::write_at_once(const Request& pattern, const std::byte* bytes) noexcept {
+[[gnu::flatten]] bool Shortcut::write_fast(const Request& pattern, const std::byte* bytes) noexcept {
     // Fetching the target's cache line takes as long as the checks do, and a wrong guess does no harm.
     if (pattern.key == last_key_) prefetch_to_write(to_pointer(pattern.remote_address + last_shift_));
     if (rarely(!is_open())) return false;
@@ -109,15 +109,15 @@ Shortcut::Result Shortcut::attempt(Transfer& transfer) noexcept {
 
 Shortcut::Result Shortcut::cross_memory(Transfer& transfer, std::uint64_t address) noexcept {
     Request& request = transfer.request;
-    std::array<iovec, max_pieces> own;
+    std::array<iovec, max_sge_count> own;
     std::size_t count = 0;
-    for (const Piece& piece : transfer.local) {
+    for (const IoSegment& piece : transfer.local) {
         if (piece.address == nullptr) return Result::not_possible;
         own[count++] = {piece.address, piece.length};
     }
     const bool writing = request.operation == Operation::write;
     const Direction direction = writing ? Direction::to_peer : Direction::from_peer;
-    const Piece& first = *transfer.local.begin();
+    const IoSegment& first = *transfer.local.begin();
     const bool shared = shared_copy_.worth_asking(first.length);
     const std::uint32_t length = shared ? first.length : request.length;
     const auto tail = static_cast<std::uint32_t>(writing ? tail_length(address, length) : 0);

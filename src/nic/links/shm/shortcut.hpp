@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <unordered_map>
 
-#include "nic/links/shm/peer.hpp"
+#include "nic/links/shm/peer_process.hpp"
 #include "nic/links/shm/shared_copy.hpp"
 #include "nic/transport/link.hpp"
 
@@ -33,7 +33,7 @@ public:
         return peer_.can_copy() && !peer_.is_self() && peer_.directory()->keys[slot_of(key)].share == 0;
     }
     // Only through a mapping.
-    bool write_at_once(const Request& pattern, const std::byte* bytes) noexcept;
+    bool write_fast(const Request& pattern, const std::byte* bytes) noexcept;
 
     void add_share(const Message& share, const Descriptor& file) noexcept;
     void forget_share(std::uint32_t serial) noexcept;
@@ -52,7 +52,7 @@ private:
 
     Counters& counters_;
  ChannelEnd& end_;
- Peer& peer_;
+ PeerProcess& peer_;
  SharedCopy& shared_copy_;
  std::uint64_t channel_;
  NodeRecords* records_ = nullptr;

@@ -1,7 +1,7 @@
 // AWS EFA.
 #pragma once
 
-#include "nic/profiles/efa/status.hpp"
+#include "nic/profiles/efa/vendor_error.hpp"
 #include "nic/protocol/caps.hpp"
 #include "nic/protocol/device.hpp"
 #include "nic/objects/profile.hpp"

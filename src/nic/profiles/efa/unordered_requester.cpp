@@ -29,17 +29,17 @@ std::uint64_t lane_of(const Work& work) noexcept {
     return std::uint64_t{digest_of(work.path.destination_gid)} << 32 | 1U << 31 | work.remote_queue;
 }
 
-const char* cause_of(Status status) noexcept {
+const char* cause_of(VendorError status) noexcept {
     switch (status) {
-        case Status::no_such_queue: return "it is gone, on another fabric, not in RTR, or has another qkey";
-        case Status::not_ready: return "it had no receive posted. Post receives sooner, or set rnr_retry to 7";
-        case Status::receive_too_short: return "its receive is too short";
-        case Status::stopped_answering: return "it has stopped answering";
-        case Status::unknown_sender:
+        case VendorError::no_such_queue: return "it is gone, on another fabric, not in RTR, or has another qkey";
+        case VendorError::not_ready: return "it had no receive posted. Post receives sooner, or set rnr_retry to 7";
+        case VendorError::receive_too_short: return "its receive is too short";
+        case VendorError::stopped_answering: return "it has stopped answering";
+        case VendorError::unknown_sender:
             return "reads and writes need the target's domain to have an address handle for us";
-        case Status::never_answered: return "nothing answers at the GID in the address handle";
-        case Status::feature_mismatch: return "only our side has EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV";
-        case Status::flushed: return "the address handle has been destroyed";
+        case VendorError::never_answered: return "nothing answers at the GID in the address handle";
+        case VendorError::feature_mismatch: return "only our side has EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV";
+        case VendorError::flushed: return "the address handle has been destroyed";
         default: return "its receive or completion queue is at fault";
     }
 }
@@ -48,7 +48,7 @@ const char* cause_of(Status status) noexcept {
 
 UnorderedRequester::UnorderedRequester(QpContext& owner) : owner_(owner), queue_(owner.send_queue()), worker_(owner.worker()), entries_(nullptr, QueueMemory::Purpose::queue_pair, queue_.capacity() * sizeof(Entry)),
       retry_timer_(worker_.timers, [this] { on_timer(); }),
-      reorders_((owner.core().settings.reorder || owner.core().settings.chaos) && owner.transport() == Transport::srd),
+      reorders_((owner.core().settings.reorder || owner.core().settings.chaos) && owner.transport() == TransportType::srd),
       random_(owner.core().settings.seed),
       release_timer_(worker_.timers, [this] {
           const bool waiting = worker_.program_waits;
@@ -79,8 +79,8 @@ inline UnorderedRequester::Entry& UnorderedRequester::take_entry() noexcept {
     return *entry;
 }
 
-[[gnu::flatten]] bool UnorderedRequester::post_addressed_at_once(const ibv_send_wr& wr, const Destination& destination) noexcept {
-    if (rarely(!is_plain_send(wr) || pattern_.transport != Transport::srd || reorders_ || held_ || !queue_.has_plain_flags(wr))) return false;
+[[gnu::flatten]] bool UnorderedRequester::post_addressed_fast(const ibv_send_wr& wr, const Destination& destination) noexcept {
+    if (rarely(!is_plain_send(wr) || pattern_.transport != TransportType::srd || reorders_ || held_ || !queue_.has_plain_flags(wr))) return false;
     const std::byte* bytes = queue_.small_payload(wr);
     const auto [path, route] = aim_short_send(owner_, destination, pattern_);
     if (rarely(bytes == nullptr || route == nullptr || free_.empty())) return false;
@@ -99,7 +99,7 @@ void UnorderedRequester::run() noexcept {
         Work& posted = queue_.at(taken_);
         Entry& entry = take_entry();
         entry.work = posted;
-        std::memcpy(entry.work.data(), posted.data(), posted.is_inline ? posted.length : posted.entries().size_bytes());
+        std::memcpy(entry.work.data(), posted.data(), posted.is_inline ? posted.length : posted.sges().size_bytes());
         admit(entry);
     }
     flush_wire();
@@ -109,17 +109,17 @@ void UnorderedRequester::flush_wire() const noexcept {
     if (rarely(worker_.wire != nullptr)) worker_.wire->flush();
 }
 
-bool UnorderedRequester::Lane::find_memory(const Ticket& ticket, std::uint32_t offset, std::uint32_t length,
-                                           Pieces& pieces) noexcept {
-    return resolve_work(requester.entry_at(ticket.index).work, requester.owner_, ticket.offset + offset, length,
-                        pieces);
+bool UnorderedRequester::Lane::find_memory(const Cookie& cookie, std::uint32_t offset, std::uint32_t length,
+                                           IoVector& iov) noexcept {
+    return resolve_work(requester.entry_at(cookie.index).work, requester.owner_, cookie.offset + offset, length,
+                        iov);
 }
 
 // With --reorder, one request in four lets one to seven later ones go first.
 inline void UnorderedRequester::admit(Entry& entry) noexcept {
     Hooks* hooks = worker_.hooks;
     const bool by_rule =
-        rarely(hooks != nullptr) && pattern_.transport == Transport::srd && hooks->reorders(owner_, entry.work);
+        rarely(hooks != nullptr) && pattern_.transport == TransportType::srd && hooks->reorders(owner_, entry.work);
     if (!reorders_ && !by_rule && held_back_.empty()) return make_ready(entry);
     if (const std::uint64_t random = next_random(random_); by_rule || (reorders_ && random % 4 == 0)) {
         entry.due = entry.serial + 1 + static_cast<std::uint32_t>((random >> 8) % 7);
@@ -190,45 +190,45 @@ bool UnorderedRequester::step(Entry& entry, Lane& lane, std::uint32_t& budget) n
     const bool has_handle = work.path.destination == wire_port ? owner_.knows_host(work.path.destination_gid)
                                                                : knows(owner_.record(), work.path.destination);
     if (rarely(has_port && !has_handle)) {
-        fail_remotely(entry, Status::flushed);
+        fail_remotely(entry, VendorError::flushed);
         return true;
     }
 
     Route* route = has_port ? worker_.route_to(owner_, work.path, work.remote_queue) : nullptr;
-    switch (route != nullptr ? carry(owner_, work, entry.position, *route, transfer) : Carried::unreachable) {
-        case Carried::when_alone:
-        case Carried::when_roomy: return false;
-        case Carried::in_flight: entry.unlink(); break;
-        case Carried::finished:
-            if ((entry.offset += request.length) == work.length) finish(entry, Status::ok);
+    switch (route != nullptr ? transmit(owner_, work, entry.position, *route, transfer) : SendStatus::unreachable) {
+        case SendStatus::when_alone:
+        case SendStatus::when_roomy: return false;
+        case SendStatus::in_flight: entry.unlink(); break;
+        case SendStatus::finished:
+            if ((entry.offset += request.length) == work.length) finish(entry, VendorError::ok);
             break;
-        case Carried::faulted:
+        case SendStatus::faulted:
             fail_locally(entry, explained(IBV_WC_LOC_PROT_ERR, memory_gone_cause, owner_.number()));
             break;
-        case Carried::lost:
- request.transport == Transport::ud ? finish(entry, Status::ok) : on_loss(entry);
+        case SendStatus::lost:
+ request.transport == TransportType::ud ? finish(entry, VendorError::ok) : on_loss(entry);
  break;
- case Carried::unreachable:
- if (request.transport == Transport::ud) {
- finish(entry, Status::ok);
+ case SendStatus::unreachable:
+ if (request.transport == TransportType::ud) {
+ finish(entry, VendorError::ok);
  } else if (entry.losses != 0) {
-                fail_remotely(entry, Status::stopped_answering);
+                fail_remotely(entry, VendorError::stopped_answering);
             } else {
-                fail_remotely(entry, has_port ? Status::no_such_queue : Status::never_answered);
+                fail_remotely(entry, has_port ? VendorError::no_such_queue : VendorError::never_answered);
             }
     }
     budget -= std::min(budget, request.length);
     return true;
 }
 
-void UnorderedRequester::on_verdict(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept {
-    Entry& entry = entry_at(ticket.index);
+void UnorderedRequester::on_verdict(const Cookie& cookie, Verdict verdict, const std::byte* response) noexcept {
+    Entry& entry = entry_at(cookie.index);
     if (rarely(worker_.hooks != nullptr))
-        worker_.hooks->on_verdict(owner_, entry.work, entry.position, ticket, verdict, response);
-    if (rarely(!verdict.accepted())) return on_refusal(entry, verdict);
-    if (fetches(entry.work.operation) && !place_fetched(entry.work, owner_, ticket, response))
+        worker_.hooks->on_verdict(owner_, entry.work, entry.position, cookie, verdict, response);
+    if (rarely(!verdict.is_ack())) return on_nak(entry, verdict);
+    if (fetches(entry.work.operation) && !place_fetched(entry.work, owner_, cookie, response))
         return fail_locally(entry, IBV_WC_LOC_PROT_ERR);
-    if ((entry.offset += ticket.length) == entry.work.length) return finish(entry, Status::ok);
+    if ((entry.offset += cookie.length) == entry.work.length) return finish(entry, VendorError::ok);
     continue_later(entry);
 }
 
@@ -239,25 +239,25 @@ void UnorderedRequester::continue_later(Entry& entry) noexcept {
     if (!lane.linked()) worker_.runnable.push_back(lane);
 }
 
-void UnorderedRequester::on_refusal(Entry& entry, Verdict verdict) noexcept {
-    switch (verdict.outcome) {
-        case Outcome::resend: return continue_later(entry);
-        case Outcome::busy: return retry_after(entry, 1);
- case Outcome::not_ready: break;
-        case Outcome::dropped:
+void UnorderedRequester::on_nak(Entry& entry, Verdict verdict) noexcept {
+    switch (verdict.syndrome) {
+        case Syndrome::resend: return continue_later(entry);
+        case Syndrome::busy: return retry_after(entry, 1);
+ case Syndrome::rnr_nak: break;
+        case Syndrome::dropped:
             return entry.work.path.destination != wire_port ? on_loss(entry)
-                                                            : on_silence(entry, Status::stopped_answering);
-        case Outcome::timed_out: return on_silence(entry, Status::never_answered);
-        case Outcome::local_fault: return fail_locally(entry, IBV_WC_LOC_PROT_ERR);
-        case Outcome::no_such_queue: return fail_remotely(entry, Status::no_such_queue);
-        case Outcome::invalid_request: return fail_remotely(entry, Status::receive_too_short);
-        case Outcome::access_error: return fail_remotely(entry, Status::bad_remote_address, verdict);
-        case Outcome::unknown_sender: return fail_remotely(entry, Status::unknown_sender);
-        case Outcome::feature_mismatch: return fail_remotely(entry, Status::feature_mismatch);
-        default: return fail_remotely(entry, Status::bad_response);
+                                                            : on_silence(entry, VendorError::stopped_answering);
+        case Syndrome::timed_out: return on_silence(entry, VendorError::never_answered);
+        case Syndrome::local_fault: return fail_locally(entry, IBV_WC_LOC_PROT_ERR);
+        case Syndrome::no_such_queue: return fail_remotely(entry, VendorError::no_such_queue);
+        case Syndrome::nak_invalid_request: return fail_remotely(entry, VendorError::receive_too_short);
+        case Syndrome::nak_remote_access: return fail_remotely(entry, VendorError::bad_remote_address, verdict);
+        case Syndrome::unknown_sender: return fail_remotely(entry, VendorError::unknown_sender);
+        case Syndrome::feature_mismatch: return fail_remotely(entry, VendorError::feature_mismatch);
+        default: return fail_remotely(entry, VendorError::bad_response);
     }
     const std::uint8_t allowed = owner_.attributes().rnr_retry;
-    if (allowed != retry_for_ever && entry.waits >= allowed) return fail_remotely(entry, Status::not_ready);
+    if (allowed != retry_for_ever && entry.waits >= allowed) return fail_remotely(entry, VendorError::not_ready);
     if (entry.waits == waits_worth_telling && !std::exchange(told_of_waiting_, true)) {
         explain("qp {:#x}: qp {:#x} has had no receive posted for a second, and an rnr_retry of 7 waits for ever",
                 owner_.number(), entry.work.remote_queue);
@@ -265,8 +265,8 @@ void UnorderedRequester::on_refusal(Entry& entry, Verdict verdict) noexcept {
     retry_after(entry, entry.waits++);
 }
 
-// Work that still waits for room in the same flow has met the same silence, and must not start the wait again.
-void UnorderedRequester::on_silence(Entry& entry, Status status) noexcept {
+// Work that still waits for room in the same connection has met the same silence, and must not start the wait again.
+void UnorderedRequester::on_silence(Entry& entry, VendorError status) noexcept {
     Lane& lane = lanes_.find(lane_of(entry.work))->second;
     fail_remotely(entry, status);
     while (!lane.ready.empty() && lane.ready.first()->work.status == IBV_WC_SUCCESS)
@@ -275,7 +275,7 @@ void UnorderedRequester::on_silence(Entry& entry, Status status) noexcept {
 
 void UnorderedRequester::on_loss(Entry& entry) noexcept {
     
-    if (entry.losses == most_losses) return fail_remotely(entry, Status::stopped_answering);
+    if (entry.losses == most_losses) return fail_remotely(entry, VendorError::stopped_answering);
     retry_after(entry, entry.losses++);
 }
 
@@ -303,13 +303,13 @@ void UnorderedRequester::on_timer() noexcept {
     while (Entry* entry = due.pop_front()) make_ready(*entry);
 }
 
-void UnorderedRequester::fail_remotely(Entry& entry, Status status, Verdict verdict) noexcept {
+void UnorderedRequester::fail_remotely(Entry& entry, VendorError status, Verdict verdict) noexcept {
     Request request = pattern_;
     describe_segment(entry.work, entry.offset, request);
     describe_destination(entry.work, request);
     explain("qp {:#x}: a request to {} failed with status {}: {}", owner_.number(),
             describe_peer(owner_, entry.work).view(), static_cast<int>(status),
-            verdict.accepted() ? cause_of(status) : why_refused(owner_, request, verdict).view());
+            verdict.is_ack() ? cause_of(status) : why_refused(owner_, request, verdict).view());
     count_error(owner_, entry.work, verbs_status(status));
     finish(entry, status);
 }
@@ -317,7 +317,7 @@ void UnorderedRequester::fail_remotely(Entry& entry, Status status, Verdict verd
 // A status that no fault in the request can have is a fault rule's, and passes for the peer's.
 void UnorderedRequester::fail_as_posted(Entry& entry) noexcept {
     const auto wanted = static_cast<ibv_wc_status>(entry.work.status);
-    if (local_status(wanted) != Status::flushed) return fail_locally(entry, wanted);
+    if (local_status(wanted) != VendorError::flushed) return fail_locally(entry, wanted);
     count_error(owner_, entry.work, wanted);
     finish(entry, nearest_status(wanted));
 }
@@ -329,8 +329,8 @@ void UnorderedRequester::fail_locally(Entry& entry, ibv_wc_status status) noexce
     if (owner_.can_send()) owner_.fail_sending();
 }
 
-inline void UnorderedRequester::finish(Entry& entry, Status status) noexcept {
-    if (rarely(entry.work.is(Work::partial)) && status == Status::ok) {
+inline void UnorderedRequester::finish(Entry& entry, VendorError status) noexcept {
+    if (rarely(entry.work.is(Work::partial)) && status == VendorError::ok) {
         worker_.hooks->on_part_done(owner_, entry.work, entry.position);
         entry.offset = 0;
         return continue_later(entry);
@@ -338,7 +338,7 @@ inline void UnorderedRequester::finish(Entry& entry, Status status) noexcept {
     entry.in_use = false;
     --unfinished_;
     free_.insert_after(nullptr, entry);
-    if (status == Status::ok) count_request(owner_, entry.work);
+    if (status == VendorError::ok) count_request(owner_, entry.work);
     const auto as_posted = static_cast<ibv_wc_status>(entry.work.status);
     if (rarely(!report(entry.work, status, as_posted != IBV_WC_SUCCESS ? as_posted : verbs_status(status)))) {
         owner_.fail(IBV_EVENT_QP_FATAL);
@@ -348,7 +348,7 @@ inline void UnorderedRequester::finish(Entry& entry, Status status) noexcept {
 }
 
 // The device gives no length, and does not tell a read from a send.
-inline bool UnorderedRequester::report(const Work& work, Status status, ibv_wc_status as_verbs) noexcept {
+inline bool UnorderedRequester::report(const Work& work, VendorError status, ibv_wc_status as_verbs) noexcept {
     return owner_.send_completions().push(queue_.released(), 1, false, [&](ibv_wc& wc, Origin&) {
         wc.wr_id = work.wr_id;
         wc.status = as_verbs;
@@ -379,10 +379,10 @@ void UnorderedRequester::stop(bool report_flushes) noexcept {
         if (!std::exchange(entry.in_use, false)) continue;
         --unfinished_;
         free_.push_back(entry);
-        if (report_flushes) report(entry.work, Status::flushed, IBV_WC_WR_FLUSH_ERR);
+        if (report_flushes) report(entry.work, VendorError::flushed, IBV_WC_WR_FLUSH_ERR);
     }
     for (; taken_ != queue_.posted(); ++taken_) {
-        if (report_flushes) report(queue_.at(taken_), Status::flushed, IBV_WC_WR_FLUSH_ERR);
+        if (report_flushes) report(queue_.at(taken_), VendorError::flushed, IBV_WC_WR_FLUSH_ERR);
     }
 }
 

@@ -11,7 +11,7 @@
 
 #include "nic/base/intrusive_list.hpp"
 #include "nic/base/reactor.hpp"
-#include "nic/profiles/efa/status.hpp"
+#include "nic/profiles/efa/vendor_error.hpp"
 #include "nic/base/zeroed_array.hpp"
 #include "nic/transport/link.hpp"
 #include "nic/queues/send_queue.hpp"
@@ -26,7 +26,7 @@ public:
 
     [[nodiscard]] bool keeps_order() const noexcept override { return false; }
     void run() noexcept override;
-    bool post_addressed_at_once(const ibv_send_wr& wr, const Destination& destination) noexcept override;
+    bool post_addressed_fast(const ibv_send_wr& wr, const Destination& destination) noexcept override;
     void configure() noexcept override;
     [[nodiscard]] bool draining() const noexcept override { return unfinished_ != 0; }
     void for_each_unfinished(const std::function<void(Work&, std::uint32_t)>& action) const override;
@@ -55,14 +55,14 @@ private:
             requester.run_lane(*this);
             requester.flush_wire();
         }
-        bool find_memory(const Ticket& ticket, std::uint32_t offset, std::uint32_t length,
-                         Pieces& pieces) noexcept override;
+        bool find_memory(const Cookie& cookie, std::uint32_t offset, std::uint32_t length,
+                         IoVector& iov) noexcept override;
 
         UnorderedRequester& requester;
         IntrusiveList<Entry> ready;
     };
 
-    void on_verdict(const Ticket& ticket, Verdict verdict, const std::byte* response) noexcept override;
+    void on_verdict(const Cookie& cookie, Verdict verdict, const std::byte* response) noexcept override;
     Entry& take_entry() noexcept;
     [[nodiscard]] Entry& entry_at(std::uint32_t index) const noexcept { return reinterpret_cast<Entry*>(entries_.data())[index]; }
     void admit(Entry& entry) noexcept;
@@ -72,15 +72,15 @@ private:
     void flush_wire() const noexcept;
     bool step(Entry& entry, Lane& lane, std::uint32_t& budget) noexcept;
     [[nodiscard]] std::uint8_t flags_of(const Work& work) const noexcept;
-    void finish(Entry& entry, Status status) noexcept;
-    bool report(const Work& work, Status status, ibv_wc_status as_verbs) noexcept;
+    void finish(Entry& entry, VendorError status) noexcept;
+    bool report(const Work& work, VendorError status, ibv_wc_status as_verbs) noexcept;
     [[gnu::cold, gnu::noinline]] void fail_locally(Entry& entry, ibv_wc_status status) noexcept;
-    [[gnu::cold, gnu::noinline]] void fail_remotely(Entry& entry, Status status, Verdict verdict = {}) noexcept;
+    [[gnu::cold, gnu::noinline]] void fail_remotely(Entry& entry, VendorError status, Verdict verdict = {}) noexcept;
     [[gnu::cold, gnu::noinline]] void fail_as_posted(Entry& entry) noexcept;
-    [[gnu::cold, gnu::noinline]] void on_silence(Entry& entry, Status status) noexcept;
+    [[gnu::cold, gnu::noinline]] void on_silence(Entry& entry, VendorError status) noexcept;
     [[gnu::cold, gnu::noinline]] void on_loss(Entry& entry) noexcept;
     void retry_after(Entry& entry, std::uint32_t tries) noexcept;
-    [[gnu::cold, gnu::noinline]] void on_refusal(Entry& entry, Verdict verdict) noexcept;
+    [[gnu::cold, gnu::noinline]] void on_nak(Entry& entry, Verdict verdict) noexcept;
     void release_held_back(bool all) noexcept;
     void on_timer() noexcept;
     void stop(bool report_flushes) noexcept;

@@ -59,7 +59,7 @@ void export_to(SharedReceiveQueue& queue, mlx5dv_srq& description) {
     const Exclusive all(queue.core());
     const WithoutProxy alone(queue.worker());
     ReceiveQueue& receives = queue.receives();
-    if (!queue.ring) queue.ring = std::make_unique<SharedRing>(nullptr, receives.depth(), receives.max_entries());
+    if (!queue.ring) queue.ring = std::make_unique<SharedRing>(nullptr, receives.depth(), receives.max_sge());
     auto& ring = static_cast<SharedRing&>(*queue.ring);
     if (!receives.has_ring()) {
         ring.receives().format();

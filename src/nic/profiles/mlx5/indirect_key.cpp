@@ -112,7 +112,7 @@ bool IndirectKey::configure(const UmrWqe& wqe, std::uint32_t domain, std::uint32
     if (frees(wqe) || !(in_use || wqe.changes(MLX5_WQE_UMR_CTRL_MKEY_MASK_FREE))) return true;
     if (length_ > layout_.length()) return refused("its length is more than its entries hold");
     keys.enable({.key = key_,
-                 .domain = domain,
+                 .pdn = domain,
                  .access = access_,
                  .iova = start_,
                  .length = length_,

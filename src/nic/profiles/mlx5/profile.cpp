@@ -44,7 +44,7 @@ public:
 
     std::unique_ptr<VendorPart> place_shared_ring(const ReceiveQueue& queue, const QueueAllocator* allocator) const override {
         if (!RingMemory::is_placed(allocator, QueueMemory::Purpose::shared_receive_queue)) return nullptr;
-        return std::make_unique<SharedRing>(allocator, queue.depth(), queue.max_entries());
+        return std::make_unique<SharedRing>(allocator, queue.depth(), queue.max_sge());
     }
 
     std::unique_ptr<CompletionSink> place_completion_ring(std::uint32_t places, std::uint32_t entry_size, const QueueAllocator* allocator) const override {
@@ -56,11 +56,11 @@ private:
     [[nodiscard]] std::uint32_t length_of(const std::byte* wqe) const noexcept override { return std::max(wqe_length(wqe), wqe_unit); }
     void read(Work& work, const QpContext& owner) const noexcept override { read_wqe(work, owner); }
     [[nodiscard]] std::uint8_t opcode_of(const Work& work) const noexcept override { return wqe_opcode(work); }
-    bool resolve(Work& work, const QpContext& owner, std::uint32_t access, std::uint32_t offset, std::uint32_t length, Pieces& pieces) const noexcept override {
-        return resolve_segments(work, owner, access, offset, length, pieces);
+    bool resolve(Work& work, const QpContext& owner, std::uint32_t access, std::uint32_t offset, std::uint32_t length, IoVector& iov) const noexcept override {
+        return resolve_segments(work, owner, access, offset, length, iov);
     }
     bool copy(Work& work, const QpContext& owner, std::uint32_t offset, std::uint32_t length) const noexcept override { return run_copy(work, owner, offset, length); }
-    bool configure_key(const Work& work, const QpContext& owner) const noexcept override { return run_umr(owner.core().keys, work.data(), owner.domain(), owner.number()); }
+    bool configure_key(const Work& work, const QpContext& owner) const noexcept override { return run_umr(owner.core().keys, work.data(), owner.pdn(), owner.number()); }
 };
 
 }  // namespace

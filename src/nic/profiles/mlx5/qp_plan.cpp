@@ -90,13 +90,13 @@ std::uint32_t longest_header(const QueuePairPlan& plan) noexcept {
     constexpr std::uint64_t atomics = IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
     constexpr std::uint64_t rdma =
         IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM | IBV_QP_EX_WITH_RDMA_READ;
-    const Transport transport = transport_of(plan.kind);
+    const TransportType transport = transport_of(plan.kind);
     const std::uint64_t operations = (plan.verbs.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0
                                          ? plan.verbs.send_ops_flags
-                                     : transport == Transport::ud ? 0
+                                     : transport == TransportType::ud ? 0
                                                                   : with_windows;
     const std::uint32_t address = is_addressed(transport)       ? sizeof(mlx5_wqe_av)
-                                  : transport == Transport::xrc ? wqe_unit
+                                  : transport == TransportType::xrc ? wqe_unit
                                                                 : 0;
     if ((operations & with_windows) != 0 || (plan.options.vendor_operations & key_operations) != 0)
         return address + umr_header + wqe_block;

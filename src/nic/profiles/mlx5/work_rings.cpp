@@ -135,9 +135,9 @@ void QueuePairRings::show(Work& work) noexcept {
     record_.set(MLX5_SND_DBR, next_block_);
 }
 
-SharedRing::SharedRing(const QueueAllocator* allocator, std::uint32_t depth, std::uint32_t max_entries)
+SharedRing::SharedRing(const QueueAllocator* allocator, std::uint32_t depth, std::uint32_t max_sge)
     : count_(depth + 1),
-      stride_((max_entries + 1) * wqe_unit),
+      stride_((max_sge + 1) * wqe_unit),
       memory_(allocator, QueueMemory::Purpose::shared_receive_queue, std::size_t{count_} * stride_, page_size()),
       record_(allocator),
       receives_(memory_.data(), count_, stride_, record_, true) {}

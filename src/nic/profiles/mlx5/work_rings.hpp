@@ -54,7 +54,7 @@ private:
 
 class SharedRing final : public VendorPart {
 public:
-    SharedRing(const QueueAllocator* allocator, std::uint32_t depth, std::uint32_t max_entries);
+    SharedRing(const QueueAllocator* allocator, std::uint32_t depth, std::uint32_t max_sge);
 
     // `outstanding` receives have been posted through the library, and not polled.
     void describe(mlx5dv_srq& description, std::uint32_t outstanding) const noexcept;

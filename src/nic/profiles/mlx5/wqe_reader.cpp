@@ -86,7 +86,7 @@ private:
 
     const char* read_umr() noexcept {
         const auto& wqe = *reinterpret_cast<const UmrWqe*>(work_.data());
-        if (owner_.transport() == Transport::ud) return "a UD queue pair has no UMR";
+        if (owner_.transport() == TransportType::ud) return "a UD queue pair has no UMR";
         if (end_ < umr_header || end_ < umr_header + wqe.entry_count() * wqe_unit) return too_short;
         if (wqe.entry_count() > wqe.entries.size()) return "a UMR has at most 52 entries";
         if (wqe.entry_count() != 0 && (wqe.umr.flags & MLX5_WQE_UMR_CTRL_FLAG_INLINE) == 0)
@@ -111,7 +111,7 @@ private:
     }
 
     const char* read_destination() noexcept {
-        if (owner_.transport() == Transport::xrc) {
+        if (owner_.transport() == TransportType::xrc) {
             const auto* segment = take<XrcSegment>();
             if (segment == nullptr) return too_short;
             work_.remote_queue = be32toh(segment->shared_queue) & low_24_bits;
@@ -123,7 +123,7 @@ private:
         if (extended && take<std::byte>(sizeof *vector - wqe_unit) == nullptr) return too_short;
         work_.remote_queue = be32toh(vector->dqp_dct) & low_24_bits;
         work_.access_key =
-            owner_.transport() == Transport::dc ? be64toh(vector->key.dc_key) : be32toh(vector->key.qkey.qkey);
+            owner_.transport() == TransportType::dc ? be64toh(vector->key.dc_key) : be32toh(vector->key.qkey.qkey);
 
         const Device& device = owner_.device();
         const std::uint32_t route = extended ? be32toh(vector->grh_gid_fl) : 0;
@@ -167,7 +167,7 @@ private:
             const Segment segment = segment_at(work_.data() + position_);
             if (take<std::byte>(segment.size) == nullptr) return "its inline data is longer than its DS";
             if (segment.bytes != nullptr && fetches(work_.operation)) return "a read or an atomic cannot be inline";
-            if (count == max_pieces) return "it has more than 31 data segments";
+            if (count == max_sge_count) return "it has more than 31 data segments";
             length += segment.entry.length;
         }
         owner_.send_queue().set_length(work_, length, owner_.number());
@@ -200,15 +200,15 @@ void reject_wqe(Work& work, const QpContext& owner, const char* cause) noexcept 
 }
 
 bool resolve_segments(Work& work, const QpContext& owner, std::uint32_t access, std::uint32_t offset,
-                      std::uint32_t length, Pieces& pieces) noexcept {
+                      std::uint32_t length, IoVector& iov) noexcept {
     for (std::byte* place = work.data() + work.data_unit * wqe_unit; length != 0;) {
         const Segment segment = segment_at(place);
         place += segment.size;
         const std::uint32_t skipped = std::min(offset, segment.entry.length);
         const std::uint32_t part = std::min(segment.entry.length - skipped, length);
         if (segment.bytes != nullptr) {
-            pieces.add(segment.bytes + skipped, part);
-        } else if (!owner.core().keys.resolve({&segment.entry, 1}, owner.domain(), access, skipped, part, pieces,
+            iov.add(segment.bytes + skipped, part);
+        } else if (!owner.core().keys.resolve({&segment.entry, 1}, owner.pdn(), access, skipped, part, iov,
                                           owner.number())) {
             return false;
         }
@@ -227,10 +227,10 @@ bool run_copy(Work& work, const QpContext& owner, std::uint32_t offset, std::uin
     std::array<std::byte, 8192> bytes;
     for (const std::uint32_t end = offset + length; offset != end;) {
         const std::uint32_t part = std::min<std::uint32_t>(end - offset, bytes.size());
-        Pieces from;
-        Pieces to;
-        if (!keys.resolve({&source, 1}, owner.domain(), 0, offset, part, from, owner.number()) ||
-            !keys.resolve({&destination, 1}, owner.domain(), IBV_ACCESS_LOCAL_WRITE, offset, part, to, owner.number()))
+        IoVector from;
+        IoVector to;
+        if (!keys.resolve({&source, 1}, owner.pdn(), 0, offset, part, from, owner.number()) ||
+            !keys.resolve({&destination, 1}, owner.pdn(), IBV_ACCESS_LOCAL_WRITE, offset, part, to, owner.number()))
             return false;
         if (!from.gather(bytes.data(), part) || !to.scatter(bytes.data(), part))
             return explained(false, memory_gone_cause, owner.number());

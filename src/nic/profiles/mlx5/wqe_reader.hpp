@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "nic/memory/pieces.hpp"
+#include "nic/memory/io_vector.hpp"
 #include "nic/protocol/work.hpp"
 #include "nic/transport/qp_context.hpp"
 
@@ -15,7 +15,7 @@ void read_wqe(Work& work, const QpContext& owner) noexcept;
 
 // As KeyTable::resolve(), for the data segments of work that read_wqe() has accepted.
 bool resolve_segments(Work& work, const QpContext& owner, std::uint32_t access, std::uint32_t offset,
-                      std::uint32_t length, Pieces& pieces) noexcept;
+                      std::uint32_t length, IoVector& iov) noexcept;
 
 // Does that part of a memcpy WQE. Explains a failure.
 bool run_copy(Work& work, const QpContext& owner, std::uint32_t offset, std::uint32_t length) noexcept;

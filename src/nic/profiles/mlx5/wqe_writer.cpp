@@ -65,7 +65,7 @@ std::uint8_t wqe_opcode(const Work& work) noexcept {
     }
 }
 
-void write_wqe(Work& work, Transport transport, const Device& device, std::uint32_t qpn, std::byte* wqe) noexcept {
+void write_wqe(Work& work, TransportType transport, const Device& device, std::uint32_t qpn, std::byte* wqe) noexcept {
     if (work.is(Work::wqe)) {
         std::memcpy(wqe, work.data(), std::max(wqe_length(work.data()), wqe_unit));
         return;
@@ -77,10 +77,10 @@ void write_wqe(Work& work, Transport transport, const Device& device, std::uint3
         std::memcpy(wqe + length, &segment, sizeof segment);
         length += sizeof segment;
     };
-    if (transport == Transport::xrc) put(XrcSegment{htobe32(work.remote_queue)});
+    if (transport == TransportType::xrc) put(XrcSegment{htobe32(work.remote_queue)});
     if (is_addressed(transport)) {
         mlx5_wqe_av vector = address_vector(device, work.path);
-        vector.key.dc_key = htobe64(transport == Transport::dc ? work.access_key : work.access_key << 32);
+        vector.key.dc_key = htobe64(transport == TransportType::dc ? work.access_key : work.access_key << 32);
         vector.dqp_dct = htobe32(work.remote_queue | MLX5_EXTENDED_UD_AV);
         put(vector);
     }
@@ -89,7 +89,7 @@ void write_wqe(Work& work, Transport transport, const Device& device, std::uint3
     if (work.operation == Operation::compare_swap)
         put(mlx5_wqe_atomic_seg{htobe64(work.atomic.swap), htobe64(work.atomic.compare_or_add)});
     if (!work.is_inline) {
-        for (const ibv_sge& entry : work.entries()) {
+        for (const ibv_sge& entry : work.sges()) {
             if (entry.length != 0) put(to_segment(entry));
         }
     } else if (work.length != 0) {
@@ -99,7 +99,7 @@ void write_wqe(Work& work, Transport transport, const Device& device, std::uint3
     }
 
     mlx5_wqe_ctrl_seg control = control_segment(wqe_opcode(work), qpn, length, send_flags_of(work));
-    if (transport == Transport::dc) control.dci_stream_channel_id = htobe16(work.stream);
+    if (transport == TransportType::dc) control.dci_stream_channel_id = htobe16(work.stream);
     if ((work.flags & Request::with_immediate) != 0) control.imm = work.immediate;
     if ((work.flags & Request::with_invalidate) != 0) control.imm = htobe32(work.immediate);
     std::memcpy(wqe, &control, sizeof control);

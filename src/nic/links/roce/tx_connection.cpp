@@ -1,4 +1,4 @@
-#include "nic/links/roce/flow.hpp"
+#include "nic/links/roce/tx_connection.hpp"
 
 #include <algorithm>
 
@@ -27,7 +27,7 @@ constexpr std::uint64_t shortest_wait_ns = 4'000'000;  // A peer whose program h
 constexpr std::uint64_t longest_first_wait_ns = 1'000'000'000;
 constexpr std::uint64_t shortest_pause_ns = 10'000'000;  // An alarm that is later shows that we have not been running.
 
-bool has_session(Transport transport) noexcept { return is_addressed(transport); }
+bool has_session(TransportType transport) noexcept { return is_addressed(transport); }
 bool gets_response(Operation operation) noexcept { return fetches(operation) || operation == Operation::atomic_write; }
 bool is_before(std::uint32_t a, std::uint32_t b) noexcept { return static_cast<std::int32_t>(a - b) < 0; }
 
@@ -60,14 +60,14 @@ void describe_packet(const Request& segment, std::uint32_t index, Packet& packet
     packet.earlier = stands_alone && ends_message ? segment.offset : 0;
 }
 
-Flow::Flow(Worker& worker, Medium& medium, IntrusiveList<Flow>& eager) noexcept : worker_(worker), medium_(medium),
+TxConnection::TxConnection(Worker& worker, Medium& medium, IntrusiveList<TxConnection>& eager) noexcept : worker_(worker), medium_(medium),
       eager_(eager),
       window_(first_window),
       threshold_(UINT32_MAX),
       progress_ns_(medium.now()),
       session_(random_bits()) {}
 
-void Flow::aim_at(const std::shared_ptr<RemoteProcess>& process) noexcept {
+void TxConnection::aim_at(const std::shared_ptr<RemoteProcess>& process) noexcept {
     if (process_ == process) return;
     if (process_) {
         unlink();
@@ -77,11 +77,11 @@ void Flow::aim_at(const std::shared_ptr<RemoteProcess>& process) noexcept {
     process_ = process;
 }
 
-Carried Flow::carry(Transfer& transfer) noexcept {
+SendStatus TxConnection::transmit(Transfer& transfer) noexcept {
     const Request& request = transfer.request;
     if (segments_.empty()) {
         if (!has_session(request.transport)) {
-            end_ = request.psn + request.offset / bytes_of(terms_.mtu);
+            end_ = request.psn + request.offset / bytes_of(parameters_.mtu);
         } else if (request.offset == 0) {
             begin_generation();  // Then it does not matter whether the responder still knows the session.
         }
@@ -94,21 +94,21 @@ Carried Flow::carry(Transfer& transfer) noexcept {
         read_ends_.clear();
         resend_at_ns_ = progress_ns_ + resend_wait();
     }
-    const std::uint32_t count = packets_for(request.length, terms_.mtu);
+    const std::uint32_t count = packets_for(request.length, parameters_.mtu);
     if (segments_.size() == most_segments ||
-        !segments_.push({request, transfer.ticket(), &transfer.sender, end_, count, false})) {
-        if (segments_.empty()) return Carried::unreachable;
+        !segments_.push({request, transfer.cookie(), &transfer.sender, end_, count, false})) {
+        if (segments_.empty()) return SendStatus::unreachable;
         waiting_.push_back(transfer.sender);
-        return Carried::when_roomy;
+        return SendStatus::when_roomy;
     }
     end_ += count;
     retracts_ = false;
-    if (request.transport == Transport::dc && request.operation == Operation::send) unfinished_ = request;
+    if (request.transport == TransportType::dc && request.operation == Operation::send) unfinished_ = request;
     eager_.push_back(*this);
-    return Carried::in_flight;
+    return SendStatus::in_flight;
 }
 
-void Flow::pump(Outbox& outbox) noexcept {
+void TxConnection::pump(Outbox& outbox) noexcept {
     if (std::exchange(retracts_, false)) retract(outbox);
     const bool has_turn = process_->called == this || (process_->called == nullptr && process_->waiting.empty());
     if (process_->called == this) process_->called = nullptr;
@@ -119,16 +119,16 @@ void Flow::pump(Outbox& outbox) noexcept {
 
 // Any packet of a new generation makes the responder give back the receive that it holds. This one is out of sequence,
 // and so does nothing else. If it is lost, the receive comes back when the session expires.
-void Flow::retract(Outbox& outbox) noexcept {
+void TxConnection::retract(Outbox& outbox) noexcept {
     if (!unfinished_) return;
     Packet packet = header_for(*unfinished_);
     packet.psn = 1;
     packet.first = false;
-    outbox.add(terms_.ends, packet);
+    outbox.add(parameters_.addresses, packet);
     unfinished_.reset();
 }
 
-void Flow::wait_for_turn() noexcept {
+void TxConnection::wait_for_turn() noexcept {
     process_->waiting.push_back(*this);
     if (next_ != unacknowledged_ || starved_since_ns_ != 0) return;
     starved_since_ns_ = medium_.now();
@@ -136,24 +136,24 @@ void Flow::wait_for_turn() noexcept {
 }
 
 // Waiting does not use up its patience while the process answers others. If those get no answer, it tries by itself.
-void Flow::excuse_wait() noexcept {
+void TxConnection::excuse_wait() noexcept {
     const std::uint64_t until = std::max(process_->answered_ns, starved_since_ns_);
     progress_ns_ = std::min(progress_ns_ + (until - std::exchange(starved_since_ns_, until)), until);
-    resend_at_ns_ = until + (terms_.patience_ns != 0 ? terms_.patience_ns / 4 : terms_.longest_wait_ns);
+    resend_at_ns_ = until + (parameters_.timeout_ns != 0 ? parameters_.timeout_ns / 4 : parameters_.longest_wait_ns);
 }
 
-void Flow::settle_charge() noexcept {
-    const std::uint64_t charge = std::uint64_t{next_ - unacknowledged_} * bytes_of(terms_.mtu);
+void TxConnection::settle_charge() noexcept {
+    const std::uint64_t charge = std::uint64_t{next_ - unacknowledged_} * bytes_of(parameters_.mtu);
     process_->in_flight += charge - std::exchange(charge_, charge);
 }
 
-void Flow::call_next() noexcept {
+void TxConnection::call_next() noexcept {
     if (process_->waiting.empty() || process_->called != nullptr || process_->is_full()) return;
     process_->called = process_->waiting.first();
     eager_.push_back(*process_->waiting.first());
 }
 
-void Flow::send_within_allowance(Outbox& outbox) noexcept {
+void TxConnection::send_within_allowance(Outbox& outbox) noexcept {
     while (may_send() && (std::exchange(probes_, false) || !process_->is_full())) {
         if (starved_since_ns_ != 0) {
             excuse_wait();
@@ -175,9 +175,9 @@ void Flow::send_within_allowance(Outbox& outbox) noexcept {
     }
 }
 
-Packet Flow::header_for(const Request& request) const noexcept {
+Packet TxConnection::header_for(const Request& request) const noexcept {
     return {.transport = request.transport,
-            .mtu = terms_.mtu,
+            .mtu = parameters_.mtu,
             .destination = qpn_of(request.destination),
             .psn = next_ & low_24_bits,
             .source = qpn_of(request.source),
@@ -188,12 +188,12 @@ Packet Flow::header_for(const Request& request) const noexcept {
 }
 
 // The packets that the request at next_ asks for, or zero if there is no memory. A long path needs more at a time.
-std::uint32_t Flow::packets_to_fetch(const Segment& segment) noexcept {
+std::uint32_t TxConnection::packets_to_fetch(const Segment& segment) noexcept {
     for (std::size_t i = 0; i < read_ends_.size(); ++i) {
         if (is_before(next_, read_ends_[i])) return read_ends_[i] - next_;
     }
-    const auto fit = static_cast<std::uint32_t>(process_->room / bytes_of(terms_.mtu));
-    const std::uint32_t share = std::min(window_ / std::max<std::uint32_t>(terms_.read_depth, 1), fit);
+    const auto fit = static_cast<std::uint32_t>(process_->room / bytes_of(parameters_.mtu));
+    const std::uint32_t share = std::min(window_ / std::max<std::uint32_t>(parameters_.read_depth, 1), fit);
     const std::uint32_t count =
         std::min(process_->is_far() ? std::clamp(share, packets_in_read, packets_in_far_read) : packets_in_read,
                  segment.end() - next_);
@@ -201,14 +201,14 @@ std::uint32_t Flow::packets_to_fetch(const Segment& segment) noexcept {
 }
 
 // Sends the packet at next_, and moves past what it asks for. False if it must wait.
-bool Flow::emit(Segment& segment, Outbox& outbox) noexcept {
+bool TxConnection::emit(Segment& segment, Outbox& outbox) noexcept {
     const Request& request = segment.request;
     const std::uint32_t index = next_ - segment.first;
-    const std::uint32_t within = index * bytes_of(terms_.mtu);
+    const std::uint32_t within = index * bytes_of(parameters_.mtu);
     Packet packet = header_for(request);
     describe_packet(request, index, packet);
 
-    if (gets_response(request.operation) && fetch_ends_.size() >= std::max<std::size_t>(terms_.read_depth, 1))
+    if (gets_response(request.operation) && fetch_ends_.size() >= std::max<std::size_t>(parameters_.read_depth, 1))
         return false;
     const std::uint32_t count = fetches(request.operation) ? packets_to_fetch(segment) : 1;
     if (count == 0 || (gets_response(request.operation) && !fetch_ends_.push(next_ + count))) return false;
@@ -216,25 +216,25 @@ bool Flow::emit(Segment& segment, Outbox& outbox) noexcept {
         const bool adds = request.operation == Operation::fetch_add;
         packet.first = packet.last = true;
         packet.length = packet.flags = 0;
-        packet.total = std::min(request.length - within, count * bytes_of(terms_.mtu));
+        packet.total = std::min(request.length - within, count * bytes_of(parameters_.mtu));
         packet.value = adds ? request.atomic.compare_or_add : request.atomic.swap;
         packet.compare = adds ? 0 : request.atomic.compare_or_add;
     }
     packet.wants_acknowledgement = index + count == segment.count || next_ + 1 - unacknowledged_ == window_ ||
                                    next_ % packets_between_acknowledgements == 0 ||
-                                   process_->in_flight + bytes_of(terms_.mtu) >= process_->allowance();
+                                   process_->in_flight + bytes_of(parameters_.mtu) >= process_->allowance();
 
-    Pieces memory;
+    IoVector memory;
     segment.faulted =
-        segment.faulted || !segment.sender->find_memory(segment.ticket, within, packet.length, memory) ||
-        (!outbox.add(terms_.ends, packet, &memory) && explained(true, memory_gone_cause, segment.ticket.qpn));
+        segment.faulted || !segment.sender->find_memory(segment.cookie, within, packet.length, memory) ||
+        (!outbox.add(parameters_.addresses, packet, &memory) && explained(true, memory_gone_cause, segment.cookie.qpn));
     if (!segment.faulted) next_ += count;
     return !segment.faulted;
 }
 
-bool Flow::on_response(const Ends& ends, const Packet& packet) noexcept {
+bool TxConnection::on_response(const Addresses& addresses, const Packet& packet) noexcept {
     const std::uint32_t psn = unacknowledged_ + psn_distance(unacknowledged_, packet.psn);
-    if (segments_.empty() || !same_gid(ends.remote, terms_.ends.remote) ||
+    if (segments_.empty() || !same_gid(addresses.remote, parameters_.addresses.remote) ||
         packet.transport != segments_.front().request.transport ||
         (packet.has_session() && (packet.session != session_ || packet.generation != generation_)))
         return false;
@@ -246,8 +246,8 @@ bool Flow::on_response(const Ends& ends, const Packet& packet) noexcept {
     was_answered_ = true;
     const bool is_positive = syndrome::is_positive(packet.syndrome);
     // A queue pair that is gone refuses whichever packet reaches it, and knows nothing of those before.
-    if (packet.messages == 0 && packet.syndrome == syndrome::of({Outcome::no_such_queue})) {
-        refuse({Outcome::no_such_queue}, {Outcome::resend});
+    if (packet.messages == 0 && packet.syndrome == syndrome::of({Syndrome::no_such_queue})) {
+        refuse({Syndrome::no_such_queue}, {Syndrome::resend});
         return true;
     }
     // Every other response also acknowledges all that came before it.
@@ -257,13 +257,13 @@ bool Flow::on_response(const Ends& ends, const Packet& packet) noexcept {
     } else if (is_positive) {
         if (packet.kind != Kind::acknowledge) take_fetched(packet);
     } else if (const auto verdict = syndrome::verdict_in(packet.syndrome)) {
-        refuse(*verdict, {Outcome::resend});
+        refuse(*verdict, {Syndrome::resend});
     }
     return true;
 }
 
 // False if nothing is left, or if a response to something before it has been lost.
-bool Flow::acknowledge_before(std::uint32_t psn) noexcept {
+bool TxConnection::acknowledge_before(std::uint32_t psn) noexcept {
     while (!segments_.empty() && is_before(unacknowledged_, psn)) {
         const Segment& oldest = segments_.front();
         if (gets_response(oldest.request.operation)) {
@@ -275,30 +275,30 @@ bool Flow::acknowledge_before(std::uint32_t psn) noexcept {
     return !segments_.empty();
 }
 
-void Flow::take_fetched(const Packet& packet) noexcept {
+void TxConnection::take_fetched(const Packet& packet) noexcept {
     const Segment& oldest = segments_.front();
     const Operation operation = oldest.request.operation;
-    const std::uint32_t within = (unacknowledged_ - oldest.first) * bytes_of(terms_.mtu);
+    const std::uint32_t within = (unacknowledged_ - oldest.first) * bytes_of(parameters_.mtu);
     const std::uint32_t length =
-        fetches(operation) ? std::min(oldest.request.length - within, bytes_of(terms_.mtu)) : 0;
+        fetches(operation) ? std::min(oldest.request.length - within, bytes_of(parameters_.mtu)) : 0;
     const bool fits = is_atomic(operation) ? packet.kind == Kind::atomic_acknowledge
                                            : packet.kind == Kind::read_response && packet.length == length;
     if (!gets_response(operation) || !fits) {
         ++worker_.counters.wire.malformed;
         return;
     }
-    Pieces memory;
+    IoVector memory;
     const std::byte* bytes = is_atomic(operation) ? reinterpret_cast<const std::byte*>(&packet.value) : packet.payload;
-    if (oldest.sender->find_memory(oldest.ticket, within, length, memory) &&
-        (memory.scatter(bytes, length) || explained(false, memory_gone_cause, oldest.ticket.qpn))) {
+    if (oldest.sender->find_memory(oldest.cookie, within, length, memory) &&
+        (memory.scatter(bytes, length) || explained(false, memory_gone_cause, oldest.cookie.qpn))) {
         advance(1);
     } else {
-        refuse({Outcome::local_fault}, {Outcome::local_fault});
+        refuse({Syndrome::local_fault}, {Syndrome::local_fault});
     }
 }
 
-// The packets are all of the oldest segment. Its verdict may make the requester abandon the flow.
-void Flow::advance(std::uint32_t packets) noexcept {
+// The packets are all of the oldest segment. Its verdict may make the requester abandon the connection.
+void TxConnection::advance(std::uint32_t packets) noexcept {
     unacknowledged_ += packets;
     if (is_before(next_, unacknowledged_)) {
         next_ = unacknowledged_;
@@ -306,8 +306,8 @@ void Flow::advance(std::uint32_t packets) noexcept {
         threshold_ = std::max(threshold_, std::exchange(threshold_before_timeout_, 0));
     }
     if (!is_before(unacknowledged_, sent_)) threshold_before_timeout_ = 0;
-    for (Fifo<std::uint32_t>* ends : {&fetch_ends_, &read_ends_}) {
-        while (!ends->empty() && !is_before(unacknowledged_, ends->front())) ends->pop();
+    for (Fifo<std::uint32_t>* addresses : {&fetch_ends_, &read_ends_}) {
+        while (!addresses->empty() && !is_before(unacknowledged_, addresses->front())) addresses->pop();
     }
 
     settle_charge();
@@ -331,19 +331,19 @@ void Flow::advance(std::uint32_t packets) noexcept {
     const std::uint32_t gain = window_ < threshold_ ? std::exchange(growth_, 0) : growth_ / window_;
     growth_ %= window_;
     window_ = std::min(window_ + gain,
-                       (process_->is_far() ? widest_far_window_bytes : widest_window_bytes) / bytes_of(terms_.mtu));
+                       (process_->is_far() ? widest_far_window_bytes : widest_window_bytes) / bytes_of(parameters_.mtu));
     if (next_ != end_ && (!linked() || next_ == unacknowledged_)) eager_.push_back(*this);
 
     if (unacknowledged_ != segments_.front().end()) return;
-    const Ticket ticket = segments_.front().ticket;
+    const Cookie cookie = segments_.front().cookie;
     if (segments_.size() == 1 && segments_.front().request.is_last()) unfinished_.reset();
     segments_.pop();
     cursor_ -= cursor_ != 0 ? 1 : 0;
     worker_.runnable.take(waiting_);
-    Requester::settle(worker_, ticket, {}, nullptr);
+    Requester::settle(worker_, cookie, {}, nullptr);
 }
 
-void Flow::go_back(bool told_by_responder) noexcept {
+void TxConnection::go_back(bool told_by_responder) noexcept {
     const std::uint64_t now = medium_.now();
     // One loss shows in every response that was already on its way.
     if (told_by_responder && gone_back_to_ == unacknowledged_ &&
@@ -368,40 +368,40 @@ void Flow::go_back(bool told_by_responder) noexcept {
     eager_.push_back(*this);
 }
 
-std::uint64_t Flow::resend_wait() const noexcept {
+std::uint64_t TxConnection::resend_wait() const noexcept {
     constexpr std::uint32_t most_doublings = 12;
     const std::uint64_t wait =
         std::min(std::max(3 * process_->round_trip_ns, shortest_wait_ns) << std::min(resends_, most_doublings),
-                 terms_.longest_wait_ns);
+                 parameters_.longest_wait_ns);
     if (resends_ != 0) return wait;
     // The first wait outlasts the round trip, even if the queue pair's timeout does not. Or none could ever be timed.
     const std::uint64_t trip = std::max(process_->round_trip_ns, process_->longest_trip_ns);
-    const std::uint64_t most = terms_.patience_ns != 0 ? terms_.patience_ns / 2 : longest_first_wait_ns;
+    const std::uint64_t most = parameters_.timeout_ns != 0 ? parameters_.timeout_ns / 2 : longest_first_wait_ns;
     return std::max(wait, std::min({trip + trip / 2, most, longest_first_wait_ns}));
 }
 
-std::uint64_t Flow::deadline() const noexcept {
-    return terms_.patience_ns == 0 ? resend_at_ns_ : std::min(resend_at_ns_, progress_ns_ + terms_.patience_ns);
+std::uint64_t TxConnection::deadline() const noexcept {
+    return parameters_.timeout_ns == 0 ? resend_at_ns_ : std::min(resend_at_ns_, progress_ns_ + parameters_.timeout_ns);
 }
 
 // Time for which we have not run is no silence of the peer's, and our last packets may only now have left.
-void Flow::excuse_pause(std::uint64_t now) noexcept {
+void TxConnection::excuse_pause(std::uint64_t now) noexcept {
     const std::uint64_t extra_try = std::exchange(has_had_extra_try_, true) ? 0 : resend_wait();
     progress_ns_ = std::min(progress_ns_ + (now - deadline()) + extra_try, now);
     timed_since_ns_ = 0;
 }
 
-void Flow::on_alarm(std::uint64_t now) noexcept {
-    if (segments_.front().faulted) return refuse({Outcome::local_fault}, {Outcome::local_fault});
+void TxConnection::on_alarm(std::uint64_t now) noexcept {
+    if (segments_.front().faulted) return refuse({Syndrome::local_fault}, {Syndrome::local_fault});
     if (starved_since_ns_ != 0) excuse_wait();
     if (now < deadline()) return;
     if (now - deadline() > shortest_pause_ns) excuse_pause(now);
-    if (terms_.patience_ns != 0 && now - progress_ns_ >= terms_.patience_ns) {
+    if (parameters_.timeout_ns != 0 && now - progress_ns_ >= parameters_.timeout_ns) {
         if (!was_answered_ && peer_expects_)
-            explain_other_sequence(worker_.hooks, segments_.front().ticket.qpn, unacknowledged_ & low_24_bits, *peer_expects_);
+            explain_other_sequence(worker_.hooks, segments_.front().cookie.qpn, unacknowledged_ & low_24_bits, *peer_expects_);
         // Only SRD tells a peer that has stopped answering from one that never did.
-        const bool stopped = was_answered_ && segments_.front().request.transport == Transport::srd;
-        const Verdict verdict{stopped ? Outcome::dropped : Outcome::timed_out};
+        const bool stopped = was_answered_ && segments_.front().request.transport == TransportType::srd;
+        const Verdict verdict{stopped ? Syndrome::dropped : Syndrome::timed_out};
         return refuse(verdict, verdict);
     }
     if (starved_since_ns_ != 0) {
@@ -412,24 +412,24 @@ void Flow::on_alarm(std::uint64_t now) noexcept {
     go_back(false);
 }
 
-void Flow::refuse(Verdict first, Verdict rest) noexcept {
+void TxConnection::refuse(Verdict first, Verdict rest) noexcept {
     was_refused_ = !has_session(segments_.front().request.transport);
     begin_generation();
     for (Verdict verdict = first; !segments_.empty(); verdict = rest) {
-        const Ticket ticket = segments_.front().ticket;
+        const Cookie cookie = segments_.front().cookie;
         segments_.pop();
-        Requester::settle(worker_, ticket, verdict, nullptr);
+        Requester::settle(worker_, cookie, verdict, nullptr);
     }
 }
 
-void Flow::abandon() noexcept {
+void TxConnection::abandon() noexcept {
     retracts_ = unfinished_.has_value();
     if (!segments_.empty() || retracts_) begin_generation();
     segments_.clear();
     was_refused_ = false;
 }
 
-void Flow::begin_generation() noexcept {
+void TxConnection::begin_generation() noexcept {
     ++generation_;
     unacknowledged_ = next_ = end_ = 0;
     fetch_ends_.clear();

@@ -15,17 +15,17 @@
 namespace anyverbs::nic::roce {
 
 // The fields of a request that come from where its packet did, and from the queue pair that it is for.
-Request request_from(Core& core, const Ends& ends, const Packet& packet, const ResponderRecord& record) noexcept;
+Request request_from(Core& core, const Addresses& addresses, const Packet& packet, const ResponderRecord& record) noexcept;
 
 // It is on a list while it owes an answer.
-class Inlet : public ListLink<Inlet> {
+class RxConnection : public ListLink<RxConnection> {
 public:
-    explicit Inlet(Worker& worker) noexcept : worker_(worker) {}
+    explicit RxConnection(Worker& worker) noexcept : worker_(worker) {}
 
     // The sender of a connected queue pair has been checked against `record`.
-    void take(const Ends& ends, const Packet& packet, ResponderRecord& record, Outbox& outbox) noexcept;
+    void take(const Addresses& addresses, const Packet& packet, ResponderRecord& record, Outbox& outbox) noexcept;
     // For a session's packet that `record` will not accept: has the Responder say why.
-    void refuse(const Ends& ends, const Packet& packet, ResponderRecord& record, Outbox& outbox) noexcept;
+    void refuse(const Addresses& addresses, const Packet& packet, ResponderRecord& record, Outbox& outbox) noexcept;
     [[nodiscard]] bool owes_answer() const noexcept { return owes_acknowledgement_ || !responses_.empty(); }
     // Sends a bounded part of what it owes.
     void answer(Outbox& outbox) noexcept;
@@ -40,7 +40,7 @@ private:
         std::uint8_t syndrome;
         std::uint32_t psn;
         std::uint32_t key;
-        std::uint32_t domain;
+        std::uint32_t pdn;
         std::uint32_t length;
         std::uint32_t offset;  // Of what is still to be sent.
         std::uint64_t value;   // The address of a read, or what an atomic found.
@@ -61,7 +61,7 @@ private:
     bool send_part(Response& response, Outbox& outbox) noexcept;
 
     Worker& worker_;
-    Ends ends_{};
+    Addresses addresses_{};
     Packet reply_{};  // What all answers have in common.
     std::uint32_t qpn_ = 0;
     std::uint32_t expected_ = 0;

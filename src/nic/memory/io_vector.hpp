@@ -78,7 +78,7 @@ template <auto copy>
 }
 
 // Field by field: the program has often just stored one of them, and a wider load would have to wait for that.
-[[gnu::always_inline]] inline void copy_entries(ibv_sge* to, const ibv_sge* from, std::uint32_t count) noexcept {
+[[gnu::always_inline]] inline void copy_sges(ibv_sge* to, const ibv_sge* from, std::uint32_t count) noexcept {
     const auto copy = [=](std::uint32_t i) {
         to[i].addr = from[i].addr;
         std::atomic_signal_fence(std::memory_order_seq_cst);  // Keeps the compiler from merging them again.
@@ -89,7 +89,7 @@ template <auto copy>
     for (std::uint32_t i = 0; i < count; ++i) copy(i);
 }
 
-struct Piece {
+struct IoSegment {
     std::byte* address;  // Null if it is indirect, and for the null region, which reads as zeros and ignores writes.
     std::uint32_t length;
     bool indirect;  // It spans parts of a Layout: there can be thousands, so they are found while copying.
@@ -106,7 +106,7 @@ inline constexpr const char* memory_gone_cause =
     "unmapped, or a key behind an indirect one failed";
 
 // Not cleared: the data path makes one of these for each request, and reads only what it has added.
-class Pieces {
+class IoVector {
 public:
     void add(std::byte* address, std::uint32_t length) noexcept {
         if (length != 0) items_[count_++] = {address, length, false};
@@ -125,10 +125,10 @@ public:
         return items_[0].indirect ? ranges_[0].layout->locate(ranges_[0].offset) : items_[0].address;
     }
     [[nodiscard]] bool any_indirect() const noexcept {
-        return std::any_of(begin(), end(), [](const Piece& piece) { return piece.indirect; });
+        return std::any_of(begin(), end(), [](const IoSegment& piece) { return piece.indirect; });
     }
-    [[nodiscard]] const Piece* begin() const noexcept { return items_.data(); }
-    [[nodiscard]] const Piece* end() const noexcept { return items_.data() + count_; }
+    [[nodiscard]] const IoSegment* begin() const noexcept { return items_.data(); }
+    [[nodiscard]] const IoSegment* end() const noexcept { return items_.data() + count_; }
 
     // Each of these covers the first `length` bytes of the pieces, and is false if some memory was not there.
     [[nodiscard]] bool gather(std::byte* to, std::uint32_t length) const noexcept {
@@ -138,7 +138,7 @@ public:
         return gather_with<copy_in_order>(to, length);
     }
     [[nodiscard]] bool scatter(const std::byte* from, std::uint32_t length) const noexcept {
-        for (const Piece* piece = begin(); length != 0; ++piece) {
+        for (const IoSegment* piece = begin(); length != 0; ++piece) {
             const std::uint32_t part = piece->length < length ? piece->length : length;
             if (rarely(piece->address == nullptr || !try_copy<copy_in_order>(piece->address, from, part)) &&
                 !scatter_unusual(*piece, from, part))
@@ -153,13 +153,13 @@ private:
     static void store_zeros(std::byte* to, std::uint32_t length) noexcept { std::memset(to, 0, length); }
 
     // These two are for a piece without an address, and for one whose copy has faulted.
-    [[gnu::noinline]] bool gather_unusual(const Piece& piece, std::byte* to, std::uint32_t length) const noexcept {
+    [[gnu::noinline]] bool gather_unusual(const IoSegment& piece, std::byte* to, std::uint32_t length) const noexcept {
         if (piece.address != nullptr) return force_read(address_of(piece.address), to, length);
         if (!piece.indirect) return survives<store_zeros>(to, length);
         const IndirectRange& range = ranges_[&piece - begin()];
         return range.layout->gather(range.offset, to, length, range.for_qpn);
     }
-    [[gnu::noinline]] bool scatter_unusual(const Piece& piece, const std::byte* from,
+    [[gnu::noinline]] bool scatter_unusual(const IoSegment& piece, const std::byte* from,
                                            std::uint32_t length) const noexcept {
         if (piece.address != nullptr) return force_write(address_of(piece.address), from, length);
         if (!piece.indirect) return true;
@@ -169,7 +169,7 @@ private:
 
     template <auto copy>
     bool gather_with(std::byte* to, std::uint32_t length) const noexcept {
-        for (const Piece* piece = begin(); length != 0; ++piece) {
+        for (const IoSegment* piece = begin(); length != 0; ++piece) {
             const std::uint32_t part = piece->length < length ? piece->length : length;
             if (rarely(piece->address == nullptr || !try_copy<copy>(to, piece->address, part)) &&
                 !gather_unusual(*piece, to, part))
@@ -182,8 +182,8 @@ private:
 
     std::uint32_t count_ = 0;
     std::uint32_t displaced_ = 0;
-    std::array<Piece, max_pieces> items_;
-    std::array<IndirectRange, max_pieces> ranges_;
+    std::array<IoSegment, max_sge_count> items_;
+    std::array<IndirectRange, max_sge_count> ranges_;
 };
 
 }  // namespace anyverbs::nic

@@ -1,4 +1,4 @@
-// Events, and the channel on which a program waits for them. All but wait() need the engine's lock.
+// Events, and the channel on which a program waits for them. All but wait() need the control lock.
 #pragma once
 
 #include <rdma/rdma_cma.h>
@@ -28,7 +28,7 @@ struct Event : ListLink<Event> {
     bool attach = false;            // A multicast join that the id's queue pair should receive from.
 };
 
-class Channel {
+class EventChannel {
 public:
     [[nodiscard]] int fd() const noexcept { return descriptor_.fd(); }
 

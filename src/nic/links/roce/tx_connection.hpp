@@ -21,33 +21,33 @@ namespace anyverbs::nic::roce {
 void describe_packet(const Request& segment, std::uint32_t index, Packet& packet) noexcept;
 
 // It is on a list while it has something to send.
-class Flow final : public Route, public ListLink<Flow> {
+class TxConnection final : public Route, public ListLink<TxConnection> {
 public:
-    struct Terms {
-        Ends ends;
+    struct PathParameters {
+        Addresses addresses;
         std::uint8_t mtu;
         std::uint8_t read_depth;
-        std::uint64_t patience_ns;      // With no progress for so long, it fails. Zero is for ever.
+        std::uint64_t timeout_ns;      // With no progress for so long, it fails. Zero is for ever.
         std::uint64_t longest_wait_ns;  // Before a packet is sent again.
     };
 
     // Its place among those whose deadlines are watched.
     struct Outstanding : ListLink<Outstanding> {
- explicit Outstanding(Flow& of) noexcept : flow(of) {}
- Flow& flow;
+ explicit Outstanding(TxConnection& of) noexcept : tx(of) {}
+ TxConnection& tx;
  };
 
-    Flow(Worker& worker, Medium& medium, IntrusiveList<Flow>& eager) noexcept;
-    virtual ~Flow() = default;
+    TxConnection(Worker& worker, Medium& medium, IntrusiveList<TxConnection>& eager) noexcept;
+    virtual ~TxConnection() = default;
 
-    void agree(const Terms& terms) noexcept { terms_ = terms; }
+    void configure(const PathParameters& parameters) noexcept { parameters_ = parameters; }
     // Only while it is idle.
     void aim_at(const std::shared_ptr<RemoteProcess>& process) noexcept;
-    Carried carry(Transfer& transfer) noexcept override;
+    SendStatus transmit(Transfer& transfer) noexcept override;
     // Sends what the window allows.
     void pump(Outbox& outbox) noexcept;
     // False if it answers nothing that is outstanding.
-    bool on_response(const Ends& ends, const Packet& packet) noexcept;
+    bool on_response(const Addresses& addresses, const Packet& packet) noexcept;
     // The time by which on_alarm() must be called, if anything is outstanding.
     [[nodiscard]] std::uint64_t deadline() const noexcept;
     void on_alarm(std::uint64_t now) noexcept;
@@ -63,7 +63,7 @@ private:
     // Sequence numbers have 32 bits here, of which the wire shows the low 24.
     struct Segment {
         Request request;
-        Ticket ticket;
+        Cookie cookie;
         Sender* sender;
         std::uint32_t first;
         std::uint32_t count;
@@ -93,8 +93,8 @@ private:
 
     Worker& worker_;
     Medium& medium_;
-    IntrusiveList<Flow>& eager_;
-    Terms terms_{};
+    IntrusiveList<TxConnection>& eager_;
+    PathParameters parameters_{};
     std::shared_ptr<RemoteProcess> process_;
     Fifo<Segment> segments_;
     Fifo<std::uint32_t> fetch_ends_;  // Of the reads and atomics that the responder is working on.

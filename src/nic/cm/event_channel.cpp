@@ -1,4 +1,4 @@
-#include "nic/cm/channel.hpp"
+#include "nic/cm/event_channel.hpp"
 
 #include <fcntl.h>
 
@@ -14,29 +14,29 @@ Event::Event(Id& subject, int kind, int result) : id(subject), type(kind), statu
 
 Event::~Event() = default;
 
-bool Channel::wait() const { return descriptor_.wait() != 0; }
+bool EventChannel::wait() const { return descriptor_.wait() != 0; }
 
-std::unique_ptr<Event> Channel::take() noexcept {
+std::unique_ptr<Event> EventChannel::take() noexcept {
     reader_ = __builtin_thread_pointer();
     Event* event = events_.pop_front();
     events_.empty() ? descriptor_.lower() : descriptor_.raise();
     return event != nullptr ? event->id.release_first_event() : nullptr;
 }
 
-bool Channel::has_other_blocking_reader() const noexcept {
+bool EventChannel::has_other_blocking_reader() const noexcept {
     return reader_ != nullptr && reader_ != __builtin_thread_pointer() && (fcntl(fd(), F_GETFL) & O_NONBLOCK) == 0;
 }
 
-void Channel::close_ids() noexcept {
+void EventChannel::close_ids() noexcept {
     while (!ids_.empty()) ids_.first()->close();
 }
 
-void Channel::add(Event& event) noexcept {
+void EventChannel::add(Event& event) noexcept {
     events_.push_back(event);
     descriptor_.raise();
 }
 
-void Channel::withdraw(Event& event) noexcept {
+void EventChannel::withdraw(Event& event) noexcept {
     event.unlink();
     if (events_.empty()) descriptor_.lower();
 }

@@ -1,4 +1,4 @@
-#include "nic/links/shm/peer.hpp"
+#include "nic/links/shm/peer_process.hpp"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -12,27 +12,29 @@
 #include "nic/base/threads.hpp"
 #include <utility>
 #include <string_view>
+#include <linux/sockios.h>
+#include <sys/ioctl.h>
 
 namespace anyverbs::nic::shm {
 
-Peer::Peer(Core& core, Descriptor socket, Listener listener, OnClosed on_closed)
+PeerProcess::PeerProcess(Core& core, Descriptor socket, Listener listener, OnClosed on_closed)
     : core_(core), pid_(peer_pid(socket)), listener_(std::move(listener)), on_closed_(std::move(on_closed)), socket_(std::move(socket)),
       watch_(core.reactor, socket_.get(), [this] { on_readable(); }) {}
 
-void Peer::on_readable() {
+void PeerProcess::on_readable() {
     if (read_messages()) return;
     const Exclusive all(core_);
     const auto on_closed = std::move(on_closed_);
     on_closed();
 }
 
-void Peer::take_messages() noexcept {
+void PeerProcess::take_messages() noexcept {
     if (!read_messages()) shutdown(socket_.get(), SHUT_RDWR);  // The watch then reports it as closed.
     core_.reactor.wake();  // One of them may have been for the NIC thread.
 }
 
 // Bounded, so that one peer cannot keep the thread. The socket stays readable if there is more.
-bool Peer::read_messages() noexcept {
+bool PeerProcess::read_messages() noexcept {
     for (int count = 0; count < 64; ++count) {
         Message message;
         std::array<Descriptor, max_files_in_message> files;
@@ -54,7 +56,7 @@ bool Peer::read_messages() noexcept {
     return true;
 }
 
-void Peer::meet(const Descriptor& directory_file, const OwnFile& own_file) noexcept {
+void PeerProcess::meet(const Descriptor& directory_file, const OwnFile& own_file) noexcept {
     met_ = true;
     try {
         if (!directory_file) refuse(EMFILE, "too many open files. Raise the limit with `ulimit -n`");
@@ -77,7 +79,7 @@ void Peer::meet(const Descriptor& directory_file, const OwnFile& own_file) noexc
 }
 
 // It may also hold the files of its own peers for a moment.
-Descriptor Peer::fetch_file(std::uint32_t node) const noexcept {
+Descriptor PeerProcess::fetch_file(std::uint32_t node) const noexcept {
     const std::unique_ptr<DIR, int (*)(DIR*)> folder(opendir(Line().add("/proc/{}/fd", pid_).view().data()), closedir);
     const Line wanted = Line().add("/memfd:{} ", OwnFile::label);
     while (const dirent* entry = folder ? readdir(folder.get()) : nullptr) {
@@ -96,12 +98,12 @@ Descriptor Peer::fetch_file(std::uint32_t node) const noexcept {
     return {};
 }
 
-bool Peer::send(const Message& message, std::initializer_list<int> files) const noexcept {
+bool PeerProcess::send(const Message& message, std::initializer_list<int> files) const noexcept {
     return send_message(socket_, &message, sizeof message, files);
 }
 
 // The socket closes only when all the peer's threads are gone, and a child that it has forked may keep it open.
-bool Peer::has_ended(std::uint64_t waiting_since_ns) const noexcept {
+bool PeerProcess::has_ended(std::uint64_t waiting_since_ns) const noexcept {
     constexpr std::uint64_t time_to_die_ns = 100'000'000;
     pollfd socket{.fd = socket_.get(), .events = 0, .revents = 0};
     timespec no_time{};
@@ -109,9 +111,14 @@ bool Peer::has_ended(std::uint64_t waiting_since_ns) const noexcept {
     return directory_ != nullptr && !alive() && now_ns() - waiting_since_ns > time_to_die_ns;
 }
 
-bool Peer::is_stopped() const noexcept { return pid_ != 0 && state_of_thread(thread_ != 0 ? thread_ : pid_) == RunState::stopped; }
+bool PeerProcess::has_unread_messages() const noexcept {
+int bytes = 0;
+return ioctl(socket_.get(), SIOCOUTQ, &bytes) == 0 && bytes != 0;
+}
 
-int Peer::copy(Direction direction, std::span<const iovec> own, const iovec* remote, std::size_t remote_count) noexcept {
+bool PeerProcess::is_stopped() const noexcept { return pid_ != 0 && state_of_thread(thread_ != 0 ? thread_ : pid_) == RunState::stopped; }
+
+int PeerProcess::copy(Direction direction, std::span<const iovec> own, const iovec* remote, std::size_t remote_count) noexcept {
     std::size_t length = 0;
     for (const iovec& piece : own) length += piece.iov_len;
     const valgrind::Unwatched as_dma;
@@ -123,7 +130,7 @@ int Peer::copy(Direction direction, std::span<const iovec> own, const iovec* rem
     return error;
 }
 
-int Peer::copy(Direction direction, void* own, std::uint64_t remote, std::size_t length) noexcept {
+int PeerProcess::copy(Direction direction, void* own, std::uint64_t remote, std::size_t length) noexcept {
     const iovec here{own, length};
     const iovec there{to_pointer(remote), length};
     return copy(direction, {&here, 1}, &there, 1);

@@ -1,4 +1,4 @@
-#include "nic/links/roce/inlet.hpp"
+#include "nic/links/roce/rx_connection.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -33,12 +33,12 @@ constexpr std::uint32_t packets_in_one_answer = 256;
 
 }  // namespace
 
-Request request_from(Core& core, const Ends& ends, const Packet& packet, const ResponderRecord& record) noexcept {
+Request request_from(Core& core, const Addresses& addresses, const Packet& packet, const ResponderRecord& record) noexcept {
     Request request{.operation = packet.operation(),
                     .flags = packet.flags,
                     .transport = packet.transport,
                     .mtu = record.mtu,
-                    .service_level = packet_type(IBV_GID_TYPE_ROCE_V2, ends.remote),
+                    .service_level = packet_type(IBV_GID_TYPE_ROCE_V2, addresses.remote),
                     .destination = queue_address(record.port, packet.destination),
                     .source = is_addressed(packet.transport) ? queue_address(wire_port, packet.source) : record.peer,
                     .psn = packet.psn,
@@ -50,17 +50,17 @@ Request request_from(Core& core, const Ends& ends, const Packet& packet, const R
     const bool names_sender = is_vendor_port(record.port) && record.access_key == packet.access_key;
     const QpContext* target = names_sender ? core.queues.find_qp(packet.destination) : nullptr;
     if (target != nullptr) {
-        request.address_number = core.hosts.number_of(ends.remote);
-        if (target->knows_host(ends.remote)) request.flags |= Request::from_known_host;
+        request.address_number = core.hosts.number_of(addresses.remote);
+        if (target->knows_host(addresses.remote)) request.flags |= Request::from_known_host;
     }
     return request;
 }
 
-void Inlet::take(const Ends& ends, const Packet& packet, ResponderRecord& record, Outbox& outbox) noexcept {
+void RxConnection::take(const Addresses& addresses, const Packet& packet, ResponderRecord& record, Outbox& outbox) noexcept {
     qpn_ = packet.destination;
-    ends_ = ends;
+    addresses_ = addresses;
     reply_.transport = packet.transport;
-    Request request = request_from(worker_.core, ends, packet, record);
+    Request request = request_from(worker_.core, addresses, packet, record);
     if (packet.has_session()) {
         if (!enter_generation(packet)) return void(++worker_.counters.wire.out_of_window);
     } else {
@@ -74,7 +74,7 @@ void Inlet::take(const Ends& ends, const Packet& packet, ResponderRecord& record
     }
 
     const std::uint32_t ahead = psn_distance(expected_, packet.psn);
-    if (packet.transport == Transport::uc) {
+    if (packet.transport == TransportType::uc) {
         // After a loss, the next message starts afresh.
         if (packet.first) {
             offset_ = 0;
@@ -97,13 +97,13 @@ void Inlet::take(const Ends& ends, const Packet& packet, ResponderRecord& record
     if (!responses_.empty()) answer(outbox);
 }
 
-void Inlet::refuse(const Ends& ends, const Packet& packet, ResponderRecord& record, Outbox& outbox) noexcept {
+void RxConnection::refuse(const Addresses& addresses, const Packet& packet, ResponderRecord& record, Outbox& outbox) noexcept {
     enter_generation(packet);
     expected_ = packet.psn;
-    take(ends, packet, record, outbox);
+    take(addresses, packet, record, outbox);
 }
 
-bool Inlet::enter_generation(const Packet& packet) noexcept {
+bool RxConnection::enter_generation(const Packet& packet) noexcept {
     if (reply_.mtu != 0 && static_cast<std::int32_t>(packet.generation - reply_.generation) <= 0)
         return packet.generation == reply_.generation && packet.mtu == reply_.mtu;
     let_go();
@@ -118,15 +118,15 @@ bool Inlet::enter_generation(const Packet& packet) noexcept {
     return true;
 }
 
-void Inlet::let_go() noexcept {
+void RxConnection::let_go() noexcept {
     responses_.clear();
     if (held_ == no_receive) return;
     const WithoutProxy alone(worker_);
  worker_.core.queues.find_qp(qpn_)->receives().put_back(std::exchange(held_, no_receive));
-    refusal_ = syndrome::of({Outcome::operation_error});  // The rest of its message has nowhere to go.
+    refusal_ = syndrome::of({Syndrome::nak_remote_operation});  // The rest of its message has nowhere to go.
 }
 
-bool Inlet::is_well_formed(const Packet& packet, std::uint32_t offset) const noexcept {
+bool RxConnection::is_well_formed(const Packet& packet, std::uint32_t offset) const noexcept {
     const std::uint32_t mtu = bytes_of(reply_.mtu);
     const std::uint64_t end = std::uint64_t{offset} + packet.length;
     const std::uint32_t total = packet.first ? packet.total : total_;
@@ -136,15 +136,15 @@ bool Inlet::is_well_formed(const Packet& packet, std::uint32_t offset) const noe
         return false;
     switch (packet.kind) {
         case Kind::send:
-            return end <= (packet.transport == Transport::srd ? longest_datagram : longest_message);
+            return end <= (packet.transport == TransportType::srd ? longest_datagram : longest_message);
         case Kind::write: return packet.last ? end == total : end < total;
         case Kind::atomic_write: return total == sizeof(std::uint64_t) && end == total;
         default: return true;
     }
 }
 
-void Inlet::take_next(const Packet& packet, Request& request) noexcept {
-    Verdict verdict{Outcome::invalid_request};
+void RxConnection::take_next(const Packet& packet, Request& request) noexcept {
+    Verdict verdict{Syndrome::nak_invalid_request};
     if (is_well_formed(packet, offset_)) {
         if (packet.first) {
             kind_ = packet.kind;
@@ -165,14 +165,14 @@ void Inlet::take_next(const Packet& packet, Request& request) noexcept {
         ++worker_.counters.wire.malformed;
         if (!packet.has_session()) explain_malformed(worker_.hooks, packet, bytes_of(reply_.mtu));
         if (is_reliable(packet.transport) && !packet.has_session())
-            Responder::fail_connection(worker_.core, qpn_, Outcome::invalid_request);
+            Responder::fail_connection(worker_.core, qpn_, Syndrome::nak_invalid_request);
     }
 
-    if (!is_reliable(packet.transport) || verdict.outcome == Outcome::dropped || verdict.outcome == Outcome::busy)
+    if (!is_reliable(packet.transport) || verdict.syndrome == Syndrome::dropped || verdict.syndrome == Syndrome::busy)
         return;
-    told_of_gap_ = !verdict.accepted();
+    told_of_gap_ = !verdict.is_ack();
     last_stray_ = expected_;
-    if (!verdict.accepted()) {
+    if (!verdict.is_ack()) {
         if (packet.has_session()) refusal_ = syndrome::of(verdict);
         return respond({.kind = Kind::acknowledge, .syndrome = syndrome::of(verdict), .psn = expected_});
     }
@@ -183,12 +183,12 @@ void Inlet::take_next(const Packet& packet, Request& request) noexcept {
         kind_ <= Kind::write && (owes_acknowledgement_ || packet.wants_acknowledgement || packet.last);
 }
 
-Verdict Inlet::carry_out(const Packet& packet, const Request& request) noexcept {
+Verdict RxConnection::carry_out(const Packet& packet, const Request& request) noexcept {
     Responder responder(worker_, request, packet.has_session() ? &held_ : nullptr);
     if (packet.kind == Kind::read) {
         Verdict verdict = responder.admit();
-        if (!verdict.accepted() || !(verdict = responder.commit()).accepted()) return verdict;
-        respond({Kind::read_response, syndrome::accepted, packet.psn, key_, responder.domain(), total_, 0,
+        if (!verdict.is_ack() || !(verdict = responder.commit()).is_ack()) return verdict;
+        respond({Kind::read_response, syndrome::accepted, packet.psn, key_, responder.pdn(), total_, 0,
                  remote_address_});
         return {};
     }
@@ -196,10 +196,10 @@ Verdict Inlet::carry_out(const Packet& packet, const Request& request) noexcept 
     const bool atomic = is_atomic(request.operation);
     // Room to remember the result comes first: once carried out, an atomic must never be again.
     if (atomic && fetched_.size() == atomics_remembered) fetched_.pop();
-    if (atomic && !fetched_.push({UINT32_MAX, 0})) return {Outcome::dropped};
+    if (atomic && !fetched_.push({UINT32_MAX, 0})) return {Syndrome::dropped};
     const Verdict verdict =
         responder.serve(atomic ? reinterpret_cast<std::byte*>(&found) : const_cast<std::byte*>(packet.payload));
-    if (!verdict.accepted()) return verdict;
+    if (!verdict.is_ack()) return verdict;
     if (atomic) {
         fetched_[fetched_.size() - 1] = {packet.psn, found};
         respond({.kind = Kind::atomic_acknowledge, .syndrome = syndrome::accepted, .psn = packet.psn, .value = found});
@@ -209,7 +209,7 @@ Verdict Inlet::carry_out(const Packet& packet, const Request& request) noexcept 
     return {};
 }
 
-void Inlet::take_duplicate(const Packet& packet, Request& request, const ResponderRecord& record) noexcept {
+void RxConnection::take_duplicate(const Packet& packet, Request& request, const ResponderRecord& record) noexcept {
     ++worker_.counters.wire.out_of_window;
     Response response{.kind = Kind::read_response, .syndrome = syndrome::accepted, .psn = packet.psn};
     if (packet.kind <= Kind::write) {
@@ -223,12 +223,12 @@ void Inlet::take_duplicate(const Packet& packet, Request& request, const Respond
  request.total = packet.total;
         const bool was_asked = packet.total <= longest_message &&
                                packets_for(packet.total, reply_.mtu) <= psn_distance(packet.psn, expected_);
-        const std::optional<std::uint32_t> domain =
+        const std::optional<std::uint32_t> pdn =
             was_asked ? Responder::domain_of_repeat(worker_.core, record, request) : std::nullopt;
-        if (!domain) return;
+        if (!pdn) return;
         responses_.clear();  // The requester has gone back, and will ask for these again.
         response.key = packet.key;
-        response.domain = *domain;
+        response.pdn = *pdn;
         response.length = packet.total;
         response.value = packet.remote_address;
         respond(response);
@@ -243,7 +243,7 @@ void Inlet::take_duplicate(const Packet& packet, Request& request, const Respond
 }
 
 // A gap is reported once for each time that the requester goes over it.
-void Inlet::take_stray(const Packet& packet) noexcept {
+void RxConnection::take_stray(const Packet& packet) noexcept {
     ++worker_.counters.wire.out_of_window;
     const bool gone_back = psn_distance(expected_, packet.psn) <= psn_distance(expected_, last_stray_);
     last_stray_ = packet.psn;
@@ -253,11 +253,11 @@ void Inlet::take_stray(const Packet& packet) noexcept {
              .psn = expected_});
 }
 
-void Inlet::respond(const Response& response) noexcept {
+void RxConnection::respond(const Response& response) noexcept {
     if (!responses_.push(response)) ++worker_.counters.wire.overload;
 }
 
-void Inlet::answer(Outbox& outbox) noexcept {
+void RxConnection::answer(Outbox& outbox) noexcept {
     for (std::uint32_t sent = 0; sent < packets_in_one_answer && !responses_.empty(); ++sent) {
         if (send_part(responses_.front(), outbox)) continue;
         responses_.pop();
@@ -269,14 +269,14 @@ void Inlet::answer(Outbox& outbox) noexcept {
 }
 
 // As on one host, it is the end of a connection. A session goes on with its next generation.
-void Inlet::fail_read() noexcept {
+void RxConnection::fail_read() noexcept {
     responses_.clear();
     owes_acknowledgement_ = false;
-    if (!reply_.has_session()) Responder::fail_connection(worker_.core, qpn_, Outcome::access_error);
+    if (!reply_.has_session()) Responder::fail_connection(worker_.core, qpn_, Syndrome::nak_remote_access);
 }
 
 // False when there is no more of it to send.
-bool Inlet::send_part(Response& response, Outbox& outbox) noexcept {
+bool RxConnection::send_part(Response& response, Outbox& outbox) noexcept {
     Packet packet = reply_;
     packet.kind = response.kind;
     packet.syndrome = response.syndrome;
@@ -286,12 +286,12 @@ bool Inlet::send_part(Response& response, Outbox& outbox) noexcept {
     packet.first = response.offset == 0;
     packet.last = response.offset + packet.length == response.length;
 
-    Pieces memory;
-    const KeyUse use{response.key, response.domain, qpn_, IBV_ACCESS_REMOTE_READ, response.value, response.length};
+    IoVector memory;
+    const KeyUse use{response.key, response.pdn, qpn_, IBV_ACCESS_REMOTE_READ, response.value, response.length};
     if ((packet.length != 0 && !worker_.core.keys.resolve(use, response.offset, packet.length, memory, qpn_)) ||
-        (!outbox.add(ends_, packet, &memory) && explained(true, memory_gone_cause, qpn_))) {
+        (!outbox.add(addresses_, packet, &memory) && explained(true, memory_gone_cause, qpn_))) {
         read_has_failed_ = true;
-        response = {.kind = Kind::acknowledge, .syndrome = syndrome::of({Outcome::access_error}), .psn = packet.psn};
+        response = {.kind = Kind::acknowledge, .syndrome = syndrome::of({Syndrome::nak_remote_access}), .psn = packet.psn};
         return true;
     }
     response.offset += packet.length;

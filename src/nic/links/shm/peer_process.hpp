@@ -18,14 +18,14 @@ namespace anyverbs::nic::shm {
 enum class Direction : std::uint8_t { to_peer, from_peer };
 
 // Any worker may use it. What changes it needs all workers.
-class Peer {
+class PeerProcess {
 public:
     // Gets each message but a wake, with any file that came with it, and says whether to keep the connection.
     using Listener = std::function<bool(const Message&, const Descriptor&)>;
-    // It may destroy the Peer. Both are called with all workers.
+    // It may destroy the PeerProcess. Both are called with all workers.
     using OnClosed = std::function<void()>;
 
-    Peer(Core& core, Descriptor socket, Listener listener, OnClosed on_closed);
+    PeerProcess(Core& core, Descriptor socket, Listener listener, OnClosed on_closed);
 
     // Maps the peer's directory, and finds out whether its memory can be reached.
     void meet(const Descriptor& directory_file, const OwnFile& own) noexcept;
@@ -47,9 +47,10 @@ public:
 
     // Needs the directory. The mark can come a moment before the peer's other threads have ended.
     [[nodiscard]] bool alive() const noexcept { return (directory_->life.load(std::memory_order_relaxed) & FUTEX_OWNER_DIED) == 0; }
-    // These two make system calls. The first is for a caller that has been waiting since that time.
+    // These make system calls. The first is for a caller that has been waiting since that time.
     [[nodiscard]] bool has_ended(std::uint64_t waiting_since_ns) const noexcept;
     [[nodiscard]] bool is_stopped() const noexcept;
+[[nodiscard]] bool has_unread_messages() const noexcept;
 
     // Returns 0 or an errno. A denial turns can_copy() off.
     int copy(Direction direction, std::span<const iovec> own, const iovec* remote, std::size_t remote_count) noexcept;

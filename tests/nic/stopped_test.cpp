@@ -1,0 +1,229 @@
+// A card goes on working while its process is stopped, and judges each message when it arrives.
+#include <sys/ptrace.h>
+#include <sys/wait.h>
+#include <unistd.h>
+#include <csignal>
+#include <filesystem>
+#include <thread>
+#include "confinement.hpp"
+#include "support/endpoint.hpp"
+
+namespace anyverbs::test {
+namespace {
+
+class Stopped : public testing::Test {
+    void SetUp() override {
+        if (!direct_copy_works()) GTEST_SKIP() << "acting for a stopped peer needs process_vm_writev";
+    }
+};
+
+// The target plays `before`, is stopped while `meanwhile` runs, and then plays `after`.
+void while_stopped(const Options& options, const Role& before, const Role& meanwhile, const Role& after) {
+    in_a_process([&] {
+        Child target(connected(options, [&](Side& side) {
+            before(side);
+            side.barrier();
+            side.barrier();
+            after(side);
+        }));
+        connected(options, [&](Side& side) {
+            side.barrier();
+            target.stop();
+            meanwhile(side);
+            target.resume();
+            side.barrier();
+        })(target.channel());
+    });
+}
+
+TEST_F(Stopped, ProcessTakesMoreSendsThanAChannelHolds) {
+    constexpr std::size_t count = 1000;
+    for (const ibv_qp_type type : {IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD}) {
+        for (const bool shared : {false, true}) {
+            if (shared && type == IBV_QPT_UC) continue;
+            SCOPED_TRACE(testing::Message() << "type " << type << ", shared " << shared);
+            const std::size_t header = type == IBV_QPT_UD ? 40 : 0;
+            while_stopped({.type = type, .depth = count, .shared_receives = shared},
+                [](Side& side) { for (std::size_t i = 0; i < count; ++i) side.receive(64, 64 * i, i); },
+                [](Side& side) {
+                    fill(side.bytes(), 1);
+                    for (std::size_t i = 0; i < count; ++i) side.run(side.work(IBV_WR_SEND, 24, 64 * i));
+                },
+                [&](Side& side) {
+                    for (std::size_t i = 0; i < count; ++i) {
+                        ASSERT_EQ(side.received().wr_id, i);
+                        ASSERT_TRUE(holds(side.bytes(64 * i + header, 24), 1, 64 * i));
+                    }
+                });
+        }
+    }
+}
+
+TEST_F(Stopped, ProcessTakesASendOfManySegments) {
+    static constexpr std::size_t size = 5UL * mib + 3;
+    while_stopped({.bytes = size}, [](Side& side) { side.receive(size); },
+        [](Side& side) {
+            fill(side.bytes(), 1);
+            side.run(side.work(IBV_WR_SEND, size));
+        },
+        [](Side& side) {
+            EXPECT_EQ(side.received().byte_len, size);
+            EXPECT_TRUE(holds(side.bytes(0, size), 1));
+        });
+}
+
+TEST_F(Stopped, ProcessRunsOutOfReceives) {
+    while_stopped({.rnr_retries = 1}, [](Side& side) { side.receive(); },
+        [](Side& side) {
+            side.run(side.work(IBV_WR_SEND));
+            side.run(side.work(IBV_WR_SEND), IBV_WC_RNR_RETRY_EXC_ERR);
+        },
+        [](Side& side) {
+            side.received();
+            side.receive();
+            EXPECT_TRUE(stays_empty(side.receive_cq.get()));
+        });
+}
+
+TEST_F(Stopped, ProcessGetsItsEventWhenItGoesOn) {
+    while_stopped({},
+        [](Side& side) {
+            side.receive();
+            must(ibv_req_notify_cq(side.receive_cq.get(), 0));
+        },
+        [](Side& side) { side.run(side.work(IBV_WR_SEND)); },
+        [](Side& side) {
+            EXPECT_EQ(next_notified(side.channel.get()), side.receive_cq.get());
+            side.received();
+        });
+}
+
+TEST_F(Stopped, ProcessGetsTheLastMessageOfASenderThatDoesNotWait) {
+    while_stopped({}, [](Side& side) { side.receive(); },
+        [](Side& side) {
+            side.post(side.work(IBV_WR_SEND));
+            side.qp.reset();
+        },
+        [](Side& side) { side.received(); });
+}
+
+// It has never answered us, and a debugger holds its threads.
+TEST_F(Stopped, ProcessAtABreakpointTakesTheFirstRequestsOfAConnection) {
+    in_a_process([] {
+        Child target([](Channel& other) {
+            const Device device;
+            Endpoint end(device);
+            end.connect(other.exchange(end.card()));
+            end.receive();
+            other.barrier();
+            other.barrier();
+            end.received();
+            EXPECT_EQ(load_word(end.bytes(64)), 5U);
+        });
+        const Device device;
+        Endpoint end(device);
+        const Card card = target.channel().exchange(end.card());
+        target.channel().barrier();
+        std::vector<pid_t> threads;
+        for (const auto& entry : std::filesystem::directory_iterator("/proc/" + std::to_string(target.pid()) + "/task")) {
+            const pid_t thread = threads.emplace_back(std::stoi(entry.path().filename()));
+            must(static_cast<int>(ptrace(PTRACE_SEIZE, thread, 0, 0) | ptrace(PTRACE_INTERRUPT, thread, 0, 0)));
+            ASSERT_EQ(waitpid(thread, nullptr, __WALL), thread);
+        }
+        end.connect(card);
+        end.run(end.work(IBV_WR_SEND));
+        end.run(end.work(IBV_WR_ATOMIC_FETCH_AND_ADD, 8, 64).operands(5));
+        end.run(end.work(IBV_WR_RDMA_READ, 8, 64));
+        EXPECT_EQ(load_word(end.bytes(64)), 5U);
+        for (const pid_t thread : threads) must(static_cast<int>(ptrace(PTRACE_DETACH, thread, 0, 0)));
+        target.channel().barrier();
+    });
+}
+
+// The receiver is stopped and continued at random moments, so the proxy and the responder keep taking over.
+TEST_F(Stopped, NothingIsLostOrDoubledAcrossManyStops) {
+    constexpr std::size_t rounds = 150;
+    constexpr std::size_t burst = 32;
+    in_a_process([] {
+        const Options options{.bytes = burst * 8 * kib + 8};
+        Child target(connected(options, [](Side& side) {
+            for (std::size_t i = 0; i < burst; ++i) side.receive(8UL * kib, i * 8 * kib, i);
+            for (std::size_t i = 0; i < rounds * burst; ++i) {
+                const std::size_t place = side.received().wr_id;
+                ASSERT_EQ(load_word(side.bytes(place * 8 * kib)), i);
+                side.receive(8UL * kib, place * 8 * kib, place);
+            }
+        }));
+        connected(options, [&](Side& side) {
+            const std::jthread stopper([&](const std::stop_token& end) {
+                for (unsigned turn = 0; !end.stop_requested(); ++turn) {
+                    kill(target.pid(), SIGSTOP);
+                    std::this_thread::sleep_for(std::chrono::milliseconds(3));
+                    kill(target.pid(), SIGCONT);
+                    std::this_thread::sleep_for(std::chrono::microseconds(turn * 37 % 500));
+                }
+            });
+            for (std::size_t round = 0; round < rounds; ++round) {
+                for (std::size_t i = 0; i < burst; ++i) {
+                    store_word(side.bytes(i * 8 * kib), round * burst + i);
+                    side.post(side.work(IBV_WR_SEND, i % 3 == 0 ? 8 * kib : 8, i * 8 * kib));
+                }
+                for (std::size_t i = 0; i < burst; ++i) side.sent();
+            }
+        })(target.channel());
+    });
+}
+
+TEST_F(Stopped, WriterDelaysNoControlCallAndWritesNothingAfterIt) {
+    for (int round = 0; round < 20; ++round) {
+        in_a_process([] {
+            const Options options{.bytes = 256UL * kib};
+            Child writer(connected(options, [](Side& side) {
+                fill(side.bytes(), 1);
+                do {
+                    side.post(side.work(IBV_WR_RDMA_WRITE, side.memory.size()));
+                } while (next(side.send_cq.get()).status == IBV_WC_SUCCESS);
+                side.barrier();
+            }));
+            connected(options, [&](Side& side) {
+                wait_until([&] { return load_word(side.bytes()) != 0; });
+                writer.stop();
+                side.memory.mr.reset();
+                clear(side.bytes());
+                writer.resume();
+                side.barrier();
+                EXPECT_TRUE(untouched(side.bytes()));
+            })(writer.channel());
+        });
+    }
+}
+
+// The receiver has been polling, so its NIC thread leaves the channel alone for a while.
+TEST(LateReceive, DoesNotGetAMessageThatHasAlreadyArrived) {
+    for (const ibv_qp_type type : {IBV_QPT_UD, IBV_QPT_UC}) {
+        across({.type = type},
+            [](Side& side) {
+                for (int round = 0; round < 20; ++round) {
+                    side.barrier();
+                    side.post(side.work(IBV_WR_SEND));
+                    side.barrier();
+                    side.sent();
+                    side.barrier();
+                    side.run(side.work(IBV_WR_SEND, 16));
+                }
+            },
+            [&](Side& side) {
+                for (int round = 0; round < 20; ++round) {
+                    EXPECT_TRUE(stays_empty(side.receive_cq.get()));
+                    side.barrier();
+                    side.barrier();
+                    side.receive(64);
+                    side.barrier();
+                    ASSERT_EQ(side.received().byte_len, type == IBV_QPT_UD ? 56U : 16U);
+                }
+            });
+    }
+}
+
+}  // namespace
+}  // namespace anyverbs::test
