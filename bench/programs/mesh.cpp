@@ -15,7 +15,6 @@ constexpr std::size_t completions_per_queue_pair = std::size_t{2} * queue_depth;
 constexpr std::size_t queue_pairs_per_batch = max_mesh_processes;
 constexpr int cq_depth = queue_pairs_per_batch * completions_per_queue_pair;
 
-
 // One end of a connection: the `lane`th queue pair from process `rank` to process `peer`.
 struct End {
     std::size_t rank;
@@ -64,7 +63,6 @@ Resident resident_bytes() {
     return {.own_share = status_bytes("Pss_Anon", rollup) + status_bytes("Pss_Shmem", rollup),
             .mapped = status_bytes("RssAnon") + status_bytes("RssShmem")};
 }
-
 
 // One process of the mesh. Its queue pairs all complete on one CQ.
 class Member {

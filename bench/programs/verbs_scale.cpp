@@ -3,8 +3,8 @@
 
 #include <sys/resource.h>
 
-#include <fstream>
 #include <array>
+#include <fstream>
 
 namespace anyverbs::bench {
 
@@ -22,8 +22,8 @@ void connect(ibv_qp* qp, const Address& peer, const ibv_port_attr& link) {
     ibv_qp_attr attr{};
     attr.qp_state = IBV_QPS_INIT;
     attr.port_num = port;
-attr.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
-check(ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS),
+    attr.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
+    check(ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS),
           "ibv_modify_qp to INIT");
 
     attr.qp_state = IBV_QPS_RTR;
@@ -52,35 +52,35 @@ check(ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | 
 }
 
 void post_one(ibv_qp* qp, ibv_wr_opcode opcode, const ibv_mr& local, const ibv_mr& remote) {
-ibv_sge sge{reinterpret_cast<std::uintptr_t>(local.addr), 8, local.lkey};
-ibv_send_wr request{};
-request.sg_list = &sge;
-request.num_sge = 1;
-request.opcode = opcode;
-request.wr.rdma = {reinterpret_cast<std::uintptr_t>(remote.addr), remote.rkey};
-ibv_send_wr* refused = nullptr;
-check(ibv_post_send(qp, &request, &refused), "ibv_post_send");
+    ibv_sge sge{reinterpret_cast<std::uintptr_t>(local.addr), 8, local.lkey};
+    ibv_send_wr request{};
+    request.sg_list = &sge;
+    request.num_sge = 1;
+    request.opcode = opcode;
+    request.wr.rdma = {reinterpret_cast<std::uintptr_t>(remote.addr), remote.rkey};
+    ibv_send_wr* refused = nullptr;
+    check(ibv_post_send(qp, &request, &refused), "ibv_post_send");
 }
 
 void post_one_receive(ibv_qp* qp, const ibv_mr& local) {
-ibv_sge sge{reinterpret_cast<std::uintptr_t>(local.addr) + 256, 8, local.lkey};
-ibv_recv_wr request{.wr_id = 0, .next = nullptr, .sg_list = &sge, .num_sge = 1};
-ibv_recv_wr* refused = nullptr;
-check(ibv_post_recv(qp, &request, &refused), "ibv_post_recv");
+    ibv_sge sge{reinterpret_cast<std::uintptr_t>(local.addr) + 256, 8, local.lkey};
+    ibv_recv_wr request{.wr_id = 0, .next = nullptr, .sg_list = &sge, .num_sge = 1};
+    ibv_recv_wr* refused = nullptr;
+    check(ibv_post_recv(qp, &request, &refused), "ibv_post_recv");
 }
 
 std::size_t poll_some(ibv_cq* cq, std::size_t most) {
-std::array<ibv_wc, queue_depth> completions;
-const int found = ibv_poll_cq(cq, static_cast<int>(std::min(most, completions.size())), completions.data());
-if (found < 0) throw std::runtime_error("ibv_poll_cq failed");
-for (const ibv_wc& completion : std::span(completions).first(found)) {
-if (completion.status != IBV_WC_SUCCESS) throw std::runtime_error(ibv_wc_status_str(completion.status));
-}
-return found;
+    std::array<ibv_wc, queue_depth> completions;
+    const int found = ibv_poll_cq(cq, static_cast<int>(std::min(most, completions.size())), completions.data());
+    if (found < 0) throw std::runtime_error("ibv_poll_cq failed");
+    for (const ibv_wc& completion : std::span(completions).first(found)) {
+        if (completion.status != IBV_WC_SUCCESS) throw std::runtime_error(ibv_wc_status_str(completion.status));
+    }
+    return found;
 }
 
 void await_completions(ibv_cq* cq, std::size_t count) {
-while (count != 0) count -= poll_some(cq, count);
+    while (count != 0) count -= poll_some(cq, count);
 }
 
 double status_bytes(std::string_view field, const char* file) {
@@ -97,13 +97,13 @@ constexpr const char* usage =
     "usage: verbs-scale mesh PROCESSES QUEUE_PAIRS_PER_PEER IDLE_MS\n"
     "       verbs-scale all-to-all PROCESSES ROUNDS\n"
     "       verbs-scale threads local|send|write CPU...\n"
-"       verbs-scale growth mappings|descriptors|timers|waiting|connect|check COUNT\n"
-"       verbs-scale register BYTES\n"
+    "       verbs-scale growth mappings|descriptors|timers|waiting|connect|check COUNT\n"
+    "       verbs-scale register BYTES\n"
     "       verbs-scale limits";
 
 void measure(const std::vector<std::string_view>& words) {
     if (words.size() == 3 && words[0] == "growth") return measure_growth(words[1], parse_number(words[2], 2, 65'536));
-// The hard limit too, so that no library can raise it.
+    // The hard limit too, so that no library can raise it.
     const rlimit descriptors{.rlim_cur = 1024, .rlim_max = 1024};
     require(setrlimit(RLIMIT_NOFILE, &descriptors) == 0, "setrlimit");
 
@@ -114,10 +114,11 @@ void measure(const std::vector<std::string_view>& words) {
     } else if (words.size() == 3 && words[0] == "all-to-all") {
         measure_all_to_all(parse_number(words[1], 2, max_mesh_processes), parse_number(words[2], 1, 1'000'000'000));
     } else if (words.size() >= 3 && words[0] == "threads") {
-std::vector<std::size_t> cpus;
-for (const std::string_view word : std::span(words).subspan(2)) cpus.push_back(parse_number(word, 0, CPU_SETSIZE - 1));
-measure_threads(words[1], cpus);
-} else if (words.size() == 2 && words[0] == "register") {
+        std::vector<std::size_t> cpus;
+        for (const std::string_view word : std::span(words).subspan(2))
+            cpus.push_back(parse_number(word, 0, CPU_SETSIZE - 1));
+        measure_threads(words[1], cpus);
+    } else if (words.size() == 2 && words[0] == "register") {
         measure_registration(parse_number(words[1], 1, std::size_t{1} << 40U));
     } else if (words.size() == 1 && words[0] == "limits") {
         check_limits();

@@ -75,39 +75,38 @@ struct Device {
         if (count == 0) throw std::runtime_error("there is no RDMA device; start this program with `anyverbs run --`");
         context = own(ibv_open_device(*list), "ibv_open_device");
         pd = own(ibv_alloc_pd(context.get()), "ibv_alloc_pd");
-check(ibv_query_port(context.get(), port, &link), "ibv_query_port");
-require(ibv_query_gid(context.get(), port, 0, &gid) == 0, "ibv_query_gid");
-}
-[[nodiscard]] Address address_of(const ibv_qp* qp) const { return {gid, link.lid, qp->qp_num}; }
-
+        check(ibv_query_port(context.get(), port, &link), "ibv_query_port");
+        require(ibv_query_gid(context.get(), port, 0, &gid) == 0, "ibv_query_gid");
+    }
+    [[nodiscard]] Address address_of(const ibv_qp* qp) const { return {gid, link.lid, qp->qp_num}; }
 
     Owned<ibv_context> context;
     Owned<ibv_pd> pd;
-ibv_port_attr link{};
-ibv_gid gid{};
+    ibv_port_attr link{};
+    ibv_gid gid{};
 };
 
 // One page of a memfd, which peers can map.
 class SharedFile {
 public:
-SharedFile() : file_(memfd_create("bench", 0)) {
-require(file_ >= 0 && ftruncate(file_, size) == 0, "memfd_create");
-page_ = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file_, 0);
-require(page_ != MAP_FAILED, "mmap");
-}
-SharedFile(const SharedFile&) = delete;
-SharedFile& operator=(const SharedFile&) = delete;
-~SharedFile() {
-munmap(page_, size);
-close(file_);
-}
-[[nodiscard]] void* data() const { return page_; }
-[[nodiscard]] static std::size_t bytes() { return size; }
+    SharedFile() : file_(memfd_create("bench", 0)) {
+        require(file_ >= 0 && ftruncate(file_, size) == 0, "memfd_create");
+        page_ = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file_, 0);
+        require(page_ != MAP_FAILED, "mmap");
+    }
+    SharedFile(const SharedFile&) = delete;
+    SharedFile& operator=(const SharedFile&) = delete;
+    ~SharedFile() {
+        munmap(page_, size);
+        close(file_);
+    }
+    [[nodiscard]] void* data() const { return page_; }
+    [[nodiscard]] static std::size_t bytes() { return size; }
 
 private:
-static constexpr std::size_t size = 4096;
-int file_;
-void* page_;
+    static constexpr std::size_t size = 4096;
+    int file_;
+    void* page_;
 };
 
 // A reliable connected queue pair, or null with errno set.

@@ -5,12 +5,12 @@
 
 #include <cerrno>
 #include <new>
+#include <string_view>
 #include <type_traits>
 
+#include "nic/base/explain.hpp"
 #include "nic/base/refusal.hpp"
 #include "nic/inspect/call.hpp"
-#include "nic/base/explain.hpp"
-#include <string_view>
 
 namespace anyverbs::abi {
 

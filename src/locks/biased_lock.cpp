@@ -5,10 +5,10 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <ctime>
 #include <new>
 #include <utility>
-#include <chrono>
 
 namespace anyverbs::locks {
 namespace {

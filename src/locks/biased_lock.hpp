@@ -53,7 +53,8 @@ public:
     bool lock_biased() noexcept { return enter_biased(); }
     bool unlock_biased() noexcept {
         BiasSlot* slot = held_from_.load(std::memory_order_relaxed);
-        if (slot == nullptr) [[unlikely]] return false;
+        if (slot == nullptr) [[unlikely]]
+            return false;
         leave(*slot);
         return true;
     }
@@ -80,7 +81,8 @@ private:
         if (slot == nullptr || slot->thread != __builtin_thread_pointer()) [[unlikely]]
             return false;
         slot->occupied.store(1, std::memory_order_relaxed);
-        std::atomic_signal_fence(std::memory_order_seq_cst);  // The membarrier in revoke_bias() makes this a full fence.
+        std::atomic_signal_fence(
+            std::memory_order_seq_cst);  // The membarrier in revoke_bias() makes this a full fence.
         if (owner_.load(std::memory_order_acquire) == slot) [[likely]] {
             held_from_.store(slot, std::memory_order_relaxed);
             return true;

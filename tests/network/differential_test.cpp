@@ -1,5 +1,6 @@
 // The two links cannot be told apart.
 #include "support/differential.hpp"
+
 #include "support/endpoint.hpp"
 
 namespace anyverbs::test {

@@ -1,5 +1,6 @@
 // The paths and routes of one host cannot be told apart.
 #include "support/differential.hpp"
+
 #include "confinement.hpp"
 #include "support/endpoint.hpp"
 
@@ -20,7 +21,9 @@ TEST(Differential, PathsAndRoutesAgree) {
 TEST(Differential, AProxyAgreesWithTheResponder) {
     if (!direct_copy_works()) GTEST_SKIP() << "a proxy needs process_vm_writev";
     expect_the_same({{.name = "a stopped responder", .responder = Variant::Responder::stopped},
-                     {.name = "a stopped responder with mapped memory", .responder = Variant::Responder::stopped, .memory = Memory::dev_shm}});
+                     {.name = "a stopped responder with mapped memory",
+                      .responder = Variant::Responder::stopped,
+                      .memory = Memory::dev_shm}});
 }
 
 }  // namespace

@@ -43,8 +43,9 @@ TEST(Recall, WorkForAPausedPeerDoesNotLandAfterItsEnd) {
         SCOPED_TRACE(static_cast<int>(ending));
         const auto attempt = [&](ibv_qp_type type, ibv_wr_opcode opcode, std::uint32_t size) {
             in_a_process([&] {
-setenv("ANYVERBS_DIRECT_COPY", "off", 1);  // So that the work has to wait for the peer.
-expect_nothing_to_land(type, opcode, size, ending); });
+                setenv("ANYVERBS_DIRECT_COPY", "off", 1);  // So that the work has to wait for the peer.
+                expect_nothing_to_land(type, opcode, size, ending);
+            });
         };
         for (const std::uint32_t size : {8U, 5000U, mib}) attempt(IBV_QPT_RC, IBV_WR_SEND, size);
         attempt(IBV_QPT_RC, IBV_WR_RDMA_WRITE_WITH_IMM, 8);

@@ -35,7 +35,8 @@ std::size_t resident_in_channels() {
 
 // Its receives then complete in the first one's queue, so the two use the same channels.
 void move_to_worker_of(const Endpoint& first, Endpoint& second) {
-second.qp = create_qp(first.device.context.get(), describe_qp({}, first.device.pd.get(), second.send_cq.get(), first.receive_cq.get()));
+    second.qp = create_qp(first.device.context.get(),
+                          describe_qp({}, first.device.pd.get(), second.send_cq.get(), first.receive_cq.get()));
 }
 
 TEST(Ring, CarriesEveryByteAsItWidensAndWraps) {
@@ -76,8 +77,15 @@ TEST(Ring, LongSendDoesNotWaitBehindAnotherQueuePairsLaterOnes) {
     in_a_process([] {
         Child child(connected({}, [](Side& stream) {
             Endpoint other(stream.device);
-move_to_worker_of(stream, other);
-other.connect(stream.other); for (std::size_t i = 0; i < warm_up; ++i) { stream.receive(small); other.receive(large); stream.barrier(); stream.received(); stream.received(); }
+            move_to_worker_of(stream, other);
+            other.connect(stream.other);
+            for (std::size_t i = 0; i < warm_up; ++i) {
+                stream.receive(small);
+                other.receive(large);
+                stream.barrier();
+                stream.received();
+                stream.received();
+            }
             for (std::size_t i = 0; i <= backlog; ++i) stream.receive(small);
             ibv_sge entry = stream.memory.piece(0, large);
             ibv_recv_wr receive{.sg_list = &entry, .num_sge = 1};
@@ -88,8 +96,9 @@ other.connect(stream.other); for (std::size_t i = 0; i < warm_up; ++i) { stream.
             EXPECT_TRUE(holds(stream.bytes(0, small), 1));
         }));
         const Device device;
-        Endpoint stream(device); Endpoint other(stream.device);
-move_to_worker_of(stream, other);
+        Endpoint stream(device);
+        Endpoint other(stream.device);
+        move_to_worker_of(stream, other);
         stream.connect(child.channel());
         other.connect(child.channel());
         fill(stream.bytes(), 1);

@@ -220,8 +220,9 @@ TEST(StoppedTarget, TakesAStreamOfSmallWrites) {
     });
 }
 
-TEST(StoppedTarget, WhoseMemoryIsOutOfReachDelaysASendWithoutFailingIt) { in_a_process([] {
-setenv("ANYVERBS_DIRECT_COPY", "off", 1);
+TEST(StoppedTarget, WhoseMemoryIsOutOfReachDelaysASendWithoutFailingIt) {
+    in_a_process([] {
+        setenv("ANYVERBS_DIRECT_COPY", "off", 1);
         Child child(connected({}, [](Side& side) {
             side.receive();
             side.barrier();

@@ -2,9 +2,11 @@
 #include <sys/ptrace.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
 #include <csignal>
 #include <filesystem>
 #include <thread>
+
 #include "confinement.hpp"
 #include "support/endpoint.hpp"
 
@@ -43,8 +45,11 @@ TEST_F(Stopped, ProcessTakesMoreSendsThanAChannelHolds) {
             if (shared && type == IBV_QPT_UC) continue;
             SCOPED_TRACE(testing::Message() << "type " << type << ", shared " << shared);
             const std::size_t header = type == IBV_QPT_UD ? 40 : 0;
-            while_stopped({.type = type, .depth = count, .shared_receives = shared},
-                [](Side& side) { for (std::size_t i = 0; i < count; ++i) side.receive(64, 64 * i, i); },
+            while_stopped(
+                {.type = type, .depth = count, .shared_receives = shared},
+                [](Side& side) {
+                    for (std::size_t i = 0; i < count; ++i) side.receive(64, 64 * i, i);
+                },
                 [](Side& side) {
                     fill(side.bytes(), 1);
                     for (std::size_t i = 0; i < count; ++i) side.run(side.work(IBV_WR_SEND, 24, 64 * i));
@@ -61,7 +66,8 @@ TEST_F(Stopped, ProcessTakesMoreSendsThanAChannelHolds) {
 
 TEST_F(Stopped, ProcessTakesASendOfManySegments) {
     static constexpr std::size_t size = 5UL * mib + 3;
-    while_stopped({.bytes = size}, [](Side& side) { side.receive(size); },
+    while_stopped(
+        {.bytes = size}, [](Side& side) { side.receive(size); },
         [](Side& side) {
             fill(side.bytes(), 1);
             side.run(side.work(IBV_WR_SEND, size));
@@ -73,7 +79,8 @@ TEST_F(Stopped, ProcessTakesASendOfManySegments) {
 }
 
 TEST_F(Stopped, ProcessRunsOutOfReceives) {
-    while_stopped({.rnr_retries = 1}, [](Side& side) { side.receive(); },
+    while_stopped(
+        {.rnr_retries = 1}, [](Side& side) { side.receive(); },
         [](Side& side) {
             side.run(side.work(IBV_WR_SEND));
             side.run(side.work(IBV_WR_SEND), IBV_WC_RNR_RETRY_EXC_ERR);
@@ -86,7 +93,8 @@ TEST_F(Stopped, ProcessRunsOutOfReceives) {
 }
 
 TEST_F(Stopped, ProcessGetsItsEventWhenItGoesOn) {
-    while_stopped({},
+    while_stopped(
+        {},
         [](Side& side) {
             side.receive();
             must(ibv_req_notify_cq(side.receive_cq.get(), 0));
@@ -99,7 +107,8 @@ TEST_F(Stopped, ProcessGetsItsEventWhenItGoesOn) {
 }
 
 TEST_F(Stopped, ProcessGetsTheLastMessageOfASenderThatDoesNotWait) {
-    while_stopped({}, [](Side& side) { side.receive(); },
+    while_stopped(
+        {}, [](Side& side) { side.receive(); },
         [](Side& side) {
             side.post(side.work(IBV_WR_SEND));
             side.qp.reset();
@@ -125,7 +134,8 @@ TEST_F(Stopped, ProcessAtABreakpointTakesTheFirstRequestsOfAConnection) {
         const Card card = target.channel().exchange(end.card());
         target.channel().barrier();
         std::vector<pid_t> threads;
-        for (const auto& entry : std::filesystem::directory_iterator("/proc/" + std::to_string(target.pid()) + "/task")) {
+        for (const auto& entry :
+             std::filesystem::directory_iterator("/proc/" + std::to_string(target.pid()) + "/task")) {
             const pid_t thread = threads.emplace_back(std::stoi(entry.path().filename()));
             must(static_cast<int>(ptrace(PTRACE_SEIZE, thread, 0, 0) | ptrace(PTRACE_INTERRUPT, thread, 0, 0)));
             ASSERT_EQ(waitpid(thread, nullptr, __WALL), thread);
@@ -201,7 +211,8 @@ TEST_F(Stopped, WriterDelaysNoControlCallAndWritesNothingAfterIt) {
 // The receiver has been polling, so its NIC thread leaves the channel alone for a while.
 TEST(LateReceive, DoesNotGetAMessageThatHasAlreadyArrived) {
     for (const ibv_qp_type type : {IBV_QPT_UD, IBV_QPT_UC}) {
-        across({.type = type},
+        across(
+            {.type = type},
             [](Side& side) {
                 for (int round = 0; round < 20; ++round) {
                     side.barrier();

@@ -1,7 +1,9 @@
 // Threads that share no queue do not wait for each other, and those that come to share one lose nothing.
 #include <sys/syscall.h>
+
 #include <atomic>
 #include <thread>
+
 #include "confinement.hpp"
 #include "support/endpoint.hpp"
 
@@ -20,7 +22,8 @@ void exchange(const Endpoint& from, const Endpoint& to, int count) {
 
 TEST(Workers, ThreadInALongCopyHoldsUpNoOther) {
     if (!can_watch_system_calls || !direct_copy_works()) GTEST_SKIP() << "it must catch a thread in process_vm_writev";
-    across({.bytes = mib},
+    across(
+        {.bytes = mib},
         [](Side& side) {
             const Loopback other;
             exchange(other.a, other.b, 10);
@@ -61,7 +64,8 @@ TEST(Workers, QueuesAreJoinedAndPartedUnderTraffic) {
             const std::jthread first([&] { exchange(ends[0], ends[1], 300); });
             const std::jthread second([&] { exchange(ends[2], ends[3], 300); });
             for (std::size_t i = 0; i < ends.size(); ++i)
-                create_qp(device.context.get(), describe_qp({}, device.pd.get(), ends.at(i).send_cq.get(), ends.at((i + 2) % 4).receive_cq.get()));
+                create_qp(device.context.get(), describe_qp({}, device.pd.get(), ends.at(i).send_cq.get(),
+                                                            ends.at((i + 2) % 4).receive_cq.get()));
         }
     });
 }
@@ -76,7 +80,8 @@ TEST(Workers, AtomicsOfSeveralThreadsOnOneWordAreAtomic) {
             std::vector<std::jthread> adders;
             for (std::size_t i = 0; adding && i < threads; ++i) {
                 adders.emplace_back([&side, &end = *ends.at(i)] {
-                    for (std::size_t add = 0; add < adds; ++add) end.run(end.work(IBV_WR_ATOMIC_FETCH_AND_ADD).to(side.peer.memory).operands(1));
+                    for (std::size_t add = 0; add < adds; ++add)
+                        end.run(end.work(IBV_WR_ATOMIC_FETCH_AND_ADD).to(side.peer.memory).operands(1));
                 });
             }
             adders.clear();
@@ -104,7 +109,8 @@ TEST(Huge, EveryOneOf65536QueuePairsReachesAnotherProcess) {
         }
         EXPECT_EQ(refusal(ibv_create_qp_ex(device.context.get(), &description)), ENOMEM);
         other.barrier();
-        for (std::size_t i = 0; i < count; ++i) must(Work(IBV_WR_SEND, {memory.piece(16 * i + 8, 8)}).post(queue_pairs[i].get()));
+        for (std::size_t i = 0; i < count; ++i)
+            must(Work(IBV_WR_SEND, {memory.piece(16 * i + 8, 8)}).post(queue_pairs[i].get()));
         for (std::size_t i = 0; i < 2 * count; ++i) next(cq.get(), IBV_WC_SUCCESS);
         for (std::size_t i = 0; i < count; ++i) ASSERT_EQ(load_word(memory.bytes(16 * i)), i);
         other.barrier();

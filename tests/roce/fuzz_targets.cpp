@@ -3,20 +3,20 @@
 #include <rdma/rdma_cma.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <optional>
+#include <span>
+#include <vector>
 
 #include "nic/base/big_endian.hpp"
 #include "nic/cm/mad.hpp"
 #include "nic/links/roce/icrc.hpp"
+#include "nic/links/roce/packet.hpp"
 #include "nic/links/roce/steering.hpp"
 #include "simulation.hpp"
-#include "nic/links/roce/packet.hpp"
-#include <span>
-#include <atomic>
-#include <optional>
-#include <vector>
 
 namespace anyverbs::simulation {
 namespace {

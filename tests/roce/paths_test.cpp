@@ -1,10 +1,11 @@
 // The protocol on real paths: long ones, routed ones, and those whose sender is paused.
 #include <gtest/gtest.h>
 
-#include "simulation.hpp"
-#include "nic/protocol/request.hpp"
-#include "nic/links/roce/packet.hpp"
 #include <span>
+
+#include "nic/links/roce/packet.hpp"
+#include "nic/protocol/request.hpp"
+#include "simulation.hpp"
 
 namespace anyverbs::simulation {
 namespace {
@@ -45,11 +46,13 @@ TEST_P(Path, PauseOfTheSenderIsNoSilenceOfItsPeer) {
     }
 }
 
-INSTANTIATE_TEST_SUITE_P(Wire, Path, testing::Values(TransportType::rc, TransportType::xrc, TransportType::dc, TransportType::srd));
+INSTANTIATE_TEST_SUITE_P(Wire, Path,
+                         testing::Values(TransportType::rc, TransportType::xrc, TransportType::dc, TransportType::srd));
 
 TEST(Wire, ConnectionsLeaveTheHopLimitToTheRoute) {
     Network& network = Network::get();
-    for (const TransportType transport : {TransportType::rc, TransportType::uc, TransportType::xrc, TransportType::srd}) {
+    for (const TransportType transport :
+         {TransportType::rc, TransportType::uc, TransportType::xrc, TransportType::srd}) {
         Pair pair(transport);
         network.reset({}, 0);
         pair.post(IBV_WR_RDMA_WRITE, 0, 0, 0, 8);

@@ -4,20 +4,20 @@
 #include <rdma/rdma_cma.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstring>
 #include <deque>
+#include <set>
+#include <span>
 #include <thread>
+#include <vector>
 
 #include "nic/cm/mad.hpp"
 #include "nic/links/roce/icrc.hpp"
-#include "simulation.hpp"
 #include "nic/links/roce/packet.hpp"
 #include "nic/links/roce/rx_connection.hpp"
-#include <vector>
-#include <span>
-#include <array>
-#include <set>
+#include "simulation.hpp"
 
 namespace anyverbs::simulation {
 namespace {
@@ -280,7 +280,8 @@ TEST(Wire, ADeepQueueGivesUpOnASilentPeerAsSoonAsAShallowOne) {
     }
 }
 
-INSTANTIATE_TEST_SUITE_P(Wire, Reliable, testing::Values(TransportType::rc, TransportType::xrc, TransportType::dc, TransportType::srd));
+INSTANTIATE_TEST_SUITE_P(Wire, Reliable,
+                         testing::Values(TransportType::rc, TransportType::xrc, TransportType::dc, TransportType::srd));
 
 TEST(Wire, AWriteOfSeveralSegmentsReportsItsWholeLength) {
     constexpr std::uint32_t length = 2'500'000;

@@ -1,13 +1,16 @@
 // The requester alone: its link only notes what it is given, and each test gives the verdicts.
-#include <gtest/gtest.h>
-#include <optional>
-#include "nic/assembly/nic.hpp"
 #include "nic/transport/requester.hpp"
-#include "simulation.hpp"
-#include <memory>
+
+#include <gtest/gtest.h>
+
 #include <cstdint>
-#include <vector>
+#include <memory>
+#include <optional>
 #include <utility>
+#include <vector>
+
+#include "nic/assembly/nic.hpp"
+#include "simulation.hpp"
 
 namespace anyverbs::simulation {
 namespace {
@@ -15,7 +18,10 @@ namespace {
 using nic::Syndrome;
 
 struct NotingLink final : nic::Link, nic::Route {
-    nic::Route* route(const nic::QpContext& /*from*/, const nic::Path& /*path*/, std::uint32_t /*qpn*/) noexcept override { return this; }
+    nic::Route* route(const nic::QpContext& /*from*/, const nic::Path& /*path*/,
+                      std::uint32_t /*qpn*/) noexcept override {
+        return this;
+    }
     nic::SendStatus transmit(nic::Transfer& transfer) noexcept override {
         requests.push_back(transfer.request);
         cookies.push_back(transfer.cookie());
@@ -105,8 +111,12 @@ TEST_P(Naks, FailTheWorkAndFlushTheRestForGood) {
     EXPECT_EQ(statuses(), (std::vector{GetParam().second, IBV_WC_WR_FLUSH_ERR}));
 }
 
-INSTANTIATE_TEST_SUITE_P(Each, Naks, testing::Values(std::pair(Syndrome::rnr_nak, IBV_WC_RNR_RETRY_EXC_ERR), std::pair(Syndrome::nak_invalid_request, IBV_WC_REM_INV_REQ_ERR),
-    std::pair(Syndrome::nak_remote_access, IBV_WC_REM_ACCESS_ERR), std::pair(Syndrome::nak_remote_operation, IBV_WC_REM_OP_ERR), std::pair(Syndrome::timed_out, IBV_WC_RETRY_EXC_ERR)));
+INSTANTIATE_TEST_SUITE_P(Each, Naks,
+                         testing::Values(std::pair(Syndrome::rnr_nak, IBV_WC_RNR_RETRY_EXC_ERR),
+                                         std::pair(Syndrome::nak_invalid_request, IBV_WC_REM_INV_REQ_ERR),
+                                         std::pair(Syndrome::nak_remote_access, IBV_WC_REM_ACCESS_ERR),
+                                         std::pair(Syndrome::nak_remote_operation, IBV_WC_REM_OP_ERR),
+                                         std::pair(Syndrome::timed_out, IBV_WC_RETRY_EXC_ERR)));
 
 }  // namespace
 }  // namespace anyverbs::simulation

@@ -1,11 +1,14 @@
 // One request at a time, handed straight to the responder.
-#include <gtest/gtest.h>
-#include "nic/assembly/nic.hpp"
 #include "nic/transport/responder.hpp"
-#include "simulation.hpp"
-#include <cstddef>
+
+#include <gtest/gtest.h>
+
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
+
+#include "nic/assembly/nic.hpp"
+#include "simulation.hpp"
 
 namespace anyverbs::simulation {
 namespace {
@@ -19,8 +22,14 @@ protected:
     // The next that the receiver expects.
     Request request(Operation operation, std::uint32_t length) {
         const nic::ResponderRecord& record = core.queues.qp_record(pair.receiver->qp_num);
-        Request made{.operation = operation, .transport = TransportType::rc, .mtu = IBV_MTU_1024, .destination = record.gate, .source = record.peer,
-                     .length = length, .total = length, .remote_address = nic::address_of(pair.far().data())};
+        Request made{.operation = operation,
+                     .transport = TransportType::rc,
+                     .mtu = IBV_MTU_1024,
+                     .destination = record.gate,
+                     .source = record.peer,
+                     .length = length,
+                     .total = length,
+                     .remote_address = nic::address_of(pair.far().data())};
         made.key = pair.request({}, 0).key;
         return made;
     }
@@ -34,7 +43,9 @@ protected:
         ibv_query_qp(pair.receiver, &attributes, IBV_QP_STATE, &created);
         return attributes.qp_state;
     }
-    bool has_landed(std::size_t length) { return std::ranges::count(pair.far(), std::byte{7}) == static_cast<std::ptrdiff_t>(length); }
+    bool has_landed(std::size_t length) {
+        return std::ranges::count(pair.far(), std::byte{7}) == static_cast<std::ptrdiff_t>(length);
+    }
 
     Pair pair{TransportType::rc, {}, 8192};
     nic::Core& core = nic::Nic::obtain().core;

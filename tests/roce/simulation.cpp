@@ -5,15 +5,15 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <cstring>
 #include <stdexcept>
 
+#include "nic/assembly/nic.hpp"
 #include "nic/links/roce/icrc.hpp"
 #include "nic/links/roce/roce_link.hpp"
 #include "nic/links/roce/steering.hpp"
-#include "nic/assembly/nic.hpp"
-#include <array>
 
 namespace anyverbs::simulation {
 namespace {
@@ -59,7 +59,9 @@ Network& Network::get() {
         setenv("ANYVERBS_NET", "lo", 1);
         setenv("ANYVERBS_ALLOW", "192.0.2.0/24", 1);
         auto* medium = new Network;
-        nic::Nic::obtain().open_medium = [medium](nic::Worker&) { return SeatedMedium{std::unique_ptr<Medium>(medium), seat}; };
+        nic::Nic::obtain().open_medium = [medium](nic::Worker&) {
+            return SeatedMedium{std::unique_ptr<Medium>(medium), seat};
+        };
         return medium;
     }();
     return *network;
@@ -169,7 +171,8 @@ Pair::Pair(TransportType transport, const PairOptions& options, std::size_t regi
       far_(region_size + 2 * guard_size, guard),
       context_(context_for(transport == TransportType::srd || options.on_efa)),
       domain_(made(ibv_alloc_pd(context_))),
-      completions_(made(ibv_create_cq(context_, static_cast<int>(4 * depth + options.more_sends), nullptr, nullptr, 0))),
+      completions_(
+          made(ibv_create_cq(context_, static_cast<int>(4 * depth + options.more_sends), nullptr, nullptr, 0))),
       near_region_(made(ibv_reg_mr(domain_, near.data(), near.size(), IBV_ACCESS_LOCAL_WRITE))) {
     std::ranges::fill(far(), std::byte{});
     const int atomics = transport == TransportType::srd || options.on_efa ? 0 : IBV_ACCESS_REMOTE_ATOMIC;
@@ -266,7 +269,7 @@ ibv_qp* Pair::create(bool sends, const PairOptions& options) {
         default:
             wanted.qp_type = transport_ == TransportType::rc   ? IBV_QPT_RC
                              : transport_ == TransportType::uc ? IBV_QPT_UC
-                                                           : IBV_QPT_UD;
+                                                               : IBV_QPT_UD;
     }
     return made(ibv_create_qp_ex(context_, &wanted));
 }

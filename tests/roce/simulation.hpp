@@ -9,17 +9,17 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <random>
 #include <set>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
-#include "nic/transport/counters.hpp"
 #include "nic/links/roce/medium.hpp"
 #include "nic/links/roce/packet.hpp"
-#include <memory>
-#include <string_view>
+#include "nic/transport/counters.hpp"
 
 namespace anyverbs::simulation {
 
@@ -67,7 +67,9 @@ public:
 private:
     void serve(Client& client) override { client_ = &client; }
     void set_alarm(std::uint64_t time) noexcept override { alarm_ = time; }
-    [[nodiscard]] std::uint16_t source_port(const nic::roce::Addresses& /*addresses*/) const noexcept override { return 0xc123; }
+    [[nodiscard]] std::uint16_t source_port(const nic::roce::Addresses& /*addresses*/) const noexcept override {
+        return 0xc123;
+    }
     [[nodiscard]] std::uint32_t most_in_burst() const noexcept override { return 64; }
     [[nodiscard]] std::uint64_t room() const noexcept override { return socket_room; }
     void send(std::span<const nic::roce::Burst> bursts) noexcept override;

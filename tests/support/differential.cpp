@@ -4,6 +4,7 @@
 #include <random>
 #include <sstream>
 #include <thread>
+
 #include "support/endpoint.hpp"
 #include "support/hosts.hpp"
 
@@ -26,14 +27,25 @@ struct Step {
     bool signalled = true;
     Flaw flaw = Flaw::none;
 
-    [[nodiscard]] bool is_atomic() const { return opcode == IBV_WR_ATOMIC_FETCH_AND_ADD || opcode == IBV_WR_ATOMIC_CMP_AND_SWP; }
-    [[nodiscard]] bool takes_receive() const { return opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_RDMA_WRITE_WITH_IMM; }
+    [[nodiscard]] bool is_atomic() const {
+        return opcode == IBV_WR_ATOMIC_FETCH_AND_ADD || opcode == IBV_WR_ATOMIC_CMP_AND_SWP;
+    }
+    [[nodiscard]] bool takes_receive() const {
+        return opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+    }
 };
 
 using Batch = std::vector<Step>;
 
 Step draw_step(std::mt19937& random, std::size_t place) {
-    constexpr std::array opcodes{IBV_WR_SEND, IBV_WR_SEND, IBV_WR_SEND_WITH_IMM, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_RDMA_READ, IBV_WR_ATOMIC_FETCH_AND_ADD, IBV_WR_ATOMIC_CMP_AND_SWP};
+    constexpr std::array opcodes{IBV_WR_SEND,
+                                 IBV_WR_SEND,
+                                 IBV_WR_SEND_WITH_IMM,
+                                 IBV_WR_RDMA_WRITE,
+                                 IBV_WR_RDMA_WRITE_WITH_IMM,
+                                 IBV_WR_RDMA_READ,
+                                 IBV_WR_ATOMIC_FETCH_AND_ADD,
+                                 IBV_WR_ATOMIC_CMP_AND_SWP};
     constexpr std::array<std::size_t, 13> lengths{0, 1, 8, 8, 13, 32, 33, 64, 1000, 4096, 4097, 20'000, 300'000};
     Step step{opcodes.at(random() % opcodes.size()), place * area + 8 * (random() % 64), 8};
     step.signalled = random() % 4 != 0;
@@ -51,11 +63,19 @@ std::vector<Batch> draw_script(unsigned seed) {
     std::mt19937 random(seed);
     std::vector<Batch> script(batches);
     for (Batch& batch : script) {
-        for (std::size_t left = 1 + random() % most_in_batch; left != 0; --left) batch.push_back(draw_step(random, left - 1));
+        for (std::size_t left = 1 + random() % most_in_batch; left != 0; --left)
+            batch.push_back(draw_step(random, left - 1));
         batch.back().signalled = true;
     }
-    constexpr std::array<std::pair<Flaw, ibv_wr_opcode>, 9> endings{{{Flaw::remote_key, IBV_WR_RDMA_WRITE}, {Flaw::remote_key, IBV_WR_RDMA_READ}, {Flaw::remote_range, IBV_WR_RDMA_WRITE}, {Flaw::remote_range, IBV_WR_ATOMIC_FETCH_AND_ADD},
-        {Flaw::local_key, IBV_WR_SEND}, {Flaw::local_key, IBV_WR_RDMA_WRITE}, {Flaw::short_receive, IBV_WR_SEND}, {Flaw::receive_key, IBV_WR_SEND}, {Flaw::alignment, IBV_WR_ATOMIC_CMP_AND_SWP}}};
+    constexpr std::array<std::pair<Flaw, ibv_wr_opcode>, 9> endings{{{Flaw::remote_key, IBV_WR_RDMA_WRITE},
+                                                                     {Flaw::remote_key, IBV_WR_RDMA_READ},
+                                                                     {Flaw::remote_range, IBV_WR_RDMA_WRITE},
+                                                                     {Flaw::remote_range, IBV_WR_ATOMIC_FETCH_AND_ADD},
+                                                                     {Flaw::local_key, IBV_WR_SEND},
+                                                                     {Flaw::local_key, IBV_WR_RDMA_WRITE},
+                                                                     {Flaw::short_receive, IBV_WR_SEND},
+                                                                     {Flaw::receive_key, IBV_WR_SEND},
+                                                                     {Flaw::alignment, IBV_WR_ATOMIC_CMP_AND_SWP}}};
     const auto [flaw, opcode] = endings.at(seed % endings.size());
     Step failing{.opcode = opcode, .offset = 0, .length = 8, .flaw = flaw};
     if (!failing.is_atomic() && seed / endings.size() % 2 != 0) failing.length = 512;
@@ -107,7 +127,8 @@ public:
         for (ibv_cq* cq : {side_.send_cq.get(), side_.receive_cq.get()}) {
             for (ibv_wc wc{}; ibv_poll_cq(cq, 1, &wc) == 1;) note(wc);
         }
-        while (readable_within({}, side_.device.context->async_fd)) text_ << ibv_event_type_str(side_.device.next_event().event_type) << '\n';
+        while (readable_within({}, side_.device.context->async_fd))
+            text_ << ibv_event_type_str(side_.device.next_event().event_type) << '\n';
         std::string bytes(side_.memory.size(), 0);
         copy(side_.bytes(), {reinterpret_cast<std::uint8_t*>(bytes.data()), bytes.size()});
         text_ << "bytes " << std::hash<std::string>()(bytes) << '\n';
@@ -124,7 +145,9 @@ void respond(Side& side, unsigned seed, Bytes page) {
     fill(side.bytes(), seed);
     for (const Batch& batch : draw_script(seed)) {
         for (const Step& step : batch) {
-            Pieces pieces = split(side, step.offset, step.flaw == Flaw::short_receive ? step.length - 1 : step.length + 8, step.receive_sges);
+            Pieces pieces =
+                split(side, step.offset, step.flaw == Flaw::short_receive ? step.length - 1 : step.length + 8,
+                      step.receive_sges);
             if (step.flaw == Flaw::receive_key) pieces.front().lkey ^= 0x55;
             if (step.takes_receive()) must(post_receive(side.qp.get(), pieces, step.offset));
         }
@@ -180,7 +203,8 @@ void expect_the_same(const std::vector<Variant>& variants) {
     for (unsigned seed = 0; seed < 18 && !testing::Test::HasFailure(); ++seed) {
         const std::string usual = story_of({"the fast path"}, seed);
         ASSERT_NE(usual.find(ibv_wc_status_str(IBV_WC_WR_FLUSH_ERR)), std::string::npos) << usual;
-        for (const Variant& variant : variants) EXPECT_EQ(story_of(variant, seed), usual) << variant.name << ", seed " << seed;
+        for (const Variant& variant : variants)
+            EXPECT_EQ(story_of(variant, seed), usual) << variant.name << ", seed " << seed;
     }
 }
 

@@ -1,5 +1,5 @@
-// No shortcut can be observed. One random script runs on the fast path, the slow path, each route and each link, and all
-// must tell the same story: completions, events, states and bytes.
+// No shortcut can be observed. One random script runs on the fast path, the slow path, each route and each link, and
+// all must tell the same story: completions, events, states and bytes.
 #pragma once
 
 #include <utility>
@@ -10,7 +10,7 @@
 namespace anyverbs::test {
 
 struct Variant {
-enum class Responder : std::uint8_t { same_host, stopped, same_process, other_host };
+    enum class Responder : std::uint8_t { same_host, stopped, same_process, other_host };
     const char* name;
     Responder responder = Responder::same_host;
     Memory memory = Memory::ordinary;

@@ -7,11 +7,11 @@
 #include "abi/verbs/newer.hpp"
 #include "abi/verbs/objects.hpp"
 #include "abi/verbs/operations.hpp"
-#include "nic/profiles/efa/qp_plan.hpp"
 #include "nic/base/explain.hpp"
 #include "nic/objects/address_handle.hpp"
 #include "nic/objects/memory_objects.hpp"
 #include "nic/profiles/efa/profile.hpp"
+#include "nic/profiles/efa/qp_plan.hpp"
 
 using namespace anyverbs;
 using namespace anyverbs::abi;
@@ -80,9 +80,9 @@ int read_source_gid(EfaReaders* self, ibv_gid* gid) {
     if (!current.is_receive() || current.wc.slid != nic::unknown_address_number) return -ENOENT;
     const std::uint16_t number = current.origin.address_number;
     nic::Core& core = ReaderTable::from(self).core();
- std::unique_lock guard(core.control, std::defer_lock);
- if (core.settings.net) guard.lock();
- if (const ibv_gid* host = core.settings.net ? core.hosts.find(number) : nullptr) {
+    std::unique_lock guard(core.control, std::defer_lock);
+    if (core.settings.net) guard.lock();
+    if (const ibv_gid* host = core.settings.net ? core.hosts.find(number) : nullptr) {
         *gid = *host;
     } else if (number < core.devices.size()) {
         *gid = core.devices[number].gid(0);
@@ -116,8 +116,8 @@ ANYVERBS_NEWER_ENTRY(int, efadv_query_device, (ibv_context * context, void* resu
 ANYVERBS_NEWER_ENTRY(int, efadv_query_ah, (ibv_ah * ah, void* result, uint32_t length)) {
     return returning_errno("efadv_query_ah", [&] {
         const nic::AddressHandle& address = on_efa(nic::AddressHandle::from(given(ah, "ibvah")));
- const nic::Path& path = address.path();
- const nic::Guard guard(address.core().control);
+        const nic::Path& path = address.path();
+        const nic::Guard guard(address.core().control);
         const std::uint16_t number = path.destination < nic::wire_port
                                          ? nic::position_of(path.destination)
                                          : address.core().hosts.number_of(path.destination_gid);

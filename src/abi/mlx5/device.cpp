@@ -1,5 +1,6 @@
 // What an mlx5 device offers, and the objects other than queues that only it has.
 
+#include <array>
 #include <cstring>
 
 #include "abi/mlx5/newer.hpp"
@@ -7,7 +8,6 @@
 #include "nic/profiles/mlx5/indirect_key.hpp"
 #include "nic/profiles/mlx5/qp_plan.hpp"
 #include "nic/profiles/mlx5/wqe_format.hpp"
-#include <array>
 
 using namespace anyverbs;
 using namespace anyverbs::abi;

@@ -1,12 +1,12 @@
 // Making queues with ConnectX's options, and giving out their rings.
 
 #include "abi/mlx5/objects.hpp"
-#include "nic/profiles/mlx5/qp_plan.hpp"
-#include "nic/profiles/mlx5/wqe_writer.hpp"
 #include "nic/objects/address_handle.hpp"
+#include "nic/objects/memory_objects.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "nic/profiles/mlx5/exports.hpp"
-#include "nic/objects/memory_objects.hpp"
+#include "nic/profiles/mlx5/qp_plan.hpp"
+#include "nic/profiles/mlx5/wqe_writer.hpp"
 
 using namespace anyverbs;
 using namespace anyverbs::abi;
@@ -25,7 +25,6 @@ nic::EntryFormat checked_format(const mlx5dv_cq_init_attr& wanted) {
         nic::refuse(EINVAL, "cqe_size is 0, and must be 64 or 128");
     return {has(MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE) ? wanted.cqe_size : 0U, flags != 0};
 }
-
 
 // One member of struct mlx5dv_obj.
 template <class T, class Pair>

@@ -1,16 +1,16 @@
 // The mlx5dv_wr_* calls.
 
+#include <algorithm>
 #include <cstring>
+#include <span>
 
 #include "abi/mlx5/objects.hpp"
 #include "abi/verbs/addressed_request.hpp"
 #include "abi/verbs/operations.hpp"
+#include "nic/objects/queue_pair.hpp"
 #include "nic/profiles/mlx5/indirect_key.hpp"
 #include "nic/profiles/mlx5/qp_plan.hpp"
 #include "nic/profiles/mlx5/wqe_writer.hpp"
-#include "nic/objects/queue_pair.hpp"
-#include <algorithm>
-#include <span>
 
 namespace anyverbs::abi {
 namespace {

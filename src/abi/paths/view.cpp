@@ -11,9 +11,9 @@
 #include <string>
 #include <utility>
 #include <vector>
-#include "nic/transport/core.hpp"
-#include "nic/assembly/nic.hpp"
 
+#include "nic/assembly/nic.hpp"
+#include "nic/transport/core.hpp"
 
 namespace anyverbs::abi::paths {
 namespace {

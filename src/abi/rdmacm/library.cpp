@@ -21,8 +21,8 @@ Library::Library(nic::Nic& own) : lock(own.core.control), manager(own.connection
     // Registered after the NIC's handlers, so ours takes its mutex first, and runs last in the child.
     static Library* self = nullptr;
     self = this;
-    const int result =
-        pthread_atfork([] { self->opening_.lock(); }, [] { self->opening_.unlock(); }, [] { self->after_fork_child(); });
+    const int result = pthread_atfork([] { self->opening_.lock(); }, [] { self->opening_.unlock(); },
+                                      [] { self->after_fork_child(); });
     if (result != 0) nic::refuse(result, "a fork handler could not be registered");
 }
 

@@ -10,11 +10,11 @@
 #include <mutex>
 #include <vector>
 
+#include "nic/assembly/nic.hpp"
 #include "nic/cm/event_channel.hpp"
 #include "nic/cm/manager.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/domains.hpp"
-#include "nic/assembly/nic.hpp"
 
 namespace anyverbs::abi::rdmacm {
 

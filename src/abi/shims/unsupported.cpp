@@ -2,8 +2,8 @@
 #include <cerrno>
 #include <exception>
 
-#include "nic/inspect/call.hpp"
 #include "nic/base/explain.hpp"
+#include "nic/inspect/call.hpp"
 #include "settings/settings.hpp"
 
 namespace {

@@ -54,7 +54,8 @@ void fill_slots(void* handle, std::size_t from, std::size_t end, long (*function
 bool is_usable(const void* handle, const char* call) noexcept {
     Checker* checker = Checker::if_any();
     if (checker == nullptr || checker->handles.was_just_accepted(handle)) return true;
-    if (const nic::Guard guard(checker->core.control); checker->handles.accepts(handle, call, "its handle")) return true;
+    if (const nic::Guard guard(checker->core.control); checker->handles.accepts(handle, call, "its handle"))
+        return true;
     Checker::print_findings();
     errno = EINVAL;
     return false;

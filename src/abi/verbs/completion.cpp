@@ -95,8 +95,7 @@ void abi::install_completion_operations(verbs_context& context) noexcept {
 extern "C" {
 
 ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
-    return returning_pointer(__func__,
-                             [&] { return &make<nic::CompletionChannel>(context_of(context)).handle; });
+    return returning_pointer(__func__, [&] { return &make<nic::CompletionChannel>(context_of(context)).handle; });
 }
 
 int ibv_destroy_comp_channel(ibv_comp_channel* channel) { return destroy<nic::CompletionChannel>(__func__, channel); }

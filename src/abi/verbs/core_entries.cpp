@@ -1,10 +1,11 @@
 #include "settings/core_entries.hpp"
 
-#include "abi/entry.hpp"
-#include "nic/inspect/inspector.hpp"
-#include "nic/assembly/nic.hpp"
 #include <cstdlib>
 #include <string_view>
+
+#include "abi/entry.hpp"
+#include "nic/assembly/nic.hpp"
+#include "nic/inspect/inspector.hpp"
 
 using namespace anyverbs;
 using namespace anyverbs::abi;
@@ -15,8 +16,8 @@ template <class Action>
 int with_inspector(const char* call, Action action) noexcept {
     return returning_errno(call, [&] {
         nic::Inspector& inspector = nic::Inspector::obtain(nic::Nic::obtain().registry);
- const nic::Guard guard(inspector.core().control);
- action(inspector);
+        const nic::Guard guard(inspector.core().control);
+        action(inspector);
     });
 }
 
@@ -36,7 +37,8 @@ settings::FaultRule one_rule(const char* text) {
 }  // namespace
 
 void abi::prepare_for(std::string_view call) {
- if ((call == "ibv_get_device_list" || call.starts_with("rdma_")) && std::getenv("ANYVERBS_FAULT") != nullptr) nic::Nic::obtain();
+    if ((call == "ibv_get_device_list" || call.starts_with("rdma_")) && std::getenv("ANYVERBS_FAULT") != nullptr)
+        nic::Nic::obtain();
 }
 
 const char* anyverbs_last_cause() noexcept { return nic::take_last_cause(); }

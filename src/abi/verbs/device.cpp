@@ -8,9 +8,9 @@
 
 #include "abi/entry.hpp"
 #include "abi/verbs/operations.hpp"
+#include "nic/assembly/nic.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/queue_pair.hpp"
-#include "nic/assembly/nic.hpp"
 
 using namespace anyverbs;
 using namespace anyverbs::abi;

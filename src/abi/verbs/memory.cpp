@@ -20,8 +20,7 @@ using nic::Object;
 namespace {
 
 ibv_mr* register_memory(ibv_pd* pd, void* address, std::size_t length, std::uint64_t iova, unsigned access) {
-    return &make<nic::MemoryRegion>(domain_of(pd),
-                                              nic::Registration{nic::address_of(address), length, iova, access})
+    return &make<nic::MemoryRegion>(domain_of(pd), nic::Registration{nic::address_of(address), length, iova, access})
                 .handle;
 }
 
@@ -57,8 +56,7 @@ void abi::install_memory_operations(verbs_context& context) noexcept {
     context.close_xrcd = [](ibv_xrcd* xrcd) { return destroy<nic::XrcDomain>("ibv_close_xrcd", xrcd); };
 
     context.alloc_null_mr = [](ibv_pd* pd) {
-        return returning_pointer("ibv_alloc_null_mr",
-                                 [&] { return &make<nic::MemoryRegion>(domain_of(pd)).handle; });
+        return returning_pointer("ibv_alloc_null_mr", [&] { return &make<nic::MemoryRegion>(domain_of(pd)).handle; });
     };
     context.advise_mr = [](ibv_pd* pd, ibv_advise_mr_advice advice, std::uint32_t flags, ibv_sge* list,
                            std::uint32_t count) {
@@ -71,15 +69,14 @@ void abi::install_memory_operations(verbs_context& context) noexcept {
     context.free_dm = [](ibv_dm* dm) { return destroy<nic::DeviceMemory>("ibv_free_dm", dm); };
     context.reg_dm_mr = [](ibv_pd* pd, ibv_dm* dm, std::uint64_t offset, std::size_t length, unsigned access) {
         return returning_pointer("ibv_reg_dm_mr", [&] {
-            return &make<nic::MemoryRegion>(domain_of(pd), nic::DeviceMemory::from(given(dm, "dm")), offset,
-                                                      length, access)
+            return &make<nic::MemoryRegion>(domain_of(pd), nic::DeviceMemory::from(given(dm, "dm")), offset, length,
+                                            access)
                         .handle;
         });
     };
 
     context.context.ops.alloc_mw = [](ibv_pd* pd, ibv_mw_type type) {
-        return returning_pointer("ibv_alloc_mw",
-                                 [&] { return &make<nic::MemoryWindow>(domain_of(pd), type).handle; });
+        return returning_pointer("ibv_alloc_mw", [&] { return &make<nic::MemoryWindow>(domain_of(pd), type).handle; });
     };
     context.context.ops.dealloc_mw = [](ibv_mw* mw) { return destroy<nic::MemoryWindow>("ibv_dealloc_mw", mw); };
 }
@@ -87,8 +84,7 @@ void abi::install_memory_operations(verbs_context& context) noexcept {
 extern "C" {
 
 ibv_pd* ibv_alloc_pd(ibv_context* context) {
-    return returning_pointer(__func__,
-                             [&] { return &make<nic::ProtectionDomain>(context_of(context)).handle; });
+    return returning_pointer(__func__, [&] { return &make<nic::ProtectionDomain>(context_of(context)).handle; });
 }
 
 int ibv_dealloc_pd(ibv_pd* pd) { return destroy<nic::ProtectionDomain>(__func__, pd); }

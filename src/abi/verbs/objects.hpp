@@ -4,11 +4,11 @@
 #include <infiniband/verbs.h>
 
 #include "abi/entry.hpp"
+#include "nic/inspect/probes.hpp"
 #include "nic/objects/completion_queue.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/domains.hpp"
 #include "nic/objects/qp_plan.hpp"
-#include "nic/inspect/probes.hpp"
 
 namespace anyverbs::abi {
 
@@ -35,18 +35,17 @@ ibv_cq_ex* make_completion_queue(nic::Context& context, const ibv_cq_init_attr_e
 
 template <class T, class Attributes>
 decltype(T::handle)* create(const char* call, ibv_context* context, const Attributes* attributes) noexcept {
-    return returning_pointer(
-        call, [&] { return &make<T>(context_of(context), *given(attributes, "attr")).handle; });
+    return returning_pointer(call, [&] { return &make<T>(context_of(context), *given(attributes, "attr")).handle; });
 }
 
 template <class T, class Handle>
 int destroy(const char* call, Handle* handle) noexcept {
     return returning_errno(call, [&] {
- T& object = T::from(given(handle, "the handle"));
- const nic::ObjectKind kind = object.kind();
- object.destroy();
- if (kind == nic::ObjectKind::protection_domain) nic::end_surveys();
- });
+        T& object = T::from(given(handle, "the handle"));
+        const nic::ObjectKind kind = object.kind();
+        object.destroy();
+        if (kind == nic::ObjectKind::protection_domain) nic::end_surveys();
+    });
 }
 
 }  // namespace anyverbs::abi

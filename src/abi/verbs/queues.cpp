@@ -76,9 +76,8 @@ void abi::install_queue_operations(verbs_context& context) noexcept {
                                  [&] { return make_standard(context_of(owner), *wanted, wanted->cap); });
     };
     context.open_qp = [](ibv_context* owner, ibv_qp_open_attr* wanted) {
-        return returning_pointer("ibv_open_qp", [&] {
-            return make<QueuePair>(context_of(owner), *given(wanted, "attr")).verbs();
-        });
+        return returning_pointer("ibv_open_qp",
+                                 [&] { return make<QueuePair>(context_of(owner), *given(wanted, "attr")).verbs(); });
     };
     context.create_srq_ex = [](ibv_context* owner, ibv_srq_init_attr_ex* wanted) {
         return returning_pointer("ibv_create_srq_ex",
@@ -140,8 +139,8 @@ int ibv_query_srq(ibv_srq* srq, ibv_srq_attr* srq_attr) {
 int ibv_destroy_srq(ibv_srq* srq) { return destroy<SharedReceiveQueue>(__func__, srq); }
 
 ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* attr) {
-    return returning_pointer(
-        __func__, [&] { return &make<nic::AddressHandle>(domain_of(pd), *given(attr, "attr")).handle; });
+    return returning_pointer(__func__,
+                             [&] { return &make<nic::AddressHandle>(domain_of(pd), *given(attr, "attr")).handle; });
 }
 
 int ibv_init_ah_from_wc(ibv_context* context, std::uint8_t port_num, ibv_wc* wc, ibv_grh* grh, ibv_ah_attr* ah_attr) {
@@ -160,15 +159,11 @@ ibv_ah* ibv_create_ah_from_wc(ibv_pd* pd, ibv_wc* wc, ibv_grh* grh, std::uint8_t
 int ibv_destroy_ah(ibv_ah* ah) { return destroy<nic::AddressHandle>(__func__, ah); }
 
 int ibv_attach_mcast(ibv_qp* qp, const ibv_gid* gid, std::uint16_t lid) {
-    return returning_errno(__func__, [&] {
-        queue_pair_of(qp).attach_to(*given(gid, "gid"), lid);
-    });
+    return returning_errno(__func__, [&] { queue_pair_of(qp).attach_to(*given(gid, "gid"), lid); });
 }
 
 int ibv_detach_mcast(ibv_qp* qp, const ibv_gid* gid, std::uint16_t /*lid*/) {
-    return returning_errno(__func__, [&] {
-        queue_pair_of(qp).detach_from(*given(gid, "gid"));
-    });
+    return returning_errno(__func__, [&] { queue_pair_of(qp).detach_from(*given(gid, "gid")); });
 }
 
 }  // extern "C"

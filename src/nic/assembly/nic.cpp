@@ -1,33 +1,34 @@
 
+#include "nic/assembly/nic.hpp"
+
 #include <pthread.h>
 
 #include <algorithm>
+#include <atomic>
+#include <cstdint>
 #include <cstdlib>
+#include <utility>
 
+#include "nic/assembly/guest/guest.hpp"
+#include "nic/base/explain.hpp"
 #include "nic/base/fault_guard.hpp"
 #include "nic/base/refusal.hpp"
 #include "nic/base/rendezvous.hpp"
-#include "nic/assembly/guest/guest.hpp"
-#include "nic/inspect/check/checker.hpp"
-#include "nic/base/explain.hpp"
-#include "nic/inspect/inspector.hpp"
-#include "nic/inspect/status.hpp"
-#include "nic/objects/context.hpp"
-#include "nic/objects/queue_pair.hpp"
-#include "nic/assembly/nic.hpp"
-#include "nic/profiles/efa/profile.hpp"
-#include "nic/profiles/mlx5/profile.hpp"
-#include "nic/profiles/generic/profile.hpp"
-#include "nic/inspect/capture.hpp"
-#include "nic/inspect/capture/medium.hpp"
-#include "nic/inspect/capture/connections.hpp"
+#include "nic/base/threads.hpp"
 #include "nic/cm/local_transport.hpp"
 #include "nic/cm/wire_transport.hpp"
-#include "nic/base/threads.hpp"
-#include <cstdint>
-#include <utility>
-#include <atomic>
+#include "nic/inspect/capture.hpp"
+#include "nic/inspect/capture/connections.hpp"
+#include "nic/inspect/capture/medium.hpp"
+#include "nic/inspect/check/checker.hpp"
+#include "nic/inspect/inspector.hpp"
+#include "nic/inspect/status.hpp"
 #include "nic/links/roce/steering.hpp"
+#include "nic/objects/context.hpp"
+#include "nic/objects/queue_pair.hpp"
+#include "nic/profiles/efa/profile.hpp"
+#include "nic/profiles/generic/profile.hpp"
+#include "nic/profiles/mlx5/profile.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -65,7 +66,8 @@ capture::File* capture_file() noexcept {
 
 // Libraries that use ours have by now released what they were going to, which is not so in a handler of atexit().
 [[gnu::destructor(102)]] void inspect_at_exit() noexcept {
-    if (Inspector* inspector = Inspector::if_any()) Nic::existing().with_all_at_exit([inspector] { inspector->on_exit(); });
+    if (Inspector* inspector = Inspector::if_any())
+        Nic::existing().with_all_at_exit([inspector] { inspector->on_exit(); });
 }
 
 }  // namespace
@@ -80,15 +82,19 @@ bool Nic::offer_all_profiles() noexcept {
     return offer.compare_exchange_strong(before, Offer::all_profiles) || before == Offer::all_profiles;
 }
 
-Nic::Nic(settings::Settings chosen) : core(*this, std::move(chosen)), connections(core, [this](cm::Receiver& receiver) { return make_cm_transport(receiver); }) {
+Nic::Nic(settings::Settings chosen)
+    : core(*this, std::move(chosen)),
+      connections(core, [this](cm::Receiver& receiver) { return make_cm_transport(receiver); }) {
     first_user();
     const settings::Settings& settings = core.settings;
     const auto names = settings::device_names(settings);
     for (std::size_t i = 0; i < names.size(); ++i) {
         // They would all have the same GIDs, so only the first device of each fabric is on the wire.
         const Caps& caps = profile_of(settings.nics[i]).caps;
-        const bool is_first = std::ranges::none_of(core.devices, [&](const Device& earlier) { return earlier.caps().has_own_fabric == caps.has_own_fabric; });
-        core.devices.emplace_back(static_cast<std::uint8_t>(i), names[i], caps, settings.link, settings.net && is_first ? &*settings.net : nullptr);
+        const bool is_first = std::ranges::none_of(
+            core.devices, [&](const Device& earlier) { return earlier.caps().has_own_fabric == caps.has_own_fabric; });
+        core.devices.emplace_back(static_cast<std::uint8_t>(i), names[i], caps, settings.link,
+                                  settings.net && is_first ? &*settings.net : nullptr);
     }
     enable_explanations(settings.explanations());
     instance = this;
@@ -96,7 +102,8 @@ Nic::Nic(settings::Settings chosen) : core(*this, std::move(chosen)), connection
         const Exclusive all(core);
         core.workers.join_control();  // The wire hands the connection manager its packets.
     }
-    if (settings.check || settings.chaos || !settings.faults.empty() || !settings.pcap.empty()) Inspector::obtain(registry);
+    if (settings.check || settings.chaos || !settings.faults.empty() || !settings.pcap.empty())
+        Inspector::obtain(registry);
     pthread_atfork(
         [] {
             instance->lifecycle_.lock();
@@ -163,9 +170,12 @@ void Nic::join_fabric(std::string_view name) {
     {
         const Guard guard(core.control);
         if (wanted.fabric == core.settings.fabric) return;
-        const std::size_t users = registry.count_of(ObjectKind::queue_pair) + registry.count_of(ObjectKind::shared_receive_queue) +
-                                  connections.id_count() + registry.reserved_numbers + core.doorbells.count();
-        if (users != 0) refuse(EBUSY, "{} queue pairs, shared or exported queues, or ids are still on fabric {}. Close them first", users, core.settings.fabric);
+        const std::size_t users = registry.count_of(ObjectKind::queue_pair) +
+                                  registry.count_of(ObjectKind::shared_receive_queue) + connections.id_count() +
+                                  registry.reserved_numbers + core.doorbells.count();
+        if (users != 0)
+            refuse(EBUSY, "{} queue pairs, shared or exported queues, or ids are still on fabric {}. Close them first",
+                   users, core.settings.fabric);
     }
     if (core.is_started()) thread_.stop();
     const Exclusive all(core);
@@ -175,8 +185,9 @@ void Nic::join_fabric(std::string_view name) {
 
 std::unique_ptr<cm::Transport> Nic::make_cm_transport(cm::Receiver& receiver) {
     capture::File* recording = capture_file();
-    auto local = recording != nullptr ? make_recorded_transport(core, *recording, receiver)
-                                      : cm::make_local_transport(core.settings.fabric, core.reactor, core.control.timers, receiver);
+    auto local = recording != nullptr
+                     ? make_recorded_transport(core, *recording, receiver)
+                     : cm::make_local_transport(core.settings.fabric, core.reactor, core.control.timers, receiver);
     if (!core.settings.net) return local;
     return std::make_unique<cm::WireTransport>(std::move(local), agent_, receiver);
 }
@@ -272,7 +283,8 @@ void Nic::after_fork_child() noexcept {
     if (drop_badge()) wear_badge();
     stop();
     registry.pins.find_uninherited([](Pin& pin) { instance->core.keys.displace(pin); });
-    for (Context* context = registry.contexts.first(); context != nullptr; context = registry.contexts.after(*context)) context->after_fork_child();
+    for (Context* context = registry.contexts.first(); context != nullptr; context = registry.contexts.after(*context))
+        context->after_fork_child();
     core.groups.clear();
     core.shared_files.after_fork_child();
     core.clear_counters();

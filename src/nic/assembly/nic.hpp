@@ -1,19 +1,20 @@
 // The software NIC of this process: puts the core, its profiles, links and hooks together, and runs them.
 #pragma once
 
-#include "nic/links/roce/udp_medium.hpp"
-#include "nic/links/shm/node.hpp"
-#include "nic/cm/manager.hpp"
-#include "nic/cm/wire_agent.hpp"
-#include "nic/objects/context.hpp"
-#include "nic/assembly/nic_thread.hpp"
-#include "nic/inspect/status.hpp"
-#include "nic/assembly/guest/guest.hpp"
 #include <functional>
 #include <memory>
-#include <optional>
 #include <mutex>
+#include <optional>
 #include <string_view>
+
+#include "nic/assembly/guest/guest.hpp"
+#include "nic/assembly/nic_thread.hpp"
+#include "nic/cm/manager.hpp"
+#include "nic/cm/wire_agent.hpp"
+#include "nic/inspect/status.hpp"
+#include "nic/links/roce/udp_medium.hpp"
+#include "nic/links/shm/node.hpp"
+#include "nic/objects/context.hpp"
 
 namespace anyverbs::nic {
 

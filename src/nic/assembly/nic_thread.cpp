@@ -12,11 +12,11 @@
 #include <csignal>
 #include <cstdio>
 #include <cstring>
+#include <utility>
 
 #include "nic/base/refusal.hpp"
-#include "nic/base/valgrind.hpp"
 #include "nic/base/threads.hpp"
-#include <utility>
+#include "nic/base/valgrind.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -51,10 +51,10 @@ bool is_last_thread() noexcept {
 }  // namespace
 
 void NicThread::start(std::function<void()> first) {
- first_ = std::move(first);
- stopping_ = false;
- outranked_ = 0;
- visits_ = {};
+    first_ = std::move(first);
+    stopping_ = false;
+    outranked_ = 0;
+    visits_ = {};
     sigset_t all;
     sigset_t previous;
     sigfillset(&all);
@@ -74,7 +74,7 @@ void NicThread::start(std::function<void()> first) {
     if (error != 0) refuse_errno("start the NIC thread");
     // Peers that we meet from now on need its id.
     while (id_ == 0) sleep_ns(10'000);
- outrank_caller();
+    outrank_caller();
 }
 
 void NicThread::stop() noexcept {
@@ -91,11 +91,11 @@ void NicThread::stop() noexcept {
 // NIC thread may then use any.
 void NicThread::outrank_caller() noexcept {
     const int priority = real_time_priority();
-const pid_t id = id_;
-if (id == 0 || priority <= outranked_) return;
-outranked_ = priority;
-const sched_param rank{priority + 1};
-cpu_set_t all;
+    const pid_t id = id_;
+    if (id == 0 || priority <= outranked_) return;
+    outranked_ = priority;
+    const sched_param rank{priority + 1};
+    cpu_set_t all;
     std::memset(&all, 0xff, sizeof all);
     sched_setaffinity(id, sizeof all, &all);
     sched_setscheduler(id, SCHED_FIFO, &rank);
@@ -125,8 +125,9 @@ void NicThread::run() noexcept {
         std::uint64_t next_deadline = control.timers.next_deadline();
         core_.workers.for_each([&](Worker& worker) {
             std::atomic<bool>& wants_turn = worker.record->wants_turn;
-            const bool is_wanted = (wants_turn && wants_turn.exchange(false)) || worker.timers.next_deadline() <= now ||
-                                   (worker.index == 0 && woken && ((has_input && worker.wire) || core_.doorbells.any_rung()));
+            const bool is_wanted =
+                (wants_turn && wants_turn.exchange(false)) || worker.timers.next_deadline() <= now ||
+                (worker.index == 0 && woken && ((has_input && worker.wire) || core_.doorbells.any_rung()));
             std::uint64_t& next_ns = visits_[worker.index].next_ns;
             if (is_wanted || next_ns <= now) {
                 const int pause_ms = visit(worker, is_wanted, watch);

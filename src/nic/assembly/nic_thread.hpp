@@ -2,12 +2,14 @@
 #pragma once
 
 #include <pthread.h>
-#include "nic/transport/core.hpp"
-#include "nic/assembly/doorbell_watch.hpp"
-#include <cstdint>
+
 #include <array>
-#include <functional>
 #include <atomic>
+#include <cstdint>
+#include <functional>
+
+#include "nic/assembly/doorbell_watch.hpp"
+#include "nic/transport/core.hpp"
 
 namespace anyverbs::nic {
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdlib>
+
 #include "nic/base/explain.hpp"
 
 namespace anyverbs::nic {

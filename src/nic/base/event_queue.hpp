@@ -3,9 +3,9 @@
 
 #include <cstdint>
 #include <deque>
+#include <mutex>
 
 #include "nic/base/system.hpp"
-#include <mutex>
 
 namespace anyverbs::nic {
 

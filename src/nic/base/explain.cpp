@@ -7,13 +7,13 @@
 #include <array>
 #include <atomic>
 #include <cerrno>
+#include <memory>
 #include <mutex>
 #include <new>
+#include <span>
+#include <utility>
 
 #include "nic/base/system.hpp"
-#include <utility>
-#include <span>
-#include <memory>
 
 namespace anyverbs::nic {
 namespace {

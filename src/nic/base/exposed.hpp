@@ -1,8 +1,8 @@
 // The thin handles that programs hold, and the way from one to its object.
 #pragma once
 
-
 #include <array>
+
 namespace anyverbs::nic {
 
 // The C struct that the program holds.

@@ -79,7 +79,7 @@ void on_fault(int number, siginfo_t* info, void* context) {
     mcontext_t& registers = static_cast<ucontext_t*>(context)->uc_mcontext;
     if (info->si_code > 0 && leave_listed_code(registers)) return;
     if (info->si_code <= 0 || guarded_copy == nullptr) return pass_on(number, info, context);
-    // The handler returns, and only then jumps, so that the kernel and any sanitizer see the signal end.
+        // The handler returns, and only then jumps, so that the kernel and any sanitizer see the signal end.
 #if defined(__x86_64__)
     constexpr greg_t red_zone = 128;
     registers.gregs[REG_RSP] = ((registers.gregs[REG_RSP] - red_zone) & -16) - 8;  // As after a call.

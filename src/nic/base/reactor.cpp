@@ -5,10 +5,10 @@
 #include <sys/timerfd.h>
 
 #include <algorithm>
-
-#include "nic/base/refusal.hpp"
-#include "nic/base/explain.hpp"
 #include <span>
+
+#include "nic/base/explain.hpp"
+#include "nic/base/refusal.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -17,7 +17,6 @@ void add_to(const Descriptor& epoll, int fd, std::uint32_t events) {
     epoll_event event{.events = events, .data = {.fd = fd}};
     if (epoll_ctl(epoll.get(), EPOLL_CTL_ADD, fd, &event) != 0) refuse_errno("watch a descriptor");
 }
-
 
 }  // namespace
 
@@ -43,7 +42,6 @@ void Watch::set_enabled(bool enabled) noexcept {
         epoll_ctl(reactor_.epoll_.get(), enabled ? EPOLL_CTL_ADD : EPOLL_CTL_DEL, fd_, &event) == 0)
         enabled_ = enabled;
 }
-
 
 void Reactor::open() {
     epoll_ = Descriptor::checked(epoll_create1(EPOLL_CLOEXEC), "create an epoll descriptor");
@@ -76,7 +74,6 @@ bool Reactor::nap(std::uint64_t duration_ns) noexcept {
     return ppoll(&events, 1, &duration, nullptr) > 0 && wait(0);
 }
 
-
 void Reactor::wake() noexcept {
     const std::uint64_t one = 1;
     write_bytes(wake_.get(), &one, sizeof one);
@@ -90,8 +87,6 @@ void Reactor::renumber(int from, int to) noexcept {
     entry.key() = entry.mapped()->fd_ = to;
     watches_.insert(std::move(entry));
 }
-
-
 
 void call_handler(const std::function<void()>& handler) noexcept {
     try {
@@ -118,7 +113,8 @@ bool Reactor::take_alarm() noexcept {
 
 void Reactor::dispatch() noexcept {
     for (const epoll_event& event : std::span(ready_).first(std::exchange(ready_count_, 0))) {
-        if (const auto found = watches_.find(event.data.fd); found != watches_.end()) call_handler(found->second->handler_);
+        if (const auto found = watches_.find(event.data.fd); found != watches_.end())
+            call_handler(found->second->handler_);
     }
 }
 

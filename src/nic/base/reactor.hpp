@@ -7,11 +7,11 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <mutex>
 #include <unordered_map>
 
 #include "nic/base/intrusive_list.hpp"
 #include "nic/base/system.hpp"
-#include <mutex>
 
 namespace anyverbs::nic {
 
@@ -35,7 +35,6 @@ private:
     int fd_;
     bool enabled_ = true;
 };
-
 
 class Reactor {
 public:
@@ -61,14 +60,14 @@ public:
 
 private:
     friend class Watch;
-    
+
     Descriptor epoll_;
     Descriptor wake_;
     Descriptor alarm_;
     std::mutex setting_alarm_;
     std::uint64_t alarm_ns_ = 0;  // Zero when it is not set.
     std::unordered_map<int, Watch*> watches_;
-    
+
     std::array<epoll_event, 64> ready_{};
     int ready_count_ = 0;
 };

@@ -14,11 +14,11 @@
 #include <csignal>
 #include <cstdio>
 #include <cstring>
+#include <string>
 
 #include "nic/base/libc_hooks.hpp"
 #include "nic/base/refusal.hpp"
 #include "nic/base/threads.hpp"
-#include <string>
 
 namespace anyverbs::nic {
 
@@ -26,7 +26,9 @@ namespace {
 
 // After mlockall(MCL_FUTURE) a new mapping is locked and filled at once. An unlocked page that grows is neither.
 void* map_unlocked(std::size_t length, int protection, int flags, int file, std::uint64_t offset) noexcept {
-    const auto map = [&](std::size_t size) { return mmap(nullptr, size, protection, flags, file, static_cast<off_t>(offset)); };
+    const auto map = [&](std::size_t size) {
+        return mmap(nullptr, size, protection, flags, file, static_cast<off_t>(offset));
+    };
     void* page = map(page_size());
     if (page == MAP_FAILED || length <= page_size()) return page;
     if (direct_call(SYS_msync, page, page_size(), MS_INVALIDATE) == -EBUSY) {  // It is locked.
@@ -113,8 +115,6 @@ Mapping map_by_path(const Descriptor& path, std::size_t length, std::uint64_t of
 }
 
 std::size_t page_size() noexcept { return static_cast<std::size_t>(getpagesize()); }
-
-
 
 std::uint64_t random_bits() noexcept {
     std::uint64_t bits = 0;

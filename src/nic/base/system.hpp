@@ -81,8 +81,6 @@ inline std::uint64_t rough_ns() noexcept {
 
 std::uint64_t random_bits() noexcept;
 
-
-
 inline void spin_pause() noexcept {
 #if defined(__x86_64__)
     __builtin_ia32_pause();

@@ -1,18 +1,20 @@
 #include "nic/base/threads.hpp"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+
+#include <array>
 #include <cerrno>
 #include <csignal>
 #include <cstdio>
 #include <cstring>
-#include "nic/base/explain.hpp"
-#include <array>
-#include <dirent.h>
 #include <memory>
 #include <string_view>
+
+#include "nic/base/explain.hpp"
 
 namespace anyverbs::nic {
 
@@ -47,7 +49,8 @@ Threads count_threads() noexcept {
     char state = 0;
     int count = 0;
     if (fields == nullptr ||
-        std::sscanf(fields, ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %d", &state, &count) != 2)
+        std::sscanf(fields, ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %d", &state,
+                    &count) != 2)
         return {};
     return {count, state == 'Z'};
 }
@@ -62,19 +65,23 @@ RunState state_of_thread(pid_t thread) noexcept {
 }
 
 bool has_runnable_thread(pid_t process) noexcept {
-const std::unique_ptr<DIR, int (*)(DIR*)> threads(opendir(ShortText<64>().add("/proc/{}/task", process).view().data()), closedir);
-while (const dirent* entry = threads ? readdir(threads.get()) : nullptr) {
-const std::string_view name = &entry->d_name[0];
-std::array<char, 512> text{};
-const char* fields = name.starts_with('.') ? nullptr : read_stat(ShortText<64>().add("/proc/{}/task/{}/stat", process, name).view().data(), text);
-if (fields != nullptr && fields[2] == 'R') return true;
-}
-return false;
+    const std::unique_ptr<DIR, int (*)(DIR*)> threads(
+        opendir(ShortText<64>().add("/proc/{}/task", process).view().data()), closedir);
+    while (const dirent* entry = threads ? readdir(threads.get()) : nullptr) {
+        const std::string_view name = &entry->d_name[0];
+        std::array<char, 512> text{};
+        const char* fields =
+            name.starts_with('.')
+                ? nullptr
+                : read_stat(ShortText<64>().add("/proc/{}/task/{}/stat", process, name).view().data(), text);
+        if (fields != nullptr && fields[2] == 'R') return true;
+    }
+    return false;
 }
 
 int real_time_priority() noexcept {
-sched_param rank{};
-return sched_getparam(0, &rank) == 0 ? rank.sched_priority : 0;
+    sched_param rank{};
+    return sched_getparam(0, &rank) == 0 ? rank.sched_priority : 0;
 }
 
 pid_t own_thread_id() noexcept { return thread_id != 0 ? thread_id : thread_id = gettid(); }

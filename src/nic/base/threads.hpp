@@ -2,9 +2,11 @@
 #pragma once
 
 #include <pthread.h>
-#include "nic/base/system.hpp"
-#include <cstdint>
+
 #include <algorithm>
+#include <cstdint>
+
+#include "nic/base/system.hpp"
 
 namespace anyverbs::nic {
 
@@ -36,7 +38,8 @@ void wait_for(Condition condition) {
         if (condition()) return;
         spin_pause();
     }
-    for (long pause_ns = 20'000; !condition(); pause_ns = std::min(pause_ns * 3 / 2, longest_pause_ns)) sleep_ns(pause_ns);
+    for (long pause_ns = 20'000; !condition(); pause_ns = std::min(pause_ns * 3 / 2, longest_pause_ns))
+        sleep_ns(pause_ns);
 }
 
 // As gettid(), without a system call each time.

@@ -1,6 +1,6 @@
 #include "nic/base/timers.hpp"
-#include <utility>
 
+#include <utility>
 
 namespace anyverbs::nic {
 

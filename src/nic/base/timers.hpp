@@ -1,11 +1,12 @@
 // Deadlines. The NIC thread calls their handlers, under the lock that guards their queue.
 #pragma once
 
-#include "nic/base/reactor.hpp"
 #include <atomic>
-#include <map>
 #include <cstdint>
 #include <functional>
+#include <map>
+
+#include "nic/base/reactor.hpp"
 
 namespace anyverbs::nic {
 

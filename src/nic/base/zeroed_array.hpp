@@ -2,15 +2,15 @@
 #pragma once
 
 #include <cstdlib>
-#include "nic/base/system.hpp"
 #include <new>
+
+#include "nic/base/system.hpp"
 
 namespace anyverbs::nic {
 
 struct FreeMemory {
     void operator()(void* memory) const noexcept { std::free(memory); }
 };
-
 
 template <class T>
 class ZeroedArray {

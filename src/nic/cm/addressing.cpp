@@ -3,12 +3,12 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <optional>
 
+#include "nic/base/explain.hpp"
 #include "nic/base/refusal.hpp"
 #include "nic/cm/id.hpp"
 #include "nic/cm/manager.hpp"
-#include "nic/base/explain.hpp"
-#include <optional>
 
 namespace anyverbs::nic::cm {
 

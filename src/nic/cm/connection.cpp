@@ -8,12 +8,12 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <memory>
 
+#include "nic/base/explain.hpp"
 #include "nic/base/refusal.hpp"
 #include "nic/cm/id.hpp"
 #include "nic/cm/manager.hpp"
-#include "nic/base/explain.hpp"
-#include <memory>
 
 namespace anyverbs::nic::cm {
 namespace {
@@ -108,7 +108,8 @@ bool Id::has_injected_fault() {
     if (hooks == nullptr) return false;
     const settings::FaultRule* rule = hooks->on_connection("rdma_connect", device());
     if (rule == nullptr && device().condition() == Condition::active) return false;
-    injected_fault_ = rule != nullptr && rule->action == settings::FaultAction::reject ? InjectedFault::rejection : InjectedFault::timeout;
+    injected_fault_ = rule != nullptr && rule->action == settings::FaultAction::reject ? InjectedFault::rejection
+                                                                                       : InjectedFault::timeout;
     state_ = State::request_sent;
     timer_.start(rule == nullptr ? listen_timeout_ns : std::max(rule->value, first_look_ns));
     return true;
@@ -197,7 +198,8 @@ void Id::take_request(const std::shared_ptr<Peer>& peer, const Message& request)
         hooks != nullptr &&
         (hooks->on_connection("rdma_listen", *target) != nullptr || target->condition() != Condition::active)) {
         explain("a fault rule turns away the request from {}", request.source.text());
-        peer->send(refusal_of(request, target->condition() == Condition::active ? MessageStatus::rejected : MessageStatus::unheard));
+        peer->send(refusal_of(
+            request, target->condition() == Condition::active ? MessageStatus::rejected : MessageStatus::unheard));
         return;
     }
 

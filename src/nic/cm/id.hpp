@@ -12,11 +12,11 @@
 
 #include "nic/base/intrusive_list.hpp"
 #include "nic/base/reactor.hpp"
+#include "nic/base/timers.hpp"
 #include "nic/cm/event_channel.hpp"
 #include "nic/cm/message.hpp"
 #include "nic/cm/route.hpp"
 #include "nic/cm/transport.hpp"
-#include "nic/base/timers.hpp"
 
 namespace anyverbs::nic::cm {
 
@@ -162,8 +162,12 @@ private:
     std::uint8_t initiator_depth_ = 0;
     std::uint8_t retry_count_ = 0;
     unsigned looks_ = 0;
-    enum class InjectedFault : std::uint8_t { none, rejection, timeout } injected_fault_ = InjectedFault::none;  // Of a request, by a fault rule.
-    Timer timer_;  // For the next look for a listener, or the end of the time-wait state.
+    enum class InjectedFault : std::uint8_t {
+        none,
+        rejection,
+        timeout
+    } injected_fault_ = InjectedFault::none;  // Of a request, by a fault rule.
+    Timer timer_;                             // For the next look for a listener, or the end of the time-wait state.
 };
 
 }  // namespace anyverbs::nic::cm

@@ -20,10 +20,10 @@ std::pair<GidKey, std::uint32_t> process_of(const WirePeer& peer) noexcept {
 void probe(const WireAgent& agent, WirePeer& peer, bool through_any_process) noexcept {
     ++peer.unanswered_probes;
     agent.transmit(peer.ends(), {.message = {.kind = MessageKind::receipt,
-                                       .sender = peer.number(),
-                                       .receiver = through_any_process ? 0 : peer.remote_number()},
-                           .transaction = peer.remote_number(),
-                           .about = Mad::About::other});
+                                             .sender = peer.number(),
+                                             .receiver = through_any_process ? 0 : peer.remote_number()},
+                                 .transaction = peer.remote_number(),
+                                 .about = Mad::About::other});
 }
 
 }  // namespace
@@ -81,10 +81,10 @@ std::optional<std::uint32_t> probed_connection(const Mad& mad) noexcept {
 
 void answer_probe(const WireAgent& agent, const roce::Addresses& ends, const Mad& probe, bool is_connected) noexcept {
     agent.transmit(ends, {.message = {.kind = is_connected ? MessageKind::receipt : MessageKind::disconnect_request,
-                                .sender = *probed_connection(probe),
-                                .receiver = probe.message.sender},
-                    .transaction = probe.transaction,
-                    .about = Mad::About::reply});
+                                      .sender = *probed_connection(probe),
+                                      .receiver = probe.message.sender},
+                          .transaction = probe.transaction,
+                          .about = Mad::About::reply});
 }
 
 }  // namespace anyverbs::nic::cm

@@ -12,9 +12,9 @@
 #include <memory>
 #include <optional>
 
-#include "nic/cm/wire_peer.hpp"
 #include "nic/base/timers.hpp"
 #include "nic/cm/wire_agent.hpp"
+#include "nic/cm/wire_peer.hpp"
 
 namespace anyverbs::nic::cm {
 
@@ -23,7 +23,8 @@ public:
     // By the numbers of their connections.
     using Peers = std::map<std::uint32_t, std::shared_ptr<WirePeer>>;
 
-    Keepalive(WireAgent& agent, const Peers& peers) : agent_(agent), peers_(peers), timer_(agent.core.control.timers, [this] { probe_all(); }) {}
+    Keepalive(WireAgent& agent, const Peers& peers)
+        : agent_(agent), peers_(peers), timer_(agent.core.control.timers, [this] { probe_all(); }) {}
 
     // Once `peers` has an entry.
     void start() noexcept;

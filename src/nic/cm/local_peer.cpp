@@ -6,8 +6,8 @@
 #include <cerrno>
 #include <type_traits>
 
-#include "nic/base/rendezvous.hpp"
 #include "nic/base/explain.hpp"
+#include "nic/base/rendezvous.hpp"
 
 namespace anyverbs::nic::cm {
 namespace {

@@ -8,8 +8,8 @@
 
 #include "nic/base/intrusive_list.hpp"
 #include "nic/base/reactor.hpp"
-#include "nic/cm/transport.hpp"
 #include "nic/base/timers.hpp"
+#include "nic/cm/transport.hpp"
 
 namespace anyverbs::nic::cm {
 

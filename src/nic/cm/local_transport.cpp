@@ -5,13 +5,13 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
+#include "nic/base/explain.hpp"
 #include "nic/base/refusal.hpp"
 #include "nic/base/rendezvous.hpp"
 #include "nic/cm/local_peer.hpp"
 #include "nic/cm/local_ports.hpp"
-#include "nic/base/explain.hpp"
-#include <vector>
 
 namespace anyverbs::nic::cm {
 namespace {
@@ -25,7 +25,8 @@ std::string door_name(const std::string& port_name) { return port_name + "/in"; 
 
 class LocalTransport final : public Transport {
 public:
-    LocalTransport(std::string_view fabric, Reactor& shared_reactor, TimerQueue& shared_timers, Receiver& receiver) : rendezvous(fabric), reactor(shared_reactor), timers(shared_timers), receiver_(receiver) {}
+    LocalTransport(std::string_view fabric, Reactor& shared_reactor, TimerQueue& shared_timers, Receiver& receiver)
+        : rendezvous(fabric), reactor(shared_reactor), timers(shared_timers), receiver_(receiver) {}
 
     std::unique_ptr<Binding> bind(const Service& service, PortUse use, bool ipv6_only) override;
 
@@ -61,8 +62,8 @@ public:
 
     const Rendezvous rendezvous;
     Reactor& reactor;
-TimerQueue& timers;
-EphemeralPorts ephemeral_ports{rendezvous};
+    TimerQueue& timers;
+    EphemeralPorts ephemeral_ports{rendezvous};
 
 private:
     Receiver& receiver_;
@@ -161,7 +162,8 @@ std::unique_ptr<Binding> LocalTransport::bind(const Service& service, PortUse us
 
 }  // namespace
 
-std::unique_ptr<Transport> make_local_transport(std::string_view fabric, Reactor& reactor, TimerQueue& timers, Receiver& receiver) {
+std::unique_ptr<Transport> make_local_transport(std::string_view fabric, Reactor& reactor, TimerQueue& timers,
+                                                Receiver& receiver) {
     return std::make_unique<LocalTransport>(fabric, reactor, timers, receiver);
 }
 

@@ -5,12 +5,13 @@
 #include <string_view>
 
 #include "nic/base/reactor.hpp"
-#include "nic/cm/transport.hpp"
 #include "nic/base/timers.hpp"
+#include "nic/cm/transport.hpp"
 
 namespace anyverbs::nic::cm {
 
 // The reactor must be open whenever the result is asked to listen or to reach a peer.
-std::unique_ptr<Transport> make_local_transport(std::string_view fabric, Reactor& reactor, TimerQueue& timers, Receiver& receiver);
+std::unique_ptr<Transport> make_local_transport(std::string_view fabric, Reactor& reactor, TimerQueue& timers,
+                                                Receiver& receiver);
 
 }  // namespace anyverbs::nic::cm

@@ -146,7 +146,8 @@ void body(const Fields& fields, Mad& mad, Coded& coded) noexcept {
         case MessageKind::reject:
             fields.field(mad.about, 8, 0, 2);
             fields.field(coded.reason, 10, 0, 16);
-            if (message.status == MessageStatus::given_up) {  // The sender may not know the receiver's id, and names itself.
+            if (message.status ==
+                MessageStatus::given_up) {  // The sender may not know the receiver's id, and names itself.
                 fields.fixed(sizeof mad.guid, 9, 0, 7);
                 fields.raw(&mad.guid, 12, sizeof mad.guid);
             }

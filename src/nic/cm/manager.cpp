@@ -17,7 +17,7 @@ std::uint32_t Manager::enrol(Id& id) {
     do {
         ++last_number_;
     } while (last_number_ == 0 || !ids_.try_emplace(last_number_, &id).second);
-    
+
     return last_number_;
 }
 
@@ -62,12 +62,14 @@ void Manager::timed_out(const Peer& peer) {
 }
 
 bool Manager::is_connected(const Peer& peer) const noexcept {
-    return std::any_of(by_peer_.lower_bound({&peer, 0}), by_peer_.upper_bound({&peer, UINT32_MAX}), [this](const auto& entry) { return ids_.at(entry.second)->is_established(); });
+    return std::any_of(by_peer_.lower_bound({&peer, 0}), by_peer_.upper_bound({&peer, UINT32_MAX}),
+                       [this](const auto& entry) { return ids_.at(entry.second)->is_established(); });
 }
 
 std::vector<Id*> Manager::ids_of(const Peer& peer) const {
     std::vector<Id*> found;
-    for (auto entry = by_peer_.lower_bound({&peer, 0}); entry != by_peer_.end() && entry->first == &peer; ++entry) found.push_back(ids_.at(entry->second));
+    for (auto entry = by_peer_.lower_bound({&peer, 0}); entry != by_peer_.end() && entry->first == &peer; ++entry)
+        found.push_back(ids_.at(entry->second));
     return found;
 }
 

@@ -2,16 +2,16 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "nic/cm/transport.hpp"
 #include "nic/transport/core.hpp"
-#include <functional>
-#include <set>
 
 namespace anyverbs::nic::cm {
 
@@ -21,7 +21,8 @@ class Manager final : public Receiver {
 public:
     using MakeTransport = std::function<std::unique_ptr<Transport>(Receiver&)>;
 
-    Manager(Core& its_core, MakeTransport make_transport) noexcept : core(its_core), make_transport_(std::move(make_transport)) {}
+    Manager(Core& its_core, MakeTransport make_transport) noexcept
+        : core(its_core), make_transport_(std::move(make_transport)) {}
 
     [[nodiscard]] std::size_t id_count() const noexcept { return ids_.size(); }
 

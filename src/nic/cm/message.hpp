@@ -93,7 +93,8 @@ inline Message refusal_of(const Message& request, MessageStatus reason) noexcept
         return {.kind = MessageKind::reject, .status = reason, .receiver = request.sender};
     }
     return {.kind = MessageKind::datagram_reply,
-            .status = reason == MessageStatus::no_listener ? MessageStatus::datagram_no_listener : MessageStatus::datagram_rejected,
+            .status = reason == MessageStatus::no_listener ? MessageStatus::datagram_no_listener
+                                                           : MessageStatus::datagram_rejected,
             .receiver = request.sender};
 }
 

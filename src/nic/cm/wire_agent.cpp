@@ -1,12 +1,13 @@
 #include "nic/cm/wire_agent.hpp"
 
-#include "nic/cm/wire_transport.hpp"
+#include <algorithm>
+#include <array>
+#include <optional>
+
 #include "nic/cm/local_ports.hpp"
 #include "nic/cm/route.hpp"
+#include "nic/cm/wire_transport.hpp"
 #include "nic/links/roce/steering.hpp"
-#include <array>
-#include <algorithm>
-#include <optional>
 
 namespace anyverbs::nic::cm {
 
@@ -15,7 +16,8 @@ static_assert(roce::cm_request == static_cast<std::uint32_t>(MessageKind::reques
               roce::cm_datagram_reply == static_cast<std::uint32_t>(MessageKind::datagram_reply));
 
 const Device* WireAgent::device() const noexcept {
-    const auto found = std::ranges::find_if(core.devices, [](const Device& one) { return one.is_on_wire() && one.is_ethernet(); });
+    const auto found =
+        std::ranges::find_if(core.devices, [](const Device& one) { return one.is_on_wire() && one.is_ethernet(); });
     return found != core.devices.end() ? &*found : nullptr;
 }
 
@@ -62,7 +64,7 @@ bool WireAgent::complete_request(const roce::Addresses& ends, Mad& mad) const {
 }
 
 void WireAgent::take_request(const roce::Addresses& ends, Mad& mad, std::span<const std::byte> bytes,
-                  bool forwarded) const {
+                             bool forwarded) const {
     if (!forwarded && forward_request(ends, mad, bytes)) return;
     if (forwarded && complete_request(ends, mad))
         return transport != nullptr ? transport->take_request(ends, mad) : void();
@@ -72,22 +74,21 @@ void WireAgent::take_request(const roce::Addresses& ends, Mad& mad, std::span<co
 }
 
 void WireAgent::take_probe(const roce::Addresses& ends, const Mad& mad, std::uint32_t connection,
-                std::span<const std::byte> bytes, bool forwarded) const {
+                           std::span<const std::byte> bytes, bool forwarded) const {
     const std::uint32_t seat = roce::seat_of(connection);
-    if (seat != link()->seat() && (forwarded || link()->medium().forward(roce::seat_mailbox(seat), ends, bytes))) return;
-    answer_probe(*this, ends, mad,
-                 transport != nullptr && transport->is_connected(connection, ends.remote));
+    if (seat != link()->seat() && (forwarded || link()->medium().forward(roce::seat_mailbox(seat), ends, bytes)))
+        return;
+    answer_probe(*this, ends, mad, transport != nullptr && transport->is_connected(connection, ends.remote));
 }
 
-void WireAgent::take(const roce::Addresses& ends, const roce::Packet& packet,
-                     std::span<const std::byte> bytes, bool forwarded) {
+void WireAgent::take(const roce::Addresses& ends, const roce::Packet& packet, std::span<const std::byte> bytes,
+                     bool forwarded) {
     std::optional<Mad> mad =
         packet.access_key == roce::management_qkey ? decode({packet.payload, packet.length}) : std::nullopt;
     if (!mad) return void(++core.workers.first().counters.wire.malformed);
     const Message& message = mad->message;
     if (is_request(message.kind)) return take_request(ends, *mad, bytes, forwarded);
-    if (const auto connection = probed_connection(*mad))
-        return take_probe(ends, *mad, *connection, bytes, forwarded);
+    if (const auto connection = probed_connection(*mad)) return take_probe(ends, *mad, *connection, bytes, forwarded);
     if (transport != nullptr && transport->take_answer(ends, *mad)) return;
 
     ++core.workers.first().counters.wire.no_queue;

@@ -14,14 +14,14 @@ constexpr std::uint64_t disconnect_timeout_ns = 3'000'000'000;
 constexpr std::uint64_t timeout_after_receipt_ns = 60'000'000'000;
 constexpr unsigned misses_forgiven = 2;  // A server that is about to listen gets a head start, as on one host.
 
-
 }  // namespace
 
-
-
-
 WirePeer::WirePeer(WireAgent& agent, Receiver& receiver, std::uint32_t number, const ibv_gid& host)
-    : agent_(agent), receiver_(receiver), number_(number), ends_{.remote = host}, resend_(agent.core.control.timers, [this] { on_timer(); }) {
+    : agent_(agent),
+      receiver_(receiver),
+      number_(number),
+      ends_{.remote = host},
+      resend_(agent.core.control.timers, [this] { on_timer(); }) {
     if (const Device* device = agent.device()) last_.guid = device->guid();
 }
 
@@ -121,14 +121,17 @@ void WirePeer::take(const roce::Addresses& ends, const Mad& mad) {
             break;
         case MessageKind::reject:
         case MessageKind::datagram_reply:
-            if (asked && message.status == (asked_for_datagram ? MessageStatus::datagram_no_listener : MessageStatus::no_listener) &&
+            if (asked &&
+                message.status ==
+                    (asked_for_datagram ? MessageStatus::datagram_no_listener : MessageStatus::no_listener) &&
                 misses_++ < misses_forgiven)
                 return;
             stage_ = Stage::finished;
             break;
         case MessageKind::disconnect_request:
             if (asked) return;
-            agent_.transmit(ends_, {{.kind = MessageKind::disconnect_reply, .sender = number_, .receiver = remote_number_},
+            agent_.transmit(ends_,
+                            {{.kind = MessageKind::disconnect_reply, .sender = number_, .receiver = remote_number_},
                              mad.transaction});
             stage_ = Stage::finished;
             break;
@@ -160,7 +163,8 @@ void WirePeer::repeat_answer(Mad::About about) const noexcept {
     if (has_answered_) {
         if (kind != MessageKind::disconnect_request) agent_.transmit(ends_, last_);
     } else if (kind != MessageKind::datagram_request) {
-        agent_.transmit(ends_, {.message = {.kind = MessageKind::receipt, .sender = number_, .receiver = remote_number_},
+        agent_.transmit(ends_,
+                        {.message = {.kind = MessageKind::receipt, .sender = number_, .receiver = remote_number_},
                          .transaction = last_.transaction,
                          .about = about});
     }

@@ -6,14 +6,13 @@
 #include <memory>
 
 #include "nic/base/reactor.hpp"
+#include "nic/base/timers.hpp"
 #include "nic/cm/mad.hpp"
 #include "nic/cm/transport.hpp"
-#include "nic/links/roce/medium.hpp"
-#include "nic/base/timers.hpp"
 #include "nic/cm/wire_agent.hpp"
+#include "nic/links/roce/medium.hpp"
 
 namespace anyverbs::nic::cm {
-
 
 class WirePeer final : public Peer, public std::enable_shared_from_this<WirePeer> {
 public:

@@ -1,11 +1,12 @@
 // Connection management between hosts, by the standard messages on QP 1.
 #pragma once
 
+#include <map>
+#include <memory>
+#include <vector>
+
 #include "nic/cm/keepalive.hpp"
 #include "nic/cm/wire_agent.hpp"
-#include <memory>
-#include <map>
-#include <vector>
 
 namespace anyverbs::nic::cm {
 

@@ -3,8 +3,8 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "nic/inspect/check/checker.hpp"
 #include "nic/base/explain.hpp"
+#include "nic/inspect/check/checker.hpp"
 #include "nic/inspect/inspector.hpp"
 #include "nic/inspect/probes.hpp"
 #include "nic/objects/queue_pair.hpp"

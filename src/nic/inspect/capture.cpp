@@ -7,7 +7,8 @@
 
 namespace anyverbs::nic {
 
-void Capture::on_request(const QpContext& owner, const Work& work, const Transfer& transfer, SendStatus status) noexcept {
+void Capture::on_request(const QpContext& owner, const Work& work, const Transfer& transfer,
+                         SendStatus status) noexcept {
     if (!records(owner, work)) return;
     const Cookie cookie = transfer.cookie();
     capture::Segment segment(file_, owner, work, cookie);
@@ -40,6 +41,5 @@ std::uint32_t& Capture::messages_of(const QpContext& owner, const Cookie& cookie
     if (completed.epoch != cookie.epoch) completed = {cookie.epoch, 0};
     return completed.messages;
 }
-
 
 }  // namespace anyverbs::nic

@@ -7,8 +7,8 @@
 #include <string>
 
 #include "nic/inspect/capture/file.hpp"
-#include "nic/transport/link.hpp"
 #include "nic/protocol/work.hpp"
+#include "nic/transport/link.hpp"
 
 namespace anyverbs::nic {
 
@@ -45,6 +45,5 @@ private:
     capture::File file_;
     ZeroedArray<Completed> completed_{max_queue_pairs};
 };
-
 
 }  // namespace anyverbs::nic

@@ -1,6 +1,7 @@
 #include "nic/inspect/inspector.hpp"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdlib>
 
@@ -8,12 +9,11 @@
 #include "nic/inspect/capture.hpp"
 #include "nic/inspect/chaos.hpp"
 #include "nic/inspect/check/checker.hpp"
-#include "nic/transport/diagnosis.hpp"
 #include "nic/inspect/faults/late_datagram.hpp"
 #include "nic/inspect/faults/outages.hpp"
 #include "nic/inspect/supervised.hpp"
 #include "nic/objects/queue_pair.hpp"
-#include <array>
+#include "nic/transport/diagnosis.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -40,7 +40,10 @@ bool releases(std::string_view call) noexcept {
 }  // namespace
 
 struct Inspector::Faults {
-    Faults(Inspector& inspector, Registry& registry) : rules(registry.core.settings.faults, registry.core.settings.seed), outages(registry, rules), late_datagram(inspector) {}
+    Faults(Inspector& inspector, Registry& registry)
+        : rules(registry.core.settings.faults, registry.core.settings.seed),
+          outages(registry, rules),
+          late_datagram(inspector) {}
 
     FaultRules rules;
     Outages outages;
@@ -62,7 +65,11 @@ Inspector& Inspector::obtain(Registry& registry) {
 }
 
 Inspector::Inspector(Registry& registry)
-    : registry_(registry), core_(registry.core), worker_(core_.workers.first()), faults_(std::make_unique<Faults>(*this, registry)), timer_(worker_.timers, [this] { on_timer(); }) {
+    : registry_(registry),
+      core_(registry.core),
+      worker_(core_.workers.first()),
+      faults_(std::make_unique<Faults>(*this, registry)),
+      timer_(worker_.timers, [this] { on_timer(); }) {
     const settings::Settings& settings = core_.settings;
     run_record();
     ::on_exit([](int status, void*) { exit_status = status; }, nullptr);
@@ -208,7 +215,8 @@ bool Inspector::accepts_address(const ibv_ah* address) noexcept {
     if (!owner.can_send() || (!chaos_ && faults_->rules.all().empty())) return;
     for (std::uint32_t position = first; position != queue.posted(); ++position) {
         Work& work = queue.at(position);
-        delay(notes_.of(owner, position) = {position}, inject(owner, work) + (chaos_ ? chaos_->delay_ns(owner, position) : 0));
+        delay(notes_.of(owner, position) = {position},
+              inject(owner, work) + (chaos_ ? chaos_->delay_ns(owner, position) : 0));
     }
 }
 
@@ -270,22 +278,24 @@ bool Inspector::reorders(const QpContext& owner, const Work& work) noexcept {
     return faults_->rules.fire(Occasion::of(owner, work.operation), FaultAction::reorder) != nullptr;
 }
 
-SendStatus Inspector::transmit(QpContext& owner, Work& work, std::uint32_t position, Route& route, Transfer& transfer) noexcept {
+SendStatus Inspector::transmit(QpContext& owner, Work& work, std::uint32_t position, Route& route,
+                               Transfer& transfer) noexcept {
     if (!interferes() && notes_.empty()) return pass_on(owner, work, route, transfer);
     WorkNotes::Note& note = notes_.of(owner, position);
     const bool first_try = !std::exchange(note.tried, true);
-    note.lost |= owner.device().condition() != Condition::active || (first_try && faults_->rules.fire(Occasion::of(owner, work.operation), FaultAction::drop) != nullptr);
+    note.lost |= owner.device().condition() != Condition::active ||
+                 (first_try && faults_->rules.fire(Occasion::of(owner, work.operation), FaultAction::drop) != nullptr);
     if (note.lost) {
         if (!transfer.alone) return SendStatus::when_alone;
         note.tried = note.lost = false;
         return SendStatus::lost;
     }
     return owner.transport() == TransportType::ud ? transmit_datagram(owner, work, route, transfer, first_try)
-                                              : pass_on(owner, work, route, transfer);
+                                                  : pass_on(owner, work, route, transfer);
 }
 
 SendStatus Inspector::transmit_datagram(QpContext& owner, Work& work, Route& route, Transfer& transfer,
-                                  bool first_try) noexcept {
+                                        bool first_try) noexcept {
     LateDatagram& late = faults_->late_datagram;
     if (first_try && !late.is_kept() && work.remote_queue != multicast_qpn && reorders(owner, work)) {
         wake_at(faults_->late_until_ns = now_ns() + longest_overtaking_ns);

@@ -10,13 +10,13 @@
 #include <string_view>
 
 #include "nic/base/reactor.hpp"
-#include "nic/transport/link.hpp"
-#include "nic/protocol/work.hpp"
-#include "settings/fault_rule.hpp"
-#include "nic/queues/completion.hpp"
-#include "nic/objects/context.hpp"
 #include "nic/inspect/work_notes.hpp"
+#include "nic/objects/context.hpp"
+#include "nic/protocol/work.hpp"
+#include "nic/queues/completion.hpp"
 #include "nic/transport/describe.hpp"
+#include "nic/transport/link.hpp"
+#include "settings/fault_rule.hpp"
 
 namespace anyverbs::nic {
 
@@ -59,11 +59,14 @@ public:
     void on_posted(QpContext& owner, std::uint32_t first) noexcept override;
     bool admits(QpContext& owner, Work& work, std::uint32_t position, Sender& sender, bool alone) noexcept override;
     bool reorders(const QpContext& owner, const Work& work) noexcept override;
-    SendStatus transmit(QpContext& owner, Work& work, std::uint32_t position, Route& route, Transfer& transfer) noexcept override;
-    void on_verdict(const QpContext& owner, const Work& work, std::uint32_t position, const Cookie& cookie, Verdict verdict, const std::byte* response) noexcept override;
+    SendStatus transmit(QpContext& owner, Work& work, std::uint32_t position, Route& route,
+                        Transfer& transfer) noexcept override;
+    void on_verdict(const QpContext& owner, const Work& work, std::uint32_t position, const Cookie& cookie,
+                    Verdict verdict, const std::byte* response) noexcept override;
     void on_part_done(const QpContext& owner, Work& work, std::uint32_t position) noexcept override;
     ibv_recv_wr* post_receives(ReceiveQueue& queue, ibv_recv_wr* chain, std::uint32_t scratch) noexcept override;
-    ibv_wc_status on_receive(const Device& device, const QpContext* target, ReceiveQueue& receives, std::uint32_t index, const Request& request) noexcept override;
+    ibv_wc_status on_receive(const Device& device, const QpContext* target, ReceiveQueue& receives, std::uint32_t index,
+                             const Request& request) noexcept override;
     void on_remote_use(const Request& request) noexcept override;
     void on_flushed(const ReceiveQueue& queue) noexcept override;
     void on_emptied(QpContext& owner) noexcept override;
@@ -98,7 +101,8 @@ private:
 
     [[nodiscard]] bool interferes() const noexcept;
     std::uint64_t inject(QpContext& owner, Work& work) noexcept;
-    SendStatus transmit_datagram(QpContext& owner, Work& work, Route& route, Transfer& transfer, bool first_try) noexcept;
+    SendStatus transmit_datagram(QpContext& owner, Work& work, Route& route, Transfer& transfer,
+                                 bool first_try) noexcept;
     void start_watched() noexcept;
     void settle_outages() noexcept;
     void wake_at(std::uint64_t time_ns) noexcept;

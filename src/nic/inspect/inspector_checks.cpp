@@ -1,10 +1,11 @@
 // The hooks that only --check has a use for.
-#include "nic/inspect/inspector.hpp"
-#include "nic/inspect/check/checker.hpp"
-#include "nic/inspect/check/peers.hpp"
-#include "nic/inspect/call.hpp"
 #include <cstdint>
 #include <string_view>
+
+#include "nic/inspect/call.hpp"
+#include "nic/inspect/check/checker.hpp"
+#include "nic/inspect/check/peers.hpp"
+#include "nic/inspect/inspector.hpp"
 
 namespace anyverbs::nic {
 
@@ -29,11 +30,13 @@ void Inspector::on_polled(const Completion& completion) noexcept {
 void Inspector::check_handle(const void* handle, const char* name) {
     if (!checker_) return;
     const Guard guard(core_.control);
-    if (!checker_->handles.accepts(handle, Call::outermost_name(), name)) refuse(EINVAL, "{} has been destroyed, or is not a handle of this process", name);
+    if (!checker_->handles.accepts(handle, Call::outermost_name(), name))
+        refuse(EINVAL, "{} has been destroyed, or is not a handle of this process", name);
 }
 
 void Inspector::on_other_context(const Object& object, std::string_view cause) noexcept {
-    if (checker_) checker_->blame(check::Severity::error, check::FindingKind::bad_handle, object.handle_address(), "{}", cause);
+    if (checker_)
+        checker_->blame(check::Severity::error, check::FindingKind::bad_handle, object.handle_address(), "{}", cause);
 }
 
 void Inspector::on_created(const void* handle, const Context& context, const char* noun) {
@@ -48,8 +51,10 @@ bool Inspector::keeps_storage() const noexcept { return checker_ != nullptr; }
 
 void Inspector::on_unacknowledged(const Object& object, std::int32_t count) noexcept {
     checker_->blame(check::Severity::error, check::FindingKind::unacknowledged_events, object.handle_address(),
-        "a {} is destroyed with {} {}, and on hardware the call would never return. Acknowledge each event once, with ibv_ack_cq_events or ibv_ack_async_event",
-        object.noun(), std::abs(count), count < 0 ? "more acknowledgements than events" : "of its events not acknowledged");
+                    "a {} is destroyed with {} {}, and on hardware the call would never return. Acknowledge each event "
+                    "once, with ibv_ack_cq_events or ibv_ack_async_event",
+                    object.noun(), std::abs(count),
+                    count < 0 ? "more acknowledgements than events" : "of its events not acknowledged");
 }
 
 void Inspector::bury(const void* handle, void* storage) noexcept { checker_->handles.bury(handle, storage); }
@@ -64,7 +69,9 @@ void Inspector::on_deregistering(const KeyRecord& record) noexcept {
 
 void Inspector::on_overrun(std::uint32_t cqn, std::string_view cause) noexcept {
     if (!checker_) return;
-    checker_->findings.add(check::Severity::error, check::FindingKind::cq_overrun, {{"created", checker_->handles.creation_of(registry_.find(cqn)->handle_address())}}, "{}", cause);
+    checker_->findings.add(check::Severity::error, check::FindingKind::cq_overrun,
+                           {{"created", checker_->handles.creation_of(registry_.find(cqn)->handle_address())}}, "{}",
+                           cause);
 }
 
 }  // namespace anyverbs::nic

@@ -10,8 +10,8 @@
 #include <mutex>
 #include <new>
 
-#include "nic/base/system.hpp"
 #include "nic/base/explain.hpp"
+#include "nic/base/system.hpp"
 #include "nic/base/threads.hpp"
 
 namespace anyverbs::nic {

@@ -1,5 +1,7 @@
 #include "nic/inspect/status.hpp"
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstring>
 #include <vector>
@@ -7,11 +9,9 @@
 #include "nic/base/refusal.hpp"
 #include "nic/base/rendezvous.hpp"
 #include "nic/objects/queue_pair.hpp"
-#include "settings/status_record.hpp"
 #include "nic/objects/registry.hpp"
 #include "nic/protocol/causes.hpp"
-#include <algorithm>
-#include <array>
+#include "settings/status_record.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -65,7 +65,7 @@ QueuePairStatus status_of(QueuePair& pair) noexcept {
 // A file, since a socket would not take thousands of queue pairs at once, and we wait for no reader.
 Descriptor take_snapshot(const Registry& registry) {
     const Exclusive all(registry.core);
- const Counters counters = registry.core.counters();
+    const Counters counters = registry.core.counters();
     ProcessStatus process{.time_ns = now_ns(),
                           .traffic = {counters.requests, counters.request_bytes, counters.receives,
                                       counters.receive_bytes, 0, counters.errors},
@@ -90,13 +90,16 @@ Descriptor take_snapshot(const Registry& registry) {
 
 }  // namespace
 
-StatusServer::StatusServer(Registry& registry) : registry_(registry), pause_(registry.core.control.timers, [this] { listen(); }) { listen(); }
+StatusServer::StatusServer(Registry& registry)
+    : registry_(registry), pause_(registry.core.control.timers, [this] { listen(); }) {
+    listen();
+}
 
 // The last owner of our node may still be closing its descriptors.
 void StatusServer::listen() {
     if (!listener_) {
-        listener_ =
-            Rendezvous(registry_.core.settings.fabric).claim(fmt::format("{}{}", settings::status_folder, registry_.core.queues.node()));
+        listener_ = Rendezvous(registry_.core.settings.fabric)
+                        .claim(fmt::format("{}{}", settings::status_folder, registry_.core.queues.node()));
     }
     if (!listener_) return pause_.start(pause_ns);
     watch_.emplace(registry_.core.reactor, listener_.get(), [this] { answer(); });

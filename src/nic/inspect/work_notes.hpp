@@ -1,20 +1,21 @@
 // What inspection remembers of each work request.
 #pragma once
 
-
-#include "nic/transport/qp_context.hpp"
 #include <cstdint>
 #include <new>
-#include <vector>
 #include <unordered_map>
+#include <vector>
+
+#include "nic/transport/qp_context.hpp"
+
 namespace anyverbs::nic {
 
 class WorkNotes {
 public:
     struct Note {
         std::uint32_t position = 0;
-        bool tried = false;  // Fault rules have had their say on this try.
-        bool lost = false;   // This try will not arrive.
+        bool tried = false;        // Fault rules have had their say on this try.
+        bool lost = false;         // This try will not arrive.
         std::uint64_t due_ns = 0;  // It must not start before.
     };
 
@@ -23,7 +24,8 @@ public:
         try {
             std::vector<Note>& notes = notes_[&owner];
             // Work that completes in any order can be overtaken by more than a queue's length.
-            const std::size_t count = std::size_t{owner.send_queue().capacity()} * (owner.requester().keeps_order() ? 1 : 4);
+            const std::size_t count =
+                std::size_t{owner.send_queue().capacity()} * (owner.requester().keeps_order() ? 1 : 4);
             if (notes.size() < count) notes.assign(count, {});
             Note& note = notes[position % count];
             return note.position == position ? note : note = {position};

@@ -42,7 +42,8 @@ struct MapQuery {
 // Answers questions in rising order of address: by ioctl where the kernel has it, or else from the text.
 class Maps {
 public:
-    explicit Maps(const char* path = "/proc/thread-self/maps") : file_(static_cast<int>(syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC))) {}
+    explicit Maps(const char* path = "/proc/thread-self/maps")
+        : file_(static_cast<int>(syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC))) {}
     explicit operator bool() const noexcept { return static_cast<bool>(file_); }
 
     [[nodiscard]] bool is_only_text() const noexcept {
@@ -140,7 +141,8 @@ void populate_or_refuse(std::uint64_t address, std::uint64_t length, bool writin
 bool is_private_page(std::uint64_t address) noexcept {
     constexpr std::uint64_t present = 1ULL << 63;
     constexpr std::uint64_t in_file = 1ULL << 61;
-    const Descriptor pages(static_cast<int>(syscall(SYS_openat, AT_FDCWD, "/proc/thread-self/pagemap", O_RDONLY | O_CLOEXEC)));
+    const Descriptor pages(
+        static_cast<int>(syscall(SYS_openat, AT_FDCWD, "/proc/thread-self/pagemap", O_RDONLY | O_CLOEXEC)));
     std::uint64_t entry = 0;
     direct_call(SYS_pread64, pages.get(), &entry, sizeof entry, address / page_size() * sizeof entry);
     return (entry & (present | in_file)) == present;

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "nic/base/explain.hpp"
-#include "nic/protocol/key_record.hpp"
 #include "nic/memory/io_vector.hpp"
 #include "nic/memory/key_table.hpp"
+#include "nic/protocol/key_record.hpp"
 
 namespace anyverbs::nic {
 namespace {

@@ -20,11 +20,15 @@ struct NoOwner final : KeyOwner {
 }  // namespace
 
 bool KeyOwner::bind(const WindowBinding& binding, std::uint32_t /*pdn*/, std::uint32_t qpn) noexcept {
-    return explained(false, "qp {:#x}: cannot bind rkey {:#x}: only its low 8 bits may differ from a window's key. Use ibv_inc_rkey", qpn, binding.new_key);
+    return explained(
+        false, "qp {:#x}: cannot bind rkey {:#x}: only its low 8 bits may differ from a window's key. Use ibv_inc_rkey",
+        qpn, binding.new_key);
 }
 
 bool KeyOwner::invalidate(std::uint32_t key, std::uint32_t /*pdn*/, std::uint32_t qpn, bool /*by_peer*/) noexcept {
-    return explained(false, "qp {:#x}: cannot invalidate {:#x}: it is not the key of a type 2 window in this protection domain", qpn, key);
+    return explained(
+        false, "qp {:#x}: cannot invalidate {:#x}: it is not the key of a type 2 window in this protection domain", qpn,
+        key);
 }
 
 bool KeyTable::bind(const WindowBinding& binding, std::uint32_t pdn, std::uint32_t qpn) const noexcept {
@@ -55,13 +59,12 @@ std::uint32_t KeyTable::random_slot() noexcept {
     return 0;
 }
 
-
 std::uint32_t KeyTable::reserve(KeyOwner& owner) {
     const std::uint32_t slot = at_random_ ? random_slot() : next_slot();
     if (slot == 0) refuse(ENOMEM, "all {} memory keys are in use. Deregister some memory", key_slots - 1);
     KeyEntry& entry = entries_[slot];
     const auto reuses = entry.issued == 0 || at_random_ ? static_cast<std::uint32_t>(random_bits())
-                                                       : ((entry.issued & 0xff) << 6 | entry.issued >> 26) + 1;
+                                                        : ((entry.issued & 0xff) << 6 | entry.issued >> 26) + 1;
     entry.issued = reuses << 26 | slot << 8 | (reuses >> 6 & 0xff);
     // In ConnectX's WQEs, 0x100 ends a scatter list and 0x400 begins a repeat block.
     if (entry.issued == 0x100 || entry.issued == 0x400) entry.issued |= 1U << 26;
@@ -123,8 +126,8 @@ void KeyTable::publish(std::uint32_t slot) noexcept {
 }
 
 void KeyTable::withdraw(std::uint32_t slot, bool stays_valid) noexcept {
- KeyRecord record = entries_[slot].record;
- record.opaque = stays_valid;
+    KeyRecord record = entries_[slot].record;
+    record.opaque = stays_valid;
     // Requests may then refer to its memory at any address.
     if (is_displaced(slot)) std::tie(record.address, record.length) = std::pair(0, UINT64_MAX);
     publisher_.withdraw(record);

@@ -7,11 +7,11 @@
 #include <deque>
 #include <span>
 
+#include "nic/base/zeroed_array.hpp"
 #include "nic/memory/indirect_layout.hpp"
-#include "nic/protocol/key_record.hpp"
 #include "nic/memory/io_vector.hpp"
 #include "nic/memory/pins.hpp"
-#include "nic/base/zeroed_array.hpp"
+#include "nic/protocol/key_record.hpp"
 
 namespace anyverbs::nic {
 
@@ -52,8 +52,9 @@ public:
     // The address of all of `sge`, if that is allowed and takes no more than a pointer. Otherwise null.
     [[nodiscard]] std::byte* find(const ibv_sge& sge, std::uint32_t pdn, std::uint32_t access) const noexcept {
         const KeyEntry& entry = entries_[slot_of(sge.lkey)];
-        const bool allowed = entry.record.open_key() == sge.lkey && entry.plain &&
-                             check_grant(entry.record, {sge.lkey, pdn, 0, access, sge.addr, sge.length}) == KeyFault::none;
+        const bool allowed =
+            entry.record.open_key() == sge.lkey && entry.plain &&
+            check_grant(entry.record, {sge.lkey, pdn, 0, access, sge.addr, sge.length}) == KeyFault::none;
         return rarely(!allowed) ? nullptr : to_pointer(entry.record.translate(sge.addr));
     }
 
@@ -132,7 +133,6 @@ public:
     }
 
 private:
-
     // The keys of one pin, a region's and its windows', are listed by their slots.
     struct Pinned {
         Pin* pin;

@@ -7,12 +7,12 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <mutex>
 
 #include "nic/base/libc_hooks.hpp"
 #include "nic/base/system.hpp"
 #include "nic/base/valgrind.hpp"
 #include "nic/memory/io_vector.hpp"
-#include <mutex>
 
 namespace anyverbs::nic {
 namespace {

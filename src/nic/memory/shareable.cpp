@@ -6,8 +6,9 @@
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
-#include "nic/base/refusal.hpp"
 #include <algorithm>
+
+#include "nic/base/refusal.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -22,7 +23,6 @@ Descriptor open_if_same(int folder, const char* path, const FileRange& range) no
                       status.st_dev == range.device && status.st_ino == range.inode;
     return same ? std::move(file) : Descriptor();
 }
-
 
 }  // namespace
 
@@ -42,7 +42,8 @@ Descriptor SharedFiles::guess_file(const FileRange& range) {
     if (Descriptor file = open_if_same(AT_FDCWD, range.path.c_str(), range)) return file;
     const int lowest_free = Descriptor(open("/", O_PATH | O_CLOEXEC)).get();
     const auto arena = arena_.lock();
-    for (const int first : {arena ? arena->file.get() : last_descriptor_, lowest_free - descriptors_guessed, last_descriptor_, 0}) {
+    for (const int first :
+         {arena ? arena->file.get() : last_descriptor_, lowest_free - descriptors_guessed, last_descriptor_, 0}) {
         for (int number = std::max(first, 0); number < first + descriptors_guessed; ++number) {
             struct stat status {};
             if (fstat(number, &status) != 0 || status.st_dev != range.device || status.st_ino != range.inode) continue;
@@ -65,7 +66,8 @@ std::uint32_t SharedFiles::add(const FileRange& range, std::uint64_t address, st
     if (range.path.starts_with("/dev/zero") || range.path.starts_with("/SYSV")) return 0;
     std::erase_if(files_, [](const auto& entry) { return entry.second.expired(); });
     if (!file && files_.size() < most_files_kept) {
-        if (Descriptor found = guess_file(range)) files_[identity] = file = std::make_shared<const Descriptor>(std::move(found));
+        if (Descriptor found = guess_file(range))
+            files_[identity] = file = std::make_shared<const Descriptor>(std::move(found));
     }
     const std::uint32_t serial = ++last_serial_ != 0 ? last_serial_ : ++last_serial_;
     shares_[serial] = {range, std::move(file), address, length};

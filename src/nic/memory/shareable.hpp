@@ -5,16 +5,16 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <string>
 #include <utility>
 
 #include "nic/base/system.hpp"
 #include "nic/memory/address_space.hpp"
-#include <string>
 
 namespace anyverbs::nic {
 
-// An O_PATH descriptor of the file: by its path or, for a memfd or a removed file, through a descriptor that the process
-// still holds. `process` is its name in /proc. Empty if there is none.
+// An O_PATH descriptor of the file: by its path or, for a memfd or a removed file, through a descriptor that the
+// process still holds. `process` is its name in /proc. Empty if there is none.
 Descriptor find_file(const FileRange& range, const std::string& process = "thread-self");
 
 struct Share {

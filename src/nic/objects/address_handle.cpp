@@ -12,7 +12,9 @@
 namespace anyverbs::nic {
 
 AddressHandle::AddressHandle(ProtectionDomain& domain, const ibv_ah_attr& address)
-    : Object(domain.context(), ObjectKind::address_handle), AddressVector(domain.number(), device().resolve(address)), owner_(&domain) {
+    : Object(domain.context(), ObjectKind::address_handle),
+      AddressVector(domain.number(), device().resolve(address)),
+      owner_(&domain) {
     handle.context = context().verbs();
     handle.pd = &domain.handle;
 }

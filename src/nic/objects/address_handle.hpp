@@ -5,11 +5,11 @@
 
 #include <memory>
 
-#include "nic/protocol/device.hpp"
 #include "nic/objects/domains.hpp"
 #include "nic/objects/object.hpp"
-#include "nic/queues/address_vector.hpp"
 #include "nic/objects/profile.hpp"
+#include "nic/protocol/device.hpp"
+#include "nic/queues/address_vector.hpp"
 
 namespace anyverbs::nic {
 
@@ -17,7 +17,9 @@ class AddressHandle : public Object, public AddressVector {
 public:
     AddressHandle(ProtectionDomain& domain, const ibv_ah_attr& address);
 
-    static AddressHandle& from(const ibv_ah* address) noexcept { return static_cast<AddressHandle&>(AddressVector::from(address)); }
+    static AddressHandle& from(const ibv_ah* address) noexcept {
+        return static_cast<AddressHandle&>(AddressVector::from(address));
+    }
 
     std::unique_ptr<VendorPart> vendor_part;
 
@@ -29,7 +31,6 @@ private:
 
     Use<ProtectionDomain> owner_;
 };
-
 
 // The address that answers a received datagram.
 ibv_ah_attr reply_address(const Device& device, std::uint8_t port, const ibv_wc& completion, const ibv_grh* header);

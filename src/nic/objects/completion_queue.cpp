@@ -6,10 +6,10 @@
 #include <bit>
 #include <cstdlib>
 
-#include "nic/base/refusal.hpp"
 #include "nic/base/explain.hpp"
-#include "nic/objects/context.hpp"
+#include "nic/base/refusal.hpp"
 #include "nic/base/threads.hpp"
+#include "nic/objects/context.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -24,8 +24,6 @@ std::uint32_t checked_capacity(const Context& context, std::uint32_t entries) {
     }
     return context.device().caps().has_vendor_rings ? std::bit_ceil(entries + 1) - 1 : entries;
 }
-
-
 
 ibv_pd* parent_in(const ibv_cq_init_attr_ex& attributes) {
     if ((attributes.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD) == 0) return nullptr;
@@ -50,7 +48,7 @@ CompletionQueue* CompletionChannel::wait() {
     }
     if (armed_queues == 0 && watches_waits && events.empty() && watches_waits.exchange(false)) explain_endless_wait();
     CompletionQueue* result = nullptr;
-    events.wait( [&](CompletionQueue* queue) {
+    events.wait([&](CompletionQueue* queue) {
         queue->count_delivered_event();
         result = queue;
     });
@@ -60,19 +58,24 @@ CompletionQueue* CompletionChannel::wait() {
 // Only where it is certain: no other thread of the program could arm a queue.
 void CompletionChannel::explain_endless_wait() noexcept {
     const Guard guard(core().control);
- if ((fcntl(events.fd(), F_GETFL) & O_NONBLOCK) != 0 || count_threads().count != (core().is_started() ? 2 : 1)) return;
+    if ((fcntl(events.fd(), F_GETFL) & O_NONBLOCK) != 0 || count_threads().count != (core().is_started() ? 2 : 1))
+        return;
     remark(
         "ibv_get_cq_event will wait for ever: no completion queue of its channel is armed. Call ibv_req_notify_cq "
         "first, and again after each event");
 }
 
 CompletionQueueParts::CompletionQueueParts(Context& context, const ibv_cq_init_attr_ex& attributes, EntryFormat wanted)
-    : first_capacity(checked_capacity(context, attributes.cqe)), format(context.profile().plan_entries(wanted)),
-      channel(use_in<CompletionChannel>(context, attributes.channel)), parent(use_in<ProtectionDomain>(context, parent_in(attributes))) {}
+    : first_capacity(checked_capacity(context, attributes.cqe)),
+      format(context.profile().plan_entries(wanted)),
+      channel(use_in<CompletionChannel>(context, attributes.channel)),
+      parent(use_in<ProtectionDomain>(context, parent_in(attributes))) {}
 
 CompletionQueue::CompletionQueue(Context& context, const ibv_cq_init_attr_ex& attributes, EntryFormat wanted)
-    : Object(context, ObjectKind::completion_queue), CompletionQueueParts(context, attributes, wanted),
-      CqContext(context.registry().core, parent ? parent->queue_allocator() : nullptr, first_capacity, format.payload_room, static_cast<bool>(channel)) {
+    : Object(context, ObjectKind::completion_queue),
+      CompletionQueueParts(context, attributes, wanted),
+      CqContext(context.registry().core, parent ? parent->queue_allocator() : nullptr, first_capacity,
+                format.payload_room, static_cast<bool>(channel)) {
     constexpr std::uint32_t known_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD;
     constexpr std::uint32_t known_flags = IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN;
     const std::uint32_t flags = (attributes.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) != 0 ? attributes.flags : 0;
@@ -98,7 +101,8 @@ CompletionQueue::CompletionQueue(Context& context, const ibv_cq_init_attr_ex& at
 }
 
 std::unique_ptr<CompletionSink> CompletionQueue::place_ring(std::uint32_t capacity) const {
-    return context().profile().place_completion_ring(places_for(capacity), format.size, parent ? parent->allocator() : nullptr);
+    return context().profile().place_completion_ring(places_for(capacity), format.size,
+                                                     parent ? parent->allocator() : nullptr);
 }
 
 void CompletionQueue::attach() {
@@ -125,7 +129,9 @@ void CompletionQueue::detach() noexcept {
 }
 
 std::uint64_t CompletionQueue::pinned_for(std::uint32_t capacity) const noexcept {
-    return device().caps().pins_queues ? pages_spanned(0, std::uint64_t{places_for(capacity)} * std::max(format.size, 64U)) : 0;
+    return device().caps().pins_queues
+               ? pages_spanned(0, std::uint64_t{places_for(capacity)} * std::max(format.size, 64U))
+               : 0;
 }
 
 bool CompletionQueue::raise_completion_event() noexcept {

@@ -1,12 +1,13 @@
 // Completion queues and the channels that announce them.
 #pragma once
 
-#include "nic/objects/context.hpp"
-#include "nic/objects/domains.hpp"
-#include "nic/transport/cq_context.hpp"
 #include <atomic>
 #include <memory>
 #include <string_view>
+
+#include "nic/objects/context.hpp"
+#include "nic/objects/domains.hpp"
+#include "nic/transport/cq_context.hpp"
 
 namespace anyverbs::nic {
 
@@ -39,7 +40,10 @@ struct CompletionQueueParts {
     Use<ProtectionDomain> parent;
 };
 
-class CompletionQueue : public Exposed<ibv_cq_ex, CompletionQueue>, public Object, private CompletionQueueParts, public CqContext {
+class CompletionQueue : public Exposed<ibv_cq_ex, CompletionQueue>,
+                        public Object,
+                        private CompletionQueueParts,
+                        public CqContext {
 public:
     CompletionQueue(Context& context, const ibv_cq_init_attr_ex& attributes, EntryFormat wanted = {});
 

@@ -16,10 +16,9 @@ void remark_if_fatal(const Device& device, ibv_event_type event, std::uint32_t n
         case IBV_EVENT_QP_FATAL:
         case IBV_EVENT_QP_REQ_ERR:
         case IBV_EVENT_QP_ACCESS_ERR:
-            return remark("qp {:#x}: {}, because {}. It is now in ERR", number,
-                          name_of(event),
-                          event == IBV_EVENT_QP_FATAL ? "its completion queue has overrun"
-                                                                 : "it has refused a request");
+            return remark(
+                "qp {:#x}: {}, because {}. It is now in ERR", number, name_of(event),
+                event == IBV_EVENT_QP_FATAL ? "its completion queue has overrun" : "it has refused a request");
         case IBV_EVENT_DEVICE_FATAL:
             return remark("{}: IBV_EVENT_DEVICE_FATAL, from a fault rule. Its objects can only be destroyed",
                           &device.name[0]);
@@ -32,7 +31,11 @@ void remark_if_fatal(const Device& device, ibv_event_type event, std::uint32_t n
 
 }  // namespace
 
-Context::Context(Registry& registry, const Profile& profile, Device& device) : registry_(registry), profile_(profile), device_(device), command_(Descriptor::checked(eventfd(0, EFD_CLOEXEC), "create a command descriptor")) {
+Context::Context(Registry& registry, const Profile& profile, Device& device)
+    : registry_(registry),
+      profile_(profile),
+      device_(device),
+      command_(Descriptor::checked(eventfd(0, EFD_CLOEXEC), "create a command descriptor")) {
     handle.verbs.sz = sizeof handle;
     ibv_context& context = *verbs();
     context.device = &device;
@@ -61,11 +64,11 @@ void Context::withdraw_events(const Object& about) noexcept {
 }
 
 bool Context::wait_for_event(Event& event) {
-    return events_.wait( [&](const Event& next) {
+    return events_.wait([&](const Event& next) {
         event = next;
- if (next.about == nullptr) return;
- next.about->count_delivered_event();
- event.handle = next.about->handle_address();
+        if (next.about == nullptr) return;
+        next.about->count_delivered_event();
+        event.handle = next.about->handle_address();
     });
 }
 
@@ -73,7 +76,8 @@ std::uint32_t Context::reserve_number() {
     Core& core = registry_.core;
     const Exclusive all(core);
     core.host.start();
-    const std::uint32_t number = *reserved_numbers_.insert(core.queues.free_qp_number(device_.caps(), core.settings.fabric)).first;
+    const std::uint32_t number =
+        *reserved_numbers_.insert(core.queues.free_qp_number(device_.caps(), core.settings.fabric)).first;
     core.queues.qp_record(number).xrc_domain = 0;  // So that it cannot be opened.
     core.queues.qp_record(number).handles = 1;
     ++registry_.reserved_numbers;

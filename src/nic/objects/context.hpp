@@ -9,10 +9,10 @@
 
 #include "nic/base/event_queue.hpp"
 #include "nic/base/intrusive_list.hpp"
-#include "nic/protocol/device.hpp"
 #include "nic/objects/object.hpp"
 #include "nic/objects/profile.hpp"
 #include "nic/objects/registry.hpp"
+#include "nic/protocol/device.hpp"
 
 namespace anyverbs::nic {
 
@@ -59,7 +59,6 @@ public:
     IntrusiveList<Object> objects;
 
 private:
-
     Registry& registry_;
     const Profile& profile_;
     const Device& device_;

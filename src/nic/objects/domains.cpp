@@ -5,12 +5,12 @@
 
 #include <cstdlib>
 #include <functional>
+#include <string>
 
 #include "nic/base/refusal.hpp"
 #include "nic/base/rendezvous.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/queue_pair.hpp"
-#include <string>
 
 namespace anyverbs::nic {
 
@@ -44,13 +44,17 @@ ProtectionDomain::ProtectionDomain(Context& context, const ibv_parent_domain_ini
     handle.context = context.verbs();
 }
 
-void ProtectionDomain::attach() { handle.handle = number_ = protection_ ? protection_->number() : registry().take_number(*this); }
+void ProtectionDomain::attach() {
+    handle.handle = number_ = protection_ ? protection_->number() : registry().take_number(*this);
+}
 
 void ProtectionDomain::detach() noexcept {
     if (!protection_) registry().release_number(number_);
 }
 
-const QueueAllocator* ProtectionDomain::queue_allocator() const noexcept { return device().caps().has_vendor_rings ? nullptr : allocator(); }
+const QueueAllocator* ProtectionDomain::queue_allocator() const noexcept {
+    return device().caps().has_vendor_rings ? nullptr : allocator();
+}
 
 void ProtectionDomain::count_address(const Path& path, int change) {
     if (protection_) return protection_->count_address(path, change);

@@ -9,9 +9,9 @@
 #include <map>
 
 #include "nic/base/system.hpp"
-#include "nic/protocol/device.hpp"
-#include "nic/objects/object.hpp"
 #include "nic/objects/context.hpp"
+#include "nic/objects/object.hpp"
+#include "nic/protocol/device.hpp"
 
 namespace anyverbs::nic {
 
@@ -30,10 +30,14 @@ public:
     [[nodiscard]] std::uint32_t number() const noexcept { return number_; }
     [[nodiscard]] bool has_thread_domain() const noexcept { return static_cast<bool>(thread_domain_); }
     // Null if it has none. A device with rings of its own uses it only for those.
-    [[nodiscard]] const QueueAllocator* allocator() const noexcept { return allocator_.allocate != nullptr ? &allocator_ : nullptr; }
+    [[nodiscard]] const QueueAllocator* allocator() const noexcept {
+        return allocator_.allocate != nullptr ? &allocator_ : nullptr;
+    }
     [[nodiscard]] const QueueAllocator* queue_allocator() const noexcept;
 
-    [[nodiscard]] const KnownSenders& known_senders() const noexcept { return protection_ ? protection_->known_senders() : known_senders_; }
+    [[nodiscard]] const KnownSenders& known_senders() const noexcept {
+        return protection_ ? protection_->known_senders() : known_senders_;
+    }
     // Under the control lock.
     void count_address(const Path& path, int change);
 

@@ -1,8 +1,8 @@
 #include "nic/objects/memory_objects.hpp"
 
+#include "nic/base/explain.hpp"
 #include "nic/base/refusal.hpp"
 #include "nic/base/valgrind.hpp"
-#include "nic/base/explain.hpp"
 #include "nic/objects/context.hpp"
 
 namespace anyverbs::nic {
@@ -27,7 +27,8 @@ Registration checked(const Device& device, Registration wanted) {
     if ((wanted.access & flush_rights) != 0) refuse(EOPNOTSUPP, "the flush access flags are not supported");
     if ((wanted.access & ~known) != 0)
         refuse(EINVAL, "the access flags have unknown bits {:#x}", wanted.access & ~known);
-    device.require((wanted.access & ~device.caps().access_flags) == 0, "access flags but local write, remote read and remote write");
+    device.require((wanted.access & ~device.caps().access_flags) == 0,
+                   "access flags but local write, remote read and remote write");
     if ((wanted.access & remote_changes) != 0 && (wanted.access & IBV_ACCESS_LOCAL_WRITE) == 0) {
         refuse(EINVAL, "remote write and remote atomic access need IBV_ACCESS_LOCAL_WRITE as well");
     }
@@ -50,7 +51,8 @@ PinnedRange examine(const Registration& registration) {
 }
 
 // Zero if peers will have to reach the memory by another route.
-std::uint32_t share(SharedFiles& files, const Registration& registration, const std::optional<FileRange>& file) noexcept {
+std::uint32_t share(SharedFiles& files, const Registration& registration,
+                    const std::optional<FileRange>& file) noexcept {
     if (!file || (registration.access & (remote_rights | IBV_ACCESS_MW_BIND)) == 0) return 0;
     try {
         return files.add(*file, registration.address, registration.length);
@@ -102,7 +104,8 @@ std::byte* DeviceMemory::words(std::uint64_t offset, std::uint64_t length) const
     return address;
 }
 
-Buffer::Buffer(ProtectionDomain& domain, std::size_t size) : Object(domain.context(), ObjectKind::buffer), domain_(&domain), memory_(allocate(context(), size)) {}
+Buffer::Buffer(ProtectionDomain& domain, std::size_t size)
+    : Object(domain.context(), ObjectKind::buffer), domain_(&domain), memory_(allocate(context(), size)) {}
 
 void Buffer::check_holds(const ProtectionDomain& domain, std::uint64_t address, std::uint64_t length) const {
     if (&domain != domain_) refuse(EINVAL, "the buffer was allocated for another protection domain");
@@ -182,22 +185,22 @@ void MemoryRegion::enable() noexcept {
     handle.length = registration_.length;
     if (pin_) pin_->region_key = handle.lkey;
     core().keys.enable({.key = handle.lkey,
-                          .pdn = domain_->number(),
-                          .access = registration_.access,
-                          .bound_qpn = 0,
-                          .iova = registration_.iova,
-                          .length = registration_.length,
-                          .address = registration_.address,
-                          .share = share(core().shared_files, registration_, range_.file),
-                          .kind = key_kind_,
-                          .paged = on_demand(registration_)},
-                         pin_.get());
+                        .pdn = domain_->number(),
+                        .access = registration_.access,
+                        .bound_qpn = 0,
+                        .iova = registration_.iova,
+                        .length = registration_.length,
+                        .address = registration_.address,
+                        .share = share(core().shared_files, registration_, range_.file),
+                        .kind = key_kind_,
+                        .paged = on_demand(registration_)},
+                       pin_.get());
     if (ObjectHooks* hooks = registry().hooks()) hooks->on_registered(core().keys.record(handle.lkey));
 }
 
 void MemoryRegion::disable() noexcept {
     Core& nic = core();
- if (ObjectHooks* hooks = registry().hooks()) hooks->on_deregistering(nic.keys.record(handle.lkey));
+    if (ObjectHooks* hooks = registry().hooks()) hooks->on_deregistering(nic.keys.record(handle.lkey));
     const std::uint32_t serial = nic.keys.record(handle.lkey).share;
     nic.keys.disable(handle.lkey);
     nic.shared_files.remove(serial);
@@ -245,7 +248,7 @@ void MemoryRegion::advise(ProtectionDomain& domain, ibv_advise_mr_advice advice,
         KeyRecord record{};
         {
             const Guard guard(domain.core().control);
- record = domain.core().keys.record(range.lkey);
+            record = domain.core().keys.record(range.lkey);
         }
         const std::uint32_t access = writing ? IBV_ACCESS_LOCAL_WRITE : 0;
         switch (check_key(record, {range.lkey, domain.number(), 0, access, range.addr, range.length})) {
@@ -308,7 +311,7 @@ bool MemoryWindow::bind(const WindowBinding& binding, std::uint32_t domain, std:
     if (region == nullptr) return refused("what it is bound to is not a registered memory region");
     IoVector unused;
     if (!core().keys.resolve({binding.region_key, domain, 0, needed, binding.iova, binding.length}, 0, 0, unused,
-                               qpn)) {
+                             qpn)) {
         return false;
     }
     unbind();
@@ -326,10 +329,8 @@ bool MemoryWindow::bind(const WindowBinding& binding, std::uint32_t domain, std:
 }
 
 bool MemoryWindow::invalidate(std::uint32_t key, std::uint32_t domain, std::uint32_t qpn, bool by_peer) noexcept {
-    
     const KeyRecord& record = core().keys.record(key);
-    if ( handle.type != IBV_MW_TYPE_2 || domain_->number() != domain ||
-        (region_ && record.key != key)) {
+    if (handle.type != IBV_MW_TYPE_2 || domain_->number() != domain || (region_ && record.key != key)) {
         return KeyOwner::invalidate(key, domain, qpn, by_peer);
     }
     if (by_peer && region_ && record.bound_qpn != qpn) {

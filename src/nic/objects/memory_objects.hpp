@@ -8,11 +8,11 @@
 #include <optional>
 #include <span>
 
-#include "nic/protocol/key_record.hpp"
 #include "nic/memory/pins.hpp"
 #include "nic/memory/shareable.hpp"
 #include "nic/objects/domains.hpp"
 #include "nic/objects/object.hpp"
+#include "nic/protocol/key_record.hpp"
 
 namespace anyverbs::nic {
 
@@ -85,7 +85,6 @@ private:
     PinnedRange range_;
     std::unique_ptr<Pin> pin_;  // Made and destroyed under the control lock.
 };
-
 
 class MemoryWindow : public Exposed<ibv_mw, MemoryWindow>, public Object, public KeyOwner {
 public:

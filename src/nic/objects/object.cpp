@@ -1,9 +1,10 @@
 #include "nic/objects/object.hpp"
 
-#include "nic/base/refusal.hpp"
-#include "nic/base/explain.hpp"
-#include "nic/objects/context.hpp"
 #include <string>
+
+#include "nic/base/explain.hpp"
+#include "nic/base/refusal.hpp"
+#include "nic/objects/context.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -58,7 +59,8 @@ void check_member(const Context& context, const void* handle) {
 
 void Object::check_same_context(const Context& other) const {
     if (&context_ == &other) return;
-    const std::string cause = fmt::format("the {} belongs to another ibv_context. Make all of them from one ibv_open_device", noun());
+    const std::string cause =
+        fmt::format("the {} belongs to another ibv_context. Make all of them from one ibv_open_device", noun());
     if (ObjectHooks* hooks = registry().hooks()) {
         const Guard guard(core().control);
         hooks->on_other_context(*this, cause);
@@ -105,7 +107,8 @@ void Object::delist() noexcept {
 
 void Object::check_unused() const {
     if (const std::uint32_t count = users(); count != 0)
-        refuse(EBUSY, "the {} still has {} users ({}). Release them first", noun(), count, kind_facts[position(kind_)].users);
+        refuse(EBUSY, "the {} still has {} users ({}). Release them first", noun(), count,
+               kind_facts[position(kind_)].users);
 }
 
 void Object::destroy() {
@@ -128,8 +131,8 @@ void Object::await_acknowledgements() noexcept {
             sleep_ns(pause);
     };
     ObjectHooks* hooks = registry().hooks();
- const bool can_give_up = hooks != nullptr && hooks->keeps_storage();
- wait(now_ns() + (can_give_up ? event_timeout_ns : event_timeout_ns / 2));
+    const bool can_give_up = hooks != nullptr && hooks->keeps_storage();
+    wait(now_ns() + (can_give_up ? event_timeout_ns : event_timeout_ns / 2));
     const std::int32_t count = unacknowledged_events();
     if (count == 0) return;
     if (!can_give_up) {

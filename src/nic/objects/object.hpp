@@ -9,8 +9,8 @@
 #include <memory>
 #include <utility>
 
-#include "nic/base/intrusive_list.hpp"
 #include "nic/base/exposed.hpp"
+#include "nic/base/intrusive_list.hpp"
 #include "nic/base/zeroed_array.hpp"
 
 namespace anyverbs::nic {
@@ -38,8 +38,6 @@ enum class ObjectKind : std::uint8_t {
     thread_domain,
 };
 inline constexpr std::size_t object_kinds = static_cast<std::size_t>(ObjectKind::thread_domain) + 1;
-
-
 
 // Constructors and destructors run without any lock, since they may call the program's allocators.
 class Object : public ListLink<Object> {

@@ -1,10 +1,11 @@
 // The part of Hooks that is about the life of objects. It needs the control lock, except where it says otherwise.
 #pragma once
 
-
-#include "nic/transport/hooks.hpp"
 #include <cstdint>
 #include <string_view>
+
+#include "nic/transport/hooks.hpp"
+
 namespace anyverbs::nic {
 
 class Context;

@@ -1,7 +1,7 @@
 #include "nic/objects/profile.hpp"
-#include "nic/transport/ordered_requester.hpp"
-#include "nic/objects/qp_plan.hpp"
 
+#include "nic/objects/qp_plan.hpp"
+#include "nic/transport/ordered_requester.hpp"
 
 namespace anyverbs::nic {
 
@@ -9,6 +9,8 @@ QueuePairPlan Profile::plan_queue_pair(const Device& device, const ibv_qp_init_a
     return plan_common_part(device, wanted, standard_kind(wanted.qp_type));
 }
 
-std::unique_ptr<Requester> Profile::make_requester(QpContext& owner) const { return std::make_unique<OrderedRequester>(owner); }
+std::unique_ptr<Requester> Profile::make_requester(QpContext& owner) const {
+    return std::make_unique<OrderedRequester>(owner);
+}
 
 }  // namespace anyverbs::nic

@@ -2,9 +2,10 @@
 // specification.
 #pragma once
 
-#include "nic/transport/qp_context.hpp"
 #include <cstdint>
 #include <memory>
+
+#include "nic/transport/qp_context.hpp"
 
 namespace anyverbs::nic {
 
@@ -33,9 +34,19 @@ public:
     [[nodiscard]] virtual const WqeFormat* wqe_format() const noexcept { return nullptr; }
 
     // Rings whose place the program chooses are made with their queues. Otherwise these give null.
-    virtual std::unique_ptr<WorkSource> place_work_rings(QpContext& /*owner*/, const QueueAllocator* /*allocator*/) const { return nullptr; }
-    virtual std::unique_ptr<VendorPart> place_shared_ring(const ReceiveQueue& /*queue*/, const QueueAllocator* /*allocator*/) const { return nullptr; }
-    virtual std::unique_ptr<CompletionSink> place_completion_ring(std::uint32_t /*places*/, std::uint32_t /*entry_size*/, const QueueAllocator* /*allocator*/) const { return nullptr; }
+    virtual std::unique_ptr<WorkSource> place_work_rings(QpContext& /*owner*/,
+                                                         const QueueAllocator* /*allocator*/) const {
+        return nullptr;
+    }
+    virtual std::unique_ptr<VendorPart> place_shared_ring(const ReceiveQueue& /*queue*/,
+                                                          const QueueAllocator* /*allocator*/) const {
+        return nullptr;
+    }
+    virtual std::unique_ptr<CompletionSink> place_completion_ring(std::uint32_t /*places*/,
+                                                                  std::uint32_t /*entry_size*/,
+                                                                  const QueueAllocator* /*allocator*/) const {
+        return nullptr;
+    }
 
     const Caps& caps;
 };

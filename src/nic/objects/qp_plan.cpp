@@ -1,10 +1,10 @@
 #include "nic/objects/qp_plan.hpp"
 
+#include <algorithm>
 #include <array>
 
 #include "nic/base/refusal.hpp"
 #include "nic/protocol/work.hpp"
-#include <algorithm>
 
 namespace anyverbs::nic {
 namespace {
@@ -17,7 +17,8 @@ void plan_receiving(const Caps& limits, const ibv_qp_init_attr_ex& wanted, ibv_q
     result.cap.max_recv_wr = wanted.cap.max_recv_wr;
     result.cap.max_recv_sge = std::max(wanted.cap.max_recv_sge, 1U);
     check_limit("max_recv_sge", result.cap.max_recv_sge, limits.max_recv_sge);
-    check_limit("max_recv_wr", result.cap.max_recv_wr, limits.recv_descriptors != 0 ? limits.recv_descriptors / result.cap.max_recv_sge : limits.max_wr);
+    check_limit("max_recv_wr", result.cap.max_recv_wr,
+                limits.recv_descriptors != 0 ? limits.recv_descriptors / result.cap.max_recv_sge : limits.max_wr);
 }
 
 void plan_sending(const Caps& limits, const ibv_qp_init_attr_ex& wanted, ibv_qp_init_attr_ex& result) {
@@ -40,7 +41,6 @@ void check_limit(const char* name, std::uint32_t value, std::uint32_t limit) {
     if (value > limit) throw OverLimit(EINVAL, fmt::format("{} is {}, over the limit of {}", name, value, limit));
 }
 
-
 QpKind standard_kind(ibv_qp_type type) {
     switch (type) {
         case IBV_QPT_RC: return QpKind::rc;
@@ -56,7 +56,6 @@ QpKind standard_kind(ibv_qp_type type) {
                    static_cast<int>(type));
     }
 }
-
 
 QueuePairPlan plan_common_part(const Device& device, const ibv_qp_init_attr_ex& wanted, QpKind kind) {
     const Caps& limits = device.caps();

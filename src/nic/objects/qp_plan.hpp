@@ -6,8 +6,8 @@
 #include <cstdint>
 
 #include "nic/protocol/device.hpp"
-#include "nic/protocol/request.hpp"
 #include "nic/protocol/qp_plan.hpp"
+#include "nic/protocol/request.hpp"
 
 namespace anyverbs::nic {
 

@@ -107,9 +107,9 @@ std::string names_in(int mask) {
 
 }  // namespace
 
-
 int checked_mask(const Device& device, QpKind kind, ibv_qp_state from, ibv_qp_state to, int mask) {
-    if (const int lacking = mask & ~device.caps().qp_attributes; lacking != 0) refuse(EOPNOTSUPP, "{} does not have {}", device.caps().name, names_in(lacking));
+    if (const int lacking = mask & ~device.caps().qp_attributes; lacking != 0)
+        refuse(EOPNOTSUPP, "{} does not have {}", device.caps().name, names_in(lacking));
     const TransportType transport = transport_of(kind);
     const bool datagram = kind == QpKind::ud || kind == QpKind::srd;
     auto masks = transport == TransportType::dc ? dc_masks_of(kind, from, to) : masks_of(from, to, datagram);

@@ -3,8 +3,8 @@
 
 #include <infiniband/verbs.h>
 
-#include "nic/protocol/device.hpp"
 #include "nic/objects/qp_plan.hpp"
+#include "nic/protocol/device.hpp"
 
 namespace anyverbs::nic {
 
@@ -13,6 +13,5 @@ int checked_mask(const Device& device, QpKind kind, ibv_qp_state from, ibv_qp_st
 
 // Copies the attributes that `mask` names into `current`, and refuses any that is out of range.
 void merge_attributes(const Device& device, const ibv_qp_attr& wanted, int mask, ibv_qp_attr& current);
-
 
 }  // namespace anyverbs::nic

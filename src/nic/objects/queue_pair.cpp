@@ -1,15 +1,15 @@
 #include "nic/objects/queue_pair.hpp"
 
+#include <algorithm>
+#include <mutex>
 #include <tuple>
 
 #include "nic/base/refusal.hpp"
-#include "nic/transport/diagnosis.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/qp_rules.hpp"
-#include "settings/fault_names.hpp"
 #include "nic/objects/registry.hpp"
-#include <algorithm>
-#include <mutex>
+#include "nic/transport/diagnosis.hpp"
+#include "settings/fault_names.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -25,15 +25,13 @@ QueuePairPlan as_creation(const ibv_qp_open_attr& wanted) {
             .kind = QpKind::xrc_target};
 }
 
-
-
-
-
 }  // namespace
 
 QueuePairParts::QueuePairParts(Context& context, const ibv_qp_init_attr_ex& wanted)
-    : protection(use_in<ProtectionDomain>(context, wanted.pd)), xrc_domain(use_in<XrcDomain>(context, wanted.xrcd)),
-      send_cq(use_in<CompletionQueue>(context, wanted.send_cq)), receive_cq(use_in<CompletionQueue>(context, wanted.recv_cq)),
+    : protection(use_in<ProtectionDomain>(context, wanted.pd)),
+      xrc_domain(use_in<XrcDomain>(context, wanted.xrcd)),
+      send_cq(use_in<CompletionQueue>(context, wanted.send_cq)),
+      receive_cq(use_in<CompletionQueue>(context, wanted.recv_cq)),
       srq(use_in<SharedReceiveQueue>(context, wanted.srq)) {}
 
 QpResources QueuePairParts::resources(const Profile& profile) const noexcept {
@@ -48,7 +46,8 @@ QpResources QueuePairParts::resources(const Profile& profile) const noexcept {
 }
 
 QueuePair::QueuePair(Context& context, const QueuePairPlan& plan)
-    : Object(context, ObjectKind::queue_pair), QueuePairParts(context, plan.verbs),
+    : Object(context, ObjectKind::queue_pair),
+      QueuePairParts(context, plan.verbs),
       QpContext(context.registry().core, context.device(), plan, resources(context.profile())) {
     const ibv_qp_init_attr_ex& wanted = plan.verbs;
     if ((wanted.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0) batch_ = std::make_unique<WorkBatch>(*this, plan);
@@ -81,7 +80,8 @@ void QueuePair::attach() {
         enter_as_handle(*opens_, core().fabric->foreign_record(*opens_));
         verbs()->state = state();
     } else {
-        enter(registry().queue_pairs_made + 1, protection && protection->has_thread_domain() ? Workers::Need::own : Workers::Need::any);
+        enter(registry().queue_pairs_made + 1,
+              protection && protection->has_thread_domain() ? Workers::Need::own : Workers::Need::any);
         ++registry().queue_pairs_made;
     }
     verbs()->handle = number();
@@ -101,12 +101,11 @@ std::uint64_t QueuePair::bytes_to_lock() const noexcept {
     const std::uint64_t send_entry =
         48 + std::max<std::uint64_t>(capacity.max_send_sge * sizeof(ibv_sge), capacity.max_inline_data);
     const std::uint64_t receive_entry = capacity.max_recv_sge * sizeof(ibv_sge);
-    return !device().caps().pins_queues ? 0
-                      : pages_spanned(0, capacity.max_send_wr * round_up<std::uint64_t>(send_entry, 64) +
-                                             capacity.max_recv_wr * receive_entry);
+    return !device().caps().pins_queues
+               ? 0
+               : pages_spanned(0, capacity.max_send_wr * round_up<std::uint64_t>(send_entry, 64) +
+                                      capacity.max_recv_wr * receive_entry);
 }
-
-
 
 void QueuePair::after_fork_child() noexcept {
     if (batch_) batch_->after_fork_child();
@@ -124,8 +123,6 @@ void QueuePair::detach_from(const ibv_gid& group) {
     const Exclusive all(core());
     core().groups.detach(*this, group);
 }
-
-
 
 void QueuePair::reset_stream(std::uint16_t stream) {
     const Guard guard(lock_worker(), std::adopt_lock);
@@ -201,24 +198,6 @@ void QueuePair::query(ibv_qp_attr& current, ibv_qp_init_attr& creation) {
     const ibv_qp& qp = *verbs();
     creation = {qp.qp_context, qp.send_cq, qp.recv_cq, qp.srq, attributes().cap, qp.qp_type, signals_all() ? 1 : 0};
 }
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
 
 void QueuePair::raise(ibv_event_type event) noexcept { context().raise({this, event}, number()); }
 

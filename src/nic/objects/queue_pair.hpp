@@ -1,12 +1,13 @@
 // A queue pair as the program has it: how it is made, changed and asked about.
 #pragma once
 
-#include "nic/objects/shared_receive_queue.hpp"
-#include "nic/objects/work_batch.hpp"
-#include "nic/transport/qp_context.hpp"
 #include <array>
 #include <memory>
 #include <optional>
+
+#include "nic/objects/shared_receive_queue.hpp"
+#include "nic/objects/work_batch.hpp"
+#include "nic/transport/qp_context.hpp"
 
 namespace anyverbs::nic {
 
@@ -35,7 +36,9 @@ public:
     // Another handle on an XRC target, which may be in another process.
     QueuePair(Context& context, const ibv_qp_open_attr& wanted);
 
-    static QueuePair& from(const ibv_qp* qp) noexcept { return Exposed::from(reinterpret_cast<const QueuePairHandle*>(qp)); }
+    static QueuePair& from(const ibv_qp* qp) noexcept {
+        return Exposed::from(reinterpret_cast<const QueuePairHandle*>(qp));
+    }
     static QueuePair& from(const ibv_qp_ex* qp) noexcept { return from(&qp->qp_base); }
     using QpContext::core;
     using QpContext::device;

@@ -1,14 +1,15 @@
 // All the objects of a process, and what they use up. Needs the control lock.
 #pragma once
 
-#include "nic/objects/object.hpp"
-#include "nic/transport/core.hpp"
-#include "nic/memory/locked_memory.hpp"
-#include "nic/objects/object_hooks.hpp"
-#include <cstdint>
 #include <array>
+#include <cstdint>
 #include <functional>
 #include <unordered_map>
+
+#include "nic/memory/locked_memory.hpp"
+#include "nic/objects/object.hpp"
+#include "nic/objects/object_hooks.hpp"
+#include "nic/transport/core.hpp"
 
 namespace anyverbs::nic {
 

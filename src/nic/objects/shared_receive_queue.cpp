@@ -1,11 +1,11 @@
 #include "nic/objects/shared_receive_queue.hpp"
 
+#include <algorithm>
 #include <bit>
+#include <mutex>
 
 #include "nic/base/refusal.hpp"
 #include "nic/objects/context.hpp"
-#include <algorithm>
-#include <mutex>
 
 namespace anyverbs::nic {
 namespace {
@@ -49,12 +49,16 @@ SharedQueueParts::SharedQueueParts(Context& context, const ibv_srq_init_attr_ex&
       xrc_completions(use_in<CompletionQueue>(context, is_xrc(attributes) ? attributes.cq : nullptr)) {}
 
 SharedReceiveQueue::SharedReceiveQueue(Context& context, const ibv_srq_init_attr_ex& attributes)
-    : Object(context, ObjectKind::shared_receive_queue), SharedQueueParts(context, attributes),
-      SrqContext(context.registry().core, context.device(), protection->number(), protection->queue_allocator(),
-                 {granted(context.device(), attributes.attr.max_wr), granted(context.device(), attributes.attr.max_sge)}, xrc_completions.get()),
+    : Object(context, ObjectKind::shared_receive_queue),
+      SharedQueueParts(context, attributes),
+      SrqContext(
+          context.registry().core, context.device(), protection->number(), protection->queue_allocator(),
+          {granted(context.device(), attributes.attr.max_wr), granted(context.device(), attributes.attr.max_sge)},
+          xrc_completions.get()),
       ring(context.profile().place_shared_ring(receives(), protection->allocator())),
       depth_wanted_(attributes.attr.max_wr),
-      pinned_bytes_(pages_spanned(0, std::uint64_t{receives().depth()} * (receives().max_sge() + 1) * sizeof(ibv_sge))) {
+      pinned_bytes_(
+          pages_spanned(0, std::uint64_t{receives().depth()} * (receives().max_sge() + 1) * sizeof(ibv_sge))) {
     handle.context = context.verbs();
     handle.srq_context = attributes.srq_context;
     handle.pd = attributes.pd;
@@ -87,7 +91,5 @@ ibv_srq_attr SharedReceiveQueue::query() noexcept {
     const Guard guard(lock_worker(), std::adopt_lock);
     return {receives().depth(), receives().max_sge(), limit_};
 }
-
-
 
 }  // namespace anyverbs::nic

@@ -1,9 +1,10 @@
 // A shared receive queue as the program has it.
 #pragma once
 
+#include <memory>
+
 #include "nic/objects/completion_queue.hpp"
 #include "nic/transport/srq_context.hpp"
-#include <memory>
 
 namespace anyverbs::nic {
 
@@ -16,7 +17,10 @@ struct SharedQueueParts {
     Use<CompletionQueue> xrc_completions;
 };
 
-class SharedReceiveQueue : public Exposed<ibv_srq, SharedReceiveQueue>, public Object, private SharedQueueParts, public SrqContext {
+class SharedReceiveQueue : public Exposed<ibv_srq, SharedReceiveQueue>,
+                           public Object,
+                           private SharedQueueParts,
+                           public SrqContext {
 public:
     SharedReceiveQueue(Context& context, const ibv_srq_init_attr_ex& attributes);
 

@@ -9,13 +9,12 @@ namespace anyverbs::nic {
 
 constexpr std::uint32_t word = 8;
 
-
 WorkBatch::WorkBatch(QueuePair& owner, const QueuePairPlan& plan)
     : vendor{{}, &owner},
       owner_(owner),
       capacity_(plan.verbs.cap),
       operations_(owner.device().caps().has_every_builder ? builder_flags(owner.device().caps(), owner.transport())
-                                                     : plan.verbs.send_ops_flags),
+                                                          : plan.verbs.send_ops_flags),
       too_much_(owner.device().caps().errno_over_capacity),
       stride_(sizeof(BuiltRequest) +
               std::max<std::size_t>({capacity_.max_send_sge * sizeof(ibv_sge),

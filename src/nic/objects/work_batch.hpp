@@ -8,9 +8,9 @@
 #include <cstdint>
 #include <span>
 
+#include "locks/biased_lock.hpp"
 #include "nic/objects/domains.hpp"
 #include "nic/protocol/work.hpp"
-#include "locks/biased_lock.hpp"
 
 namespace anyverbs::nic {
 

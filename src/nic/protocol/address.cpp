@@ -1,11 +1,13 @@
 #include "nic/protocol/address.hpp"
 
 #include <netinet/in.h>
-#include "nic/protocol/gid.hpp"
-#include "nic/base/system.hpp"
+
 #include <array>
 #include <cstddef>
 #include <cstring>
+
+#include "nic/base/system.hpp"
+#include "nic/protocol/gid.hpp"
 
 namespace anyverbs::nic {
 

@@ -3,6 +3,7 @@
 
 #include <infiniband/verbs.h>
 #include <netinet/ip.h>
+
 #include <cstdint>
 
 namespace anyverbs::nic {

@@ -2,13 +2,16 @@
 #pragma once
 
 #include <infiniband/verbs.h>
+
 #include <cerrno>
-#include "nic/protocol/numbers.hpp"
 #include <cstdint>
+
+#include "nic/protocol/numbers.hpp"
 
 namespace anyverbs::nic {
 
-inline constexpr std::uint32_t max_sge_count = 32;  // No device's scatter/gather list, plus a routing header, is longer.
+inline constexpr std::uint32_t max_sge_count =
+    32;  // No device's scatter/gather list, plus a routing header, is longer.
 // No device allows more than these.
 inline constexpr std::uint32_t longest_message = 1U << 31;
 inline constexpr std::uint32_t longest_datagram = 8928;
@@ -46,10 +49,10 @@ struct Caps {
     std::uint32_t completion_vectors = 4;
 
     std::uint32_t qpn_mask = low_24_bits;
-    std::uint32_t access_flags = UINT32_MAX;     // Of a region.
-    int qp_attributes = -1;                      // IBV_QP_*
-    std::uint64_t send_operations = UINT64_MAX;  // IBV_QP_EX_WITH_*
-    int errno_over_capacity = ENOMEM;            // For too many SGEs or inline bytes in a request.
+    std::uint32_t access_flags = UINT32_MAX;                          // Of a region.
+    int qp_attributes = -1;                                           // IBV_QP_*
+    std::uint64_t send_operations = UINT64_MAX;                       // IBV_QP_EX_WITH_*
+    int errno_over_capacity = ENOMEM;                                 // For too many SGEs or inline bytes in a request.
     std::uint32_t (*vendor_error)(ibv_wc_status) noexcept = nullptr;  // Of a receive that has failed.
 
     // It is neither InfiniBand nor RoCE. It has one GID and no LID, GRH or connection manager. A responder knows its
@@ -64,13 +67,13 @@ struct Caps {
     bool has_queue_allocators = true;
     bool can_ignore_overrun = true;
 
-    bool has_vendor_rings = false;       // The program's allocator is for those alone, and one place in each stays empty.
-    bool has_every_builder = false;      // Whichever send_ops_flags were asked for.
-    bool pins_queues = true;             // They count for --memlock.
-    bool checks_address_domain = true;   // An address handle must be of the queue pair's protection domain.
-    bool needs_plain_requests = false;   // Each is signalled, has no other flag but inline, and that only on a send.
-    bool takes_posts_in_error = true;    // It flushes them, even after the program has asked for ERR.
-    bool purges_completions = true;      // Of a destroyed queue pair. Otherwise the poll that meets one fails.
+    bool has_vendor_rings = false;   // The program's allocator is for those alone, and one place in each stays empty.
+    bool has_every_builder = false;  // Whichever send_ops_flags were asked for.
+    bool pins_queues = true;         // They count for --memlock.
+    bool checks_address_domain = true;  // An address handle must be of the queue pair's protection domain.
+    bool needs_plain_requests = false;  // Each is signalled, has no other flag but inline, and that only on a send.
+    bool takes_posts_in_error = true;   // It flushes them, even after the program has asked for ERR.
+    bool purges_completions = true;     // Of a destroyed queue pair. Otherwise the poll that meets one fails.
 };
 
 }  // namespace anyverbs::nic

@@ -1,7 +1,7 @@
 #include "nic/protocol/causes.hpp"
-#include <array>
-#include <algorithm>
 
+#include <algorithm>
+#include <array>
 
 namespace anyverbs::nic {
 
@@ -122,7 +122,8 @@ Line describe_fault(RequestFault fault, const ResponderRecord* record, const Req
         case RequestFault::not_enabled:
             return line.add("its qp_access_flags lack {}. Add that on the way to INIT",
                             name_of_right(right_needed(request.operation)));
-        case RequestFault::no_read_depth: return line.add("reads and atomics need its max_dest_rd_atomic to be 1 or more");
+        case RequestFault::no_read_depth:
+            return line.add("reads and atomics need its max_dest_rd_atomic to be 1 or more");
         case RequestFault::misaligned:
             return line.add("the address of an atomic must be a multiple of 8, and is {:#x}", request.remote_address);
         case RequestFault::other_xrc_domain:

@@ -1,11 +1,12 @@
 // The words for what the rules find.
 #pragma once
 
-
-#include "nic/protocol/key_record.hpp"
-#include "nic/base/explain.hpp"
-#include "nic/protocol/responder_record.hpp"
 #include <cstdint>
+
+#include "nic/base/explain.hpp"
+#include "nic/protocol/key_record.hpp"
+#include "nic/protocol/responder_record.hpp"
+
 namespace anyverbs::nic {
 
 // "RDMA write", "IBV_EVENT_QP_FATAL".

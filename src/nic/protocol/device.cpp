@@ -24,14 +24,12 @@ void print(char (&field)[Size], fmt::format_string<Arguments...> text, Arguments
 
 }  // namespace
 
-
-
 Device::Device(std::uint8_t position, std::string_view verbs_name, const Caps& caps, settings::LinkLayer link,
                const settings::Interface* interface)
     : ibv_device{},
       caps_(&caps),
       interface_(interface),
-      port_(position | (caps.has_own_fabric                        ? vendor_port
+      port_(position | (caps.has_own_fabric                     ? vendor_port
                         : link == settings::LinkLayer::ethernet ? ethernet_port
                                                                 : 0)) {
     node_type = caps.has_own_fabric ? IBV_NODE_UNSPECIFIED : IBV_NODE_CA;
@@ -178,7 +176,8 @@ void Device::require(bool has_it, const char* feature) const {
 void Device::check_source(const ibv_ah_attr& address) const {
     check_port(address.port_num, "ah_attr.port_num");
     if (lid() == 0 && address.is_global == 0) {
-        refuse(EINVAL, "{} {} port needs a global route: set is_global, grh.dgid and grh.sgid_index", is_ethernet() ? "a" : "an", is_ethernet() ? "RoCE" : caps_->name);
+        refuse(EINVAL, "{} {} port needs a global route: set is_global, grh.dgid and grh.sgid_index",
+               is_ethernet() ? "a" : "an", is_ethernet() ? "RoCE" : caps_->name);
     }
     if (address.is_global != 0 && address.grh.sgid_index >= gid_count()) {
         refuse(EINVAL, "sgid_index {} names no GID: {} has {}, from index 0", address.grh.sgid_index, &name[0],
@@ -206,10 +205,11 @@ PortId Device::port_at(const ibv_ah_attr& address) const noexcept {
 
 Path Device::resolve(const ibv_ah_attr& address) const {
     check_source(address);
-    const bool global = address.is_global != 0 && !caps_->has_own_fabric;  
+    const bool global = address.is_global != 0 && !caps_->has_own_fabric;
     const ibv_global_route& route = address.grh;
     if (caps_->has_own_fabric && !is_on_wire() && be64toh(route.dgid.global.subnet_prefix) != link_local_prefix) {
-        refuse(EINVAL, "grh.dgid is not the GID of an {} port, which starts with fe80::. Get it from ibv_query_gid", caps_->name);
+        refuse(EINVAL, "grh.dgid is not the GID of an {} port, which starts with fe80::. Get it from ibv_query_gid",
+               caps_->name);
     }
     if ((is_ethernet() || is_on_wire()) && route.dgid.global.subnet_prefix == 0 &&
         route.dgid.global.interface_id == 0) {

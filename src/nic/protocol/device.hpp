@@ -8,9 +8,9 @@
 #include <optional>
 #include <string_view>
 
-#include "nic/protocol/gid.hpp"
-#include "nic/protocol/caps.hpp"
 #include "nic/protocol/address.hpp"
+#include "nic/protocol/caps.hpp"
+#include "nic/protocol/gid.hpp"
 #include "settings/settings.hpp"
 
 namespace anyverbs::nic {

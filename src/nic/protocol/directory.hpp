@@ -3,14 +3,16 @@
 #pragma once
 
 #include <sys/types.h>
-#include "nic/protocol/key_record.hpp"
-#include "nic/protocol/request.hpp"
-#include "nic/protocol/responder_record.hpp"
-#include "nic/protocol/numbers.hpp"
-#include <cstdint>
+
 #include <array>
 #include <atomic>
+#include <cstdint>
 #include <optional>
+
+#include "nic/protocol/key_record.hpp"
+#include "nic/protocol/numbers.hpp"
+#include "nic/protocol/request.hpp"
+#include "nic/protocol/responder_record.hpp"
 
 namespace anyverbs::nic {
 
@@ -31,8 +33,8 @@ constexpr PollState poll_state_in(std::uint32_t word) noexcept { return PollStat
 struct ProxyEntry {
     Request request;
     std::uint32_t claimed;  // The receive that it has taken, or no_receive.
-    bool placed;       // It has taken effect, but for its receive and completion. Otherwise it has had a NAK.
-    bool establishes;  // It was the first on its connection.
+    bool placed;            // It has taken effect, but for its receive and completion. Otherwise it has had a NAK.
+    bool establishes;       // It was the first on its connection.
 };
 
 struct WorkerRecord {
@@ -65,8 +67,8 @@ struct WorkerRecord {
 
 // What a proxy needs beside a queue pair's ResponderRecord. Addresses are in the owner.
 struct ReceiveRecord {
-    std::uint64_t receives;  // Of its ReceiveList.
-    std::uint64_t held;      // Of the index of the receive that an unfinished message has taken.
+    std::uint64_t receives;                      // Of its ReceiveList.
+    std::uint64_t held;                          // Of the index of the receive that an unfinished message has taken.
     std::optional<std::uint32_t> held_by_proxy;  // It stands for that until the log has been replayed.
 };
 

@@ -3,12 +3,12 @@
 
 #include <infiniband/verbs.h>
 
+#include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <span>
 
 #include "nic/base/system.hpp"
-#include <cstddef>
-#include <span>
-#include <cstring>
 
 namespace anyverbs::nic {
 
@@ -95,7 +95,8 @@ inline KeyFault check_key(const KeyRecord& record, const KeyUse& use) noexcept {
 
 // Calls `visit` with each SGE that `length` bytes from `offset` touch, and with its part of them, until that is false.
 template <class Visit>
-[[gnu::always_inline]] inline bool for_each_sge(std::span<const ibv_sge> list, std::uint32_t offset, std::uint32_t length, Visit visit) noexcept {
+[[gnu::always_inline]] inline bool for_each_sge(std::span<const ibv_sge> list, std::uint32_t offset,
+                                                std::uint32_t length, Visit visit) noexcept {
     for (const ibv_sge& sge : list) {
         if (length == 0) break;
         if (offset >= sge.length) {

@@ -1,8 +1,8 @@
 // How queues are numbered.
 #pragma once
 
-
 #include <cstdint>
+
 namespace anyverbs::nic {
 
 // A queue pair or shared receive queue number is a node, which one process holds, and an index within it. The node sits

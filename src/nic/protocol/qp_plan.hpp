@@ -1,10 +1,11 @@
 // What a queue pair is made with, whichever call has asked for it.
 #pragma once
 
+#include <array>
+#include <cstdint>
 
 #include "nic/protocol/request.hpp"
-#include <cstdint>
-#include <array>
+
 namespace anyverbs::nic {
 
 // As ibv_qp_type, with the meanings of IBV_QPT_DRIVER told apart.
@@ -16,16 +17,14 @@ constexpr TransportType transport_of(QpKind kind) noexcept {
     return transports[static_cast<std::size_t>(kind)];
 }
 
-
-
 // What vendors' creation calls add.
 struct QpOptions {
     std::uint64_t dc_key = 0;
-    std::uint32_t send_blocks = 0;     // Of the vendor's send ring.
-    std::uint16_t failed_streams = 0;  // With this many in error a DC initiator fails. Zero if it has no streams.
-    std::uint16_t longest_wqe = 0;  // In the vendor's format, if the library's builders can make one.
+    std::uint32_t send_blocks = 0;       // Of the vendor's send ring.
+    std::uint16_t failed_streams = 0;    // With this many in error a DC initiator fails. Zero if it has no streams.
+    std::uint16_t longest_wqe = 0;       // In the vendor's format, if the library's builders can make one.
     std::uint8_t vendor_operations = 0;  // Its send_ops_flags.
-    bool scatters_receives = false;    // A small payload goes to the completion, and to its buffer when that is polled.
+    bool scatters_receives = false;  // A small payload goes to the completion, and to its buffer when that is polled.
     bool scatters_responses = false;
     bool unsolicited_writes = false;
 };

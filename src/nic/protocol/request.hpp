@@ -55,13 +55,17 @@ template <TransportType... members>
 constexpr bool is_one_of(TransportType transport) noexcept {
     return ((transport == members) || ...);
 }
-constexpr bool is_reliable(TransportType transport) noexcept { return !is_one_of<TransportType::uc, TransportType::ud>(transport); }
+constexpr bool is_reliable(TransportType transport) noexcept {
+    return !is_one_of<TransportType::uc, TransportType::ud>(transport);
+}
 // Each request names its destination, and the responder keeps nothing about the sender.
 constexpr bool is_addressed(TransportType transport) noexcept {
     return is_one_of<TransportType::dc, TransportType::srd, TransportType::ud>(transport);
 }
 // It has no remote queue but its peer's own.
-constexpr bool is_point_to_point(TransportType transport) noexcept { return is_one_of<TransportType::uc, TransportType::rc>(transport); }
+constexpr bool is_point_to_point(TransportType transport) noexcept {
+    return is_one_of<TransportType::uc, TransportType::rc>(transport);
+}
 
 inline constexpr std::uint8_t retry_for_ever = 7;  // As an rnr_retry.
 inline constexpr std::uint32_t grh_length = sizeof(ibv_grh);
@@ -158,7 +162,7 @@ inline void apply_atomic(const Request* request, std::byte* address, std::byte* 
 
 enum class Syndrome : std::uint8_t {
     ack,
-    dropped,    // Hardware would stay silent, and the requester would time out.
+    dropped,  // Hardware would stay silent, and the requester would time out.
     rnr_nak,  // No receive is posted.
     nak_invalid_request,
     nak_remote_access,
@@ -170,14 +174,14 @@ enum class Syndrome : std::uint8_t {
     local_fault,  // The link could not reach the requester's own memory.
     resend,       // The link could not carry it as it was. This costs no retry.
     busy,         // The responder cannot tell yet. The requester waits a moment, which costs no retry either.
-    
+
 };
 
 struct Verdict {
     Syndrome syndrome = Syndrome::ack;
     union {
         std::uint8_t rnr_timer = 0;  // With an RNR NAK.
-        std::uint8_t cause;  // With any other, and only on one host: see cause_code().
+        std::uint8_t cause;          // With any other, and only on one host: see cause_code().
     };
 
     [[nodiscard]] bool is_ack() const noexcept { return syndrome == Syndrome::ack; }

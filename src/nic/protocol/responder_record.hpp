@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <span>
 
 #include "nic/base/system.hpp"
 #include "nic/protocol/key_record.hpp"
 #include "nic/protocol/request.hpp"
-#include <span>
 
 namespace anyverbs::nic {
 
@@ -35,7 +35,7 @@ struct alignas(cache_line) ResponderRecord {
     std::atomic<std::uint8_t> state;        // An ibv_qp_state.
     std::atomic<bool> established;          // IBV_EVENT_COMM_EST is no longer owed.
     std::atomic<std::uint8_t> known_ports;  // For EFA: a bit for each port that its domain has an address handle for.
-    std::atomic<std::uint8_t> worker;  // Which serves it. For a requester this is a hint, since any worker can.
+    std::atomic<std::uint8_t> worker;       // Which serves it. For a requester this is a hint, since any worker can.
     bool takes_unsolicited_writes;
     std::atomic<std::uint32_t> dc_attempt;  // Of an initiator. It changes whenever that gives work up.
 };
@@ -107,7 +107,8 @@ inline RequestFault check_request(const ResponderRecord& record, const Request& 
     return word && request.remote_address % 8 != 0 ? RequestFault::misaligned : RequestFault::none;
 }
 
-inline RequestFault check_request(const ResponderRecord& record, const SharedQueueRecord& queue, const Request& request) noexcept {
+inline RequestFault check_request(const ResponderRecord& record, const SharedQueueRecord& queue,
+                                  const Request& request) noexcept {
     // Pairs with the release store that opens the gate.
     const bool open = queue.gate.load(std::memory_order_acquire) == request.srq_number;
     return open && queue.xrc_domain == record.xrc_domain ? RequestFault::none : RequestFault::other_xrc_domain;
@@ -120,7 +121,8 @@ inline KeyUse remote_use(const Request& request, std::uint32_t pdn) noexcept {
 }
 
 inline std::uint64_t position_after(const Request& request) noexcept {
-    return request.is_last() ? position_at(request.next_psn(), 0) : position_at(request.psn, request.offset + request.length);
+    return request.is_last() ? position_at(request.next_psn(), 0)
+                             : position_at(request.psn, request.offset + request.length);
 }
 
 inline void advance(ResponderRecord& record, const Request& request) noexcept {
@@ -133,10 +135,9 @@ constexpr std::uint8_t cause_code(KeyFault fault) noexcept { return static_cast<
 constexpr std::uint8_t cause_code(RequestFault fault) noexcept { return 0x40 | static_cast<std::uint8_t>(fault); }
 inline constexpr std::uint8_t receive_too_short = 0x80;
 
-
-
 inline bool is_on_vendor_port(const Request& request) noexcept {
-    return is_one_of<TransportType::srd, TransportType::ud>(request.transport) && is_vendor_port(port_of(request.destination));
+    return is_one_of<TransportType::srd, TransportType::ud>(request.transport) &&
+           is_vendor_port(port_of(request.destination));
 }
 
 // One sender's mistake must not cut off all the others.
@@ -146,7 +147,8 @@ inline bool outlives_errors(const Request& request) noexcept {
 
 // A write with immediate data that takes no receive.
 inline bool is_unsolicited(const ResponderRecord& record, const Request& request) noexcept {
-    return request.transport == TransportType::srd && request.operation == Operation::write && record.takes_unsolicited_writes;
+    return request.transport == TransportType::srd && request.operation == Operation::write &&
+           record.takes_unsolicited_writes;
 }
 
 // An unreliable transport has no NAK.

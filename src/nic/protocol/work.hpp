@@ -8,8 +8,8 @@
 #include <span>
 
 #include "nic/protocol/device.hpp"
-#include "nic/protocol/request.hpp"
 #include "nic/protocol/key_record.hpp"
+#include "nic/protocol/request.hpp"
 
 namespace anyverbs::nic {
 
@@ -42,7 +42,7 @@ struct Work {
     std::uint64_t access_key;
     std::uint16_t stream;
     std::uint16_t ring_index;  // In an exported ring.
-    
+
     union {
         struct {
             decltype(Request::atomic) atomic;

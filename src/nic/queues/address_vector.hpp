@@ -1,10 +1,11 @@
 // What a send queue reads of an address handle.
 #pragma once
 
+#include <cstdint>
 
 #include "nic/base/exposed.hpp"
 #include "nic/protocol/address.hpp"
-#include <cstdint>
+
 namespace anyverbs::nic {
 
 class AddressVector : public Exposed<ibv_ah, AddressVector> {

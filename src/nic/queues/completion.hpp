@@ -8,8 +8,8 @@
 #include <cstdint>
 #include <span>
 
-#include "nic/protocol/device.hpp"
 #include "nic/memory/io_vector.hpp"
+#include "nic/protocol/device.hpp"
 
 namespace anyverbs::nic {
 

@@ -1,30 +1,37 @@
 #include "nic/queues/completion_buffer.hpp"
 
-#include <cerrno>
-#include "nic/base/refusal.hpp"
 #include <array>
+#include <cerrno>
+
+#include "nic/base/refusal.hpp"
 
 namespace anyverbs::nic {
 
 CompletionBuffer::Storage::Storage(const QueueAllocator* allocator, std::uint32_t most, std::uint32_t payload_room)
     : capacity(most),
       entries(allocator, QueueMemory::Purpose::completion_queue, places_for(most) * sizeof(Completion)),
-      payloads(nullptr, QueueMemory::Purpose::completion_queue, payload_room != 0 ? places_for(most) * sizeof(HeldPayload) : 0) {}
+      payloads(nullptr, QueueMemory::Purpose::completion_queue,
+               payload_room != 0 ? places_for(most) * sizeof(HeldPayload) : 0) {}
 
 CompletionBuffer::CompletionBuffer(const QueueAllocator* allocator, std::uint32_t capacity, std::uint32_t payload_room)
-    : capacity_(capacity), mask_(places_for(capacity) - 1), payload_room_(payload_room), storage_(allocator, capacity, payload_room) {}
+    : capacity_(capacity),
+      mask_(places_for(capacity) - 1),
+      payload_room_(payload_room),
+      storage_(allocator, capacity, payload_room) {}
 
 void CompletionBuffer::check_room_in(const Storage& other) const {
     if (is_exported()) refuse(EOPNOTSUPP, "cq {:#x} is exported, and its ring cannot move. Resize it first", number_);
     if (capacity_ == 0) refuse(EINVAL, "cq {:#x} has overrun, and can only be destroyed", number_);
-    if (size() > other.capacity) refuse(EINVAL, "{} completions do not fit in {} entries. Poll them first", size(), other.capacity);
+    if (size() > other.capacity)
+        refuse(EINVAL, "{} completions do not fit in {} entries. Poll them first", size(), other.capacity);
 }
 
 void CompletionBuffer::move_to(Storage& other) noexcept {
     const std::uint32_t mask = places_for(other.capacity) - 1;
     for (std::uint32_t index = head_; index != tail_; ++index) {
         reinterpret_cast<Completion*>(other.entries.data())[index & mask] = at(index);
-        if (at(index).origin.held != 0) reinterpret_cast<HeldPayload*>(other.payloads.data())[index & mask] = payload(index);
+        if (at(index).origin.held != 0)
+            reinterpret_cast<HeldPayload*>(other.payloads.data())[index & mask] = payload(index);
     }
     storage_.entries.swap(other.entries);
     storage_.payloads.swap(other.payloads);
@@ -91,9 +98,9 @@ bool CompletionBuffer::make_room() noexcept {
     }
     if (capacity_ != 0) {
         const Line cause = describe_overrun();
- capacity_ = 0;
- explain("{}", cause.view());
- on_overrun(cause.view());
+        capacity_ = 0;
+        explain("{}", cause.view());
+        on_overrun(cause.view());
     }
     return false;
 }

@@ -2,14 +2,15 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
-#include "nic/queues/completion.hpp"
-#include "nic/base/explain.hpp"
-#include "nic/queues/queue_memory.hpp"
 #include <cstdint>
 #include <functional>
-#include <atomic>
 #include <string_view>
+
+#include "nic/base/explain.hpp"
+#include "nic/queues/completion.hpp"
+#include "nic/queues/queue_memory.hpp"
 
 namespace anyverbs::nic {
 
@@ -17,7 +18,8 @@ namespace anyverbs::nic {
 class CompletionSink {
 public:
     virtual ~CompletionSink() = default;
-    virtual void write(std::uint32_t index, const Completion& completion, const HeldPayload& payload, bool solicited) noexcept = 0;
+    virtual void write(std::uint32_t index, const Completion& completion, const HeldPayload& payload,
+                       bool solicited) noexcept = 0;
     // How far the program has read. The index has 24 bits.
     [[nodiscard]] virtual std::uint32_t consumed() const noexcept = 0;
     virtual void set_consumed(std::uint32_t index) noexcept = 0;
@@ -64,12 +66,12 @@ public:
         return true;
     }
 
-        // Before their buffers leave the addresses that a poll would copy them to.
+    // Before their buffers leave the addresses that a poll would copy them to.
     void deliver_payloads() noexcept;
 
-// The longest payload that a completion can hold, and the place for that of the next one.
+    // The longest payload that a completion can hold, and the place for that of the next one.
     [[nodiscard]] std::uint32_t payload_room() const noexcept { return payload_room_; }
-    
+
     [[nodiscard]] HeldPayload& next_payload() const noexcept { return payload(tail_.load(std::memory_order_relaxed)); }
 
     // Removes the completions of a queue that is being reset or destroyed. An exported queue keeps them.
@@ -78,14 +80,15 @@ public:
     void orphan(std::uint32_t qpn) noexcept;
     [[nodiscard]] bool is_exported() const noexcept { return ring_ != nullptr; }
     [[nodiscard]] bool ignores_overrun() const noexcept { return ignore_overrun_; }
-    
+
 protected:
     enum class Armed : std::uint8_t { no, solicited, any };
 
     CompletionBuffer(const QueueAllocator* allocator, std::uint32_t capacity, std::uint32_t payload_room);
     ~CompletionBuffer() = default;
 
-    virtual void announce(bool solicited) noexcept = 0;  // Of the newest entry, if the queue is armed or has timestamps.
+    virtual void announce(
+        bool solicited) noexcept = 0;  // Of the newest entry, if the queue is armed or has timestamps.
     virtual void on_overrun(std::string_view cause) noexcept = 0;
 
     // Refuses unless the entries can move there.
@@ -111,7 +114,6 @@ protected:
     [[nodiscard]] std::uint32_t size() const noexcept {
         return tail_.load(std::memory_order_relaxed) - head_.load(std::memory_order_relaxed);
     }
-
 
     // Changed under the worker's lock. Atomic only so that a poller who cannot have the lock may glance at them.
     std::atomic<std::uint32_t> head_{0};

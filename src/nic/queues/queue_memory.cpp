@@ -1,13 +1,15 @@
 #include "nic/queues/queue_memory.hpp"
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdlib>
+
 #include "nic/base/refusal.hpp"
-#include <algorithm>
 
 namespace anyverbs::nic {
 
-QueueMemory::QueueMemory(const QueueAllocator* allocator, Purpose purpose, std::size_t size, std::size_t alignment, std::uint32_t driver)
+QueueMemory::QueueMemory(const QueueAllocator* allocator, Purpose purpose, std::size_t size, std::size_t alignment,
+                         std::uint32_t driver)
     : resource_type_(std::uint64_t{driver} << 32 | static_cast<std::uint64_t>(purpose)) {
     if (size == 0) return;
     size = round_up(size, alignment);

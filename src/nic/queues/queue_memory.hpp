@@ -1,11 +1,13 @@
 // The memory of a queue, from the program's allocator if it has one.
 #pragma once
 
+#include <infiniband/verbs.h>
+
+#include <cstddef>
+#include <cstdint>
 
 #include "nic/base/system.hpp"
-#include <cstdint>
-#include <cstddef>
-#include <infiniband/verbs.h>
+
 namespace anyverbs::nic {
 
 // Of a parent domain.
@@ -20,10 +22,16 @@ struct QueueAllocator {
 class QueueMemory {
 public:
     // The allocator's resource_type, numbered as mlx5 numbers them.
-    enum class Purpose : std::uint8_t { queue_pair = 1, doorbell_record = 3, shared_receive_queue = 4, completion_queue = 5 };
+    enum class Purpose : std::uint8_t {
+        queue_pair = 1,
+        doorbell_record = 3,
+        shared_receive_queue = 4,
+        completion_queue = 5
+    };
 
     // The allocator may be null, and otherwise outlives this.
-    QueueMemory(const QueueAllocator* allocator, Purpose purpose, std::size_t size, std::size_t alignment = cache_line, std::uint32_t driver = 0);
+    QueueMemory(const QueueAllocator* allocator, Purpose purpose, std::size_t size, std::size_t alignment = cache_line,
+                std::uint32_t driver = 0);
     QueueMemory(const QueueMemory&) = delete;
     QueueMemory& operator=(const QueueMemory&) = delete;
     ~QueueMemory();

@@ -1,7 +1,7 @@
 #include "nic/queues/receive_queue.hpp"
 
-#include "nic/base/explain.hpp"
 #include "nic/base/assert.hpp"
+#include "nic/base/explain.hpp"
 
 namespace anyverbs::nic {
 
@@ -13,7 +13,8 @@ int ReceiveQueue::refuse(const ibv_recv_wr& wr, const char* kind, std::uint32_t 
             number, depth_, depth_ - list_.waiting);
     }
     if (wr.num_sge == 0) {
-        return explained(EINVAL, "{} {:#x}: receive refused: {} never sees one with no entries. Give it one", kind, number, caps_.name);
+        return explained(EINVAL, "{} {:#x}: receive refused: {} never sees one with no entries. Give it one", kind,
+                         number, caps_.name);
     }
     return explained(EINVAL, "{} {:#x}: receive refused: num_sge is {}, and the queue was made for {}", kind, number,
                      wr.num_sge, max_sge_);
@@ -41,21 +42,20 @@ ibv_recv_wr* ReceiveQueue::post_and_show(ibv_recv_wr* chain) noexcept {
 bool ReceiveQueue::fetch() noexcept {
     if (list_.ring == nullptr || list_.ring->unread() == 0 || !has_free_entry()) return false;
     enqueue([this](Receive& receive) {
-    receive.wr_id = 0;
-    receive.slots = 0;
-    receive.ring_index = list_.ring->position();
-    receive.num_sge = static_cast<std::uint8_t>(list_.ring->read(receive.sges().data()));
-});
+        receive.wr_id = 0;
+        receive.slots = 0;
+        receive.ring_index = list_.ring->position();
+        receive.num_sge = static_cast<std::uint8_t>(list_.ring->read(receive.sges().data()));
+    });
     return true;
 }
 
 bool ReceiveQueue::fail(std::uint32_t index, CompletionBuffer& completions, ibv_wc_status status,
                         std::uint32_t qpn) noexcept {
-    
     return complete(index, completions, false, [&](ibv_wc& wc, Origin&) {
         wc.status = status;
         if (caps_.vendor_error != nullptr) wc.vendor_err = caps_.vendor_error(status);
-wc.qp_num = qpn;
+        wc.qp_num = qpn;
     });
 }
 

@@ -3,19 +3,18 @@
 
 #include <infiniband/verbs.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <span>
+#include <utility>
 
+#include "nic/base/refusal.hpp"
 #include "nic/memory/io_vector.hpp"
+#include "nic/protocol/directory.hpp"
 #include "nic/queues/completion.hpp"
 #include "nic/queues/completion_buffer.hpp"
-#include "nic/protocol/directory.hpp"
-#include "nic/base/refusal.hpp"
-#include <utility>
-#include <cstddef>
 
 namespace anyverbs::nic {
-
 
 struct Receive {
     std::uint64_t wr_id;
@@ -64,8 +63,12 @@ struct ReceiveList {
 
 class ReceiveQueue {
 public:
-    ReceiveQueue(const Caps& caps, std::uint32_t pdn, const QueueAllocator* allocator, QueueMemory::Purpose purpose, std::uint32_t depth, std::uint32_t max_sge)
-        : caps_(caps), depth_(depth), max_sge_(max_sge), min_sge_(caps.min_recv_sge),
+    ReceiveQueue(const Caps& caps, std::uint32_t pdn, const QueueAllocator* allocator, QueueMemory::Purpose purpose,
+                 std::uint32_t depth, std::uint32_t max_sge)
+        : caps_(caps),
+          depth_(depth),
+          max_sge_(max_sge),
+          min_sge_(caps.min_recv_sge),
           memory_(allocator, purpose, depth * stride_for(max_sge)),
           list_{.entries = memory_.data(), .stride = stride_for(max_sge), .pdn = pdn} {}
 
@@ -97,7 +100,9 @@ public:
     [[nodiscard]] Receive& at(std::uint32_t index) const noexcept {
         return *reinterpret_cast<Receive*>(list_.entries + index * list_.stride);
     }
-    [[nodiscard]] std::uint32_t waiting() const noexcept { return list_.waiting + (list_.ring != nullptr ? list_.ring->unread() : 0); }
+    [[nodiscard]] std::uint32_t waiting() const noexcept {
+        return list_.waiting + (list_.ring != nullptr ? list_.ring->unread() : 0);
+    }
     // Without those that are still in the ring.
     [[nodiscard]] std::uint32_t fetched() const noexcept { return list_.waiting; }
     [[nodiscard]] std::uint32_t outstanding() const noexcept { return posted_ - released_; }
@@ -159,7 +164,9 @@ private:
     [[gnu::noinline]] ibv_recv_wr* post_and_show(ibv_recv_wr* chain) noexcept;
     [[gnu::noinline]] bool fetch() noexcept;
     [[nodiscard]] bool has_free_entry() const noexcept { return free_ != no_receive || never_used_ != depth_; }
-    static std::size_t stride_for(std::uint32_t max_sge) noexcept { return sizeof(Receive) + max_sge * sizeof(ibv_sge); }
+    static std::size_t stride_for(std::uint32_t max_sge) noexcept {
+        return sizeof(Receive) + max_sge * sizeof(ibv_sge);
+    }
 
     template <class Fill>
     [[gnu::always_inline]] void enqueue(Fill fill) noexcept {
@@ -175,12 +182,12 @@ private:
     [[gnu::always_inline]] bool append(const ibv_recv_wr& wr, std::uint32_t count) noexcept {
         if (rarely(posted_ - released_ == depth_ || count > max_sge_ || count < min_sge_)) return false;
         enqueue([&](Receive& receive) {
-        receive.wr_id = wr.wr_id;
-        receive.num_sge = static_cast<std::uint8_t>(count);
-        receive.slots = 1;
-        receive.ring_index = static_cast<std::uint16_t>(posted_);
-        copy_sges(receive.sges().data(), wr.sg_list, count);
-});
+            receive.wr_id = wr.wr_id;
+            receive.num_sge = static_cast<std::uint8_t>(count);
+            receive.slots = 1;
+            receive.ring_index = static_cast<std::uint16_t>(posted_);
+            copy_sges(receive.sges().data(), wr.sg_list, count);
+        });
         ++posted_;
         return true;
     }

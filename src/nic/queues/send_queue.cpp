@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
+#include <span>
 
 #include "nic/base/explain.hpp"
 #include "nic/memory/io_vector.hpp"
-#include "nic/queues/address_vector.hpp"
 #include "nic/protocol/responder_record.hpp"
-#include <span>
-#include <cstring>
+#include "nic/queues/address_vector.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -24,7 +24,8 @@ std::size_t data_room(const QueuePairPlan& plan) noexcept {
 
 }  // namespace
 
-SendQueue::SendQueue(const Device& device, const QueuePairPlan& plan, std::uint32_t pdn, PlainKeys keys, const QueueAllocator* allocator)
+SendQueue::SendQueue(const Device& device, const QueuePairPlan& plan, std::uint32_t pdn, PlainKeys keys,
+                     const QueueAllocator* allocator)
     : depth_(plan.verbs.cap.max_send_wr),
       mask_(std::bit_ceil(depth_) - 1),
       max_sge_(plan.verbs.cap.max_send_sge),
@@ -35,7 +36,7 @@ SendQueue::SendQueue(const Device& device, const QueuePairPlan& plan, std::uint3
       stride_(sizeof(Work) + data_room(plan) + response_room_),
       operations_(builder_flags(device.caps(), transport_of(plan.kind))),
       caps_(device.caps()),
- keys_(keys),
+      keys_(keys),
       transport_(transport_of(plan.kind)),
       signal_all_(plan.verbs.sq_sig_all != 0),
       memory_(allocator, QueueMemory::Purpose::queue_pair, depth_ == 0 ? 0 : capacity() * stride_) {}
@@ -88,8 +89,7 @@ std::uint32_t SendQueue::join_two_sges(const ibv_send_wr& wr, Joined& joined) co
     if (sges[0].length == 0 || sges[1].length == 0 || length > joined.size()) return 0;
     const std::byte* first = keys_.find(sges[0], pdn_, 0);
     const std::byte* second = keys_.find(sges[1], pdn_, 0);
-    const bool copied =
-        first != nullptr && second != nullptr && survives<copy_two>(joined.data(), first, second, sges);
+    const bool copied = first != nullptr && second != nullptr && survives<copy_two>(joined.data(), first, second, sges);
     return copied ? static_cast<std::uint32_t>(length) : 0;
 }
 
@@ -113,13 +113,12 @@ void SendQueue::describe_sent(Work& work, const ibv_send_wr& wr, const Request& 
 }
 
 int SendQueue::append(const ibv_send_wr& wr, std::uint32_t qpn) noexcept {
-    if (transport_ == TransportType::dc ||
-        (transport_ == TransportType::srd && wr.opcode != IBV_WR_SEND && wr.opcode != IBV_WR_SEND_WITH_IMM)) [[unlikely]] {
+    if (transport_ == TransportType::dc || (transport_ == TransportType::srd && wr.opcode != IBV_WR_SEND &&
+                                            wr.opcode != IBV_WR_SEND_WITH_IMM)) [[unlikely]] {
         return explained(EINVAL, "qp {:#x}: send refused: ibv_send_wr cannot address it. Use the ibv_wr_* calls", qpn);
     }
     return append(wr, destination_of(wr), qpn);
 }
-
 
 int SendQueue::append(const ibv_send_wr& wr, const Destination& destination, std::uint32_t qpn) noexcept {
     if (!carries(transport_, wr.opcode) || (operations_ & builder_flag(wr.opcode)) == 0) [[unlikely]] {
@@ -150,8 +149,7 @@ int SendQueue::append(const ibv_send_wr& wr, const Destination& destination, std
 inline int SendQueue::check_plain(const ibv_send_wr& wr, std::uint32_t qpn) const noexcept {
     const char* cause = nullptr;
     if (!has_plain_flags(wr)) {
-        cause =
-            "every request needs IBV_SEND_SIGNALED or sq_sig_all, and the only other flag is IBV_SEND_INLINE";
+        cause = "every request needs IBV_SEND_SIGNALED or sq_sig_all, and the only other flag is IBV_SEND_INLINE";
     } else if (operation_of(wr.opcode) != Operation::send &&
                (wr.num_sge > 1 || (wr.send_flags & IBV_SEND_INLINE) != 0)) {
         cause = "a read or a write has one entry, and is not inline";
@@ -219,7 +217,7 @@ inline int SendQueue::describe_destination(const Destination& destination, Work&
                          transport_ == TransportType::dc ? "mlx5dv_wr_set_dc_addr" : "wr.ud.ah or ibv_wr_set_ud_addr");
     }
     const AddressVector& address = AddressVector::from(destination.address);
-    
+
     if (address.pdn() != pdn_ && caps_.checks_address_domain) [[unlikely]] {
         work.status =
             explained(IBV_WC_LOC_QP_OP_ERR, "qp {:#x}: the address handle is of another protection domain", qpn);

@@ -4,24 +4,23 @@
 #include <infiniband/verbs.h>
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 
+#include "nic/memory/key_table.hpp"
+#include "nic/protocol/qp_plan.hpp"
 #include "nic/protocol/work.hpp"
 #include "nic/queues/completion.hpp"
-#include "nic/memory/key_table.hpp"
 #include "nic/queues/queue_memory.hpp"
-#include "nic/protocol/qp_plan.hpp"
-#include <cstddef>
 
 namespace anyverbs::nic {
 
 inline constexpr std::uint32_t max_fast_length = 4096;  // The longest message that takes a fast path.
 
-
-
 class SendQueue {
 public:
-    SendQueue(const Device& device, const QueuePairPlan& plan, std::uint32_t pdn, PlainKeys keys, const QueueAllocator* allocator);
+    SendQueue(const Device& device, const QueuePairPlan& plan, std::uint32_t pdn, PlainKeys keys,
+              const QueueAllocator* allocator);
 
     // These return 0 or an errno, which they explain.
     int append(const ibv_send_wr& wr, std::uint32_t qpn) noexcept;

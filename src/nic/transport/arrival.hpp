@@ -5,16 +5,14 @@
 
 #include <cstdint>
 
-#include "nic/transport/core.hpp"
-#include "nic/transport/qp_context.hpp"
 #include "nic/protocol/request.hpp"
-#include "nic/queues/completion.hpp"
 #include "nic/protocol/responder_record.hpp"
+#include "nic/queues/completion.hpp"
+#include "nic/transport/core.hpp"
 #include "nic/transport/host_numbers.hpp"
+#include "nic/transport/qp_context.hpp"
 
 namespace anyverbs::nic {
-
-
 
 inline void describe_arrival(const Request& request, const ResponderRecord& record, ibv_wc& wc,
                              Origin& origin) noexcept {
@@ -38,7 +36,6 @@ inline void count_arrival(const QpContext& target, const Request& request) noexc
     ++target.traffic().receives;
     target.traffic().receive_bytes += request.total;
 }
-
 
 inline bool fits_completion(const Request& request, const QpContext& target) noexcept {
     return target.options().scatters_receives && request.total - 1 < target.receive_completions().payload_room();

@@ -1,11 +1,13 @@
 #include "nic/transport/core.hpp"
-#include "nic/base/threads.hpp"
+
 #include <utility>
 
+#include "nic/base/threads.hpp"
 
 namespace anyverbs::nic {
 
-Core::Core(Host& its_host, settings::Settings chosen) : host(its_host), settings(std::move(chosen)), keys(*this, settings.net.has_value()) {}
+Core::Core(Host& its_host, settings::Settings chosen)
+    : host(its_host), settings(std::move(chosen)), keys(*this, settings.net.has_value()) {}
 
 void Core::set_hooks(Hooks& hooks) noexcept {
     hooks_ = control.hooks = &hooks;
@@ -15,21 +17,22 @@ void Core::set_hooks(Hooks& hooks) noexcept {
 
 void Core::publish(const KeyRecord& record) noexcept {
     if (!is_started()) return;
- KeyRecord& shared = fabric->directory().keys[slot_of(record.key)];
- if (record.opaque) {
- shared.opaque = true;
- } else {
- shared.open(record);
- }
+    KeyRecord& shared = fabric->directory().keys[slot_of(record.key)];
+    if (record.opaque) {
+        shared.opaque = true;
+    } else {
+        shared.open(record);
+    }
 }
 
 Revoked Core::unpublish(const KeyRecord& record) const noexcept {
     if (is_started()) {
- KeyRecord& shared = fabric->directory().keys[slot_of(record.key)];
- shared.opaque = record.opaque;
- shared.close();
- }
-    return {.key = record.key, .address = record.address,
+        KeyRecord& shared = fabric->directory().keys[slot_of(record.key)];
+        shared.opaque = record.opaque;
+        shared.close();
+    }
+    return {.key = record.key,
+            .address = record.address,
             .length = record.kind == KeyKind::region || record.kind == KeyKind::window ? record.length : 0};
 }
 

@@ -1,27 +1,28 @@
 // What all the workers and devices of a software NIC have in common.
 #pragma once
 
-#include "settings/settings.hpp"
-#include "nic/transport/proxy_log.hpp"
-#include "nic/transport/counters.hpp"
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "nic/base/reactor.hpp"
+#include "nic/memory/key_table.hpp"
+#include "nic/memory/shareable.hpp"
 #include "nic/protocol/device.hpp"
+#include "nic/protocol/directory.hpp"
+#include "nic/transport/counters.hpp"
 #include "nic/transport/doorbells.hpp"
 #include "nic/transport/fabric.hpp"
 #include "nic/transport/hooks.hpp"
 #include "nic/transport/host_numbers.hpp"
-#include "nic/memory/key_table.hpp"
-#include "nic/transport/multicast.hpp"
-#include "nic/transport/queue_table.hpp"
-#include "nic/base/reactor.hpp"
 #include "nic/transport/link.hpp"
-#include "nic/memory/shareable.hpp"
+#include "nic/transport/multicast.hpp"
+#include "nic/transport/proxy_log.hpp"
+#include "nic/transport/queue_table.hpp"
 #include "nic/transport/worker.hpp"
-#include "nic/protocol/directory.hpp"
 #include "nic/transport/workers.hpp"
-#include <cstdint>
-#include <atomic>
-#include <vector>
-#include <functional>
+#include "settings/settings.hpp"
 
 namespace anyverbs::nic {
 

@@ -4,14 +4,14 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cerrno>
+#include <functional>
 
+#include "nic/base/explain.hpp"
 #include "nic/base/refusal.hpp"
 #include "nic/base/system.hpp"
-#include "nic/base/explain.hpp"
-#include <bit>
-#include <functional>
-#include <array>
 
 namespace anyverbs::nic {
 
@@ -43,7 +43,6 @@ void Counters::report(const std::string& path) const noexcept {
     } catch (const std::exception& error) {
         warn("{}", error.what());
     }
-    
 }
 
 }  // namespace anyverbs::nic

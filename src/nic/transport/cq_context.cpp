@@ -1,14 +1,16 @@
 #include "nic/transport/cq_context.hpp"
 
-#include <cerrno>
-#include "nic/transport/poller.hpp"
-#include <utility>
 #include <algorithm>
+#include <cerrno>
 #include <mutex>
+#include <utility>
+
+#include "nic/transport/poller.hpp"
 
 namespace anyverbs::nic {
 
-CqContext::CqContext(Core& core, const QueueAllocator* allocator, std::uint32_t capacity, std::uint32_t payload_room, bool has_events)
+CqContext::CqContext(Core& core, const QueueAllocator* allocator, std::uint32_t capacity, std::uint32_t payload_room,
+                     bool has_events)
     : CompletionBuffer(allocator, capacity, payload_room), WorkerUser(core), has_events_(has_events) {}
 
 // Null if another thread has the lock, and so is making the progress that this one would.
@@ -29,13 +31,15 @@ template <class Take>
     Worker& own = *locked;
     // Taking in no more than is asked for keeps a fast sender from using up receives that are about to be replaced.
     bool busy = false;
+    std::uint32_t ready = wanted;
     if (size() < wanted) {
         own.note_poll();
         if (rarely(serves_doorbells_)) busy = own.core.doorbells.attend();
         busy |= own.progress(PollMode::quick);
+        ready = std::min(size(), wanted);
     }
     const std::uint32_t head = head_.load(std::memory_order_relaxed);
-    std::uint32_t ready = std::min(size(), wanted);
+
     if (rarely(own.hooks != nullptr) && ready != 0) ready = inspect(ready);
     std::uint32_t count = 0;
     for (; count < ready; ++count) {
@@ -45,7 +49,8 @@ template <class Take>
         entry.release_slots();
     }
     if (rarely(count == 0 && ready != 0)) {
-        explain("cq {:#x}: a completion is for qp {:#x}, which has been destroyed. On EFA, poll its completions first", number_, at(head).wc.qp_num);
+        explain("cq {:#x}: a completion is for qp {:#x}, which has been destroyed. On EFA, poll its completions first",
+                number_, at(head).wc.qp_num);
         head_.store(head + 1, std::memory_order_relaxed);
         own.unlock();
         return -EINVAL;
@@ -58,7 +63,8 @@ template <class Take>
 }
 
 [[gnu::flatten]] int CqContext::poll(int wanted, ibv_wc* results) noexcept {
-    return poll_with(static_cast<std::uint32_t>(std::max(wanted, 0)), [results](std::uint32_t i, const Completion& entry) { results[i] = entry.wc; });
+    return poll_with(static_cast<std::uint32_t>(std::max(wanted, 0)),
+                     [results](std::uint32_t i, const Completion& entry) { results[i] = entry.wc; });
 }
 
 [[gnu::flatten]] int CqContext::poll_one(Completion& result) noexcept {
@@ -73,7 +79,8 @@ std::uint32_t CqContext::inspect(std::uint32_t ready) noexcept {
     const auto lies_ahead = [&](std::uint32_t end) { return end - head - 1 < size(); };
     if (!is_exported() && size() * 2 <= capacity_ && !lies_ahead(announced_end_) && !lies_ahead(urgent_end_))
         ready = std::min(ready, hooks.visible(*this, head, size()));
-    for (std::uint32_t i = 0; i < ready && at(head + i).origin.held != Origin::orphaned; ++i) hooks.on_polled(at(head + i));
+    for (std::uint32_t i = 0; i < ready && at(head + i).origin.held != Origin::orphaned; ++i)
+        hooks.on_polled(at(head + i));
     return ready;
 }
 
@@ -97,7 +104,6 @@ void CqContext::show() noexcept {
         ring_->write(shown_end_, at(shown_end_), payload(shown_end_), at(shown_end_).origin.solicited);
     if (const bool urgent = std::exchange(has_urgent_news_, false); armed_ != Armed::no) notify(urgent);
 }
-
 
 void CqContext::use_ring(CompletionSink& ring) noexcept {
     ring_ = &ring;
@@ -146,7 +152,8 @@ void CqContext::disarm() noexcept {
 
 void CqContext::notify(bool urgent) noexcept {
     if (armed_ == Armed::solicited && !urgent) return;
-    if (!raise_completion_event()) return warn("out of memory: a completion event is put off until the next completion");
+    if (!raise_completion_event())
+        return warn("out of memory: a completion event is put off until the next completion");
     announced_end_ = tail_;
     disarm();
 }

@@ -1,11 +1,12 @@
 // A completion queue as the transport has it: polling it makes progress, and arming it asks for an event.
 #pragma once
 
+#include <cstdint>
 
 #include "nic/queues/completion.hpp"
 #include "nic/queues/completion_buffer.hpp"
 #include "nic/transport/core.hpp"
-#include <cstdint>
+
 namespace anyverbs::nic {
 
 class CqContext : public CompletionBuffer, public WorkerUser, public ListLink<CqContext> {
@@ -25,7 +26,8 @@ public:
     void serve_doorbells() noexcept { serves_doorbells_ = true; }
 
 protected:
-    CqContext(Core& core, const QueueAllocator* allocator, std::uint32_t capacity, std::uint32_t payload_room, bool has_events);
+    CqContext(Core& core, const QueueAllocator* allocator, std::uint32_t capacity, std::uint32_t payload_room,
+              bool has_events);
     ~CqContext() override = default;
 
     // False if there is no memory for it.

@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "nic/transport/diagnosis.hpp"
 #include "nic/protocol/work.hpp"
 #include "nic/transport/core.hpp"
+#include "nic/transport/diagnosis.hpp"
 #include "nic/transport/qp_context.hpp"
 
 namespace anyverbs::nic {
@@ -53,9 +53,12 @@ inline bool resolve_work(Work& work, const QpContext& owner, std::uint32_t offse
     return owner.core().keys.resolve(work.sges(), owner.pdn(), access, offset, length, iov, owner.number());
 }
 
-inline SendStatus transmit(QpContext& owner, Work& work, std::uint32_t position, Route& route, Transfer& transfer) noexcept {
+inline SendStatus transmit(QpContext& owner, Work& work, std::uint32_t position, Route& route,
+                           Transfer& transfer) noexcept {
     Worker& worker = owner.worker();
-    const SendStatus status = rarely(worker.hooks != nullptr) ? worker.hooks->transmit(owner, work, position, route, transfer) : route.transmit(transfer);
+    const SendStatus status = rarely(worker.hooks != nullptr)
+                                  ? worker.hooks->transmit(owner, work, position, route, transfer)
+                                  : route.transmit(transfer);
     if (status <= SendStatus::in_flight) worker.bytes_copied += transfer.request.length;
     return status;
 }
@@ -71,18 +74,24 @@ struct ShortSend {
 // The fast path of every requester. `request` has the connection's fields, and those of the destination if it is
 // addressed. False if the route declines.
 template <bool addressed>
-[[gnu::always_inline]] inline bool start_short_send(const QpContext& owner, LocalRoute& route, Request& request, const ShortSend& send, std::uint32_t psn, std::uint32_t work) noexcept {
+[[gnu::always_inline]] inline bool start_short_send(const QpContext& owner, LocalRoute& route, Request& request,
+                                                    const ShortSend& send, std::uint32_t psn,
+                                                    std::uint32_t work) noexcept {
     request.psn = psn;
     request.total = request.length = send.length;
     request.flags = send.flags;
     request.immediate = send.immediate;
-    return addressed ? route.send_addressed_fast(request, send.bytes, owner.epoch(), work) : route.send_fast(request, send.bytes, owner.epoch(), work);
+    return addressed ? route.send_addressed_fast(request, send.bytes, owner.epoch(), work)
+                     : route.send_fast(request, send.bytes, owner.epoch(), work);
 }
 
-inline bool is_plain_send(const ibv_send_wr& wr) noexcept { return wr.opcode == IBV_WR_SEND || wr.opcode == IBV_WR_SEND_WITH_IMM; }
+inline bool is_plain_send(const ibv_send_wr& wr) noexcept {
+    return wr.opcode == IBV_WR_SEND || wr.opcode == IBV_WR_SEND_WITH_IMM;
+}
 
 // For the fast path of an addressed send: fills in its destination, and gives its path and route. Either may be null.
-inline std::pair<const Path*, LocalRoute*> aim_short_send(const QpContext& owner, const Destination& destination, Request& request) noexcept {
+inline std::pair<const Path*, LocalRoute*> aim_short_send(const QpContext& owner, const Destination& destination,
+                                                          Request& request) noexcept {
     const Path* path = owner.send_queue().plain_path(destination);
     if (rarely(path == nullptr || destination.qpn > owner.device().caps().qpn_mask)) return {};
     request.destination = queue_address(path->destination, destination.qpn);

@@ -4,15 +4,13 @@
 
 #include <algorithm>
 #include <array>
+#include <memory>
 
 #include "nic/transport/core.hpp"
 #include "nic/transport/qp_context.hpp"
-#include <memory>
 
 namespace anyverbs::nic {
 namespace {
-
-
 
 const Path& path_of(const QpContext& owner, const Work& work) noexcept {
     return is_addressed(owner.transport()) ? work.path : owner.path();
@@ -39,11 +37,6 @@ std::shared_ptr<ResponderRecord> record_of_peer(const QpContext& owner, const Re
 }
 
 }  // namespace
-
-
-
-
-
 
 Line describe_peer(const QpContext& owner, const Work& work) noexcept {
     const Path& path = path_of(owner, work);

@@ -6,10 +6,10 @@
 #include <cstdint>
 
 #include "nic/base/explain.hpp"
+#include "nic/protocol/causes.hpp"
 #include "nic/protocol/key_record.hpp"
 #include "nic/protocol/responder_record.hpp"
 #include "nic/protocol/work.hpp"
-#include "nic/protocol/causes.hpp"
 
 namespace anyverbs::nic {
 

@@ -3,15 +3,16 @@
 #include <endian.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "nic/base/refusal.hpp"
-#include <utility>
 
 namespace anyverbs::nic {
 
 constexpr std::size_t register_size = std::size_t{2} * register_half;
 
-Doorbell::Doorbell(Doorbells& all, std::function<void(std::uint32_t)> handler) : all_(all), handler_(std::move(handler)), index_(all.add(*this)) {}
+Doorbell::Doorbell(Doorbells& all, std::function<void(std::uint32_t)> handler)
+    : all_(all), handler_(std::move(handler)), index_(all.add(*this)) {}
 
 Doorbell::~Doorbell() { all_.remove(index_); }
 
@@ -60,11 +61,12 @@ bool Doorbells::attend() noexcept {
 
 std::uint32_t Doorbells::add(Doorbell& doorbell) {
     if (!memory_) registers_ = &memory_.emplace(limit * register_size)[0];
-    const auto index = static_cast<std::uint32_t>(std::find(owners_.begin() + first_free_, owners_.end(), nullptr) - owners_.begin());
+    const auto index =
+        static_cast<std::uint32_t>(std::find(owners_.begin() + first_free_, owners_.end(), nullptr) - owners_.begin());
     if (index == limit) refuse(ENOMEM, "{} queue pairs and completion queues are exported, which is the limit", limit);
     if (index == owners_.size()) owners_.push_back(nullptr);
     owners_[index] = &doorbell;
- first_free_ = index + 1;
+    first_free_ = index + 1;
     word(index, 0) = word(index, 1) = 0;
     count_.store(static_cast<std::uint32_t>(owners_.size()), std::memory_order_release);
     return index;
@@ -73,7 +75,7 @@ std::uint32_t Doorbells::add(Doorbell& doorbell) {
 void Doorbells::remove(std::uint32_t index) noexcept {
     owners_[index] = nullptr;
     while (!owners_.empty() && owners_.back() == nullptr) owners_.pop_back();
- first_free_ = std::min({first_free_, index, static_cast<std::uint32_t>(owners_.size())});
+    first_free_ = std::min({first_free_, index, static_cast<std::uint32_t>(owners_.size())});
     count_.store(static_cast<std::uint32_t>(owners_.size()), std::memory_order_release);
 }
 

@@ -1,11 +1,12 @@
 // The other processes of this host, as far as they are more than the end of a route.
 #pragma once
 
+#include <cstdint>
+#include <memory>
+#include <optional>
 
 #include "nic/protocol/directory.hpp"
-#include <cstdint>
-#include <optional>
-#include <memory>
+
 namespace anyverbs::nic {
 
 class Worker;

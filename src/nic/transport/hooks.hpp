@@ -2,14 +2,15 @@
 // workers then share the control lock, which everything here needs, and no work starts before it has been queued.
 #pragma once
 
-#include "settings/fault_rule.hpp"
-#include "nic/transport/link.hpp"
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+#include "nic/protocol/work.hpp"
 #include "nic/queues/completion.hpp"
 #include "nic/queues/receive_queue.hpp"
-#include "nic/protocol/work.hpp"
-#include <cstdint>
-#include <cstddef>
-#include <string_view>
+#include "nic/transport/link.hpp"
+#include "settings/fault_rule.hpp"
 
 namespace anyverbs::nic {
 
@@ -31,19 +32,23 @@ public:
     // The life of work in a send queue, from `first` on. `position` is where it was posted.
     virtual bool accepts_address(const ibv_ah* address) noexcept = 0;
     virtual void on_posted(QpContext& owner, std::uint32_t first) noexcept = 0;
-    // For work that has not started. If it must wait, the sender is kept, and will be made runnable. It may be narrowed.
+    // For work that has not started. If it must wait, the sender is kept, and will be made runnable. It may be
+    // narrowed.
     virtual bool admits(QpContext& owner, Work& work, std::uint32_t position, Sender& sender, bool alone) noexcept = 0;
     virtual bool reorders(const QpContext& owner, const Work& work) noexcept = 0;
     // In place of route.transmit().
-    virtual SendStatus transmit(QpContext& owner, Work& work, std::uint32_t position, Route& route, Transfer& transfer) noexcept = 0;
-    virtual void on_verdict(const QpContext& owner, const Work& work, std::uint32_t position, const Cookie& cookie, Verdict verdict, const std::byte* response) noexcept = 0;
+    virtual SendStatus transmit(QpContext& owner, Work& work, std::uint32_t position, Route& route,
+                                Transfer& transfer) noexcept = 0;
+    virtual void on_verdict(const QpContext& owner, const Work& work, std::uint32_t position, const Cookie& cookie,
+                            Verdict verdict, const std::byte* response) noexcept = 0;
     // Work that was narrowed has been acknowledged, and becomes the rest.
     virtual void on_part_done(const QpContext& owner, Work& work, std::uint32_t position) noexcept = 0;
 
     // In place of queue.post(). The first `scratch` bytes of each are for a routing header.
     virtual ibv_recv_wr* post_receives(ReceiveQueue& queue, ibv_recv_wr* chain, std::uint32_t scratch) noexcept = 0;
     // A message has taken a receive. Gives the status that it must end with.
-    virtual ibv_wc_status on_receive(const Device& device, const QpContext* target, ReceiveQueue& receives, std::uint32_t index, const Request& request) noexcept = 0;
+    virtual ibv_wc_status on_receive(const Device& device, const QpContext* target, ReceiveQueue& receives,
+                                     std::uint32_t index, const Request& request) noexcept = 0;
     virtual void on_remote_use(const Request& request) noexcept = 0;
     // The receives of that queue have been flushed, and both queues of that queue pair thrown away.
     virtual void on_flushed(const ReceiveQueue& queue) noexcept = 0;

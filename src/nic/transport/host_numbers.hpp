@@ -3,10 +3,10 @@
 
 #include <cstdint>
 #include <map>
+#include <new>
 #include <vector>
 
 #include "nic/protocol/device.hpp"
-#include <new>
 
 namespace anyverbs::nic {
 

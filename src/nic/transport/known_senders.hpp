@@ -1,12 +1,13 @@
 // On a fabric of its own, a queue pair knows the senders that its protection domain has an address handle for.
 #pragma once
 
-#include "settings/settings.hpp"
-#include "nic/protocol/gid.hpp"
-#include "nic/protocol/address.hpp"
-#include <cstdint>
 #include <array>
+#include <cstdint>
 #include <map>
+
+#include "nic/protocol/address.hpp"
+#include "nic/protocol/gid.hpp"
+#include "settings/settings.hpp"
 
 namespace anyverbs::nic {
 
@@ -24,7 +25,8 @@ public:
     // A bit for each port of this host.
     [[nodiscard]] std::uint8_t ports() const noexcept {
         std::uint8_t bits = 0;
-        for (std::size_t position = 0; position < ports_.size(); ++position) bits |= ports_[position] != 0 ? 1U << position : 0;
+        for (std::size_t position = 0; position < ports_.size(); ++position)
+            bits |= ports_[position] != 0 ? 1U << position : 0;
         return bits;
     }
 

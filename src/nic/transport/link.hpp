@@ -8,8 +8,8 @@
 #include <optional>
 
 #include "nic/base/intrusive_list.hpp"
-#include "nic/protocol/key_record.hpp"
 #include "nic/memory/io_vector.hpp"
+#include "nic/protocol/key_record.hpp"
 #include "nic/protocol/request.hpp"
 #include "nic/protocol/responder_record.hpp"
 
@@ -34,7 +34,6 @@ protected:
 // No request is offered to a link in longer segments, which bounds the time for which one holds a worker's lock.
 inline constexpr std::uint32_t max_segment = 1 << 20;
 
-
 // Comes back with the verdict on a segment.
 struct Cookie {
     std::uint32_t qpn;
@@ -55,7 +54,7 @@ struct Transfer {
     }
 
     Request request;  // The route lowers its length to what it has carried.
-    IoVector local;     // The source, or the destination if the request fetches.
+    IoVector local;   // The source, or the destination if the request fetches.
     Sender& sender;
     std::uint32_t epoch;
     std::uint32_t work;
@@ -68,8 +67,8 @@ enum class SendStatus : std::uint8_t {
     when_alone,   // There is a better way for it, once nothing is in flight.
     when_roomy,   // The route has kept the sender, and will make it runnable.
     unreachable,  // Nothing is there.
-    lost,  // The hooks have dropped this try.
-    faulted,  // The local memory has been unmapped or protected since it was registered.
+    lost,         // The hooks have dropped this try.
+    faulted,      // The local memory has been unmapped or protected since it was registered.
 };
 
 // The way to one destination.
@@ -105,7 +104,7 @@ public:
     bool send_fast(const Request& request, const std::byte* bytes, std::uint32_t epoch, std::uint32_t work) noexcept;
     // The same for a DC or SRD send.
     bool send_addressed_fast(const Request& request, const std::byte* bytes, std::uint32_t epoch,
-                                std::uint32_t work) noexcept;
+                             std::uint32_t work) noexcept;
     // The RC write, which is alone, is then finished.
     bool write_fast(const Request& request, const std::byte* bytes) noexcept;
 
@@ -123,7 +122,6 @@ inline void RouteCache::keep(LocalRoute& route) noexcept {
     route_ = &route;
     route.caches_.push_back(*this);
 }
-
 
 // A program's poll may miss what has only just come, since it will poll again. The NIC thread and control calls may
 // not.

@@ -17,12 +17,12 @@ void MulticastGroups::check(const QpContext& member, const ibv_gid& group, std::
     if (!member.device().is_ethernet() && (lid < 0xc000 || lid == 0xffff)) {
         refuse(EINVAL, "LID {:#x} is not a multicast LID: those are 0xc000 to 0xfffe", lid);
     }
-    }
+}
 
 void MulticastGroups::attach(QpContext& member, const ibv_gid& group) {
- const Caps& limits = member.device().caps();
- core_.workers.place({&member}, Workers::Need::first);
- member.worker().catch_up();
+    const Caps& limits = member.device().caps();
+    core_.workers.place({&member}, Workers::Need::first);
+    member.worker().catch_up();
 
     const auto* present = members(group);
     if (present == nullptr && groups_.size() == limits.max_multicast_groups) {
@@ -44,7 +44,8 @@ void MulticastGroups::detach(QpContext& member, const ibv_gid& group) {
 }
 
 void MulticastGroups::detach_from_all(QpContext& member) noexcept {
-    for (auto group = groups_.begin(); member.memberships != 0 && group != groups_.end();) remove(member, (group++)->first);
+    for (auto group = groups_.begin(); member.memberships != 0 && group != groups_.end();)
+        remove(member, (group++)->first);
 }
 
 const std::vector<QpContext*>* MulticastGroups::members(const ibv_gid& group) const noexcept {

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
+#include <utility>
 
+#include "nic/base/assert.hpp"
 #include "nic/base/explain.hpp"
 #include "nic/transport/describe.hpp"
-#include "nic/base/assert.hpp"
-#include <utility>
-#include <cstring>
 
 namespace anyverbs::nic {
 namespace {
@@ -56,10 +56,13 @@ Route* address_datagram(const Work& work, const QpContext& owner, Transfer& tran
 }  // namespace
 
 OrderedRequester::OrderedRequester(QpContext& owner)
-    : owner_(owner), queue_(owner.send_queue()), worker_(owner.worker()), on_wire_(owner.device().is_on_wire()), timer_(worker_.timers, [this] { on_timer(); }) {
+    : owner_(owner),
+      queue_(owner.send_queue()),
+      worker_(owner.worker()),
+      on_wire_(owner.device().is_on_wire()),
+      timer_(worker_.timers, [this] { on_timer(); }) {
     failed_streams_.reserve(owner.options().failed_streams);
 }
-
 
 void OrderedRequester::configure() noexcept {
     const ibv_qp_attr& attributes = owner_.attributes();
@@ -77,7 +80,8 @@ void OrderedRequester::run() noexcept {
     if (rarely(on_wire_)) worker_.wire->flush();
 }
 
-bool OrderedRequester::find_memory(const Cookie& cookie, std::uint32_t offset, std::uint32_t length, IoVector& iov) noexcept {
+bool OrderedRequester::find_memory(const Cookie& cookie, std::uint32_t offset, std::uint32_t length,
+                                   IoVector& iov) noexcept {
     Work& work = queue_.at(cookie.index);
     if (!work.is(Work::scattered)) return resolve_work(work, owner_, cookie.offset + offset, length, iov);
     iov.add(queue_.response_of(work), length);
@@ -192,7 +196,7 @@ bool OrderedRequester::step_local(Work& work, std::uint32_t& budget) noexcept {
         const std::uint32_t length = std::min(work.length - offset_, max_segment);
         if (!owner_.wqe_format().copy(work, owner_, offset_, length)) return fail_when_oldest(IBV_WC_LOC_PROT_ERR);
         budget -= std::min(budget, length);
- worker_.bytes_copied += length;
+        worker_.bytes_copied += length;
         if ((offset_ += length) != work.length) return true;
         offset_ = 0;
     } else if (work.operation != Operation::nop) {
@@ -256,7 +260,8 @@ inline Route* OrderedRequester::find_route(const Work& work, Transfer& transfer,
         return worker_.route_to(owner_, work.path, work.remote_queue);
     }
     request.srq_number = work.remote_queue;
-    Route* route = owner_.path().destination != wire_port ? worker_.route_to(owner_, owner_.path(), work.remote_queue) : nullptr;
+    Route* route =
+        owner_.path().destination != wire_port ? worker_.route_to(owner_, owner_.path(), work.remote_queue) : nullptr;
     // If nobody has that queue, the target queue pair is the one to say so.
     return route != nullptr ? route : route_to_peer();
 }
@@ -264,15 +269,16 @@ inline Route* OrderedRequester::find_route(const Work& work, Transfer& transfer,
 Route* OrderedRequester::route_to_peer() noexcept {
     const std::uint32_t qpn = qpn_of(pattern_.destination);
     Route* route = worker_.route_to(owner_, owner_.path(), qpn);
-    const bool is_local_rc = pattern_.transport == TransportType::rc && owner_.path().destination < wire_port && rings_ == nullptr;
-    if (LocalRoute* known = is_local_rc ? worker_.local->known_route_to(qpn) : nullptr; known != nullptr && known == route && (in_flight_ == 0 || route == route_in_flight_))
+    const bool is_local_rc =
+        pattern_.transport == TransportType::rc && owner_.path().destination < wire_port && rings_ == nullptr;
+    if (LocalRoute* known = is_local_rc ? worker_.local->known_route_to(qpn) : nullptr;
+        known != nullptr && known == route && (in_flight_ == 0 || route == route_in_flight_))
         route_.keep(*known);
     return route;
 }
 
-
-
-[[gnu::always_inline]] inline void OrderedRequester::on_sends_accepted(const Cookie& first, std::uint32_t count) noexcept {
+[[gnu::always_inline]] inline void OrderedRequester::on_sends_accepted(const Cookie& first,
+                                                                       std::uint32_t count) noexcept {
     ANYVERBS_ASSERT(in_flight_ >= count);
     if (Hooks* hooks = worker_.hooks; rarely(hooks != nullptr)) {
         if (hooks->sees_each_verdict()) return settle_one_by_one(first, count);
@@ -292,12 +298,14 @@ Route* OrderedRequester::route_to_peer() noexcept {
     resume();
 }
 
-void Requester::settle(const Worker& worker, const Cookie& cookie, Verdict verdict, const std::byte* response) noexcept {
+void Requester::settle(const Worker& worker, const Cookie& cookie, Verdict verdict,
+                       const std::byte* response) noexcept {
     if (const QpContext* owner = holder_of(worker, cookie)) owner->requester().on_verdict(cookie, verdict, response);
 }
 
 void Requester::settle_sends(const Worker& worker, const Cookie& first, std::uint32_t count) noexcept {
-    if (const QpContext* owner = holder_of(worker, first)) static_cast<OrderedRequester&>(owner->requester()).on_sends_accepted(first, count);
+    if (const QpContext* owner = holder_of(worker, first))
+        static_cast<OrderedRequester&>(owner->requester()).on_sends_accepted(first, count);
 }
 
 void OrderedRequester::settle_one_by_one(Cookie cookie, std::uint32_t count) noexcept {
@@ -522,8 +530,8 @@ void OrderedRequester::stop() noexcept {
     unlink();
     timer_.cancel();
     owner_.begin_epoch();
- route_.reset();
- held_ = false;
+    route_.reset();
+    held_ = false;
     in_flight_ = fetches_in_flight_ = offset_ = 0;
     next_ = started_ = queue_.posted();
     failed_streams_.clear();

@@ -3,19 +3,19 @@
 
 #include <infiniband/verbs.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <vector>
 
 #include "nic/base/intrusive_list.hpp"
 #include "nic/base/reactor.hpp"
-#include "nic/transport/link.hpp"
-#include "nic/queues/send_queue.hpp"
-#include "nic/transport/requester.hpp"
 #include "nic/base/timers.hpp"
+#include "nic/queues/send_queue.hpp"
+#include "nic/transport/link.hpp"
+#include "nic/transport/requester.hpp"
 #include "nic/transport/vendor.hpp"
 #include "nic/transport/worker.hpp"
-#include <cstddef>
 
 namespace anyverbs::nic {
 
@@ -37,7 +37,9 @@ public:
 
     void configure() noexcept override;
     [[nodiscard]] bool draining() const noexcept override { return done_ != started_; }
-    [[nodiscard]] const Work* oldest_unfinished() const noexcept override { return done_ != queue_.posted() ? &queue_.at(done_) : nullptr; }
+    [[nodiscard]] const Work* oldest_unfinished() const noexcept override {
+        return done_ != queue_.posted() ? &queue_.at(done_) : nullptr;
+    }
     void for_each_unfinished(const std::function<void(Work&, std::uint32_t)>& action) const override {
         for (std::uint32_t index = done_; index != queue_.posted(); ++index) action(queue_.at(index), index);
     }
@@ -79,7 +81,9 @@ private:
     bool report(Work& work, ibv_wc_status status) noexcept;
     [[gnu::cold, gnu::noinline]] bool fail_when_oldest(ibv_wc_status status) noexcept;
     [[gnu::cold, gnu::noinline]] void fail(ibv_wc_status status) noexcept;
-    [[nodiscard]] bool is_in_order() const noexcept { return next_ - done_ <= started_ - done_ && started_ - done_ <= queue_.posted() - done_; }
+    [[nodiscard]] bool is_in_order() const noexcept {
+        return next_ - done_ <= started_ - done_ && started_ - done_ <= queue_.posted() - done_;
+    }
     bool fail_stream(ibv_wc_status status) noexcept;
     void stop() noexcept;
 
@@ -87,7 +91,7 @@ private:
 
     QpContext& owner_;
     SendQueue& queue_;
-    Request pattern_{};          // What all requests of this connection have in common.
+    Request pattern_{};  // What all requests of this connection have in common.
     Worker& worker_;
     RouteCache route_;  // Only for RC on this host.
     bool on_wire_;
@@ -104,7 +108,7 @@ private:
     std::uint32_t in_flight_ = 0;
     std::uint32_t fetches_in_flight_ = 0;
     const Route* route_in_flight_ = nullptr;  // Two routes cannot keep an order between them.
-    bool rewinding_ = false;            // What is in flight follows a refused segment, and will be refused too.
+    bool rewinding_ = false;                  // What is in flight follows a refused segment, and will be refused too.
     Pause pause_ = Pause::none;
     std::uint8_t retries_used_ = 0;
     std::uint8_t rnr_retries_used_ = 0;

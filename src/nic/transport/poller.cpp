@@ -1,8 +1,10 @@
 #include "nic/transport/poller.hpp"
 
 #include <sched.h>
-#include "nic/transport/core.hpp"
+
 #include <algorithm>
+
+#include "nic/transport/core.hpp"
 
 namespace anyverbs::nic {
 
@@ -19,7 +21,8 @@ void Poller::offer_core(const WorkerUser& polled) noexcept {
     sched_yield();
     const bool taken = now_ns() - before > yield_to_nobody_ns;
     const std::uint32_t allowed = state.idle_polls_allowed;
-    state.idle_polls_allowed = taken ? std::max(allowed / 4, idle_polls_on_shared_core) : std::min(allowed * 2, idle_polls_on_own_core);
+    state.idle_polls_allowed =
+        taken ? std::max(allowed / 4, idle_polls_on_shared_core) : std::min(allowed * 2, idle_polls_on_own_core);
     state.idle_polls = 0;
     if (!taken) polled.core().host.keep_thread_running();
 }

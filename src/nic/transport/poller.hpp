@@ -1,9 +1,10 @@
 // What a thread of the program does between polls that find nothing. None of it holds a lock.
 #pragma once
 
+#include <cstdint>
 
 #include "nic/transport/worker.hpp"
-#include <cstdint>
+
 namespace anyverbs::nic {
 
 class Poller {
@@ -32,7 +33,8 @@ private:
     [[gnu::noinline]] static void offer_core(const WorkerUser& polled) noexcept;
     [[gnu::noinline]] static bool help(Worker& own) noexcept;
 
-    [[gnu::tls_model("initial-exec")]] static inline constinit thread_local State state{0, idle_polls_on_own_core, 0, 0};
+    [[gnu::tls_model("initial-exec")]] static inline constinit thread_local State state{0, idle_polls_on_own_core, 0,
+                                                                                        0};
 };
 
 }  // namespace anyverbs::nic

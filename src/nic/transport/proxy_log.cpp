@@ -1,17 +1,17 @@
 #include "nic/transport/proxy_log.hpp"
 
-#include "nic/transport/core.hpp"
-#include "nic/transport/responder.hpp"
-#include "nic/transport/qp_context.hpp"
-#include "nic/base/threads.hpp"
 #include <algorithm>
-#include <span>
 #include <optional>
+#include <span>
+
+#include "nic/base/threads.hpp"
+#include "nic/transport/core.hpp"
+#include "nic/transport/qp_context.hpp"
+#include "nic/transport/responder.hpp"
 
 namespace anyverbs::nic {
 
 namespace {
-
 
 void forget_claims(const QueueTable& queues, const Request& request) noexcept {
     if (QpContext* target = queues.find_qp(qpn_of(request.destination))) {
@@ -25,7 +25,8 @@ void forget_claims(const QueueTable& queues, const Request& request) noexcept {
 }  // namespace
 
 bool is_active_proxy(std::uint32_t proxy) noexcept {
-    return proxy >= WorkerRecord::first_proxy && state_of_thread(static_cast<pid_t>(proxy - WorkerRecord::first_proxy)) != RunState::gone;
+    return proxy >= WorkerRecord::first_proxy &&
+           state_of_thread(static_cast<pid_t>(proxy - WorkerRecord::first_proxy)) != RunState::gone;
 }
 
 bool replay_proxy_log(Worker& worker, bool insist) noexcept {
@@ -42,7 +43,6 @@ bool replay_proxy_log(Worker& worker, bool insist) noexcept {
         return false;
     }
     for (const ProxyEntry& entry : log) {
-        
         forget_claims(worker.core.queues, entry.request);
         Responder::replay(worker, entry);
     }
@@ -53,7 +53,8 @@ bool replay_proxy_log(Worker& worker, bool insist) noexcept {
     return true;
 }
 
-DeliveryPause::DeliveryPause(Worker& worker) noexcept : record_(*worker.record), channel_(record_.delivering.load(std::memory_order_relaxed)) {
+DeliveryPause::DeliveryPause(Worker& worker) noexcept
+    : record_(*worker.record), channel_(record_.delivering.load(std::memory_order_relaxed)) {
     if (channel_ != WorkerRecord::idle) record_.delivering = WorkerRecord::busy_elsewhere;
 }
 
@@ -64,7 +65,8 @@ DeliveryPause::~DeliveryPause() {
 WithoutProxy::WithoutProxy(Worker& worker) noexcept {
     if (!worker.local || worker.record->delivering.load(std::memory_order_relaxed) != WorkerRecord::idle) return;
     record_ = worker.record;
-    if (!begin_delivery(*record_, WorkerRecord::busy_elsewhere)) wait_for([&] { return replay_proxy_log(worker, true); });
+    if (!begin_delivery(*record_, WorkerRecord::busy_elsewhere))
+        wait_for([&] { return replay_proxy_log(worker, true); });
 }
 
 }  // namespace anyverbs::nic

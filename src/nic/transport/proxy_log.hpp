@@ -1,12 +1,14 @@
-// The responder's half of the handshake with a proxy: a peer that serves its own requests while this process is stopped.
+// The responder's half of the handshake with a proxy: a peer that serves its own requests while this process is
+// stopped.
 //
-// A proxy sets WorkerRecord::proxy, pauses, and goes ahead only if the worker is not delivering. A worker says that it is
-// delivering, and goes ahead only if `proxy` is clear. Otherwise it first replays what the proxy has logged.
+// A proxy sets WorkerRecord::proxy, pauses, and goes ahead only if the worker is not delivering. A worker says that it
+// is delivering, and goes ahead only if `proxy` is clear. Otherwise it first replays what the proxy has logged.
 #pragma once
 
+#include <cstdint>
 
 #include "nic/transport/worker.hpp"
-#include <cstdint>
+
 namespace anyverbs::nic {
 
 // False if replay_proxy_log() must come first. Either way, end_delivery() follows.

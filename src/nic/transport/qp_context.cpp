@@ -1,12 +1,13 @@
 #include "nic/transport/qp_context.hpp"
 
+#include <algorithm>
 #include <cerrno>
+#include <tuple>
+
+#include "nic/base/threads.hpp"
+#include "nic/protocol/causes.hpp"
 #include "nic/transport/core.hpp"
 #include "nic/transport/ordered_requester.hpp"
-#include "nic/protocol/causes.hpp"
-#include "nic/base/threads.hpp"
-#include <tuple>
-#include <algorithm>
 #include "settings/fault_names.hpp"
 
 namespace anyverbs::nic {
@@ -23,8 +24,7 @@ ibv_qp_attr first_attributes(QpKind kind, const ibv_qp_cap& capacity) noexcept {
 template <class Action>
 void for_each_handle(const Core& core, std::uint32_t qpn, Action action) noexcept {
     if (QpContext* created = core.queues.find_qp(qpn)) action(*created);
-    for (auto [opened, end] = core.queues.opened.equal_range(qpn); opened != end; ++opened)
-        action(*opened->second);
+    for (auto [opened, end] = core.queues.opened.equal_range(qpn); opened != end; ++opened) action(*opened->second);
 }
 
 auto responder_rules(const ibv_qp_attr& attributes) noexcept {
@@ -37,11 +37,17 @@ bool accepts_requests(ibv_qp_state state) noexcept { return state >= IBV_QPS_RTR
 }  // namespace
 
 QpContext::QpContext(Core& core, const Device& device, const QueuePairPlan& plan, const QpResources& resources)
-    : WorkerUser(core), qp_kind_(plan.kind), transport_(transport_of(plan.kind)), signal_all_(plan.verbs.sq_sig_all != 0),
+    : WorkerUser(core),
+      qp_kind_(plan.kind),
+      transport_(transport_of(plan.kind)),
+      signal_all_(plan.verbs.sq_sig_all != 0),
       blocks_own_multicast_((plan.verbs.create_flags & IBV_QP_CREATE_BLOCK_SELF_MCAST_LB) != 0),
-      options_(plan.options), resources_(resources), device_(device),
+      options_(plan.options),
+      resources_(resources),
+      device_(device),
       send_queue_(device, plan, resources.pdn, core.keys.plain(), resources.allocator),
-      own_receives_(device.caps(), resources.pdn, resources.allocator, QueueMemory::Purpose::queue_pair, plan.verbs.cap.max_recv_wr, plan.verbs.cap.max_recv_sge),
+      own_receives_(device.caps(), resources.pdn, resources.allocator, QueueMemory::Purpose::queue_pair,
+                    plan.verbs.cap.max_recv_wr, plan.verbs.cap.max_recv_sge),
       attributes_(first_attributes(qp_kind_, plan.verbs.cap)) {
     if (shared_queue() != nullptr && shared_queue()->completions() != nullptr) {
         refuse(EINVAL, "an XRC shared receive queue is named by requests, and cannot be given to a queue pair");
@@ -54,7 +60,8 @@ QpContext::~QpContext() = default;
 void QpContext::take_worker(Workers::Need need) {
     Workers& workers = core().workers;
     const bool needs_first = device_.is_on_wire() || is_xrc_target();
-    workers.place({shared_queue(), resources_.receive_completions, resources_.send_completions, this}, needs_first ? Workers::Need::first : need);
+    workers.place({shared_queue(), resources_.receive_completions, resources_.send_completions, this},
+                  needs_first ? Workers::Need::first : need);
     try {
         requester_ = make_requester();
     } catch (const std::exception&) {
@@ -97,7 +104,8 @@ void QpContext::enter_as_handle(std::uint32_t number, const ForeignRecord& targe
         opened.erase(entry);
         throw;
     }
-    std::uint32_t handles = record != nullptr && record->xrc_domain == resources_.xrc_domain ? record->handles.load() : 0;
+    std::uint32_t handles =
+        record != nullptr && record->xrc_domain == resources_.xrc_domain ? record->handles.load() : 0;
     while (handles != 0 && !record->handles.compare_exchange_weak(handles, handles + 1)) {
     }
     if (handles == 0) {
@@ -149,7 +157,8 @@ void QpContext::leave() noexcept {
             if (--record_->handles == 0) record_->gate = 0;
             if (opened_) {
                 const auto [first, end] = nic.queues.opened.equal_range(number_);
-                nic.queues.opened.erase(std::find_if(first, end, [this](const auto& entry) { return entry.second == this; }));
+                nic.queues.opened.erase(
+                    std::find_if(first, end, [this](const auto& entry) { return entry.second == this; }));
             } else {
                 nic.queues.set_qp(number_, nullptr);
             }
@@ -182,8 +191,10 @@ void QpContext::begin_epoch() noexcept { epoch_.store(core().next_serial(), std:
 void QpContext::choose_paths() noexcept {
     const bool inspected = worker().hooks != nullptr;
     sends_fast_ = state() == IBV_QPS_RTS && sends() && rings_ == nullptr && !inspected;
-    fast_rc_ = sends_fast_ && transport_ == TransportType::rc ? dynamic_cast<OrderedRequester*>(requester_.get()) : nullptr;
-    posts_receives_fast_ = state() != IBV_QPS_RESET && state() != IBV_QPS_ERR && rings_ == nullptr && !inspected && !device_.is_on_wire();
+    fast_rc_ =
+        sends_fast_ && transport_ == TransportType::rc ? dynamic_cast<OrderedRequester*>(requester_.get()) : nullptr;
+    posts_receives_fast_ =
+        state() != IBV_QPS_RESET && state() != IBV_QPS_ERR && rings_ == nullptr && !inspected && !device_.is_on_wire();
     receives_plainly_ = !inspected && shared_queue() == nullptr && !options_.scatters_receives;
 }
 
@@ -207,10 +218,12 @@ void QpContext::change_state(ibv_qp_state to, const ibv_qp_attr& attributes, con
     const WithoutProxy alone(worker());
     path_ = path;
     refuses_posts_ = to == IBV_QPS_ERR && !device_.caps().takes_posts_in_error;
-    if (state() != IBV_QPS_ERR || to != IBV_QPS_ERR) first_error_ = {};  // What the program asks for needs no explaining.
+    if (state() != IBV_QPS_ERR || to != IBV_QPS_ERR)
+        first_error_ = {};  // What the program asks for needs no explaining.
     if (to == IBV_QPS_ERR) return fail(std::nullopt);
     // A process that serves an XRC target of ours would take a closed gate for a dead peer.
-    if (to == IBV_QPS_RESET || (mask & IBV_QP_AV) != 0 || responder_rules(attributes) != responder_rules(attributes_)) close_gate();
+    if (to == IBV_QPS_RESET || (mask & IBV_QP_AV) != 0 || responder_rules(attributes) != responder_rules(attributes_))
+        close_gate();
     if (to == IBV_QPS_RESET) {
         empty_queues();
         if (rings_ != nullptr) rings_->rewind();
@@ -254,7 +267,7 @@ void QpContext::learn_state_from_record() noexcept {
 void QpContext::set_state(ibv_qp_state state) noexcept {
     attributes_.qp_state = state;
     record_->state = static_cast<std::uint8_t>(state);
- choose_paths();
+    choose_paths();
 }
 
 void QpContext::close_gate() noexcept {
@@ -328,7 +341,7 @@ void QpContext::note_no_receive(std::uint32_t sender) const noexcept {
 
 void QpContext::fail(std::optional<ibv_event_type> event) noexcept {
     const WithoutProxy alone(worker());
- const bool already = state() == IBV_QPS_ERR;
+    const bool already = state() == IBV_QPS_ERR;
     close_gate();
     set_state(IBV_QPS_ERR);
     if (worker().wire) worker().wire->release_receives(number());
@@ -360,7 +373,8 @@ void QpContext::fail_sending() noexcept {
     requester_->flush();
 }
 
-void QpContext::fail_handles(const Core& core, ResponderRecord& record, std::uint32_t qpn, std::optional<ibv_event_type> event) noexcept {
+void QpContext::fail_handles(const Core& core, ResponderRecord& record, std::uint32_t qpn,
+                             std::optional<ibv_event_type> event) noexcept {
     for_each_handle(core, qpn, [&](QpContext& target) {
         // Its own idea of the state may be older than the record's.
         if (target.is_xrc_target()) target.attributes_.qp_state = IBV_QPS_RTR;
@@ -389,7 +403,8 @@ std::pair<SrqContext*, std::uint32_t> QpContext::release_held_receive() noexcept
 void QpContext::flush_receives() noexcept {
     if (const auto [lender, held] = release_held_receive(); held != no_receive) {
         (lender != nullptr ? lender->receives() : own_receives_)
-            .fail(held, is_xrc_target() ? *lender->completions() : receive_completions(), IBV_WC_WR_FLUSH_ERR, number());
+            .fail(held, is_xrc_target() ? *lender->completions() : receive_completions(), IBV_WC_WR_FLUSH_ERR,
+                  number());
     }
     if (own_receives_.waiting() != 0) note_flush();
     if (Hooks* hooks = worker().hooks) hooks->on_flushed(own_receives_);
@@ -407,9 +422,11 @@ void QpContext::empty_queues() noexcept {
         lender->receives().put_back(held);
     }
     // A search of a queue that thousands share is made only if there can be something to find.
- if (sends() && (send_queue_.posted() != send_queue_.released() || rings_ != nullptr)) send_completions().purge([this](const Completion& entry) { return send_queue_.owns(entry); });
-    if (resources_.receive_completions != nullptr && (receives().outstanding() != receives().fetched() || receives().has_ring())) {
- receive_completions().purge(
+    if (sends() && (send_queue_.posted() != send_queue_.released() || rings_ != nullptr))
+        send_completions().purge([this](const Completion& entry) { return send_queue_.owns(entry); });
+    if (resources_.receive_completions != nullptr &&
+        (receives().outstanding() != receives().fetched() || receives().has_ring())) {
+        receive_completions().purge(
             [this](const Completion& entry) { return entry.wc.qp_num == number() && receives().owns(entry); });
     }
     if (Hooks* hooks = worker().hooks) hooks->on_emptied(*this);

@@ -1,21 +1,22 @@
 // A queue pair as the transport has it: its queues, its state, and what each change of state does to them.
 #pragma once
 
-#include "nic/transport/requester.hpp"
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "nic/base/timers.hpp"
+#include "nic/protocol/qp_plan.hpp"
 #include "nic/protocol/work.hpp"
+#include "nic/queues/send_queue.hpp"
 #include "nic/transport/core.hpp"
 #include "nic/transport/cq_context.hpp"
 #include "nic/transport/known_senders.hpp"
-#include "nic/protocol/qp_plan.hpp"
-#include "nic/queues/send_queue.hpp"
+#include "nic/transport/requester.hpp"
 #include "nic/transport/srq_context.hpp"
-#include "nic/base/timers.hpp"
 #include "nic/transport/vendor.hpp"
-#include <cstdint>
-#include <utility>
-#include <memory>
-#include <atomic>
-#include <optional>
 
 namespace anyverbs::nic {
 
@@ -65,7 +66,9 @@ public:
     [[nodiscard]] const ibv_qp_attr& attributes() const noexcept { return attributes_; }
     [[nodiscard]] const Path& path() const noexcept { return path_; }
     [[nodiscard]] std::uint32_t pdn() const noexcept { return resources_.pdn; }
-    [[nodiscard]] bool knows_host(const ibv_gid& host) const noexcept { return resources_.known_senders->knows_host(host); }
+    [[nodiscard]] bool knows_host(const ibv_gid& host) const noexcept {
+        return resources_.known_senders->knows_host(host);
+    }
     [[nodiscard]] bool signals_all() const noexcept { return signal_all_; }
     [[nodiscard]] bool blocks_own_multicast() const noexcept { return blocks_own_multicast_; }
     [[nodiscard]] const WqeFormat& wqe_format() const noexcept { return *resources_.wqe_format; }
@@ -84,7 +87,9 @@ public:
     [[nodiscard]] ResponderRecord& record() const noexcept { return *record_; }
     [[nodiscard]] const std::shared_ptr<ResponderRecord>& foreign_record() const noexcept { return foreign_record_; }
     [[nodiscard]] SrqContext* shared_queue() const noexcept { return resources_.shared_queue; }
-    [[nodiscard]] ReceiveQueue& receives() noexcept { return shared_queue() != nullptr ? shared_queue()->receives() : own_receives_; }
+    [[nodiscard]] ReceiveQueue& receives() noexcept {
+        return shared_queue() != nullptr ? shared_queue()->receives() : own_receives_;
+    }
     [[nodiscard]] ReceiveQueue& own_receives() noexcept { return own_receives_; }
     // Nothing is inspected, and it has receives of its own and scatters none.
     [[nodiscard]] bool receives_plainly() const noexcept { return receives_plainly_; }
@@ -122,7 +127,7 @@ public:
     void hand_in_counts() noexcept;
 
     void check_not_inherited() const;
-    
+
     std::uint32_t memberships = 0;  // Of multicast groups.
 
 protected:
@@ -138,7 +143,8 @@ protected:
     [[nodiscard]] virtual std::unique_ptr<Requester> make_requester() = 0;
     virtual void raise(ibv_event_type event) noexcept = 0;
 
-    // Without the lock, before it stops for good or is reset: waits for what it has sent, and for peers that are using it.
+    // Without the lock, before it stops for good or is reset: waits for what it has sent, and for peers that are using
+    // it.
     void quiesce() noexcept;
     // For a transition that has been checked. `mask` names the attributes that were given.
     void change_state(ibv_qp_state to, const ibv_qp_attr& attributes, const Path& path, int mask) noexcept;

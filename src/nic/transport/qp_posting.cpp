@@ -1,20 +1,21 @@
 // How work gets into a queue pair through the library.
-#include "nic/base/explain.hpp"
-#include "nic/transport/qp_context.hpp"
-#include "nic/transport/core.hpp"
-#include "nic/transport/ordered_requester.hpp"
-#include "nic/protocol/causes.hpp"
-#include <cstdint>
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <mutex>
+
+#include "nic/base/explain.hpp"
+#include "nic/protocol/causes.hpp"
+#include "nic/transport/core.hpp"
+#include "nic/transport/ordered_requester.hpp"
+#include "nic/transport/qp_context.hpp"
 
 namespace anyverbs::nic {
 
 inline int QpContext::prepare_to_post() noexcept {
     if (rarely(state() < IBV_QPS_RTS || !sends() || refuses_posts_)) {
         return explained(EINVAL, "qp {:#x}: send refused: {}{}", number(),
-                         !sends()   ? "an XRC or DC target has no send queue"
+                         !sends()             ? "an XRC or DC target has no send queue"
                          : record_ == nullptr ? "the queue pair stayed with the parent process at fork"
                                               : "it needs RTS, and the state is ",
                          sends() && record_ != nullptr ? name_of(state()) : "");
@@ -37,9 +38,11 @@ inline void QpContext::run_from(std::uint32_t first) noexcept {
 inline int QpContext::check_address(const ibv_send_wr& wr, const Destination& destination) const noexcept {
     Hooks* hooks = worker().hooks;
     if (!rarely(hooks != nullptr) || !is_addressed(transport_) || !carries(transport_, wr.opcode) ||
-        is_local(operation_of(wr.opcode)) || destination.address == nullptr || hooks->accepts_address(destination.address))
+        is_local(operation_of(wr.opcode)) || destination.address == nullptr ||
+        hooks->accepts_address(destination.address))
         return 0;
-    return explained(EINVAL, "qp {:#x}: send refused: its address handle has been destroyed, or is not a handle", number());
+    return explained(EINVAL, "qp {:#x}: send refused: its address handle has been destroyed, or is not a handle",
+                     number());
 }
 
 inline int QpContext::append(const BuiltRequest& request) noexcept {
@@ -48,7 +51,10 @@ inline int QpContext::append(const BuiltRequest& request) noexcept {
         return error != 0 ? error : send_queue_.append(request, request.destination, number());
     }
     if (request.setters_left != 0) {
-        return explained(EINVAL, "qp {:#x}: send refused: {} of the setters that mlx5dv_wr_mkey_configure was promised did not follow", number(), request.setters_left);
+        return explained(
+            EINVAL,
+            "qp {:#x}: send refused: {} of the setters that mlx5dv_wr_mkey_configure was promised did not follow",
+            number(), request.setters_left);
     }
     if (send_queue_.full()) return send_queue_.refuse_full(number());
     Work& work = send_queue_.at(send_queue_.posted());
@@ -69,12 +75,19 @@ inline int QpContext::append(const BuiltRequest& request) noexcept {
 }
 
 int QpContext::queue_and_run(ibv_send_wr* chain, ibv_send_wr** refused) noexcept {
-    if (transport_ == TransportType::srd && sends_fast_ && requester_->post_addressed_fast(*chain, destination_of(*chain)) && (chain = chain->next) == nullptr)
+    if (transport_ == TransportType::srd && sends_fast_ &&
+        requester_->post_addressed_fast(*chain, destination_of(*chain)) && (chain = chain->next) == nullptr)
         return 0;
     int error = prepare_to_post();
     if (error == 0) {
         const std::uint32_t first = send_queue_.posted();
-        while (chain != nullptr && (error = transport_ != TransportType::dc && (chain->opcode == IBV_WR_SEND || chain->opcode == IBV_WR_SEND_WITH_IMM) ? check_address(*chain, destination_of(*chain)) : 0) == 0 && (error = send_queue_.append(*chain, number())) == 0) chain = chain->next;
+        while (chain != nullptr &&
+               (error = transport_ != TransportType::dc &&
+                                (chain->opcode == IBV_WR_SEND || chain->opcode == IBV_WR_SEND_WITH_IMM)
+                            ? check_address(*chain, destination_of(*chain))
+                            : 0) == 0 &&
+               (error = send_queue_.append(*chain, number())) == 0)
+            chain = chain->next;
         run_from(first);
     }
     if (error != 0) *refused = chain;
@@ -84,7 +97,8 @@ int QpContext::queue_and_run(ibv_send_wr* chain, ibv_send_wr** refused) noexcept
 int QpContext::post_all_or_nothing(const BuiltRequest* chain) noexcept {
     const Guard guard(lock_worker(), std::adopt_lock);
     if (sends_fast_ && chain != nullptr && chain->next == nullptr) {
-        const bool done = fast_rc_ != nullptr ? fast_rc_->post_fast(*chain) : requester_->post_addressed_fast(*chain, chain->destination);
+        const bool done = fast_rc_ != nullptr ? fast_rc_->post_fast(*chain)
+                                              : requester_->post_addressed_fast(*chain, chain->destination);
         if (done) return 0;
     }
     return queue_and_run(chain);
@@ -106,7 +120,9 @@ int QpContext::queue_and_run(const BuiltRequest* chain) noexcept {
     // This way calls nothing that it must come back from, and so saves no registers.
     Worker& own = worker();
     const bool done = own.if_biased([&] {
-        return !rarely(chain == nullptr || !posts_receives_fast_ || own.local->may_outnumber(own_receives_.fetched())) && own_receives_.post_fast(*chain);
+        return !rarely(chain == nullptr || !posts_receives_fast_ ||
+                       own.local->may_outnumber(own_receives_.fetched())) &&
+               own_receives_.post_fast(*chain);
     });
     return rarely(!done) ? queue_receives(chain, refused) : 0;
 }
@@ -114,7 +130,7 @@ int QpContext::queue_and_run(const BuiltRequest* chain) noexcept {
 [[gnu::flatten]] int QpContext::queue_receives(ibv_recv_wr* chain, ibv_recv_wr** refused) noexcept {
     const Guard guard(lock_worker(), std::adopt_lock);
     if (state() >= IBV_QPS_RTR) worker().judge_arrivals(own_receives_, device_);
- if (rarely(state() == IBV_QPS_RESET || state() == IBV_QPS_ERR)) return post_unusual_receive(chain, refused);
+    if (rarely(state() == IBV_QPS_RESET || state() == IBV_QPS_ERR)) return post_unusual_receive(chain, refused);
     // One without a receive queue has one of depth zero.
     chain = rarely(worker().hooks != nullptr)
                 ? worker().hooks->post_receives(own_receives_, chain, transport_ == TransportType::ud ? grh_length : 0)
@@ -129,7 +145,6 @@ int QpContext::post_unusual_receive(ibv_recv_wr* chain, ibv_recv_wr** refused) n
     }
     return chain != nullptr ? refuse_receive(chain, refused) : 0;
 }
-
 
 int QpContext::refuse_receive(ibv_recv_wr* left_over, ibv_recv_wr** refused) noexcept {
     *refused = left_over;

@@ -1,6 +1,7 @@
 #include "nic/transport/queue_table.hpp"
 
 #include <cerrno>
+
 #include "nic/base/refusal.hpp"
 
 namespace anyverbs::nic {
@@ -14,7 +15,8 @@ void QueueTable::open(Fabric& fabric) {
 // In the child of a fork it may still have the parent's queues.
 void QueueTable::close() noexcept {
     const auto clear = [](auto* first, std::size_t count) {
-        std::replace_if(first, first + count, [](const void* entry) { return entry != nullptr; }, nullptr);
+        std::replace_if(
+            first, first + count, [](const void* entry) { return entry != nullptr; }, nullptr);
     };
     clear(&queue_pairs_[0], nodes_ * queues_per_node);
     clear(&shared_queues_[0], nodes_ != 0 ? queues_per_node : 0);
@@ -29,7 +31,8 @@ void QueueTable::add_node() {
     by_node_[node] = &queue_pairs_[nodes_++ * queues_per_node];
 }
 
-std::optional<std::uint32_t> QueueTable::find_free(std::uint32_t first, std::uint32_t end, std::uint32_t& cursor) const noexcept {
+std::optional<std::uint32_t> QueueTable::find_free(std::uint32_t first, std::uint32_t end,
+                                                   std::uint32_t& cursor) const noexcept {
     for (std::uint32_t tries = first; tries != end; ++tries) {
         cursor = (cursor + 1) % (end - first);
         const std::uint32_t place = first + cursor;
@@ -43,7 +46,8 @@ std::optional<std::uint32_t> QueueTable::find_free(std::uint32_t first, std::uin
 std::uint32_t QueueTable::free_qp_number(const Caps& caps, std::string_view fabric_name) {
     const bool is_short = caps.qpn_mask != low_24_bits;
     if (is_short && node() >= low_nodes) {
-        refuse(ENOMEM, "fabric {} has {} processes that can use {}, which is the limit. Separate jobs with --fabric", fabric_name, low_nodes - 1, caps.name);
+        refuse(ENOMEM, "fabric {} has {} processes that can use {}, which is the limit. Separate jobs with --fabric",
+               fabric_name, low_nodes - 1, caps.name);
     }
     while (!is_short) {
         if (const auto number = find_free(low_indexes, nodes_ * queues_per_node, high_cursor_)) return *number;

@@ -1,16 +1,17 @@
 // The numbers of this process's queue pairs and shared receive queues. Changing it needs all workers.
 #pragma once
 
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <unordered_map>
 
+#include "nic/base/zeroed_array.hpp"
 #include "nic/protocol/caps.hpp"
 #include "nic/protocol/directory.hpp"
 #include "nic/transport/fabric.hpp"
-#include "nic/base/zeroed_array.hpp"
-#include <cstdint>
-#include <array>
-#include <optional>
-#include <unordered_map>
-#include <string_view>
+
 namespace anyverbs::nic {
 
 class QpContext;
@@ -25,7 +26,9 @@ public:
     void close() noexcept;
 
     // Null if this process has no such queue.
-    [[nodiscard]] QpContext* find_qp(std::uint32_t number) const noexcept { return by_node_[node_of(number)][index_of(number)]; }
+    [[nodiscard]] QpContext* find_qp(std::uint32_t number) const noexcept {
+        return by_node_[node_of(number)][index_of(number)];
+    }
     [[nodiscard]] SrqContext* find_srq(std::uint32_t number) const noexcept {
         return node_of(number) == node() ? shared_queues_[index_of(number)] : nullptr;
     }
@@ -37,9 +40,15 @@ public:
     [[nodiscard]] std::uint32_t place_of(std::uint32_t number) const noexcept {
         return static_cast<std::uint32_t>(by_node_[node_of(number)] - &queue_pairs_[0]) + index_of(number);
     }
-    [[nodiscard]] ResponderRecord& qp_record(std::uint32_t number) const noexcept { return records_of(number).queue_pairs[index_of(number)]; }
-    [[nodiscard]] ReceiveRecord& receive_record(std::uint32_t number) const noexcept { return records_of(number).receives[index_of(number)]; }
-    [[nodiscard]] SharedQueueRecord& srq_record(std::uint32_t number) const noexcept { return directory_->shared_queues[index_of(number)]; }
+    [[nodiscard]] ResponderRecord& qp_record(std::uint32_t number) const noexcept {
+        return records_of(number).queue_pairs[index_of(number)];
+    }
+    [[nodiscard]] ReceiveRecord& receive_record(std::uint32_t number) const noexcept {
+        return records_of(number).receives[index_of(number)];
+    }
+    [[nodiscard]] SharedQueueRecord& srq_record(std::uint32_t number) const noexcept {
+        return directory_->shared_queues[index_of(number)];
+    }
     void set_qp(std::uint32_t number, QpContext* queue_pair) noexcept { queue_pairs_[place_of(number)] = queue_pair; }
     void set_srq(std::uint32_t number, SrqContext* queue) noexcept { shared_queues_[index_of(number)] = queue; }
 
@@ -50,11 +59,15 @@ public:
     std::unordered_multimap<std::uint32_t, QpContext*> opened;  // Further handles on XRC targets.
 
 private:
-    [[nodiscard]] NodeRecords& records_of(std::uint32_t number) const noexcept { return directory_->nodes[place_of(number) / queues_per_node]; }
+    [[nodiscard]] NodeRecords& records_of(std::uint32_t number) const noexcept {
+        return directory_->nodes[place_of(number) / queues_per_node];
+    }
     void add_node();
-    std::optional<std::uint32_t> find_free(std::uint32_t first, std::uint32_t end, std::uint32_t& cursor) const noexcept;
+    std::optional<std::uint32_t> find_free(std::uint32_t first, std::uint32_t end,
+                                           std::uint32_t& cursor) const noexcept;
 
-    ZeroedArray<QpContext*> queue_pairs_{max_queue_pairs + queues_per_node};  // The last part stays empty, for others' nodes.
+    ZeroedArray<QpContext*> queue_pairs_{max_queue_pairs +
+                                         queues_per_node};  // The last part stays empty, for others' nodes.
     std::array<QpContext**, node_count> by_node_;
     ZeroedArray<SrqContext*> shared_queues_{queues_per_node};
     Fabric* fabric_ = nullptr;

@@ -2,11 +2,12 @@
 // completions, retries and errors. A profile chooses which kind a queue pair has.
 #pragma once
 
+#include <functional>
 
 #include "nic/protocol/work.hpp"
 #include "nic/transport/link.hpp"
 #include "nic/transport/worker.hpp"
-#include <functional>
+
 namespace anyverbs::nic {
 
 class alignas(apart) Requester {

@@ -1,8 +1,9 @@
 // The requester's fast path, for small work in one piece. Most of it starts before it is queued.
+#include <cstddef>
+#include <cstdint>
+
 #include "nic/transport/describe.hpp"
 #include "nic/transport/ordered_requester.hpp"
-#include <cstdint>
-#include <cstddef>
 
 namespace anyverbs::nic {
 
@@ -28,7 +29,9 @@ bool OrderedRequester::post_fast(const ibv_send_wr& wr) noexcept {
     if (rarely(offset_ != 0 || work.marks != 0 || work.status != IBV_WC_SUCCESS)) return false;
     if (rarely(worker_.hooks != nullptr) && worker_.hooks->sees_each_request()) return false;
     const std::byte* bytes = work.is_inline ? work.data() : worker_.keys.find(work.sges().front(), owner_.pdn(), 0);
-    if (rarely(bytes == nullptr || !start_short_send<false>(owner_, *route_.get(), pattern_, {bytes, work.length, work.flags, work.immediate}, psn_, next_)))
+    if (rarely(bytes == nullptr ||
+               !start_short_send<false>(owner_, *route_.get(), pattern_,
+                                        {bytes, work.length, work.flags, work.immediate}, psn_, next_)))
         return false;
     ++in_flight_;
     pass(pattern_);
@@ -52,8 +55,10 @@ bool OrderedRequester::post_fast(const ibv_send_wr& wr) noexcept {
     return true;
 }
 
-[[gnu::flatten]] bool OrderedRequester::post_addressed_fast(const ibv_send_wr& wr, const Destination& destination) noexcept {
-    if (rarely(!is_plain_send(wr) || pattern_.transport != TransportType::dc || fetches_in_flight_ != 0 || next_ != queue_.posted() || rewinding_ || held_ || !failed_streams_.empty()))
+[[gnu::flatten]] bool OrderedRequester::post_addressed_fast(const ibv_send_wr& wr,
+                                                            const Destination& destination) noexcept {
+    if (rarely(!is_plain_send(wr) || pattern_.transport != TransportType::dc || fetches_in_flight_ != 0 ||
+               next_ != queue_.posted() || rewinding_ || held_ || !failed_streams_.empty()))
         return false;
     const std::byte* bytes = queue_.small_payload(wr);
     SendQueue::Joined joined;
@@ -61,8 +66,10 @@ bool OrderedRequester::post_fast(const ibv_send_wr& wr) noexcept {
     if (bytes == nullptr && length != 0) bytes = joined.data();
     const auto [path, route] = aim_short_send(owner_, destination, pattern_);
     if (rarely(bytes == nullptr || route == nullptr || (in_flight_ != 0 && route != route_in_flight_))) return false;
-    const auto flags = static_cast<std::uint8_t>(request_flags(wr.opcode, wr.send_flags) | (in_flight_ != 0 ? Request::chained : 0));
-    if (rarely(!start_short_send<true>(owner_, *route, pattern_, {bytes, length, flags, wr.imm_data}, psn_, next_))) return false;
+    const auto flags =
+        static_cast<std::uint8_t>(request_flags(wr.opcode, wr.send_flags) | (in_flight_ != 0 ? Request::chained : 0));
+    if (rarely(!start_short_send<true>(owner_, *route, pattern_, {bytes, length, flags, wr.imm_data}, psn_, next_)))
+        return false;
     Work& work = queue_.append_sent(wr, pattern_);
     if (bytes == joined.data()) {
         work.num_sge = 2;

@@ -1,10 +1,11 @@
 #include "nic/transport/responder.hpp"
 
-#include "nic/transport/diagnosis.hpp"
-#include "nic/transport/arrival.hpp"
-#include "nic/base/assert.hpp"
-#include <mutex>
 #include <array>
+#include <mutex>
+
+#include "nic/base/assert.hpp"
+#include "nic/transport/arrival.hpp"
+#include "nic/transport/diagnosis.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -24,7 +25,9 @@ bool apply_to(const IoVector& memory, const Request& atomic, std::byte* before) 
     return memory.scatter(word.data(), word.size());
 }
 
-ibv_event_type event_for(Syndrome syndrome) noexcept { return syndrome == Syndrome::nak_remote_access ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR; }
+ibv_event_type event_for(Syndrome syndrome) noexcept {
+    return syndrome == Syndrome::nak_remote_access ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR;
+}
 
 bool is_aligned_word(const IoVector& memory, const Request& atomic) noexcept {
     if (!memory.any_indirect()) return address_of(memory.begin()->address) % 8 == 0;
@@ -60,7 +63,8 @@ void Responder::serve_group(Worker& worker, const Request& request, std::byte* b
         copy.destination = queue_address(port, member->number());
         const PortId source = port_of(request.source);
         const bool same_link = source == wire_port ? member->device().is_on_wire() : (port ^ source) < ethernet_port;
-        if (same_link && !(copy.destination == request.source && member->blocks_own_multicast())) serve(worker, copy, bytes);
+        if (same_link && !(copy.destination == request.source && member->blocks_own_multicast()))
+            serve(worker, copy, bytes);
     }
 }
 
@@ -79,11 +83,12 @@ void Responder::replay(Worker& worker, const ProxyEntry& entry) noexcept {
     if (entry.establishes) QpContext::raise_on_handles(worker.core, qpn, IBV_EVENT_COMM_EST);
     Responder responder(worker, entry.request);
     responder.by_proxy_ = entry.placed;
- responder.claimed_ = entry.claimed;
+    responder.claimed_ = entry.claimed;
     if (responder.admit().is_ack() && entry.placed) responder.commit();
 }
 
-std::optional<std::uint32_t> Responder::domain_of_repeat(const Core& core, const ResponderRecord& record, const Request& read) noexcept {
+std::optional<std::uint32_t> Responder::domain_of_repeat(const Core& core, const ResponderRecord& record,
+                                                         const Request& read) noexcept {
     Request in_sequence = read;
     in_sequence.offset = static_cast<std::uint32_t>(record.position);
     in_sequence.total = 0;
@@ -94,12 +99,14 @@ std::optional<std::uint32_t> Responder::domain_of_repeat(const Core& core, const
         if (check_request(record, queue, read) != RequestFault::none) return std::nullopt;
         pdn = queue.pdn;
     }
-    const bool allowed = read.total == 0 || check_key(core.keys.record(read.key), remote_use(read, pdn)) == KeyFault::none;
+    const bool allowed =
+        read.total == 0 || check_key(core.keys.record(read.key), remote_use(read, pdn)) == KeyFault::none;
     return allowed ? std::optional(pdn) : std::nullopt;
 }
 
 void Responder::fail_connection(const Core& core, std::uint32_t qpn, Syndrome syndrome) noexcept {
-    if (const auto record = core.fabric->foreign_record(qpn).record) QpContext::fail_handles(core, *record, qpn, event_for(syndrome));
+    if (const auto record = core.fabric->foreign_record(qpn).record)
+        QpContext::fail_handles(core, *record, qpn, event_for(syndrome));
 }
 
 Verdict Responder::admit() noexcept {
@@ -114,15 +121,14 @@ Verdict Responder::admit() noexcept {
         const KeyUse use = remote_use(request_, pdn_);
         if (!worker_.core.keys.resolve(use, request_.offset, request_.length, memory_, qpn()))
             return reject(nak(request_, Syndrome::nak_remote_access, cause_code(worker_.core.keys.diagnose(use))));
-        if (is_atomic(request_.operation) && !is_aligned_word(memory_, request_)) return reject(RequestFault::misaligned);
+        if (is_atomic(request_.operation) && !is_aligned_word(memory_, request_))
+            return reject(RequestFault::misaligned);
     }
     if (rarely(request_.has(Request::unsolicited)) && !is_unsolicited()) return {Syndrome::feature_mismatch};
     return request_.needs_receive() && !is_unsolicited() ? admit_receive() : Verdict{};
 }
 
-
 inline bool Responder::is_unsolicited() const noexcept { return nic::is_unsolicited(*record_, request_); }
-
 
 inline bool Responder::hold_in_completion(const std::byte* bytes) noexcept {
     payload_held_ = request_.operation == Operation::send && target_ != nullptr &&
@@ -135,8 +141,9 @@ inline bool Responder::hold_in_completion(const std::byte* bytes) noexcept {
 
 Verdict Responder::memory_gone() noexcept {
     explain(memory_gone_cause, qpn());
-    return request_.operation == Operation::send ? fail_receive(IBV_WC_LOC_PROT_ERR, receive_is_unusable)
-                                                 : reject(nak(request_, Syndrome::nak_remote_access, cause_code(KeyFault::gone)));
+    return request_.operation == Operation::send
+               ? fail_receive(IBV_WC_LOC_PROT_ERR, receive_is_unusable)
+               : reject(nak(request_, Syndrome::nak_remote_access, cause_code(KeyFault::gone)));
 }
 
 inline Verdict Responder::find_target() noexcept {
@@ -147,8 +154,10 @@ inline Verdict Responder::find_target() noexcept {
     }
     record_ = &target->record();
     if (!by_proxy_) {
-        if (worker_.shares_lock_with(target->worker()) || target->worker().is_held_by_caller()) alone_.emplace(target->worker());
-        if (const RequestFault fault = check_request(*record_, request_); fault != RequestFault::none) return reject(fault);
+        if (worker_.shares_lock_with(target->worker()) || target->worker().is_held_by_caller())
+            alone_.emplace(target->worker());
+        if (const RequestFault fault = check_request(*record_, request_); fault != RequestFault::none)
+            return reject(fault);
     }
     ANYVERBS_ASSERT(target->worker().is_held_by_caller());
     shared_queue_ = target->shared_queue();
@@ -158,8 +167,8 @@ inline Verdict Responder::find_target() noexcept {
     target_ = target;
     if (rarely(held_ != nullptr)) return {};
     held_ = &target->held_receive();
-    held_by_initiator_ =
-        request_.transport == TransportType::dc && request_.operation == Operation::send && request_.total > max_fast_length;
+    held_by_initiator_ = request_.transport == TransportType::dc && request_.operation == Operation::send &&
+                         request_.total > max_fast_length;
     return held_by_initiator_ ? find_receive_of_initiator() : Verdict{};
 }
 
@@ -185,9 +194,8 @@ Verdict Responder::find_xrc_target() noexcept {
     RequestFault fault = by_proxy_ ? RequestFault::none : check_request(*record_, request_);
     if (fault != RequestFault::none) return reject(fault);
     shared_queue_ = core.queues.find_srq(request_.srq_number);
-    fault = shared_queue_ == nullptr
-                    ? RequestFault::other_xrc_domain
-                    : check_request(*record_, core.queues.srq_record(request_.srq_number), request_);
+    fault = shared_queue_ == nullptr ? RequestFault::other_xrc_domain
+                                     : check_request(*record_, core.queues.srq_record(request_.srq_number), request_);
     if (fault != RequestFault::none) return reject(fault);
     receives_ = &shared_queue_->receives();
     completions_ = shared_queue_->completions();
@@ -207,7 +215,8 @@ inline Verdict Responder::admit_receive() noexcept {
             *held_ = receives_->take();
         } else {
             receives_->take(claimed_);
-            if (const std::uint32_t abandoned = std::exchange(*held_, claimed_); abandoned != no_receive) receives_->put_back(abandoned);
+            if (const std::uint32_t abandoned = std::exchange(*held_, claimed_); abandoned != no_receive)
+                receives_->put_back(abandoned);
         }
         if (*held_ == no_receive) return find_no_receive();
         if (shared_queue_ != nullptr) shared_queue_->check_limit();
@@ -227,16 +236,17 @@ inline Verdict Responder::admit_receive() noexcept {
                 length_of(receive.sges()));
         return fail_receive(IBV_WC_LOC_LEN_ERR, receive_is_too_short);
     }
-    if (!worker_.core.keys.resolve(receive.sges(), receives_->list().pdn,
-                               IBV_ACCESS_LOCAL_WRITE, request_.offset + header_room(request_), request_.length,
-                               memory_, qpn())) [[unlikely]] {
+    if (!worker_.core.keys.resolve(receive.sges(), receives_->list().pdn, IBV_ACCESS_LOCAL_WRITE,
+                                   request_.offset + header_room(request_), request_.length, memory_, qpn()))
+        [[unlikely]] {
         return fail_receive(IBV_WC_LOC_PROT_ERR, receive_is_unusable);
     }
     return {};
 }
 
 Verdict Responder::find_no_receive() noexcept {
-    if (request_.transport == TransportType::xrc || request_.transport == TransportType::dc) shared_queue_->reclaim_abandoned();
+    if (request_.transport == TransportType::xrc || request_.transport == TransportType::dc)
+        shared_queue_->reclaim_abandoned();
     if (!is_reliable(request_.transport)) target_->note_no_receive(qpn_of(request_.source));
     return {Syndrome::rnr_nak, {record_->rnr_timer}};
 }
@@ -252,7 +262,8 @@ inline Verdict Responder::complete_receive() noexcept {
     if (rarely(request_.has(Request::with_invalidate))) {
         const Exclusive all(worker_.core, std::try_to_lock);
         ANYVERBS_ASSERT(all || by_proxy_);
-        if (all && !worker_.core.keys.invalidate(request_.immediate, pdn_, qpn(), true)) return reject(nak(request_, Syndrome::nak_invalid_request));
+        if (all && !worker_.core.keys.invalidate(request_.immediate, pdn_, qpn(), true))
+            return reject(nak(request_, Syndrome::nak_invalid_request));
     }
     if (target_ != nullptr) {
         count_arrival(*target_, request_);
@@ -285,17 +296,20 @@ Verdict Responder::reject(RequestFault fault) noexcept {
         explain("qp {:#x} {} a request from qp {:#x}: {}", qpn(),
                 fault < RequestFault::other_dc_key ? "drops" : "refuses", qpn_of(request_.source), cause.view());
         // On one host the requester has found it.
-        if (fault == RequestFault::other_mtu && port_of(request_.source) == wire_port && worker_.hooks != nullptr) worker_.hooks->on_disagreement(qpn(), cause.view());
+        if (fault == RequestFault::other_mtu && port_of(request_.source) == wire_port && worker_.hooks != nullptr)
+            worker_.hooks->on_disagreement(qpn(), cause.view());
     }
     const Verdict verdict = verdict_on(request_, fault);
     if (is_fatal(fault)) return reject(verdict);
     const QpContext* target = worker_.core.queues.find_qp(qpn());
-    const bool is_silent = verdict.syndrome == Syndrome::no_such_queue && target != nullptr && target->device().condition() != Condition::active;
+    const bool is_silent = verdict.syndrome == Syndrome::no_such_queue && target != nullptr &&
+                           target->device().condition() != Condition::active;
     return is_silent ? Verdict{Syndrome::dropped} : verdict;
 }
 
 Verdict Responder::reject(Verdict verdict) noexcept {
-    if (is_reliable(request_.transport) && !outlives_errors(request_)) QpContext::fail_handles(worker_.core, *record_, qpn(), event_for(verdict.syndrome));
+    if (is_reliable(request_.transport) && !outlives_errors(request_))
+        QpContext::fail_handles(worker_.core, *record_, qpn(), event_for(verdict.syndrome));
     return verdict;
 }
 
@@ -304,7 +318,7 @@ Verdict Responder::fail_receive(ibv_wc_status status, Verdict verdict) noexcept 
     const std::uint32_t index = release_receive();
     if (target_ != nullptr) target_->note_error("receive", receives_->at(index).wr_id, status);
     ++worker_.counters.errors;
- receives_->fail(index, *completions_, status, qpn());
+    receives_->fail(index, *completions_, status, qpn());
     if (!outlives_errors(request_)) QpContext::fail_handles(worker_.core, *record_, qpn(), std::nullopt);
     return verdict;
 }

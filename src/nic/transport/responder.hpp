@@ -23,7 +23,8 @@ class SrqContext;
 class Responder {
 public:
     // A link that knows its senders apart may keep, in `held`, the receive that an unfinished message has taken.
-    Responder(Worker& worker, const Request& request, std::uint32_t* held = nullptr) noexcept : worker_(worker), request_(request), held_(held) {}
+    Responder(Worker& worker, const Request& request, std::uint32_t* held = nullptr) noexcept
+        : worker_(worker), request_(request), held_(held) {}
 
     // Whether the worker's own lock is not enough: the request changes a key, or its target is another's.
     static bool needs_all_workers(const Worker& worker, const Request& request) noexcept;
@@ -37,10 +38,12 @@ public:
     // The same for a whole reliable send that lands in one piece, of which only the fields before `total` are read.
     // Anything unusual or wrong is declined, with nothing done, and left to serve().
     static bool serve_fast(Worker& worker, const Request& head, const std::byte* bytes) noexcept;
-    static bool serve_addressed_fast(Worker& worker, const Request& head, std::uint64_t access_key, const std::byte* bytes) noexcept;
+    static bool serve_addressed_fast(Worker& worker, const Request& head, std::uint64_t access_key,
+                                     const std::byte* bytes) noexcept;
 
     // For a read that is asked for again: the domain of its key, if the target still takes it. Changes nothing.
-    static std::optional<std::uint32_t> domain_of_repeat(const Core& core, const ResponderRecord& record, const Request& read) noexcept;
+    static std::optional<std::uint32_t> domain_of_repeat(const Core& core, const ResponderRecord& record,
+                                                         const Request& read) noexcept;
     // For what a link has found wrong itself, in a packet or while it answers a read. It is the end of a connection.
     [[gnu::cold]] static void fail_connection(const Core& core, std::uint32_t qpn, Syndrome syndrome) noexcept;
 
@@ -80,7 +83,7 @@ private:
     std::uint32_t pdn_ = 0;
     bool held_by_initiator_ = false;
     bool payload_held_ = false;
-    bool by_proxy_ = false;  // A proxy has checked the request, and moved its bytes.
+    bool by_proxy_ = false;               // A proxy has checked the request, and moved its bytes.
     std::uint32_t claimed_ = no_receive;  // By that proxy.
     std::optional<WithoutProxy> alone_;
     IoVector memory_;

@@ -1,9 +1,10 @@
 // The responder's short way, for a whole reliable send. Its steps hand little to each other and read the request again,
 // because that takes fewer instructions than keeping it.
+#include <cstddef>
+#include <cstdint>
+
 #include "nic/transport/arrival.hpp"
 #include "nic/transport/responder.hpp"
-#include <cstdint>
-#include <cstddef>
 
 namespace anyverbs::nic {
 namespace {
@@ -57,8 +58,8 @@ template <bool plain, TransportType transport>
     if (rarely(!(plain ? receives.has_fetched() : receives.has_any()))) return false;
     const ibv_sge* entry = receives.next_entry();
     if (rarely(entry == nullptr || !target.receive_completions().has_room())) return false;
-    std::byte* memory = plain ? worker.keys.find(*entry, target.pdn(), IBV_ACCESS_LOCAL_WRITE)
-                              : receive_memory(target, *entry);
+    std::byte* memory =
+        plain ? worker.keys.find(*entry, target.pdn(), IBV_ACCESS_LOCAL_WRITE) : receive_memory(target, *entry);
     if (rarely(memory == nullptr)) return false;
     const std::uint32_t length = send.head.length;
     HeldPayload* held =
@@ -85,7 +86,8 @@ template <bool plain, TransportType transport>
 }
 
 template <TransportType transport>
-[[gnu::flatten, gnu::noinline]] bool place_in_any_way(Worker& worker, ShortArrival<transport> send, const std::byte* bytes) noexcept {
+[[gnu::flatten, gnu::noinline]] bool place_in_any_way(Worker& worker, ShortArrival<transport> send,
+                                                      const std::byte* bytes) noexcept {
     QpContext* target = worker.core.queues.find_qp(qpn_of(send.head.destination));
     return !rarely(target == nullptr || &target->worker() != &worker) && place<false>(worker, *target, send, bytes);
 }
@@ -96,13 +98,15 @@ template <TransportType transport>
     const ShortArrival<TransportType::rc> send{head, 0};
     QpContext* target = worker.core.queues.find_qp(qpn_of(head.destination));
     if (rarely(head.transport != TransportType::rc || target == nullptr || &target->worker() != &worker)) return false;
-    return !rarely(!target->receives_plainly() || !place<true>(worker, *target, send, bytes)) || place_in_any_way(worker, send, bytes);
+    return !rarely(!target->receives_plainly() || !place<true>(worker, *target, send, bytes)) ||
+           place_in_any_way(worker, send, bytes);
 }
 
 bool Responder::serve_addressed_fast(Worker& worker, const Request& head, std::uint64_t access_key,
-                                        const std::byte* bytes) noexcept {
-    return head.transport == TransportType::dc ? place_in_any_way<TransportType::dc>(worker, {head, access_key}, bytes)
-                                           : place_in_any_way<TransportType::srd>(worker, {head, access_key}, bytes);
+                                     const std::byte* bytes) noexcept {
+    return head.transport == TransportType::dc
+               ? place_in_any_way<TransportType::dc>(worker, {head, access_key}, bytes)
+               : place_in_any_way<TransportType::srd>(worker, {head, access_key}, bytes);
 }
 
 }  // namespace anyverbs::nic

@@ -16,8 +16,8 @@ public:
     // Whether a run can follow a send that serve_fast() has just accepted.
     static bool can_follow(const Worker& worker, const Request& first) noexcept {
         QpContext& target = *worker.core.queues.find_qp(qpn_of(first.destination));
-        return first.transport == TransportType::rc && target.receives_plainly() && target.own_receives().has_fetched() &&
-               target.record().mtu == first.mtu;
+        return first.transport == TransportType::rc && target.receives_plainly() &&
+               target.own_receives().has_fetched() && target.record().mtu == first.mtu;
     }
 
     // Not inlined, so that the compiler keeps `model_` whole in memory, from where each completion is one copy.

@@ -1,13 +1,17 @@
 #include "nic/transport/srq_context.hpp"
 
-#include "nic/transport/core.hpp"
-#include <utility>
 #include <mutex>
+#include <utility>
+
+#include "nic/transport/core.hpp"
 
 namespace anyverbs::nic {
 
-SrqContext::SrqContext(Core& core, const Device& device, std::uint32_t pdn, const QueueAllocator* allocator, const ibv_srq_attr& size, CqContext* completions)
-    : WorkerUser(core), device_(device), completions_(completions),
+SrqContext::SrqContext(Core& core, const Device& device, std::uint32_t pdn, const QueueAllocator* allocator,
+                       const ibv_srq_attr& size, CqContext* completions)
+    : WorkerUser(core),
+      device_(device),
+      completions_(completions),
       receives_(device.caps(), pdn, allocator, QueueMemory::Purpose::shared_receive_queue, size.max_wr, size.max_sge) {}
 
 void SrqContext::enter(std::uint64_t xrc_domain) {
@@ -38,7 +42,8 @@ int SrqContext::post(ibv_recv_wr* chain, ibv_recv_wr** refused) noexcept {
     Worker& own = lock_worker();
     const Guard guard(own, std::adopt_lock);
     own.judge_arrivals(receives_, device_);
-    ibv_recv_wr* left_over = rarely(own.hooks != nullptr) ? own.hooks->post_receives(receives_, chain, 0) : receives_.post(chain);
+    ibv_recv_wr* left_over =
+        rarely(own.hooks != nullptr) ? own.hooks->post_receives(receives_, chain, 0) : receives_.post(chain);
     if (left_over == nullptr) return 0;
     *refused = left_over;
     return receives_.refuse(*left_over, "srq", number_);
@@ -48,9 +53,9 @@ void SrqContext::reclaim_abandoned() noexcept {
     for (auto& [qpn, held] : held_) {
         if (held.receive == no_receive) continue;
         const auto [record, pending] = core().fabric->foreign_record(qpn);
-        const bool open =
-            record && record->handles != 0 && record->state >= IBV_QPS_RTR && record->state != IBV_QPS_ERR &&
-            (record->transport != TransportType::dc || record->dc_attempt == held.attempt);
+        const bool open = record && record->handles != 0 && record->state >= IBV_QPS_RTR &&
+                          record->state != IBV_QPS_ERR &&
+                          (record->transport != TransportType::dc || record->dc_attempt == held.attempt);
         if (open || pending) continue;
         worker().revoke({.qpn = qpn});
         receives_.put_back(std::exchange(held.receive, no_receive));

@@ -1,11 +1,12 @@
 // A shared receive queue as the transport has it. Many queue pairs draw from it, or XRC requests name it.
 #pragma once
 
+#include <cstdint>
+#include <unordered_map>
 
 #include "nic/transport/core.hpp"
 #include "nic/transport/cq_context.hpp"
-#include <cstdint>
-#include <unordered_map>
+
 namespace anyverbs::nic {
 
 class SrqContext : public WorkerUser {
@@ -39,9 +40,9 @@ public:
         if (rarely(limit_ != 0) && receives_.waiting() < limit_) raise_limit_event();
     }
 
-    
 protected:
-    SrqContext(Core& core, const Device& device, std::uint32_t pdn, const QueueAllocator* allocator, const ibv_srq_attr& size, CqContext* completions);
+    SrqContext(Core& core, const Device& device, std::uint32_t pdn, const QueueAllocator* allocator,
+               const ibv_srq_attr& size, CqContext* completions);
     ~SrqContext() override = default;
 
     // These two need all workers. An `xrc_domain` of zero is none.

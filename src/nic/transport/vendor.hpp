@@ -1,12 +1,13 @@
 // How a vendor's formats and rings take part in a queue pair's work.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
 
 #include "nic/memory/io_vector.hpp"
-#include "nic/queues/receive_queue.hpp"
 #include "nic/protocol/work.hpp"
-#include <cstdint>
-#include <cstddef>
+#include "nic/queues/receive_queue.hpp"
+
 namespace anyverbs::nic {
 
 class QpContext;
@@ -20,9 +21,11 @@ public:
     // The opcode that the work has, or would have, in a WQE.
     [[nodiscard]] virtual std::uint8_t opcode_of(const Work& work) const noexcept = 0;
     // As KeyTable::resolve(), for its data segments.
-    virtual bool resolve(Work& work, const QpContext& owner, std::uint32_t access, std::uint32_t offset, std::uint32_t length, IoVector& iov) const noexcept = 0;
+    virtual bool resolve(Work& work, const QpContext& owner, std::uint32_t access, std::uint32_t offset,
+                         std::uint32_t length, IoVector& iov) const noexcept = 0;
     // These two explain a failure. The second needs all workers.
-    virtual bool copy(Work& work, const QpContext& owner, std::uint32_t offset, std::uint32_t length) const noexcept = 0;
+    virtual bool copy(Work& work, const QpContext& owner, std::uint32_t offset,
+                      std::uint32_t length) const noexcept = 0;
     virtual bool configure_key(const Work& work, const QpContext& owner) const noexcept = 0;
 
 protected:

@@ -1,8 +1,8 @@
 #include "nic/transport/worker.hpp"
 
+#include "nic/base/threads.hpp"
 #include "nic/transport/core.hpp"
 #include "nic/transport/cq_context.hpp"
-#include "nic/base/threads.hpp"
 
 namespace anyverbs::nic {
 
@@ -25,8 +25,8 @@ bool Worker::try_lock() noexcept {
     Worker* leader = leader_;
     if (!leader->own_lock_.try_lock()) return false;
     if (leader == leader_) return true;
- leader->own_lock_.unlock();
- return false;
+    leader->own_lock_.unlock();
+    return false;
 }
 
 bool Worker::try_lock_for(int pauses, long pause_ns) noexcept {
@@ -59,7 +59,8 @@ bool Worker::progress_group(PollMode mode) noexcept {
 bool Worker::run_senders() noexcept {
     IntrusiveList<Sender> round;
     round.take(runnable);
-    for (const std::uint64_t end = bytes_copied + max_segment; !round.empty() && bytes_copied < end;) round.pop_front()->run();
+    for (const std::uint64_t end = bytes_copied + max_segment; !round.empty() && bytes_copied < end;)
+        round.pop_front()->run();
     if (round.empty()) return true;
     round.take(runnable);
     runnable.take(round);
@@ -91,7 +92,9 @@ void Worker::run_later(Sender& sender) noexcept {
     wake_thread();
 }
 
-bool Worker::try_revoke(const Revoked& revoked) noexcept { return !local || (local->revoke(revoked) && !is_active_proxy(record->proxy)); }
+bool Worker::try_revoke(const Revoked& revoked) noexcept {
+    return !local || (local->revoke(revoked) && !is_active_proxy(record->proxy));
+}
 
 void Worker::revoke(const Revoked& revoked) noexcept {
     wait_for([&] { return try_revoke(revoked); });

@@ -1,18 +1,19 @@
-// A worker does the work of the queue pairs that share completion queues or a shared receive queue. It has its own lock,
-// timers, counters and channels, so threads on different workers have nothing in common.
+// A worker does the work of the queue pairs that share completion queues or a shared receive queue. It has its own
+// lock, timers, counters and channels, so threads on different workers have nothing in common.
 //
 // Workers that come to share a queue form a group: they all take the lock of its leader, and a poll of one serves all.
 #pragma once
 
-#include "locks/biased_lock.hpp"
-#include "nic/transport/hooks.hpp"
-#include "nic/transport/counters.hpp"
-#include "nic/memory/key_table.hpp"
-#include "nic/base/timers.hpp"
-#include <cstdint>
-#include <mutex>
 #include <atomic>
+#include <cstdint>
 #include <memory>
+#include <mutex>
+
+#include "locks/biased_lock.hpp"
+#include "nic/base/timers.hpp"
+#include "nic/memory/key_table.hpp"
+#include "nic/transport/counters.hpp"
+#include "nic/transport/hooks.hpp"
 
 namespace anyverbs::nic {
 
@@ -58,7 +59,8 @@ public:
     void catch_up() noexcept;
     // Before a receive is posted: a message that has already found none must not get it.
     void judge_arrivals(const ReceiveQueue& queue, const Device& device) noexcept {
-        if (rarely(local && (local->may_outnumber(queue.fetched()) || device.is_on_wire()))) judge_closely(queue, device);
+        if (rarely(local && (local->may_outnumber(queue.fetched()) || device.is_on_wire())))
+            judge_closely(queue, device);
     }
     // For a sender that could go on, but has had its share of this call.
     void run_later(Sender& sender) noexcept;
@@ -80,12 +82,16 @@ public:
     [[nodiscard]] bool has_sleepers() noexcept;
     void set_poll_state(PollState next) noexcept;
     // These need no lock.
-    [[nodiscard]] PollState poll_state() const noexcept { return poll_state_in(record->poll_state.load(std::memory_order_relaxed)); }
+    [[nodiscard]] PollState poll_state() const noexcept {
+        return poll_state_in(record->poll_state.load(std::memory_order_relaxed));
+    }
     void note_poll() noexcept { polled_.store(true, std::memory_order_relaxed); }
     bool take_polled() noexcept { return polled_.exchange(false, std::memory_order_relaxed); }
     void note_user() noexcept;
-    [[nodiscard]] bool was_last_used_by_caller() const noexcept { return user_.load(std::memory_order_relaxed) == __builtin_thread_pointer(); }
-    
+    [[nodiscard]] bool was_last_used_by_caller() const noexcept {
+        return user_.load(std::memory_order_relaxed) == __builtin_thread_pointer();
+    }
+
     // Has the NIC thread look at this worker, unless it is going to.
     void wake_thread() noexcept;
 
@@ -141,7 +147,9 @@ using Guard = std::lock_guard<Worker>;
 // A queue that a worker serves. Until it is given one, that is the control worker.
 class WorkerUser {
 public:
-    [[nodiscard]] Worker& worker() const noexcept { return *worker_.load(std::memory_order_acquire); }  // Pairs with Workers::bind().
+    [[nodiscard]] Worker& worker() const noexcept {
+        return *worker_.load(std::memory_order_acquire);
+    }  // Pairs with Workers::bind().
     [[nodiscard]] Core& core() const noexcept { return core_; }
 
     // For a thread of the program, which then counts as the worker's user.

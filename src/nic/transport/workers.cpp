@@ -1,10 +1,12 @@
 #include "nic/transport/workers.hpp"
 
 #include <sys/sysinfo.h>
-#include "nic/transport/core.hpp"
-#include "nic/base/assert.hpp"
-#include <utility>
+
 #include <algorithm>
+#include <utility>
+
+#include "nic/base/assert.hpp"
+#include "nic/transport/core.hpp"
 
 namespace anyverbs::nic {
 
@@ -23,11 +25,14 @@ Workers::Workers(Core& core) : core_(core) {
 }
 
 void Workers::place(std::initializer_list<WorkerUser*> queues, Need need) {
-    const auto is_bound = [this](const WorkerUser* queue) { return queue != nullptr && &queue->worker() != &core_.control; };
+    const auto is_bound = [this](const WorkerUser* queue) {
+        return queue != nullptr && &queue->worker() != &core_.control;
+    };
     if (stay_joined_) need = Need::first;
     const auto* bound = std::ranges::find_if(queues, is_bound);
     Worker& chosen = bound != queues.end() && (need != Need::first || bound == queues.begin()) ? (*bound)->worker()
-                     : need == Need::first ? first() : choose(need == Need::own);
+                     : need == Need::first                                                     ? first()
+                                           : choose(need == Need::own);
     for (WorkerUser* queue : queues) {
         if (is_bound(queue)) {
             join(chosen, queue->worker());
@@ -86,7 +91,8 @@ void Workers::release(WorkerUser& queue) noexcept {
 // The leader is the member with the lowest index, so the first worker never follows.
 void Workers::join(Worker& one, Worker& other) noexcept {
     if (one.shares_lock_with(other)) return;
-    Worker* const leader = std::min(one.leader_.load(), other.leader_.load(), [](const Worker* a, const Worker* b) { return a->index < b->index; });
+    Worker* const leader = std::min(one.leader_.load(), other.leader_.load(),
+                                    [](const Worker* a, const Worker* b) { return a->index < b->index; });
     std::swap(one.next_in_group_, other.next_in_group_);
     one.for_each_in_group([&](Worker& member) { member.leader_ = leader; });
     regroup();
@@ -114,7 +120,8 @@ void Workers::regroup() noexcept {
         worker.refresh();
     };
     for_each(update);
-    if (core_.control.leader_ != &core_.control && core_.control.own_lock_.is_held_by_caller()) core_.control.own_lock_.allow_bias(false);
+    if (core_.control.leader_ != &core_.control && core_.control.own_lock_.is_held_by_caller())
+        core_.control.own_lock_.allow_bias(false);
     core_.control.has_others = first().has_others || !core_.control.shares_lock_with(first());
 }
 

@@ -1,16 +1,17 @@
 // The workers of a process: which serves each queue, and how to stop them all.
 //
-// State that belongs to the whole process is read under the lock of any worker, and changed under those of all. Only the
-// holder of the control lock may wait for a worker's lock while it holds another.
+// State that belongs to the whole process is read under the lock of any worker, and changed under those of all. Only
+// the holder of the control lock may wait for a worker's lock while it holds another.
 #pragma once
 
-
-#include "nic/transport/worker.hpp"
-#include <cstdint>
 #include <array>
 #include <atomic>
-#include <memory>
 #include <bitset>
+#include <cstdint>
+#include <memory>
+
+#include "nic/transport/worker.hpp"
+
 namespace anyverbs::nic {
 
 class Workers {
@@ -21,7 +22,9 @@ public:
     explicit Workers(Core& core);
 
     // With or without a lock.
-    [[nodiscard]] std::uint32_t count() const noexcept { return count_.load(std::memory_order_acquire); }  // Pairs with add().
+    [[nodiscard]] std::uint32_t count() const noexcept {
+        return count_.load(std::memory_order_acquire);
+    }  // Pairs with add().
     Worker& operator[](std::uint32_t index) const noexcept { return *all_[index]; }
     [[nodiscard]] Worker& first() const noexcept { return *all_[0]; }
     template <class Action>
@@ -70,9 +73,11 @@ class Exclusive {
 public:
     // For a thread that holds the control lock, or none.
     explicit Exclusive(Core& core) noexcept;
-    // For a thread that holds a worker's lock. If it fails, that thread must let go of its worker before it tries again.
+    // For a thread that holds a worker's lock. If it fails, that thread must let go of its worker before it tries
+    // again.
     Exclusive(Core& core, std::try_to_lock_t) noexcept;
-    // Gives up at once if the caller holds any lock, and otherwise after so many pauses for one, unless that is negative.
+    // Gives up at once if the caller holds any lock, and otherwise after so many pauses for one, unless that is
+    // negative.
     Exclusive(Core& core, int pauses, long pause_ns) noexcept;
     Exclusive(const Exclusive&) = delete;
     Exclusive& operator=(const Exclusive&) = delete;

@@ -4,12 +4,12 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <optional>
 
 #include "nic/assembly/guest/guest.hpp"
-#include "nic/transport/core.hpp"
 #include "nic/assembly/nic.hpp"
 #include "nic/base/threads.hpp"
-#include <optional>
+#include "nic/transport/core.hpp"
 
 namespace anyverbs::nic::guest {
 
@@ -24,7 +24,8 @@ std::optional<long> on_close_range(const SystemCall& call) noexcept {
     auto flags = static_cast<unsigned>(call.arguments[2]);
     if (first > last || !is_own_process()) return std::nullopt;
     // A program with one thread shares its table with nobody that it knows of.
-    if ((flags & unshare_first) != 0 && Nic::existing().core.is_started() && count_threads().count == 2) flags &= ~unshare_first;
+    if ((flags & unshare_first) != 0 && Nic::existing().core.is_started() && count_threads().count == 2)
+        flags &= ~unshare_first;
     // Any other flag only marks them.
     while (const std::optional<unsigned> ours =
                (flags & ~unshare_first) == 0 ? Descriptor::first_of_ours(first, last) : std::nullopt) {
@@ -40,8 +41,8 @@ std::optional<long> on_duplicate(const SystemCall& call) noexcept {
     if (!Descriptor::is_ours(wanted) || wanted == static_cast<int>(call.arguments[0]) || !is_own_process())
         return std::nullopt;
     Core& core = Nic::existing().core;
- const Exclusive all(core, -1, 0);
- if (!all) return -EBUSY;  // A signal handler has interrupted us.
+    const Exclusive all(core, -1, 0);
+    if (!all) return -EBUSY;  // A signal handler has interrupted us.
     if (!Descriptor::is_ours(wanted)) return std::nullopt;
     const long spare = direct_call(SYS_fcntl, wanted, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
     if (spare < 0) return spare;

@@ -3,10 +3,10 @@
 #include <dlfcn.h>
 #include <sys/syscall.h>
 
-#include "nic/base/fault_guard.hpp"
-#include "nic/base/explain.hpp"
-#include "nic/memory/io_vector.hpp"
 #include "locks/biased_lock.hpp"
+#include "nic/base/explain.hpp"
+#include "nic/base/fault_guard.hpp"
+#include "nic/memory/io_vector.hpp"
 
 namespace anyverbs::nic::guest {
 namespace {

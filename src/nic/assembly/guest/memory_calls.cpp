@@ -5,14 +5,14 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdint>
+#include <optional>
 
 #include "nic/assembly/guest/guest.hpp"
+#include "nic/assembly/nic.hpp"
 #include "nic/inspect/check/checker.hpp"
 #include "nic/memory/address_space.hpp"
 #include "nic/objects/completion_queue.hpp"
-#include "nic/assembly/nic.hpp"
-#include <cstdint>
-#include <optional>
 
 namespace anyverbs::nic::guest {
 namespace {
@@ -25,7 +25,6 @@ constexpr int install_guard = 102;    // MADV_GUARD_INSTALL, from Linux 6.13.
 constexpr long pause_ns = 50'000;
 constexpr int few_pauses = 500;
 constexpr int many_pauses = 30'000;
-
 
 // Empty for arguments that the kernel will refuse.
 PageRange pages_at(std::uint64_t address, std::uint64_t length) noexcept {
@@ -127,7 +126,8 @@ long carry_out(Registry& nic, const SystemCall& call, const Plan& planned, const
 // What the kernel itself may answer, and leave the memory as it is.
 long decline(const SystemCall& call, const Plan& planned) noexcept {
     if (call.number == SYS_brk) return direct_call(SYS_brk, 0);
-    if (call.number == SYS_munmap) return Nic::existing().registry.pins.postpone(planned.change.dropped[0]) ? 0 : -ENOMEM;
+    if (call.number == SYS_munmap)
+        return Nic::existing().registry.pins.postpone(planned.change.dropped[0]) ? 0 : -ENOMEM;
     return -EAGAIN;
 }
 
@@ -162,7 +162,8 @@ std::optional<long> advice_without_effect(const SystemCall& call, PageRange rang
         if (const auto result = advice_without_effect(call, planned.change.dropped[0])) return *result;
     }
     const check::Stack stack = check::Checker::if_any() != nullptr ? check::unwind() : check::Stack{};
-    const Exclusive guard(Nic::existing().core, call.number == SYS_brk || call.number == SYS_munmap ? few_pauses : many_pauses, pause_ns);
+    const Exclusive guard(Nic::existing().core,
+                          call.number == SYS_brk || call.number == SYS_munmap ? few_pauses : many_pauses, pause_ns);
     if (!guard) return decline(call, planned);
     finish_unmappings(Nic::existing().registry);
     return carry_out(Nic::existing().registry, call, planned, stack);

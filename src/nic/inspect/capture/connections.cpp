@@ -21,7 +21,8 @@ bool is_final(MessageKind kind) noexcept {
 // A message is recorded before it is sent. But only the listener knows both ends of a request, and so records that.
 class RecordedPeer final : public cm::Peer {
 public:
-    RecordedPeer(std::shared_ptr<cm::Peer> peer, File& file, const QueueTable& queues) noexcept : inner(std::move(peer)), queues_(queues), file_(file) {}
+    RecordedPeer(std::shared_ptr<cm::Peer> peer, File& file, const QueueTable& queues) noexcept
+        : inner(std::move(peer)), queues_(queues), file_(file) {}
 
     void catch_up() override { inner->catch_up(); }
 
@@ -96,7 +97,8 @@ private:
 class RecordedTransport final : public cm::Transport, private cm::Receiver {
 public:
     RecordedTransport(Core& core, File& file, cm::Receiver& receiver)
-        : queues_(core.queues), file_(file),
+        : queues_(core.queues),
+          file_(file),
           receiver_(receiver),
           inner_(make_local_transport(core.settings.fabric, core.reactor, core.control.timers, *this)) {}
 

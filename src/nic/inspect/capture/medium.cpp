@@ -1,17 +1,17 @@
 #include "nic/inspect/capture/medium.hpp"
 
 #include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <new>
+#include <span>
+#include <string_view>
 #include <unordered_set>
+#include <utility>
 
 #include "nic/inspect/capture.hpp"
 #include "nic/inspect/capture/frames.hpp"
 #include "nic/protocol/causes.hpp"
-#include <cstdint>
-#include <utility>
-#include <cstddef>
-#include <span>
-#include <new>
-#include <string_view>
 
 namespace anyverbs::nic::roce {
 namespace {
@@ -29,7 +29,8 @@ public:
                 file_.mark(socket);
                 remember(socket);
             }
-            record(burst, {addresses.local, addresses.remote, burst.source_port, 0, addresses.traffic_class, addresses.hop_limit});
+            record(burst, {addresses.local, addresses.remote, burst.source_port, 0, addresses.traffic_class,
+                           addresses.hop_limit});
         }
         inner_->send(bursts);
     }
@@ -51,7 +52,8 @@ public:
     void join(const ibv_gid& group) override { inner_->join(group); }
     void leave(const ibv_gid& group) noexcept override { inner_->leave(group); }
     std::unique_ptr<Mailbox> open_mailbox(std::string_view name) override { return inner_->open_mailbox(name); }
-    bool forward(std::string_view name, const Addresses& addresses, std::span<const std::byte> bytes) noexcept override {
+    bool forward(std::string_view name, const Addresses& addresses,
+                 std::span<const std::byte> bytes) noexcept override {
         return inner_->forward(name, addresses, bytes);
     }
 
@@ -61,7 +63,8 @@ private:
     }
 
     void on_burst(const Burst& burst) noexcept override {
-        if (const std::uint64_t socket = name_of(burst.addresses.remote, burst.source_port); !marked_.contains(socket)) {
+        if (const std::uint64_t socket = name_of(burst.addresses.remote, burst.source_port);
+            !marked_.contains(socket)) {
             if (file_.is_marked(socket)) {
                 remember(socket);  // Its last packets may outlive its mark.
             } else {
@@ -105,7 +108,7 @@ private:
 }  // namespace
 
 std::unique_ptr<Medium> recorded(std::unique_ptr<Medium> medium, capture::File& file) {
- return std::make_unique<RecordedMedium>(std::move(medium), file);
+    return std::make_unique<RecordedMedium>(std::move(medium), file);
 }
 
 }  // namespace anyverbs::nic::roce

@@ -1,9 +1,10 @@
 // Records what passes through a medium, for --pcap.
 #pragma once
 
+#include <memory>
+
 #include "nic/inspect/capture/file.hpp"
 #include "nic/links/roce/medium.hpp"
-#include <memory>
 
 namespace anyverbs::nic::roce {
 

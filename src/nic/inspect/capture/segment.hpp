@@ -7,8 +7,8 @@
 #include <cstdint>
 
 #include "nic/inspect/capture/frames.hpp"
-#include "nic/transport/link.hpp"
 #include "nic/protocol/work.hpp"
+#include "nic/transport/link.hpp"
 
 namespace anyverbs::nic {
 class QpContext;

@@ -16,7 +16,6 @@
 
 namespace anyverbs::nic::check {
 
-
 class Checker {
 public:
     explicit Checker(Registry& of) : registry(of), core(of.core), findings(core.settings) { instance = this; }

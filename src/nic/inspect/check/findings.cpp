@@ -1,7 +1,7 @@
 #include "nic/inspect/check/findings.hpp"
 
-#include "nic/base/system.hpp"
 #include "nic/base/dice.hpp"
+#include "nic/base/system.hpp"
 #include "nic/inspect/supervised.hpp"
 
 namespace anyverbs::nic::check {

@@ -6,8 +6,8 @@
 #include <new>
 #include <unordered_set>
 
-#include "nic/inspect/check/printer.hpp"
 #include "nic/base/explain.hpp"
+#include "nic/inspect/check/printer.hpp"
 #include "settings/settings.hpp"
 
 namespace anyverbs::nic::check {

@@ -21,7 +21,7 @@ void Overruns::on_created(QueuePair& queue_pair, const ibv_qp_cap& wanted) {
 void Overruns::add(CompletionQueue& queue, const Object& user, std::uint32_t depth, QueuePair& cause) {
     Load& load = loads_[&queue];
     if (!load.users.insert(&user).second) return;
- users_[&user][&queue] = depth;
+    users_[&user][&queue] = depth;
     load.depth += depth;
     if (load.depth <= static_cast<std::uint64_t>(queue.handle.cqe) || queue.ignores_overrun()) return;
     checker_.findings.add(
@@ -39,7 +39,8 @@ void Overruns::on_destroyed(const Object& object) noexcept {
     if (!gone) return;
     for (const auto& [queue, depth] : gone.mapped()) {
         // A shared receive queue can outlive a completion queue that it has fed.
-        if (const auto load = loads_.find(queue); load != loads_.end() && load->second.users.erase(&object) != 0) load->second.depth -= depth;
+        if (const auto load = loads_.find(queue); load != loads_.end() && load->second.users.erase(&object) != 0)
+            load->second.depth -= depth;
     }
 }
 

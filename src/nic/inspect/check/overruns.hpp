@@ -6,10 +6,10 @@
 #include <cstdint>
 #include <map>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "nic/inspect/check/findings.hpp"
 #include "nic/protocol/responder_record.hpp"
-#include <unordered_set>
 
 namespace anyverbs::nic {
 class CompletionQueue;
@@ -38,7 +38,7 @@ private:
         std::uint32_t owed = 0;
         std::uint64_t depth = 0;
         std::unordered_set<const Object*> users;
-        };
+    };
     // What a queue pair or a shared receive queue adds to the load of each completion queue.
     using Depths = std::map<const CompletionQueue*, std::uint32_t>;
 

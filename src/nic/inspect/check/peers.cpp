@@ -1,8 +1,9 @@
 #include "nic/inspect/check/peers.hpp"
 
+#include <memory>
+
 #include "nic/inspect/check/checker.hpp"
 #include "nic/objects/queue_pair.hpp"
-#include <memory>
 
 namespace anyverbs::nic::check {
 namespace {

@@ -19,7 +19,7 @@ class Checker;
 bool compare_connection(Checker& checker, QueuePair& owner, const Stack* posted, bool idle) noexcept;
 bool compare_read_depth(Checker& checker, QueuePair& owner, const Stack* posted) noexcept;
 
-// Between hosts, only packets show it. 
+// Between hosts, only packets show it.
 [[gnu::cold]] void report_disagreement(Checker& checker, std::uint32_t qpn, std::string_view cause) noexcept;
 
 }  // namespace anyverbs::nic::check

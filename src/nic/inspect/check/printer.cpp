@@ -5,14 +5,14 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 
 #include "nic/base/system.hpp"
+#include "nic/base/threads.hpp"
 #include "nic/inspect/check/findings.hpp"
 #include "nic/inspect/check/symbols.hpp"
-#include "nic/base/threads.hpp"
-#include <algorithm>
 
 namespace anyverbs::nic::check {
 namespace {

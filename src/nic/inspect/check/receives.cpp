@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "nic/inspect/check/checker.hpp"
-#include "nic/transport/diagnosis.hpp"
-#include "nic/queues/receive_queue.hpp"
 #include "nic/objects/memory_objects.hpp"
+#include "nic/queues/receive_queue.hpp"
+#include "nic/transport/diagnosis.hpp"
 
 namespace anyverbs::nic::check {
 

@@ -4,12 +4,12 @@
 #include <cstdint>
 #include <map>
 #include <memory_resource>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
 #include "nic/inspect/check/regions.hpp"
 #include "nic/protocol/request.hpp"
-#include <optional>
 
 namespace anyverbs::nic {
 class ReceiveQueue;

@@ -53,8 +53,8 @@ void Regions::lose(const Unmapping& news) {
 void Regions::vet_stale(const ibv_sge& entry, const char* user, const Stack* posted) noexcept {
     const auto found = stale_.find(entry.lkey);
     if (found == stale_.end()) return;
-    const auto loss =
-        std::ranges::find_if(found->second, [&](const Loss& candidate) { return candidate.touches(checker_.core.keys, entry); });
+    const auto loss = std::ranges::find_if(
+        found->second, [&](const Loss& candidate) { return candidate.touches(checker_.core.keys, entry); });
     if (loss == found->second.end()) return;
     checker_.findings.add(
         Severity::error, FindingKind::stale_region,

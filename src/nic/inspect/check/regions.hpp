@@ -12,8 +12,8 @@
 #include "nic/base/page_pool.hpp"
 #include "nic/inspect/check/findings.hpp"
 #include "nic/inspect/check/stacks.hpp"
-#include "nic/protocol/key_record.hpp"
 #include "nic/memory/key_table.hpp"
+#include "nic/protocol/key_record.hpp"
 #include "nic/protocol/responder_record.hpp"
 
 namespace anyverbs::nic::check {

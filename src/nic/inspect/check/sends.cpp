@@ -5,8 +5,8 @@
 #include "nic/inspect/check/checker.hpp"
 #include "nic/inspect/check/digest.hpp"
 #include "nic/inspect/check/peers.hpp"
-#include "nic/transport/diagnosis.hpp"
 #include "nic/objects/queue_pair.hpp"
+#include "nic/transport/diagnosis.hpp"
 
 namespace anyverbs::nic::check {
 namespace {
@@ -52,13 +52,13 @@ void Sends::on_posted(QueuePair& owner, std::uint32_t first) {
     Queue* queue = find(owner);
     if (queue == nullptr) {
         std::uint32_t& owed = checker_.overruns.owed_to(static_cast<CompletionQueue&>(owner.send_completions()));
- queue = &queues_[&owner];
- queue->owner = &owner;
- queue->owed = &owed;
- queue->fetches = first;
+        queue = &queues_[&owner];
+        queue->owner = &owner;
+        queue->owed = &owed;
+        queue->fetches = first;
     }
     if (!queue->linked()) working_.push_back(*queue);
- const Stack* stack = checker_.stacks.here();
+    const Stack* stack = checker_.stacks.here();
     for (std::uint32_t position = first; position != sends.posted(); ++position) {
         Work& work = sends.at(position);
         // On EFA, one that never ends keeps all later ones behind it.
@@ -80,7 +80,8 @@ void Sends::on_posted(QueuePair& owner, std::uint32_t first) {
         if (!has_sges(work) || !owner.can_send()) continue;
 
         for (const ibv_sge& entry : work.sges())
-            checker_.regions.check_sge(entry, fetches(work.operation) ? "a read or an atomic" : "a send or a write", stack);
+            checker_.regions.check_sge(entry, fetches(work.operation) ? "a read or an atomic" : "a send or a write",
+                                       stack);
         // A fence lets it send what an earlier read brings.
         if (!fetches(work.operation) && !(work.fenced && follows_fetch) &&
             checker_.findings.wants(FindingKind::buffer_changed))
@@ -107,7 +108,7 @@ bool Sends::may_start(QueuePair& owner, Work& work, std::uint32_t position, bool
             return false;
         posted->started = true;
         posted->arrivals = arrivals_at(owner);
- posted->unmappings = unmappings_;
+        posted->unmappings = unmappings_;
         if (posted->was_refused && has_sges(work)) {
             for (const ibv_sge& entry : work.sges())
                 checker_.regions.check_sge(entry, "a request that is sent again", posted->stack);
@@ -132,7 +133,7 @@ void Sends::on_verdict(const QueuePair& owner, const Work& work, std::uint32_t p
     // The peer has not taken it, so its buffer will be read again.
     if (posted != nullptr && !verdict.is_ack() && is_reliable(owner.transport())) {
         if (posted->started && posted->unmappings != unmappings_) posted->digest.reset();
- posted->started = posted->watched = false;
+        posted->started = posted->watched = false;
         posted->was_refused = true;
         posted->turn = turn_ - 1;
     }
@@ -213,8 +214,9 @@ void Sends::on_loss(const Loss& loss) {
         queue.owner->requester().for_each_unfinished([&](Work& work, std::uint32_t position) {
             if (!queue.linked()) working_.push_back(queue);
             Posted* posted = find(queue, position);
-            if (posted == nullptr || !has_sges(work) ||
-                std::ranges::none_of(work.sges(), [&](const ibv_sge& part) { return loss.touches(checker_.core.keys, part); }))
+            if (posted == nullptr || !has_sges(work) || std::ranges::none_of(work.sges(), [&](const ibv_sge& part) {
+                    return loss.touches(checker_.core.keys, part);
+                }))
                 return;
             posted->digest.reset();
             if (!loss.is_deregistration && posted->started && !fetches(work.operation)) return;
@@ -225,7 +227,7 @@ void Sends::on_loss(const Loss& loss) {
                                   queue.owner->number(), loss.call, loss.key, name_of(work.operation),
                                   wr_id_text(work.wr_id).view());
         });
-        }
+    }
 }
 
 }  // namespace anyverbs::nic::check

@@ -9,10 +9,10 @@
 #include <unordered_map>
 
 #include "nic/base/fifo.hpp"
-#include "nic/inspect/check/regions.hpp"
-#include "nic/queues/completion.hpp"
-#include "nic/protocol/work.hpp"
 #include "nic/base/intrusive_list.hpp"
+#include "nic/inspect/check/regions.hpp"
+#include "nic/protocol/work.hpp"
+#include "nic/queues/completion.hpp"
 
 namespace anyverbs::nic {
 class QueuePair;
@@ -40,8 +40,8 @@ private:
     struct Posted {
         std::uint64_t wr_id;
         const Stack* stack;
-        std::uint64_t turn;      // In which it was posted.
-        std::uint64_t arrivals;  // As arrivals_at() gave them when it started.
+        std::uint64_t turn;        // In which it was posted.
+        std::uint64_t arrivals;    // As arrivals_at() gave them when it started.
         std::uint64_t unmappings;  // Their count at that time.
         std::uint32_t position;
         std::optional<std::uint64_t> digest;

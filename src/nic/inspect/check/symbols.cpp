@@ -4,16 +4,16 @@
 #include <link.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstdlib>
 #include <filesystem>
 #include <memory>
 #include <span>
+#include <string_view>
 #include <utility>
 
 #include "nic/base/zeroed_array.hpp"
-#include <array>
-#include <string_view>
 
 #ifdef ANYVERBS_BACKTRACE_HEADER
 #include ANYVERBS_BACKTRACE_HEADER

@@ -12,9 +12,10 @@ bool LateDatagram::keep(const Work& work, const Transfer& transfer) noexcept {
 
 void LateDatagram::run() noexcept {
     if (!std::exchange(is_kept_, false)) return;
-    
+
     QpContext* owner = inspector_.core().queues.find_qp(qpn_of(request_.source));
-    Route* route = owner != nullptr ? owner->worker().route_to(*owner, work_.path, qpn_of(request_.destination)) : nullptr;
+    Route* route =
+        owner != nullptr ? owner->worker().route_to(*owner, work_.path, qpn_of(request_.destination)) : nullptr;
     if (route == nullptr) return;
     Transfer transfer(request_, *this, 0, 0, true);
     transfer.local.add(bytes_.data(), request_.length);

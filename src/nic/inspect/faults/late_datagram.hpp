@@ -4,8 +4,8 @@
 #include <array>
 #include <cstdint>
 
-#include "nic/transport/link.hpp"
 #include "nic/protocol/work.hpp"
+#include "nic/transport/link.hpp"
 
 namespace anyverbs::nic {
 

@@ -65,8 +65,7 @@ void Outages::announce(const Device& device, Condition before) noexcept {
                                                                 : IBV_EVENT_PORT_ACTIVE;
     const auto& contexts = registry_.contexts;
     for (Context* context = contexts.first(); context != nullptr; context = contexts.after(*context)) {
-        if (&context->device() == &device && before != Condition::dead)
-            context->raise({nullptr, event});
+        if (&context->device() == &device && before != Condition::dead) context->raise({nullptr, event});
     }
     registry_.for_each_queue_pair([&](QpContext& queue_pair) {
         if (&queue_pair.device() == &device) queue_pair.follow_device();

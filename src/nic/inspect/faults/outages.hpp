@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "nic/inspect/faults/rules.hpp"
-#include "nic/protocol/device.hpp"
 #include "nic/objects/registry.hpp"
+#include "nic/protocol/device.hpp"
 
 namespace anyverbs::nic {
 

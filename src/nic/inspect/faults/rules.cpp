@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "nic/base/refusal.hpp"
 #include "nic/base/dice.hpp"
 #include "nic/base/explain.hpp"
+#include "nic/base/refusal.hpp"
 #include "nic/inspect/supervised.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "settings/spelling.hpp"

@@ -5,11 +5,11 @@
 #include <cstdint>
 #include <list>
 #include <string_view>
+#include <vector>
 
+#include "nic/protocol/device.hpp"
 #include "nic/protocol/request.hpp"
 #include "settings/fault_rule.hpp"
-#include "nic/protocol/device.hpp"
-#include <vector>
 #include "settings/settings.hpp"
 
 namespace anyverbs::nic {

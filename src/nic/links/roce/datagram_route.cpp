@@ -4,11 +4,11 @@
 #include <array>
 #include <cstring>
 
-#include "nic/links/roce/tx_connection.hpp"
 #include "nic/links/roce/rx_connection.hpp"
-#include "nic/transport/responder.hpp"
+#include "nic/links/roce/tx_connection.hpp"
 #include "nic/transport/core.hpp"
 #include "nic/transport/qp_context.hpp"
+#include "nic/transport/responder.hpp"
 
 namespace anyverbs::nic::roce {
 namespace {
@@ -19,7 +19,7 @@ static_assert(longest_datagram >= grh_length + longest_payload);
 const QpContext* datagram_target(const Worker& worker, std::uint32_t qpn) noexcept {
     const QpContext* target = worker.core.queues.find_qp(qpn);
     return target != nullptr && target->device().is_on_wire() && target->transport() == TransportType::ud ? target
-                                                                                                      : nullptr;
+                                                                                                          : nullptr;
 }
 
 }  // namespace
@@ -90,8 +90,9 @@ void take_datagram(Worker& worker, const Addresses& addresses, const Packet& pac
     std::array<std::byte, longest_datagram> bytes;
     const std::size_t header = is_vendor_port(port_of(request.destination)) ? 0 : grh_length;
     if (header != 0) {
-        const ibv_grh grh = make_grh(addresses.remote, true, {.destination_gid = addresses.local, .hop_limit = usual_hop_limit},
-                                     packet.length, request.has(Request::with_immediate));
+        const ibv_grh grh =
+            make_grh(addresses.remote, true, {.destination_gid = addresses.local, .hop_limit = usual_hop_limit},
+                     packet.length, request.has(Request::with_immediate));
         std::memcpy(bytes.data(), &grh, header);
         request.flags |= Request::with_grh;
         request.total = request.length += header;

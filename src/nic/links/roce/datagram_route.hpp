@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "nic/links/roce/outbox.hpp"
+#include "nic/transport/describe.hpp"
 #include "nic/transport/link.hpp"
 #include "nic/transport/worker.hpp"
-#include "nic/transport/describe.hpp"
 
 namespace anyverbs::nic::roce {
 

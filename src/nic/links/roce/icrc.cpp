@@ -3,6 +3,7 @@
 #include <endian.h>
 #include <libdeflate.h>
 #include <netinet/in.h>
+
 #include "nic/protocol/gid.hpp"
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -132,7 +133,7 @@ bool has_valid_icrc(const Envelope& envelope, std::span<const std::byte> packet)
     const std::uint32_t difference = le32toh(icrc) ^ compute(envelope, packet);
     if (difference == 0 || !is_ipv4(envelope.from)) return difference == 0;
 
-    // Streams repeat their lengths. 
+    // Streams repeat their lengths.
     static thread_local struct {
         std::size_t bytes;
         std::uint32_t rewinder;

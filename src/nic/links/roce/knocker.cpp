@@ -4,15 +4,15 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <array>
 #include <cerrno>
+#include <cstddef>
+#include <cstring>
+#include <utility>
 
 #include "nic/links/roce/packet.hpp"
 #include "nic/links/roce/shared_port.hpp"
 #include "nic/links/roce/socket_message.hpp"
-#include <array>
-#include <utility>
-#include <cstddef>
-#include <cstring>
 
 namespace anyverbs::nic::roce {
 namespace {

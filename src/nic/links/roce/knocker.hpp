@@ -2,12 +2,12 @@
 // hears of ICMP errors fails its next send, whoever that is for.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 
 #include "nic/base/reactor.hpp"
 #include "nic/protocol/gid.hpp"
 #include "settings/settings.hpp"
-#include <cstdint>
 
 namespace anyverbs::nic::roce {
 

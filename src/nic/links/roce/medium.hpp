@@ -79,7 +79,8 @@ public:
 
     virtual std::unique_ptr<Mailbox> open_mailbox(std::string_view name) = 0;
     // False if no process has that mailbox.
-    virtual bool forward(std::string_view name, const Addresses& addresses, std::span<const std::byte> bytes) noexcept = 0;
+    virtual bool forward(std::string_view name, const Addresses& addresses,
+                         std::span<const std::byte> bytes) noexcept = 0;
 };
 
 }  // namespace anyverbs::nic::roce

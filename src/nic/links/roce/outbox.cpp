@@ -1,11 +1,11 @@
 #include "nic/links/roce/outbox.hpp"
 
 #include <cstring>
+#include <span>
 
 #include "nic/base/valgrind.hpp"
 #include "nic/links/roce/icrc.hpp"
 #include "nic/links/roce/steering.hpp"
-#include <span>
 
 namespace anyverbs::nic::roce {
 
@@ -33,7 +33,8 @@ bool Outbox::add(const Addresses& addresses, const Packet& packet, const IoVecto
 
     const std::uint32_t seat = seat_for(bytes);
     if (!extends_last(addresses, seat, bytes.size())) {
-        bursts_[count_++] = {addresses, medium_.source_port(addresses), static_cast<std::uint32_t>(bytes.size()), {start, 0}};
+        bursts_[count_++] = {
+            addresses, medium_.source_port(addresses), static_cast<std::uint32_t>(bytes.size()), {start, 0}};
         last_seat_ = seat;
     }
     Burst& burst = bursts_[count_ - 1];

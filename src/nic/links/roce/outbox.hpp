@@ -5,10 +5,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "nic/memory/io_vector.hpp"
 #include "nic/base/zeroed_array.hpp"
 #include "nic/links/roce/medium.hpp"
 #include "nic/links/roce/packet.hpp"
+#include "nic/memory/io_vector.hpp"
 #include "nic/transport/counters.hpp"
 
 namespace anyverbs::nic::roce {

@@ -105,9 +105,9 @@ void extended_headers(Fields& fields, P& packet, std::uint8_t& session_flags) no
 }
 
 // Indexed by the code of a NAK. Those after the first four are ours.
-constexpr std::array refusals{Syndrome::dropped,         Syndrome::nak_invalid_request, Syndrome::nak_remote_access,
-                              Syndrome::nak_remote_operation, Syndrome::dropped,         Syndrome::no_such_queue,
-                              Syndrome::unknown_sender,  Syndrome::feature_mismatch};
+constexpr std::array refusals{
+    Syndrome::dropped, Syndrome::nak_invalid_request, Syndrome::nak_remote_access, Syndrome::nak_remote_operation,
+    Syndrome::dropped, Syndrome::no_such_queue,       Syndrome::unknown_sender,    Syndrome::feature_mismatch};
 constexpr std::uint8_t not_ready_code = 0x20;
 
 }  // namespace

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <cstring>
+#include <new>
+#include <optional>
 
 #include "nic/links/roce/icrc.hpp"
 #include "nic/links/roce/steering.hpp"
 #include "nic/transport/core.hpp"
 #include "nic/transport/qp_context.hpp"
-#include <new>
-#include <optional>
 
 namespace anyverbs::nic::roce {
 namespace {
@@ -39,7 +39,7 @@ auto of_queue_pair(Map& map, std::uint32_t qpn) noexcept {
 }
 
 bool is_allowed(const Core& core, const ibv_gid& sender) noexcept {
- const auto& allowed = core.settings.allowed;
+    const auto& allowed = core.settings.allowed;
     settings::IpAddress address{};
     std::memcpy(address.data(), &sender, address.size());
     return allowed.empty() ||
@@ -62,7 +62,8 @@ TxConnection::PathParameters parameters_of(const QpContext& owner, const Address
 
 }  // namespace
 
-RoceLink::RoceLink(Worker& worker, ManagementAgent& agent, std::unique_ptr<Medium> medium, std::uint32_t seat) : worker_(worker), agent_(agent), medium_(std::move(medium)), seat_(seat) {
+RoceLink::RoceLink(Worker& worker, ManagementAgent& agent, std::unique_ptr<Medium> medium, std::uint32_t seat)
+    : worker_(worker), agent_(agent), medium_(std::move(medium)), seat_(seat) {
     medium_->serve(*this);
 }
 
@@ -71,7 +72,7 @@ Route* RoceLink::route(const QpContext& owner, const Path& path, std::uint32_t d
     // Linux gives a connection the hop limit of its route, whatever was asked for. EFA has none.
     const bool has_own_limit = is_addressed(transport) && !owner.device().caps().has_own_fabric;
     const Addresses addresses{owner.device().gid(path.source_gid_index), path.destination_gid, path.traffic_class,
-                    has_own_limit ? path.hop_limit : std::uint8_t{0}};
+                              has_own_limit ? path.hop_limit : std::uint8_t{0}};
     if (!is_reliable(transport)) {
         datagrams_.aim(addresses, transport == TransportType::uc ? owner.attributes().path_mtu : owner.device().mtu(),
                        owner.device().mtu(session_header));
@@ -88,7 +89,7 @@ Route* RoceLink::route(const QpContext& owner, const Path& path, std::uint32_t d
         TxConnection& tx = tx_connections_.try_emplace(name, worker_, *medium_, eager_).first->second;
         if (tx.is_idle()) tx.aim_at(process);
         tx.configure(parameters_of(owner, addresses));
- if (!tx.outstanding.linked()) outstanding_.push_back(tx.outstanding);
+        if (!tx.outstanding.linked()) outstanding_.push_back(tx.outstanding);
         return &tx;
     } catch (const std::bad_alloc&) {
         return nullptr;
@@ -119,8 +120,8 @@ bool RoceLink::send_owed() noexcept {
     while (TxConnection* tx = eager_.pop_front()) {
         tx->pump(outbox_);
         if (tx->is_idle()) continue;
- ensure_alarm(tx->deadline());
- if (!tx->outstanding.linked()) outstanding_.push_back(tx->outstanding);
+        ensure_alarm(tx->deadline());
+        if (!tx->outstanding.linked()) outstanding_.push_back(tx->outstanding);
     }
     bool more = false;
     for (RxConnection* rx = owing_.first(); rx != nullptr;) {
@@ -164,7 +165,8 @@ void RoceLink::on_burst(const Burst& burst) noexcept {
         } else if (bytes.size() < base_header + icrc_size ||
                    bytes.size() > longest_headers + longest_payload + icrc_size) {
             ++counters.malformed;
-        } else if (!has_valid_icrc({burst.addresses.remote, burst.addresses.local, burst.source_port, place++}, bytes)) {
+        } else if (!has_valid_icrc({burst.addresses.remote, burst.addresses.local, burst.source_port, place++},
+                                   bytes)) {
             ++counters.bad_icrc;
         } else {
             dispatch(burst.addresses, bytes.first(bytes.size() - icrc_size), false, burst.age_ns);
@@ -177,7 +179,7 @@ void RoceLink::turn_away(const Burst& burst, std::span<const std::byte> bytes) n
     if (bytes.size() >= base_header + icrc_size && bytes.size() <= longest_headers + longest_payload + icrc_size &&
         seat_for(bytes) == common_seat &&
         has_valid_icrc({burst.addresses.remote, burst.addresses.local, burst.source_port, 0}, bytes) &&
-        agent_.pass_to_listener( burst.addresses, bytes.first(bytes.size() - icrc_size)))
+        agent_.pass_to_listener(burst.addresses, bytes.first(bytes.size() - icrc_size)))
         return;
     ++worker_.counters.wire.not_allowed;
 }
@@ -211,7 +213,7 @@ void RoceLink::dispatch(const Addresses& addresses, std::span<const std::byte> b
     }
     try {
         if (packet->transport == TransportType::ud && packet->destination == management_qpn) {
-            agent_.take( addresses, *packet, bytes, forwarded);
+            agent_.take(addresses, *packet, bytes, forwarded);
         } else if (packet->transport == TransportType::ud) {
             take_datagram(worker_, addresses, *packet);
         } else if (packet->is_datagram_part) {
@@ -229,8 +231,9 @@ void RoceLink::dispatch(const Addresses& addresses, std::span<const std::byte> b
 }
 
 void RoceLink::take_response(const Addresses& addresses, const Packet& packet) noexcept {
-    const auto found = tx_connections_.find(packet.has_session() ? Name{packet.destination, key_of(addresses.remote), packet.source}
-                                                        : Name{packet.destination, {}, 0});
+    const auto found =
+        tx_connections_.find(packet.has_session() ? Name{packet.destination, key_of(addresses.remote), packet.source}
+                                                  : Name{packet.destination, {}, 0});
     if (found == tx_connections_.end()) {
         ++worker_.counters.wire.no_queue;
     } else if (!found->second.on_response(addresses, packet)) {
@@ -269,7 +272,8 @@ void RoceLink::take_in_session(const Addresses& addresses, const Packet& packet)
         const auto known = rx_connections_.find({packet.destination, key_of(addresses.remote), packet.session});
         if (known != rx_connections_.end() && record.transport == packet.transport)
             return give_to(known->second, addresses, packet, record);
-        if (packet.first && (packet.psn == 0 || target == nullptr)) RxConnection(worker_).refuse(addresses, packet, record, outbox_);
+        if (packet.first && (packet.psn == 0 || target == nullptr))
+            RxConnection(worker_).refuse(addresses, packet, record, outbox_);
         return;
     }
     const Name name{packet.destination, key_of(addresses.remote), packet.session};
@@ -285,7 +289,8 @@ void RoceLink::take_in_session(const Addresses& addresses, const Packet& packet)
     give_to(entry->second, addresses, packet, record);
 }
 
-void RoceLink::give_to(RxConnection& rx, const Addresses& addresses, const Packet& packet, ResponderRecord& record) noexcept {
+void RoceLink::give_to(RxConnection& rx, const Addresses& addresses, const Packet& packet,
+                       ResponderRecord& record) noexcept {
     rx.last_heard_ns = busy_until_ns_;
     if (packet.kind != Kind::send) one_sided_until_ns_ = busy_until_ns_;
     rx.take(addresses, packet, record, outbox_);
@@ -390,13 +395,13 @@ void RoceLink::send_management(const Addresses& addresses, std::span<const std::
     // What the program has already received is acknowledged before its connection ends.
     if (!in_receive_) flush();
     outbox_.add(addresses, {.transport = TransportType::ud,
-                       .kind = Kind::send,
-                       .destination = management_qpn,
-                       .psn = management_psn_++ & low_24_bits,
-                       .source = management_qpn,
-                       .access_key = management_qkey,
-                       .length = static_cast<std::uint32_t>(datagram.size()),
-                       .payload = datagram.data()});
+                            .kind = Kind::send,
+                            .destination = management_qpn,
+                            .psn = management_psn_++ & low_24_bits,
+                            .source = management_qpn,
+                            .access_key = management_qkey,
+                            .length = static_cast<std::uint32_t>(datagram.size()),
+                            .payload = datagram.data()});
     outbox_.send();
 }
 

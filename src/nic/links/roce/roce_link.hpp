@@ -1,27 +1,28 @@
 // The RoCEv2 link: checks what arrives, finds the connection that it is for, and keeps the connections' time.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <span>
 #include <tuple>
+#include <utility>
 
 #include "nic/links/roce/datagram_route.hpp"
-#include "nic/links/roce/tx_connection.hpp"
-#include "nic/links/roce/rx_connection.hpp"
 #include "nic/links/roce/medium.hpp"
 #include "nic/links/roce/outbox.hpp"
+#include "nic/links/roce/rx_connection.hpp"
+#include "nic/links/roce/tx_connection.hpp"
 #include "nic/transport/core.hpp"
-#include <cstddef>
-#include <utility>
 
 namespace anyverbs::nic::roce {
 
 // Whoever has registered for QP 1. `bytes` is a whole packet, for passing it on.
 class ManagementAgent {
 public:
-    virtual void take(const Addresses& addresses, const Packet& packet, std::span<const std::byte> bytes, bool forwarded) = 0;
+    virtual void take(const Addresses& addresses, const Packet& packet, std::span<const std::byte> bytes,
+                      bool forwarded) = 0;
     // False unless the packet is a connection request, and some process listens for it.
     virtual bool pass_to_listener(const Addresses& addresses, std::span<const std::byte> bytes) noexcept = 0;
     virtual void on_port_closed(const ibv_gid& host) = 0;
@@ -61,7 +62,8 @@ private:
     void on_port_closed(const ibv_gid& host) override;
 
     void turn_away(const Burst& burst, std::span<const std::byte> bytes) noexcept;
-    void dispatch(const Addresses& addresses, std::span<const std::byte> bytes, bool forwarded, std::uint64_t age_ns) noexcept;
+    void dispatch(const Addresses& addresses, std::span<const std::byte> bytes, bool forwarded,
+                  std::uint64_t age_ns) noexcept;
     void take_response(const Addresses& addresses, const Packet& packet) noexcept;
     void take_connected(const Addresses& addresses, const Packet& packet);
     void take_in_session(const Addresses& addresses, const Packet& packet);

@@ -2,15 +2,15 @@
 
 #include <algorithm>
 #include <bit>
-
-#include "nic/transport/diagnosis.hpp"
-#include "nic/base/explain.hpp"
-#include "nic/transport/responder.hpp"
-#include "nic/transport/core.hpp"
-#include "nic/transport/qp_context.hpp"
-#include <utility>
-#include <optional>
 #include <cstddef>
+#include <optional>
+#include <utility>
+
+#include "nic/base/explain.hpp"
+#include "nic/transport/core.hpp"
+#include "nic/transport/diagnosis.hpp"
+#include "nic/transport/qp_context.hpp"
+#include "nic/transport/responder.hpp"
 
 namespace anyverbs::nic::roce {
 namespace {
@@ -33,7 +33,8 @@ constexpr std::uint32_t packets_in_one_answer = 256;
 
 }  // namespace
 
-Request request_from(Core& core, const Addresses& addresses, const Packet& packet, const ResponderRecord& record) noexcept {
+Request request_from(Core& core, const Addresses& addresses, const Packet& packet,
+                     const ResponderRecord& record) noexcept {
     Request request{.operation = packet.operation(),
                     .flags = packet.flags,
                     .transport = packet.transport,
@@ -56,7 +57,8 @@ Request request_from(Core& core, const Addresses& addresses, const Packet& packe
     return request;
 }
 
-void RxConnection::take(const Addresses& addresses, const Packet& packet, ResponderRecord& record, Outbox& outbox) noexcept {
+void RxConnection::take(const Addresses& addresses, const Packet& packet, ResponderRecord& record,
+                        Outbox& outbox) noexcept {
     qpn_ = packet.destination;
     addresses_ = addresses;
     reply_.transport = packet.transport;
@@ -97,7 +99,8 @@ void RxConnection::take(const Addresses& addresses, const Packet& packet, Respon
     if (!responses_.empty()) answer(outbox);
 }
 
-void RxConnection::refuse(const Addresses& addresses, const Packet& packet, ResponderRecord& record, Outbox& outbox) noexcept {
+void RxConnection::refuse(const Addresses& addresses, const Packet& packet, ResponderRecord& record,
+                          Outbox& outbox) noexcept {
     enter_generation(packet);
     expected_ = packet.psn;
     take(addresses, packet, record, outbox);
@@ -122,7 +125,7 @@ void RxConnection::let_go() noexcept {
     responses_.clear();
     if (held_ == no_receive) return;
     const WithoutProxy alone(worker_);
- worker_.core.queues.find_qp(qpn_)->receives().put_back(std::exchange(held_, no_receive));
+    worker_.core.queues.find_qp(qpn_)->receives().put_back(std::exchange(held_, no_receive));
     refusal_ = syndrome::of({Syndrome::nak_remote_operation});  // The rest of its message has nowhere to go.
 }
 
@@ -135,8 +138,7 @@ bool RxConnection::is_well_formed(const Packet& packet, std::uint32_t offset) co
         (packet.last ? packet.length > mtu : packet.length != mtu))
         return false;
     switch (packet.kind) {
-        case Kind::send:
-            return end <= (packet.transport == TransportType::srd ? longest_datagram : longest_message);
+        case Kind::send: return end <= (packet.transport == TransportType::srd ? longest_datagram : longest_message);
         case Kind::write: return packet.last ? end == total : end < total;
         case Kind::atomic_write: return total == sizeof(std::uint64_t) && end == total;
         default: return true;
@@ -188,8 +190,8 @@ Verdict RxConnection::carry_out(const Packet& packet, const Request& request) no
     if (packet.kind == Kind::read) {
         Verdict verdict = responder.admit();
         if (!verdict.is_ack() || !(verdict = responder.commit()).is_ack()) return verdict;
-        respond({Kind::read_response, syndrome::accepted, packet.psn, key_, responder.pdn(), total_, 0,
-                 remote_address_});
+        respond(
+            {Kind::read_response, syndrome::accepted, packet.psn, key_, responder.pdn(), total_, 0, remote_address_});
         return {};
     }
     std::uint64_t found = 0;
@@ -219,8 +221,8 @@ void RxConnection::take_duplicate(const Packet& packet, Request& request, const 
     } else if (packet.kind == Kind::read) {
         // It is read again, and so checked again. A failure may only mean that it comes late, and harms nothing.
         request.key = packet.key;
- request.remote_address = packet.remote_address;
- request.total = packet.total;
+        request.remote_address = packet.remote_address;
+        request.total = packet.total;
         const bool was_asked = packet.total <= longest_message &&
                                packets_for(packet.total, reply_.mtu) <= psn_distance(packet.psn, expected_);
         const std::optional<std::uint32_t> pdn =
@@ -291,7 +293,8 @@ bool RxConnection::send_part(Response& response, Outbox& outbox) noexcept {
     if ((packet.length != 0 && !worker_.core.keys.resolve(use, response.offset, packet.length, memory, qpn_)) ||
         (!outbox.add(addresses_, packet, &memory) && explained(true, memory_gone_cause, qpn_))) {
         read_has_failed_ = true;
-        response = {.kind = Kind::acknowledge, .syndrome = syndrome::of({Syndrome::nak_remote_access}), .psn = packet.psn};
+        response = {
+            .kind = Kind::acknowledge, .syndrome = syndrome::of({Syndrome::nak_remote_access}), .psn = packet.psn};
         return true;
     }
     response.offset += packet.length;

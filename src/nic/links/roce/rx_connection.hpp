@@ -8,14 +8,15 @@
 #include "nic/base/intrusive_list.hpp"
 #include "nic/links/roce/outbox.hpp"
 #include "nic/links/roce/packet.hpp"
-#include "nic/queues/receive_queue.hpp"
 #include "nic/protocol/responder_record.hpp"
+#include "nic/queues/receive_queue.hpp"
 #include "nic/transport/core.hpp"
 
 namespace anyverbs::nic::roce {
 
 // The fields of a request that come from where its packet did, and from the queue pair that it is for.
-Request request_from(Core& core, const Addresses& addresses, const Packet& packet, const ResponderRecord& record) noexcept;
+Request request_from(Core& core, const Addresses& addresses, const Packet& packet,
+                     const ResponderRecord& record) noexcept;
 
 // It is on a list while it owes an answer.
 class RxConnection : public ListLink<RxConnection> {

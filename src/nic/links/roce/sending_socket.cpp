@@ -8,12 +8,12 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <utility>
 
-#include "nic/base/refusal.hpp"
 #include "nic/base/explain.hpp"
+#include "nic/base/refusal.hpp"
 #include "nic/links/roce/packet.hpp"
 #include "nic/links/roce/shared_port.hpp"
-#include <utility>
 
 namespace anyverbs::nic::roce {
 namespace {
@@ -60,7 +60,8 @@ void SendingSocket::send(std::span<const Burst> bursts) noexcept {
 }
 
 SendingSocket::Shape SendingSocket::shape_of(const Burst& burst) noexcept {
-    return {burst.addresses, static_cast<std::uint16_t>(burst.bytes.size() > burst.packet_size ? burst.packet_size : 0)};
+    return {burst.addresses,
+            static_cast<std::uint16_t>(burst.bytes.size() > burst.packet_size ? burst.packet_size : 0)};
 }
 
 msghdr SendingSocket::describe(const Shape& shape, std::span<const std::byte> bytes, Letter& letter) const noexcept {
@@ -79,7 +80,8 @@ msghdr SendingSocket::describe(const Shape& shape, std::span<const std::byte> by
     }
     if (addresses.traffic_class != 0)
         letter.add_control(message, level, ipv4 ? IP_TOS : IPV6_TCLASS, int{addresses.traffic_class});
-    if (addresses.hop_limit != 0) letter.add_control(message, level, ipv4 ? IP_TTL : IPV6_HOPLIMIT, int{addresses.hop_limit});
+    if (addresses.hop_limit != 0)
+        letter.add_control(message, level, ipv4 ? IP_TTL : IPV6_HOPLIMIT, int{addresses.hop_limit});
     if (shape.segment_size != 0) letter.add_control(message, SOL_UDP, UDP_SEGMENT, shape.segment_size);
     return message;
 }

@@ -9,18 +9,21 @@
 #include <cstdint>
 #include <span>
 
+#include "nic/base/explain.hpp"
 #include "nic/base/system.hpp"
 #include "nic/links/roce/medium.hpp"
 #include "nic/links/roce/socket_message.hpp"
-#include "settings/network.hpp"
 #include "nic/transport/counters.hpp"
-#include "nic/base/explain.hpp"
+#include "settings/network.hpp"
 
 namespace anyverbs::nic::roce {
 
 class SendingSocket {
 public:
-    SendingSocket(int family, const settings::Interface& interface, Counters& counters) : family_(family), interface_(interface), counters_(counters) { open(); }
+    SendingSocket(int family, const settings::Interface& interface, Counters& counters)
+        : family_(family), interface_(interface), counters_(counters) {
+        open();
+    }
 
     [[nodiscard]] std::uint16_t port() const noexcept { return port_; }
     [[nodiscard]] std::uint32_t most_in_burst() const noexcept { return most_in_burst_; }

@@ -6,19 +6,19 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdio>
 #include <cstring>
 #include <map>
 #include <memory>
+#include <utility>
 #include <vector>
 
-#include "nic/base/refusal.hpp"
 #include "nic/base/explain.hpp"
+#include "nic/base/refusal.hpp"
 #include "nic/links/roce/packet.hpp"
 #include "nic/links/roce/steering.hpp"
-#include <algorithm>
-#include <utility>
 
 namespace anyverbs::nic::roce {
 namespace {
@@ -27,7 +27,7 @@ constexpr std::uint32_t protocol = 2;  // Changes with the seats, the steering o
 constexpr std::uint64_t timeout_ns = 5'000'000'000;
 constexpr std::uint64_t crowded_timeout_ns = 30'000'000'000;
 constexpr std::uint64_t lone_timeout_ns = 300'000'000;  // For the sockets of a process that is ending.
-constexpr int receive_buffer = 4 << 20;                   // The kernel lowers it to net.core.rmem_max.
+constexpr int receive_buffer = 4 << 20;                 // The kernel lowers it to net.core.rmem_max.
 
 // With room for a socket for each seat.
 struct VaultMessage {

@@ -13,8 +13,8 @@
 #include "nic/base/reactor.hpp"
 #include "nic/base/rendezvous.hpp"
 #include "nic/base/system.hpp"
-#include "settings/settings.hpp"
 #include "nic/protocol/causes.hpp"
+#include "settings/settings.hpp"
 
 namespace anyverbs::nic::roce {
 

@@ -20,7 +20,6 @@ constexpr std::uint32_t first_xrc_response = 0xad;
 constexpr std::uint32_t last_xrc_response = 0xb2;
 constexpr std::uint32_t last_xrc = 0xbf;
 
-
 // Jumps count the instructions that they skip. A load past the end returns 0, the common seat.
 constexpr std::array<sock_filter, 21> program{{
     /* 0 */ BPF_STMT(BPF_LD | BPF_B | BPF_ABS, 0),
@@ -66,8 +65,7 @@ std::uint32_t seat_for(std::span<const std::byte> packet) noexcept {
     const std::uint32_t destination = load(destination_at, 4) & low_24_bits;
     if (destination != management_qpn) return seat_of(destination);
     const std::uint32_t attribute = load(attribute_at, 2);
-    if (attribute == cm_request || attribute == cm_datagram_request)
-        return common_seat;
+    if (attribute == cm_request || attribute == cm_datagram_request) return common_seat;
     return seat_of(load(attribute == cm_datagram_reply ? first_id_at : second_id_at, 4));
 }
 

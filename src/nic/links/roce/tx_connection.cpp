@@ -1,14 +1,14 @@
 #include "nic/links/roce/tx_connection.hpp"
 
 #include <algorithm>
-
-#include "nic/transport/diagnosis.hpp"
-#include "nic/base/explain.hpp"
-#include "nic/transport/ordered_requester.hpp"
-#include "nic/transport/core.hpp"
-#include "nic/transport/qp_context.hpp"
-#include <utility>
 #include <cstddef>
+#include <utility>
+
+#include "nic/base/explain.hpp"
+#include "nic/transport/core.hpp"
+#include "nic/transport/diagnosis.hpp"
+#include "nic/transport/ordered_requester.hpp"
+#include "nic/transport/qp_context.hpp"
 
 namespace anyverbs::nic::roce {
 namespace {
@@ -60,7 +60,9 @@ void describe_packet(const Request& segment, std::uint32_t index, Packet& packet
     packet.earlier = stands_alone && ends_message ? segment.offset : 0;
 }
 
-TxConnection::TxConnection(Worker& worker, Medium& medium, IntrusiveList<TxConnection>& eager) noexcept : worker_(worker), medium_(medium),
+TxConnection::TxConnection(Worker& worker, Medium& medium, IntrusiveList<TxConnection>& eager) noexcept
+    : worker_(worker),
+      medium_(medium),
       eager_(eager),
       window_(first_window),
       threshold_(UINT32_MAX),
@@ -330,8 +332,8 @@ void TxConnection::advance(std::uint32_t packets) noexcept {
     growth_ += packets;
     const std::uint32_t gain = window_ < threshold_ ? std::exchange(growth_, 0) : growth_ / window_;
     growth_ %= window_;
-    window_ = std::min(window_ + gain,
-                       (process_->is_far() ? widest_far_window_bytes : widest_window_bytes) / bytes_of(parameters_.mtu));
+    window_ = std::min(window_ + gain, (process_->is_far() ? widest_far_window_bytes : widest_window_bytes) /
+                                           bytes_of(parameters_.mtu));
     if (next_ != end_ && (!linked() || next_ == unacknowledged_)) eager_.push_back(*this);
 
     if (unacknowledged_ != segments_.front().end()) return;
@@ -398,7 +400,8 @@ void TxConnection::on_alarm(std::uint64_t now) noexcept {
     if (now - deadline() > shortest_pause_ns) excuse_pause(now);
     if (parameters_.timeout_ns != 0 && now - progress_ns_ >= parameters_.timeout_ns) {
         if (!was_answered_ && peer_expects_)
-            explain_other_sequence(worker_.hooks, segments_.front().cookie.qpn, unacknowledged_ & low_24_bits, *peer_expects_);
+            explain_other_sequence(worker_.hooks, segments_.front().cookie.qpn, unacknowledged_ & low_24_bits,
+                                   *peer_expects_);
         // Only SRD tells a peer that has stopped answering from one that never did.
         const bool stopped = was_answered_ && segments_.front().request.transport == TransportType::srd;
         const Verdict verdict{stopped ? Syndrome::dropped : Syndrome::timed_out};

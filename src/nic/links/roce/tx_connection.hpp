@@ -11,9 +11,9 @@
 #include "nic/links/roce/outbox.hpp"
 #include "nic/links/roce/packet.hpp"
 #include "nic/links/roce/remote_process.hpp"
+#include "nic/transport/describe.hpp"
 #include "nic/transport/link.hpp"
 #include "nic/transport/worker.hpp"
-#include "nic/transport/describe.hpp"
 
 namespace anyverbs::nic::roce {
 
@@ -27,15 +27,15 @@ public:
         Addresses addresses;
         std::uint8_t mtu;
         std::uint8_t read_depth;
-        std::uint64_t timeout_ns;      // With no progress for so long, it fails. Zero is for ever.
+        std::uint64_t timeout_ns;       // With no progress for so long, it fails. Zero is for ever.
         std::uint64_t longest_wait_ns;  // Before a packet is sent again.
     };
 
     // Its place among those whose deadlines are watched.
     struct Outstanding : ListLink<Outstanding> {
- explicit Outstanding(TxConnection& of) noexcept : tx(of) {}
- TxConnection& tx;
- };
+        explicit Outstanding(TxConnection& of) noexcept : tx(of) {}
+        TxConnection& tx;
+    };
 
     TxConnection(Worker& worker, Medium& medium, IntrusiveList<TxConnection>& eager) noexcept;
     virtual ~TxConnection() = default;
@@ -57,7 +57,7 @@ public:
     [[nodiscard]] bool is_idle() const noexcept { return segments_.empty(); }
     [[nodiscard]] std::uint64_t last_progress() const noexcept { return progress_ns_; }
 
-Outstanding outstanding{*this};
+    Outstanding outstanding{*this};
 
 private:
     // Sequence numbers have 32 bits here, of which the wire shows the low 24.

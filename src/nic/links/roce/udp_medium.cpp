@@ -1,5 +1,7 @@
 // The RoCEv2 link's sockets.
 
+#include "nic/links/roce/udp_medium.hpp"
+
 #include <linux/sock_diag.h>
 #include <netinet/in.h>
 #include <netinet/udp.h>
@@ -11,12 +13,19 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstddef>
 #include <cstring>
+#include <functional>
 #include <map>
 #include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
 
-#include "nic/base/refusal.hpp"
 #include "nic/base/explain.hpp"
+#include "nic/base/refusal.hpp"
 #include "nic/links/roce/icrc.hpp"
 #include "nic/links/roce/knocker.hpp"
 #include "nic/links/roce/roce_link.hpp"
@@ -24,15 +33,7 @@
 #include "nic/links/roce/shared_port.hpp"
 #include "nic/links/roce/socket_message.hpp"
 #include "nic/links/roce/steering.hpp"
-#include "nic/links/roce/udp_medium.hpp"
 #include "nic/transport/core.hpp"
-#include <cstddef>
-#include <utility>
-#include <vector>
-#include <span>
-#include <string>
-#include <functional>
-#include <string_view>
 
 namespace anyverbs::nic::roce {
 namespace {
@@ -78,7 +79,9 @@ struct WatchedSocket final : Medium::Mailbox {
 
 class UdpMedium final : public Medium {
 public:
-    explicit UdpMedium(Worker& worker) : worker_(worker), interface_(*worker.core.settings.net),
+    explicit UdpMedium(Worker& worker)
+        : worker_(worker),
+          interface_(*worker.core.settings.net),
           rendezvous_(worker.core.settings.fabric),
           port_(worker.core.settings, worker.core.reactor),
           alarm_watch_(worker.core.reactor, alarm_.get(), [this] { ring(); }),
@@ -178,9 +181,11 @@ public:
     std::unique_ptr<Mailbox> open_mailbox(std::string_view name) override {
         Descriptor socket = rendezvous_.open_mailbox(mailbox_name(name));
         if (!socket) refuse(EADDRINUSE, "another process of this fabric answers for {} on the network", name);
-        return std::make_unique<WatchedSocket>(worker_.core.reactor, std::move(socket), [this](const Descriptor& from) { read_mail(from); });
+        return std::make_unique<WatchedSocket>(worker_.core.reactor, std::move(socket),
+                                               [this](const Descriptor& from) { read_mail(from); });
     }
-    bool forward(std::string_view name, const Addresses& addresses, std::span<const std::byte> bytes) noexcept override {
+    bool forward(std::string_view name, const Addresses& addresses,
+                 std::span<const std::byte> bytes) noexcept override {
         try {
             std::vector<std::byte> mail(sizeof addresses + bytes.size());
             std::memcpy(mail.data(), &addresses, sizeof addresses);

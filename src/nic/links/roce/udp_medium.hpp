@@ -1,11 +1,12 @@
 // The medium of real networks: this process's share of UDP port 4791.
 #pragma once
 
+#include <cstdint>
+#include <memory>
 
 #include "nic/links/roce/medium.hpp"
 #include "nic/transport/worker.hpp"
-#include <cstdint>
-#include <memory>
+
 namespace anyverbs::nic::roce {
 
 // The processes of a host share the port by taking seats at it. A process's nodes must be of its seat.

@@ -1,10 +1,11 @@
 // The channel ends that a poll looks at. Each member keeps its own `place`, so joining and leaving take constant time.
 #pragma once
 
-
-#include "nic/base/system.hpp"
 #include <cstdint>
 #include <vector>
+
+#include "nic/base/system.hpp"
+
 namespace anyverbs::nic::shm {
 
 inline constexpr std::uint32_t inactive = UINT32_MAX;

@@ -1,4 +1,5 @@
 #include "nic/links/shm/bulk_choice.hpp"
+
 #include <utility>
 
 namespace anyverbs::nic::shm {

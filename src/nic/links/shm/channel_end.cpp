@@ -1,9 +1,10 @@
 #include "nic/links/shm/channel_end.hpp"
 
-#include <cerrno>
-#include "nic/base/threads.hpp"
-#include <utility>
 #include <array>
+#include <cerrno>
+#include <utility>
+
+#include "nic/base/threads.hpp"
 
 namespace anyverbs::nic::shm {
 
@@ -22,18 +23,23 @@ void ChannelEnd::face(std::uint32_t worker) noexcept {
 }
 
 void ChannelEnd::wake() noexcept {
+    if (rarely(their_worker_ == nullptr)) return send_wake();
+    std::atomic_thread_fence(std::memory_order_seq_cst);  // Pairs with the fence in Worker::set_poll_state().
+    const std::uint32_t word = their_worker_->poll_state.load(std::memory_order_relaxed);
+    if (word == sleep_ended_ || poll_state_in(word) != PollState::asleep) return;
+    sleep_ended_ = word;
+    send_wake();
+}
+
+void ChannelEnd::send_wake() const noexcept {
     if (!peer_.met()) return;  // Whoever meets it notifies it.
-    if (their_worker_ != nullptr) {
-        std::atomic_thread_fence(std::memory_order_seq_cst);  // Pairs with the fence in Worker::set_poll_state().
-        const std::uint32_t word = their_worker_->poll_state.load(std::memory_order_relaxed);
-        if (poll_state_in(word) != PollState::asleep || std::exchange(sleep_ended_, word) == word) return;
-        their_worker_->wants_turn = true;
-    }
+    if (their_worker_ != nullptr) their_worker_->wants_turn = true;
     peer_.send({.kind = Message::Kind::wake, .number = their_worker_ == nullptr ? 1U : 0U});
 }
 
 void ChannelEnd::prod() const noexcept {
-    if (their_worker_ != nullptr && poll_state_in(their_worker_->poll_state.load(std::memory_order_relaxed)) == PollState::polled &&
+    if (their_worker_ != nullptr &&
+        poll_state_in(their_worker_->poll_state.load(std::memory_order_relaxed)) == PollState::polled &&
         !their_worker_->wants_turn.exchange(true))
         peer_.send({.kind = Message::Kind::wake});
 }
@@ -47,7 +53,8 @@ bool ChannelEnd::need_not_wait_for(std::uint64_t hazard, const Revoked& revoked)
     if (now - awaited_.first_seen_ns < usual_copy_ns) return false;
     if (peer_.has_ended(awaited_.first_seen_ns) || cancel(hazard, revoked)) return true;
     if (now - awaited_.first_seen_ns > time_to_explain_ns && !std::exchange(awaited_.was_told, true))
-        warn("waiting for process {}, which has stopped in the middle of copying our memory. Continue or kill it", peer_.pid());
+        warn("waiting for process {}, which has stopped in the middle of copying our memory. Continue or kill it",
+             peer_.pid());
     return false;
 }
 
@@ -59,10 +66,12 @@ bool ChannelEnd::cancel(std::uint64_t hazard, const Revoked& revoked) noexcept {
     const pid_t copier = theirs_.copier;
     if (copier == 0) return true;
     for (iovec& range : theirs_.remote) std::atomic_ref(range.iov_len).store(0);
-    return peer_.directory() != nullptr && peer_.directory()->pid == peer_.pid() && state_of_thread(copier) != RunState::running;
+    return peer_.directory() != nullptr && peer_.directory()->pid == peer_.pid() &&
+           state_of_thread(copier) != RunState::running;
 }
 
-int ChannelEnd::copy(Direction direction, std::span<const iovec> own, std::uint64_t remote, std::size_t length, bool in_order) noexcept {
+int ChannelEnd::copy(Direction direction, std::span<const iovec> own, std::uint64_t remote, std::size_t length,
+                     bool in_order) noexcept {
     ours_.remote = in_order ? tail_last(remote, length) : std::array<iovec, 2>{{{to_pointer(remote), length}}};
     ours_.copier = own_thread_id();  // Pairs with the load in cancel().
     const bool is_cancelled = ours_.cancelled == ours_.hazard.load(std::memory_order_relaxed);

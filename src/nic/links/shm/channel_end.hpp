@@ -1,15 +1,16 @@
 // What both ends of a channel do alike: wake the other, touch its memory, and make it let go of ours.
 #pragma once
 
-
-#include "nic/protocol/directory.hpp"
-#include "nic/links/shm/peer_process.hpp"
-#include "nic/transport/link.hpp"
-#include "nic/links/shm/layout.hpp"
-#include <cstdint>
-#include <cstddef>
-#include <span>
 #include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "nic/links/shm/layout.hpp"
+#include "nic/links/shm/peer_process.hpp"
+#include "nic/protocol/directory.hpp"
+#include "nic/transport/link.hpp"
+
 namespace anyverbs::nic::shm {
 
 // While one exists, the peer will not finish taking away the queue pair or key that the request names, unless it has
@@ -18,9 +19,10 @@ class Hazard {
 public:
     // Plain loads and stores through a mapping cannot be cancelled.
     Hazard(Side& ours, const Request& request, bool through_mapping) noexcept : side_(ours) {
-        entered_ = std::uint64_t{index_of(request.destination)} << queue_shift | std::uint64_t{slot_of(request.key)} << key_shift |
-                   (request.transport == TransportType::xrc ? names_shared_queue : 0) | (through_mapping ? is_mapped : 0) |
-                   (ours.hazard.load(std::memory_order_relaxed) + 1) % is_mapped;
+        entered_ = std::uint64_t{index_of(request.destination)} << queue_shift |
+                   std::uint64_t{slot_of(request.key)} << key_shift |
+                   (request.transport == TransportType::xrc ? names_shared_queue : 0) |
+                   (through_mapping ? is_mapped : 0) | (ours.hazard.load(std::memory_order_relaxed) + 1) % is_mapped;
         ours.hazard.exchange(entered_, std::memory_order_seq_cst);  // A full fence, which pairs with those in revoke().
 #if !defined(__x86_64__)
         std::atomic_thread_fence(std::memory_order_seq_cst);
@@ -70,7 +72,9 @@ public:
         return poll_state_in(poll_state_->load(std::memory_order_relaxed)) != PollState::polled;
     }
     // While this is set, may_be_unwatched() is always true.
-    void report_each_notice(bool wanted) noexcept { poll_state_ = wanted || their_worker_ == nullptr ? &never_polled : &their_worker_->poll_state; }
+    void report_each_notice(bool wanted) noexcept {
+        poll_state_ = wanted || their_worker_ == nullptr ? &never_polled : &their_worker_->poll_state;
+    }
     [[gnu::noinline]] void wake() noexcept;
     void notify() noexcept {
         if (rarely(may_be_unwatched())) wake();
@@ -82,12 +86,14 @@ public:
     // full fence, and asks again until it has.
     template <class Predicate>
     bool has_let_go(const Revoked& revoked, Predicate matters) noexcept {
-        const std::uint64_t seen = theirs_.hazard.load(std::memory_order_acquire);  // Pairs with the release in ~Hazard().
+        const std::uint64_t seen =
+            theirs_.hazard.load(std::memory_order_acquire);  // Pairs with the release in ~Hazard().
         return seen % 2 == 0 || !matters(seen) || need_not_wait_for(seen, revoked);
     }
 
     // Under a Hazard. Returns 0 or an errno. A write stores its last word last if `in_order`.
-    int copy(Direction direction, std::span<const iovec> own, std::uint64_t remote, std::size_t length, bool in_order) noexcept;
+    int copy(Direction direction, std::span<const iovec> own, std::uint64_t remote, std::size_t length,
+             bool in_order) noexcept;
     int copy(Direction direction, std::byte* own, std::uint64_t remote, std::size_t length) noexcept {
         const iovec here{own, length};
         return copy(direction, {&here, 1}, remote, length, false);
@@ -98,6 +104,7 @@ private:
 
     [[gnu::cold, gnu::noinline]] bool need_not_wait_for(std::uint64_t hazard, const Revoked& revoked) noexcept;
     bool cancel(std::uint64_t hazard, const Revoked& revoked) noexcept;
+    [[gnu::noinline]] void send_wake() const noexcept;
 
     const std::atomic<std::uint32_t>* poll_state_ = &never_polled;
     PeerProcess& peer_;

@@ -4,15 +4,19 @@
 
 #include <sys/mman.h>
 #include <sys/syscall.h>
-#include "nic/links/shm/layout.hpp"
-#include "nic/base/libc_hooks.hpp"
+
 #include <cstdint>
+
+#include "nic/base/libc_hooks.hpp"
+#include "nic/links/shm/layout.hpp"
 
 namespace anyverbs::nic::shm {
 
 class ChannelMapping {
 public:
-    ChannelMapping(const Descriptor& file, std::uint64_t offset) : mapping_(file, sizeof(Channel), offset) { protect(PROT_NONE); }
+    ChannelMapping(const Descriptor& file, std::uint64_t offset) : mapping_(file, sizeof(Channel), offset) {
+        protect(PROT_NONE);
+    }
 
     [[nodiscard]] Channel& channel() const noexcept { return *mapping_.as<Channel>(); }
     [[gnu::cold, gnu::noinline]] void widen() const noexcept { protect(PROT_READ | PROT_WRITE); }

@@ -7,7 +7,6 @@ namespace {
 
 constexpr unsigned most_wide_rings = 4;
 
-
 }  // namespace
 
 DataRing::~DataRing() {

@@ -5,16 +5,15 @@
 // busy ring widens to the whole area, which is more than that cache holds. Only a few in each process may.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 
 #include "nic/base/system.hpp"
-#include "nic/links/shm/layout.hpp"
 #include "nic/links/shm/channel_mapping.hpp"
-#include <atomic>
+#include "nic/links/shm/layout.hpp"
 
 namespace anyverbs::nic::shm {
-
 
 class DataRing {
 public:
@@ -22,7 +21,8 @@ public:
     static constexpr std::uint32_t longest_payload = 32 * 1024;
 
     // `wide_rings` counts those of the process.
-    DataRing(const ChannelMapping& mapping, std::atomic<unsigned>& wide_rings) noexcept : area_(mapping.channel().data.data()), mapping_(mapping), wide_rings_(wide_rings) {}
+    DataRing(const ChannelMapping& mapping, std::atomic<unsigned>& wide_rings) noexcept
+        : area_(mapping.channel().data.data()), mapping_(mapping), wide_rings_(wide_rings) {}
     DataRing(const DataRing&) = delete;
     DataRing& operator=(const DataRing&) = delete;
     ~DataRing();

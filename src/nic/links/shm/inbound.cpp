@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <utility>
 
-#include "nic/base/refusal.hpp"
 #include "nic/base/explain.hpp"
+#include "nic/base/refusal.hpp"
+#include "nic/links/shm/shm_link.hpp"
 #include "nic/transport/responder.hpp"
 #include "nic/transport/send_run.hpp"
-#include "nic/links/shm/shm_link.hpp"
-#include <utility>
 
 namespace anyverbs::nic::shm {
 namespace {
@@ -21,12 +21,18 @@ constexpr std::size_t always_polled = 4;  // So few channels cost a poll less th
 constexpr std::uint32_t head_start_ns = 500;
 constexpr std::uint32_t prefetch_distance = 2;  // In slots. Further ahead, the requester may not have written them yet.
 
-
 }  // namespace
 
-Inbound::Inbound(ShmLink& link, PeerProcess& peer, std::shared_ptr<ChannelMapping> mapping, std::uint32_t node, std::uint32_t their_worker)
-    : channel_(mapping->channel()), worker_(link.worker()), consumed_(channel_.consumed), tag_(Channel::tag(node, their_worker)), node_(node),
-      end_(peer, channel_.responder, channel_.requester), link_(link), mapping_(std::move(mapping)) {
+Inbound::Inbound(ShmLink& link, PeerProcess& peer, std::shared_ptr<ChannelMapping> mapping, std::uint32_t node,
+                 std::uint32_t their_worker)
+    : channel_(mapping->channel()),
+      worker_(link.worker()),
+      consumed_(channel_.consumed),
+      tag_(Channel::tag(node, their_worker)),
+      node_(node),
+      end_(peer, channel_.responder, channel_.requester),
+      link_(link),
+      mapping_(std::move(mapping)) {
     link.enrol(*this);
     end_.face(their_worker);
     end_.report_each_notice(false);
@@ -37,7 +43,8 @@ Inbound::~Inbound() { link_.dismiss(*this); }
 
 // In two steps, since a requester makes no fence between its request and its look at the mark.
 void Inbound::rest() noexcept {
-    if (link_.inbounds().size() <= always_polled || !channel_.requester.has_directory || shared_copy_.was_late()) return;
+    if (link_.inbounds().size() <= always_polled || !channel_.requester.has_directory || shared_copy_.was_late())
+        return;
     if (!channel_.dormant.exchange(true)) {
         dormant_since_ns_ = now_ns();
     } else if (now_ns() - dormant_since_ns_ > longest_buffered_store_ns && !has_request()) {
@@ -54,7 +61,8 @@ void Inbound::wake_up() noexcept {
 }
 
 bool Inbound::revoke(const Revoked& revoked) noexcept {
-    return shared_copy_.has_let_go(revoked) && end_.has_let_go(revoked, [&](std::uint64_t hazard) { return Hazard::concerns(hazard, revoked); });
+    return shared_copy_.has_let_go(revoked) &&
+           end_.has_let_go(revoked, [&](std::uint64_t hazard) { return Hazard::concerns(hazard, revoked); });
 }
 
 inline std::byte* Inbound::payload_of(Slot& slot) noexcept {
@@ -69,7 +77,8 @@ inline std::byte* Inbound::payload_of(Slot& slot) noexcept {
 inline bool Inbound::serve_fast(const Slot& slot, const std::byte* bytes) const noexcept {
     const Request& head = slot.request;
     if (!rarely(head.transport != TransportType::rc)) return Responder::serve_fast(worker_, head, bytes);
-    return is_addressed(head.transport) && (head.transport != TransportType::dc || !channel_.initiators.is_broken(head.source)) &&
+    return is_addressed(head.transport) &&
+           (head.transport != TransportType::dc || !channel_.initiators.is_broken(head.source)) &&
            Responder::serve_addressed_fast(worker_, head, slot.addressed.access_key, bytes);
 }
 
@@ -87,12 +96,12 @@ bool Inbound::yield_to_proxy() noexcept {
 
 bool Inbound::serve() noexcept {
     if (!begin_delivery(*worker_.record, tag_)) return yield_to_proxy();
- const std::uint32_t first = consumed_;
+    const std::uint32_t first = consumed_;
     // A request that has only just come is probably alone, and finding that out can cost as much as fetching it did.
     const bool in_stream = next_slot().in_stream;
     const std::uint32_t limit = std::exchange(idle_looks_, 0) != 0 && !in_stream ? 1 : requests_in_round;
     std::uint32_t bytes = 0;
-    
+
     // A steady stream has filled at least half as many slots as last time.
     for (std::uint32_t ahead = 1; in_stream && ahead < last_round_ / 2; ++ahead)
         __builtin_prefetch(&channel_.slot(first + ahead));
@@ -102,17 +111,16 @@ bool Inbound::serve() noexcept {
         std::byte* payload = payload_of(slot);
         const bool served_fast = !rarely(!slot.is_short || slot.is_recalled() || !serve_fast(slot, payload));
         if (!served_fast && rarely(!serve_in_full(slot, payload, false))) {
- acknowledge();
- serve_with_all_workers();
- return true;
- }
- ++consumed_;
+            acknowledge();
+            serve_with_all_workers();
+            return true;
+        }
+        ++consumed_;
         bytes += slot.request.length;
         if (limit != 1 && served_fast && has_request() && SendRun::can_follow(worker_, slot.request))
             bytes = serve_run(slot.request, first + limit, bytes);
     } while (consumed_ - first < limit && bytes < bytes_in_round && has_request());
 
-    
     last_round_ = consumed_ - first;
     acknowledge();
     // Having caught up with a stream, let it get ahead again. In lockstep, every slot would change hands twice.
@@ -124,7 +132,7 @@ bool Inbound::serve() noexcept {
 [[gnu::flatten]] std::uint32_t Inbound::serve_run(const Request& first, std::uint32_t end,
                                                   std::uint32_t bytes) noexcept {
     SendRun run(worker_, first);
- Channel& channel = channel_;
+    Channel& channel = channel_;
     std::uint32_t index = consumed_;
     for (; index != end && bytes < bytes_in_round; ++index) {
         Slot& slot = channel.slot(index);
@@ -142,12 +150,14 @@ bool Inbound::serve() noexcept {
 bool Inbound::serve_in_full(Slot& slot, std::byte* bytes, bool has_all) noexcept {
     const Request request = slot.whole_request();
     if (!has_all && rarely(Responder::needs_all_workers(worker_, request))) return false;
-    // An initiator's request must be seen in its turn even if it is recalled, since it decides what becomes of the next.
+    // An initiator's request must be seen in its turn even if it is recalled, since it decides what becomes of the
+    // next.
     const Verdict verdict = channel_.initiators.keep(request, [&] {
         if (slot.is_recalled()) return Verdict{Syndrome::resend};
         // A late helper may still write to the receive that this queue pair holds.
         if (shared_copy_.holds_up(qpn_of(request.destination))) return Verdict{Syndrome::busy};
-        return slot.carriage == Carriage::by_reference ? pull(request, slot) : Responder::serve(worker_, request, bytes);
+        return slot.carriage == Carriage::by_reference ? pull(request, slot)
+                                                       : Responder::serve(worker_, request, bytes);
     });
     if (!verdict.is_ack()) channel_.verdicts[consumed_ % Channel::slot_count] = verdict;
     worker_.bytes_copied += request.length;

@@ -1,16 +1,17 @@
 // The responder's end of a channel.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
 #include "nic/links/shm/active_set.hpp"
-#include "nic/links/shm/layout.hpp"
 #include "nic/links/shm/channel_end.hpp"
 #include "nic/links/shm/channel_mapping.hpp"
 #include "nic/links/shm/hold_off.hpp"
+#include "nic/links/shm/layout.hpp"
 #include "nic/links/shm/shared_copy.hpp"
 #include "nic/transport/worker.hpp"
-#include <cstdint>
-#include <cstddef>
-#include <memory>
 
 namespace anyverbs::nic::shm {
 
@@ -19,7 +20,8 @@ class ShmLink;
 class alignas(apart) Inbound {
 public:
     // It is active from the start.
-    Inbound(ShmLink& link, PeerProcess& peer, std::shared_ptr<ChannelMapping> mapping, std::uint32_t node, std::uint32_t their_worker);
+    Inbound(ShmLink& link, PeerProcess& peer, std::shared_ptr<ChannelMapping> mapping, std::uint32_t node,
+            std::uint32_t their_worker);
     ~Inbound();
 
     bool progress(PollMode mode) noexcept {
@@ -35,7 +37,8 @@ public:
 
     // Whether more than so many requests wait.
     [[nodiscard]] bool has_more_than(std::uint32_t count) const noexcept {
-        return count < Channel::slot_count && channel_.slot(consumed_ + count).turn.load(std::memory_order_relaxed) == consumed_ + count + 1;
+        return count < Channel::slot_count &&
+               channel_.slot(consumed_ + count).turn.load(std::memory_order_relaxed) == consumed_ + count + 1;
     }
     // For a requester that has announced an arrival.
     void wake_up() noexcept;

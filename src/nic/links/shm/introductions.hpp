@@ -4,13 +4,13 @@
 
 #include <cstdint>
 #include <functional>
+#include <utility>
 
 #include "nic/base/intrusive_list.hpp"
 #include "nic/base/reactor.hpp"
 #include "nic/links/shm/layout.hpp"
 #include "nic/links/shm/peer_process.hpp"
 #include "nic/transport/core.hpp"
-#include <utility>
 
 namespace anyverbs::nic::shm {
 
@@ -24,10 +24,11 @@ struct Introduction : ListLink<Introduction> {
 
 class Introductions {
 public:
-    Introductions(Core& core, const Descriptor& file) : file_(file), retry_(core.control.timers, [this, &core] {
- const Exclusive all(core);
- retry();
- }) {}
+    Introductions(Core& core, const Descriptor& file)
+        : file_(file), retry_(core.control.timers, [this, &core] {
+              const Exclusive all(core);
+              retry();
+          }) {}
 
     // It stays linked until it has been sent.
     void make(Introduction& introduction, const Message& message) noexcept;

@@ -2,26 +2,24 @@
 #pragma once
 
 #include <sys/types.h>
+#include <sys/uio.h>
 
 #include <array>
 #include <atomic>
+#include <bitset>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <optional>
 
+#include "nic/protocol/directory.hpp"
 #include "nic/protocol/key_record.hpp"
 #include "nic/protocol/request.hpp"
 #include "nic/protocol/responder_record.hpp"
-#include <sys/uio.h>
-#include "nic/protocol/directory.hpp"
-#include <bitset>
-#include <cstring>
-#include <optional>
 
 namespace anyverbs::nic::shm {
 
 inline constexpr std::uint32_t protocol = 7;
-
-
 
 enum class CopyStage : std::uint8_t { none, offered, claimed, done };
 
@@ -39,8 +37,8 @@ struct CopyJob {
 struct Side {
     // Odd while this end may be touching the other's memory. See Hazard.
     alignas(apart) std::atomic<std::uint64_t> hazard;
-    // The other end sets these to a value of `hazard` that it will not wait for, because this end is stopped. The second
-    // says that the queue pair has been closed too.
+    // The other end sets these to a value of `hazard` that it will not wait for, because this end is stopped. The
+    // second says that the queue pair has been closed too.
     std::atomic<std::uint64_t> cancelled;
     std::atomic<std::uint64_t> closed;
     // The thread that is in process_vm_*, or about to be, and the remote ranges that it gives the kernel.
@@ -107,7 +105,8 @@ inline constexpr auto slot_order = [] {
     return order;
 }();
 
-// DC has no sequence numbers here. So once a request of an initiator is refused, those that were sent behind it are dropped.
+// DC has no sequence numbers here. So once a request of an initiator is refused, those that were sent behind it are
+// dropped.
 class InitiatorOrder {
 public:
     [[nodiscard]] bool is_broken(QueueAddress initiator) const noexcept { return refused_[place_of(initiator)]; }
@@ -123,13 +122,15 @@ public:
     }
 
 private:
-    static std::size_t place_of(QueueAddress initiator) noexcept { return index_of(initiator) * max_nodes_in_process + node_of(initiator) % max_nodes_in_process; }
+    static std::size_t place_of(QueueAddress initiator) noexcept {
+        return index_of(initiator) * max_nodes_in_process + node_of(initiator) % max_nodes_in_process;
+    }
 
     std::bitset<max_queue_pairs> refused_;
 };
 
-// Carries the requests of one worker to one worker of another process, or of its own. Verdicts and fetched data come back
-// in place, so a responder never needs room of its own.
+// Carries the requests of one worker to one worker of another process, or of its own. Verdicts and fetched data come
+// back in place, so a responder never needs room of its own.
 struct Channel {
     static constexpr std::uint32_t slot_count = slot_order.size();
     static constexpr std::uint32_t data_size = 2 * 1024 * 1024;
@@ -139,8 +140,8 @@ struct Channel {
 
     alignas(apart) std::atomic<bool> dormant;  // The responder no longer polls it, and must be told of each arrival.
     std::atomic<bool> attached;                // The responder looks at its hazard.
-    std::atomic<std::uint32_t> lane;           // The responder's worker plus one, or zero until either end has chosen it.
-    std::uint32_t first_qpn;                   // It is the worker of this queue pair, or the first for zero.
+    std::atomic<std::uint32_t> lane;  // The responder's worker plus one, or zero until either end has chosen it.
+    std::uint32_t first_qpn;          // It is the worker of this queue pair, or the first for zero.
 
     Side requester;
     Side responder;
@@ -164,14 +165,16 @@ struct Channel {
         return records != nullptr ? records->queue_pairs[index_of(qpn)].worker % max_workers : 0;
     }
     // What a worker says that it is delivering, while it serves that channel.
-    static std::uint32_t tag(std::uint32_t from_node, std::uint32_t from_worker) noexcept { return 1U << 31 | from_node << 8 | from_worker; }
+    static std::uint32_t tag(std::uint32_t from_node, std::uint32_t from_worker) noexcept {
+        return 1U << 31 | from_node << 8 | from_worker;
+    }
 };
 
 struct Message {
     enum class Kind : std::uint32_t {
-        hello = 1,  // Opens a channel. `number` is the sender's node. With its file, which has the channel.
-        welcome,    // Answers the first hello, with the sender's file.
-        wake,       // For the workers that have `wants_turn`, or for all if `number` is not zero.
+        hello = 1,   // Opens a channel. `number` is the sender's node. With its file, which has the channel.
+        welcome,     // Answers the first hello, with the sender's file.
+        wake,        // For the workers that have `wants_turn`, or for all if `number` is not zero.
         want_share,  // `number` is a share's serial, as for the next two.
         share,       // With an O_PATH descriptor of the file.
         forget_share,

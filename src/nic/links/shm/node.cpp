@@ -3,11 +3,12 @@
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
-#include <cerrno>
-#include <utility>
+
 #include <algorithm>
 #include <bit>
+#include <cerrno>
 #include <string>
+#include <utility>
 
 namespace anyverbs::nic::shm {
 
@@ -26,13 +27,24 @@ ShmLink& link_of(const Worker& worker) noexcept { return static_cast<ShmLink&>(*
 }  // namespace
 
 Outgoing::Outgoing(Node& own, Descriptor socket, std::uint32_t to)
-    : node(to), peer(own.core_, std::move(socket), [&own, this](const Message& message, const Descriptor& file) { return own.on_message(*this, message, file); }, [&own, this] { own.close(*this); }) {}
+    : node(to),
+      peer(
+          own.core_, std::move(socket),
+          [&own, this](const Message& message, const Descriptor& file) { return own.on_message(*this, message, file); },
+          [&own, this] { own.close(*this); }) {}
 
 Incoming::Incoming(Node& own, Descriptor socket)
-    : peer(own.core_, std::move(socket), [&own, this](const Message& message, const Descriptor& file) { return own.on_message(*this, message, file); }, [&own, this] { own.close(*this); }) {}
+    : peer(
+          own.core_, std::move(socket),
+          [&own, this](const Message& message, const Descriptor& file) { return own.on_message(*this, message, file); },
+          [&own, this] { own.close(*this); }) {}
 
 Node::Node(Core& core, NodeChoice choice)
-    : core_(core), choice_(choice), rendezvous_(core.settings.fabric), introductions_(core, file_.descriptor()), accept_retry_(core.control.timers, [this] { listen(); }) {
+    : core_(core),
+      choice_(choice),
+      rendezvous_(core.settings.fabric),
+      introductions_(core, file_.descriptor()),
+      accept_retry_(core.control.timers, [this] { listen(); }) {
     Directory& own = file_.directory();
     own.incarnation = random_bits();
     own.pid = getpid();
@@ -60,7 +72,9 @@ void Node::close_connections() noexcept {
 // numbers need a low node, so whoever has no use for them tries those last.
 std::uint32_t Node::claim_node() {
     constexpr std::uint32_t low = low_nodes - first_node;
-    const bool wants_low = listeners_.empty() && std::ranges::any_of(core_.devices, [](const Device& device) { return device.caps().qpn_mask != low_24_bits; });
+    const bool wants_low = listeners_.empty() && std::ranges::any_of(core_.devices, [](const Device& device) {
+                               return device.caps().qpn_mask != low_24_bits;
+                           });
     const std::uint32_t first = wants_low ? 0 : low;
     const std::uint32_t preferred = wants_low ? low : usable_nodes - low;
     for (std::uint32_t tries = 0; tries < usable_nodes; ++tries) {
@@ -73,7 +87,10 @@ std::uint32_t Node::claim_node() {
         listen();
         return node;
     }
-    refuse(ENOMEM, "fabric {} has {} processes, which is the limit. One counts again for each {} queue pairs. Separate jobs with --fabric", core_.settings.fabric, usable_nodes, queues_per_node);
+    refuse(ENOMEM,
+           "fabric {} has {} processes, which is the limit. One counts again for each {} queue pairs. Separate jobs "
+           "with --fabric",
+           core_.settings.fabric, usable_nodes, queues_per_node);
 }
 
 void Node::listen() {
@@ -133,7 +150,8 @@ void Node::hurry(Outgoing& connection, bool by_force) noexcept {
     if (!all) return;
     connection.peer.take_messages();
     if (connection.peer.met() || !by_force) return;
-    if (const Descriptor file = connection.peer.fetch_file(connection.node)) on_message(connection, {.kind = Message::Kind::welcome}, file);
+    if (const Descriptor file = connection.peer.fetch_file(connection.node))
+        on_message(connection, {.kind = Message::Kind::welcome}, file);
 }
 
 Outgoing* Node::reach(std::uint32_t node, bool& pending) noexcept {
@@ -179,7 +197,8 @@ bool Node::meet_multicast_peers() {
     if (!multicast_mark_) {
         Descriptor mark = rendezvous_.mark(multicast_name(number()));
         for (std::uint32_t node = first_node; node < first_node + usable_nodes; ++node) {
-            if (rendezvous_.is_marked(multicast_name(node)) && link_of(core_.workers.first()).open_route(number_at(node), true) != nullptr)
+            if (rendezvous_.is_marked(multicast_name(node)) &&
+                link_of(core_.workers.first()).open_route(number_at(node), true) != nullptr)
                 awaited_.push_back(node);
         }
         multicast_mark_ = std::move(mark);
@@ -197,7 +216,8 @@ std::bitset<node_count> Node::members_of(const ibv_gid& group) const noexcept {
     std::bitset<node_count> nodes;
     const auto consider = [&](const PeerProcess& peer) {
         Directory* directory = peer.directory();
-        if (directory != nullptr && directory->members_of(group) != 0) nodes.set(directory->node_numbers[0] % node_count);
+        if (directory != nullptr && directory->members_of(group) != 0)
+            nodes.set(directory->node_numbers[0] % node_count);
     };
     for (const auto& [name, connection] : incoming_) consider(connection->peer);
     for (const auto& [node, connection] : outgoing_) consider(connection.peer);
@@ -206,7 +226,8 @@ std::bitset<node_count> Node::members_of(const ibv_gid& group) const noexcept {
 
 void Node::forget_share(std::uint32_t serial) noexcept {
     for (const auto& [name, connection] : incoming_) {
-        if (connection->lent_shares.erase(serial) != 0) connection->peer.send({.kind = Message::Kind::forget_share, .number = serial});
+        if (connection->lent_shares.erase(serial) != 0)
+            connection->peer.send({.kind = Message::Kind::forget_share, .number = serial});
     }
 }
 
@@ -216,12 +237,15 @@ bool Node::on_message(Outgoing& connection, const Message& message, const Descri
         connection.peer.meet(file, file_);
         if (Directory* theirs = connection.peer.directory()) connection.records = theirs->records_of(connection.node);
         for (const auto& outbound : connection.channels) outbound->face_peer();
-        if (connection.records != nullptr) core_.workers.for_each([&](const Worker& worker) { link_of(worker).on_met(connection.node, connection.records); });
+        if (connection.records != nullptr)
+            core_.workers.for_each(
+                [&](const Worker& worker) { link_of(worker).on_met(connection.node, connection.records); });
         return true;
     }
     for (const auto& outbound : connection.channels) {
         if (message.kind == Message::Kind::forget_share) outbound->shortcut().forget_share(message.number);
-        if (message.kind == Message::Kind::share && message.channel == outbound->channel_offset()) outbound->shortcut().add_share(message, file);
+        if (message.kind == Message::Kind::share && message.channel == outbound->channel_offset())
+            outbound->shortcut().add_share(message, file);
     }
     return message.kind == Message::Kind::share || message.kind == Message::Kind::forget_share;
 }
@@ -251,7 +275,8 @@ void Node::attach_channel(Incoming& connection, const Message& hello, const Desc
     if (!mapping) mapping = std::make_shared<ChannelMapping>(file, hello.channel);
     Worker& worker = core_.workers[std::min(mapping->channel().settle_lane(directory()), core_.workers.count() - 1)];
     connection.channels.reserve(std::bit_ceil(connection.channels.size() + 1));
-    connection.channels.push_back(std::make_unique<Inbound>(link_of(worker), connection.peer, std::move(mapping), connection.node, hello.worker % max_workers));
+    connection.channels.push_back(std::make_unique<Inbound>(link_of(worker), connection.peer, std::move(mapping),
+                                                            connection.node, hello.worker % max_workers));
     if (is_first) introductions_.make(connection.welcome, {.kind = Message::Kind::welcome});
     worker.wake_thread();
 }
@@ -264,8 +289,14 @@ void Node::lend_share(Incoming& connection, const Message& wish) const {
     }
     connection.lent_shares.insert(wish.number);
     if (const auto path = share->open_path(); *path) {
-        connection.peer.send({.kind = Message::Kind::share, .number = wish.number, .writable = share->range.writable ? 1U : 0U, .address = share->address,
-                              .length = share->length, .offset = share->range.offset, .channel = wish.channel}, {path->get()});
+        connection.peer.send({.kind = Message::Kind::share,
+                              .number = wish.number,
+                              .writable = share->range.writable ? 1U : 0U,
+                              .address = share->address,
+                              .length = share->length,
+                              .offset = share->range.offset,
+                              .channel = wish.channel},
+                             {path->get()});
     }
 }
 

@@ -2,21 +2,23 @@
 #pragma once
 
 #include <linux/futex.h>
+
+#include <atomic>
+#include <bitset>
+#include <cstdint>
 #include <list>
-#include "nic/links/shm/shm_link.hpp"
-#include "nic/transport/core.hpp"
+#include <memory>
+#include <optional>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "nic/base/rendezvous.hpp"
 #include "nic/links/shm/inbound.hpp"
 #include "nic/links/shm/introductions.hpp"
 #include "nic/links/shm/outbound.hpp"
-#include "nic/base/rendezvous.hpp"
-#include <cstdint>
-#include <unordered_set>
-#include <atomic>
-#include <memory>
-#include <bitset>
-#include <unordered_map>
-#include <vector>
-#include <optional>
+#include "nic/links/shm/shm_link.hpp"
+#include "nic/transport/core.hpp"
 
 namespace anyverbs::nic::shm {
 

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstring>
+#include <utility>
 
 #include "nic/base/refusal.hpp"
-#include "nic/transport/ordered_requester.hpp"
-#include "nic/links/shm/shm_link.hpp"
 #include "nic/links/shm/node.hpp"
-#include <utility>
-#include <cstring>
+#include "nic/links/shm/shm_link.hpp"
+#include "nic/transport/ordered_requester.hpp"
 
 namespace anyverbs::nic::shm {
 namespace {
@@ -29,14 +29,21 @@ Carriage by_value(std::uint32_t length) noexcept {
 }  // namespace
 
 Outbound::Outbound(ShmLink& link, Outgoing& connection, std::uint32_t first_qpn)
-    : link_(link), connection_(connection), worker_(link.worker()), channel_offset_(link.node().file().find_room()),
-      mapping_(std::make_shared<ChannelMapping>(link.node().file().descriptor(), channel_offset_)), channel_(mapping_->channel()),
-      data_(*mapping_, link.node().wide_rings), end_(connection.peer, channel_.requester, channel_.responder),
-      hello_(connection.peer, [this] {
-          release_waiting();
-          worker_.wake_thread();
-      }),
-      shortcut_(worker_.counters, end_, shared_copy_, channel_offset_), proxy_(connection.peer, channel_, link.node().number()),
+    : link_(link),
+      connection_(connection),
+      worker_(link.worker()),
+      channel_offset_(link.node().file().find_room()),
+      mapping_(std::make_shared<ChannelMapping>(link.node().file().descriptor(), channel_offset_)),
+      channel_(mapping_->channel()),
+      data_(*mapping_, link.node().wide_rings),
+      end_(connection.peer, channel_.requester, channel_.responder),
+      hello_(connection.peer,
+             [this] {
+                 release_waiting();
+                 worker_.wake_thread();
+             }),
+      shortcut_(worker_.counters, end_, shared_copy_, channel_offset_),
+      proxy_(connection.peer, channel_, link.node().number()),
       datagram_lifetime_(worker_.timers, [this] {
           congested_ = true;
           worker_.runnable.take(waiting_);
@@ -46,7 +53,9 @@ Outbound::Outbound(ShmLink& link, Outgoing& connection, std::uint32_t first_qpn)
     channel_.first_qpn = first_qpn;
     node.file().take_room();
     if (connection.peer.met()) face_peer();
-    node.introductions().make(hello_, {.kind = Message::Kind::hello, .number = node.number(), .channel = channel_offset_, .worker = worker_.index});
+    node.introductions().make(
+        hello_,
+        {.kind = Message::Kind::hello, .number = node.number(), .channel = channel_offset_, .worker = worker_.index});
 }
 
 Outbound::~Outbound() { link_.dismiss(*this); }
@@ -68,7 +77,7 @@ void Outbound::deactivate() noexcept {
 }
 
 void Outbound::notify_slowly() noexcept {
-    activate();
+    if (rarely(place == inactive)) activate();
     if (is_proxy_) worker_.wake_thread();
     std::atomic_thread_fence(std::memory_order_seq_cst);  // Pairs with the exchange in Inbound::rest().
     if (channel_.dormant.load(std::memory_order_relaxed)) end_.their_worker()->announce_arrival(link_.node().number());
@@ -88,7 +97,8 @@ SendStatus Outbound::transmit(Transfer& transfer) noexcept {
         return hold(transfer);
     }
     if (shared_copy_.holds_up(qpn_of(request.source))) return await_helper(transfer);
- if (request.operation != Operation::send && !request.has(Request::with_immediate) && can_take_shortcut() && !starts_stream(transfer)) {
+    if (request.operation != Operation::send && !request.has(Request::with_immediate) && can_take_shortcut() &&
+        !starts_stream(transfer)) {
         switch (shortcut_.attempt(transfer)) {
             case Shortcut::Result::done: return SendStatus::finished;
             case Shortcut::Result::possible_when_alone: return SendStatus::when_alone;
@@ -100,14 +110,16 @@ SendStatus Outbound::transmit(Transfer& transfer) noexcept {
 }
 
 inline bool Outbound::can_take_shortcut() noexcept {
-    if (rarely(!shortcut_.is_open()) && connection_.records != nullptr && channel_.attached) shortcut_.open(*connection_.records, lane_);
+    if (rarely(!shortcut_.is_open()) && connection_.records != nullptr && channel_.attached)
+        shortcut_.open(*connection_.records, lane_);
     return shortcut_.is_open();
 }
 
 inline bool Outbound::starts_stream(const Transfer& transfer) noexcept {
     const Request& request = transfer.request;
-    return request.operation == Operation::write && request.transport == TransportType::rc && request.total <= WriteStream::longest && transfer.alone &&
-           produced_ == retired_ && !is_proxy_ && shortcut_.needs_system_call(request.key) && write_stream_.takes_ring(produced_);
+    return request.operation == Operation::write && request.transport == TransportType::rc &&
+           request.total <= WriteStream::longest && transfer.alone && produced_ == retired_ && !is_proxy_ &&
+           shortcut_.needs_system_call(request.key) && write_stream_.takes_ring(produced_);
 }
 
 SendStatus Outbound::await_helper(Transfer& transfer) noexcept {
@@ -115,7 +127,6 @@ SendStatus Outbound::await_helper(Transfer& transfer) noexcept {
     awaiting_helper_.push_back(transfer.sender);
     return SendStatus::when_roomy;
 }
-
 
 inline bool Outbound::could_refer(const Transfer& transfer) const noexcept {
     const Request& request = transfer.request;
@@ -345,19 +356,17 @@ void Outbound::watch_for_stall() noexcept {
         prod_at_ns_ = now + timeout_ns;
     } else if (now > prod_at_ns_) {
         prod_at_ns_ = UINT64_MAX;
- end_.prod();
- }
- if (prod_at_ns_ == UINT64_MAX) suspect_stop(now);
+        end_.prod();
+    }
+    if (prod_at_ns_ == UINT64_MAX) suspect_stop(now);
 }
-
-
 
 void Outbound::give_up() noexcept {
     attend();
     while (retired_ != produced_) retire({Syndrome::dropped});
- worker_.runnable.take(waiting_);
- worker_.runnable.take(awaiting_helper_);
- worker_.wake_thread();
+    worker_.runnable.take(waiting_);
+    worker_.runnable.take(awaiting_helper_);
+    worker_.wake_thread();
 }
 
 }  // namespace anyverbs::nic::shm
@@ -365,7 +374,7 @@ void Outbound::give_up() noexcept {
 namespace anyverbs::nic {
 
 [[gnu::flatten]] bool LocalRoute::send_fast(const Request& request, const std::byte* bytes, std::uint32_t epoch,
-                                               std::uint32_t work) noexcept {
+                                            std::uint32_t work) noexcept {
     auto& outbound = static_cast<shm::Outbound&>(*this);
     if (request.length <= shm::Slot::room && request.length % 8 == 0)
         return outbound.send_short<false, true>(request, bytes, epoch, work);
@@ -373,7 +382,7 @@ namespace anyverbs::nic {
 }
 
 [[gnu::flatten]] bool LocalRoute::send_addressed_fast(const Request& request, const std::byte* bytes,
-                                                         std::uint32_t epoch, std::uint32_t work) noexcept {
+                                                      std::uint32_t epoch, std::uint32_t work) noexcept {
     return static_cast<shm::Outbound&>(*this).send_short<true, false>(request, bytes, epoch, work);
 }
 

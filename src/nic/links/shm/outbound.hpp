@@ -1,13 +1,17 @@
 // The requester's end of a channel: the route to one worker.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 
 #include "nic/base/intrusive_list.hpp"
 #include "nic/base/reactor.hpp"
+#include "nic/links/shm/active_set.hpp"
 #include "nic/links/shm/bulk_choice.hpp"
+#include "nic/links/shm/channel_end.hpp"
 #include "nic/links/shm/data_ring.hpp"
 #include "nic/links/shm/hold_off.hpp"
 #include "nic/links/shm/introductions.hpp"
@@ -15,16 +19,12 @@
 #include "nic/links/shm/own_file.hpp"
 #include "nic/links/shm/peer_process.hpp"
 #include "nic/links/shm/pending_table.hpp"
+#include "nic/links/shm/proxy.hpp"
 #include "nic/links/shm/shared_copy.hpp"
 #include "nic/links/shm/shortcut.hpp"
 #include "nic/links/shm/write_stream.hpp"
-#include "nic/transport/link.hpp"
-#include "nic/links/shm/active_set.hpp"
-#include "nic/links/shm/channel_end.hpp"
-#include "nic/links/shm/proxy.hpp"
 #include "nic/transport/describe.hpp"
-#include <cstddef>
-#include <memory>
+#include "nic/transport/link.hpp"
 
 namespace anyverbs::nic::shm {
 
@@ -44,16 +44,15 @@ public:
     // For multicast: whether a datagram must wait. If so, the requester is kept until it need not.
     bool holds_back(Transfer& transfer) noexcept;
 
-    bool progress(PollMode mode) noexcept {
-        return !is_idle() && !hold_off_.skips(mode) && attend();
-    }
+    bool progress(PollMode mode) noexcept { return !is_idle() && !hold_off_.skips(mode) && attend(); }
     // For a peer that has gone: settles all that is outstanding.
     void give_up() noexcept;
 
     // As those of a Link.
     bool revoke(const Revoked& revoked) noexcept;
     bool recall(std::uint32_t qpn, std::uint64_t since_ns) noexcept;
-    // From a timer. Sees whether the peer has stopped, and leaves the active set if nothing has happened since last time.
+    // From a timer. Sees whether the peer has stopped, and leaves the active set if nothing has happened since last
+    // time.
     void watch() noexcept;
     // Whether a request has left so lately that no card could have brought its answer yet.
     [[nodiscard]] bool has_just_sent() const noexcept;
@@ -73,7 +72,10 @@ private:
 
     // Lets those that wait for room go on, for as long as there is any.
     void run() noexcept override;
-    bool find_memory(const Cookie& /*cookie*/, std::uint32_t /*offset*/, std::uint32_t /*length*/, IoVector& /*iov*/) noexcept override { return false; }
+    bool find_memory(const Cookie& /*cookie*/, std::uint32_t /*offset*/, std::uint32_t /*length*/,
+                     IoVector& /*iov*/) noexcept override {
+        return false;
+    }
     void notify() noexcept {
         if (rarely(end_.may_be_unwatched() || channel_.dormant.load(std::memory_order_relaxed))) notify_slowly();
     }
@@ -126,7 +128,7 @@ private:
     std::uint64_t prod_at_ns_ = 0;
     bool congested_ = false;  // Datagrams have waited their lifetime for room, and are now dropped.
 
-    bool is_proxy_ = false;   // The peer was stopped when we last looked.
+    bool is_proxy_ = false;  // The peer was stopped when we last looked.
     std::uint32_t lane_ = 0;
     ChannelEnd end_;
     Introduction hello_;

@@ -1,10 +1,11 @@
 // What the requester's end does about a peer that is not answering, or that must let go.
-#include "nic/links/shm/outbound.hpp"
-#include "nic/links/shm/node.hpp"
-#include "nic/links/shm/shm_link.hpp"
-#include <utility>
 #include <cstdint>
+#include <utility>
+
 #include "nic/base/threads.hpp"
+#include "nic/links/shm/node.hpp"
+#include "nic/links/shm/outbound.hpp"
+#include "nic/links/shm/shm_link.hpp"
 
 namespace anyverbs::nic::shm {
 
@@ -16,11 +17,11 @@ constexpr std::uint64_t longest_between_looks_ns = 1'000'000'000;
 // A peer that is frozen, or that our real-time thread keeps off its core, does not show as stopped.
 constexpr std::uint64_t longest_silence_ns = 100'000'000;
 
-// One that only waits for a core is left alone: acting for it would cost the machine more still. So is one that has read
-// our hello, and only waits for its turn to answer.
+// One that only waits for a core is left alone: acting for it would cost the machine more still. So is one that has
+// read our hello, and only waits for its turn to answer.
 bool is_away(const PeerProcess& peer, std::uint64_t silence_ns) noexcept {
-if (silence_ns < longest_silence_ns || (!peer.met() && !peer.has_unread_messages())) return peer.is_stopped();
-return real_time_priority() != 0 || !has_runnable_thread(peer.pid());
+    if (silence_ns < longest_silence_ns || (!peer.met() && !peer.has_unread_messages())) return peer.is_stopped();
+    return real_time_priority() != 0 || !has_runnable_thread(peer.pid());
 }
 
 }  // namespace
@@ -36,7 +37,7 @@ void Outbound::suspect_stop(std::uint64_t now) noexcept {
     if (now < stall_.next_look_ns) return;
     stall_.next_look_ns = now + std::clamp((now - stall_.since_ns) / 2, first_look_ns, longest_between_looks_ns);
     if (!is_away(end_.peer(), now - stall_.since_ns)) return;
-link_.node().hurry(connection_, true);
+    link_.node().hurry(connection_, true);
     if (end_.peer().is_self() || !proxy_.serve(lane_, produced_)) return;
     is_proxy_ = true;
     activate();
@@ -54,9 +55,11 @@ bool Outbound::revoke(const Revoked& revoked) noexcept {
     if (!shared_copy_.has_let_go(revoked)) return false;
     bool recalled = false;
     // Pairs with the release in Inbound::acknowledge().
-    for (std::uint32_t index = channel_.consumed.load(std::memory_order_acquire); references_ != 0 && index != produced_; ++index) {
+    for (std::uint32_t index = channel_.consumed.load(std::memory_order_acquire);
+         references_ != 0 && index != produced_; ++index) {
         const Pending& sent = pending_[index];
-        if (sent.carriage != Carriage::by_reference || !revoked.covers(sent.cookie.qpn, address_of(sent.bytes))) continue;
+        if (sent.carriage != Carriage::by_reference || !revoked.covers(sent.cookie.qpn, address_of(sent.bytes)))
+            continue;
         if (!channel_.slot(index).recalled.exchange(true)) recalled_ns_ = now_ns();
         recalled = true;
     }
@@ -65,7 +68,9 @@ bool Outbound::revoke(const Revoked& revoked) noexcept {
 }
 
 bool Outbound::recall(std::uint32_t qpn, std::uint64_t since_ns) noexcept {
-    const auto is_ours = [&](std::uint32_t index) { return pending_[index].awaits_verdict && pending_[index].cookie.qpn == qpn; };
+    const auto is_ours = [&](std::uint32_t index) {
+        return pending_[index].awaits_verdict && pending_[index].cookie.qpn == qpn;
+    };
     // Pairs with the release in Inbound::acknowledge().
     const std::uint32_t consumed = channel_.consumed.load(std::memory_order_acquire);
     std::uint32_t end = produced_;
@@ -96,7 +101,8 @@ bool Outbound::recall(std::uint32_t qpn, std::uint64_t since_ns) noexcept {
     // Either the peer sees the marks, or we see that it is delivering. Our pause stands in for its fence.
     if (now_ns() - recalled_ns_ < longest_buffered_store_ns) return false;
     // What a stopped peer is in the middle of lands before its program can run again.
-    return responder->delivering != Channel::tag(link_.node().number(), worker_.index) || peer.is_stopped() || peer.has_ended(since_ns);
+    return responder->delivering != Channel::tag(link_.node().number(), worker_.index) || peer.is_stopped() ||
+           peer.has_ended(since_ns);
 }
 
 }  // namespace anyverbs::nic::shm

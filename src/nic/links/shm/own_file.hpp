@@ -5,12 +5,12 @@
 
 #include <bit>
 #include <cstdint>
+#include <memory>
+#include <utility>
 #include <vector>
 
 #include "nic/base/system.hpp"
 #include "nic/links/shm/layout.hpp"
-#include <utility>
-#include <memory>
 
 namespace anyverbs::nic::shm {
 

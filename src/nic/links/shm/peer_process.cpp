@@ -2,23 +2,29 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <linux/sockios.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+
 #include <cerrno>
-#include "nic/base/valgrind.hpp"
+#include <string_view>
+#include <utility>
+
 #include "nic/base/rendezvous.hpp"
 #include "nic/base/threads.hpp"
-#include <utility>
-#include <string_view>
-#include <linux/sockios.h>
-#include <sys/ioctl.h>
+#include "nic/base/valgrind.hpp"
 
 namespace anyverbs::nic::shm {
 
 PeerProcess::PeerProcess(Core& core, Descriptor socket, Listener listener, OnClosed on_closed)
-    : core_(core), pid_(peer_pid(socket)), listener_(std::move(listener)), on_closed_(std::move(on_closed)), socket_(std::move(socket)),
+    : core_(core),
+      pid_(peer_pid(socket)),
+      listener_(std::move(listener)),
+      on_closed_(std::move(on_closed)),
+      socket_(std::move(socket)),
       watch_(core.reactor, socket_.get(), [this] { on_readable(); }) {}
 
 void PeerProcess::on_readable() {
@@ -30,7 +36,7 @@ void PeerProcess::on_readable() {
 
 void PeerProcess::take_messages() noexcept {
     if (!read_messages()) shutdown(socket_.get(), SHUT_RDWR);  // The watch then reports it as closed.
-    core_.reactor.wake();  // One of them may have been for the NIC thread.
+    core_.reactor.wake();                                      // One of them may have been for the NIC thread.
 }
 
 // Bounded, so that one peer cannot keep the thread. The socket stays readable if there is more.
@@ -42,7 +48,11 @@ bool PeerProcess::read_messages() noexcept {
         if (received != Received::message) return received == Received::nothing;
         if (message.version != protocol) {
             // Not a warning each time, since every retry of a request meets it anew.
-            complain(Line().add("process {} runs another version of anyverbs (protocol {}, and ours is {}), and cannot be talked to. Use one version, or separate them with --fabric", pid_, message.version, protocol).view());
+            complain(Line()
+                         .add("process {} runs another version of anyverbs (protocol {}, and ours is {}), and cannot "
+                              "be talked to. Use one version, or separate them with --fabric",
+                              pid_, message.version, protocol)
+                         .view());
             send({.kind = Message::Kind::wake});  // So that it can say the same.
             return false;
         }
@@ -74,7 +84,8 @@ void PeerProcess::meet(const Descriptor& directory_file, const OwnFile& own_file
     if (pid_ != directory_->pid) thread_ = 0;
     if (own.own_address == 0 || directory_->own_address == 0 || thread_ == 0) return;
     std::uint64_t seen = 0;
-    const int error = copy(Direction::from_peer, &seen, directory_->own_address + offsetof(Directory, incarnation), sizeof seen);
+    const int error =
+        copy(Direction::from_peer, &seen, directory_->own_address + offsetof(Directory, incarnation), sizeof seen);
     can_copy_ = error == 0 && seen == directory_->incarnation;
 }
 
@@ -84,9 +95,11 @@ Descriptor PeerProcess::fetch_file(std::uint32_t node) const noexcept {
     const Line wanted = Line().add("/memfd:{} ", OwnFile::label);
     while (const dirent* entry = folder ? readdir(folder.get()) : nullptr) {
         std::array<char, 64> target{};
-        if (readlinkat(dirfd(folder.get()), &entry->d_name[0], target.data(), target.size() - 1) < 0 || !std::string_view(target.data()).starts_with(wanted.view()))
+        if (readlinkat(dirfd(folder.get()), &entry->d_name[0], target.data(), target.size() - 1) < 0 ||
+            !std::string_view(target.data()).starts_with(wanted.view()))
             continue;
-        Descriptor file(static_cast<int>(syscall(SYS_openat, dirfd(folder.get()), &entry->d_name[0], O_RDWR | O_CLOEXEC)));
+        Descriptor file(
+            static_cast<int>(syscall(SYS_openat, dirfd(folder.get()), &entry->d_name[0], O_RDWR | O_CLOEXEC)));
         try {
             const Mapping mapping(file, sizeof(Directory));
             Directory& found = *mapping.as<Directory>();
@@ -112,18 +125,22 @@ bool PeerProcess::has_ended(std::uint64_t waiting_since_ns) const noexcept {
 }
 
 bool PeerProcess::has_unread_messages() const noexcept {
-int bytes = 0;
-return ioctl(socket_.get(), SIOCOUTQ, &bytes) == 0 && bytes != 0;
+    int bytes = 0;
+    return ioctl(socket_.get(), SIOCOUTQ, &bytes) == 0 && bytes != 0;
 }
 
-bool PeerProcess::is_stopped() const noexcept { return pid_ != 0 && state_of_thread(thread_ != 0 ? thread_ : pid_) == RunState::stopped; }
+bool PeerProcess::is_stopped() const noexcept {
+    return pid_ != 0 && state_of_thread(thread_ != 0 ? thread_ : pid_) == RunState::stopped;
+}
 
-int PeerProcess::copy(Direction direction, std::span<const iovec> own, const iovec* remote, std::size_t remote_count) noexcept {
+int PeerProcess::copy(Direction direction, std::span<const iovec> own, const iovec* remote,
+                      std::size_t remote_count) noexcept {
     std::size_t length = 0;
     for (const iovec& piece : own) length += piece.iov_len;
     const valgrind::Unwatched as_dma;
     // Not libc's wrappers: a sanitizer in the program would take memory under concurrent DMA for a bug.
-    const long copied = syscall(direction == Direction::to_peer ? SYS_process_vm_writev : SYS_process_vm_readv, thread_, own.data(), own.size(), remote, remote_count, 0);
+    const long copied = syscall(direction == Direction::to_peer ? SYS_process_vm_writev : SYS_process_vm_readv, thread_,
+                                own.data(), own.size(), remote, remote_count, 0);
     if (copied >= 0) return static_cast<std::size_t>(copied) == length ? 0 : EFAULT;
     const int error = errno;
     if (error != EFAULT && error != ENOMEM) can_copy_ = false;

@@ -3,15 +3,17 @@
 
 #include <linux/futex.h>
 #include <sys/uio.h>
-#include "nic/transport/core.hpp"
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+
 #include "nic/links/shm/layout.hpp"
 #include "nic/links/shm/own_file.hpp"
-#include <cstdint>
-#include <array>
-#include <functional>
-#include <span>
-#include <memory>
-#include <atomic>
+#include "nic/transport/core.hpp"
 
 namespace anyverbs::nic::shm {
 
@@ -46,11 +48,13 @@ public:
     [[nodiscard]] const std::shared_ptr<Mapping>& directory_mapping() const noexcept { return mapping_; }
 
     // Needs the directory. The mark can come a moment before the peer's other threads have ended.
-    [[nodiscard]] bool alive() const noexcept { return (directory_->life.load(std::memory_order_relaxed) & FUTEX_OWNER_DIED) == 0; }
+    [[nodiscard]] bool alive() const noexcept {
+        return (directory_->life.load(std::memory_order_relaxed) & FUTEX_OWNER_DIED) == 0;
+    }
     // These make system calls. The first is for a caller that has been waiting since that time.
     [[nodiscard]] bool has_ended(std::uint64_t waiting_since_ns) const noexcept;
     [[nodiscard]] bool is_stopped() const noexcept;
-[[nodiscard]] bool has_unread_messages() const noexcept;
+    [[nodiscard]] bool has_unread_messages() const noexcept;
 
     // Returns 0 or an errno. A denial turns can_copy() off.
     int copy(Direction direction, std::span<const iovec> own, const iovec* remote, std::size_t remote_count) noexcept;

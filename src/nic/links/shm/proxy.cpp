@@ -1,17 +1,20 @@
 #include "nic/links/shm/proxy.hpp"
-#include "nic/base/threads.hpp"
-#include <utility>
-#include <algorithm>
-#include <span>
-#include <new>
 
+#include <algorithm>
+#include <new>
+#include <span>
+#include <utility>
+
+#include "nic/base/threads.hpp"
 
 namespace anyverbs::nic::shm {
 
 namespace {
 
 // Then the receive that an unfinished message holds is known only to the responder that gave it out.
-bool is_held_by_sender(const Request& request) noexcept { return is_one_of<TransportType::dc, TransportType::xrc>(request.transport); }
+bool is_held_by_sender(const Request& request) noexcept {
+    return is_one_of<TransportType::dc, TransportType::xrc>(request.transport);
+}
 
 }  // namespace
 
@@ -41,7 +44,9 @@ bool Proxy::hold(Workers wanted) noexcept {
     for (std::size_t index = 0; index != workers.size(); ++index) {
         if (!wanted[index] || held_[index]) continue;
         std::uint32_t state = workers[index].proxy;
-        if (state == WorkerRecord::replaying || is_active_proxy(state) || !workers[index].proxy.compare_exchange_strong(state, self)) return false;
+        if (state == WorkerRecord::replaying || is_active_proxy(state) ||
+            !workers[index].proxy.compare_exchange_strong(state, self))
+            return false;
         held_.set(index);
         workers[index].news |= WorkerRecord::proxy_news;
         is_unseen |= state == WorkerRecord::no_proxy;
@@ -95,7 +100,8 @@ Proxy::Answer Proxy::serve_slot(Slot& slot, const Request& request) noexcept {
         return verdict_on(request, fault);
     }
     if (slot.carriage != Carriage::by_reference)
-        return carry_out(target, request, slot.carriage == Carriage::in_data ? &channel_.data[slot.data_offset] : slot.bytes.data());
+        return carry_out(target, request,
+                         slot.carriage == Carriage::in_data ? &channel_.data[slot.data_offset] : slot.bytes.data());
     // Sent again by value, it shows whose memory is at fault.
     return carry_out(target, request, to_pointer(slot.reference.address)).value_or(Verdict{Syndrome::resend});
 }
@@ -104,20 +110,26 @@ Proxy::Answer Proxy::serve_slot(Slot& slot, const Request& request) noexcept {
 Proxy::Answer Proxy::carry_out(Target& target, const Request& request, std::byte* bytes) noexcept {
     auto& keys = peer_.directory()->keys;
     Found found{};
-    const auto refuse_with = [&](Verdict verdict) { return log(target, request, found, false) ? Answer(verdict) : std::nullopt; };
+    const auto refuse_with = [&](Verdict verdict) {
+        return log(target, request, found, false) ? Answer(verdict) : std::nullopt;
+    };
     const bool is_one_sided = request.operation != Operation::send && request.total != 0;
     const KeyRecord& key = keys[slot_of(request.key)];
     if (is_one_sided) {
         const KeyFault fault = check_key(key, remote_use(request, target.pdn));
         if (key.opaque) return std::nullopt;
         if (fault != KeyFault::none) return refuse_with(nak(request, Syndrome::nak_remote_access, cause_code(fault)));
-        if (is_atomic(request.operation) && key.translate(request.remote_address) % 8 != 0) return refuse_with(verdict_on(request, RequestFault::misaligned));
+        if (is_atomic(request.operation) && key.translate(request.remote_address) % 8 != 0)
+            return refuse_with(verdict_on(request, RequestFault::misaligned));
     }
     const bool unsolicited = is_unsolicited(target.record, request);
     if (request.has(Request::unsolicited) && !unsolicited) return Verdict{Syndrome::feature_mismatch};
     // The peer can tell of other keys whether they may be invalidated.
-    KeyRecord* window = request.has(Request::with_invalidate) && request.is_last() ? &keys[slot_of(request.immediate)] : nullptr;
-    if (window != nullptr && (window->open_key() != request.immediate || window->bound_qpn != qpn_of(request.destination))) return std::nullopt;
+    KeyRecord* window =
+        request.has(Request::with_invalidate) && request.is_last() ? &keys[slot_of(request.immediate)] : nullptr;
+    if (window != nullptr &&
+        (window->open_key() != request.immediate || window->bound_qpn != qpn_of(request.destination)))
+        return std::nullopt;
 
     const bool takes_receive = request.needs_receive() && !unsolicited;
     if (takes_receive) {
@@ -132,7 +144,8 @@ Proxy::Answer Proxy::carry_out(Target& target, const Request& request, std::byte
         return std::nullopt;
     }
     if (takes_receive && !use_receive(target, request, found, request.is_last())) return std::nullopt;
-    const bool must_be_recorded = found.is_new || (request.needs_receive() && request.is_last()) || !target.record.established;
+    const bool must_be_recorded =
+        found.is_new || (request.needs_receive() && request.is_last()) || !target.record.established;
     if (must_be_recorded && !log(target, request, found, true)) return std::nullopt;
     if (window != nullptr) window->close();
     advance(target.record, request);
@@ -147,7 +160,8 @@ std::optional<std::uint32_t> Proxy::held_receive(const Target& target, const Req
     }
     if (request.operation != Operation::send || request.offset == 0) return no_receive;
     const auto begun = begun_.find(request.source);
-    return begun != begun_.end() && begun->second.psn == request.psn ? std::optional(begun->second.receive) : std::nullopt;
+    return begun != begun_.end() && begun->second.psn == request.psn ? std::optional(begun->second.receive)
+                                                                     : std::nullopt;
 }
 
 // Leaves the index at no_receive if none is posted. False if only the peer can tell.
@@ -166,7 +180,8 @@ bool Proxy::find_receive(const Target& target, const Request& request, Found& fo
     }
     if (!read(receive, place_of(found.index))) return false;
     found.count = std::min<std::uint32_t>(receive.num_sge, max_sge_count);
-    return peer_.copy(Direction::from_peer, found.sges.data(), place_of(found.index) + sizeof receive, found.count * sizeof(ibv_sge)) == 0;
+    return peer_.copy(Direction::from_peer, found.sges.data(), place_of(found.index) + sizeof receive,
+                      found.count * sizeof(ibv_sge)) == 0;
 }
 
 bool Proxy::use_receive(Target& target, const Request& request, Found& found, bool is_over) noexcept {
@@ -180,7 +195,8 @@ bool Proxy::use_receive(Target& target, const Request& request, Found& found, bo
         } catch (const std::bad_alloc&) {  // The rest of the message then waits for the peer.
         }
     }
-    return !found.is_new || write(ReceiveList::Claims{found.list.claims.count + 1, found.index}, target.list_address + offsetof(ReceiveList, claims));
+    return !found.is_new || write(ReceiveList::Claims{found.list.claims.count + 1, found.index},
+                                  target.list_address + offsetof(ReceiveList, claims));
 }
 
 Proxy::Answer Proxy::scatter(const Request& request, Found& found, std::byte* bytes) noexcept {
@@ -189,23 +205,28 @@ Proxy::Answer Proxy::scatter(const Request& request, Found& found, std::byte* by
     const auto& keys = peer_.directory()->keys;
     const std::uint32_t offset = request.offset + header_room(request);
     bool is_opaque = false;
-    const bool allowed = for_each_sge(sges, offset, request.length, [&](const ibv_sge& sge, std::uint32_t, std::uint32_t) {
-        const KeyRecord& key = keys[slot_of(sge.lkey)];
-        const KeyFault fault = check_key(key, {sge.lkey, found.list.pdn, 0, IBV_ACCESS_LOCAL_WRITE, sge.addr, sge.length});
-        is_opaque |= key.opaque;
-        return fault == KeyFault::none;
-    });
+    const bool allowed =
+        for_each_sge(sges, offset, request.length, [&](const ibv_sge& sge, std::uint32_t, std::uint32_t) {
+            const KeyRecord& key = keys[slot_of(sge.lkey)];
+            const KeyFault fault =
+                check_key(key, {sge.lkey, found.list.pdn, 0, IBV_ACCESS_LOCAL_WRITE, sge.addr, sge.length});
+            is_opaque |= key.opaque;
+            return fault == KeyFault::none;
+        });
     if (is_opaque) return std::nullopt;
     if (!allowed) return receive_is_unusable;
-    const bool placed = for_each_sge(sges, offset, request.length, [&](const ibv_sge& sge, std::uint32_t from, std::uint32_t part) {
-        return write_in_order(std::exchange(bytes, bytes + part), keys[slot_of(sge.lkey)].translate(sge.addr) + from, part);
-    });
+    const bool placed =
+        for_each_sge(sges, offset, request.length, [&](const ibv_sge& sge, std::uint32_t from, std::uint32_t part) {
+            return write_in_order(std::exchange(bytes, bytes + part),
+                                  keys[slot_of(sge.lkey)].translate(sge.addr) + from, part);
+        });
     return placed ? Answer(Verdict{}) : std::nullopt;
 }
 
 bool Proxy::touch_memory(const Request& request, const KeyRecord& key, std::byte* bytes) noexcept {
     const std::uint64_t address = key.translate(request.remote_address) + request.offset;
-    if (request.operation == Operation::read) return peer_.copy(Direction::from_peer, bytes, address, request.length) == 0;
+    if (request.operation == Operation::read)
+        return peer_.copy(Direction::from_peer, bytes, address, request.length) == 0;
     if (!is_atomic(request.operation)) return write_in_order(bytes, address, request.length);
     if (key.share != 0) return apply_to_shared(request, address, bytes);
     std::uint64_t word = 0;
@@ -235,7 +256,8 @@ bool Proxy::write_in_order(std::byte* bytes, std::uint64_t address, std::size_t 
 }
 
 bool Proxy::log(Target& target, const Request& request, const Found& found, bool placed) noexcept {
-    const ProxyEntry entry{request, found.is_new ? found.index : no_receive, placed, placed && !target.record.established};
+    const ProxyEntry entry{request, found.is_new ? found.index : no_receive, placed,
+                           placed && !target.record.established};
     if (!write(entry, target.worker.log_address + target.worker.logged * sizeof entry)) return false;
     ++target.worker.logged;
     if (entry.establishes) target.record.established = true;

@@ -1,27 +1,31 @@
 // Serves our own requests in the name of a peer that is stopped, as its card would.
 //
-// The proxy consumes the channel in the responder's place. It applies the responder's rules to the records in the peer's
-// directory, reaches its receives and memory with process_vm_*, and logs what the peer must record when it goes on. What
-// it cannot judge it leaves in the channel. transport/proxy_log.hpp has the handshake.
+// The proxy consumes the channel in the responder's place. It applies the responder's rules to the records in the
+// peer's directory, reaches its receives and memory with process_vm_*, and logs what the peer must record when it goes
+// on. What it cannot judge it leaves in the channel. transport/proxy_log.hpp has the handshake.
 #pragma once
 
+#include <array>
+#include <bitset>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <unordered_map>
 
 #include "nic/links/shm/layout.hpp"
 #include "nic/links/shm/peer_process.hpp"
-#include <cstdint>
-#include <array>
-#include <cstddef>
-#include <bitset>
-#include <unordered_map>
-#include <optional>
+
 namespace anyverbs::nic::shm {
 
 class Proxy {
 public:
-    Proxy(PeerProcess& peer, Channel& channel, std::uint32_t own_node) noexcept : peer_(peer), channel_(channel), own_node_(own_node) {}
+    Proxy(PeerProcess& peer, Channel& channel, std::uint32_t own_node) noexcept
+        : peer_(peer), channel_(channel), own_node_(own_node) {}
 
     // Whether the peer's worker has not run since a proxy last acted for it.
-    [[nodiscard]] bool is_still_away(std::uint32_t lane) const noexcept { return peer_.directory()->workers[lane].proxy != WorkerRecord::no_proxy; }
+    [[nodiscard]] bool is_still_away(std::uint32_t lane) const noexcept {
+        return peer_.directory()->workers[lane].proxy != WorkerRecord::no_proxy;
+    }
     // Serves slots of the channel to that worker, up to `produced` or a bound. False if it could serve none.
     bool serve(std::uint32_t lane, std::uint32_t produced) noexcept;
 

@@ -20,7 +20,7 @@ bool SharedCopy::worth_asking(std::uint32_t length) noexcept {
     if (length < shortest_shared || end_.peer().is_self() || !end_.theirs().can_copy.load(std::memory_order_relaxed))
         return false;
     if (is_claimed()) return false;
- if (copies_to_skip_ == 0) return true;
+    if (copies_to_skip_ == 0) return true;
     --copies_to_skip_;
     return false;
 }
@@ -53,7 +53,7 @@ int SharedCopy::drive(std::uint32_t own_qpn, Direction direction, std::byte* own
     for (; stage == CopyStage::claimed; stage = job.stage.load(std::memory_order_acquire)) {
         if (now_ns() < deadline) continue;
         late_ = true;
- late_since_ns_ = now_ns();
+        late_since_ns_ = now_ns();
         late_for_qpn_ = own_qpn;
         late_for_address_ = address_of(own);
         copies_to_skip_ = backoff_ = longest_backoff;
@@ -74,25 +74,27 @@ bool SharedCopy::still_late() noexcept {
 }
 
 bool SharedCopy::has_let_go(const Revoked& revoked) noexcept {
- if (!late_) return true;
+    if (!late_) return true;
     const CopyJob& job = end_.ours().job;
     const std::uint64_t length = job.driver_address + job.length - late_for_address_;
     // A window may begin inside the copy.
-    return (!revoked.covers(late_for_qpn_, late_for_address_) && revoked.address - late_for_address_ >= length) || !still_late();
+    return (!revoked.covers(late_for_qpn_, late_for_address_) && revoked.address - late_for_address_ >= length) ||
+           !still_late();
 }
 
 bool SharedCopy::take_part() noexcept {
     CopyJob& job = end_.theirs().job;
     // On the driver's own core we would only be in its way.
-    if (!end_.peer().can_copy() || !end_.peer().alive() || job.driver_cpu.load(std::memory_order_relaxed) == sched_getcpu())
+    if (!end_.peer().can_copy() || !end_.peer().alive() ||
+        job.driver_cpu.load(std::memory_order_relaxed) == sched_getcpu())
         return false;
     // While the offer stands the driver is inside its own Hazard, so both ends of the copy are still allowed. Ours
     // lets it cancel our part.
     const Hazard hazard(end_.ours(), {}, false);
- CopyStage offered = CopyStage::offered;
+    CopyStage offered = CopyStage::offered;
     if (!job.stage.compare_exchange_strong(offered, CopyStage::claimed, std::memory_order_acquire)) return false;
     const int error = end_.copy(job.to_helper ? Direction::from_peer : Direction::to_peer,
-                                 to_pointer(job.helper_address), job.driver_address, job.length);
+                                to_pointer(job.helper_address), job.driver_address, job.length);
     // Pairs with the acquires in drive() and is_claimed().
     job.stage.store(error == 0 ? CopyStage::done : CopyStage::none, std::memory_order_release);
     notify_();

@@ -3,11 +3,11 @@
 
 #include <cstddef>
 #include <cstdint>
-
-#include "nic/links/shm/peer_process.hpp"
-#include "nic/links/shm/channel_end.hpp"
 #include <functional>
 #include <utility>
+
+#include "nic/links/shm/channel_end.hpp"
+#include "nic/links/shm/peer_process.hpp"
 
 namespace anyverbs::nic::shm {
 

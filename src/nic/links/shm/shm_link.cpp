@@ -1,9 +1,10 @@
 #include "nic/links/shm/shm_link.hpp"
 
-#include "nic/links/shm/node.hpp"
 #include <bit>
-#include <utility>
 #include <bitset>
+#include <utility>
+
+#include "nic/links/shm/node.hpp"
 
 namespace anyverbs::nic {
 
@@ -16,7 +17,10 @@ constexpr std::size_t kept_when_idle = 4;
 }  // namespace
 
 ShmLink::ShmLink(Node& node, Worker& worker)
-    : record_(node.directory().workers[worker.index]), worker_(worker), node_(node), watch_(worker.timers, [this] { watch(); }) {
+    : record_(node.directory().workers[worker.index]),
+      worker_(worker),
+      node_(node),
+      watch_(worker.timers, [this] { watch(); }) {
     record_.log_address = address_of(proxy_log_.as());
 }
 
@@ -28,12 +32,16 @@ Route* ShmLink::route(const QpContext& from, const Path& /*path*/, std::uint32_t
 inline Outbound* ShmLink::find_route(std::uint32_t qpn, bool to_first) const noexcept {
     const Lanes* lanes = lanes_[node_of(qpn)].get();
     if (rarely(lanes == nullptr || lanes->records == nullptr)) return nullptr;
-    return lanes->to_worker[to_first ? 0 : lanes->records->queue_pairs[index_of(qpn)].worker.load(std::memory_order_relaxed) % max_workers];
+    return lanes
+        ->to_worker[to_first ? 0
+                             : lanes->records->queue_pairs[index_of(qpn)].worker.load(std::memory_order_relaxed) %
+                                   max_workers];
 }
 
 Route* ShmLink::route_to(std::uint32_t qpn, bool to_first) noexcept {
     if (Outbound* known = find_route(qpn, to_first)) return known;
-    if (const Lanes* lanes = lanes_[node_of(qpn)].get(); lanes != nullptr && lanes->records == nullptr) return lanes->first;
+    if (const Lanes* lanes = lanes_[node_of(qpn)].get(); lanes != nullptr && lanes->records == nullptr)
+        return lanes->first;
     const Exclusive all(worker_.core, std::try_to_lock);
     if (!all) return &postponement_;
     try {
@@ -88,7 +96,8 @@ bool ShmLink::take_news() noexcept {
     for (std::uint32_t words = news & ~WorkerRecord::proxy_news; words != 0; words &= words - 1) {
         const auto word = static_cast<std::uint32_t>(std::countr_zero(words));
         for (std::uint64_t bits = record_.arrivals[word].exchange(0); bits != 0; bits &= bits - 1) {
-            for (auto [entry, end] = inbounds_.equal_range(word * 64 + std::countr_zero(bits)); entry != end; ++entry) entry->second->wake_up();
+            for (auto [entry, end] = inbounds_.equal_range(word * 64 + std::countr_zero(bits)); entry != end; ++entry)
+                entry->second->wake_up();
         }
     }
     if ((news & WorkerRecord::proxy_news) == 0 || replay_proxy_log(worker_, false)) return true;
@@ -114,7 +123,8 @@ bool ShmLink::attend_all(PollMode mode) noexcept {
 bool ShmLink::serve_all(PollMode mode) noexcept {
     bool busy = false;
     const std::uint64_t end = worker_.bytes_copied + max_segment;
-    for (std::size_t left = active_inbounds_.size(); left != 0 && active_inbounds_.size() != 0 && worker_.bytes_copied < end; --left) {
+    for (std::size_t left = active_inbounds_.size();
+         left != 0 && active_inbounds_.size() != 0 && worker_.bytes_copied < end; --left) {
         if (next_inbound_ == 0 || next_inbound_ > active_inbounds_.size()) next_inbound_ = active_inbounds_.size();
         // Downwards, since one that leaves is replaced by the last.
         busy |= active_inbounds_[--next_inbound_].progress(mode);
@@ -137,7 +147,8 @@ void ShmLink::watch() noexcept {
 
 bool ShmLink::revoke(const Revoked& revoked) noexcept {
     bool over = true;
-    for (std::size_t index = 0; index < active_outbounds_.size(); ++index) over &= active_outbounds_[index].revoke(revoked);
+    for (std::size_t index = 0; index < active_outbounds_.size(); ++index)
+        over &= active_outbounds_[index].revoke(revoked);
     // Pairs with the fence in Hazard(): either the peer sees what we have closed, or we see its hazard.
     std::atomic_thread_fence(std::memory_order_seq_cst);
     for (const auto& [node, inbound] : inbounds_) over &= inbound->revoke(revoked);
@@ -146,7 +157,8 @@ bool ShmLink::revoke(const Revoked& revoked) noexcept {
 
 bool ShmLink::recall(std::uint32_t qpn, std::uint64_t since_ns) noexcept {
     bool over = true;
-    for (std::size_t index = 0; index < active_outbounds_.size(); ++index) over &= active_outbounds_[index].recall(qpn, since_ns);
+    for (std::size_t index = 0; index < active_outbounds_.size(); ++index)
+        over &= active_outbounds_[index].recall(qpn, since_ns);
     return over;
 }
 
@@ -180,14 +192,19 @@ bool LocalLink::poll(PollMode mode) noexcept {
     bool busy = rarely(link.record_.news.load(std::memory_order_relaxed) != 0) && link.take_news();
     if (const std::size_t count = link.active_outbounds_.size(); count != 0)
         busy |= rarely(count != 1) ? link.attend_all(mode) : link.active_outbounds_[0].progress(mode);
-    return (rarely(link.active_inbounds_.size() != 1) ? link.serve_all(mode) : link.active_inbounds_[0].progress(mode)) || busy;
+    return (rarely(link.active_inbounds_.size() != 1) ? link.serve_all(mode)
+                                                      : link.active_inbounds_[0].progress(mode)) ||
+           busy;
 }
 
-LocalRoute* LocalLink::known_route_to(std::uint32_t qpn) const noexcept { return static_cast<const shm::ShmLink&>(*this).find_route(qpn, false); }
+LocalRoute* LocalLink::known_route_to(std::uint32_t qpn) const noexcept {
+    return static_cast<const shm::ShmLink&>(*this).find_route(qpn, false);
+}
 
 bool LocalLink::may_outnumber(std::uint32_t receives) const noexcept {
     const auto& link = static_cast<const shm::ShmLink&>(*this);
-    return link.active_inbounds_.size() != 1 || link.record_.news.load(std::memory_order_relaxed) != 0 || link.active_inbounds_[0].has_more_than(receives);
+    return link.active_inbounds_.size() != 1 || link.record_.news.load(std::memory_order_relaxed) != 0 ||
+           link.active_inbounds_[0].has_more_than(receives);
 }
 
 // If all channels together have more, some channel has more than its share.
@@ -196,15 +213,18 @@ bool LocalLink::outnumbers(std::uint32_t receives) noexcept {
     if (link.record_.news.load(std::memory_order_relaxed) != 0) link.take_news();
     const auto count = static_cast<std::uint32_t>(link.active_inbounds_.size());
     bool more = false;
-    for (std::size_t index = 0; index < count && !more; ++index) more = link.active_inbounds_[index].has_more_than(receives / count);
+    for (std::size_t index = 0; index < count && !more; ++index)
+        more = link.active_inbounds_[index].has_more_than(receives / count);
     // Programs post a receive just after the send that it will answer, and a card's round trip leaves them the time.
-    for (std::size_t index = 0; index < link.active_outbounds_.size() && more; ++index) more = !link.active_outbounds_[index].has_just_sent();
+    for (std::size_t index = 0; index < link.active_outbounds_.size() && more; ++index)
+        more = !link.active_outbounds_[index].has_just_sent();
     return more;
 }
 
 void LocalLink::after_proxy() noexcept {
     auto& link = static_cast<shm::ShmLink&>(*this);
-    for (std::size_t index = 0; index < link.active_inbounds_.size(); ++index) link.active_inbounds_[index].after_proxy();
+    for (std::size_t index = 0; index < link.active_inbounds_.size(); ++index)
+        link.active_inbounds_[index].after_proxy();
 }
 
 }  // namespace anyverbs::nic

@@ -1,15 +1,16 @@
 // One worker's channels to and from the processes of this host.
 #pragma once
 
-
-#include "nic/links/shm/active_set.hpp"
-#include "nic/transport/link.hpp"
-#include "nic/links/shm/inbound.hpp"
-#include "nic/links/shm/outbound.hpp"
-#include <cstdint>
 #include <array>
+#include <cstdint>
 #include <memory>
 #include <unordered_map>
+
+#include "nic/links/shm/active_set.hpp"
+#include "nic/links/shm/inbound.hpp"
+#include "nic/links/shm/outbound.hpp"
+#include "nic/transport/link.hpp"
+
 namespace anyverbs::nic::shm {
 
 class Node;

@@ -2,9 +2,9 @@
 
 #include <array>
 #include <cerrno>
+#include <new>
 
 #include "nic/base/explain.hpp"
-#include <new>
 
 namespace anyverbs::nic::shm {
 namespace {
@@ -34,7 +34,8 @@ bool through_mapping(const Transfer& transfer, std::byte* target) noexcept {
 inline ResponderRecord* Shortcut::authorise(const Request& request, KeyRecord& key) const noexcept {
     Directory& directory = *peer_.directory();
     ResponderRecord& record = records_->queue_pairs[index_of(request.destination)];
-    if (rarely(!peer_.alive() || check_request(record, request) != RequestFault::none || record.worker.load(std::memory_order_relaxed) != lane_ ||
+    if (rarely(!peer_.alive() || check_request(record, request) != RequestFault::none ||
+               record.worker.load(std::memory_order_relaxed) != lane_ ||
                !record.established.load(std::memory_order_relaxed)))
         return nullptr;
     std::uint32_t pdn = record.pdn;
@@ -86,7 +87,8 @@ Shortcut::Result Shortcut::attempt(Transfer& transfer) noexcept {
     if (request.total != 0) {
         const std::uint64_t address = key.translate(request.remote_address) + request.offset;
         // A proxy reads and writes a word of private memory apart, and only a responder keeps out of its way.
-        if (!plain_copy && (address % 8 != 0 || (is_atomic(request.operation) && key.share == 0))) return Result::not_possible;
+        if (!plain_copy && (address % 8 != 0 || (is_atomic(request.operation) && key.share == 0)))
+            return Result::not_possible;
         if (std::byte* target = through_map ? mapped(key, address) : nullptr) {
             if (!through_mapping(transfer, target)) return Result::not_possible;
             counters_.mapped_bytes += request.length;

@@ -51,12 +51,12 @@ private:
     Result cross_memory(Transfer& transfer, std::uint64_t address) noexcept;
 
     Counters& counters_;
- ChannelEnd& end_;
- PeerProcess& peer_;
- SharedCopy& shared_copy_;
- std::uint64_t channel_;
- NodeRecords* records_ = nullptr;
- std::uint8_t lane_ = 0;
+    ChannelEnd& end_;
+    PeerProcess& peer_;
+    SharedCopy& shared_copy_;
+    std::uint64_t channel_;
+    NodeRecords* records_ = nullptr;
+    std::uint8_t lane_ = 0;
     std::uint32_t last_key_ = 0;
     std::uint64_t last_shift_ = 0;  // From an address under that key to where we have it mapped.
     std::uint32_t recent_serial_ = 0;

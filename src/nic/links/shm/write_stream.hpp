@@ -5,9 +5,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 #include "nic/base/system.hpp"
-#include <utility>
 
 namespace anyverbs::nic::shm {
 

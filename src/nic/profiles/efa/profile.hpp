@@ -1,11 +1,12 @@
 // AWS EFA.
 #pragma once
 
+#include <cstdint>
+
+#include "nic/objects/profile.hpp"
 #include "nic/profiles/efa/vendor_error.hpp"
 #include "nic/protocol/caps.hpp"
 #include "nic/protocol/device.hpp"
-#include "nic/objects/profile.hpp"
-#include <cstdint>
 
 namespace anyverbs::nic::efa {
 
@@ -34,7 +35,8 @@ inline constexpr Caps caps{
     .max_group_members = 0,
     .qpn_mask = 0xffff,
     .access_flags = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
-    .qp_attributes = IBV_QP_STATE | IBV_QP_CUR_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY | IBV_QP_SQ_PSN | IBV_QP_RNR_RETRY,
+    .qp_attributes = IBV_QP_STATE | IBV_QP_CUR_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY | IBV_QP_PKEY_INDEX | IBV_QP_PORT |
+                     IBV_QP_QKEY | IBV_QP_SQ_PSN | IBV_QP_RNR_RETRY,
     .errno_over_capacity = EINVAL,
     .vendor_error = [](ibv_wc_status status) noexcept { return static_cast<std::uint32_t>(local_status(status)); },
     .has_own_fabric = true,

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <cstring>
 #include <new>
+#include <utility>
 
 #include "nic/base/dice.hpp"
 #include "nic/base/explain.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "nic/transport/describe.hpp"
-#include <utility>
 
 namespace anyverbs::nic::efa {
 namespace {
@@ -46,9 +46,14 @@ const char* cause_of(VendorError status) noexcept {
 
 }  // namespace
 
-UnorderedRequester::UnorderedRequester(QpContext& owner) : owner_(owner), queue_(owner.send_queue()), worker_(owner.worker()), entries_(nullptr, QueueMemory::Purpose::queue_pair, queue_.capacity() * sizeof(Entry)),
+UnorderedRequester::UnorderedRequester(QpContext& owner)
+    : owner_(owner),
+      queue_(owner.send_queue()),
+      worker_(owner.worker()),
+      entries_(nullptr, QueueMemory::Purpose::queue_pair, queue_.capacity() * sizeof(Entry)),
       retry_timer_(worker_.timers, [this] { on_timer(); }),
-      reorders_((owner.core().settings.reorder || owner.core().settings.chaos) && owner.transport() == TransportType::srd),
+      reorders_((owner.core().settings.reorder || owner.core().settings.chaos) &&
+                owner.transport() == TransportType::srd),
       random_(owner.core().settings.seed),
       release_timer_(worker_.timers, [this] {
           const bool waiting = worker_.program_waits;
@@ -61,7 +66,6 @@ void UnorderedRequester::configure() noexcept {
     pattern_.transport = owner_.transport();
     pattern_.mtu = IBV_MTU_4096;
     pattern_.source = queue_address(owner_.device().port(), owner_.number());
-    
 }
 
 // There is always one, since each holds a slot of the send queue.
@@ -79,8 +83,11 @@ inline UnorderedRequester::Entry& UnorderedRequester::take_entry() noexcept {
     return *entry;
 }
 
-[[gnu::flatten]] bool UnorderedRequester::post_addressed_fast(const ibv_send_wr& wr, const Destination& destination) noexcept {
-    if (rarely(!is_plain_send(wr) || pattern_.transport != TransportType::srd || reorders_ || held_ || !queue_.has_plain_flags(wr))) return false;
+[[gnu::flatten]] bool UnorderedRequester::post_addressed_fast(const ibv_send_wr& wr,
+                                                              const Destination& destination) noexcept {
+    if (rarely(!is_plain_send(wr) || pattern_.transport != TransportType::srd || reorders_ || held_ ||
+               !queue_.has_plain_flags(wr)))
+        return false;
     const std::byte* bytes = queue_.small_payload(wr);
     const auto [path, route] = aim_short_send(owner_, destination, pattern_);
     if (rarely(bytes == nullptr || route == nullptr || free_.empty())) return false;
@@ -111,8 +118,7 @@ void UnorderedRequester::flush_wire() const noexcept {
 
 bool UnorderedRequester::Lane::find_memory(const Cookie& cookie, std::uint32_t offset, std::uint32_t length,
                                            IoVector& iov) noexcept {
-    return resolve_work(requester.entry_at(cookie.index).work, requester.owner_, cookie.offset + offset, length,
-                        iov);
+    return resolve_work(requester.entry_at(cookie.index).work, requester.owner_, cookie.offset + offset, length, iov);
 }
 
 // With --reorder, one request in four lets one to seven later ones go first.
@@ -157,7 +163,7 @@ void UnorderedRequester::make_ready(Entry& entry) noexcept {
 
 void UnorderedRequester::run_lane(Lane& lane) noexcept {
     if (held_) return;
- std::uint32_t budget = max_segment;
+    std::uint32_t budget = max_segment;
     while (Entry* entry = lane.ready.first()) {
         if (budget == 0) return worker_.run_later(lane);
         if (!step(*entry, lane, budget)) return;
@@ -206,12 +212,12 @@ bool UnorderedRequester::step(Entry& entry, Lane& lane, std::uint32_t& budget) n
             fail_locally(entry, explained(IBV_WC_LOC_PROT_ERR, memory_gone_cause, owner_.number()));
             break;
         case SendStatus::lost:
- request.transport == TransportType::ud ? finish(entry, VendorError::ok) : on_loss(entry);
- break;
- case SendStatus::unreachable:
- if (request.transport == TransportType::ud) {
- finish(entry, VendorError::ok);
- } else if (entry.losses != 0) {
+            request.transport == TransportType::ud ? finish(entry, VendorError::ok) : on_loss(entry);
+            break;
+        case SendStatus::unreachable:
+            if (request.transport == TransportType::ud) {
+                finish(entry, VendorError::ok);
+            } else if (entry.losses != 0) {
                 fail_remotely(entry, VendorError::stopped_answering);
             } else {
                 fail_remotely(entry, has_port ? VendorError::no_such_queue : VendorError::never_answered);
@@ -243,7 +249,7 @@ void UnorderedRequester::on_nak(Entry& entry, Verdict verdict) noexcept {
     switch (verdict.syndrome) {
         case Syndrome::resend: return continue_later(entry);
         case Syndrome::busy: return retry_after(entry, 1);
- case Syndrome::rnr_nak: break;
+        case Syndrome::rnr_nak: break;
         case Syndrome::dropped:
             return entry.work.path.destination != wire_port ? on_loss(entry)
                                                             : on_silence(entry, VendorError::stopped_answering);
@@ -274,7 +280,6 @@ void UnorderedRequester::on_silence(Entry& entry, VendorError status) noexcept {
 }
 
 void UnorderedRequester::on_loss(Entry& entry) noexcept {
-    
     if (entry.losses == most_losses) return fail_remotely(entry, VendorError::stopped_answering);
     retry_after(entry, entry.losses++);
 }
@@ -370,7 +375,7 @@ void UnorderedRequester::stop(bool report_flushes) noexcept {
     if (report_flushes && (unfinished_ != 0 || taken_ != queue_.posted())) owner_.note_flush();
     if (unfinished_ != 0 || worker_.wire) worker_.recall(owner_.number());
     owner_.begin_epoch();
- held_ = false;
+    held_ = false;
     retry_timer_.cancel();
     release_timer_.cancel();
     for (auto& [node, lane] : lanes_) lane.unlink();

@@ -5,18 +5,18 @@
 #include <infiniband/verbs.h>
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <unordered_map>
 
 #include "nic/base/intrusive_list.hpp"
 #include "nic/base/reactor.hpp"
-#include "nic/profiles/efa/vendor_error.hpp"
 #include "nic/base/zeroed_array.hpp"
-#include "nic/transport/link.hpp"
-#include "nic/queues/send_queue.hpp"
 #include "nic/profiles/efa/profile.hpp"
-#include <cstddef>
+#include "nic/profiles/efa/vendor_error.hpp"
+#include "nic/queues/send_queue.hpp"
+#include "nic/transport/link.hpp"
 
 namespace anyverbs::nic::efa {
 
@@ -64,7 +64,9 @@ private:
 
     void on_verdict(const Cookie& cookie, Verdict verdict, const std::byte* response) noexcept override;
     Entry& take_entry() noexcept;
-    [[nodiscard]] Entry& entry_at(std::uint32_t index) const noexcept { return reinterpret_cast<Entry*>(entries_.data())[index]; }
+    [[nodiscard]] Entry& entry_at(std::uint32_t index) const noexcept {
+        return reinterpret_cast<Entry*>(entries_.data())[index];
+    }
     void admit(Entry& entry) noexcept;
     void make_ready(Entry& entry) noexcept;
     void continue_later(Entry& entry) noexcept;

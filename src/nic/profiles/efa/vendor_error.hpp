@@ -4,6 +4,7 @@
 #include <infiniband/verbs.h>
 
 #include <cstdint>
+
 #include "nic/protocol/responder_record.hpp"
 
 namespace anyverbs::nic::efa {

@@ -1,6 +1,5 @@
 #include "nic/profiles/generic/profile.hpp"
 
-
 namespace anyverbs::nic::generic {
 
 const Profile& profile() {

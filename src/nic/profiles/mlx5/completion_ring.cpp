@@ -1,11 +1,11 @@
 #include "nic/profiles/mlx5/completion_ring.hpp"
 
+#include <atomic>
 #include <cstring>
 
+#include "nic/profiles/mlx5/wqe_format.hpp"
 #include "nic/protocol/request.hpp"
 #include "nic/transport/core.hpp"
-#include "nic/profiles/mlx5/wqe_format.hpp"
-#include <atomic>
 
 namespace anyverbs::nic::mlx5 {
 namespace {
@@ -96,7 +96,8 @@ void CompletionRing::write(std::uint32_t index, const Completion& completion, co
 }
 
 void CompletionRing::on_doorbell(CqContext& owner, std::uint32_t named) const noexcept {
-    if (named != owner.number()) return explain("cq {:#x}: its doorbell was rung for cq {:#x}, and is ignored", owner.number(), named);
+    if (named != owner.number())
+        return explain("cq {:#x}: its doorbell was rung for cq {:#x}, and is ignored", owner.number(), named);
     const std::uint32_t request = record_.get(arming_word);
     owner.arm_through_ring(request & low_24_bits, (request & MLX5_CQ_DB_REQ_NOT_SOL) != 0);
 }
@@ -105,7 +106,7 @@ void CompletionRing::set_consumed(std::uint32_t index) noexcept { record_.set(co
 
 void CompletionRing::describe(mlx5dv_cq& description) const noexcept {
     description.cq_uar = doorbell_->address() + register_half - MLX5_CQ_DOORBELL;
- description.buf = entries_.data();
+    description.buf = entries_.data();
     description.dbrec = record_.words();
     description.cqe_cnt = count_;
     description.cqe_size = entry_size_;

@@ -3,27 +3,26 @@
 
 #include <infiniband/mlx5dv.h>
 
+#include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "nic/profiles/mlx5/doorbell_record.hpp"
-#include "nic/queues/completion.hpp"
 #include "nic/profiles/mlx5/ring_memory.hpp"
-#include <cstddef>
-#include <optional>
+#include "nic/queues/completion.hpp"
 
 namespace anyverbs::nic::mlx5 {
 
 class CompletionRing final : public CompletionSink {
 public:
-
     CompletionRing(const QueueAllocator* allocator, std::uint32_t count, std::uint32_t entry_size);
 
     // Until this is called, the ring is only memory.
     void open(CqContext& owner);
     void close() noexcept override { doorbell_.reset(); }
-    void write(std::uint32_t index, const Completion& completion, const HeldPayload& payload, bool solicited) noexcept override;
+    void write(std::uint32_t index, const Completion& completion, const HeldPayload& payload,
+               bool solicited) noexcept override;
 
-    
     [[nodiscard]] std::uint32_t consumed() const noexcept override { return record_.get(consumer_word); }
     void set_consumed(std::uint32_t index) noexcept override;
 

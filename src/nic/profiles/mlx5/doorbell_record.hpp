@@ -13,7 +13,8 @@ namespace anyverbs::nic::mlx5 {
 
 class DoorbellRecord {
 public:
-    explicit DoorbellRecord(const QueueAllocator* allocator) : memory_(allocator, QueueMemory::Purpose::doorbell_record, 8, 8) {}
+    explicit DoorbellRecord(const QueueAllocator* allocator)
+        : memory_(allocator, QueueMemory::Purpose::doorbell_record, 8, 8) {}
 
     [[nodiscard]] __be32* words() const noexcept { return reinterpret_cast<__be32*>(memory_.data()); }
     // Pairs with the program's barrier between using the ring and writing the record.

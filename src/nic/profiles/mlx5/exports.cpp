@@ -1,17 +1,19 @@
 #include "nic/profiles/mlx5/exports.hpp"
 
 #include <cerrno>
+#include <memory>
+
 #include "nic/profiles/mlx5/completion_ring.hpp"
 #include "nic/profiles/mlx5/work_rings.hpp"
 #include "nic/profiles/mlx5/wqe_writer.hpp"
-#include <memory>
 
 namespace anyverbs::nic::mlx5 {
 
 namespace {
 
 struct ExportedAddress final : VendorPart {
-    explicit ExportedAddress(const AddressHandle& address) noexcept : vector(address_vector(address.device(), address.path())) {}
+    explicit ExportedAddress(const AddressHandle& address) noexcept
+        : vector(address_vector(address.device(), address.path())) {}
     mlx5_wqe_av vector;
 };
 
@@ -20,9 +22,9 @@ void prepare_for_doorbell(WorkerUser& queue) {
     Core& core = queue.core();
     core.host.start();
     core.workers.place({&queue}, Workers::Need::first);
-        // The NIC thread may be in a long sleep. Its turn waits for our locks, and so finds the doorbell.
- core.workers.first().record->wants_turn = true;
- core.reactor.wake();
+    // The NIC thread may be in a long sleep. Its turn waits for our locks, and so finds the doorbell.
+    core.workers.first().record->wants_turn = true;
+    core.reactor.wake();
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <infiniband/mlx5dv.h>
+
 #include "nic/objects/address_handle.hpp"
 #include "nic/objects/completion_queue.hpp"
 #include "nic/objects/queue_pair.hpp"

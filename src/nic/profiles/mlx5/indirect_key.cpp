@@ -1,11 +1,12 @@
 #include "nic/profiles/mlx5/indirect_key.hpp"
 
-#include "nic/base/refusal.hpp"
-#include "nic/base/explain.hpp"
-#include "nic/profiles/mlx5/wqe_format.hpp"
-#include "nic/objects/memory_objects.hpp"
-#include "nic/transport/core.hpp"
 #include <span>
+
+#include "nic/base/explain.hpp"
+#include "nic/base/refusal.hpp"
+#include "nic/objects/memory_objects.hpp"
+#include "nic/profiles/mlx5/wqe_format.hpp"
+#include "nic/transport/core.hpp"
 
 namespace anyverbs::nic::mlx5 {
 namespace {
@@ -57,8 +58,8 @@ bool run_on_window(MemoryWindow& window, const UmrWqe& wqe, std::uint32_t domain
     }
     const bool zero_based = start != be64toh(entry.address);
     return window.bind({key_after(wqe), be32toh(entry.mkey), be64toh(entry.address), length,
-                               access_after(wqe, 0) | (zero_based ? IBV_ACCESS_ZERO_BASED : 0)},
-                              domain, qpn);
+                        access_after(wqe, 0) | (zero_based ? IBV_ACCESS_ZERO_BASED : 0)},
+                       domain, qpn);
 }
 
 }  // namespace
@@ -73,8 +74,9 @@ IndirectKey::IndirectKey(ProtectionDomain& domain, const mlx5dv_mkey_init_attr& 
 void IndirectKey::attach() { handle.lkey = handle.rkey = key_ = core().keys.reserve(*this); }
 
 void IndirectKey::detach() noexcept {
- const Exclusive all(core());
- core().keys.release(key_); }
+    const Exclusive all(core());
+    core().keys.release(key_);
+}
 
 const char* IndirectKey::read_layout(const UmrWqe& wqe) noexcept {
     const std::uint32_t count = wqe.entry_count();
@@ -135,13 +137,10 @@ bool IndirectKey::invalidate(std::uint32_t key, std::uint32_t domain, std::uint3
 bool run_umr(const KeyTable& keys, const std::byte* wqe, std::uint32_t domain, std::uint32_t qpn) noexcept {
     const auto& umr = *reinterpret_cast<const UmrWqe*>(wqe);
     const std::uint32_t key = be32toh(umr.control.imm);
-    
-    if (auto* indirect = keys.owner<IndirectKey>(key)) 
-        return indirect->configure(umr, domain, qpn);
-    if (auto* window = keys.owner<MemoryWindow>(key)) 
-        return run_on_window(*window, umr, domain, qpn);
+
+    if (auto* indirect = keys.owner<IndirectKey>(key)) return indirect->configure(umr, domain, qpn);
+    if (auto* window = keys.owner<MemoryWindow>(key)) return run_on_window(*window, umr, domain, qpn);
     return explained(false, "qp {:#x}: a UMR names {:#x}, which is not an indirect key or a window", qpn, key);
 }
-
 
 }  // namespace anyverbs::nic::mlx5

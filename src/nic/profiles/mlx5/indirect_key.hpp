@@ -43,5 +43,4 @@ private:
 // Carries out a UMR WQE whose length has been checked, on whatever key it names.
 bool run_umr(const KeyTable& keys, const std::byte* wqe, std::uint32_t domain, std::uint32_t qpn) noexcept;
 
-
 }  // namespace anyverbs::nic::mlx5

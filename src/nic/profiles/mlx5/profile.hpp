@@ -1,11 +1,12 @@
 // ConnectX-6.
 #pragma once
 
+#include <cstdint>
 
+#include "nic/objects/profile.hpp"
 #include "nic/protocol/caps.hpp"
 #include "nic/protocol/device.hpp"
-#include "nic/objects/profile.hpp"
-#include <cstdint>
+
 namespace anyverbs::nic::mlx5 {
 
 inline constexpr Caps caps{

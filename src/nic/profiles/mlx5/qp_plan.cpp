@@ -1,14 +1,14 @@
 #include "nic/profiles/mlx5/qp_plan.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <cstdlib>
 #include <string_view>
 
 #include "nic/base/refusal.hpp"
 #include "nic/base/system.hpp"
-#include "nic/profiles/mlx5/wqe_format.hpp"
 #include "nic/objects/completion_queue.hpp"
-#include <algorithm>
+#include "nic/profiles/mlx5/wqe_format.hpp"
 
 namespace anyverbs::nic::mlx5 {
 namespace {
@@ -94,10 +94,10 @@ std::uint32_t longest_header(const QueuePairPlan& plan) noexcept {
     const std::uint64_t operations = (plan.verbs.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0
                                          ? plan.verbs.send_ops_flags
                                      : transport == TransportType::ud ? 0
-                                                                  : with_windows;
-    const std::uint32_t address = is_addressed(transport)       ? sizeof(mlx5_wqe_av)
+                                                                      : with_windows;
+    const std::uint32_t address = is_addressed(transport)           ? sizeof(mlx5_wqe_av)
                                   : transport == TransportType::xrc ? wqe_unit
-                                                                : 0;
+                                                                    : 0;
     if ((operations & with_windows) != 0 || (plan.options.vendor_operations & key_operations) != 0)
         return address + umr_header + wqe_block;
     return address + wqe_unit * ((operations & atomics) != 0 ? 3 : (operations & rdma) != 0 ? 2 : 1);
@@ -145,7 +145,7 @@ QueuePairPlan plan_queue_pair(const Device& device, const ibv_qp_init_attr_ex& w
     const bool has_operations = has(extras, MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS);
     if (has_operations) plan.options.vendor_operations = checked_operations(extras.send_ops_flags, kind);
     if (plan.options.vendor_operations != 0) plan.options.longest_wqe = longest_wqe;
- plan_scatter(plan, flags, has_operations || (wanted.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0);
+    plan_scatter(plan, flags, has_operations || (wanted.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0);
     if (kind == QpKind::dc_target) plan.options.dc_key = extras.dc_init_attr.dct_access_key;
     if (kind == QpKind::dc_initiator && has(extras, MLX5DV_QP_INIT_ATTR_MASK_DCI_STREAMS)) {
         const mlx5dv_dci_streams& streams = extras.dc_init_attr.dci_streams;

@@ -3,8 +3,9 @@
 
 #include <infiniband/mlx5dv.h>
 
-#include "nic/objects/qp_plan.hpp"
 #include <cstdint>
+
+#include "nic/objects/qp_plan.hpp"
 
 namespace anyverbs::nic::mlx5 {
 

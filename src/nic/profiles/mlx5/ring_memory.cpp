@@ -3,9 +3,11 @@
 #include <rdma/ib_user_ioctl_verbs.h>
 #include <strings.h>
 #include <sys/mman.h>
+
 #include <cerrno>
-#include "nic/base/refusal.hpp"
 #include <cstdlib>
+
+#include "nic/base/refusal.hpp"
 
 namespace anyverbs::nic::mlx5 {
 
@@ -27,7 +29,8 @@ bool is_asked(const char* type, QueueMemory::Purpose purpose) noexcept {
 
 }  // namespace
 
-RingMemory::RingMemory(const QueueAllocator* allocator, QueueMemory::Purpose purpose, std::size_t size, std::size_t alignment)
+RingMemory::RingMemory(const QueueAllocator* allocator, QueueMemory::Purpose purpose, std::size_t size,
+                       std::size_t alignment)
     : huge_(map_if_asked(purpose, allocator == nullptr ? size : 0)),
       ordinary_(allocator, purpose, huge_ ? 0 : size, alignment, RDMA_DRIVER_MLX5) {}
 
@@ -43,7 +46,8 @@ std::unique_ptr<std::byte, RingMemory::Unmap> RingMemory::map_if_asked(QueueMemo
     if (size == 0 || !(insists || is_asked("PREFER_HUGE", purpose))) return {nullptr, {0}};
     void* pages = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_HUGETLB, -1, 0);
     if (pages == MAP_FAILED && insists) {
-        refuse(ENOMEM, "{} is HUGE, and {} bytes of huge pages are not free. Raise vm.nr_hugepages, or use PREFER_HUGE", variable_for(purpose), length);
+        refuse(ENOMEM, "{} is HUGE, and {} bytes of huge pages are not free. Raise vm.nr_hugepages, or use PREFER_HUGE",
+               variable_for(purpose), length);
     }
     return {pages != MAP_FAILED ? static_cast<std::byte*>(pages) : nullptr, {length}};
 }

@@ -1,10 +1,11 @@
 // The memory of a ring in ConnectX's format: from the program's allocator, on huge pages, or from the heap.
 #pragma once
 
-
-#include "nic/queues/queue_memory.hpp"
 #include <cstddef>
 #include <memory>
+
+#include "nic/queues/queue_memory.hpp"
+
 namespace anyverbs::nic::mlx5 {
 
 class RingMemory {

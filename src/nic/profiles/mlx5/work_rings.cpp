@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <utility>
 
 #include "nic/base/explain.hpp"
+#include "nic/objects/queue_pair.hpp"
 #include "nic/profiles/mlx5/wqe_reader.hpp"
 #include "nic/profiles/mlx5/wqe_writer.hpp"
-#include "nic/objects/queue_pair.hpp"
 #include "nic/transport/core.hpp"
-#include <utility>
 
 namespace anyverbs::nic::mlx5 {
 namespace {

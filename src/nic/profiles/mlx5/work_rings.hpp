@@ -9,8 +9,8 @@
 #include <optional>
 
 #include "nic/profiles/mlx5/doorbell_record.hpp"
-#include "nic/transport/doorbells.hpp"
 #include "nic/profiles/mlx5/receive_ring.hpp"
+#include "nic/transport/doorbells.hpp"
 
 namespace anyverbs::nic::mlx5 {
 

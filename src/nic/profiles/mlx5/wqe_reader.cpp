@@ -1,17 +1,17 @@
 #include "nic/profiles/mlx5/wqe_reader.hpp"
 
 #include <algorithm>
-#include <cstring>
-#include <optional>
-
-#include "nic/base/refusal.hpp"
-#include "nic/base/explain.hpp"
-#include "nic/profiles/mlx5/wqe_format.hpp"
-#include "nic/objects/queue_pair.hpp"
-#include "nic/transport/core.hpp"
-#include <utility>
 #include <array>
 #include <cstddef>
+#include <cstring>
+#include <optional>
+#include <utility>
+
+#include "nic/base/explain.hpp"
+#include "nic/base/refusal.hpp"
+#include "nic/objects/queue_pair.hpp"
+#include "nic/profiles/mlx5/wqe_format.hpp"
+#include "nic/transport/core.hpp"
 
 namespace anyverbs::nic::mlx5 {
 namespace {
@@ -209,7 +209,7 @@ bool resolve_segments(Work& work, const QpContext& owner, std::uint32_t access, 
         if (segment.bytes != nullptr) {
             iov.add(segment.bytes + skipped, part);
         } else if (!owner.core().keys.resolve({&segment.entry, 1}, owner.pdn(), access, skipped, part, iov,
-                                          owner.number())) {
+                                              owner.number())) {
             return false;
         }
         offset -= skipped;

@@ -1,7 +1,7 @@
 #include "nic/profiles/mlx5/wqe_writer.hpp"
 
-#include <cstring>
 #include <algorithm>
+#include <cstring>
 
 namespace anyverbs::nic::mlx5 {
 namespace {
