@@ -185,9 +185,10 @@ TEST_F(Stopped, NothingIsLostOrDoubledAcrossManyStops) {
 }
 
 TEST_F(Stopped, WriterDelaysNoControlCallAndWritesNothingAfterIt) {
-    for (int round = 0; round < 20; ++round) {
-        in_a_process([] {
-            const Options options{.bytes = 256UL * kib};
+    for (int round = 0; round < 40; ++round) {
+        in_a_process([round] {
+            const Options options{.bytes = round % 4 < 2 ? 256UL * kib : 4UL * kib,
+                                  .memory = round % 2 == 0 ? Memory::ordinary : Memory::memfd};
             Child writer(connected(options, [](Side& side) {
                 fill(side.bytes(), 1);
                 do {
@@ -197,6 +198,7 @@ TEST_F(Stopped, WriterDelaysNoControlCallAndWritesNothingAfterIt) {
             }));
             connected(options, [&](Side& side) {
                 wait_until([&] { return load_word(side.bytes()) != 0; });
+                std::this_thread::sleep_for(std::chrono::milliseconds(3));  // It has to ask for the mapping.
                 writer.stop();
                 side.memory.mr.reset();
                 clear(side.bytes());
@@ -214,6 +216,8 @@ TEST(LateReceive, DoesNotGetAMessageThatHasAlreadyArrived) {
         across(
             {.type = type},
             [](Side& side) {
+                side.barrier();
+                side.run(side.work(IBV_WR_SEND));  // The two have then met.
                 for (int round = 0; round < 20; ++round) {
                     side.barrier();
                     side.post(side.work(IBV_WR_SEND));
@@ -224,6 +228,9 @@ TEST(LateReceive, DoesNotGetAMessageThatHasAlreadyArrived) {
                 }
             },
             [&](Side& side) {
+                side.receive(64);
+                side.barrier();
+                side.received();
                 for (int round = 0; round < 20; ++round) {
                     EXPECT_TRUE(stays_empty(side.receive_cq.get()));
                     side.barrier();

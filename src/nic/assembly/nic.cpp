@@ -24,6 +24,7 @@
 #include "nic/inspect/inspector.hpp"
 #include "nic/inspect/status.hpp"
 #include "nic/links/roce/steering.hpp"
+#include "nic/links/shm/cancellable.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "nic/profiles/efa/profile.hpp"
@@ -86,6 +87,7 @@ Nic::Nic(settings::Settings chosen)
     : core(*this, std::move(chosen)),
       connections(core, [this](cm::Receiver& receiver) { return make_cm_transport(receiver); }) {
     first_user();
+    shm::Cancellable::prepare();
     const settings::Settings& settings = core.settings;
     const auto names = settings::device_names(settings);
     for (std::size_t i = 0; i < names.size(); ++i) {

@@ -20,8 +20,6 @@ namespace anyverbs::nic {
 
 namespace {
 
-thread_local pid_t thread_id = 0;
-
 // What follows the name in a `stat` file of /proc, or null.
 const char* read_stat(const char* path, std::array<char, 512>& text) noexcept {
     const Descriptor file(static_cast<int>(syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC)));
@@ -83,9 +81,5 @@ int real_time_priority() noexcept {
     sched_param rank{};
     return sched_getparam(0, &rank) == 0 ? rank.sched_priority : 0;
 }
-
-pid_t own_thread_id() noexcept { return thread_id != 0 ? thread_id : thread_id = gettid(); }
-
-void forget_thread_id() noexcept { thread_id = 0; }
 
 }  // namespace anyverbs::nic

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -42,9 +43,13 @@ void wait_for(Condition condition) {
         sleep_ns(pause_ns);
 }
 
+[[gnu::tls_model("initial-exec")]] inline constinit thread_local pid_t known_thread_id = 0;
+
 // As gettid(), without a system call each time.
-pid_t own_thread_id() noexcept;
+inline pid_t own_thread_id() noexcept {
+    return rarely(known_thread_id == 0) ? known_thread_id = gettid() : known_thread_id;
+}
 // In the child of a fork.
-void forget_thread_id() noexcept;
+inline void forget_thread_id() noexcept { known_thread_id = 0; }
 
 }  // namespace anyverbs::nic

@@ -63,20 +63,18 @@ bool ChannelEnd::cancel(std::uint64_t hazard, const Revoked& revoked) noexcept {
     if (!Hazard::can_be_cancelled(hazard) || !peer_.is_stopped()) return false;
     if (revoked.qpn != 0) theirs_.closed = hazard;
     theirs_.cancelled = hazard;  // Pairs with the load in copy(): either the peer sees it, or we see its ranges.
-    const pid_t copier = theirs_.copier;
-    if (copier == 0) return true;
     for (iovec& range : theirs_.remote) std::atomic_ref(range.iov_len).store(0);
     return peer_.directory() != nullptr && peer_.directory()->pid == peer_.pid() &&
-           state_of_thread(copier) != RunState::running;
+           state_of_thread(theirs_.copier) != RunState::running;
 }
 
 int ChannelEnd::copy(Direction direction, std::span<const iovec> own, std::uint64_t remote, std::size_t length,
                      bool in_order) noexcept {
     ours_.remote = in_order ? tail_last(remote, length) : std::array<iovec, 2>{{{to_pointer(remote), length}}};
-    ours_.copier = own_thread_id();  // Pairs with the load in cancel().
+    std::atomic_thread_fence(std::memory_order_seq_cst);  // Pairs with the store to `cancelled` in cancel().
     const bool is_cancelled = ours_.cancelled == ours_.hazard.load(std::memory_order_relaxed);
     const int error = is_cancelled ? ECANCELED : peer_.copy(direction, own, ours_.remote.data(), in_order ? 2 : 1);
-    ours_.copier.store(0, std::memory_order_release);
+
     if (rarely(!peer_.can_copy())) ours_.can_copy = false;
     return error;
 }

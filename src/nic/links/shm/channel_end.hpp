@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <span>
 
+#include "nic/base/threads.hpp"
+#include "nic/links/shm/cancellable.hpp"
 #include "nic/links/shm/layout.hpp"
 #include "nic/links/shm/peer_process.hpp"
 #include "nic/protocol/directory.hpp"
@@ -17,12 +19,13 @@ namespace anyverbs::nic::shm {
 // found this process stopped and has cancelled the copy.
 class Hazard {
 public:
-    // Plain loads and stores through a mapping cannot be cancelled.
-    Hazard(Side& ours, const Request& request, bool through_mapping) noexcept : side_(ours) {
+    Hazard(Side& ours, const Request& request, bool is_firm) noexcept : side_(ours) {
         entered_ = std::uint64_t{index_of(request.destination)} << queue_shift |
                    std::uint64_t{slot_of(request.key)} << key_shift |
                    (request.transport == TransportType::xrc ? names_shared_queue : 0) |
-                   (through_mapping ? is_mapped : 0) | (ours.hazard.load(std::memory_order_relaxed) + 1) % is_mapped;
+                   (is_firm ? cannot_be_cancelled : 0) |
+                   (ours.hazard.load(std::memory_order_relaxed) + 1) % cannot_be_cancelled;
+        ours.copier.store(own_thread_id(), std::memory_order_relaxed);
         ours.hazard.exchange(entered_, std::memory_order_seq_cst);  // A full fence, which pairs with those in revoke().
 #if !defined(__x86_64__)
         std::atomic_thread_fence(std::memory_order_seq_cst);
@@ -34,17 +37,20 @@ public:
     ~Hazard() { side_.hazard.store(entered_ + 1, std::memory_order_release); }
 
     [[nodiscard]] bool has_lost_queue_pair() const noexcept { return side_.closed == entered_; }
+    // The ways to touch the peer's memory through a mapping, and the record of its queue pair.
+    [[nodiscard]] Cancellable memory() const noexcept { return {side_.cancelled, entered_}; }
+    [[nodiscard]] Cancellable record() const noexcept { return {side_.closed, entered_}; }
 
     static bool concerns(std::uint64_t word, const Revoked& revoked) noexcept {
         return (revoked.qpn != 0 && word >> queue_shift == index_of(revoked.qpn)) ||
                (revoked.key != 0 && (word >> key_shift) % key_slots == slot_of(revoked.key)) ||
                (revoked.shared_queue && (word & names_shared_queue) != 0);
     }
-    static bool can_be_cancelled(std::uint64_t word) noexcept { return (word & is_mapped) == 0; }
+    static bool can_be_cancelled(std::uint64_t word) noexcept { return (word & cannot_be_cancelled) == 0; }
 
 private:
     // Below these is a count, which is odd inside.
-    static constexpr std::uint64_t is_mapped = 1U << 30;
+    static constexpr std::uint64_t cannot_be_cancelled = 1U << 30;
     static constexpr std::uint64_t names_shared_queue = 1U << 31;
     static constexpr unsigned key_shift = 32;
     static constexpr unsigned queue_shift = 64 - index_bits;

@@ -41,7 +41,7 @@ struct Side {
     // second says that the queue pair has been closed too.
     std::atomic<std::uint64_t> cancelled;
     std::atomic<std::uint64_t> closed;
-    // The thread that is in process_vm_*, or about to be, and the remote ranges that it gives the kernel.
+    // The thread that raised the hazard, and the remote ranges that it gives to process_vm_*.
     std::atomic<pid_t> copier;
     std::array<iovec, 2> remote;
 

@@ -1,8 +1,10 @@
 #include "nic/links/shm/shortcut.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <new>
+#include <span>
 
 #include "nic/base/explain.hpp"
 
@@ -15,17 +17,49 @@ constexpr std::uint32_t longest_queued_behind = 4096;
 // Each is a mapping, and a process may have 65,530 in all. Further regions take the routes of ordinary memory.
 constexpr std::size_t most_shares = 1024;
 
+void write_to_mapping(const Cancellable* memory, std::byte* to, const std::byte* from, std::size_t length,
+                      bool* done) noexcept {
+    *done = memory->copy_in_order(to, from, length);
+}
+
+void use_mapping(const Cancellable* memory, const Transfer* transfer, std::byte* target, std::byte* before,
+                 bool* done) noexcept {
+    const Request& request = transfer->request;
+    *done = !is_atomic(request.operation) || memory->apply(request, target, before);
+    for (const IoSegment& piece : is_atomic(request.operation) ? std::span<const IoSegment>() : transfer->local) {
+        if (request.operation == Operation::read) {
+            *done = *done && memory->copy(piece.address, target, piece.length);
+        } else {
+            *done = *done &&
+                    (&piece + 1 == transfer->local.end() ? memory->copy_in_order(target, piece.address, piece.length)
+                                                         : memory->copy(target, piece.address, piece.length));
+        }
+        target += piece.length;
+    }
+}
+
 // False if either side's memory has gone.
-bool through_mapping(const Transfer& transfer, std::byte* target) noexcept {
+bool through_mapping(const Hazard& hazard, bool is_own, const Transfer& transfer, std::byte* target) noexcept {
     const Request& request = transfer.request;
-    if (!fetches(request.operation)) return transfer.local.gather_in_order(target, request.length);
-    if (request.operation == Operation::read) return transfer.local.scatter(target, request.length);
-    // The result's place is tried first, since an atomic that has been carried out cannot be sent again.
+    const IoVector& local = transfer.local;
     std::array<std::byte, sizeof(std::uint64_t)> before{};
-    return transfer.local.gather(before.data(), before.size()) &&
-           transfer.local.scatter(before.data(), before.size()) &&
-           survives<apply_atomic>(&request, target, before.data()) &&
-           transfer.local.scatter(before.data(), before.size());
+    const Cancellable memory = hazard.memory();
+    bool done = false;
+    if (is_atomic(request.operation)) {
+        // The result's place is tried first, since an atomic that has been carried out cannot be sent again.
+        return local.gather(before.data(), before.size()) && local.scatter(before.data(), before.size()) &&
+               survives<use_mapping>(&memory, &transfer, target, before.data(), &done) && done &&
+               local.scatter(before.data(), before.size());
+    }
+    if (is_own)
+        return fetches(request.operation) ? local.scatter(target, request.length)
+                                          : local.gather_in_order(target, request.length);
+    const bool is_plain = std::ranges::all_of(local, [](const IoSegment& piece) { return piece.address != nullptr; });
+    // A last word that lies in two parts could not be stored at once.
+    const bool has_whole_tail =
+        fetches(request.operation) || (local.end() - 1)->length >= tail_length(address_of(target), request.length);
+    return is_plain && has_whole_tail && survives<use_mapping>(&memory, &transfer, target, before.data(), &done) &&
+           done;
 }
 
 }  // namespace
@@ -56,11 +90,19 @@ inline ResponderRecord* Shortcut::authorise(const Request& request, KeyRecord& k
     if (rarely(key.share == 0 && !peer_.is_self())) return false;  // Only a guess, so it needs no Hazard.
 
     const Request request = whole_message(pattern, Operation::write);
-    const Hazard hazard(end_.ours(), request, true);
+    const Hazard hazard(end_.ours(), request, !Cancellable::is_restartable());
     ResponderRecord* record = authorise(request, key);
     std::byte* target = record != nullptr ? mapped(key, key.translate(request.remote_address)) : nullptr;
-    if (rarely(target == nullptr || !try_copy<copy_in_order>(target, bytes, request.length))) return false;
-    advance(*record, request);
+    if (rarely(target == nullptr)) return false;
+    const Cancellable memory = hazard.memory();
+    bool done = false;
+    if (peer_.is_self()) {
+        done = try_copy<copy_in_order>(target, bytes, request.length);
+    } else {
+        survives<write_to_mapping>(&memory, target, bytes, std::size_t{request.length}, &done);
+    }
+    if (rarely(!done)) return false;
+    hazard.record().store(&record->position, position_after(request));
     last_key_ = request.key;
     last_shift_ = address_of(target) - request.remote_address;
     counters_.mapped_bytes += request.length;
@@ -81,7 +123,7 @@ Shortcut::Result Shortcut::attempt(Transfer& transfer) noexcept {
 
     // Only a guess too.
     const bool through_map = request.total != 0 && key.open_key() == request.key && mapped(key, key.address) != nullptr;
-    const Hazard hazard(end_.ours(), request, through_map);
+    const Hazard hazard(end_.ours(), request, through_map && !Cancellable::is_restartable());
     ResponderRecord* record = authorise(request, key);
     if (record == nullptr) return Result::not_possible;
     if (request.total != 0) {
@@ -90,7 +132,7 @@ Shortcut::Result Shortcut::attempt(Transfer& transfer) noexcept {
         if (!plain_copy && (address % 8 != 0 || (is_atomic(request.operation) && key.share == 0)))
             return Result::not_possible;
         if (std::byte* target = through_map ? mapped(key, address) : nullptr) {
-            if (!through_mapping(transfer, target)) return Result::not_possible;
+            if (!through_mapping(hazard, peer_.is_self(), transfer, target)) return Result::not_possible;
             counters_.mapped_bytes += request.length;
         } else if (!plain_copy || !peer_.can_copy()) {
             return Result::not_possible;
@@ -99,13 +141,9 @@ Shortcut::Result Shortcut::attempt(Transfer& transfer) noexcept {
         }
     }
     // If we have been stopped meanwhile, the record may by now be of another connection.
-    if (hazard.has_lost_queue_pair()) return Result::not_possible;
-    std::uint64_t position = position_at(request.psn, request.offset);
-    if (!is_reliable(request.transport)) {
-        advance(*record, request);
-    } else if (!is_addressed(request.transport)) {
-        record->position.compare_exchange_strong(position, position_after(request));
-    }
+    const bool counts = !is_addressed(request.transport);
+    if (counts ? !hazard.record().store(&record->position, position_after(request)) : hazard.has_lost_queue_pair())
+        return Result::not_possible;
     return Result::done;
 }
 
