@@ -33,7 +33,7 @@ if(ANYVERBS_SANITIZE)
     list(APPEND flags -fno-sanitize=vptr)
     add_compile_options("$<${sanitized}:${flags}>" "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-tsan>")
     add_link_options("$<${sanitized}:-fsanitize=${ANYVERBS_SANITIZE}>")
-    add_compile_definitions(ANYVERBS_ASSERTIONS)
+    add_compile_definitions(ANYVERBS_SANITIZED)
 endif()
 
 # The build tree has the shape of an installation: the command finds ../lib/anyverbs from where it is.

@@ -116,6 +116,12 @@ bool BiasedLock::revoke_bias(int pauses, long pause_ns) noexcept {
 
 void BiasedLock::unlock_for_all() noexcept {
     if (unlock_biased()) lock_mutex();
+    unlock_unearned();
+}
+
+void BiasedLock::unlock_unearned() noexcept {
+    if (unlock_biased()) return;
+    streak_ = 0;
     unlock_mutex();
 }
 

@@ -61,6 +61,8 @@ public:
     // With the lock. While it is false, nobody becomes the bias owner. The present one stays until unlock_for_all().
     void allow_bias(bool allowed) noexcept { allows_bias_ = allowed; }
     void unlock_for_all() noexcept;
+    // As unlock(), but this turn earns no bias, which could allocate.
+    void unlock_unearned() noexcept;
 
     // For code that a signal handler may call. Entering again as the bias owner would succeed, and break the lock.
     [[nodiscard]] bool is_held_by_caller() const noexcept;

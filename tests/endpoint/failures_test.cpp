@@ -102,7 +102,10 @@ void end_each_operation_once(EndpointType type) {
     in_a_process([=] {
         Side side({}, type);
         const Slice stale = MemoryRegion::allocate(side.domain, 64).slice();
-        const Slice sound = side.region.slice(0, 64);
+        // Each endpoint has a worker of its own, so they must not use the same bytes at once.
+        std::size_t places = 0;
+        const auto next_place = [&] { return 256 * (places++ % (side.region.size() / 256)); };
+        const auto sound = [&] { return side.region.slice(next_place(), 64); };
         std::vector<Endpoint> endpoints;
         for (int i = 0; i < 3; ++i) {
             const EndpointOptions options{.send_depth = 6, .receive_depth = 4, .initiators = 2};
@@ -123,8 +126,8 @@ void end_each_operation_once(EndpointType type) {
         for (int step = 0; step < 3000; ++step) {
             Endpoint& endpoint = endpoints[random() % 3];
             const Peer peer = random() % 3;
-            const Slice local = one_in(40) ? stale : side.region.slice(4096, one_in(40) ? 200 : random() % 64);
-            RemoteBuffer remote = side.region.remote().slice(8192);
+            const Slice local = one_in(40) ? stale : side.region.slice(next_place(), one_in(40) ? 200 : random() % 64);
+            RemoteBuffer remote = side.region.remote().slice(next_place());
             if (one_in(10)) remote.key ^= 0x5a00;
             OperationOptions options{.context = side.fresh(), .more = one_in(3)};
             const unsigned choice = type == EndpointType::reliable ? random() % 4 : 0;
@@ -134,12 +137,12 @@ void end_each_operation_once(EndpointType type) {
                               : endpoint.read(peer, local, remote, options)) {
                 transmits.insert(options.context);
             }
-            for (Endpoint& one : endpoints) serve(one, one_in(100) ? stale : sound, one_in(3));
+            for (Endpoint& one : endpoints) serve(one, one_in(100) ? stale : sound(), one_in(3));
         }
         wait_until([&] {
             for (Endpoint& one : endpoints) {
                 one.flush();
-                serve(one, sound, false);
+                serve(one, sound(), false);
             }
             return transmits.empty();
         });
@@ -149,7 +152,7 @@ void end_each_operation_once(EndpointType type) {
             wait_until([&] {
                 static_cast<void>(endpoints[(peer + 1) % 3].inject(peer, "well"));
                 for (Endpoint& one : endpoints) {
-                    static_cast<void>(one.receive(sound, nullptr));
+                    static_cast<void>(one.receive(sound(), nullptr));
                     static_cast<void>(one.try_next());
                 }
                 return endpoints[peer].count(Kind::receive).succeeded > before + 4;

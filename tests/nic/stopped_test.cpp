@@ -184,6 +184,97 @@ TEST_F(Stopped, NothingIsLostOrDoubledAcrossManyStops) {
     });
 }
 
+// The receiver begins a long send, a proxy goes on with it, and the receiver ends it.
+TEST_F(Stopped, ReceiveThatBothHaveWorkedOnIsNotUsedAgain) {
+    static constexpr std::size_t size = 24UL * mib;
+    in_a_process([] {
+        const Options options{.bytes = size + 8};
+        Child target(connected(options, [](Side& side) {
+            for (int round = 1; round <= 4; ++round) {
+                clear(side.bytes(0, 8));
+                side.receive(size);
+                side.receive(8, size);
+                side.barrier();
+                while (load_word(side.bytes()) == 0) std::this_thread::yield();
+                kill(getpid(), SIGSTOP);
+                side.received();
+                side.barrier();
+                side.received();
+                EXPECT_TRUE(holds(side.bytes(size), round, size));
+                EXPECT_TRUE(holds(side.bytes(0, 8), round));
+            }
+        }));
+        connected(options, [&](Side& side) {
+            for (int round = 1; round <= 4; ++round) {
+                fill(side.bytes(), round);
+                side.barrier();
+                side.post(side.work(IBV_WR_SEND, size));
+                ibv_wc wc{};
+                int found = 0;
+                const auto poll = [&] { found += ibv_poll_cq(side.send_cq.get(), 1, &wc); };
+                while (waitpid(target.pid(), nullptr, WUNTRACED | WNOHANG) == 0) poll();
+                for (const auto end = Clock::now() + std::chrono::milliseconds(1 + round); Clock::now() < end;) poll();
+                target.resume();
+                if (found == 0) side.sent();
+                side.barrier();
+                target.stop();
+                side.run(side.work(IBV_WR_SEND, 8, size));
+                target.resume();
+            }
+        })(target.channel());
+    });
+}
+
+// The adder says how many atomics it has posted, and how many have completed.
+void interrupt_a_proxy(bool kills) {
+    const Mapping counts(16, Memory::shared_anonymous);
+    auto ends = Channel::pair();
+    Child adder([&](Channel&) {
+        connected({}, [&](Side& side) {
+            for (std::uint64_t count = 1; !side.other.has_news(); ++count) {
+                store_word(counts.bytes(), count);
+                side.run(side.work(IBV_WR_ATOMIC_FETCH_AND_ADD).operands(1));
+                ASSERT_EQ(load_word(side.bytes()), count - 1);
+                store_word(counts.bytes(8), count);
+            }
+            side.barrier();
+        })(ends.first);
+    });
+    Child target([&](Channel& parent) {
+        const Device device;
+        Endpoint end(device);
+        Owned<ibv_mr> spare = device.enrol(end.bytes());
+        end.connect(ends.second);
+        parent.barrier();
+        parent.barrier();
+        spare.reset();
+        create_qp(device.context.get(), describe_qp({}, device.pd.get(), end.send_cq.get(), end.receive_cq.get()));
+        parent.barrier();
+        for (int step = 0; step < 2 && !kills; ++step) ends.second.barrier();
+        std::this_thread::sleep_for(a_while);
+        EXPECT_LE(load_word(end.bytes()), load_word(counts.bytes()));
+        EXPECT_GE(load_word(end.bytes()), load_word(counts.bytes(8)));
+    });
+    target.channel().barrier();
+    target.stop();
+    const std::uint64_t before = load_word(counts.bytes(8));
+    // A target that was stopped while it served one takes no more.
+    happens_within(std::chrono::milliseconds(100), [&] { return load_word(counts.bytes(8)) > before + 20; });
+    kills ? adder.kill() : adder.stop();
+    target.resume();
+    target.channel().barrier();
+    target.channel().barrier();
+    if (!kills) adder.resume();
+}
+
+TEST_F(Stopped, ProxyDelaysNoControlCallAndLosesNoAtomic) {
+    for (int round = 0; round < 20; ++round) interrupt_a_proxy(false);
+}
+
+TEST_F(Stopped, ProxyThatIsKilledDoublesNoAtomic) {
+    for (int round = 0; round < 20; ++round) interrupt_a_proxy(true);
+}
+
 TEST_F(Stopped, WriterDelaysNoControlCallAndWritesNothingAfterIt) {
     for (int round = 0; round < 40; ++round) {
         in_a_process([round] {

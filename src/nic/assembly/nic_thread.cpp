@@ -109,13 +109,18 @@ void NicThread::run() noexcept {
     id_ = gettid();
     DoorbellWatch watch(core_.doorbells, core_.reactor);
     Worker& control = core_.control;
+    std::uint64_t next_count_ns = now_ns() + long_sleep_ms * millisecond;
     for (int timeout = 0; !stopping_;) {
         const bool woken = watch.wait(timeout);
-        // A process ends with its last thread, and this one must not keep it alive and deaf to signals.
-        if (stopping_ || (!woken && timeout > slow_tick_ms && is_last_thread())) return;
+        if (stopping_) return;
         const bool alarm = core_.reactor.take_alarm();
         const bool has_input = core_.reactor.has_ready_watch();
         std::uint64_t now = now_ns();
+        // A process ends with its last thread, and this one must not keep it alive and deaf to signals.
+        if (now >= next_count_ns) {
+            if (is_last_thread()) return;
+            next_count_ns = now + long_sleep_ms * millisecond;
+        }
         if (has_input || control.timers.next_deadline() <= now) {
             const Guard guard(control);
             core_.reactor.dispatch();

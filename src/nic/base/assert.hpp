@@ -12,7 +12,7 @@ namespace anyverbs::nic {
     std::abort();
 }
 
-#ifdef ANYVERBS_ASSERTIONS
+#ifdef ANYVERBS_SANITIZED
 #define ANYVERBS_ASSERT(condition) ((condition) ? void() : fail_assertion(#condition, __FILE__, __LINE__))
 #else
 #define ANYVERBS_ASSERT(condition) void(sizeof(condition))

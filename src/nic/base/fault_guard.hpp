@@ -18,14 +18,6 @@ void install_fault_guard() noexcept;
 // A LibcHook. From then on the program sets and reads only the handler that we pass faults on to.
 std::optional<long> on_sigaction(const SystemCall& call) noexcept;
 
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-#define ANYVERBS_SANITIZED
-#elif defined(__has_feature)
-#if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer)
-#define ANYVERBS_SANITIZED
-#endif
-#endif
-
 // The compiler's own jump saves three words and makes no call, but sanitizers cannot follow it.
 #if defined(ANYVERBS_SANITIZED) || !defined(__x86_64__)
 #define ANYVERBS_SET_JUMP(place) _setjmp(place)

@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
@@ -46,7 +47,10 @@ Descriptor SharedFiles::guess_file(const FileRange& range) {
          {arena ? arena->file.get() : last_descriptor_, lowest_free - descriptors_guessed, last_descriptor_, 0}) {
         for (int number = std::max(first, 0); number < first + descriptors_guessed; ++number) {
             struct stat status {};
-            if (fstat(number, &status) != 0 || status.st_dev != range.device || status.st_ino != range.inode) continue;
+            // Not through libc: a race detector would report our look at a descriptor that another thread is closing.
+            if (syscall(SYS_fstat, number, &status) != 0 || status.st_dev != range.device ||
+                status.st_ino != range.inode)
+                continue;
             last_descriptor_ = number;
             return open_if_same(AT_FDCWD, fmt::format("/proc/thread-self/fd/{}", number).c_str(), range);
         }

@@ -168,6 +168,7 @@ void QueuePair::carry_out(const Transition& transition) noexcept {
 
 // What may have to wait for a peer, or needs all workers, is done between two checks of the transition.
 void QueuePair::modify(const ibv_qp_attr& wanted, int mask) {
+    replay_before_control_call(worker());
     std::unique_lock guard(lock_worker(), std::adopt_lock);
     const Transition checked = check_transition(wanted, mask);
     const bool stops = checked.to == IBV_QPS_ERR || checked.to == IBV_QPS_RESET;

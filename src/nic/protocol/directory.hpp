@@ -3,11 +3,11 @@
 #pragma once
 
 #include <sys/types.h>
+#include <sys/uio.h>
 
 #include <array>
 #include <atomic>
 #include <cstdint>
-#include <optional>
 
 #include "nic/protocol/key_record.hpp"
 #include "nic/protocol/numbers.hpp"
@@ -40,8 +40,8 @@ struct ProxyEntry {
 struct WorkerRecord {
     static constexpr std::uint32_t log_capacity = 65536;
     static constexpr std::uint32_t proxy_news = 1U << 31;
-    // The values of `proxy`. Any greater one is the id of a thread that is acting as a proxy, plus `first_proxy`.
-    enum : std::uint32_t { no_proxy, log_waits, replaying, first_proxy };
+    // The values of `proxy`. Any greater one is the token of a ProxyRecord.
+    enum : std::uint32_t { no_proxy, log_waits, replaying };
     // The values of `delivering`. Any other names the channel that is being served.
     enum : std::uint32_t { idle, busy_elsewhere };
 
@@ -65,11 +65,27 @@ struct WorkerRecord {
     }
 };
 
+// The turn of another process as a proxy, and the means to end it if that process is itself stopped.
+struct ProxyRecord {
+    static std::uint32_t token_for(std::uint32_t node, std::uint32_t turn) noexcept {
+        return 1U << 31 | turn * node_count | node;
+    }
+
+    std::atomic<std::uint32_t> token;  // Zero between turns.
+    std::atomic<pid_t> thread;
+    std::atomic<bool> can_be_cancelled;
+    std::atomic<std::uint64_t> cancelled;  // A token. From then on that turn changes nothing.
+    std::array<iovec, 2> remote;           // What it gives to process_vm_*.
+};
+
 // What a proxy needs beside a queue pair's ResponderRecord. Addresses are in the owner.
 struct ReceiveRecord {
-    std::uint64_t receives;                      // Of its ReceiveList.
-    std::uint64_t held;                          // Of the index of the receive that an unfinished message has taken.
-    std::optional<std::uint32_t> held_by_proxy;  // It stands for that until the log has been replayed.
+    std::uint64_t receives;  // Of its ReceiveList.
+    std::uint64_t held;      // Of the index of the receive that an unfinished message has taken.
+    // Zero, or `claimed` with the index that stands for that until the log has been replayed.
+    std::uint64_t held_by_proxy;
+
+    static constexpr std::uint64_t claimed = 1ULL << 32;
 };
 
 struct NodeRecords {
@@ -88,6 +104,7 @@ struct Directory {
     std::array<std::atomic<std::uint32_t>, max_nodes_in_process> node_numbers;  // Zero where there is none.
 
     std::array<WorkerRecord, max_workers> workers;
+    std::array<ProxyRecord, node_count> proxies;  // By the first node of their process.
     std::array<NodeRecords, max_nodes_in_process> nodes;
     std::array<SharedQueueRecord, queues_per_node> shared_queues;  // Their numbers are all of the first node.
     std::array<KeyRecord, key_slots> keys;

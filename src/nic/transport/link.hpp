@@ -133,7 +133,8 @@ struct Revoked {
     std::uint32_t key = 0;
     std::uint64_t address = 0;  // Of the key's memory.
     std::uint64_t length = 0;
-    bool shared_queue = false;  // Any that XRC requests can name.
+    bool shared_queue = false;      // Any that XRC requests can name.
+    bool keeps_connection = false;  // The queue pair will go on from the same sequence number.
     std::uint64_t since_ns = now_ns();
 
     [[nodiscard]] bool covers(std::uint32_t user_qpn, std::uint64_t used_address) const noexcept {

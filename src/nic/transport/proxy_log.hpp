@@ -22,8 +22,10 @@ namespace anyverbs::nic {
     record.delivering.store(WorkerRecord::idle, std::memory_order_release);  // Pairs with the acquires of peers.
 }
 
-// Whether that value of WorkerRecord::proxy names a thread that still exists.
-bool is_active_proxy(std::uint32_t proxy) noexcept;
+// Whether a proxy can still change anything. One that is itself stopped is cancelled.
+bool has_active_proxy(const Worker& worker) noexcept;
+// Without a lock. A log may need all workers, which a caller that holds one could not wait for.
+void replay_before_control_call(Worker& worker) noexcept;
 
 // False if a proxy is still at work, or if the log needs all workers and they cannot be had. With `insist` it goes
 // ahead without them, and leaves keys valid that a peer has asked to invalidate.

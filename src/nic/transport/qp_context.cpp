@@ -127,6 +127,7 @@ void QpContext::quiesce() noexcept {
         });
     };
     if (record_ == nullptr || is_xrc_target()) return;
+    replay_before_control_call(own);
     {
         const Guard guard(own);
         // Work for a queue pair of this worker has had no other chance to arrive.
@@ -153,7 +154,7 @@ void QpContext::leave() noexcept {
             nic.groups.detach_from_all(*this);
             if (worker().wire) worker().wire->release_receives(number_);
             // Closing first keeps the number from being reused under a peer that is still taking a shortcut.
-            if (record_->handles == 1) close_gate();
+            if (record_->handles == 1) close_gate(false);
             if (--record_->handles == 0) record_->gate = 0;
             if (opened_) {
                 const auto [first, end] = nic.queues.opened.equal_range(number_);
@@ -223,7 +224,7 @@ void QpContext::change_state(ibv_qp_state to, const ibv_qp_attr& attributes, con
     if (to == IBV_QPS_ERR) return fail(std::nullopt);
     // A process that serves an XRC target of ours would take a closed gate for a dead peer.
     if (to == IBV_QPS_RESET || (mask & IBV_QP_AV) != 0 || responder_rules(attributes) != responder_rules(attributes_))
-        close_gate();
+        close_gate(to != IBV_QPS_RESET);
     if (to == IBV_QPS_RESET) {
         empty_queues();
         if (rings_ != nullptr) rings_->rewind();
@@ -270,10 +271,10 @@ void QpContext::set_state(ibv_qp_state state) noexcept {
     choose_paths();
 }
 
-void QpContext::close_gate() noexcept {
+void QpContext::close_gate(bool keeps_connection) noexcept {
     const WithoutProxy alone(worker());
     const DeliveryPause pause(worker());
-    if (record_->gate.exchange(0) != 0) worker().revoke({.qpn = number()});
+    if (record_->gate.exchange(0) != 0) worker().revoke({.qpn = number(), .keeps_connection = keeps_connection});
 }
 
 void QpContext::publish(int mask) noexcept {
@@ -297,7 +298,7 @@ void QpContext::publish(int mask) noexcept {
 
 void QpContext::follow_device() noexcept {
     if (record_ == nullptr || opened_ || state() == IBV_QPS_RESET || state() == IBV_QPS_ERR) return;
-    if (device().condition() == Condition::down) return close_gate();
+    if (device().condition() == Condition::down) return close_gate(true);
     if (device().condition() == Condition::dead) {
         first_error_ = {name_of(IBV_EVENT_DEVICE_FATAL)};
         return fail(std::nullopt);
@@ -342,7 +343,7 @@ void QpContext::note_no_receive(std::uint32_t sender) const noexcept {
 void QpContext::fail(std::optional<ibv_event_type> event) noexcept {
     const WithoutProxy alone(worker());
     const bool already = state() == IBV_QPS_ERR;
-    close_gate();
+    close_gate(false);
     set_state(IBV_QPS_ERR);
     if (worker().wire) worker().wire->release_receives(number());
     if (event && !already) {

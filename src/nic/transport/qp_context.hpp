@@ -61,8 +61,6 @@ public:
     [[nodiscard]] TransportType transport() const noexcept { return transport_; }
     [[nodiscard]] ibv_qp_state state() const noexcept { return attributes_.qp_state; }
     [[nodiscard]] bool can_send() const noexcept { return state() == IBV_QPS_RTS || state() == IBV_QPS_SQD; }
-    // Whether work may start before it is queued.
-    [[nodiscard]] bool allows_fast_path() const noexcept { return sends_fast_; }
     [[nodiscard]] const ibv_qp_attr& attributes() const noexcept { return attributes_; }
     [[nodiscard]] const Path& path() const noexcept { return path_; }
     [[nodiscard]] std::uint32_t pdn() const noexcept { return resources_.pdn; }
@@ -172,7 +170,7 @@ private:
 
     [[nodiscard]] bool is_xrc_target() const noexcept { return resources_.xrc_domain != 0; }
     void set_state(ibv_qp_state state) noexcept;
-    void close_gate() noexcept;
+    void close_gate(bool keeps_connection) noexcept;
     void publish(int mask) noexcept;
     [[gnu::cold, gnu::noinline]] void flush_receives() noexcept;
     std::pair<SrqContext*, std::uint32_t> release_held_receive() noexcept;

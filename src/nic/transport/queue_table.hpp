@@ -52,6 +52,14 @@ public:
     void set_qp(std::uint32_t number, QpContext* queue_pair) noexcept { queue_pairs_[place_of(number)] = queue_pair; }
     void set_srq(std::uint32_t number, SrqContext* queue) noexcept { shared_queues_[index_of(number)] = queue; }
 
+    template <class OnQp, class OnSrq>
+    void for_each(OnQp on_qp, OnSrq on_srq) const {
+        for (std::uint32_t place = 0; place != nodes_ * queues_per_node; ++place) {
+            if (queue_pairs_[place] != nullptr) on_qp(*queue_pairs_[place]);
+            if (place < queues_per_node && shared_queues_[place] != nullptr) on_srq(*shared_queues_[place]);
+        }
+    }
+
     // A number that is not in use. They go in rotation, so that one is not soon reused. Refuses if there is none.
     std::uint32_t free_qp_number(const Caps& caps, std::string_view fabric_name);
     std::uint32_t free_srq_number();

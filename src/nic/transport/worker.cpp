@@ -93,7 +93,7 @@ void Worker::run_later(Sender& sender) noexcept {
 }
 
 bool Worker::try_revoke(const Revoked& revoked) noexcept {
-    return !local || (local->revoke(revoked) && !is_active_proxy(record->proxy));
+    return !local || (local->revoke(revoked) && !has_active_proxy(*this));
 }
 
 void Worker::revoke(const Revoked& revoked) noexcept {

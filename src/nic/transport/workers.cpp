@@ -175,7 +175,7 @@ void Workers::unlock_all() noexcept {
     for (std::uint32_t index = count(); index-- != 0;) {
         Worker& worker = *all_[index];
         if (!locked_[index]) continue;
-        worker.leader_ == &worker ? worker.own_lock_.unlock() : worker.own_lock_.unlock_for_all();
+        worker.leader_ == &worker ? worker.own_lock_.unlock_unearned() : worker.own_lock_.unlock_for_all();
     }
     locked_.reset();
 }
@@ -203,7 +203,7 @@ Exclusive::Exclusive(Core& core, int pauses, long pause_ns) noexcept : core_(cor
 Exclusive::~Exclusive() {
     const bool was_joined = control_ != nullptr && holds_all_ && control_ != &core_.workers.control_lock();
     if (holds_all_) core_.workers.unlock_all();
-    if (control_ != nullptr) was_joined ? control_->unlock_for_all() : control_->unlock();
+    if (control_ != nullptr) was_joined ? control_->unlock_for_all() : control_->unlock_unearned();
 }
 
 }  // namespace anyverbs::nic

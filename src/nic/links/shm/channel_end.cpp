@@ -61,7 +61,7 @@ bool ChannelEnd::need_not_wait_for(std::uint64_t hazard, const Revoked& revoked)
 // The kernel reads the remote ranges when the call begins, and a stopped thread is never in the middle of one.
 bool ChannelEnd::cancel(std::uint64_t hazard, const Revoked& revoked) noexcept {
     if (!Hazard::can_be_cancelled(hazard) || !peer_.is_stopped()) return false;
-    if (revoked.qpn != 0) theirs_.closed = hazard;
+    if (revoked.qpn != 0 && !revoked.keeps_connection) theirs_.closed = hazard;
     theirs_.cancelled = hazard;  // Pairs with the load in copy(): either the peer sees it, or we see its ranges.
     for (iovec& range : theirs_.remote) std::atomic_ref(range.iov_len).store(0);
     return peer_.directory() != nullptr && peer_.directory()->pid == peer_.pid() &&

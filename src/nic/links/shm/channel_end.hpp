@@ -117,7 +117,7 @@ private:
     Side& ours_;
     Side& theirs_;
     WorkerRecord* their_worker_ = nullptr;
-    std::uint32_t sleep_ended_ = 1;  // The attention word for which we last woke it.
+    std::uint32_t sleep_ended_ = 1;  // The poll state for which we last woke it.
     struct {
         std::uint64_t hazard;
         std::uint64_t first_seen_ns;

@@ -37,6 +37,7 @@ Inbound::Inbound(ShmLink& link, PeerProcess& peer, std::shared_ptr<ChannelMappin
     end_.face(their_worker);
     end_.report_each_notice(false);
     channel_.attached = true;
+    after_proxy();
 }
 
 Inbound::~Inbound() { link_.dismiss(*this); }
@@ -52,7 +53,24 @@ void Inbound::rest() noexcept {
     }
 }
 
+// A proxy that still has the channel announces an arrival when it lets go.
+void Inbound::after_proxy() noexcept {
+    if (channel_.has_proxy) {
+        channel_.dormant = true;
+        if (channel_.has_proxy) return link_.inbounds().remove(*this);
+    }
+    consumed_ = channel_.consumed;
+}
+
+// The slot that a proxy was killed in may have taken effect, and must not do so twice.
+void Inbound::drain() noexcept {
+    consumed_ = channel_.consumed + (channel_.has_proxy.exchange(false) ? 1 : 0);
+    while (progress(PollMode::thorough)) {
+    }
+}
+
 void Inbound::wake_up() noexcept {
+    if (channel_.has_proxy) return;
     if (place == inactive) consumed_ = channel_.consumed;  // A proxy may have been at work.
     if (!has_request() && channel_.requester.job.stage != CopyStage::offered) return;
     channel_.dormant = false;
@@ -91,7 +109,7 @@ inline void Inbound::acknowledge() noexcept {
 
 bool Inbound::yield_to_proxy() noexcept {
     end_delivery(*worker_.record);
-    return replay_proxy_log(worker_, false) || !is_active_proxy(worker_.record->proxy);
+    return replay_proxy_log(worker_, false) || !has_active_proxy(worker_);
 }
 
 bool Inbound::serve() noexcept {

@@ -42,7 +42,9 @@ public:
     }
     // For a requester that has announced an arrival.
     void wake_up() noexcept;
-    void after_proxy() noexcept { consumed_ = channel_.consumed; }
+    void after_proxy() noexcept;
+    // For a peer that has gone: serves what it has left.
+    void drain() noexcept;
     // Whether the peer has let go of that memory. The caller has made a full fence.
     bool revoke(const Revoked& revoked) noexcept;
 

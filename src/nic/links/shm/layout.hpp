@@ -141,7 +141,8 @@ struct Channel {
     alignas(apart) std::atomic<bool> dormant;  // The responder no longer polls it, and must be told of each arrival.
     std::atomic<bool> attached;                // The responder looks at its hazard.
     std::atomic<std::uint32_t> lane;  // The responder's worker plus one, or zero until either end has chosen it.
-    std::uint32_t first_qpn;          // It is the worker of this queue pair, or the first for zero.
+    std::atomic<bool> has_proxy;  // The requester is consuming it, and only it knows what has become of the next slot.
+    std::uint32_t first_qpn;      // It is the worker of this queue pair, or the first for zero.
 
     Side requester;
     Side responder;

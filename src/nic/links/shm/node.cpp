@@ -313,9 +313,8 @@ void Node::close(Incoming& connection) noexcept {
     for (const auto& inbound : connection.channels) {
         Worker& worker = inbound->link().worker();
         { const WithoutProxy replayed(worker); }
-        inbound->after_proxy();
-        while (inbound->progress(PollMode::thorough)) {
-        }
+        inbound->drain();
+        worker.announce_completions();
         worker.wake_thread();
     }
     incoming_.erase(&connection);

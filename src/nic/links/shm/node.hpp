@@ -82,6 +82,7 @@ public:
     void hurry(Outgoing& connection, bool by_force) noexcept;
 
     std::atomic<unsigned> wide_rings{0};
+    ProxyTurns proxy_turns;
 
 private:
     friend Outgoing;

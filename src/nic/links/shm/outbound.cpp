@@ -43,7 +43,7 @@ Outbound::Outbound(ShmLink& link, Outgoing& connection, std::uint32_t first_qpn)
                  worker_.wake_thread();
              }),
       shortcut_(worker_.counters, end_, shared_copy_, channel_offset_),
-      proxy_(connection.peer, channel_, link.node().number()),
+      proxy_(connection.peer, channel_, link.node().number(), link.node().proxy_turns),
       datagram_lifetime_(worker_.timers, [this] {
           congested_ = true;
           worker_.runnable.take(waiting_);
@@ -63,6 +63,7 @@ Outbound::~Outbound() { link_.dismiss(*this); }
 void Outbound::face_peer() noexcept {
     if (Directory* directory = end_.peer().directory()) lane_ = channel_.settle_lane(*directory);
     end_.face(lane_);
+    if (place != inactive) end_.report_each_notice(is_proxy_);
     if (produced_ != retired_) notify_slowly();
 }
 
@@ -276,7 +277,8 @@ SendStatus Outbound::hold(Transfer& transfer) noexcept {
 
 [[gnu::flatten]] bool Outbound::attend() noexcept {
     if (rarely(!awaiting_helper_.empty()) && !shared_copy_.helper_late()) worker_.runnable.take(awaiting_helper_);
-    const std::uint32_t consumed = channel_.consumed.load(std::memory_order_acquire);  // Pairs with Inbound::serve().
+    const std::uint32_t consumed =
+        channel_.consumed.load(std::memory_order_acquire);  // Pairs with Inbound::acknowledge().
     if (consumed == retired_) {
         if ((references_ != 0 && shared_copy_.help()) || (rarely(is_proxy_) && act_as_proxy())) return true;
         if (++idle_looks_ % looks_between_clock_readings == 0) watch_for_stall();

@@ -16,14 +16,26 @@ bool is_held_by_sender(const Request& request) noexcept {
     return is_one_of<TransportType::dc, TransportType::xrc>(request.transport);
 }
 
+void apply_cancellably(const Cancellable* memory, const Request* request, std::byte* address, std::byte* before,
+                       bool* done) noexcept {
+    *done = memory->apply(*request, address, before);
+}
+
 }  // namespace
 
 bool Proxy::serve(std::uint32_t lane, std::uint32_t produced) noexcept {
     if (peer_.directory() == nullptr || !peer_.can_copy() || !peer_.alive()) return false;
+    const std::lock_guard one_at_a_time(turns_.mutex);
+    record_ = &peer_.directory()->proxies[own_node_];
+    token_ = ProxyRecord::token_for(own_node_, ++turns_.count);
+    record_->thread = own_thread_id();
+    record_->can_be_cancelled = Cancellable::is_restartable();
+    record_->token = token_;
     std::uint32_t served = 0;
-    if (hold(Workers().set(lane))) {
+    if (hold(Workers().set(lane)) && guard().store(&channel_.has_proxy, true)) {
         std::uint32_t bytes = 0;
-        for (std::uint32_t index = channel_.consumed; index != produced && bytes < max_segment; ++served) {
+        for (std::uint32_t index = channel_.consumed; index != produced && bytes < max_segment && !is_cancelled();
+             ++served) {
             Slot& slot = channel_.slot(index);
             const Request request = slot.whole_request();
             const Answer verdict = channel_.initiators.keep(request, [&] { return serve_slot(slot, request); });
@@ -32,6 +44,7 @@ bool Proxy::serve(std::uint32_t lane, std::uint32_t produced) noexcept {
             channel_.consumed = ++index;
             bytes += request.length;
         }
+        channel_.has_proxy = false;
     }
     release(lane);
     return served != 0;
@@ -39,13 +52,12 @@ bool Proxy::serve(std::uint32_t lane, std::uint32_t produced) noexcept {
 
 bool Proxy::hold(Workers wanted) noexcept {
     auto& workers = peer_.directory()->workers;
-    const std::uint32_t self = WorkerRecord::first_proxy + static_cast<std::uint32_t>(own_thread_id());
     bool is_unseen = false;
     for (std::size_t index = 0; index != workers.size(); ++index) {
         if (!wanted[index] || held_[index]) continue;
         std::uint32_t state = workers[index].proxy;
-        if (state == WorkerRecord::replaying || is_active_proxy(state) ||
-            !workers[index].proxy.compare_exchange_strong(state, self))
+        // Only the peer can clear up after a proxy that has not finished its turn.
+        if (state > WorkerRecord::log_waits || !workers[index].proxy.compare_exchange_strong(state, token_))
             return false;
         held_.set(index);
         workers[index].news |= WorkerRecord::proxy_news;
@@ -65,11 +77,13 @@ void Proxy::release(std::uint32_t lane) noexcept {
     if (held_[lane]) workers[lane].announce_arrival(own_node_);
     for (std::size_t index = 0; index != workers.size(); ++index) {
         if (!held_[index]) continue;
-        workers[index].proxy = WorkerRecord::log_waits;
+        guard().store(&workers[index].proxy, std::uint32_t{WorkerRecord::log_waits});
         workers[index].news |= WorkerRecord::proxy_news;
         must_wake |= !workers[index].wants_turn.exchange(true);
     }
     held_.reset();
+    if (is_cancelled()) begun_.clear();
+    record_->token = 0;
     if (must_wake) peer_.send({.kind = Message::Kind::wake});
 }
 
@@ -110,6 +124,7 @@ Proxy::Answer Proxy::serve_slot(Slot& slot, const Request& request) noexcept {
 Proxy::Answer Proxy::carry_out(Target& target, const Request& request, std::byte* bytes) noexcept {
     auto& keys = peer_.directory()->keys;
     Found found{};
+    std::uint64_t position = target.record.position;
     const auto refuse_with = [&](Verdict verdict) {
         return log(target, request, found, false) ? Answer(verdict) : std::nullopt;
     };
@@ -146,16 +161,20 @@ Proxy::Answer Proxy::carry_out(Target& target, const Request& request, std::byte
     if (takes_receive && !use_receive(target, request, found, request.is_last())) return std::nullopt;
     const bool must_be_recorded =
         found.is_new || (request.needs_receive() && request.is_last()) || !target.record.established;
-    if (must_be_recorded && !log(target, request, found, true)) return std::nullopt;
-    if (window != nullptr) window->close();
-    advance(target.record, request);
+    // An atomic must not be carried out again, and the next request can establish the connection as well.
+    if (must_be_recorded && !log(target, request, found, true) && !is_atomic(request.operation)) return std::nullopt;
+    if (window != nullptr) guard().store(&window->key, std::uint32_t{0});
+    // Even if the turn has been cancelled, unless the record is by now of another connection.
+    if (!is_addressed(request.transport))
+        target.record.position.compare_exchange_strong(position, position_after(request));
     return Verdict{};
 }
 
 std::optional<std::uint32_t> Proxy::held_receive(const Target& target, const Request& request) noexcept {
     if (!is_held_by_sender(request)) {
         std::uint32_t held = no_receive;
-        if (target.receives.held_by_proxy) return target.receives.held_by_proxy;
+        if (const std::uint64_t claim = target.receives.held_by_proxy; claim != 0)
+            return static_cast<std::uint32_t>(claim);
         return read(held, target.receives.held) ? std::optional(held) : std::nullopt;
     }
     if (request.operation != Operation::send || request.offset == 0) return no_receive;
@@ -180,13 +199,16 @@ bool Proxy::find_receive(const Target& target, const Request& request, Found& fo
     }
     if (!read(receive, place_of(found.index))) return false;
     found.count = std::min<std::uint32_t>(receive.num_sge, max_sge_count);
-    return peer_.copy(Direction::from_peer, found.sges.data(), place_of(found.index) + sizeof receive,
-                      found.count * sizeof(ibv_sge)) == 0;
+    return copy(Direction::from_peer, found.sges.data(), place_of(found.index) + sizeof receive,
+                found.count * sizeof(ibv_sge));
 }
 
 bool Proxy::use_receive(Target& target, const Request& request, Found& found, bool is_over) noexcept {
     if (!is_held_by_sender(request)) {
-        target.receives.held_by_proxy = is_over ? no_receive : found.index;
+        // Only together with an entry in the log, whose replay clears it.
+        if ((found.is_new || is_over) && !guard().store(&target.receives.held_by_proxy,
+                                                        ReceiveRecord::claimed | (is_over ? no_receive : found.index)))
+            return false;
     } else if (is_over) {
         begun_.erase(request.source);
     } else {
@@ -225,8 +247,7 @@ Proxy::Answer Proxy::scatter(const Request& request, Found& found, std::byte* by
 
 bool Proxy::touch_memory(const Request& request, const KeyRecord& key, std::byte* bytes) noexcept {
     const std::uint64_t address = key.translate(request.remote_address) + request.offset;
-    if (request.operation == Operation::read)
-        return peer_.copy(Direction::from_peer, bytes, address, request.length) == 0;
+    if (request.operation == Operation::read) return copy(Direction::from_peer, bytes, address, request.length);
     if (!is_atomic(request.operation)) return write_in_order(bytes, address, request.length);
     if (key.share != 0) return apply_to_shared(request, address, bytes);
     std::uint64_t word = 0;
@@ -243,24 +264,27 @@ bool Proxy::apply_to_shared(const Request& request, std::uint64_t address, std::
         if (!file) return false;
         const std::uint64_t slack = range->offset % page_size();
         const Mapping page = map_by_path(file, page_size(), range->offset - slack, true);
-        return survives<apply_atomic>(&request, page.as() + slack, before);
+        const Cancellable memory = guard();
+        bool done = false;
+        return survives<apply_cancellably>(&memory, &request, page.as() + slack, before, &done) && done;
     } catch (const std::exception&) {
         return false;
     }
 }
 
-bool Proxy::write_in_order(std::byte* bytes, std::uint64_t address, std::size_t length) noexcept {
-    const iovec own{bytes, length};
-    const auto remote = tail_last(address, length);
-    return peer_.copy(Direction::to_peer, {&own, 1}, remote.data(), remote.size()) == 0;
+bool Proxy::copy(Direction direction, void* own, const std::array<iovec, 2>& remote) noexcept {
+    const iovec here{own, remote[0].iov_len + remote[1].iov_len};
+    record_->remote = remote;
+    std::atomic_thread_fence(std::memory_order_seq_cst);  // Pairs with the store to `cancelled` in has_active_proxy().
+    return !is_cancelled() && peer_.copy(direction, {&here, 1}, record_->remote.data(), remote.size()) == 0;
 }
 
 bool Proxy::log(Target& target, const Request& request, const Found& found, bool placed) noexcept {
     const ProxyEntry entry{request, found.is_new ? found.index : no_receive, placed,
                            placed && !target.record.established};
     if (!write(entry, target.worker.log_address + target.worker.logged * sizeof entry)) return false;
-    ++target.worker.logged;
-    if (entry.establishes) target.record.established = true;
+    if (!guard().store(&target.worker.logged, target.worker.logged + 1)) return false;
+    if (entry.establishes) guard().store(&target.record.established, true);
     return true;
 }
 

@@ -12,15 +12,23 @@
 #include <optional>
 #include <unordered_map>
 
+#include "nic/links/shm/cancellable.hpp"
 #include "nic/links/shm/layout.hpp"
 #include "nic/links/shm/peer_process.hpp"
+#include <mutex>
 
 namespace anyverbs::nic::shm {
 
+// A process has one ProxyRecord in each peer, so its workers take turns.
+struct ProxyTurns {
+    std::mutex mutex;  // Taken after a worker's lock.
+    std::uint32_t count = static_cast<std::uint32_t>(random_bits());
+};
+
 class Proxy {
 public:
-    Proxy(PeerProcess& peer, Channel& channel, std::uint32_t own_node) noexcept
-        : peer_(peer), channel_(channel), own_node_(own_node) {}
+    Proxy(PeerProcess& peer, Channel& channel, std::uint32_t own_node, ProxyTurns& turns) noexcept
+        : peer_(peer), channel_(channel), own_node_(own_node), turns_(turns) {}
 
     // Whether the peer's worker has not run since a proxy last acted for it.
     [[nodiscard]] bool is_still_away(std::uint32_t lane) const noexcept {
@@ -63,21 +71,33 @@ private:
     Answer scatter(const Request& request, Found& found, std::byte* bytes) noexcept;
     bool touch_memory(const Request& request, const KeyRecord& key, std::byte* bytes) noexcept;
     bool apply_to_shared(const Request& request, std::uint64_t address, std::byte* before) noexcept;
-    bool write_in_order(std::byte* bytes, std::uint64_t address, std::size_t length) noexcept;
+    // All that it changes in the peer goes through these, so that the peer can cancel its turn.
+    [[nodiscard]] Cancellable guard() const noexcept { return {record_->cancelled, token_}; }
+    [[nodiscard]] bool is_cancelled() const noexcept { return record_->cancelled == token_; }
+    bool copy(Direction direction, void* own, const std::array<iovec, 2>& remote) noexcept;
+    bool copy(Direction direction, void* own, std::uint64_t address, std::size_t length) noexcept {
+        return copy(direction, own, {{{to_pointer(address), length}}});
+    }
+    bool write_in_order(std::byte* bytes, std::uint64_t address, std::size_t length) noexcept {
+        return copy(Direction::to_peer, bytes, tail_last(address, length));
+    }
     bool log(Target& target, const Request& request, const Found& found, bool placed) noexcept;
 
     template <class T>
     bool read(T& value, std::uint64_t address) noexcept {
-        return peer_.copy(Direction::from_peer, &value, address, sizeof value) == 0;
+        return copy(Direction::from_peer, &value, address, sizeof value);
     }
     template <class T>
     bool write(T value, std::uint64_t address) noexcept {
-        return peer_.copy(Direction::to_peer, &value, address, sizeof value) == 0;
+        return copy(Direction::to_peer, &value, address, sizeof value);
     }
 
     PeerProcess& peer_;
     Channel& channel_;
     std::uint32_t own_node_;
+    ProxyTurns& turns_;
+    ProxyRecord* record_ = nullptr;
+    std::uint32_t token_ = 0;
     Workers held_;
     std::unordered_map<QueueAddress, Begun> begun_;  // The unfinished DC and XRC sends that it has begun, by sender.
 };

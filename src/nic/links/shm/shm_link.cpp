@@ -102,7 +102,7 @@ bool ShmLink::take_news() noexcept {
     }
     if ((news & WorkerRecord::proxy_news) == 0 || replay_proxy_log(worker_, false)) return true;
     record_.news |= WorkerRecord::proxy_news;
-    return !is_active_proxy(record_.proxy);
+    return !has_active_proxy(worker_);
 }
 
 bool ShmLink::attend_all(PollMode mode) noexcept {
@@ -223,8 +223,7 @@ bool LocalLink::outnumbers(std::uint32_t receives) noexcept {
 
 void LocalLink::after_proxy() noexcept {
     auto& link = static_cast<shm::ShmLink&>(*this);
-    for (std::size_t index = 0; index < link.active_inbounds_.size(); ++index)
-        link.active_inbounds_[index].after_proxy();
+    for (std::size_t index = link.active_inbounds_.size(); index-- != 0;) link.active_inbounds_[index].after_proxy();
 }
 
 }  // namespace anyverbs::nic
