@@ -225,6 +225,41 @@ TEST_F(Stopped, ReceiveThatBothHaveWorkedOnIsNotUsedAgain) {
     });
 }
 
+TEST_F(Stopped, ProcessThatWasCopyingALongSendHasItFinishedByTheSender) {
+    in_a_process([] {
+        constexpr int rounds = 20;
+        const Options options{.bytes = 4UL * mib};
+        Child target(connected(options, [](Side& side) {
+            for (int round = 1; round <= rounds; ++round) {
+                clear(side.bytes());
+                side.receive(side.memory.size());
+                side.barrier();
+                side.received();
+                EXPECT_TRUE(holds(side.bytes(), round));
+            }
+        }));
+        connected(options, [&](Side& side) {
+            int finished = 0;
+            for (int round = 1; round <= rounds; ++round) {
+                fill(side.bytes(), round);
+                side.barrier();
+                side.post(side.work(IBV_WR_SEND, side.memory.size()));
+                std::this_thread::sleep_for(std::chrono::microseconds(10 * round));
+                target.stop();
+                ibv_wc wc{};
+                // It may also have been stopped between two copies.
+                const bool is_over = happens_within(std::chrono::seconds(1),
+                                                    [&] { return ibv_poll_cq(side.send_cq.get(), 1, &wc) == 1; });
+                if (is_over) clear(side.bytes());
+                target.resume();
+                EXPECT_EQ((is_over ? wc : side.sent()).status, IBV_WC_SUCCESS);
+                finished += is_over ? 1 : 0;
+            }
+            EXPECT_GE(finished, rounds * 3 / 4);
+        })(target.channel());
+    });
+}
+
 // The adder says how many atomics it has posted, and how many have completed.
 void interrupt_a_proxy(bool kills) {
     const Mapping counts(16, Memory::shared_anonymous);

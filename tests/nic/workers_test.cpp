@@ -118,5 +118,32 @@ TEST(Huge, EveryOneOf65536QueuePairsReachesAnotherProcess) {
     in_two_processes(part, part);
 }
 
+TEST(SharedQueue, LosesExactlyTheCompletionsOfTheQueuePairsThatAreDestroyed) {
+    in_a_process([] {
+        constexpr std::size_t count = 1000;
+        const Device device;
+        const auto cq = device.create_cq(count);
+        const Region memory(device.pd.get(), 8);
+        const auto flushed = [&](std::uint64_t id) {
+            auto qp = create_qp(device.context.get(), describe_qp({.depth = 1}, device.pd.get(), cq.get(), cq.get()));
+            bring_up(qp.get(), device, {}, {}, IBV_QPS_INIT);
+            must(post_receive(qp.get(), {memory.piece(0, 8)}, id));
+            must(move_to(qp.get(), IBV_QPS_ERR));
+            return qp;
+        };
+        std::vector<Owned<ibv_qp>> queue_pairs;
+        while (queue_pairs.size() < static_cast<std::size_t>(cq->cqe))
+            queue_pairs.push_back(flushed(queue_pairs.size()));
+        const std::size_t full = queue_pairs.size();
+        // The new ones take the room, and the addresses, of the old.
+        for (std::size_t i = 0; i < full; i += 2) queue_pairs[i].reset();
+        for (std::size_t i = 0; i < full; i += 2) queue_pairs[i] = flushed(full + i);
+        queue_pairs[1].reset();
+        for (std::size_t i = 3; i < full; i += 2) ASSERT_EQ(next(cq.get()).wr_id, i);
+        for (std::size_t i = 0; i < full; i += 2) ASSERT_EQ(next(cq.get()).wr_id, full + i);
+        EXPECT_TRUE(stays_empty(cq.get()));
+    });
+}
+
 }  // namespace
 }  // namespace anyverbs::test

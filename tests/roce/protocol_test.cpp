@@ -133,7 +133,10 @@ TEST_P(Reliable, WaitsForAReceiveAndThenDeliversOnce) {
     network.reset({0.1, 0.3, 0.3}, 2);
     const auto run_until = [&](const auto& done) {
         for (int turn = 0; turn < 50'000 && !done(); ++turn) {
-            pair.await(SIZE_MAX, 0, 5 * millisecond);
+            network.run(5 * millisecond, [&] {
+                pair.poll();
+                return done();
+            });
             std::this_thread::sleep_for(std::chrono::microseconds(50));
         }
     };

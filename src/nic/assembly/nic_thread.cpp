@@ -92,6 +92,8 @@ void NicThread::stop() noexcept {
 void NicThread::outrank_caller() noexcept {
     const int priority = real_time_priority();
     const pid_t id = id_;
+    // It is at work and we run all the same, so it may be waiting for a lock whose holder we keep off this core.
+    if (priority != 0 && is_at_work_) sleep_ns(50'000);
     if (id == 0 || priority <= outranked_) return;
     outranked_ = priority;
     const sched_param rank{priority + 1};
@@ -111,7 +113,9 @@ void NicThread::run() noexcept {
     Worker& control = core_.control;
     std::uint64_t next_count_ns = now_ns() + long_sleep_ms * millisecond;
     for (int timeout = 0; !stopping_;) {
+        is_at_work_.store(false, std::memory_order_relaxed);
         const bool woken = watch.wait(timeout);
+        is_at_work_.store(true, std::memory_order_relaxed);
         if (stopping_) return;
         const bool alarm = core_.reactor.take_alarm();
         const bool has_input = core_.reactor.has_ready_watch();

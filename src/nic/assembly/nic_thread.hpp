@@ -48,6 +48,7 @@ private:
     std::atomic<pid_t> id_{0};
     std::atomic<int> outranked_{0};  // The highest real-time priority that it has been set above.
     std::atomic<bool> stopping_{false};
+    std::atomic<bool> is_at_work_{false};
     std::array<Visits, max_workers> visits_;
 };
 

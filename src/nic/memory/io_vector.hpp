@@ -124,6 +124,10 @@ public:
     [[nodiscard]] std::byte* locate() const noexcept {
         return items_[0].indirect ? ranges_[0].layout->locate(ranges_[0].offset) : items_[0].address;
     }
+    // Whether each part can be reached at its address.
+    [[nodiscard]] bool is_plain() const noexcept {
+        return std::all_of(begin(), end(), [](const IoSegment& piece) { return piece.address != nullptr; });
+    }
     [[nodiscard]] bool any_indirect() const noexcept {
         return std::any_of(begin(), end(), [](const IoSegment& piece) { return piece.indirect; });
     }

@@ -162,6 +162,7 @@ void CompletionQueue::resize(int entries) {
     std::unique_ptr<CompletionSink> other_ring = place_ring(capacity);
     const Exclusive all(core());
     worker().catch_up();
+    finish_purges();
     check_room_in(storage);
     lock_memory(pinned_for(capacity));
     move_to(storage);

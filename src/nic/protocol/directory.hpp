@@ -44,6 +44,9 @@ struct WorkerRecord {
     enum : std::uint32_t { no_proxy, log_waits, replaying };
     // The values of `delivering`. Any other names the channel that is being served.
     enum : std::uint32_t { idle, busy_elsewhere };
+    // Added to a channel's name while the worker only copies, under a hazard. The requester may cancel that and take
+    // over.
+    static constexpr std::uint32_t only_copying = 1U << 30;
 
     alignas(apart) std::atomic<std::uint32_t> poll_state;
 

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cerrno>
+#include <new>
 
 #include "nic/base/refusal.hpp"
 
@@ -40,6 +41,7 @@ void CompletionBuffer::move_to(Storage& other) noexcept {
 }
 
 void CompletionBuffer::deliver_payloads() noexcept {
+    mark_destroyed();
     // The parent delivers its own, perhaps to memory that we share.
     for (std::uint32_t index = tail_ - std::min(unpolled(), tail_ - inherited_end_); index != tail_; ++index) {
         std::uint8_t& length = at(index).origin.held;
@@ -58,6 +60,7 @@ void CompletionBuffer::fail_delivery(std::uint32_t index) noexcept {
 }
 
 void CompletionBuffer::purge(const std::function<bool(const Completion&)>& matches) noexcept {
+    finish_purges();
     std::uint32_t kept = head_;
     for (std::uint32_t index = head_; index != tail_; ++index) {
         Completion& entry = at(index);
@@ -77,6 +80,34 @@ void CompletionBuffer::purge(const std::function<bool(const Completion&)>& match
     tail_ = kept;
 }
 
+bool CompletionBuffer::purge_later(const std::uint32_t& released) noexcept {
+    constexpr std::uint32_t quickly_searched = 256;
+    if (size() <= quickly_searched || is_exported()) return false;
+    try {
+        if (!destroyed_) destroyed_ = std::make_unique<Destroyed>();
+        (*destroyed_)[&released] = tail_;
+        return true;
+    } catch (const std::bad_alloc&) {
+        return false;
+    }
+}
+
+void CompletionBuffer::purge_destroyed() noexcept {
+    mark_destroyed();
+    destroyed_.reset();
+    purge([this](const Completion& entry) { return entry.origin.released == &slots_of_nobody_; });
+}
+
+// It frees nothing, since a hook in libc calls it.
+void CompletionBuffer::mark_destroyed() noexcept {
+    if (!destroyed_) return;
+    for (std::uint32_t index = head_; index != tail_; ++index) {
+        const auto found = destroyed_->find(at(index).origin.released);
+        if (found != destroyed_->end() && index - head_ < found->second - head_)
+            at(index).origin = {.released = &slots_of_nobody_};
+    }
+}
+
 void CompletionBuffer::orphan(std::uint32_t qpn) noexcept {
     for (std::uint32_t index = head_; index != tail_; ++index) {
         if (at(index).wc.qp_num == qpn) at(index).origin = {.released = &slots_of_nobody_, .held = Origin::orphaned};
@@ -84,6 +115,8 @@ void CompletionBuffer::orphan(std::uint32_t qpn) noexcept {
 }
 
 bool CompletionBuffer::make_room() noexcept {
+    finish_purges();
+    if (size() < capacity_) return true;
     // What the program has read from the ring itself frees no slot of a work queue, as on hardware.
     if (const std::uint32_t read = is_exported() ? (ring_->consumed() - head_) & low_24_bits : 0;
         capacity_ != 0 && read != 0 && read <= size()) {

@@ -6,7 +6,9 @@
 #include <bit>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <string_view>
+#include <unordered_map>
 
 #include "nic/base/explain.hpp"
 #include "nic/queues/completion.hpp"
@@ -50,11 +52,11 @@ public:
     // False if the queue has overrun, which is fatal to the queue pair whose completion it was.
     template <class Fill>
     bool push(std::uint32_t& released, std::uint32_t slots, bool solicited, Fill fill) noexcept {
-        const std::uint32_t tail = tail_.load(std::memory_order_relaxed);
         if (size() >= capacity_ && !make_room()) [[unlikely]] {
             released += slots;
             return false;
         }
+        const std::uint32_t tail = tail_.load(std::memory_order_relaxed);
         Completion& entry = at(tail);
         entry.wc = {};
         entry.origin = {&released, static_cast<std::uint16_t>(slots)};
@@ -72,10 +74,19 @@ public:
     // The longest payload that a completion can hold, and the place for that of the next one.
     [[nodiscard]] std::uint32_t payload_room() const noexcept { return payload_room_; }
 
-    [[nodiscard]] HeldPayload& next_payload() const noexcept { return payload(tail_.load(std::memory_order_relaxed)); }
+    [[nodiscard]] HeldPayload& next_payload() noexcept {
+        finish_purges();
+        return payload(tail_.load(std::memory_order_relaxed));
+    }
 
     // Removes the completions of a queue that is being reset or destroyed. An exported queue keeps them.
     void purge(const std::function<bool(const Completion&)>& matches) noexcept;
+    // The same for a work queue that is being destroyed, but one later pass serves many. False if it has done nothing.
+    bool purge_later(const std::uint32_t& released) noexcept;
+    // Before anything looks at the entries.
+    void finish_purges() noexcept {
+        if (rarely(destroyed_ != nullptr)) purge_destroyed();
+    }
     // Some devices keep those of a destroyed queue pair, and the poll that meets one fails.
     void orphan(std::uint32_t qpn) noexcept;
     [[nodiscard]] bool is_exported() const noexcept { return ring_ != nullptr; }
@@ -130,12 +141,17 @@ protected:
     CompletionSink* ring_ = nullptr;  // Null until the queue is exported.
 
 private:
+    [[gnu::cold, gnu::noinline]] void purge_destroyed() noexcept;
+    void mark_destroyed() noexcept;
     [[gnu::noinline]] bool make_room() noexcept;
     [[nodiscard, gnu::cold, gnu::noinline]] Line describe_overrun() const noexcept;
     [[gnu::cold, gnu::noinline]] void fail_delivery(std::uint32_t index) noexcept;
 
     std::uint32_t payload_room_;
     std::uint32_t slots_of_nobody_ = 0;
+    // For each Origin::released that has gone, the tail at that time.
+    using Destroyed = std::unordered_map<const std::uint32_t*, std::uint32_t>;
+    std::unique_ptr<Destroyed> destroyed_;
     Storage storage_;
 };
 

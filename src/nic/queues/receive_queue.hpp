@@ -106,6 +106,7 @@ public:
     // Without those that are still in the ring.
     [[nodiscard]] std::uint32_t fetched() const noexcept { return list_.waiting; }
     [[nodiscard]] std::uint32_t outstanding() const noexcept { return posted_ - released_; }
+    [[nodiscard]] const std::uint32_t& released() const noexcept { return released_; }
     [[nodiscard]] std::uint32_t depth() const noexcept { return depth_; }
     [[nodiscard]] std::uint32_t max_sge() const noexcept { return max_sge_; }
     [[nodiscard]] bool owns(const Completion& completion) const noexcept {

@@ -29,6 +29,7 @@ template <class Take>
     Worker* locked = &worker();
     if (rarely(!locked->lock_biased()) && (locked = lock_for_poll()) == nullptr) return 0;
     Worker& own = *locked;
+    finish_purges();
     // Taking in no more than is asked for keeps a fast sender from using up receives that are about to be replaced.
     bool busy = false;
     std::uint32_t ready = wanted;
@@ -106,6 +107,7 @@ void CqContext::show() noexcept {
 }
 
 void CqContext::use_ring(CompletionSink& ring) noexcept {
+    finish_purges();
     ring_ = &ring;
     ring.set_consumed(head_);
     for (std::uint32_t index = head_; index != tail_; ++index) {
@@ -119,6 +121,7 @@ void CqContext::use_ring(CompletionSink& ring) noexcept {
 void CqContext::arm(bool solicited_only) noexcept {
     if (!has_events_) return;
     const Guard guard(lock_worker(), std::adopt_lock);
+    finish_purges();
     // ConnectX also announces what came since the last event and has not been polled. The specification does not ask
     // for that, but UCX arms and sleeps without polling again.
     arm_from(announced_end_ - head_ <= size() ? announced_end_ : head_.load(), solicited_only);

@@ -168,7 +168,7 @@ void QpContext::leave() noexcept {
             send_completions().orphan(number_);
             receive_completions().orphan(number_);
         }
-        empty_queues();
+        empty_queues(true);
     }
     if (rings_ != nullptr) rings_->close();
     flush_timer_.reset();
@@ -226,7 +226,7 @@ void QpContext::change_state(ibv_qp_state to, const ibv_qp_attr& attributes, con
     if (to == IBV_QPS_RESET || (mask & IBV_QP_AV) != 0 || responder_rules(attributes) != responder_rules(attributes_))
         close_gate(to != IBV_QPS_RESET);
     if (to == IBV_QPS_RESET) {
-        empty_queues();
+        empty_queues(false);
         if (rings_ != nullptr) rings_->rewind();
     }
     attributes_ = to == IBV_QPS_RESET ? first_attributes(qp_kind_, attributes_.cap) : attributes;
@@ -416,17 +416,23 @@ void QpContext::flush_receives() noexcept {
     }
 }
 
-void QpContext::empty_queues() noexcept {
+void QpContext::empty_queues(bool for_good) noexcept {
     if (worker().wire && record_ != nullptr) worker().wire->forget_peer(number());
     requester_->abandon();
     if (const auto [lender, held] = release_held_receive(); held != no_receive && lender != nullptr) {
         lender->receives().put_back(held);
     }
     // A search of a queue that thousands share is made only if there can be something to find.
-    if (sends() && (send_queue_.posted() != send_queue_.released() || rings_ != nullptr))
+    const auto is_put_off = [&](CqContext& completions, const std::uint32_t& released) {
+        return for_good && device_.caps().purges_completions && worker().hooks == nullptr &&
+               completions.purge_later(released);
+    };
+    if (sends() && (send_queue_.posted() != send_queue_.released() || rings_ != nullptr) &&
+        !is_put_off(send_completions(), send_queue_.released()))
         send_completions().purge([this](const Completion& entry) { return send_queue_.owns(entry); });
     if (resources_.receive_completions != nullptr &&
-        (receives().outstanding() != receives().fetched() || receives().has_ring())) {
+        (receives().outstanding() != receives().fetched() || receives().has_ring()) &&
+        (shared_queue() != nullptr || !is_put_off(receive_completions(), own_receives_.released()))) {
         receive_completions().purge(
             [this](const Completion& entry) { return entry.wc.qp_num == number() && receives().owns(entry); });
     }

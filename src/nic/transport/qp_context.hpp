@@ -175,7 +175,7 @@ private:
     [[gnu::cold, gnu::noinline]] void flush_receives() noexcept;
     std::pair<SrqContext*, std::uint32_t> release_held_receive() noexcept;
     void flush_later_receives(std::uint64_t pause_ns) noexcept;
-    void empty_queues() noexcept;
+    void empty_queues(bool for_good) noexcept;
 
     OrderedRequester* fast_rc_ = nullptr;  // Null unless it is RC, and allows the fast path.
     bool sends_fast_ = false;

@@ -47,6 +47,10 @@ Verdict Responder::serve(Worker& worker, const Request& request, std::byte* byte
 
 Verdict Responder::serve(std::byte* bytes) noexcept {
     if (const Verdict verdict = admit(); !verdict.is_ack()) return verdict;
+    return copy_and_commit(bytes);
+}
+
+Verdict Responder::copy_and_commit(std::byte* bytes) noexcept {
     if (hold_in_completion(bytes)) return commit();
     const bool moved = !fetches(request_.operation)            ? memory_.scatter(bytes, request_.length)
                        : request_.operation == Operation::read ? memory_.gather(bytes, request_.length)

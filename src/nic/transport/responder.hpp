@@ -51,6 +51,8 @@ public:
     [[nodiscard]] const IoVector& memory() const noexcept { return memory_; }
     [[nodiscard]] std::uint32_t pdn() const noexcept { return pdn_; }
     Verdict commit() noexcept;
+    // The last two steps of serve().
+    Verdict copy_and_commit(std::byte* bytes) noexcept;
     // In place of commit(), if copying faulted.
     [[gnu::cold, gnu::noinline]] Verdict memory_gone() noexcept;
 

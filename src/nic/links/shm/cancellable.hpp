@@ -26,6 +26,11 @@ public:
 
     // A byte may be stored twice.
     bool copy(std::byte* to, const std::byte* from, std::size_t length) const noexcept;
+    // The same for registered memory: also false if that has gone.
+    [[nodiscard]] bool try_copy(std::byte* to, const std::byte* from, std::size_t length) const noexcept {
+        bool done = false;
+        return survives<copy_with>(this, to, from, length, &done) && done;
+    }
     // As copy_in_order().
     bool copy_in_order(std::byte* to, const std::byte* from, std::size_t length) const noexcept;
     template <class T>
@@ -34,6 +39,10 @@ public:
     bool apply(const Request& request, std::byte* address, std::byte* before) const noexcept;
 
 private:
+    static void copy_with(const Cancellable* self, std::byte* to, const std::byte* from, std::size_t length,
+                          bool* done) noexcept {
+        *done = self->copy(to, from, length);
+    }
     template <class T>
     bool store_from(std::byte* to, const std::byte* from) const noexcept {
         T value{};

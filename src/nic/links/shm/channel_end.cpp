@@ -68,6 +68,14 @@ bool ChannelEnd::cancel(std::uint64_t hazard, const Revoked& revoked) noexcept {
            state_of_thread(theirs_.copier) != RunState::running;
 }
 
+bool ChannelEnd::cancel_copy() noexcept {
+    const std::uint64_t hazard = theirs_.hazard;
+    if (hazard % 2 == 0 || !cancel(hazard, {})) return false;
+    CopyStage offered = CopyStage::offered;
+    theirs_.job.stage.compare_exchange_strong(offered, CopyStage::none);
+    return true;
+}
+
 int ChannelEnd::copy(Direction direction, std::span<const iovec> own, std::uint64_t remote, std::size_t length,
                      bool in_order) noexcept {
     ours_.remote = in_order ? tail_last(remote, length) : std::array<iovec, 2>{{{to_pointer(remote), length}}};

@@ -36,6 +36,7 @@ public:
     // Pairs with the acquire in ChannelEnd::has_let_go().
     ~Hazard() { side_.hazard.store(entered_ + 1, std::memory_order_release); }
 
+    [[nodiscard]] bool is_cancelled() const noexcept { return side_.cancelled == entered_; }
     [[nodiscard]] bool has_lost_queue_pair() const noexcept { return side_.closed == entered_; }
     // The ways to touch the peer's memory through a mapping, and the record of its queue pair.
     [[nodiscard]] Cancellable memory() const noexcept { return {side_.cancelled, entered_}; }
@@ -96,6 +97,9 @@ public:
             theirs_.hazard.load(std::memory_order_acquire);  // Pairs with the release in ~Hazard().
         return seen % 2 == 0 || !matters(seen) || need_not_wait_for(seen, revoked);
     }
+
+    // For a peer that is stopped inside a Hazard. False if it is not, or if that cannot be cancelled.
+    bool cancel_copy() noexcept;
 
     // Under a Hazard. Returns 0 or an errno. A write stores its last word last if `in_order`.
     int copy(Direction direction, std::span<const iovec> own, std::uint64_t remote, std::size_t length,

@@ -18,8 +18,22 @@ constexpr std::uint32_t requests_in_round = 32;
 constexpr std::uint32_t bytes_in_round = 16 * 1024;
 
 constexpr std::size_t always_polled = 4;  // So few channels cost a poll less than announcing an arrival would.
+constexpr std::uint32_t shortest_interruptible = 16 * 1024;  // A process is seldom stopped inside a shorter copy.
 constexpr std::uint32_t head_start_ns = 500;
 constexpr std::uint32_t prefetch_distance = 2;  // In slots. Further ahead, the requester may not have written them yet.
+
+// Between the ring and our memory.
+int copy_body(const Request& request, const IoVector& memory, std::size_t tail, std::byte* bytes,
+              const Hazard& hazard) noexcept {
+    const Cancellable guard = hazard.memory();
+    const bool reads = fetches(request.operation);
+    for (const IoSegment& piece : memory) {
+        const std::size_t length = piece.length - (&piece + 1 == memory.end() ? tail : 0);
+        if (!guard.try_copy(reads ? bytes : piece.address, reads ? piece.address : bytes, length)) return EFAULT;
+        bytes += piece.length;
+    }
+    return 0;
+}
 
 }  // namespace
 
@@ -128,7 +142,9 @@ bool Inbound::serve() noexcept {
         if (in_stream) __builtin_prefetch(&channel_.slot(consumed_ + prefetch_distance));
         std::byte* payload = payload_of(slot);
         const bool served_fast = !rarely(!slot.is_short || slot.is_recalled() || !serve_fast(slot, payload));
-        if (!served_fast && rarely(!serve_in_full(slot, payload, false))) {
+        const Served served = served_fast ? Served::yes : serve_in_full(slot, payload, false);
+        if (rarely(served == Served::by_proxy)) return yield_to_proxy();
+        if (rarely(served == Served::needs_all_workers)) {
             acknowledge();
             serve_with_all_workers();
             return true;
@@ -165,21 +181,24 @@ bool Inbound::serve() noexcept {
     return bytes;
 }
 
-bool Inbound::serve_in_full(Slot& slot, std::byte* bytes, bool has_all) noexcept {
+Inbound::Served Inbound::serve_in_full(Slot& slot, std::byte* bytes, bool has_all) noexcept {
     const Request request = slot.whole_request();
-    if (!has_all && rarely(Responder::needs_all_workers(worker_, request))) return false;
+    if (!has_all && rarely(Responder::needs_all_workers(worker_, request))) return Served::needs_all_workers;
     // An initiator's request must be seen in its turn even if it is recalled, since it decides what becomes of the
     // next.
     const Verdict verdict = channel_.initiators.keep(request, [&] {
         if (slot.is_recalled()) return Verdict{Syndrome::resend};
         // A late helper may still write to the receive that this queue pair holds.
         if (shared_copy_.holds_up(qpn_of(request.destination))) return Verdict{Syndrome::busy};
-        return slot.carriage == Carriage::by_reference ? pull(request, slot)
-                                                       : Responder::serve(worker_, request, bytes);
+        if (slot.carriage == Carriage::by_reference ||
+            (request.length >= shortest_interruptible && is_interruptible(request)))
+            return copy_long(request, slot, bytes);
+        return Responder::serve(worker_, request, bytes);
     });
+    if (std::exchange(was_taken_over_, false)) return Served::by_proxy;
     if (!verdict.is_ack()) channel_.verdicts[consumed_ % Channel::slot_count] = verdict;
     worker_.bytes_copied += request.length;
-    return true;
+    return Served::yes;
 }
 
 // Between deliveries, since another worker may be waiting for one to end. If it fails, the next poll tries again.
@@ -187,39 +206,64 @@ void Inbound::serve_with_all_workers() noexcept {
     const Exclusive all(worker_.core, std::try_to_lock);
     if (!all) return;
     if (!begin_delivery(*worker_.record, tag_)) return void(yield_to_proxy());
-    serve_in_full(next_slot(), payload_of(next_slot()), true);
+    if (serve_in_full(next_slot(), payload_of(next_slot()), true) == Served::by_proxy) return void(yield_to_proxy());
     ++consumed_;
     acknowledge();
 }
 
-// Copies a request's data straight from the requester's memory.
-Verdict Inbound::pull(const Request& request, const Slot& slot) noexcept {
-    if (!end_.peer().can_copy() || !end_.peer().alive()) return {Syndrome::resend};
+// A proxy could not find the receive that DC or XRC has taken.
+bool Inbound::is_interruptible(const Request& request) const noexcept {
+    return Cancellable::is_restartable() && is_one_of<TransportType::rc, TransportType::uc>(request.transport) &&
+           !end_.peer().is_self() && end_.theirs().can_copy.load(std::memory_order_relaxed);
+}
+
+// If this process is stopped while it copies the body, the requester may cancel that and serve the request itself.
+Verdict Inbound::copy_long(const Request& request, const Slot& slot, std::byte* bytes) noexcept {
+    const bool by_reference = slot.carriage == Carriage::by_reference;
+    if (by_reference && (!end_.peer().can_copy() || !end_.peer().alive())) return {Syndrome::resend};
     Responder responder(worker_, request);
     if (const Verdict verdict = responder.admit(); !verdict.is_ack()) return verdict;
-    if (responder.memory().any_indirect()) return {Syndrome::resend};
-    const IoSegment& last = *(responder.memory().end() - 1);
-    const std::size_t tail = tail_length(address_of(last.address), last.length);
+    const IoVector& memory = responder.memory();
+    if (by_reference ? memory.any_indirect() : !memory.is_plain())
+        return by_reference ? Verdict{Syndrome::resend} : responder.copy_and_commit(bytes);
+    const IoSegment& last = *(memory.end() - 1);
+    const std::size_t tail = fetches(request.operation) ? 0 : tail_length(address_of(last.address), last.length);
+    int error = 0;
     {
         const Hazard hazard(end_.ours(), request, false);
-        if (slot.recalled.load(std::memory_order_relaxed)) return {Syndrome::resend};
-        std::uint64_t source = slot.reference.address;
-        for (const IoSegment& piece : responder.memory()) {
-            const auto length = static_cast<std::uint32_t>(piece.length - (&piece == &last ? tail : 0));
-            if (piece.address != nullptr) {
-                const int error = shared_copy_.worth_asking(length)
-                                      ? shared_copy_.drive(qpn_of(request.destination), Direction::from_peer,
-                                                           piece.address, source, length)
-                                      : end_.copy(Direction::from_peer, piece.address, source, length);
-                if (error != 0) return {error == EINPROGRESS ? Syndrome::busy : Syndrome::resend};
-            }
-            source += piece.length;
+        if (slot.is_recalled()) return {Syndrome::resend};
+        const bool is_open = is_interruptible(request);
+        if (is_open) {
+            channel_.consumed.store(consumed_,
+                                    std::memory_order_release);  // Pairs with the acquire in Outbound::attend().
+            worker_.record->delivering.store(tag_ | WorkerRecord::only_copying,
+                                             std::memory_order_release);  // Pairs with Proxy::hold().
         }
+        error = by_reference ? pull(request, memory, tail, slot.reference.address, hazard)
+                             : copy_body(request, memory, tail, bytes, hazard);
+        was_taken_over_ = is_open && !begin_delivery(*worker_.record, tag_);
+        if (was_taken_over_ || hazard.is_cancelled()) return {Syndrome::resend};
     }
-    const bool placed =
-        last.address == nullptr ||
-        try_copy<copy_in_order>(last.address + last.length - tail, slot.reference.last_bytes.end() - tail, tail);
+    if (error != 0 && by_reference) return {error == EINPROGRESS ? Syndrome::busy : Syndrome::resend};
+    const std::byte* end = by_reference ? slot.reference.last_bytes.end() : bytes + request.length;
+    const bool placed = error == 0 && (last.address == nullptr || tail == 0 ||
+                                       try_copy<copy_in_order>(last.address + last.length - tail, end - tail, tail));
     return placed ? responder.commit() : responder.memory_gone();
+}
+
+// Straight from the requester's memory.
+int Inbound::pull(const Request& request, const IoVector& memory, std::size_t tail, std::uint64_t source,
+                  const Hazard& hazard) noexcept {
+    int error = 0;
+    for (const IoSegment* piece = memory.begin(); piece != memory.end() && error == 0; source += piece++->length) {
+        const auto length = static_cast<std::uint32_t>(piece->length - (piece + 1 == memory.end() ? tail : 0));
+        if (piece->address == nullptr) continue;
+        error = shared_copy_.worth_asking(length)
+                    ? shared_copy_.drive(hazard, qpn_of(request.destination), Direction::from_peer, piece->address,
+                                         source, length)
+                    : end_.copy(Direction::from_peer, piece->address, source, length);
+    }
+    return error;
 }
 
 }  // namespace anyverbs::nic::shm

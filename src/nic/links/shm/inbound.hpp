@@ -68,12 +68,15 @@ private:
     [[gnu::noinline]] bool serve() noexcept;
     [[gnu::noinline]] std::uint32_t serve_run(const Request& first, std::uint32_t end, std::uint32_t bytes) noexcept;
     bool serve_fast(const Slot& slot, const std::byte* bytes) const noexcept;
-    // False if it needs all workers, and the caller does not have them.
-    [[gnu::noinline]] bool serve_in_full(Slot& slot, std::byte* bytes, bool has_all) noexcept;
+    enum class Served : std::uint8_t { yes, needs_all_workers, by_proxy };
+    [[gnu::noinline]] Served serve_in_full(Slot& slot, std::byte* bytes, bool has_all) noexcept;
     [[gnu::cold, gnu::noinline]] void serve_with_all_workers() noexcept;
     [[gnu::cold, gnu::noinline]] bool yield_to_proxy() noexcept;
     void acknowledge() noexcept;
-    Verdict pull(const Request& request, const Slot& slot) noexcept;
+    [[nodiscard]] bool is_interruptible(const Request& request) const noexcept;
+    Verdict copy_long(const Request& request, const Slot& slot, std::byte* bytes) noexcept;
+    int pull(const Request& request, const IoVector& memory, std::size_t tail, std::uint64_t source,
+             const Hazard& hazard) noexcept;
 
     Channel& channel_;
     Worker& worker_;
@@ -83,6 +86,7 @@ private:
     std::uint32_t tag_;
     std::uint32_t open_size_ = Channel::narrow_size;
     std::uint32_t node_;
+    bool was_taken_over_ = false;
     HoldOff hold_off_;
     ChannelEnd end_;
     SharedCopy shared_copy_{end_, [this] { end_.notify(); }};

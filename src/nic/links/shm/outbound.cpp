@@ -43,7 +43,7 @@ Outbound::Outbound(ShmLink& link, Outgoing& connection, std::uint32_t first_qpn)
                  worker_.wake_thread();
              }),
       shortcut_(worker_.counters, end_, shared_copy_, channel_offset_),
-      proxy_(connection.peer, channel_, link.node().number(), link.node().proxy_turns),
+      proxy_(end_, channel_, link.node().number(), worker_.index, link.node().proxy_turns),
       datagram_lifetime_(worker_.timers, [this] {
           congested_ = true;
           worker_.runnable.take(waiting_);
@@ -249,7 +249,8 @@ inline SendStatus Outbound::enqueue(Transfer& transfer) noexcept {
         take_room(request.length);
         worker_.counters.ring_bytes += request.length;
     }
-    const bool is_short = request.operation == Operation::send && request.length == request.total && !is_bulk &&
+    const bool is_short = request.operation == Operation::send && request.length == request.total &&
+                          request.length < shortest_by_reference &&
                           (request.transport == TransportType::rc || request.transport == TransportType::uc);
     const bool awaits_verdict = request.transport != TransportType::ud;
     const Carriage carriage = by_reference ? Carriage::by_reference : by_value(request.length);

@@ -101,8 +101,9 @@ bool Outbound::recall(std::uint32_t qpn, std::uint64_t since_ns) noexcept {
     // Either the peer sees the marks, or we see that it is delivering. Our pause stands in for its fence.
     if (now_ns() - recalled_ns_ < longest_buffered_store_ns) return false;
     // What a stopped peer is in the middle of lands before its program can run again.
-    return responder->delivering != Channel::tag(link_.node().number(), worker_.index) || peer.is_stopped() ||
-           peer.has_ended(since_ns);
+    return (responder->delivering & ~WorkerRecord::only_copying) !=
+               Channel::tag(link_.node().number(), worker_.index) ||
+           peer.is_stopped() || peer.has_ended(since_ns);
 }
 
 }  // namespace anyverbs::nic::shm

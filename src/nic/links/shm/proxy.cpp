@@ -66,7 +66,11 @@ bool Proxy::hold(Workers wanted) noexcept {
     // Either a worker sees that, or we see that it is delivering. Our pause stands in for its fence.
     for (const std::uint64_t start = now_ns(); is_unseen && now_ns() - start < longest_buffered_store_ns;) spin_pause();
     for (std::size_t index = 0; index != workers.size(); ++index) {
-        if (wanted[index] && workers[index].delivering != WorkerRecord::idle) return false;
+        if (!wanted[index]) continue;
+        std::uint32_t state = workers[index].delivering;
+        const bool takes_over = state == (tag_ | WorkerRecord::only_copying) && end_.cancel_copy() &&
+                                workers[index].delivering.compare_exchange_strong(state, WorkerRecord::idle);
+        if (state != WorkerRecord::idle && !takes_over) return false;
     }
     return true;
 }

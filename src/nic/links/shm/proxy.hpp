@@ -9,13 +9,14 @@
 #include <bitset>
 #include <cstddef>
 #include <cstdint>
+#include <mutex>
 #include <optional>
 #include <unordered_map>
 
 #include "nic/links/shm/cancellable.hpp"
+#include "nic/links/shm/channel_end.hpp"
 #include "nic/links/shm/layout.hpp"
 #include "nic/links/shm/peer_process.hpp"
-#include <mutex>
 
 namespace anyverbs::nic::shm {
 
@@ -27,8 +28,14 @@ struct ProxyTurns {
 
 class Proxy {
 public:
-    Proxy(PeerProcess& peer, Channel& channel, std::uint32_t own_node, ProxyTurns& turns) noexcept
-        : peer_(peer), channel_(channel), own_node_(own_node), turns_(turns) {}
+    Proxy(ChannelEnd& end, Channel& channel, std::uint32_t own_node, std::uint32_t own_worker,
+          ProxyTurns& turns) noexcept
+        : end_(end),
+          peer_(end.peer()),
+          channel_(channel),
+          own_node_(own_node),
+          tag_(Channel::tag(own_node, own_worker)),
+          turns_(turns) {}
 
     // Whether the peer's worker has not run since a proxy last acted for it.
     [[nodiscard]] bool is_still_away(std::uint32_t lane) const noexcept {
@@ -92,9 +99,11 @@ private:
         return copy(Direction::to_peer, &value, address, sizeof value);
     }
 
+    ChannelEnd& end_;
     PeerProcess& peer_;
     Channel& channel_;
     std::uint32_t own_node_;
+    std::uint32_t tag_;
     ProxyTurns& turns_;
     ProxyRecord* record_ = nullptr;
     std::uint32_t token_ = 0;

@@ -32,8 +32,8 @@ void SharedCopy::note_help(bool came) noexcept {
 }
 
 // Half for each: finer parts would cost more in system calls than their balance could save.
-int SharedCopy::drive(std::uint32_t own_qpn, Direction direction, std::byte* own, std::uint64_t remote,
-                      std::uint32_t length) noexcept {
+int SharedCopy::drive(const Hazard& hazard, std::uint32_t own_qpn, Direction direction, std::byte* own,
+                      std::uint64_t remote, std::uint32_t length) noexcept {
     CopyJob& job = end_.ours().job;
     const std::uint32_t front = round_up(length / 2, split_unit);
     job.driver_cpu.store(sched_getcpu(), std::memory_order_relaxed);
@@ -41,7 +41,8 @@ int SharedCopy::drive(std::uint32_t own_qpn, Direction direction, std::byte* own
     job.length = length - front;
     job.driver_address = address_of(own) + front;
     job.helper_address = remote + front;
-    job.stage.store(CopyStage::offered, std::memory_order_release);  // Pairs with the claim in take_part().
+    if (!hazard.memory().store(&job.stage, CopyStage::offered))
+        return ECANCELED;  // Pairs with the claim in take_part().
     notify_();
     const std::uint64_t start_ns = now_ns();
     const int error = end_.copy(direction, own, remote, front);

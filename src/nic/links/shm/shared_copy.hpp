@@ -21,7 +21,7 @@ public:
 
     // Under a Hazard. Returns 0 or an errno. EINPROGRESS means that the helper has been held up half way: nothing that
     // must come after the copy may be done until helper_late() is false, and then the copy must be made again.
-    int drive(std::uint32_t own_qpn, Direction direction, std::byte* own, std::uint64_t remote,
+    int drive(const Hazard& hazard, std::uint32_t own_qpn, Direction direction, std::byte* own, std::uint64_t remote,
               std::uint32_t length) noexcept;
     bool helper_late() noexcept { return late_ && still_late(); }
     [[nodiscard]] bool was_late() const noexcept { return late_; }

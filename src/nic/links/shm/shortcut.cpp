@@ -54,12 +54,11 @@ bool through_mapping(const Hazard& hazard, bool is_own, const Transfer& transfer
     if (is_own)
         return fetches(request.operation) ? local.scatter(target, request.length)
                                           : local.gather_in_order(target, request.length);
-    const bool is_plain = std::ranges::all_of(local, [](const IoSegment& piece) { return piece.address != nullptr; });
     // A last word that lies in two parts could not be stored at once.
     const bool has_whole_tail =
         fetches(request.operation) || (local.end() - 1)->length >= tail_length(address_of(target), request.length);
-    return is_plain && has_whole_tail && survives<use_mapping>(&memory, &transfer, target, before.data(), &done) &&
-           done;
+    return local.is_plain() && has_whole_tail &&
+           survives<use_mapping>(&memory, &transfer, target, before.data(), &done) && done;
 }
 
 }  // namespace
@@ -136,7 +135,7 @@ Shortcut::Result Shortcut::attempt(Transfer& transfer) noexcept {
             counters_.mapped_bytes += request.length;
         } else if (!plain_copy || !peer_.can_copy()) {
             return Result::not_possible;
-        } else if (const Result result = cross_memory(transfer, address); result != Result::done) {
+        } else if (const Result result = cross_memory(hazard, transfer, address); result != Result::done) {
             return result;
         }
     }
@@ -147,7 +146,7 @@ Shortcut::Result Shortcut::attempt(Transfer& transfer) noexcept {
     return Result::done;
 }
 
-Shortcut::Result Shortcut::cross_memory(Transfer& transfer, std::uint64_t address) noexcept {
+Shortcut::Result Shortcut::cross_memory(const Hazard& hazard, Transfer& transfer, std::uint64_t address) noexcept {
     Request& request = transfer.request;
     std::array<iovec, max_sge_count> own;
     std::size_t count = 0;
@@ -165,7 +164,7 @@ Shortcut::Result Shortcut::cross_memory(Transfer& transfer, std::uint64_t addres
 
     int error = 0;
     if (shared) {
-        error = shared_copy_.drive(qpn_of(request.source), direction, first.address, address, body);
+        error = shared_copy_.drive(hazard, qpn_of(request.source), direction, first.address, address, body);
         if (error == 0 && tail != 0) error = end_.copy(direction, first.address + body, address + body, tail);
     } else {
         error = end_.copy(direction, {own.data(), count}, address, length, writing);

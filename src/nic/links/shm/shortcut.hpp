@@ -48,7 +48,7 @@ private:
     ResponderRecord* authorise(const Request& request, KeyRecord& key) const noexcept;
     std::byte* mapped(const KeyRecord& key, std::uint64_t address) noexcept;
     [[gnu::cold, gnu::noinline]] const MappedShare* find_share(std::uint32_t serial, std::uint32_t key_slot) noexcept;
-    Result cross_memory(Transfer& transfer, std::uint64_t address) noexcept;
+    Result cross_memory(const Hazard& hazard, Transfer& transfer, std::uint64_t address) noexcept;
 
     Counters& counters_;
     ChannelEnd& end_;

@@ -24,7 +24,7 @@ constexpr std::uint32_t ticks_for_waiting_program = 2;
 constexpr std::uint32_t ticks_for_busy_program = 100;
 
 // One for each route.
-std::uint64_t lane_of(const Work& work) noexcept {
+std::uint64_t backlog_of(const Work& work) noexcept {
     if (work.path.destination != wire_port) return node_of(work.remote_queue);
     return std::uint64_t{digest_of(work.path.destination_gid)} << 32 | 1U << 31 | work.remote_queue;
 }
@@ -116,8 +116,8 @@ void UnorderedRequester::flush_wire() const noexcept {
     if (rarely(worker_.wire != nullptr)) worker_.wire->flush();
 }
 
-bool UnorderedRequester::Lane::find_memory(const Cookie& cookie, std::uint32_t offset, std::uint32_t length,
-                                           IoVector& iov) noexcept {
+bool UnorderedRequester::Backlog::find_memory(const Cookie& cookie, std::uint32_t offset, std::uint32_t length,
+                                              IoVector& iov) noexcept {
     return resolve_work(requester.entry_at(cookie.index).work, requester.owner_, cookie.offset + offset, length, iov);
 }
 
@@ -149,24 +149,24 @@ void UnorderedRequester::release_held_back(bool all) noexcept {
 
 // Starts it, unless earlier work for the same process is waiting.
 void UnorderedRequester::make_ready(Entry& entry) noexcept {
-    Lane* lane = nullptr;
+    Backlog* backlog = nullptr;
     try {
-        lane = &lanes_.try_emplace(lane_of(entry.work), *this).first->second;
+        backlog = &backlogs_.try_emplace(backlog_of(entry.work), *this).first->second;
     } catch (const std::bad_alloc&) {
         entry.due = 0;
         delayed_.push_back(entry);
         return retry_timer_.start(first_retry_delay_ns);
     }
-    lane->ready.push_back(entry);
-    if (!lane->linked()) run_lane(*lane);
+    backlog->ready.push_back(entry);
+    if (!backlog->linked()) run_backlog(*backlog);
 }
 
-void UnorderedRequester::run_lane(Lane& lane) noexcept {
+void UnorderedRequester::run_backlog(Backlog& backlog) noexcept {
     if (held_) return;
     std::uint32_t budget = max_segment;
-    while (Entry* entry = lane.ready.first()) {
-        if (budget == 0) return worker_.run_later(lane);
-        if (!step(*entry, lane, budget)) return;
+    while (Entry* entry = backlog.ready.first()) {
+        if (budget == 0) return worker_.run_later(backlog);
+        if (!step(*entry, backlog, budget)) return;
     }
 }
 
@@ -175,13 +175,13 @@ inline std::uint8_t UnorderedRequester::flags_of(const Work& work) const noexcep
     return work.flags | (writes_data && owner_.options().unsolicited_writes ? Request::unsolicited : 0);
 }
 
-// False if the lane must wait.
-bool UnorderedRequester::step(Entry& entry, Lane& lane, std::uint32_t& budget) noexcept {
+// False if the backlog must wait.
+bool UnorderedRequester::step(Entry& entry, Backlog& backlog, std::uint32_t& budget) noexcept {
     Work& work = entry.work;
     if (rarely(worker_.hooks != nullptr) && entry.offset == 0 &&
-        !worker_.hooks->admits(owner_, work, entry.position, lane, true))
+        !worker_.hooks->admits(owner_, work, entry.position, backlog, true))
         return false;
-    Transfer transfer(pattern_, lane, owner_.epoch(), entry.index, true);
+    Transfer transfer(pattern_, backlog, owner_.epoch(), entry.index, true);
     Request& request = transfer.request;
     describe_segment(work, entry.offset, request);
     describe_destination(work, request);
@@ -240,9 +240,9 @@ void UnorderedRequester::on_verdict(const Cookie& cookie, Verdict verdict, const
 
 // A route that is delivering verdicts is not to be given more work from inside.
 void UnorderedRequester::continue_later(Entry& entry) noexcept {
-    Lane& lane = lanes_.find(lane_of(entry.work))->second;
-    lane.ready.insert_after(nullptr, entry);
-    if (!lane.linked()) worker_.runnable.push_back(lane);
+    Backlog& backlog = backlogs_.find(backlog_of(entry.work))->second;
+    backlog.ready.insert_after(nullptr, entry);
+    if (!backlog.linked()) worker_.runnable.push_back(backlog);
 }
 
 void UnorderedRequester::on_nak(Entry& entry, Verdict verdict) noexcept {
@@ -273,10 +273,10 @@ void UnorderedRequester::on_nak(Entry& entry, Verdict verdict) noexcept {
 
 // Work that still waits for room in the same connection has met the same silence, and must not start the wait again.
 void UnorderedRequester::on_silence(Entry& entry, VendorError status) noexcept {
-    Lane& lane = lanes_.find(lane_of(entry.work))->second;
+    Backlog& backlog = backlogs_.find(backlog_of(entry.work))->second;
     fail_remotely(entry, status);
-    while (!lane.ready.empty() && lane.ready.first()->work.status == IBV_WC_SUCCESS)
-        fail_remotely(*lane.ready.first(), status);
+    while (!backlog.ready.empty() && backlog.ready.first()->work.status == IBV_WC_SUCCESS)
+        fail_remotely(*backlog.ready.first(), status);
 }
 
 void UnorderedRequester::on_loss(Entry& entry) noexcept {
@@ -378,7 +378,7 @@ void UnorderedRequester::stop(bool report_flushes) noexcept {
     held_ = false;
     retry_timer_.cancel();
     release_timer_.cancel();
-    for (auto& [node, lane] : lanes_) lane.unlink();
+    for (auto& [node, backlog] : backlogs_) backlog.unlink();
     for (std::uint32_t index = 0; unfinished_ != 0; ++index) {
         Entry& entry = entry_at(index);
         if (!std::exchange(entry.in_use, false)) continue;

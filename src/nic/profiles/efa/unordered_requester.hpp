@@ -49,10 +49,10 @@ private:
     };
 
     // The work that is ready for one process, so that a full route holds up no other.
-    struct Lane final : Sender {
-        explicit Lane(UnorderedRequester& of) noexcept : requester(of) {}
+    struct Backlog final : Sender {
+        explicit Backlog(UnorderedRequester& of) noexcept : requester(of) {}
         void run() noexcept override {
-            requester.run_lane(*this);
+            requester.run_backlog(*this);
             requester.flush_wire();
         }
         bool find_memory(const Cookie& cookie, std::uint32_t offset, std::uint32_t length,
@@ -70,9 +70,9 @@ private:
     void admit(Entry& entry) noexcept;
     void make_ready(Entry& entry) noexcept;
     void continue_later(Entry& entry) noexcept;
-    void run_lane(Lane& lane) noexcept;
+    void run_backlog(Backlog& backlog) noexcept;
     void flush_wire() const noexcept;
-    bool step(Entry& entry, Lane& lane, std::uint32_t& budget) noexcept;
+    bool step(Entry& entry, Backlog& backlog, std::uint32_t& budget) noexcept;
     [[nodiscard]] std::uint8_t flags_of(const Work& work) const noexcept;
     void finish(Entry& entry, VendorError status) noexcept;
     bool report(const Work& work, VendorError status, ibv_wc_status as_verbs) noexcept;
@@ -97,7 +97,7 @@ private:
     QueueMemory entries_;  // Made as they are needed.
     std::uint32_t entries_made_ = 0;
     IntrusiveList<Entry> free_;
-    std::unordered_map<std::uint64_t, Lane> lanes_;
+    std::unordered_map<std::uint64_t, Backlog> backlogs_;
     IntrusiveList<Entry> delayed_;
     Timer retry_timer_;
     bool told_of_waiting_ = false;
