@@ -15,6 +15,7 @@ namespace {
 
 // Revoking a bias costs about as much as 500 turns through the mutex.
 constexpr std::uint32_t turns_to_earn_bias = 1024;
+constexpr std::chrono::milliseconds longest_overtaken{1};
 constexpr int spins_before_sleeping = 40;
 
 std::atomic<bool> bias_enabled{false};
@@ -48,7 +49,11 @@ BiasedLock::~BiasedLock() {
 }
 
 void BiasedLock::lock_mutex() noexcept {
-    if (impatient_.load(std::memory_order_relaxed) != 0) sleep_ns(100'000);
+    // A mutex goes to whoever is running, so a thread that keeps taking it could starve one that sleeps.
+    const Clock::time_point since = waiting_since_.load(std::memory_order_relaxed);
+    if (impatient_.load(std::memory_order_relaxed) != 0 ||
+        (since != Clock::time_point{} && Clock::now() - since > longest_overtaken))
+        sleep_ns(100'000);
     if (!mutex_.try_lock()) {
         waiting_.fetch_add(1, std::memory_order_relaxed);
         bool locked = false;
@@ -56,13 +61,12 @@ void BiasedLock::lock_mutex() noexcept {
             spin_pause();
             locked = mutex_.try_lock();
         }
-        // A mutex goes to whoever is running, so a thread that keeps taking it could starve one that sleeps.
-        if (!locked && !mutex_.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(1))) {
-            impatient_.fetch_add(1, std::memory_order_relaxed);
+        if (!locked) {
+            if (since == Clock::time_point{}) waiting_since_.store(Clock::now(), std::memory_order_relaxed);
             mutex_.lock();
-            impatient_.fetch_sub(1, std::memory_order_relaxed);
         }
-        waiting_.fetch_sub(1, std::memory_order_relaxed);
+        const bool others_wait = waiting_.fetch_sub(1, std::memory_order_relaxed) != 1;
+        waiting_since_.store(others_wait ? Clock::now() : Clock::time_point{}, std::memory_order_relaxed);
     }
     revoke_bias();
 }
@@ -162,9 +166,10 @@ bool BiasedLock::is_held_by_caller() const noexcept {
 void BiasedLock::forget_other_threads() noexcept {
     const bool held = is_held_by_caller();
     if (mutex_holder_.exchange(nullptr) == __builtin_thread_pointer()) mutex_.unlock();
-    new (&mutex_) std::timed_mutex;
+    new (&mutex_) std::mutex;
     owner_ = held_from_ = nullptr;
     waiting_ = impatient_ = 0;
+    waiting_since_ = Clock::time_point{};
     for (BiasSlot* slot = &first_slot_; slot != nullptr; slot = slot->next) slot->occupied = 0;
     if (held) lock_mutex();
 }

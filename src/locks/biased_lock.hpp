@@ -6,6 +6,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <mutex>
 
@@ -71,6 +72,8 @@ public:
     void forget_other_threads() noexcept;
 
 private:
+    using Clock = std::chrono::steady_clock;
+
     // A slot belongs to one thread for good: a former bias owner may still be about to store to its own.
     struct BiasSlot {
         const void* thread = nullptr;
@@ -111,9 +114,10 @@ private:
     std::atomic<BiasSlot*> held_from_{nullptr};  // Null when the holder came through the mutex.
     BiasSlot first_slot_;                        // The others are allocated, and follow it.
     std::atomic<const void*> mutex_holder_{nullptr};
-    std::timed_mutex mutex_;
+    std::mutex mutex_;
     std::atomic<std::uint32_t> waiting_{0};
-    std::atomic<std::uint32_t> impatient_{0};  // Those in try_lock_for(), and those that have waited long.
+    std::atomic<std::uint32_t> impatient_{0};  // Those in try_lock_for().
+    std::atomic<Clock::time_point> waiting_since_{};
     std::uint32_t streak_ = 0;
     bool allows_bias_ = true;
     const void* last_thread_ = nullptr;
