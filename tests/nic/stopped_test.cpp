@@ -1,4 +1,5 @@
 // A card goes on working while its process is stopped, and judges each message when it arrives.
+#include <fcntl.h>
 #include <sys/ptrace.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -257,6 +258,61 @@ TEST_F(Stopped, ProcessThatWasCopyingALongSendHasItFinishedByTheSender) {
             }
             EXPECT_GE(finished, rounds * 3 / 4);
         })(target.channel());
+    });
+}
+
+// The shared queue, the XRC target and the sender are in three processes.
+TEST_F(Stopped, XrcTargetHoldsUpNoOtherTraffic) {
+    const Mapping file(page_size(), Memory::memfd);
+    const auto open_domain = [&](const Device& device) {
+        ibv_xrcd_init_attr wanted{IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, file.file(), O_CREAT};
+        return own(ibv_open_xrcd(device.context.get(), &wanted));
+    };
+    in_a_process([&] {
+        Child target([&](Channel& sender) {
+            const Device device;
+            const auto domain = open_domain(device);
+            const auto qp =
+                create_qp(device.context.get(),
+                          {.qp_type = IBV_QPT_XRC_RECV, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .xrcd = domain.get()});
+            bring_up(qp.get(), device, {.type = IBV_QPT_XRC_RECV}, sender.exchange(device.address(qp->qp_num)),
+                     IBV_QPS_RTR);
+            sender.barrier();
+            sender.barrier();
+        });
+        Child receiver(connected({}, [&](Side& side) {
+            const auto domain = open_domain(side.device);
+            ibv_srq_init_attr_ex wanted{.attr = {1, 1},
+                                        .comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD |
+                                                     IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ,
+                                        .srq_type = IBV_SRQT_XRC,
+                                        .pd = side.device.pd.get(),
+                                        .xrcd = domain.get(),
+                                        .cq = side.receive_cq.get()};
+            const auto queue = own(ibv_create_srq_ex(side.device.context.get(), &wanted));
+            std::uint32_t number = 0;
+            must(ibv_get_srq_num(queue.get(), &number));
+            must(post_receive(queue.get(), {side.memory.piece(64, 8)}));
+            side.receive();
+            side.other.tell(number);
+            side.received();
+            side.received();
+        }));
+        connected({}, [&](Side& side) {
+            const Options options{.type = IBV_QPT_XRC_SEND};
+            const auto qp = create_qp(side.device.context.get(),
+                                      describe_qp(options, side.device.pd.get(), side.send_cq.get(), nullptr));
+            bring_up(qp.get(), side.device, options, target.channel().exchange(side.device.address(qp->qp_num)));
+            target.channel().barrier();
+            const auto number = side.other.hear<std::uint32_t>();
+            target.stop();
+            must(Work(IBV_WR_SEND, {side.memory.piece(0, 8)}).to_srq(number).post(qp.get()));
+            side.post(side.work(IBV_WR_SEND));
+            side.sent();
+            side.sent();
+            target.resume();
+            target.channel().barrier();
+        })(receiver.channel());
     });
 }
 

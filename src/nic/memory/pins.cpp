@@ -53,11 +53,21 @@ Pin::Pin(Pins& pins, PageRange pages, bool writable, bool shared)
     pins.any_ = true;
 }
 
+SpentPages::~SpentPages() {
+    for (const PageRange range : std::span(ranges_).first(count_)) direct_call(SYS_munmap, range.start, range.length());
+}
+
+bool SpentPages::take(PageRange range) noexcept {
+    if (count_ == ranges_.size()) return false;
+    ranges_[count_++] = range;
+    return true;
+}
+
 Pin::~Pin() {
     const Pins::Exclusive changing(pins_);
     for (const auto& [origin, span] : spans_) {
         if (span.place != Span::Place::lost) pins_.index_.erase(span.listing);
-        if (span.place == Span::Place::aside) pins_.release(span.now);
+        if (span.place == Span::Place::aside) pins_.release(span.now, spent_);
     }
 }
 
@@ -225,14 +235,15 @@ void Pins::roll_back() noexcept {
 }
 
 // Unmaps the parts that no other region has.
-void Pins::release(PageRange aside) const noexcept {
+void Pins::release(PageRange aside, SpentPages* later) const noexcept {
     while (aside.start < aside.end) {
         std::uint64_t next_held = aside.end;
         const Span* holder = find_in(aside, [&](const Span& span) {
             next_held = std::min(next_held, span.now.start);
             return span.now.start <= aside.start;
         });
-        if (holder == nullptr) direct_call(SYS_munmap, aside.start, next_held - aside.start);
+        if (holder == nullptr && (later == nullptr || !later->take({aside.start, next_held})))
+            direct_call(SYS_munmap, aside.start, next_held - aside.start);
         aside.start = holder != nullptr ? holder->now.end : next_held;
     }
 }

@@ -33,6 +33,23 @@ struct Span {
     Index::iterator listing;  // Lost ones have none.
 };
 
+// Pages that no region has any more. Freeing them is slow, so it waits until this is destroyed, after the locks have
+// gone.
+class SpentPages {
+public:
+    SpentPages() = default;
+    SpentPages(const SpentPages&) = delete;
+    SpentPages& operator=(const SpentPages&) = delete;
+    ~SpentPages();
+
+    // False if it has no room.
+    bool take(PageRange range) noexcept;
+
+private:
+    std::array<PageRange, 16> ranges_{};
+    std::size_t count_ = 0;
+};
+
 // The pages of one region. Addresses are those that they had at registration. Needs the control lock.
 class Pin final : public Layout {
 public:
@@ -50,6 +67,9 @@ public:
                  std::uint32_t for_qpn) const noexcept override;
     [[nodiscard]] std::byte* locate(std::uint64_t address) const noexcept override;
 
+    // Just before it is destroyed.
+    void leave_pages_to(SpentPages& spent) noexcept { spent_ = &spent; }
+
     bool was_protected = false;
     // These are the key table's.
     bool is_displaced = false;
@@ -65,6 +85,7 @@ private:
               Copy copy) const noexcept;
 
     Pins& pins_;
+    SpentPages* spent_ = nullptr;
     bool writable_;
     bool shared_;
     bool is_abandoned_ = false;                 // There was no memory to note where its pages went.
@@ -142,7 +163,7 @@ private:
     void split(Span& span, std::uint64_t at);
     void keep(PageRange range, Remapping::Effect effect);
     void follow(PageRange from, std::uint64_t to, Span::Place place, bool shared_too);
-    void release(PageRange aside) const noexcept;
+    void release(PageRange aside, SpentPages* later = nullptr) const noexcept;
 
     mutable std::atomic<bool> busy_{false};
     PagePool pool_;

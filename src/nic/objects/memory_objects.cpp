@@ -168,9 +168,11 @@ void MemoryRegion::prepare_to_detach() noexcept {
 }
 
 void MemoryRegion::detach() noexcept {
+    SpentPages spent;
     const Exclusive all(core());
     disable();
     core().keys.release(handle.lkey);
+    if (pin_) pin_->leave_pages_to(spent);
     pin_.reset();
     core().host.finish_unmappings();
 }

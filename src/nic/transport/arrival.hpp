@@ -1,4 +1,4 @@
-// What the responder's two ways have in common: telling the program of a message that has arrived.
+// What the responder's two paths have in common: telling the program of a message that has arrived.
 #pragma once
 
 #include <infiniband/verbs.h>

@@ -79,6 +79,7 @@ private:
     void complete() noexcept;
     std::uint32_t complete_unsignalled(std::uint32_t most) noexcept;
     bool report(Work& work, ibv_wc_status status) noexcept;
+    [[gnu::cold]] bool report_error(Work& work, ibv_wc_status status) noexcept;
     [[gnu::cold, gnu::noinline]] bool fail_when_oldest(ibv_wc_status status) noexcept;
     [[gnu::cold, gnu::noinline]] void fail(ibv_wc_status status) noexcept;
     [[nodiscard]] bool is_in_order() const noexcept {

@@ -1,4 +1,4 @@
-// The responder's short way, for a whole reliable send. Its steps hand little to each other and read the request again,
+// The responder's fast path, for a whole reliable send. Its steps hand little to each other and read the request again,
 // because that takes fewer instructions than keeping it.
 #include <cstddef>
 #include <cstdint>

@@ -1,4 +1,4 @@
-// A run of short RC sends from one queue pair, served in one turn of a worker. Responder::serve_fast() has vetted
+// A run of short RC sends from one queue pair, served in one turn of a worker. Responder::serve_fast() has checked
 // the first. The target's state, rights and keys cannot change during the turn, so they are not checked again.
 #pragma once
 

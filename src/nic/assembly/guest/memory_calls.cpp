@@ -157,10 +157,21 @@ std::optional<long> advice_without_effect(const SystemCall& call, PageRange rang
     return advice == MADV_FREE ? std::optional(0L) : std::nullopt;
 }
 
+// Freeing a gigabyte takes a tenth of a second, and the part that no region has need not hold up the workers.
+void free_unpinned_pages(PageRange range) noexcept {
+    constexpr std::uint64_t step = 2 << 20;
+    for (; range.length() > step; range.start += step) {
+        if (!Nic::existing().registry.pins.touches({range.start, range.start + step}))
+            direct_call(SYS_madvise, range.start, step, MADV_DONTNEED);
+    }
+}
+
 [[gnu::noinline]] long keep_pages(const SystemCall& call, const Plan& planned) noexcept {
     if (call.number == SYS_madvise) {
         if (const auto result = advice_without_effect(call, planned.change.dropped[0])) return *result;
     }
+    if (call.number == SYS_munmap || (call.number == SYS_madvise && call.arguments[2] == MADV_DONTNEED))
+        free_unpinned_pages(planned.change.dropped[0]);
     const check::Stack stack = check::Checker::if_any() != nullptr ? check::unwind() : check::Stack{};
     const Exclusive guard(Nic::existing().core,
                           call.number == SYS_brk || call.number == SYS_munmap ? few_pauses : many_pauses, pause_ns);

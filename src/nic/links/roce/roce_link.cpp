@@ -53,11 +53,11 @@ TxConnection::PathParameters parameters_of(const QpContext& owner, const Address
         return {addresses, port_mtu, deepest_read_queue, srd_timeout_ns, longest_wait_ns};
     const std::uint64_t timeout = attributes.timeout == 0 ? 0 : 4096ULL << std::max(attributes.timeout, least_timeout);
     const auto mtu = static_cast<std::uint8_t>(attributes.path_mtu);
-    const std::uint64_t patience = timeout * (attributes.retry_cnt + 1);
+    const std::uint64_t all_tries = timeout * (attributes.retry_cnt + 1);
     const std::uint64_t wait = timeout == 0 ? longest_wait_ns : std::min(timeout, longest_wait_ns);
-    if (owner.transport() != TransportType::dc) return {addresses, mtu, attributes.max_rd_atomic, patience, wait};
+    if (owner.transport() != TransportType::dc) return {addresses, mtu, attributes.max_rd_atomic, all_tries, wait};
     return {addresses, std::min(mtu, port_mtu), attributes.max_rd_atomic,
-            timeout == 0 ? longest_dc_timeout_ns : std::min(patience, longest_dc_timeout_ns), wait};
+            timeout == 0 ? longest_dc_timeout_ns : std::min(all_tries, longest_dc_timeout_ns), wait};
 }
 
 }  // namespace

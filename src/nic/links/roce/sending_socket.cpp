@@ -117,8 +117,8 @@ bool SendingSocket::finish_datagram(const Burst& burst) noexcept {
 std::size_t SendingSocket::survive_failure(const Burst& burst) noexcept {
     const int error = errno;
     pollfd space{.fd = socket_.get(), .events = POLLOUT, .revents = 0};
-    timespec patience{0, 2'000'000};
-    if (error == EAGAIN && (syscall(SYS_ppoll, &space, 1, &patience, nullptr, 0) > 0 || renew())) return 0;
+    timespec timeout{0, 2'000'000};
+    if (error == EAGAIN && (syscall(SYS_ppoll, &space, 1, &timeout, nullptr, 0) > 0 || renew())) return 0;
     ++counters_.wire.overload;
     alike_in_a_row_ = 0;
     if (error == EIO && burst.bytes.size() > burst.packet_size) {

@@ -137,7 +137,7 @@ void TxConnection::wait_for_turn() noexcept {
     excuse_wait();
 }
 
-// Waiting does not use up its patience while the process answers others. If those get no answer, it tries by itself.
+// Waiting does not use up its timeout while the process answers others. If those get no answer, it tries by itself.
 void TxConnection::excuse_wait() noexcept {
     const std::uint64_t until = std::max(process_->answered_ns, starved_since_ns_);
     progress_ns_ = std::min(progress_ns_ + (until - std::exchange(starved_since_ns_, until)), until);
@@ -308,8 +308,8 @@ void TxConnection::advance(std::uint32_t packets) noexcept {
         threshold_ = std::max(threshold_, std::exchange(threshold_before_timeout_, 0));
     }
     if (!is_before(unacknowledged_, sent_)) threshold_before_timeout_ = 0;
-    for (Fifo<std::uint32_t>* addresses : {&fetch_ends_, &read_ends_}) {
-        while (!addresses->empty() && !is_before(unacknowledged_, addresses->front())) addresses->pop();
+    for (Fifo<std::uint32_t>* ends : {&fetch_ends_, &read_ends_}) {
+        while (!ends->empty() && !is_before(unacknowledged_, ends->front())) ends->pop();
     }
 
     settle_charge();

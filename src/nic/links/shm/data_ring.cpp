@@ -14,7 +14,7 @@ DataRing::~DataRing() {
 }
 
 void DataRing::widen() noexcept {
-    send_status_ = 0;
+    bytes_taken_ = 0;
     unsigned others = wide_rings_;
     if (others == most_wide_rings || !wide_rings_.compare_exchange_strong(others, others + 1)) return;
     mapping_.widen();

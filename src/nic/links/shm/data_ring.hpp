@@ -12,6 +12,7 @@
 #include "nic/base/system.hpp"
 #include "nic/links/shm/channel_mapping.hpp"
 #include "nic/links/shm/layout.hpp"
+#include "nic/memory/pins.hpp"
 
 namespace anyverbs::nic::shm {
 
@@ -33,7 +34,7 @@ public:
     [[nodiscard]] std::byte* room_for(std::uint32_t length) const noexcept { return at(start_for(length)); }
     void take(std::uint32_t length) noexcept {
         const std::uint32_t start = start_for(length);
-        if (!is_wide() && !prefers_front(length) && rarely((send_status_ += length) >= busy)) widen();
+        if (!is_wide() && !prefers_front(length) && rarely((bytes_taken_ += length) >= busy)) widen();
         if (is_empty()) retired_ = start;
         produced_ = start + round_up<std::uint32_t>(length, cache_line);
     }
@@ -72,7 +73,7 @@ private:
     std::uint32_t produced_ = 0;
     std::uint32_t retired_ = 0;
     std::uint32_t width_ = narrow;
-    std::uint32_t send_status_ = 0;  // Since it last tried to widen.
+    std::uint32_t bytes_taken_ = 0;  // Since it last tried to widen.
     const ChannelMapping& mapping_;
     std::atomic<unsigned>& wide_rings_;
 };
