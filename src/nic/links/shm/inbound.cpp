@@ -76,9 +76,16 @@ void Inbound::after_proxy() noexcept {
     consumed_ = channel_.consumed;
 }
 
-// The slot that a proxy was killed in may have taken effect, and must not do so twice.
+// The slot that a proxy was killed in may or may not have taken effect. So of what follows it, only what promises no
+// order is served.
 void Inbound::drain() noexcept {
-    consumed_ = channel_.consumed + (channel_.has_proxy.exchange(false) ? 1 : 0);
+    consumed_ = channel_.consumed;
+    if (channel_.has_proxy.exchange(false)) {
+        for (std::uint32_t index = ++consumed_; channel_.slot(index).turn == index + 1; ++index) {
+            Slot& slot = channel_.slot(index);
+            if (slot.request.transport != TransportType::ud) slot.recalled = true;
+        }
+    }
     while (progress(PollMode::thorough)) {
     }
 }

@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <cstring>
 #include <optional>
+#include <type_traits>
 
 #include "nic/protocol/directory.hpp"
 #include "nic/protocol/key_record.hpp"
@@ -189,7 +190,8 @@ struct Message {
     std::uint64_t length = 0;
     std::uint64_t offset = 0;
     std::uint64_t channel = 0;  // Its offset in the requester's file.
-    std::uint32_t worker = 0;   // The requester's.
+    std::uint64_t worker = 0;   // The requester's.
 };
+static_assert(std::has_unique_object_representations_v<Message>, "padding would be sent unset");
 
 }  // namespace anyverbs::nic::shm
