@@ -30,15 +30,17 @@ std::string describe(const Footprint& footprint) {
            std::to_string(footprint.private_kib) + " KiB private";
 }
 
-// A peer that has just been replaced may not have been met yet: it takes two descriptors and four mappings. The wire
-// remembers DC and SRD peers for a while. Most of the heap is tables, whose pages are touched as numbers are handed
-// out.
+// A peer that has just been replaced may not have been met yet. It takes two descriptors, two mappings of its
+// directory, and two for each channel: one each way between each of two workers at either end. The wire remembers DC
+// and SRD peers for a while. The NIC's tables are touched as numbers are handed out.
 bool is_flat(const Footprint& first, const Footprint& later) {
     constexpr auto peers = static_cast<long>(posts.size());
     constexpr long slack_kib = 8192;
+    constexpr long tables_kib = 24L * 1024;
     return later.descriptors <= first.descriptors + 2 * peers &&
-           later.shared_mappings <= first.shared_mappings + 4 * peers && later.heap_kib <= first.heap_kib + slack_kib &&
-           later.private_kib <= first.private_kib + first.heap_kib + slack_kib;
+           later.shared_mappings <= first.shared_mappings + (2 + 2 * 8) * peers &&
+           later.heap_kib <= first.heap_kib + slack_kib &&
+           later.private_kib <= first.private_kib + tables_kib + slack_kib;
 }
 
 }  // namespace anyverbs::soak

@@ -1,6 +1,7 @@
 #include "nic/transport/proxy_log.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <optional>
 #include <span>
 
@@ -8,7 +9,6 @@
 #include "nic/transport/core.hpp"
 #include "nic/transport/qp_context.hpp"
 #include "nic/transport/responder.hpp"
-#include <atomic>
 
 namespace anyverbs::nic {
 

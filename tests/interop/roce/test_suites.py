@@ -15,6 +15,7 @@ ESSENTIAL = [
     "Datagrams.*",
     "Multicast.*",
     "SharedReceives.Serve*",
+    "Xrc.DomainExists*",
     "Xrc.OneConnection*",
     "Xrc.QueueMayLive*",
 ]
