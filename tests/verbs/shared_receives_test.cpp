@@ -426,6 +426,7 @@ TEST_F(Xrc, DestroyingTheTargetUnderTrafficCostsAnotherProcessNoReceive) {
 }
 
 TEST_F(Xrc, DomainExistsWhileAnyProcessHoldsIt) {
+    if (has_two_hosts()) GTEST_SKIP() << "an XRC domain belongs to one host";
     const Mapping name(1, Memory::shared_file);
     in_two_processes(
         [&](Channel& other) {

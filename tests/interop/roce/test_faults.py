@@ -55,6 +55,10 @@ def test_dialogues(cluster, pair, family):
     assert [pair[0].wire(name) for name in ("malformed", "bad_icrc", "no_queue")] == [0, 0, 0]
 
 
+def test_the_wire_agrees_with_one_host(cluster, pair):
+    cluster.run_suite(pair, "network", "Differential.*", time_limit_s=180)
+
+
 def test_paused_targets_and_truncated_files(cluster, pair):
     cluster.run_suite(pair, "network", "Pauses.*:VanishedMemory.*")
 

@@ -15,7 +15,6 @@ ESSENTIAL = [
     "Datagrams.*",
     "Multicast.*",
     "SharedReceives.Serve*",
-    "Xrc.DomainExists*",
     "Xrc.OneConnection*",
     "Xrc.QueueMayLive*",
 ]
