@@ -392,6 +392,37 @@ TEST_F(Stopped, WriterDelaysNoControlCallAndWritesNothingAfterIt) {
     }
 }
 
+// Datagrams that wait half a second for room are dropped. That time must not run on when they have gone.
+TEST(Congestion, EndsWithTheQueuePairThatWaited) {
+    in_a_process([] {
+        must(setenv("ANYVERBS_DIRECT_COPY", "off", 1));
+        static constexpr std::size_t count = 300;
+        const Options options{.type = IBV_QPT_UD, .depth = 2 * count};
+        Child target(connected(options, [](Side& side) {
+            side.barrier();
+            side.barrier();
+            for (std::size_t i = 0; i < count; ++i) side.receive(64);
+            side.barrier();
+            for (std::size_t i = 0; i < count; ++i) side.received();
+        }));
+        connected(options, [&](Side& side) {
+            const auto send_while_stopped = [&] {
+                side.barrier();
+                target.stop();
+                for (std::size_t i = 0; i < count; ++i) side.post(side.work(IBV_WR_SEND).unsignalled());
+            };
+            send_while_stopped();
+            must(move_to(side.qp.get(), IBV_QPS_RESET));
+            side.connect(side.peer);
+            target.resume();
+            std::this_thread::sleep_for(std::chrono::milliseconds(600));
+            side.barrier();
+            send_while_stopped();
+            target.resume();
+        })(target.channel());
+    });
+}
+
 // The receiver has been polling, so its NIC thread leaves the channel alone for a while.
 TEST(LateReceive, DoesNotGetAMessageThatHasAlreadyArrived) {
     for (const ibv_qp_type type : {IBV_QPT_UD, IBV_QPT_UC}) {

@@ -15,7 +15,6 @@
 
 using namespace anyverbs;
 using namespace anyverbs::abi;
-using nic::Object;
 
 namespace {
 

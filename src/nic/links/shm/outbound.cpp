@@ -44,10 +44,7 @@ Outbound::Outbound(ShmLink& link, Outgoing& connection, std::uint32_t first_qpn)
              }),
       shortcut_(worker_.counters, end_, shared_copy_, channel_offset_),
       proxy_(end_, channel_, link.node().number(), worker_.index, link.node().proxy_turns),
-      datagram_lifetime_(worker_.timers, [this] {
-          congested_ = true;
-          worker_.runnable.take(waiting_);
-      }) {
+      datagram_lifetime_(worker_.timers, [this] { on_datagram_lifetime(); }) {
     Node& node = link.node();
     link.enrol(*this);
     channel_.first_qpn = first_qpn;
@@ -268,12 +265,19 @@ bool Outbound::holds_back(Transfer& transfer) noexcept {
 
 SendStatus Outbound::hold(Transfer& transfer) noexcept {
     // As a switch does, give up on a receiver that takes nothing, so that it cannot block datagrams to others for ever.
-    if (transfer.request.transport == TransportType::ud && !hello_.linked()) {
+    if (transfer.request.transport == TransportType::ud && !hello_.linked() && !end_.peer().is_self()) {
         if (congested_) return SendStatus::unreachable;
         if (!datagram_lifetime_.running()) datagram_lifetime_.start(datagram_lifetime_ns);
     }
     waiting_.push_back(transfer.sender);
     return SendStatus::when_roomy;
+}
+
+// Whoever waited may have gone, or it may be we who have not run.
+void Outbound::on_datagram_lifetime() noexcept {
+    if (waiting_.empty() || channel_.consumed != retired_) return;
+    congested_ = true;
+    worker_.runnable.take(waiting_);
 }
 
 [[gnu::flatten]] bool Outbound::attend() noexcept {
@@ -302,7 +306,7 @@ SendStatus Outbound::hold(Transfer& transfer) noexcept {
     idle_looks_ = 0;
     prod_at_ns_ = 0;
     if (retired_ == produced_) write_stream_.on_drained(produced_);
-    if (rarely(!waiting_.empty() || congested_)) release_waiting();
+    if (rarely(!waiting_.empty() || congested_ || datagram_lifetime_.running())) release_waiting();
     return true;
 }
 

@@ -102,6 +102,7 @@ private:
     // Returns its index. The caller fills in that entry of pending_, and notifies the peer.
     std::uint32_t publish(Slot& slot, const Request& request, bool is_short, Carriage carriage,
                           const std::byte* bytes) noexcept;
+    void on_datagram_lifetime() noexcept;
     [[gnu::noinline]] bool attend() noexcept;
     [[gnu::cold, gnu::noinline]] void note_nak(Verdict verdict) noexcept;
     [[gnu::noinline]] void retire(Verdict verdict) noexcept;
