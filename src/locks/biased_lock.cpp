@@ -62,7 +62,8 @@ void BiasedLock::lock_mutex() noexcept {
             locked = mutex_.try_lock();
         }
         if (!locked) {
-            if (since == Clock::time_point{}) waiting_since_.store(Clock::now(), std::memory_order_relaxed);
+            Clock::time_point nobody{};
+            waiting_since_.compare_exchange_strong(nobody, Clock::now(), std::memory_order_relaxed);
             mutex_.lock();
         }
         const bool others_wait = waiting_.fetch_sub(1, std::memory_order_relaxed) != 1;

@@ -1,6 +1,8 @@
 // A card goes on working while its process is stopped, and judges each message when it arrives.
 #include <fcntl.h>
+#include <sched.h>
 #include <sys/ptrace.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -390,6 +392,38 @@ TEST_F(Stopped, WriterDelaysNoControlCallAndWritesNothingAfterIt) {
             })(writer.channel());
         });
     }
+}
+
+// On the writer's core the target leaves its half of a long copy alone. On another it could take that up later.
+TEST_F(Stopped, WriterLeavesNoCopyForItsTargetToFinish) {
+    cpu_set_t others;
+    must(sched_getaffinity(0, sizeof others, &others));
+    if (!can_watch_system_calls || CPU_COUNT(&others) < 2) GTEST_SKIP() << "it needs two cores, and to watch a call";
+    in_a_process([&] {
+        cpu_set_t one{};
+        CPU_SET(sched_getcpu(), &one);
+        CPU_XOR(&others, &others, &one);
+        must(sched_setaffinity(0, sizeof one, &one));
+        const Options options{.bytes = 256UL * kib};
+        Child writer(connected(options, [](Side& side) {
+            side.run(side.work(IBV_WR_RDMA_WRITE));
+            fill(side.bytes(), 1);
+            bool has_stopped = false;
+            watch_system_calls(
+                [&] { side.run(side.work(IBV_WR_RDMA_WRITE, side.memory.size()), IBV_WC_REM_ACCESS_ERR); },
+                [&](int call) {
+                    if (call == SYS_process_vm_writev && !std::exchange(has_stopped, true)) kill(getpid(), SIGSTOP);
+                });
+        }));
+        connected(options, [&](Side& side) {
+            ASSERT_EQ(waitpid(writer.pid(), nullptr, WUNTRACED), writer.pid());
+            side.memory.mr.reset();
+            must(sched_setaffinity(0, sizeof others, &others));
+            EXPECT_TRUE(stays_empty(side.receive_cq.get()));
+            EXPECT_TRUE(untouched(side.bytes()));
+            writer.resume();
+        })(writer.channel());
+    });
 }
 
 // Datagrams that wait half a second for room are dropped. That time must not run on when they have gone.

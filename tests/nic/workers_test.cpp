@@ -92,6 +92,24 @@ TEST(Workers, AtomicsOfSeveralThreadsOnOneWordAreAtomic) {
     across({}, role(true), role(false));
 }
 
+TEST(SharedQueue, TakesAScatteredReadJustAfterAQueuePairIsDestroyed) {
+    in_a_process([] {
+        must(setenv("ANYVERBS_NIC", "mlx5", 1));
+        const Loopback pair({.depth = 512, .signal_all = true});
+        fill(pair.b.bytes(), 1);
+        pair.a.run(pair.a.work(IBV_WR_RDMA_READ, 8, 64));
+        ibv_cq* cq = pair.a.send_cq.get();
+        auto other = create_qp(pair.device.context.get(), describe_qp(pair.a.options, pair.device.pd.get(), cq, cq));
+        bring_up(other.get(), pair.device, {}, {}, IBV_QPS_INIT);
+        for (int i = 0; i < 300; ++i) must(post_receive(other.get(), {pair.a.memory.piece(0, 8)}));
+        must(move_to(other.get(), IBV_QPS_ERR));
+        other.reset();
+        EXPECT_EQ(pair.a.run(pair.a.work(IBV_WR_RDMA_READ)).qp_num, pair.a.qp->qp_num);
+        EXPECT_TRUE(holds(pair.a.bytes(0, 8), 1));
+        EXPECT_TRUE(stays_empty(cq));
+    });
+}
+
 TEST(Huge, EveryOneOf65536QueuePairsReachesAnotherProcess) {
     const auto part = [](Channel& other) {
         constexpr std::size_t count = 65'536;

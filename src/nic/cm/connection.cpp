@@ -25,7 +25,7 @@ constexpr std::uint64_t time_wait_ns = 4096ULL << 17;  // A packet's lifetime, t
 // programs rely on it. Here the scheduler decides, so a request looks for its listener for 255 ms in all.
 constexpr std::uint64_t first_look_ns = 1'000'000;
 constexpr unsigned max_looks = 8;
-constexpr std::uint64_t listen_timeout_ns = 1'000'000'000;
+constexpr std::uint64_t port_down_timeout_ns = 1'000'000'000;
 
 void check_private_data(MessageKind kind, const void* data, std::uint8_t length) {
     if (data != nullptr && length > private_data_room(kind)) {
@@ -111,7 +111,7 @@ bool Id::has_injected_fault() {
     injected_fault_ = rule != nullptr && rule->action == settings::FaultAction::reject ? InjectedFault::rejection
                                                                                        : InjectedFault::timeout;
     state_ = State::request_sent;
-    timer_.start(rule == nullptr ? listen_timeout_ns : std::max(rule->value, first_look_ns));
+    timer_.start(rule == nullptr ? port_down_timeout_ns : std::max(rule->value, first_look_ns));
     return true;
 }
 
@@ -135,14 +135,14 @@ void Id::send_request(const Peer* outdated) {
 }
 
 void Id::timer_expired() {
-    const InjectedFault doom = std::exchange(injected_fault_, InjectedFault::none);
-    if (doom == InjectedFault::none) {
+    const InjectedFault injected = std::exchange(injected_fault_, InjectedFault::none);
+    if (injected == InjectedFault::none) {
         if (!ask_again()) post(RDMA_CM_EVENT_TIMEWAIT_EXIT);
         return;
     }
     explain("a fault rule has the request to {} {}", route_.destination.text(),
-            doom == InjectedFault::rejection ? "rejected" : "time out");
-    if (doom == InjectedFault::rejection) return request_failed(refusal_of(*request_, MessageStatus::rejected));
+            injected == InjectedFault::rejection ? "rejected" : "time out");
+    if (injected == InjectedFault::rejection) return request_failed(refusal_of(*request_, MessageStatus::rejected));
     finish();
     post(RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
 }
@@ -333,7 +333,7 @@ void Id::take_reject(const Message& rejection) {
         disconnected();
     } else if (rejection.status == MessageStatus::unheard && state_ == State::request_sent) {
         injected_fault_ = InjectedFault::timeout;
-        timer_.start(listen_timeout_ns);
+        timer_.start(port_down_timeout_ns);
     } else if (rejection.status != MessageStatus::no_listener || !ask_again()) {
         request_failed(rejection);
     }

@@ -49,7 +49,7 @@ public:
         return {peer, false};
     }
 
-    void after_fork_child() noexcept override {
+    void drop_peers() noexcept override {
         while (!peers_.empty()) peers_.first()->close();
         dialled_.clear();
     }

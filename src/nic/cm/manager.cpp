@@ -10,7 +10,7 @@ namespace anyverbs::nic::cm {
 
 std::uint32_t Manager::enrol(Id& id) {
     if (fabric_ != core.settings.fabric) {
-        after_fork_child();  // It has no ids, so this only drops the old fabric's peers.
+        if (transport) transport->drop_peers();
         transport = make_transport_(*this);
         fabric_ = core.settings.fabric;
     }
@@ -29,7 +29,7 @@ void Manager::remove_requester(const Peer& peer, std::uint32_t sender, const Id&
 }
 
 void Manager::after_fork_child() noexcept {
-    if (transport) transport->after_fork_child();
+    if (transport) transport->drop_peers();
     for (const auto& [number, id] : ids_) id->after_fork_child();
 }
 

@@ -64,7 +64,7 @@ public:
     // Never answers with `outdated` from memory.
     virtual Contact reach(const Service& service, const Peer* outdated) = 0;
     // Drops every peer, and tells neither it nor the receiver.
-    virtual void after_fork_child() noexcept = 0;
+    virtual void drop_peers() noexcept = 0;
 };
 
 }  // namespace anyverbs::nic::cm

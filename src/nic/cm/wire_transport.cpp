@@ -64,8 +64,8 @@ Contact WireTransport::reach(const Service& service, const Peer* outdated) {
     return {add_peer(service.address.as_gid()), false};
 }
 
-void WireTransport::after_fork_child() noexcept {
-    local_->after_fork_child();
+void WireTransport::drop_peers() noexcept {
+    local_->drop_peers();
     for (const auto& [number, peer] : peers_) peer->abandon();
     peers_.clear();
     keepalive_.forget();

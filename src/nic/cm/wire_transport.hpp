@@ -18,7 +18,7 @@ public:
 
     std::unique_ptr<Binding> bind(const Service& service, PortUse use, bool ipv6_only) override;
     Contact reach(const Service& service, const Peer* outdated) override;
-    void after_fork_child() noexcept override;
+    void drop_peers() noexcept override;
 
     void take_request(const roce::Addresses& ends, const Mad& mad);
     // False if it is for no connection of ours.

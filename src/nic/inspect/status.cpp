@@ -30,8 +30,9 @@ void set_text(std::array<char, Size>& field, const char* text) noexcept {
     if (text != nullptr) std::memcpy(field.data(), text, strnlen(text, Size));
 }
 
-QueueStatus fill_of(const ibv_cq* completions) noexcept {
+QueueStatus fill_of(ibv_cq* completions) noexcept {
     if (completions == nullptr) return {};
+    CompletionQueue::from(completions).finish_purges();
     return {CompletionQueue::from(completions).unpolled(), static_cast<std::uint32_t>(completions->cqe)};
 }
 

@@ -201,12 +201,12 @@ void MemoryRegion::enable() noexcept {
 }
 
 void MemoryRegion::disable() noexcept {
-    Core& nic = core();
-    if (ObjectHooks* hooks = registry().hooks()) hooks->on_deregistering(nic.keys.record(handle.lkey));
-    const std::uint32_t serial = nic.keys.record(handle.lkey).share;
-    nic.keys.disable(handle.lkey);
-    nic.shared_files.remove(serial);
-    if (serial != 0 && nic.is_started()) nic.fabric->forget_share(serial);
+    Core& shared = core();
+    if (ObjectHooks* hooks = registry().hooks()) hooks->on_deregistering(shared.keys.record(handle.lkey));
+    const std::uint32_t serial = shared.keys.record(handle.lkey).share;
+    shared.keys.disable(handle.lkey);
+    shared.shared_files.remove(serial);
+    if (serial != 0 && shared.is_started()) shared.fabric->forget_share(serial);
 }
 
 void MemoryRegion::reregister(int changes, ProtectionDomain* domain, std::uint64_t address, std::uint64_t length,

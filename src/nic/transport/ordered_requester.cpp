@@ -365,6 +365,7 @@ inline std::uint32_t OrderedRequester::complete_unsignalled(std::uint32_t most) 
 
 inline bool OrderedRequester::report(Work& work, ibv_wc_status status) noexcept {
     if (status != IBV_WC_SUCCESS && !work.is(Work::from_ring)) ++unreported_;
+    if (rarely(work.is(Work::scattered))) owner_.send_completions().finish_purges();  // Not in the middle of push().
     const auto fill = [&](ibv_wc& wc, Origin& origin) {
         wc.wr_id = work.wr_id;
         wc.status = status;

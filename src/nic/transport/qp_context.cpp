@@ -72,14 +72,14 @@ void QpContext::take_worker(Workers::Need need) {
 }
 
 void QpContext::enter(std::uint64_t ordinal, Workers::Need need) {
-    Core& nic = core();
-    nic.host.start();
-    number_ = nic.queues.free_qp_number(device_.caps(), nic.settings.fabric);
+    Core& shared = core();
+    shared.host.start();
+    number_ = shared.queues.free_qp_number(device_.caps(), shared.settings.fabric);
     take_worker(need);
-    nic.queues.set_qp(number_, this);
-    nic.queues.receive_record(number_) = {address_of(&receives().list()), address_of(&held_receive_)};
+    shared.queues.set_qp(number_, this);
+    shared.queues.receive_record(number_) = {address_of(&receives().list()), address_of(&held_receive_)};
     ordinal_ = ordinal;
-    record_ = &nic.queues.qp_record(number_);
+    record_ = &shared.queues.qp_record(number_);
     record_->known_ports = resources_.known_senders != nullptr ? resources_.known_senders->ports() : 0;
     record_->pdn = pdn();
     record_->xrc_domain = resources_.xrc_domain;
@@ -147,21 +147,21 @@ void QpContext::quiesce() noexcept {
 }
 
 void QpContext::leave() noexcept {
-    Core& nic = core();
+    Core& shared = core();
     {
         const WithoutProxy alone(worker());
         if (record_ != nullptr) {
-            nic.groups.detach_from_all(*this);
+            shared.groups.detach_from_all(*this);
             if (worker().wire) worker().wire->release_receives(number_);
             // Closing first keeps the number from being reused under a peer that is still taking a shortcut.
             if (record_->handles == 1) close_gate(false);
             if (--record_->handles == 0) record_->gate = 0;
             if (opened_) {
-                const auto [first, end] = nic.queues.opened.equal_range(number_);
-                nic.queues.opened.erase(
+                const auto [first, end] = shared.queues.opened.equal_range(number_);
+                shared.queues.opened.erase(
                     std::find_if(first, end, [this](const auto& entry) { return entry.second == this; }));
             } else {
-                nic.queues.set_qp(number_, nullptr);
+                shared.queues.set_qp(number_, nullptr);
             }
         }
         if (!device_.caps().purges_completions) {
@@ -173,7 +173,7 @@ void QpContext::leave() noexcept {
     if (rings_ != nullptr) rings_->close();
     flush_timer_.reset();
     hand_in_counts();
-    nic.workers.release(*this);
+    shared.workers.release(*this);
 }
 
 void QpContext::stay_with_parent() noexcept {

@@ -84,7 +84,10 @@ void Responder::replay(Worker& worker, const ProxyEntry& entry) noexcept {
     const std::uint32_t qpn = qpn_of(entry.request.destination);
     const QpContext* target = worker.core.queues.find_qp(qpn);
     if (target != nullptr && target->state() == IBV_QPS_ERR) return;  // An earlier entry has overrun its queue.
-    if (entry.establishes) QpContext::raise_on_handles(worker.core, qpn, IBV_EVENT_COMM_EST);
+    if (entry.establishes) {
+        worker.core.queues.qp_record(qpn).established = true;
+        QpContext::raise_on_handles(worker.core, qpn, IBV_EVENT_COMM_EST);
+    }
     Responder responder(worker, entry.request);
     responder.by_proxy_ = entry.placed;
     responder.claimed_ = entry.claimed;

@@ -15,12 +15,12 @@ SrqContext::SrqContext(Core& core, const Device& device, std::uint32_t pdn, cons
       receives_(device.caps(), pdn, allocator, QueueMemory::Purpose::shared_receive_queue, size.max_wr, size.max_sge) {}
 
 void SrqContext::enter(std::uint64_t xrc_domain) {
-    Core& nic = core();
-    nic.host.start();
-    number_ = nic.queues.free_srq_number();
-    if (xrc_domain != 0) nic.workers.place({this, completions_}, Workers::Need::first);
-    nic.queues.set_srq(number_, this);
-    record_ = &nic.queues.srq_record(number_);
+    Core& shared = core();
+    shared.host.start();
+    number_ = shared.queues.free_srq_number();
+    if (xrc_domain != 0) shared.workers.place({this, completions_}, Workers::Need::first);
+    shared.queues.set_srq(number_, this);
+    record_ = &shared.queues.srq_record(number_);
     if (xrc_domain == 0) return;
     record_->pdn = pdn();
     record_->xrc_domain = xrc_domain;

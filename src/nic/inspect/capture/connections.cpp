@@ -110,7 +110,7 @@ public:
         const cm::Contact contact = inner_->reach(service, recorded != nullptr ? recorded->inner.get() : nullptr);
         return {contact.peer ? wrap(contact.peer) : nullptr, contact.remembered};
     }
-    void after_fork_child() noexcept override { inner_->after_fork_child(); }
+    void drop_peers() noexcept override { inner_->drop_peers(); }
 
 private:
     void received(const std::shared_ptr<cm::Peer>& peer, const Message& message) override {

@@ -242,13 +242,13 @@ void RoceLink::take_response(const Addresses& addresses, const Packet& packet) n
 }
 
 void RoceLink::take_connected(const Addresses& addresses, const Packet& packet) {
-    const Core& nic = worker_.core;
-    const QpContext* target = nic.queues.find_qp(packet.destination);
+    const Core& shared = worker_.core;
+    const QpContext* target = shared.queues.find_qp(packet.destination);
     // An XRC target may be in another process than the shared queue.
     const bool may_be_foreign =
-        packet.transport == TransportType::xrc && nic.queues.find_srq(packet.shared_queue) != nullptr;
+        packet.transport == TransportType::xrc && shared.queues.find_srq(packet.shared_queue) != nullptr;
     const auto record =
-        target != nullptr || may_be_foreign ? nic.fabric->foreign_record(packet.destination).record : nullptr;
+        target != nullptr || may_be_foreign ? shared.fabric->foreign_record(packet.destination).record : nullptr;
     // Pairs with the release store that opens the gate.
     if (!record || qpn_of(record->gate.load(std::memory_order_acquire)) != packet.destination ||
         record->transport != packet.transport || port_of(record->peer) != wire_port ||

@@ -29,6 +29,7 @@ bool Cancellable::copy(std::byte* to, const std::byte* from, std::size_t length)
                           "movups %%xmm2, 32(%[to],%[done])\n"
                           "movups %%xmm3, 48(%[to],%[done])\n"
                           "add $64, %[done]\n"
+                          "mov $64, %k[left]\n"
                           "41: cmp %[lines], %[done]\n"
                           "jb 4b\n"
                           "jmp 51f\n"

@@ -64,16 +64,18 @@ bool ChannelEnd::cancel(std::uint64_t hazard, const Revoked& revoked) noexcept {
     if (revoked.qpn != 0 && !revoked.keeps_connection) theirs_.closed = hazard;
     theirs_.cancelled = hazard;  // Pairs with the load in copy(): either the peer sees it, or we see its ranges.
     for (iovec& range : theirs_.remote) std::atomic_ref(range.iov_len).store(0);
-    return peer_.directory() != nullptr && peer_.directory()->pid == peer_.pid() &&
-           state_of_thread(theirs_.copier) != RunState::running;
+    if (peer_.directory() == nullptr || peer_.directory()->pid != peer_.pid() ||
+        state_of_thread(theirs_.copier) == RunState::running)
+        return false;
+    // Or we would go on to do our half of it.
+    CopyStage offered = CopyStage::offered;
+    theirs_.job.stage.compare_exchange_strong(offered, CopyStage::none);
+    return true;
 }
 
 bool ChannelEnd::cancel_copy() noexcept {
     const std::uint64_t hazard = theirs_.hazard;
-    if (hazard % 2 == 0 || !cancel(hazard, {})) return false;
-    CopyStage offered = CopyStage::offered;
-    theirs_.job.stage.compare_exchange_strong(offered, CopyStage::none);
-    return true;
+    return hazard % 2 != 0 && cancel(hazard, {});
 }
 
 int ChannelEnd::copy(Direction direction, std::span<const iovec> own, std::uint64_t remote, std::size_t length,

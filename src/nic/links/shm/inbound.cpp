@@ -249,7 +249,8 @@ Verdict Inbound::copy_long(const Request& request, const Slot& slot, std::byte* 
         error = by_reference ? pull(request, memory, tail, slot.reference.address, hazard)
                              : copy_body(request, memory, tail, bytes, hazard);
         was_taken_over_ = is_open && !begin_delivery(*worker_.record, tag_);
-        if (was_taken_over_ || hazard.is_cancelled()) return {Syndrome::resend};
+        if (was_taken_over_) return {Syndrome::resend};
+        if (hazard.is_cancelled()) return by_reference ? Verdict{Syndrome::resend} : responder.copy_and_commit(bytes);
     }
     if (error != 0 && by_reference) return {error == EINPROGRESS ? Syndrome::busy : Syndrome::resend};
     const std::byte* end = by_reference ? slot.reference.last_bytes.end() : bytes + request.length;

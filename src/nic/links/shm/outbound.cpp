@@ -18,7 +18,7 @@ constexpr std::uint32_t prefetch_distance = 8;  // In slots, for a stream.
 constexpr std::uint32_t longest_answer_time_ns = 400;
 constexpr std::uint32_t segments_under_suspicion = 1024;
 constexpr std::uint32_t looks_between_clock_readings = 64;
-constexpr std::uint64_t timeout_ns = 40'000;
+constexpr std::uint64_t prod_after_ns = 40'000;
 constexpr std::uint64_t quickest_reply_ns = 3'000;  // On a card.
 constexpr std::uint64_t datagram_lifetime_ns = 500'000'000;
 
@@ -360,7 +360,7 @@ void Outbound::watch_for_stall() noexcept {
     const bool copying = std::exchange(stalled_hazard_, hazard) != hazard;
     const std::uint64_t now = now_ns();
     if (prod_at_ns_ == 0 || copying) {
-        prod_at_ns_ = now + timeout_ns;
+        prod_at_ns_ = now + prod_after_ns;
     } else if (now > prod_at_ns_) {
         prod_at_ns_ = UINT64_MAX;
         end_.prod();
