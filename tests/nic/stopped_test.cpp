@@ -187,6 +187,36 @@ TEST_F(Stopped, NothingIsLostOrDoubledAcrossManyStops) {
     });
 }
 
+// Its NIC thread goes on at the same moment, and the sender is still acting for it.
+TEST_F(Stopped, ProcessFindsWithItsFirstPollWhatHasCompletedForTheSender) {
+    static constexpr int rounds = 60;
+    in_a_process([] {
+        Child target(connected({}, [](Side& side) {
+            for (int round = 0; round < rounds; ++round) {
+                side.receive();
+                side.barrier();
+                kill(getpid(), SIGSTOP);
+                ibv_wc wc{};
+                ASSERT_EQ(ibv_poll_cq(side.receive_cq.get(), 1, &wc), 1);
+                side.other.tell('.');
+            }
+        }));
+        connected({}, [&](Side& side) {
+            for (int round = 0; round < rounds; ++round) {
+                side.barrier();
+                ASSERT_EQ(waitpid(target.pid(), nullptr, WUNTRACED), target.pid());
+                side.run(side.work(IBV_WR_SEND));
+                kill(target.pid(), SIGCONT);
+                while (!side.other.has_news()) {
+                    for (int i = 0; i < 32; ++i) side.post(side.work(IBV_WR_ATOMIC_FETCH_AND_ADD, 8, 64));
+                    for (int i = 0; i < 32; ++i) side.sent();
+                }
+                side.other.hear<char>();
+            }
+        })(target.channel());
+    });
+}
+
 // The receiver begins a long send, a proxy goes on with it, and the receiver ends it.
 TEST_F(Stopped, ReceiveThatBothHaveWorkedOnIsNotUsedAgain) {
     static constexpr std::size_t size = 24UL * mib;

@@ -122,6 +122,7 @@ void NicThread::run() noexcept {
         std::uint64_t now = now_ns();
         // A process ends with its last thread, and this one must not keep it alive and deaf to signals.
         if (now >= next_count_ns) {
+            const Guard guard(control);  // It opens a descriptor.
             if (is_last_thread()) return;
             next_count_ns = now + long_sleep_ms * millisecond;
         }

@@ -54,6 +54,7 @@ struct WorkerRecord {
     alignas(apart) std::atomic<std::uint32_t> news;
     std::atomic<std::uint32_t> proxy;
     std::atomic<bool> wants_turn;  // Of the NIC thread.
+    std::atomic<bool> is_back;     // It is waiting for a proxy to end its turn, which should then be the last.
     std::uint32_t logged;          // It belongs to whoever holds `proxy`, as does the log.
     std::uint64_t log_address;     // In the owner.
     // A bit for each node that has sent on a channel that the worker no longer polls.

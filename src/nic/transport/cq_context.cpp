@@ -17,7 +17,10 @@ CqContext::CqContext(Core& core, const QueueAllocator* allocator, std::uint32_t 
 Worker* CqContext::lock_for_poll() noexcept {
     if (Worker* locked = try_lock_worker()) return locked;
     // The holder may be waiting for this very core, and a real-time thread gives that up only by sleeping.
-    if (size() != 0 || Poller::has_missed_often()) return &lock_worker();
+    if (Poller::has_missed_often()) return &lock_worker();
+    // What a proxy has logged has completed for its sender, and must be found too. A replay adds to the queue before it
+    // ends.
+    if ((&worker() != &core().control && has_proxy_log(core())) || size() != 0) return &lock_worker();
     worker().note_poll();
     Poller::count_poll(false);
     return nullptr;

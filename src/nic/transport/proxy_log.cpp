@@ -71,6 +71,7 @@ bool replay_proxy_log(Worker& worker, bool insist) noexcept {
         Responder::replay(worker, entry);
     }
     record.logged = 0;
+    record.is_back = false;
     worker.local->after_proxy();
     record.proxy = WorkerRecord::no_proxy;
     worker.for_each_in_group([](Worker& member) { member.announce_completions(); });
@@ -97,6 +98,12 @@ void replay_before_control_call(Worker& worker) noexcept {
     if (worker.record->proxy == WorkerRecord::no_proxy) return;
     const Exclusive all(worker.core);
     const WithoutProxy replayed(worker);
+}
+
+bool has_proxy_log(const Core& core) noexcept {
+    bool any = false;
+    core.workers.for_each([&](const Worker& worker) { any |= worker.record->proxy != WorkerRecord::no_proxy; });
+    return any;
 }
 
 }  // namespace anyverbs::nic

@@ -24,6 +24,8 @@ namespace anyverbs::nic {
 
 // Whether a proxy can still change anything. One that is itself stopped is cancelled.
 bool has_active_proxy(const Worker& worker) noexcept;
+// Without a lock. Whether any worker has something to replay.
+bool has_proxy_log(const Core& core) noexcept;
 // Without a lock. A log may need all workers, which a caller that holds one could not wait for.
 void replay_before_control_call(Worker& worker) noexcept;
 

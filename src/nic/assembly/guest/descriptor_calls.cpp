@@ -38,12 +38,13 @@ std::optional<long> on_close_range(const SystemCall& call) noexcept {
 
 std::optional<long> on_duplicate(const SystemCall& call) noexcept {
     const auto wanted = static_cast<int>(call.arguments[1]);
-    if (!Descriptor::is_ours(wanted) || wanted == static_cast<int>(call.arguments[0]) || !is_own_process())
-        return std::nullopt;
     Core& core = Nic::existing().core;
-    const Exclusive all(core, -1, 0);
-    if (!all) return -EBUSY;  // A signal handler has interrupted us.
-    if (!Descriptor::is_ours(wanted)) return std::nullopt;
+    if (wanted == static_cast<int>(call.arguments[0]) || !is_own_process()) return std::nullopt;
+    // Even a number that is free may be just about to become ours, but that is worth only a short wait.
+    const bool was_ours = Descriptor::is_ours(wanted);
+    const Exclusive all(core, was_ours ? -1 : 500, 50'000);
+    if (!all) return was_ours ? std::optional<long>(-EBUSY) : std::nullopt;  // A signal handler has interrupted us.
+    if (!Descriptor::is_ours(wanted)) return call.make();
     const long spare = direct_call(SYS_fcntl, wanted, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
     if (spare < 0) return spare;
     core.reactor.renumber(wanted, static_cast<int>(spare));

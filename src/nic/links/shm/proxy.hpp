@@ -39,7 +39,8 @@ public:
 
     // Whether the peer's worker has not run since a proxy last acted for it.
     [[nodiscard]] bool is_still_away(std::uint32_t lane) const noexcept {
-        return peer_.directory()->workers[lane].proxy != WorkerRecord::no_proxy;
+        const WorkerRecord& worker = peer_.directory()->workers[lane];
+        return worker.proxy != WorkerRecord::no_proxy && !worker.is_back;
     }
     // Serves slots of the channel to that worker, up to `produced` or a bound. False if it could serve none.
     bool serve(std::uint32_t lane, std::uint32_t produced) noexcept;

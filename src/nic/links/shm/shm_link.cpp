@@ -12,6 +12,7 @@ namespace shm {
 namespace {
 
 constexpr std::uint64_t watch_interval_ns = 20'000'000;
+constexpr std::uint64_t longest_proxy_turn_ns = 1'000'000'000;
 constexpr std::size_t kept_when_idle = 4;
 
 }  // namespace
@@ -100,9 +101,24 @@ bool ShmLink::take_news() noexcept {
                 entry->second->wake_up();
         }
     }
-    if ((news & WorkerRecord::proxy_news) == 0 || replay_proxy_log(worker_, false)) return true;
-    record_.news |= WorkerRecord::proxy_news;
-    return !has_active_proxy(worker_);
+    if ((news & WorkerRecord::proxy_news) == 0) return true;
+    // What has completed for its sender must be found by this poll, so it waits for the turn of a proxy to end.
+    for (int tries = 0; !replay_proxy_log(worker_, false);) {
+        if (await_proxy() || ++tries < 2) continue;
+        record_.news |= WorkerRecord::proxy_news;  // The log needs all workers.
+        break;
+    }
+    return true;
+}
+
+// False if none was at work, or if it is stopped and cannot be cancelled.
+bool ShmLink::await_proxy() noexcept {
+    if (!has_active_proxy(worker_)) return false;
+    record_.is_back = true;
+    const std::uint64_t deadline = now_ns() + longest_proxy_turn_ns;
+    bool is_over = false;
+    wait_for([&] { return (is_over = !has_active_proxy(worker_)) || now_ns() > deadline; });
+    return is_over;
 }
 
 bool ShmLink::attend_all(PollMode mode) noexcept {

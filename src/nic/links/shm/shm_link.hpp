@@ -72,6 +72,7 @@ private:
     [[nodiscard]] Outbound* find_route(std::uint32_t qpn, bool to_first) const noexcept;
     Route* route_to(std::uint32_t qpn, bool to_first) noexcept;
     [[gnu::noinline]] bool take_news() noexcept;
+    bool await_proxy() noexcept;
     [[gnu::noinline]] bool attend_all(PollMode mode) noexcept;
     [[gnu::noinline]] bool serve_all(PollMode mode) noexcept;
     void watch() noexcept;
