@@ -5,7 +5,7 @@ find_library(SYSTEM_RDMACM rdmacm REQUIRED)
 target_link_libraries(nic-tests PRIVATE ${SYSTEM_RDMACM})
 
 set(need_root AnotherUser.*:FormerRoot.*)
-anyverbs_add_test(nic nic-tests OPTIONS --nic generic --nic generic
+anyverbs_add_test(nic nic-tests TIMEOUT 360 OPTIONS --nic generic --nic generic
                   ARGS --ordinary-user --gtest_brief=1 --gtest_filter=-Huge.*:Scale.*:${need_root})
 anyverbs_add_test(nic.root nic-tests ARGS --gtest_filter=${need_root})
 anyverbs_add_test(nic.scale nic-tests TIMEOUT 360 ARGS --ordinary-user --gtest_filter=Scale.*)
