@@ -12,14 +12,18 @@ TOOLS = {
 }
 
 
-@pytest.fixture(scope="session", params=TOOLS)
-def watched(request, stage):
-    """The command that runs the job under a tool."""
-    options, wrapper = TOOLS[request.param]
-    program, source = stage / f"watched_job_{request.param}", Path(__file__).with_name("watched_job.c")
+def under_tool(name, tool, stage):
+    """The command that runs a program of this folder under a tool."""
+    options, wrapper = TOOLS[tool]
+    program, source = stage / f"{name}_{tool}", Path(__file__).with_name(f"{name}.c")
     libraries = ["-pthread", "-lrdmacm", "-libverbs"]
     subprocess.run(["cc", "-O1", "-g", "-Wall", *options, "-o", program, source, *libraries], check=True)
     return [*wrapper, program]
+
+
+@pytest.fixture(scope="session", params=TOOLS)
+def watched(request, stage):
+    return under_tool("watched_job", request.param, stage)
 
 
 def assert_clean(server_host, client_host, watched, address, port):
@@ -33,3 +37,7 @@ def assert_clean(server_host, client_host, watched, address, port):
 def test_on_one_host(fabric, watched, port, nic):
     fabric.nic = nic
     assert_clean(fabric, fabric, watched, "127.0.0.1", port)
+
+
+def test_threads_that_meet_what_another_has_just_made(fabric, stage):
+    assert fabric.run(*under_tool("first_use", "tsan", stage)) == "all is correct\n"

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "nic/assembly/nic.hpp"
+#include "nic/base/race_detector.hpp"
 #include "nic/transport/core.hpp"
 
 namespace anyverbs::abi::paths {
@@ -156,19 +157,20 @@ private:
 };
 
 // Not a static with a guard, on which the child of an ill-timed fork would wait for ever.
-std::atomic<const Tree*> the_tree{nullptr};
+std::atomic<Tree*> the_tree{nullptr};
 
 }  // namespace
 }  // namespace anyverbs::abi::paths
 
 const anyverbs::abi::paths::View* anyverbs_locate_view() noexcept try {
     using namespace anyverbs::abi::paths;
-    const Tree* tree = the_tree.load();
+    namespace race_detector = anyverbs::nic::race_detector;
+    Tree* tree = the_tree.load();
     if (tree == nullptr) {
-        auto made = std::make_unique<const Tree>(anyverbs::nic::Nic::obtain().core);
-        if (the_tree.compare_exchange_strong(tree, made.get())) tree = made.release();
+        auto made = std::make_unique<Tree>(anyverbs::nic::Nic::obtain().core);
+        if (the_tree.compare_exchange_strong(tree, race_detector::made(made.get()))) tree = made.release();
     }
-    return &tree->view();
+    return &race_detector::found(tree).view();
 } catch (const std::exception&) {
     return nullptr;
 }

@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include "abi/entry.hpp"
+#include "nic/base/race_detector.hpp"
 #include "nic/cm/id.hpp"
 
 namespace anyverbs::abi::rdmacm {
@@ -13,8 +14,8 @@ void check_verb(int result, const char* verb) {
 }
 
 Library& Library::obtain() {
-    static Library* const library = new Library(nic::Nic::obtain());
-    return *library;
+    static Library* const library = nic::race_detector::made(new Library(nic::Nic::obtain()));
+    return nic::race_detector::found(library);
 }
 
 Library::Library(nic::Nic& own) : lock(own.core.control), manager(own.connections), devices_(own.core.devices.size()) {

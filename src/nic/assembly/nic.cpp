@@ -12,6 +12,7 @@
 #include "nic/assembly/guest/guest.hpp"
 #include "nic/base/explain.hpp"
 #include "nic/base/fault_guard.hpp"
+#include "nic/base/race_detector.hpp"
 #include "nic/base/refusal.hpp"
 #include "nic/base/rendezvous.hpp"
 #include "nic/base/threads.hpp"
@@ -74,8 +75,8 @@ capture::File* capture_file() noexcept {
 }  // namespace
 
 Nic& Nic::obtain() {
-    static Nic* const made = new Nic(read_settings());
-    return *made;
+    static Nic* const made = race_detector::made(new Nic(read_settings()));
+    return race_detector::found(made);
 }
 
 bool Nic::offer_all_profiles() noexcept {

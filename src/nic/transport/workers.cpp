@@ -19,9 +19,9 @@ constexpr long upgrade_pause_ns = 20'000;
 
 }  // namespace
 
-Workers::Workers(Core& core) : core_(core) {
-    all_[0] = std::make_unique<Worker>(core, 0);
-    count_ = 1;
+// All are made now, so that a race detector in the program has seen a lock made before a thread finds it by an atomic.
+Workers::Workers(Core& core) : core_(core), count_(1) {
+    for (std::uint32_t index = 0; index != max_workers; ++index) all_[index] = std::make_unique<Worker>(core, index);
 }
 
 void Workers::place(std::initializer_list<WorkerUser*> queues, Need need) {
@@ -62,14 +62,13 @@ Worker& Workers::choose(bool own) {
 
 Worker& Workers::add() {
     const std::uint32_t index = count();
-    auto worker = std::make_unique<Worker>(core_, index);
-    if (core_.is_started()) core_.host.connect(*worker);
-    worker->own_lock_.lock();
+    Worker& worker = *all_[index];
+    if (core_.is_started()) core_.host.connect(worker);
+    worker.own_lock_.lock();
     locked_.set(index);
-    all_[index] = std::move(worker);
     count_.store(index + 1, std::memory_order_release);
     regroup();
-    return *all_[index];
+    return worker;
 }
 
 void Workers::bind(WorkerUser& queue, Worker& worker) noexcept {

@@ -61,7 +61,7 @@ private:
 
     Core& core_;
     std::array<std::unique_ptr<Worker>, max_workers> all_;
-    std::atomic<std::uint32_t> count_{0};
+    std::atomic<std::uint32_t> count_;
     // The control lock guards these.
     alignas(apart) std::uint32_t depth_ = 0;
     std::bitset<max_workers> locked_;
