@@ -1,11 +1,13 @@
 # The programs that `./dev bench` runs beside perftest. They know nothing of the software NIC.
 add_executable(machine-limits programs/machine_limits.cpp)
+add_executable(delay-line programs/delay_line.cpp)
 
-add_executable(verbs-scale programs/verbs_scale.cpp programs/growth.cpp programs/mesh.cpp programs/resources.cpp
-                           programs/threads.cpp)
+add_executable(verbs-scale programs/verbs_scale.cpp programs/growth.cpp programs/mesh.cpp programs/pages.cpp
+                           programs/resources.cpp programs/threads.cpp)
 target_link_libraries(verbs-scale PRIVATE ibverbs rdmacm Threads::Threads)
 
-set_target_properties(machine-limits verbs-scale PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bench")
+set_target_properties(delay-line machine-limits verbs-scale
+                      PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bench")
 
 add_executable(api-overhead programs/api_overhead.cpp)
 target_link_libraries(api-overhead PRIVATE anyverbs::anyverbs)

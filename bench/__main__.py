@@ -11,6 +11,7 @@ from bench.endpoint_rows import endpoint_rows
 from bench.growth_rows import growth_rows
 from bench.inspect_rows import inspect_rows
 from bench.instruments import Instruments
+from bench.network_rows import network_rows
 from bench.processes import RunError
 from bench.rounds import Round, take_rounds
 from bench.rows import FEW_ROUNDS, Row, all_rows
@@ -20,6 +21,31 @@ from bench.workload_rows import workload_rows
 
 SPEED_ROUNDS = 15
 OTHER_ROUNDS = 3
+
+_GROUPS = (
+    speed_rows,
+    workload_rows,
+    network_rows,
+    all_rows,
+    growth_rows,
+    cpp_rows,
+    endpoint_rows,
+    triggered_rows,
+    inspect_rows,
+)
+# How the names of the rows in the quick set begin.
+_QUICK = (
+    "send-",
+    "write-bandwidth",
+    "read-bandwidth",
+    "write-one-core-4kib",
+    "read-one-core-4kib",
+    "pages-",
+    "all-to-all",
+    "network-bandwidth-9000",
+    "network-loss-of-bursts",
+    "network-far",
+)
 
 
 def _count(text: str) -> int:
@@ -32,6 +58,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("rows", nargs="*", type=str.lower, metavar="ROW", help="run the rows whose name contains this")
     parser.add_argument("--list", action="store_true", help="name the rows and stop")
+    parser.add_argument("--quick", action="store_true", help="the main rows in three rounds: under five minutes")
+    parser.add_argument("--targets", action="store_true", help="also show each row's target, and whether it is met")
     rounds = (
         f"default: {FEW_ROUNDS} for sweeps and workloads, {SPEED_ROUNDS} for other two-core rows, else {OTHER_ROUNDS}"
     )
@@ -52,9 +80,11 @@ def _instruments(parser: argparse.ArgumentParser, chosen_cpus: list[int] | None)
     return Instruments(build, Path(conda or "/usr", "bin"), (cpus[0], cpus[1]))
 
 
-def _print_table(use: Instruments, rows: list[Row], count: int | None, *, verbose: bool) -> dict[Row, list[Round]]:
+def _print_table(use: Instruments, rows: list[Row], options: argparse.Namespace) -> dict[Row, list[Round]]:
     """Returns the rows that ran. A missed target is shown, but is no failure: the machine may be busy."""
-    print(report.machine(use), "", report.table_head(), sep="\n", flush=True)
+    table = report.Table(shows_targets=options.targets)
+    count = options.rounds or (OTHER_ROUNDS if options.quick else None)
+    print(report.machine(use), "", table.head(), sep="\n", flush=True)
     results: dict[Row, list[Round]] = {}
     for row in rows:
         wanted = count or row.rounds or (SPEED_ROUNDS if row.is_two_core else OTHER_ROUNDS)
@@ -62,12 +92,12 @@ def _print_table(use: Instruments, rows: list[Row], count: int | None, *, verbos
         try:
             for one in take_rounds(row, wanted, lambda: use.ping_pong("one-line", 10_000)):
                 taken.append(one)
-                if verbose:
+                if options.verbose:
                     print(report.round_line(row, one), file=sys.stderr)
-            print(report.table_line(row, taken), flush=True)
+            print(table.line(row, taken), flush=True)
             results[row] = taken
         except RunError as error:
-            print(report.failed_line(row), flush=True)
+            print(table.failed_line(row), flush=True)
             print(f"{row.name}: {error}", file=sys.stderr)
     print(report.placement([one for rounds in results.values() for one in rounds]), end="")
     return results
@@ -77,8 +107,9 @@ def main() -> int:
     parser = _parser()
     options = parser.parse_args()
     use = _instruments(parser, options.cpus)
-    groups = (speed_rows, workload_rows, all_rows, growth_rows, cpp_rows, endpoint_rows, triggered_rows, inspect_rows)
-    rows = [row for group in groups for row in group(use)]
+    rows = [row for group in _GROUPS for row in group(use)]
+    if options.quick:
+        rows = [row for row in rows if row.name.startswith(_QUICK)]
     for word in options.rows:
         if not any(word in row.name for row in rows):
             parser.error(f"no row is named like '{word}'; there are: {', '.join(row.name for row in rows)}")
@@ -94,7 +125,7 @@ def main() -> int:
         if not (use.build / program).exists():
             parser.error(f"{use.build / program} is missing; run ./dev build")
     try:
-        results = _print_table(use, rows, options.rounds, verbose=options.verbose)
+        results = _print_table(use, rows, options)
     except RunError as error:
         print(error, file=sys.stderr)
         return 1

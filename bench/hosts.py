@@ -1,11 +1,13 @@
 """Hosts on a private network, made of namespaces that any user may create and that vanish with their maker."""
 
 import contextlib
+import re
 import shlex
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 INTERFACE = "eth0"
@@ -84,11 +86,16 @@ class Network(contextlib.ExitStack):
         """Two hosts with nothing but one veth between them."""
         pair = self._new_host(), self._new_host()
         pair[0].administer(f"ip link add {INTERFACE} type veth peer {INTERFACE} netns {pair[1].pid}")
-        for host in pair:
-            self._configure(host)
-        for host in pair:
-            self._await_carrier(host, INTERFACE)
-        return pair
+        return self._bring_up(pair)
+
+    def add_distant_pair(self, delay_line: Path, round_trip_ms: int) -> tuple[Host, Host]:
+        """Two hosts at the ends of that program."""
+        pair = self._new_host(), self._new_host()
+        ends = [f"end{host.number}" for host in pair]
+        self._keep([*self.switch.as_administrator, str(delay_line), *ends, str(round_trip_ms * 500)])
+        for host, end in zip(pair, ends, strict=True):
+            self.switch.administer(f"ip link set {end} netns {host.pid} name {INTERFACE}")
+        return self._bring_up(pair)
 
     def call(self, words: Sequence[str]) -> str:
         result = subprocess.run(words, capture_output=True, timeout=_TIME_LIMIT_S, check=False, **self._options)
@@ -99,6 +106,13 @@ class Network(contextlib.ExitStack):
     def _new_host(self) -> Host:
         self._count += 1
         return Host(self, self._count, self._hold([*self.switch.as_administrator, "unshare", "--net", "--uts"]))
+
+    def _bring_up(self, pair: tuple[Host, Host]) -> tuple[Host, Host]:
+        for host in pair:
+            self._configure(host)
+        for host in pair:
+            self._await_carrier(host, INTERFACE)
+        return pair
 
     def _configure(self, host: Host) -> None:
         # Every address is given by hand, so that none is still being probed when a program starts.
@@ -116,19 +130,22 @@ class Network(contextlib.ExitStack):
     @staticmethod
     def _await_carrier(host: Host, interface: str) -> None:
         deadline = time.monotonic() + _TIME_LIMIT_S
-        while "state UP" not in host.administer(f"ip link show {interface}"):
+        # A TAP interface stays in the unknown state.
+        while not re.search("LOWER_UP.* state (UP|UNKNOWN)", host.administer(f"ip link show {interface}")):
             if time.monotonic() > deadline:
                 raise NetworkError(f"{interface} did not come up in {_TIME_LIMIT_S} s")
             time.sleep(0.01)
 
     def _hold(self, words: Sequence[str]) -> int:
-        """Starts a process that lives until its input closes, which our death also brings about."""
+        return self._keep([*words, "sh", "-c", "echo ready; exec cat"])
+
+    def _keep(self, command: Sequence[str]) -> int:
+        """Starts a process that says "ready", and lives until its input closes, which our death also brings about."""
         pipe = subprocess.PIPE
-        command = [*words, "sh", "-c", "echo ready; exec cat"]
         holder = self.enter_context(
             subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, **self._options)
         )
         answer = holder.stdout.readline().strip() if holder.stdout else ""
         if answer != "ready":
-            raise NetworkError(f"`{shlex.join(words)}` failed: {answer}")
+            raise NetworkError(f"`{shlex.join(command)}` failed: {answer}")
         return holder.pid

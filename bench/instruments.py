@@ -68,7 +68,7 @@ class Instruments:
 
     def perftest_rate(self, tool: str, size: int, iterations: int, *, shareable: bool = False) -> float:
         # Finding the peak takes time quadratic in the iterations.
-        text = self._perftest([tool, "--noPeak"], size, iterations, shareable)
+        text = self._perftest([*tool.split(), "--noPeak"], size, iterations, shareable)
         return column(text, [size, iterations], 3) * _MEBIBYTE / size
 
     def ucx_latency(self, size: int, iterations: int) -> float:
@@ -77,9 +77,9 @@ class Instruments:
     def ucx_rate(self, size: int, iterations: int) -> float:
         return column(self._ucx("tag_bw", size, iterations), [iterations], 5) * _MEBIBYTE / size
 
-    def ucx_stream(self, size: int, messages: int, *, cold: bool, consume: bool) -> float:
+    def ucx_stream(self, size: int, messages: int, *, cold_bytes: int, consume: bool = False) -> float:
         """Bytes per second."""
-        arguments = [*self.cpus, size, messages, int(cold), int(consume)]
+        arguments = [*self.cpus, size, messages, cold_bytes, int(consume)]
         return _figures(run(["env", "UCX_TLS=sm", self._ucx_stream_program, *arguments]))["bytes_per_second"]
 
     def own_bandwidth(self, operation: str, size: int, *flags: str) -> float:

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import statistics
+from dataclasses import dataclass
 from pathlib import Path
 
 from bench.instruments import Instruments
@@ -21,10 +22,6 @@ def _quantity(value: float, unit: Unit) -> str:
     return f"{_number(value / unit.size)} {unit.name}"
 
 
-def _line(cells: list[str]) -> str:
-    return f"| {' | '.join(cells)} |"
-
-
 def _target(row: Row) -> str:
     if row.target is None:
         return ""
@@ -32,28 +29,33 @@ def _target(row: Row) -> str:
     return f"{'at most' if row.target.is_upper else 'at least'} {row.target.bound:,g}{unit}"
 
 
-def table_head() -> str:
-    return _line(_COLUMNS) + "\n" + "|---" * len(_COLUMNS) + "|"
+@dataclass(frozen=True)
+class Table:
+    shows_targets: bool
 
+    def head(self) -> str:
+        return self._line(_COLUMNS) + "\n" + self._line(["---"] * len(_COLUMNS)).replace(" ", "")
 
-def table_line(row: Row, rounds: list[Round]) -> str:
-    figure = statistics.median(one.figure for one in rounds)
-    judged, baseline, ratio = figure / row.unit.size, "", ""
-    if row.baseline:
-        pairs = [(one.figure, one.baseline) for one in rounds if one.baseline is not None]
-        ratios = [ours / theirs for ours, theirs in pairs]
-        judged = statistics.median(ratios)
-        baseline = f"{row.baseline.title}: {_quantity(statistics.median(theirs for _, theirs in pairs), row.unit)}"
-        ratio = f"{judged:.2f}x"
-        if len(ratios) > 1:
-            low, _, high = statistics.quantiles(ratios, method="inclusive")
-            ratio += f" ({low:.2f} to {high:.2f})"
-    result = "" if row.target is None else "met" if row.target.met_by(judged) else "**missed**"
-    return _line([row.title, _quantity(figure, row.unit), baseline, ratio, _target(row), result])
+    def line(self, row: Row, rounds: list[Round]) -> str:
+        figure = statistics.median(one.figure for one in rounds)
+        judged, baseline, ratio = figure / row.unit.size, "", ""
+        if row.baseline:
+            pairs = [(one.figure, one.baseline) for one in rounds if one.baseline is not None]
+            ratios = [ours / theirs for ours, theirs in pairs]
+            judged = statistics.median(ratios)
+            baseline = f"{row.baseline.title}: {_quantity(statistics.median(theirs for _, theirs in pairs), row.unit)}"
+            ratio = f"{judged:.2f}x"
+            if len(ratios) > 1:
+                low, _, high = statistics.quantiles(ratios, method="inclusive")
+                ratio += f" ({low:.2f} to {high:.2f})"
+        result = "" if row.target is None else "met" if row.target.met_by(judged) else "**missed**"
+        return self._line([row.title, _quantity(figure, row.unit), baseline, ratio, _target(row), result])
 
+    def failed_line(self, row: Row) -> str:
+        return self._line([row.title, "**did not run**", "", "", _target(row), ""])
 
-def failed_line(row: Row) -> str:
-    return _line([row.title, "", "", "", _target(row), "**did not run**"])
+    def _line(self, cells: list[str]) -> str:
+        return f"| {' | '.join(cells if self.shows_targets else cells[:-2])} |"
 
 
 def round_line(row: Row, one: Round) -> str:

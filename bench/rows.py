@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from bench.instruments import Instruments
-from bench.wire import Wire
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -124,30 +123,6 @@ def _python_rows(use: Instruments) -> list[Row]:
     ]
 
 
-def _network_rows(wire: Wire, *, has_targets: bool) -> list[Row]:
-    pings, large_messages = 50_000, 1000
-    return [
-        Row(
-            f"network-bandwidth-{wire.mtu}",
-            f"`ib_write_bw`, 1 MiB, over veth with MTU {wire.mtu}",
-            GB_PER_S,
-            lambda: wire.write_bandwidth(MIB, large_messages),
-            Baseline("iperf3", lambda: wire.tcp_bandwidth(2 * large_messages * MIB)),
-            at_least(0.7) if has_targets else None,
-            is_two_core=True,
-        ),
-        Row(
-            f"network-latency-{wire.mtu}",
-            f"`ib_send_lat`, 8 B, over veth with MTU {wire.mtu}",
-            NS,
-            lambda: wire.send_latency(8, pings),
-            Baseline("libfabric `tcp`", lambda: wire.libfabric_latency(8, pings)),
-            at_most(1) if has_targets else None,
-            is_two_core=True,
-        ),
-    ]
-
-
 def _cost_rows(use: Instruments) -> list[Row]:
     def figure(name: str, *arguments: object) -> Measure:
         return lambda: use.scale(*arguments)[name]
@@ -239,5 +214,4 @@ def _profile_rows(use: Instruments) -> list[Row]:
 
 
 def all_rows(use: Instruments) -> list[Row]:
-    network = _network_rows(Wire(use, 9000), has_targets=True) + _network_rows(Wire(use, 1500), has_targets=False)
-    return _profile_rows(use) + _python_rows(use) + network + _cost_rows(use)
+    return _profile_rows(use) + _python_rows(use) + _cost_rows(use)

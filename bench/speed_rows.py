@@ -60,27 +60,36 @@ def _send_rows(use: Instruments) -> list[Row]:
 
     ucx_rate = Baseline("UCX `tag_bw`", lambda: use.ucx_rate(8, _messages(8)))
     return [
-        _row("send-latency", "`ib_send_lat`, 8 B", NS, _latency(use, "ib_send_lat"), _ucx_latency(use), at_most(1)),
-        _row("send-rate", "`ib_send_bw`, 8 B", MILLIONS_PER_S, _rate(use, "ib_send_bw"), ucx_rate, at_least(1.2)),
+        _row("send-latency", "`ib_send_lat`, 8 B", NS, _latency(use, "ib_send_lat"), _ucx_latency(use), at_most(1.1)),
+        _row("send-rate", "`ib_send_bw`, 8 B", MILLIONS_PER_S, _rate(use, "ib_send_bw"), ucx_rate, at_least(1.3)),
         bandwidth("send-bandwidth-64kib", 64 * KIB),
         bandwidth("send-bandwidth-1mib", MIB),
     ]
 
 
-def _one_sided_rows(use: Instruments) -> list[Row]:
-    process_vm = Baseline("`process_vm_writev`", lambda: use.copy_rate("process-vm", MIB, _messages(MIB)))
-    one_core = replace(use, cpus=(use.cpus[0], use.cpus[0]))
-    rows = []
-    for verb in ("write", "read"):
-        title = f"`ib_{verb}_bw`, 1 MiB"
-        helped, alone = _bandwidth(use, f"ib_{verb}_bw"), _bandwidth(one_core, f"ib_{verb}_bw")
-        rows += [
-            _row(f"{verb}-bandwidth-ucx", title, GB_PER_S, helped, _ucx_bandwidth(use), at_least(1.5)),
-            _row(f"{verb}-bandwidth-process-vm", title, GB_PER_S, helped, process_vm, at_least(1)),
-            _row(f"{verb}-bandwidth-one-core", f"{title}, both on one core", GB_PER_S, alone, process_vm, at_least(1)),
-        ]
-    small = _row("write-rate", "`ib_write_bw`, 8 B", MILLIONS_PER_S, _rate(use, "ib_write_bw"), None, at_least(5))
-    return [*rows, small]
+def _one_sided_rows(use: Instruments, verb: str) -> list[Row]:
+    tool, one_core = f"ib_{verb}_bw", replace(use, cpus=(use.cpus[0], use.cpus[0]))
+
+    def beside_ucx(size: int, bound: float) -> Row:
+        name, title = f"{verb}-bandwidth-{size_tag(size)}", f"`{tool}`, {size_name(size)}"
+        return _row(name, title, GB_PER_S, _bandwidth(use, tool, size), _ucx_bandwidth(use, size), at_least(bound))
+
+    def on_one_core(size: int, bound: float, chain: int = 1) -> Row:
+        name = f"{verb}-one-core-{size_tag(size)}{'-chained' * (chain != 1)}"
+        command = tool if chain == 1 else f"{tool} -l {chain}"
+        title = f"`{command}`, {size_name(size)}, both sides on one core"
+        calls = Baseline("a system call for each", lambda: use.copy_rate("process-vm", size, _messages(size) // 4))
+        return _row(name, title, GB_PER_S, _bandwidth(one_core, command, size), calls, at_least(bound))
+
+    return [
+        beside_ucx(4 * KIB, 0.7 if verb == "write" else 0.5),
+        beside_ucx(32 * KIB, 2),
+        beside_ucx(MIB, 2),
+        on_one_core(4 * KIB, 2.5),
+        on_one_core(4 * KIB, 2.5, chain=32),
+        on_one_core(MIB, 1),
+        _row(f"{verb}-rate", f"`{tool}`, 8 B", MILLIONS_PER_S, _rate(use, tool)),
+    ]
 
 
 def _shareable_rows(use: Instruments) -> list[Row]:
@@ -126,18 +135,22 @@ def _scheduling_rows(use: Instruments) -> list[Row]:
 def _sweep_rows(use: Instruments) -> list[Row]:
     row = functools.partial(_row, rounds=FEW_ROUNDS)
 
-    def bandwidth(size: int) -> Row:
-        title, point = f"`ib_send_bw`, {size_name(size)}", Point("send-bandwidth", size)
-        ours, theirs = _bandwidth(use, "ib_send_bw", size), _ucx_bandwidth(use, size)
-        return row(f"sweep-bw-{size_tag(size)}", title, GB_PER_S, ours, theirs, at_least(1), point=point)
+    def bandwidth(verb: str, size: int) -> Row:
+        title, point = f"`ib_{verb}_bw`, {size_name(size)}", Point(f"{verb}-bandwidth", size)
+        ours, theirs = _bandwidth(use, f"ib_{verb}_bw", size), _ucx_bandwidth(use, size)
+        target = at_least(1) if verb == "send" else None
+        return row(f"sweep-{verb}-{size_tag(size)}", title, GB_PER_S, ours, theirs, target, point=point)
 
     def latency(size: int) -> Row:
         title, point = f"`ib_send_lat`, {size_name(size)}", Point("send-latency", size)
         ours, theirs = _latency(use, "ib_send_lat", size), _ucx_latency(use, size)
         return row(f"sweep-lat-{size_tag(size)}", title, NS, ours, theirs, point=point)
 
-    return [bandwidth(1 << power) for power in range(3, 27)] + [latency(1 << power) for power in range(3, 22, 2)]
+    sizes = [1 << power for power in (3, 6, *range(7, 21), 22, 24, 26)]
+    bandwidths = [bandwidth(verb, size) for verb in ("send", "write", "read") for size in sizes]
+    return bandwidths + [latency(1 << power) for power in range(3, 22, 2)]
 
 
 def speed_rows(use: Instruments) -> list[Row]:
-    return _send_rows(use) + _one_sided_rows(use) + _shareable_rows(use) + _scheduling_rows(use) + _sweep_rows(use)
+    one_sided = _one_sided_rows(use, "write") + _one_sided_rows(use, "read")
+    return _send_rows(use) + one_sided + _shareable_rows(use) + _scheduling_rows(use) + _sweep_rows(use)

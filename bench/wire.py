@@ -1,10 +1,10 @@
-"""Runs between two hosts on one veth: the RoCEv2 link, and TCP beside it."""
+"""Runs between two hosts on one cable: the RoCEv2 link, and TCP beside it."""
 
 import json
 import re
 from dataclasses import dataclass
 
-from bench.hosts import INTERFACE, Network, NetworkError
+from bench.hosts import INTERFACE, Host, Network, NetworkError
 from bench.instruments import Instruments, column
 from bench.processes import Command, RunError, run_pair
 
@@ -16,17 +16,24 @@ _SERVER = "192.0.2.1"
 class Wire:
     use: Instruments
     mtu: int
+    loss_percent: int = 0  # In each direction.
+    has_bursts: bool = True  # A burst crosses whole, and is lost whole.
+    round_trip_ms: int = 0
 
-    def write_bandwidth(self, size: int, iterations: int) -> float:
-        return size * self._perftest(["ib_write_bw", "--noPeak"], size, iterations, 4) * 1e6
+    def write_bandwidth(self, size: int) -> float:
+        """Over two seconds, after one to gather speed."""
+        text = self._perftest(["ib_write_bw", "--duration", 4, "--margin", 1], size)
+        return column(text, [size], 3) * (1 << 20)
 
     def send_latency(self, size: int, iterations: int) -> float:
         """The mean, which is all that fi_pingpong reports."""
-        return self._perftest(["ib_send_lat"], size, iterations, 5) * 1e3
+        return column(self._perftest(["ib_send_lat", "-n", iterations], size), [size, iterations], 5) * 1e3
 
-    def tcp_bandwidth(self, total: int) -> float:
+    def tcp_bandwidth(self) -> float:
+        """Timed in the same way."""
         command = ["iperf3", "--port", _PORT]
-        text = self._run([*command, "--server", "--one-off"], [*command, "--json", "-n", total, "--client", _SERVER])
+        client = [*command, "--json", "-C", "reno", "--omit", 1, "--time", 2, "--client", _SERVER]
+        text = self._run([*command, "--server", "--one-off"], client)
         return float(json.loads(text)["end"]["sum_received"]["bits_per_second"]) / 8
 
     def libfabric_latency(self, size: int, iterations: int) -> float:
@@ -39,15 +46,30 @@ class Wire:
             return float(found[1]) * 1e3
         raise RunError(f"no usable result in:\n{text}")
 
-    def _perftest(self, tool: list[str], size: int, iterations: int, index: int) -> float:
+    def _perftest(self, tool: Command, size: int) -> str:
         launcher = [self.use.build / "bin/anyverbs", "run", "--net", INTERFACE, "--"]
-        command = [*launcher, *tool, "--CPU-freq", "-x", 1, "-p", _PORT, "-s", size, "-n", iterations]
-        return column(self._run(command, [*command, _SERVER]), [size, iterations], index)
+        command = [*launcher, *tool, "--CPU-freq", "-x", 1, "-p", _PORT, "-s", size]
+        return self._run(command, [*command, _SERVER])
+
+    def _lay(self, network: Network) -> tuple[Host, Host]:
+        if self.round_trip_ms != 0:
+            pair = network.add_distant_pair(self.use.build / "bench/delay-line", self.round_trip_ms)
+        else:
+            pair = network.add_cabled_pair()
+        for host in pair:
+            if not self.has_bursts:
+                host.administer(f"ethtool --offload {INTERFACE} tso off tx-udp-segmentation off")
+            if self.loss_percent != 0:
+                host.administer(
+                    "nft 'add table inet loss; add chain inet loss arriving { type filter hook input priority 0; };"
+                    f"add rule inet loss arriving numgen random mod 100 < {self.loss_percent} drop'"
+                )
+        return pair
 
     def _run(self, server: Command, client: Command) -> str:
         try:
             with Network(self.mtu) as network:
-                first, second = network.add_cabled_pair()
+                first, second = self._lay(network)
                 return run_pair([*first.as_user, *server], [*second.as_user, *client], _PORT, self.use.cpus)
         except NetworkError as error:
             raise RunError(f"cannot make two hosts out of namespaces: {error}") from error

@@ -12,10 +12,6 @@ constexpr std::size_t depth = 256;
 constexpr std::size_t batch = 16;
 constexpr std::size_t messages = 8'000'000;
 
-struct Card {
-    Address address;
-    ibv_mr memory;
-};
 
 // What the two ends of a thread's traffic share. They may be in two processes.
 struct alignas(256) Lane {

@@ -1,6 +1,6 @@
 // UCX's tagged messages under the workloads of `anyverbs bench`, which ucx_perftest lacks: cold buffers, and a receiver
 // that reads them. The window, the buffers and their order are as docs/bench.md gives them.
-// Usage: ucx_stream CPU PEER_CPU BYTES MESSAGES COLD CONSUME, where the last two are 0 or 1.
+// Usage: ucx_stream CPU PEER_CPU BYTES MESSAGES COLD_BYTES CONSUME. Either of the last two may be 0.
 #define _GNU_SOURCE
 #include <sched.h>
 #include <signal.h>
@@ -15,7 +15,7 @@
 #include <ucp/api/ucp.h>
 #include <unistd.h>
 
-enum { cold_bytes = 128 << 20, window_bytes = 4 << 20, max_window = 128, line_bytes = 64, content = 0x5a };
+enum { window_bytes = 4 << 20, max_window = 128, line_bytes = 64, content = 0x5a };
 
 struct Side {
     int sends, consumes, socket;
@@ -33,10 +33,10 @@ static void require(int succeeded, const char* what) {
 
 static size_t gcd(size_t a, size_t b) { return b == 0 ? a : gcd(b, a % b); }
 
-static void make_buffers(struct Side* side, int cold) {
+static void make_buffers(struct Side* side, size_t cold_bytes) {
     side->window = window_bytes / side->size;
     side->window = side->window < 2 ? 2 : side->window > max_window ? max_window : side->window;
-    side->count = cold ? cold_bytes / side->size : side->consumes ? side->window : 1;
+    side->count = cold_bytes != 0 ? cold_bytes / side->size : side->consumes ? side->window : 1;
     side->step = side->count * 618 / 1000;
     while (gcd(side->step, side->count) != 1) ++side->step;
     side->buffers = mmap(NULL, side->count * side->size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -107,9 +107,9 @@ static double now(void) {
 }
 
 int main(int argc, char** argv) {
-    require(argc == 7, "finding CPU PEER_CPU BYTES MESSAGES COLD CONSUME");
+    require(argc == 7, "finding CPU PEER_CPU BYTES MESSAGES COLD_BYTES CONSUME");
     const size_t size = strtoul(argv[3], NULL, 10), messages = strtoul(argv[4], NULL, 10);
-    require(size > 0 && size % line_bytes == 0 && size <= cold_bytes / 2, "finding whole cache lines, up to 64 MiB,");
+    require(size > 0 && size % line_bytes == 0 && size <= 64 << 20, "finding whole cache lines, up to 64 MiB,");
     int ends[2];
     require(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends) == 0, "socketpair");
     const pid_t child = fork();
@@ -123,7 +123,7 @@ int main(int argc, char** argv) {
     require(sched_setaffinity(0, sizeof cpus, &cpus) == 0, "sched_setaffinity");
 
     struct Side side = {.sends = sends, .consumes = !sends && atoi(argv[6]), .socket = ends[sends], .size = size};
-    make_buffers(&side, atoi(argv[5]));
+    make_buffers(&side, strtoul(argv[5], NULL, 10));
     connect_workers(&side);
     stream(&side, messages / 10 + 1);
     meet(&side);

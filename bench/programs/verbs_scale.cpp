@@ -22,14 +22,14 @@ void connect(ibv_qp* qp, const Address& peer, const ibv_port_attr& link) {
     ibv_qp_attr attr{};
     attr.qp_state = IBV_QPS_INIT;
     attr.port_num = port;
-    attr.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
+    attr.qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
     check(ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS),
           "ibv_modify_qp to INIT");
 
     attr.qp_state = IBV_QPS_RTR;
     attr.path_mtu = link.active_mtu;
     attr.dest_qp_num = peer.qp_number;
-    attr.max_dest_rd_atomic = 1;
+    attr.max_dest_rd_atomic = queue_depth;
     attr.min_rnr_timer = 12;
     attr.ah_attr.port_num = port;
     attr.ah_attr.dlid = peer.lid;
@@ -44,20 +44,20 @@ void connect(ibv_qp* qp, const Address& peer, const ibv_port_attr& link) {
     attr.qp_state = IBV_QPS_RTS;
     attr.timeout = 18;
     attr.retry_cnt = attr.rnr_retry = 7;
-    attr.max_rd_atomic = 1;
+    attr.max_rd_atomic = queue_depth;
     check(ibv_modify_qp(qp, &attr,
                         IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
                             IBV_QP_MAX_QP_RD_ATOMIC),
           "ibv_modify_qp to RTS");
 }
 
-void post_one(ibv_qp* qp, ibv_wr_opcode opcode, const ibv_mr& local, const ibv_mr& remote) {
-    ibv_sge sge{reinterpret_cast<std::uintptr_t>(local.addr), 8, local.lkey};
+void post_one(ibv_qp* qp, ibv_wr_opcode opcode, const ibv_mr& local, const ibv_mr& remote, std::size_t offset, std::size_t length) {
+ ibv_sge sge{reinterpret_cast<std::uintptr_t>(local.addr) + offset, static_cast<std::uint32_t>(length), local.lkey};
     ibv_send_wr request{};
     request.sg_list = &sge;
     request.num_sge = 1;
     request.opcode = opcode;
-    request.wr.rdma = {reinterpret_cast<std::uintptr_t>(remote.addr), remote.rkey};
+    request.wr.rdma = {reinterpret_cast<std::uintptr_t>(remote.addr) + offset, remote.rkey};
     ibv_send_wr* refused = nullptr;
     check(ibv_post_send(qp, &request, &refused), "ibv_post_send");
 }
@@ -98,6 +98,7 @@ constexpr const char* usage =
     "       verbs-scale all-to-all PROCESSES ROUNDS\n"
     "       verbs-scale threads local|send|write CPU...\n"
     "       verbs-scale growth mappings|descriptors|timers|waiting|connect|check COUNT\n"
+    "       verbs-scale pages write|read PAGE_BYTES REGION_BYTES CPU PEER_CPU\n"
     "       verbs-scale register BYTES\n"
     "       verbs-scale limits";
 
@@ -118,7 +119,10 @@ void measure(const std::vector<std::string_view>& words) {
         for (const std::string_view word : std::span(words).subspan(2))
             cpus.push_back(parse_number(word, 0, CPU_SETSIZE - 1));
         measure_threads(words[1], cpus);
-    } else if (words.size() == 2 && words[0] == "register") {
+    } else if (words.size() == 6 && words[0] == "pages" && (words[1] == "write" || words[1] == "read")) {
+ measure_pages({.reads = words[1] == "read", .page_bytes = parse_number(words[2], 8, 1U << 30U), .region_bytes = parse_number(words[3], 8, std::size_t{1} << 40U),
+ .cpus = {parse_number(words[4], 0, CPU_SETSIZE - 1), parse_number(words[5], 0, CPU_SETSIZE - 1)}});
+} else if (words.size() == 2 && words[0] == "register") {
         measure_registration(parse_number(words[1], 1, std::size_t{1} << 40U));
     } else if (words.size() == 1 && words[0] == "limits") {
         check_limits();

@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "support.hpp"
+#include <array>
 
 namespace anyverbs::bench {
 
@@ -16,6 +17,13 @@ struct MeshShape {
     std::size_t processes;
     std::size_t queue_pairs_per_peer;
     std::chrono::milliseconds idle_time;
+};
+
+struct PageLoad {
+    bool reads;
+    std::size_t page_bytes;
+    std::size_t region_bytes;
+    std::array<std::size_t, 2> cpus;  // Of the requester, and of its target.
 };
 
 inline constexpr std::size_t max_mesh_processes = 128;
@@ -30,6 +38,7 @@ void measure_all_to_all(std::size_t processes, std::size_t rounds);
 void measure_threads(std::string_view traffic, const std::vector<std::size_t>& cpus);
 // The processor time of one operation, in a process that has `count` of what that kind names.
 void measure_growth(std::string_view kind, std::size_t count);
+void measure_pages(const PageLoad& load);
 void measure_registration(std::size_t bytes);
 // Throws unless creation past each limit is refused and the device still works afterwards.
 void check_limits();
@@ -65,6 +74,11 @@ struct Address {
     ibv_gid gid;
     std::uint16_t lid;
     std::uint32_t qp_number;
+};
+
+struct Card {
+    Address address;
+    ibv_mr memory;
 };
 
 struct Device {
@@ -113,8 +127,8 @@ private:
 ibv_qp* create_queue_pair(const Device& device, ibv_cq* cq, std::uint32_t depth, std::uint32_t sges);
 
 void connect(ibv_qp* qp, const Address& peer, const ibv_port_attr& link);
-// Eight bytes at the start of the region. A write goes to `remote`.
-void post_one(ibv_qp* qp, ibv_wr_opcode opcode, const ibv_mr& local, const ibv_mr& remote = {});
+// A write or a read has the same offset in `remote`.
+void post_one(ibv_qp* qp, ibv_wr_opcode opcode, const ibv_mr& local, const ibv_mr& remote = {}, std::size_t offset = 0, std::size_t length = 8);
 void post_one_receive(ibv_qp* qp, const ibv_mr& local);
 // Takes what is there, up to `most`, and throws at a failure.
 std::size_t poll_some(ibv_cq* cq, std::size_t most);
