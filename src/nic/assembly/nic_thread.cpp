@@ -42,6 +42,21 @@ void ask_for_prompt_wakeups() noexcept {
     prctl(PR_SET_TIMERSLACK, 1'000UL, 0, 0, 0);  // The default is longer than a short nap.
 }
 
+// Goes on while requests keep bringing bytes, since each turn costs a system call. False if there was nothing to do.
+bool follow_stream(Worker& worker) noexcept {
+    constexpr int most_rounds = 16;
+    const std::uint64_t start = worker.bytes_copied;
+    std::uint64_t before = start;
+    const bool busy = worker.progress();
+    for (int round = 1;
+         round != most_rounds && worker.bytes_copied != before && worker.bytes_copied - start < max_segment / 4;
+         ++round) {
+        before = worker.bytes_copied;
+        worker.progress();
+    }
+    return busy;
+}
+
 // After pthread_exit() the main thread stays counted, as a zombie.
 bool is_last_thread() noexcept {
     const Threads threads = count_threads();
@@ -170,7 +185,8 @@ int NicThread::turn(Worker& worker, bool program_polled, DoorbellWatch& watch) n
     worker.program_waits = program_polled || has_sleepers;
     const bool rung = worker.index == 0 && core_.doorbells.attend();
     worker.timers.run_due();
-    const bool busy = worker.progress() || rung;
+    if (const int cpu = sched_getcpu(); cpu != worker.record->thread_cpu) worker.record->thread_cpu = cpu;
+    const bool busy = follow_stream(worker) || rung;
     if (busy) watch.note_work();
     if (program_serves) {
         visits.owes_tick = true;

@@ -49,6 +49,7 @@ struct WorkerRecord {
     static constexpr std::uint32_t only_copying = 1U << 30;
 
     alignas(apart) std::atomic<std::uint32_t> poll_state;
+    std::atomic<int> thread_cpu;  // Where the NIC thread last worked for it.
 
     // A bit for each word of `arrivals` that is not zero, and `proxy_news`.
     alignas(apart) std::atomic<std::uint32_t> news;
@@ -79,7 +80,7 @@ struct ProxyRecord {
     std::atomic<pid_t> thread;
     std::atomic<bool> can_be_cancelled;
     std::atomic<std::uint64_t> cancelled;  // A token. From then on that turn changes nothing.
-    std::array<iovec, 2> remote;           // What it gives to process_vm_*.
+    iovec remote;                          // What it gives to process_vm_*.
 };
 
 // What a proxy needs beside a queue pair's ResponderRecord. Addresses are in the owner.

@@ -44,6 +44,10 @@ public:
 
     [[nodiscard]] std::uint32_t number() const noexcept { return number_; }
     [[nodiscard]] bool has_room() const noexcept { return size() < capacity_ || ignore_overrun_; }
+    // For so many more completions at least.
+    [[nodiscard]] std::uint32_t room() const noexcept {
+        return ignore_overrun_ ? UINT32_MAX : capacity_ - std::min(size(), capacity_);
+    }
     // Without those that the program has read from an exported ring.
     [[nodiscard]] std::uint32_t unpolled() const noexcept {
         const std::uint32_t read = is_exported() ? (ring_->consumed() - head_) & low_24_bits : 0;

@@ -62,7 +62,9 @@ public:
     // Sets the length of work whose entries add up to `length`, or has it fail.
     void set_length(Work& work, std::uint64_t length, std::uint32_t qpn) const noexcept;
 
-    [[nodiscard]] bool full() const noexcept { return posted_ - released_ == depth_; }
+    // Slots that no polled completion has freed yet.
+    [[nodiscard]] std::uint32_t held() const noexcept { return posted_ - released_; }
+    [[nodiscard]] bool full() const noexcept { return held() == depth_; }
     [[nodiscard]] std::uint32_t posted() const noexcept { return posted_; }
     [[nodiscard]] std::uint32_t capacity() const noexcept { return mask_ + 1; }
     [[nodiscard]] Work& at(std::uint32_t index) const noexcept {

@@ -55,6 +55,8 @@ inline bool resolve_work(Work& work, const QpContext& owner, std::uint32_t offse
 
 inline SendStatus transmit(QpContext& owner, Work& work, std::uint32_t position, Route& route,
                            Transfer& transfer) noexcept {
+    constexpr std::uint32_t company = 4;
+    transfer.has_company = owner.send_queue().held() >= company || owner.send_completions().unpolled() >= company;
     Worker& worker = owner.worker();
     const SendStatus status = rarely(worker.hooks != nullptr)
                                   ? worker.hooks->transmit(owner, work, position, route, transfer)

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 
 #include "nic/base/intrusive_list.hpp"
 #include "nic/memory/io_vector.hpp"
@@ -58,7 +59,8 @@ struct Transfer {
     Sender& sender;
     std::uint32_t epoch;
     std::uint32_t work;
-    bool alone;  // The sender has nothing in flight, or promises no order.
+    bool alone;                // The sender has nothing in flight, or promises no order.
+    bool has_company = false;  // The program does not wait for each request before it posts the next.
 };
 
 enum class SendStatus : std::uint8_t {
@@ -79,6 +81,15 @@ public:
 protected:
     ~Route() = default;
 };
+
+// One of a batch of RC writes, or of reads, that have the same rkey.
+struct BatchEntry {
+    std::byte* local;
+    std::uint64_t remote_address;
+    std::uint32_t length;
+};
+
+inline constexpr std::size_t most_in_batch = 64;
 
 class LocalRoute;
 
@@ -107,6 +118,10 @@ public:
                              std::uint32_t work) noexcept;
     // The RC write, which is alone, is then finished.
     bool write_fast(const Request& request, const std::byte* bytes) noexcept;
+    // Whether writes or reads with that rkey would now take a system call each.
+    bool wants_batch(std::uint32_t key) noexcept;
+    // For a sender that has nothing in flight. Gives how many of them are finished, and moves the PSN past those.
+    std::size_t copy_batch(Request& request, std::span<const BatchEntry> batch) noexcept;
 
 protected:
     virtual ~LocalRoute() {

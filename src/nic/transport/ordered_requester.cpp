@@ -97,16 +97,19 @@ inline void OrderedRequester::run_queue() noexcept {
         if (rarely(worker_.hooks != nullptr) && !is_admitted(work)) return;
         if (work.operation == Operation::send && route_.get() != nullptr && start_fast(work)) {
             budget -= std::min(budget, work.length);
-        } else if (!step(work, budget)) {
+        } else if (!(queue_.posted() - next_ > 1 && in_flight_ == 0 && finish_batch(budget)) && !step(work, budget)) {
             return;
         }
     }
 }
 
+// A read beyond max_rd_atomic may wait in the route instead of here. What follows it starts no sooner than on a card.
 inline bool OrderedRequester::may_start(const Work& work) const noexcept {
     if (owner_.state() == IBV_QPS_SQD && next_ == started_) return false;
     if (fetches_in_flight_ == 0) return true;
-    return !work.fenced && !(fetches(work.operation) && fetches_in_flight_ >= owner_.attributes().max_rd_atomic);
+    if (work.fenced) return false;
+    if (work.operation == Operation::read && route_.get() != nullptr && worker_.hooks == nullptr) return true;
+    return fetches_in_flight_ + (fetches(work.operation) ? 1 : 0) <= owner_.attributes().max_rd_atomic;
 }
 
 // False if the requester must wait, or has failed.

@@ -75,6 +75,8 @@ private:
     }
     // As post_fast(), for an RC send that has been queued: one of a chain or a batch, or one that had to wait.
     bool start_fast(Work& work) noexcept;
+    // Finishes writes or reads that are queued together with one system call. False if it has finished none.
+    [[gnu::noinline]] bool finish_batch(std::uint32_t& budget) noexcept;
     [[gnu::noinline]] bool write_fast(const ibv_send_wr& wr) noexcept;
     void complete() noexcept;
     std::uint32_t complete_unsignalled(std::uint32_t most) noexcept;

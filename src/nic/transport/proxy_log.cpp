@@ -47,8 +47,8 @@ bool has_active_proxy(const Worker& worker) noexcept {
     if (proxy.token != token) return false;
     const RunState state = state_of_thread(thread);
     if (state != RunState::stopped || !proxy.can_be_cancelled) return state != RunState::gone;
-    proxy.cancelled = token;  // Pairs with the fence in Proxy::copy(): either it sees this, or we see its ranges.
-    for (iovec& range : proxy.remote) std::atomic_ref(range.iov_len).store(0);
+    proxy.cancelled = token;  // Pairs with the fence in Proxy::copy(): either it sees this, or we see its range.
+    std::atomic_ref(proxy.remote.iov_len).store(0);
     return state_of_thread(thread) == RunState::running;
 }
 

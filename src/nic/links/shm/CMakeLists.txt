@@ -1,3 +1,3 @@
 target_sources(anyverbs-nic PRIVATE
-    bulk_choice.cpp cancellable.cpp channel_end.cpp data_ring.cpp inbound.cpp introductions.cpp node.cpp outbound.cpp
-    outbound_recall.cpp peer_process.cpp proxy.cpp shared_copy.cpp shm_link.cpp shortcut.cpp)
+    cancellable.cpp channel_end.cpp data_ring.cpp inbound.cpp introductions.cpp node.cpp outbound.cpp
+    outbound_recall.cpp peer_process.cpp proxy.cpp route_choice.cpp shared_copy.cpp shm_link.cpp shortcut.cpp)

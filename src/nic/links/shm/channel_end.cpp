@@ -1,5 +1,6 @@
 #include "nic/links/shm/channel_end.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <utility>
@@ -62,8 +63,11 @@ bool ChannelEnd::need_not_wait_for(std::uint64_t hazard, const Revoked& revoked)
 bool ChannelEnd::cancel(std::uint64_t hazard, const Revoked& revoked) noexcept {
     if (!Hazard::can_be_cancelled(hazard) || !peer_.is_stopped()) return false;
     if (revoked.qpn != 0 && !revoked.keeps_connection) theirs_.closed = hazard;
-    theirs_.cancelled = hazard;  // Pairs with the load in copy(): either the peer sees it, or we see its ranges.
-    for (iovec& range : theirs_.remote) std::atomic_ref(range.iov_len).store(0);
+    theirs_.cancelled = hazard;  // Pairs with the fence below: the peer sees it, or we see its ranges.
+    std::atomic_ref(theirs_.remote.iov_len).store(0);
+    // From the end, since the peer may go on meanwhile, and the bytes for an empty range would land in the next.
+    for (std::size_t index = std::min<std::size_t>(theirs_.batched, batch_.size()); index-- != 0;)
+        std::atomic_ref(batch_[index].iov_len).store(0);
     if (peer_.directory() == nullptr || peer_.directory()->pid != peer_.pid() ||
         state_of_thread(theirs_.copier) == RunState::running)
         return false;
@@ -78,15 +82,28 @@ bool ChannelEnd::cancel_copy() noexcept {
     return hazard % 2 != 0 && cancel(hazard, {});
 }
 
-int ChannelEnd::copy(Direction direction, std::span<const iovec> own, std::uint64_t remote, std::size_t length,
-                     bool in_order) noexcept {
-    ours_.remote = in_order ? tail_last(remote, length) : std::array<iovec, 2>{{{to_pointer(remote), length}}};
-    std::atomic_thread_fence(std::memory_order_seq_cst);  // Pairs with the store to `cancelled` in cancel().
-    const bool is_cancelled = ours_.cancelled == ours_.hazard.load(std::memory_order_relaxed);
-    const int error = is_cancelled ? ECANCELED : peer_.copy(direction, own, ours_.remote.data(), in_order ? 2 : 1);
+int ChannelEnd::copy(Direction direction, std::span<const iovec> own, std::uint64_t remote,
+                     std::size_t length) noexcept {
+    ours_.remote = {to_pointer(remote), length};
+    return copy_unless_cancelled(direction, own, {&ours_.remote, 1}).error;
+}
 
+std::size_t ChannelEnd::copy_batch(Direction direction, std::span<const iovec> own,
+                                   std::span<const iovec> remote) noexcept {
+    std::ranges::copy(remote, batch_.begin());
+    ours_.batched.store(remote.size(), std::memory_order_relaxed);
+    const Copied copied = copy_unless_cancelled(direction, own, batch_.first(remote.size()));
+    ours_.batched.store(0, std::memory_order_relaxed);
+    return copied.bytes;
+}
+
+Copied ChannelEnd::copy_unless_cancelled(Direction direction, std::span<const iovec> own,
+                                         std::span<const iovec> shown) noexcept {
+    std::atomic_thread_fence(std::memory_order_seq_cst);  // Pairs with the store to `cancelled` in cancel().
+    if (ours_.cancelled == ours_.hazard.load(std::memory_order_relaxed)) return {ECANCELED, 0};
+    const Copied copied = peer_.copy(direction, own, shown);
     if (rarely(!peer_.can_copy())) ours_.can_copy = false;
-    return error;
+    return copied;
 }
 
 }  // namespace anyverbs::nic::shm

@@ -1,6 +1,8 @@
 // What both ends of a channel do alike: wake the other, touch its memory, and make it let go of ours.
 #pragma once
 
+#include <sched.h>
+
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -62,7 +64,8 @@ private:
 
 class ChannelEnd {
 public:
-    ChannelEnd(PeerProcess& peer, Side& ours, Side& theirs) noexcept : peer_(peer), ours_(ours), theirs_(theirs) {}
+    ChannelEnd(PeerProcess& peer, Side& ours, Side& theirs, std::span<iovec> batch) noexcept
+        : peer_(peer), ours_(ours), theirs_(theirs), batch_(batch) {}
 
     // Once the peer has been met: its worker that has the other end.
     void face(std::uint32_t worker) noexcept;
@@ -86,6 +89,10 @@ public:
     void notify() noexcept {
         if (rarely(may_be_unwatched())) wake();
     }
+    // Whether waking its NIC thread would only take this core from us.
+    [[nodiscard]] bool shares_core() const noexcept {
+        return their_worker_ != nullptr && their_worker_->thread_cpu.load(std::memory_order_relaxed) == sched_getcpu();
+    }
     // For a peer that is thought to be polling, and is not answering.
     void prod() const noexcept;
 
@@ -101,18 +108,21 @@ public:
     // For a peer that is stopped inside a Hazard. False if it is not, or if that cannot be cancelled.
     bool cancel_copy() noexcept;
 
-    // Under a Hazard. Returns 0 or an errno. A write stores its last word last if `in_order`.
-    int copy(Direction direction, std::span<const iovec> own, std::uint64_t remote, std::size_t length,
-             bool in_order) noexcept;
+    // Under a Hazard. The first two return 0 or an errno.
+    int copy(Direction direction, std::span<const iovec> own, std::uint64_t remote, std::size_t length) noexcept;
     int copy(Direction direction, std::byte* own, std::uint64_t remote, std::size_t length) noexcept {
         const iovec here{own, length};
-        return copy(direction, {&here, 1}, remote, length, false);
+        return copy(direction, {&here, 1}, remote, length);
     }
+    // For the requester. Returns how many bytes have been copied.
+    std::size_t copy_batch(Direction direction, std::span<const iovec> own, std::span<const iovec> remote) noexcept;
 
 private:
     static constinit inline const std::atomic<std::uint32_t> never_polled{0};
 
     [[gnu::cold, gnu::noinline]] bool need_not_wait_for(std::uint64_t hazard, const Revoked& revoked) noexcept;
+    Copied copy_unless_cancelled(Direction direction, std::span<const iovec> own,
+                                 std::span<const iovec> shown) noexcept;
     bool cancel(std::uint64_t hazard, const Revoked& revoked) noexcept;
     [[gnu::noinline]] void send_wake() const noexcept;
 
@@ -120,6 +130,7 @@ private:
     PeerProcess& peer_;
     Side& ours_;
     Side& theirs_;
+    std::span<iovec> batch_;
     WorkerRecord* their_worker_ = nullptr;
     std::uint32_t sleep_ended_ = 1;  // The poll state for which we last woke it.
     struct {

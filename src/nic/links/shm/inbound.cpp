@@ -44,7 +44,7 @@ Inbound::Inbound(ShmLink& link, PeerProcess& peer, std::shared_ptr<ChannelMappin
       consumed_(channel_.consumed),
       tag_(Channel::tag(node, their_worker)),
       node_(node),
-      end_(peer, channel_.responder, channel_.requester),
+      end_(peer, channel_.responder, channel_.requester, channel_.batch),
       link_(link),
       mapping_(std::move(mapping)) {
     link.enrol(*this);

@@ -17,10 +17,11 @@
 #include "nic/protocol/key_record.hpp"
 #include "nic/protocol/request.hpp"
 #include "nic/protocol/responder_record.hpp"
+#include "nic/transport/link.hpp"
 
 namespace anyverbs::nic::shm {
 
-inline constexpr std::uint32_t protocol = 7;
+inline constexpr std::uint32_t protocol = 8;
 
 enum class CopyStage : std::uint8_t { none, offered, claimed, done };
 
@@ -42,9 +43,10 @@ struct Side {
     // second says that the queue pair has been closed too.
     std::atomic<std::uint64_t> cancelled;
     std::atomic<std::uint64_t> closed;
-    // The thread that raised the hazard, and the remote ranges that it gives to process_vm_*.
+    // The thread that raised the hazard, and the remote range that it gives to process_vm_*.
     std::atomic<pid_t> copier;
-    std::array<iovec, 2> remote;
+    std::atomic<std::uint32_t> batched;  // Or how many of the channel's `batch` it gives.
+    iovec remote;
 
     alignas(apart) std::atomic<bool> can_copy;  // This end may call process_vm_* on the other.
     std::atomic<bool> has_directory;
@@ -151,6 +153,7 @@ struct Channel {
     alignas(apart) std::array<Verdict, slot_count> verdicts;
     std::array<Slot, slot_count> slots;
     InitiatorOrder initiators;
+    std::array<iovec, most_in_batch> batch;
     alignas(4096) std::array<std::byte, data_size> data;
 
     Slot& slot(std::uint32_t index) noexcept { return slots[slot_order[index % slot_count]]; }

@@ -14,7 +14,8 @@ namespace anyverbs::nic::shm {
 namespace {
 
 constexpr std::uint32_t shortest_by_reference = 16 * 1024;
-constexpr std::uint32_t prefetch_distance = 8;  // In slots, for a stream.
+constexpr std::uint32_t shortest_pipelined = 64 * 1024;  // Both cores can work on one such message.
+constexpr std::uint32_t prefetch_distance = 8;           // In slots, for a stream.
 constexpr std::uint32_t longest_answer_time_ns = 400;
 constexpr std::uint32_t segments_under_suspicion = 1024;
 constexpr std::uint32_t looks_between_clock_readings = 64;
@@ -36,7 +37,7 @@ Outbound::Outbound(ShmLink& link, Outgoing& connection, std::uint32_t first_qpn)
       mapping_(std::make_shared<ChannelMapping>(link.node().file().descriptor(), channel_offset_)),
       channel_(mapping_->channel()),
       data_(*mapping_, link.node().wide_rings),
-      end_(connection.peer, channel_.requester, channel_.responder),
+      end_(connection.peer, channel_.requester, channel_.responder, channel_.batch),
       hello_(connection.peer,
              [this] {
                  release_waiting();
@@ -75,6 +76,7 @@ void Outbound::deactivate() noexcept {
 }
 
 void Outbound::notify_slowly() noexcept {
+    owes_wake_ = false;
     if (rarely(place == inactive)) activate();
     if (is_proxy_) worker_.wake_thread();
     std::atomic_thread_fence(std::memory_order_seq_cst);  // Pairs with the exchange in Inbound::rest().
@@ -95,16 +97,29 @@ SendStatus Outbound::transmit(Transfer& transfer) noexcept {
         return hold(transfer);
     }
     if (shared_copy_.holds_up(qpn_of(request.source))) return await_helper(transfer);
-    if (request.operation != Operation::send && !request.has(Request::with_immediate) && can_take_shortcut() &&
-        !starts_stream(transfer)) {
-        switch (shortcut_.attempt(transfer)) {
-            case Shortcut::Result::done: return SendStatus::finished;
-            case Shortcut::Result::possible_when_alone: return SendStatus::when_alone;
-            case Shortcut::Result::helper_late: return await_helper(transfer);
-            case Shortcut::Result::not_possible: break;
-        }
+    if (request.operation == Operation::send || request.has(Request::with_immediate) || !can_take_shortcut())
+        return enqueue(transfer, false);
+    const bool is_timed = has_choice(transfer);
+    if (is_timed && choice_.prefers_ring()) return enqueue(transfer, true);
+    const std::uint64_t start_ns = is_timed ? rough_ns() : 0;
+    switch (shortcut_.attempt(transfer, is_timed && choice_.is_timing())) {
+        case Shortcut::Result::done: break;
+        case Shortcut::Result::possible_when_alone: return SendStatus::when_alone;
+        case Shortcut::Result::helper_late: return await_helper(transfer);
+        case Shortcut::Result::not_possible: return enqueue(transfer, false);
     }
-    return enqueue(transfer);
+    if (is_timed) choice_.on_copied(1, request.length, start_ns);
+    return SendStatus::finished;
+}
+
+std::size_t Outbound::copy_batch(Request& request, std::span<const BatchEntry> batch) noexcept {
+    if (shared_copy_.holds_up(qpn_of(request.source))) return 0;
+    const std::uint64_t start_ns = rough_ns();
+    const std::size_t finished = shortcut_.copy_batch(request, batch);
+    std::uint64_t bytes = 0;
+    for (const BatchEntry& entry : batch.first(finished)) bytes += entry.length;
+    if (finished != 0) choice_.on_copied(finished, bytes, start_ns);
+    return finished;
 }
 
 inline bool Outbound::can_take_shortcut() noexcept {
@@ -113,11 +128,19 @@ inline bool Outbound::can_take_shortcut() noexcept {
     return shortcut_.is_open();
 }
 
-inline bool Outbound::starts_stream(const Transfer& transfer) noexcept {
+// One short request that the program waits for is always quickest as a system call.
+inline bool Outbound::has_choice(const Transfer& transfer) const noexcept {
     const Request& request = transfer.request;
-    return request.operation == Operation::write && request.transport == TransportType::rc &&
-           request.total <= WriteStream::longest && transfer.alone && produced_ == retired_ && !is_proxy_ &&
-           shortcut_.needs_system_call(request.key) && write_stream_.takes_ring(produced_);
+    return (request.operation == Operation::write || request.operation == Operation::read) &&
+           is_reliable(request.transport) &&
+           (transfer.has_company || choice_.is_timing() || request.total >= shortest_pipelined) && !is_proxy_ &&
+           shortcut_.needs_system_call(request.key);
+}
+
+// On our own core the peer's thread would serve each request as it came. So it is woken by the program's next poll, or
+// by the tick of our own thread if that does not come.
+inline bool Outbound::can_put_off_waking() noexcept {
+    return place != inactive && worker_.poll_state() == PollState::polled && end_.shares_core();
 }
 
 SendStatus Outbound::await_helper(Transfer& transfer) noexcept {
@@ -220,14 +243,13 @@ inline bool Outbound::send_short(const Request& request, const std::byte* bytes,
     return send_short<false, false>(request, bytes, epoch, work);
 }
 
-inline SendStatus Outbound::enqueue(Transfer& transfer) noexcept {
+inline SendStatus Outbound::enqueue(Transfer& transfer, bool is_chosen) noexcept {
     Request& request = transfer.request;
-    const bool is_bulk = could_refer(transfer);
-    const bool by_reference = is_bulk && !bulk_choice_.by_value();
+    const bool is_timed = is_chosen || could_refer(transfer);
+    const bool by_reference = is_timed && !choice_.prefers_ring();
     request.length =
         by_reference ? transfer.local.begin()->length : std::min(request.length, DataRing::longest_payload);
-    if (!makes_room(by_reference ? 0 : request.length) ||
-        (is_bulk && !by_reference && bulk_choice_.ring_is_backlogged())) [[unlikely]] {
+    if (!makes_room(by_reference ? 0 : request.length)) [[unlikely]] {
         return hold(transfer);
     }
 
@@ -252,9 +274,13 @@ inline SendStatus Outbound::enqueue(Transfer& transfer) noexcept {
     const bool awaits_verdict = request.transport != TransportType::ud;
     const Carriage carriage = by_reference ? Carriage::by_reference : by_value(request.length);
     const std::uint32_t index = publish(slot, request, is_short, carriage, bytes);
-    pending_[index] = {transfer.cookie(), data_.end(), awaits_verdict, is_short, carriage, is_bulk, bytes};
-    notify();
-    if (is_bulk) bulk_choice_.on_sent(!by_reference, request.length);
+    pending_[index] = {transfer.cookie(), data_.end(), awaits_verdict, is_short, carriage, is_timed, bytes};
+    if (is_timed) choice_.on_sent(!by_reference, request.length);
+    if (is_chosen && end_.may_be_unwatched() && can_put_off_waking()) {
+        owes_wake_ = true;
+    } else {
+        notify();
+    }
     if (suspect_segments_ != 0) --suspect_segments_;
     return awaits_verdict ? SendStatus::in_flight : SendStatus::finished;
 }
@@ -284,12 +310,13 @@ void Outbound::on_datagram_lifetime() noexcept {
     if (rarely(!awaiting_helper_.empty()) && !shared_copy_.helper_late()) worker_.runnable.take(awaiting_helper_);
     const std::uint32_t consumed =
         channel_.consumed.load(std::memory_order_acquire);  // Pairs with Inbound::acknowledge().
+    if (rarely(owes_wake_)) notify_slowly();
     if (consumed == retired_) {
         if ((references_ != 0 && shared_copy_.help()) || (rarely(is_proxy_) && act_as_proxy())) return true;
         if (++idle_looks_ % looks_between_clock_readings == 0) watch_for_stall();
         return false;
     }
-    const bool timing = bulk_choice_.is_timing();
+    const bool timing = choice_.is_timing();
     while (retired_ != consumed && retired_ != produced_) {
         const Verdict verdict = channel_.verdicts[retired_ % Channel::slot_count];
         if (rarely(!verdict.is_ack())) note_nak(verdict);
@@ -299,13 +326,13 @@ void Outbound::on_datagram_lifetime() noexcept {
             retire(verdict);
         }
     }
-    if (timing) bulk_choice_.take_time();
+    if (timing) choice_.take_time();
     // Down by 1 after a wait that was long enough, and up by 8 after one that was not, so one in nine is too short.
     answer_time_ns_ =
         idle_looks_ == 0 ? std::max(answer_time_ns_, 1U) - 1 : std::min(answer_time_ns_ + 8, longest_answer_time_ns);
     idle_looks_ = 0;
     prod_at_ns_ = 0;
-    if (retired_ == produced_) write_stream_.on_drained(produced_);
+
     if (rarely(!waiting_.empty() || congested_ || datagram_lifetime_.running())) release_waiting();
     return true;
 }
@@ -322,7 +349,7 @@ void Outbound::retire(Verdict verdict) noexcept {
     const Pending& oldest = pending_[retired_++];
     if (oldest.carriage == Carriage::in_data) data_.retire_to(oldest.data_end);
     if (oldest.carriage == Carriage::by_reference) --references_;
-    if (oldest.is_bulk) bulk_choice_.on_retired(oldest.carriage != Carriage::by_reference, oldest.cookie.length);
+    if (oldest.is_timed) choice_.on_retired(oldest.carriage != Carriage::by_reference, oldest.cookie.length);
     if (oldest.awaits_verdict) Requester::settle(worker_, oldest.cookie, verdict, oldest.bytes);
 }
 
@@ -396,6 +423,16 @@ namespace anyverbs::nic {
 [[gnu::flatten]] bool LocalRoute::write_fast(const Request& request, const std::byte* bytes) noexcept {
     auto& outbound = static_cast<shm::Outbound&>(*this);
     return outbound.shortcut_.write_fast(request, bytes);
+}
+
+bool LocalRoute::wants_batch(std::uint32_t key) noexcept {
+    auto& outbound = static_cast<shm::Outbound&>(*this);
+    return outbound.can_take_shortcut() && outbound.shortcut_.needs_system_call(key) &&
+           (outbound.is_proxy_ || !outbound.choice_.prefers_ring());
+}
+
+std::size_t LocalRoute::copy_batch(Request& request, std::span<const BatchEntry> batch) noexcept {
+    return static_cast<shm::Outbound&>(*this).copy_batch(request, batch);
 }
 
 }  // namespace anyverbs::nic

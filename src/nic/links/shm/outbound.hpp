@@ -6,11 +6,11 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 
 #include "nic/base/intrusive_list.hpp"
 #include "nic/base/reactor.hpp"
 #include "nic/links/shm/active_set.hpp"
-#include "nic/links/shm/bulk_choice.hpp"
 #include "nic/links/shm/channel_end.hpp"
 #include "nic/links/shm/data_ring.hpp"
 #include "nic/links/shm/hold_off.hpp"
@@ -20,9 +20,9 @@
 #include "nic/links/shm/peer_process.hpp"
 #include "nic/links/shm/pending_table.hpp"
 #include "nic/links/shm/proxy.hpp"
+#include "nic/links/shm/route_choice.hpp"
 #include "nic/links/shm/shared_copy.hpp"
 #include "nic/links/shm/shortcut.hpp"
-#include "nic/links/shm/write_stream.hpp"
 #include "nic/transport/describe.hpp"
 #include "nic/transport/link.hpp"
 
@@ -83,11 +83,14 @@ private:
     void activate() noexcept;
     [[nodiscard]] bool is_too_soon(const Transfer& transfer) const noexcept;
     [[nodiscard]] bool can_take_shortcut() noexcept;
-    [[nodiscard]] bool starts_stream(const Transfer& transfer) noexcept;
+    [[nodiscard]] bool has_choice(const Transfer& transfer) const noexcept;
+    [[nodiscard]] bool can_put_off_waking() noexcept;
+    std::size_t copy_batch(Request& request, std::span<const BatchEntry> batch) noexcept;
     [[gnu::cold, gnu::noinline]] SendStatus await_helper(Transfer& transfer) noexcept;
     [[gnu::cold, gnu::noinline]] bool act_as_proxy() noexcept;
     [[gnu::cold, gnu::noinline]] void suspect_stop(std::uint64_t now) noexcept;
-    SendStatus enqueue(Transfer& transfer) noexcept;
+    // `is_chosen` says that it could have taken a system call instead.
+    SendStatus enqueue(Transfer& transfer, bool is_chosen) noexcept;
     [[nodiscard]] bool could_refer(const Transfer& transfer) const noexcept;
     [[nodiscard]] bool has_room(std::uint32_t length) const noexcept;
     [[nodiscard]] bool makes_room(std::uint32_t length) noexcept;
@@ -129,6 +132,7 @@ private:
     std::uint64_t prod_at_ns_ = 0;
     bool congested_ = false;  // Datagrams have waited their lifetime for room, and are now dropped.
 
+    bool owes_wake_ = false;
     bool is_proxy_ = false;  // The peer was stopped when we last looked.
     std::uint32_t lane_ = 0;
     ChannelEnd end_;
@@ -136,8 +140,7 @@ private:
     SharedCopy shared_copy_{end_, [this] { notify(); }};
     Shortcut shortcut_;
     Proxy proxy_;
-    BulkChoice bulk_choice_;
-    WriteStream write_stream_;
+    RouteChoice choice_;
     std::uint32_t produced_at_last_watch_ = 0;
     struct {
         std::uint32_t at;  // The oldest outstanding slot.

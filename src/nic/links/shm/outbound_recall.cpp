@@ -77,6 +77,7 @@ bool Outbound::recall(std::uint32_t qpn, std::uint64_t since_ns) noexcept {
     while (end != consumed && !is_ours(end - 1)) --end;
     if (end == consumed) return true;
 
+    if (owes_wake_) notify_slowly();
     PeerProcess& peer = end_.peer();
     link_.node().hurry(connection_, false);
     const bool is_out_of_reach = peer.is_self() && worker_.core.workers[lane_].is_held_by_caller();

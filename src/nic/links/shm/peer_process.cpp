@@ -16,6 +16,7 @@
 #include "nic/base/rendezvous.hpp"
 #include "nic/base/threads.hpp"
 #include "nic/base/valgrind.hpp"
+#include "nic/links/shm/channel_end.hpp"
 
 namespace anyverbs::nic::shm {
 
@@ -133,24 +134,23 @@ bool PeerProcess::is_stopped() const noexcept {
     return pid_ != 0 && state_of_thread(thread_ != 0 ? thread_ : pid_) == RunState::stopped;
 }
 
-int PeerProcess::copy(Direction direction, std::span<const iovec> own, const iovec* remote,
-                      std::size_t remote_count) noexcept {
+Copied PeerProcess::copy(Direction direction, std::span<const iovec> own, std::span<const iovec> remote) noexcept {
     std::size_t length = 0;
     for (const iovec& piece : own) length += piece.iov_len;
     const valgrind::Unwatched as_dma;
     // Not libc's wrappers: a sanitizer in the program would take memory under concurrent DMA for a bug.
     const long copied = syscall(direction == Direction::to_peer ? SYS_process_vm_writev : SYS_process_vm_readv, thread_,
-                                own.data(), own.size(), remote, remote_count, 0);
-    if (copied >= 0) return static_cast<std::size_t>(copied) == length ? 0 : EFAULT;
+                                own.data(), own.size(), remote.data(), remote.size(), 0);
+    if (const auto bytes = static_cast<std::size_t>(copied); copied >= 0) return {bytes == length ? 0 : EFAULT, bytes};
     const int error = errno;
     if (error != EFAULT && error != ENOMEM) can_copy_ = false;
-    return error;
+    return {error, 0};
 }
 
 int PeerProcess::copy(Direction direction, void* own, std::uint64_t remote, std::size_t length) noexcept {
     const iovec here{own, length};
     const iovec there{to_pointer(remote), length};
-    return copy(direction, {&here, 1}, &there, 1);
+    return copy(direction, {&here, 1}, {&there, 1}).error;
 }
 
 }  // namespace anyverbs::nic::shm

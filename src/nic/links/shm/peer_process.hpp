@@ -19,6 +19,11 @@ namespace anyverbs::nic::shm {
 
 enum class Direction : std::uint8_t { to_peer, from_peer };
 
+struct Copied {
+    int error;
+    std::size_t bytes;  // From the start, even after an error.
+};
+
 // Any worker may use it. What changes it needs all workers.
 class PeerProcess {
 public:
@@ -56,8 +61,9 @@ public:
     [[nodiscard]] bool is_stopped() const noexcept;
     [[nodiscard]] bool has_unread_messages() const noexcept;
 
-    // Returns 0 or an errno. A denial turns can_copy() off.
-    int copy(Direction direction, std::span<const iovec> own, const iovec* remote, std::size_t remote_count) noexcept;
+    // A denial turns can_copy() off.
+    Copied copy(Direction direction, std::span<const iovec> own, std::span<const iovec> remote) noexcept;
+    // Returns 0 or an errno.
     int copy(Direction direction, void* own, std::uint64_t remote, std::size_t length) noexcept;
 
 private:
@@ -79,10 +85,10 @@ private:
     Watch watch_;
 };
 
-// The kernel finishes one remote range before it starts on the next, and skips an empty one.
-inline std::array<iovec, 2> tail_last(std::uint64_t address, std::size_t length) noexcept {
-    const std::size_t body = length - tail_length(address, length);
-    return {{{to_pointer(address), body}, {to_pointer(address + body), length - body}}};
+// The source of a write as two ranges, which has its tail stored last: the kernel finishes one before it starts on the
+// next. Splitting the remote range would do that too, but has the last page pinned twice.
+inline std::array<iovec, 2> tail_last(std::byte* source, std::size_t length, std::size_t tail) noexcept {
+    return {{{source, length - tail}, {source + length - tail, tail}}};
 }
 
 }  // namespace anyverbs::nic::shm

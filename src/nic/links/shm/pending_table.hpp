@@ -18,7 +18,7 @@ struct Pending {
     bool awaits_verdict;
     bool is_short;  // A whole send, by value, of a queue pair that completes in order.
     Carriage carriage;
-    bool is_bulk;  // It could have gone either way.
+    bool is_timed;  // It could have gone either way.
     std::byte* bytes;
 };
 

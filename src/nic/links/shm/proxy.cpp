@@ -276,11 +276,10 @@ bool Proxy::apply_to_shared(const Request& request, std::uint64_t address, std::
     }
 }
 
-bool Proxy::copy(Direction direction, void* own, const std::array<iovec, 2>& remote) noexcept {
-    const iovec here{own, remote[0].iov_len + remote[1].iov_len};
+bool Proxy::copy(Direction direction, std::span<const iovec> own, iovec remote) noexcept {
     record_->remote = remote;
     std::atomic_thread_fence(std::memory_order_seq_cst);  // Pairs with the store to `cancelled` in has_active_proxy().
-    return !is_cancelled() && peer_.copy(direction, {&here, 1}, record_->remote.data(), remote.size()) == 0;
+    return !is_cancelled() && peer_.copy(direction, own, {&record_->remote, 1}).error == 0;
 }
 
 bool Proxy::log(Target& target, const Request& request, const Found& found, bool placed) noexcept {

@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <unordered_map>
 
 #include "nic/links/shm/cancellable.hpp"
@@ -82,12 +83,14 @@ private:
     // All that it changes in the peer goes through these, so that the peer can cancel its turn.
     [[nodiscard]] Cancellable guard() const noexcept { return {record_->cancelled, token_}; }
     [[nodiscard]] bool is_cancelled() const noexcept { return record_->cancelled == token_; }
-    bool copy(Direction direction, void* own, const std::array<iovec, 2>& remote) noexcept;
+    bool copy(Direction direction, std::span<const iovec> own, iovec remote) noexcept;
     bool copy(Direction direction, void* own, std::uint64_t address, std::size_t length) noexcept {
-        return copy(direction, own, {{{to_pointer(address), length}}});
+        const iovec here{own, length};
+        return copy(direction, {&here, 1}, {to_pointer(address), length});
     }
     bool write_in_order(std::byte* bytes, std::uint64_t address, std::size_t length) noexcept {
-        return copy(Direction::to_peer, bytes, tail_last(address, length));
+        return copy(Direction::to_peer, tail_last(bytes, length, tail_length(address, length)),
+                    {to_pointer(address), length});
     }
     bool log(Target& target, const Request& request, const Found& found, bool placed) noexcept;
 

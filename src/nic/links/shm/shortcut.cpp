@@ -108,14 +108,15 @@ inline ResponderRecord* Shortcut::authorise(const Request& request, KeyRecord& k
     return true;
 }
 
-Shortcut::Result Shortcut::attempt(Transfer& transfer) noexcept {
+Shortcut::Result Shortcut::attempt(Transfer& transfer, bool prefers_alone) noexcept {
     if (!is_open()) return Result::not_possible;
     const Request& request = transfer.request;
     const bool plain_copy = request.operation == Operation::write || request.operation == Operation::read;
     KeyRecord& key = peer_.directory()->keys[slot_of(request.key)];
     if (!transfer.alone) {
         // Only a guess, so it needs no Hazard.
-        const bool better = (plain_copy && peer_.can_copy() && request.total > longest_queued_behind) ||
+        const bool better = prefers_alone ||
+                            (plain_copy && peer_.can_copy() && request.total > longest_queued_behind) ||
                             (key.open_key() == request.key && mapped(key, key.address) != nullptr);
         return better ? Result::possible_when_alone : Result::not_possible;
     }
@@ -148,7 +149,7 @@ Shortcut::Result Shortcut::attempt(Transfer& transfer) noexcept {
 
 Shortcut::Result Shortcut::cross_memory(const Hazard& hazard, Transfer& transfer, std::uint64_t address) noexcept {
     Request& request = transfer.request;
-    std::array<iovec, max_sge_count> own;
+    std::array<iovec, max_sge_count + 1> own;
     std::size_t count = 0;
     for (const IoSegment& piece : transfer.local) {
         if (piece.address == nullptr) return Result::not_possible;
@@ -167,13 +168,57 @@ Shortcut::Result Shortcut::cross_memory(const Hazard& hazard, Transfer& transfer
         error = shared_copy_.drive(hazard, qpn_of(request.source), direction, first.address, address, body);
         if (error == 0 && tail != 0) error = end_.copy(direction, first.address + body, address + body, tail);
     } else {
-        error = end_.copy(direction, {own.data(), count}, address, length, writing);
+        // Of a tail that begins in an earlier piece, that piece has the rest.
+        if (const iovec last = own[count - 1]; last.iov_len > tail && writing)
+            std::ranges::copy(tail_last(static_cast<std::byte*>(last.iov_base), last.iov_len, tail), &own[count++ - 1]);
+        error = end_.copy(direction, {own.data(), count}, address, length);
     }
     if (error == EINPROGRESS) return Result::helper_late;
     if (error != 0) return Result::not_possible;
     request.length = length;
     counters_.cross_memory_bytes += length;
     return Result::done;
+}
+
+std::size_t Shortcut::copy_batch(Request& request, std::span<const BatchEntry> batch) noexcept {
+    const bool writing = request.operation == Operation::write;
+    KeyRecord& key = peer_.directory()->keys[slot_of(request.key)];
+    const Hazard hazard(end_.ours(), request, false);
+    std::array<iovec, 2 * most_in_batch> own;
+    std::array<iovec, most_in_batch> remote;
+    iovec* own_end = own.data();
+    std::size_t ranges = 0;
+    ResponderRecord* record = nullptr;
+    std::uint64_t next_address = 0;
+    for (const BatchEntry& entry : batch) {
+        // Each is checked as if it were the first, since the record moves only at the end.
+        request.total = request.length = entry.length;
+        request.remote_address = entry.remote_address;
+        ResponderRecord* accepting = authorise(request, key);
+        if (accepting == nullptr) break;
+        record = accepting;
+        const std::uint64_t address = key.translate(entry.remote_address);
+        if (ranges == 0 || address != next_address) remote[ranges++] = {to_pointer(address), 0};
+        remote[ranges - 1].iov_len += entry.length;
+        next_address = address + entry.length;
+        own_end = std::ranges::copy(
+                      tail_last(entry.local, entry.length, writing ? tail_length(address, entry.length) : 0), own_end)
+                      .out;
+    }
+    if (record == nullptr) return 0;
+    const std::size_t bytes = end_.copy_batch(writing ? Direction::to_peer : Direction::from_peer,
+                                              {own.data(), own_end}, {remote.data(), ranges});
+    Request last = request;
+    std::size_t finished = 0;
+    std::size_t counted = 0;
+    for (; finished != batch.size() && counted + batch[finished].length <= bytes; counted += last.total) {
+        last.total = batch[finished++].length;
+        last.psn = last.next_psn();
+    }
+    if (finished == 0 || !hazard.record().store(&record->position, position_at(last.psn, 0))) return 0;
+    request.psn = last.psn;
+    counters_.cross_memory_bytes += counted;
+    return finished;
 }
 
 // Null unless the address, which is within the key, can be reached by plain loads and stores.

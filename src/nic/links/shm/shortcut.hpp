@@ -5,11 +5,13 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <unordered_map>
 
 #include "nic/links/shm/peer_process.hpp"
 #include "nic/links/shm/shared_copy.hpp"
 #include "nic/transport/link.hpp"
+#include "nic/transport/ordered_requester.hpp"
 
 namespace anyverbs::nic::shm {
 
@@ -27,7 +29,10 @@ public:
     }
     [[nodiscard]] bool is_open() const noexcept { return records_ != nullptr; }
 
-    Result attempt(Transfer& transfer) noexcept;
+    // `prefers_alone` is for a request that is not to wait in the ring, however short it is.
+    Result attempt(Transfer& transfer, bool prefers_alone) noexcept;
+    // As LocalRoute::copy_batch().
+    std::size_t copy_batch(Request& request, std::span<const BatchEntry> batch) noexcept;
     // Only a guess.
     [[nodiscard]] bool needs_system_call(std::uint32_t key) const noexcept {
         return peer_.can_copy() && !peer_.is_self() && peer_.directory()->keys[slot_of(key)].share == 0;
