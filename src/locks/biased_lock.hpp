@@ -39,19 +39,21 @@ public:
         }
     }
 
-    // Holds the lock for `action`, if the caller is the bias owner. False if it is not, or if the action says so.
+    // Holds the lock for `action`, if the caller is the bias owner. False if it is not, or if the action says so. The
+    // action must not let go of the lock.
     template <class Action>
     bool if_biased(Action action) noexcept {
-        if (!enter_biased()) [[unlikely]]
-            return false;
-        BiasSlot& slot = *held_from_.load(std::memory_order_relaxed);
+        BiasSlot* slot = occupy();
+        if (__builtin_expect(slot == nullptr, 0)) return false;
         const bool result = action();
-        leave(slot);
+        leave(*slot);
         return result;
     }
 
     // The two halves of lock() and unlock() that a bias owner needs. False leaves the rest to the caller.
     bool lock_biased() noexcept { return enter_biased(); }
+    // After lock_biased() has succeeded.
+    void leave_biased() noexcept { leave(*held_from_.load(std::memory_order_relaxed)); }
     bool unlock_biased() noexcept {
         BiasSlot* slot = held_from_.load(std::memory_order_relaxed);
         if (slot == nullptr) [[unlikely]]
@@ -81,26 +83,28 @@ private:
         std::atomic<BiasSlot*> next{nullptr};
     };
 
-    bool enter_biased() noexcept {
+    // Null unless the caller is the bias owner.
+    BiasSlot* occupy() noexcept {
         BiasSlot* slot = owner_.load(std::memory_order_acquire);  // Pairs with the release in unlock_mutex().
-        if (slot == nullptr || slot->thread != __builtin_thread_pointer()) [[unlikely]]
-            return false;
+        if (__builtin_expect(slot == nullptr, 0) || __builtin_expect(slot->thread != __builtin_thread_pointer(), 0))
+            return nullptr;
         slot->occupied.store(1, std::memory_order_relaxed);
-        std::atomic_signal_fence(
-            std::memory_order_seq_cst);  // The membarrier in revoke_bias() makes this a full fence.
-        if (owner_.load(std::memory_order_acquire) == slot) [[likely]] {
-            held_from_.store(slot, std::memory_order_relaxed);
-            return true;
-        }
+        // The membarrier in revoke_bias() makes this a full fence.
+        std::atomic_signal_fence(std::memory_order_seq_cst);
+        if (__builtin_expect(owner_.load(std::memory_order_acquire) == slot, 1)) return slot;
         leave(*slot);
-        return false;
+        return nullptr;
+    }
+    bool enter_biased() noexcept {
+        BiasSlot* slot = occupy();
+        if (__builtin_expect(slot == nullptr, 0)) return false;
+        held_from_.store(slot, std::memory_order_relaxed);
+        return true;
     }
     void leave(BiasSlot& slot) noexcept {
         slot.occupied.store(0, std::memory_order_release);  // Pairs with the acquire in revoke_bias().
         std::atomic_signal_fence(std::memory_order_seq_cst);
-        if (owner_.load(std::memory_order_relaxed) != &slot) [[unlikely]] {
-            wake_successor(slot);
-        }
+        if (__builtin_expect(owner_.load(std::memory_order_relaxed) != &slot, 0)) wake_successor(slot);
     }
 
     [[gnu::noinline]] void lock_mutex() noexcept;

@@ -84,4 +84,39 @@ faulted:
 #endif
 }
 
+// The same for more than four.
+[[gnu::always_inline]] inline bool survives_block_copy(std::byte* to, const std::byte* from,
+                                                       std::size_t length) noexcept {
+#ifdef ANYVERBS_LISTS_GUARDED_CODE
+    // The last block overlaps the one before it, and stops short of the last word.
+    asm goto(
+        "xor %%ecx, %%ecx\n"
+        "lea -40(%2), %%rax\n"
+        "1: cmp %%rax, %%rcx\n"
+        "cmova %%rax, %%rcx\n"
+        "movups (%1,%%rcx), %%xmm0\n"
+        "movups 16(%1,%%rcx), %%xmm1\n"
+        "movups %%xmm0, (%0,%%rcx)\n"
+        "movups %%xmm1, 16(%0,%%rcx)\n"
+        "lea 32(%%rcx), %%rcx\n"
+        "jb 1b\n"
+        "mov (%1,%%rcx), %%rax\n"
+        "mov %%rax, (%0,%%rcx)\n"
+        "2:\n"
+        ".pushsection anyverbs_guarded_code, \"aR?\"\n"
+        ".balign 4\n"
+        ".long 1b - ., 2b - ., %l3 - .\n"
+        ".popsection"
+        :
+        : "r"(to), "r"(from), "r"(length)
+        : "rax", "rcx", "xmm0", "xmm1", "cc", "memory"
+        : faulted);
+    return true;
+faulted:
+    return false;
+#else
+    return survives<copy_words>(to, from, length);
+#endif
+}
+
 }  // namespace anyverbs::nic

@@ -28,10 +28,26 @@ inline std::size_t tail_length(std::uint64_t address, std::size_t length) noexce
 // memmove, but not one that a sanitizer has put in its place.
 inline void* (*move_bytes)(void*, const void*, std::size_t) = std::memmove;
 
+// From this length libc copies with `rep movsb`, which fetches lines from a far core twice as fast as a loop does.
+inline constexpr std::size_t shortest_string_copy = 2048;
+
+// AMD's `rep movsb` is twenty times as slow if the target lies just after the source within its page, as one from
+// malloc does after an aligned source.
+inline bool is_aliased(const std::byte* to, const std::byte* from) noexcept {
+    return (address_of(to) - address_of(from)) % 4096 - 1 < 31;
+}
+
+[[gnu::noinline]] inline void copy_in_parts(std::byte* to, const std::byte* from, std::size_t length) noexcept {
+    constexpr std::size_t part = shortest_string_copy / 2;
+    for (std::size_t done = 0; done < length; done += part)
+        move_bytes(to + done, from + done, std::min(part, length - done));
+}
+
 // memmove, without the call for the sizes where the call is most of the cost. The two ends of a request to the same
 // process may overlap: what then lands is not defined, but it must not be an overlapping memcpy.
 [[gnu::always_inline]] inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t length) noexcept {
     if (length > 16) {
+        if (length >= shortest_string_copy && rarely(is_aliased(to, from))) return copy_in_parts(to, from, length);
         move_bytes(to, from, length);
     } else if (length >= 8) {
         std::memmove(to, from, 8);
@@ -70,9 +86,9 @@ inline void* (*move_bytes)(void*, const void*, std::size_t) = std::memmove;
 // For registered memory, which may have gone: false if it has.
 template <auto copy>
 [[nodiscard]] bool try_copy(std::byte* to, const std::byte* from, std::size_t length) noexcept {
-    constexpr std::size_t longest_by_words = 64;
-    if (length - 1 < longest_by_words && (address_of(to) | length) % 8 == 0) [[likely]] {
-        return survives_word_copy(to, from, length);
+    constexpr std::size_t longest_without_call = 256;
+    if (length - 1 < longest_without_call && (address_of(to) | length) % 8 == 0) [[likely]] {
+        return length <= 32 ? survives_word_copy(to, from, length) : survives_block_copy(to, from, length);
     }
     return survives<copy>(to, from, length);
 }

@@ -29,6 +29,10 @@ enum class PollState : std::uint32_t {
 inline constexpr std::uint32_t poll_state_values = 4;
 constexpr PollState poll_state_in(std::uint32_t word) noexcept { return PollState{word % poll_state_values}; }
 
+constexpr bool is_polled(std::uint32_t word) noexcept {
+    return (word & static_cast<std::uint32_t>(PollState::polled)) != 0;
+}
+
 // What a proxy has done in the name of a stopped responder, which that must record when it goes on.
 struct ProxyEntry {
     Request request;

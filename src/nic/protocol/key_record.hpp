@@ -46,8 +46,8 @@ struct KeyRecord {
     void close() noexcept { __atomic_store_n(&key, 0, __ATOMIC_SEQ_CST); }
 
     [[nodiscard]] bool covers(std::uint64_t start, std::uint64_t count) const noexcept {
-        const std::uint64_t offset = start - iova;
-        return offset <= length && count <= length - offset;
+        std::uint64_t end = 0;
+        return !__builtin_add_overflow(start - iova, count, &end) && end <= length;
     }
     [[nodiscard]] std::uint64_t translate(std::uint64_t wanted) const noexcept { return address + (wanted - iova); }
 };

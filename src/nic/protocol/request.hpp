@@ -70,6 +70,11 @@ constexpr bool is_point_to_point(TransportType transport) noexcept {
 inline constexpr std::uint8_t retry_for_ever = 7;  // As an rnr_retry.
 inline constexpr std::uint32_t grh_length = sizeof(ibv_grh);
 
+// Sequence numbers advance as they would on a wire, by one for each packet.
+constexpr std::uint32_t psn_after(std::uint32_t psn, std::uint32_t length, unsigned mtu) noexcept {
+    return (psn + 1 + (length == 0 ? 0 : (length - 1) >> (7 + mtu))) & low_24_bits;
+}
+
 // One segment of a message. A link chooses how long its segments are; all carry the message's first sequence number.
 struct Request {
     enum Flag : std::uint8_t {
@@ -121,11 +126,16 @@ struct Request {
     [[nodiscard]] bool needs_receive() const noexcept {
         return operation == Operation::send || (has(with_immediate) && is_last());
     }
-    // Sequence numbers advance as they would on a wire, by one for each packet.
-    [[nodiscard]] std::uint32_t next_psn() const noexcept {
-        return (psn + 1 + (total == 0 ? 0 : (total - 1) >> (7 + mtu))) & low_24_bits;
-    }
+    [[nodiscard]] std::uint32_t next_psn() const noexcept { return psn_after(psn, total, mtu); }
 };
+
+// The operation, flags, transport, MTU, service level and destination.
+inline std::uint64_t kind_of(const Request& head) noexcept {
+    static_assert(offsetof(Request, source) == sizeof(std::uint64_t));
+    std::uint64_t kind = 0;
+    std::memcpy(&kind, &head, sizeof kind);
+    return kind;
+}
 
 // A copy of a request that is a whole message. What it states outright, the compiler need not check.
 inline Request whole_message(const Request& request, Operation operation, TransportType transport = TransportType::rc,

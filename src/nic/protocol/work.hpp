@@ -60,6 +60,25 @@ struct Work {
     [[nodiscard]] std::span<ibv_sge> sges() noexcept { return {reinterpret_cast<ibv_sge*>(data()), num_sge}; }
 };
 
+// A whole send or write, for the fast path.
+struct ShortWork {
+    std::uint64_t head;  // See head_of().
+    std::uint32_t length;
+    std::uint32_t immediate;
+    std::uint64_t remote_address;  // These two are for a write.
+    std::uint32_t key;
+};
+
+// The fast path is compiled for each of these, so that what does not concern one falls away.
+enum class ShortForm : std::uint8_t {
+    words,  // An RC send of up to four whole words, which needs no call.
+    send,
+    addressed_send,
+    write,
+};
+
+constexpr bool is_few_words(std::uint32_t length) noexcept { return ((length - 8) & ~24U) == 0; }
+
 // Where a UD, SRD or DC request goes.
 struct Destination {
     ibv_ah* address;
@@ -88,6 +107,9 @@ struct BuiltRequest : ibv_send_wr {
 bool carries(TransportType transport, ibv_wr_opcode opcode) noexcept;
 Operation operation_of(ibv_wr_opcode opcode) noexcept;
 std::uint8_t request_flags(ibv_wr_opcode opcode, unsigned send_flags) noexcept;
+// The eight bytes of a Work from `operation` on, for a send or a write of one SGE that has nothing to wait for. The
+// first two are those of its Request too.
+std::uint64_t head_of(ibv_wr_opcode opcode, unsigned send_flags) noexcept;
 // Its IBV_QP_EX_WITH_* bit, and all those of a transport on a kind of device.
 std::uint64_t builder_flag(ibv_wr_opcode opcode) noexcept;
 std::uint64_t builder_flags(const Caps& caps, TransportType transport) noexcept;

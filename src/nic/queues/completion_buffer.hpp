@@ -43,7 +43,8 @@ public:
     static std::uint32_t places_for(std::uint32_t capacity) noexcept { return std::bit_ceil(std::max(capacity, 2U)); }
 
     [[nodiscard]] std::uint32_t number() const noexcept { return number_; }
-    [[nodiscard]] bool has_room() const noexcept { return size() < capacity_ || ignore_overrun_; }
+    [[nodiscard]] bool is_full() const noexcept { return size() >= capacity_; }
+    [[nodiscard]] bool has_room() const noexcept { return !is_full() || ignore_overrun_; }
     // For so many more completions at least.
     [[nodiscard]] std::uint32_t room() const noexcept {
         return ignore_overrun_ ? UINT32_MAX : capacity_ - std::min(size(), capacity_);
@@ -54,9 +55,9 @@ public:
         return size() - (read <= size() ? read : 0);
     }
     // False if the queue has overrun, which is fatal to the queue pair whose completion it was.
-    template <class Fill>
+    template <bool has_room = false, class Fill>
     bool push(std::uint32_t& released, std::uint32_t slots, bool solicited, Fill fill) noexcept {
-        if (size() >= capacity_ && !make_room()) [[unlikely]] {
+        if (!has_room && is_full() && !make_room()) [[unlikely]] {
             released += slots;
             return false;
         }
@@ -65,8 +66,8 @@ public:
         entry.wc = {};
         entry.origin = {&released, static_cast<std::uint16_t>(slots)};
         fill(entry.wc, entry.origin);
-        tail_.store(tail + 1, std::memory_order_relaxed);
         const bool urgent = solicited || entry.wc.status != IBV_WC_SUCCESS;
+        tail_.store(tail + 1, std::memory_order_relaxed);
         if (rarely(urgent)) urgent_end_ = tail + 1;
         if (rarely(timestamps_ || armed_ != Armed::no)) announce(solicited);
         return true;
@@ -111,7 +112,7 @@ protected:
     // Leaves the old memory in its place.
     void move_to(Storage& other) noexcept;
     // False for an orphan.
-    bool deliver_payload(std::uint32_t index) noexcept {
+    [[gnu::noinline]] bool deliver_payload(std::uint32_t index) noexcept {
         const std::uint8_t length = at(index).origin.held;
         if (rarely(length == Origin::orphaned)) return false;
         if (rarely(!payload(index).deliver(length))) fail_delivery(index);

@@ -83,9 +83,12 @@ public:
         }
         return chain;
     }
-    // For one receive of one entry, in a queue without a ring. Declines anything else, having done nothing.
+    // For one receive of one entry, in a queue that takes such and has no ring. Declines anything else, having done
+    // nothing.
     bool post_fast(const ibv_recv_wr& wr) noexcept {
-        return !rarely(wr.next != nullptr || wr.num_sge != 1) && append(wr, 1);
+        if (rarely(wr.next != nullptr) || rarely(wr.num_sge != 1) || rarely(outstanding() == depth_)) return false;
+        append_unchecked(wr, 1);
+        return true;
     }
     // As post(), for a queue without a ring, which calls `posted` with the index of each.
     template <class Posted>
@@ -136,11 +139,11 @@ public:
         if (list_.waiting++ == 0) newest_ = index;
     }
     // Ends a taken receive with a completion. False if the completion queue has overrun.
-    template <class Fill>
+    template <bool has_room = false, class Fill>
     bool complete(std::uint32_t index, CompletionBuffer& completions, bool solicited, Fill fill) noexcept {
         Receive& receive = at(index);
         receive.next = std::exchange(free_, index);
-        return completions.push(released_, receive.slots, solicited, [&](ibv_wc& wc, Origin& origin) {
+        return completions.push<has_room>(released_, receive.slots, solicited, [&](ibv_wc& wc, Origin& origin) {
             wc.wr_id = receive.wr_id;
             wc.opcode = IBV_WC_RECV;
             origin.ring_index = receive.ring_index;
@@ -179,9 +182,13 @@ private:
         std::atomic_signal_fence(std::memory_order_release);  // For a proxy, which finds us stopped.
         list_.waiting = before + 1;
     }
-    bool append(const ibv_recv_wr& wr) noexcept { return append(wr, static_cast<std::uint32_t>(wr.num_sge)); }
-    [[gnu::always_inline]] bool append(const ibv_recv_wr& wr, std::uint32_t count) noexcept {
-        if (rarely(posted_ - released_ == depth_ || count > max_sge_ || count < min_sge_)) return false;
+    bool append(const ibv_recv_wr& wr) noexcept {
+        const auto count = static_cast<std::uint32_t>(wr.num_sge);
+        if (rarely(outstanding() == depth_ || count > max_sge_ || count < min_sge_)) return false;
+        append_unchecked(wr, count);
+        return true;
+    }
+    [[gnu::always_inline]] void append_unchecked(const ibv_recv_wr& wr, std::uint32_t count) noexcept {
         enqueue([&](Receive& receive) {
             receive.wr_id = wr.wr_id;
             receive.num_sge = static_cast<std::uint8_t>(count);
@@ -190,7 +197,6 @@ private:
             copy_sges(receive.sges().data(), wr.sg_list, count);
         });
         ++posted_;
-        return true;
     }
 
     const Caps& caps_;

@@ -38,7 +38,7 @@ SendQueue::SendQueue(const Device& device, const QueuePairPlan& plan, std::uint3
       caps_(device.caps()),
       keys_(keys),
       transport_(transport_of(plan.kind)),
-      signal_all_(plan.verbs.sq_sig_all != 0),
+      flags_of_all_(plan.verbs.sq_sig_all != 0 ? IBV_SEND_SIGNALED : 0),
       memory_(allocator, QueueMemory::Purpose::queue_pair, depth_ == 0 ? 0 : capacity() * stride_) {}
 
 void SendQueue::widen(std::uint32_t longest_wqe) {
@@ -56,25 +56,17 @@ void SendQueue::widen(std::uint32_t longest_wqe) {
     stride_ = stride;
 }
 
-void SendQueue::begin(Work& work, const ibv_send_wr& wr, Operation operation, std::uint32_t length) const noexcept {
-    const bool signalled = signal_all_ | ((wr.send_flags & IBV_SEND_SIGNALED) != 0);
+inline void SendQueue::begin(Work& work, const ibv_send_wr& wr) const noexcept {
     work.wr_id = wr.wr_id;
-    work.operation = operation;
-    work.signalled = signalled;
+    work.operation = operation_of(wr.opcode);
+    work.flags = request_flags(wr.opcode, wr.send_flags);
     work.status = IBV_WC_SUCCESS;
-    work.fenced = false;
+    work.signalled = ((wr.send_flags | flags_of_all_) & IBV_SEND_SIGNALED) != 0;
+    work.fenced = (wr.send_flags & IBV_SEND_FENCE) != 0;
     work.marks = 0;
-    work.stream = 0;
+    work.length = 0;
+    work.immediate = wr.imm_data;
     work.ring_index = UINT16_MAX;
-    work.length = length;
-}
-
-const std::byte* SendQueue::small_payload(const ibv_send_wr& wr) const noexcept {
-    if (rarely(wr.num_sge != 1 || full())) return nullptr;
-    const ibv_sge& sge = *wr.sg_list;
-    const bool is_inline = (wr.send_flags & IBV_SEND_INLINE) != 0;
-    if (rarely(sge.length - 1 >= (is_inline ? max_inline_ : max_fast_length))) return nullptr;
-    return is_inline ? to_pointer(sge.addr) : keys_.find(sge, pdn_, 0);
 }
 
 static void copy_two(std::byte* to, const std::byte* first, const std::byte* second, const ibv_sge* sges) noexcept {
@@ -99,19 +91,6 @@ const Path* SendQueue::plain_path(const Destination& destination) const noexcept
     return rarely(address.pdn() != pdn_ || address.path().destination >= wire_port) ? nullptr : &address.path();
 }
 
-void SendQueue::describe_sent(Work& work, const ibv_send_wr& wr, const Request& request) const noexcept {
-    begin(work, wr, Operation::send, request.length);
-    work.flags = request.flags & ~Request::of_one_try;
-    work.immediate = request.immediate;
-    work.is_inline = (wr.send_flags & IBV_SEND_INLINE) != 0;
-    work.num_sge = 1;
-    if (work.is_inline) {
-        copy_bytes(work.data(), to_pointer(wr.sg_list->addr), request.length);
-    } else {
-        copy_sges(work.sges().data(), wr.sg_list, 1);
-    }
-}
-
 int SendQueue::append(const ibv_send_wr& wr, std::uint32_t qpn) noexcept {
     if (transport_ == TransportType::dc || (transport_ == TransportType::srd && wr.opcode != IBV_WR_SEND &&
                                             wr.opcode != IBV_WR_SEND_WITH_IMM)) [[unlikely]] {
@@ -130,10 +109,7 @@ int SendQueue::append(const ibv_send_wr& wr, const Destination& destination, std
         return refuse_full(qpn);
     }
     Work& work = at(posted_);
-    begin(work, wr, operation_of(wr.opcode), 0);
-    work.flags = request_flags(wr.opcode, wr.send_flags);
-    work.fenced = (wr.send_flags & IBV_SEND_FENCE) != 0;
-    work.immediate = wr.imm_data;
+    begin(work, wr);
     work.stream = destination.stream;
     if (!is_local(work.operation)) {
         if (const int error = describe_payload(wr, work, qpn); error != 0) return error;

@@ -4,8 +4,10 @@
 #include <infiniband/verbs.h>
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #include "nic/memory/key_table.hpp"
 #include "nic/protocol/qp_plan.hpp"
@@ -26,26 +28,54 @@ public:
     int append(const ibv_send_wr& wr, std::uint32_t qpn) noexcept;
     int append(const ibv_send_wr& wr, const Destination& destination, std::uint32_t qpn) noexcept;
     [[gnu::cold, gnu::noinline, nodiscard]] int refuse_full(std::uint32_t qpn) const noexcept;
-    // The bytes of a request that is one small piece of plain memory, if the queue has room. Otherwise null.
-    [[nodiscard]] const std::byte* small_payload(const ibv_send_wr& wr) const noexcept;
-    // The same for a header and a payload that fit `joined` together. Returns their length, or 0.
+    // For a send or a write of one SGE: its bytes if they are few and plain, and the queue has room. Otherwise null.
+    template <ShortForm form>
+    [[nodiscard]] const std::byte* short_payload(const ibv_send_wr& wr) const noexcept {
+        const ibv_sge& sge = *wr.sg_list;
+        if (rarely(full())) return nullptr;
+        if ((wr.send_flags & IBV_SEND_INLINE) != 0)
+            return rarely(sge.length - 1 >= max_inline_) ? nullptr : to_pointer(sge.addr);
+        return rarely(form != ShortForm::words && sge.length - 1 >= max_fast_length) ? nullptr
+                                                                                     : keys_.find(sge, pdn_, 0);
+    }
+    [[nodiscard]] ShortWork describe_short(const ibv_send_wr& wr, std::uint32_t length) const noexcept {
+        return {head_of(wr.opcode, wr.send_flags | flags_of_all_), length, wr.imm_data, wr.wr.rdma.remote_addr,
+                wr.wr.rdma.rkey};
+    }
+    // For a header and a payload that fit `joined` together. Returns their length, or 0.
     using Joined = std::array<std::byte, 64>;
     [[nodiscard]] std::uint32_t join_two_sges(const ibv_send_wr& wr, Joined& joined) const noexcept;
-    // For what a requester has accepted at once: a send, which may have to be sent again, or a finished write.
-    Work& append_sent(const ibv_send_wr& wr, const Request& request) noexcept {
-        Work& work = at(posted_++);
-        describe_sent(work, wr, request);
-        return work;
+    // For what a requester has started before it was queued. It keeps its SGE, since a card reads that again if it has
+    // to
+    // try again.
+    template <ShortForm form>
+    void describe_sent(Work& work, const ibv_send_wr& wr, const ShortWork& sent) const noexcept {
+        describe_finished(work, wr, sent);
+        work.immediate = sent.immediate;
+        if (form == ShortForm::write) {
+            work.remote_address = sent.remote_address;
+            work.key = sent.key;
+        }
+        if ((wr.send_flags & IBV_SEND_INLINE) == 0) return copy_sges(work.sges().data(), wr.sg_list, 1);
+        const std::byte* bytes = to_pointer(wr.sg_list->addr);
+        if (form != ShortForm::words) return copy_bytes(work.data(), bytes, sent.length);
+        std::uint32_t done = 0;
+        do {
+            std::memcpy(work.data() + done, bytes + done, 8);
+            std::atomic_signal_fence(std::memory_order_seq_cst);  // Keeps the compiler from making a call of it.
+        } while ((done += 8) != sent.length);
     }
-    void append_finished(const ibv_send_wr& wr, std::uint32_t length) noexcept {
-        begin(at(posted_++), wr, Operation::write, length);
+    static void describe_finished(Work& work, const ibv_send_wr& wr, const ShortWork& sent) noexcept {
+        work.wr_id = wr.wr_id;
+        std::memcpy(&work.operation, &sent.head, sizeof sent.head);
+        work.length = sent.length;
+        work.stream = 0;
+        work.ring_index = UINT16_MAX;
     }
-    // The same in two steps, for a requester that keeps the work elsewhere.
-    void describe_sent(Work& work, const ibv_send_wr& wr, const Request& request) const noexcept;
     void count_sent() noexcept { ++posted_; }
+    Work& take_entry() noexcept { return at(posted_++); }
     [[nodiscard]] bool has_plain_flags(const ibv_send_wr& wr) const noexcept {
-        return ((wr.send_flags & ~unsigned{IBV_SEND_INLINE}) | (signal_all_ ? IBV_SEND_SIGNALED : 0)) ==
-               IBV_SEND_SIGNALED;
+        return ((wr.send_flags & ~unsigned{IBV_SEND_INLINE}) | flags_of_all_) == IBV_SEND_SIGNALED;
     }
     // The path of an address that needs no closer look. Otherwise null.
     [[nodiscard]] const Path* plain_path(const Destination& destination) const noexcept;
@@ -80,7 +110,7 @@ public:
     }
 
 private:
-    void begin(Work& work, const ibv_send_wr& wr, Operation operation, std::uint32_t length) const noexcept;
+    void begin(Work& work, const ibv_send_wr& wr) const noexcept;
     int describe_payload(const ibv_send_wr& wr, Work& work, std::uint32_t qpn) const noexcept;
     int describe_destination(const Destination& destination, Work& work, std::uint32_t qpn) const noexcept;
     int describe_memory(const ibv_send_wr& wr, Work& work, std::uint32_t qpn) const noexcept;
@@ -100,7 +130,7 @@ private:
     const Caps& caps_;
     PlainKeys keys_;
     TransportType transport_;
-    bool signal_all_;
+    unsigned flags_of_all_;  // IBV_SEND_SIGNALED, with sq_sig_all.
     QueueMemory memory_;
 };
 

@@ -26,6 +26,14 @@ Worker* CqContext::lock_for_poll() noexcept {
     return nullptr;
 }
 
+// Taking in no more than is asked for keeps a fast sender from using up receives that are about to be replaced.
+inline bool CqContext::fill(Worker& own, std::uint32_t wanted) noexcept {
+    if (size() >= wanted) return true;
+    own.note_poll();
+    const bool rung = rarely(serves_doorbells_) && own.core.doorbells.attend();
+    return own.progress(PollMode::quick) || rung;
+}
+
 template <class Take>
 [[gnu::always_inline]] inline int CqContext::poll_with(std::uint32_t wanted, Take take) noexcept {
     Poller::rest_if_idle(*this);
@@ -33,37 +41,38 @@ template <class Take>
     if (rarely(!locked->lock_biased()) && (locked = lock_for_poll()) == nullptr) return 0;
     Worker& own = *locked;
     finish_purges();
-    // Taking in no more than is asked for keeps a fast sender from using up receives that are about to be replaced.
-    bool busy = false;
-    std::uint32_t ready = wanted;
-    if (size() < wanted) {
-        own.note_poll();
-        if (rarely(serves_doorbells_)) busy = own.core.doorbells.attend();
-        busy |= own.progress(PollMode::quick);
-        ready = std::min(size(), wanted);
+    const bool busy = fill(own, wanted);
+    std::uint32_t ready = std::min(size(), wanted);
+    if (ready == 0) {
+        own.unlock();
+        Poller::count_poll(busy || Poller::help_another(own));
+        return 0;
     }
+    if (rarely(own.hooks != nullptr)) ready = inspect(ready);
     const std::uint32_t head = head_.load(std::memory_order_relaxed);
-
-    if (rarely(own.hooks != nullptr) && ready != 0) ready = inspect(ready);
     std::uint32_t count = 0;
-    for (; count < ready; ++count) {
+    for (; count != ready; ++count) {
         const Completion& entry = at(head + count);
-        if (entry.origin.held != 0 && rarely(!deliver_payload(head + count))) break;
+        if (rarely(entry.origin.held != 0) && !deliver_payload(head + count)) {
+            if (count == 0) return drop_orphan(own);
+            break;
+        }
         take(count, entry);
         entry.release_slots();
     }
-    if (rarely(count == 0 && ready != 0)) {
-        explain("cq {:#x}: a completion is for qp {:#x}, which has been destroyed. On EFA, poll its completions first",
-                number_, at(head).wc.qp_num);
-        head_.store(head + 1, std::memory_order_relaxed);
-        own.unlock();
-        return -EINVAL;
-    }
     head_.store(head + count, std::memory_order_relaxed);
-    if (rarely(ring_ != nullptr) && count != 0) ring_->set_consumed(head + count);
+    if (rarely(ring_ != nullptr)) ring_->set_consumed(head + count);
     own.unlock();
-    Poller::count_poll(busy || count != 0 || Poller::help_another(own));
+    Poller::count_poll(count != 0 || busy);
     return static_cast<int>(count);
+}
+
+int CqContext::drop_orphan(Worker& own) noexcept {
+    explain("cq {:#x}: a completion is for qp {:#x}, which has been destroyed. On EFA, poll its completions first",
+            number_, at(head_).wc.qp_num);
+    ++head_;
+    own.unlock();
+    return -EINVAL;
 }
 
 [[gnu::flatten]] int CqContext::poll(int wanted, ibv_wc* results) noexcept {

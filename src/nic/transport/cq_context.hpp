@@ -39,6 +39,8 @@ private:
     template <class Take>
     int poll_with(std::uint32_t wanted, Take take) noexcept;
     [[gnu::noinline]] Worker* lock_for_poll() noexcept;
+    bool fill(Worker& own, std::uint32_t wanted) noexcept;
+    [[gnu::cold, gnu::noinline]] int drop_orphan(Worker& own) noexcept;
     [[gnu::noinline]] std::uint32_t inspect(std::uint32_t ready) noexcept;
     [[gnu::noinline]] void announce(bool solicited) noexcept final;
     void on_moved(Worker& from) noexcept final;

@@ -65,28 +65,6 @@ inline SendStatus transmit(QpContext& owner, Work& work, std::uint32_t position,
     return status;
 }
 
-// A whole send whose bytes lie together.
-struct ShortSend {
-    const std::byte* bytes;
-    std::uint32_t length;
-    std::uint8_t flags;
-    std::uint32_t immediate;
-};
-
-// The fast path of every requester. `request` has the connection's fields, and those of the destination if it is
-// addressed. False if the route declines.
-template <bool addressed>
-[[gnu::always_inline]] inline bool start_short_send(const QpContext& owner, LocalRoute& route, Request& request,
-                                                    const ShortSend& send, std::uint32_t psn,
-                                                    std::uint32_t work) noexcept {
-    request.psn = psn;
-    request.total = request.length = send.length;
-    request.flags = send.flags;
-    request.immediate = send.immediate;
-    return addressed ? route.send_addressed_fast(request, send.bytes, owner.epoch(), work)
-                     : route.send_fast(request, send.bytes, owner.epoch(), work);
-}
-
 inline bool is_plain_send(const ibv_send_wr& wr) noexcept {
     return wr.opcode == IBV_WR_SEND || wr.opcode == IBV_WR_SEND_WITH_IMM;
 }

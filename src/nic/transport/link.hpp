@@ -13,6 +13,7 @@
 #include "nic/protocol/key_record.hpp"
 #include "nic/protocol/request.hpp"
 #include "nic/protocol/responder_record.hpp"
+#include "nic/protocol/work.hpp"
 
 namespace anyverbs::nic {
 
@@ -111,11 +112,22 @@ private:
 // done nothing. The link defines them; they are not virtual, so that they can be inlined when the library is linked.
 class LocalRoute : public Route {
 public:
-    // The RC send is then in flight, as `work` of that epoch.
-    bool send_fast(const Request& request, const std::byte* bytes, std::uint32_t epoch, std::uint32_t work) noexcept;
-    // The same for a DC or SRD send.
-    bool send_addressed_fast(const Request& request, const std::byte* bytes, std::uint32_t epoch,
-                             std::uint32_t work) noexcept;
+    // A slot that has the bytes of a request, and is not yet shown to the peer.
+    struct Staged {
+        void* slot;  // Null if the route declines.
+        std::uint32_t index;
+        std::uint32_t outstanding;
+    };
+
+    // Three steps, so that the caller has to keep little across each. After the second the request is in flight.
+    // `pattern` has the connection's fields, and those of the destination if it is addressed. The cookie's offset and
+    // length are not read.
+    template <ShortForm form>
+    Staged stage(const std::byte* bytes, std::uint32_t length, std::uint32_t key) noexcept;
+    template <ShortForm form>
+    void send(Staged staged, const Request& pattern, const ShortWork& work, const Cookie& cookie) noexcept;
+    void notify(ShortForm form) noexcept;
+
     // The RC write, which is alone, is then finished.
     bool write_fast(const Request& request, const std::byte* bytes) noexcept;
     // Whether writes or reads with that rkey would now take a system call each.

@@ -95,7 +95,7 @@ inline void OrderedRequester::run_queue() noexcept {
         }
         if (next_ == started_) ++started_;
         if (rarely(worker_.hooks != nullptr) && !is_admitted(work)) return;
-        if (work.operation == Operation::send && route_.get() != nullptr && start_fast(work)) {
+        if (route_.get() != nullptr && start_fast(work)) {
             budget -= std::min(budget, work.length);
         } else if (!(queue_.posted() - next_ > 1 && in_flight_ == 0 && finish_batch(budget)) && !step(work, budget)) {
             return;

@@ -32,6 +32,8 @@ public:
     // Starts a small RC send or write before queueing it, which takes the queueing off its latency. Anything unusual
     // or wrong is declined, with nothing done, and left to SendQueue::append() and run().
     bool post_fast(const ibv_send_wr& wr) noexcept;
+    // Its most common case.
+    bool post_words(const ibv_send_wr& wr) noexcept;
     bool post_addressed_fast(const ibv_send_wr& wr, const Destination& destination) noexcept override;
     void on_sends_accepted(const Cookie& first, std::uint32_t count) noexcept;
 
@@ -73,11 +75,22 @@ private:
         psn_ = last_segment.next_psn();
         ++next_;
     }
-    // As post_fast(), for an RC send that has been queued: one of a chain or a batch, or one that had to wait.
+    // As post_fast(), for an RC request that has been queued: one of a chain or a batch, or one that had to wait.
     bool start_fast(Work& work) noexcept;
     // Finishes writes or reads that are queued together with one system call. False if it has finished none.
     [[gnu::noinline]] bool finish_batch(std::uint32_t& budget) noexcept;
-    [[gnu::noinline]] bool write_fast(const ibv_send_wr& wr) noexcept;
+    [[nodiscard]] LocalRoute* fast_route_for(const ibv_send_wr& wr) const noexcept;
+    bool post_write(const ibv_send_wr& wr, LocalRoute& route) noexcept;
+    template <ShortForm form>
+    bool post_short(const ibv_send_wr& wr, LocalRoute& route) noexcept;
+    template <ShortForm form>
+    Work& send_and_queue(const ibv_send_wr& wr, std::uint32_t length, LocalRoute& route,
+                         LocalRoute::Staged staged) noexcept;
+    template <ShortForm form>
+    bool start_short(Work& work, const std::byte* bytes) noexcept;
+    template <ShortForm form>
+    void send_staged(const ShortWork& work, LocalRoute& route, LocalRoute::Staged staged) noexcept;
+
     void complete() noexcept;
     std::uint32_t complete_unsignalled(std::uint32_t most) noexcept;
     bool report(Work& work, ibv_wc_status status) noexcept;

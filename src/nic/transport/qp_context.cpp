@@ -194,9 +194,10 @@ void QpContext::choose_paths() noexcept {
     sends_fast_ = state() == IBV_QPS_RTS && sends() && rings_ == nullptr && !inspected;
     fast_rc_ =
         sends_fast_ && transport_ == TransportType::rc ? dynamic_cast<OrderedRequester*>(requester_.get()) : nullptr;
-    posts_receives_fast_ =
-        state() != IBV_QPS_RESET && state() != IBV_QPS_ERR && rings_ == nullptr && !inspected && !device_.is_on_wire();
-    receives_plainly_ = !inspected && shared_queue() == nullptr && !options_.scatters_receives;
+    posts_receives_fast_ = state() != IBV_QPS_RESET && state() != IBV_QPS_ERR && rings_ == nullptr && !inspected &&
+                           !device_.is_on_wire() && own_receives_.max_sge() != 0;
+    receives_plainly_ = !inspected && !options_.scatters_receives;
+    expected_send_.kind = 0;
 }
 
 void QpContext::use_rings(WorkSource& rings) {

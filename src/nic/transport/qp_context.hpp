@@ -14,6 +14,7 @@
 #include "nic/transport/core.hpp"
 #include "nic/transport/cq_context.hpp"
 #include "nic/transport/known_senders.hpp"
+#include "nic/transport/ordered_requester.hpp"
 #include "nic/transport/requester.hpp"
 #include "nic/transport/srq_context.hpp"
 #include "nic/transport/vendor.hpp"
@@ -30,6 +31,15 @@ struct Traffic {
     std::uint64_t receive_bytes;
     std::uint64_t retries;  // After a timeout, or a receiver that was not ready.
     std::uint64_t errors;   // Error completions other than flushes.
+};
+
+// The last RC send that a queue pair has accepted, since its state or its hooks changed. One more like it needs only
+// its sequence number and its receive checked.
+struct ExpectedSend {
+    std::uint64_t kind;  // Zero if there is none. See kind_of().
+    QueueAddress source;
+    ReceiveQueue* receives;
+    ibv_wc completion;
 };
 
 // What a queue pair works with. Each outlives it, and any may be null.
@@ -89,8 +99,9 @@ public:
         return shared_queue() != nullptr ? shared_queue()->receives() : own_receives_;
     }
     [[nodiscard]] ReceiveQueue& own_receives() noexcept { return own_receives_; }
-    // Nothing is inspected, and it has receives of its own and scatters none.
+    // Nothing is inspected, and it scatters no receive to its completion.
     [[nodiscard]] bool receives_plainly() const noexcept { return receives_plainly_; }
+    [[nodiscard]] ExpectedSend& expected_send() noexcept { return expected_send_; }
     [[nodiscard]] CqContext& send_completions() const noexcept { return *resources_.send_completions; }
     [[nodiscard]] CqContext& receive_completions() const noexcept { return *resources_.receive_completions; }
     [[nodiscard]] bool sends() const noexcept { return resources_.send_completions != nullptr; }
@@ -157,6 +168,10 @@ private:
     };
 
     void take_worker(Workers::Need need);
+    bool post_words(const ibv_send_wr* wr) noexcept;
+    // The ways on from post_send(), which calls nothing that it must come back from.
+    [[gnu::noinline]] int lock_and_post(ibv_send_wr* chain, ibv_send_wr** refused) noexcept;
+    [[gnu::noinline]] int post_and_unlock(ibv_send_wr* chain, ibv_send_wr** refused) noexcept;
     [[gnu::noinline]] int queue_and_run(ibv_send_wr* chain, ibv_send_wr** refused) noexcept;
     [[gnu::noinline]] int queue_and_run(const BuiltRequest* chain) noexcept;
     [[nodiscard]] int check_address(const ibv_send_wr& wr, const Destination& destination) const noexcept;
@@ -196,6 +211,7 @@ private:
     ResponderRecord* record_ = nullptr;                // Null in the child of a fork.
     std::shared_ptr<ResponderRecord> foreign_record_;  // Keeps an opened target usable after its creator has gone.
     mutable Traffic traffic_{};
+    ExpectedSend expected_send_{};
     SendQueue send_queue_;
     ReceiveQueue own_receives_;
     std::unique_ptr<Requester> requester_;  // Null until it has a worker.

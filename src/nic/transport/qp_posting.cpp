@@ -68,8 +68,25 @@ inline int QpContext::append(const BuiltRequest& request) noexcept {
     return 0;
 }
 
+inline bool QpContext::post_words(const ibv_send_wr* wr) noexcept {
+    return !rarely(wr == nullptr) && !rarely(wr->next != nullptr) && !rarely(fast_rc_ == nullptr) &&
+           fast_rc_->post_words(*wr);
+}
+
 [[gnu::flatten]] int QpContext::post_send(ibv_send_wr* chain, ibv_send_wr** refused) noexcept {
-    const Guard guard(lock_worker(), std::adopt_lock);
+    if (rarely(!worker().lock_biased())) return lock_and_post(chain, refused);
+    if (rarely(!post_words(chain))) return post_and_unlock(chain, refused);
+    worker().leave_biased();
+    return 0;
+}
+
+int QpContext::lock_and_post(ibv_send_wr* chain, ibv_send_wr** refused) noexcept {
+    static_cast<void>(lock_worker());
+    return post_and_unlock(chain, refused);
+}
+
+[[gnu::flatten]] int QpContext::post_and_unlock(ibv_send_wr* chain, ibv_send_wr** refused) noexcept {
+    const Guard guard(worker(), std::adopt_lock);
     if (!rarely(chain == nullptr || fast_rc_ == nullptr) && fast_rc_->post_fast(*chain)) chain = chain->next;
     return rarely(chain != nullptr) ? queue_and_run(chain, refused) : 0;
 }
@@ -94,8 +111,9 @@ int QpContext::queue_and_run(ibv_send_wr* chain, ibv_send_wr** refused) noexcept
     return error;
 }
 
-int QpContext::post_all_or_nothing(const BuiltRequest* chain) noexcept {
+[[gnu::flatten]] int QpContext::post_all_or_nothing(const BuiltRequest* chain) noexcept {
     const Guard guard(lock_worker(), std::adopt_lock);
+    if (post_words(chain)) return 0;
     if (sends_fast_ && chain != nullptr && chain->next == nullptr) {
         const bool done = fast_rc_ != nullptr ? fast_rc_->post_fast(*chain)
                                               : requester_->post_addressed_fast(*chain, chain->destination);
@@ -120,9 +138,8 @@ int QpContext::queue_and_run(const BuiltRequest* chain) noexcept {
     // This way calls nothing that it must come back from, and so saves no registers.
     Worker& own = worker();
     const bool done = own.if_biased([&] {
-        return !rarely(chain == nullptr || !posts_receives_fast_ ||
-                       own.local->may_outnumber(own_receives_.fetched())) &&
-               own_receives_.post_fast(*chain);
+        return !rarely(chain == nullptr) && !rarely(!posts_receives_fast_) &&
+               !rarely(own.local->may_outnumber(own_receives_.fetched())) && own_receives_.post_fast(*chain);
     });
     return rarely(!done) ? queue_receives(chain, refused) : 0;
 }

@@ -17,7 +17,8 @@ public:
     // `response` holds what an accepted request has fetched, or is null if the route has put that in place. A cookie
     // from before a flush, a reset or a destruction is ignored.
     static void settle(const Worker& worker, const Cookie& cookie, Verdict verdict, const std::byte* response) noexcept;
-    // The same for `count` whole sends in a row of a requester that keeps order, all accepted, from `first` on.
+    // The same for `count` whole sends or writes in a row of a requester that keeps order, all accepted, from `first`
+    // on.
     static void settle_sends(const Worker& worker, const Cookie& first, std::uint32_t count) noexcept;
 
     // Whether work completes in the order in which it was posted, and stops at the first that fails.

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 
 #include "nic/transport/describe.hpp"
@@ -10,20 +11,86 @@
 
 namespace anyverbs::nic {
 
-bool OrderedRequester::post_fast(const ibv_send_wr& wr) noexcept {
-    LocalRoute* route = route_.get();
-    if (rarely(next_ != queue_.posted() || route == nullptr)) return false;
-    if (!is_plain_send(wr)) return wr.opcode == IBV_WR_RDMA_WRITE && write_fast(wr);
-    // A fence that has nothing to wait for now will have nothing when the send is tried again.
-    if (rarely(fetches_in_flight_ != 0)) return false;
-    const std::byte* bytes = queue_.small_payload(wr);
-    if (rarely(bytes == nullptr)) return false;
-    const ShortSend send{bytes, wr.sg_list->length, request_flags(wr.opcode, wr.send_flags), wr.imm_data};
-    if (rarely(!start_short_send<false>(owner_, *route, pattern_, send, psn_, next_))) return false;
+template <ShortForm form>
+inline void OrderedRequester::send_staged(const ShortWork& work, LocalRoute& route,
+                                          LocalRoute::Staged staged) noexcept {
+    const std::uint32_t psn = psn_;
+    route.send<form>(staged, pattern_, work, {owner_.number(), owner_.epoch(), next_, psn});
+    psn_ = psn_after(psn, form == ShortForm::words ? 0 : work.length, pattern_.mtu);
+    ++next_;
     ++in_flight_;
-    pass(pattern_);
+}
+
+template <ShortForm form>
+inline Work& OrderedRequester::send_and_queue(const ibv_send_wr& wr, std::uint32_t length, LocalRoute& route,
+                                              LocalRoute::Staged staged) noexcept {
+    const ShortWork work = queue_.describe_short(wr, length);
+    send_staged<form>(work, route, staged);
     started_ = next_;
-    queue_.append_sent(wr, pattern_);
+    Work& queued = queue_.take_entry();
+    queue_.describe_sent<form>(queued, wr, work);
+    return queued;
+}
+
+template <ShortForm form>
+inline bool OrderedRequester::post_short(const ibv_send_wr& wr, LocalRoute& route) noexcept {
+    const std::uint32_t length = wr.sg_list->length;
+    const std::byte* bytes = queue_.short_payload<form>(wr);
+    if (rarely(bytes == nullptr)) return false;
+    const LocalRoute::Staged staged = route.stage<form>(bytes, length, wr.wr.rdma.rkey);
+    if (rarely(staged.slot == nullptr)) return false;
+    send_and_queue<form>(wr, length, route, staged);
+    route.notify(form);
+    return true;
+}
+
+template <ShortForm form>
+inline bool OrderedRequester::start_short(Work& work, const std::byte* bytes) noexcept {
+    LocalRoute& route = *route_.get();
+    const LocalRoute::Staged staged = route.stage<form>(bytes, work.length, work.key);
+    if (staged.slot == nullptr) return false;
+    ShortWork queued{0, work.length, work.immediate, work.remote_address, work.key};
+    std::memcpy(&queued.head, &work.operation, sizeof queued.head);
+    send_staged<form>(queued, route, staged);
+    route.notify(form);
+    return true;
+}
+
+// A fence that has nothing to wait for now will have nothing when the work is tried again.
+inline LocalRoute* OrderedRequester::fast_route_for(const ibv_send_wr& wr) const noexcept {
+    return rarely(next_ != queue_.posted()) || rarely(fetches_in_flight_ != 0) || rarely(wr.num_sge != 1)
+               ? nullptr
+               : route_.get();
+}
+
+bool OrderedRequester::post_words(const ibv_send_wr& wr) noexcept {
+    if (rarely(!is_plain_send(wr)) || rarely(wr.num_sge != 1) || rarely(!is_few_words(wr.sg_list->length)))
+        return false;
+    LocalRoute* route = fast_route_for(wr);
+    return !rarely(route == nullptr) && post_short<ShortForm::words>(wr, *route);
+}
+
+bool OrderedRequester::post_fast(const ibv_send_wr& wr) noexcept {
+    LocalRoute* route = fast_route_for(wr);
+    if (rarely(route == nullptr)) return false;
+    if (is_plain_send(wr)) return post_short<ShortForm::send>(wr, *route);
+    return wr.opcode == IBV_WR_RDMA_WRITE && post_write(wr, *route);
+}
+
+inline bool OrderedRequester::post_write(const ibv_send_wr& wr, LocalRoute& route) noexcept {
+    if (in_flight_ != 0) return post_short<ShortForm::write>(wr, route);
+    const std::byte* bytes = queue_.short_payload<ShortForm::write>(wr);
+    const ShortWork work = queue_.describe_short(wr, wr.sg_list->length);
+    Request& request = pattern_;
+    request.psn = psn_;
+    request.total = request.length = work.length;
+    request.remote_address = work.remote_address;
+    request.key = work.key;
+    if (rarely(bytes == nullptr || !route.write_fast(request, bytes))) return false;
+    SendQueue::describe_finished(queue_.take_entry(), wr, work);
+    pass(request);
+    started_ = next_;
+    complete();
     return true;
 }
 
@@ -32,30 +99,10 @@ bool OrderedRequester::post_fast(const ibv_send_wr& wr) noexcept {
     if (rarely(offset_ != 0 || work.marks != 0 || work.status != IBV_WC_SUCCESS)) return false;
     if (rarely(worker_.hooks != nullptr) && worker_.hooks->sees_each_request()) return false;
     const std::byte* bytes = work.is_inline ? work.data() : worker_.keys.find(work.sges().front(), owner_.pdn(), 0);
-    if (rarely(bytes == nullptr ||
-               !start_short_send<false>(owner_, *route_.get(), pattern_,
-                                        {bytes, work.length, work.flags, work.immediate}, psn_, next_)))
-        return false;
-    ++in_flight_;
-    pass(pattern_);
-    return true;
-}
-
-[[gnu::flatten]] bool OrderedRequester::write_fast(const ibv_send_wr& wr) noexcept {
-    if (rarely(in_flight_ != 0)) return false;
-    const std::byte* bytes = queue_.small_payload(wr);
     if (rarely(bytes == nullptr)) return false;
-    Request& request = pattern_;
-    request.psn = psn_;
-    request.total = request.length = wr.sg_list->length;
-    request.remote_address = wr.wr.rdma.remote_addr;
-    request.key = wr.wr.rdma.rkey;
-    if (rarely(!route_.get()->write_fast(request, bytes))) return false;
-    queue_.append_finished(wr, request.length);
-    pass(request);
-    started_ = next_;
-    complete();
-    return true;
+    if (work.operation == Operation::send) return start_short<ShortForm::send>(work, bytes);
+    return work.operation == Operation::write && (work.flags & Request::with_immediate) == 0 &&
+           start_short<ShortForm::write>(work, bytes);
 }
 
 [[gnu::flatten]] bool OrderedRequester::post_addressed_fast(const ibv_send_wr& wr,
@@ -63,26 +110,23 @@ bool OrderedRequester::post_fast(const ibv_send_wr& wr) noexcept {
     if (rarely(!is_plain_send(wr) || pattern_.transport != TransportType::dc || fetches_in_flight_ != 0 ||
                next_ != queue_.posted() || rewinding_ || held_ || !failed_streams_.empty()))
         return false;
-    const std::byte* bytes = queue_.small_payload(wr);
     SendQueue::Joined joined;
+    constexpr ShortForm form = ShortForm::addressed_send;
+    const std::byte* bytes = wr.num_sge == 1 ? queue_.short_payload<form>(wr) : nullptr;
     const std::uint32_t length = bytes != nullptr ? wr.sg_list->length : queue_.join_two_sges(wr, joined);
-    if (bytes == nullptr && length != 0) bytes = joined.data();
     const auto [path, route] = aim_short_send(owner_, destination, pattern_);
-    if (rarely(bytes == nullptr || route == nullptr || (in_flight_ != 0 && route != route_in_flight_))) return false;
-    const auto flags =
-        static_cast<std::uint8_t>(request_flags(wr.opcode, wr.send_flags) | (in_flight_ != 0 ? Request::chained : 0));
-    if (rarely(!start_short_send<true>(owner_, *route, pattern_, {bytes, length, flags, wr.imm_data}, psn_, next_)))
-        return false;
-    Work& work = queue_.append_sent(wr, pattern_);
-    if (bytes == joined.data()) {
-        work.num_sge = 2;
-        copy_sges(&work.sges()[1], &wr.sg_list[1], 1);
+    if (rarely(length == 0 || route == nullptr || (in_flight_ != 0 && route != route_in_flight_))) return false;
+    const LocalRoute::Staged staged = route->stage<form>(bytes != nullptr ? bytes : joined.data(), length, 0);
+    if (rarely(staged.slot == nullptr)) return false;
+    pattern_.flags = in_flight_ != 0 ? Request::chained : 0;
+    Work& queued = send_and_queue<form>(wr, length, *route, staged);
+    if (bytes == nullptr) {
+        queued.num_sge = 2;
+        copy_sges(&queued.sges()[1], &wr.sg_list[1], 1);
     }
-    record_destination(destination, *path, work);
+    record_destination(destination, *path, queued);
     route_in_flight_ = route;
-    ++in_flight_;
-    pass(pattern_);
-    started_ = next_;
+    route->notify(form);
     return true;
 }
 

@@ -1,5 +1,5 @@
-// The responder's fast path, for a whole reliable send. Its steps hand little to each other and read the request again,
-// because that takes fewer instructions than keeping it.
+// The responder's fast path, for a whole reliable send or write. Its steps hand little to each other and read the
+// request again, because that takes fewer instructions than keeping it.
 #include <cstddef>
 #include <cstdint>
 
@@ -44,28 +44,27 @@ bool place_in_two(QpContext& target, const std::byte* bytes, std::uint32_t lengt
     return true;
 }
 
-// `plain` promises receives_plainly().
-template <bool plain, TransportType transport>
-[[gnu::always_inline]] inline bool place(Worker& worker, QpContext& target, ShortArrival<transport> send,
-                                         const std::byte* bytes) noexcept {
-    const bool inspected = !plain && rarely(worker.hooks != nullptr);
+template <TransportType transport>
+[[gnu::flatten]] bool place(Worker& worker, ShortArrival<transport> send, const std::byte* bytes) noexcept {
+    QpContext* found = worker.core.queues.find_qp(qpn_of(send.head.destination));
+    if (rarely(found == nullptr || &found->worker() != &worker)) return false;
+    QpContext& target = *found;
+    const bool inspected = rarely(worker.hooks != nullptr);
     if (inspected && worker.hooks->has_faults()) return false;
     const ResponderRecord& record = target.record();
     if (rarely(send.head.has(Request::with_invalidate) || check_request(record, send.whole()) != RequestFault::none ||
                !record.established.load(std::memory_order_relaxed) || target.held_receive() != no_receive))
         return false;
-    ReceiveQueue& receives = plain ? target.own_receives() : target.receives();
-    if (rarely(!(plain ? receives.has_fetched() : receives.has_any()))) return false;
+    ReceiveQueue& receives = target.receives();
+    if (rarely(!receives.has_any())) return false;
     const ibv_sge* entry = receives.next_entry();
     if (rarely(entry == nullptr || !target.receive_completions().has_room())) return false;
-    std::byte* memory =
-        plain ? worker.keys.find(*entry, target.pdn(), IBV_ACCESS_LOCAL_WRITE) : receive_memory(target, *entry);
+    std::byte* memory = receive_memory(target, *entry);
     if (rarely(memory == nullptr)) return false;
     const std::uint32_t length = send.head.length;
-    HeldPayload* held =
-        !plain && fits_completion(send.whole(), target) ? &target.receive_completions().next_payload() : nullptr;
+    HeldPayload* held = fits_completion(send.whole(), target) ? &target.receive_completions().next_payload() : nullptr;
     if (rarely(length - 1 >= entry->length)) {
-        if (plain || !place_in_two(target, bytes, length, memory, held)) return false;
+        if (!place_in_two(target, bytes, length, memory, held)) return false;
     } else if (held != nullptr) {
         held->hold(bytes, length, address_of(memory) == entry->addr ? memory : nullptr);
     } else if (rarely(!try_copy<copy_in_order>(memory, bytes, length))) {
@@ -73,40 +72,45 @@ template <bool plain, TransportType transport>
     }
 
     advance(target.record(), send.whole());
-    count_arrival(target, send.whole());
+    count_arrival(target, length);
     const std::uint32_t index = receives.take_fetched();
     if (inspected) worker.hooks->on_receive(target.device(), &target, receives, index, send.whole());
-    receives.complete(index, target.receive_completions(), send.head.has(Request::solicited),
-                      [&](ibv_wc& wc, Origin& origin) {
-                          describe_arrival(send.whole(), target.record(), wc, origin);
-                          if (held != nullptr) origin.held = static_cast<std::uint8_t>(length);
-                      });
-    if (!plain && target.shared_queue() != nullptr) target.shared_queue()->check_limit();
+    receives.complete(
+        index, target.receive_completions(), send.head.has(Request::solicited), [&](ibv_wc& wc, Origin& origin) {
+            describe_arrival(send.whole(), target.record(), wc, origin);
+            if (held != nullptr) origin.held = static_cast<std::uint8_t>(length);
+            if (transport == TransportType::rc && target.receives_plainly() && record.mtu == send.head.mtu)
+                target.expected_send() = {kind_of(send.head), send.head.source, &receives, wc};
+        });
+    if (target.shared_queue() != nullptr) target.shared_queue()->check_limit();
     return true;
-}
-
-template <TransportType transport>
-[[gnu::flatten, gnu::noinline]] bool place_in_any_way(Worker& worker, ShortArrival<transport> send,
-                                                      const std::byte* bytes) noexcept {
-    QpContext* target = worker.core.queues.find_qp(qpn_of(send.head.destination));
-    return !rarely(target == nullptr || &target->worker() != &worker) && place<false>(worker, *target, send, bytes);
 }
 
 }  // namespace
 
-[[gnu::flatten]] bool Responder::serve_fast(Worker& worker, const Request& head, const std::byte* bytes) noexcept {
-    const ShortArrival<TransportType::rc> send{head, 0};
-    QpContext* target = worker.core.queues.find_qp(qpn_of(head.destination));
-    if (rarely(head.transport != TransportType::rc || target == nullptr || &target->worker() != &worker)) return false;
-    return !rarely(!target->receives_plainly() || !place<true>(worker, *target, send, bytes)) ||
-           place_in_any_way(worker, send, bytes);
+bool Responder::serve_fast(Worker& worker, const Request& head, const std::byte* bytes) noexcept {
+    return place<TransportType::rc>(worker, {head, 0}, bytes);
+}
+
+[[gnu::flatten]] bool Responder::write_fast(Worker& worker, const Request& write, const std::byte* bytes) noexcept {
+    const QpContext* target = worker.core.queues.find_qp(qpn_of(write.destination));
+    if (rarely(target == nullptr || &target->worker() != &worker || worker.hooks != nullptr)) return false;
+    ResponderRecord& record = target->record();
+    if (rarely(check_request(record, write) != RequestFault::none ||
+               !record.established.load(std::memory_order_relaxed)))
+        return false;
+    std::byte* memory =
+        worker.keys.find({write.remote_address, write.length, write.key}, record.pdn, IBV_ACCESS_REMOTE_WRITE);
+    if (rarely(memory == nullptr || !try_copy<copy_in_order>(memory, bytes, write.length))) return false;
+    advance(record, write);
+    worker.bytes_copied += write.length;
+    return true;
 }
 
 bool Responder::serve_addressed_fast(Worker& worker, const Request& head, std::uint64_t access_key,
                                      const std::byte* bytes) noexcept {
-    return head.transport == TransportType::dc
-               ? place_in_any_way<TransportType::dc>(worker, {head, access_key}, bytes)
-               : place_in_any_way<TransportType::srd>(worker, {head, access_key}, bytes);
+    return head.transport == TransportType::dc ? place<TransportType::dc>(worker, {head, access_key}, bytes)
+                                               : place<TransportType::srd>(worker, {head, access_key}, bytes);
 }
 
 }  // namespace anyverbs::nic

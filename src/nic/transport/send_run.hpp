@@ -1,89 +1,81 @@
-// A run of short RC sends from one queue pair, served in one turn of a worker. Responder::serve_fast() has checked
-// the first. The target's state, rights and keys cannot change during the turn, so they are not checked again.
+// Short RC sends that are like the last one that their queue pair has accepted. Responder::serve_fast() has checked all
+// that they have in common, and made their completion.
 #pragma once
 
 #include <infiniband/verbs.h>
 
+#include <atomic>
 #include <cstdint>
 #include <cstring>
 
 #include "nic/transport/arrival.hpp"
+#include "nic/transport/srq_context.hpp"
 
 namespace anyverbs::nic {
 
 class SendRun {
 public:
-    // Whether a run can follow a send that serve_fast() has just accepted.
-    static bool can_follow(const Worker& worker, const Request& first) noexcept {
-        QpContext& target = *worker.core.queues.find_qp(qpn_of(first.destination));
-        return first.transport == TransportType::rc && target.receives_plainly() &&
-               target.own_receives().has_fetched() && target.record().mtu == first.mtu;
+    // Null unless the request is like the last that its target has accepted.
+    static QpContext* target_of(const Worker& worker, const Request& head) noexcept {
+        QpContext* target = worker.core.queues.find_qp(qpn_of(head.destination));
+        const bool is_expected = !rarely(target == nullptr) && !rarely(&target->worker() != &worker) &&
+                                 !rarely(target->expected_send().kind != kind_of(head)) &&
+                                 !rarely(target->held_receive() != no_receive) &&
+                                 !rarely(target->record().gate.load(std::memory_order_relaxed) != head.destination);
+        return is_expected ? target : nullptr;
     }
 
-    // Not inlined, so that the compiler keeps `model_` whole in memory, from where each completion is one copy.
-    [[gnu::noinline]] SendRun(const Worker& worker, const Request& first) noexcept
-        : target_(*worker.core.queues.find_qp(qpn_of(first.destination))),
-          completions_(target_.receive_completions()),
-          kind_(kind_of(first)),
-          source_(first.source),
-          psn_(psn_at(target_.record().position.load(std::memory_order_relaxed))) {
-        model_.opcode = IBV_WC_RECV;
-        Origin origin{};
-        describe_arrival(whole_message(first, Operation::send), target_.record(), model_, origin);
-    }
+    SendRun(const Worker& worker, QpContext& target) noexcept : keys_(worker.keys), target_(target) {}
     SendRun(const SendRun&) = delete;
     SendRun& operator=(const SendRun&) = delete;
     ~SendRun() {
-        // Pairs with the acquire in check_request().
-        target_.record().position.store(position_at(psn_, 0), std::memory_order_release);
+        if (SrqContext* queue = target_.shared_queue(); rarely(queue != nullptr) && has_served_) queue->check_limit();
     }
 
-    // As serve_fast().
+    [[nodiscard]] bool takes(const Request& head) const noexcept {
+        return kind_of(head) == target_.expected_send().kind;
+    }
+
+    // As Responder::serve_fast(), for a request that it takes. `is_words` promises is_few_words().
+    template <bool is_words>
     bool serve(const Request& head, const std::byte* bytes) noexcept {
-        ReceiveQueue& receives = target_.own_receives();
-        if (rarely(kind_of(head) != kind_ || head.source != source_ || head.psn != psn_ || !receives.has_fetched() ||
-                   !completions_.has_room()))
+        const ExpectedSend& expected = target_.expected_send();
+        std::atomic<std::uint64_t>& position = target_.record().position;
+        ReceiveQueue& receives = *expected.receives;
+        CqContext& completions = target_.receive_completions();
+        const std::uint32_t psn = head.psn;
+        const std::uint32_t length = head.length;
+        // Pairs with the release in advance(), which another process may have made.
+        if (rarely(position.load(std::memory_order_acquire) != position_at(psn, 0)) ||
+            rarely(head.source != expected.source) || rarely(!receives.has_fetched()) || rarely(completions.is_full()))
             return false;
         const ibv_sge* entry = receives.next_entry();
-        if (rarely(entry == nullptr || head.length - 1 >= entry->length)) return false;
-        if (rarely(key_ == nullptr || entry->lkey != key_->key)) {
-            if (target_.worker().keys.find(*entry, target_.pdn(), IBV_ACCESS_LOCAL_WRITE) == nullptr) return false;
-            key_ = &target_.core().keys.record(entry->lkey);
-        }
-        if (rarely(!key_->covers(entry->addr, entry->length) ||
-                   !try_copy<copy_in_order>(to_pointer(key_->translate(entry->addr)), bytes, head.length)))
+        if (rarely(entry == nullptr) || rarely(length - 1 >= entry->length)) return false;
+        std::byte* memory = keys_.find(*entry, receives.list().pdn, IBV_ACCESS_LOCAL_WRITE);
+        if (rarely(memory == nullptr) ||
+            rarely(is_words ? address_of(memory) % 8 != 0 || !survives_word_copy(memory, bytes, length)
+                            : !try_copy<copy_in_order>(memory, bytes, length)))
             return false;
 
-        const Request request = whole_message(head, Operation::send);
-        psn_ = request.next_psn();
-        count_arrival(target_, request);
-        receives.complete(receives.take_fetched(), completions_, request.has(Request::solicited),
-                          [&](ibv_wc& wc, Origin&) {
-                              const std::uint64_t wr_id = wc.wr_id;
-                              wc = model_;
-                              wc.wr_id = wr_id;
-                              wc.byte_len = request.length;
-                              if (request.has(Request::with_immediate)) wc.imm_data = request.immediate;
-                          });
-        return true;
+        // Pairs with the acquire in check_request().
+        position.store(position_at(psn_after(psn, is_words ? 0 : length, head.mtu), 0), std::memory_order_release);
+        count_arrival(target_, length);
+        receives.complete<true>(receives.take_fetched(), completions, head.has(Request::solicited),
+                                [&](ibv_wc& wc, Origin&) {
+                                    const std::uint64_t wr_id = wc.wr_id;
+                                    wc = expected.completion;
+                                    wc.wr_id = wr_id;
+                                    wc.status = IBV_WC_SUCCESS;
+                                    wc.byte_len = length;
+                                    if (head.has(Request::with_immediate)) wc.imm_data = head.immediate;
+                                });
+        return has_served_ = true;
     }
 
 private:
-    // The operation, flags, transport, MTU, service level and destination.
-    static std::uint64_t kind_of(const Request& head) noexcept {
-        static_assert(offsetof(Request, source) == sizeof(std::uint64_t));
-        std::uint64_t kind = 0;
-        std::memcpy(&kind, &head, sizeof kind);
-        return kind;
-    }
-
+    PlainKeys keys_;
     QpContext& target_;
-    CqContext& completions_;
-    const KeyRecord* key_ = nullptr;  // Of the last receive.
-    std::uint64_t kind_;
-    QueueAddress source_;
-    std::uint32_t psn_;
-    ibv_wc model_{};
+    bool has_served_ = false;
 };
 
 }  // namespace anyverbs::nic

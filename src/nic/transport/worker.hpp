@@ -34,8 +34,9 @@ public:
     void unlock() noexcept {
         if (rarely(!own_lock_.unlock_biased())) leader_.load(std::memory_order_relaxed)->own_lock_.unlock();
     }
-    // These two are false for a worker that follows another.
+    // As those of its lock. A worker that follows another is never biased.
     bool lock_biased() noexcept { return own_lock_.lock_biased(); }
+    void leave_biased() noexcept { own_lock_.leave_biased(); }
     template <class Action>
     bool if_biased(Action action) noexcept {
         return own_lock_.if_biased(action);

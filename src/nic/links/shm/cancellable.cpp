@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
+
 namespace anyverbs::nic::shm {
 
 #if defined(__x86_64__)
@@ -14,8 +16,27 @@ void Cancellable::prepare() noexcept {
     if (size != nullptr && offset != nullptr && *size != 0) descriptor_offset = *offset + descriptor_in_area;
 }
 
-// A restart goes on from `done`, which only ever counts bytes that have been stored.
 bool Cancellable::copy(std::byte* to, const std::byte* from, std::size_t length) const noexcept {
+    if (length < shortest_string_copy || is_aliased(to, from)) return copy_in_loop(to, from, length);
+    // Each part has too few pages to use up its restarts. An aligned target is twice as quick.
+    constexpr std::size_t longest_part = 64 * 1024;
+    std::size_t done = -address_of(to) % cache_line;
+    if (done != 0 && !copy_in_loop(to, from, done)) return false;
+    std::uint32_t left = 0;
+    for (; done < length && left == 0; done += longest_part) {
+        std::byte* target = to + done;
+        const std::byte* source = from + done;
+        std::size_t count = std::min(length - done, longest_part);
+        asm volatile(ANYVERBS_SEQUENCE("rep movsb\n")
+                     : [left] "=&r"(left), "+&D"(target), "+&S"(source), "+&c"(count)
+                     : ANYVERBS_SEQUENCE_INPUTS
+                     : "r11", "cc", "memory");
+    }
+    return left == 0;
+}
+
+// A restart goes on from `done`, which only ever counts bytes that have been stored.
+bool Cancellable::copy_in_loop(std::byte* to, const std::byte* from, std::size_t length) const noexcept {
     std::uint32_t left = 0;
     std::size_t done = 0;
     asm volatile(

@@ -39,6 +39,7 @@ public:
     bool apply(const Request& request, std::byte* address, std::byte* before) const noexcept;
 
 private:
+    bool copy_in_loop(std::byte* to, const std::byte* from, std::size_t length) const noexcept;
     static void copy_with(const Cancellable* self, std::byte* to, const std::byte* from, std::size_t length,
                           bool* done) noexcept {
         *done = self->copy(to, from, length);

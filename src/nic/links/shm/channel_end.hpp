@@ -79,7 +79,7 @@ public:
     // After leaving the peer something to do: whether wake() must be called.
     [[nodiscard]] bool may_be_unwatched() const noexcept {
         std::atomic_signal_fence(std::memory_order_seq_cst);  // The NIC thread's extra tick stands in for a real fence.
-        return poll_state_in(poll_state_->load(std::memory_order_relaxed)) != PollState::polled;
+        return !is_polled(poll_state_->load(std::memory_order_relaxed));
     }
     // While this is set, may_be_unwatched() is always true.
     void report_each_notice(bool wanted) noexcept {

@@ -32,11 +32,13 @@ public:
         return is_empty() || start_for(length) + length - retired_ <= Channel::data_size;
     }
     [[nodiscard]] std::byte* room_for(std::uint32_t length) const noexcept { return at(start_for(length)); }
-    void take(std::uint32_t length) noexcept {
+    // Gives its offset in the area.
+    std::uint32_t take(std::uint32_t length) noexcept {
         const std::uint32_t start = start_for(length);
         if (!is_wide() && !prefers_front(length) && rarely((bytes_taken_ += length) >= busy)) widen();
         if (is_empty()) retired_ = start;
         produced_ = start + round_up<std::uint32_t>(length, cache_line);
+        return start % Channel::data_size;
     }
     // For a stream, after take().
     void prefetch(std::uint32_t length) const noexcept {

@@ -1,6 +1,7 @@
 #include "nic/links/shm/inbound.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cerrno>
 #include <utility>
 
@@ -105,20 +106,22 @@ bool Inbound::revoke(const Revoked& revoked) noexcept {
 }
 
 inline std::byte* Inbound::payload_of(Slot& slot) noexcept {
-    if (slot.carriage != Carriage::in_data) return slot.bytes.data();
-    if (rarely(slot.data_offset + slot.request.length > open_size_)) {
+    if (slot.form.carriage == Carriage::in_data && rarely(slot.place * cache_line + slot.request.length > open_size_)) {
         mapping_->widen();
         open_size_ = Channel::data_size;
     }
-    return &channel_.data[slot.data_offset];
+    return channel_.payload_of(slot);
 }
 
 inline bool Inbound::serve_fast(const Slot& slot, const std::byte* bytes) const noexcept {
     const Request& head = slot.request;
+    if (head.operation == Operation::write) {
+        return Responder::write_fast(worker_, slot.whole_request(), bytes);
+    }
     if (!rarely(head.transport != TransportType::rc)) return Responder::serve_fast(worker_, head, bytes);
     return is_addressed(head.transport) &&
            (head.transport != TransportType::dc || !channel_.initiators.is_broken(head.source)) &&
-           Responder::serve_addressed_fast(worker_, head, slot.addressed.access_key, bytes);
+           Responder::serve_addressed_fast(worker_, head, slot.after_head<std::uint64_t>(), bytes);
 }
 
 // Before the program can see a completion, since it may then exit.
@@ -133,22 +136,58 @@ bool Inbound::yield_to_proxy() noexcept {
     return replay_proxy_log(worker_, false) || !has_active_proxy(worker_);
 }
 
-bool Inbound::serve() noexcept {
+// A few words that have only just come are probably alone, and somebody is waiting for them.
+[[gnu::flatten]] bool Inbound::serve(Slot& slot) noexcept {
+    const auto lone_short = std::bit_cast<std::uint8_t>(Slot::Form{.carriage = Carriage::in_slot, .is_short = true});
     if (!begin_delivery(*worker_.record, tag_)) return yield_to_proxy();
+    if (rarely(idle_looks_ == 0) || rarely(std::bit_cast<std::uint8_t>(slot.form) != lone_short) ||
+        rarely(slot.is_recalled()) || rarely(!is_few_words(slot.request.length)))
+        return serve_round();
+    QpContext* target = SendRun::target_of(worker_, slot.request);
+    if (rarely(target == nullptr) ||
+        rarely(!SendRun(worker_, *target).serve<true>(slot.request, slot.at(Slot::place_for(ShortForm::words)))))
+        return serve_round();
+    idle_looks_ = 0;
+    ++consumed_;
+    acknowledge();
+    return true;
+}
+
+// All at once, or each short payload would wait for its own lines. The hardware sees to long ones.
+inline void Inbound::prefetch_payloads() const noexcept {
+    std::uint32_t bytes = 0;
+    for (std::uint32_t index = consumed_; index != consumed_ + requests_in_round && bytes < bytes_in_round; ++index) {
+        Slot& slot = channel_.slot(index);
+        // Pairs with the release in Outbound::publish().
+        if (slot.turn.load(std::memory_order_acquire) != index + 1 || slot.form.carriage != Carriage::in_data ||
+            slot.request.length >= shortest_string_copy)
+            return;
+        for (std::uint32_t done = 0; done < slot.request.length; done += cache_line)
+            __builtin_prefetch(channel_.payload_of(slot) + done);
+        bytes += slot.request.length;
+    }
+}
+
+bool Inbound::serve_round() noexcept {
     const std::uint32_t first = consumed_;
     // A request that has only just come is probably alone, and finding that out can cost as much as fetching it did.
-    const bool in_stream = next_slot().in_stream;
+    const bool in_stream = next_slot().form.in_stream;
     const std::uint32_t limit = std::exchange(idle_looks_, 0) != 0 && !in_stream ? 1 : requests_in_round;
     std::uint32_t bytes = 0;
 
     // A steady stream has filled at least half as many slots as last time.
-    for (std::uint32_t ahead = 1; in_stream && ahead < last_round_ / 2; ++ahead)
-        __builtin_prefetch(&channel_.slot(first + ahead));
+    for (std::uint32_t ahead = 1; in_stream && ahead < last_round_ / 2; ++ahead) prefetch(first + ahead, next_slot());
+    if (in_stream && next_slot().form.carriage == Carriage::in_data) prefetch_payloads();
     do {
         Slot& slot = next_slot();
-        if (in_stream) __builtin_prefetch(&channel_.slot(consumed_ + prefetch_distance));
+        if (QpContext* target = slot.form.is_short ? SendRun::target_of(worker_, slot.request) : nullptr) {
+            const std::uint32_t before = consumed_;
+            bytes = serve_run(*target, first + limit, bytes);
+            if (consumed_ != before) continue;
+        }
+        if (in_stream) prefetch(consumed_ + prefetch_distance, slot);
         std::byte* payload = payload_of(slot);
-        const bool served_fast = !rarely(!slot.is_short || slot.is_recalled() || !serve_fast(slot, payload));
+        const bool served_fast = !rarely(!slot.form.is_short || slot.is_recalled() || !serve_fast(slot, payload));
         const Served served = served_fast ? Served::yes : serve_in_full(slot, payload, false);
         if (rarely(served == Served::by_proxy)) return yield_to_proxy();
         if (rarely(served == Served::needs_all_workers)) {
@@ -158,8 +197,6 @@ bool Inbound::serve() noexcept {
         }
         ++consumed_;
         bytes += slot.request.length;
-        if (limit != 1 && served_fast && has_request() && SendRun::can_follow(worker_, slot.request))
-            bytes = serve_run(slot.request, first + limit, bytes);
     } while (consumed_ - first < limit && bytes < bytes_in_round && has_request());
 
     last_round_ = consumed_ - first;
@@ -170,18 +207,18 @@ bool Inbound::serve() noexcept {
 }
 
 // Serves up to the slot `end`. Returns `bytes`, plus those that it has taken.
-[[gnu::flatten]] std::uint32_t Inbound::serve_run(const Request& first, std::uint32_t end,
-                                                  std::uint32_t bytes) noexcept {
-    SendRun run(worker_, first);
+[[gnu::flatten]] std::uint32_t Inbound::serve_run(QpContext& target, std::uint32_t end, std::uint32_t bytes) noexcept {
+    SendRun run(worker_, target);
     Channel& channel = channel_;
     std::uint32_t index = consumed_;
     for (; index != end && bytes < bytes_in_round; ++index) {
         Slot& slot = channel.slot(index);
         // Pairs with the release in Outbound::publish().
-        if (rarely(slot.turn.load(std::memory_order_acquire) != index + 1 || !slot.is_short || slot.is_recalled()))
+        if (rarely(slot.turn.load(std::memory_order_acquire) != index + 1 || !slot.form.is_short ||
+                   slot.is_recalled() || !run.takes(slot.request)))
             break;
-        __builtin_prefetch(&channel.slot(index + prefetch_distance));
-        if (!run.serve(slot.request, payload_of(slot))) break;
+        if (slot.form.in_stream) prefetch(index + prefetch_distance, slot);
+        if (!run.serve<false>(slot.request, payload_of(slot))) break;
         bytes += slot.request.length;
     }
     consumed_ = index;
@@ -197,7 +234,7 @@ Inbound::Served Inbound::serve_in_full(Slot& slot, std::byte* bytes, bool has_al
         if (slot.is_recalled()) return Verdict{Syndrome::resend};
         // A late helper may still write to the receive that this queue pair holds.
         if (shared_copy_.holds_up(qpn_of(request.destination))) return Verdict{Syndrome::busy};
-        if (slot.carriage == Carriage::by_reference ||
+        if (slot.form.carriage == Carriage::by_reference ||
             (request.length >= shortest_interruptible && is_interruptible(request)))
             return copy_long(request, slot, bytes);
         return Responder::serve(worker_, request, bytes);
@@ -226,7 +263,7 @@ bool Inbound::is_interruptible(const Request& request) const noexcept {
 
 // If this process is stopped while it copies the body, the requester may cancel that and serve the request itself.
 Verdict Inbound::copy_long(const Request& request, const Slot& slot, std::byte* bytes) noexcept {
-    const bool by_reference = slot.carriage == Carriage::by_reference;
+    const bool by_reference = slot.form.carriage == Carriage::by_reference;
     if (by_reference && (!end_.peer().can_copy() || !end_.peer().alive())) return {Syndrome::resend};
     Responder responder(worker_, request);
     if (const Verdict verdict = responder.admit(); !verdict.is_ack()) return verdict;

@@ -11,6 +11,7 @@
 #include "nic/links/shm/hold_off.hpp"
 #include "nic/links/shm/layout.hpp"
 #include "nic/links/shm/shared_copy.hpp"
+#include "nic/transport/qp_context.hpp"
 #include "nic/transport/worker.hpp"
 
 namespace anyverbs::nic::shm {
@@ -26,7 +27,7 @@ public:
 
     bool progress(PollMode mode) noexcept {
         if (hold_off_.skips(mode)) return false;
-        if (has_request()) return serve();
+        if (Slot& slot = next_slot(); is_next(slot)) return serve(slot);
         if (++idle_looks_ < looks_in_conversation) {
             prefetch_to_write(&channel_.consumed);  // Takes it back from the requester, before it is needed.
         } else if (rarely(idle_looks_ % looks_before_rest == 0)) {
@@ -58,15 +59,23 @@ private:
     static constexpr std::uint32_t looks_before_rest = 1024;
 
     [[nodiscard]] Slot& next_slot() const noexcept { return channel_.slot(consumed_); }
-    [[nodiscard]] bool has_request() const noexcept {
-        // Pairs with the release in Outbound::publish().
-        return next_slot().turn.load(std::memory_order_acquire) == consumed_ + 1;
+    [[nodiscard]] bool is_next(const Slot& slot) const noexcept {
+        return slot.turn.load(std::memory_order_acquire) ==
+               consumed_ + 1;  // Pairs with the release in Outbound::publish().
     }
+    [[nodiscard]] bool has_request() const noexcept { return is_next(next_slot()); }
     [[gnu::cold, gnu::noinline]] void rest() noexcept;
     std::byte* payload_of(Slot& slot) noexcept;
+    void prefetch(std::uint32_t index, const Slot& like) const noexcept {
+        Slot& slot = channel_.slot(index);
+        __builtin_prefetch(&slot);
+        if (like.uses_second_line()) __builtin_prefetch(slot.at(cache_line));
+    }
+    void prefetch_payloads() const noexcept;
 
-    [[gnu::noinline]] bool serve() noexcept;
-    [[gnu::noinline]] std::uint32_t serve_run(const Request& first, std::uint32_t end, std::uint32_t bytes) noexcept;
+    [[gnu::noinline]] bool serve(Slot& slot) noexcept;
+    [[gnu::noinline]] bool serve_round() noexcept;
+    [[gnu::noinline]] std::uint32_t serve_run(QpContext& target, std::uint32_t end, std::uint32_t bytes) noexcept;
     bool serve_fast(const Slot& slot, const std::byte* bytes) const noexcept;
     enum class Served : std::uint8_t { yes, needs_all_workers, by_proxy };
     [[gnu::noinline]] Served serve_in_full(Slot& slot, std::byte* bytes, bool has_all) noexcept;

@@ -55,41 +55,79 @@ struct Side {
 
 enum class Carriage : std::uint8_t { in_slot, in_data, by_reference };
 
-// A short send fits in the first cache line, which is the one that the responder polls.
+// A short request has only its head, and then what its kind needs. Its bytes follow at once, so that a few words lie in
+// the first cache line, which is the one that the responder polls.
 struct alignas(apart) Slot {
-    static constexpr std::size_t room = 32;
-    static constexpr std::size_t short_request = offsetof(Request, total);
+    static constexpr std::size_t size = 2 * cache_line;
+    static constexpr std::size_t head_size = offsetof(Request, total);
+
+    // Stored as one, since the responder takes the line back between stores.
+    struct Form {
+        Carriage carriage : 2;
+        bool is_short : 1;
+        bool in_stream : 1;  // Several requests were outstanding before it, so more are likely to follow.
+        std::uint8_t unused : 4;
+    };
+    struct WriteTarget {
+        std::uint64_t remote_address;
+        std::uint32_t key;
+    };
 
     std::atomic<std::uint32_t> turn;  // The count of slots produced, this one included. Stored last.
-    Carriage carriage;
-    bool is_short;               // Only the first `short_request` bytes of the request are written.
-    bool in_stream;              // Several requests were outstanding before it, so more are likely to follow.
+    Form form;
     std::atomic<bool> recalled;  // It must not be carried out.
-    union {
-        std::array<std::byte, room> bytes;
-        std::uint32_t data_offset;
-        struct {
-            std::array<std::byte, room - sizeof(std::uint64_t)> bytes;
-            std::uint64_t access_key;
-        } addressed;  // For a short DC or SRD send.
-        struct {
-            std::uint64_t address;
-            std::array<std::byte, 8> last_bytes;  // Saves a system call for storing the tail last.
-        } reference;
-    };
+    std::uint16_t place;         // Of its bytes: their offset in the slot, or their cache line in the data area.
     Request request;
+    struct {
+        std::uint64_t address;
+        std::array<std::byte, 8> last_bytes;  // Saves a system call for storing the tail last.
+    } reference;
+
+    // Where the bytes begin, if they fit.
+    static constexpr std::uint32_t place_for(std::optional<ShortForm> form) noexcept {
+        if (!form) return offsetof(Slot, reference);
+        return offsetof(Slot, request) + head_size +
+               (form == ShortForm::write            ? sizeof(WriteTarget)
+                : form == ShortForm::addressed_send ? sizeof(Request::access_key)
+                                                    : 0);
+    }
+    static constexpr Carriage carriage_for(std::uint32_t place, std::uint32_t length) noexcept {
+        return length <= size - place ? Carriage::in_slot : Carriage::in_data;
+    }
+
+    [[nodiscard]] std::byte* at(std::size_t offset) noexcept { return reinterpret_cast<std::byte*>(this) + offset; }
+    // What follows the head of a short request: a WriteTarget, or the access key of a DC or SRD send.
+    template <class T>
+    [[nodiscard]] T after_head() const noexcept {
+        T value{};
+        std::memcpy(&value, reinterpret_cast<const std::byte*>(&request) + head_size, sizeof value);
+        return value;
+    }
+    template <class T>
+    void set_after_head(const T& value) noexcept {
+        std::memcpy(reinterpret_cast<std::byte*>(&request) + head_size, &value, sizeof value);
+    }
 
     [[nodiscard]] bool is_recalled() const noexcept { return recalled.load(std::memory_order_relaxed); }
     [[nodiscard]] Request whole_request() const noexcept {
-        if (!is_short) return request;
+        if (!form.is_short) return request;
         Request whole{};
-        std::memcpy(&whole, &request, short_request);
+        std::memcpy(&whole, &request, head_size);
         whole.total = whole.length;
-        whole.access_key = addressed.access_key;
+        if (whole.operation == Operation::write) {
+            whole.remote_address = after_head<WriteTarget>().remote_address;
+            whole.key = after_head<WriteTarget>().key;
+        } else if (is_addressed(whole.transport)) {
+            whole.access_key = after_head<std::uint64_t>();
+        }
         return whole;
     }
+    // For a stream whose requests are like this one.
+    [[nodiscard]] bool uses_second_line() const noexcept {
+        return !form.is_short || (form.carriage == Carriage::in_slot && place + request.length > cache_line);
+    }
 };
-static_assert(offsetof(Slot, request) + Slot::short_request == cache_line);
+static_assert(sizeof(Slot) == Slot::size);
 
 // Slots are used in a shuffled order. In a straight one, the responder's hardware prefetcher keeps taking the lines
 // that the requester is about to write. The first few stay together, so that a channel that is hardly used takes one
@@ -156,7 +194,16 @@ struct Channel {
     std::array<iovec, most_in_batch> batch;
     alignas(4096) std::array<std::byte, data_size> data;
 
-    Slot& slot(std::uint32_t index) noexcept { return slots[slot_order[index % slot_count]]; }
+    Slot& slot(std::uint32_t index) noexcept {
+        Slot* found = &slots[slot_order[index % slot_count]];
+        asm("" : "+r"(found));  // Or the compiler works its address out again for each field.
+        if (found == nullptr) __builtin_unreachable();
+        return *found;
+    }
+
+    std::byte* payload_of(Slot& slot) noexcept {
+        return slot.form.carriage == Carriage::in_data ? &data[slot.place * cache_line] : slot.at(slot.place);
+    }
 
     // Both ends get the same answer, whichever asks first.
     std::uint32_t settle_lane(Directory& of_responder) noexcept {

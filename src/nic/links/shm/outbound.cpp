@@ -1,6 +1,7 @@
 #include "nic/links/shm/outbound.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cerrno>
 #include <cstring>
 #include <utility>
@@ -15,17 +16,12 @@ namespace {
 
 constexpr std::uint32_t shortest_by_reference = 16 * 1024;
 constexpr std::uint32_t shortest_pipelined = 64 * 1024;  // Both cores can work on one such message.
-constexpr std::uint32_t prefetch_distance = 8;           // In slots, for a stream.
 constexpr std::uint32_t longest_answer_time_ns = 400;
 constexpr std::uint32_t segments_under_suspicion = 1024;
 constexpr std::uint32_t looks_between_clock_readings = 64;
 constexpr std::uint64_t prod_after_ns = 40'000;
 constexpr std::uint64_t quickest_reply_ns = 3'000;  // On a card.
 constexpr std::uint64_t datagram_lifetime_ns = 500'000'000;
-
-Carriage by_value(std::uint32_t length) noexcept {
-    return length <= Slot::room ? Carriage::in_slot : Carriage::in_data;
-}
 
 }  // namespace
 
@@ -122,7 +118,7 @@ std::size_t Outbound::copy_batch(Request& request, std::span<const BatchEntry> b
     return finished;
 }
 
-inline bool Outbound::can_take_shortcut() noexcept {
+bool Outbound::can_take_shortcut() noexcept {
     if (rarely(!shortcut_.is_open()) && connection_.records != nullptr && channel_.attached)
         shortcut_.open(*connection_.records, lane_);
     return shortcut_.is_open();
@@ -159,88 +155,29 @@ inline bool Outbound::could_refer(const Transfer& transfer) const noexcept {
            channel_.responder.can_copy.load(std::memory_order_relaxed);
 }
 
-inline bool Outbound::has_room(std::uint32_t length) const noexcept {
-    return !pending_.is_full(produced_ - retired_) && (length <= Slot::room || data_.has_room(length));
-}
-
-inline bool Outbound::makes_room(std::uint32_t length) noexcept {
+inline bool Outbound::makes_room(std::uint32_t place_in_slot, std::uint32_t length) noexcept {
     if (rarely(pending_.is_full(produced_ - retired_))) pending_.enlarge(retired_);
-    return has_room(length);
+    return has_room(place_in_slot, length);
 }
 
-inline std::byte* Outbound::room_for(Slot& slot, std::uint32_t length) const noexcept {
-    return length <= Slot::room ? slot.bytes.data() : data_.room_for(length);
-}
-
-inline void Outbound::take_room(std::uint32_t length) noexcept {
-    if (length > Slot::room) data_.take(length);
-}
-
-// The responder is polling the slot, and takes its cache line back between stores that are not close together.
-inline std::uint32_t Outbound::publish(Slot& slot, const Request& request, bool is_short, Carriage carriage,
-                                       const std::byte* bytes) noexcept {
-    const std::uint32_t index = produced_;
-    const std::uint32_t outstanding = index - retired_;
-    if (carriage == Carriage::in_data) slot.data_offset = static_cast<std::uint32_t>(bytes - channel_.data.data());
-    if (is_short) {
-        // Not one wide copy, which would wait for the narrow stores that have just made the request.
-        slot.request.operation = Operation::send;
-        slot.request.flags = request.flags;
-        // With the two bit fields after it, which the compiler would store by reading the slot first.
-        constexpr std::size_t at = offsetof(Request, transport);
-        std::memcpy(reinterpret_cast<std::byte*>(&slot.request) + at, reinterpret_cast<const std::byte*>(&request) + at,
-                    2);
-        slot.request.destination = request.destination;
-        slot.request.source = request.source;
-        slot.request.psn = request.psn;
-        slot.request.length = request.length;
-        slot.request.immediate = request.immediate;
+void Outbound::notify_of_chosen() noexcept {
+    if (end_.may_be_unwatched() && can_put_off_waking()) {
+        owes_wake_ = true;
     } else {
-        slot.request = request;
+        notify();
     }
-    slot.carriage = carriage;
-    slot.is_short = is_short;
-    slot.in_stream = outstanding >= prefetch_distance;
-    slot.recalled.store(false, std::memory_order_relaxed);
-    slot.turn.store(index + 1, std::memory_order_release);  // Pairs with the acquire in Inbound::has_request().
-
-    produced_ = index + 1;
-    if (outstanding >= prefetch_distance) prefetch_to_write(&channel_.slot(index + prefetch_distance));
-    if (outstanding == 0) hold_off_.start(answer_time_ns_);
-    return index;
 }
 
-// `in_slot` promises whole words that fit the slot. Those need no call, and so few registers.
-template <bool addressed, bool in_slot>
-inline bool Outbound::send_short(const Request& request, const std::byte* bytes, std::uint32_t epoch,
-                                 std::uint32_t work) noexcept {
-    Slot& slot = next_slot();
-    prefetch_to_write(&slot);
-    const std::uint32_t needed = in_slot ? 0 : request.length + (addressed ? sizeof request.access_key : 0);
-    if (rarely(!has_room(needed))) return false;
-    std::byte* room = room_for(slot, needed);
-    if (rarely(!(in_slot ? survives_word_copy(room, bytes, request.length)
-                         : try_copy<copy_bytes>(room, bytes, request.length))))
-        return false;
-    if (addressed) slot.addressed.access_key = request.access_key;
-    take_room(needed);
-    const std::uint32_t index = publish(slot, request, true, by_value(needed), room);
-    pending_[index] = {{qpn_of(request.source), epoch, work, request.psn, 0, request.length},
-                       data_.end(),
-                       true,
-                       !addressed || request.transport != TransportType::srd,
-                       by_value(needed),
-                       false,
-                       room};
-    if (needed > Slot::room && index - retired_ >= prefetch_distance) data_.prefetch(needed);
-    worker_.counters.ring_bytes += request.length;
-    notify();
-    return true;
-}
-
-[[gnu::flatten]] bool Outbound::send_any_short(const Request& request, const std::byte* bytes, std::uint32_t epoch,
-                                               std::uint32_t work) noexcept {
-    return send_short<false, false>(request, bytes, epoch, work);
+// The slot has what the shortest sends leave out.
+const Cookie& Outbound::whole_cookie(std::uint32_t index) noexcept {
+    Pending& pending = pending_[index];
+    if (pending.is_short && pending.carriage == Carriage::in_slot) {
+        const Request& head = channel_.slot(index).request;
+        pending.cookie.psn = head.psn;
+        pending.cookie.offset = 0;
+        pending.cookie.length = head.length;
+    }
+    return pending.cookie;
 }
 
 inline SendStatus Outbound::enqueue(Transfer& transfer, bool is_chosen) noexcept {
@@ -249,7 +186,11 @@ inline SendStatus Outbound::enqueue(Transfer& transfer, bool is_chosen) noexcept
     const bool by_reference = is_timed && !choice_.prefers_ring();
     request.length =
         by_reference ? transfer.local.begin()->length : std::min(request.length, DataRing::longest_payload);
-    if (!makes_room(by_reference ? 0 : request.length)) [[unlikely]] {
+    const bool is_short = request.operation == Operation::send && request.length == request.total &&
+                          request.length < shortest_by_reference &&
+                          (request.transport == TransportType::rc || request.transport == TransportType::uc);
+    const std::uint32_t place_in_slot = Slot::place_for(is_short ? std::optional(ShortForm::send) : std::nullopt);
+    if (!makes_room(place_in_slot, by_reference ? 0 : request.length)) [[unlikely]] {
         return hold(transfer);
     }
 
@@ -263,30 +204,31 @@ inline SendStatus Outbound::enqueue(Transfer& transfer, bool is_chosen) noexcept
         ++references_;
         worker_.counters.cross_memory_bytes += request.length;
     } else {
-        bytes = room_for(slot, request.length);
+        bytes = room_for(slot, place_in_slot, request.length);
         if (!fetches(request.operation) && !transfer.local.gather(bytes, request.length)) return SendStatus::faulted;
-        take_room(request.length);
+        take_room(slot, place_in_slot, request.length);
         worker_.counters.ring_bytes += request.length;
     }
-    const bool is_short = request.operation == Operation::send && request.length == request.total &&
-                          request.length < shortest_by_reference &&
-                          (request.transport == TransportType::rc || request.transport == TransportType::uc);
     const bool awaits_verdict = request.transport != TransportType::ud;
-    const Carriage carriage = by_reference ? Carriage::by_reference : by_value(request.length);
-    const std::uint32_t index = publish(slot, request, is_short, carriage, bytes);
+    const Carriage carriage = by_reference ? Carriage::by_reference : Slot::carriage_for(place_in_slot, request.length);
+    // Of a constant length either way, so that it needs no call.
+    if (is_short) {
+        std::memcpy(&slot.request, &request, Slot::head_size);
+    } else {
+        slot.request = request;
+    }
+    const std::uint32_t index = produced_;
+    publish(slot, index, index - retired_, is_short, carriage, !is_short);
     pending_[index] = {transfer.cookie(), data_.end(), awaits_verdict, is_short, carriage, is_timed, bytes};
     if (is_timed) choice_.on_sent(!by_reference, request.length);
-    if (is_chosen && end_.may_be_unwatched() && can_put_off_waking()) {
-        owes_wake_ = true;
-    } else {
-        notify();
-    }
+    is_chosen ? notify_of_chosen() : notify();
     if (suspect_segments_ != 0) --suspect_segments_;
     return awaits_verdict ? SendStatus::in_flight : SendStatus::finished;
 }
 
 bool Outbound::holds_back(Transfer& transfer) noexcept {
-    return (is_too_soon(transfer) || !makes_room(transfer.request.length)) && hold(transfer) == SendStatus::when_roomy;
+    return (is_too_soon(transfer) || !makes_room(Slot::place_for({}), transfer.request.length)) &&
+           hold(transfer) == SendStatus::when_roomy;
 }
 
 SendStatus Outbound::hold(Transfer& transfer) noexcept {
@@ -346,20 +288,22 @@ void Outbound::note_nak(Verdict verdict) noexcept {
 }
 
 void Outbound::retire(Verdict verdict) noexcept {
+    const Cookie& cookie = whole_cookie(retired_);
     const Pending& oldest = pending_[retired_++];
     if (oldest.carriage == Carriage::in_data) data_.retire_to(oldest.data_end);
     if (oldest.carriage == Carriage::by_reference) --references_;
-    if (oldest.is_timed) choice_.on_retired(oldest.carriage != Carriage::by_reference, oldest.cookie.length);
-    if (oldest.awaits_verdict) Requester::settle(worker_, oldest.cookie, verdict, oldest.bytes);
+    if (oldest.is_timed) choice_.on_retired(oldest.carriage != Carriage::by_reference, cookie.length);
+    if (oldest.awaits_verdict) Requester::settle(worker_, cookie, verdict, oldest.bytes);
 }
 
 // As many as the same queue pair had accepted in a row.
 inline void Outbound::retire_short_sends(std::uint32_t consumed) noexcept {
-    const Cookie& cookie = pending_[retired_].cookie;
+    const Cookie& cookie = rarely(worker_.hooks != nullptr) ? whole_cookie(retired_) : pending_[retired_].cookie;
     std::uint32_t end = retired_;
     do {
-        if (pending_[end].carriage == Carriage::in_data) data_.retire_to(pending_[end].data_end);
-        ++end;
+        const Pending& pending = pending_[end++];
+        if (pending.carriage == Carriage::in_data) data_.retire_to(pending.data_end);
+        if (pending.is_timed) choice_.on_retired(true, pending.cookie.length);
     } while (end != consumed && pending_[end].is_short && pending_[end].cookie.epoch == cookie.epoch &&
              channel_.verdicts[end % Channel::slot_count].is_ack());
     Requester::settle_sends(worker_, cookie, end - std::exchange(retired_, end));
@@ -404,35 +348,3 @@ void Outbound::give_up() noexcept {
 }
 
 }  // namespace anyverbs::nic::shm
-
-namespace anyverbs::nic {
-
-[[gnu::flatten]] bool LocalRoute::send_fast(const Request& request, const std::byte* bytes, std::uint32_t epoch,
-                                            std::uint32_t work) noexcept {
-    auto& outbound = static_cast<shm::Outbound&>(*this);
-    if (request.length <= shm::Slot::room && request.length % 8 == 0)
-        return outbound.send_short<false, true>(request, bytes, epoch, work);
-    return outbound.send_any_short(request, bytes, epoch, work);
-}
-
-[[gnu::flatten]] bool LocalRoute::send_addressed_fast(const Request& request, const std::byte* bytes,
-                                                      std::uint32_t epoch, std::uint32_t work) noexcept {
-    return static_cast<shm::Outbound&>(*this).send_short<true, false>(request, bytes, epoch, work);
-}
-
-[[gnu::flatten]] bool LocalRoute::write_fast(const Request& request, const std::byte* bytes) noexcept {
-    auto& outbound = static_cast<shm::Outbound&>(*this);
-    return outbound.shortcut_.write_fast(request, bytes);
-}
-
-bool LocalRoute::wants_batch(std::uint32_t key) noexcept {
-    auto& outbound = static_cast<shm::Outbound&>(*this);
-    return outbound.can_take_shortcut() && outbound.shortcut_.needs_system_call(key) &&
-           (outbound.is_proxy_ || !outbound.choice_.prefers_ring());
-}
-
-std::size_t LocalRoute::copy_batch(Request& request, std::span<const BatchEntry> batch) noexcept {
-    return static_cast<shm::Outbound&>(*this).copy_batch(request, batch);
-}
-
-}  // namespace anyverbs::nic

@@ -70,6 +70,8 @@ public:
 private:
     friend LocalRoute;
 
+    static constexpr std::uint32_t prefetch_distance = 8;  // In slots, for a stream.
+
     // Lets those that wait for room go on, for as long as there is any.
     void run() noexcept override;
     bool find_memory(const Cookie& /*cookie*/, std::uint32_t /*offset*/, std::uint32_t /*length*/,
@@ -92,19 +94,19 @@ private:
     // `is_chosen` says that it could have taken a system call instead.
     SendStatus enqueue(Transfer& transfer, bool is_chosen) noexcept;
     [[nodiscard]] bool could_refer(const Transfer& transfer) const noexcept;
-    [[nodiscard]] bool has_room(std::uint32_t length) const noexcept;
-    [[nodiscard]] bool makes_room(std::uint32_t length) noexcept;
     [[gnu::cold, gnu::noinline]] SendStatus hold(Transfer& transfer) noexcept;
     [[nodiscard]] Slot& next_slot() const noexcept { return channel_.slot(produced_); }
-    std::byte* room_for(Slot& slot, std::uint32_t length) const noexcept;
-    void take_room(std::uint32_t length) noexcept;
-    [[gnu::noinline]] bool send_any_short(const Request& request, const std::byte* bytes, std::uint32_t epoch,
-                                          std::uint32_t work) noexcept;
-    template <bool addressed, bool in_slot>
-    bool send_short(const Request& request, const std::byte* bytes, std::uint32_t epoch, std::uint32_t work) noexcept;
-    // Returns its index. The caller fills in that entry of pending_, and notifies the peer.
-    std::uint32_t publish(Slot& slot, const Request& request, bool is_short, Carriage carriage,
-                          const std::byte* bytes) noexcept;
+
+    // These take the place that its bytes would have in the slot, and their length.
+    [[nodiscard]] bool has_room(std::uint32_t place_in_slot, std::uint32_t length) const noexcept;
+    [[nodiscard]] bool makes_room(std::uint32_t place_in_slot, std::uint32_t length) noexcept;
+    std::byte* room_for(Slot& slot, std::uint32_t place_in_slot, std::uint32_t length) const noexcept;
+    void take_room(Slot& slot, std::uint32_t place_in_slot, std::uint32_t length) noexcept;
+    // For a slot whose request is written. The caller fills in its entry of pending_, and notifies the peer.
+    void publish(Slot& slot, std::uint32_t index, std::uint32_t outstanding, bool is_short, Carriage carriage,
+                 bool fills_slot) noexcept;
+    void notify_of_chosen() noexcept;
+    const Cookie& whole_cookie(std::uint32_t index) noexcept;
     void on_datagram_lifetime() noexcept;
     [[gnu::noinline]] bool attend() noexcept;
     [[gnu::cold, gnu::noinline]] void note_nak(Verdict verdict) noexcept;
@@ -154,5 +156,40 @@ private:
     Timer datagram_lifetime_;
     PendingTable pending_;
 };
+
+inline bool Outbound::has_room(std::uint32_t place_in_slot, std::uint32_t length) const noexcept {
+    return !pending_.is_full(produced_ - retired_) &&
+           (Slot::carriage_for(place_in_slot, length) == Carriage::in_slot || data_.has_room(length));
+}
+
+inline std::byte* Outbound::room_for(Slot& slot, std::uint32_t place_in_slot, std::uint32_t length) const noexcept {
+    return Slot::carriage_for(place_in_slot, length) == Carriage::in_slot ? slot.at(place_in_slot)
+                                                                          : data_.room_for(length);
+}
+
+inline void Outbound::take_room(Slot& slot, std::uint32_t place_in_slot, std::uint32_t length) noexcept {
+    slot.place = Slot::carriage_for(place_in_slot, length) == Carriage::in_slot ? place_in_slot
+                                                                                : data_.take(length) / cache_line;
+}
+
+// The responder is polling the slot, and takes its cache line back between stores that are not close together.
+inline void Outbound::publish(Slot& slot, std::uint32_t index, std::uint32_t outstanding, bool is_short,
+                              Carriage carriage, bool fills_slot) noexcept {
+    const auto show = [&](bool in_stream) {
+        slot.form = Slot::Form{carriage, is_short, in_stream, 0};
+        slot.recalled.store(false, std::memory_order_relaxed);
+        slot.turn.store(index + 1, std::memory_order_release);  // Pairs with the acquire in Inbound::is_next().
+        produced_ = index + 1;
+    };
+    if (outstanding < prefetch_distance) {
+        show(false);
+        if (outstanding == 0) hold_off_.start(answer_time_ns_);
+        return;
+    }
+    show(true);
+    Slot& later = channel_.slot(index + prefetch_distance);
+    prefetch_to_write(&later);
+    if (fills_slot) prefetch_to_write(later.at(cache_line));
+}
 
 }  // namespace anyverbs::nic::shm

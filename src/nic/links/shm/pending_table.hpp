@@ -16,7 +16,7 @@ struct Pending {
     Cookie cookie;
     std::uint32_t data_end;
     bool awaits_verdict;
-    bool is_short;  // A whole send, by value, of a queue pair that completes in order.
+    bool is_short;  // A whole send or write, by value, of a queue pair that completes in order.
     Carriage carriage;
     bool is_timed;  // It could have gone either way.
     std::byte* bytes;

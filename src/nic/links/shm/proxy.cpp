@@ -117,9 +117,7 @@ Proxy::Answer Proxy::serve_slot(Slot& slot, const Request& request) noexcept {
         if (is_fatal(fault) && !log(target, request, {}, false)) return std::nullopt;
         return verdict_on(request, fault);
     }
-    if (slot.carriage != Carriage::by_reference)
-        return carry_out(target, request,
-                         slot.carriage == Carriage::in_data ? &channel_.data[slot.data_offset] : slot.bytes.data());
+    if (slot.form.carriage != Carriage::by_reference) return carry_out(target, request, channel_.payload_of(slot));
     // Sent again by value, it shows whose memory is at fault.
     return carry_out(target, request, to_pointer(slot.reference.address)).value_or(Verdict{Syndrome::resend});
 }

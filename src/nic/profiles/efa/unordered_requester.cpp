@@ -86,15 +86,19 @@ inline UnorderedRequester::Entry& UnorderedRequester::take_entry() noexcept {
 [[gnu::flatten]] bool UnorderedRequester::post_addressed_fast(const ibv_send_wr& wr,
                                                               const Destination& destination) noexcept {
     if (rarely(!is_plain_send(wr) || pattern_.transport != TransportType::srd || reorders_ || held_ ||
-               !queue_.has_plain_flags(wr)))
+               wr.num_sge != 1 || !queue_.has_plain_flags(wr)))
         return false;
-    const std::byte* bytes = queue_.small_payload(wr);
+    constexpr ShortForm form = ShortForm::addressed_send;
+    const std::byte* bytes = queue_.short_payload<form>(wr);
     const auto [path, route] = aim_short_send(owner_, destination, pattern_);
     if (rarely(bytes == nullptr || route == nullptr || free_.empty())) return false;
-    const ShortSend send{bytes, wr.sg_list->length, request_flags(wr.opcode, 0), wr.imm_data};
-    if (rarely(!start_short_send<true>(owner_, *route, pattern_, send, 0, free_.first()->index))) return false;
+    const LocalRoute::Staged staged = route->stage<form>(bytes, wr.sg_list->length, 0);
+    if (rarely(staged.slot == nullptr)) return false;
+    const ShortWork send = queue_.describe_short(wr, wr.sg_list->length);
+    route->send<form>(staged, pattern_, send, {owner_.number(), owner_.epoch(), free_.first()->index});
+    route->notify(form);
     Work& work = take_entry().work;
-    queue_.describe_sent(work, wr, pattern_);
+    queue_.describe_sent<form>(work, wr, send);
     queue_.count_sent();
     record_destination(destination, *path, work);
     return true;
