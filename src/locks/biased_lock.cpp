@@ -138,7 +138,7 @@ void BiasedLock::unlock_mutex() noexcept {
     last_thread_ = thread;
     if (streak_ == turns_to_earn_bias) [[unlikely]] {
         streak_ = 0;
-        // Pairs with the acquire in occupy().
+        // Pairs with the acquire in enter_biased().
         if (bias_enabled && allows_bias_) owner_.store(slot_of(thread), std::memory_order_release);
     }
     mutex_holder_.store(nullptr, std::memory_order_relaxed);

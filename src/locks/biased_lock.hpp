@@ -39,17 +39,6 @@ public:
         }
     }
 
-    // Holds the lock for `action`, if the caller is the bias owner. False if it is not, or if the action says so. The
-    // action must not let go of the lock.
-    template <class Action>
-    bool if_biased(Action action) noexcept {
-        BiasSlot* slot = occupy();
-        if (__builtin_expect(slot == nullptr, 0)) return false;
-        const bool result = action();
-        leave(*slot);
-        return result;
-    }
-
     // The two halves of lock() and unlock() that a bias owner needs. False leaves the rest to the caller.
     bool lock_biased() noexcept { return enter_biased(); }
     // After lock_biased() has succeeded.
@@ -83,23 +72,19 @@ private:
         std::atomic<BiasSlot*> next{nullptr};
     };
 
-    // Null unless the caller is the bias owner.
-    BiasSlot* occupy() noexcept {
+    bool enter_biased() noexcept {
         BiasSlot* slot = owner_.load(std::memory_order_acquire);  // Pairs with the release in unlock_mutex().
         if (__builtin_expect(slot == nullptr, 0) || __builtin_expect(slot->thread != __builtin_thread_pointer(), 0))
-            return nullptr;
+            return false;
         slot->occupied.store(1, std::memory_order_relaxed);
         // The membarrier in revoke_bias() makes this a full fence.
         std::atomic_signal_fence(std::memory_order_seq_cst);
-        if (__builtin_expect(owner_.load(std::memory_order_acquire) == slot, 1)) return slot;
+        if (__builtin_expect(owner_.load(std::memory_order_acquire) == slot, 1)) {
+            held_from_.store(slot, std::memory_order_relaxed);
+            return true;
+        }
         leave(*slot);
-        return nullptr;
-    }
-    bool enter_biased() noexcept {
-        BiasSlot* slot = occupy();
-        if (__builtin_expect(slot == nullptr, 0)) return false;
-        held_from_.store(slot, std::memory_order_relaxed);
-        return true;
+        return false;
     }
     void leave(BiasSlot& slot) noexcept {
         slot.occupied.store(0, std::memory_order_release);  // Pairs with the acquire in revoke_bias().

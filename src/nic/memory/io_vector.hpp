@@ -83,12 +83,18 @@ inline bool is_aliased(const std::byte* to, const std::byte* from) noexcept {
     }
 }
 
+// As try_copy(), for whole words. The last is stored last.
+[[nodiscard, gnu::always_inline]] inline bool try_copy_words(std::byte* to, const std::byte* from,
+                                                             std::size_t length) noexcept {
+    return length <= 32 ? survives_word_copy(to, from, length) : survives_block_copy(to, from, length);
+}
+
 // For registered memory, which may have gone: false if it has.
 template <auto copy>
 [[nodiscard]] bool try_copy(std::byte* to, const std::byte* from, std::size_t length) noexcept {
     constexpr std::size_t longest_without_call = 256;
     if (length - 1 < longest_without_call && (address_of(to) | length) % 8 == 0) [[likely]] {
-        return length <= 32 ? survives_word_copy(to, from, length) : survives_block_copy(to, from, length);
+        return try_copy_words(to, from, length);
     }
     return survives<copy>(to, from, length);
 }

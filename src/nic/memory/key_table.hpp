@@ -49,13 +49,19 @@ class PlainKeys {
 public:
     explicit PlainKeys(const KeyEntry* entries) noexcept : entries_(entries) {}
 
+    // Null unless the key is plain, and gives that domain those rights.
+    [[nodiscard]] const KeyRecord* find_key(std::uint32_t key, std::uint32_t pdn, std::uint32_t access) const noexcept {
+        const KeyEntry& entry = entries_[slot_of(key)];
+        const bool allowed = !rarely(entry.record.open_key() != key) && !rarely(!entry.plain) &&
+                             check_rights(entry.record, pdn, access) == KeyFault::none;
+        return allowed ? &entry.record : nullptr;
+    }
     // The address of all of `sge`, if that is allowed and takes no more than a pointer. Otherwise null.
     [[nodiscard]] std::byte* find(const ibv_sge& sge, std::uint32_t pdn, std::uint32_t access) const noexcept {
-        const KeyEntry& entry = entries_[slot_of(sge.lkey)];
-        const bool allowed =
-            entry.record.open_key() == sge.lkey && entry.plain &&
-            check_grant(entry.record, {sge.lkey, pdn, 0, access, sge.addr, sge.length}) == KeyFault::none;
-        return rarely(!allowed) ? nullptr : to_pointer(entry.record.translate(sge.addr));
+        const KeyRecord* key = find_key(sge.lkey, pdn, access);
+        return rarely(key == nullptr) || rarely(!key->covers(sge.addr, sge.length))
+                   ? nullptr
+                   : to_pointer(key->translate(sge.addr));
     }
 
 private:

@@ -75,12 +75,10 @@ enum class KeyFault : std::uint8_t {
     invalidated
 };
 
-// For a record that is known to be open with the key in question, and not a window's.
-[[gnu::always_inline]] inline KeyFault check_grant(const KeyRecord& record, const KeyUse& use) noexcept {
-    if (rarely(record.pdn != use.pdn)) return KeyFault::other_domain;
-    if (rarely((record.access & use.access) != use.access)) return KeyFault::no_right;
-    if (rarely(!record.covers(use.iova, use.length))) return KeyFault::out_of_bounds;
-    return KeyFault::none;
+[[gnu::always_inline]] inline KeyFault check_rights(const KeyRecord& record, std::uint32_t pdn,
+                                                    std::uint32_t access) noexcept {
+    if (rarely(record.pdn != pdn)) return KeyFault::other_domain;
+    return rarely((record.access & access) != access) ? KeyFault::no_right : KeyFault::none;
 }
 
 inline KeyFault check_key(const KeyRecord& record, const KeyUse& use) noexcept {
@@ -90,7 +88,8 @@ inline KeyFault check_key(const KeyRecord& record, const KeyUse& use) noexcept {
         if (record.pdn == use.pdn && record.bound_qpn != 0 && record.bound_qpn != use.qpn)
             return KeyFault::other_queue_pair;
     }
-    return check_grant(record, use);
+    if (const KeyFault fault = check_rights(record, use.pdn, use.access); fault != KeyFault::none) return fault;
+    return rarely(!record.covers(use.iova, use.length)) ? KeyFault::out_of_bounds : KeyFault::none;
 }
 
 // Calls `visit` with each SGE that `length` bytes from `offset` touch, and with its part of them, until that is false.

@@ -3,6 +3,7 @@
 
 #include <infiniband/verbs.h>
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -71,13 +72,15 @@ struct ShortWork {
 
 // The fast path is compiled for each of these, so that what does not concern one falls away.
 enum class ShortForm : std::uint8_t {
-    words,  // An RC send of up to four whole words, which needs no call.
+    words,  // An RC send of a few whole words, which needs no call.
     send,
     addressed_send,
     write,
 };
 
-constexpr bool is_few_words(std::uint32_t length) noexcept { return ((length - 8) & ~24U) == 0; }
+inline constexpr std::uint32_t most_few_words = 12;
+
+constexpr bool is_few_words(std::uint32_t length) noexcept { return std::rotr(length - 8, 3) < most_few_words; }
 
 // Where a UD, SRD or DC request goes.
 struct Destination {

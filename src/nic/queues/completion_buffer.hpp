@@ -45,19 +45,16 @@ public:
     [[nodiscard]] std::uint32_t number() const noexcept { return number_; }
     [[nodiscard]] bool is_full() const noexcept { return size() >= capacity_; }
     [[nodiscard]] bool has_room() const noexcept { return !is_full() || ignore_overrun_; }
-    // For so many more completions at least.
-    [[nodiscard]] std::uint32_t room() const noexcept {
-        return ignore_overrun_ ? UINT32_MAX : capacity_ - std::min(size(), capacity_);
-    }
+    [[nodiscard]] std::uint32_t free_entries() const noexcept { return capacity_ - std::min(size(), capacity_); }
     // Without those that the program has read from an exported ring.
     [[nodiscard]] std::uint32_t unpolled() const noexcept {
         const std::uint32_t read = is_exported() ? (ring_->consumed() - head_) & low_24_bits : 0;
         return size() - (read <= size() ? read : 0);
     }
     // False if the queue has overrun, which is fatal to the queue pair whose completion it was.
-    template <bool has_room = false, class Fill>
+    template <class Fill>
     bool push(std::uint32_t& released, std::uint32_t slots, bool solicited, Fill fill) noexcept {
-        if (!has_room && is_full() && !make_room()) [[unlikely]] {
+        if (is_full() && !make_room()) [[unlikely]] {
             released += slots;
             return false;
         }
@@ -66,11 +63,16 @@ public:
         entry.wc = {};
         entry.origin = {&released, static_cast<std::uint16_t>(slots)};
         fill(entry.wc, entry.origin);
-        const bool urgent = solicited || entry.wc.status != IBV_WC_SUCCESS;
-        tail_.store(tail + 1, std::memory_order_relaxed);
-        if (rarely(urgent)) urgent_end_ = tail + 1;
-        if (rarely(timestamps_ || armed_ != Armed::no)) announce(solicited);
+        count_entry(tail, solicited || entry.wc.status != IBV_WC_SUCCESS, solicited);
         return true;
+    }
+    // The same in two steps, for successes that there are free entries for: they are written from the tail on, and then
+    // added.
+    [[nodiscard]] std::uint32_t tail() const noexcept { return tail_.load(std::memory_order_relaxed); }
+    [[nodiscard]] Completion& entry_at(std::uint32_t index) const noexcept { return at(index); }
+    void add_written(std::uint32_t count, bool solicited) noexcept {
+        if (!rarely(solicited) && !rarely(is_watched())) return tail_.store(tail() + count, std::memory_order_relaxed);
+        for (; count != 0; --count) count_entry(tail(), solicited, solicited);
     }
 
     // Before their buffers leave the addresses that a poll would copy them to.
@@ -146,6 +148,12 @@ protected:
     CompletionSink* ring_ = nullptr;  // Null until the queue is exported.
 
 private:
+    [[nodiscard]] bool is_watched() const noexcept { return timestamps_ || armed_ != Armed::no; }
+    void count_entry(std::uint32_t index, bool urgent, bool solicited) noexcept {
+        tail_.store(index + 1, std::memory_order_relaxed);
+        if (rarely(urgent)) urgent_end_ = index + 1;
+        if (rarely(is_watched())) announce(solicited);
+    }
     [[gnu::cold, gnu::noinline]] void purge_destroyed() noexcept;
     void mark_destroyed() noexcept;
     [[gnu::noinline]] bool make_room() noexcept;

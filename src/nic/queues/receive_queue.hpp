@@ -3,6 +3,7 @@
 
 #include <infiniband/verbs.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -131,6 +132,26 @@ public:
         --list_.waiting;
         return std::exchange(list_.oldest, at(list_.oldest).next);
     }
+    // Takes and ends up to `most` that have been fetched, for as long as `use(count, receive)` is true. Returns how
+    // many.
+    template <class Use>
+    std::uint32_t use_oldest(std::uint32_t most, Use use) noexcept {
+        std::byte* const entries = list_.entries;
+        const std::size_t stride = list_.stride;
+        std::uint32_t index = list_.oldest;
+        std::uint32_t count = 0;
+        Receive* last = nullptr;
+        for (const std::uint32_t end = std::min(most, list_.waiting); count != end; ++count) {
+            auto* receive = reinterpret_cast<Receive*>(entries + index * stride);
+            if (!use(count, *receive)) break;
+            last = receive;
+            index = receive->next;
+        }
+        if (rarely(last == nullptr)) return 0;
+        last->next = std::exchange(free_, std::exchange(list_.oldest, index));
+        list_.waiting -= count;
+        return count;
+    }
     // One that waits, and is nearly always the oldest.
     void take(std::uint32_t index) noexcept;
     // For a message that was abandoned half way.
@@ -139,11 +160,11 @@ public:
         if (list_.waiting++ == 0) newest_ = index;
     }
     // Ends a taken receive with a completion. False if the completion queue has overrun.
-    template <bool has_room = false, class Fill>
+    template <class Fill>
     bool complete(std::uint32_t index, CompletionBuffer& completions, bool solicited, Fill fill) noexcept {
         Receive& receive = at(index);
         receive.next = std::exchange(free_, index);
-        return completions.push<has_room>(released_, receive.slots, solicited, [&](ibv_wc& wc, Origin& origin) {
+        return completions.push(released_, receive.slots, solicited, [&](ibv_wc& wc, Origin& origin) {
             wc.wr_id = receive.wr_id;
             wc.opcode = IBV_WC_RECV;
             origin.ring_index = receive.ring_index;
@@ -174,11 +195,14 @@ private:
 
     template <class Fill>
     [[gnu::always_inline]] void enqueue(Fill fill) noexcept {
-        const std::uint32_t index = rarely(free_ == no_receive) ? never_used_++ : std::exchange(free_, at(free_).next);
+        const bool is_fresh = rarely(free_ == no_receive);
+        const std::uint32_t index = is_fresh ? never_used_++ : free_;
+        Receive& receive = at(index);
+        if (!is_fresh) free_ = receive.next;
         const std::uint32_t before = list_.waiting;
         (before == 0 ? list_.oldest : at(newest_).next) = index;
         newest_ = index;
-        fill(at(index));
+        fill(receive);
         std::atomic_signal_fence(std::memory_order_release);  // For a proxy, which finds us stopped.
         list_.waiting = before + 1;
     }

@@ -32,9 +32,9 @@ inline void describe_arrival(const Request& request, const ResponderRecord& reco
     }
 }
 
-inline void count_arrival(const QpContext& target, std::uint32_t bytes) noexcept {
+inline void count_arrival(const QpContext& target, const Request& request) noexcept {
     ++target.traffic().receives;
-    target.traffic().receive_bytes += bytes;
+    target.traffic().receive_bytes += request.total;
 }
 
 inline bool fits_completion(const Request& request, const QpContext& target) noexcept {

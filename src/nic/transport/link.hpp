@@ -119,13 +119,20 @@ public:
         std::uint32_t outstanding;
     };
 
+    // For the cookie. References, so that each is loaded only where it is stored.
+    struct Holder {
+        const std::uint32_t& qpn;
+        const std::uint32_t& epoch;
+        const std::uint32_t& index;
+        const std::uint32_t& psn;
+    };
+
     // Three steps, so that the caller has to keep little across each. After the second the request is in flight.
-    // `pattern` has the connection's fields, and those of the destination if it is addressed. The cookie's offset and
-    // length are not read.
+    // `pattern` has the connection's fields, and those of the destination if it is addressed.
     template <ShortForm form>
     Staged stage(const std::byte* bytes, std::uint32_t length, std::uint32_t key) noexcept;
     template <ShortForm form>
-    void send(Staged staged, const Request& pattern, const ShortWork& work, const Cookie& cookie) noexcept;
+    void send(Staged staged, const Request& pattern, const ShortWork& work, const Holder& holder) noexcept;
     void notify(ShortForm form) noexcept;
 
     // The RC write, which is alone, is then finished.

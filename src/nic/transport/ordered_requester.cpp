@@ -254,8 +254,11 @@ Route* OrderedRequester::route_to_peer() noexcept {
     const bool is_local_rc =
         pattern_.transport == TransportType::rc && owner_.path().destination < wire_port && rings_ == nullptr;
     if (LocalRoute* known = is_local_rc ? worker_.local->known_route_to(qpn) : nullptr;
-        known != nullptr && known == route && (in_flight_ == 0 || route == route_in_flight_))
+        known != nullptr && known == route && (in_flight_ == 0 || route == route_in_flight_)) {
         route_.keep(*known);
+        qpn_ = owner_.number();
+        epoch_ = owner_.epoch();
+    }
     return route;
 }
 

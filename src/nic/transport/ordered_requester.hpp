@@ -107,7 +107,9 @@ private:
 
     QpContext& owner_;
     SendQueue& queue_;
-    Request pattern_{};  // What all requests of this connection have in common.
+    Request pattern_{};      // What all requests of this connection have in common.
+    std::uint32_t qpn_ = 0;  // These two are the owner's, for the fast path.
+    std::uint32_t epoch_ = 0;
     Worker& worker_;
     RouteCache route_;  // Only for RC on this host.
     bool on_wire_;

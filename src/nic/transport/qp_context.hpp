@@ -38,8 +38,10 @@ struct Traffic {
 struct ExpectedSend {
     std::uint64_t kind;  // Zero if there is none. See kind_of().
     QueueAddress source;
+    bool is_solicited;
     ReceiveQueue* receives;
     ibv_wc completion;
+    Origin origin;
 };
 
 // What a queue pair works with. Each outlives it, and any may be null.
@@ -169,15 +171,16 @@ private:
 
     void take_worker(Workers::Need need);
     bool post_words(const ibv_send_wr* wr) noexcept;
-    // The ways on from post_send(), which calls nothing that it must come back from.
-    [[gnu::noinline]] int lock_and_post(ibv_send_wr* chain, ibv_send_wr** refused) noexcept;
+    // The ways on from post_send() and post_receive(), which call nothing that they must come back from.
+    template <class Wr>
+    [[gnu::noinline]] int lock_and_post(Wr* chain, Wr** refused) noexcept;
+    [[gnu::noinline]] int post_and_unlock(ibv_recv_wr* chain, ibv_recv_wr** refused) noexcept;
     [[gnu::noinline]] int post_and_unlock(ibv_send_wr* chain, ibv_send_wr** refused) noexcept;
     [[gnu::noinline]] int queue_and_run(ibv_send_wr* chain, ibv_send_wr** refused) noexcept;
     [[gnu::noinline]] int queue_and_run(const BuiltRequest* chain) noexcept;
     [[nodiscard]] int check_address(const ibv_send_wr& wr, const Destination& destination) const noexcept;
     int append(const BuiltRequest& request) noexcept;
     void run_from(std::uint32_t first) noexcept;
-    [[gnu::noinline]] int queue_receives(ibv_recv_wr* chain, ibv_recv_wr** refused) noexcept;
     [[gnu::cold, gnu::noinline]] int post_unusual_receive(ibv_recv_wr* chain, ibv_recv_wr** refused) noexcept;
     [[gnu::cold, gnu::noinline]] int refuse_receive(ibv_recv_wr* left_over, ibv_recv_wr** refused) noexcept;
     [[nodiscard]] bool takes_receives() const noexcept { return state() != IBV_QPS_RESET && !refuses_posts_; }

@@ -73,16 +73,17 @@ inline bool QpContext::post_words(const ibv_send_wr* wr) noexcept {
            fast_rc_->post_words(*wr);
 }
 
+template <class Wr>
+int QpContext::lock_and_post(Wr* chain, Wr** refused) noexcept {
+    static_cast<void>(lock_worker());
+    return post_and_unlock(chain, refused);
+}
+
 [[gnu::flatten]] int QpContext::post_send(ibv_send_wr* chain, ibv_send_wr** refused) noexcept {
     if (rarely(!worker().lock_biased())) return lock_and_post(chain, refused);
     if (rarely(!post_words(chain))) return post_and_unlock(chain, refused);
     worker().leave_biased();
     return 0;
-}
-
-int QpContext::lock_and_post(ibv_send_wr* chain, ibv_send_wr** refused) noexcept {
-    static_cast<void>(lock_worker());
-    return post_and_unlock(chain, refused);
 }
 
 [[gnu::flatten]] int QpContext::post_and_unlock(ibv_send_wr* chain, ibv_send_wr** refused) noexcept {
@@ -135,17 +136,17 @@ int QpContext::queue_and_run(const BuiltRequest* chain) noexcept {
 }
 
 [[gnu::flatten]] int QpContext::post_receive(ibv_recv_wr* chain, ibv_recv_wr** refused) noexcept {
-    // This way calls nothing that it must come back from, and so saves no registers.
     Worker& own = worker();
-    const bool done = own.if_biased([&] {
-        return !rarely(chain == nullptr) && !rarely(!posts_receives_fast_) &&
-               !rarely(own.local->may_outnumber(own_receives_.fetched())) && own_receives_.post_fast(*chain);
-    });
-    return rarely(!done) ? queue_receives(chain, refused) : 0;
+    if (rarely(!own.lock_biased())) return lock_and_post(chain, refused);
+    if (rarely(chain == nullptr) || rarely(!posts_receives_fast_) ||
+        rarely(own.local->may_outnumber(own_receives_.fetched())) || rarely(!own_receives_.post_fast(*chain)))
+        return post_and_unlock(chain, refused);
+    own.leave_biased();
+    return 0;
 }
 
-[[gnu::flatten]] int QpContext::queue_receives(ibv_recv_wr* chain, ibv_recv_wr** refused) noexcept {
-    const Guard guard(lock_worker(), std::adopt_lock);
+[[gnu::flatten]] int QpContext::post_and_unlock(ibv_recv_wr* chain, ibv_recv_wr** refused) noexcept {
+    const Guard guard(worker(), std::adopt_lock);
     if (state() >= IBV_QPS_RTR) worker().judge_arrivals(own_receives_, device_);
     if (rarely(state() == IBV_QPS_RESET || state() == IBV_QPS_ERR)) return post_unusual_receive(chain, refused);
     // One without a receive queue has one of depth zero.

@@ -14,9 +14,8 @@ namespace anyverbs::nic {
 template <ShortForm form>
 inline void OrderedRequester::send_staged(const ShortWork& work, LocalRoute& route,
                                           LocalRoute::Staged staged) noexcept {
-    const std::uint32_t psn = psn_;
-    route.send<form>(staged, pattern_, work, {owner_.number(), owner_.epoch(), next_, psn});
-    psn_ = psn_after(psn, form == ShortForm::words ? 0 : work.length, pattern_.mtu);
+    route.send<form>(staged, pattern_, work, {qpn_, epoch_, next_, psn_});
+    psn_ = psn_after(psn_, form == ShortForm::words ? 0 : work.length, pattern_.mtu);
     ++next_;
     ++in_flight_;
 }
@@ -118,6 +117,8 @@ inline bool OrderedRequester::post_write(const ibv_send_wr& wr, LocalRoute& rout
     if (rarely(length == 0 || route == nullptr || (in_flight_ != 0 && route != route_in_flight_))) return false;
     const LocalRoute::Staged staged = route->stage<form>(bytes != nullptr ? bytes : joined.data(), length, 0);
     if (rarely(staged.slot == nullptr)) return false;
+    qpn_ = owner_.number();
+    epoch_ = owner_.epoch();
     pattern_.flags = in_flight_ != 0 ? Request::chained : 0;
     Work& queued = send_and_queue<form>(wr, length, *route, staged);
     if (bytes == nullptr) {
@@ -142,7 +143,7 @@ bool OrderedRequester::finish_batch(std::uint32_t& budget) noexcept {
     const std::uint32_t shortest = reads && owner_.options().scatters_responses ? HeldPayload::room + 1 : 1;
     // A completion that overruns its queue keeps all later work from starting.
     const std::uint32_t most =
-        std::min<std::uint32_t>({queue_.posted() - next_, most_in_batch, owner_.send_completions().room()});
+        std::min<std::uint32_t>({queue_.posted() - next_, most_in_batch, owner_.send_completions().free_entries()});
     std::array<BatchEntry, most_in_batch> batch;
     std::uint32_t count = 0;
     for (std::uint32_t bytes = 0; count != most && bytes < budget; bytes += batch[count++].length) {

@@ -273,7 +273,7 @@ inline Verdict Responder::complete_receive() noexcept {
             return reject(nak(request_, Syndrome::nak_invalid_request));
     }
     if (target_ != nullptr) {
-        count_arrival(*target_, request_.total);
+        count_arrival(*target_, request_);
     } else {
         ++worker_.counters.receives;
         worker_.counters.receive_bytes += request_.total;

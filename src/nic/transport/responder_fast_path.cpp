@@ -72,7 +72,7 @@ template <TransportType transport>
     }
 
     advance(target.record(), send.whole());
-    count_arrival(target, length);
+    count_arrival(target, send.whole());
     const std::uint32_t index = receives.take_fetched();
     if (inspected) worker.hooks->on_receive(target.device(), &target, receives, index, send.whole());
     receives.complete(
@@ -80,7 +80,8 @@ template <TransportType transport>
             describe_arrival(send.whole(), target.record(), wc, origin);
             if (held != nullptr) origin.held = static_cast<std::uint8_t>(length);
             if (transport == TransportType::rc && target.receives_plainly() && record.mtu == send.head.mtu)
-                target.expected_send() = {kind_of(send.head), send.head.source, &receives, wc};
+                target.expected_send() = {
+                    kind_of(send.head), send.head.source, send.head.has(Request::solicited), &receives, wc, origin};
         });
     if (target.shared_queue() != nullptr) target.shared_queue()->check_limit();
     return true;

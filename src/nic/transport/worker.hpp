@@ -37,10 +37,6 @@ public:
     // As those of its lock. A worker that follows another is never biased.
     bool lock_biased() noexcept { return own_lock_.lock_biased(); }
     void leave_biased() noexcept { own_lock_.leave_biased(); }
-    template <class Action>
-    bool if_biased(Action action) noexcept {
-        return own_lock_.if_biased(action);
-    }
     // With or without the lock.
     [[nodiscard]] bool is_held_by_caller() const noexcept { return leader_.load()->own_lock_.is_held_by_caller(); }
     [[nodiscard]] bool shares_lock_with(const Worker& other) const noexcept { return leader_ == other.leader_; }

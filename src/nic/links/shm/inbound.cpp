@@ -21,7 +21,9 @@ constexpr std::uint32_t bytes_in_round = 16 * 1024;
 constexpr std::size_t always_polled = 4;  // So few channels cost a poll less than announcing an arrival would.
 constexpr std::uint32_t shortest_interruptible = 16 * 1024;  // A process is seldom stopped inside a shorter copy.
 constexpr std::uint32_t head_start_ns = 500;
-constexpr std::uint32_t prefetch_distance = 2;  // In slots. Further ahead, the requester may not have written them yet.
+constexpr std::uint32_t prefetch_distance = 6;  // In slots, for a stream.
+
+SendRun::Arrival words_in(Slot& slot) noexcept { return {&slot.request, slot.at(Slot::place_for(ShortForm::words))}; }
 
 // Between the ring and our memory.
 int copy_body(const Request& request, const IoVector& memory, std::size_t tail, std::byte* bytes,
@@ -145,7 +147,7 @@ bool Inbound::yield_to_proxy() noexcept {
         return serve_round();
     QpContext* target = SendRun::target_of(worker_, slot.request);
     if (rarely(target == nullptr) ||
-        rarely(!SendRun(worker_, *target).serve<true>(slot.request, slot.at(Slot::place_for(ShortForm::words)))))
+        rarely(SendRun::serve<true>(worker_, *target, 1, [&](std::uint32_t) { return words_in(slot); }) == 0))
         return serve_round();
     idle_looks_ = 0;
     ++consumed_;
@@ -168,6 +170,33 @@ inline void Inbound::prefetch_payloads() const noexcept {
     }
 }
 
+// Stops after about `budget` bytes, and returns how many it has taken. Those of a few words are not counted.
+template <bool is_words>
+[[gnu::flatten]] std::uint32_t Inbound::serve_run(QpContext& target, std::uint32_t most,
+                                                  std::uint32_t budget) noexcept {
+    Channel& channel = channel_;
+    const std::uint32_t first = consumed_;
+    std::uint32_t bytes = 0;
+    consumed_ += SendRun::serve<is_words>(worker_, target, most, [&](std::uint32_t count) -> SendRun::Arrival {
+        const std::uint32_t index = first + count;
+        Slot& slot = channel.slot(index);
+        // Pairs with the release in Outbound::publish().
+        if (rarely(slot.turn.load(std::memory_order_acquire) != index + 1) || rarely(!slot.form.is_short) ||
+            rarely(slot.is_recalled()) || rarely(is_words ? !is_few_words(slot.request.length) : bytes >= budget))
+            return {};
+        if (is_words) {
+            if (slot.form.in_stream)
+                prefetch(index + prefetch_distance,
+                         Slot::place_for(ShortForm::words) + slot.request.length > cache_line);
+            return words_in(slot);
+        }
+        if (slot.form.in_stream) prefetch(index + prefetch_distance, slot.uses_second_line());
+        bytes += slot.request.length;
+        return {&slot.request, payload_of(slot)};
+    });
+    return bytes;
+}
+
 bool Inbound::serve_round() noexcept {
     const std::uint32_t first = consumed_;
     // A request that has only just come is probably alone, and finding that out can cost as much as fetching it did.
@@ -176,16 +205,19 @@ bool Inbound::serve_round() noexcept {
     std::uint32_t bytes = 0;
 
     // A steady stream has filled at least half as many slots as last time.
-    for (std::uint32_t ahead = 1; in_stream && ahead < last_round_ / 2; ++ahead) prefetch(first + ahead, next_slot());
+    for (std::uint32_t ahead = 1; in_stream && ahead < last_round_ / 2; ++ahead)
+        prefetch(first + ahead, next_slot().uses_second_line());
     if (in_stream && next_slot().form.carriage == Carriage::in_data) prefetch_payloads();
     do {
         Slot& slot = next_slot();
         if (QpContext* target = slot.form.is_short ? SendRun::target_of(worker_, slot.request) : nullptr) {
             const std::uint32_t before = consumed_;
-            bytes = serve_run(*target, first + limit, bytes);
+            const std::uint32_t most = first + limit - before;
+            bytes += is_few_words(slot.request.length) ? serve_run<true>(*target, most, 0)
+                                                       : serve_run<false>(*target, most, bytes_in_round - bytes);
             if (consumed_ != before) continue;
         }
-        if (in_stream) prefetch(consumed_ + prefetch_distance, slot);
+        if (in_stream) prefetch(consumed_ + prefetch_distance, slot.uses_second_line());
         std::byte* payload = payload_of(slot);
         const bool served_fast = !rarely(!slot.form.is_short || slot.is_recalled() || !serve_fast(slot, payload));
         const Served served = served_fast ? Served::yes : serve_in_full(slot, payload, false);
@@ -204,25 +236,6 @@ bool Inbound::serve_round() noexcept {
     // Having caught up with a stream, let it get ahead again. In lockstep, every slot would change hands twice.
     if (in_stream && consumed_ - first < limit && bytes < bytes_in_round) hold_off_.start(head_start_ns);
     return true;
-}
-
-// Serves up to the slot `end`. Returns `bytes`, plus those that it has taken.
-[[gnu::flatten]] std::uint32_t Inbound::serve_run(QpContext& target, std::uint32_t end, std::uint32_t bytes) noexcept {
-    SendRun run(worker_, target);
-    Channel& channel = channel_;
-    std::uint32_t index = consumed_;
-    for (; index != end && bytes < bytes_in_round; ++index) {
-        Slot& slot = channel.slot(index);
-        // Pairs with the release in Outbound::publish().
-        if (rarely(slot.turn.load(std::memory_order_acquire) != index + 1 || !slot.form.is_short ||
-                   slot.is_recalled() || !run.takes(slot.request)))
-            break;
-        if (slot.form.in_stream) prefetch(index + prefetch_distance, slot);
-        if (!run.serve<false>(slot.request, payload_of(slot))) break;
-        bytes += slot.request.length;
-    }
-    consumed_ = index;
-    return bytes;
 }
 
 Inbound::Served Inbound::serve_in_full(Slot& slot, std::byte* bytes, bool has_all) noexcept {

@@ -66,16 +66,17 @@ private:
     [[nodiscard]] bool has_request() const noexcept { return is_next(next_slot()); }
     [[gnu::cold, gnu::noinline]] void rest() noexcept;
     std::byte* payload_of(Slot& slot) noexcept;
-    void prefetch(std::uint32_t index, const Slot& like) const noexcept {
+    void prefetch(std::uint32_t index, bool both_lines) const noexcept {
         Slot& slot = channel_.slot(index);
         __builtin_prefetch(&slot);
-        if (like.uses_second_line()) __builtin_prefetch(slot.at(cache_line));
+        if (both_lines) __builtin_prefetch(slot.at(cache_line));
     }
     void prefetch_payloads() const noexcept;
 
     [[gnu::noinline]] bool serve(Slot& slot) noexcept;
     [[gnu::noinline]] bool serve_round() noexcept;
-    [[gnu::noinline]] std::uint32_t serve_run(QpContext& target, std::uint32_t end, std::uint32_t bytes) noexcept;
+    template <bool is_words>
+    [[gnu::noinline]] std::uint32_t serve_run(QpContext& target, std::uint32_t most, std::uint32_t budget) noexcept;
     bool serve_fast(const Slot& slot, const std::byte* bytes) const noexcept;
     enum class Served : std::uint8_t { yes, needs_all_workers, by_proxy };
     [[gnu::noinline]] Served serve_in_full(Slot& slot, std::byte* bytes, bool has_all) noexcept;

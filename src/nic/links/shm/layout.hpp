@@ -128,6 +128,7 @@ struct alignas(apart) Slot {
     }
 };
 static_assert(sizeof(Slot) == Slot::size);
+static_assert(Slot::place_for(ShortForm::words) + 8 * most_few_words == Slot::size);
 
 // Slots are used in a shuffled order. In a straight one, the responder's hardware prefetcher keeps taking the lines
 // that the requester is about to write. The first few stay together, so that a channel that is hardly used takes one

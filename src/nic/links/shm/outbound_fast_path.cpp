@@ -38,7 +38,7 @@ template <ShortForm form>
     Slot& slot = outbound.channel_.slot(index);
     prefetch_to_write(&slot);
     std::byte* room = outbound.room_for(slot, place, needed);
-    if (rarely(!(form == ShortForm::words ? survives_word_copy(room, bytes, length)
+    if (rarely(!(form == ShortForm::words ? try_copy_words(room, bytes, length)
                                           : try_copy<copy_bytes>(room, bytes, length))))
         return {};
     outbound.take_room(slot, place, needed);
@@ -47,7 +47,7 @@ template <ShortForm form>
 
 template <ShortForm form>
 [[gnu::flatten]] void LocalRoute::send(Staged staged, const Request& pattern, const ShortWork& work,
-                                       const Cookie& cookie) noexcept {
+                                       const Holder& holder) noexcept {
     auto& outbound = static_cast<Outbound&>(*this);
     Slot& slot = *static_cast<Slot*>(staged.slot);
     const std::uint32_t needed = room_needed<form>(work.length);
@@ -59,23 +59,25 @@ template <ShortForm form>
     const std::uint64_t kind = kind_of(pattern) | static_cast<std::uint16_t>(work.head);
     std::memcpy(&slot.request, &kind, sizeof kind);
     slot.request.source = pattern.source;
-    slot.request.psn = cookie.psn;
+    slot.request.psn = holder.psn;
     slot.request.length = work.length;
     slot.request.immediate = work.immediate;
 
-    shm::Pending& pending = outbound.pending_[staged.index];
-    pending.cookie.qpn = cookie.qpn;
-    pending.cookie.epoch = cookie.epoch;
-    pending.cookie.index = cookie.index;
     outbound.publish(slot, staged.index, staged.outstanding, true, carriage,
-                     carriage == shm::Carriage::in_slot && place + needed > cache_line);
+                     carriage == shm::Carriage::in_slot && place + work.length > cache_line);
+    shm::Pending& pending = outbound.pending_[staged.index];
+    pending.cookie.qpn = holder.qpn;
+    pending.cookie.epoch = holder.epoch;
+    pending.cookie.index = holder.index;
     pending.awaits_verdict = true;
     pending.is_short = form != ShortForm::addressed_send || pattern.transport != TransportType::srd;
     pending.carriage = carriage;
     pending.is_timed = form == ShortForm::write;
     outbound.worker_.counters.ring_bytes += work.length;
     if (form == ShortForm::words) return;  // See Outbound::whole_cookie().
-    pending.cookie = {cookie.qpn, cookie.epoch, cookie.index, cookie.psn, 0, work.length};
+    pending.cookie.psn = holder.psn;
+    pending.cookie.offset = 0;
+    pending.cookie.length = work.length;
     pending.data_end = outbound.data_.end();
     if (carriage == shm::Carriage::in_data && staged.outstanding >= Outbound::prefetch_distance)
         outbound.data_.prefetch(needed);
@@ -89,11 +91,11 @@ template LocalRoute::Staged LocalRoute::stage<ShortForm::addressed_send>(const s
                                                                          std::uint32_t) noexcept;
 template LocalRoute::Staged LocalRoute::stage<ShortForm::write>(const std::byte*, std::uint32_t,
                                                                 std::uint32_t) noexcept;
-template void LocalRoute::send<ShortForm::words>(Staged, const Request&, const ShortWork&, const Cookie&) noexcept;
-template void LocalRoute::send<ShortForm::send>(Staged, const Request&, const ShortWork&, const Cookie&) noexcept;
+template void LocalRoute::send<ShortForm::words>(Staged, const Request&, const ShortWork&, const Holder&) noexcept;
+template void LocalRoute::send<ShortForm::send>(Staged, const Request&, const ShortWork&, const Holder&) noexcept;
 template void LocalRoute::send<ShortForm::addressed_send>(Staged, const Request&, const ShortWork&,
-                                                          const Cookie&) noexcept;
-template void LocalRoute::send<ShortForm::write>(Staged, const Request&, const ShortWork&, const Cookie&) noexcept;
+                                                          const Holder&) noexcept;
+template void LocalRoute::send<ShortForm::write>(Staged, const Request&, const ShortWork&, const Holder&) noexcept;
 
 void LocalRoute::notify(ShortForm form) noexcept {
     auto& outbound = static_cast<Outbound&>(*this);

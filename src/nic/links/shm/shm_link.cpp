@@ -219,8 +219,9 @@ LocalRoute* LocalLink::known_route_to(std::uint32_t qpn) const noexcept {
 
 bool LocalLink::may_outnumber(std::uint32_t receives) const noexcept {
     const auto& link = static_cast<const shm::ShmLink&>(*this);
-    return link.active_inbounds_.size() != 1 || link.record_.news.load(std::memory_order_relaxed) != 0 ||
-           link.active_inbounds_[0].has_more_than(receives);
+    return rarely(link.active_inbounds_.size() != 1) ||
+           rarely(link.record_.news.load(std::memory_order_relaxed) != 0) ||
+           (receives < shm::Channel::slot_count && rarely(link.active_inbounds_[0].has_more_than(receives)));
 }
 
 // If all channels together have more, some channel has more than its share.

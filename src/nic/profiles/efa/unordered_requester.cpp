@@ -95,7 +95,7 @@ inline UnorderedRequester::Entry& UnorderedRequester::take_entry() noexcept {
     const LocalRoute::Staged staged = route->stage<form>(bytes, wr.sg_list->length, 0);
     if (rarely(staged.slot == nullptr)) return false;
     const ShortWork send = queue_.describe_short(wr, wr.sg_list->length);
-    route->send<form>(staged, pattern_, send, {owner_.number(), owner_.epoch(), free_.first()->index});
+    route->send<form>(staged, pattern_, send, {owner_.number(), owner_.epoch(), free_.first()->index, 0});
     route->notify(form);
     Work& work = take_entry().work;
     queue_.describe_sent<form>(work, wr, send);
