@@ -89,6 +89,11 @@ inline void spin_pause() noexcept {
 #endif
 }
 
+inline void prefetch_to_read(const void* address) noexcept {
+    __builtin_prefetch(address);
+    asm volatile("");  // GCC removes the calls of a function that only prefetches.
+}
+
 inline void prefetch_to_write(const void* address) noexcept {
 #if defined(__x86_64__)
     asm volatile("prefetchw %0" : : "m"(*static_cast<const char*>(address)));  // The builtin needs a -march for this.

@@ -20,7 +20,7 @@ constexpr std::uint32_t bytes_in_round = 16 * 1024;
 
 constexpr std::size_t always_polled = 4;  // So few channels cost a poll less than announcing an arrival would.
 constexpr std::uint32_t shortest_interruptible = 16 * 1024;  // A process is seldom stopped inside a shorter copy.
-constexpr std::uint32_t head_start_ns = 500;
+constexpr std::uint32_t head_start_ns = 800;
 constexpr std::uint32_t prefetch_distance = 6;  // In slots, for a stream.
 
 SendRun::Arrival words_in(Slot& slot) noexcept { return {&slot.request, slot.at(Slot::place_for(ShortForm::words))}; }
@@ -165,7 +165,7 @@ inline void Inbound::prefetch_payloads() const noexcept {
             slot.request.length >= shortest_string_copy)
             return;
         for (std::uint32_t done = 0; done < slot.request.length; done += cache_line)
-            __builtin_prefetch(channel_.payload_of(slot) + done);
+            prefetch_to_read(channel_.payload_of(slot) + done);
         bytes += slot.request.length;
     }
 }
@@ -204,9 +204,6 @@ bool Inbound::serve_round() noexcept {
     const std::uint32_t limit = std::exchange(idle_looks_, 0) != 0 && !in_stream ? 1 : requests_in_round;
     std::uint32_t bytes = 0;
 
-    // A steady stream has filled at least half as many slots as last time.
-    for (std::uint32_t ahead = 1; in_stream && ahead < last_round_ / 2; ++ahead)
-        prefetch(first + ahead, next_slot().uses_second_line());
     if (in_stream && next_slot().form.carriage == Carriage::in_data) prefetch_payloads();
     do {
         Slot& slot = next_slot();
@@ -231,7 +228,6 @@ bool Inbound::serve_round() noexcept {
         bytes += slot.request.length;
     } while (consumed_ - first < limit && bytes < bytes_in_round && has_request());
 
-    last_round_ = consumed_ - first;
     acknowledge();
     // Having caught up with a stream, let it get ahead again. In lockstep, every slot would change hands twice.
     if (in_stream && consumed_ - first < limit && bytes < bytes_in_round) hold_off_.start(head_start_ns);

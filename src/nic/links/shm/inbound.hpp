@@ -68,8 +68,8 @@ private:
     std::byte* payload_of(Slot& slot) noexcept;
     void prefetch(std::uint32_t index, bool both_lines) const noexcept {
         Slot& slot = channel_.slot(index);
-        __builtin_prefetch(&slot);
-        if (both_lines) __builtin_prefetch(slot.at(cache_line));
+        prefetch_to_read(&slot);
+        if (both_lines) prefetch_to_read(slot.at(cache_line));
     }
     void prefetch_payloads() const noexcept;
 
@@ -92,7 +92,7 @@ private:
     Worker& worker_;
     std::uint32_t consumed_;
     std::uint32_t idle_looks_ = 0;
-    std::uint32_t last_round_ = 0;
+
     std::uint32_t tag_;
     std::uint32_t open_size_ = Channel::narrow_size;
     std::uint32_t node_;
