@@ -46,11 +46,14 @@ constexpr std::uint32_t power(std::uint32_t base, std::size_t exponent) noexcept
 #if defined(__x86_64__) && LIBDEFLATE_VERSION_MAJOR == 1 && LIBDEFLATE_VERSION_MINOR < 20
 constexpr std::size_t stride = 2 * sizeof(__m512i);
 
-// Multiplies each stride onto the next, which keeps the CRC, and gives the library the last.
-[[gnu::target("avx512f,vpclmulqdq")]] std::uint32_t crc_of_strides(std::uint32_t crc,
-                                                                   std::span<const std::byte> bytes) noexcept {
-    constexpr long long for_first_word = power(one >> 1, 8 * stride + 31);
-    constexpr long long for_second_word = power(one >> 1, 8 * stride - 33);
+constexpr long long for_first_word = power(one >> 1, 8 * stride + 31);
+constexpr long long for_second_word = power(one >> 1, 8 * stride - 33);
+
+using Stride = std::array<std::byte, stride>;
+
+// These two multiply each stride onto the next, which keeps the CRC, and leave the last.
+[[gnu::target("avx512f,vpclmulqdq")]] void fold_512(std::uint32_t crc, std::span<const std::byte> bytes,
+                                                    Stride& last) noexcept {
     const __m512i factors = _mm512_set4_epi64(for_second_word, for_first_word, for_second_word, for_first_word);
     __m512i front = _mm512_loadu_si512(bytes.data()) ^ _mm512_maskz_set1_epi32(1, static_cast<int>(~crc));
     __m512i back = _mm512_loadu_si512(&bytes[stride / 2]);
@@ -60,18 +63,38 @@ constexpr std::size_t stride = 2 * sizeof(__m512i);
         back = _mm512_clmulepi64_epi128(back, factors, 0) ^ _mm512_clmulepi64_epi128(back, factors, 0x11) ^
                _mm512_loadu_si512(&bytes[at + stride / 2]);
     }
-    alignas(__m512i) std::array<std::byte, stride> last;
-    _mm512_store_si512(last.data(), front);
-    _mm512_store_si512(&last[stride / 2], back);
+    _mm512_storeu_si512(last.data(), front);
+    _mm512_storeu_si512(&last[stride / 2], back);
     _mm256_zeroupper();
-    return libdeflate_crc32(UINT32_MAX, last.data(), last.size());
+}
+
+[[gnu::target("avx2,vpclmulqdq")]] void fold_256(std::uint32_t crc, std::span<const std::byte> bytes,
+                                                 Stride& last) noexcept {
+    constexpr std::size_t lanes = stride / sizeof(__m256i);
+    const __m256i factors = _mm256_set_epi64x(for_second_word, for_first_word, for_second_word, for_first_word);
+    const __m256i_u* next =
+        static_cast<const __m256i_u*>(static_cast<const void*>(bytes.data()));  // NOLINT(modernize-use-auto)
+    __m256i sums[lanes] = {next[0] ^ _mm256_set_epi64x(0, 0, 0, ~crc), next[1], next[2], next[3]};
+    for (const __m256i_u* end = next + bytes.size() / sizeof(__m256i); (next += lanes) != end;) {
+#pragma GCC unroll 4
+        for (std::size_t lane = 0; lane != lanes; ++lane)
+            sums[lane] = _mm256_clmulepi64_epi128(sums[lane], factors, 0) ^ next[lane] ^
+                         _mm256_clmulepi64_epi128(sums[lane], factors, 0x11);
+    }
+#pragma GCC unroll 4
+    for (std::size_t lane = 0; lane != lanes; ++lane) reinterpret_cast<__m256i_u*>(last.data())[lane] = sums[lane];
+    _mm256_zeroupper();
 }
 
 std::uint32_t extend_crc(std::uint32_t crc, std::span<const std::byte> bytes) noexcept {
-    const bool is_wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq");
-    const std::size_t whole = is_wide && bytes.size() >= 2 * stride ? bytes.size() / stride * stride : 0;
-    if (whole != 0) crc = crc_of_strides(crc, bytes.first(whole));
-    return libdeflate_crc32(crc, bytes.data() + whole, bytes.size() - whole);
+    if (__builtin_cpu_supports("vpclmulqdq") && __builtin_cpu_supports("avx2") && bytes.size() >= 2 * stride) {
+        const std::size_t whole = bytes.size() / stride * stride;
+        alignas(__m512i) Stride last;
+        (__builtin_cpu_supports("avx512f") ? fold_512 : fold_256)(crc, bytes.first(whole), last);
+        crc = libdeflate_crc32(UINT32_MAX, last.data(), last.size());
+        bytes = bytes.subspan(whole);
+    }
+    return bytes.empty() ? crc : libdeflate_crc32(crc, bytes.data(), bytes.size());
 }
 #else
 std::uint32_t extend_crc(std::uint32_t crc, std::span<const std::byte> bytes) noexcept {
