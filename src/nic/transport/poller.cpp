@@ -10,7 +10,7 @@ namespace anyverbs::nic {
 
 namespace {
 
-constexpr std::uint32_t idle_polls_on_shared_core = 4;
+constexpr std::uint32_t idle_polls_on_shared_core = 2;
 constexpr std::uint64_t yield_to_nobody_ns = 3'000;
 
 }  // namespace

@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::uint64_t watch_interval_ns = 20'000'000;
 constexpr std::uint64_t longest_proxy_turn_ns = 1'000'000'000;
-constexpr std::size_t kept_when_idle = 4;
+constexpr std::size_t kept_when_idle = 16;
 
 }  // namespace
 
