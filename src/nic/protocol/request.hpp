@@ -123,6 +123,11 @@ struct Request {
 
     [[nodiscard]] bool has(Flag flag) const noexcept { return (flags & flag) != 0; }
     [[nodiscard]] bool is_last() const noexcept { return offset + length == total; }
+    // It only moves bytes, so carrying it out twice does no harm. Its head is enough to tell.
+    [[nodiscard]] bool is_plain_copy() const noexcept {
+        return (operation == Operation::write || operation == Operation::read) && !has(with_immediate) && length != 0 &&
+               is_one_of<TransportType::rc, TransportType::dc, TransportType::srd>(transport);
+    }
     [[nodiscard]] bool needs_receive() const noexcept {
         return operation == Operation::send || (has(with_immediate) && is_last());
     }

@@ -53,10 +53,15 @@ inline bool resolve_work(Work& work, const QpContext& owner, std::uint32_t offse
     return owner.core().keys.resolve(work.sges(), owner.pdn(), access, offset, length, iov, owner.number());
 }
 
+// See Transfer::has_company.
+inline bool has_company(const QpContext& owner) noexcept {
+    constexpr std::uint32_t several = 4;
+    return owner.send_queue().held() >= several || owner.send_completions().unpolled() >= several;
+}
+
 inline SendStatus transmit(QpContext& owner, Work& work, std::uint32_t position, Route& route,
                            Transfer& transfer) noexcept {
-    constexpr std::uint32_t company = 4;
-    transfer.has_company = owner.send_queue().held() >= company || owner.send_completions().unpolled() >= company;
+    transfer.has_company = has_company(owner);
     Worker& worker = owner.worker();
     const SendStatus status = rarely(worker.hooks != nullptr)
                                   ? worker.hooks->transmit(owner, work, position, route, transfer)

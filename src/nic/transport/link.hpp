@@ -138,7 +138,7 @@ public:
     // The RC write, which is alone, is then finished.
     bool write_fast(const Request& request, const std::byte* bytes) noexcept;
     // Whether writes or reads with that rkey would now take a system call each.
-    bool wants_batch(std::uint32_t key) noexcept;
+    bool wants_batch(std::uint32_t key, bool has_company) noexcept;
     // For a sender that has nothing in flight. Gives how many of them are finished, and moves the PSN past those.
     std::size_t copy_batch(Request& request, std::span<const BatchEntry> batch) noexcept;
 

@@ -137,7 +137,8 @@ bool OrderedRequester::finish_batch(std::uint32_t& budget) noexcept {
     const bool reads = first.operation == Operation::read;
     LocalRoute* route = route_.get();
     if (!(reads ? owner_.attributes().max_rd_atomic != 0 : first.operation == Operation::write) || route == nullptr ||
-        offset_ != 0 || worker_.hooks != nullptr || owner_.state() != IBV_QPS_RTS || !route->wants_batch(first.key))
+        offset_ != 0 || worker_.hooks != nullptr || owner_.state() != IBV_QPS_RTS ||
+        !route->wants_batch(first.key, has_company(owner_)))
         return false;
     // What a completion could hold must land only when that is polled.
     const std::uint32_t shortest = reads && owner_.options().scatters_responses ? HeldPayload::room + 1 : 1;

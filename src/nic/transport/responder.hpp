@@ -35,13 +35,19 @@ public:
     static Verdict serve(Worker& worker, const Request& request, std::byte* bytes) noexcept;
     Verdict serve(std::byte* bytes) noexcept;
 
-    // The same for a whole reliable message that lands in one piece. Of a head, the fields before `total` are read.
+    // The same for a whole reliable send that lands in one piece, of which only the fields before `total` are read.
     // Anything unusual or wrong is declined, with nothing done, and left to serve().
     static bool serve_fast(Worker& worker, const Request& head, const std::byte* bytes) noexcept;
-    static bool write_fast(Worker& worker, const Request& write, const std::byte* bytes) noexcept;
     static bool serve_addressed_fast(Worker& worker, const Request& head, std::uint64_t access_key,
                                      const std::byte* bytes) noexcept;
 
+    // As admit(), for a segment of which is_plain_copy() is true. It changes nothing, and the caller advances the
+    // record.
+    struct Admitted {
+        ResponderRecord* record;  // Null if it declines.
+        std::byte* memory;
+    };
+    static Admitted admit_copy_fast(const Worker& worker, const Request& request) noexcept;
     // For a read that is asked for again: the domain of its key, if the target still takes it. Changes nothing.
     static std::optional<std::uint32_t> domain_of_repeat(const Core& core, const ResponderRecord& record,
                                                          const Request& read) noexcept;

@@ -1,5 +1,5 @@
-// The responder's fast path, for a whole reliable send or write. Its steps hand little to each other and read the
-// request again, because that takes fewer instructions than keeping it.
+// The responder's fast path, for a whole reliable send, and for a plain write or read. Its steps hand little to each
+// other and read the request again, because that takes fewer instructions than keeping it.
 #include <cstddef>
 #include <cstdint>
 
@@ -93,19 +93,16 @@ bool Responder::serve_fast(Worker& worker, const Request& head, const std::byte*
     return place<TransportType::rc>(worker, {head, 0}, bytes);
 }
 
-[[gnu::flatten]] bool Responder::write_fast(Worker& worker, const Request& write, const std::byte* bytes) noexcept {
-    const QpContext* target = worker.core.queues.find_qp(qpn_of(write.destination));
-    if (rarely(target == nullptr || &target->worker() != &worker || worker.hooks != nullptr)) return false;
+[[gnu::flatten]] Responder::Admitted Responder::admit_copy_fast(const Worker& worker, const Request& request) noexcept {
+    const QpContext* target = worker.core.queues.find_qp(qpn_of(request.destination));
+    if (rarely(target == nullptr || &target->worker() != &worker || worker.hooks != nullptr)) return {};
     ResponderRecord& record = target->record();
-    if (rarely(check_request(record, write) != RequestFault::none ||
+    if (rarely(check_request(record, request) != RequestFault::none ||
                !record.established.load(std::memory_order_relaxed)))
-        return false;
-    std::byte* memory =
-        worker.keys.find({write.remote_address, write.length, write.key}, record.pdn, IBV_ACCESS_REMOTE_WRITE);
-    if (rarely(memory == nullptr || !try_copy<copy_in_order>(memory, bytes, write.length))) return false;
-    advance(record, write);
-    worker.bytes_copied += write.length;
-    return true;
+        return {};
+    std::byte* memory = worker.keys.find({request.remote_address, request.total, request.key}, record.pdn,
+                                         right_needed(request.operation));
+    return rarely(memory == nullptr) ? Admitted{} : Admitted{&record, memory + request.offset};
 }
 
 bool Responder::serve_addressed_fast(Worker& worker, const Request& head, std::uint64_t access_key,

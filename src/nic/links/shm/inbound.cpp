@@ -14,29 +14,10 @@
 namespace anyverbs::nic::shm {
 namespace {
 
-// How much one round takes in. The requester hears of it only at the end.
-constexpr std::uint32_t requests_in_round = 32;
-constexpr std::uint32_t bytes_in_round = 16 * 1024;
-
 constexpr std::size_t always_polled = 4;  // So few channels cost a poll less than announcing an arrival would.
 constexpr std::uint32_t shortest_interruptible = 16 * 1024;  // A process is seldom stopped inside a shorter copy.
-constexpr std::uint32_t head_start_ns = 800;
-constexpr std::uint32_t prefetch_distance = 6;  // In slots, for a stream.
 
 SendRun::Arrival words_in(Slot& slot) noexcept { return {&slot.request, slot.at(Slot::place_for(ShortForm::words))}; }
-
-// Between the ring and our memory.
-int copy_body(const Request& request, const IoVector& memory, std::size_t tail, std::byte* bytes,
-              const Hazard& hazard) noexcept {
-    const Cancellable guard = hazard.memory();
-    const bool reads = fetches(request.operation);
-    for (const IoSegment& piece : memory) {
-        const std::size_t length = piece.length - (&piece + 1 == memory.end() ? tail : 0);
-        if (!guard.try_copy(reads ? bytes : piece.address, reads ? piece.address : bytes, length)) return EFAULT;
-        bytes += piece.length;
-    }
-    return 0;
-}
 
 }  // namespace
 
@@ -76,7 +57,10 @@ void Inbound::after_proxy() noexcept {
         channel_.dormant = true;
         if (channel_.has_proxy) return link_.inbounds().remove(*this);
     }
-    consumed_ = channel_.consumed;
+    // We may have come further than a proxy that has cancelled our copy, and has then done nothing.
+    if (static_cast<std::int32_t>(consumed_ - channel_.consumed) <= 0) return void(consumed_ = channel_.consumed);
+    channel_.consumed = consumed_;
+    end_.notify();
 }
 
 // The slot that a proxy was killed in may or may not have taken effect. So of what follows it, only what promises no
@@ -107,19 +91,9 @@ bool Inbound::revoke(const Revoked& revoked) noexcept {
            end_.has_let_go(revoked, [&](std::uint64_t hazard) { return Hazard::concerns(hazard, revoked); });
 }
 
-inline std::byte* Inbound::payload_of(Slot& slot) noexcept {
-    if (slot.form.carriage == Carriage::in_data && rarely(slot.place * cache_line + slot.request.length > open_size_)) {
-        mapping_->widen();
-        open_size_ = Channel::data_size;
-    }
-    return channel_.payload_of(slot);
-}
-
 inline bool Inbound::serve_fast(const Slot& slot, const std::byte* bytes) const noexcept {
     const Request& head = slot.request;
-    if (head.operation == Operation::write) {
-        return Responder::write_fast(worker_, slot.whole_request(), bytes);
-    }
+    if (rarely(head.operation != Operation::send)) return false;
     if (!rarely(head.transport != TransportType::rc)) return Responder::serve_fast(worker_, head, bytes);
     return is_addressed(head.transport) &&
            (head.transport != TransportType::dc || !channel_.initiators.is_broken(head.source)) &&
@@ -141,6 +115,7 @@ bool Inbound::yield_to_proxy() noexcept {
 // A few words that have only just come are probably alone, and somebody is waiting for them.
 [[gnu::flatten]] bool Inbound::serve(Slot& slot) noexcept {
     const auto lone_short = std::bit_cast<std::uint8_t>(Slot::Form{.carriage = Carriage::in_slot, .is_short = true});
+    if (rarely(slot.request.operation != Operation::send) && serve_copies()) return true;
     if (!begin_delivery(*worker_.record, tag_)) return yield_to_proxy();
     if (rarely(idle_looks_ == 0) || rarely(std::bit_cast<std::uint8_t>(slot.form) != lone_short) ||
         rarely(slot.is_recalled()) || rarely(!is_few_words(slot.request.length)))
@@ -226,11 +201,13 @@ bool Inbound::serve_round() noexcept {
         }
         ++consumed_;
         bytes += slot.request.length;
-    } while (consumed_ - first < limit && bytes < bytes_in_round && has_request());
+    } while (consumed_ - first < limit && bytes < bytes_in_round && has_request() &&
+             !next_slot().request.is_plain_copy());
 
     acknowledge();
     // Having caught up with a stream, let it get ahead again. In lockstep, every slot would change hands twice.
-    if (in_stream && consumed_ - first < limit && bytes < bytes_in_round) hold_off_.start(head_start_ns);
+    if (in_stream && consumed_ - first < limit && bytes < bytes_in_round && !has_request())
+        hold_off_.start(head_start_ns);
     return true;
 }
 
@@ -262,62 +239,6 @@ void Inbound::serve_with_all_workers() noexcept {
     if (serve_in_full(next_slot(), payload_of(next_slot()), true) == Served::by_proxy) return void(yield_to_proxy());
     ++consumed_;
     acknowledge();
-}
-
-// A proxy could not find the receive that DC or XRC has taken.
-bool Inbound::is_interruptible(const Request& request) const noexcept {
-    return Cancellable::is_restartable() && is_one_of<TransportType::rc, TransportType::uc>(request.transport) &&
-           !end_.peer().is_self() && end_.theirs().can_copy.load(std::memory_order_relaxed);
-}
-
-// If this process is stopped while it copies the body, the requester may cancel that and serve the request itself.
-Verdict Inbound::copy_long(const Request& request, const Slot& slot, std::byte* bytes) noexcept {
-    const bool by_reference = slot.form.carriage == Carriage::by_reference;
-    if (by_reference && (!end_.peer().can_copy() || !end_.peer().alive())) return {Syndrome::resend};
-    Responder responder(worker_, request);
-    if (const Verdict verdict = responder.admit(); !verdict.is_ack()) return verdict;
-    const IoVector& memory = responder.memory();
-    if (by_reference ? memory.any_indirect() : !memory.is_plain())
-        return by_reference ? Verdict{Syndrome::resend} : responder.copy_and_commit(bytes);
-    const IoSegment& last = *(memory.end() - 1);
-    const std::size_t tail = fetches(request.operation) ? 0 : tail_length(address_of(last.address), last.length);
-    int error = 0;
-    {
-        const Hazard hazard(end_.ours(), request, false);
-        if (slot.is_recalled()) return {Syndrome::resend};
-        const bool is_open = is_interruptible(request);
-        if (is_open) {
-            channel_.consumed.store(consumed_,
-                                    std::memory_order_release);  // Pairs with the acquire in Outbound::attend().
-            worker_.record->delivering.store(tag_ | WorkerRecord::only_copying,
-                                             std::memory_order_release);  // Pairs with Proxy::hold().
-        }
-        error = by_reference ? pull(request, memory, tail, slot.reference.address, hazard)
-                             : copy_body(request, memory, tail, bytes, hazard);
-        was_taken_over_ = is_open && !begin_delivery(*worker_.record, tag_);
-        if (was_taken_over_) return {Syndrome::resend};
-        if (hazard.is_cancelled()) return by_reference ? Verdict{Syndrome::resend} : responder.copy_and_commit(bytes);
-    }
-    if (error != 0 && by_reference) return {error == EINPROGRESS ? Syndrome::busy : Syndrome::resend};
-    const std::byte* end = by_reference ? slot.reference.last_bytes.end() : bytes + request.length;
-    const bool placed = error == 0 && (last.address == nullptr || tail == 0 ||
-                                       try_copy<copy_in_order>(last.address + last.length - tail, end - tail, tail));
-    return placed ? responder.commit() : responder.memory_gone();
-}
-
-// Straight from the requester's memory.
-int Inbound::pull(const Request& request, const IoVector& memory, std::size_t tail, std::uint64_t source,
-                  const Hazard& hazard) noexcept {
-    int error = 0;
-    for (const IoSegment* piece = memory.begin(); piece != memory.end() && error == 0; source += piece++->length) {
-        const auto length = static_cast<std::uint32_t>(piece->length - (piece + 1 == memory.end() ? tail : 0));
-        if (piece->address == nullptr) continue;
-        error = shared_copy_.worth_asking(length)
-                    ? shared_copy_.drive(hazard, qpn_of(request.destination), Direction::from_peer, piece->address,
-                                         source, length)
-                    : end_.copy(Direction::from_peer, piece->address, source, length);
-    }
-    return error;
 }
 
 }  // namespace anyverbs::nic::shm

@@ -55,6 +55,12 @@ public:
     std::uint32_t place = inactive;  // In its link's ActiveSet.
 
 private:
+    // How much one round takes in. The requester hears of it only at the end.
+    static constexpr std::uint32_t requests_in_round = 32;
+    static constexpr std::uint32_t bytes_in_round = 16 * 1024;
+
+    static constexpr std::uint32_t head_start_ns = 800;
+    static constexpr std::uint32_t prefetch_distance = 6;  // In slots, for a stream.
     static constexpr std::uint32_t looks_in_conversation = 256;
     static constexpr std::uint32_t looks_before_rest = 1024;
 
@@ -75,6 +81,8 @@ private:
 
     [[gnu::noinline]] bool serve(Slot& slot) noexcept;
     [[gnu::noinline]] bool serve_round() noexcept;
+    [[gnu::noinline]] bool serve_copies() noexcept;
+    bool serve_copy(Slot& slot, const Request& request, const Cancellable& guard) noexcept;
     template <bool is_words>
     [[gnu::noinline]] std::uint32_t serve_run(QpContext& target, std::uint32_t most, std::uint32_t budget) noexcept;
     bool serve_fast(const Slot& slot, const std::byte* bytes) const noexcept;
@@ -83,6 +91,8 @@ private:
     [[gnu::cold, gnu::noinline]] void serve_with_all_workers() noexcept;
     [[gnu::cold, gnu::noinline]] bool yield_to_proxy() noexcept;
     void acknowledge() noexcept;
+    [[gnu::cold, gnu::noinline]] void acknowledge_late() noexcept;
+    [[nodiscard]] bool can_be_taken_over() const noexcept;
     [[nodiscard]] bool is_interruptible(const Request& request) const noexcept;
     Verdict copy_long(const Request& request, const Slot& slot, std::byte* bytes) noexcept;
     int pull(const Request& request, const IoVector& memory, std::size_t tail, std::uint64_t source,
@@ -104,5 +114,13 @@ private:
     ShmLink& link_;
     std::shared_ptr<ChannelMapping> mapping_;
 };
+
+inline std::byte* Inbound::payload_of(Slot& slot) noexcept {
+    if (slot.form.carriage == Carriage::in_data && rarely(slot.place * cache_line + slot.request.length > open_size_)) {
+        mapping_->widen();
+        open_size_ = Channel::data_size;
+    }
+    return channel_.payload_of(slot);
+}
 
 }  // namespace anyverbs::nic::shm

@@ -127,10 +127,9 @@ bool Outbound::can_take_shortcut() noexcept {
 // One short request that the program waits for is always quickest as a system call.
 inline bool Outbound::has_choice(const Transfer& transfer) const noexcept {
     const Request& request = transfer.request;
-    return (request.operation == Operation::write || request.operation == Operation::read) &&
-           is_reliable(request.transport) &&
-           (transfer.has_company || choice_.is_timing() || request.total >= shortest_pipelined) && !is_proxy_ &&
-           shortcut_.needs_system_call(request.key);
+    return request.is_plain_copy() &&
+           (transfer.has_company || choice_.is_timing() || request.total >= shortest_pipelined) &&
+           may_choose_ring(request.key);
 }
 
 // On our own core the peer's thread would serve each request as it came. So it is woken by the program's next poll, or

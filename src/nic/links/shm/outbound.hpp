@@ -86,6 +86,11 @@ private:
     [[nodiscard]] bool is_too_soon(const Transfer& transfer) const noexcept;
     [[nodiscard]] bool can_take_shortcut() noexcept;
     [[nodiscard]] bool has_choice(const Transfer& transfer) const noexcept;
+    // Only where a stop of the peer could not hold the request up. See Inbound::serve_copies().
+    [[nodiscard]] bool may_choose_ring(std::uint32_t key) const noexcept {
+        return Cancellable::is_restartable() && !is_proxy_ && worker_.hooks == nullptr &&
+               shortcut_.needs_system_call(key) && shortcut_.is_plain(key);
+    }
     [[nodiscard]] bool can_put_off_waking() noexcept;
     std::size_t copy_batch(Request& request, std::span<const BatchEntry> batch) noexcept;
     [[gnu::cold, gnu::noinline]] SendStatus await_helper(Transfer& transfer) noexcept;

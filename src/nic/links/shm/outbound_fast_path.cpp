@@ -27,8 +27,8 @@ template <ShortForm form>
                                                       std::uint32_t key) noexcept {
     auto& outbound = static_cast<Outbound&>(*this);
     // A write only joins others that have been chosen for the ring.
-    if (form == ShortForm::write && !(outbound.choice_.is_timing() && outbound.choice_.prefers_ring() &&
-                                      !outbound.is_proxy_ && outbound.shortcut_.needs_system_call(key)))
+    if (form == ShortForm::write &&
+        !(outbound.choice_.is_timing() && outbound.choice_.prefers_ring() && outbound.may_choose_ring(key)))
         return {};
     const std::uint32_t index = outbound.produced_;
     const std::uint32_t outstanding = index - outbound.retired_;
@@ -107,10 +107,10 @@ void LocalRoute::notify(ShortForm form) noexcept {
     return outbound.shortcut_.write_fast(request, bytes);
 }
 
-bool LocalRoute::wants_batch(std::uint32_t key) noexcept {
+bool LocalRoute::wants_batch(std::uint32_t key, bool has_company) noexcept {
     auto& outbound = static_cast<Outbound&>(*this);
     return outbound.can_take_shortcut() && outbound.shortcut_.needs_system_call(key) &&
-           (outbound.is_proxy_ || !outbound.choice_.prefers_ring());
+           !(has_company && outbound.choice_.prefers_ring() && outbound.may_choose_ring(key));
 }
 
 std::size_t LocalRoute::copy_batch(Request& request, std::span<const BatchEntry> batch) noexcept {

@@ -31,8 +31,10 @@ bool Proxy::serve(std::uint32_t lane, std::uint32_t produced) noexcept {
     record_->thread = own_thread_id();
     record_->can_be_cancelled = Cancellable::is_restartable();
     record_->token = token_;
+    only_copies_ = false;
     std::uint32_t served = 0;
     if (hold(Workers().set(lane)) && guard().store(&channel_.has_proxy, true)) {
+        served = skip_served(produced);
         std::uint32_t bytes = 0;
         for (std::uint32_t index = channel_.consumed; index != produced && bytes < max_segment && !is_cancelled();
              ++served) {
@@ -48,6 +50,26 @@ bool Proxy::serve(std::uint32_t lane, std::uint32_t produced) noexcept {
     }
     release(lane);
     return served != 0;
+}
+
+// The responder may have been stopped in a round of copies, before it could count them. Gives how many.
+std::uint32_t Proxy::skip_served(std::uint32_t produced) noexcept {
+    const std::uint32_t first = channel_.consumed;
+    const QueueAddress destination = channel_.slot(first).request.destination;
+    NodeRecords* records = peer_.directory()->records_of(node_of(qpn_of(destination)));
+    if (first == produced || records == nullptr) return 0;
+    const ResponderRecord& record = records->queue_pairs[index_of(qpn_of(destination))];
+    for (std::uint32_t index = first; index != produced; ++index) {
+        const Request request = channel_.slot(index).whole_request();
+        if (!request.is_plain_copy() || request.transport != TransportType::rc || request.destination != destination ||
+            channel_.slot(index).is_recalled() || record.gate != destination || record.peer != request.source ||
+            record.position == position_at(request.psn, request.offset))
+            break;
+        if (record.position != position_after(request)) continue;
+        channel_.consumed = index + 1;
+        return index + 1 - first;
+    }
+    return 0;
 }
 
 bool Proxy::hold(Workers wanted) noexcept {
@@ -70,7 +92,10 @@ bool Proxy::hold(Workers wanted) noexcept {
         std::uint32_t state = workers[index].delivering;
         const bool takes_over = state == (tag_ | WorkerRecord::only_copying) && end_.cancel_copy() &&
                                 workers[index].delivering.compare_exchange_strong(state, WorkerRecord::idle);
-        if (state != WorkerRecord::idle && !takes_over) return false;
+        if (state == WorkerRecord::idle || takes_over) continue;
+        // A delivery that has nothing to do with this channel is in the way only of what needs the worker's queues.
+        if (state == WorkerRecord::busy_elsewhere || (state & ~WorkerRecord::only_copying) == tag_) return false;
+        only_copies_ = true;
     }
     return true;
 }
@@ -101,7 +126,7 @@ Proxy::Answer Proxy::serve_slot(Slot& slot, const Request& request) noexcept {
     const std::uint32_t worker = record.worker % max_workers;
     // No other worker may carry out an atomic between our read and our write.
     if (!hold(is_atomic(request.operation) ? Workers().set() : Workers().set(worker)) || record.worker != worker ||
-        directory.workers[worker].logged == WorkerRecord::log_capacity)
+        (only_copies_ && !request.is_plain_copy()) || directory.workers[worker].logged == WorkerRecord::log_capacity)
         return std::nullopt;
 
     RequestFault fault = check_request(record, request);

@@ -9,7 +9,7 @@ namespace {
 
 constexpr double share_of_trials = 0.02;  // Of the time, for whichever way is the slower.
 constexpr double stake_ns = 2e5;          // Enough to wake the peer's thread, and to get going.
-constexpr double whole_sample = 2 << 20;
+
 constexpr double ring_earns = 0.9;  // It keeps two cores busy, so it has to be clearly better.
 
 }  // namespace
@@ -51,9 +51,9 @@ void RouteChoice::time_ring(double weight, double time_ns) noexcept {
     const double earned_ns = ring_earns * weight * direct_cost_ns_;
     credit_ns_ = std::clamp(credit_ns_ + earned_ns - time_ns, -most_credit_ns, most_credit_ns);
     ring_is_open_ = ring_is_open_ && credit_ns_ > 0;
-    if ((ring_ns_since_sample_ += time_ns) * share_of_trials < whole_sample * direct_cost_ns_) return;
+    if ((ring_ns_since_sample_ += time_ns) * share_of_trials < direct_trial * direct_cost_ns_) return;
     ring_ns_since_sample_ = 0;
-    sample_left_ = whole_sample;
+    sample_left_ = direct_trial;
 }
 
 }  // namespace anyverbs::nic::shm

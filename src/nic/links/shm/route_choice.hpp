@@ -41,6 +41,9 @@ private:
     void time_ring(double weight, double time_ns) noexcept;
 
     static constexpr double most_credit_ns = 2e6;
+    static constexpr double whole_sample = 2 << 20;
+    static constexpr double direct_trial =
+        3 * whole_sample;  // The first samples find the caches as the ring has left them.
 
     bool ring_is_open_ = false;
     std::uint32_t outstanding_ = 0;
@@ -51,7 +54,7 @@ private:
     double direct_cost_ns_ = 0;          // For each unit of weight. Zero until it has been timed.
     double sample_weight_ = 0;
     double sample_ns_ = 0;
-    double sample_left_ = 0;  // The weight that is still to go directly while the ring is open.
+    double sample_left_ = direct_trial;  // The weight that is still to go directly while the ring is open.
     double ring_ns_since_sample_ = 0;
 };
 

@@ -33,9 +33,13 @@ public:
     Result attempt(Transfer& transfer, bool prefers_alone) noexcept;
     // As LocalRoute::copy_batch().
     std::size_t copy_batch(Request& request, std::span<const BatchEntry> batch) noexcept;
-    // Only a guess.
+    // These two are only guesses.
     [[nodiscard]] bool needs_system_call(std::uint32_t key) const noexcept {
         return peer_.can_copy() && !peer_.is_self() && peer_.directory()->keys[slot_of(key)].share == 0;
+    }
+    [[nodiscard]] bool is_plain(std::uint32_t key) const noexcept {
+        const KeyRecord& record = peer_.directory()->keys[slot_of(key)];
+        return record.kind == KeyKind::region && !record.paged;
     }
     // Only through a mapping.
     bool write_fast(const Request& pattern, const std::byte* bytes) noexcept;
