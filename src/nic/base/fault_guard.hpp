@@ -47,7 +47,15 @@ template <auto copy, class... Arguments>
     return true;
 }
 
-#ifndef ANYVERBS_LISTS_GUARDED_CODE
+#ifdef ANYVERBS_LISTS_GUARDED_CODE
+// The handler finds the instructions between labels 1 and 2 in a list, so nothing is prepared at run time. See
+// GuardedCode.
+#define ANYVERBS_GUARD_ENTRY                        \
+    ".pushsection anyverbs_guarded_code, \"aR?\"\n" \
+    ".balign 4\n"                                   \
+    ".long 1b - ., 2b - ., %l3 - .\n"               \
+    ".popsection"
+#else
 inline void copy_words(std::byte* to, const std::byte* from, std::size_t length) noexcept {
     for (std::size_t done = 0; done < length; done += 8) {
         std::atomic_thread_fence(std::memory_order_release);  // Pairs with the program's acquire of the last byte.
@@ -60,18 +68,13 @@ inline void copy_words(std::byte* to, const std::byte* from, std::size_t length)
 [[gnu::always_inline]] inline bool survives_word_copy(std::byte* to, const std::byte* from,
                                                       std::size_t length) noexcept {
 #ifdef ANYVERBS_LISTS_GUARDED_CODE
-    // The handler finds these instructions in a list, so nothing is prepared at run time. See GuardedCode.
     asm goto(
         "xor %%ecx, %%ecx\n"
         "1: mov (%1,%%rcx), %%rax\n"
         "mov %%rax, (%0,%%rcx)\n"
         "2: add $8, %%rcx\n"
         "cmp %2, %%rcx\n"
-        "jb 1b\n"
-        ".pushsection anyverbs_guarded_code, \"aR?\"\n"
-        ".balign 4\n"
-        ".long 1b - ., 2b - ., %l3 - .\n"
-        ".popsection"
+        "jb 1b\n" ANYVERBS_GUARD_ENTRY
         :
         : "r"(to), "r"(from), "r"(length)
         : "rax", "rcx", "cc", "memory"
@@ -102,11 +105,7 @@ faulted:
         "jb 1b\n"
         "mov (%1,%%rcx), %%rax\n"
         "mov %%rax, (%0,%%rcx)\n"
-        "2:\n"
-        ".pushsection anyverbs_guarded_code, \"aR?\"\n"
-        ".balign 4\n"
-        ".long 1b - ., 2b - ., %l3 - .\n"
-        ".popsection"
+        "2:\n" ANYVERBS_GUARD_ENTRY
         :
         : "r"(to), "r"(from), "r"(length)
         : "rax", "rcx", "xmm0", "xmm1", "cc", "memory"

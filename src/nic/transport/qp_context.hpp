@@ -14,7 +14,6 @@
 #include "nic/transport/core.hpp"
 #include "nic/transport/cq_context.hpp"
 #include "nic/transport/known_senders.hpp"
-#include "nic/transport/ordered_requester.hpp"
 #include "nic/transport/requester.hpp"
 #include "nic/transport/srq_context.hpp"
 #include "nic/transport/vendor.hpp"

@@ -178,7 +178,6 @@ bool Inbound::serve_round() noexcept {
     const bool in_stream = next_slot().form.in_stream;
     const std::uint32_t limit = std::exchange(idle_looks_, 0) != 0 && !in_stream ? 1 : requests_in_round;
     std::uint32_t bytes = 0;
-
     if (in_stream && next_slot().form.carriage == Carriage::in_data) prefetch_payloads();
     do {
         Slot& slot = next_slot();

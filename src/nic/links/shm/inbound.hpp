@@ -66,8 +66,8 @@ private:
 
     [[nodiscard]] Slot& next_slot() const noexcept { return channel_.slot(consumed_); }
     [[nodiscard]] bool is_next(const Slot& slot) const noexcept {
-        return slot.turn.load(std::memory_order_acquire) ==
-               consumed_ + 1;  // Pairs with the release in Outbound::publish().
+        // Pairs with the release in Outbound::publish().
+        return slot.turn.load(std::memory_order_acquire) == consumed_ + 1;
     }
     [[nodiscard]] bool has_request() const noexcept { return is_next(next_slot()); }
     [[gnu::cold, gnu::noinline]] void rest() noexcept;
@@ -102,7 +102,6 @@ private:
     Worker& worker_;
     std::uint32_t consumed_;
     std::uint32_t idle_looks_ = 0;
-
     std::uint32_t tag_;
     std::uint32_t open_size_ = Channel::narrow_size;
     std::uint32_t node_;

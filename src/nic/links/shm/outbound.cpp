@@ -273,7 +273,6 @@ void Outbound::on_datagram_lifetime() noexcept {
         idle_looks_ == 0 ? std::max(answer_time_ns_, 1U) - 1 : std::min(answer_time_ns_ + 8, longest_answer_time_ns);
     idle_looks_ = 0;
     prod_at_ns_ = 0;
-
     if (rarely(!waiting_.empty() || congested_ || datagram_lifetime_.running())) release_waiting();
     return true;
 }

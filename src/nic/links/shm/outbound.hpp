@@ -138,9 +138,8 @@ private:
     std::uint64_t stalled_hazard_ = 0;
     std::uint64_t prod_at_ns_ = 0;
     bool congested_ = false;  // Datagrams have waited their lifetime for room, and are now dropped.
-
-    bool owes_wake_ = false;
-    bool is_proxy_ = false;  // The peer was stopped when we last looked.
+    bool owes_wake_ = false;  // See can_put_off_waking().
+    bool is_proxy_ = false;   // The peer was stopped when we last looked.
     std::uint32_t lane_ = 0;
     ChannelEnd end_;
     Introduction hello_;

@@ -16,7 +16,6 @@
 #include "nic/base/rendezvous.hpp"
 #include "nic/base/threads.hpp"
 #include "nic/base/valgrind.hpp"
-#include "nic/links/shm/channel_end.hpp"
 
 namespace anyverbs::nic::shm {
 

@@ -11,7 +11,6 @@
 #include "nic/links/shm/peer_process.hpp"
 #include "nic/links/shm/shared_copy.hpp"
 #include "nic/transport/link.hpp"
-#include "nic/transport/ordered_requester.hpp"
 
 namespace anyverbs::nic::shm {
 
