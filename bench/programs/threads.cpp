@@ -12,7 +12,6 @@ constexpr std::size_t depth = 256;
 constexpr std::size_t batch = 16;
 constexpr std::size_t messages = 8'000'000;
 
-
 // What the two ends of a thread's traffic share. They may be in two processes.
 struct alignas(256) Lane {
     std::array<Card, 2> cards;

@@ -51,8 +51,9 @@ void connect(ibv_qp* qp, const Address& peer, const ibv_port_attr& link) {
           "ibv_modify_qp to RTS");
 }
 
-void post_one(ibv_qp* qp, ibv_wr_opcode opcode, const ibv_mr& local, const ibv_mr& remote, std::size_t offset, std::size_t length) {
- ibv_sge sge{reinterpret_cast<std::uintptr_t>(local.addr) + offset, static_cast<std::uint32_t>(length), local.lkey};
+void post_one(ibv_qp* qp, ibv_wr_opcode opcode, const ibv_mr& local, const ibv_mr& remote, std::size_t offset,
+              std::size_t length) {
+    ibv_sge sge{reinterpret_cast<std::uintptr_t>(local.addr) + offset, static_cast<std::uint32_t>(length), local.lkey};
     ibv_send_wr request{};
     request.sg_list = &sge;
     request.num_sge = 1;
@@ -120,9 +121,12 @@ void measure(const std::vector<std::string_view>& words) {
             cpus.push_back(parse_number(word, 0, CPU_SETSIZE - 1));
         measure_threads(words[1], cpus);
     } else if (words.size() == 6 && words[0] == "pages" && (words[1] == "write" || words[1] == "read")) {
- measure_pages({.reads = words[1] == "read", .page_bytes = parse_number(words[2], 8, 1U << 30U), .region_bytes = parse_number(words[3], 8, std::size_t{1} << 40U),
- .cpus = {parse_number(words[4], 0, CPU_SETSIZE - 1), parse_number(words[5], 0, CPU_SETSIZE - 1)}});
-} else if (words.size() == 2 && words[0] == "register") {
+        measure_pages(
+            {.reads = words[1] == "read",
+             .page_bytes = parse_number(words[2], 8, 1U << 30U),
+             .region_bytes = parse_number(words[3], 8, std::size_t{1} << 40U),
+             .cpus = {parse_number(words[4], 0, CPU_SETSIZE - 1), parse_number(words[5], 0, CPU_SETSIZE - 1)}});
+    } else if (words.size() == 2 && words[0] == "register") {
         measure_registration(parse_number(words[1], 1, std::size_t{1} << 40U));
     } else if (words.size() == 1 && words[0] == "limits") {
         check_limits();

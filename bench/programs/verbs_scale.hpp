@@ -3,13 +3,13 @@
 
 #include <infiniband/verbs.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <string_view>
 
 #include "support.hpp"
-#include <array>
 
 namespace anyverbs::bench {
 
@@ -128,7 +128,8 @@ ibv_qp* create_queue_pair(const Device& device, ibv_cq* cq, std::uint32_t depth,
 
 void connect(ibv_qp* qp, const Address& peer, const ibv_port_attr& link);
 // A write or a read has the same offset in `remote`.
-void post_one(ibv_qp* qp, ibv_wr_opcode opcode, const ibv_mr& local, const ibv_mr& remote = {}, std::size_t offset = 0, std::size_t length = 8);
+void post_one(ibv_qp* qp, ibv_wr_opcode opcode, const ibv_mr& local, const ibv_mr& remote = {}, std::size_t offset = 0,
+              std::size_t length = 8);
 void post_one_receive(ibv_qp* qp, const ibv_mr& local);
 // Takes what is there, up to `most`, and throws at a failure.
 std::size_t poll_some(ibv_cq* cq, std::size_t most);

@@ -132,14 +132,19 @@ void stream_while(const Endpoint& end, std::size_t length, const std::function<b
     for (std::size_t left = 2 * std::min(count, lap); left != 0; --left) end.sent();
 }
 
-// By a timer, which finds that thread at any instruction. The rest of the process then stops too.
-void stop_nic_thread_after(long delay_ns) {
-    sigevent event{.sigev_signo = SIGSTOP, .sigev_notify = SIGEV_THREAD_ID};
+pid_t nic_thread() {
     for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
         std::string name;
         std::ifstream(task.path() / "comm") >> name;
-        if (name == "anyverbs-nic") event._sigev_un._tid = std::stoi(task.path().filename());
+        if (name == "anyverbs-nic") return std::stoi(task.path().filename());
     }
+    return 0;
+}
+
+// By a timer, which finds that thread at any instruction. The rest of the process then stops too.
+void stop_thread_after(pid_t thread, long delay_ns) {
+    sigevent event{.sigev_signo = SIGSTOP, .sigev_notify = SIGEV_THREAD_ID};
+    event._sigev_un._tid = thread;
     timer_t timer{};
     const itimerspec when{.it_value = {0, delay_ns}};
     must(timer_create(CLOCK_MONOTONIC, &event, &timer));
@@ -152,27 +157,87 @@ bool has_stopped(const Child& child) {
     return news.si_pid != 0;
 }
 
-// A new pair of processes each time, since one stop keeps a stream out of the ring for long.
+// It takes a new pair of processes each time, since a stop keeps a stream out of the ring for a while.
+void stream_through_a_stop(const Role& stop_soon, std::size_t length) {
+    Child target(Host::same, connected(roomy, stop_soon));
+    connected(roomy, [&](Side& side) {
+        warm_up(side);
+        side.barrier();
+        std::size_t end = SIZE_MAX;
+        stream_while(side, length, [&](std::size_t count) {
+            if (count % 256 == 0 && end == SIZE_MAX && has_stopped(target)) end = count + 100;
+            return count < end;
+        });
+        target.resume();
+        stream_while(side, length, [](std::size_t count) { return count < 100; });
+        side.run(side.work(IBV_WR_ATOMIC_FETCH_AND_ADD).operands(1));  // Only the ring has this one.
+    })(target.channel());
+}
+
 TEST(Streams, CompleteWhereverTheirTargetIsStopped) {
     if (!direct_copy_works()) GTEST_SKIP() << "a proxy needs process_vm_writev";
-    for (std::size_t round = 0; round < 24 && !HasFailure(); ++round) {
+    const Role sleep = [](Side& side) {
+        side.barrier();
+        stop_thread_after(nic_thread(), 3'000'000);
+    };
+    for (std::size_t round = 0; round < 24 && !HasFailure(); ++round)
         in_a_process([&] {
-            const std::size_t length = std::array<std::size_t, 4>{8, 1000, 4096, area}.at(round % 4);
-            Child target(Host::same, connected(roomy, [](Side& side) {
-                             side.barrier();
-                             stop_nic_thread_after(3'000'000);
-                         }));
+            stream_through_a_stop(sleep, std::array<std::size_t, 4>{8, 1000, 4096, area}.at(round % 4));
+        });
+}
+
+// The target's program keeps changing an unrelated queue pair, and a timer stops it.
+TEST(Streams, CompleteThoughTheirTargetIsStoppedInItsOwnWork) {
+    if (!direct_copy_works()) GTEST_SKIP() << "a stopped target needs process_vm_writev";
+    const Role keep_busy = [](Side& side) {
+        const Owned<ibv_qp> other =
+            create_qp(side.device.context.get(),
+                      describe_qp({}, side.device.pd.get(), side.send_cq.get(), side.receive_cq.get()));
+        must(transition_to(IBV_QPS_INIT, side.device, {}, side.peer.address).apply(other.get()));
+        side.barrier();
+        stop_thread_after(gettid(), 4'000'000);
+        for (ibv_wc wc{}; !side.other.has_news();) {
+            for (int i = 0; i < 20; ++i) {
+                must(move_to(other.get(), i % 2 == 0 ? IBV_QPS_ERR : IBV_QPS_RESET));
+                ASSERT_EQ(ibv_poll_cq(side.receive_cq.get(), 1, &wc), 0);
+            }
+        }
+    };
+    for (int round = 0; round < 40 && !HasFailure(); ++round)
+        in_a_process([&] { stream_through_a_stop(keep_busy, 2048); });
+}
+
+// The target clears each word that it finds, as a mailbox does, and then stops in place of its NIC thread.
+TEST(Streams, StoreNoWordTwiceAcrossAStop) {
+    if (!direct_copy_works()) GTEST_SKIP() << "a proxy needs process_vm_writev";
+    static constexpr std::size_t words = 8000;
+    const Role clear_words = [](Side& side) {
+        std::size_t next = 0;
+        const auto clear_arrived = [&] {
+            for (; next != words && load_word(side.bytes(8 * next)) != 0; ++next) store_word(side.bytes(8 * next), 0);
+        };
+        side.barrier();
+        for (; next < words / 4; clear_arrived()) std::this_thread::sleep_for(std::chrono::microseconds(50));
+        must(raise(SIGSTOP));
+        side.barrier();
+        clear_arrived();
+        EXPECT_EQ(next, words);
+        EXPECT_TRUE(untouched(side.bytes(0, 8 * words)));
+    };
+    for (int round = 0; round < 40 && !HasFailure(); ++round) {
+        in_a_process([&] {
+            Child target(Host::same, connected(roomy, clear_words));
             connected(roomy, [&](Side& side) {
-                warm_up(side);
+                for (int i = 0; i < 10; ++i) side.run(side.work(IBV_WR_RDMA_WRITE));
+                store_word(side.bytes(), 1);
                 side.barrier();
-                std::size_t end = SIZE_MAX;
-                stream_while(side, length, [&](std::size_t count) {
-                    if (count % 256 == 0 && end == SIZE_MAX && has_stopped(target)) end = count + 100;
-                    return count < end;
-                });
+                for (std::size_t i = 0; i < words + depth; ++i) {
+                    if (i < words) side.post(side.work(IBV_WR_RDMA_WRITE).to(side.peer.memory + 8 * i));
+                    if (i >= depth) side.sent();
+                }
+                wait_until([&] { return has_stopped(target); });
                 target.resume();
-                stream_while(side, length, [](std::size_t count) { return count < 100; });
-                side.run(side.work(IBV_WR_ATOMIC_FETCH_AND_ADD).operands(1));  // Only the ring has this one.
+                side.barrier();
             })(target.channel());
         });
     }

@@ -185,17 +185,20 @@ int NicThread::turn(Worker& worker, bool program_polled, DoorbellWatch& watch) n
     worker.program_waits = program_polled || has_sleepers;
     const bool rung = worker.index == 0 && core_.doorbells.attend();
     worker.timers.run_due();
-    if (const int cpu = sched_getcpu(); cpu != worker.record->thread_cpu) worker.record->thread_cpu = cpu;
+    const std::uint64_t copied_before = worker.bytes_copied;
     const bool busy = follow_stream(worker) || rung;
+    visits.has_copied |= worker.bytes_copied != copied_before;
     if (busy) watch.note_work();
     if (program_serves) {
         visits.owes_tick = true;
         return tick_ms;
     }
     if (visits.keep_lingering(busy)) return 0;
+    const int napping_cpu = std::exchange(visits.has_copied, false) ? sched_getcpu() + 1 : 0;
+    visits.owes_tick |= (worker.record->napping_cpu.exchange(napping_cpu) | napping_cpu) != 0;
     worker.set_poll_state(PollState::asleep);
     if (worker.progress()) return 0;
-    // A peer that saw `polled` made no fence, so its work may have been invisible just now.
+    // A peer that saw `polled` or a nap made no fence, so its work may have been invisible just now.
     return std::exchange(visits.owes_tick, false) ? tick_ms : long_sleep_ms;
 }
 

@@ -29,6 +29,7 @@ private:
     struct Visits {
         std::uint64_t next_ns = 0;
         bool owes_tick = false;
+        bool has_copied = false;  // Since it last slept.
         std::uint64_t linger_until_ns = 0;
         bool lingered_idle = false;
         std::uint32_t linger_backoff = 0;

@@ -10,6 +10,7 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <string_view>
@@ -20,11 +21,17 @@ namespace anyverbs::nic {
 
 namespace {
 
+// Empty if it cannot be read.
+std::string_view read_text(const char* path, std::array<char, 512>& text) noexcept {
+    const Descriptor file(static_cast<int>(syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC)));
+    return {text.data(),
+            static_cast<std::size_t>(
+                file ? std::max<long>(syscall(SYS_read, file.get(), text.data(), text.size() - 1), 0) : 0)};
+}
+
 // What follows the name in a `stat` file of /proc, or null.
 const char* read_stat(const char* path, std::array<char, 512>& text) noexcept {
-    const Descriptor file(static_cast<int>(syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC)));
-    if (!file || syscall(SYS_read, file.get(), text.data(), text.size() - 1) <= 0) return nullptr;
-    return std::strrchr(text.data(), ')');
+    return read_text(path, text).empty() ? nullptr : std::strrchr(text.data(), ')');
 }
 
 }  // namespace
@@ -60,6 +67,14 @@ RunState state_of_thread(pid_t thread) noexcept {
     const char state = fields[2];
     if (state == 'Z' || state == 'X') return RunState::gone;
     return state == 'T' || state == 't' ? RunState::stopped : RunState::running;
+}
+
+std::optional<std::uint64_t> instruction_of(pid_t thread) noexcept {
+    std::array<char, 512> text{};
+    const std::string_view line =
+        read_text(ShortText<64>().add("/proc/{0}/task/{0}/syscall", thread).view().data(), text);
+    if (line.starts_with("running")) return std::nullopt;
+    return std::strtoull(&text[line.rfind(' ') + 1], nullptr, 16);
 }
 
 bool has_runnable_thread(pid_t process) noexcept {

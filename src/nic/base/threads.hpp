@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 
 #include "nic/base/system.hpp"
 
@@ -25,6 +26,9 @@ enum class RunState : std::uint8_t { running, stopped, gone };
 
 // Of a thread of any process. A debugger's stop counts, and where /proc does not tell, a thread that exists is running.
 RunState state_of_thread(pid_t thread) noexcept;
+// Where a stopped thread of any process will go on. Zero if /proc does not tell, and nothing if it is running after
+// all.
+std::optional<std::uint64_t> instruction_of(pid_t thread) noexcept;
 // Whether any thread of the process is on a core, or waits for one.
 bool has_runnable_thread(pid_t process) noexcept;
 // The priority of the calling thread, or zero unless it is a real-time one.

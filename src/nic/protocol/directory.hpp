@@ -29,6 +29,8 @@ enum class PollState : std::uint32_t {
 inline constexpr std::uint32_t poll_state_values = 4;
 constexpr PollState poll_state_in(std::uint32_t word) noexcept { return PollState{word % poll_state_values}; }
 
+// As poll_state_in(word) == PollState::polled, in one instruction.
+static_assert(static_cast<int>(PollState::awake) == 1 && static_cast<int>(PollState::polled) == 2);
 constexpr bool is_polled(std::uint32_t word) noexcept {
     return (word & static_cast<std::uint32_t>(PollState::polled)) != 0;
 }
@@ -53,7 +55,9 @@ struct WorkerRecord {
     static constexpr std::uint32_t only_copying = 1U << 30;
 
     alignas(apart) std::atomic<std::uint32_t> poll_state;
-    std::atomic<int> thread_cpu;  // Where the NIC thread last worked for it.
+    // One more than the CPU on which the NIC thread has just copied for it, if it will look again within a tick. Else
+    // zero.
+    std::atomic<int> napping_cpu;
 
     // A bit for each word of `arrivals` that is not zero, and `proxy_news`.
     alignas(apart) std::atomic<std::uint32_t> news;

@@ -86,7 +86,6 @@ struct Request {
         // For DC, which has no sequence numbers here: if the link refused the sender's last request, it drops this one.
         chained = 64,
         unsolicited = 128,  // For SRD: the sender counts on its write taking no receive.
-        of_one_try = chained | unsolicited,
     };
 
     Operation operation;
@@ -123,7 +122,7 @@ struct Request {
 
     [[nodiscard]] bool has(Flag flag) const noexcept { return (flags & flag) != 0; }
     [[nodiscard]] bool is_last() const noexcept { return offset + length == total; }
-    // It only moves bytes, so carrying it out twice does no harm. Its head is enough to tell.
+    // It only moves bytes, and needs nothing of the responder but its records. Its head is enough to tell.
     [[nodiscard]] bool is_plain_copy() const noexcept {
         return (operation == Operation::write || operation == Operation::read) && !has(with_immediate) && length != 0 &&
                is_one_of<TransportType::rc, TransportType::dc, TransportType::srd>(transport);

@@ -38,24 +38,22 @@ constexpr auto opcode_facts = [] {
     return facts;
 }();
 
-constexpr std::uint8_t flags_of(std::size_t opcode, unsigned send_flags) noexcept {
-    return opcode_facts[opcode].flags | ((send_flags & IBV_SEND_SOLICITED) != 0 ? Request::solicited : 0);
-}
-
 constexpr unsigned flag_sets = 2 * IBV_SEND_INLINE;
 
 constexpr auto heads = [] {
     static_assert(offsetof(Work, marks) == offsetof(Work, operation) + 7 && offsetof(Request, flags) == 1);
-    std::array<std::uint64_t, (IBV_WR_SEND_WITH_IMM + 1) * flag_sets> words{};
+    std::array<std::uint64_t, opcode_facts.size() * flag_sets> words{};
     for (unsigned index = 0; index != words.size(); ++index) {
         std::array<std::uint8_t, 8> head{};
         const auto field = [&head](std::size_t offset) -> std::uint8_t& {
             return head[offset - offsetof(Work, operation)];
         };
         field(offsetof(Work, operation)) = static_cast<std::uint8_t>(opcode_facts[index / flag_sets].operation);
-        field(offsetof(Work, flags)) = flags_of(index / flag_sets, index);
+        field(offsetof(Work, flags)) =
+            opcode_facts[index / flag_sets].flags | ((index & IBV_SEND_SOLICITED) != 0 ? Request::solicited : 0);
         field(offsetof(Work, num_sge)) = 1;
         field(offsetof(Work, signalled)) = (index & IBV_SEND_SIGNALED) != 0 ? 1 : 0;
+        field(offsetof(Work, fenced)) = (index & IBV_SEND_FENCE) != 0 ? 1 : 0;
         field(offsetof(Work, is_inline)) = (index & IBV_SEND_INLINE) != 0 ? 1 : 0;
         words[index] = std::bit_cast<std::uint64_t>(head);
     }
@@ -71,7 +69,9 @@ bool carries(TransportType transport, ibv_wr_opcode opcode) noexcept {
 
 Operation operation_of(ibv_wr_opcode opcode) noexcept { return opcode_facts[opcode].operation; }
 
-std::uint8_t request_flags(ibv_wr_opcode opcode, unsigned send_flags) noexcept { return flags_of(opcode, send_flags); }
+std::uint8_t request_flags(ibv_wr_opcode opcode, unsigned send_flags) noexcept {
+    return std::bit_cast<std::array<std::uint8_t, 8>>(head_of(opcode, send_flags))[offsetof(Request, flags)];
+}
 
 std::uint64_t head_of(ibv_wr_opcode opcode, unsigned send_flags) noexcept {
     return heads[opcode * flag_sets + send_flags % flag_sets];

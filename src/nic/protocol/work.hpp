@@ -110,8 +110,7 @@ struct BuiltRequest : ibv_send_wr {
 bool carries(TransportType transport, ibv_wr_opcode opcode) noexcept;
 Operation operation_of(ibv_wr_opcode opcode) noexcept;
 std::uint8_t request_flags(ibv_wr_opcode opcode, unsigned send_flags) noexcept;
-// The eight bytes of a Work from `operation` on, for a send or a write of one SGE that has nothing to wait for. The
-// first two are those of its Request too.
+// The eight bytes of a Work from `operation` on, if it has one SGE. The first two are those of its Request too.
 std::uint64_t head_of(ibv_wr_opcode opcode, unsigned send_flags) noexcept;
 // Its IBV_QP_EX_WITH_* bit, and all those of a transport on a kind of device.
 std::uint64_t builder_flag(ibv_wr_opcode opcode) noexcept;

@@ -56,19 +56,6 @@ void SendQueue::widen(std::uint32_t longest_wqe) {
     stride_ = stride;
 }
 
-inline void SendQueue::begin(Work& work, const ibv_send_wr& wr) const noexcept {
-    work.wr_id = wr.wr_id;
-    work.operation = operation_of(wr.opcode);
-    work.flags = request_flags(wr.opcode, wr.send_flags);
-    work.status = IBV_WC_SUCCESS;
-    work.signalled = ((wr.send_flags | flags_of_all_) & IBV_SEND_SIGNALED) != 0;
-    work.fenced = (wr.send_flags & IBV_SEND_FENCE) != 0;
-    work.marks = 0;
-    work.length = 0;
-    work.immediate = wr.imm_data;
-    work.ring_index = UINT16_MAX;
-}
-
 static void copy_two(std::byte* to, const std::byte* first, const std::byte* second, const ibv_sge* sges) noexcept {
     copy_bytes(to, first, sges[0].length);
     copy_bytes(to + sges[0].length, second, sges[1].length);
@@ -109,7 +96,8 @@ int SendQueue::append(const ibv_send_wr& wr, const Destination& destination, std
         return refuse_full(qpn);
     }
     Work& work = at(posted_);
-    begin(work, wr);
+    describe_head(work, wr, describe_short(wr, 0));
+    work.immediate = wr.imm_data;
     work.stream = destination.stream;
     if (!is_local(work.operation)) {
         if (const int error = describe_payload(wr, work, qpn); error != 0) return error;

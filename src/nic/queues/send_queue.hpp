@@ -45,12 +45,11 @@ public:
     // For a header and a payload that fit `joined` together. Returns their length, or 0.
     using Joined = std::array<std::byte, 64>;
     [[nodiscard]] std::uint32_t join_two_sges(const ibv_send_wr& wr, Joined& joined) const noexcept;
-    // For what a requester has started before it was queued. It keeps its SGE, since a card reads that again if it has
-    // to
-    // try again.
+    // For what a requester has started before it was queued. It keeps its SGE, since a card reads that again for a
+    // retry.
     template <ShortForm form>
     void describe_sent(Work& work, const ibv_send_wr& wr, const ShortWork& sent) const noexcept {
-        describe_finished(work, wr, sent);
+        describe_head(work, wr, sent);
         work.immediate = sent.immediate;
         if (form == ShortForm::write) {
             work.remote_address = sent.remote_address;
@@ -65,7 +64,8 @@ public:
             std::atomic_signal_fence(std::memory_order_seq_cst);  // Keeps the compiler from making a call of it.
         } while ((done += 8) != sent.length);
     }
-    static void describe_finished(Work& work, const ibv_send_wr& wr, const ShortWork& sent) noexcept {
+    // All that finished work needs.
+    static void describe_head(Work& work, const ibv_send_wr& wr, const ShortWork& sent) noexcept {
         work.wr_id = wr.wr_id;
         std::memcpy(&work.operation, &sent.head, sizeof sent.head);
         work.length = sent.length;
@@ -110,7 +110,6 @@ public:
     }
 
 private:
-    void begin(Work& work, const ibv_send_wr& wr) const noexcept;
     int describe_payload(const ibv_send_wr& wr, Work& work, std::uint32_t qpn) const noexcept;
     int describe_destination(const Destination& destination, Work& work, std::uint32_t qpn) const noexcept;
     int describe_memory(const ibv_send_wr& wr, Work& work, std::uint32_t qpn) const noexcept;

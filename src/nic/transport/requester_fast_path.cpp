@@ -84,7 +84,7 @@ inline bool OrderedRequester::post_write(const ibv_send_wr& wr, LocalRoute& rout
     request.remote_address = work.remote_address;
     request.key = work.key;
     if (rarely(bytes == nullptr || !route.write_fast(request, bytes))) return false;
-    SendQueue::describe_finished(queue_.take_entry(), wr, work);
+    SendQueue::describe_head(queue_.take_entry(), wr, work);
     pass(request);
     started_ = next_;
     complete();

@@ -89,9 +89,10 @@ public:
     void notify() noexcept {
         if (rarely(may_be_unwatched())) wake();
     }
-    // Whether waking its NIC thread would only take this core from us.
+    // Whether its NIC thread will soon look by itself, and would take this core from us if it were woken.
     [[nodiscard]] bool shares_core() const noexcept {
-        return their_worker_ != nullptr && their_worker_->thread_cpu.load(std::memory_order_relaxed) == sched_getcpu();
+        return their_worker_ != nullptr &&
+               their_worker_->napping_cpu.load(std::memory_order_relaxed) == sched_getcpu() + 1;
     }
     // For a peer that is thought to be polling, and is not answering.
     void prod() const noexcept;

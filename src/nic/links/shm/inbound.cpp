@@ -34,6 +34,7 @@ Inbound::Inbound(ShmLink& link, PeerProcess& peer, std::shared_ptr<ChannelMappin
     link.enrol(*this);
     end_.face(their_worker);
     end_.report_each_notice(false);
+    end_.ours().is_inspected = worker_.hooks != nullptr;
     channel_.attached = true;
     after_proxy();
 }

@@ -23,9 +23,9 @@ int copy_body(const Request& request, const IoVector& memory, std::size_t tail, 
     return 0;
 }
 
-void copy_segment(const Cancellable* guard, bool reads, std::byte* memory, std::byte* ring, std::size_t length,
-                  bool* done) noexcept {
-    *done = reads ? guard->copy(ring, memory, length) : guard->copy_in_order(memory, ring, length);
+void place_write(const Cancellable* guard, std::byte* memory, const std::byte* ring, std::size_t length,
+                 Cancellable::Tally* served, std::uint32_t count, bool* done) noexcept {
+    *done = guard->copy_and_count(memory, ring, length, *served, count);
 }
 
 }  // namespace
@@ -36,25 +36,35 @@ inline bool Inbound::serve_copy(Slot& slot, const Request& request, const Cancel
                shared_copy_.holds_up(qpn_of(request.destination))))
         return false;
     const auto [record, memory] = Responder::admit_copy_fast(worker_, request);
-    bool done = false;
-    return record != nullptr &&
-           survives<copy_segment>(&guard, request.operation == Operation::read, memory, payload_of(slot),
-                                  std::size_t{request.length}, &done) &&
-           done && (is_addressed(request.transport) || guard.store(&record->position, position_after(request)));
+    if (rarely(record == nullptr)) return false;
+    std::uint64_t position = position_at(request.psn, request.offset);
+    Cancellable::Tally& served = end_.ours().served;
+    if (request.operation == Operation::read) {
+        if (!guard.try_copy(payload_of(slot), memory, request.length) || !guard.store(&served.count, consumed_ + 1))
+            return false;
+    } else if (bool done = false;
+               !survives<place_write>(&guard, memory, static_cast<const std::byte*>(payload_of(slot)),
+                                      std::size_t{request.length}, &served, consumed_ + 1, &done) ||
+               !done) {
+        return false;
+    }
+    // A proxy may have moved it meanwhile.
+    if (!is_addressed(request.transport) && rarely(!guard.store(&record->position, position_after(request))))
+        record->position.compare_exchange_strong(position, position_after(request));
+    return true;
 }
 
-// A round of writes and reads of one queue pair. They could have been system calls, which a stopped target does not
-// hold up. So every store here can be cancelled, and a proxy learns from the queue pair's position how far we have
-// come. DC and SRD have no position, and take a round each. False if it has served none.
+// A round of writes and reads. They could have been system calls, which a stopped target does not hold up. So every
+// store here can be cancelled, and a proxy can tell exactly how far we have come. False if it has served none.
 [[gnu::flatten]] bool Inbound::serve_copies() noexcept {
     const std::uint32_t first = consumed_;
     Request request = next_slot().whole_request();
-    const QueueAddress destination = request.destination;
+
     const bool in_stream = next_slot().form.in_stream;
-    const std::uint32_t limit =
-        is_addressed(request.transport) || (idle_looks_ != 0 && !in_stream) ? 1 : requests_in_round;
+    const std::uint32_t limit = idle_looks_ != 0 && !in_stream ? 1 : requests_in_round;
     std::uint32_t bytes = 0;
     {
+        end_.ours().served.count.store(first, std::memory_order_relaxed);
         const Hazard hazard(end_.ours(), request, false);
         const Cancellable guard = hazard.memory();
         if (!begin_delivery(*worker_.record, can_be_taken_over() ? tag_ | WorkerRecord::only_copying : tag_)) {
@@ -66,14 +76,18 @@ inline bool Inbound::serve_copy(Slot& slot, const Request& request, const Cancel
             if (++consumed_ - first == limit || bytes >= 2 * bytes_in_round || !has_request()) break;
             if (in_stream) prefetch(consumed_ + prefetch_distance, next_slot().uses_second_line());
             request = next_slot().whole_request();
-            if (request.destination != destination) break;
         }
         // Pairs with the acquire in Outbound::attend().
         const bool is_told = consumed_ == first || guard.store(&channel_.consumed, consumed_);
         end_delivery(*worker_.record);
         if (rarely(!is_told)) acknowledge_late();
+        // Pairs with the load in Outbound::withdraw_copies(): either that sees this, or the slow path sees its mark.
+        if (consumed_ == first && request.is_plain_copy()) end_.ours().begun = first + 1;
     }
-    if (consumed_ == first) return false;
+    if (consumed_ == first) {
+        end_.ours().is_inspected.store(worker_.hooks != nullptr, std::memory_order_relaxed);
+        return false;
+    }
     idle_looks_ = 0;
     worker_.bytes_copied += bytes;
     end_.notify();
@@ -114,6 +128,7 @@ Verdict Inbound::copy_long(const Request& request, const Slot& slot, std::byte* 
         if (slot.is_recalled()) return {Syndrome::resend};
         const bool is_open = is_interruptible(request);
         if (is_open) {
+            end_.ours().served.count.store(consumed_, std::memory_order_relaxed);
             channel_.consumed.store(consumed_,
                                     std::memory_order_release);  // Pairs with the acquire in Outbound::attend().
             worker_.record->delivering.store(tag_ | WorkerRecord::only_copying,

@@ -13,6 +13,7 @@
 #include <optional>
 #include <type_traits>
 
+#include "nic/links/shm/cancellable.hpp"
 #include "nic/protocol/directory.hpp"
 #include "nic/protocol/key_record.hpp"
 #include "nic/protocol/request.hpp"
@@ -47,9 +48,14 @@ struct Side {
     std::atomic<pid_t> copier;
     std::atomic<std::uint32_t> batched;  // Or how many of the channel's `batch` it gives.
     iovec remote;
+    // For the responder, in counts of slots. `served` includes each write or read that it has carried out in a round of
+    // copies, and `begun` one that it has left to the slow path.
+    std::atomic<std::uint32_t> begun;
+    Cancellable::Tally served;
 
     alignas(apart) std::atomic<bool> can_copy;  // This end may call process_vm_* on the other.
     std::atomic<bool> has_directory;
+    std::atomic<bool> is_inspected;  // It leaves everything to the slow path.
     alignas(apart) CopyJob job;
 };
 

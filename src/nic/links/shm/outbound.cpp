@@ -132,8 +132,8 @@ inline bool Outbound::has_choice(const Transfer& transfer) const noexcept {
            may_choose_ring(request.key);
 }
 
-// On our own core the peer's thread would serve each request as it came. So it is woken by the program's next poll, or
-// by the tick of our own thread if that does not come.
+// On our own core the peer's thread would serve each request as it came. So it is left to nap until the program's next
+// poll.
 inline bool Outbound::can_put_off_waking() noexcept {
     return place != inactive && worker_.poll_state() == PollState::polled && end_.shares_core();
 }
@@ -279,6 +279,7 @@ void Outbound::on_datagram_lifetime() noexcept {
 
 void Outbound::note_nak(Verdict verdict) noexcept {
     channel_.verdicts[retired_ % Channel::slot_count] = {};
+    has_withdrawn_ = false;
     const bool recalled = channel_.slot(retired_).recalled.load(std::memory_order_relaxed);
     if (verdict.syndrome == Syndrome::resend && !recalled && channel_.responder.can_copy) {
         suspect_segments_ = segments_under_suspicion;

@@ -86,15 +86,17 @@ private:
     [[nodiscard]] bool is_too_soon(const Transfer& transfer) const noexcept;
     [[nodiscard]] bool can_take_shortcut() noexcept;
     [[nodiscard]] bool has_choice(const Transfer& transfer) const noexcept;
-    // Only where a stop of the peer could not hold the request up. See Inbound::serve_copies().
+    // Only where a stop of the peer could not hold the request up. See Inbound::serve_copies() and withdraw_copies().
     [[nodiscard]] bool may_choose_ring(std::uint32_t key) const noexcept {
-        return Cancellable::is_restartable() && !is_proxy_ && worker_.hooks == nullptr &&
+        return Cancellable::is_restartable() && !has_withdrawn_ && !(is_proxy_ && proxy_.is_still_away(lane_)) &&
+               worker_.hooks == nullptr && !channel_.responder.is_inspected.load(std::memory_order_relaxed) &&
                shortcut_.needs_system_call(key) && shortcut_.is_plain(key);
     }
     [[nodiscard]] bool can_put_off_waking() noexcept;
     std::size_t copy_batch(Request& request, std::span<const BatchEntry> batch) noexcept;
     [[gnu::cold, gnu::noinline]] SendStatus await_helper(Transfer& transfer) noexcept;
     [[gnu::cold, gnu::noinline]] bool act_as_proxy() noexcept;
+    [[gnu::cold]] void withdraw_copies() noexcept;
     [[gnu::cold, gnu::noinline]] void suspect_stop(std::uint64_t now) noexcept;
     // `is_chosen` says that it could have taken a system call instead.
     SendStatus enqueue(Transfer& transfer, bool is_chosen) noexcept;
@@ -137,9 +139,10 @@ private:
     std::uint32_t idle_looks_ = 0;
     std::uint64_t stalled_hazard_ = 0;
     std::uint64_t prod_at_ns_ = 0;
-    bool congested_ = false;  // Datagrams have waited their lifetime for room, and are now dropped.
-    bool owes_wake_ = false;  // See can_put_off_waking().
-    bool is_proxy_ = false;   // The peer was stopped when we last looked.
+    bool congested_ = false;      // Datagrams have waited their lifetime for room, and are now dropped.
+    bool owes_wake_ = false;      // See can_put_off_waking().
+    bool has_withdrawn_ = false;  // And the peer has served nothing since.
+    bool is_proxy_ = false;       // The peer was stopped when we last looked.
     std::uint32_t lane_ = 0;
     ChannelEnd end_;
     Introduction hello_;

@@ -1,4 +1,5 @@
 // What the requester's end does about a peer that is not answering, or that must let go.
+#include <bitset>
 #include <cstdint>
 #include <utility>
 
@@ -38,9 +39,46 @@ void Outbound::suspect_stop(std::uint64_t now) noexcept {
     stall_.next_look_ns = now + std::clamp((now - stall_.since_ns) / 2, first_look_ns, longest_between_looks_ns);
     if (!is_away(end_.peer(), now - stall_.since_ns)) return;
     link_.node().hurry(connection_, true);
-    if (end_.peer().is_self() || !proxy_.serve(lane_, produced_)) return;
+    if (end_.peer().is_self()) return;
+    if (!proxy_.serve(lane_, produced_)) return withdraw_copies();
     is_proxy_ = true;
     activate();
+    worker_.wake_thread();
+}
+
+// No proxy can act while the peer is stopped inside its own work. Writes and reads that we chose to put in the ring
+// need none: they come back at once, with whatever their queue pairs sent after them, and take a system call instead.
+void Outbound::withdraw_copies() noexcept {
+    const std::uint32_t first = channel_.consumed;
+    if (first != retired_ || !choice_.is_timing() || channel_.has_proxy) return;
+    std::bitset<Channel::slot_count> withdrawn;
+    for (std::uint32_t index = first; index != produced_; ++index) {
+        const Pending& sent = pending_[index];
+        std::uint32_t oldest = first;
+        while (oldest != index && !(pending_[oldest].awaits_verdict && pending_[oldest].cookie.qpn == sent.cookie.qpn))
+            ++oldest;
+        const bool is_chosen =
+            sent.is_timed && sent.carriage != Carriage::by_reference && channel_.slot(index).request.is_plain_copy();
+        withdrawn[index - first] = sent.awaits_verdict && (oldest == index ? is_chosen : withdrawn[oldest - first]);
+        if (withdrawn[index - first]) channel_.slot(index).recalled = true;
+    }
+    // Those stores pair with the fence in Hazard(): either the peer sees the marks, or we see that it has begun. Then
+    // the marks bring the same verdicts, in their turn.
+    const Side& responder = channel_.responder;
+    if (withdrawn.none() || responder.hazard % 2 != 0 || responder.begun == first + 1 ||
+        responder.served.count - first - 1 < produced_ - first || channel_.consumed != first)
+        return;
+    has_withdrawn_ = true;
+    for (std::uint32_t index = first, end = produced_; index != end; ++index) {
+        if (!withdrawn[index - first]) continue;
+        const Cookie cookie = whole_cookie(index);
+        Pending& sent = pending_[index];
+        if (sent.is_timed) choice_.on_retired(sent.carriage != Carriage::by_reference, cookie.length);
+        sent.awaits_verdict = sent.is_short = sent.is_timed = false;
+        Requester::settle(worker_, cookie, {Syndrome::resend}, nullptr);
+    }
+    choice_.take_time();
+    worker_.runnable.take(waiting_);
     worker_.wake_thread();
 }
 

@@ -31,10 +31,10 @@ bool Proxy::serve(std::uint32_t lane, std::uint32_t produced) noexcept {
     record_->thread = own_thread_id();
     record_->can_be_cancelled = Cancellable::is_restartable();
     record_->token = token_;
-    only_copies_ = false;
+
     std::uint32_t served = 0;
     if (hold(Workers().set(lane)) && guard().store(&channel_.has_proxy, true)) {
-        served = skip_served(produced);
+        if (served_by_peer_) served = *served_by_peer_ - channel_.consumed.exchange(*served_by_peer_);
         std::uint32_t bytes = 0;
         for (std::uint32_t index = channel_.consumed; index != produced && bytes < max_segment && !is_cancelled();
              ++served) {
@@ -48,28 +48,34 @@ bool Proxy::serve(std::uint32_t lane, std::uint32_t produced) noexcept {
         }
         channel_.has_proxy = false;
     }
+    served_by_peer_.reset();
     release(lane);
     return served != 0;
 }
 
-// The responder may have been stopped in a round of copies, before it could count them. Gives how many.
-std::uint32_t Proxy::skip_served(std::uint32_t produced) noexcept {
-    const std::uint32_t first = channel_.consumed;
-    const QueueAddress destination = channel_.slot(first).request.destination;
-    NodeRecords* records = peer_.directory()->records_of(node_of(qpn_of(destination)));
-    if (first == produced || records == nullptr) return 0;
-    const ResponderRecord& record = records->queue_pairs[index_of(qpn_of(destination))];
-    for (std::uint32_t index = first; index != produced; ++index) {
-        const Request request = channel_.slot(index).whole_request();
-        if (!request.is_plain_copy() || request.transport != TransportType::rc || request.destination != destination ||
-            channel_.slot(index).is_recalled() || record.gate != destination || record.peer != request.source ||
-            record.position == position_at(request.psn, request.offset))
-            break;
-        if (record.position != position_after(request)) continue;
-        channel_.consumed = index + 1;
-        return index + 1 - first;
+// Cancels the copy that the responder is stopped in, and counts what it has served in that round.
+bool Proxy::take_over(WorkerRecord& worker) noexcept {
+    if (!end_.cancel_copy()) return false;
+    const Side& responder = channel_.responder;
+    const std::optional<std::uint64_t> place = instruction_of(responder.copier);
+    if (!place) return false;
+    // The thread has stored the count by now, or is still where it was.
+    std::uint32_t end = responder.served.count;
+    if (*place != 0 && *place == responder.served.between) {
+        if (instruction_of(responder.copier) != place || responder.served.count != end) return false;
+        ++end;
     }
-    return 0;
+    std::uint32_t state = tag_ | WorkerRecord::only_copying;
+    if (!worker.delivering.compare_exchange_strong(state, WorkerRecord::idle)) return false;
+    if (end == channel_.consumed) return true;
+    const Request last = channel_.slot(end - 1).whole_request();
+    const std::uint32_t qpn = qpn_of(last.destination);
+    std::uint64_t position = position_at(last.psn, last.offset);
+    if (NodeRecords* records = peer_.directory()->records_of(node_of(qpn));
+        records != nullptr && !is_addressed(last.transport))
+        records->queue_pairs[index_of(qpn)].position.compare_exchange_strong(position, position_after(last));
+    served_by_peer_ = end;
+    return true;
 }
 
 bool Proxy::hold(Workers wanted) noexcept {
@@ -89,13 +95,9 @@ bool Proxy::hold(Workers wanted) noexcept {
     for (const std::uint64_t start = now_ns(); is_unseen && now_ns() - start < longest_buffered_store_ns;) spin_pause();
     for (std::size_t index = 0; index != workers.size(); ++index) {
         if (!wanted[index]) continue;
-        std::uint32_t state = workers[index].delivering;
-        const bool takes_over = state == (tag_ | WorkerRecord::only_copying) && end_.cancel_copy() &&
-                                workers[index].delivering.compare_exchange_strong(state, WorkerRecord::idle);
-        if (state == WorkerRecord::idle || takes_over) continue;
-        // A delivery that has nothing to do with this channel is in the way only of what needs the worker's queues.
-        if (state == WorkerRecord::busy_elsewhere || (state & ~WorkerRecord::only_copying) == tag_) return false;
-        only_copies_ = true;
+        const std::uint32_t state = workers[index].delivering;
+        if (state != WorkerRecord::idle && !(state == (tag_ | WorkerRecord::only_copying) && take_over(workers[index])))
+            return false;
     }
     return true;
 }
@@ -126,7 +128,7 @@ Proxy::Answer Proxy::serve_slot(Slot& slot, const Request& request) noexcept {
     const std::uint32_t worker = record.worker % max_workers;
     // No other worker may carry out an atomic between our read and our write.
     if (!hold(is_atomic(request.operation) ? Workers().set() : Workers().set(worker)) || record.worker != worker ||
-        (only_copies_ && !request.is_plain_copy()) || directory.workers[worker].logged == WorkerRecord::log_capacity)
+        directory.workers[worker].logged == WorkerRecord::log_capacity)
         return std::nullopt;
 
     RequestFault fault = check_request(record, request);

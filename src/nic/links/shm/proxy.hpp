@@ -70,7 +70,7 @@ private:
         std::uint32_t receive;
     };
 
-    std::uint32_t skip_served(std::uint32_t produced) noexcept;
+    bool take_over(WorkerRecord& worker) noexcept;
     bool hold(Workers wanted) noexcept;
     void release(std::uint32_t lane) noexcept;
     Answer serve_slot(Slot& slot, const Request& request) noexcept;
@@ -113,7 +113,7 @@ private:
     ProxyRecord* record_ = nullptr;
     std::uint32_t token_ = 0;
     Workers held_;
-    bool only_copies_ = false;                       // In this turn.
+    std::optional<std::uint32_t> served_by_peer_;    // In a round that this turn has taken over.
     std::unordered_map<QueueAddress, Begun> begun_;  // The unfinished DC and XRC sends that it has begun, by sender.
 };
 
