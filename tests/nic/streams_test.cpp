@@ -1,5 +1,7 @@
 // Streams of writes and reads to ordinary memory, which go through the ring or share system calls as timing decides.
 #include <sched.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
@@ -37,6 +39,17 @@ void post_all(const Endpoint& end, const std::vector<Work>& works, bool chained)
     for (const Work& work : works) end.post(work);
 }
 
+// As Endpoint::sent(), but it does not sleep at first. That would count against the ring, which would then not be used.
+ibv_wc spin_until_sent(const Endpoint& end) {
+    ibv_wc wc{};
+    for (int polls = 0; polls < 100'000; ++polls) {
+        if (ibv_poll_cq(end.send_cq.get(), 1, &wc) != 1) continue;
+        EXPECT_EQ(wc.status, IBV_WC_SUCCESS);
+        return wc;
+    }
+    return end.sent();
+}
+
 // Writes pieces and reads them back, with nothing but the queue's order between the two.
 void write_and_read_back(const Endpoint& end, std::mt19937& random) {
     const std::size_t limit = (area - 64) >> random() % 14;
@@ -53,7 +66,7 @@ void write_and_read_back(const Endpoint& end, std::mt19937& random) {
             end.work(IBV_WR_RDMA_READ, length, offset + depth * area).to(end.peer.memory + offset).id(works.size()));
     post_all(end, works, random() % 2 == 0);
 
-    for (std::size_t i = 0; i < works.size(); ++i) ASSERT_EQ(end.sent().wr_id, i);
+    for (std::size_t i = 0; i < works.size(); ++i) ASSERT_EQ(spin_until_sent(end).wr_id, i);
     for (std::size_t i = 0; i < depth; ++i)
         ASSERT_TRUE(holds(end.bytes(pieces[i].first + depth * area, pieces[i].second), seed + i)) << i;
 }
@@ -61,6 +74,18 @@ void write_and_read_back(const Endpoint& end, std::mt19937& random) {
 void stream(Side& side) {
     std::mt19937 random(1);
     for (int round = 0; round < 150 && !testing::Test::HasFailure(); ++round) write_and_read_back(side, random);
+}
+
+// Its system calls become so slow that the ring wins, however busy the machine is.
+Role favouring_ring(const Role& role) {
+    return [=](Side& side) {
+        if (!can_watch_system_calls) return role(side);
+        watch_system_calls([&] { role(side); },
+                           [](int call) {
+                               if (call == SYS_process_vm_writev || call == SYS_process_vm_readv)
+                                   std::this_thread::sleep_for(std::chrono::microseconds(20));
+                           });
+    };
 }
 
 void sleep_through(Side& /*side*/) {}
@@ -80,12 +105,16 @@ void warm_up(const Endpoint& end) {
     }
 }
 
-TEST(Streams, KeepTheirOrderAndTheirBytes) { across(roomy, stream, sleep_through); }
+TEST(Streams, KeepTheirOrderAndTheirBytes) {
+    across(roomy, stream, sleep_through);
+    across(roomy, favouring_ring(stream), sleep_through);
+}
 
 TEST(Streams, DoSoOnOneCore) {
     in_a_process([] {
         confine_to(sched_getcpu());
         across(roomy, stream, sleep_through);
+        across(roomy, favouring_ring(stream), sleep_through);
     });
 }
 
@@ -98,7 +127,7 @@ TEST(Streams, ArriveOnOneCoreWithoutAPoll) {
             for (std::size_t i = 0; i < depth; ++i)
                 side.post(side.work(IBV_WR_RDMA_WRITE, 4096).to(side.peer.memory + i * area));
             side.barrier();
-            for (std::size_t i = 0; i < depth; ++i) side.sent();
+            for (std::size_t i = 0; i < depth; ++i) spin_until_sent(side);
         }
     };
     const Role watch = [](Side& side) {
@@ -110,7 +139,7 @@ TEST(Streams, ArriveOnOneCoreWithoutAPoll) {
     };
     in_a_process([&] {
         confine_to(sched_getcpu());
-        across(roomy, write, watch);
+        across(roomy, favouring_ring(write), watch);
     });
 }
 
@@ -121,15 +150,15 @@ void stream_while(const Endpoint& end, std::size_t length, const std::function<b
     for (; goes_on(count); ++count) {
         const std::size_t offset = count % lap * area;
         if (count >= lap) {
-            end.sent();
-            end.sent();
+            spin_until_sent(end);
+            spin_until_sent(end);
             ASSERT_EQ(load_word(end.bytes(depth * area + offset + length - 8)), count - lap);
         }
         store_word(end.bytes(offset + length - 8), count);
         end.post(end.work(IBV_WR_RDMA_WRITE, length, offset));
         end.post(end.work(IBV_WR_RDMA_READ, length, depth * area + offset).to(end.peer.memory + offset));
     }
-    for (std::size_t left = 2 * std::min(count, lap); left != 0; --left) end.sent();
+    for (std::size_t left = 2 * std::min(count, lap); left != 0; --left) spin_until_sent(end);
 }
 
 pid_t nic_thread() {
@@ -193,12 +222,12 @@ TEST(Streams, CompleteThoughTheirTargetIsStoppedInItsOwnWork) {
         const Owned<ibv_qp> other =
             create_qp(side.device.context.get(),
                       describe_qp({}, side.device.pd.get(), side.send_cq.get(), side.receive_cq.get()));
-        must(transition_to(IBV_QPS_INIT, side.device, {}, side.peer.address).apply(other.get()));
+        Transition init = transition_to(IBV_QPS_INIT, side.device, {}, side.peer.address);
         side.barrier();
         stop_thread_after(gettid(), 4'000'000);
         for (ibv_wc wc{}; !side.other.has_news();) {
             for (int i = 0; i < 20; ++i) {
-                must(move_to(other.get(), i % 2 == 0 ? IBV_QPS_ERR : IBV_QPS_RESET));
+                must(i % 2 == 0 ? init.apply(other.get()) : move_to(other.get(), IBV_QPS_RESET));
                 ASSERT_EQ(ibv_poll_cq(side.receive_cq.get(), 1, &wc), 0);
             }
         }
@@ -210,30 +239,41 @@ TEST(Streams, CompleteThoughTheirTargetIsStoppedInItsOwnWork) {
 // The target clears each word that it finds, as a mailbox does, and then stops in place of its NIC thread.
 TEST(Streams, StoreNoWordTwiceAcrossAStop) {
     if (!direct_copy_works()) GTEST_SKIP() << "a proxy needs process_vm_writev";
-    static constexpr std::size_t words = 8000;
+    static constexpr std::size_t writes = 2000;
+    static constexpr std::size_t size = 64;
+    static constexpr std::uint32_t burst = 250;
+    constexpr Options mailboxes{.bytes = size * writes, .depth = burst + 1};
     const Role clear_words = [](Side& side) {
         std::size_t next = 0;
+        const auto last_word = [&](std::size_t index) { return side.bytes(size * index + size - 8, 8); };
         const auto clear_arrived = [&] {
-            for (; next != words && load_word(side.bytes(8 * next)) != 0; ++next) store_word(side.bytes(8 * next), 0);
+            for (; next != writes && load_word(last_word(next)) != 0; ++next) store_word(last_word(next), 0);
         };
+        must(prctl(PR_SET_TIMERSLACK, 1));
+        must(setpriority(PRIO_PROCESS, nic_thread(), 5));
         side.barrier();
-        for (; next < words / 4; clear_arrived()) std::this_thread::sleep_for(std::chrono::microseconds(50));
+        // Preferably in the middle of a burst, where it has taken the core from the NIC thread.
+        for (; next < 4UL * burst || (next % burst == 0 && next != writes); clear_arrived())
+            std::this_thread::sleep_for(std::chrono::microseconds(20));
         must(raise(SIGSTOP));
         side.barrier();
         clear_arrived();
-        EXPECT_EQ(next, words);
-        EXPECT_TRUE(untouched(side.bytes(0, 8 * words)));
+        EXPECT_EQ(next, writes);
+        EXPECT_TRUE(untouched(side.bytes()));
     };
-    for (int round = 0; round < 40 && !HasFailure(); ++round) {
+    for (int round = 0; round < 60 && !HasFailure(); ++round) {
         in_a_process([&] {
-            Child target(Host::same, connected(roomy, clear_words));
-            connected(roomy, [&](Side& side) {
+            confine_to(sched_getcpu());
+            Child target(Host::same, connected(mailboxes, clear_words));
+            connected(mailboxes, [&](Side& side) {
                 for (int i = 0; i < 10; ++i) side.run(side.work(IBV_WR_RDMA_WRITE));
-                store_word(side.bytes(), 1);
+                store_word(side.bytes(size - 8), 1);
                 side.barrier();
-                for (std::size_t i = 0; i < words + depth; ++i) {
-                    if (i < words) side.post(side.work(IBV_WR_RDMA_WRITE).to(side.peer.memory + 8 * i));
-                    if (i >= depth) side.sent();
+                for (std::size_t i = 0; i < writes; ++i) {
+                    Work write = side.work(IBV_WR_RDMA_WRITE, size).to(side.peer.memory + size * i);
+                    const bool is_last = (i + 1) % burst == 0;
+                    side.post(is_last ? write : write.unsignalled());
+                    if (is_last) spin_until_sent(side);
                 }
                 wait_until([&] { return has_stopped(target); });
                 target.resume();
@@ -251,7 +291,7 @@ TEST(Streams, EndAtTheRequestThatFails) {
                 warm_up(side);
                 for (int round = 0; round < rounds_before; ++round) {
                     post_all(side, std::vector(depth, side.work(IBV_WR_RDMA_WRITE, 4096)), chained);
-                    for (std::size_t i = 0; i < depth; ++i) side.sent();
+                    for (std::size_t i = 0; i < depth; ++i) spin_until_sent(side);
                 }
                 fill(side.bytes(), 3);
                 std::vector<Work> works;

@@ -46,20 +46,21 @@ void Outbound::suspect_stop(std::uint64_t now) noexcept {
     worker_.wake_thread();
 }
 
-// No proxy can act while the peer is stopped inside its own work. Writes and reads that we chose to put in the ring
-// need none: they come back at once, with whatever their queue pairs sent after them, and take a system call instead.
+// No proxy can act while the peer is stopped inside its own work. Writes and reads need none: they come back at once,
+// with whatever their queue pairs sent after them, and take a shortcut instead.
 void Outbound::withdraw_copies() noexcept {
     const std::uint32_t first = channel_.consumed;
-    if (first != retired_ || !choice_.is_timing() || channel_.has_proxy) return;
+    if (first != retired_ || has_withdrawn_ || !shortcut_.is_open() || !end_.peer().can_copy() || channel_.has_proxy)
+        return;
     std::bitset<Channel::slot_count> withdrawn;
     for (std::uint32_t index = first; index != produced_; ++index) {
         const Pending& sent = pending_[index];
         std::uint32_t oldest = first;
         while (oldest != index && !(pending_[oldest].awaits_verdict && pending_[oldest].cookie.qpn == sent.cookie.qpn))
             ++oldest;
-        const bool is_chosen =
-            sent.is_timed && sent.carriage != Carriage::by_reference && channel_.slot(index).request.is_plain_copy();
-        withdrawn[index - first] = sent.awaits_verdict && (oldest == index ? is_chosen : withdrawn[oldest - first]);
+        withdrawn[index - first] =
+            sent.awaits_verdict &&
+            (oldest == index ? channel_.slot(index).request.is_plain_copy() : withdrawn[oldest - first]);
         if (withdrawn[index - first]) channel_.slot(index).recalled = true;
     }
     // Those stores pair with the fence in Hazard(): either the peer sees the marks, or we see that it has begun. Then
