@@ -69,12 +69,12 @@ RunState state_of_thread(pid_t thread) noexcept {
     return state == 'T' || state == 't' ? RunState::stopped : RunState::running;
 }
 
-std::optional<std::uint64_t> instruction_of(pid_t thread) noexcept {
+std::optional<ThreadPlace> place_of_thread(pid_t thread) noexcept {
     std::array<char, 512> text{};
     const std::string_view line =
         read_text(ShortText<64>().add("/proc/{0}/task/{0}/syscall", thread).view().data(), text);
     if (line.starts_with("running")) return std::nullopt;
-    return std::strtoull(&text[line.rfind(' ') + 1], nullptr, 16);
+    return ThreadPlace{std::strtoull(&text[line.rfind(' ') + 1], nullptr, 16), line.starts_with("-1 ")};
 }
 
 bool has_runnable_thread(pid_t process) noexcept {

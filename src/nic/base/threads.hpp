@@ -26,9 +26,13 @@ enum class RunState : std::uint8_t { running, stopped, gone };
 
 // Of a thread of any process. A debugger's stop counts, and where /proc does not tell, a thread that exists is running.
 RunState state_of_thread(pid_t thread) noexcept;
-// Where a stopped thread of any process will go on. Zero if /proc does not tell, and nothing if it is running after
-// all.
-std::optional<std::uint64_t> instruction_of(pid_t thread) noexcept;
+struct ThreadPlace {
+    std::uint64_t instruction;  // With which it will go on. Zero if /proc does not tell.
+    bool is_outside_call;       // It is stopped, frozen or waiting for a page, and not in a system call.
+};
+
+// Of a thread of any process. Nothing if it is running, or could.
+std::optional<ThreadPlace> place_of_thread(pid_t thread) noexcept;
 // Whether any thread of the process is on a core, or waits for one.
 bool has_runnable_thread(pid_t process) noexcept;
 // The priority of the calling thread, or zero unless it is a real-time one.

@@ -61,16 +61,19 @@ bool ChannelEnd::need_not_wait_for(std::uint64_t hazard, const Revoked& revoked)
 
 // The kernel reads the remote ranges when the call begins, and a stopped thread is never in the middle of one.
 bool ChannelEnd::cancel(std::uint64_t hazard, const Revoked& revoked) noexcept {
-    if (!Hazard::can_be_cancelled(hazard) || !peer_.is_stopped()) return false;
+    const bool knows_threads = peer_.directory() != nullptr && peer_.directory()->pid == peer_.pid();
+    // A frozen thread shows as a sleeping one.
+    const auto is_frozen = [&] {
+        return knows_threads && place_of_thread(theirs_.copier).value_or(ThreadPlace{}).is_outside_call;
+    };
+    if (!Hazard::can_be_cancelled(hazard) || !(peer_.is_stopped() || is_frozen())) return false;
     if (revoked.qpn != 0 && !revoked.keeps_connection) theirs_.closed = hazard;
     theirs_.cancelled = hazard;  // Pairs with the fence below: the peer sees it, or we see its ranges.
     std::atomic_ref(theirs_.remote.iov_len).store(0);
     // From the end, since the peer may go on meanwhile, and the bytes for an empty range would land in the next.
     for (std::size_t index = std::min<std::size_t>(theirs_.batched, batch_.size()); index-- != 0;)
         std::atomic_ref(batch_[index].iov_len).store(0);
-    if (peer_.directory() == nullptr || peer_.directory()->pid != peer_.pid() ||
-        state_of_thread(theirs_.copier) == RunState::running)
-        return false;
+    if (!knows_threads || (state_of_thread(theirs_.copier) == RunState::running && !is_frozen())) return false;
     // Or we would go on to do our half of it.
     CopyStage offered = CopyStage::offered;
     theirs_.job.stage.compare_exchange_strong(offered, CopyStage::none);

@@ -212,6 +212,13 @@ struct Channel {
         return slot.form.carriage == Carriage::in_data ? &data[slot.place * cache_line] : slot.at(slot.place);
     }
 
+    // How many slots after `consumed` the responder has served in a round of copies. Its count is stale between rounds.
+    std::uint32_t served_untold(std::uint32_t produced) noexcept {
+        const std::uint32_t first = consumed;
+        const std::uint32_t count = responder.served.count - first;
+        return count - 1 < produced - first && slot(first).request.is_plain_copy() ? count : 0;
+    }
+
     // Both ends get the same answer, whichever asks first.
     std::uint32_t settle_lane(Directory& of_responder) noexcept {
         std::uint32_t chosen = 0;

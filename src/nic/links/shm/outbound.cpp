@@ -135,7 +135,8 @@ inline bool Outbound::has_choice(const Transfer& transfer) const noexcept {
 // On our own core the peer's thread would serve each request as it came. So it is left to nap until the program's next
 // poll.
 inline bool Outbound::can_put_off_waking() noexcept {
-    return place != inactive && end_.shares_core() && !worker_.has_sleepers();
+    return place != inactive && !channel_.dormant.load(std::memory_order_relaxed) && end_.shares_core() &&
+           !worker_.has_sleepers();
 }
 
 SendStatus Outbound::await_helper(Transfer& transfer) noexcept {

@@ -58,16 +58,19 @@ void Outbound::withdraw_copies() noexcept {
         std::uint32_t oldest = first;
         while (oldest != index && !(pending_[oldest].awaits_verdict && pending_[oldest].cookie.qpn == sent.cookie.qpn))
             ++oldest;
-        withdrawn[index - first] =
-            sent.awaits_verdict &&
-            (oldest == index ? channel_.slot(index).request.is_plain_copy() : withdrawn[oldest - first]);
+        const Request& head = channel_.slot(index).request;
+        const bool follows = oldest != index && head.transport != TransportType::srd;
+        withdrawn[index - first] = sent.awaits_verdict && (follows ? withdrawn[oldest - first] : head.is_plain_copy());
         if (withdrawn[index - first]) channel_.slot(index).recalled = true;
     }
     // Those stores pair with the fence in Hazard(): either the peer sees the marks, or we see that it has begun. Then
     // the marks bring the same verdicts, in their turn.
     const Side& responder = channel_.responder;
-    if (withdrawn.none() || responder.hazard % 2 != 0 || responder.begun == first + 1 ||
-        responder.served.count - first - 1 < produced_ - first || channel_.consumed != first)
+    const std::uint64_t hazard = responder.hazard;
+    const bool is_taken_over = responder.cancelled == hazard && end_.their_worker()->delivering == WorkerRecord::idle;
+    const bool is_in_round = hazard % 2 != 0 && channel_.slot(first).request.is_plain_copy() && !is_taken_over;
+    if (withdrawn.none() || is_in_round || responder.begun == first + 1 || channel_.served_untold(produced_) != 0 ||
+        channel_.consumed != first)
         return;
     has_withdrawn_ = true;
     for (std::uint32_t index = first, end = produced_; index != end; ++index) {

@@ -34,7 +34,7 @@ bool Proxy::serve(std::uint32_t lane, std::uint32_t produced) noexcept {
 
     std::uint32_t served = 0;
     if (hold(Workers().set(lane)) && guard().store(&channel_.has_proxy, true)) {
-        if (served_by_peer_) served = *served_by_peer_ - channel_.consumed.exchange(*served_by_peer_);
+        served = skip_served(produced);
         std::uint32_t bytes = 0;
         for (std::uint32_t index = channel_.consumed; index != produced && bytes < max_segment && !is_cancelled();
              ++served) {
@@ -48,34 +48,37 @@ bool Proxy::serve(std::uint32_t lane, std::uint32_t produced) noexcept {
         }
         channel_.has_proxy = false;
     }
-    served_by_peer_.reset();
+
     release(lane);
     return served != 0;
 }
 
-// Cancels the copy that the responder is stopped in, and counts what it has served in that round.
+// Cancels the copy that the responder is held up in, and makes its count exact.
 bool Proxy::take_over(WorkerRecord& worker) noexcept {
     if (!end_.cancel_copy()) return false;
-    const Side& responder = channel_.responder;
-    const std::optional<std::uint64_t> place = instruction_of(responder.copier);
+    Side& responder = channel_.responder;
+    // Unless the thread goes on meanwhile, and counts by itself.
+    std::uint32_t count = responder.served.count;
+    const std::optional<ThreadPlace> place = place_of_thread(responder.copier);
     if (!place) return false;
-    // The thread has stored the count by now, or is still where it was.
-    std::uint32_t end = responder.served.count;
-    if (*place != 0 && *place == responder.served.between) {
-        if (instruction_of(responder.copier) != place || responder.served.count != end) return false;
-        ++end;
-    }
+    if (place->instruction != 0 && place->instruction == responder.served.between)
+        responder.served.count.compare_exchange_strong(count, count + 1);
     std::uint32_t state = tag_ | WorkerRecord::only_copying;
-    if (!worker.delivering.compare_exchange_strong(state, WorkerRecord::idle)) return false;
-    if (end == channel_.consumed) return true;
-    const Request last = channel_.slot(end - 1).whole_request();
+    return worker.delivering.compare_exchange_strong(state, WorkerRecord::idle);
+}
+
+// The responder may have served part of a round of copies, and not have told us. Gives how many.
+std::uint32_t Proxy::skip_served(std::uint32_t produced) noexcept {
+    const std::uint32_t count = channel_.served_untold(produced);
+    if (count == 0) return 0;
+    const Request last = channel_.slot(channel_.consumed + count - 1).whole_request();
     const std::uint32_t qpn = qpn_of(last.destination);
     std::uint64_t position = position_at(last.psn, last.offset);
     if (NodeRecords* records = peer_.directory()->records_of(node_of(qpn));
         records != nullptr && !is_addressed(last.transport))
         records->queue_pairs[index_of(qpn)].position.compare_exchange_strong(position, position_after(last));
-    served_by_peer_ = end;
-    return true;
+    channel_.consumed += count;
+    return count;
 }
 
 bool Proxy::hold(Workers wanted) noexcept {

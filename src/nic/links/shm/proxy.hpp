@@ -71,6 +71,7 @@ private:
     };
 
     bool take_over(WorkerRecord& worker) noexcept;
+    std::uint32_t skip_served(std::uint32_t produced) noexcept;
     bool hold(Workers wanted) noexcept;
     void release(std::uint32_t lane) noexcept;
     Answer serve_slot(Slot& slot, const Request& request) noexcept;
@@ -113,7 +114,6 @@ private:
     ProxyRecord* record_ = nullptr;
     std::uint32_t token_ = 0;
     Workers held_;
-    std::optional<std::uint32_t> served_by_peer_;    // In a round that this turn has taken over.
     std::unordered_map<QueueAddress, Begun> begun_;  // The unfinished DC and XRC sends that it has begun, by sender.
 };
 
