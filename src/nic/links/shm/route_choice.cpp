@@ -49,8 +49,10 @@ void RouteChoice::time_direct(double weight, double time_ns) noexcept {
 
 void RouteChoice::time_ring(double weight, double time_ns) noexcept {
     const double earned_ns = ring_earns * weight * direct_cost_ns_;
-    credit_ns_ = std::clamp(credit_ns_ + earned_ns - time_ns, -most_credit_ns, most_credit_ns);
-    ring_is_open_ = ring_is_open_ && credit_ns_ > 0;
+    credit_ns_ = std::clamp(credit_ns_ + earned_ns - time_ns, -most_debt_ns_, most_credit_ns);
+    if (credit_ns_ == most_credit_ns) most_debt_ns_ = 0;
+    if (credit_ns_ <= 0 && std::exchange(ring_is_open_, false))
+        most_debt_ns_ = std::min(2 * most_debt_ns_ + stake_ns / 4, most_credit_ns);
     if ((ring_ns_since_sample_ += time_ns) * share_of_trials < direct_trial * direct_cost_ns_) return;
     ring_ns_since_sample_ = 0;
     sample_left_ = direct_trial;

@@ -51,6 +51,7 @@ private:
     double ring_retired_ = 0;
     double direct_retired_ = 0;
     double credit_ns_ = most_credit_ns;  // The first trial also pays for the ring's pages.
+    double most_debt_ns_ = 0;            // One loss may be an interruption, and is forgiven.
     double direct_cost_ns_ = 0;          // For each unit of weight. Zero until it has been timed.
     double sample_weight_ = 0;
     double sample_ns_ = 0;
