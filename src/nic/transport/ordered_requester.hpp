@@ -80,6 +80,7 @@ private:
     // Finishes writes or reads that are queued together with one system call. False if it has finished none.
     [[gnu::noinline]] bool finish_batch(std::uint32_t& budget) noexcept;
     [[nodiscard]] LocalRoute* fast_route_for(const ibv_send_wr& wr) const noexcept;
+    bool finish_write(const ShortWork& work, const std::byte* bytes, LocalRoute& route) noexcept;
     bool post_write(const ibv_send_wr& wr, LocalRoute& route) noexcept;
     template <ShortForm form>
     bool post_short(const ibv_send_wr& wr, LocalRoute& route) noexcept;

@@ -74,18 +74,24 @@ bool OrderedRequester::post_fast(const ibv_send_wr& wr) noexcept {
     return wr.opcode == IBV_WR_RDMA_WRITE && post_write(wr, *route);
 }
 
-inline bool OrderedRequester::post_write(const ibv_send_wr& wr, LocalRoute& route) noexcept {
-    if (in_flight_ != 0) return post_short<ShortForm::write>(wr, route);
-    const std::byte* bytes = queue_.short_payload<ShortForm::write>(wr);
-    const ShortWork work = queue_.describe_short(wr, wr.sg_list->length);
+// Through a mapping, for a write that is alone. The caller completes it.
+inline bool OrderedRequester::finish_write(const ShortWork& work, const std::byte* bytes, LocalRoute& route) noexcept {
     Request& request = pattern_;
     request.psn = psn_;
     request.total = request.length = work.length;
     request.remote_address = work.remote_address;
     request.key = work.key;
-    if (rarely(bytes == nullptr || !route.write_fast(request, bytes))) return false;
-    SendQueue::describe_head(queue_.take_entry(), wr, work);
+    if (rarely(!route.write_fast(request, bytes))) return false;
     pass(request);
+    return true;
+}
+
+inline bool OrderedRequester::post_write(const ibv_send_wr& wr, LocalRoute& route) noexcept {
+    if (in_flight_ != 0) return post_short<ShortForm::write>(wr, route);
+    const std::byte* bytes = queue_.short_payload<ShortForm::write>(wr);
+    const ShortWork work = queue_.describe_short(wr, wr.sg_list->length);
+    if (rarely(bytes == nullptr || !finish_write(work, bytes, route))) return false;
+    SendQueue::describe_head(queue_.take_entry(), wr, work);
     started_ = next_;
     complete();
     return true;
@@ -98,8 +104,12 @@ inline bool OrderedRequester::post_write(const ibv_send_wr& wr, LocalRoute& rout
     const std::byte* bytes = work.is_inline ? work.data() : worker_.keys.find(work.sges().front(), owner_.pdn(), 0);
     if (rarely(bytes == nullptr)) return false;
     if (work.operation == Operation::send) return start_short<ShortForm::send>(work, bytes);
-    return work.operation == Operation::write && (work.flags & Request::with_immediate) == 0 &&
-           start_short<ShortForm::write>(work, bytes);
+    if (work.operation != Operation::write || (work.flags & Request::with_immediate) != 0 || worker_.hooks != nullptr)
+        return false;
+    if (in_flight_ != 0) return start_short<ShortForm::write>(work, bytes);
+    if (!finish_write({0, work.length, 0, work.remote_address, work.key}, bytes, *route_.get())) return false;
+    complete();
+    return true;
 }
 
 [[gnu::flatten]] bool OrderedRequester::post_addressed_fast(const ibv_send_wr& wr,

@@ -190,7 +190,8 @@ inline SendStatus Outbound::enqueue(Transfer& transfer, bool is_chosen) noexcept
                           request.length < shortest_by_reference &&
                           (request.transport == TransportType::rc || request.transport == TransportType::uc);
     const std::uint32_t place_in_slot = Slot::place_for(is_short ? std::optional(ShortForm::send) : std::nullopt);
-    if (!makes_room(place_in_slot, by_reference ? 0 : request.length)) [[unlikely]] {
+    if (!makes_room(place_in_slot, by_reference ? 0 : request.length) ||
+        (is_timed && !is_chosen && !by_reference && choice_.ring_is_backlogged())) [[unlikely]] {
         return hold(transfer);
     }
 

@@ -18,13 +18,21 @@ public:
     [[nodiscard]] bool prefers_ring() const noexcept { return ring_is_open_ && sample_left_ <= 0; }
     [[nodiscard]] bool is_timing() const noexcept { return outstanding_ != 0; }
 
+    // For long sends. Behind others that go by reference, a deeper backlog would make the ring look quicker than it is.
+    [[nodiscard]] bool ring_is_backlogged() const noexcept { return in_ring_ >= 256 * 1024; }
+
     // For requests that have a slot. take_time() follows when some have been retired together.
     void on_sent(bool by_ring, std::uint32_t length) noexcept {
         if (outstanding_++ == 0) since_ns_ = rough_ns();
-        if (!by_ring) count_direct(weight_of(1, length));
+        if (by_ring) {
+            in_ring_ += length;
+        } else {
+            count_direct(weight_of(1, length));
+        }
     }
     void on_retired(bool by_ring, std::uint32_t length) noexcept {
         --outstanding_;
+        if (by_ring) in_ring_ -= length;
         (by_ring ? ring_retired_ : direct_retired_) += weight_of(1, length);
     }
     void take_time() noexcept;
@@ -47,6 +55,7 @@ private:
 
     bool ring_is_open_ = false;
     std::uint32_t outstanding_ = 0;
+    std::uint32_t in_ring_ = 0;  // Bytes.
     std::uint64_t since_ns_ = 0;
     double ring_retired_ = 0;
     double direct_retired_ = 0;
