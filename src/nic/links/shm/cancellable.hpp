@@ -37,7 +37,14 @@ public:
     // The same for registered memory: also false if that has gone.
     [[nodiscard]] bool try_copy(std::byte* to, const std::byte* from, std::size_t length) const noexcept {
         bool done = false;
-        return survives<copy_with>(this, to, from, length, &done) && done;
+        return survives<copy_with<&Cancellable::copy>>(this, to, from, length, &done) && done;
+    }
+    // The same without `rep movsb`, whose speed between near cores comes and goes. Between far ones it is the quicker,
+    // but
+    // there long sends go by reference.
+    [[nodiscard]] bool try_copy_in_loop(std::byte* to, const std::byte* from, std::size_t length) const noexcept {
+        bool done = false;
+        return survives<copy_with<&Cancellable::copy_in_loop>>(this, to, from, length, &done) && done;
     }
     // As copy_in_order().
     bool copy_in_order(std::byte* to, const std::byte* from, std::size_t length) const noexcept {
@@ -56,9 +63,10 @@ public:
 
 private:
     bool copy_in_loop(std::byte* to, const std::byte* from, std::size_t length) const noexcept;
+    template <auto way>
     static void copy_with(const Cancellable* self, std::byte* to, const std::byte* from, std::size_t length,
                           bool* done) noexcept {
-        *done = self->copy(to, from, length);
+        *done = (self->*way)(to, from, length);
     }
     template <class T>
     static T load(const std::byte* from) noexcept {

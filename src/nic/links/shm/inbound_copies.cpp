@@ -17,7 +17,8 @@ int copy_body(const Request& request, const IoVector& memory, std::size_t tail, 
     const bool reads = fetches(request.operation);
     for (const IoSegment& piece : memory) {
         const std::size_t length = piece.length - (&piece + 1 == memory.end() ? tail : 0);
-        if (!guard.try_copy(reads ? bytes : piece.address, reads ? piece.address : bytes, length)) return EFAULT;
+        if (!guard.try_copy_in_loop(reads ? bytes : piece.address, reads ? piece.address : bytes, length))
+            return EFAULT;
         bytes += piece.length;
     }
     return 0;
