@@ -7,6 +7,15 @@ namespace {
 
 thread_local MayWait* outermost = nullptr;
 
+// A thread state is made under a lock of the interpreter's, without the GIL. The child of a fork takes that lock before
+// Python 3.11 has renewed it, and would wait for ever.
+std::mutex arriving;
+
+PyThreadState* arrive() {
+    const std::lock_guard guard(arriving);
+    return PyThreadState_New(PyInterpreterState_Main());
+}
+
 }  // namespace
 
 MayWait::MayWait() noexcept {
@@ -27,6 +36,25 @@ void MayWait::let_go() noexcept {
 bool MayWait::defer(int (*destroy)(void*), void* object) {
     if (outermost != nullptr) outermost->deferred_.emplace_back(destroy, object);
     return outermost != nullptr;
+}
+
+void visit_python(const std::function<void()>& call) {
+    PyThreadState* state = arrive();
+    if (state == nullptr) throw std::bad_alloc();
+    reacquire(state);
+    call();
+    PyThreadState_Clear(state);
+    PyThreadState_DeleteCurrent();
+}
+
+void keep_visitors_from_forks() {
+    const auto lock = nb::cpp_function([] {
+        const WithoutGil waiting;  // Under tracemalloc, the thread that arrives needs the GIL.
+        arriving.lock();
+    });
+    const auto unlock = nb::cpp_function([] { arriving.unlock(); });
+    nb::module_::import_("os").attr("register_at_fork")(nb::arg("before") = lock, nb::arg("after_in_parent") = unlock,
+                                                        nb::arg("after_in_child") = unlock);
 }
 
 }  // namespace anyverbs::python

@@ -3,6 +3,7 @@
 
 #include <Python.h>
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -33,6 +34,11 @@ private:
 struct WithoutGil : MayWait {
     WithoutGil() noexcept { let_go(); }
 };
+
+// Runs `call` with the GIL, in a thread that is not Python's.
+void visit_python(const std::function<void()>& call);
+// Called once, so that a fork never comes while such a thread arrives.
+void keep_visitors_from_forks();
 
 template <class Call>
 auto may_wait(const Call& call) {

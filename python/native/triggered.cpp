@@ -228,17 +228,19 @@ Holder hold(triggered::Stream made) {
 void launch(const Holder& stream, nb::handle function) {
     stream.as<Stream>()->stream.launch([held = lend(new Ref(function))]() mutable {
         if (Py_IsInitialized() == 0) return;
-        const PyGILState_STATE state = PyGILState_Ensure();
-        PyObject* result = PyObject_CallNoArgs(held->get());
-        const bool went_well = result == Py_True;
-        result != nullptr ? Py_DecRef(result) : PyErr_Clear();
-        held.reset();
-        PyGILState_Release(state);
+        bool went_well = false;
+        visit_python([&] {
+            PyObject* result = PyObject_CallNoArgs(held->get());
+            went_well = result == Py_True;
+            result != nullptr ? Py_DecRef(result) : PyErr_Clear();
+            held.reset();
+        });
         if (!went_well) throw Error("Stream.launch", ECANCELED, "an earlier function of this stream raised");
     });
 }
 
 void bind_streams(nb::module_& module) {
+    keep_visitors_from_forks();
     module.def("triggered_host_stream", [] { return hold(triggered::Stream::host()); });
     module.def("triggered_cuda_stream",
                [](nb::handle gpu) { return hold(triggered::Stream::cuda(to<int>(gpu, "gpu"))); });

@@ -2,6 +2,9 @@ import gc
 import inspect
 import os
 import random
+import subprocess
+import sys
+import textwrap
 import weakref
 
 import numpy as np
@@ -239,3 +242,22 @@ def test_a_forked_child_can_close_what_other_threads_are_using():
         os._exit(0)
         """
     assert finish(start(script)) == "done\n"
+
+
+def test_a_stream_does_not_enter_python_while_another_thread_forks():
+    # Hooks run last to first, so one that is older than the import runs after the package's own.
+    script = """
+        import os, threading, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        entered = threading.Event()
+        os.register_at_fork(before=lambda: (stream.launch(entered.set), print(entered.wait(0.2), flush=True)))
+        from anyverbs import triggered
+        stream = triggered.Stream.host()
+        if os.fork() == 0:
+            os._exit(0)
+        os.wait()
+        print(entered.wait(30), flush=True)
+        os._exit(0)
+        """
+    process = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True)
+    assert (process.stdout, process.stderr) == ("False\nTrue\n", "")
