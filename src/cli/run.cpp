@@ -111,7 +111,7 @@ const char* why_not_found(const char* program) {
 }
 
 void choose_seed(const settings::Settings& settings) {
-    if (!settings.chaos && settings.faults.empty()) return;
+    if (settings.chaos == 0 && settings.faults.empty()) return;
     const bool given = !variable("ANYVERBS_SEED").empty();
     const std::string seed = std::to_string(given ? settings.seed : std::random_device()());
     setenv("ANYVERBS_SEED", seed.c_str(), 1);
@@ -157,7 +157,7 @@ int run(const settings::Settings& settings, char* const* command) {
     offer_provider();
     if (variable("ANYVERBS_EXPLAIN").empty()) setenv("ANYVERBS_EXPLAIN", "failures", 1);
     choose_seed(settings);
-    if (!settings.check && settings.faults.empty()) return become(command);
+    if (!settings.check && settings.chaos == 0 && settings.faults.empty()) return become(command);
     return supervise(settings, [command] { return become(command); });
 }
 

@@ -80,6 +80,7 @@ void hand_up(const RunRecord& record, RunRecord& outer) {
     outer.processes += record.processes;
     outer.errors += record.errors;
     outer.advice += record.advice;
+    outer.liberties |= record.liberties;
     for (std::size_t i = 0; outer.rules_digest == record.rules_digest && i < record.fired.size(); ++i) {
         if (record.fired[i]) outer.fired[i] = true;
     }
@@ -139,6 +140,8 @@ int supervise(const settings::Settings& settings, const std::function<int()>& be
     // Rules that an outer run has set may yet fire elsewhere in it.
     const bool owns_rules = outer == nullptr || outer->rules_digest != record.rules_digest;
     if (!never_started) sum_up(std::span(settings.faults).first(owns_rules ? settings.faults.size() : 0), record);
+    if (!never_started && settings.chaos != 0 && (status != 0 || record.errors != 0))
+        std::fprintf(stderr, "anyverbs: %s.\n", settings::after_failed_chaos(record.liberties, settings.seed).c_str());
     if (WIFSIGNALED(status)) die_of(WTERMSIG(status));
     return WEXITSTATUS(status) == 0 && record.errors != 0 ? status_check_failed : WEXITSTATUS(status);
 }

@@ -108,19 +108,34 @@ void parse_explain(std::string_view text, Settings& settings) {
                                                 "all (or 1, on), failures or off (or 0)");
 }
 
+// Gives the bit of one of the names.
+std::uint32_t choose_bit(std::string_view text, std::span<const std::string_view> names) {
+    const auto found = std::ranges::find(names, folded(text));
+    if (found != names.end()) return 1U << (found - names.begin());
+    std::string listed;
+    for (const std::string_view name : names) listed.append(listed.empty() ? "" : ", ").append(name);
+    throw std::invalid_argument("use " + listed + "." + suggestion(text, {names.begin(), names.end()}));
+}
+
 void parse_ignored(std::string_view text, Settings& settings) {
     settings.ignored = 0;
+    for_each_item(text, ',', [&](std::string_view item) { settings.ignored |= choose_bit(item, finding_names); });
+}
+
+// A list that begins by leaving a liberty out starts from all of them.
+void parse_chaos(std::string_view text, Settings& settings) {
+    std::optional<std::uint32_t> chosen;
     for_each_item(text, ',', [&](std::string_view item) {
-        const auto* found = std::ranges::find(finding_names, folded(item));
-        if (found != finding_names.end()) {
-            settings.ignored |= bit_of(static_cast<FindingKind>(found - finding_names.begin()));
-            return;
+        const std::string word = folded(item);
+        if (const auto answer = word == "all" ? true : yes_or_no(item)) {
+            chosen = *answer ? all_liberties : 0;
+        } else if (word.starts_with('-')) {
+            chosen = chosen.value_or(all_liberties) & ~choose_bit(word.substr(1), liberty_names);
+        } else {
+            chosen = chosen.value_or(0) | choose_bit(item, liberty_names);
         }
-        std::string names;
-        for (const std::string_view name : finding_names) names.append(names.empty() ? "" : ", ").append(name);
-        throw std::invalid_argument("use " + names + "." +
-                                    suggestion(item, {finding_names.begin(), finding_names.end()}));
     });
+    settings.chaos = chosen.value_or(0);
 }
 
 void parse_memlock(std::string_view text, Settings& settings) {
@@ -174,7 +189,8 @@ constexpr std::array option_table{
     Option{"--memlock", "ANYVERBS_MEMLOCK", Option::Arity::one, "SIZE",
            "Limit each process's locked memory, as `ulimit -l` does on hardware", parse_memlock},
     Option{"--chaos", "ANYVERBS_CHAOS", Option::Arity::flag, "",
-           "Be as late and as disorderly as the specification allows", parse_flag<&Settings::chaos>},
+           "Take the liberties that real cards take. --chaos=LIST takes only those, and --chaos=-NAME all but that",
+           parse_chaos},
     Option{"--fault", "ANYVERBS_FAULT", Option::Arity::rules, "RULE",
            "Inject a fault, such as 'drop share=1%' or 'fail=ENOMEM call=ibv_reg_mr nth=2'. May be repeated",
            parse_faults},

@@ -11,6 +11,7 @@
 
 #include "settings/fault_rule.hpp"
 #include "settings/findings.hpp"
+#include "settings/liberties.hpp"
 #include "settings/network.hpp"
 
 namespace anyverbs::settings {
@@ -53,12 +54,13 @@ struct Settings {
     std::uint32_t ignored = 0;                        // --ignore, ANYVERBS_IGNORE. A bit for each FindingKind.
     std::string report;                               // --report, ANYVERBS_REPORT
     std::optional<std::uint64_t> memlock;             // --memlock, ANYVERBS_MEMLOCK
-    bool chaos = false;                               // --chaos, ANYVERBS_CHAOS
+    std::uint32_t chaos = 0;                          // --chaos, ANYVERBS_CHAOS. A bit for each Liberty.
     std::vector<FaultRule> faults;                    // --fault, ANYVERBS_FAULT
     std::string pcap;                                 // --pcap, ANYVERBS_PCAP
     std::string counters;                             // --counters, ANYVERBS_COUNTERS
 
     [[nodiscard]] Explain explanations() const noexcept { return quiet ? Explain::off : explain; }
+    [[nodiscard]] bool allows(Liberty liberty) const noexcept { return (chaos & bit_of(liberty)) != 0; }
 };
 
 // One row of the table that defines both the command's options and the environment variables.

@@ -105,7 +105,7 @@ Nic::Nic(settings::Settings chosen)
         const Exclusive all(core);
         core.workers.join_control();  // The wire hands the connection manager its packets.
     }
-    if (settings.check || settings.chaos || !settings.faults.empty() || !settings.pcap.empty())
+    if (settings.check || settings.chaos != 0 || !settings.faults.empty() || !settings.pcap.empty())
         Inspector::obtain(registry);
     pthread_atfork(
         [] {

@@ -6,12 +6,12 @@
 #include <cstdlib>
 
 #include "nic/base/refusal.hpp"
+#include "nic/base/supervised.hpp"
 #include "nic/inspect/capture.hpp"
 #include "nic/inspect/chaos.hpp"
 #include "nic/inspect/check/checker.hpp"
 #include "nic/inspect/faults/late_datagram.hpp"
 #include "nic/inspect/faults/outages.hpp"
-#include "nic/inspect/supervised.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "nic/transport/diagnosis.hpp"
 
@@ -74,7 +74,7 @@ Inspector::Inspector(Registry& registry)
     run_record();
     ::on_exit([](int status, void*) { exit_status = status; }, nullptr);
     if (settings.check) checker_ = std::make_unique<check::Checker>(registry);
-    if (settings.chaos) chaos_ = std::make_unique<Chaos>(settings.seed);
+    if (settings.chaos != 0) chaos_ = std::make_unique<Chaos>(settings.seed);
     if (!settings.pcap.empty()) capture_ = std::make_unique<Capture>(settings.pcap);
 }
 

@@ -1,8 +1,8 @@
 #include "nic/inspect/check/findings.hpp"
 
 #include "nic/base/dice.hpp"
+#include "nic/base/supervised.hpp"
 #include "nic/base/system.hpp"
-#include "nic/inspect/supervised.hpp"
 
 namespace anyverbs::nic::check {
 

@@ -5,7 +5,7 @@
 #include "nic/base/dice.hpp"
 #include "nic/base/explain.hpp"
 #include "nic/base/refusal.hpp"
-#include "nic/inspect/supervised.hpp"
+#include "nic/base/supervised.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "settings/spelling.hpp"
 

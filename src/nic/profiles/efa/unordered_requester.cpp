@@ -7,6 +7,7 @@
 
 #include "nic/base/dice.hpp"
 #include "nic/base/explain.hpp"
+#include "nic/base/supervised.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "nic/transport/describe.hpp"
 
@@ -52,7 +53,7 @@ UnorderedRequester::UnorderedRequester(QpContext& owner)
       worker_(owner.worker()),
       entries_(nullptr, QueueMemory::Purpose::queue_pair, queue_.capacity() * sizeof(Entry)),
       retry_timer_(worker_.timers, [this] { on_timer(); }),
-      reorders_((owner.core().settings.reorder || owner.core().settings.chaos) &&
+      reorders_((owner.core().settings.reorder || owner.core().settings.allows(settings::Liberty::srd_order)) &&
                 owner.transport() == TransportType::srd),
       random_(owner.core().settings.seed),
       release_timer_(worker_.timers, [this] {
@@ -132,6 +133,8 @@ inline void UnorderedRequester::admit(Entry& entry) noexcept {
         rarely(hooks != nullptr) && pattern_.transport == TransportType::srd && hooks->reorders(owner_, entry.work);
     if (!reorders_ && !by_rule && held_back_.empty()) return make_ready(entry);
     if (const std::uint64_t random = next_random(random_); by_rule || (reorders_ && random % 4 == 0)) {
+        if (!by_rule && owner_.core().settings.allows(settings::Liberty::srd_order))
+            note_taken(settings::Liberty::srd_order);
         entry.due = entry.serial + 1 + static_cast<std::uint32_t>((random >> 8) % 7);
         held_back_.push_back(entry);
     } else {

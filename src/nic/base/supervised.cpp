@@ -1,11 +1,14 @@
-#include "nic/inspect/supervised.hpp"
+#include "nic/base/supervised.hpp"
 
+#include <atomic>
 #include <cstdlib>
 
 #include "nic/base/explain.hpp"
 
 namespace anyverbs::nic {
 namespace {
+
+std::atomic<std::uint32_t> taken{0};
 
 settings::RunRecord* join_run() noexcept {
     settings::RunRecord* record = settings::map_run_record();
@@ -26,5 +29,13 @@ settings::RunRecord* run_record() noexcept {
     static settings::RunRecord* const record = join_run();
     return record;
 }
+
+void note_taken(settings::Liberty liberty) noexcept {
+    if ((taken & bit_of(liberty)) != 0) return;
+    taken |= bit_of(liberty);
+    if (settings::RunRecord* record = run_record()) record->liberties |= bit_of(liberty);
+}
+
+std::uint32_t liberties_taken() noexcept { return taken; }
 
 }  // namespace anyverbs::nic
