@@ -40,7 +40,8 @@ public:
     // The bytes received or read. On UD this counts the 40 of the header.
     [[nodiscard]] std::uint32_t length() const noexcept { return raw_.byte_len; }
     [[nodiscard]] std::optional<std::uint32_t> immediate() const noexcept {
-        if ((raw_.wc_flags & IBV_WC_WITH_IMM) == 0) return std::nullopt;
+        // ConnectX gives the sender the flag too, without the value.
+        if ((raw_.wc_flags & IBV_WC_WITH_IMM) == 0 || (raw_.opcode & IBV_WC_RECV) == 0) return std::nullopt;
         return be32toh(raw_.imm_data);
     }
     [[nodiscard]] std::optional<std::uint32_t> invalidated_key() const noexcept {

@@ -114,6 +114,7 @@ struct CompletionsNode : Child<ibv_cq> {
 struct SharedReceivesNode : Protected<ibv_srq> {
     static constexpr const char* name = "SharedReceiveQueue";
     using Protected::Protected;
+    std::uint32_t depth = 0;
 };
 
 struct QueuePairNode : Child<ibv_qp> {

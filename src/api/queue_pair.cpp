@@ -119,7 +119,7 @@ ibv_qp_init_attr_ex detail::plan_queue_pair(QueuePairNode& node, const Protectio
         fail(creating, EINVAL, "a DC target needs shared_receives");
     } else if (can_receive(options.transport)) {
         attributes.cap.max_recv_wr = options.receive_depth;
-        attributes.cap.max_recv_sge = options.receive_pieces;
+        attributes.cap.max_recv_sge = std::max(options.receive_pieces, 1U);  // EFA's library divides by it.
     }
     return attributes;
 }

@@ -20,6 +20,7 @@ SharedReceiveQueue::SharedReceiveQueue(const ProtectionDomain& domain, const Sha
     if (options.xrc_domain == nullptr) {
         ibv_srq_init_attr attributes{.attr = size};
         node->own(call, verbs().ibv_create_srq(domain.raw(), &attributes), verbs().ibv_destroy_srq);
+        node->depth = attributes.attr.max_wr;
     } else {
         ibv_srq_init_attr_ex attributes{
             .attr = size,
@@ -31,6 +32,7 @@ SharedReceiveQueue::SharedReceiveQueue(const ProtectionDomain& domain, const Sha
         const verbs_context* extended = verbs_get_ctx_op(device.raw, create_srq_ex);
         if (extended == nullptr) fail(call, EOPNOTSUPP, "{} has no XRC", device.info.name);
         node->own("ibv_create_srq_ex", extended->create_srq_ex(device.raw, &attributes), verbs().ibv_destroy_srq);
+        node->depth = attributes.attr.max_wr;
     }
     give(*this, node);
 }
@@ -43,6 +45,7 @@ void SharedReceiveQueue::arm(std::uint32_t limit) {
 ibv_srq_attr SharedReceiveQueue::attributes() const {
     ibv_srq_attr result{};
     check("ibv_query_srq", verbs().ibv_query_srq(node_of<SharedReceivesNode>(*this).raw, &result));
+    result.max_wr = node_of<SharedReceivesNode>(*this).depth;  // ConnectX counts a reserve that cannot be posted to.
     return result;
 }
 

@@ -13,6 +13,7 @@
 #include <memory>
 #include <optional>
 #include <stdexcept>
+#include <utility>
 
 #include "settings/spelling.hpp"
 
@@ -50,14 +51,38 @@ void put_in_order(std::vector<IpAddress>& addresses) {
     addresses.resize(std::min(addresses.size(), Interface::max_addresses));
 }
 
-std::uint32_t mtu_of(const std::string& name) {
+// Zero if it cannot be read.
+std::uint32_t mtu_of(const std::string& name) noexcept {
     ifreq request{};
     name.copy(&request.ifr_name[0], sizeof request.ifr_name - 1);
     const int socket = ::socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    const int error = socket >= 0 && ioctl(socket, SIOCGIFMTU, &request) == 0 ? 0 : errno;
-    if (socket >= 0) close(socket);
-    if (error != 0) throw std::invalid_argument(std::string("its MTU cannot be read: ") + std::strerror(error) + ".");
+    if (socket < 0) return 0;
+    ioctl(socket, SIOCGIFMTU, &request);
+    close(socket);
     return static_cast<std::uint32_t>(request.ifr_mtu);
+}
+
+// With its addresses in the kernel's order. `names` gets those of all interfaces.
+Interface read_interface(std::string_view name, std::vector<std::string>& names) {
+    constexpr unsigned lower_up = 1U << 16;  // IFF_RUNNING follows the carrier up to a second late.
+    ifaddrs* first = nullptr;
+    if (getifaddrs(&first) != 0)
+        throw std::invalid_argument(std::string("the interfaces cannot be listed: ") + std::strerror(errno) + ".");
+    const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> list(first, freeifaddrs);
+
+    Interface found{.name = std::string(name)};
+    for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+        const std::string_view label = entry->ifa_name;
+        const std::string own_name(label.substr(0, label.find(':')));  // An address may have a label such as eth0:1.
+        if (std::find(names.begin(), names.end(), own_name) == names.end()) names.push_back(own_name);
+        if (own_name != name) continue;
+        found.is_up = (entry->ifa_flags & IFF_UP) != 0;
+        found.has_carrier = (entry->ifa_flags & lower_up) != 0;
+        if (const auto address = address_in(entry->ifa_addr)) found.addresses.push_back(*address);
+    }
+    found.index = if_nametoindex(found.name.c_str());
+    found.mtu = mtu_of(found.name);
+    return found;
 }
 
 }  // namespace
@@ -65,38 +90,44 @@ std::uint32_t mtu_of(const std::string& name) {
 bool is_ipv4(const IpAddress& address) noexcept { return std::equal(&address[0], &address[12], ipv4_prefix.begin()); }
 
 Interface find_interface(std::string_view name) {
-    ifaddrs* first = nullptr;
-    if (getifaddrs(&first) != 0)
-        throw std::invalid_argument(std::string("the interfaces cannot be listed: ") + std::strerror(errno) + ".");
-    const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> list(first, freeifaddrs);
-
-    Interface found{.name = std::string(name)};
     std::vector<std::string> names;
-    std::string listed;
-    bool up = false;
-    for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-        const std::string_view label = entry->ifa_name;
-        const std::string own_name(label.substr(0, label.find(':')));  // An address may have a label such as eth0:1.
-        if (std::find(names.begin(), names.end(), own_name) == names.end())
-            listed += (listed.empty() ? "" : ", ") + names.emplace_back(own_name);
-        if (own_name != name) continue;
-        up = (entry->ifa_flags & IFF_UP) != 0;
-        if (const auto address = address_in(entry->ifa_addr)) found.addresses.push_back(*address);
-    }
-    found.index = if_nametoindex(found.name.c_str());
-    if (found.index == 0)
+    Interface found = read_interface(name, names);
+    if (found.index == 0) {
+        std::string listed;
+        for (const std::string& other : names) listed += (listed.empty() ? "" : ", ") + other;
         throw std::invalid_argument("use one of this host's interfaces: " + listed + "." +
                                     suggestion(folded(name), names));
-    if (!up) throw std::invalid_argument("it is down. Bring it up with `ip link set " + found.name + " up`.");
+    }
+    if (!found.is_up) throw std::invalid_argument("it is down. Bring it up with `ip link set " + found.name + " up`.");
     if (found.addresses.empty())
         throw std::invalid_argument("it has no IP address. Give it one with `ip address add`.");
     put_in_order(found.addresses);
-    found.mtu = mtu_of(found.name);
     if (found.mtu < least_mtu) {
         throw std::invalid_argument("its MTU is " + std::to_string(found.mtu) + ", and must be at least " +
                                     std::to_string(least_mtu) + ".");
     }
     return found;
+}
+
+Interface look_again(const Interface& before) {
+    std::vector<std::string> names;
+    Interface now = read_interface(before.name, names);
+    if (now.index != before.index) now = {.name = before.name, .index = before.index};  // It has been deleted.
+    if (now.mtu == 0) now.mtu = before.mtu;
+    const std::vector<IpAddress> present = std::exchange(now.addresses, before.addresses);
+    std::vector<IpAddress>& places = now.addresses;
+    for (IpAddress& address : places) {
+        if (std::find(present.begin(), present.end(), address) == present.end()) address = {};
+    }
+    for (const IpAddress& address : present) {
+        if (std::find(places.begin(), places.end(), address) != places.end()) continue;
+        if (const auto vacant = std::find(places.begin(), places.end(), IpAddress{}); vacant != places.end()) {
+            *vacant = address;
+        } else if (places.size() < Interface::max_addresses) {
+            places.push_back(address);
+        }
+    }
+    return now;
 }
 
 Subnet parse_subnet(std::string_view text) {
@@ -114,6 +145,11 @@ Subnet parse_subnet(std::string_view text) {
         throw std::invalid_argument("after the slash, give a prefix length from 0 to " + std::to_string(longest) + ".");
     subnet.prefix += 128 - longest;
     return subnet;
+}
+
+bool admits(const std::vector<Subnet>& allowed, const IpAddress& address) noexcept {
+    return allowed.empty() ||
+           std::any_of(allowed.begin(), allowed.end(), [&](const Subnet& range) { return range.contains(address); });
 }
 
 bool Subnet::contains(const IpAddress& candidate) const noexcept {

@@ -20,9 +20,13 @@ struct Interface {
     std::string name;
     std::uint32_t index;
     std::uint32_t mtu;
+    bool is_up;
+    bool has_carrier;
     // As Soft-RoCE numbers them: the link-local address, then IPv4, then the rest of IPv6. Where there is no
-    // link-local address the next one comes twice, so that it keeps its place.
+    // link-local address the next one comes twice, so that it keeps its place. One that has gone leaves zeros.
     std::vector<IpAddress> addresses;
+
+    bool operator==(const Interface& other) const = default;
 };
 
 struct Subnet {
@@ -32,8 +36,13 @@ struct Subnet {
     [[nodiscard]] bool contains(const IpAddress& candidate) const noexcept;
 };
 
-// These two throw std::invalid_argument, with the remedy.
+// An empty list admits all.
+bool admits(const std::vector<Subnet>& allowed, const IpAddress& address) noexcept;
+
+// These throw std::invalid_argument, with the remedy.
 Interface find_interface(std::string_view name);
+// What has become of it. Its addresses keep their places, and a new one takes the first that is free.
+Interface look_again(const Interface& before);
 Subnet parse_subnet(std::string_view text);
 
 }  // namespace anyverbs::settings

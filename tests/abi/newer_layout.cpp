@@ -49,6 +49,7 @@ SAME_FIELD(EfaQueuePair, efadv_qp_init_attr, flags);
 SAME_FIELD(EfaQueuePair, efadv_qp_init_attr, sl);
 SAME_FIELD(EfaQueuePair, efadv_qp_init_attr, reserved);
 SAME_FIELD(EfaQueuePair, efadv_qp_init_attr, wr_flags);
+SAME_FIELD(EfaSetters, efadv_qp, wr_set_processing_hints);
 SAME_FIELD(EfaCompletionQueue, efadv_cq_init_attr, wc_flags);
 SAME_FIELD(EfaCompletionQueue, efadv_cq_init_attr, flags);
 SAME_FIELD(EfaCompletionQueue, efadv_cq_init_attr, ext_mem_dmabuf);

@@ -268,7 +268,7 @@ TEST(SrdStates, OnlySrdTakesAnRnrRetryCountAndItsDefaultIsForEver) {
 TEST(EfaAddresses, OneGidHasOneNumber) {
     alone({}, [](Station& station) {
         Address elsewhere = station.peer.address;
-        elsewhere.gid.raw[12] ^= 0x40U;
+        elsewhere.gid.raw[15] ^= 0x02U;  // That of a third device.
         const std::uint16_t number = number_of(station.ah.get());
         EXPECT_NE(number, unknown_sender);
         EXPECT_EQ(number_of(address_handle(station.device, station.peer.address).get()), number);

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "efa/station.hpp"
+#include "support/hosts.hpp"
 
 namespace anyverbs::test {
 namespace {
@@ -399,8 +400,8 @@ TEST(SrdFaults, RdmaNeedsTheTargetToHoldAnAddressHandleForUs) {
         });
 }
 
-TEST(SrdFaults, AddressThatNobodyHasNeverAnswers) {
-    if (std::getenv("ANYVERBS_FABRIC") == nullptr) GTEST_SKIP() << "on hardware the address could be somebody's";
+TEST(SrdFaults, HostThatDoesNotExistNeverAnswers) {
+    if (!has_two_hosts()) GTEST_SKIP() << "on one host such an address is refused";
     check_remote_faults({}, [](Station& station) {
         Address nowhere = station.peer.address;
         nowhere.gid.raw[12] ^= 0x40U;

@@ -1,6 +1,10 @@
 // --chaos takes each of its liberties, and no other.
+#include <sys/wait.h>
+
 #include <random>
+#include <set>
 #include <thread>
+#include <tuple>
 
 #include "efa/station.hpp"
 #include "inspect/transcript.hpp"
@@ -88,6 +92,77 @@ TEST_F(Chaos, PlacesTheEndOfAWriteFirst) {
             return seen;
         }));
     });
+}
+
+// NCCL polls one word of such a block, and then reads the others.
+TEST_F(Chaos, NeverTearsAnAlignedBlockOf64Bytes) {
+    in_a_process([] {
+        const Loopback pair;
+        for (std::uint64_t seed = 1; seed <= 300; ++seed) {
+            fill(pair.a.bytes(0, 256), seed);
+            pair.a.post(pair.a.work(IBV_WR_RDMA_WRITE, 256));
+            for (ibv_wc completion{}; ibv_poll_cq(pair.a.send_cq.get(), 1, &completion) == 0;) {
+                for (std::size_t block = 0; block < 256; block += 64) {
+                    // A query waits for any copy that the NIC's thread is making.
+                    if (!holds(pair.b.bytes(block + 56, 8), seed, block + 56) || pair.b.state() != IBV_QPS_RTS)
+                        continue;
+                    ASSERT_TRUE(holds(pair.b.bytes(block, 64), seed, block));
+                }
+            }
+        }
+    });
+}
+
+TEST_F(Chaos, LetsAWriteOvertakeAReadUnlessItIsFenced) {
+    const auto reader = [](Side& side) {
+        const auto overtakes = [&](std::uint64_t value, unsigned flags) {
+            store_word(side.bytes(8), value);
+            side.post(side.work(IBV_WR_RDMA_READ).id(1));
+            side.post(side.work(IBV_WR_RDMA_WRITE, 8, 8).to(side.peer.memory).id(2).flag(flags));
+            const ibv_wc read = side.sent();
+            EXPECT_EQ(std::tuple(read.wr_id, read.opcode, read.byte_len), std::tuple(1U, IBV_WC_RDMA_READ, 8U));
+            EXPECT_EQ(side.sent().wr_id, 2U);
+            const bool overtaken = load_word(side.bytes()) == value;
+            side.run(side.work(IBV_WR_RDMA_READ));
+            EXPECT_EQ(load_word(side.bytes()), value);
+            return overtaken;
+        };
+        for (std::uint64_t value = 1; value <= 200; ++value) ASSERT_FALSE(overtakes(value, IBV_SEND_FENCE));
+        EXPECT_TRUE(
+            sometimes([&](std::uint64_t seed) { return overtakes(1000 + seed, seed % 2 == 0 ? IBV_SEND_INLINE : 0); }));
+    };
+    across({}, reader, [](Side&) {});
+}
+
+TEST_F(Chaos, FillsTheUndefinedFieldsOfAnErrorCompletion) {
+    in_a_process([] {
+        const Loopback pair;
+        for (std::uint64_t id = 0; id < 32; ++id) pair.a.receive(8, 0, id);
+        must(move_to(pair.a.qp.get(), IBV_QPS_ERR));
+        std::set<ibv_wc_opcode> opcodes;
+        for (std::uint64_t id = 0; id < 32; ++id) {
+            const ibv_wc flushed = pair.a.received(IBV_WC_WR_FLUSH_ERR);
+            EXPECT_EQ(std::pair(flushed.wr_id, flushed.qp_num), std::pair(id, pair.a.qp->qp_num));
+            EXPECT_NE(flushed.byte_len, 0U);
+            opcodes.insert(flushed.opcode);
+        }
+        EXPECT_GT(opcodes.size(), 1U);
+    });
+}
+
+TEST_F(Chaos, TakesOnlyTheLibertiesThatAreChosenAndAFailureNamesThem) {
+    const Settings chosen{{"CHAOS", "error-fields,read-order"}, {"SEED", "7"}, {"RUN_RECORD", ""}};
+    const Transcript transcript;
+    const pid_t child = fork();
+    if (child == 0) {
+        transcript.take_stderr();
+        const Loopback pair;
+        for (int i = 0; i < 50; ++i) pair.a.run(pair.a.work(IBV_WR_RDMA_WRITE, 4096));
+        pair.a.run(pair.a.work(IBV_WR_SEND).from({{0, 8, 1}}), IBV_WC_LOC_PROT_ERR);
+        std::exit(1);  // NOLINT(concurrency-mt-unsafe)
+    }
+    waitpid(child, nullptr, 0);
+    EXPECT_TRUE(says(transcript.text(), "--chaos=error-fields --seed 7"));
 }
 
 TEST_F(Chaos, PlacesNoPartOfAWriteThatIsRefused) {

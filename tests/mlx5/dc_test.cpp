@@ -31,7 +31,9 @@ void check_mask(mlx5dv_dc_type type, ibv_qp_state from, ibv_qp_state to, int opt
         step.mask = (from == to ? IBV_QP_STATE : step.mask) ^ bit;
         const bool allowed = (bit & ~optional) == 0;
         EXPECT_EQ(step.apply(qp.get()), allowed ? 0 : EINVAL) << "with bit " << bit << " flipped";
-        EXPECT_EQ(state_of(qp.get()), allowed ? to : from) << "with bit " << bit << " flipped";
+        // A target cannot be queried before RTR.
+        EXPECT_EQ(type == MLX5DV_DCTYPE_DCT ? qp->state : state_of(qp.get()), allowed ? to : from)
+            << "with bit " << bit << " flipped";
     }
 }
 

@@ -145,11 +145,10 @@ void take_away_spoilt_page(const Endpoint& end) {
 void stops_at_a_bad_receive(ibv_wc_status received, ibv_wc_status sent,
                             const std::function<void(Side&, ibv_sge&)>& spoil) {
     const auto receiver = [&](Side& side) {
-        for (std::size_t i = 0; i < backlog; ++i) {
-            ibv_sge piece = side.memory.piece(i * stride, 16);
-            if (i == spoilt) spoil(side, piece);
-            must(post_receive(side.qp.get(), {piece}, i));
-        }
+        ibv_sge bad = side.memory.piece(spoilt * stride, 16);
+        spoil(side, bad);
+        for (std::size_t i = 0; i < backlog; ++i)
+            must(post_receive(side.qp.get(), {i == spoilt ? bad : side.memory.piece(i * stride, 16)}, i));
         side.barrier();
         for (std::size_t i = 0; i < spoilt; ++i) expect_word(side, i);
         EXPECT_EQ(side.received(received).wr_id, spoilt);
@@ -177,8 +176,10 @@ TEST(Backlog, StopsAtAReceiveBeyondItsRegion) {
 
 TEST(Backlog, StopsAtAReceiveWhoseMemoryHasGone) {
     if (page_size() != stride) GTEST_SKIP() << "this needs pages of 4 KiB";
-    stops_at_a_bad_receive(IBV_WC_LOC_PROT_ERR, IBV_WC_REM_OP_ERR,
-                           [](Side& side, ibv_sge&) { take_away_spoilt_page(side); });
+    stops_at_a_bad_receive(IBV_WC_LOC_PROT_ERR, IBV_WC_REM_OP_ERR, [](Side& side, ibv_sge& piece) {
+        take_away_spoilt_page(side);
+        piece.lkey = side.memory.mr->lkey;
+    });
 }
 
 TEST(Backlog, WaitsInOrderWhenReceivesRunOut) {

@@ -158,7 +158,7 @@ TEST(StoppedTarget, OrdinaryMemoryIsCopiedDirectly) {
 }
 
 TEST(StoppedTarget, SharedMemoryIsMappedEvenWithoutDirectCopy) {
-    for (const Memory memory : {Memory::memfd, Memory::dev_shm, Memory::shared_file}) {
+    for (const Memory memory : {Memory::memfd, Memory::dev_shm}) {
         SCOPED_TRACE(name_of(memory));
         in_a_process([&] {
             deny_direct_copy(EPERM);

@@ -62,6 +62,9 @@ Network& Network::get() {
         nic::Nic::obtain().open_medium = [medium](nic::Worker&) {
             return SeatedMedium{std::unique_ptr<Medium>(medium), seat};
         };
+        nic::Nic::obtain().find_neighbour = [](const settings::Interface&, const ibv_gid&) -> std::uint8_t {
+            return 64;
+        };
         return medium;
     }();
     return *network;
@@ -258,6 +261,7 @@ ibv_qp* Pair::create(bool sends, const PairOptions& options) {
         }
         case TransportType::dc: {
             wanted.srq = shared_queue_;
+            wanted.cap.max_recv_wr = wanted.cap.max_recv_sge = 0;
             mlx5dv_qp_init_attr extras{
                 MLX5DV_QP_INIT_ATTR_MASK_DC, 0, {sends ? MLX5DV_DCTYPE_DCI : MLX5DV_DCTYPE_DCT, {access_key}}};
             return made(mlx5dv_create_qp(context_, &wanted, &extras));

@@ -323,5 +323,48 @@ TEST(Errors, OtherConnectionsCarryOn) {
     across({}, role(true), role(false));
 }
 
+// The lkey of a read or an atomic says where the answer goes.
+TEST(Errors, BadLkeyIsFoundOnlyWhenTheAnswerComes) {
+    const auto nowhere = [](const Side& side) { return Pieces{{side.memory.piece(0, 8).addr, 8, 0x5a5a5a}}; };
+    across(
+        {},
+        [&](Side& side) {
+            side.post(side.work(IBV_WR_ATOMIC_FETCH_AND_ADD).operands(3).from(nowhere(side)));
+            side.post(side.work(IBV_WR_RDMA_READ));
+            side.sent(IBV_WC_LOC_PROT_ERR);
+            side.sent(IBV_WC_WR_FLUSH_ERR);
+            EXPECT_TRUE(untouched(side.bytes(0, 8)));
+            side.barrier();
+        },
+        [](Side& side) {
+            side.barrier();
+            EXPECT_EQ(load_word(side.bytes()), 3U);
+        });
+    across(
+        {},
+        [&](Side& side) {
+            side.run(side.work(IBV_WR_RDMA_READ).from(nowhere(side)).to({side.peer.memory.address, 0x5a5a5a}),
+                     IBV_WC_REM_ACCESS_ERR);
+        },
+        [](Side&) {});
+}
+
+TEST(Errors, ImmediateWithABadRkeyFailsTheReceiveThatItTakes) {
+    across(
+        {},
+        [](Side& side) {
+            side.barrier();
+            side.run(side.work(IBV_WR_RDMA_WRITE_WITH_IMM).to({side.peer.memory.address, 0x5a5a5a}),
+                     IBV_WC_REM_ACCESS_ERR);
+        },
+        [](Side& side) {
+            side.receive(8, 0, 1);
+            side.receive(8, 0, 2);
+            side.barrier();
+            EXPECT_EQ(side.received(IBV_WC_LOC_ACCESS_ERR).wr_id, 1U);
+            EXPECT_EQ(side.received(IBV_WC_WR_FLUSH_ERR).wr_id, 2U);
+        });
+}
+
 }  // namespace
 }  // namespace anyverbs::test

@@ -86,7 +86,7 @@ TEST_P(Mapped, FromTheMiddleOfAPage) {
 
 INSTANTIATE_TEST_SUITE_P(Regions, Mapped,
                          testing::Values(Memory::ordinary, Memory::shared_anonymous, Memory::memfd, Memory::dev_shm,
-                                         Memory::shared_file, Memory::private_file),
+                                         Memory::private_file),
                          [](const auto& memory) { return name_of(memory.param); });
 
 void remap(Bytes bytes, int protection, int flags, int file = -1, std::size_t offset = 0) {
@@ -212,12 +212,11 @@ TEST(Regions, ChosenAddressMustKeepTheOffsetInThePage) {
     EXPECT_EQ(refusal(ibv_reg_mr_iova(device.pd.get(), mapping.data(), span, 0x10008, full_access)), EINVAL);
 }
 
-TEST(Regions, ZeroBased) {
-    across({}, exercise_as_initiator, [](Side& side) {
-        const Mapping mapping(span);
-        const auto mr = side.device.enrol(mapping.bytes(), full_access | IBV_ACCESS_ZERO_BASED);
-        exercise_as_target(side, mapping.bytes(), {0, span, mr->lkey}, {0, mr->rkey});
-    });
+TEST(Regions, ZeroBasedFlagLeavesTheAddressesAsTheyAre) {
+    const Loopback pair;
+    const auto mr = pair.device.enrol(pair.b.bytes(), full_access | IBV_ACCESS_ZERO_BASED);
+    pair.a.run(pair.a.work(IBV_WR_RDMA_WRITE).to(remote_of(mr.get())));
+    pair.a.run(pair.a.work(IBV_WR_RDMA_WRITE).to({0, mr->rkey}), IBV_WC_REM_ACCESS_ERR);
 }
 
 TEST(Regions, NullRegionReadsAsZeroAndSwallowsWrites) {

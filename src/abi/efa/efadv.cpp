@@ -7,9 +7,9 @@
 #include "abi/verbs/newer.hpp"
 #include "abi/verbs/objects.hpp"
 #include "abi/verbs/operations.hpp"
-#include "nic/base/explain.hpp"
 #include "nic/objects/address_handle.hpp"
 #include "nic/objects/memory_objects.hpp"
+#include "nic/objects/queue_pair.hpp"
 #include "nic/profiles/efa/profile.hpp"
 #include "nic/profiles/efa/qp_plan.hpp"
 
@@ -67,9 +67,19 @@ ibv_qp* make_srd(nic::Context& context, const ibv_qp_init_attr_ex& wanted, const
     if (extras.driver_qp_type != driver_type_srd)
         nic::refuse(EOPNOTSUPP, "driver_qp_type is {}, and the only one is EFADV_QP_DRIVER_TYPE_SRD",
                     extras.driver_qp_type);
-    if (extras.wr_flags != 0) nic::refuse(EOPNOTSUPP, "wr_flags {:#x} are not supported", extras.wr_flags);
-    return make_queue_pair(context, nic::efa::plan_queue_pair(context.device(), wanted, nic::QpKind::srd, extras.flags),
-                           granted);
+    if (extras.wr_flags > EfaQueuePair::with_hints)
+        nic::refuse(EOPNOTSUPP, "wr_flags {:#x} are not supported: only EFADV_WR_EX_WITH_PROCESSING_HINTS is",
+                    extras.wr_flags);
+    nic::QueuePairPlan plan = nic::efa::plan_queue_pair(context.device(), wanted, nic::QpKind::srd, extras.flags);
+    plan.options.vendor_operations = static_cast<std::uint8_t>(extras.wr_flags);
+    return make_queue_pair(context, plan, granted);
+}
+
+// Hints only tell the card how to schedule its work.
+void set_hints(EfaSetters* self, uint32_t /*hints*/) {
+    const nic::QueuePair& owner = decltype(nic::WorkBatch::vendor)::from(self);
+    if (owner.options().vendor_operations == 0)
+        owner.batch()->misuse("efadv_wr_set_processing_hints needs its bit in wr_flags, and on hardware would crash");
 }
 
 using ReaderTable = decltype(CompletionQueue::vendor);
@@ -91,9 +101,6 @@ int read_source_gid(EfaReaders* self, ibv_gid* gid) {
     }
     return number != nic::unknown_address_number ? 0 : -ENOENT;
 }
-
-// The driver leaves these null.
-constexpr const char* reader_not_asked_for = "{} needs its bit in the wc_flags of efadv_create_cq";
 
 }  // namespace
 
@@ -154,9 +161,10 @@ ANYVERBS_NEWER_ENTRY(int, efadv_get_max_rq_depth, (ibv_context * context, const 
         efa_context(context);
         entries = copy_in<EfaReceiveDepth>(attributes, length, offsetof(EfaReceiveDepth, max_recv_sge) + sizeof entries)
                       .max_recv_sge;
+        if (entries == 0) nic::efa::refuse_no_receive_entries();
         nic::check_limit("max_recv_sge", entries, nic::efa::caps.max_recv_sge);
     });
-    return error != 0 ? -error : static_cast<int>(nic::efa::caps.recv_descriptors / std::max(entries, 1U));
+    return error != 0 ? -error : static_cast<int>(nic::efa::caps.recv_descriptors / entries);
 }
 
 ANYVERBS_NEWER_ENTRY(ibv_qp*, efadv_create_driver_qp, (ibv_pd * pd, ibv_qp_init_attr* attributes, uint32_t type)) {
@@ -174,6 +182,12 @@ ANYVERBS_NEWER_ENTRY(ibv_qp*, efadv_create_qp_ex,
         ibv_qp_init_attr_ex& wanted = *given(attributes, "attr_ex");
         return make_srd(owner, wanted, copy_in<EfaQueuePair>(extras, length, offsetof(EfaQueuePair, flags)),
                         wanted.cap);
+    });
+}
+
+ANYVERBS_NEWER_ENTRY(void*, efadv_qp_from_ibv_qp_ex, (ibv_qp_ex * qp)) {
+    return returning_pointer("efadv_qp_from_ibv_qp_ex", [&]() -> void* {
+        return on_efa(nic::QueuePair::from(given(qp, "ibvqpx"))).batch()->vendor.slots.data();
     });
 }
 
@@ -199,14 +213,20 @@ ANYVERBS_NEWER_ENTRY(void*, efadv_cq_from_ibv_cq_ex, (ibv_cq_ex * cq)) {
 }
 
 void abi::install_efa_readers(CompletionQueue& queue, std::uint64_t wc_flags) noexcept {
-    const auto no_gid = [](EfaReaders*, ibv_gid*) {
-        return nic::explained(-EINVAL, reader_not_asked_for, "efadv_wc_read_sgid");
+    const auto no_gid = [](EfaReaders* self, ibv_gid*) {
+        read_unasked(ReaderTable::from(self), "efadv_wc_read_sgid", "EFADV_WC_EX_WITH_SGID");
+        return -EINVAL;
     };
     const auto mark = [](EfaReaders* self) { return ReaderTable::from(self).current.origin.unsolicited; };
-    const auto no_mark = [](EfaReaders*) {
-        return nic::explained(false, reader_not_asked_for, "efadv_wc_is_unsolicited");
+    const auto no_mark = [](EfaReaders* self) {
+        read_unasked(ReaderTable::from(self), "efadv_wc_is_unsolicited", "EFADV_WC_EX_WITH_IS_UNSOLICITED");
+        return false;
     };
     new (queue.vendor.slots.data())
         EfaReaders{0, (wc_flags & EfaCompletionQueue::source_gid) != 0 ? read_source_gid : +no_gid,
                    (wc_flags & EfaCompletionQueue::unsolicited) != 0 ? +mark : +no_mark};
+}
+
+void abi::install_efa_setters(nic::QueuePair& queue_pair) noexcept {
+    new (queue_pair.batch()->vendor.slots.data()) EfaSetters{0, set_hints};
 }

@@ -40,12 +40,20 @@ struct EfaRegion {
 
 // struct efadv_qp_init_attr
 struct EfaQueuePair {
+    static constexpr std::uint64_t with_hints = 1;
+
     std::uint64_t comp_mask;
     std::uint32_t driver_qp_type;
     std::uint16_t flags;
     std::uint8_t sl;
     std::uint8_t reserved;
     std::uint64_t wr_flags;
+};
+
+// struct efadv_qp
+struct EfaSetters {
+    std::uint64_t comp_mask;
+    void (*wr_set_processing_hints)(EfaSetters* self, std::uint32_t hints);
 };
 
 // struct efadv_cq_init_attr

@@ -61,7 +61,10 @@ int mlx5dv_dci_stream_id_reset(ibv_qp* qp, std::uint16_t stream_id) {
 
 // It ties the address to that queue pair's congestion control, and nothing here is ever congested.
 int mlx5dv_map_ah_to_qp(ibv_ah* ah, std::uint32_t /*qp_num*/) {
-    return returning_errno(__func__, [&] { on_mlx5(nic::AddressHandle::from(given(ah, "ah"))); });
+    return returning_errno(__func__, [&] {
+        if (!on_mlx5(nic::AddressHandle::from(given(ah, "ah"))).path().global)
+            nic::refuse(EOPNOTSUPP, "only an address with is_global can be mapped");
+    });
 }
 
 int mlx5dv_init_obj(mlx5dv_obj* obj, std::uint64_t obj_type) {

@@ -5,7 +5,6 @@
 #include <span>
 
 #include "abi/mlx5/objects.hpp"
-#include "abi/verbs/addressed_request.hpp"
 #include "abi/verbs/operations.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "nic/profiles/mlx5/indirect_key.hpp"
@@ -31,7 +30,7 @@ unsigned flags_of(mlx5dv_qp_ex* qp) noexcept {
 void set_dc_address(mlx5dv_qp_ex* qp, ibv_ah* ah, uint32_t target, uint64_t key, uint16_t stream) {
     if (owner_of(qp).qp_kind() != nic::QpKind::dc_initiator)
         return batch_of(qp).mistake(EOPNOTSUPP, "only a DC initiator takes a DC address");
-    addressed_request(batch_of(qp)).destination = {ah, target, stream, key};
+    batch_of(qp).addressed(nic::TransportType::dc).destination = {ah, target, stream, key};
 }
 
 void raw_wqe(mlx5dv_qp_ex* qp, const void* wqe) {

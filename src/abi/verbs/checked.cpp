@@ -4,8 +4,10 @@
 
 #include <cerrno>
 #include <cstring>
+#include <tuple>
 
 #include "abi/verbs/operations.hpp"
+#include "nic/base/misuse.hpp"
 #include "nic/inspect/check/checker.hpp"
 #include "nic/objects/queue_pair.hpp"
 
@@ -21,6 +23,26 @@ ibv_context_ops unchecked;
 int (*unchecked_complete)(ibv_qp_ex*);
 int (*unchecked_start_poll)(ibv_cq_ex*, ibv_poll_cq_attr*);
 int (*unchecked_next_poll)(ibv_cq_ex*);
+
+void (*unchecked_end_poll)(ibv_cq_ex*);
+
+// The queue of this thread's open extended poll, if a card's library would hold its lock.
+thread_local const void* polling = nullptr;
+
+void check_lock_is_free(const void* cq, const char* call) noexcept {
+    if (cq == nullptr || cq != polling) return;
+    nic::misused(0,
+                 "{} comes between ibv_start_poll and ibv_end_poll of its completion queue, and on hardware would "
+                 "wait for ever for that queue's lock. Call ibv_end_poll first",
+                 call);
+}
+
+// ConnectX's library looks at a full work queue again, under the lock of its completion queue.
+int after_post(int error, const ibv_qp& qp, const ibv_cq* cq) noexcept {
+    if (error == ENOMEM && nic::QueuePair::from(&qp).device().caps().posts_blindly)
+        check_lock_is_free(cq, "a post to a full queue");
+    return error;
+}
 
 int with_findings_printed(int result) noexcept {
     Checker::print_findings();
@@ -65,15 +87,18 @@ void install_checks(ibv_context& context) noexcept {
     if (Checker::if_any() == nullptr) return;
     [[maybe_unused]] static const ibv_context_ops& once = unchecked = context.ops;
     context.ops.post_send = [](ibv_qp* qp, ibv_send_wr* chain, ibv_send_wr** refused) {
-        return post("ibv_post_send", unchecked.post_send, qp, chain, refused);
+        const int error = post("ibv_post_send", unchecked.post_send, qp, chain, refused);
+        return after_post(error, *qp, qp->send_cq);
     };
     context.ops.post_recv = [](ibv_qp* qp, ibv_recv_wr* chain, ibv_recv_wr** refused) {
-        return post("ibv_post_recv", unchecked.post_recv, qp, chain, refused);
+        const int error = post("ibv_post_recv", unchecked.post_recv, qp, chain, refused);
+        return after_post(error, *qp, qp->recv_cq);
     };
     context.ops.post_srq_recv = [](ibv_srq* srq, ibv_recv_wr* chain, ibv_recv_wr** refused) {
         return post("ibv_post_srq_recv", unchecked.post_srq_recv, srq, chain, refused);
     };
     context.ops.poll_cq = [](ibv_cq* cq, int wanted, ibv_wc* results) {
+        check_lock_is_free(cq, "ibv_poll_cq");
         return is_live(cq, "ibv_poll_cq") ? with_findings_printed(unchecked.poll_cq(cq, wanted, results)) : -EINVAL;
     };
     context.ops.req_notify_cq = [](ibv_cq* cq, int solicited_only) {
@@ -87,17 +112,29 @@ void install_checks(ibv_context& context) noexcept {
 void install_checks(ibv_qp_ex& qp) noexcept {
     if (Checker::if_any() == nullptr) return;
     [[maybe_unused]] static const auto once = unchecked_complete = qp.wr_complete;
-    qp.wr_complete = [](ibv_qp_ex* self) { return with_findings_printed(unchecked_complete(self)); };
+    qp.wr_complete = [](ibv_qp_ex* self) {
+        return with_findings_printed(after_post(unchecked_complete(self), self->qp_base, self->qp_base.send_cq));
+    };
 }
 
 void install_checks(ibv_cq_ex& cq) noexcept {
     if (Checker::if_any() == nullptr) return;
-    [[maybe_unused]] static const std::pair once{unchecked_start_poll = cq.start_poll,
-                                                 unchecked_next_poll = cq.next_poll};
+    [[maybe_unused]] static const std::tuple once{unchecked_start_poll = cq.start_poll,
+                                                  unchecked_next_poll = cq.next_poll, unchecked_end_poll = cq.end_poll};
     cq.start_poll = [](ibv_cq_ex* self, ibv_poll_cq_attr* attributes) {
-        return with_findings_printed(unchecked_start_poll(self, attributes));
+        const int error = unchecked_start_poll(self, attributes);
+        if (error == 0 && !nic::CompletionQueue::from(self).is_single_threaded) polling = self;
+        return with_findings_printed(error);
+    };
+    cq.end_poll = [](ibv_cq_ex* self) {
+        polling = nullptr;
+        unchecked_end_poll(self);
     };
     cq.next_poll = [](ibv_cq_ex* self) { return with_findings_printed(unchecked_next_poll(self)); };
+}
+
+void check_not_polling(const ibv_qp& qp, const char* call) noexcept {
+    check_lock_is_free(polling == qp.send_cq ? qp.send_cq : qp.recv_cq, call);
 }
 
 void guard_destroyed(ibv_qp* qp) noexcept {

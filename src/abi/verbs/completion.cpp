@@ -2,10 +2,18 @@
 
 #include <infiniband/verbs.h>
 
+#include <array>
+#include <atomic>
+#include <bit>
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
 #include "abi/entry.hpp"
 #include "abi/verbs/objects.hpp"
 #include "abi/verbs/operations.hpp"
 #include "nic/base/explain.hpp"
+#include "nic/base/misuse.hpp"
 #include "nic/objects/completion_queue.hpp"
 #include "nic/profiles/efa/profile.hpp"
 
@@ -23,19 +31,88 @@ int next_poll(ibv_cq_ex* cq) {
     return 0;
 }
 
-void end_poll(ibv_cq_ex* cq) { CompletionQueue::from(cq).reading.unlock(); }
+void end_poll(ibv_cq_ex* cq) {
+    CompletionQueue& queue = CompletionQueue::from(cq);
+    queue.leave_polled();
+    queue.reading.unlock();
+}
 
 int start_poll(ibv_cq_ex* cq, ibv_poll_cq_attr* attributes) {
-    if (attributes != nullptr && attributes->comp_mask != 0) return EINVAL;
+    if (attributes == nullptr) [[unlikely]] {
+        return nic::misused(EINVAL,
+                            "ibv_start_poll: attr is null, and on hardware the call would crash. Pass a zeroed struct");
+    }
+    if (attributes->comp_mask != 0) return EINVAL;
     CompletionQueue::from(cq).reading.lock();
     const int error = next_poll(cq);
-    if (error != 0) end_poll(cq);
+    if (error != 0) CompletionQueue::from(cq).reading.unlock();
     return error;
 }
 
 template <auto field, class Result>
-void install_reader(Result (*&reader)(ibv_cq_ex*)) noexcept {
-    reader = [](ibv_cq_ex* cq) -> Result { return CompletionQueue::from(cq).current.wc.*field; };
+Result read_field(ibv_cq_ex* cq) {
+    return CompletionQueue::from(cq).current.wc.*field;
+}
+
+template <class Result>
+Result read_zero(ibv_cq_ex* /*cq*/) {
+    return 0;
+}
+
+// By the position of its bit in wc_flags.
+constexpr std::array<std::pair<const char*, const char*>, 12> reader_names{{
+    {"ibv_wc_read_byte_len", "IBV_WC_EX_WITH_BYTE_LEN"},
+    {"ibv_wc_read_imm_data or ibv_wc_read_invalidated_rkey", "IBV_WC_EX_WITH_IMM"},
+    {"ibv_wc_read_qp_num", "IBV_WC_EX_WITH_QP_NUM"},
+    {"ibv_wc_read_src_qp", "IBV_WC_EX_WITH_SRC_QP"},
+    {"ibv_wc_read_slid", "IBV_WC_EX_WITH_SLID"},
+    {"ibv_wc_read_sl", "IBV_WC_EX_WITH_SL"},
+    {"ibv_wc_read_dlid_path_bits", "IBV_WC_EX_WITH_DLID_PATH_BITS"},
+    {"ibv_wc_read_completion_ts", "IBV_WC_EX_WITH_COMPLETION_TIMESTAMP"},
+    {"ibv_wc_read_cvlan", "IBV_WC_EX_WITH_CVLAN"},
+    {"ibv_wc_read_flow_tag", "IBV_WC_EX_WITH_FLOW_TAG"},
+    {"ibv_wc_read_tm_info", "IBV_WC_EX_WITH_TM_INFO"},
+    {"ibv_wc_read_completion_wallclock_ns", "IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK"},
+}};
+
+template <std::uint64_t bit, class Result, class... Rest>
+void install_reader(Result (*&slot)(ibv_cq_ex*, Rest...), std::uint64_t asked,
+                    std::type_identity_t<Result (*)(ibv_cq_ex*, Rest...)> reader) noexcept {
+    const auto unasked = [](ibv_cq_ex* cq, Rest...) -> Result {
+        const auto [name, flag] = reader_names[std::countr_zero(bit)];
+        read_unasked(CompletionQueue::from(cq), name, flag);
+        return Result();
+    };
+    slot = (asked & bit) != 0 ? reader : +unasked;
+}
+
+void install_readers(ibv_cq_ex& cq, std::uint64_t asked) noexcept {
+    cq.read_opcode = read_field<&ibv_wc::opcode>;
+    cq.read_vendor_err = read_field<&ibv_wc::vendor_err>;
+    cq.read_wc_flags = [](ibv_cq_ex* self) {
+        const nic::Completion& current = CompletionQueue::from(self).current;
+        return current.is_receive() ? current.wc.wc_flags : 0;
+    };
+    install_reader<IBV_WC_EX_WITH_BYTE_LEN>(cq.read_byte_len, asked, read_field<&ibv_wc::byte_len>);
+    install_reader<IBV_WC_EX_WITH_IMM>(cq.read_imm_data, asked,
+                                       [](ibv_cq_ex* self) { return CompletionQueue::from(self).current.wc.imm_data; });
+    install_reader<IBV_WC_EX_WITH_QP_NUM>(cq.read_qp_num, asked, read_field<&ibv_wc::qp_num>);
+    install_reader<IBV_WC_EX_WITH_SRC_QP>(cq.read_src_qp, asked, read_field<&ibv_wc::src_qp>);
+    install_reader<IBV_WC_EX_WITH_SLID>(cq.read_slid, asked, read_field<&ibv_wc::slid>);
+    install_reader<IBV_WC_EX_WITH_SL>(cq.read_sl, asked, read_field<&ibv_wc::sl>);
+    install_reader<IBV_WC_EX_WITH_DLID_PATH_BITS>(cq.read_dlid_path_bits, asked, read_field<&ibv_wc::dlid_path_bits>);
+    install_reader<IBV_WC_EX_WITH_COMPLETION_TIMESTAMP>(
+        cq.read_completion_ts, asked, [](ibv_cq_ex* self) { return CompletionQueue::from(self).current.timestamp_ns; });
+    install_reader<IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK>(
+        cq.read_completion_wallclock_ns, asked, [](ibv_cq_ex* self) {
+            const std::uint64_t age = nic::now_ns() - CompletionQueue::from(self).current.timestamp_ns;
+            return nic::now_ns(CLOCK_REALTIME) - age;
+        });
+    // Only raw packet queue pairs and tag matching give these a value.
+    install_reader<IBV_WC_EX_WITH_CVLAN>(cq.read_cvlan, asked, read_zero);
+    install_reader<IBV_WC_EX_WITH_FLOW_TAG>(cq.read_flow_tag, asked, read_zero);
+    install_reader<IBV_WC_EX_WITH_TM_INFO>(cq.read_tm_info, asked,
+                                           [](ibv_cq_ex*, ibv_wc_tm_info* info) { *info = {}; });
 }
 
 ibv_cq_ex* create_cq_ex(ibv_context* context, ibv_cq_init_attr_ex* attributes) {
@@ -56,27 +133,19 @@ ibv_cq_ex* abi::make_completion_queue(nic::Context& context, const ibv_cq_init_a
     cq->start_poll = start_poll;
     cq->next_poll = next_poll;
     cq->end_poll = end_poll;
-    install_reader<&ibv_wc::opcode>(cq->read_opcode);
-    install_reader<&ibv_wc::vendor_err>(cq->read_vendor_err);
-    install_reader<&ibv_wc::byte_len>(cq->read_byte_len);
-    install_reader<&ibv_wc::qp_num>(cq->read_qp_num);
-    install_reader<&ibv_wc::src_qp>(cq->read_src_qp);
-    install_reader<&ibv_wc::wc_flags>(cq->read_wc_flags);
-    install_reader<&ibv_wc::slid>(cq->read_slid);
-    install_reader<&ibv_wc::sl>(cq->read_sl);
-    install_reader<&ibv_wc::dlid_path_bits>(cq->read_dlid_path_bits);
-    cq->read_imm_data = [](ibv_cq_ex* self) { return CompletionQueue::from(self).current.wc.imm_data; };
-    cq->read_completion_ts = [](ibv_cq_ex* self) { return CompletionQueue::from(self).current.timestamp_ns; };
-    cq->read_completion_wallclock_ns = [](ibv_cq_ex* self) {
-        const std::uint64_t age = nic::now_ns() - CompletionQueue::from(self).current.timestamp_ns;
-        return nic::now_ns(CLOCK_REALTIME) - age;
-    };
-    // Creation refuses these fields, and the callers check for no null slot.
-    cq->read_cvlan = [](ibv_cq_ex*) { return std::uint16_t{0}; };
-    cq->read_flow_tag = [](ibv_cq_ex*) { return std::uint32_t{0}; };
-    cq->read_tm_info = [](ibv_cq_ex*, ibv_wc_tm_info* info) { *info = {}; };
+    install_readers(*cq, wanted.wc_flags);
     install_checks(*cq);
     return cq;
+}
+
+// A reader has no way to fail.
+void abi::read_unasked(CompletionQueue& queue, const char* reader, const char* flag) noexcept {
+    nic::misused(0,
+                 "cq {:#x}: {} needs {} in the wc_flags of its creation, and on hardware would crash. Its polls fail "
+                 "from now on",
+                 queue.number(), reader, flag);
+    queue.handle.start_poll = [](ibv_cq_ex*, ibv_poll_cq_attr*) { return EINVAL; };
+    queue.handle.next_poll = [](ibv_cq_ex*) { return EINVAL; };
 }
 
 void abi::install_completion_operations(verbs_context& context) noexcept {
@@ -109,7 +178,7 @@ ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_context, ibv_comp_
 }
 
 int ibv_resize_cq(ibv_cq* cq, int cqe) {
-    return returning_errno(__func__, [&] { CompletionQueue::from(given(cq, "cq")).resize(cqe); });
+    return returning_errno(__func__, [&] { undamaged<CompletionQueue>(cq, "cq").resize(cqe); });
 }
 
 int ibv_destroy_cq(ibv_cq* cq) {
@@ -128,7 +197,9 @@ int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** cq_context) 
 }
 
 void ibv_ack_cq_events(ibv_cq* cq, unsigned nevents) {
-    if (is_usable(cq, __func__)) CompletionQueue::from(cq).acknowledge_events(nevents);
+    if (!is_usable(cq, __func__)) return;
+    std::atomic_ref(cq->comp_events_completed) += nevents;
+    CompletionQueue::from(cq).acknowledge_events(nic::EventKind::completion, nevents);
 }
 
 }  // extern "C"

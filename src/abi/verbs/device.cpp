@@ -4,11 +4,14 @@
 #include <infiniband/verbs.h>
 #include <unistd.h>
 
+#include <atomic>
+#include <cstdint>
 #include <string>
 
 #include "abi/entry.hpp"
 #include "abi/verbs/operations.hpp"
 #include "nic/assembly/nic.hpp"
+#include "nic/base/misuse.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/queue_pair.hpp"
 
@@ -28,9 +31,15 @@ ibv_device** ibv_get_device_list(int* num_devices) {
     });
 }
 
-void ibv_free_device_list(ibv_device** list) { delete[] list; }
+void ibv_free_device_list(ibv_device** list) {
+    if (list == nullptr) returning_errno(__func__, [] { nic::refuse_null("list"); });
+    delete[] list;
+}
 
-const char* ibv_get_device_name(ibv_device* device) { return device != nullptr ? &device->name[0] : nullptr; }
+const char* ibv_get_device_name(ibv_device* device) {
+    if (device == nullptr) returning_errno(__func__, [] { nic::refuse_null("device"); });
+    return device != nullptr ? &device->name[0] : nullptr;
+}
 
 int ibv_get_device_index(ibv_device* device) { return nic::Device::from(device).index(); }
 
@@ -57,7 +66,15 @@ int ibv_close_device(ibv_context* context) {
 
 int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
     nic::Context::Event next{};
-    if (!is_usable(context, __func__) || !nic::Context::from(context).wait_for_event(next)) return -1;
+    if (!is_usable(context, __func__)) return -1;
+    nic::Context& open = nic::Context::from(context);
+    // Only the NIC thread hears of the interface.
+    const auto start = [&core = open.registry().core] {
+        const nic::Guard guard(core.control);
+        core.host.start();
+    };
+    if (open.device().is_on_wire() && returning_errno(__func__, start) != 0) return -1;
+    if (!open.wait_for_event(next)) return -1;
     *event = {.event_type = next.type};
     if (next.about == nullptr) {
         event->element.port_num = 1;
@@ -69,17 +86,23 @@ int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
 }
 
 void ibv_ack_async_event(ibv_async_event* event) {
+    const auto acknowledge = [](nic::Object& object, std::uint32_t& count) {
+        ++std::atomic_ref(count);
+        object.acknowledge_events(nic::EventKind::asynchronous, 1);
+    };
+    const auto& about = event->element;
     switch (event->event_type) {
-        case IBV_EVENT_CQ_ERR: nic::CompletionQueue::from(event->element.cq).acknowledge_events(1); break;
+        case IBV_EVENT_CQ_ERR:
+            return acknowledge(nic::CompletionQueue::from(about.cq), about.cq->async_events_completed);
         case IBV_EVENT_SRQ_LIMIT_REACHED:
-            nic::SharedReceiveQueue::from(event->element.srq).acknowledge_events(1);
-            break;
+            return acknowledge(nic::SharedReceiveQueue::from(about.srq), about.srq->events_completed);
         case IBV_EVENT_QP_FATAL:
         case IBV_EVENT_QP_REQ_ERR:
         case IBV_EVENT_QP_ACCESS_ERR:
         case IBV_EVENT_COMM_EST:
         case IBV_EVENT_SQ_DRAINED:
-        case IBV_EVENT_QP_LAST_WQE_REACHED: nic::QueuePair::from(event->element.qp).acknowledge_events(1); break;
+        case IBV_EVENT_QP_LAST_WQE_REACHED:
+            return acknowledge(nic::QueuePair::from(about.qp), about.qp->events_completed);
         default: break;
     }
 }

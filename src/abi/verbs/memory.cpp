@@ -101,18 +101,21 @@ ibv_mr* ibv_reg_mr(ibv_pd* pd, void* addr, std::size_t length, int access) {
 }
 
 int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* addr, std::size_t length, int access) {
+    int failure = IBV_REREG_MR_ERR_INPUT;  // Only this code promises that the old region still works.
     const int error = returning_errno(__func__, [&] {
-        if (flags == 0 || (flags & ~IBV_REREG_MR_FLAGS_SUPPORTED) != 0) {
-            nic::refuse(EINVAL, "flags {:#x} must be one or more of the IBV_REREG_MR_CHANGE_* bits", flags);
-        }
-        if (access != 0 && (flags & IBV_REREG_MR_CHANGE_ACCESS) == 0) {
+        if (nic::MemoryRegion::from(given(mr, "mr")).is_null())
+            nic::refuse(EINVAL, "the null region cannot be changed");
+        if ((flags & ~IBV_REREG_MR_FLAGS_SUPPORTED) != 0) nic::refuse(EINVAL, "flags {:#x} have unknown bits", flags);
+        if ((flags & IBV_REREG_MR_CHANGE_TRANSLATION) != 0 && (addr == nullptr || length == 0))
+            nic::refuse(EINVAL, "IBV_REREG_MR_CHANGE_TRANSLATION needs an address and a length");
+        if (access != 0 && (flags & IBV_REREG_MR_CHANGE_ACCESS) == 0)
             nic::refuse(EINVAL, "access is given without IBV_REREG_MR_CHANGE_ACCESS");
-        }
-        nic::MemoryRegion::from(given(mr, "mr"))
-            .reregister(flags, (flags & IBV_REREG_MR_CHANGE_PD) != 0 ? &domain_of(pd) : nullptr, nic::address_of(addr),
-                        length, static_cast<unsigned>(access));
+        failure = IBV_REREG_MR_ERR_CMD;
+        undamaged<nic::MemoryRegion>(mr, "mr").reregister(
+            flags, (flags & IBV_REREG_MR_CHANGE_PD) != 0 ? &domain_of(pd) : nullptr, nic::address_of(addr), length,
+            static_cast<unsigned>(access));
     });
-    return error != 0 ? IBV_REREG_MR_ERR_INPUT : 0;  // That code promises that the old region still works.
+    return error != 0 ? failure : 0;
 }
 
 int ibv_dereg_mr(ibv_mr* mr) { return destroy<nic::MemoryRegion>(__func__, mr); }
@@ -131,10 +134,21 @@ ANYVERBS_NEWER_ENTRY(void, ibv_free_buf, (nic::Buffer * buffer)) {
     returning_errno("ibv_free_buf", [&] { given(buffer, "buf")->destroy(); });
 }
 
+ANYVERBS_NEWER_ENTRY(int, ibv_export_buf_dmabuf_fd, (nic::Buffer * buffer)) {
+    return returning_minus_one("ibv_export_buf_dmabuf_fd", [&] {
+        given(buffer, "buf");
+        nic::refuse(ENODATA, "the buffer is ordinary memory. Only a confidential VM makes one from a dma-buf");
+    });
+}
+
 ANYVERBS_NEWER_ENTRY(ibv_mr*, ibv_reg_mr_ex, (ibv_pd * pd, const newer::RegionAttributes* attributes)) {
     using Wanted = newer::RegionAttributes;
     return returning_pointer("ibv_reg_mr_ex", [&] {
         const Wanted& wanted = *given(attributes, "mr_init_attr");
+        if (const auto has = [&](std::uint64_t bits) { return (wanted.comp_mask & bits) != 0; };
+            has(Wanted::with_fd) ? has(Wanted::with_address | Wanted::with_buffer) : has(Wanted::with_fd_offset))
+            nic::refuse(EINVAL, "comp_mask {:#x} must name either a descriptor, with its offset, or an address",
+                        wanted.comp_mask);
         if (const auto others = wanted.comp_mask & ~(Wanted::with_iova | Wanted::with_address | Wanted::with_buffer)) {
             nic::refuse(EOPNOTSUPP, "comp_mask bits {:#x} are not supported: there is no dma-buf or DMA handle",
                         others);

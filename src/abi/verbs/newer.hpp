@@ -9,7 +9,7 @@ namespace anyverbs::abi::newer {
 
 // struct ibv_mr_init_attr
 struct RegionAttributes {
-    enum Mask : std::uint64_t { with_iova = 1, with_address = 2, with_buffer = 32 };
+    enum Mask : std::uint64_t { with_iova = 1, with_address = 2, with_fd = 4, with_fd_offset = 8, with_buffer = 32 };
 
     std::size_t length;
     int access;

@@ -13,7 +13,15 @@
 namespace anyverbs::abi {
 
 inline nic::Context& context_of(ibv_context* context) { return nic::Context::from(given(context, "context")); }
-inline nic::ProtectionDomain& domain_of(ibv_pd* pd) { return nic::ProtectionDomain::from(given(pd, "pd")); }
+
+template <class T, class Handle>
+T& undamaged(Handle* handle, const char* name) {
+    T& object = T::from(given(handle, name));
+    object.check_undamaged(EINVAL);
+    return object;
+}
+
+inline nic::ProtectionDomain& domain_of(ibv_pd* pd) { return undamaged<nic::ProtectionDomain>(pd, "pd"); }
 
 inline ibv_qp_init_attr_ex extended(const ibv_qp_init_attr& basic, ibv_pd* pd) noexcept {
     return {basic.qp_context, basic.send_cq,    basic.recv_cq,       basic.srq, basic.cap,

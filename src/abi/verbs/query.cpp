@@ -24,8 +24,14 @@ const nic::Device& device_of(ibv_context* context) { return nic::Context::from(g
 
 const nic::Device& port_of(ibv_context* context, std::uint32_t port) {
     const nic::Device& device = device_of(context);
+    nic::Context::from(context).registry().core.host.follow_interface();
     device.check_port(port);
     return device;
+}
+
+// The real library reads P_Keys from files.
+void check_pkey_port(ibv_context* context, std::uint8_t port) {
+    if (device_of(context); port != 1) nic::refuse(ENOENT, "there is no port {}. Set port_num to 1", port);
 }
 
 // The caller's struct may be older and shorter than ours, or newer and longer.
@@ -116,7 +122,7 @@ int ibv_query_gid(ibv_context* context, std::uint8_t port_num, int index, ibv_gi
 int ibv_query_gid_type(ibv_context* context, std::uint8_t port_num, unsigned index, int* type) {
     return returning_minus_one(__func__, [&] {
         const nic::Device& device = port_of(context, port_num);
-        const bool filled = checked_gid_index(device, index) < device.gid_count();
+        const bool filled = device.has_gid(checked_gid_index(device, index));
         *type = filled && device.gid_type(index) == IBV_GID_TYPE_ROCE_V2 ? 1 : 0;
     });
 }
@@ -127,7 +133,7 @@ int _ibv_query_gid_ex(ibv_context* context, std::uint32_t port_num, std::uint32_
     const int error = returning_errno("ibv_query_gid_ex", [&] {
         check_gid_query(flags, entry_size);
         const nic::Device& device = port_of(context, port_num);
-        empty = checked_gid_index(device, gid_index) >= device.gid_count();
+        empty = !device.has_gid(checked_gid_index(device, gid_index));
         if (!empty) copy_out(gid_entry(device, gid_index), entry, entry_size);
     });
     return empty ? errno = ENODATA : error;
@@ -138,12 +144,13 @@ ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entries, std::
     std::uint32_t count = 0;
     const int error = returning_errno("ibv_query_gid_table", [&] {
         check_gid_query(flags, entry_size);
-        const nic::Device& device = device_of(context);
-        if (max_entries < device.gid_count()) {
-            nic::refuse(EINVAL, "there are {} GIDs, and room for {}", device.gid_count(), max_entries);
-        }
-        for (; count < device.gid_count(); ++count) {
-            copy_out(gid_entry(device, count), reinterpret_cast<std::byte*>(entries) + count * entry_size, entry_size);
+        const nic::Device& device = port_of(context, 1);
+        for (std::uint32_t index = 0; index < device.gid_count(); ++index) {
+            if (!device.has_gid(index)) continue;
+            if (count == max_entries)
+                nic::refuse(EINVAL, "there are {} GIDs, and room for {}", device.gid_count(), max_entries);
+            copy_out(gid_entry(device, index), reinterpret_cast<std::byte*>(entries) + count++ * entry_size,
+                     entry_size);
         }
     });
     return error != 0 ? -ssize_t{error} : ssize_t{count};
@@ -151,15 +158,15 @@ ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entries, std::
 
 int ibv_query_pkey(ibv_context* context, std::uint8_t port_num, int index, __be16* pkey) {
     return returning_minus_one(__func__, [&] {
-        port_of(context, port_num);
-        if (index != 0) nic::refuse(EINVAL, "P_Key index {} is outside the table of 1", index);
+        check_pkey_port(context, port_num);
+        if (index != 0) nic::refuse(ENOENT, "P_Key index {} is outside the table of 1", index);
         *given(pkey, "pkey") = htobe16(nic::Device::default_pkey);
     });
 }
 
 int ibv_get_pkey_index(ibv_context* context, std::uint8_t port_num, __be16 pkey) {
     return returning_minus_one(__func__, [&] {
-        port_of(context, port_num);
+        check_pkey_port(context, port_num);
         if (be16toh(pkey) != nic::Device::default_pkey) {
             nic::refuse(ENOENT, "the port has no P_Key {:#x}: its only one is 0xffff", be16toh(pkey));
         }

@@ -5,8 +5,10 @@
 #include "abi/entry.hpp"
 #include "abi/verbs/objects.hpp"
 #include "abi/verbs/operations.hpp"
+#include "nic/base/misuse.hpp"
 #include "nic/inspect/check/checker.hpp"
 #include "nic/objects/address_handle.hpp"
+#include "nic/objects/memory_objects.hpp"
 #include "nic/objects/qp_plan.hpp"
 #include "nic/objects/queue_pair.hpp"
 
@@ -19,8 +21,8 @@ using nic::SharedReceiveQueue;
 
 namespace {
 
-QueuePair& queue_pair_of(ibv_qp* qp) { return QueuePair::from(given(qp, "qp")); }
-SharedReceiveQueue& shared_queue_of(ibv_srq* srq) { return SharedReceiveQueue::from(given(srq, "srq")); }
+QueuePair& queue_pair_of(ibv_qp* qp) { return undamaged<QueuePair>(qp, "qp"); }
+SharedReceiveQueue& shared_queue_of(ibv_srq* srq) { return undamaged<SharedReceiveQueue>(srq, "srq"); }
 
 ibv_qp* make_standard(nic::Context& context, const ibv_qp_init_attr_ex& wanted, ibv_qp_cap& granted) {
     return make_queue_pair(context, context.profile().plan_queue_pair(context.device(), wanted), granted);
@@ -46,6 +48,7 @@ int post_srq_recv(ibv_srq* srq, ibv_recv_wr* chain, ibv_recv_wr** refused) {
 }
 
 int bind_mw(ibv_qp* qp, ibv_mw* mw, ibv_mw_bind* bind) {
+    if (const int error = nic::MemoryWindow::check_plain_bind(bind->bind_info); error != 0) return error;
     nic::BuiltRequest wr{{.wr_id = bind->wr_id, .opcode = IBV_WR_BIND_MW, .send_flags = bind->send_flags}};
     wr.bind_mw = {.mw = mw, .rkey = ibv_inc_rkey(mw->rkey), .bind_info = bind->bind_info};
     const int error = QueuePair::from(qp).post_all_or_nothing(&wr);
@@ -99,6 +102,7 @@ ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
 }
 
 ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* qp) {
+    if (qp == nullptr) returning_errno(__func__, [] { nic::refuse_null("qp"); });
     return qp != nullptr && QueuePair::from(qp).batch() != nullptr ? &QueuePair::from(qp).handle.extended : nullptr;
 }
 
@@ -106,15 +110,16 @@ int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
     return returning_errno(__func__, [&] { queue_pair_of(qp).modify(*given(attr, "attr"), attr_mask); });
 }
 
-int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int /*attr_mask*/, ibv_qp_init_attr* init_attr) {
-    return returning_errno(__func__,
-                           [&] { queue_pair_of(qp).query(*given(attr, "attr"), *given(init_attr, "init_attr")); });
+int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask, ibv_qp_init_attr* init_attr) {
+    return returning_errno(
+        __func__, [&] { queue_pair_of(qp).query(attr_mask, *given(attr, "attr"), *given(init_attr, "init_attr")); });
 }
 
 // Only the end of a write is placed last, which is less than either of the promises that this call can make.
 int ibv_query_qp_data_in_order(ibv_qp* /*qp*/, ibv_wr_opcode /*op*/, std::uint32_t /*flags*/) { return 0; }
 
 int ibv_destroy_qp(ibv_qp* qp) {
+    if (qp != nullptr) check_not_polling(*qp, __func__);
     const int error = destroy<QueuePair>(__func__, qp);
     if (error == 0) guard_destroyed(qp);
     return error;
@@ -145,7 +150,8 @@ ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* attr) {
 
 int ibv_init_ah_from_wc(ibv_context* context, std::uint8_t port_num, ibv_wc* wc, ibv_grh* grh, ibv_ah_attr* ah_attr) {
     return returning_minus_one(__func__, [&] {
-        *given(ah_attr, "ah_attr") = nic::reply_address(context_of(context).device(), port_num, *given(wc, "wc"), grh);
+        *given(ah_attr, "ah_attr") =
+            nic::reply_address(context_of(context).device(), port_num, *given(wc, "wc"), *given(grh, "grh"));
     });
 }
 
@@ -162,8 +168,8 @@ int ibv_attach_mcast(ibv_qp* qp, const ibv_gid* gid, std::uint16_t lid) {
     return returning_errno(__func__, [&] { queue_pair_of(qp).attach_to(*given(gid, "gid"), lid); });
 }
 
-int ibv_detach_mcast(ibv_qp* qp, const ibv_gid* gid, std::uint16_t /*lid*/) {
-    return returning_errno(__func__, [&] { queue_pair_of(qp).detach_from(*given(gid, "gid")); });
+int ibv_detach_mcast(ibv_qp* qp, const ibv_gid* gid, std::uint16_t lid) {
+    return returning_errno(__func__, [&] { queue_pair_of(qp).detach_from(*given(gid, "gid"), lid); });
 }
 
 }  // extern "C"

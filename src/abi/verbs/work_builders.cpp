@@ -4,10 +4,10 @@
 
 #include <cstring>
 
-#include "abi/verbs/addressed_request.hpp"
 #include "abi/verbs/newer.hpp"
 #include "abi/verbs/operations.hpp"
 #include "nic/objects/queue_pair.hpp"
+#include "nic/profiles/efa/profile.hpp"
 #include "nic/profiles/mlx5/profile.hpp"
 
 namespace anyverbs::abi {
@@ -37,6 +37,7 @@ void unsupported(ibv_qp_ex* qp) { batch_of(qp).mistake(EOPNOTSUPP, "flush and TS
 
 void install_work_builders(nic::QueuePair& queue_pair) noexcept {
     if (nic::mlx5::is_mlx5(queue_pair.device())) install_mlx5_builders(queue_pair);
+    if (nic::efa::is_efa(queue_pair.device())) install_efa_setters(queue_pair);
     ibv_qp_ex& slots = queue_pair.handle.extended;
     slots.wr_start = [](ibv_qp_ex* qp) { batch_of(qp).start(); };
     slots.wr_complete = [](ibv_qp_ex* qp) { return batch_of(qp).post(); };
@@ -74,18 +75,17 @@ void install_work_builders(nic::QueuePair& queue_pair) noexcept {
     std::memcpy(reinterpret_cast<std::byte*>(&queue_pair.handle) + newer::wr_flush_offset, &wr_flush, sizeof wr_flush);
 
     slots.wr_set_ud_addr = [](ibv_qp_ex* qp, ibv_ah* ah, uint32_t qpn, uint32_t qkey) {
-        addressed_request(batch_of(qp)).destination = {ah, qpn, 0, qkey};
+        batch_of(qp).addressed(nic::TransportType::ud).destination = {ah, qpn, 0, qkey};
     };
     slots.wr_set_xrc_srqn = [](ibv_qp_ex* qp, uint32_t number) {
-        addressed_request(batch_of(qp)).qp_type.xrc.remote_srqn = number;
+        batch_of(qp).addressed(nic::TransportType::xrc).qp_type.xrc.remote_srqn = number;
     };
     slots.wr_set_inline_data = set_inline_data;
     slots.wr_set_inline_data_list = [](ibv_qp_ex* qp, std::size_t count, const ibv_data_buf* iov) {
         batch_of(qp).set_inline({iov, count});
     };
     slots.wr_set_sge = [](ibv_qp_ex* qp, uint32_t lkey, uint64_t address, uint32_t length) {
-        const ibv_sge sge{address, length, lkey};
-        batch_of(qp).set_sges({&sge, 1});
+        batch_of(qp).set_sge({address, length, lkey});
     };
     slots.wr_set_sge_list = [](ibv_qp_ex* qp, std::size_t count, const ibv_sge* sges) {
         batch_of(qp).set_sges({sges, count});

@@ -196,6 +196,7 @@ std::unique_ptr<cm::Transport> Nic::make_cm_transport(cm::Receiver& receiver) {
 }
 
 shm::NodeChoice Nic::open_wire() {
+    interface_watch_.start();
     Worker& worker = core.workers.first();
     auto [medium, seat] = open_medium(worker);
     if (capture::File* recording = capture_file()) medium = roce::recorded(std::move(medium), *recording);
@@ -236,6 +237,7 @@ void Nic::stop() noexcept {
     core.control.timers.cancel_all();
     if (Inspector* inspector = Inspector::if_any()) inspector->on_stop();
     status_.reset();
+    interface_watch_.stop();
     if (node_) node_->close_connections();
     core.workers.for_each([this](Worker& worker) {
         worker.timers.cancel_all();
@@ -247,6 +249,12 @@ void Nic::stop() noexcept {
     core.fabric = nullptr;
     core.queues.close();
     node_.reset();
+}
+
+void Nic::follow_interface() noexcept {
+    if (!core.settings.net) return;
+    const Guard guard(core.control);
+    if (!core.is_started()) interface_watch_.catch_up();
 }
 
 void Nic::finish_unmappings() noexcept {

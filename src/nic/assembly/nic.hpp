@@ -8,10 +8,12 @@
 #include <string_view>
 
 #include "nic/assembly/guest/guest.hpp"
+#include "nic/assembly/interface_watch.hpp"
 #include "nic/assembly/nic_thread.hpp"
 #include "nic/cm/manager.hpp"
 #include "nic/cm/wire_agent.hpp"
 #include "nic/inspect/status.hpp"
+#include "nic/links/roce/neighbour.hpp"
 #include "nic/links/roce/udp_medium.hpp"
 #include "nic/links/shm/node.hpp"
 #include "nic/objects/context.hpp"
@@ -38,7 +40,8 @@ public:
     Core core;
     Registry registry{core};
     cm::Manager connections;
-    // What start() calls for --net. A simulation may replace it.
+    // What --net asks of the system. A simulation may replace them.
+    decltype(&roce::find_neighbour) find_neighbour = roce::find_neighbour;
     std::function<roce::SeatedMedium(Worker&)> open_medium = roce::open_udp_medium;
 
 private:
@@ -49,6 +52,10 @@ private:
     void connect(Worker& worker) override;
     void finish_unmappings() noexcept override;
     void keep_thread_running() noexcept override { thread_.outrank_caller(); }
+    void follow_interface() noexcept override;
+    std::uint8_t reach(const settings::Interface& interface, const ibv_gid& host) override {
+        return find_neighbour(interface, host);
+    }
 
     [[nodiscard]] shm::NodeChoice open_wire();
     std::unique_ptr<cm::Transport> make_cm_transport(cm::Receiver& receiver);
@@ -62,6 +69,7 @@ private:
     std::mutex lifecycle_;  // Taken before the core's locks. Keeps an open from meeting a half-stopped core.
     std::optional<Exclusive> forking_;
     cm::WireAgent agent_{core};
+    InterfaceWatch interface_watch_{registry};
     std::unique_ptr<shm::Node> node_;
     std::unique_ptr<StatusServer> status_;
     NicThread thread_{core};

@@ -74,7 +74,7 @@ Inspector::Inspector(Registry& registry)
     run_record();
     ::on_exit([](int status, void*) { exit_status = status; }, nullptr);
     if (settings.check) checker_ = std::make_unique<check::Checker>(registry);
-    if (settings.chaos != 0) chaos_ = std::make_unique<Chaos>(settings.seed);
+    if (settings.chaos != 0) chaos_ = std::make_unique<Chaos>(settings);
     if (!settings.pcap.empty()) capture_ = std::make_unique<Capture>(settings.pcap);
 }
 
@@ -156,8 +156,10 @@ void Inspector::settle_outages() noexcept {
 
 void Inspector::on_exit() noexcept {
     check::despite_memory([&] {
-        // What a failing process leaves behind would only bury the cause.
-        if (checker_) exit_status == 0 ? checker_->on_exit() : checker_->findings.sum_up();
+        if (checker_) checker_->on_exit();
+        // A supervisor speaks for the whole run.
+        if (chaos_ && exit_status != 0 && run_record() == nullptr)
+            warn("{}", settings::after_failed_chaos(liberties_taken(), core_.settings.seed).c_str());
         faults_->rules.report_unfired();
     });
 }
@@ -264,13 +266,17 @@ std::uint64_t Inspector::inject(QpContext& owner, Work& work) noexcept {
         if (!std::exchange(watch_is_timed_, true)) wake_at(now_ns() + watch_ns_);
         return false;
     }
-    if (chaos_ && alone && !note.tried && !work.is(Work::partial)) chaos_->split(owner, work, position);
+    if (chaos_ && alone && !note.tried && !work.is(Work::partial)) {
+        chaos_->split(owner, work, position);
+        // A rule may be about to hold the write back, or to lose it.
+        if (!has_faults()) check::despite_memory([&] { chaos_->let_overtake(owner, work, position); });
+    }
     return true;
 }
 
 void Inspector::on_part_done(const QpContext& owner, Work& work, std::uint32_t position) noexcept {
     owner.traffic().request_bytes += work.length;
-    Chaos::turn_to_front(work);
+    chaos_->turn_to_rest(owner, work, position);
     delay(notes_.of(owner, position), pause_in_write_ns);
 }
 
@@ -344,8 +350,13 @@ std::uint32_t Inspector::visible(const CqContext& queue, std::uint32_t head, std
     return ready;
 }
 
+void Inspector::on_failure_polled(ibv_wc& failure) noexcept {
+    if (chaos_) chaos_->garble(failure);
+}
+
 void Inspector::on_emptied(QpContext& owner) noexcept {
     notes_.forget(owner);
+    if (chaos_) chaos_->forget(owner);
     if (checker_) checker_->on_emptied(object_of(owner));
 }
 

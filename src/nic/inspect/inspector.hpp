@@ -73,6 +73,7 @@ public:
     void on_disagreement(std::uint32_t qpn, std::string_view cause) noexcept override;
     std::uint32_t visible(const CqContext& queue, std::uint32_t head, std::uint32_t ready) noexcept override;
     void on_polled(const Completion& completion) noexcept override;
+    void on_failure_polled(ibv_wc& failure) noexcept override;
     const settings::FaultRule* on_connection(std::string_view call, const Device& device) noexcept override;
     void on_disconnected() noexcept override;
     void check_handle(const void* handle, const char* name) override;

@@ -14,6 +14,7 @@
 #include <cinttypes>
 #include <climits>
 #include <cstdio>
+#include <string_view>
 
 #include "nic/base/libc_hooks.hpp"
 #include "nic/base/refusal.hpp"
@@ -39,16 +40,41 @@ struct MapQuery {
     std::uint64_t name_address, build_id_address;
 };
 
+// A file of /proc.
+class Lines {
+public:
+    explicit Lines(const char* path)
+        : file_(static_cast<int>(syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC))) {}
+    explicit operator bool() const noexcept { return static_cast<bool>(file_); }
+    [[nodiscard]] int descriptor() const noexcept { return file_.get(); }
+
+    std::optional<std::string> next() {
+        std::size_t end = 0;
+        while ((end = text_.find('\n')) == std::string::npos) {
+            std::array<char, 4096> block;
+            const long got = syscall(SYS_read, file_.get(), block.data(), block.size());
+            if (got <= 0) return std::nullopt;
+            text_.append(block.data(), static_cast<std::size_t>(got));
+        }
+        std::string line = text_.substr(0, end);
+        text_.erase(0, end + 1);
+        return line;
+    }
+
+private:
+    Descriptor file_;
+    std::string text_;
+};
+
 // Answers questions in rising order of address: by ioctl where the kernel has it, or else from the text.
 class Maps {
 public:
-    explicit Maps(const char* path = "/proc/thread-self/maps")
-        : file_(static_cast<int>(syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC))) {}
+    explicit Maps(const char* path = "/proc/thread-self/maps") : file_(path) {}
     explicit operator bool() const noexcept { return static_cast<bool>(file_); }
 
     [[nodiscard]] bool is_only_text() const noexcept {
         MapQuery query{.size = sizeof query};
-        return ioctl(file_.get(), _IOWR('f', 17, MapQuery), &query) != 0 && errno != ENOENT;
+        return ioctl(file_.descriptor(), _IOWR('f', 17, MapQuery), &query) != 0 && errno != ENOENT;
     }
 
     std::optional<Area> covering(std::uint64_t address) {
@@ -57,7 +83,7 @@ public:
         MapQuery query{.size = sizeof query, .query_address = address};
         query.name_size = name.size();
         query.name_address = address_of(name.data());
-        if (ioctl(file_.get(), _IOWR('f', 17, MapQuery), &query) == 0) {
+        if (ioctl(file_.descriptor(), _IOWR('f', 17, MapQuery), &query) == 0) {
             return Area{query.start, query.end, (query.flags & 1) != 0, (query.flags & 8) != 0,
                         FileRange{makedev(query.major, query.minor), query.inode, query.offset, (query.flags & 2) != 0,
                                   name.data()}};
@@ -71,35 +97,26 @@ public:
 
 private:
     std::optional<Area> next_in_text() {
-        std::size_t end = 0;
-        while ((end = text_.find('\n')) == std::string::npos) {
-            std::array<char, 4096> block;
-            const long got = syscall(SYS_read, file_.get(), block.data(), block.size());
-            if (got <= 0) return std::nullopt;
-            text_.append(block.data(), static_cast<std::size_t>(got));
-        }
-        const std::string line = text_.substr(0, end);
-        text_.erase(0, end + 1);
-
+        const std::optional<std::string> line = file_.next();
+        if (!line) return std::nullopt;
         Area area;
         std::array<char, 5> rights{};
         unsigned major = 0;
         unsigned minor = 0;
         std::uint64_t inode = 0;
         int path = 0;
-        if (std::sscanf(line.c_str(), "%" SCNx64 "-%" SCNx64 " %4s %" SCNx64 " %x:%x %" SCNu64 " %n", &area.start,
+        if (std::sscanf(line->c_str(), "%" SCNx64 "-%" SCNx64 " %4s %" SCNx64 " %x:%x %" SCNu64 " %n", &area.start,
                         &area.end, rights.data(), &area.file.offset, &major, &minor, &inode, &path) != 7) {
             return std::nullopt;
         }
         area.readable = rights[0] == 'r';
         area.shared = rights[3] == 's';
         area.file = {makedev(major, minor), inode, area.file.offset, rights[1] == 'w',
-                     line.substr(static_cast<std::size_t>(path))};
+                     line->substr(static_cast<std::size_t>(path))};
         return area;
     }
 
-    Descriptor file_;
-    std::string text_;
+    Lines file_;
 };
 
 // 0, or an errno. Where the kernel has no advice for it, an operation on a futex touches a page without a signal.
@@ -148,6 +165,22 @@ bool is_private_page(std::uint64_t address) noexcept {
     return (entry & (present | in_file)) == present;
 }
 
+// Such a file system must hear of each page that is changed, which a card cannot tell it.
+bool writes_back(const FileRange& file) {
+    if (major(file.device) != 0) return true;
+    if (file.path.starts_with("/memfd:")) return false;
+    constexpr std::array<std::string_view, 5> in_memory{"tmpfs", "devtmpfs", "hugetlbfs", "ramfs", "sysfs"};
+    const std::string device = fmt::format(" 0:{} ", minor(file.device));
+    Lines mounts("/proc/thread-self/mountinfo");
+    while (const auto line = mounts.next()) {
+        const std::size_t dash = line->find(" - ");
+        if (line->find(device) > line->find('/') || dash == std::string::npos) continue;
+        const std::string_view rest = std::string_view(*line).substr(dash + 3);
+        return std::ranges::count(in_memory, rest.substr(0, rest.find(' '))) == 0;
+    }
+    return false;  // One of the kernel's own, as for anonymous and System V memory.
+}
+
 bool continues(const FileRange& range, std::uint64_t range_start, const Area& area) noexcept {
     return area.shared && area.file.device == range.device && area.file.inode == range.inode &&
            area.file.offset - area.start == range.offset - range_start;
@@ -174,6 +207,12 @@ PinnedRange examine_range(std::uint64_t address, std::uint64_t length, bool writ
         if (!writing && !area->readable) refuse(EFAULT, "the memory at {:#x} is not readable", at);
         populate_or_refuse(at, std::min(area->end, address + length) - at, writing,
                            area->file.inode != 0 ? area->file.path : "");
+        if (writing && area->shared && writes_back(area->file)) {
+            refuse(EFAULT,
+                   "the memory at {:#x} is a shared mapping of {}, and Linux does not pin a file on a disk for "
+                   "writing. Put the file in /dev/shm, or use IBV_ACCESS_ON_DEMAND",
+                   at, area->file.path);
+        }
         shared = shared && area->shared;
         if (at == address && area->shared) {
             file = area->file;

@@ -32,7 +32,11 @@ private:
     Use<ProtectionDomain> owner_;
 };
 
+// Without any lock. On RoCE, Linux looks for the next hop before it accepts an address, and refuses if there is none.
+// Gives the hop limit that it then puts in place of the program's.
+std::uint8_t reach(Core& core, const Device& device, const Path& path);
+
 // The address that answers a received datagram.
-ibv_ah_attr reply_address(const Device& device, std::uint8_t port, const ibv_wc& completion, const ibv_grh* header);
+ibv_ah_attr reply_address(const Device& device, std::uint8_t port, const ibv_wc& completion, const ibv_grh& header);
 
 }  // namespace anyverbs::nic

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 
 #include <algorithm>
-#include <bit>
 #include <cstdlib>
 
 #include "nic/base/explain.hpp"
@@ -17,12 +16,14 @@ namespace {
 constexpr std::uint64_t timestamp_fields =
     IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
 
+constexpr std::uint64_t all_fields = 2 * IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK - 1;
+
 std::uint32_t checked_capacity(const Context& context, std::uint32_t entries) {
     const std::uint32_t limit = context.device().caps().max_cqe;
     if (entries < 1 || entries > limit) {
         refuse(EINVAL, "a completion queue has 1 to {} entries, not {}", limit, static_cast<int>(entries));
     }
-    return context.device().caps().has_vendor_rings ? std::bit_ceil(entries + 1) - 1 : entries;
+    return context.profile().completion_queue_size(entries);
 }
 
 ibv_pd* parent_in(const ibv_cq_init_attr_ex& attributes) {
@@ -49,7 +50,7 @@ CompletionQueue* CompletionChannel::wait() {
     if (armed_queues == 0 && watches_waits && events.empty() && watches_waits.exchange(false)) explain_endless_wait();
     CompletionQueue* result = nullptr;
     events.wait([&](CompletionQueue* queue) {
-        queue->count_delivered_event();
+        queue->count_delivered_event(EventKind::completion);
         result = queue;
     });
     return result;
@@ -74,8 +75,8 @@ CompletionQueueParts::CompletionQueueParts(Context& context, const ibv_cq_init_a
 CompletionQueue::CompletionQueue(Context& context, const ibv_cq_init_attr_ex& attributes, EntryFormat wanted)
     : Object(context, ObjectKind::completion_queue),
       CompletionQueueParts(context, attributes, wanted),
-      CqContext(context.registry().core, parent ? parent->queue_allocator() : nullptr, first_capacity,
-                format.payload_room, static_cast<bool>(channel)) {
+      CqContext(context.registry().core, context.device().caps(), parent ? parent->queue_allocator() : nullptr,
+                first_capacity, format.payload_room, static_cast<bool>(channel)) {
     constexpr std::uint32_t known_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD;
     constexpr std::uint32_t known_flags = IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN;
     const std::uint32_t flags = (attributes.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) != 0 ? attributes.flags : 0;
@@ -84,11 +85,14 @@ CompletionQueue::CompletionQueue(Context& context, const ibv_cq_init_attr_ex& at
         refuse(EINVAL, "comp_vector is {}, and must be 0 to {}", static_cast<int>(attributes.comp_vector), vectors - 1);
     }
     if ((attributes.comp_mask & ~known_mask) != 0)
-        refuse(EINVAL, "comp_mask has unknown bits {:#x}", attributes.comp_mask & ~known_mask);
-    if ((flags & ~known_flags) != 0) refuse(EOPNOTSUPP, "flags {:#x} are not supported", flags & ~known_flags);
-    if (const auto unknown = attributes.wc_flags & ~(IBV_WC_STANDARD_FLAGS | timestamp_fields); unknown != 0) {
-        refuse(EOPNOTSUPP, "wc_flags {:#x} are not supported: only the standard fields and timestamps are", unknown);
-    }
+        refuse(device().caps().errno_for_unknown_mask, "comp_mask has unknown bits {:#x}",
+               attributes.comp_mask & ~known_mask);
+    if ((flags & ~known_flags) != 0)
+        refuse(device().caps().errno_for_unknown_mask, "flags have unknown bits {:#x}", flags & ~known_flags);
+    const std::uint64_t fields = device().caps().has_own_fabric ? IBV_WC_STANDARD_FLAGS | timestamp_fields : all_fields;
+    if (const std::uint64_t lacked = attributes.wc_flags & ~fields; lacked != 0)
+        refuse(EOPNOTSUPP, "{} does not have the wc_flags {:#x}", device().caps().name, lacked);
+    is_single_threaded = (flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED) != 0 || (parent && parent->has_thread_domain());
     ignore_overrun_ = (flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN) != 0;
     timestamps_ = (attributes.wc_flags & timestamp_fields) != 0;
     device().require(device().caps().has_clock || !timestamps_, "completion timestamps");
@@ -106,7 +110,7 @@ std::unique_ptr<CompletionSink> CompletionQueue::place_ring(std::uint32_t capaci
 }
 
 void CompletionQueue::attach() {
-    handle.handle = number_ = registry().take_number(*this);
+    set_handle(handle.handle, number_ = registry().take_number(*this));
     if (payload_room() != 0) registry().payload_holders.push_back(holding_payloads_);
     if (channel) ++channel->handle.refcnt;
 }

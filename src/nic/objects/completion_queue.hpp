@@ -64,6 +64,7 @@ public:
 
     // For the extended interface, which reads one completion field by field between start_poll and end_poll.
     locks::BiasedLock reading;
+    bool is_single_threaded = false;
     Completion current{};
     VendorTable<CompletionQueue, 6> vendor{{}, this};
 

@@ -23,8 +23,8 @@ void remark_if_fatal(const Device& device, ibv_event_type event, std::uint32_t n
             return remark("{}: IBV_EVENT_DEVICE_FATAL, from a fault rule. Its objects can only be destroyed",
                           &device.name[0]);
         case IBV_EVENT_PORT_ERR:
-            return remark("{}: IBV_EVENT_PORT_ERR, from a fault rule. Nothing passes until IBV_EVENT_PORT_ACTIVE",
-                          &device.name[0]);
+            return remark("{}: IBV_EVENT_PORT_ERR, {}. Nothing passes until IBV_EVENT_PORT_ACTIVE", &device.name[0],
+                          device.has_lost_carrier() ? "because the interface has lost its link" : "from a fault rule");
         default: break;
     }
 }
@@ -51,6 +51,7 @@ Context& Context::from(const ibv_context* context) noexcept {
 }
 
 void Context::raise(const Event& event, std::uint32_t number) noexcept {
+    if (event.about != nullptr && !device_.caps().has_queue_events) return;
     remark_if_fatal(device_, event.type, number);
     try {
         events_.push(event);
@@ -67,7 +68,7 @@ bool Context::wait_for_event(Event& event) {
     return events_.wait([&](const Event& next) {
         event = next;
         if (next.about == nullptr) return;
-        next.about->count_delivered_event();
+        next.about->count_delivered_event(EventKind::asynchronous);
         event.handle = next.about->handle_address();
     });
 }

@@ -16,7 +16,8 @@ namespace anyverbs::nic {
 
 ThreadDomain::ThreadDomain(Context& context, const ibv_td_init_attr& attributes)
     : Object(context, ObjectKind::thread_domain) {
-    if (attributes.comp_mask != 0) refuse(EINVAL, "comp_mask is {:#x}, and must be 0", attributes.comp_mask);
+    if (attributes.comp_mask != 0)
+        refuse(device().caps().errno_for_unknown_mask, "comp_mask is {:#x}, and must be 0", attributes.comp_mask);
     handle.context = context.verbs();
 }
 
@@ -28,10 +29,14 @@ ProtectionDomain::ProtectionDomain(Context& context, const ibv_parent_domain_ini
     : Object(context, ObjectKind::parent_domain),
       protection_(use_in<ProtectionDomain>(context, attributes.pd)),
       thread_domain_(use_in<ThreadDomain>(context, attributes.td)) {
-    constexpr std::uint32_t known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+    // IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC, which matters only in a confidential VM.
+    const std::uint32_t unprotected = device().caps().has_queue_allocators ? 1U << 2 : 0;
+    const std::uint32_t known =
+        IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT | unprotected;
     if (!protection_) refuse(EINVAL, "a parent domain needs a protection domain");
-    if ((attributes.comp_mask & ~known) != 0)
-        refuse(EINVAL, "comp_mask has unknown bits {:#x}", attributes.comp_mask & ~known);
+    if (const std::uint32_t unknown = attributes.comp_mask & ~known; unknown != 0)
+        refuse(device().caps().errno_for_unknown_mask, "{} does not have the comp_mask bits {:#x}",
+               device().caps().name, unknown);
     if ((attributes.comp_mask & IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS) != 0) {
         device().require(device().caps().has_queue_allocators, "allocators for its queues");
         if (attributes.alloc == nullptr || attributes.free == nullptr)
@@ -45,7 +50,7 @@ ProtectionDomain::ProtectionDomain(Context& context, const ibv_parent_domain_ini
 }
 
 void ProtectionDomain::attach() {
-    handle.handle = number_ = protection_ ? protection_->number() : registry().take_number(*this);
+    set_handle(handle.handle, number_ = protection_ ? protection_->number() : registry().take_number(*this));
 }
 
 void ProtectionDomain::detach() noexcept {

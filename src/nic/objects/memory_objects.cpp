@@ -1,5 +1,7 @@
 #include "nic/objects/memory_objects.hpp"
 
+#include <algorithm>
+
 #include "nic/base/explain.hpp"
 #include "nic/base/refusal.hpp"
 #include "nic/base/valgrind.hpp"
@@ -12,42 +14,50 @@ constexpr std::uint32_t flush_rights = 3U << 8;  // IBV_ACCESS_FLUSH_GLOBAL and 
 
 bool on_demand(const Registration& registration) noexcept { return (registration.access & IBV_ACCESS_ON_DEMAND) != 0; }
 
+// A window may be given rights that its region lacks.
 bool is_writable(const Registration& registration) noexcept {
-    return (registration.access & IBV_ACCESS_LOCAL_WRITE) != 0;
+    return (registration.access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND)) != 0;
 }
 
 std::uint64_t pinned_for(const Registration& registration) noexcept {
     return on_demand(registration) ? 0 : pages_spanned(registration.address, registration.length);
 }
 
+// In the kernel's order. IBV_ACCESS_ZERO_BASED does nothing: the iova alone says where a region starts.
 Registration checked(const Device& device, Registration wanted) {
     constexpr std::uint32_t known = IBV_ACCESS_LOCAL_WRITE | remote_rights | IBV_ACCESS_MW_BIND |
-                                    IBV_ACCESS_ZERO_BASED | IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB;
+                                    IBV_ACCESS_ZERO_BASED | IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB | flush_rights;
     wanted.access &= ~static_cast<std::uint32_t>(IBV_ACCESS_OPTIONAL_RANGE);
-    if ((wanted.access & flush_rights) != 0) refuse(EOPNOTSUPP, "the flush access flags are not supported");
-    if ((wanted.access & ~known) != 0)
-        refuse(EINVAL, "the access flags have unknown bits {:#x}", wanted.access & ~known);
-    device.require((wanted.access & ~device.caps().access_flags) == 0,
-                   "access flags but local write, remote read and remote write");
-    if ((wanted.access & remote_changes) != 0 && (wanted.access & IBV_ACCESS_LOCAL_WRITE) == 0) {
-        refuse(EINVAL, "remote write and remote atomic access need IBV_ACCESS_LOCAL_WRITE as well");
-    }
-    if (wanted.address + wanted.length < wanted.address || wanted.iova + wanted.length < wanted.iova) {
-        refuse(EINVAL, "{} bytes from {:#x} run past the end of the address space", wanted.length, wanted.address);
-    }
     if ((wanted.address - wanted.iova) % page_size() != 0) {
         refuse(EINVAL, "address {:#x} and iova {:#x} must have the same offset in a page", wanted.address, wanted.iova);
     }
-    if ((wanted.access & IBV_ACCESS_ZERO_BASED) != 0) wanted.iova = 0;
+    if ((wanted.access & remote_changes) != 0 && (wanted.access & IBV_ACCESS_LOCAL_WRITE) == 0) {
+        refuse(EINVAL, "remote write and remote atomic access need IBV_ACCESS_LOCAL_WRITE as well");
+    }
+    if ((wanted.access & ~known) != 0)
+        refuse(EINVAL, "the access flags have unknown bits {:#x}", wanted.access & ~known);
+    if ((wanted.access & flush_rights) != 0) refuse(EOPNOTSUPP, "the flush access flags are not supported");
+    device.require((wanted.access & ~device.caps().access_flags) == 0,
+                   "access flags but local write, remote read and remote write");
+    if (wanted.address + wanted.length < wanted.address || wanted.iova + wanted.length < wanted.iova) {
+        refuse(EINVAL, "{} bytes from {:#x} run past the end of the address space", wanted.length, wanted.address);
+    }
+    if (!on_demand(wanted) && wanted.length / page_size() > UINT32_MAX)
+        refuse(EINVAL, "{} bytes are more than Linux can pin, which is 2^32 pages", wanted.length);
+    // Linux wants only that it touches a page. EFA's firmware is not known to be so easy.
+    if (wanted.length == 0 && (wanted.address % page_size() == 0 || on_demand(wanted) || device.caps().has_own_fabric))
+        refuse(EINVAL, "a memory region must have at least one byte");
+    if (wanted.length > device.caps().max_region)
+        refuse(ENOMEM, "{} bytes are more than max_mr_size, which is {}", wanted.length, device.caps().max_region);
     return wanted;
 }
 
 PinnedRange examine(const Registration& registration) {
-    if (registration.length == 0) refuse(EINVAL, "a memory region must have at least one byte");
     if (on_demand(registration)) return {};
-    PinnedRange range = examine_range(registration.address, registration.length, is_writable(registration));
-    if (is_writable(registration)) valgrind::mark_initialised(to_pointer(registration.address), registration.length);
-    return range;
+    const bool writing = is_writable(registration);
+    PinnedRange range = examine_range(registration.address, std::max<std::uint64_t>(registration.length, 1), writing);
+    if (writing) valgrind::mark_initialised(to_pointer(registration.address), registration.length);
+    return registration.length != 0 ? range : PinnedRange{};
 }
 
 // Zero if peers will have to reach the memory by another route.
@@ -81,15 +91,17 @@ std::size_t device_memory_size(const Context& context, const ibv_alloc_dm_attr& 
 DeviceMemory::DeviceMemory(Context& context, const ibv_alloc_dm_attr& attributes)
     : Object(context, ObjectKind::device_memory), buffer_(allocate(context, device_memory_size(context, attributes))) {
     handle.context = context.verbs();
+    handle.comp_mask = IBV_DM_MASK_HANDLE;
 }
 
 void DeviceMemory::attach() {
     const std::uint64_t left = device().caps().max_device_memory - registry().device_memory_used;
     if (buffer_.size() > left) refuse(ENOMEM, "{} bytes are asked for, and {} are left", buffer_.size(), left);
-    registry().device_memory_used += buffer_.size();
+    registry().device_memory_used += round_up(buffer_.size(), cache_line);
+    set_handle(handle.handle, core().next_serial());
 }
 
-void DeviceMemory::detach() noexcept { registry().device_memory_used -= buffer_.size(); }
+void DeviceMemory::detach() noexcept { registry().device_memory_used -= round_up(buffer_.size(), cache_line); }
 
 std::byte* DeviceMemory::part(std::uint64_t offset, std::uint64_t length, int error) const {
     if (offset > buffer_.size() || length > buffer_.size() - offset) {
@@ -120,7 +132,8 @@ MemoryRegion::MemoryRegion(ProtectionDomain& domain, const Registration& wanted)
     : Object(domain.context(), ObjectKind::region),
       domain_(&domain),
       registration_(checked(device(), wanted)),
-      range_(examine(registration_)) {}
+      range_(examine(registration_)),
+      was_writable_(is_writable(registration_)) {}
 
 MemoryRegion::MemoryRegion(ProtectionDomain& domain, DeviceMemory& memory, std::uint64_t offset, std::uint64_t length,
                            std::uint32_t access)
@@ -129,9 +142,12 @@ MemoryRegion::MemoryRegion(ProtectionDomain& domain, DeviceMemory& memory, std::
       device_memory_(use_in<DeviceMemory>(context(), &memory.handle)),
       registration_(checked(device(), {address_of(memory.part(offset, length, EINVAL)), length, offset, access})),
       range_(examine_range(registration_.address, length, true)) {
-    if ((access & IBV_ACCESS_ZERO_BASED) == 0 || on_demand(registration_)) {
-        refuse(EINVAL, "device memory must be registered with IBV_ACCESS_ZERO_BASED, and not on demand");
+    if ((access & ~(IBV_ACCESS_LOCAL_WRITE | remote_rights)) != IBV_ACCESS_ZERO_BASED) {
+        refuse(EINVAL,
+               "device memory needs IBV_ACCESS_ZERO_BASED, and may only have local write and the three remote rights "
+               "besides");
     }
+    registration_.iova = 0;
 }
 
 MemoryRegion::MemoryRegion(ProtectionDomain& domain)
@@ -143,7 +159,8 @@ MemoryRegion::MemoryRegion(ProtectionDomain& domain)
 }
 
 std::unique_ptr<Pin> MemoryRegion::make_pin(const Registration& registration, const PinnedRange& range) const {
-    if (device_memory_ || key_kind_ != KeyKind::region || on_demand(registration)) return nullptr;
+    if (device_memory_ || key_kind_ != KeyKind::region || on_demand(registration) || registration.length == 0)
+        return nullptr;
     install_fault_guard();
     core().host.finish_unmappings();
     return std::make_unique<Pin>(registry().pins, PageRange::around(registration.address, registration.length),
@@ -152,17 +169,22 @@ std::unique_ptr<Pin> MemoryRegion::make_pin(const Registration& registration, co
 
 void MemoryRegion::attach() {
     auto pin = make_pin(registration_, range_);
-    handle.lkey = handle.rkey = core().keys.reserve(*this);
+    set_key(core().keys.reserve(*this));
     pin_ = std::move(pin);
-    handle.handle = slot_of(handle.lkey);
+    set_handle(handle.handle, slot_of(key_));
     handle.context = context().verbs();
     enable();
+}
+
+void MemoryRegion::set_key(std::uint32_t key) noexcept {
+    handle.lkey = key_ = key;
+    handle.rkey = key_kind_ == KeyKind::null_region ? 0 : key;
 }
 
 void MemoryRegion::prepare_to_detach() noexcept {
     const auto close_to_peers = [this] {
         const Guard guard(core().control);
-        return core().unpublish(core().keys.record(handle.lkey));
+        return core().unpublish(core().keys.record(key_));
     };
     core().await_revocation(close_to_peers());
 }
@@ -171,7 +193,7 @@ void MemoryRegion::detach() noexcept {
     SpentPages spent;
     const Exclusive all(core());
     disable();
-    core().keys.release(handle.lkey);
+    core().keys.release(key_);
     if (pin_) pin_->leave_pages_to(spent);
     pin_.reset();
     core().host.finish_unmappings();
@@ -185,8 +207,8 @@ void MemoryRegion::enable() noexcept {
     handle.pd = &domain_->handle;
     handle.addr = device_memory_ ? nullptr : to_pointer(registration_.address);
     handle.length = registration_.length;
-    if (pin_) pin_->region_key = handle.lkey;
-    core().keys.enable({.key = handle.lkey,
+    if (pin_) pin_->region_key = key_;
+    core().keys.enable({.key = key_,
                         .pdn = domain_->number(),
                         .access = registration_.access,
                         .bound_qpn = 0,
@@ -197,14 +219,14 @@ void MemoryRegion::enable() noexcept {
                         .kind = key_kind_,
                         .paged = on_demand(registration_)},
                        pin_.get());
-    if (ObjectHooks* hooks = registry().hooks()) hooks->on_registered(core().keys.record(handle.lkey));
+    if (ObjectHooks* hooks = registry().hooks()) hooks->on_registered(core().keys.record(key_));
 }
 
 void MemoryRegion::disable() noexcept {
     Core& shared = core();
-    if (ObjectHooks* hooks = registry().hooks()) hooks->on_deregistering(shared.keys.record(handle.lkey));
-    const std::uint32_t serial = shared.keys.record(handle.lkey).share;
-    shared.keys.disable(handle.lkey);
+    if (ObjectHooks* hooks = registry().hooks()) hooks->on_deregistering(shared.keys.record(key_));
+    const std::uint32_t serial = shared.keys.record(key_).share;
+    shared.keys.disable(key_);
     shared.shared_files.remove(serial);
     if (serial != 0 && shared.is_started()) shared.fabric->forget_share(serial);
 }
@@ -212,15 +234,20 @@ void MemoryRegion::disable() noexcept {
 void MemoryRegion::reregister(int changes, ProtectionDomain* domain, std::uint64_t address, std::uint64_t length,
                               std::uint32_t access) {
     device().require(device().caps().has_reregistration, "ibv_rereg_mr");
-    if (device_memory_ || key_kind_ != KeyKind::region) refuse(EINVAL, "only a region of host memory can be changed");
+    if (changes == 0) refuse(EINVAL, "flags must have one or more of the IBV_REREG_MR_CHANGE_* bits");
+    if (device_memory_) refuse(EINVAL, "only a region of host memory can be changed");
+    const bool moves = (changes & IBV_REREG_MR_CHANGE_TRANSLATION) != 0;
     Registration wanted = registration_;
-    if ((changes & IBV_REREG_MR_CHANGE_TRANSLATION) != 0) wanted = {address, length, address, wanted.access};
+    if (moves) wanted = {address, length, address, wanted.access};
     if ((changes & IBV_REREG_MR_CHANGE_ACCESS) != 0) wanted.access = access;
-    if ((wanted.access & IBV_ACCESS_ZERO_BASED) != 0) wanted.iova = wanted.address;
     wanted = checked(device(), wanted);
+    if (!moves && is_writable(wanted) && !was_writable_) {
+        refuse(EACCES,
+               "the region's pages were pinned only for reading. Add IBV_REREG_MR_CHANGE_TRANSLATION, with the "
+               "same address and length");
+    }
     // As on a card, the pages stay the same unless they have to be pinned anew.
-    const bool keeps_pages = pin_ && (changes & IBV_REREG_MR_CHANGE_TRANSLATION) == 0 && !on_demand(wanted) &&
-                             (pin_->is_writable() || !is_writable(wanted));
+    const bool keeps_pages = pin_ && !moves && !on_demand(wanted);
     PinnedRange range = keeps_pages ? range_ : examine(wanted);
     auto new_domain = use_in<ProtectionDomain>(context(), domain != nullptr ? &domain->handle : handle.pd);
 
@@ -228,10 +255,17 @@ void MemoryRegion::reregister(int changes, ProtectionDomain* domain, std::uint64
     if (users() != 0) refuse(EBUSY, "{} memory windows are bound to the region. Unbind them first", users());
     auto pin = keeps_pages ? nullptr : make_pin(wanted, range);
     lock_memory(pinned_for(wanted));
+    // ConnectX can change only the domain and these rights in place, and may otherwise make a new key.
+    const bool keeps_key =
+        !moves && ((wanted.access ^ registration_.access) & ~(IBV_ACCESS_LOCAL_WRITE | remote_rights)) == 0;
+    const std::uint32_t key = keeps_key ? key_ : core().keys.reserve(*this);
     disable();
+    if (!keeps_key) core().keys.release(key_);
+    set_key(key);
     domain_ = std::move(new_domain);
     registration_ = wanted;
     range_ = std::move(range);
+    if (moves) was_writable_ = is_writable(wanted);
     if (!keeps_pages) pin_ = std::move(pin);
     enable();
 }
@@ -253,15 +287,15 @@ void MemoryRegion::advise(ProtectionDomain& domain, ibv_advise_mr_advice advice,
             record = domain.core().keys.record(range.lkey);
         }
         const std::uint32_t access = writing ? IBV_ACCESS_LOCAL_WRITE : 0;
-        switch (check_key(record, {range.lkey, domain.number(), 0, access, range.addr, range.length})) {
-            case KeyFault::none: break;
-            case KeyFault::unknown: refuse(ENOENT, "lkey {:#x} is unknown", range.lkey);
-            case KeyFault::out_of_bounds:
-                refuse(EFAULT, "{} bytes at {:#x} are not all within lkey {:#x}", range.length, range.addr, range.lkey);
-            default: refuse(EPERM, "lkey {:#x} is of another protection domain, or does not allow writes", range.lkey);
-        }
-        if ((record.access & IBV_ACCESS_ON_DEMAND) == 0)
-            refuse(EINVAL, "lkey {:#x} was not registered with IBV_ACCESS_ON_DEMAND", range.lkey);
+        const KeyFault fault = check_key(record, {range.lkey, domain.number(), 0, access, range.addr, range.length});
+        if (fault == KeyFault::unknown || (record.access & IBV_ACCESS_ON_DEMAND) == 0)
+            refuse(ENOENT, "lkey {:#x} is not of a region with IBV_ACCESS_ON_DEMAND", range.lkey);
+        // Without the flag the work is done later, and only the keys are checked.
+        if (fault == KeyFault::out_of_bounds && flags == 0) continue;
+        if (fault == KeyFault::out_of_bounds)
+            refuse(EFAULT, "{} bytes at {:#x} are not all within lkey {:#x}", range.length, range.addr, range.lkey);
+        if (fault != KeyFault::none)
+            refuse(EPERM, "lkey {:#x} is of another protection domain, or does not allow writes", range.lkey);
         if (faulting && !fault_in(record.translate(range.addr), range.length, writing) && flags != 0) {
             refuse(EFAULT, "the {} bytes at {:#x} are unmapped or protected", range.length, range.addr);
         }
@@ -277,9 +311,17 @@ MemoryWindow::MemoryWindow(ProtectionDomain& domain, ibv_mw_type type)
     handle.type = type;
 }
 
+int MemoryWindow::check_plain_bind(const ibv_mw_bind_info& wanted) noexcept {
+    const MemoryRegion* region = wanted.mr != nullptr ? &MemoryRegion::from(wanted.mr) : nullptr;
+    if (((wanted.mw_access_flags | (region != nullptr ? region->access() : 0)) & IBV_ACCESS_ZERO_BASED) != 0)
+        return explained(EINVAL, "ibv_bind_mw: neither a type 1 window nor its region can have IBV_ACCESS_ZERO_BASED");
+    return region != nullptr && region->is_null() ? explained(EOPNOTSUPP, "ibv_bind_mw: the region is the null one")
+                                                  : 0;
+}
+
 void MemoryWindow::attach() {
     handle.rkey = first_key_ = core().keys.reserve(*this);
-    handle.handle = slot_of(first_key_);
+    set_handle(handle.handle, slot_of(first_key_));
 }
 
 void MemoryWindow::detach() noexcept {

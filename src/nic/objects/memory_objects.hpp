@@ -61,6 +61,9 @@ public:
     // The null region.
     explicit MemoryRegion(ProtectionDomain& domain);
 
+    [[nodiscard]] std::uint32_t access() const noexcept { return registration_.access; }
+    [[nodiscard]] bool is_null() const noexcept { return key_kind_ == KeyKind::null_region; }
+
     // Without any lock. A refusal leaves the region as it was.
     void reregister(int changes, ProtectionDomain* domain, std::uint64_t address, std::uint64_t length,
                     std::uint32_t access);
@@ -75,6 +78,7 @@ private:
     [[nodiscard]] bool is_region() const noexcept override { return true; }
     [[nodiscard]] std::uint64_t bytes_to_lock() const noexcept override;
     [[nodiscard]] std::unique_ptr<Pin> make_pin(const Registration& registration, const PinnedRange& range) const;
+    void set_key(std::uint32_t key) noexcept;
     void enable() noexcept;
     void disable() noexcept;
 
@@ -83,12 +87,17 @@ private:
     KeyKind key_kind_ = KeyKind::region;
     Registration registration_;
     PinnedRange range_;
-    std::unique_ptr<Pin> pin_;  // Made and destroyed under the control lock.
+    bool was_writable_ = false;  // When it last got its pages.
+    std::uint32_t key_ = 0;      // The program may write over those in the struct.
+    std::unique_ptr<Pin> pin_;   // Made and destroyed under the control lock.
 };
 
 class MemoryWindow : public Exposed<ibv_mw, MemoryWindow>, public Object, public KeyOwner {
 public:
     MemoryWindow(ProtectionDomain& domain, ibv_mw_type type);
+
+    // What the library checks in ibv_bind_mw. Returns 0 or an errno, which it explains.
+    static int check_plain_bind(const ibv_mw_bind_info& wanted) noexcept;
 
     bool bind(const WindowBinding& binding, std::uint32_t domain, std::uint32_t qpn) noexcept override;
     bool invalidate(std::uint32_t key, std::uint32_t domain, std::uint32_t qpn, bool by_peer) noexcept override;

@@ -1,5 +1,6 @@
 #include "nic/objects/object.hpp"
 
+#include <algorithm>
 #include <string>
 
 #include "nic/base/explain.hpp"
@@ -31,7 +32,7 @@ constexpr std::array<KindFacts, object_kinds> kind_facts{{
     {"completion queue", "the send and receive queues of queue pairs, or shared receive queues", &Caps::max_cq},
     {"completion channel", "completion queues", nullptr},
     {"XRC domain", "queue pairs and shared receive queues", nullptr, &Caps::max_srq},
-    {"parent domain", "queues, regions, windows and address handles", &Caps::max_pd},
+    {"parent domain", "queues, regions, windows and address handles", nullptr},
     {"protection domain", "queues, regions, windows, address handles and parent domains", &Caps::max_pd},
     {"thread domain", "parent domains", nullptr},
 }};
@@ -65,7 +66,23 @@ void Object::check_same_context(const Context& other) const {
         const Guard guard(core().control);
         hooks->on_other_context(*this, cause);
     }
-    throw Refusal(EINVAL, cause);
+    throw Refusal(kind_ == ObjectKind::completion_channel ? EBADF : EINVAL, cause);
+}
+
+void Object::check_undamaged(int error) const {
+    if (handle_field_ == nullptr || *handle_field_ == handle_number_) return;
+    refuse(error, "the `handle` field of the {} is {:#x}, and was {:#x}. Something has written over its struct", noun(),
+           *handle_field_, handle_number_);
+}
+
+std::int32_t Object::unacknowledged_events() const noexcept {
+    std::int32_t surplus = 0;
+    for (const Events& events : events_) {
+        const std::int32_t count = events.unacknowledged;
+        if (count > events.forgiven && count > 0) return count - events.forgiven;
+        surplus = std::min(surplus, count);
+    }
+    return surplus;
 }
 
 void Object::lock_memory(std::uint64_t bytes) {
@@ -77,9 +94,10 @@ void Object::enlist(const void* handle) {
     const KindFacts& facts = kind_facts[position(kind_)];
     prepare_to_attach();
     const Guard guard(core().control);
-    std::uint32_t& count = registry().count_of(kind_);
+    std::uint32_t& count = registry().count_of(kind_, device());
     if (facts.limit != nullptr && count >= device().caps().*facts.limit) {
-        refuse(ENOMEM, "this process has {} {}s, which is the device's limit. Destroy some first", count, facts.name);
+        refuse(ENOMEM, "this process has {} {}s on {}, which is its limit. Destroy some first", count, facts.name,
+               &device().name[0]);
     }
     lock_memory(bytes_to_lock());
     ObjectHooks* hooks = registry().hooks();
@@ -101,7 +119,7 @@ void Object::delist() noexcept {
     if (ObjectHooks* hooks = registry().hooks()) hooks->on_destroyed(*this);
     registry().locked_memory.release(locked_bytes_);
     context_.withdraw_events(*this);
-    --registry().count_of(kind_);
+    --registry().count_of(kind_, device());
     unlink();
 }
 
@@ -112,6 +130,7 @@ void Object::check_unused() const {
 }
 
 void Object::destroy() {
+    check_undamaged(ENOENT);
     check_unused();
     prepare_to_detach();
     {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cerrno>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -39,6 +40,8 @@ enum class ObjectKind : std::uint8_t {
 };
 inline constexpr std::size_t object_kinds = static_cast<std::size_t>(ObjectKind::thread_domain) + 1;
 
+enum class EventKind : std::uint8_t { asynchronous, completion };
+
 // Constructors and destructors run without any lock, since they may call the program's allocators.
 class Object : public ListLink<Object> {
 public:
@@ -73,20 +76,23 @@ public:
     // What the program holds.
     [[nodiscard]] const void* handle_address() const noexcept { return handle_address_; }
     void check_same_context(const Context& other) const;
+    // The kernel finds an object by the `handle` field alone.
+    void check_undamaged(int error) const;
 
     void add_user() noexcept { ++users_; }
     void remove_user() noexcept { --users_; }
     [[nodiscard]] virtual std::uint32_t users() const noexcept { return users_; }
 
-    void count_delivered_event() noexcept { ++unacknowledged_; }
-    void acknowledge_events(std::uint32_t count) noexcept { unacknowledged_ -= static_cast<std::int32_t>(count); }
-    [[nodiscard]] std::int32_t unacknowledged_events() const noexcept {
-        const std::int32_t count = unacknowledged_;
-        return count < 0 ? count : std::max(count - forgiven_, 0);
+    void count_delivered_event(EventKind kind) noexcept { ++events_of(kind).unacknowledged; }
+    void acknowledge_events(EventKind kind, std::uint32_t count) noexcept {
+        events_of(kind).unacknowledged -= static_cast<std::int32_t>(count);
     }
-
+    // Negative if there have been too many acknowledgements. Those of one kind do not make up for the other.
+    [[nodiscard]] std::int32_t unacknowledged_events() const noexcept;
     // In the child of a fork, where the threads that would have acknowledged them may not exist.
-    void forgive_events() noexcept { forgiven_ = unacknowledged_; }
+    void forgive_events() noexcept {
+        for (Events& events : events_) events.forgiven = events.unacknowledged;
+    }
 
     // In the child of a fork: lets go of what is shared with the parent, without touching it.
     virtual void after_fork_child() noexcept {}
@@ -100,10 +106,21 @@ protected:
     virtual void detach() noexcept {}
     // What a driver would pin for it.
     [[nodiscard]] virtual std::uint64_t bytes_to_lock() const noexcept { return 0; }
+    // Gives the `handle` field of its struct the number by which the kernel would know it.
+    void set_handle(std::uint32_t& field, std::uint32_t number) noexcept {
+        handle_field_ = &field;
+        field = handle_number_ = number;
+    }
     // Under the control lock. Refuses what --memlock does not allow.
     void lock_memory(std::uint64_t bytes);
 
 private:
+    struct Events {
+        std::atomic<std::int32_t> unacknowledged{0};
+        std::int32_t forgiven = 0;
+    };
+
+    Events& events_of(EventKind kind) noexcept { return events_[static_cast<std::size_t>(kind)]; }
     void enlist(const void* handle);
     void check_unused() const;
     void delist() noexcept;
@@ -115,8 +132,9 @@ private:
     std::uint64_t locked_bytes_ = 0;
     ObjectKind kind_;
     std::atomic<std::uint32_t> users_{0};
-    std::atomic<std::int32_t> unacknowledged_{0};
-    std::int32_t forgiven_ = 0;
+    std::array<Events, 2> events_{};
+    const std::uint32_t* handle_field_ = nullptr;
+    std::uint32_t handle_number_ = 0;
 };
 
 // Keeps another object from being destroyed. May be null.
@@ -155,6 +173,7 @@ Use<T> use_in(const Context& context, Handle* handle) {
     check_member(context, handle);
     T& object = T::from(handle);
     object.check_same_context(context);
+    object.check_undamaged(ENOENT);
     return Use<T>(&object);
 }
 

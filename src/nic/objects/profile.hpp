@@ -30,6 +30,17 @@ public:
     [[nodiscard]] virtual QueuePairPlan plan_queue_pair(const Device& device, const ibv_qp_init_attr_ex& wanted) const;
     [[nodiscard]] virtual EntryFormat plan_entries(EntryFormat /*wanted*/) const { return {}; }
 
+    // What is granted when so many entries are asked for.
+    [[nodiscard]] virtual std::uint32_t completion_queue_size(std::uint32_t wanted) const noexcept { return wanted; }
+    // What a query reports of a shared receive queue that was asked to have so many.
+    [[nodiscard]] virtual std::uint32_t shared_queue_size(std::uint32_t wanted) const noexcept { return wanted; }
+
+    // The driver's part in a call, after the kernel's common checks. Each may refuse, or change the values.
+    virtual void adapt_address(const Device& /*device*/, ibv_ah_attr& /*address*/) const {}
+    virtual void adapt_change(const QpContext& /*owner*/, ibv_qp_attr& /*wanted*/, int /*mask*/) const {}
+    virtual void adapt_answer(const QpContext& /*owner*/, int /*mask*/, ibv_qp_attr& /*current*/,
+                              ibv_qp_init_attr& /*creation*/) const {}
+
     [[nodiscard]] virtual std::unique_ptr<Requester> make_requester(QpContext& owner) const;
     [[nodiscard]] virtual const WqeFormat* wqe_format() const noexcept { return nullptr; }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "nic/base/misuse.hpp"
 #include "nic/base/refusal.hpp"
 #include "nic/protocol/work.hpp"
 
@@ -10,7 +11,7 @@ namespace anyverbs::nic {
 namespace {
 
 void plan_receiving(const Caps& limits, const ibv_qp_init_attr_ex& wanted, ibv_qp_init_attr_ex& result) {
-    if (wanted.recv_cq == nullptr) refuse(EINVAL, "recv_cq is null");
+    if (wanted.recv_cq == nullptr) refuse_null("recv_cq");
     result.recv_cq = wanted.recv_cq;
     result.srq = wanted.srq;
     if (wanted.srq != nullptr) return;
@@ -25,14 +26,23 @@ void plan_sending(const Caps& limits, const ibv_qp_init_attr_ex& wanted, ibv_qp_
     check_limit("max_send_wr", wanted.cap.max_send_wr, limits.max_wr);
     check_limit("max_send_sge", wanted.cap.max_send_sge, limits.max_sge);
     check_limit("max_inline_data", wanted.cap.max_inline_data, limits.max_inline);
-    if (wanted.send_cq == nullptr) refuse(EINVAL, "send_cq is null");
+    if (wanted.send_cq == nullptr) refuse_null("send_cq");
     result.send_cq = wanted.send_cq;
     result.sq_sig_all = wanted.sq_sig_all;
-    // On all hardware an entry has room for one SGE, and inline data may use the room of the gather list.
-    const std::uint32_t iov = std::max(wanted.cap.max_send_sge, 1U);
     result.cap.max_send_wr = wanted.cap.max_send_wr;
-    result.cap.max_send_sge = iov;
-    result.cap.max_inline_data = std::max<std::uint32_t>(wanted.cap.max_inline_data, iov * sizeof(ibv_sge));
+    result.cap.max_send_sge = wanted.cap.max_send_sge;
+    // Inline data may use the room of the gather list.
+    result.cap.max_inline_data =
+        std::max<std::uint32_t>(wanted.cap.max_inline_data, wanted.cap.max_send_sge * sizeof(ibv_sge));
+}
+
+void check_create_flags(std::uint32_t flags, QpKind kind) {
+    // Padding only changes how the card writes to the bus.
+    constexpr std::uint32_t of_datagrams = IBV_QP_CREATE_BLOCK_SELF_MCAST_LB | IBV_QP_CREATE_PCI_WRITE_END_PADDING;
+    const std::uint32_t others = flags & ~(kind == QpKind::ud || kind == QpKind::dc_initiator ? of_datagrams : 0);
+    if (kind == QpKind::ud && others == IBV_QP_CREATE_SOURCE_QPN)
+        refuse(EOPNOTSUPP, "IBV_QP_CREATE_SOURCE_QPN is not supported");
+    if (others != 0) refuse(EINVAL, "this type of queue pair cannot have the create_flags {:#x}", others);
 }
 
 }  // namespace
@@ -52,7 +62,7 @@ QpKind standard_kind(ibv_qp_type type) {
         case IBV_QPT_DRIVER:
             refuse(EOPNOTSUPP, "IBV_QPT_DRIVER needs mlx5dv_create_qp on an mlx5 device, or efadv_create_qp_ex on EFA");
         default:
-            refuse(EOPNOTSUPP, "qp_type {} is not supported. Use IBV_QPT_RC, _UC, _UD, _XRC_SEND or _XRC_RECV",
+            refuse(EINVAL, "there is no qp_type {}. Use IBV_QPT_RC, _UC, _UD, _XRC_SEND or _XRC_RECV",
                    static_cast<int>(type));
     }
 }
@@ -67,6 +77,9 @@ QueuePairPlan plan_common_part(const Device& device, const ibv_qp_init_attr_ex& 
 
     QueuePairPlan plan{.verbs = {.qp_context = wanted.qp_context, .qp_type = wanted.qp_type}, .kind = kind};
     ibv_qp_init_attr_ex& result = plan.verbs;
+    if (has(IBV_QP_INIT_ATTR_CREATE_FLAGS)) check_create_flags(result.create_flags = wanted.create_flags, kind);
+    if (kind == QpKind::xrc_send && wanted.srq != nullptr)
+        refuse(EINVAL, "an XRC sender does not receive: srq must be null");
     if (kind == QpKind::xrc_target) {
         if (!has(IBV_QP_INIT_ATTR_XRCD) || wanted.xrcd == nullptr) refuse(EINVAL, "an XRC target needs an XRC domain");
         result.xrcd = wanted.xrcd;
@@ -78,11 +91,6 @@ QueuePairPlan plan_common_part(const Device& device, const ibv_qp_init_attr_ex& 
     if (kind != QpKind::dc_target) plan_sending(limits, wanted, result);
     if (kind != QpKind::xrc_send && kind != QpKind::dc_initiator) plan_receiving(limits, wanted, result);
 
-    if (has(IBV_QP_INIT_ATTR_CREATE_FLAGS)) result.create_flags = wanted.create_flags;
-    const std::uint32_t allowed_flags = kind == QpKind::ud ? IBV_QP_CREATE_BLOCK_SELF_MCAST_LB : 0;
-    if ((result.create_flags & ~allowed_flags) != 0) {
-        refuse(EOPNOTSUPP, "create_flags {:#x} are not supported", result.create_flags & ~allowed_flags);
-    }
     if (has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)) result.send_ops_flags = wanted.send_ops_flags;
     if (const std::uint64_t lacked = result.send_ops_flags & ~builder_flags(limits, transport_of(kind)); lacked != 0) {
         refuse(EOPNOTSUPP, "this type of queue pair does not have send_ops_flags {:#x}", lacked);

@@ -1,5 +1,9 @@
 #include "nic/objects/qp_rules.hpp"
 
+#include <linux/capability.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <array>
 #include <optional>
 #include <string>
@@ -74,6 +78,14 @@ int attributes_lacked_by(QpKind kind) noexcept {
     }
 }
 
+bool has_net_raw() noexcept {
+    __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
+    std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> sets{};
+    return syscall(SYS_capget, &header, sets.data()) == 0 && (sets[0].effective & CAP_TO_MASK(CAP_NET_RAW)) != 0;
+}
+
+}  // namespace
+
 std::string names_in(int mask) {
     constexpr std::array names{"STATE",
                                "CUR_STATE",
@@ -105,7 +117,18 @@ std::string names_in(int mask) {
     return text;
 }
 
-}  // namespace
+void check_in_any_state(const Device& device, const ibv_qp_attr& wanted, int mask) {
+    if (const int unknown = mask & ~((2 * IBV_QP_DEST_QPN - 1) | IBV_QP_RATE_LIMIT); unknown != 0)
+        refuse(EOPNOTSUPP, "the mask has unknown bits {}", names_in(unknown));
+    if ((mask & IBV_QP_PORT) != 0) device.check_port(wanted.port_num);
+    if ((mask & IBV_QP_ALT_PATH) != 0) {
+        device.check_port(wanted.alt_port_num, "alt_port_num");
+        device.check_port(wanted.alt_ah_attr.port_num, "alt_ah_attr.port_num");
+        if (device.is_ethernet()) refuse(EINVAL, "RoCE has no alternate paths. Leave IBV_QP_ALT_PATH out");
+    }
+    if ((mask & IBV_QP_QKEY) != 0 && (wanted.qkey & controlled_qkey) != 0 && !has_net_raw())
+        refuse(EPERM, "qkey {:#x} has its top bit set, which needs CAP_NET_RAW. Use one below 0x80000000", wanted.qkey);
+}
 
 int checked_mask(const Device& device, QpKind kind, ibv_qp_state from, ibv_qp_state to, int mask) {
     if (const int lacking = mask & ~device.caps().qp_attributes; lacking != 0)
@@ -117,7 +140,8 @@ int checked_mask(const Device& device, QpKind kind, ibv_qp_state from, ibv_qp_st
     int lacked = attributes_lacked_by(kind);
     // The kernel ignores the attributes of the other half of an XRC connection, so that RC code serves for both.
     if (transport == TransportType::xrc) mask &= ~lacked;
-    if (from == IBV_QPS_SQD && (datagram || kind == QpKind::uc)) lacked |= IBV_QP_PORT;
+    if (from == IBV_QPS_SQD && (datagram || kind == QpKind::uc))
+        lacked |= IBV_QP_PORT | IBV_QP_AV;  // An AV implies a port.
     int allowed = ((masks->required | masks->optional) & ~lacked) | IBV_QP_STATE;
     if (kind == QpKind::srd && from == IBV_QPS_RTR && to == IBV_QPS_RTS) allowed |= IBV_QP_RNR_RETRY;
     if (transport == TransportType::dc) masks->required |= IBV_QP_STATE;
@@ -158,11 +182,9 @@ void merge_attributes(const Device& device, const ibv_qp_attr& wanted, int mask,
     take(IBV_QP_MAX_QP_RD_ATOMIC, &ibv_qp_attr::max_rd_atomic, "max_rd_atomic", max_depth);
     take(IBV_QP_MAX_DEST_RD_ATOMIC, &ibv_qp_attr::max_dest_rd_atomic, "max_dest_rd_atomic", max_depth);
     take(IBV_QP_DEST_QPN, &ibv_qp_attr::dest_qp_num, "dest_qp_num", low_24_bits);
-    if ((mask & IBV_QP_PORT) != 0) {
-        device.check_port(wanted.port_num);
-        current.port_num = wanted.port_num;
-    }
+    if ((mask & IBV_QP_PORT) != 0) current.port_num = wanted.port_num;
     if ((mask & IBV_QP_AV) != 0) current.ah_attr = wanted.ah_attr;
+    if (current.ah_attr.is_global == 0) current.ah_attr.grh = {};
     if ((mask & IBV_QP_RQ_PSN) != 0) current.rq_psn = wanted.rq_psn & low_24_bits;
     if ((mask & IBV_QP_SQ_PSN) != 0) current.sq_psn = wanted.sq_psn & low_24_bits;
     current.en_sqd_async_notify = (mask & IBV_QP_EN_SQD_ASYNC_NOTIFY) != 0 ? wanted.en_sqd_async_notify : 0;

@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "nic/base/refusal.hpp"
+#include "nic/objects/address_handle.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/qp_rules.hpp"
 #include "nic/objects/registry.hpp"
@@ -20,8 +21,8 @@ QueuePairPlan as_creation(const ibv_qp_open_attr& wanted) {
         refuse(EINVAL, "qp_num, xrcd and qp_type are needed, with their bits in comp_mask");
     }
     if (wanted.qp_type != IBV_QPT_XRC_RECV) refuse(EINVAL, "only an IBV_QPT_XRC_RECV queue pair can be opened");
-    void* context = (wanted.comp_mask & IBV_QP_OPEN_ATTR_CONTEXT) != 0 ? wanted.qp_context : nullptr;
-    return {.verbs = {.qp_context = context, .qp_type = wanted.qp_type, .xrcd = wanted.xrcd},
+    if (wanted.qp_num > low_24_bits) refuse(EINVAL, "qp_num {:#x} has more than 24 bits", wanted.qp_num);
+    return {.verbs = {.qp_context = wanted.qp_context, .qp_type = wanted.qp_type, .xrcd = wanted.xrcd},
             .kind = QpKind::xrc_target};
 }
 
@@ -48,7 +49,8 @@ QpResources QueuePairParts::resources(const Profile& profile) const noexcept {
 QueuePair::QueuePair(Context& context, const QueuePairPlan& plan)
     : Object(context, ObjectKind::queue_pair),
       QueuePairParts(context, plan.verbs),
-      QpContext(context.registry().core, context.device(), plan, resources(context.profile())) {
+      QpContext(context.registry().core, context.device(), plan, resources(context.profile())),
+      idle_cq_(use_in<CompletionQueue>(context, plan.idle_cq)) {
     const ibv_qp_init_attr_ex& wanted = plan.verbs;
     if ((wanted.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0) batch_ = std::make_unique<WorkBatch>(*this, plan);
     if (sends()) vendor_rings = context.profile().place_work_rings(*this, protection->allocator());
@@ -56,14 +58,14 @@ QueuePair::QueuePair(Context& context, const QueuePairPlan& plan)
     qp.context = context.verbs();
     qp.qp_context = wanted.qp_context;
     qp.pd = wanted.pd;
-    qp.send_cq = wanted.send_cq;
-    qp.recv_cq = wanted.recv_cq;
+    qp.send_cq = wanted.send_cq != nullptr ? wanted.send_cq : plan.idle_cq;
+    qp.recv_cq = wanted.recv_cq != nullptr ? wanted.recv_cq : plan.idle_cq;
     qp.srq = wanted.srq;
     qp.qp_type = wanted.qp_type;
 }
 
 QueuePair::QueuePair(Context& context, const ibv_qp_open_attr& wanted) : QueuePair(context, as_creation(wanted)) {
-    opens_ = wanted.qp_num & low_24_bits;
+    opens_ = wanted.qp_num;
 }
 
 void QueuePair::prepare_to_attach() {
@@ -78,13 +80,13 @@ void QueuePair::attach() {
     const Exclusive all(core());
     if (opens_) {
         enter_as_handle(*opens_, core().fabric->foreign_record(*opens_));
-        verbs()->state = state();
+        verbs()->state = IBV_QPS_UNKNOWN;
     } else {
         enter(registry().queue_pairs_made + 1,
               protection && protection->has_thread_domain() ? Workers::Need::own : Workers::Need::any);
         ++registry().queue_pairs_made;
     }
-    verbs()->handle = number();
+    set_handle(verbs()->handle, number());
     // The program sees the number of a DC target only from RTR on.
     if (qp_kind() != QpKind::dc_target) verbs()->qp_num = number();
 }
@@ -109,6 +111,7 @@ std::uint64_t QueuePair::bytes_to_lock() const noexcept {
 
 void QueuePair::after_fork_child() noexcept {
     if (batch_) batch_->after_fork_child();
+    groups_.clear();
     stay_with_parent();
 }
 
@@ -116,12 +119,23 @@ void QueuePair::attach_to(const ibv_gid& group, std::uint16_t lid) {
     MulticastGroups::check(*this, group, lid);
     core().meet_multicast_peers();
     const Exclusive all(core());
-    core().groups.attach(*this, group);
+    const auto [entry, is_new] = groups_.emplace(key_of(group), lid);
+    try {
+        core().groups.attach(*this, group);
+    } catch (const std::exception&) {
+        if (is_new) groups_.erase(entry);
+        throw;
+    }
 }
 
-void QueuePair::detach_from(const ibv_gid& group) {
+void QueuePair::detach_from(const ibv_gid& group, std::uint16_t lid) {
     const Exclusive all(core());
-    core().groups.detach(*this, group);
+    if (groups_.erase({key_of(group), lid}) == 0)
+        refuse(EINVAL,
+               "qp {:#x} is not attached to that group with LID {:#x}. Give the GID and LID of ibv_attach_mcast",
+               number(), lid);
+    const auto other = groups_.lower_bound({key_of(group), 0});
+    if (other == groups_.end() || other->first != key_of(group)) core().groups.detach(*this, group);
 }
 
 void QueuePair::reset_stream(std::uint16_t stream) {
@@ -161,13 +175,17 @@ QueuePair::Transition QueuePair::check_transition(const ibv_qp_attr& wanted, int
 }
 
 void QueuePair::carry_out(const Transition& transition) noexcept {
-    verbs()->state = transition.to;
+    if ((transition.mask & IBV_QP_STATE) != 0) verbs()->state = transition.to;
     if (transition.to == IBV_QPS_RTR) verbs()->qp_num = number();
     change_state(transition.to, transition.attributes, transition.path, transition.mask);
 }
 
 // What may have to wait for a peer, or needs all workers, is done between two checks of the transition.
-void QueuePair::modify(const ibv_qp_attr& wanted, int mask) {
+void QueuePair::modify(ibv_qp_attr wanted, int mask) {
+    check_in_any_state(device(), wanted, mask);
+    context().profile().adapt_change(*this, wanted, mask);
+    if ((mask & IBV_QP_AV) != 0 && !is_addressed(transport()))
+        wanted.ah_attr.grh.hop_limit = reach(core(), device(), device().resolve(wanted.ah_attr));
     replay_before_control_call(worker());
     std::unique_lock guard(lock_worker(), std::adopt_lock);
     const Transition checked = check_transition(wanted, mask);
@@ -186,18 +204,27 @@ void QueuePair::modify(const ibv_qp_attr& wanted, int mask) {
     carry_out(stops ? checked : check_transition(wanted, mask));
 }
 
-void QueuePair::query(ibv_qp_attr& current, ibv_qp_init_attr& creation) {
+void QueuePair::query(int mask, ibv_qp_attr& result, ibv_qp_init_attr& creation) {
+    if (const int lacked = mask & ~(IBV_QP_RATE_LIMIT - 1); lacked != 0)
+        refuse(EOPNOTSUPP, "no device can be asked for {}. Name only the attributes that you need", names_in(lacked));
     const Guard guard(lock_worker(), std::adopt_lock);
     check_not_inherited();
     worker().catch_up();
     learn_state_from_record();
-    current = attributes();
-    current.cur_qp_state = verbs()->state = state();
+    ibv_qp_attr current = attributes();
+    current.cur_qp_state = state();
     current.sq_draining = state() == IBV_QPS_SQD && requester().draining() ? 1 : 0;
     if (state() >= IBV_QPS_RTS) current.sq_psn = requester().psn();
     if (state() >= IBV_QPS_RTR && !is_addressed(transport())) current.rq_psn = psn_at(record().position);
-    const ibv_qp& qp = *verbs();
-    creation = {qp.qp_context, qp.send_cq, qp.recv_cq, qp.srq, attributes().cap, qp.qp_type, signals_all() ? 1 : 0};
+    ibv_qp& qp = *verbs();
+    ibv_qp_init_attr made{qp.qp_context,    qp.send_cq, qp.recv_cq,           qp.srq,
+                          attributes().cap, qp.qp_type, signals_all() ? 1 : 0};
+    context().profile().adapt_answer(*this, mask, current, made);
+    result = current;
+    creation = made;
+    if ((mask & IBV_QP_STATE) == 0) return;
+    qp.state = state();
+    note_state_known();
 }
 
 void QueuePair::raise(ibv_event_type event) noexcept { context().raise({this, event}, number()); }

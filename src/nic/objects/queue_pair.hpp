@@ -4,6 +4,8 @@
 #include <array>
 #include <memory>
 #include <optional>
+#include <set>
+#include <utility>
 
 #include "nic/objects/shared_receive_queue.hpp"
 #include "nic/objects/work_batch.hpp"
@@ -46,11 +48,11 @@ public:
     [[nodiscard]] ibv_qp* verbs() noexcept { return &handle.extended.qp_base; }
 
     // These take the locks that they need.
-    void modify(const ibv_qp_attr& wanted, int mask);
-    void query(ibv_qp_attr& current, ibv_qp_init_attr& creation);
+    void modify(ibv_qp_attr wanted, int mask);
+    void query(int mask, ibv_qp_attr& result, ibv_qp_init_attr& creation);
     void reset_stream(std::uint16_t stream);
     void attach_to(const ibv_gid& group, std::uint16_t lid);
-    void detach_from(const ibv_gid& group);
+    void detach_from(const ibv_gid& group, std::uint16_t lid);
 
     // Null unless it was made for the ibv_wr_* calls.
     [[nodiscard]] WorkBatch* batch() const noexcept { return batch_.get(); }
@@ -79,7 +81,9 @@ private:
     void carry_out(const Transition& transition) noexcept;
     [[nodiscard]] Path checked_path(const ibv_ah_attr& address) const;
 
-    std::optional<std::uint32_t> opens_;  // The number of the target that it is a further handle on.
+    Use<CompletionQueue> idle_cq_;
+    std::set<std::pair<GidKey, std::uint16_t>> groups_;  // The kernel tells attachments apart by their LIDs too.
+    std::optional<std::uint32_t> opens_;                 // The number of the target that it is a further handle on.
     std::unique_ptr<WorkBatch> batch_;
 };
 

@@ -31,4 +31,10 @@ void Registry::for_each_queue_pair(const std::function<void(QueuePair&)>& action
     }
 }
 
+void Registry::raise_on_contexts(const Device& device, ibv_event_type event) const noexcept {
+    for (Context* context = contexts.first(); context != nullptr; context = contexts.after(*context)) {
+        if (&context->device() == &device) context->raise({nullptr, event});
+    }
+}
+
 }  // namespace anyverbs::nic

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <numeric>
 #include <unordered_map>
 
 #include "nic/memory/locked_memory.hpp"
@@ -39,7 +40,15 @@ public:
 
     // Inherited ones and further handles on XRC targets too.
     void for_each_queue_pair(const std::function<void(QueuePair&)>& action) const;
-    std::uint32_t& count_of(ObjectKind kind) noexcept { return counts_[static_cast<std::size_t>(kind)]; }
+    // An event of the port or the device.
+    void raise_on_contexts(const Device& device, ibv_event_type event) const noexcept;
+    std::uint32_t& count_of(ObjectKind kind, const Device& device) noexcept {
+        return counts_[static_cast<std::size_t>(kind)][device.index()];
+    }
+    [[nodiscard]] std::uint32_t count_of(ObjectKind kind) const noexcept {
+        const auto& counts = counts_[static_cast<std::size_t>(kind)];
+        return std::reduce(counts.begin(), counts.end());
+    }
 
     Core& core;
     IntrusiveList<Context> contexts;
@@ -51,7 +60,7 @@ public:
     std::uint32_t reserved_numbers = 0;
 
 private:
-    std::array<std::uint32_t, object_kinds> counts_{};
+    std::array<std::array<std::uint32_t, settings::max_nics>, object_kinds> counts_{};
     std::unordered_map<std::uint32_t, Object*> numbered_;
     std::uint32_t last_number_ = 0;
 };

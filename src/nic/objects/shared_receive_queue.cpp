@@ -30,8 +30,8 @@ const ibv_srq_init_attr_ex& checked(const Context& context, const ibv_srq_init_a
     if ((attributes.attr.max_wr < 1 && !limits.has_vendor_rings) || attributes.attr.max_wr > limits.max_srq_wr) {
         refuse(EINVAL, "max_wr is {}, and must be 1 to {}", attributes.attr.max_wr, limits.max_srq_wr);
     }
-    if (attributes.attr.max_sge > limits.max_sge) {
-        refuse(EINVAL, "max_sge is {}, over the limit of {}", attributes.attr.max_sge, limits.max_sge);
+    if (attributes.attr.max_sge > limits.max_srq_sge) {
+        refuse(EINVAL, "max_sge is {}, over the limit of {}", attributes.attr.max_sge, limits.max_srq_sge);
     }
     return attributes;
 }
@@ -67,7 +67,7 @@ SharedReceiveQueue::SharedReceiveQueue(Context& context, const ibv_srq_init_attr
 void SharedReceiveQueue::attach() {
     const Exclusive all(core());
     enter(xrc_domain ? xrc_domain->identity() : 0);
-    handle.handle = number();
+    set_handle(handle.handle, number());
 }
 
 void SharedReceiveQueue::detach() noexcept {
@@ -76,12 +76,11 @@ void SharedReceiveQueue::detach() noexcept {
 }
 
 void SharedReceiveQueue::modify(const ibv_srq_attr& attributes, int mask) {
-    if ((mask & ~(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT)) != 0) refuse(EINVAL, "the mask {:#x} has unknown bits", mask);
-    if ((mask & IBV_SRQ_MAX_WR) != 0) refuse(EOPNOTSUPP, "the device lacks IBV_DEVICE_SRQ_RESIZE");
+    if ((mask & IBV_SRQ_MAX_WR) != 0)
+        refuse(device().caps().has_vendor_rings ? EINVAL : EOPNOTSUPP, "the device lacks IBV_DEVICE_SRQ_RESIZE");
     if ((mask & IBV_SRQ_LIMIT) == 0) return;
-    if (attributes.srq_limit > receives().depth()) {
-        refuse(EINVAL, "srq_limit {} is more than the queue's {} entries", attributes.srq_limit, receives().depth());
-    }
+    if (const std::uint32_t size = context().profile().shared_queue_size(depth_wanted_); attributes.srq_limit > size)
+        refuse(EINVAL, "srq_limit {} is more than the queue's {} entries", attributes.srq_limit, size);
     const Guard guard(lock_worker(), std::adopt_lock);
     worker().catch_up();
     limit_ = attributes.srq_limit;
@@ -89,7 +88,7 @@ void SharedReceiveQueue::modify(const ibv_srq_attr& attributes, int mask) {
 
 ibv_srq_attr SharedReceiveQueue::query() noexcept {
     const Guard guard(lock_worker(), std::adopt_lock);
-    return {receives().depth(), receives().max_sge(), limit_};
+    return {context().profile().shared_queue_size(depth_wanted_), receives().max_sge(), limit_};
 }
 
 }  // namespace anyverbs::nic

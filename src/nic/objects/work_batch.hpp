@@ -32,17 +32,26 @@ public:
     // The same for a WQE in the vendor's format, which needs one of `operations`. Returns the place for it, or null.
     std::byte* add_wqe(std::uint64_t operations) noexcept;
     [[nodiscard]] BuiltRequest& current() noexcept { return *current_; }
+    void set_sge(const ibv_sge& sge) noexcept;
     void set_sges(std::span<const ibv_sge> sges) noexcept;
     void set_inline(std::span<const ibv_data_buf> iov) noexcept;
     [[gnu::cold, gnu::noinline]] void mistake(int error, const char* cause) noexcept;
+    // One that a card's library would not report.
+    [[gnu::cold, gnu::noinline]] void misuse(const char* cause) noexcept;
+    // The request that an address of that transport is for.
+    BuiltRequest& addressed(TransportType transport) noexcept;
 
     VendorTable<QueuePair, 20> vendor;
 
 private:
+    enum Setter : std::uint8_t { data = 1, address = 2 };
+
+    [[gnu::cold, gnu::noinline]] void miss_setter() noexcept;
+    [[gnu::cold, gnu::noinline]] bool takes_surplus(Setter setter) noexcept;
+    bool takes(Setter setter) noexcept;
     [[gnu::cold, gnu::noinline]] void exceed(int error, std::size_t count, const char* things, const char* limit,
                                              std::size_t most) noexcept;
     BuiltRequest& begin(ibv_wr_opcode opcode) noexcept;
-    bool takes_data() noexcept;
     // Each request is followed by room for a gather list, a WQE, or one entry and the inline data that it points to.
     [[nodiscard]] ibv_sge* room() const noexcept { return reinterpret_cast<ibv_sge*>(current_ + 1); }
 
@@ -55,6 +64,8 @@ private:
     locks::BiasedLock building_;
     std::uint32_t count_ = 0;
     int error_ = 0;
+    std::uint8_t setters_;      // That a request with data takes.
+    std::uint8_t awaited_ = 0;  // Of those, by the current one.
     BuiltRequest dummy_{};
     BuiltRequest* current_ = &dummy_;
 };

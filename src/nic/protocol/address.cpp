@@ -11,12 +11,6 @@
 
 namespace anyverbs::nic {
 
-namespace {
-
-constexpr std::uint8_t next_header_bth = 0x1b;
-
-}  // namespace
-
 // On Ethernet each address comes twice, as on ConnectX: RoCE v1, then v2.
 ibv_gid default_gid(PortId port, std::uint32_t index) noexcept {
     const std::uint64_t position = position_of(port);

@@ -50,6 +50,7 @@ std::uint8_t packet_type(ibv_gid_type type, const ibv_gid& address) noexcept;
 ibv_grh make_grh(const ibv_gid& source, bool over_udp, const Path& path, std::uint32_t payload_length,
                  bool with_immediate) noexcept;
 
+inline constexpr std::uint8_t next_header_bth = 0x1b;
 inline constexpr std::size_t grh_ipv4_offset = sizeof(ibv_grh) - sizeof(iphdr);
 
 // Zero for a header whose checksum field is right.

@@ -17,6 +17,11 @@ const char* name_of_right(std::uint32_t access) noexcept {
     }
 }
 
+const char* name_of_packet_type(std::uint8_t type) noexcept {
+    if (type == packet_type(IBV_GID_TYPE_ROCE_V1, {})) return "RoCE v1";
+    return type == packet_type(IBV_GID_TYPE_ROCE_V2, {}) ? "RoCE v2 over IPv6" : "RoCE v2 over IPv4";
+}
+
 void add_overrun(Line& line, const KeyUse& use, const KeyRecord& record) noexcept {
     const std::uint64_t offset = use.iova - record.iova;
     if (use.iova < record.iova) {
@@ -107,6 +112,10 @@ Line describe_fault(RequestFault fault, const ResponderRecord* record, const Req
         case RequestFault::other_peer:
             return line.add("its dest_qp_num and ah_attr name qp {:#x}{}. Exchange the numbers and addresses again",
                             qpn_of(known.peer), qpn_of(known.peer) == qpn_of(request.source) ? " on another port" : "");
+        case RequestFault::other_roce_version:
+            return line.add(
+                "its GID is of {}, and the sender's of {}. Choose sgid_index of one type and family on both sides",
+                name_of_packet_type(known.service_level), name_of_packet_type(request.service_level));
         case RequestFault::out_of_sequence:
             return line.add(
                 "it expects sequence number {:#x}, and is sent {:#x}. Its rq_psn must be the sender's sq_psn",

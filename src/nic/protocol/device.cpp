@@ -17,9 +17,38 @@ constexpr std::uint16_t first_multicast_lid = 0xc000;
 
 ibv_gid gid_from(const settings::IpAddress& address) noexcept { return std::bit_cast<ibv_gid>(address); }
 
+// Connection managers tell hosts apart by it.
+__be64 guid_of(std::uint8_t position, const settings::Interface* interface) noexcept {
+    const std::uint64_t of_host =
+        interface != nullptr ? std::uint64_t{digest_of(gid_from(interface->addresses.back()))} << 8 : 0;
+    return htobe64((first_guid + position) ^ of_host);
+}
+
 template <std::size_t Size, class... Arguments>
 void print(char (&field)[Size], fmt::format_string<Arguments...> text, Arguments... arguments) {
     *fmt::vformat_to_n(&field[0], Size - 1, text, fmt::make_format_args(arguments...)).out = '\0';
+}
+
+void add_infiniband_features(const Caps& limits, ibv_device_attr_ex& extended) noexcept {
+    ibv_device_attr& basic = extended.orig_attr;
+    basic.device_cap_flags = IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_RC_RNR_NAK_GEN |
+                             IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_XRC |
+                             IBV_DEVICE_MEM_MGT_EXTENSIONS;
+    basic.max_srq_sge = static_cast<int>(limits.max_srq_sge);
+    basic.atomic_cap = IBV_ATOMIC_HCA;
+    basic.local_ca_ack_delay = 16;
+
+    constexpr std::uint32_t messages = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
+    constexpr std::uint32_t all = messages | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC;
+    extended.odp_caps = {
+        .general_caps = IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
+        .per_transport_caps = {
+            .rc_odp_caps = all, .uc_odp_caps = messages | IBV_ODP_SUPPORT_WRITE, .ud_odp_caps = messages}};
+    extended.xrc_odp_caps = all;
+    extended.completion_timestamp_mask = UINT64_MAX;
+    extended.hca_core_clock = 1'000'000;  // In kHz: timestamps are nanoseconds.
+    extended.device_cap_flags_ex = basic.device_cap_flags;
+    extended.max_dm_size = limits.max_device_memory;
 }
 
 }  // namespace
@@ -29,6 +58,8 @@ Device::Device(std::uint8_t position, std::string_view verbs_name, const Caps& c
     : ibv_device{},
       caps_(&caps),
       interface_(interface),
+      guid_(guid_of(position, interface)),
+      is_on_wire_(interface != nullptr),
       port_(position | (caps.has_own_fabric                     ? vendor_port
                         : link == settings::LinkLayer::ethernet ? ethernet_port
                                                                 : 0)) {
@@ -42,17 +73,10 @@ Device::Device(std::uint8_t position, std::string_view verbs_name, const Caps& c
 
 bool is_software_guid(__be64 guid) noexcept { return be64toh(guid) >> 40 == first_guid >> 40; }
 
-// Connection managers tell hosts apart by it.
-__be64 Device::guid() const noexcept {
-    const std::uint64_t of_host =
-        is_on_wire() ? std::uint64_t{digest_of(gid_from(interface_->addresses.back()))} << 8 : 0;
-    return htobe64((first_guid + position_of(port_)) ^ of_host);
-}
-
 ibv_mtu Device::mtu(std::uint32_t extra_headers) const noexcept {
     constexpr std::uint32_t longest_headers = 96;  // As Linux reckons: IPv6, UDP, the transport's, and the ICRC.
     int code = IBV_MTU_4096;
-    while (is_on_wire() && code > IBV_MTU_256 && bytes_of(code) + longest_headers + extra_headers > interface_->mtu)
+    while (is_on_wire() && code > IBV_MTU_256 && bytes_of(code) + longest_headers + extra_headers > interface()->mtu)
         --code;
     return static_cast<ibv_mtu>(code);
 }
@@ -64,7 +88,7 @@ ibv_device_attr_ex Device::attributes() const noexcept {
     ibv_device_attr& basic = extended.orig_attr;
     print(basic.fw_ver, "{}", ANYVERBS_VERSION);
     basic.node_guid = basic.sys_image_guid = guid();
-    basic.max_mr_size = UINT64_MAX;
+    basic.max_mr_size = limits.max_region;
     basic.page_size_cap = ~std::uint64_t{0xfff};
     basic.vendor_id = limits.vendor_id;
     basic.vendor_part_id = limits.part_id;
@@ -87,32 +111,14 @@ ibv_device_attr_ex Device::attributes() const noexcept {
     basic.max_total_mcast_qp_attach = count(limits.max_multicast_groups * limits.max_group_members);
     basic.max_pkeys = 1;
     extended.phys_port_cnt_ex = basic.phys_port_cnt = 1;
-    if (limits.has_own_fabric) return extended;
-
-    basic.device_cap_flags = IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_RC_RNR_NAK_GEN |
-                             IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_XRC |
-                             IBV_DEVICE_MEM_MGT_EXTENSIONS;
-    basic.max_srq_sge = basic.max_sge;
-    basic.atomic_cap = IBV_ATOMIC_HCA;
-    basic.local_ca_ack_delay = 16;
-
-    constexpr std::uint32_t messages = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
-    constexpr std::uint32_t all = messages | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC;
-    extended.odp_caps = {
-        .general_caps = IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
-        .per_transport_caps = {
-            .rc_odp_caps = all, .uc_odp_caps = messages | IBV_ODP_SUPPORT_WRITE, .ud_odp_caps = messages}};
-    extended.xrc_odp_caps = all;
-    extended.completion_timestamp_mask = UINT64_MAX;
-    extended.hca_core_clock = 1'000'000;  // In kHz: timestamps are nanoseconds.
-    extended.device_cap_flags_ex = basic.device_cap_flags;
-    extended.max_dm_size = limits.max_device_memory;
+    if (!limits.has_own_fabric) add_infiniband_features(limits, extended);
+    limits.amend(extended);
     return extended;
 }
 
 ibv_port_attr Device::port_attributes() const noexcept {
     ibv_port_attr port{};
-    const bool up = condition() == Condition::active;
+    const bool up = condition() == Condition::active && !has_lost_carrier();
     port.state = up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
     port.phys_state = up ? 5 : 2;  // Link up, or polling.
     port.max_mtu = IBV_MTU_4096;
@@ -126,6 +132,7 @@ ibv_port_attr Device::port_attributes() const noexcept {
     if (caps_->has_own_fabric) {
         port.link_layer = IBV_LINK_LAYER_UNSPECIFIED;
         port.max_msg_sz = caps_->max_datagram;
+        port.lmc = 1;
     } else if (is_ethernet()) {
         port.link_layer = IBV_LINK_LAYER_ETHERNET;
         port.port_cap_flags = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS;
@@ -146,14 +153,14 @@ void Device::check_port(std::uint32_t number, const char* field) const {
 
 std::uint32_t Device::gid_count() const noexcept {
     if (!is_ethernet()) return 1;
-    return is_on_wire() ? static_cast<std::uint32_t>(interface_->addresses.size()) : 4;
+    return is_on_wire() ? static_cast<std::uint32_t>(interface()->addresses.size()) : 4;
 }
 
 ibv_gid Device::gid(std::uint32_t index) const noexcept {
     if (index >= gid_count()) return {};
     if (!is_on_wire()) return default_gid(port_, index);
     // A device with one GID has the first address that is not link-local.
-    const auto& addresses = interface_->addresses;
+    const auto& addresses = interface()->addresses;
     return gid_from(addresses[caps_->has_own_fabric && addresses.size() > 1 ? 1 : index]);
 }
 
@@ -179,9 +186,10 @@ void Device::check_source(const ibv_ah_attr& address) const {
         refuse(EINVAL, "{} {} port needs a global route: set is_global, grh.dgid and grh.sgid_index",
                is_ethernet() ? "a" : "an", is_ethernet() ? "RoCE" : caps_->name);
     }
-    if (address.is_global != 0 && address.grh.sgid_index >= gid_count()) {
-        refuse(EINVAL, "sgid_index {} names no GID: {} has {}, from index 0", address.grh.sgid_index, &name[0],
-               gid_count());
+    if (address.is_global != 0 && !has_gid(address.grh.sgid_index)) {
+        const std::uint8_t index = address.grh.sgid_index;
+        refuse(index < gid_table_length() ? ENODATA : EINVAL, "sgid_index {} names no GID: {} has {}, from index 0{}",
+               index, &name[0], gid_count(), index < gid_count() ? ", but that address has left the interface" : "");
     }
 }
 
@@ -190,7 +198,7 @@ PortId Device::port_at(const ibv_ah_attr& address) const noexcept {
     const ibv_gid& wanted = address.grh.dgid;
     if (is_on_wire()) {
         const auto is_wanted = [&](const settings::IpAddress& own) { return same_gid(gid_from(own), wanted); };
-        if (std::any_of(interface_->addresses.begin(), interface_->addresses.end(), is_wanted)) return port_;
+        if (std::ranges::any_of(interface()->addresses, is_wanted)) return port_;
         return is_multicast(wanted) ? no_port : wire_port;
     }
     const auto layer = static_cast<PortId>(port_ - position_of(port_));
@@ -207,9 +215,9 @@ Path Device::resolve(const ibv_ah_attr& address) const {
     check_source(address);
     const bool global = address.is_global != 0 && !caps_->has_own_fabric;
     const ibv_global_route& route = address.grh;
-    if (caps_->has_own_fabric && !is_on_wire() && be64toh(route.dgid.global.subnet_prefix) != link_local_prefix) {
-        refuse(EINVAL, "grh.dgid is not the GID of an {} port, which starts with fe80::. Get it from ibv_query_gid",
-               caps_->name);
+    if (caps_->has_own_fabric && !is_on_wire() && port_at(address) == no_port) {
+        refuse(EINVAL, "grh.dgid {} is not the GID of an {} port. Use what ibv_query_gid gives the peer",
+               text_of(route.dgid).data(), caps_->name);
     }
     if ((is_ethernet() || is_on_wire()) && route.dgid.global.subnet_prefix == 0 &&
         route.dgid.global.interface_id == 0) {

@@ -34,10 +34,12 @@ public:
     [[nodiscard]] PortId port() const noexcept { return port_; }
     [[nodiscard]] bool is_ethernet() const noexcept { return (port_ & ethernet_port) != 0; }
     [[nodiscard]] std::uint16_t lid() const noexcept { return lid_of(port_); }
-    [[nodiscard]] __be64 guid() const noexcept;
-    // Null unless the port reaches other hosts.
-    [[nodiscard]] const settings::Interface* interface() const noexcept { return interface_; }
-    [[nodiscard]] bool is_on_wire() const noexcept { return interface_ != nullptr; }
+    [[nodiscard]] __be64 guid() const noexcept { return guid_; }
+    // Null unless the port reaches other hosts. What it points to never changes, and is never freed.
+    [[nodiscard]] const settings::Interface* interface() const noexcept { return std::atomic_ref(interface_); }
+    void set_interface(const settings::Interface& now) noexcept { std::atomic_ref(interface_).store(&now); }
+    [[nodiscard]] bool is_on_wire() const noexcept { return is_on_wire_; }
+    [[nodiscard]] bool has_lost_carrier() const noexcept { return is_on_wire() && !interface()->has_carrier; }
     // The largest that leaves a packet room for so many bytes of headers beyond the standard's.
     [[nodiscard]] ibv_mtu mtu(std::uint32_t extra_headers = 0) const noexcept;
 
@@ -48,10 +50,11 @@ public:
     [[nodiscard]] ibv_port_attr port_attributes() const noexcept;
     void check_port(std::uint32_t number, const char* field = "port_num") const;
 
-    // Entries from gid_count() up to the table's length exist, and are empty.
+    // Entries from gid_count() up to the table's length exist, and are empty. So is one whose address has gone.
     [[nodiscard]] std::uint32_t gid_table_length() const noexcept { return caps_->has_own_fabric ? 1 : 8; }
     [[nodiscard]] std::uint32_t gid_count() const noexcept;
     [[nodiscard]] ibv_gid gid(std::uint32_t index) const noexcept;
+    [[nodiscard]] bool has_gid(std::uint32_t index) const noexcept { return !same_gid(gid(index), {}); }
     [[nodiscard]] ibv_gid_type gid_type(std::uint32_t index) const noexcept;
     [[nodiscard]] std::optional<std::uint8_t> find_gid(const ibv_gid& wanted, ibv_gid_type type) const noexcept;
 
@@ -67,7 +70,9 @@ private:
     [[nodiscard]] PortId port_at(const ibv_ah_attr& address) const noexcept;
 
     const Caps* caps_;
-    const settings::Interface* interface_;
+    mutable const settings::Interface* interface_;
+    __be64 guid_;
+    bool is_on_wire_;
     PortId port_;
     mutable Condition condition_ = Condition::active;
 };

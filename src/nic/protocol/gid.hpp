@@ -1,9 +1,11 @@
 // Facts about GIDs.
 #pragma once
 
+#include <arpa/inet.h>
 #include <endian.h>
 #include <infiniband/verbs.h>
 
+#include <array>
 #include <cstdint>
 #include <cstring>
 #include <utility>
@@ -19,8 +21,16 @@ inline ibv_gid mapped_gid(std::uint32_t address) noexcept { return make_gid(0, 0
 inline bool is_ipv4(const ibv_gid& gid) noexcept {
     return gid.global.subnet_prefix == 0 && be64toh(gid.global.interface_id) >> 32 == 0xffff;
 }
+inline bool is_link_local(const ibv_gid& gid) noexcept { return gid.raw[0] == 0xfe && gid.raw[1] >> 6 == 2; }
 inline bool is_multicast(const ibv_gid& gid) noexcept {
     return gid.raw[0] == 0xff || (is_ipv4(gid) && gid.raw[12] >> 4 == 14);
+}
+
+inline std::array<char, INET6_ADDRSTRLEN> text_of(const ibv_gid& gid) noexcept {
+    const bool short_form = is_ipv4(gid);
+    std::array<char, INET6_ADDRSTRLEN> text{};
+    inet_ntop(short_form ? AF_INET : AF_INET6, &gid.raw[short_form ? 12 : 0], text.data(), text.size());
+    return text;
 }
 
 // For maps.

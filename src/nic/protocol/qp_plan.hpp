@@ -33,6 +33,7 @@ struct QueuePairPlan {
     ibv_qp_init_attr_ex verbs;  // What the kind or comp_mask leaves out is zero. The capacities are those granted.
     QpKind kind;
     QpOptions options;
+    ibv_cq* idle_cq = nullptr;  // That of the queue which a DC queue pair lacks, and must name all the same.
 };
 
 }  // namespace anyverbs::nic

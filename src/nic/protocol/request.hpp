@@ -68,6 +68,7 @@ constexpr bool is_point_to_point(TransportType transport) noexcept {
 }
 
 inline constexpr std::uint8_t retry_for_ever = 7;  // As an rnr_retry.
+inline constexpr std::uint32_t controlled_qkey = 1U << 31;
 inline constexpr std::uint32_t grh_length = sizeof(ibv_grh);
 
 // Sequence numbers advance as they would on a wire, by one for each packet.

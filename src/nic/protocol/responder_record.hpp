@@ -37,6 +37,7 @@ struct alignas(cache_line) ResponderRecord {
     std::atomic<std::uint8_t> known_ports;  // For EFA: a bit for each port that its domain has an address handle for.
     std::atomic<std::uint8_t> worker;       // Which serves it. For a requester this is a hint, since any worker can.
     bool takes_unsolicited_writes;
+    std::uint8_t service_level;             // Of its own path.
     std::atomic<std::uint32_t> dc_attempt;  // Of an initiator. It changes whenever that gives work up.
 };
 static_assert(sizeof(ResponderRecord) == cache_line);
@@ -60,6 +61,7 @@ enum class RequestFault : std::uint8_t {
     closed,
     other_transport,
     other_peer,
+    other_roce_version,
     other_qkey,
     out_of_sequence,
     // The request is invalid.
@@ -92,6 +94,10 @@ inline RequestFault check_request(const ResponderRecord& record, const Request& 
         return allowed ? RequestFault::none : RequestFault::unknown_sender;
     } else {
         if (rarely(record.peer != request.source)) return RequestFault::other_peer;
+        // On Ethernet that is the packet_type(), and the wire has only one RoCE version.
+        if (rarely(record.service_level != request.service_level) && (record.port & ethernet_port) != 0 &&
+            port_of(request.source) != wire_port)
+            return RequestFault::other_roce_version;
         // Pairs with the release in advance(), which another process may have made.
         const bool in_sequence =
             record.position.load(std::memory_order_acquire) == position_at(request.psn, request.offset);

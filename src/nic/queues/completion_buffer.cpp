@@ -60,6 +60,7 @@ void CompletionBuffer::fail_delivery(std::uint32_t index) noexcept {
 }
 
 void CompletionBuffer::purge(const std::function<bool(const Completion&)>& matches) noexcept {
+    release_polled();
     finish_purges();
     std::uint32_t kept = head_;
     for (std::uint32_t index = head_; index != tail_; ++index) {
@@ -109,6 +110,7 @@ void CompletionBuffer::mark_destroyed() noexcept {
 }
 
 void CompletionBuffer::orphan(std::uint32_t qpn) noexcept {
+    release_polled();
     for (std::uint32_t index = head_; index != tail_; ++index) {
         if (at(index).wc.qp_num == qpn) at(index).origin = {.released = &slots_of_nobody_, .held = Origin::orphaned};
     }

@@ -9,6 +9,7 @@
 #include <memory>
 #include <string_view>
 #include <unordered_map>
+#include <utility>
 
 #include "nic/base/explain.hpp"
 #include "nic/queues/completion.hpp"
@@ -109,6 +110,9 @@ protected:
         bool solicited) noexcept = 0;  // Of the newest entry, if the queue is armed or has timestamps.
     virtual void on_overrun(std::string_view cause) noexcept = 0;
 
+    void release_polled() noexcept {
+        if (std::uint32_t* released = std::exchange(polled_.released, nullptr)) *released += polled_.slots;
+    }
     // Refuses unless the entries can move there.
     void check_room_in(const Storage& other) const;
     // Leaves the old memory in its place.
@@ -145,6 +149,7 @@ protected:
     Armed armed_ = Armed::no;
     bool timestamps_ = false;
     bool ignore_overrun_ = false;
+    Origin polled_{};                 // Of a completion that has been polled, and still holds its slots.
     CompletionSink* ring_ = nullptr;  // Null until the queue is exported.
 
 private:

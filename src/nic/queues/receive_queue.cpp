@@ -6,7 +6,9 @@
 namespace anyverbs::nic {
 
 int ReceiveQueue::refuse(const ibv_recv_wr& wr, const char* kind, std::uint32_t number) const noexcept {
-    if (posted_ - released_ == depth_ || !has_free_entry()) {
+    // EFA's library looks at the receive before the queue.
+    const bool is_malformed = caps_.needs_plain_requests && static_cast<std::uint32_t>(wr.num_sge) > max_sge_;
+    if (!is_malformed && (posted_ - released_ == depth_ || !has_free_entry())) {
         return explained(
             ENOMEM,
             "{} {:#x}: receive refused: all {} slots are held, {} of them by completions that wait to be polled", kind,
@@ -54,7 +56,7 @@ bool ReceiveQueue::fail(std::uint32_t index, CompletionBuffer& completions, ibv_
                         std::uint32_t qpn) noexcept {
     return complete(index, completions, false, [&](ibv_wc& wc, Origin&) {
         wc.status = status;
-        if (caps_.vendor_error != nullptr) wc.vendor_err = caps_.vendor_error(status);
+        wc.vendor_err = caps_.vendor_error({.status = status, .fills_memory = true, .has_unknown_key = true});
         wc.qp_num = qpn;
     });
 }

@@ -19,7 +19,7 @@ std::size_t data_room(const QueuePairPlan& plan) noexcept {
     const ibv_qp_cap& capacity = plan.verbs.cap;
     if (plan.options.longest_wqe != 0) return plan.options.longest_wqe;
     return std::max<std::size_t>(
-        {capacity.max_send_sge * sizeof(ibv_sge), round_up(capacity.max_inline_data, word), word});
+        {capacity.max_send_sge * sizeof(ibv_sge), round_up(capacity.max_inline_data, word), sizeof(ibv_sge)});
 }
 
 }  // namespace
@@ -83,7 +83,34 @@ int SendQueue::append(const ibv_send_wr& wr, std::uint32_t qpn) noexcept {
                                             wr.opcode != IBV_WR_SEND_WITH_IMM)) [[unlikely]] {
         return explained(EINVAL, "qp {:#x}: send refused: ibv_send_wr cannot address it. Use the ibv_wr_* calls", qpn);
     }
-    return append(wr, destination_of(wr), qpn);
+    // EFA's library counts only the entries that go to the card.
+    if (rarely(static_cast<std::uint32_t>(wr.num_sge) > max_sge_) && !full() &&
+        !(caps_.needs_plain_requests && (wr.send_flags & IBV_SEND_INLINE) != 0 && wr.num_sge > 0)) {
+        return explained(
+            caps_.errno_over_capacity,
+            "qp {:#x}: send refused: num_sge is {}, and max_send_sge is {}. Ask for more when you create it", qpn,
+            wr.num_sge, max_sge_);
+    }
+    return caps_.posts_blindly ? append_blindly(wr, qpn) : append(wr, destination_of(wr), qpn);
+}
+
+inline int SendQueue::append_blindly(const ibv_send_wr& wr, std::uint32_t qpn) noexcept {
+    if (rarely(!carries(TransportType::rc, wr.opcode) || wr.opcode == IBV_WR_ATOMIC_WRITE || full()))
+        return append(wr, destination_of(wr), qpn);
+    const Operation operation = operation_of(wr.opcode);
+    if (rarely(!carries(transport_, wr.opcode) || (fetches(operation) && (wr.send_flags & IBV_SEND_INLINE) != 0))) {
+        Work& work = take_entry() = {.wr_id = wr.wr_id, .operation = operation, .ring_index = UINT16_MAX};
+        work.status = explained(IBV_WC_LOC_QP_OP_ERR, "qp {:#x}: {}", qpn,
+                                carries(transport_, wr.opcode) ? "only sends and writes can have IBV_SEND_INLINE"
+                                                               : "this type of queue pair does not have that opcode");
+        return 0;
+    }
+    if (!rarely(is_atomic(operation) && wr.num_sge == 1 && wr.sg_list->length != 0))
+        return append(wr, destination_of(wr), qpn);
+    ibv_sge result{wr.sg_list->addr, word, wr.sg_list->lkey};  // Whatever length it has.
+    ibv_send_wr atomic = wr;
+    atomic.sg_list = &result;
+    return append(atomic, {}, qpn);
 }
 
 int SendQueue::append(const ibv_send_wr& wr, const Destination& destination, std::uint32_t qpn) noexcept {
@@ -124,11 +151,6 @@ inline int SendQueue::check_plain(const ibv_send_wr& wr, std::uint32_t qpn) cons
 inline int SendQueue::describe_payload(const ibv_send_wr& wr, Work& work, std::uint32_t qpn) const noexcept {
     const int too_much = caps_.errno_over_capacity;
     const std::span sges(wr.sg_list, static_cast<std::uint32_t>(wr.num_sge));
-    if (sges.size() > max_sge_) [[unlikely]] {
-        return explained(
-            too_much, "qp {:#x}: send refused: num_sge is {}, and max_send_sge is {}. Ask for more when you create it",
-            qpn, wr.num_sge, max_sge_);
-    }
     const std::uint64_t length = length_of(sges);
     const bool one_word = work.operation == Operation::atomic_write;
     work.is_inline = one_word || (wr.send_flags & IBV_SEND_INLINE) != 0;

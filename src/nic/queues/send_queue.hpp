@@ -110,6 +110,7 @@ public:
     }
 
 private:
+    int append_blindly(const ibv_send_wr& wr, std::uint32_t qpn) noexcept;
     int describe_payload(const ibv_send_wr& wr, Work& work, std::uint32_t qpn) const noexcept;
     int describe_destination(const Destination& destination, Work& work, std::uint32_t qpn) const noexcept;
     int describe_memory(const ibv_send_wr& wr, Work& work, std::uint32_t qpn) const noexcept;

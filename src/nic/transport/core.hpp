@@ -37,6 +37,10 @@ public:
     virtual void finish_unmappings() noexcept = 0;
     // Without a lock. Sees to it that the calling thread, if it never sleeps, cannot starve the NIC thread.
     virtual void keep_thread_running() noexcept = 0;
+    // Without a lock. Brings the ports up to date with their interface, unless the NIC thread is there to do that.
+    virtual void follow_interface() noexcept = 0;
+    // Without a lock. Refuses unless the next hop to another host answers. Gives the hop limit of the route.
+    virtual std::uint8_t reach(const settings::Interface& interface, const ibv_gid& host) = 0;
 
 protected:
     ~Host() = default;

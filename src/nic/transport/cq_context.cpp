@@ -9,9 +9,9 @@
 
 namespace anyverbs::nic {
 
-CqContext::CqContext(Core& core, const QueueAllocator* allocator, std::uint32_t capacity, std::uint32_t payload_room,
-                     bool has_events)
-    : CompletionBuffer(allocator, capacity, payload_room), WorkerUser(core), has_events_(has_events) {}
+CqContext::CqContext(Core& core, const Caps& caps, const QueueAllocator* allocator, std::uint32_t capacity,
+                     std::uint32_t payload_room, bool has_events)
+    : CompletionBuffer(allocator, capacity, payload_room), WorkerUser(core), caps_(caps), has_events_(has_events) {}
 
 // Null if another thread has the lock, and so is making the progress that this one would.
 Worker* CqContext::lock_for_poll() noexcept {
@@ -58,7 +58,6 @@ template <class Take>
             break;
         }
         take(count, entry);
-        entry.release_slots();
     }
     head_.store(head + count, std::memory_order_relaxed);
     if (rarely(ring_ != nullptr)) ring_->set_consumed(head + count);
@@ -77,11 +76,44 @@ int CqContext::drop_orphan(Worker& own) noexcept {
 
 [[gnu::flatten]] int CqContext::poll(int wanted, ibv_wc* results) noexcept {
     return poll_with(static_cast<std::uint32_t>(std::max(wanted, 0)),
-                     [results](std::uint32_t i, const Completion& entry) { results[i] = entry.wc; });
+                     [this, results](std::uint32_t i, const Completion& entry) {
+                         entry.release_slots();
+                         if (rarely(entry.wc.status != IBV_WC_SUCCESS)) return give_failure(entry.wc, results[i]);
+                         results[i] = entry.wc;
+                     });
 }
 
 [[gnu::flatten]] int CqContext::poll_one(Completion& result) noexcept {
-    return poll_with(1, [&result](std::uint32_t, const Completion& entry) { result = entry; });
+    leave_polled();
+    return poll_with(1, [this, &result](std::uint32_t, const Completion& entry) {
+        if (caps_.frees_slots_late) {
+            polled_ = entry.origin;
+            holds_polled_ = true;
+        } else {
+            entry.release_slots();
+        }
+        result = entry;
+        if (rarely(entry.wc.status != IBV_WC_SUCCESS)) give_failure(entry.wc, result.wc = {});
+    });
+}
+
+void CqContext::lock_and_release_polled() noexcept {
+    const Guard guard(lock_worker(), std::adopt_lock);
+    release_polled();
+}
+
+// As ConnectX's library does, it leaves the undefined fields as they were.
+void CqContext::give_failure(const ibv_wc& failure, ibv_wc& result) const noexcept {
+    if (caps_.describes_failed_work) {
+        result = failure;
+        return;
+    }
+    result.wr_id = failure.wr_id;
+    result.status = failure.status;
+    result.vendor_err = failure.vendor_err;
+    result.qp_num = failure.qp_num;
+    result.wc_flags = 0;
+    if (Hooks* hooks = worker().hooks) hooks->on_failure_polled(result);
 }
 
 // Gives how many of them this poll takes.

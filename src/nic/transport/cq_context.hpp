@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "nic/queues/completion.hpp"
 #include "nic/queues/completion_buffer.hpp"
@@ -14,6 +15,10 @@ public:
     // These take the worker's lock themselves. Polls give a count, or a negative errno.
     int poll(int wanted, ibv_wc* results) noexcept;
     int poll_one(Completion& result) noexcept;
+    // The program has finished with what poll_one() gave it. Only one thread at a time may call those two.
+    void leave_polled() noexcept {
+        if (std::exchange(holds_polled_, false)) lock_and_release_polled();
+    }
     void arm(bool solicited_only) noexcept;
 
     // Writes new completions to an exported ring, and raises any event that they call for.
@@ -26,8 +31,8 @@ public:
     void serve_doorbells() noexcept { serves_doorbells_ = true; }
 
 protected:
-    CqContext(Core& core, const QueueAllocator* allocator, std::uint32_t capacity, std::uint32_t payload_room,
-              bool has_events);
+    CqContext(Core& core, const Caps& caps, const QueueAllocator* allocator, std::uint32_t capacity,
+              std::uint32_t payload_room, bool has_events);
     ~CqContext() override = default;
 
     // False if there is no memory for it.
@@ -39,15 +44,19 @@ private:
     template <class Take>
     int poll_with(std::uint32_t wanted, Take take) noexcept;
     [[gnu::noinline]] Worker* lock_for_poll() noexcept;
+    [[gnu::noinline]] void lock_and_release_polled() noexcept;
     bool fill(Worker& own, std::uint32_t wanted) noexcept;
     [[gnu::cold, gnu::noinline]] int drop_orphan(Worker& own) noexcept;
+    [[gnu::cold, gnu::noinline]] void give_failure(const ibv_wc& failure, ibv_wc& result) const noexcept;
     [[gnu::noinline]] std::uint32_t inspect(std::uint32_t ready) noexcept;
     [[gnu::noinline]] void announce(bool solicited) noexcept final;
     void on_moved(Worker& from) noexcept final;
     void arm_from(std::uint32_t first_unheard, bool solicited_only) noexcept;
     [[gnu::noinline]] void notify(bool urgent) noexcept;
 
+    const Caps& caps_;
     bool has_events_;
+    bool holds_polled_ = false;
     bool serves_doorbells_ = false;
     bool has_urgent_news_ = false;
     std::uint32_t shown_end_ = 0;  // The tail of the exported ring.

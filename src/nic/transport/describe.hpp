@@ -43,7 +43,10 @@ inline void record_destination(const Destination& destination, const Path& path,
 
 inline bool resolve_work(Work& work, const QpContext& owner, std::uint32_t offset, std::uint32_t length,
                          IoVector& iov) noexcept {
-    if (rarely(work.is(Work::partial))) offset += work.front_length;
+    if (rarely(work.is(Work::partial) || work.is(Work::doomed))) {
+        if (work.is(Work::doomed)) return iov.add(nullptr, length), true;
+        offset += work.front_length;
+    }
     if (work.is_inline) {
         iov.add(work.data() + offset, length);
         return true;

@@ -1,9 +1,9 @@
 #include "nic/transport/diagnosis.hpp"
 
-#include <arpa/inet.h>
-
 #include <algorithm>
-#include <array>
+#include <bit>
+#include <cerrno>
+#include <cstring>
 #include <memory>
 
 #include "nic/transport/core.hpp"
@@ -16,19 +16,32 @@ const Path& path_of(const QpContext& owner, const Work& work) noexcept {
     return is_addressed(owner.transport()) ? work.path : owner.path();
 }
 
-std::array<char, INET6_ADDRSTRLEN> text_of(const ibv_gid& gid) noexcept {
-    const bool short_form = is_ipv4(gid);
-    std::array<char, INET6_ADDRSTRLEN> text{};
-    inet_ntop(short_form ? AF_INET : AF_INET6, &gid.raw[short_form ? 12 : 0], text.data(), text.size());
-    return text;
-}
-
 Line describe_unknown_address(const Device& device, const Path& path) noexcept {
     Line line;
     line.add("no port has the address in ah_attr:");
     if (device.lid() != 0) line.add(" dlid {}", path.destination_lid);
     if (path.global) line.add(" dgid {}", text_of(path.destination_gid).data());
+    if (device.is_on_wire()) return line.add(". A multicast address needs IBV_QPT_UD, and the remote_qpn 0xffffff");
     return line.add(". Use what ibv_query_port and ibv_query_gid give the peer, and the same --link on both sides");
+}
+
+Line why_host_is_silent(const QpContext& owner, const Path& path) noexcept {
+    const Device& device = owner.device();
+    const char* interface = device.interface()->name.c_str();
+    Line line;
+    if (device.has_lost_carrier()) return line.add("the link of {} is down", interface);
+    if (!device.has_gid(path.source_gid_index))
+        return line.add("our address at sgid_index {} has been taken off {}", path.source_gid_index, interface);
+    if (!settings::admits(owner.core().settings.allowed, std::bit_cast<settings::IpAddress>(path.destination_gid)))
+        return line.add("our own --allow drops its answers. Add {} to it", text_of(path.destination_gid).data());
+    if (const int error = owner.worker().wire->last_send_error(); error == EMSGSIZE) {
+        return line.add("a link on the way is too narrow for its packets. Lower path_mtu, or raise that link's MTU");
+    } else if (error != 0) {
+        return line.add("this host has refused to send on {}: {}", interface, strerrordesc_np(error));
+    }
+    return line.add(
+        "it is gone, not in RTR, or expects another peer or sequence number; or its --allow, a firewall or a smaller "
+        "MTU keeps our packets from its UDP port 4791");
 }
 
 std::shared_ptr<ResponderRecord> record_of_peer(const QpContext& owner, const Request& request) noexcept {
@@ -74,10 +87,7 @@ Line why_silent(const QpContext& owner, const Work& work, const Request& request
     if (port_of(request.destination) == no_port) return describe_unknown_address(owner.device(), path_of(owner, work));
     if (qpn_of(request.destination) == multicast_qpn)
         return line.add("ah_attr names no multicast group, or a fault rule has dropped it");
-    if (port_of(request.destination) == wire_port) {
-        return line.add(
-            "it is gone, not in RTR, or expects another peer or sequence number, or UDP port 4791 does not reach it");
-    }
+    if (port_of(request.destination) == wire_port) return why_host_is_silent(owner, path_of(owner, work));
     const auto record = record_of_peer(owner, request);
     if (!record) return line.add("its process is gone or on another fabric, or the number is wrong");
     if (record->handles == 0)

@@ -59,6 +59,8 @@ public:
     // How many of the completions that are ready, and that the program has not been told of, it may see.
     virtual std::uint32_t visible(const CqContext& queue, std::uint32_t head, std::uint32_t ready) noexcept = 0;
     virtual void on_polled(const Completion& completion) noexcept = 0;
+    // With what the program is about to get, on a device that defines only some fields of an error completion.
+    virtual void on_failure_polled(ibv_wc& failure) noexcept = 0;
 
     // The rule that rejects a connection, or lets it time out.
     virtual const settings::FaultRule* on_connection(std::string_view call, const Device& device) noexcept = 0;

@@ -187,6 +187,8 @@ public:
     virtual bool progress(PollMode mode) noexcept = 0;
     // Sends what routes have been given, and any answer that is owed.
     virtual void flush() noexcept {}
+    // The errno with which the system has lately refused to send, or zero.
+    [[nodiscard]] virtual int last_send_error() const noexcept { return 0; }
     // Whether the program is polling, so that the NIC thread need not hear of every packet.
     virtual void set_polled(bool /*polled*/) noexcept {}
 

@@ -40,7 +40,7 @@ void MulticastGroups::attach(QpContext& member, const ibv_gid& group) {
 
 void MulticastGroups::detach(QpContext& member, const ibv_gid& group) {
     member.worker().catch_up();
-    if (!remove(member, key_of(group))) refuse(EINVAL, "qp {:#x} is not attached to that group", member.number());
+    remove(member, key_of(group));
 }
 
 void MulticastGroups::detach_from_all(QpContext& member) noexcept {

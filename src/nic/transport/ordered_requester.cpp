@@ -12,8 +12,6 @@
 namespace anyverbs::nic {
 namespace {
 
-constexpr std::uint32_t controlled_qkey = 1U << 31;
-
 constexpr std::array completion_opcodes{IBV_WC_SEND,      IBV_WC_RDMA_WRITE, IBV_WC_ATOMIC_WRITE, IBV_WC_RDMA_READ,
                                         IBV_WC_COMP_SWAP, IBV_WC_FETCH_ADD,  IBV_WC_BIND_MW,      IBV_WC_LOCAL_INV,
                                         IBV_WC_DRIVER1,   IBV_WC_DRIVER3,    IBV_WC_SEND};
@@ -23,6 +21,16 @@ static_assert(completion_opcodes.size() == static_cast<std::size_t>(Operation::n
 const QpContext* holder_of(const Worker& worker, const Cookie& cookie) noexcept {
     const QpContext* owner = worker.core.queues.find_qp(cookie.qpn);
     return rarely(owner == nullptr || owner->epoch() != cookie.epoch) ? nullptr : owner;
+}
+
+std::uint32_t vendor_error_of(const QpContext& owner, Work& work, ibv_wc_status status) noexcept {
+    const auto is_unknown = [&](const ibv_sge& entry) {
+        return owner.core().keys.record(entry.lkey).open_key() != entry.lkey;
+    };
+    const bool has_entries =
+        status == IBV_WC_LOC_PROT_ERR && !is_local(work.operation) && !work.is_inline && !work.is(Work::wqe);
+    return owner.device().caps().vendor_error(
+        {status, fetches(work.operation), has_entries && std::ranges::any_of(work.sges(), is_unknown)});
 }
 
 Route* address_datagram(const Work& work, const QpContext& owner, Transfer& transfer, ibv_grh& header) noexcept {
@@ -50,6 +58,7 @@ OrderedRequester::OrderedRequester(QpContext& owner)
       queue_(owner.send_queue()),
       worker_(owner.worker()),
       on_wire_(owner.device().is_on_wire()),
+      is_terse_(owner.device().caps().posts_blindly),
       timer_(worker_.timers, [this] { on_timer(); }) {
     failed_streams_.reserve(owner.options().failed_streams);
 }
@@ -107,7 +116,7 @@ inline void OrderedRequester::run_queue() noexcept {
 inline bool OrderedRequester::may_start(const Work& work) const noexcept {
     if (owner_.state() == IBV_QPS_SQD && next_ == started_) return false;
     if (fetches_in_flight_ == 0) return true;
-    if (work.fenced) return false;
+    if (work.fenced || queue_.at(next_ - 1).is(Work::doomed)) return false;
     if (work.operation == Operation::read && route_.get() != nullptr && worker_.hooks == nullptr) return true;
     return fetches_in_flight_ + (fetches(work.operation) ? 1 : 0) <= owner_.attributes().max_rd_atomic;
 }
@@ -139,7 +148,11 @@ inline bool OrderedRequester::step(Work& work, std::uint32_t& budget) noexcept {
     if (in_flight_ != 0 && route != route_in_flight_) return false;
     route_in_flight_ = route;
     if (!resolve_work(work, owner_, offset_, offered, transfer.local)) [[unlikely]] {
-        work.status = IBV_WC_LOC_PROT_ERR;
+        if (fetches(work.operation)) {
+            work.marks |= Work::doomed;
+        } else {
+            work.status = IBV_WC_LOC_PROT_ERR;
+        }
         return true;
     }
     if (fetches(work.operation) && owner_.options().scatters_responses) scatter_if_small(work, transfer.local);
@@ -213,7 +226,7 @@ bool OrderedRequester::change_keys(Work& work) noexcept {
 }
 
 void OrderedRequester::scatter_if_small(Work& work, IoVector& destination) const noexcept {
-    if (!work.signalled || work.length - 1 >= owner_.send_completions().payload_room() ||
+    if (!work.signalled || work.is(Work::doomed) || work.length - 1 >= owner_.send_completions().payload_room() ||
         !HeldPayload::can_deliver_to(destination))
         return;
     work.marks |= Work::scattered;
@@ -339,8 +352,9 @@ bool OrderedRequester::place_response(Work& work, const Cookie& cookie, const st
 void OrderedRequester::complete() noexcept {
     Work& work = queue_.at(done_);
     retries_used_ = rnr_retries_used_ = 0;
-    if (rarely(work.is(Work::partial))) {
+    if (rarely(work.is(Work::partial) || work.is(Work::doomed))) {
         next_ = done_;
+        if (work.is(Work::doomed)) return fail(IBV_WC_LOC_PROT_ERR);
         return worker_.hooks->on_part_done(owner_, work, done_);
     }
     ++done_;
@@ -376,8 +390,10 @@ inline bool OrderedRequester::report(Work& work, ibv_wc_status status) noexcept 
         wc.wr_id = work.wr_id;
         wc.status = status;
         wc.opcode = completion_opcodes[static_cast<std::size_t>(work.operation)];
-        wc.byte_len = work.length;
+        wc.byte_len = is_terse_ && !fetches(work.operation) ? 0 : work.length;
         wc.qp_num = owner_.number();
+        if (is_terse_) wc.wc_flags = work.flags & Request::with_immediate;
+        if (status != IBV_WC_SUCCESS) wc.vendor_err = vendor_error_of(owner_, work, status);
         if (!rarely(work.marks != 0 || owner_.send_completions().is_exported())) return;
         if (work.is(Work::raw)) wc.opcode = IBV_WC_DRIVER2;
         if (work.is(Work::scattered) && status == IBV_WC_SUCCESS) hold_response(work, origin);

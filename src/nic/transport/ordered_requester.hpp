@@ -114,6 +114,7 @@ private:
     Worker& worker_;
     RouteCache route_;  // Only for RC on this host.
     bool on_wire_;
+    bool is_terse_;  // Its completions are as ConnectX's library gives them.
     WorkSource* rings_ = nullptr;
     std::vector<std::uint16_t> failed_streams_;
 

@@ -191,7 +191,8 @@ void QpContext::begin_epoch() noexcept { epoch_.store(core().next_serial(), std:
 // The one place that says when a fast path may be tried.
 void QpContext::choose_paths() noexcept {
     const bool inspected = worker().hooks != nullptr;
-    sends_fast_ = state() == IBV_QPS_RTS && sends() && rings_ == nullptr && !inspected;
+    sends_fast_ =
+        state() == IBV_QPS_RTS && sends() && rings_ == nullptr && !inspected && attributes_.cap.max_send_sge != 0;
     fast_rc_ =
         sends_fast_ && transport_ == TransportType::rc ? dynamic_cast<OrderedRequester*>(requester_.get()) : nullptr;
     posts_receives_fast_ = state() != IBV_QPS_RESET && state() != IBV_QPS_ERR && rings_ == nullptr && !inspected &&
@@ -219,10 +220,15 @@ void QpContext::use_rings(WorkSource& rings) {
 void QpContext::change_state(ibv_qp_state to, const ibv_qp_attr& attributes, const Path& path, int mask) noexcept {
     const WithoutProxy alone(worker());
     path_ = path;
-    refuses_posts_ = to == IBV_QPS_ERR && !device_.caps().takes_posts_in_error;
+    // ConnectX's library takes sends only once the queue pair has been in RTS.
+    refuses_sends_ = to == IBV_QPS_ERR && device_.caps().posts_blindly && (state() < IBV_QPS_RTS || refuses_sends_);
+    refuses_receives_ = false;
     if (state() != IBV_QPS_ERR || to != IBV_QPS_ERR)
         first_error_ = {};  // What the program asks for needs no explaining.
-    if (to == IBV_QPS_ERR) return fail(std::nullopt);
+    if (to == IBV_QPS_ERR) {
+        fail(std::nullopt);
+        return note_state_known();
+    }
     // A process that serves an XRC target of ours would take a closed gate for a dead peer.
     if (to == IBV_QPS_RESET || (mask & IBV_QP_AV) != 0 || responder_rules(attributes) != responder_rules(attributes_))
         close_gate(to != IBV_QPS_RESET);
@@ -237,6 +243,12 @@ void QpContext::change_state(ibv_qp_state to, const ibv_qp_attr& attributes, con
     if ((mask & IBV_QP_SQ_PSN) != 0) requester_->set_psn(attributes.sq_psn);
     if (to == IBV_QPS_SQD) announce_if_drained();
     if (to == IBV_QPS_RTS && sends()) requester_->run();
+}
+
+void QpContext::note_state_known() noexcept {
+    if (device_.caps().takes_posts_in_error) return;
+    refuses_receives_ = state() == IBV_QPS_ERR;
+    refuses_sends_ = state() == IBV_QPS_ERR || state() == IBV_QPS_SQE;
 }
 
 void QpContext::hand_in_counts() noexcept {
@@ -283,7 +295,10 @@ void QpContext::publish(int mask) noexcept {
     record.established = state() != IBV_QPS_RTR || is_addressed(transport_);
     if (record.gate != 0) return;  // Nothing else in it has changed.
     record.peer = queue_address(path_.destination, attributes_.dest_qp_num);
-    if ((mask & IBV_QP_AV) != 0) record.peer_host = digest_of(path_.destination_gid);
+    if ((mask & IBV_QP_AV) != 0) {
+        record.peer_host = digest_of(path_.destination_gid);
+        record.service_level = path_.service_level;
+    }
     record.access_key = transport_ == TransportType::dc ? options_.dc_key : attributes_.qkey;
     record.mtu = static_cast<std::uint8_t>(attributes_.path_mtu);
     record.access = static_cast<std::uint8_t>(attributes_.qp_access_flags);

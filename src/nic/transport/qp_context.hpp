@@ -159,6 +159,8 @@ protected:
     // For a transition that has been checked. `mask` names the attributes that were given.
     void change_state(ibv_qp_state to, const ibv_qp_attr& attributes, const Path& path, int mask) noexcept;
     void learn_state_from_record() noexcept;
+    // The program has asked for the present state, or has been told of it.
+    void note_state_known() noexcept;
 
 private:
     // What has stopped the queue pair, until a flush has pointed to it.
@@ -182,7 +184,7 @@ private:
     void run_from(std::uint32_t first) noexcept;
     [[gnu::cold, gnu::noinline]] int post_unusual_receive(ibv_recv_wr* chain, ibv_recv_wr** refused) noexcept;
     [[gnu::cold, gnu::noinline]] int refuse_receive(ibv_recv_wr* left_over, ibv_recv_wr** refused) noexcept;
-    [[nodiscard]] bool takes_receives() const noexcept { return state() != IBV_QPS_RESET && !refuses_posts_; }
+    [[nodiscard]] bool takes_receives() const noexcept { return state() != IBV_QPS_RESET && !refuses_receives_; }
     [[nodiscard]] int prepare_to_post() noexcept;
 
     [[nodiscard]] bool is_xrc_target() const noexcept { return resources_.xrc_domain != 0; }
@@ -203,7 +205,8 @@ private:
     bool signal_all_;
     bool blocks_own_multicast_;
     bool opened_ = false;
-    bool refuses_posts_ = false;  // The program has asked for ERR, on a device that then takes none.
+    bool refuses_sends_ = false;  // These two are the library's doing, in a state where the card would flush them.
+    bool refuses_receives_ = false;
     std::uint32_t number_ = 0;
     std::atomic<std::uint32_t> epoch_{0};
     std::uint32_t held_receive_ = no_receive;

@@ -13,7 +13,7 @@
 namespace anyverbs::nic {
 
 inline int QpContext::prepare_to_post() noexcept {
-    if (rarely(state() < IBV_QPS_RTS || !sends() || refuses_posts_)) {
+    if (rarely(state() < IBV_QPS_RTS || !sends() || refuses_sends_)) {
         return explained(EINVAL, "qp {:#x}: send refused: {}{}", number(),
                          !sends()             ? "an XRC or DC target has no send queue"
                          : record_ == nullptr ? "the queue pair stayed with the parent process at fork"
@@ -167,7 +167,8 @@ int QpContext::post_unusual_receive(ibv_recv_wr* chain, ibv_recv_wr** refused) n
 int QpContext::refuse_receive(ibv_recv_wr* left_over, ibv_recv_wr** refused) noexcept {
     *refused = left_over;
     if (shared_queue() != nullptr || resources_.receive_completions == nullptr) {
-        return explained(EINVAL, "qp {:#x}: receive refused: it has no receive queue. Use ibv_post_srq_recv", number());
+        return explained(device_.caps().posts_blindly ? ENOMEM : EINVAL,
+                         "qp {:#x}: receive refused: it has no receive queue. Use ibv_post_srq_recv", number());
     }
     if (!takes_receives())
         return explained(EINVAL, "qp {:#x}: receive refused: the state is {}. Move it to INIT first", number(),

@@ -127,7 +127,7 @@ Verdict Responder::admit() noexcept {
         if (rarely(worker_.hooks != nullptr)) worker_.hooks->on_remote_use(request_);
         const KeyUse use = remote_use(request_, pdn_);
         if (!worker_.core.keys.resolve(use, request_.offset, request_.length, memory_, qpn()))
-            return reject(nak(request_, Syndrome::nak_remote_access, cause_code(worker_.core.keys.diagnose(use))));
+            return reject_key(worker_.core.keys.diagnose(use));
         if (is_atomic(request_.operation) && !is_aligned_word(memory_, request_))
             return reject(RequestFault::misaligned);
     }
@@ -318,6 +318,17 @@ Verdict Responder::reject(Verdict verdict) noexcept {
     if (is_reliable(request_.transport) && !outlives_errors(request_))
         QpContext::fail_handles(worker_.core, *record_, qpn(), event_for(verdict.syndrome));
     return verdict;
+}
+
+// A write shows its immediate only in its last packet, so a longer one fails before it has taken a receive.
+Verdict Responder::reject_key(KeyFault fault) noexcept {
+    const Verdict verdict = nak(request_, Syndrome::nak_remote_access, cause_code(fault));
+    const bool takes_receive = request_.has(Request::with_immediate) && is_reliable(request_.transport) &&
+                               !outlives_errors(request_) && request_.total <= bytes_of(request_.mtu);
+    if (takes_receive && *held_ == no_receive) *held_ = receives_->take();
+    if (!takes_receive || *held_ == no_receive) return reject(verdict);
+    if (shared_queue_ != nullptr) shared_queue_->check_limit();
+    return fail_receive(IBV_WC_LOC_ACCESS_ERR, verdict);
 }
 
 // The completion tells the program, so there is no event.

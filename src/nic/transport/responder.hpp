@@ -77,6 +77,7 @@ private:
     [[nodiscard]] std::uint32_t qpn() const noexcept { return qpn_of(request_.destination); }
 
     [[gnu::cold, gnu::noinline]] Verdict reject(RequestFault fault) noexcept;
+    [[gnu::cold, gnu::noinline]] Verdict reject_key(KeyFault fault) noexcept;
     [[gnu::cold, gnu::noinline]] Verdict reject(Verdict verdict) noexcept;
     [[gnu::cold, gnu::noinline]] Verdict fail_receive(ibv_wc_status status, Verdict verdict) noexcept;
 

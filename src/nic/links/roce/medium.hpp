@@ -66,6 +66,8 @@ public:
     [[nodiscard]] virtual std::uint64_t room() const noexcept = 0;
     // An IPv4 packet gets its place in its burst as its id. What cannot be sent is lost.
     virtual void send(std::span<const Burst> bursts) noexcept = 0;
+    // The errno with which the system has lately refused a packet, or zero.
+    [[nodiscard]] virtual int last_send_error() const noexcept { return 0; }
     // Hands a bounded number of bursts to the client. False if there were none.
     virtual bool receive() noexcept = 0;
     // Whether what receive() would find must wake the NIC thread.

@@ -1,6 +1,7 @@
 #include "nic/links/roce/roce_link.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <new>
 #include <optional>
@@ -39,11 +40,7 @@ auto of_queue_pair(Map& map, std::uint32_t qpn) noexcept {
 }
 
 bool is_allowed(const Core& core, const ibv_gid& sender) noexcept {
-    const auto& allowed = core.settings.allowed;
-    settings::IpAddress address{};
-    std::memcpy(address.data(), &sender, address.size());
-    return allowed.empty() ||
-           std::any_of(allowed.begin(), allowed.end(), [&](const auto& range) { return range.contains(address); });
+    return admits(core.settings.allowed, std::bit_cast<settings::IpAddress>(sender));
 }
 
 TxConnection::PathParameters parameters_of(const QpContext& owner, const Addresses& addresses) noexcept {

@@ -38,6 +38,7 @@ public:
 
     Route* route(const QpContext& owner, const Path& path, std::uint32_t destination_qpn) noexcept override;
     void flush() noexcept override;
+    [[nodiscard]] int last_send_error() const noexcept override { return medium_->last_send_error(); }
     bool progress(PollMode mode) noexcept override;
     void set_polled(bool polled) noexcept override;
     bool recall(std::uint32_t qpn, std::uint64_t since_ns) noexcept override;

@@ -123,12 +123,17 @@ std::size_t SendingSocket::survive_failure(const Burst& burst) noexcept {
     alike_in_a_row_ = 0;
     if (error == EIO && burst.bytes.size() > burst.packet_size) {
         most_in_burst_ = 1;  // The interface cannot segment.
-    } else if (error != EAGAIN && error != ENOBUFS && std::exchange(last_error_, error) != error) {
+    } else if (error != EAGAIN && error != ENOBUFS) {
+        last_error_ns_ = now_ns();
+        if (std::exchange(last_error_, error) == error) return 1;
         explain("a packet of {} bytes cannot be sent on {}: {}", burst.packet_size, interface_.name.c_str(),
                 strerrordesc_np(error));
     }
     return 1;
 }
+
+// What cannot be sent is tried again several times a second.
+int SendingSocket::recent_error() const noexcept { return now_ns() - last_error_ns_ < 1'000'000'000 ? last_error_ : 0; }
 
 // Packets for dead hosts wait seconds for their addresses, and count against the socket that sent them.
 bool SendingSocket::renew() noexcept {

@@ -29,6 +29,7 @@ public:
     [[nodiscard]] std::uint32_t most_in_burst() const noexcept { return most_in_burst_; }
 
     // What cannot be sent is lost, and counted.
+    [[nodiscard]] int recent_error() const noexcept;
     void send(std::span<const Burst> bursts) noexcept;
     // For a moment when nothing is waiting.
     void prepare() noexcept {
@@ -61,6 +62,7 @@ private:
     std::uint16_t port_ = 0;
     std::uint32_t most_in_burst_ = 64;  // The kernel's UDP_MAX_SEGMENTS, before Linux 6.9.
     int last_error_ = 0;
+    std::uint64_t last_error_ns_ = 0;
 
     Shape expected_{};
     std::uint32_t alike_in_a_row_ = 0;

@@ -81,6 +81,7 @@ class UdpMedium final : public Medium {
 public:
     explicit UdpMedium(Worker& worker)
         : worker_(worker),
+          device_(*std::ranges::find_if(worker.core.devices, &Device::is_on_wire)),
           interface_(*worker.core.settings.net),
           rendezvous_(worker.core.settings.fabric),
           port_(worker.core.settings, worker.core.reactor),
@@ -88,7 +89,7 @@ public:
           common_watch_(worker.core.reactor, port_.common_socket().get(), [this] { read(port_.common_socket()); }),
           own_watch_(worker.core.reactor, port_.own_socket().get(), [] {}) {  // The thread's turn ends with receive().
         ask_for_local_addresses(port_.common_socket(), true);
-        ask_for_local_addresses(port_.own_socket(), !is_ipv4(only_ipv4_));
+        follow_addresses();
         set_option(port_.own_socket(), SOL_SOCKET, SO_TIMESTAMPNS, 1);
     }
 
@@ -147,6 +148,10 @@ public:
         }
     }
 
+    [[nodiscard]] int last_send_error() const noexcept override {
+        return std::max(ipv4_.recent_error(), ipv6_.recent_error());
+    }
+
     void knock(const ibv_gid& host) noexcept override {
         try {
             if (!knocker_) {
@@ -201,6 +206,12 @@ private:
         return fmt::format("w{}/{}", interface_.index, name);
     }
 
+    void follow_addresses() noexcept {
+        followed_ = device_.interface();
+        only_ipv4_ = only_ipv4_address(*followed_);
+        ask_for_local_addresses(port_.own_socket(), !is_ipv4(only_ipv4_));
+    }
+
     void ring() noexcept {
         std::uint64_t times = 0;
         if (syscall(SYS_read, alarm_.get(), &times, sizeof times) > 0) client_->on_alarm();
@@ -222,6 +233,7 @@ private:
     // Returns the number of datagrams. The flags count only after a lull.
     std::size_t read(const Descriptor& socket, int flags = 0) noexcept {
         if (std::exchange(reading_, true)) return 0;  // The buffers are in use.
+        if (rarely(followed_ != device_.interface())) follow_addresses();
         for (std::size_t index = 0; index < used_; ++index) {
             letters_[index].bytes = {&buffers_[index * longest_datagram], longest_datagram};
             messages_[index].msg_hdr = letters_[index].header(sizeof(Letter::control));
@@ -276,13 +288,15 @@ private:
     }
 
     Worker& worker_;
-    const settings::Interface& interface_;
+    const Device& device_;
+    const settings::Interface& interface_;  // As it was at first, for its name and index.
+    const settings::Interface* followed_ = nullptr;
     Client* client_ = nullptr;
     Rendezvous rendezvous_;
     SharedPort port_;
     SendingSocket ipv4_{AF_INET, interface_, worker_.counters};
     SendingSocket ipv6_{AF_INET6, interface_, worker_.counters};
-    ibv_gid only_ipv4_ = only_ipv4_address(interface_);  // A packet for any other then fails its ICRC.
+    ibv_gid only_ipv4_{};  // A packet for any other then fails its ICRC.
     std::uint32_t own_drops_ = drops_of(port_.own_socket());
 
     ZeroedArray<std::byte> buffers_{bursts_in_call * longest_datagram};

@@ -10,6 +10,8 @@
 
 namespace anyverbs::nic::efa {
 
+void amend(ibv_device_attr_ex& reported) noexcept;
+
 // The newest part that all perftest versions know, with the abilities of later ones.
 inline constexpr Caps caps{
     .name = "EFA",
@@ -17,6 +19,9 @@ inline constexpr Caps caps{
     .part_id = 0xefa1,
     .max_qp = low_indexes,
     .max_srq = 0,
+    .max_cq = 512,
+    .max_pd = 256,
+    .max_mr = key_slots - 1,
     .max_mw = 0,
     .max_wr = 4096,
     .max_srq_wr = 0,
@@ -26,10 +31,11 @@ inline constexpr Caps caps{
     .max_recv_sge = 3,
     .recv_descriptors = 32768,
     .max_inline = 32,
-    .max_cqe = 1 << 20,
+    .max_cqe = 32768,
     .max_rd_atomic = 0,
     .max_message = 1U << 30,
     .max_datagram = longest_datagram,
+    .max_region = 96ULL << 30,
     .max_device_memory = 0,
     .max_multicast_groups = 0,
     .max_group_members = 0,
@@ -38,7 +44,9 @@ inline constexpr Caps caps{
     .qp_attributes = IBV_QP_STATE | IBV_QP_CUR_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY | IBV_QP_PKEY_INDEX | IBV_QP_PORT |
                      IBV_QP_QKEY | IBV_QP_SQ_PSN | IBV_QP_RNR_RETRY,
     .errno_over_capacity = EINVAL,
-    .vendor_error = [](ibv_wc_status status) noexcept { return static_cast<std::uint32_t>(local_status(status)); },
+    .errno_for_unknown_mask = EOPNOTSUPP,
+    .vendor_error = [](FailedWork failed) noexcept { return static_cast<std::uint32_t>(local_status(failed.status)); },
+    .amend = amend,
     .has_own_fabric = true,
     .has_on_demand_paging = false,
     .has_null_region = false,
@@ -46,11 +54,15 @@ inline constexpr Caps caps{
     .has_clock = false,
     .has_cq_resize = false,
     .has_solicited_events = false,
+    .has_queue_events = false,
     .has_queue_allocators = false,
     .can_ignore_overrun = false,
+    .needs_setters = false,
     .pins_queues = false,  // They are the kernel's own memory, or the device's.
     .needs_plain_requests = true,
     .takes_posts_in_error = false,
+    .frees_slots_late = true,
+    .describes_failed_work = true,
     .purges_completions = false,
 };
 

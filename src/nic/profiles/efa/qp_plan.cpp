@@ -2,9 +2,15 @@
 
 #include <bit>
 
+#include "nic/base/misuse.hpp"
 #include "nic/base/refusal.hpp"
 
 namespace anyverbs::nic::efa {
+
+void refuse_no_receive_entries() {
+    refuse_misuse(
+        "max_recv_sge is 0, and on hardware EFA's library would crash by dividing by it. Ask for 1, even to only send");
+}
 
 QueuePairPlan plan_queue_pair(const Device& device, const ibv_qp_init_attr_ex& wanted, QpKind kind,
                               std::uint32_t flags) {
@@ -21,6 +27,7 @@ QueuePairPlan plan_queue_pair(const Device& device, const ibv_qp_init_attr_ex& w
     }
     if ((wanted.comp_mask & ~known_mask) != 0)
         refuse(EOPNOTSUPP, "EFA does not have comp_mask bits {:#x}", wanted.comp_mask & ~known_mask);
+    if (wanted.cap.max_recv_sge == 0) refuse_no_receive_entries();
     if (wanted.srq != nullptr) refuse(EINVAL, "EFA has no shared receive queues: srq must be null");
 
     QueuePairPlan plan = plan_common_part(device, wanted, kind);

@@ -11,4 +11,6 @@ namespace anyverbs::nic::efa {
 QueuePairPlan plan_queue_pair(const Device& device, const ibv_qp_init_attr_ex& wanted, QpKind kind,
                               std::uint32_t flags);
 
+[[noreturn]] void refuse_no_receive_entries();
+
 }  // namespace anyverbs::nic::efa

@@ -18,6 +18,9 @@ std::uint8_t syndrome_of(ibv_wc_status status) noexcept {
         case IBV_WC_LOC_LEN_ERR: return MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR;
         case IBV_WC_LOC_PROT_ERR: return MLX5_CQE_SYNDROME_LOCAL_PROT_ERR;
         case IBV_WC_WR_FLUSH_ERR: return MLX5_CQE_SYNDROME_WR_FLUSH_ERR;
+        case IBV_WC_LOC_ACCESS_ERR: return MLX5_CQE_SYNDROME_LOCAL_ACCESS_ERR;
+        case IBV_WC_BAD_RESP_ERR: return MLX5_CQE_SYNDROME_BAD_RESP_ERR;
+        case IBV_WC_REM_ABORT_ERR: return MLX5_CQE_SYNDROME_REMOTE_ABORTED_ERR;
         case IBV_WC_MW_BIND_ERR: return MLX5_CQE_SYNDROME_MW_BIND_ERR;
         case IBV_WC_REM_INV_REQ_ERR: return MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR;
         case IBV_WC_REM_ACCESS_ERR: return MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR;
@@ -45,6 +48,8 @@ mlx5_cqe64 to_entry(const Completion& completion) noexcept {
     entry.wqe_counter = htobe16(completion.origin.ring_index);
     if (wc.status != IBV_WC_SUCCESS) {
         reinterpret_cast<std::uint8_t*>(&entry)[offsetof(mlx5_err_cqe, syndrome)] = syndrome_of(wc.status);
+        reinterpret_cast<std::uint8_t*>(&entry)[offsetof(mlx5_err_cqe, vendor_err_synd)] =
+            static_cast<std::uint8_t>(wc.vendor_err);
         return entry;
     }
     const std::uint32_t with_header = (wc.wc_flags & IBV_WC_GRH) != 0 ? 1U << 28 : 0;

@@ -1,6 +1,7 @@
 #include "nic/profiles/mlx5/profile.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cerrno>
 #include <cstddef>
 #include <cstdlib>
@@ -38,6 +39,25 @@ public:
         if (wanted.padded && size != 128) refuse(EINVAL, "only a cqe_size of 128 can be padded");
         const auto bytes = static_cast<std::uint32_t>(size);
         return {bytes, wanted.padded, wanted.padded ? bytes / 4 : bytes / 2};
+    }
+
+    [[nodiscard]] std::uint32_t completion_queue_size(std::uint32_t wanted) const noexcept override {
+        return std::bit_ceil(wanted + 1) - 1;
+    }
+    // The library keeps as many entries again in reserve where it can, and the driver counts them.
+    [[nodiscard]] std::uint32_t shared_queue_size(std::uint32_t wanted) const noexcept override {
+        return std::bit_ceil((2 * wanted <= caps.max_srq_wr ? 2 * wanted : wanted) + 1) - 1;
+    }
+
+    void adapt_address(const Device& device, ibv_ah_attr& address) const override {
+        mlx5::adapt_address(device, address);
+    }
+    void adapt_change(const QpContext& owner, ibv_qp_attr& wanted, int mask) const override {
+        mlx5::adapt_change(owner, wanted, mask);
+    }
+    void adapt_answer(const QpContext& owner, int mask, ibv_qp_attr& current,
+                      ibv_qp_init_attr& /*creation*/) const override {
+        mlx5::adapt_answer(owner, mask, current);
     }
 
     [[nodiscard]] const WqeFormat* wqe_format() const noexcept override { return this; }

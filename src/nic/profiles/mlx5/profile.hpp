@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "nic/objects/profile.hpp"
+#include "nic/profiles/mlx5/driver.hpp"
 #include "nic/protocol/caps.hpp"
 #include "nic/protocol/device.hpp"
 
@@ -14,12 +15,17 @@ inline constexpr Caps caps{
     .vendor_id = 0x02c9,
     .part_id = 0x101b,
     .max_srq_wr = 32767,
-    .max_inline = 988,  // What the longest WQE holds behind the shortest header. Most queue pairs get less.
+    .max_recv_sge = 32,
+    .max_srq_sge = 31,
+    .max_inline = 1004,  // What the longest WQE holds behind the shortest header. Most queue pairs get less.
     .max_message = 1U << 30,
     .max_device_memory = 128 * 1024,
     .send_operations = ~std::uint64_t{IBV_QP_EX_WITH_ATOMIC_WRITE},
+    .vendor_error = vendor_error,
+    .amend = amend,
     .has_vendor_rings = true,
     .has_every_builder = true,
+    .posts_blindly = true,
     .checks_address_domain = false,  // The address is copied into the WQE, where it belongs to nobody.
 };
 

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "nic/base/misuse.hpp"
 #include "nic/base/refusal.hpp"
 #include "nic/base/system.hpp"
 #include "nic/objects/completion_queue.hpp"
@@ -15,6 +16,7 @@ namespace {
 
 constexpr std::uint32_t out_of_order_placement = 1 << 7;  // MLX5DV_QP_CREATE_OOO_DP, in newer headers.
 constexpr std::uint32_t most_send_blocks = 32768;
+constexpr std::uint32_t longest_entry = 1024;
 
 bool has(const mlx5dv_qp_init_attr& extras, std::uint64_t bit) noexcept { return (extras.comp_mask & bit) != 0; }
 
@@ -105,7 +107,9 @@ std::uint32_t longest_header(const QueuePairPlan& plan) noexcept {
 
 void plan_sizes(QueuePairPlan& plan, const ibv_qp_cap& wanted) {
     ibv_qp_cap& granted = plan.verbs.cap;
-    if (granted.max_recv_wr != 0) {
+    if (granted.max_recv_wr == 0) {
+        granted.max_recv_sge = 0;
+    } else {
         granted.max_recv_sge = std::bit_ceil(granted.max_recv_sge);
         granted.max_recv_wr =
             std::max(std::bit_ceil(granted.max_recv_wr), wqe_block / (granted.max_recv_sge * wqe_unit));
@@ -115,8 +119,9 @@ void plan_sizes(QueuePairPlan& plan, const ibv_qp_cap& wanted) {
     constexpr std::uint32_t inline_header = sizeof(mlx5_wqe_inl_data_seg);
     const std::uint32_t header = longest_header(plan);
     check_limit("max_inline_data, for a queue pair with these operations,", wanted.max_inline_data,
-                longest_wqe - header - inline_header);
-    const std::uint32_t data = std::max(granted.max_send_sge * wqe_unit, wanted.max_inline_data + inline_header);
+                longest_entry - header - inline_header);
+    const std::uint32_t data = std::max(granted.max_send_sge * wqe_unit,
+                                        wanted.max_inline_data != 0 ? wanted.max_inline_data + inline_header : 0);
     const std::uint32_t entry = round_up(header + data, wqe_block);
     const std::uint32_t size = std::bit_ceil(granted.max_send_wr * entry);
     if (size > most_send_blocks * wqe_block) {
@@ -126,7 +131,7 @@ void plan_sizes(QueuePairPlan& plan, const ibv_qp_cap& wanted) {
                granted.max_send_wr, entry, most_send_blocks * wqe_block, most_send_blocks * wqe_block / entry);
     }
     granted.max_send_wr = size / entry;
-    granted.max_inline_data = std::min(entry, longest_wqe) - header - inline_header;
+    granted.max_inline_data = std::max(entry, header + inline_header) - header - inline_header;
     plan.options.send_blocks = size / wqe_block;
 }
 
@@ -141,7 +146,14 @@ QueuePairPlan plan_queue_pair(const Device& device, const ibv_qp_init_attr_ex& w
     const std::uint32_t flags = has(extras, MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS) ? extras.create_flags : 0;
     check_flags(flags, kind);
 
+    if (kind == QpKind::dc_initiator && (wanted.cap.max_recv_wr != 0 || wanted.cap.max_recv_sge != 0))
+        refuse(EINVAL, "a DC initiator does not receive: max_recv_wr and max_recv_sge must be 0");
+
     QueuePairPlan plan = plan_common_part(device, wanted, kind);
+    if (transport_of(kind) == TransportType::dc) {
+        plan.idle_cq = kind == QpKind::dc_target ? wanted.send_cq : wanted.recv_cq;
+        if (plan.idle_cq == nullptr) refuse_null(kind == QpKind::dc_target ? "send_cq" : "recv_cq");
+    }
     const bool has_operations = has(extras, MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS);
     if (has_operations) plan.options.vendor_operations = checked_operations(extras.send_ops_flags, kind);
     if (plan.options.vendor_operations != 0) plan.options.longest_wqe = longest_wqe;
