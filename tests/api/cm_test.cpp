@@ -237,6 +237,7 @@ TEST(Ids, MisuseIsExplained) {
         fresh.bind("", 0);
         fresh.listen();
         EXPECT_ERROR(EADDRINUSE, "rdma_bind_addr", Id(PortSpace::tcp).bind("", fresh.local_address().port));
+        EXPECT_ERROR(EADDRINUSE, "taken", Id(PortSpace::tcp).bind("127.0.0.1", fresh.local_address().port));
         EXPECT_ERROR(ETIMEDOUT, "next_request", fresh.next_request(a_while));
 
         Id id = resolved(1);

@@ -2,6 +2,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <anyverbs/fault.hpp>
 #include <set>
 #include <thread>
 
@@ -457,6 +458,38 @@ TEST(Connections, AreMadeOnlyWithTheirOwnKind) {
             EXPECT_ERROR(ECONNREFUSED, "nobody listens", connect("", port, patience()));
             peer.barrier();
         });
+}
+
+TEST(SoftwareConnections, SayThatTheirDeviceHasBeenRemoved) {
+    in_two_processes(
+        [](Channel& peer) {
+            Listener listener = listen("127.0.0.1", 0);
+            peer.tell(listener.local_address().port);
+            Connection connection = listener.accept(patience());
+            connection.receive(patience());
+            const anyverbs::Fault fault("kill");
+            EXPECT_ERROR(ENODEV, "removed", connection.receive(patience()));
+            for (int i = 0; i < 2; ++i) EXPECT_ERROR(ENODEV, "removed", listener.accept(patience()));
+            peer.barrier();
+        },
+        [](Channel& peer) {
+            Connection connection = connect("127.0.0.1", peer.hear<std::uint16_t>(), patience());
+            connection.send("hello", patience());
+            peer.barrier();
+            connection.disconnect();
+        });
+}
+
+TEST(SoftwareConnections, ThatAreGivenUpDoNotEndTheListener) {
+    in_a_process([] {
+        Listener listener = listen("", 0);
+        const std::uint16_t port = listener.local_address().port;
+        EXPECT_ERROR(ETIMEDOUT, "did not accept", connect("", port, 5 * a_while));
+        std::this_thread::sleep_for(a_while);
+        if (auto abandoned = listener.try_accept(a_while)) {
+            EXPECT_ERROR(ECONNRESET, "gone", abandoned->receive(patience()));
+        }
+    });
 }
 
 }  // namespace

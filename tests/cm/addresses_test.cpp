@@ -69,6 +69,46 @@ TEST(Devices, EachHaveALoopbackAddress) {
         });
 }
 
+// Linux gives it none. But here loopback stands for a card's own address, and on some hosts there is no other.
+TEST(Devices, ComeWithALoopbackBinding) {
+    ONLY_ON_ANYVERBS();
+    in_a_process([] {
+        const Events events;
+        const std::uint16_t port = port_of(events.bound({"127.0.0.1"}).get());
+        const Id id = events.bound({"127.0.0.1", port});
+        EXPECT_NE(id->verbs, nullptr);
+        EXPECT_EQ(port_of(id.get()), port);
+    });
+}
+
+TEST(Devices, LoseTheirDefaultDomainWithTheirLastId) {
+    in_a_process([] {
+        const Events events;
+        Id id = events.bound(local_host());
+        const Region first(id->pd, 64);
+        id.reset();
+        id = events.bound(local_host());
+        EXPECT_NE(id->pd, first.mr->pd);
+
+        const Region second(id->pd, 64);
+        ibv_context** list = rdma_get_devices(nullptr);
+        id.reset();
+        EXPECT_EQ(events.bound(local_host())->pd, second.mr->pd);
+        rdma_free_devices(list);
+    });
+}
+
+TEST(Routes, NeedATimeout) {
+    in_a_process([] {
+        const Events events;
+        const Id id = events.create();
+        must(rdma_resolve_addr(id.get(), nullptr, Ip(local_host(), 7471).get(), 2000));
+        events.expect(RDMA_CM_EVENT_ADDR_RESOLVED);
+        EXPECT_EQ(failure(rdma_resolve_route(id.get(), 0)), EINVAL);
+        must(rdma_resolve_route(id.get(), 1));
+    });
+}
+
 TEST(Addresses, MayBeIpv6) {
     ONLY_ON_ANYVERBS();
     in_two_processes(
@@ -106,6 +146,10 @@ TEST(Addresses, MustBeWellFormed) {
         EXPECT_EQ(failure(rdma_bind_addr(id.get(), reinterpret_cast<sockaddr*>(&strange))), EINVAL);
         EXPECT_EQ(failure(rdma_bind_addr(id.get(), nullptr)), EINVAL);
         EXPECT_EQ(try_bind({"fe80::1"}), EINVAL);
+        sockaddr_storage blank{};
+        EXPECT_EQ(
+            failure(rdma_resolve_addr(id.get(), reinterpret_cast<sockaddr*>(&blank), Ip(local_host()).get(), 2000)),
+            EINVAL);
         must(rdma_bind_addr(id.get(), Ip(local_host()).get()));
         EXPECT_EQ(failure(rdma_bind_addr(id.get(), Ip(local_host()).get())), EINVAL);
         EXPECT_EQ(failure(rdma_resolve_addr(id.get(), nullptr, Ip("::1").get(), 2000)), EINVAL);
@@ -139,15 +183,15 @@ TEST(Ports, OfWildcardsOverlapEveryAddress) {
         const Events events;
         Id id = events.listener({"127.0.0.1"});
         const std::uint16_t port = port_of(id.get());
-        EXPECT_EQ(try_bind({"0.0.0.0", port}), EADDRINUSE);
-        EXPECT_EQ(try_bind({"::", port}), EADDRINUSE);
+        EXPECT_EQ(try_bind({"0.0.0.0", port}), EADDRNOTAVAIL);
+        EXPECT_EQ(try_bind({"::", port}), EADDRNOTAVAIL);
         EXPECT_EQ(try_bind({"127.0.0.2", port}), 0);
         EXPECT_EQ(try_bind({"::1", port}), 0);
         expect_answer(events, {"127.0.0.2", port}, false);
 
         id.reset();
         id = events.listener({"::", port});
-        EXPECT_EQ(try_bind({"127.0.0.2", port}), EADDRINUSE);
+        EXPECT_EQ(try_bind({"127.0.0.2", port}), EADDRNOTAVAIL);
         expect_answer(events, {"127.0.0.2", port}, true);
         expect_answer(events, {"::1", port}, true);
 
@@ -158,6 +202,13 @@ TEST(Ports, OfWildcardsOverlapEveryAddress) {
         EXPECT_EQ(try_bind({"0.0.0.0", port}), 0);
         expect_answer(events, {"127.0.0.1", port}, false);
         expect_answer(events, {"::1", port}, true);
+
+        id.reset();
+        id = events.bound({"::1", port});
+        EXPECT_EQ(try_bind({"0.0.0.0", port}), EADDRNOTAVAIL);
+        id.reset();
+        id = events.bound({"0.0.0.0", port});
+        EXPECT_EQ(try_bind({"::1", port}), EADDRNOTAVAIL);
     });
 }
 
@@ -171,7 +222,11 @@ TEST(Ports, AreSharedOnRequestUntilOneListens) {
         };
         const Id first = events.create();
         EXPECT_EQ(share(first), 0);
-        EXPECT_EQ(share(events.create()), 0);
+        EXPECT_EQ(try_bind(address), EADDRINUSE);
+        Id second = events.create();
+        EXPECT_EQ(share(second), 0);
+        EXPECT_EQ(failure(rdma_listen(first.get(), 0)), EADDRINUSE);
+        second.reset();
         must(rdma_listen(first.get(), 0));
         EXPECT_EQ(share(events.create()), EADDRINUSE);
     });
@@ -205,10 +260,13 @@ TEST(Options, ShapeThePath) {
         const Id marked = client.create();
         std::uint8_t service = 32;
         must(rdma_set_option(marked.get(), RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &service, sizeof service));
+        for (std::uint8_t timeout : {200, 12})
+            must(rdma_set_option(marked.get(), RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &timeout, sizeof timeout));
         client.resolve(marked.get(), destination);
         const ibv_sa_path_rec& found = *marked->route.path_rec;
         if (Device().ethernet()) {
             EXPECT_EQ(found.traffic_class, service);
+            EXPECT_EQ(found.packet_life_time, 11);
             return;
         }
 

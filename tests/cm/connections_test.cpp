@@ -279,6 +279,8 @@ TEST(Connection, CannotBeAcceptedOnceItsSenderHasGivenUp) {
             int mask = 0;
             return rdma_init_qp_attr(passive[0].get(), &attributes, &mask) != 0;
         });
+        ibv_qp_init_attr wanted = queue_pair_for(IBV_QPT_RC);
+        EXPECT_EQ(failure(rdma_create_qp(passive[0].get(), nullptr, &wanted)), EINVAL);
         EXPECT_EQ(failure(rdma_accept(passive[0].get(), nominal_parameters())), EINVAL);
         must(rdma_accept(passive[1].get(), nominal_parameters()));
         client.expect(RDMA_CM_EVENT_CONNECT_RESPONSE);
@@ -359,6 +361,52 @@ TEST(Connection, RefusesMisuse) {
         const Id passive = events.request();
         wordy = carrying(data.bytes(0, 197));
         EXPECT_EQ(failure(rdma_accept(passive.get(), &wordy)), EINVAL);
+        EXPECT_EQ(events.expect(RDMA_CM_EVENT_REJECTED)->status, 28);
+        EXPECT_EQ(failure(rdma_create_qp(listener.get(), nullptr, &wanted)), EINVAL);
+    });
+}
+
+TEST(Connection, IsRejectedByEstablishingTheWrongSide) {
+    in_a_process([] {
+        const BothEnds ends;
+        EXPECT_EQ(failure(rdma_establish(ends.passive.get())), EINVAL);
+        EXPECT_EQ(ends.client.expect(RDMA_CM_EVENT_REJECTED)->status, 28);
+    });
+}
+
+TEST(Connection, TakesNoticeOfAMigrationOnceEstablished) {
+    in_a_process([] {
+        const BothEnds ends;
+        EXPECT_EQ(failure(rdma_notify(ends.passive.get(), IBV_EVENT_PATH_MIG)), EINVAL);
+        ends.establish();
+        EXPECT_EQ(failure(rdma_notify(ends.passive.get(), IBV_EVENT_PATH_MIG)), 0);
+    });
+}
+
+TEST(Connection, FromAQueuePairThatHasOneIsStale) {
+    in_a_process([] {
+        const BothEnds ends;
+        ends.establish();
+        ibv_qp_attr attributes{.qp_state = IBV_QPS_RTR};
+        int mask = 0;
+        must(rdma_init_qp_attr(ends.passive.get(), &attributes, &mask));
+        const Events events;
+        const Id again = events.routed({local_host(), port_of(ends.listener.get())});
+        rdma_conn_param same_number{.qp_num = attributes.dest_qp_num};
+        must(rdma_connect(again.get(), &same_number));
+        EXPECT_EQ(events.expect(RDMA_CM_EVENT_REJECTED)->status, 10);
+        ends.client.expect(RDMA_CM_EVENT_DISCONNECTED);
+    });
+}
+
+TEST(Connection, HasItsDepthsCheckedOnlyInTheTcpPortSpace) {
+    in_a_process([] {
+        const Events events;
+        const Id listener = events.listener(local_host(), RDMA_PS_IB);
+        const Id id = events.routed({local_host(), port_of(listener.get())}, RDMA_PS_IB);
+        rdma_conn_param deep = *nominal_parameters();
+        deep.initiator_depth = 200;
+        EXPECT_EQ(failure(rdma_connect(id.get(), &deep)), 0);
     });
 }
 

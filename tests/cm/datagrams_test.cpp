@@ -1,5 +1,8 @@
 // The UDP port space: finding a datagram queue pair, and multicast.
+#include <atomic>
 #include <optional>
+#include <thread>
+#include <tuple>
 
 #include "cm/ids.hpp"
 #include "support/hosts.hpp"
@@ -137,9 +140,44 @@ void multicast(const std::string& loopback, const Ip& group, const Ip& other_gro
 // On a real port these would join groups on its network.
 TEST(Multicast, GivesEachFullMemberOneCopy) {
     ONLY_ON_ANYVERBS();
-    const bool ipv6_only = local_host().find(':') != std::string::npos;
-    if (!ipv6_only) multicast("127.0.0.1", {"239.1.2.3"}, {"239.1.2.4"});
-    if (ipv6_only || !has_two_hosts()) multicast("::1", {"ff05::123"}, {"ff05::124"});
+    if (local_host().find(':') == std::string::npos) multicast("127.0.0.1", {"239.1.2.3"}, {"239.1.2.4"});
+}
+
+TEST(Multicast, JoinsIpv6GroupsOnlyOnInfiniBand) {
+    ONLY_ON_ANYVERBS();
+    Channel parent;
+    Channel child;
+    std::tie(parent, child) = Channel::pair();
+    in_a_process([&] {
+        const Events events;
+        const Id id = events.bound({"::1"}, RDMA_PS_UDP);
+        const bool ethernet = Device().ethernet();
+        EXPECT_EQ(failure(rdma_join_multicast(id.get(), Ip("ff05::123").get(), nullptr)), ethernet ? 524 : 0);
+        child.tell(ethernet);
+    });
+    if (!parent.hear<bool>()) multicast("::1", {"ff05::123"}, {"ff05::124"});
+}
+
+TEST(Multicast, LeavingWaitsForTheJoinToBeAcknowledged) {
+    ONLY_ON_ANYVERBS();
+    in_a_process([] {
+        const Events events;
+        const Ip group("239.1.2.3");
+        const Id id = events.bound({"127.0.0.1"}, RDMA_PS_UDP);
+        must(rdma_join_multicast(id.get(), group.get(), nullptr));
+        Event joined = events.expect(RDMA_CM_EVENT_MULTICAST_JOIN);
+        EXPECT_EQ(failure(rdma_leave_multicast(id.get(), Ip("239.1.2.3", 1).get())), EADDRNOTAVAIL);
+        std::atomic<bool> left = false;
+        std::thread leaver([&] { left = rdma_leave_multicast(id.get(), group.get()) == 0; });
+        EXPECT_FALSE(happens_within(a_while, [&] { return left.load(); }));
+        joined.reset();
+        leaver.join();
+        EXPECT_TRUE(left);
+
+        must(rdma_migrate_id(id.get(), nullptr));
+        must(rdma_join_multicast(id.get(), group.get(), nullptr));
+        EXPECT_EQ(failure(rdma_leave_multicast(id.get(), group.get())), EINVAL);
+    });
 }
 
 TEST(Multicast, NeedsABoundDatagramIdAndAGroup) {

@@ -65,7 +65,39 @@ TEST(Endpoint, ReportsRejectionAsConnectionRefused) {
                          const Id id = endpoint(0, server.hear<std::uint16_t>());
                          EXPECT_EQ(failure(rdma_connect(id.get(), nullptr)), ECONNREFUSED);
                          EXPECT_STREQ(static_cast<const char*>(id->event->param.conn.private_data), "no");
+                         // librdmacm would wait for ever.
+                         if (on_anyverbs()) {
+                             EXPECT_EQ(failure(rdma_disconnect(id.get())), EINVAL);
+                         }
                      });
+}
+
+TEST(Endpoint, DisconnectsFromAStoppedPeerWithASendOutstanding) {
+    ONLY_ON_ANYVERBS();
+    in_a_process([] {
+        Child peer([](Channel& client) {
+            const Server server(client);
+            must(rdma_accept(server.id.get(), nullptr));
+            client.barrier();
+            client.barrier();
+        });
+        const Id id = endpoint(0, peer.channel().hear<std::uint16_t>());
+        must(rdma_connect(id.get(), nullptr));
+        peer.channel().barrier();
+        peer.stop();
+        must(rdma_post_sendv(id.get(), nullptr, nullptr, 0, 0));
+        must(rdma_disconnect(id.get()));
+        EXPECT_EQ(id->event->event, RDMA_CM_EVENT_DISCONNECTED);
+        next(id->send_cq, IBV_WC_WR_FLUSH_ERR);
+        peer.resume();
+        peer.channel().barrier();
+        peer.join();
+    });
+}
+
+TEST(Endpoint, ThatReceivesXrcCannotConnect) {
+    SKIP_UNLESS(offers(IBV_DEVICE_XRC));
+    in_a_process([] { EXPECT_EQ(failure(rdma_connect(endpoint(0, 7471, IBV_QPT_XRC_RECV).get(), nullptr)), EINVAL); });
 }
 
 TEST(Endpoint, ReceivesIntoItsSharedQueue) {
@@ -111,6 +143,7 @@ TEST(Endpoint, ConnectsXrcInTheIbPortSpace) {
         [](Channel& client) {
             const Server server(client, IBV_QPT_XRC_RECV);
             rdma_cm_id* id = server.id.get();
+            EXPECT_EQ(id->event->param.conn.initiator_depth, 0);
             ibv_srq_init_attr wanted{.attr = {.max_wr = 8, .max_sge = 1}};
             must(rdma_create_srq(id, nullptr, &wanted));
             const Region memory(id->pd, 64);
@@ -126,6 +159,7 @@ TEST(Endpoint, ConnectsXrcInTheIbPortSpace) {
         [](Channel& server) {
             const Id id = endpoint(0, server.hear<std::uint16_t>(), IBV_QPT_XRC_SEND);
             must(rdma_connect(id.get(), nullptr));
+            EXPECT_EQ(id->event->param.conn.srq, 1);
             const Region memory(id->pd, 64);
             fill(memory.bytes(), 5);
             must(Work(IBV_WR_SEND, {memory.piece(0, 64)}).to_srq(server.hear<std::uint32_t>()).post(id->qp));

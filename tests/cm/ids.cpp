@@ -111,6 +111,22 @@ Id Events::dial(Channel& server, const std::string& host) const {
     return id;
 }
 
+BothEnds::BothEnds() {
+    must(rdma_connect(active.get(), nominal_parameters()));
+    passive = server.request();
+}
+
+void BothEnds::accept() const {
+    must(rdma_accept(passive.get(), nominal_parameters()));
+    client.expect(RDMA_CM_EVENT_CONNECT_RESPONSE);
+    must(rdma_establish(active.get()));
+}
+
+void BothEnds::establish() const {
+    accept();
+    server.expect(RDMA_CM_EVENT_ESTABLISHED);
+}
+
 ibv_qp_init_attr queue_pair_for(ibv_qp_type type) {
     return {.cap = {.max_send_wr = 8, .max_recv_wr = 8, .max_send_sge = 1, .max_recv_sge = 1},
             .qp_type = type,

@@ -77,6 +77,20 @@ private:
     std::unique_ptr<rdma_event_channel, Release> channel_;
 };
 
+// Both ends of a request in one process, each with a channel of its own, and no queue pairs.
+struct BothEnds {
+    BothEnds();
+    // Leaves the server's ESTABLISHED to be fetched.
+    void accept() const;
+    void establish() const;
+
+    Events server;
+    Events client;
+    Id listener = server.listener();
+    Id active = client.routed({local_host(), port_of(listener.get())});
+    Id passive;
+};
+
 ibv_qp_init_attr queue_pair_for(ibv_qp_type type);
 void create_queue_pair(rdma_cm_id* id, Here here = Here());
 ibv_qp_attr attributes_of(ibv_qp* qp);

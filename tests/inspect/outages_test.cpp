@@ -151,6 +151,39 @@ TEST(Kill, LooksToThePeerLikeSilence) {
         });
 }
 
+TEST(Kill, RemovesTheDeviceFromItsIds) {
+    const Settings two{{"NIC", "generic,generic"}};
+    in_a_process([] {
+        const BothEnds ends;
+        ends.establish();
+        const Events spared;
+        const Id anywhere = spared.listener({"0.0.0.0"});
+        const Id elsewhere = spared.bound({"127.0.0.2"});
+        const Rule fault("kill device=any_0");
+        EXPECT_EQ(ends.client.expect(RDMA_CM_EVENT_DEVICE_REMOVAL)->id, ends.active.get());
+        for (const Id* id : {&ends.listener, &ends.passive})
+            EXPECT_EQ(ends.server.expect(RDMA_CM_EVENT_DEVICE_REMOVAL)->id, id->get());
+        EXPECT_TRUE(ends.client.stays_quiet() && ends.server.stays_quiet() && spared.stays_quiet());
+
+        EXPECT_EQ(failure(rdma_disconnect(ends.active.get())), ENXIO);
+        EXPECT_EQ(failure(rdma_bind_addr(spared.create().get(), Ip(local_host()).get())), ENODEV);
+        EXPECT_NE(spared.bound({"0.0.0.0", port_of(ends.listener.get())}), nullptr);
+        int count = 0;
+        rdma_free_devices(rdma_get_devices(&count));
+        EXPECT_EQ(count, 1);
+    });
+}
+
+TEST(Kill, TellsAnIdNothingBeforeItIsAccepted) {
+    in_a_process([] {
+        const BothEnds ends;
+        const Rule fault("kill");
+        EXPECT_EQ(ends.server.expect(RDMA_CM_EVENT_DEVICE_REMOVAL)->id, ends.listener.get());
+        EXPECT_TRUE(ends.server.stays_quiet());
+        EXPECT_EQ(failure(rdma_accept(ends.passive.get(), nominal_parameters())), ENXIO);
+    });
+}
+
 TEST(Connection, IsRejectedOrTimesOutAndTheNextSucceeds) {
     struct Case {
         const char* rule;

@@ -46,7 +46,8 @@ int open_node(const Node& node, int flags) {
     if ((flags & O_PATH) == 0 && node.type == Node::Type::link) return fail(ELOOP);
     const int file = memfd_create("anyverbs-view", MFD_ALLOW_SEALING | ((flags & O_CLOEXEC) != 0 ? MFD_CLOEXEC : 0));
     if (file < 0) return -1;
-    const bool ready = pwrite(file, node.text, std::strlen(node.text), 0) >= 0 && mark(file, node) &&
+    const char* content = node.content();
+    const bool ready = pwrite(file, content, std::strlen(content), 0) >= 0 && mark(file, node) &&
                        fcntl(file, F_ADD_SEALS, F_SEAL_WRITE | F_SEAL_GROW | F_SEAL_SHRINK) == 0;
     return ready ? file : close_and_fail<int>(file);
 }
@@ -66,7 +67,7 @@ int stat_node(const Node& node, void* out) {
     status.st_ino = inode_of(node);
     status.st_mode = mode_of(node);
     status.st_nlink = 1;
-    status.st_size = static_cast<off_t>(std::strlen(node.text));
+    status.st_size = static_cast<off_t>(std::strlen(node.content()));
     status.st_blksize = block_bytes;
     std::memcpy(out, &status, sizeof status);
     return 0;
@@ -78,7 +79,7 @@ int statx_node(const Node& node, void* out) {
                                         .stx_nlink = 1,
                                         .stx_mode = static_cast<std::uint16_t>(mode_of(node)),
                                         .stx_ino = inode_of(node),
-                                        .stx_size = std::strlen(node.text),
+                                        .stx_size = std::strlen(node.content()),
                                         .stx_dev_minor = device_minor};
     return 0;
 }

@@ -9,11 +9,11 @@
 #include <map>
 #include <memory>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "nic/assembly/nic.hpp"
 #include "nic/base/race_detector.hpp"
+#include "nic/inspect/inspector.hpp"
 #include "nic/transport/core.hpp"
 
 namespace anyverbs::abi::paths {
@@ -53,6 +53,22 @@ const char* link_layer_name(std::uint8_t layer) {
 
 std::string netdev_of(const nic::Device& device) { return device.is_on_wire() ? device.interface()->name : "lo"; }
 
+bool is_up(int device) noexcept {
+    nic::Core& core = nic::Nic::existing().core;
+    // A process that has opened no device has no thread to fire the rules that wait for a time.
+    if (nic::Inspector* inspector = nic::Inspector::if_any()) {
+        try {
+            const nic::Guard guard(core.control);
+            inspector->on_call("open", nullptr, nullptr);
+        } catch (const std::exception&) {  // Rules that fail calls do not reach files.
+        }
+    }
+    return core.devices[device].condition() == nic::Condition::active;
+}
+
+const char* read_state(int device) { return is_up(device) ? "4: ACTIVE\n" : "1: DOWN\n"; }
+const char* read_physical_state(int device) { return is_up(device) ? "5: LinkUp\n" : "2: Polling\n"; }
+
 class Tree {
 public:
     explicit Tree(const nic::Core& core) {
@@ -61,22 +77,35 @@ public:
         for (const nic::Device& device : core.devices) {
             add_device(device, card_of(core.settings.nics[device.index()]));
         }
-        for (const auto& [path, entry] : entries_) nodes_.push_back({path.c_str(), entry.first, entry.second.c_str()});
+        for (const auto& [path, entry] : entries_)
+            nodes_.push_back({path.c_str(), entry.type, entry.text.c_str(), entry.read, entry.device});
         view_ = nodes_;
     }
 
     [[nodiscard]] const View& view() const { return view_; }
 
 private:
+    struct Entry {
+        Node::Type type;
+        std::string text;
+        decltype(Node::read) read = nullptr;
+        int device = 0;
+    };
+
     // The folders above it come too, up to the root.
     void add(const std::string& path, Node::Type type, const std::string& text = {}) {
-        const bool is_new = entries_.try_emplace(path, type, text).second;
+        const bool is_new = entries_.try_emplace(path, Entry{type, text}).second;
         if (const std::size_t slash = path.rfind('/'); is_new && slash != 0) {
             add(path.substr(0, slash), Node::Type::folder);
         }
     }
 
     void add_file(const std::string& path, const std::string& line) { add(path, Node::Type::file, line + "\n"); }
+
+    void add_changing_file(const std::string& path, decltype(Node::read) read, const nic::Device& device) {
+        add(path, Node::Type::file);
+        entries_.at(path) = {Node::Type::file, "", read, device.index()};
+    }
 
     // The target is given from /sys, and stored as a relative path, which programs such as hwloc expect.
     void add_link(const std::string& path, std::string target) {
@@ -133,8 +162,8 @@ private:
 
     void add_port(const std::string& folder, const nic::Device& device) {
         const ibv_port_attr port = device.port_attributes();
-        add_file(folder + "/state", "4: ACTIVE");
-        add_file(folder + "/phys_state", "5: LinkUp");
+        add_changing_file(folder + "/state", read_state, device);
+        add_changing_file(folder + "/phys_state", read_physical_state, device);
         add_file(folder + "/rate", "100 Gb/sec (4X EDR)");
         add_file(folder + "/link_layer", link_layer_name(port.link_layer));
         add_file(folder + "/lid", fmt::format("{:#x}", port.lid));
@@ -151,7 +180,7 @@ private:
         }
     }
 
-    std::map<std::string, std::pair<Node::Type, std::string>> entries_;
+    std::map<std::string, Entry> entries_;
     std::vector<Node> nodes_;
     View view_;
 };

@@ -15,6 +15,11 @@ struct Node {
     const char* path;  // Absolute, with no links in it.
     Type type;
     const char* text;  // A file's content, or a link's target.
+    // For a file whose content changes. It gives what takes the place of `text`.
+    const char* (*read)(int device);
+    int device;
+
+    [[nodiscard]] const char* content() const { return read != nullptr ? read(device) : text; }
 };
 
 // Sorted by path. It lasts as long as the process, and never changes.

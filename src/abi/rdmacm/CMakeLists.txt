@@ -1,3 +1,4 @@
 # The entry points of librdmacm, and what it does in user space.
 target_sources(anyverbs-nic PRIVATE
-    address_info.cpp addressing.cpp connections.cpp events.cpp handle.cpp ids.cpp library.cpp queues.cpp)
+    address_info.cpp addressing.cpp connections.cpp events.cpp handle.cpp ids.cpp ledger.cpp library.cpp queues.cpp
+    retries.cpp)

@@ -1,7 +1,11 @@
 // Binding, listening, resolution and multicast.
 #include <netinet/in.h>
 
+#include <cstring>
+
 #include "abi/rdmacm/handle.hpp"
+#include "abi/rdmacm/retries.hpp"
+#include "nic/inspect/probes.hpp"
 
 using namespace anyverbs;
 using namespace anyverbs::abi;
@@ -11,9 +15,25 @@ using nic::cm::Id;
 
 namespace {
 
-__be16 port_of(const sockaddr_storage& address) noexcept {
+__be16 port_of(const char* call, rdma_cm_id* id, sockaddr_storage rdma_addr::*end) noexcept {
     static_assert(offsetof(sockaddr_in, sin_port) == offsetof(sockaddr_in6, sin6_port));
-    return reinterpret_cast<const sockaddr_in&>(address).sin_port;
+    if (id == nullptr) return nic::explained(__be16{0}, "{}: id is null, and on hardware the call would crash", call);
+    return reinterpret_cast<const sockaddr_in&>(id->route.addr.*end).sin_port;
+}
+
+// Programs look for a free port, or for an address that has a device, by trying. Gives 0 or the code of such a miss.
+int try_bind(Handle& handle, const Address& address) {
+    try {
+        handle.locked([&](Id& inner) { inner.bind(address); });
+        return 0;
+    } catch (const nic::Refusal& refusal) {
+        const int code = refusal.code();
+        if (code != EADDRINUSE && code != EADDRNOTAVAIL) throw;
+        nic::keep_cause(refusal.what());
+        explain_unless_retried(
+            nic::Line().add("rdma_bind_addr refused ({}): {}", strerrorname_np(code), refusal.what()).view());
+        return code;
+    }
 }
 
 bool join(Handle& handle, const sockaddr* group, bool receives, void* context) {
@@ -27,17 +47,22 @@ bool join(Handle& handle, const sockaddr* group, bool receives, void* context) {
 extern "C" {
 
 int rdma_bind_addr(rdma_cm_id* id, sockaddr* addr) {
-    return returning_minus_one(__func__, [&] {
+    int miss = 0;
+    const int result = returning_minus_one(__func__, [&] {
         Handle& handle = Handle::from(id);
-        const Address address = Address::from(addr, "addr");
-        handle.locked([&](Id& inner) { inner.bind(address); });
+        miss = try_bind(handle, Address::from(addr, "addr"));
+        if (miss != 0) return;
         try {
             handle.publish();
         } catch (const std::exception&) {  // The device could not be opened, and the program may try again.
             handle.locked([](Id& inner) { inner.unbind(); });
             throw;
         }
+        nic::excuse_probes();
     });
+    if (miss == 0) return result;
+    errno = miss;
+    return -1;
 }
 
 // Linux leaves a request beyond the backlog to be sent again, so none is ever refused. Here it simply waits its turn.
@@ -56,7 +81,9 @@ int rdma_resolve_addr(rdma_cm_id* id, sockaddr* src_addr, sockaddr* dst_addr, in
     return completing(__func__, id, [&](Handle& handle) {
         const Address destination = Address::from(dst_addr, "dst_addr");
         std::optional<Address> source;
-        if (src_addr != nullptr && src_addr->sa_family != AF_UNSPEC) source = Address::from(src_addr, "src_addr");
+        if (src_addr != nullptr && src_addr->sa_family == AF_UNSPEC)
+            nic::refuse(EINVAL, "src_addr has no address family: pass null to have a source chosen");
+        if (src_addr != nullptr) source = Address::from(src_addr, "src_addr");
         handle.locked([&](Id& inner) {
             inner.resolve_address(source, destination);
             destination.store(handle.route.addr.dst_storage);
@@ -65,17 +92,18 @@ int rdma_resolve_addr(rdma_cm_id* id, sockaddr* src_addr, sockaddr* dst_addr, in
     });
 }
 
-int rdma_resolve_route(rdma_cm_id* id, int /*timeout_ms*/) {
-    return completing(__func__, id, [](Handle& handle) {
+int rdma_resolve_route(rdma_cm_id* id, int timeout_ms) {
+    return completing(__func__, id, [&](Handle& handle) {
         handle.device();
+        if (timeout_ms == 0) nic::refuse(EINVAL, "timeout_ms is 0: give a time, such as 2000");
         handle.locked([](Id& inner) { inner.resolve_route(); });
         return true;
     });
 }
 
-__be16 rdma_get_src_port(rdma_cm_id* id) { return id != nullptr ? port_of(id->route.addr.src_storage) : 0; }
+__be16 rdma_get_src_port(rdma_cm_id* id) { return port_of(__func__, id, &rdma_addr::src_storage); }
 
-__be16 rdma_get_dst_port(rdma_cm_id* id) { return id != nullptr ? port_of(id->route.addr.dst_storage) : 0; }
+__be16 rdma_get_dst_port(rdma_cm_id* id) { return port_of(__func__, id, &rdma_addr::dst_storage); }
 
 int rdma_join_multicast(rdma_cm_id* id, sockaddr* addr, void* context) {
     return completing(__func__, id, [&](Handle& handle) { return join(handle, addr, true, context); });
@@ -97,13 +125,22 @@ int rdma_join_multicast_ex(rdma_cm_id* id, rdma_cm_join_mc_attr_ex* mc_join_attr
 }
 
 int rdma_leave_multicast(rdma_cm_id* id, sockaddr* addr) {
-    return returning_minus_one(__func__, [&] {
+    EventCount fetched;
+    const int result = returning_minus_one(__func__, [&] {
         Handle& handle = Handle::from(id);
         const Address address = Address::from(addr, "addr");
         const nic::cm::Membership left = handle.locked([&](Id& inner) { return inner.leave(address); });
         // This fails, harmlessly, if the queue pair was made after the join.
         if (left.receives && handle.qp != nullptr) ibv_detach_mcast(handle.qp, &left.gid, left.lid);
+        fetched = left.unacknowledged;
+        if (*fetched != 0 && is_join(handle.event, fetched)) {
+            nic::refuse(EINVAL,
+                        "the id still holds the event of its join, for which librdmacm would wait for ever: "
+                        "call rdma_ack_cm_event(id->event) first, and set id->event to null");
+        }
     });
+    if (result == 0) wait_for_acknowledgements(__func__, fetched);
+    return result;
 }
 
 }  // extern "C"

@@ -12,10 +12,10 @@ using nic::cm::MessageStatus;
 namespace {
 
 // 0xff asks for `most`.
-std::uint8_t settle_depth(const char* name, std::uint8_t wanted, std::uint8_t most, std::uint32_t limit) {
+std::uint8_t settle_depth(const char* name, std::uint8_t wanted, std::uint8_t most, std::uint32_t limit, bool checks) {
     static_assert(int{RDMA_MAX_RESP_RES} == int{RDMA_MAX_INIT_DEPTH});
     if (wanted == RDMA_MAX_RESP_RES) return static_cast<std::uint8_t>(std::min<std::uint32_t>(most, limit));
-    if (wanted > limit) {
+    if (checks && wanted > limit) {
         nic::refuse(EINVAL, "{} is {}, over the device's limit of {}: 255 asks for the most", name, wanted, limit);
     }
     return wanted;
@@ -34,9 +34,10 @@ rdma_conn_param settle(Handle& handle, const rdma_conn_param* wanted, std::uint8
                                        .rnr_retry_count = 7};
     rdma_conn_param result = wanted != nullptr ? *wanted : defaults;
     if (handle.qp_type != IBV_QPT_UD) {
+        const bool checks = handle.ps == RDMA_PS_TCP;  // Elsewhere it is the queue pair that refuses.
         result.responder_resources =
-            settle_depth("responder_resources", result.responder_resources, most_served, limit);
-        result.initiator_depth = settle_depth("initiator_depth", result.initiator_depth, most_started, limit);
+            settle_depth("responder_resources", result.responder_resources, most_served, limit, checks);
+        result.initiator_depth = settle_depth("initiator_depth", result.initiator_depth, most_started, limit, checks);
     }
     if (handle.qp != nullptr) {
         result.qp_num = handle.qp->qp_num;
@@ -81,7 +82,7 @@ int rdma_get_request(rdma_cm_id* listen, rdma_cm_id** id) {
     if (returning_errno(__func__, prepare) != 0) return -1;
     auto& listener = *static_cast<Handle*>(listen);
     rdma_cm_event* event = nullptr;  // Not the listener's own field: several threads may be waiting here.
-    if (fetch_event(__func__, listener.channel, &event) != 0) return -1;
+    if (fetch_event(__func__, listener.channel, &event, false) != 0) return -1;
 
     return returning_minus_one(__func__, [&] {
         if (event->listen_id == nullptr) {
@@ -103,23 +104,28 @@ int rdma_get_request(rdma_cm_id* listen, rdma_cm_id** id) {
 
 int rdma_accept(rdma_cm_id* id, rdma_conn_param* conn_param) {
     return completing(__func__, id, [&](Handle& handle) {
+        if (conn_param == nullptr && handle.qp == nullptr) {
+            nic::refuse(EINVAL,
+                        "conn_param is null and the id has no queue pair, so on hardware this call would "
+                        "crash: call rdma_create_qp, or name your own in conn_param.qp_num");
+        }
         const nic::cm::Offer request = handle.locked([](const Id& inner) { return inner.remote_offer(); });
         const rdma_conn_param parameters =
             settle(handle, conn_param, request.initiator_depth, request.responder_resources);
-        handle.locked([&](const Id& inner) { inner.check_accept(parameters); });
-        if (handle.qp_type == IBV_QPT_UD) {
-            if (handle.synchronous) handle.acknowledge_held_event();
-            handle.locked([&](Id& inner) { inner.accept(parameters); });
-            return false;
+        const bool synchronous = handle.synchronous;  // Once accepted, another thread may destroy any other id.
+        const bool connects = handle.qp_type != IBV_QPT_UD;
+        if (connects && handle.qp != nullptr) {
+            handle.locked([](const Id& inner) { inner.check_request(); });
+            handle.connect_queue_pair(&parameters);
         }
-        handle.connect_queue_pair(&parameters);
         try {
             handle.locked([&](Id& inner) { inner.accept(parameters); });
         } catch (const nic::Refusal&) {
             handle.fail_queue_pair();
             throw;
         }
-        return true;
+        if (!connects && synchronous) handle.acknowledge_held_event();
+        return connects;
     });
 }
 
@@ -136,19 +142,20 @@ int rdma_establish(rdma_cm_id* id) {
 }
 
 int rdma_notify(rdma_cm_id* id, ibv_event_type event) {
-    return returning_minus_one(__func__, [&] {
-        if (event != IBV_EVENT_COMM_EST) {
-            nic::refuse(EINVAL, "event {} is not IBV_EVENT_COMM_EST, the only one it takes", static_cast<int>(event));
-        }
-        Handle::from(id).locked([](Id& inner) { inner.notify_established(); });
-    });
+    return returning_minus_one(__func__, [&] { Handle::from(id).locked([&](Id& inner) { inner.notify(event); }); });
 }
 
 int rdma_disconnect(rdma_cm_id* id) {
     return completing(__func__, id, [](Handle& handle) {
         handle.device();
         check_verb(handle.fail_queue_pair(), "ibv_modify_qp");
-        return handle.locked([](Id& inner) { return inner.disconnect(); });
+        const bool synchronous = handle.synchronous;
+        if (!handle.locked([](Id& inner) { return inner.disconnect(); }) && synchronous) {
+            nic::refuse(EINVAL,
+                        "the id has no connection left, so librdmacm would wait for ever for an event: "
+                        "disconnect a synchronous id once, and only if it was connected");
+        }
+        return true;
     });
 }
 

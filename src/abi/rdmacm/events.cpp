@@ -2,9 +2,17 @@
 #include <array>
 #include <cstdlib>
 #include <cstring>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
 
 #include "abi/rdmacm/handle.hpp"
 #include "abi/rdmacm/newer.hpp"
+#include "abi/rdmacm/retries.hpp"
+#include "nic/base/dice.hpp"
+#include "nic/base/supervised.hpp"
+#include "nic/inspect/probes.hpp"
 
 namespace anyverbs::abi::rdmacm {
 namespace {
@@ -23,14 +31,37 @@ struct Delivery : rdma_cm_event {
     Delivery(Handle& subject, const nic::cm::Event& source)
         : rdma_cm_event{.id = &subject, .status = source.status, .param = source.parameters},
           private_data(source.private_data),
-          count(subject.unacknowledged) {
+          count(subject.unacknowledged),
+          join_count(source.join_count) {
         set_type(source.type);
         if (param.conn.private_data_len != 0) param.conn.private_data = private_data.data();
         ++*count;
+        if (join_count) ++*join_count;
     }
     Delivery(const Delivery&) = delete;
     Delivery& operator=(const Delivery&) = delete;
-    ~Delivery() { --*count; }
+    ~Delivery() {
+        if (join_count) --*join_count;
+        --*count;
+    }
+
+    // Leaves what a program that reads it after acknowledging could find. free() always takes the first two words.
+    void spoil(const settings::Settings& settings) noexcept {
+        std::uint64_t state = settings.seed;
+        const auto scribble = [&](auto& field) {
+            for (std::byte& byte : std::as_writable_bytes(std::span(&field, 1)))
+                byte = static_cast<std::byte>(nic::next_random(state) | 0x80);
+        };
+        scribble(id);
+        scribble(listen_id);
+        if (!settings.allows(settings::Liberty::private_data)) return;
+        nic::note_taken(settings::Liberty::private_data);
+        scribble(event);
+        scribble(status);
+        scribble(param);
+        scribble(private_data);
+        param.conn.private_data = private_data.data();  // Wrong bytes are easier to trace than a crash.
+    }
 
     void set_type(int type) noexcept { std::memcpy(&event, &type, sizeof type); }
     [[nodiscard]] int type() const noexcept { return number_of(event); }
@@ -48,6 +79,8 @@ struct Delivery : rdma_cm_event {
 
     nic::cm::PrivateData private_data;
     EventCount count;
+    EventCount join_count;
+    bool is_explained = false;
 };
 
 void complete_connection(Delivery& delivery, Handle& handle) noexcept {
@@ -60,25 +93,33 @@ void complete_connection(Delivery& delivery, Handle& handle) noexcept {
 }
 
 // Null if there is nothing to report.
-rdma_cm_event* deliver_next(Library& library, EventChannel& channel) {
-    std::unique_ptr<Handle> requester;
-    std::unique_ptr<Delivery> delivery;
+rdma_cm_event* deliver_next(Library& library, EventChannel& channel, bool is_programs) {
+    std::shared_ptr<Handle> requester;
+    std::shared_ptr<Delivery> delivery;
+    std::string cause;
     bool attach = false;
     {
         const nic::Guard guard(library.lock);
-        const auto event = channel.events.take();
+        auto event = channel.events.take();
+        while (event && event->requester && event->requester->has_lost_device()) event = channel.events.take();
         if (!event) return nullptr;
         auto& subject = *static_cast<Handle*>(event->id.owner);
-        delivery = std::make_unique<Delivery>(subject, *event);  // Holds rdma_destroy_id off from here on.
+        delivery = std::make_shared<Delivery>(subject, *event);  // Holds rdma_destroy_id off from here on.
         attach = event->attach;
+        cause = std::move(event->cause);
         if (event->requester) {
-            requester = std::make_unique<Handle>(subject.context, subject.ps, subject.qp_type);
+            requester = std::make_shared<Handle>(subject.context, subject.ps, subject.qp_type);
             requester->inner = std::move(event->requester);
             requester->inner->owner = requester.get();
         }
     }
 
-    Handle& handle = Handle::from(delivery->id);
+    delivery->is_explained = !cause.empty();
+    if (delivery->is_explained) {
+        nic::keep_cause(cause);
+        explain_unless_retried(cause);
+    }
+    auto& handle = *static_cast<Handle*>(delivery->id);
     switch (delivery->type()) {
         case RDMA_CM_EVENT_ADDR_RESOLVED: delivery->attempt(RDMA_CM_EVENT_ADDR_ERROR, [&] { handle.publish(); }); break;
         case RDMA_CM_EVENT_ROUTE_RESOLVED: handle.publish(); break;
@@ -86,9 +127,10 @@ rdma_cm_event* deliver_next(Library& library, EventChannel& channel) {
             requester->move_to(handle.synchronous ? nullptr : &channel);
             requester->publish();
             delivery->listen_id = &handle;
-            delivery->id = requester.release();
+            delivery->id = requester.get();
             break;
         case RDMA_CM_EVENT_CONNECT_RESPONSE:
+            nic::excuse_probes();
             if (handle.qp != nullptr) complete_connection(*delivery, handle);
             break;
         case RDMA_CM_EVENT_REJECTED:
@@ -107,12 +149,23 @@ rdma_cm_event* deliver_next(Library& library, EventChannel& channel) {
             break;
         default: break;
     }
-    return delivery.release();
+    const nic::Guard guard(library.lock);
+    if (requester) library.ledger.enter(Ledger::Kind::id, requester.get(), requester, true);
+    library.ledger.enter(Ledger::Kind::event, delivery.get(), delivery, is_programs);
+    return delivery.get();
 }
 
 }  // namespace
 
-int fetch_event(const char* call, rdma_event_channel* channel, rdma_cm_event** event) {
+bool is_join(const rdma_cm_event* event, const EventCount& join_count) {
+    if (event == nullptr) return false;
+    Library& library = Library::obtain();
+    const nic::Guard guard(library.lock);
+    library.ledger.vet(Ledger::Kind::event, event);
+    return static_cast<const Delivery*>(event)->join_count == join_count;
+}
+
+int fetch_event(const char* call, rdma_event_channel* channel, rdma_cm_event** event, bool is_programs) {
     std::shared_ptr<EventChannel> source;
     const auto find = [&] {
         given(event, "event");
@@ -122,7 +175,8 @@ int fetch_event(const char* call, rdma_event_channel* channel, rdma_cm_event** e
     rdma_cm_event* next = nullptr;
     pthread_testcancel();
     do {
-        if (returning_errno(call, [&] { next = deliver_next(Library::obtain(), *source); }) != 0) return -1;
+        if (returning_errno(call, [&] { next = deliver_next(Library::obtain(), *source, is_programs); }) != 0)
+            return -1;
     } while (next == nullptr && source->events.wait());
     if (next == nullptr) return -1;
     *event = next;
@@ -131,11 +185,13 @@ int fetch_event(const char* call, rdma_event_channel* channel, rdma_cm_event** e
 
 int await_outcome(const char* call, Handle& handle) {
     handle.acknowledge_held_event();
-    if (fetch_event(call, handle.channel, &handle.event) != 0) return -1;
+    if (fetch_event(call, handle.channel, &handle.event, false) != 0) return -1;
     const auto& outcome = *static_cast<Delivery*>(handle.event);
     if (outcome.status == 0) return 0;
+    if (!outcome.is_explained)
+        nic::explain("{} ended in {} with status {}", call, rdma_event_str(outcome.event), outcome.status);
     errno = outcome.type() == RDMA_CM_EVENT_REJECTED ? ECONNREFUSED : std::abs(outcome.status);
-    return nic::explained(-1, "{} ended in {} with status {}", call, rdma_event_str(outcome.event), outcome.status);
+    return -1;
 }
 
 }  // namespace anyverbs::abi::rdmacm
@@ -147,11 +203,16 @@ using namespace anyverbs::abi::rdmacm;
 extern "C" {
 
 int rdma_get_cm_event(rdma_event_channel* channel, rdma_cm_event** event) {
-    return fetch_event(__func__, channel, event);
+    return fetch_event(__func__, channel, event, true);
 }
 
 int rdma_ack_cm_event(rdma_cm_event* event) {
-    return returning_minus_one(__func__, [&] { delete static_cast<Delivery*>(given(event, "event")); });
+    return returning_minus_one(__func__, [&] {
+        Library& library = Library::obtain();
+        const nic::Guard guard(library.lock);
+        const auto removed = library.ledger.remove(Ledger::Kind::event, event);
+        static_cast<Delivery*>(event)->spoil(library.manager.core.settings);
+    });
 }
 
 int rdma_write_cm_event(rdma_cm_id* id, rdma_cm_event_type event, int status, std::uint64_t arg) {

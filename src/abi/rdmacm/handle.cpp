@@ -23,12 +23,36 @@ Handle::~Handle() {
         const nic::Guard guard(library.lock);
         inner.reset();
     }
-    if (synchronous) library.destroy_channel(channel);
+    if (synchronous) leave_own_channel(channel);
+    if (attached_device) library.detach_id(*attached_device);
+}
+
+Handle& Handle::from(rdma_cm_id* id) {
+    Library& library = Library::obtain();
+    const nic::Guard guard(library.lock);
+    library.ledger.vet(Ledger::Kind::id, id);
+    auto& handle = *static_cast<Handle*>(id);
+    if (!handle.inner->is_closed() || handle.is_being_destroyed) return handle;
+    constexpr const char* cause = "the id's event channel has been destroyed. Destroy a channel after all of its ids";
+    if (auto* checker = nic::check::Checker::if_any()) {
+        checker->findings.add(nic::check::Severity::error, nic::check::FindingKind::bad_handle,
+                              {{"used", checker->stacks.here()}, {"created", library.ledger.creation_of(id)}},
+                              "{} finds that {}", nic::Call::outermost_name(), cause);
+    }
+    library.ledger.write_off(id);
+    nic::refuse(EBADF, "{}", cause);
+}
+
+void Handle::leave_own_channel(rdma_event_channel* own) noexcept {
+    try {
+        library.destroy_channel(own);
+    } catch (const std::exception&) {  // Only the program can have destroyed it.
+    }
 }
 
 void Handle::move_to(rdma_event_channel* target) {
     const bool own = target == nullptr;
-    if (own) target = library.create_channel();
+    if (own) target = library.create_channel(false);
     rdma_event_channel* const previous = channel;
     const bool owned_previous = synchronous;
     try {
@@ -39,10 +63,10 @@ void Handle::move_to(rdma_event_channel* target) {
             synchronous = own;
         });
     } catch (const std::exception&) {
-        if (own) library.destroy_channel(target);
+        if (own) leave_own_channel(target);
         throw;
     }
-    if (owned_previous) library.destroy_channel(previous);
+    if (owned_previous) leave_own_channel(previous);
 }
 
 void Handle::publish() {
@@ -51,7 +75,9 @@ void Handle::publish() {
     known.destination.store(route.addr.dst_storage);
     if (known.device == nullptr) return;
     if (verbs == nullptr) {
-        pd = library.default_pd(static_cast<std::size_t>(known.device->index()));
+        const auto index = static_cast<std::size_t>(known.device->index());
+        pd = library.attach_id(index);
+        attached_device = index;
         verbs = pd->context;
         port_num = 1;
     }

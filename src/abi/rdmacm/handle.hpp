@@ -5,6 +5,8 @@
 #include <rdma/rdma_cma.h>
 
 #include <atomic>
+#include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <optional>
 
@@ -19,15 +21,15 @@ struct FreeAddressInfo {
 };
 using AddressInfo = std::unique_ptr<rdma_addrinfo, FreeAddressInfo>;
 
-// Events that were fetched and not yet acknowledged. They share the count, so acknowledging never touches the id.
-using EventCount = std::shared_ptr<std::atomic<int>>;
+using nic::cm::EventCount;
 
 struct Handle : rdma_cm_id {
     Handle(void* user_context, rdma_port_space space, ibv_qp_type type);
     Handle(const Handle&) = delete;
     Handle& operator=(const Handle&) = delete;
     ~Handle();
-    static Handle& from(rdma_cm_id* id) { return *static_cast<Handle*>(given(id, "id")); }
+    // Refuses what is no id of this process, and an id that has outlived its channel.
+    static Handle& from(rdma_cm_id* id);
 
     // Runs `step` on the manager's id, under the control lock.
     template <class Step>
@@ -43,16 +45,24 @@ struct Handle : rdma_cm_id {
     // Refuses unless the program has been told of the id's device.
     const nic::Device& device();
     void acknowledge_held_event() noexcept;
+    // Whichever of these the id has, with the completion queues that were made for them.
+    void destroy_queue_pair() noexcept;
+    void destroy_shared_queue() noexcept;
 
     // Each does nothing if the program manages the queue pair itself.
     void connect_queue_pair(const rdma_conn_param* accepted);
     int fail_queue_pair() noexcept;
 
+    void leave_own_channel(rdma_event_channel* own) noexcept;
+
     Library& library = Library::obtain();
     std::unique_ptr<nic::cm::Id> inner;
     const EventCount unacknowledged = std::make_shared<std::atomic<int>>(0);
+    std::optional<std::size_t> attached_device;
+    std::uint32_t created_qp_number = 0;  // `qp` dangles if the program has used ibv_destroy_qp.
     bool synchronous = false;
-    bool connect_failed = false;  // The program has had CONNECT_ERROR, and hears no more of this connection.
+    bool is_being_destroyed = false;  // Guarded by the control lock.
+    bool connect_failed = false;      // The program has had CONNECT_ERROR, and hears no more of this connection.
     ibv_sa_path_rec path{};
     std::optional<ibv_qp_init_attr> request_queue_pair;  // For the ids that a passive endpoint hands out.
     AddressInfo resolved;                                // Guarded by the control lock.
@@ -61,18 +71,25 @@ struct Handle : rdma_cm_id {
 // A cancellation point.
 void wait_for_acknowledgements(const char* call, const EventCount& unacknowledged);
 
-// These block, return 0 or -1, and are cancellation points.
-int fetch_event(const char* call, rdma_event_channel* channel, rdma_cm_event** event);
+// Whether that is the event of a multicast join, which has yet to be acknowledged.
+bool is_join(const rdma_cm_event* event, const EventCount& join_count);
+
+// These block, return 0 or -1, and are cancellation points. An event that a synchronous id holds is not the program's.
+int fetch_event(const char* call, rdma_event_channel* channel, rdma_cm_event** event, bool is_programs);
 int await_outcome(const char* call, Handle& handle);
 
 // Runs `body`, which starts something that ends in an event. A synchronous id then waits for that event.
 template <class Body>
 int completing(const char* call, rdma_cm_id* id, Body body) {
-    // Read first: once `body` has run, another thread may fetch the event and destroy an asynchronous id.
-    const bool waits = id != nullptr && static_cast<Handle*>(id)->synchronous;
-    bool event_follows = false;
-    if (returning_errno(call, [&] { event_follows = body(Handle::from(id)); }) != 0) return -1;
-    return waits && event_follows ? await_outcome(call, *static_cast<Handle*>(id)) : 0;
+    bool waits = false;
+    const auto start = [&] {
+        Handle& handle = Handle::from(id);
+        // Read first: once `body` has run, another thread may fetch the event and destroy an asynchronous id.
+        const bool synchronous = handle.synchronous;
+        waits = body(handle) && synchronous;
+    };
+    if (returning_errno(call, start) != 0) return -1;
+    return waits ? await_outcome(call, *static_cast<Handle*>(id)) : 0;
 }
 
 }  // namespace anyverbs::abi::rdmacm

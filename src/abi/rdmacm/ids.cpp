@@ -3,9 +3,13 @@
 #include <rdma/rdma_verbs.h>
 
 #include <cstring>
+#include <memory>
 #include <span>
+#include <utility>
 
 #include "abi/rdmacm/handle.hpp"
+#include "nic/inspect/check/checker.hpp"
+#include "nic/objects/queue_pair.hpp"
 
 using namespace anyverbs;
 using namespace anyverbs::abi;
@@ -15,14 +19,27 @@ using nic::cm::Id;
 namespace {
 
 Handle* create_id(rdma_event_channel* channel, void* context, rdma_port_space space, ibv_qp_type type) {
-    auto handle = std::make_unique<Handle>(context, space, type);
+    auto handle = std::make_shared<Handle>(context, space, type);
     {
         const nic::Guard guard(handle->library.lock);
         handle->inner = std::make_unique<Id>(handle->library.manager, space, type);
         handle->inner->owner = handle.get();
     }
     handle->move_to(channel);
-    return handle.release();
+    const nic::Guard guard(handle->library.lock);
+    handle->library.ledger.enter(Ledger::Kind::id, handle.get(), handle, true);
+    return handle.get();
+}
+
+// Under the control lock.
+void check_queue_pair_is_gone(const Handle& handle) {
+    auto* checker = nic::check::Checker::if_any();
+    if (checker == nullptr || handle.qp == nullptr || handle.created_qp_number == 0) return;
+    const auto* found = static_cast<nic::QueuePair*>(checker->core.queues.find_qp(handle.created_qp_number));
+    if (found == nullptr || found->handle_address() != handle.qp) return;
+    checker->blame(nic::check::Severity::advice, nic::check::FindingKind::leak, handle.qp,
+                   "an id is destroyed before its queue pair {:#x}. Call rdma_destroy_qp first",
+                   handle.created_qp_number);
 }
 
 template <class T>
@@ -67,7 +84,6 @@ int prepare_passive(Handle& handle, const rdma_addrinfo& info, ibv_pd* pd, const
     return 0;
 }
 
-// Resolution is immediate, so none of this blocks.
 int prepare_active(Handle& handle, const rdma_addrinfo& info, ibv_pd* pd, ibv_qp_init_attr* attributes) {
     constexpr int timeout_ms = 2000;
     if (rdma_resolve_addr(&handle, info.ai_src_addr, info.ai_dst_addr, timeout_ms) != 0) return -1;
@@ -94,33 +110,44 @@ int rdma_create_id(rdma_event_channel* channel, rdma_cm_id** id, void* context, 
 }
 
 int rdma_destroy_id(rdma_cm_id* id) {
-    bool inherited = false;
-    const auto close = [&](Id& inner) {
-        inherited = inner.is_inherited();
-        if (!Handle::from(id).synchronous) inner.let_events_be_fetched();
-        inner.close();
+    EventCount fetched;
+    const auto close = [&] {
+        Handle& handle = Handle::from(id);
+        handle.locked([&](Id& inner) {
+            if (std::exchange(handle.is_being_destroyed, true))
+                nic::refuse(EINVAL, "the id is being destroyed already");
+            // The threads that held an inherited id's events did not come along.
+            if (!inner.is_inherited()) {
+                fetched = handle.unacknowledged;
+                check_queue_pair_is_gone(handle);
+            }
+            if (!handle.synchronous) inner.let_events_be_fetched();
+            inner.close();
+        });
+        handle.acknowledge_held_event();
     };
-    if (returning_errno(__func__, [&] { Handle::from(id).locked(close); }) != 0) return -1;
-    auto* handle = static_cast<Handle*>(id);
-    handle->acknowledge_held_event();
-    // The threads that held an inherited id's events did not come along.
-    if (!inherited) wait_for_acknowledgements(__func__, handle->unacknowledged);
-    delete handle;
+    if (returning_errno(__func__, close) != 0) return -1;
+    if (fetched) wait_for_acknowledgements(__func__, fetched);
+    Library& library = Library::obtain();
+    std::shared_ptr<void> removed;
+    const nic::Guard guard(library.lock);
+    removed = library.ledger.remove(Ledger::Kind::id, id);
     return 0;
 }
 
 int rdma_migrate_id(rdma_cm_id* id, rdma_event_channel* channel) {
+    EventCount fetched;
     const auto move = [&] {
         Handle& handle = Handle::from(id);
+        fetched = handle.unacknowledged;
         if (handle.synchronous && (channel == nullptr || channel == handle.channel)) {
             nic::refuse(EINVAL, "the id is synchronous already: give it a channel from rdma_create_event_channel");
         }
         if (handle.synchronous) handle.acknowledge_held_event();
         handle.move_to(channel);
     };
-    // Once this returns, no thread is still handling an event from the old channel.
-    const EventCount fetched = id != nullptr ? static_cast<Handle*>(id)->unacknowledged : nullptr;
     if (returning_errno(__func__, move) != 0) return -1;
+    // Once this returns, no thread is still handling an event from the old channel.
     wait_for_acknowledgements(__func__, fetched);
     return 0;
 }
@@ -151,9 +178,12 @@ int rdma_create_ep(rdma_cm_id** id, rdma_addrinfo* res, ibv_pd* pd, ibv_qp_init_
 }
 
 void rdma_destroy_ep(rdma_cm_id* id) {
-    if (id != nullptr && id->qp != nullptr) rdma_destroy_qp(id);
-    if (id != nullptr && id->srq != nullptr) rdma_destroy_srq(id);
-    rdma_destroy_id(id);
+    const auto destroy_queues = [&] {
+        Handle& handle = Handle::from(id);
+        if (handle.qp != nullptr) handle.destroy_queue_pair();
+        if (handle.srq != nullptr) handle.destroy_shared_queue();
+    };
+    if (returning_errno(__func__, destroy_queues) == 0) rdma_destroy_id(id);
 }
 
 }  // extern "C"

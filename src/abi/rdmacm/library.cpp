@@ -3,11 +3,28 @@
 #include <fcntl.h>
 #include <pthread.h>
 
+#include <atomic>
+#include <utility>
+
 #include "abi/entry.hpp"
 #include "nic/base/race_detector.hpp"
 #include "nic/cm/id.hpp"
+#include "nic/inspect/check/checker.hpp"
 
 namespace anyverbs::abi::rdmacm {
+namespace {
+
+std::atomic<Library*> the_library{nullptr};
+
+// After the libraries that use ours have released what they were going to, and before --check sums up.
+[[gnu::destructor(103)]] void report_leaks_at_exit() noexcept {
+    const Library* library = the_library;
+    if (library == nullptr || nic::check::Checker::if_any() == nullptr) return;
+    nic::Nic::existing().with_all_at_exit(
+        [library] { nic::check::despite_memory([library] { library->ledger.report_leaks(); }); });
+}
+
+}  // namespace
 
 void check_verb(int result, const char* verb) {
     if (result != 0) nic::refuse(result, "{} failed", verb);
@@ -18,13 +35,15 @@ Library& Library::obtain() {
     return nic::race_detector::found(library);
 }
 
-Library::Library(nic::Nic& own) : lock(own.core.control), manager(own.connections), devices_(own.core.devices.size()) {
+Library::Library(nic::Nic& own)
+    : lock(own.core.control), manager(own.connections), ledger(own.core.settings), devices_(own.core.devices.size()) {
     // Registered after the NIC's handlers, so ours takes its mutex first, and runs last in the child.
     static Library* self = nullptr;
     self = this;
     const int result = pthread_atfork([] { self->opening_.lock(); }, [] { self->opening_.unlock(); },
                                       [] { self->after_fork_child(); });
     if (result != 0) nic::refuse(result, "a fork handler could not be registered");
+    the_library = this;
 }
 
 void Library::after_fork_child() noexcept {
@@ -32,25 +51,35 @@ void Library::after_fork_child() noexcept {
     opening_.unlock();
     const nic::Guard guard(lock);
     manager.after_fork_child();
-    for (const auto& [handle, channel] : channels_) channel->events.renew_after_fork();
+    ledger.after_fork_child();
+    ledger.for_each(Ledger::Kind::channel,
+                    [](void* channel) { static_cast<EventChannel*>(channel)->events.renew_after_fork(); });
 }
 
-rdma_event_channel* Library::create_channel() {
+rdma_event_channel* Library::create_channel(bool is_programs) {
     const auto channel = std::make_shared<EventChannel>();
     const nic::Guard guard(lock);
-    return channels_.emplace(channel.get(), channel).first->first;
+    ledger.enter(Ledger::Kind::channel, channel.get(), channel, is_programs);
+    return channel.get();
 }
 
 std::shared_ptr<EventChannel> Library::find_channel(rdma_event_channel* channel) {
     const nic::Guard guard(lock);
-    const auto found = channels_.find(given(channel, "channel"));
-    if (found == channels_.end()) nic::refuse(EBADF, "the event channel has been destroyed");
-    return found->second;
+    return std::static_pointer_cast<EventChannel>(ledger.find(Ledger::Kind::channel, channel));
 }
 
-void Library::destroy_channel(rdma_event_channel* channel) noexcept {
+void Library::destroy_channel(rdma_event_channel* channel) {
     const nic::Guard guard(lock);
-    if (const auto entry = channels_.extract(channel)) entry.mapped()->events.close_ids();
+    const auto* created = ledger.creation_of(channel);
+    const auto removed = std::static_pointer_cast<EventChannel>(ledger.remove(Ledger::Kind::channel, channel));
+    const std::size_t orphans = removed->events.close_ids();
+    if (auto* checker = nic::check::Checker::if_any(); checker != nullptr && orphans != 0) {
+        checker->findings.add(nic::check::Severity::advice, nic::check::FindingKind::leak,
+                              {{"noticed", checker->stacks.here()}, {"created", created}},
+                              "an event channel is destroyed before {} of its ids, which can then be neither used nor "
+                              "destroyed. Call rdma_destroy_id for each first",
+                              orphans);
+    }
 }
 
 ibv_context* Library::context(std::size_t device) {
@@ -61,12 +90,37 @@ ibv_context* Library::context(std::size_t device) {
     return context->verbs();
 }
 
-ibv_pd* Library::default_pd(std::size_t device) {
+ibv_pd* Library::attach_id(std::size_t device) {
     ibv_context* opened = context(device);
     const std::lock_guard guard(opening_);
     nic::ProtectionDomain*& pd = devices_[device].pd;
     if (pd == nullptr) pd = &nic::ProtectionDomain::from(check_verb(ibv_alloc_pd(opened), "ibv_alloc_pd"));
+    ++devices_[device].users;
     return &pd->handle;
+}
+
+void Library::detach_id(std::size_t device) noexcept {
+    const std::lock_guard guard(opening_);
+    OpenDevice& open = devices_[device];
+    if (--open.users != 0) return;
+    nic::ProtectionDomain* pd = std::exchange(open.pd, nullptr);
+    // One that is still in use is abandoned, and one that the program has deallocated must not be touched.
+    const auto is_unused = [&] {
+        const nic::Guard inner(lock);
+        const auto& objects = open.context->objects;
+        for (nic::Object* object = objects.first(); object != nullptr; object = objects.after(*object)) {
+            if (object == pd) return object->users() == 0;
+        }
+        return false;
+    };
+    if (is_unused()) ibv_dealloc_pd(&pd->handle);
+}
+
+void Library::count_listed(const ibv_context* context, int change) noexcept {
+    const std::lock_guard guard(opening_);
+    for (OpenDevice& device : devices_) {
+        if (device.context != nullptr && device.context->verbs() == context) device.users += change;
+    }
 }
 
 ibv_xrcd* Library::default_xrcd(std::size_t device) {
@@ -91,16 +145,27 @@ ibv_context** rdma_get_devices(int* num_devices) {
         Library& library = Library::obtain();
         const std::size_t count = library.device_count();
         auto list = std::make_unique<ibv_context*[]>(count + 1);  // NOLINT(*-c-arrays)
-        for (std::size_t device = 0; device < count; ++device) list[device] = library.context(device);
-        if (num_devices != nullptr) *num_devices = static_cast<int>(count);
+        int listed = 0;
+        for (std::size_t device = 0; device < count; ++device) {
+            if (library.manager.core.devices[device].condition() != anyverbs::nic::Condition::dead)
+                list[listed++] = library.context(device);
+        }
+        for (int i = 0; i < listed; ++i) library.count_listed(list[i], 1);
+        if (num_devices != nullptr) *num_devices = listed;
         return list.release();
     });
 }
 
-void rdma_free_devices(ibv_context** list) { delete[] list; }
+void rdma_free_devices(ibv_context** list) {
+    anyverbs::abi::returning_errno(__func__, [&] {
+        for (ibv_context** entry = anyverbs::abi::given(list, "list"); *entry != nullptr; ++entry)
+            Library::obtain().count_listed(*entry, -1);
+        delete[] list;
+    });
+}
 
 rdma_event_channel* rdma_create_event_channel() {
-    return anyverbs::abi::returning_pointer(__func__, [] { return Library::obtain().create_channel(); });
+    return anyverbs::abi::returning_pointer(__func__, [] { return Library::obtain().create_channel(true); });
 }
 
 void rdma_destroy_event_channel(rdma_event_channel* channel) {

@@ -5,11 +5,11 @@
 
 #include <cerrno>
 #include <cstddef>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
 
+#include "abi/rdmacm/ledger.hpp"
 #include "nic/assembly/nic.hpp"
 #include "nic/cm/event_channel.hpp"
 #include "nic/cm/manager.hpp"
@@ -29,32 +29,38 @@ public:
     // Made on first use and never destroyed, like the NIC.
     static Library& obtain();
 
-    rdma_event_channel* create_channel();
+    // A synchronous id's channel is not the program's.
+    rdma_event_channel* create_channel(bool is_programs);
     // A thread that is waiting on the channel keeps it alive, as it would keep the kernel's file.
     std::shared_ptr<EventChannel> find_channel(rdma_event_channel* channel);
-    void destroy_channel(rdma_event_channel* channel) noexcept;
+    void destroy_channel(rdma_event_channel* channel);
 
     // Each is made when first asked for, and stays for good.
     [[nodiscard]] std::size_t device_count() const noexcept { return devices_.size(); }
     ibv_context* context(std::size_t device);
-    ibv_pd* default_pd(std::size_t device);
     ibv_xrcd* default_xrcd(std::size_t device);
+
+    // As in librdmacm, the default protection domain ends with a device's last id, unless a list of devices is held.
+    ibv_pd* attach_id(std::size_t device);
+    void detach_id(std::size_t device) noexcept;
+    void count_listed(const ibv_context* context, int change) noexcept;
 
     nic::Worker& lock;  // The control lock.
     nic::cm::Manager& manager;
+    Ledger ledger;
 
 private:
-    // They last until exit. A handle points inside its object, which a leak checker would take to be lost.
+    // A handle points inside its object, which a leak checker would take to be lost.
     struct OpenDevice {
         nic::Context* context = nullptr;
         nic::ProtectionDomain* pd = nullptr;
         nic::XrcDomain* xrcd = nullptr;
+        int users = 0;
     };
 
     explicit Library(nic::Nic& own);
     void after_fork_child() noexcept;
 
-    std::map<rdma_event_channel*, std::shared_ptr<EventChannel>> channels_;  // Guarded by `lock`.
     std::mutex opening_;  // Guards `devices_`. Taken before the core's locks.
     std::vector<OpenDevice> devices_;
 };

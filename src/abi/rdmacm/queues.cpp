@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "abi/rdmacm/handle.hpp"
+#include "nic/inspect/check/checker.hpp"
 
 using namespace anyverbs;
 using namespace anyverbs::abi;
@@ -85,16 +86,16 @@ void create_queue_pair(Handle& handle, ibv_qp_init_attr_ex& wanted) {
         handle.qp = check_verb(ibv_create_qp_ex(handle.verbs, &attributes), "ibv_create_qp_ex");
         start_queue_pair(handle);
     } catch (const std::exception&) {
-        rdma_destroy_qp(&handle);
+        handle.destroy_queue_pair();
         throw;
     }
+    handle.created_qp_number = handle.qp->qp_num;
     handle.pd = attributes.pd;
     wanted = attributes;
 }
 
 void create_shared_queue(Handle& handle, ibv_srq_init_attr_ex& wanted) {
     handle.device();
-    if (handle.srq != nullptr) nic::refuse(EINVAL, "the id has a shared queue already: call rdma_destroy_srq first");
     if ((wanted.comp_mask & IBV_SRQ_INIT_ATTR_TYPE) == 0) nic::refuse(EINVAL, "comp_mask lacks IBV_SRQ_INIT_ATTR_TYPE");
     if ((wanted.comp_mask & IBV_SRQ_INIT_ATTR_PD) == 0 || wanted.pd == nullptr) wanted.pd = handle.pd;
     wanted.comp_mask |= IBV_SRQ_INIT_ATTR_PD;
@@ -119,7 +120,28 @@ void create_shared_queue(Handle& handle, ibv_srq_init_attr_ex& wanted) {
     wanted = attributes;
 }
 
+// Error paths often destroy what was never made, and librdmacm follows the null pointer.
+[[noreturn]] void refuse_missing(const Handle& handle, const char* field) {
+    if (auto* checker = nic::check::Checker::if_any()) {
+        const nic::Guard guard(handle.library.lock);
+        checker->blame(nic::check::Severity::error, nic::check::FindingKind::bad_handle, nullptr,
+                       "{} finds that id->{} is null, and on hardware it would crash. Test that field first",
+                       nic::Call::outermost_name(), field);
+    }
+    nic::refuse(EINVAL, "id->{} is null, and on hardware this call would crash. Test that field first", field);
+}
+
 }  // namespace
+
+void Handle::destroy_queue_pair() noexcept {
+    if (qp != nullptr) ibv_destroy_qp(std::exchange(qp, nullptr));
+    destroy_completions(*this);
+}
+
+void Handle::destroy_shared_queue() noexcept {
+    ibv_destroy_srq(std::exchange(srq, nullptr));
+    destroy_completions(*this);
+}
 
 extern "C" {
 
@@ -142,9 +164,11 @@ int rdma_create_qp(rdma_cm_id* id, ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
 }
 
 void rdma_destroy_qp(rdma_cm_id* id) {
-    if (id == nullptr) return;
-    if (id->qp != nullptr) ibv_destroy_qp(std::exchange(id->qp, nullptr));
-    destroy_completions(*static_cast<Handle*>(id));
+    returning_errno(__func__, [&] {
+        Handle& handle = Handle::from(id);
+        if (handle.qp == nullptr) refuse_missing(handle, "qp");
+        handle.destroy_queue_pair();
+    });
 }
 
 int rdma_create_srq_ex(rdma_cm_id* id, ibv_srq_init_attr_ex* attr) {
@@ -165,9 +189,11 @@ int rdma_create_srq(rdma_cm_id* id, ibv_pd* pd, ibv_srq_init_attr* attr) {
 }
 
 void rdma_destroy_srq(rdma_cm_id* id) {
-    if (id == nullptr) return;
-    if (id->srq != nullptr) ibv_destroy_srq(std::exchange(id->srq, nullptr));
-    destroy_completions(*static_cast<Handle*>(id));
+    returning_errno(__func__, [&] {
+        Handle& handle = Handle::from(id);
+        if (handle.srq == nullptr) refuse_missing(handle, "srq");
+        handle.destroy_shared_queue();
+    });
 }
 
 }  // extern "C"

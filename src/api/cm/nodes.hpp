@@ -3,6 +3,7 @@
 
 #include <sys/socket.h>
 
+#include <atomic>
 #include <deque>
 #include <string_view>
 
@@ -54,6 +55,7 @@ struct IdNode : ParentsNode {
     SharedReceiveQueue shared_receives;
     QueuePair queue_pair;
     bool listening = false;
+    mutable std::atomic<bool> is_removed{false};  // A listener has had its one event about that.
 
     // Every id has a channel, so that waits can time out. A synchronous one has its own, and these follow its events.
     bool synchronous = false;

@@ -123,6 +123,12 @@ rdma_conn_param translate(const char* call, const Id& id, const Parameters& para
             .qp_num = parameters.queue_pair};
 }
 
+bool has_address(PortSpace space, const std::string& host) {
+    const Id trial(space);
+    sockaddr_storage address = look_up("Id::bind", host, 0, true);
+    return verbs().rdma_bind_addr(trial.raw(), generic(address)) == 0;
+}
+
 template <class Value>
 void set_id_option(const Id& id, int name, Value value) {
     rdma_cm_id* raw = node_of<IdNode>(id).id->raw;
@@ -141,8 +147,8 @@ void Id::bind(std::string_view host, std::uint16_t port) {
     if (verbs().rdma_bind_addr(id, generic(address)) == 0) return;
     int error = errno;
     const SocketAddress wanted = describe(address);
-    // Linux says this of a taken port too, and a wildcard is never the address at fault.
-    if (error == EADDRNOTAVAIL && (wanted.host == "0.0.0.0" || wanted.host == "::")) error = EADDRINUSE;
+    // Linux says this of a taken port too, where a wildcard is involved.
+    if (error == EADDRNOTAVAIL && port != 0 && has_address(port_space(), wanted.host)) error = EADDRINUSE;
     refused("rdma_bind_addr", error, fmt::format("{} is taken, or no RDMA device has that address", to_string(wanted)));
 }
 
@@ -157,16 +163,21 @@ Id Id::next_request(Timeout timeout) { return or_timeout("Id::next_request", try
 std::optional<Id> Id::try_next_request(Timeout timeout) {
     const IdNode& node = synchronous_node(*this, "Id::next_request");
     if (!node.listening) fail("Id::next_request", EINVAL, "the id is not listening. Call bind() and listen()");
-    // It changes nothing in the node, so that several threads can wait here.
+    // It changes nothing else in the node, so that several threads can wait here.
     const Deadline deadline(timeout);
     do {
         while (auto event = take_event(node.id->channel, true)) {
+            if (event->type == EventType::device_removal) {
+                node.is_removed = true;
+                break;
+            }
             check_event(*event, "Id::next_request");
             if (event->type != EventType::connect_request) continue;
             Id request = std::move(event->request);
             node_of<IdNode>(request).last = std::move(event);
             return request;
         }
+        if (node.is_removed) fail("Id::next_request", ENODEV, "the device has been removed. Close the id");
     } while (sleep_on({descriptor()}, deadline));
     return std::nullopt;
 }

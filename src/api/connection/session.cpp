@@ -17,16 +17,26 @@ cm::Parameters greeting_parameters() {
     return {.private_data = {protocol::greeting.begin(), protocol::greeting.end()}};
 }
 
+bool is_still_wanted(const cm::Id& request) {
+    ibv_qp_attr attributes{.qp_state = IBV_QPS_INIT};
+    int mask = 0;
+    const bool is_wanted = verbs().rdma_init_qp_attr(request.raw(), &attributes, &mask) == 0;
+    take_cause();
+    return is_wanted;
+}
+
 }  // namespace
 
 Session::Session(cm::Id id, const ConnectionOptions& options, bool passive)
     : options_(options), passive_(passive), id_(std::move(id)) {
     if (!passive) return;
-    create_queues();
     step_ = Step::connection;
     try {
+        create_queues();
         id_.accept(greeting_parameters(), no_wait);
-    } catch (const Error&) {  // The peer has given up. That ends this connection, and must not end the listener's loop.
+    } catch (const Error&) {
+        // A peer that has given up ends this connection, and must not end the listener's loop.
+        if (pair_ == nullptr && is_still_wanted(id_)) throw;
         end();
     }
 }
@@ -79,7 +89,7 @@ void Session::poll_events() {
         if (!ended_ && step_ != Step::done) return;
         while (const auto event = id_.try_next_event()) {
             broken_ |= event->type == cm::EventType::disconnected;
-            if (!ended_) event->check();
+            if (!ended_ || event->type == cm::EventType::device_removal) event->check();
         }
     } catch (const Error&) {
         // A passive side cannot tell how far the peer got, so that is left to what has arrived.
@@ -239,6 +249,8 @@ void Session::end() noexcept {
 
 void Session::raise() {
     constexpr const char* call = "Connection";
+    // The flush may have been seen before the event that says why.
+    if (ended_ && !failure_ && !closing_ && !heard_goodbye_) poll_events();
     raised_ = true;
     if (failure_) std::rethrow_exception(failure_);
     if (closing_) fail(call, EPIPE, "this side has closed the connection");

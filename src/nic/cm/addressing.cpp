@@ -1,7 +1,10 @@
 // How an id gets its addresses, its device and its path, and joins multicast groups.
+#include <linux/capability.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <optional>
 
@@ -11,6 +14,25 @@
 #include "nic/cm/manager.hpp"
 
 namespace anyverbs::nic::cm {
+namespace {
+
+// A route takes hardware a query of the subnet administrator, which is all the head start that a server gets.
+constexpr std::uint64_t route_query_ns = 5'000'000;
+constexpr int kernel_not_supported = 524;  // ENOTSUPP, which was never meant to reach programs.
+
+bool may_bind_reserved_ports() noexcept {
+    __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3};
+    std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> sets{};
+    if (syscall(SYS_capget, &header, sets.data()) != 0) return geteuid() == 0;
+    return (sets[0].effective & 1U << CAP_NET_BIND_SERVICE) != 0;
+}
+
+const Device& present(const Device& device) {
+    if (device.condition() == Condition::dead) refuse(ENODEV, "a fault rule has removed {}", &device.name[0]);
+    return device;
+}
+
+}  // namespace
 
 const Device& Id::owner_of(const Address& address) const {
     const auto& devices = manager_.core.devices;
@@ -23,7 +45,7 @@ const Device& Id::owner_of(const Address& address) const {
 }
 
 void Id::use_device_of(const Address& address) {
-    route_.device = &owner_of(address);
+    route_.device = &present(owner_of(address));
     route_.source_gid = gid_for(*route_.device, address);
 }
 
@@ -41,11 +63,13 @@ void Id::bind(const Address& address, PortUse use) {
                "{} is not an address of this host: bind the wildcard, loopback or an interface's address",
                address.text());
     }
-    if (address.port() != 0 && address.port() < IPPORT_RESERVED && geteuid() != 0) {
-        refuse(EACCES, "port {} is reserved for root: use {} or above", address.port(), int{IPPORT_RESERVED});
+    if (!address.is_wildcard()) present(owner_of(address));
+    if (address.port() != 0 && address.port() < IPPORT_RESERVED && !may_bind_reserved_ports()) {
+        refuse(EACCES, "port {} needs CAP_NET_BIND_SERVICE: use {} or above", address.port(), int{IPPORT_RESERVED});
     }
     binding_ = manager_.transport->bind({space_, address}, use, ipv6_only_);
     route_.source = address.with_port(binding_->port());
+    route_.destination = Address::wildcard(address.family());
     if (!address.is_wildcard()) use_device_of(address);
     state_ = State::bound;
 }
@@ -76,11 +100,11 @@ void Id::resolve_address(const std::optional<Address>& source, Address destinati
     require(state_ == State::idle || state_ == State::bound, "only an id that is new or just bound can resolve");
     const Address from =
         state_ == State::idle ? source.value_or(Address::wildcard(destination.family())) : route_.source;
-    if (from.family() != destination.family()) {
-        refuse(EINVAL, "source {} and destination {} must both be IPv4 or both IPv6", from.text(), destination.text());
-    }
     if (state_ == State::idle) {
         from.port() == 0 ? bind(from, PortUse::outgoing) : bind(from);
+    }
+    if (from.family() != destination.family()) {
+        refuse(EINVAL, "source {} and destination {} must both be IPv4 or both IPv6", from.text(), destination.text());
     }
     if (destination.is_wildcard()) {
         destination = from.is_wildcard() ? Address::loopback(from.family(), destination.port())
@@ -92,16 +116,22 @@ void Id::resolve_address(const std::optional<Address>& source, Address destinati
     std::optional<Address> near_end = multicast ? Address::loopback(from.family(), 0) : destination;
     if (remote) near_end = !net ? std::nullopt : from.is_wildcard() ? destination.source_on(net->name) : from;
     if (remote && (!near_end || !owner_of(*near_end).find_gid(near_end->as_gid(), IBV_GID_TYPE_ROCE_V2))) {
-        explain("{} cannot be resolved: {}", destination.text(),
-                net ? "no route leads there from an address of the interface that --net names"
-                    : "another host needs --net");
+        if (!net) {
+            explain("{} is on another host: run both sides with --net", destination.text());
+        } else if (!near_end) {
+            explain("no route leads to {} through {}: give --net the interface that has one", destination.text(),
+                    net->name);
+        } else {
+            explain("{} cannot be reached from {}: only the first device is on the network, at the addresses of {}",
+                    destination.text(), near_end->text(), net->name);
+        }
         post(RDMA_CM_EVENT_ADDR_ERROR, -EHOSTUNREACH);
         return;
     }
     binding_->turn_outgoing();
     if (from.is_wildcard()) {
+        use_device_of(*near_end);
         route_.source = near_end->with_port(binding_->port());
-        use_device_of(route_.source);
     }
     route_.destination = destination;
     route_.destination_gid = multicast ? group_gid_for(device(), destination, space_ == RDMA_PS_UDP)
@@ -115,7 +145,19 @@ void Id::resolve_route() {
     require(state_ == State::address_resolved, "a route is resolved once, after RDMA_CM_EVENT_ADDR_RESOLVED");
     const ibv_gid& gid = route_.destination_gid;
     const std::uint16_t lid = is_multicast(gid) ? group_lid_for(gid) : owner_of(route_.destination).lid();
-    route_.path = make_path(device(), route_.source_gid, gid, lid, type_of_service_);
+    ibv_sa_path_rec path = make_path(device(), route_.source_gid, gid, lid, type_of_service_);
+    // On Ethernet the path follows the ACK timeout, and so passes it on to the other side.
+    if (const int timeout = ack_timeout_.value_or(0); timeout != 0 && device().is_ethernet())
+        path.packet_life_time = static_cast<std::uint8_t>(std::min(timeout, 31) - 1);
+    const std::uint64_t delay_ns = manager_.lateness_ns(settings::Liberty::no_grace, route_query_ns);
+    if (delay_ns != 0) manager_.core.host.start();
+    route_.path = path;
+    if (delay_ns == 0) return finish_route();
+    state_ = State::resolving_route;
+    set_alarm(Alarm::route, delay_ns);
+}
+
+void Id::finish_route() {
     post(RDMA_CM_EVENT_ROUTE_RESOLVED);
     state_ = State::route_resolved;
 }
@@ -130,14 +172,16 @@ void Id::set_path(const ibv_path_record& record) {
         refuse(EINVAL, "the path's sgid and slid are not those of {}, the id's device", &device().name[0]);
     }
     route_.path = path;
-    post(RDMA_CM_EVENT_ROUTE_RESOLVED);
-    state_ = State::route_resolved;
+    finish_route();
 }
 
 void Id::join(const Address& group, bool receives, void* context) {
     if (!is_datagram()) refuse(EINVAL, "only a datagram id can join a group: create it with RDMA_PS_UDP");
     require(state_ == State::bound || state_ == State::address_resolved,
             "join a group after binding or resolving an address, and before resolving a route");
+    if (device().is_ethernet() && !group.is_ipv4() && !group.is_wildcard()) {
+        refuse(kernel_not_supported, "Linux joins no IPv6 group on RoCE v2: use a group in 224.0.0.0/4");
+    }
     const ibv_gid gid = group_gid_for(device(), group, space_ == RDMA_PS_UDP);
     const std::uint16_t lid = group_lid_for(gid);
 
@@ -148,22 +192,23 @@ void Id::join(const Address& group, bool receives, void* context) {
         .qp_num = multicast_qpn,
         .qkey = qkey()};
     event->attach = receives;
-    memberships_.push_back({group, gid, lid, receives});
+    event->join_count = std::make_shared<std::atomic<int>>(0);
+    memberships_.push_back({group, gid, lid, receives, event->join_count});
     post(std::move(event));
 }
 
 Membership Id::leave(const Address& group) {
     require_usable();
-    const auto found =
-        std::ranges::find_if(memberships_, [&](const auto& held) { return held.group.same_host(group); });
-    if (found == memberships_.end()) refuse(EADDRNOTAVAIL, "the id has not joined {}", group.text());
+    const auto found = std::ranges::find_if(memberships_, [&](const auto& held) {
+        return held.group.same_host(group) && held.group.port() == group.port();
+    });
+    if (found == memberships_.end())
+        refuse(EADDRNOTAVAIL, "the id has not joined {}: give the address and port with which it joined", group.text());
     Membership membership = *found;
     memberships_.erase(found);
 
-    const auto unfetched = std::ranges::find_if(events_, [&](const auto& event) {
-        return event->type == RDMA_CM_EVENT_MULTICAST_JOIN &&
-               std::ranges::equal(event->parameters.ud.ah_attr.grh.dgid.raw, membership.gid.raw);
-    });
+    const auto unfetched = std::ranges::find_if(
+        events_, [&](const auto& event) { return event->join_count == membership.unacknowledged; });
     if (unfetched != events_.end()) {
         channel_->withdraw(**unfetched);
         events_.erase(unfetched);

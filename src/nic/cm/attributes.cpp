@@ -10,6 +10,7 @@ namespace anyverbs::nic::cm {
 int Id::describe_transition(ibv_qp_attr& attributes) const {
     const ibv_qp_state target = attributes.qp_state;
     const Device& local = device();
+    if (target > IBV_QPS_ERR) refuse(EINVAL, "qp_state is {}, which is no state", static_cast<int>(target));
     attributes = {.qp_state = target, .port_num = 1};
     constexpr int initial = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT;
 
@@ -18,7 +19,9 @@ int Id::describe_transition(ibv_qp_attr& attributes) const {
         attributes.qkey = qkey();
         return initial | IBV_QP_QKEY;
     }
+    require(state_ != State::listening, "give the queue pair to the new id of a CONNECT_REQUEST");
     if (state_ < State::request_sent || !route_.path) return initial | IBV_QP_ACCESS_FLAGS;
+    require(state_ <= State::established, "it can no longer set up a queue pair. Destroy it");
 
     if (target == IBV_QPS_INIT) {
         attributes.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
@@ -28,8 +31,7 @@ int Id::describe_transition(ibv_qp_attr& attributes) const {
     if (target != IBV_QPS_RTR && target != IBV_QPS_RTS) {
         refuse(EINVAL, "qp_state is {}: set it to IBV_QPS_INIT, IBV_QPS_RTR or IBV_QPS_RTS", static_cast<int>(target));
     }
-    require(state_ > State::request_sent && state_ <= State::established,
-            "RTR and RTS need a live peer's request or reply");
+    require(state_ > State::request_sent, "RTR and RTS need the peer's reply");
     const ibv_sa_path_rec& path = *route_.path;
 
     if (target == IBV_QPS_RTR) {

@@ -2,16 +2,19 @@
 //
 //   active:   route_resolved -REQ-> request_sent -(REP)-> reply_received -RTU-> established
 //   passive:  (REQ) request_received -REP-> reply_sent -(RTU)-> established
-//   either:   established -DREQ-> disconnect_sent -(DREP)-> finished;  established -(DREQ), DREP-> finished
+//   either:   established -DREQ-> disconnect_sent -(DREP)-> finished
+//             established -(DREQ)-> disconnect_received -DREP-> finished
 //
 // A REJ, sent or received, leads to finished. So does a SIDR_REP, which is all the answer that a datagram id gets.
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <memory>
+#include <utility>
 
 #include "nic/base/explain.hpp"
 #include "nic/base/refusal.hpp"
+#include "nic/base/supervised.hpp"
 #include "nic/cm/id.hpp"
 #include "nic/cm/manager.hpp"
 
@@ -26,17 +29,29 @@ constexpr std::uint64_t time_wait_ns = 4096ULL << 17;  // A packet's lifetime, t
 constexpr std::uint64_t first_look_ns = 1'000'000;
 constexpr unsigned max_looks = 8;
 constexpr std::uint64_t port_down_timeout_ns = 1'000'000'000;
+constexpr std::uint64_t late_ready_ns = 10'000'000;
 
-void check_private_data(MessageKind kind, const void* data, std::uint8_t length) {
-    if (data != nullptr && length > private_data_room(kind)) {
-        refuse(EINVAL, "{} bytes of private data are over this message's limit of {}: send the rest once connected",
-               length, private_data_room(kind));
-    }
-}
+// How long a disconnection waits for the peer's, with grace and without. Linux waits for over a minute.
+constexpr std::uint64_t graceful_disconnect_ns = 1'000'000'000;
+constexpr std::uint64_t strict_disconnect_ns = 10'000'000'000;
 
 void put_private_data(Message& message, const void* data, std::uint8_t length) {
-    check_private_data(message.kind, data, length);
-    if (data != nullptr) std::memcpy(message.private_data.data(), data, length);
+    if (data == nullptr) return;
+    if (length > private_data_room(message.kind)) {
+        refuse(EINVAL, "private_data_len is {}, over this call's limit of {}: send the rest once connected", length,
+               private_data_room(message.kind));
+    }
+    std::memcpy(message.private_data.data(), data, length);
+}
+
+const char* name_of(rdma_port_space space) noexcept {
+    switch (space) {
+        case RDMA_PS_TCP: return "RDMA_PS_TCP";
+        case RDMA_PS_UDP: return "RDMA_PS_UDP";
+        case RDMA_PS_IPOIB: return "RDMA_PS_IPOIB";
+        case RDMA_PS_IB: break;
+    }
+    return "RDMA_PS_IB";
 }
 
 ibv_qp_type counterpart(ibv_qp_type type) noexcept {
@@ -88,6 +103,10 @@ std::unique_ptr<Event> Id::make_event(int type, const Message& cause) {
 
 void Id::connect(const rdma_conn_param& parameters) {
     require(state_ == State::route_resolved, "an id connects once, after RDMA_CM_EVENT_ROUTE_RESOLVED");
+    if (qp_type_ != IBV_QPT_RC && qp_type_ != IBV_QPT_UC && qp_type_ != IBV_QPT_XRC_SEND && !is_datagram()) {
+        refuse(EINVAL, "an id of queue pair type {} cannot connect: use IBV_QPT_RC, UC, UD or XRC_SEND",
+               static_cast<int>(qp_type_));
+    }
     Message request = make_offer(is_datagram() ? MessageKind::datagram_request : MessageKind::request, parameters);
     request.space = space_;
     request.qp_type = qp_type_;
@@ -97,6 +116,8 @@ void Id::connect(const rdma_conn_param& parameters) {
     responder_resources_ = request.offer.responder_resources;
     initiator_depth_ = request.offer.initiator_depth;
     retry_count_ = request.offer.retry_count;
+    if (Offer& offer = request.offer; qp_type_ == IBV_QPT_XRC_SEND)  // It receives nothing.
+        offer.responder_resources = offer.retry_count = offer.rnr_retry_count = offer.srq = 0;
     request_ = std::make_unique<Message>(request);
     manager_.core.host.start();
     if (!has_injected_fault()) send_request(nullptr);
@@ -108,10 +129,10 @@ bool Id::has_injected_fault() {
     if (hooks == nullptr) return false;
     const settings::FaultRule* rule = hooks->on_connection("rdma_connect", device());
     if (rule == nullptr && device().condition() == Condition::active) return false;
-    injected_fault_ = rule != nullptr && rule->action == settings::FaultAction::reject ? InjectedFault::rejection
-                                                                                       : InjectedFault::timeout;
+    const bool rejects = rule != nullptr && rule->action == settings::FaultAction::reject;
     state_ = State::request_sent;
-    timer_.start(rule == nullptr ? port_down_timeout_ns : std::max(rule->value, first_look_ns));
+    set_alarm(rejects ? Alarm::injected_rejection : Alarm::injected_timeout,
+              rule == nullptr ? port_down_timeout_ns : std::max(rule->value, first_look_ns));
     return true;
 }
 
@@ -127,24 +148,28 @@ void Id::send_request(const Peer* outdated) {
     if (peer_) {
         peer_->send(*request_);
         if (!contact.remembered || outdated != nullptr) request_.reset();
-    } else if (looks_ < max_looks) {
-        timer_.start(first_look_ns << looks_++);
+    } else if (looks_ < max_looks && manager_.has_grace()) {
+        set_alarm(Alarm::next_look, first_look_ns << looks_++);
     } else {
         request_failed(refusal_of(*request_, MessageStatus::no_listener));
     }
 }
 
 void Id::timer_expired() {
-    const InjectedFault injected = std::exchange(injected_fault_, InjectedFault::none);
-    if (injected == InjectedFault::none) {
-        if (!ask_again()) post(RDMA_CM_EVENT_TIMEWAIT_EXIT);
-        return;
+    switch (alarm_) {
+        case Alarm::route: return finish_route();
+        case Alarm::next_look: return void(ask_again());
+        case Alarm::injected_rejection:
+            explain("a fault rule has the request to {} rejected", route_.destination.text());
+            return request_failed(refusal_of(*request_, MessageStatus::rejected));
+        case Alarm::injected_timeout:
+            explain("a fault rule has the request to {} time out", route_.destination.text());
+            finish();
+            return post(RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
+        case Alarm::late_ready: return become_established();
+        case Alarm::unanswered_disconnect: return give_up_disconnecting();
+        case Alarm::time_wait: return post(RDMA_CM_EVENT_TIMEWAIT_EXIT);
     }
-    explain("a fault rule has the request to {} {}", route_.destination.text(),
-            injected == InjectedFault::rejection ? "rejected" : "time out");
-    if (injected == InjectedFault::rejection) return request_failed(refusal_of(*request_, MessageStatus::rejected));
-    finish();
-    post(RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
 }
 
 // The port may have got a new listener since the transport last looked. False if the request has had its chance.
@@ -161,12 +186,16 @@ bool Id::ask_again() {
 }
 
 void Id::request_failed(const Message& answer) {
-    if (answer.status == MessageStatus::no_listener || answer.status == MessageStatus::datagram_no_listener) {
-        explain("nobody listens on {} in port space {:#x} of fabric \"{}\"", route_.destination.text(),
-                static_cast<unsigned>(space_), manager_.core.settings.fabric);
-    }
     finish();
-    post(make_event(is_datagram() ? RDMA_CM_EVENT_UNREACHABLE : RDMA_CM_EVENT_REJECTED, answer));
+    auto event = make_event(is_datagram() ? RDMA_CM_EVENT_UNREACHABLE : RDMA_CM_EVENT_REJECTED, answer);
+    if (answer.status == (is_datagram() ? MessageStatus::datagram_no_listener : MessageStatus::no_listener)) {
+        if (!manager_.has_grace()) note_taken(settings::Liberty::no_grace);
+        event->cause = fmt::format(
+            "nobody listens on {} in {}: connect only after the server's rdma_listen, and give both sides the same "
+            "--fabric (here \"{}\")",
+            route_.destination.text(), name_of(space_), manager_.core.settings.fabric);
+    }
+    post(std::move(event));
 }
 
 void Id::take_request(const std::shared_ptr<Peer>& peer, const Message& request) {
@@ -186,6 +215,17 @@ void Id::take_request(const std::shared_ptr<Peer>& peer, const Message& request)
         explain("the request from {} is for an MTU of {}, and this port allows {}: give both interfaces the same MTU",
                 request.source.text(), bytes_of(request.path.mtu), bytes_of(target->mtu()));
         peer->send(refusal_of(request, MessageStatus::invalid_mtu));
+        return;
+    }
+    if (Id* earlier =
+            request.kind == MessageKind::request ? manager_.connected_to(*peer, request.offer.qp_number) : nullptr;
+        earlier != nullptr && earlier->state_ <= State::established) {
+        explain(
+            "the request from {} names queue pair {:#x}, which is connected already: give each rdma_connect a "
+            "conn_param.qp_num of its own",
+            request.source.text(), request.offer.qp_number);
+        peer->send(refusal_of(request, MessageStatus::stale_connection));
+        if (earlier->is_established()) earlier->disconnect();  // Linux takes it for one whose peer has restarted.
         return;
     }
     if (counterpart(request.qp_type) != qp_type_) {
@@ -223,19 +263,27 @@ void Id::take_request(const std::shared_ptr<Peer>& peer, const Message& request)
     post(std::move(event));
 }
 
-void Id::check_accept(const rdma_conn_param& parameters) const {
+void Id::check_request() const {
     require(state_ == State::request_received, "accept the new id of a CONNECT_REQUEST, once, while its sender waits");
-    check_private_data(is_datagram() ? MessageKind::datagram_reply : MessageKind::reply, parameters.private_data,
-                       parameters.private_data_len);
 }
 
 void Id::accept(const rdma_conn_param& parameters) {
-    check_accept(parameters);
-    Message reply = make_offer(is_datagram() ? MessageKind::datagram_reply : MessageKind::reply, parameters);
+    Message reply{};
+    try {
+        check_request();
+        reply = make_offer(is_datagram() ? MessageKind::datagram_reply : MessageKind::reply, parameters);
+    } catch (const Refusal&) {
+        give_up_setup();
+        throw;
+    }
     reply.offer.retry_count = 0;
     reply.offer.ece.vendor_id = remote_.ece.vendor_id;
     responder_resources_ = reply.offer.responder_resources;
     initiator_depth_ = reply.offer.initiator_depth;
+    if (qp_type_ == IBV_QPT_XRC_RECV) {  // It sends nothing, and receives into shared queues.
+        reply.offer.initiator_depth = reply.offer.flow_control = 0;
+        reply.offer.srq = 1;
+    }
     peer_->send(reply);
     state_ = State::reply_sent;
     if (is_datagram()) finish();
@@ -252,31 +300,76 @@ void Id::reject(const void* private_data, std::uint8_t length, MessageStatus rea
     finish();
 }
 
+void Id::give_up_setup() noexcept {
+    if (state_ < State::request_sent || state_ >= State::established) return;
+    if (is_datagram() && state_ != State::request_received) return;
+    reject(nullptr, 0, MessageStatus::rejected);
+}
+
 void Id::establish() {
-    require(state_ == State::reply_received, "establish once, after RDMA_CM_EVENT_CONNECT_RESPONSE");
+    try {
+        require(state_ == State::reply_received, "establish once, after RDMA_CM_EVENT_CONNECT_RESPONSE");
+    } catch (const Refusal&) {
+        give_up_setup();
+        throw;
+    }
     peer_->send(make_message(MessageKind::ready));
     state_ = State::established;
 }
 
-void Id::notify_established() {
+void Id::notify(ibv_event_type event) {
+    if (event == IBV_EVENT_PATH_MIG) return require(is_established(), "only a connection has a path to migrate");
+    if (event != IBV_EVENT_COMM_EST) {
+        refuse(EINVAL, "event is {}: it takes IBV_EVENT_COMM_EST or IBV_EVENT_PATH_MIG", static_cast<int>(event));
+    }
     if (state_ == State::established) refuse(EISCONN, "the connection is established already, which is harmless");
     require(state_ == State::reply_sent, "IBV_EVENT_COMM_EST completes only a connection that has been accepted");
+    become_established();
+}
+
+void Id::take_ready() {
+    const std::uint64_t delay_ns = manager_.lateness_ns(settings::Liberty::early_data, late_ready_ns);
+    delay_ns != 0 ? set_alarm(Alarm::late_ready, delay_ns) : become_established();
+}
+
+// Only data overtakes an RTU that is held back: whatever else happens to the connection comes after it.
+void Id::take_late_ready() {
+    if (timer_.running() && alarm_ == Alarm::late_ready) become_established();
+}
+
+void Id::become_established() {
+    timer_.cancel();
     state_ = State::established;
     post(RDMA_CM_EVENT_ESTABLISHED);
 }
 
+// Data can overtake the RTU, so a program may be done with a connection that we have not yet seen established.
+void Id::catch_up() noexcept {
+    if (state_ != State::reply_sent) return;
+    try {
+        peer_->catch_up();
+        take_late_ready();
+    } catch (const std::exception& error) {
+        explain("a connection manager message was lost: {}", error.what());
+    }
+}
+
 bool Id::disconnect() {
     require(state_ >= State::request_sent || state_ == State::listening, "it has no connection to end");
-    // Data can overtake the RTU, so a program may be done with a connection that we have not yet seen established.
-    if (state_ == State::reply_sent) peer_->catch_up();
+    catch_up();
     if (state_ == State::established) {
         peer_->send(make_message(MessageKind::disconnect_request));
         state_ = State::disconnect_sent;
+        set_alarm(Alarm::unanswered_disconnect, manager_.has_grace() ? graceful_disconnect_ns : strict_disconnect_ns);
+    } else if (state_ == State::disconnect_received) {
+        say_goodbye();
+        enter_time_wait();
     }
-    return state_ == State::disconnect_sent || !events_.empty();
+    return timer_.running() || !events_.empty() || state_ == State::request_sent || state_ == State::reply_sent;
 }
 
 void Id::received(const Message& message) {
+    take_late_ready();
     switch (message.kind) {
         case MessageKind::reply:
             if (state_ == State::request_sent) take_reply(message);
@@ -285,16 +378,14 @@ void Id::received(const Message& message) {
             if (state_ == State::request_sent) take_datagram_reply(message);
             break;
         case MessageKind::ready:
-            if (state_ == State::reply_sent) notify_established();
+            if (state_ == State::reply_sent) take_ready();
             break;
         case MessageKind::reject: take_reject(message); break;
-        case MessageKind::disconnect_request:
-            if (state_ < State::reply_sent) break;
-            peer_->send(make_message(MessageKind::disconnect_reply));
-            disconnected();
-            break;
+        case MessageKind::disconnect_request: take_disconnect_request(); break;
         case MessageKind::disconnect_reply:
-            if (state_ == State::disconnect_sent) disconnected();
+            if (state_ != State::disconnect_sent) break;
+            enter_time_wait();
+            post_disconnected();
             break;
         case MessageKind::request:
         case MessageKind::receipt:
@@ -330,10 +421,12 @@ void Id::take_reject(const Message& rejection) {
     if (state_ == State::request_received) {
         finish();  // As in Linux, an id hears nothing before it is accepted: accepting it will fail.
     } else if (state_ == State::disconnect_sent) {
-        disconnected();
+        enter_time_wait();
+        post_disconnected();
+    } else if (state_ == State::disconnect_received) {
+        drop_peer();
     } else if (rejection.status == MessageStatus::unheard && state_ == State::request_sent) {
-        injected_fault_ = InjectedFault::timeout;
-        timer_.start(port_down_timeout_ns);
+        set_alarm(Alarm::injected_timeout, port_down_timeout_ns);
     } else if (rejection.status != MessageStatus::no_listener || !ask_again()) {
         request_failed(rejection);
     }
@@ -341,8 +434,10 @@ void Id::take_reject(const Message& rejection) {
 
 // Acts as if the peer had destroyed its id, which is what its kernel would do for it.
 void Id::peer_lost() {
+    take_late_ready();
     if (state_ == State::established) {
-        disconnected();
+        take_disconnect_request();
+        drop_peer();
     } else if (!ask_again()) {
         take_reject(is_datagram() ? make_message(MessageKind::datagram_reply, MessageStatus::datagram_rejected)
                                   : make_message(MessageKind::reject, MessageStatus::rejected));
@@ -350,28 +445,49 @@ void Id::peer_lost() {
 }
 
 void Id::peer_timed_out() {
-    if (state_ == State::disconnect_sent) return disconnected();
+    if (state_ == State::disconnect_sent) return give_up_disconnecting();
     explain("{} does not answer. Does it run with --net, and does UDP port 4791 reach it?", route_.destination.text());
     finish();
     post(RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
 }
 
-void Id::disconnected() {
-    finish();
+// The answer waits for the program's own rdma_disconnect, unless that has come already.
+void Id::take_disconnect_request() {
+    if (state_ < State::reply_sent || state_ > State::disconnect_sent) return;
+    if (std::exchange(state_, State::disconnect_received) == State::disconnect_sent) {
+        say_goodbye();
+        enter_time_wait();
+    }
+    post_disconnected();
+}
+
+void Id::give_up_disconnecting() {
+    enter_time_wait();
+    if (manager_.has_grace()) return post_disconnected();
+    note_taken(settings::Liberty::no_grace);
+    explain(
+        "{} has not answered rdma_disconnect, for which Linux would wait over a minute: have it call "
+        "rdma_disconnect or rdma_destroy_id when it gets RDMA_CM_EVENT_DISCONNECTED",
+        route_.destination.text());
+    post_disconnected(-ETIMEDOUT);
+}
+
+void Id::post_disconnected(int status) {
     if (Hooks* hooks = manager_.core.hooks()) hooks->on_disconnected();
-    post(RDMA_CM_EVENT_DISCONNECTED);
-    timer_.start(time_wait_ns);
+    post(RDMA_CM_EVENT_DISCONNECTED, status);
+}
+
+void Id::enter_time_wait() noexcept {
+    finish();
+    set_alarm(Alarm::time_wait, time_wait_ns);
 }
 
 void Id::say_goodbye() noexcept {
-    try {
-        if (state_ == State::reply_sent) peer_->catch_up();  // See disconnect().
-    } catch (const std::exception& error) {
-        explain("a connection manager message was lost: {}", error.what());
-    }
     if (!peer_ || state_ == State::disconnect_sent) return;
     if (state_ == State::established) {
         peer_->send(make_message(MessageKind::disconnect_request));
+    } else if (state_ == State::disconnect_received) {
+        peer_->send(make_message(MessageKind::disconnect_reply));
     } else if (!is_datagram()) {
         const MessageStatus reason = state_ == State::request_sent ? MessageStatus::given_up : MessageStatus::rejected;
         peer_->send(make_message(MessageKind::reject, reason));
@@ -380,12 +496,15 @@ void Id::say_goodbye() noexcept {
     }
 }
 
-void Id::finish() noexcept {
+void Id::drop_peer() noexcept {
     if (peer_) manager_.remove_requester(*peer_, remote_number_, *this);
     set_peer(nullptr);
+}
+
+void Id::finish() noexcept {
+    drop_peer();
     request_.reset();
     timer_.cancel();
-    injected_fault_ = InjectedFault::none;
     state_ = State::finished;
 }
 

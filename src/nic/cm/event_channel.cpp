@@ -27,8 +27,10 @@ bool EventChannel::has_other_blocking_reader() const noexcept {
     return reader_ != nullptr && reader_ != __builtin_thread_pointer() && (fcntl(fd(), F_GETFL) & O_NONBLOCK) == 0;
 }
 
-void EventChannel::close_ids() noexcept {
-    while (!ids_.empty()) ids_.first()->close();
+std::size_t EventChannel::close_ids() noexcept {
+    std::size_t count = 0;
+    for (; !ids_.empty(); ++count) ids_.first()->close();
+    return count;
 }
 
 void EventChannel::add(Event& event) noexcept {

@@ -3,8 +3,11 @@
 
 #include <rdma/rdma_cma.h>
 
+#include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string>
 
 #include "nic/base/event_queue.hpp"
 #include "nic/base/intrusive_list.hpp"
@@ -13,6 +16,9 @@
 namespace anyverbs::nic::cm {
 
 class Id;
+
+// Events that were fetched and not yet acknowledged. They share the count, so acknowledging never touches the id.
+using EventCount = std::shared_ptr<std::atomic<int>>;
 
 // Belongs to its id and is listed in the id's channel, so that one id's events are withdrawn without a search.
 struct Event : ListLink<Event> {
@@ -26,6 +32,8 @@ struct Event : ListLink<Event> {
     PrivateData private_data{};
     std::unique_ptr<Id> requester;  // The new id of a connection request; `id` is the listener.
     bool attach = false;            // A multicast join that the id's queue pair should receive from.
+    EventCount join_count;          // Of the membership that it announces.
+    std::string cause;              // Of a failure that programs commonly answer by trying again.
 };
 
 class EventChannel {
@@ -41,7 +49,8 @@ public:
     [[nodiscard]] bool has_other_blocking_reader() const noexcept;
     void forget_reader() noexcept { reader_ = nullptr; }
 
-    void close_ids() noexcept;
+    // Gives their number.
+    std::size_t close_ids() noexcept;
     void renew_after_fork() noexcept { descriptor_.renew_after_fork(); }
 
 private:

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "nic/base/refusal.hpp"
+#include "nic/base/supervised.hpp"
 #include "nic/cm/manager.hpp"
 
 namespace anyverbs::nic::cm {
@@ -42,6 +43,7 @@ void Id::require(bool allowed, const char* remedy) const {
         "is bound",
         "is listening",
         "has resolved its address",
+        "is still resolving its route",
         "has resolved its route",
         "has sent a connection request",
         "holds a connection request",
@@ -49,15 +51,17 @@ void Id::require(bool allowed, const char* remedy) const {
         "has been accepted",
         "is connected",
         "is disconnecting",
+        "has been disconnected by its peer",
         "has finished with its peer, or lost it",
     };
-    static_assert(descriptions.size() == static_cast<std::size_t>(State::closed));
+    static_assert(descriptions.size() == static_cast<std::size_t>(State::removed));
     require_usable();
     if (!allowed) refuse(EINVAL, "the id {}: {}", descriptions.at(static_cast<std::size_t>(state_)), remedy);
 }
 
 void Id::require_usable() const {
-    if (state_ == State::closed) refuse(EINVAL, "the id or its event channel has been destroyed");
+    if (state_ == State::removed) refuse(ENXIO, "a fault rule has removed the id's device: it can only be destroyed");
+    if (state_ == State::closed) refuse(EINVAL, "the id is being destroyed");
     if (state_ == State::inherited) refuse(EINVAL, "the id belongs to the parent process: create ids after fork");
 }
 
@@ -77,12 +81,16 @@ void Id::move_to(EventChannel& channel) {
 }
 
 // That thread may have seen the channel readable already. Linux has the same race, but our events come so soon after
-// the calls that cause them that programs such as rping would often lose it, and block for ever.
+// the calls that cause them that programs such as rping would often lose it, and block for ever. Without that
+// grace, the thread has about as long as the kernel takes to destroy an id.
 void Id::let_events_be_fetched() noexcept {
-    constexpr std::uint64_t timeout_ns = 200'000'000;
-    const std::uint64_t deadline = now_ns() + timeout_ns;
+    const bool graceful = manager_.has_grace();
+    const std::uint64_t deadline = now_ns() + (graceful ? 200'000'000 : 2'000'000);
     while (!is_inherited() && !events_.empty() && channel_->has_other_blocking_reader()) {
-        if (now_ns() > deadline) return channel_->forget_reader();
+        if (now_ns() > deadline) {
+            if (!graceful) note_taken(settings::Liberty::no_grace);
+            return channel_->forget_reader();
+        }
         manager_.core.control.unlock();
         sleep_ns(50'000);
         manager_.core.control.lock();
@@ -91,6 +99,7 @@ void Id::let_events_be_fetched() noexcept {
 
 void Id::close() noexcept {
     if (is_inherited()) return;
+    catch_up();
     say_goodbye();
     for (const auto& event : events_) channel_->withdraw(*event);
     release();
@@ -105,13 +114,33 @@ void Id::after_fork_child() noexcept {
     state_ = State::inherited;
 }
 
-void Id::release() noexcept {
+void Id::lose_device() {
+    if (state_ >= State::removed) return;
+    take_late_ready();
+    // As in Linux, an id hears nothing before it is accepted.
+    const bool is_told = channel_ != nullptr && state_ != State::request_received;
+    say_goodbye();
+    leave_network();
+    state_ = State::removed;
+    if (is_told) post(RDMA_CM_EVENT_DEVICE_REMOVAL);
+}
+
+void Id::leave_network() noexcept {
     if (state_ == State::listening) manager_.remove_listener(*this);
     finish();
     binding_.reset();
+}
+
+void Id::release() noexcept {
+    leave_network();
     memberships_.clear();
     unlink();
     channel_ = nullptr;
+}
+
+void Id::set_alarm(Alarm alarm, std::uint64_t delay_ns) noexcept {
+    alarm_ = alarm;
+    timer_.start(delay_ns);
 }
 
 std::unique_ptr<Event> Id::make_event(int type, int status) { return std::make_unique<Event>(*this, type, status); }
@@ -142,10 +171,10 @@ void Id::set_ipv6_only(bool value) {
 }
 
 void Id::set_ack_timeout(std::uint8_t value) {
+    require_usable();
     if (qp_type_ != IBV_QPT_RC && qp_type_ != IBV_QPT_XRC_SEND) {
         refuse(EINVAL, "only an RC or XRC send id waits for acknowledgements, and has an ACK timeout");
     }
-    if (value > 31) refuse(EINVAL, "ACK timeout {} is over the limit of 31: it means 4.096 us * 2^timeout", value);
     ack_timeout_ = value;
 }
 

@@ -27,6 +27,7 @@ struct Membership {
     ibv_gid gid;
     std::uint16_t lid;
     bool receives;
+    EventCount unacknowledged;  // Of its own event.
 };
 
 class Id : public ListLink<Id> {
@@ -42,6 +43,8 @@ public:
     // Ends whatever the id takes part in and withdraws its events. Later calls are refused.
     void close() noexcept;
     void after_fork_child() noexcept;
+    // Ends whatever the id takes part in, and tells the program. Later calls are refused.
+    void lose_device();
     void post_notice(int type, int status, std::uint64_t argument);
     std::unique_ptr<Event> release_first_event() noexcept;
     void set_type_of_service(std::uint8_t value) noexcept { type_of_service_ = value; }
@@ -63,11 +66,12 @@ public:
 
     // connection.cpp: the state machine. Read depths in `parameters` are final: 0xff has no meaning here.
     void connect(const rdma_conn_param& parameters);
-    void check_accept(const rdma_conn_param& parameters) const;
+    void check_request() const;
+    // As in Linux, a refusal of this or of establish() rejects the connection.
     void accept(const rdma_conn_param& parameters);
     void reject(const void* private_data, std::uint8_t length, MessageStatus reason);
     void establish();
-    void notify_established();
+    void notify(ibv_event_type event);
     // True if an event is queued or will be.
     bool disconnect();
     void take_request(const std::shared_ptr<Peer>& peer, const Message& request);
@@ -84,6 +88,8 @@ public:
     [[nodiscard]] const Offer& remote_offer() const noexcept { return remote_; }
     [[nodiscard]] bool is_datagram() const noexcept { return qp_type_ == IBV_QPT_UD; }
     [[nodiscard]] bool is_established() const noexcept { return state_ == State::established; }
+    [[nodiscard]] bool has_lost_device() const noexcept { return state_ == State::removed; }
+    [[nodiscard]] bool is_closed() const noexcept { return state_ == State::closed; }
     [[nodiscard]] bool is_inherited() const noexcept { return state_ == State::inherited; }
 
     void* owner = nullptr;  // The program's handle.
@@ -95,6 +101,7 @@ private:
         bound,
         listening,
         address_resolved,
+        resolving_route,
         route_resolved,
         request_sent,
         request_received,
@@ -102,9 +109,21 @@ private:
         reply_received,
         established,
         disconnect_sent,
+        disconnect_received,
         finished,
+        removed,
         closed,
         inherited,
+    };
+    // What the timer is running for.
+    enum class Alarm : std::uint8_t {
+        route,
+        next_look,
+        injected_rejection,
+        injected_timeout,
+        late_ready,
+        unanswered_disconnect,
+        time_wait,
     };
 
     void require(bool allowed, const char* remedy) const;
@@ -113,9 +132,12 @@ private:
     void post(std::unique_ptr<Event> event);
     void post(int type, int status = 0) { post(make_event(type, status)); }
     void release() noexcept;
+    void leave_network() noexcept;
+    void set_alarm(Alarm alarm, std::uint64_t delay_ns) noexcept;
 
     void bind(const Address& address, PortUse use);
     void use_device_of(const Address& address);
+    void finish_route();
     [[nodiscard]] const Device& owner_of(const Address& address) const;
     [[nodiscard]] std::uint32_t qkey() const noexcept;
 
@@ -128,11 +150,20 @@ private:
     void timer_expired();
     bool ask_again();
     void request_failed(const Message& answer);
+    void take_ready();
+    void take_late_ready();
+    void become_established();
+    void give_up_setup() noexcept;
     void take_reply(const Message& reply);
     void take_datagram_reply(const Message& reply);
     void take_reject(const Message& rejection);
-    void disconnected();
+    void take_disconnect_request();
+    void give_up_disconnecting();
+    void post_disconnected(int status = 0);
+    void enter_time_wait() noexcept;
+    void catch_up() noexcept;
     void say_goodbye() noexcept;
+    void drop_peer() noexcept;
     void finish() noexcept;
 
     Manager& manager_;
@@ -162,12 +193,8 @@ private:
     std::uint8_t initiator_depth_ = 0;
     std::uint8_t retry_count_ = 0;
     unsigned looks_ = 0;
-    enum class InjectedFault : std::uint8_t {
-        none,
-        rejection,
-        timeout
-    } injected_fault_ = InjectedFault::none;  // Of a request, by a fault rule.
-    Timer timer_;                             // For the next look for a listener, or the end of the time-wait state.
+    Alarm alarm_ = Alarm::route;
+    Timer timer_;
 };
 
 }  // namespace anyverbs::nic::cm

@@ -16,6 +16,7 @@ namespace anyverbs::nic::cm {
 namespace {
 
 constexpr unsigned slots_per_port = 32;
+constexpr unsigned sharers_per_port = 8;
 
 // Linux's default range of local ports, in whole blocks.
 constexpr unsigned first_ephemeral_port = 32768;
@@ -34,8 +35,15 @@ std::string wildcard_name(const Service& service, sa_family_t family) {
 
 std::string slot_name(const std::string& wildcard, unsigned slot) { return fmt::format("{}/{}", wildcard, slot); }
 
-Descriptor take_slot(const Rendezvous& rendezvous, const Service& service) {
-    const std::string wildcard = wildcard_name(service, service.address.family());
+std::string sharer_name(const Service& service, unsigned slot) { return slot_name(name_of(service) + "/shared", slot); }
+
+// As in Linux, even a single IPv6 address is in the way of the IPv4 wildcard, unless it has set AFONLY.
+std::vector<std::string> wildcards_over(const Service& service, bool ipv6_only) {
+    const Address anywhere = Address::wildcard(service.address.family()).with_port(service.address.port());
+    return port_names({service.space, anywhere}, ipv6_only);
+}
+
+Descriptor take_slot(const Rendezvous& rendezvous, const Service& service, const std::string& wildcard) {
     for (unsigned slot = 0; slot < slots_per_port; ++slot) {
         if (Descriptor mark = rendezvous.mark(slot_name(wildcard, slot))) return mark;
     }
@@ -45,9 +53,10 @@ Descriptor take_slot(const Rendezvous& rendezvous, const Service& service) {
 
 // Whether a binding of the other kind is in the way.
 bool is_overlapped(const Rendezvous& rendezvous, const Service& service, bool ipv6_only) {
-    if (!service.address.is_wildcard()) return rendezvous.is_marked(wildcard_name(service, service.address.family()));
-    for (const std::string& wildcard : port_names(service, ipv6_only)) {
-        for (unsigned slot = 0; slot < slots_per_port; ++slot) {
+    const bool is_single = !service.address.is_wildcard();
+    for (const std::string& wildcard : wildcards_over(service, ipv6_only)) {
+        if (is_single && rendezvous.is_marked(wildcard)) return true;
+        for (unsigned slot = 0; !is_single && slot < slots_per_port; ++slot) {
             if (rendezvous.is_marked(slot_name(wildcard, slot))) return true;
         }
     }
@@ -69,7 +78,10 @@ std::vector<Descriptor> guard_port(const Rendezvous& rendezvous, const Service& 
     for (const std::string& name : port_names(service, ipv6_only)) {
         if (!marks.emplace_back(rendezvous.mark(name))) return {};
     }
-    if (!service.address.is_wildcard()) marks.push_back(take_slot(rendezvous, service));
+    if (!service.address.is_wildcard()) {
+        for (const std::string& wildcard : wildcards_over(service, ipv6_only))
+            marks.push_back(take_slot(rendezvous, service, wildcard));
+    }
     if (is_overlapped(rendezvous, service, ipv6_only)) return {};
     return marks;
 }
@@ -77,6 +89,24 @@ std::vector<Descriptor> guard_port(const Rendezvous& rendezvous, const Service& 
 bool is_port_guarded(const Rendezvous& rendezvous, const Service& service, bool ipv6_only) {
     const auto marked = [&](const std::string& name) { return rendezvous.is_marked(name); };
     return std::ranges::any_of(port_names(service, ipv6_only), marked) || is_overlapped(rendezvous, service, ipv6_only);
+}
+
+bool clashes_by_wildcard(const Rendezvous& rendezvous, const Service& service, bool ipv6_only) {
+    return service.address.is_wildcard() || is_overlapped(rendezvous, service, ipv6_only);
+}
+
+Descriptor share_port(const Rendezvous& rendezvous, const Service& service) {
+    for (unsigned slot = 0; slot < sharers_per_port; ++slot) {
+        if (Descriptor mark = rendezvous.mark(sharer_name(service, slot))) return mark;
+    }
+    return {};
+}
+
+bool is_port_shared(const Rendezvous& rendezvous, const Service& service) {
+    for (unsigned slot = 0; slot < sharers_per_port; ++slot) {
+        if (rendezvous.is_marked(sharer_name(service, slot))) return true;
+    }
+    return false;
 }
 
 std::uint16_t EphemeralPorts::take() {

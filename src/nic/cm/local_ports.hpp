@@ -17,6 +17,12 @@ std::vector<std::string> port_names(const Service& service, bool ipv6_only);
 // Keeps every overlapping binding off the port while the result lives. Empty if one is there already.
 std::vector<Descriptor> guard_port(const Rendezvous& rendezvous, const Service& service, bool ipv6_only);
 bool is_port_guarded(const Rendezvous& rendezvous, const Service& service, bool ipv6_only);
+// Whether what is in the way is a wildcard, or is in the way of one.
+bool clashes_by_wildcard(const Rendezvous& rendezvous, const Service& service, bool ipv6_only);
+
+// Shows that an id shares that very address. Empty if so many do that one more makes no difference.
+Descriptor share_port(const Rendezvous& rendezvous, const Service& service);
+bool is_port_shared(const Rendezvous& rendezvous, const Service& service);
 
 // Port numbers that no other process is given. They are reserved in blocks, for one descriptor each.
 class EphemeralPorts {

@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "nic/base/explain.hpp"
@@ -17,11 +18,6 @@ namespace anyverbs::nic::cm {
 namespace {
 
 std::string door_name(const std::string& port_name) { return port_name + "/in"; }
-
-[[noreturn]] void refuse_taken(const Service& service) {
-    refuse(EADDRINUSE, "{} overlaps the address of another id on this fabric: choose another port, or port 0",
-           service.address.text());
-}
 
 class LocalTransport final : public Transport {
 public:
@@ -110,8 +106,11 @@ public:
         : transport_(transport), service_(service), ipv6_only_(ipv6_only) {
         if (service.address.port() == 0) {
             pick_port(use);
-        } else if (use == PortUse::shared ? is_port_guarded(transport.rendezvous, service, ipv6_only) : !guard()) {
-            refuse_taken(service);
+        } else if (use == PortUse::shared) {
+            share_ = share_port(transport.rendezvous, service);
+            if (is_port_guarded(transport.rendezvous, service, ipv6_only)) refuse_taken();
+        } else if (!guard()) {
+            refuse_taken();
         }
     }
 
@@ -119,12 +118,16 @@ public:
 
     void listen(bool ipv6_only) override {
         if (std::exchange(ipv6_only_, ipv6_only) != ipv6_only) guards_.clear();
-        if (guards_.empty() && !guard()) refuse_taken(service_);
+        const bool was_shared = static_cast<bool>(std::exchange(share_, {}));
+        if (guards_.empty() && !guard()) {
+            if (was_shared) share_ = share_port(transport_.rendezvous, service_);
+            refuse_taken();
+        }
         doors_.clear();  // Those of a call that ran out of memory after this step.
         std::list<Door> doors;
         for (const std::string& name : port_names(service_, ipv6_only)) {
             Descriptor socket = transport_.rendezvous.claim(door_name(name));
-            if (!socket) refuse_taken(service_);
+            if (!socket) refuse_taken();
             doors.emplace_back(transport_, std::move(socket));
         }
         doors_ = std::move(doors);
@@ -137,7 +140,14 @@ public:
 private:
     bool guard() {
         guards_ = guard_port(transport_.rendezvous, service_, ipv6_only_);
+        if (!guards_.empty() && is_port_shared(transport_.rendezvous, service_)) guards_.clear();
         return !guards_.empty();
+    }
+
+    [[noreturn]] void refuse_taken() const {
+        refuse(clashes_by_wildcard(transport_.rendezvous, service_, ipv6_only_) ? EADDRNOTAVAIL : EADDRINUSE,
+               "{} overlaps the address of another id on this fabric: choose another port, or port 0",
+               service_.address.text());
     }
 
     void pick_port(PortUse use) {
@@ -153,6 +163,7 @@ private:
     bool ipv6_only_;
     std::list<EphemeralPorts::Lease> lease_;  // Empty if the program chose the port.
     std::vector<Descriptor> guards_;
+    Descriptor share_;
     std::list<Door> doors_;
 };
 

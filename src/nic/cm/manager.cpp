@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "nic/base/dice.hpp"
+#include "nic/base/explain.hpp"
+#include "nic/base/supervised.hpp"
 #include "nic/cm/id.hpp"
 #include "nic/cm/local_transport.hpp"
 #include "nic/cm/wire_transport.hpp"
@@ -23,9 +26,45 @@ std::uint32_t Manager::enrol(Id& id) {
 
 void Manager::remove(std::uint32_t number) noexcept { ids_.erase(number); }
 
+void Manager::add_requester(const Peer& peer, std::uint32_t sender, Id& id) {
+    requesters_[{&peer, sender}] = &id;
+    if (!id.is_datagram()) by_remote_queue_[{&peer, id.remote_offer().qp_number}] = &id;
+}
+
 void Manager::remove_requester(const Peer& peer, std::uint32_t sender, const Id& id) noexcept {
-    const auto found = requesters_.find({&peer, sender});
-    if (found != requesters_.end() && found->second == &id) requesters_.erase(found);
+    const auto remove_from = [&](auto& table, std::uint32_t number) {
+        const auto found = table.find({&peer, number});
+        if (found != table.end() && found->second == &id) table.erase(found);
+    };
+    remove_from(requesters_, sender);
+    remove_from(by_remote_queue_, id.remote_offer().qp_number);
+}
+
+Id* Manager::connected_to(const Peer& peer, std::uint32_t qp_number) const noexcept {
+    const auto found = by_remote_queue_.find({&peer, qp_number});
+    return found != by_remote_queue_.end() ? found->second : nullptr;
+}
+
+void Manager::remove_device(const Device& device) noexcept {
+    for (const auto& [number, id] : ids_) {
+        try {
+            if (id->route().device == &device) id->lose_device();
+        } catch (const std::exception& error) {
+            explain("a connection manager event was lost: {}", error.what());
+        }
+    }
+}
+
+std::uint64_t Manager::lateness_ns(settings::Liberty liberty, std::uint64_t least_ns) noexcept {
+    if (!core.settings.allows(liberty)) return 0;
+    const auto subject = static_cast<std::size_t>(liberty);
+    const std::uint64_t turn = late_steps_[subject]++;
+    const std::uint64_t bits = roll(core.settings.seed, subject, turn);
+    // A program that makes thousands of connections in a row must not take minutes.
+    constexpr std::uint64_t always_late = 64;
+    if (turn >= always_late && bits % 16 != 0) return 0;
+    note_taken(liberty);
+    return least_ns + (bits >> 8) % least_ns;
 }
 
 void Manager::after_fork_child() noexcept {

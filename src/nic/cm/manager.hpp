@@ -1,6 +1,7 @@
 // The connection manager of this process: finds the id that each message is for. Needs the control lock.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -12,6 +13,7 @@
 
 #include "nic/cm/transport.hpp"
 #include "nic/transport/core.hpp"
+#include "settings/liberties.hpp"
 
 namespace anyverbs::nic::cm {
 
@@ -22,7 +24,11 @@ public:
     using MakeTransport = std::function<std::unique_ptr<Transport>(Receiver&)>;
 
     Manager(Core& its_core, MakeTransport make_transport) noexcept
-        : core(its_core), make_transport_(std::move(make_transport)) {}
+        : core(its_core), make_transport_(std::move(make_transport)) {
+        instance = this;
+    }
+    // A process has one, which is made with its NIC and never destroyed.
+    static Manager& existing() noexcept { return *instance; }
 
     [[nodiscard]] std::size_t id_count() const noexcept { return ids_.size(); }
 
@@ -34,8 +40,17 @@ public:
     void add_listener(Id& id) { listeners_.push_back(&id); }
     void remove_listener(Id& id) noexcept { std::erase(listeners_, &id); }
     // A sender that gives up before our reply can name the connection only by its own number.
-    void add_requester(const Peer& peer, std::uint32_t sender, Id& id) { requesters_[{&peer, sender}] = &id; }
+    void add_requester(const Peer& peer, std::uint32_t sender, Id& id);
     void remove_requester(const Peer& peer, std::uint32_t sender, const Id& id) noexcept;
+    // The id that holds the latest request from that queue pair, or null.
+    [[nodiscard]] Id* connected_to(const Peer& peer, std::uint32_t qp_number) const noexcept;
+
+    void remove_device(const Device& device) noexcept;
+
+    // Whether we wait where a program would otherwise have a race to lose.
+    [[nodiscard]] bool has_grace() const noexcept { return !core.settings.allows(settings::Liberty::no_grace); }
+    // How long a step is to take that is otherwise immediate: zero, or from `least_ns` to twice that.
+    std::uint64_t lateness_ns(settings::Liberty liberty, std::uint64_t least_ns) noexcept;
 
     // In the child of a fork: lets go of the parent's ports and peers, and sends nothing.
     void after_fork_child() noexcept;
@@ -51,11 +66,15 @@ private:
     [[nodiscard]] std::vector<Id*> ids_of(const Peer& peer) const;
     [[nodiscard]] Id* addressee(const Peer& peer, const Message& message) const noexcept;
 
+    static inline Manager* instance = nullptr;
+
     MakeTransport make_transport_;
     std::map<std::uint32_t, Id*> ids_;
     std::set<std::pair<const Peer*, std::uint32_t>> by_peer_;
     std::vector<Id*> listeners_;
     std::map<std::pair<const Peer*, std::uint32_t>, Id*> requesters_;
+    std::map<std::pair<const Peer*, std::uint32_t>, Id*> by_remote_queue_;
+    std::array<std::uint64_t, settings::liberty_names.size()> late_steps_{};
     std::uint32_t last_number_ = 0;
     std::string fabric_;
 };

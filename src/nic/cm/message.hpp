@@ -36,6 +36,7 @@ enum class MessageStatus : std::uint8_t {
     given_up = 4,
     unknown_connection = 6,
     no_listener = 8,
+    stale_connection = 10,
     invalid_gid = 12,
     invalid_mtu = 26,
     rejected = 28,

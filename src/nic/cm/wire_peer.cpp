@@ -50,7 +50,8 @@ void WirePeer::send(const Message& message) noexcept {
             return send_mad(message, true);
         case MessageKind::reject:
         case MessageKind::datagram_reply: stage_ = Stage::finished; return send_mad(message, false);
-        default: return;  // take() has answered the DREQ.
+        case MessageKind::disconnect_reply: return answer_disconnect();
+        default: return;
     }
 }
 
@@ -70,6 +71,14 @@ void WirePeer::send_mad(const Message& message, bool until_answered) noexcept {
 
 void WirePeer::disconnect() noexcept {
     if (stage_ == Stage::established) send({.kind = MessageKind::disconnect_request});
+    answer_disconnect();
+}
+
+void WirePeer::answer_disconnect() noexcept {
+    if (const auto transaction = std::exchange(unanswered_disconnect_, std::nullopt)) {
+        agent_.transmit(ends_, {{.kind = MessageKind::disconnect_reply, .sender = number_, .receiver = remote_number_},
+                                *transaction});
+    }
 }
 
 void WirePeer::lose() {
@@ -124,15 +133,14 @@ void WirePeer::take(const roce::Addresses& ends, const Mad& mad) {
             if (asked &&
                 message.status ==
                     (asked_for_datagram ? MessageStatus::datagram_no_listener : MessageStatus::no_listener) &&
-                misses_++ < misses_forgiven)
+                misses_++ < misses_forgiven && !agent_.core.settings.allows(settings::Liberty::no_grace))
                 return;
             stage_ = Stage::finished;
             break;
         case MessageKind::disconnect_request:
-            if (asked) return;
-            agent_.transmit(ends_,
-                            {{.kind = MessageKind::disconnect_reply, .sender = number_, .receiver = remote_number_},
-                             mad.transaction});
+            if (asked || unanswered_disconnect_) return;
+            unanswered_disconnect_ = mad.transaction;
+            if (stage_ != Stage::established && stage_ != Stage::replied) answer_disconnect();
             stage_ = Stage::finished;
             break;
         default:

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 
 #include "nic/base/reactor.hpp"
 #include "nic/base/timers.hpp"
@@ -51,6 +52,7 @@ private:
     void take_request(const roce::Addresses& ends, const Mad& mad);
     void hand_over(Message message);
     void repeat_answer(Mad::About about) const noexcept;
+    void answer_disconnect() noexcept;
     void on_timer();
 
     WireAgent& agent_;
@@ -66,6 +68,7 @@ private:
     bool has_answered_ = false;  // `last_` answers the peer's latest message.
     bool was_put_off_ = false;   // Once for each message, or the wait could have no end.
     unsigned misses_ = 0;
+    std::optional<std::uint64_t> unanswered_disconnect_;  // The transaction of a DREQ that our id has yet to answer.
     Mad last_{};
     Timer resend_;
     std::uint64_t interval_ns_ = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "nic/cm/manager.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/queue_pair.hpp"
 
@@ -67,6 +68,8 @@ void Outages::announce(const Device& device, Condition before) noexcept {
     for (Context* context = contexts.first(); context != nullptr; context = contexts.after(*context)) {
         if (&context->device() == &device && before != Condition::dead) context->raise({nullptr, event});
     }
+    // Before the flush, so that a program which sees that can already find its cause.
+    if (condition == Condition::dead) cm::Manager::existing().remove_device(device);
     registry_.for_each_queue_pair([&](QpContext& queue_pair) {
         if (&queue_pair.device() == &device) queue_pair.follow_device();
     });
