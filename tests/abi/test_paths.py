@@ -99,8 +99,8 @@ def test_everyday_tools(anyverbs, tmp_path):
 
 def test_a_port_that_is_down_says_so(anyverbs):
     files = [f"/sys/class/infiniband/any_{i}/ports/1/{name}" for i in (0, 1) for name in ("state", "phys_state")]
-    text = anyverbs.output("run", "--nic", "generic,generic", "--fault", "port-down device=any_1", "cat", *files)
-    assert text.splitlines() == ["4: ACTIVE", "5: LinkUp", "1: DOWN", "2: Polling"]
+    result = anyverbs("run", "--nic", "generic,generic", "--fault", "port-down device=any_1", "cat", *files)
+    assert result.stdout.splitlines() == ["4: ACTIVE", "5: LinkUp", "1: DOWN", "2: Polling"]
 
 
 def test_every_way_to_list_a_folder(anyverbs):

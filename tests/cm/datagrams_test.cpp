@@ -2,7 +2,6 @@
 #include <atomic>
 #include <optional>
 #include <thread>
-#include <tuple>
 
 #include "cm/ids.hpp"
 #include "support/hosts.hpp"
@@ -145,17 +144,15 @@ TEST(Multicast, GivesEachFullMemberOneCopy) {
 
 TEST(Multicast, JoinsIpv6GroupsOnlyOnInfiniBand) {
     ONLY_ON_ANYVERBS();
-    Channel parent;
-    Channel child;
-    std::tie(parent, child) = Channel::pair();
+    auto ends = Channel::pair();
     in_a_process([&] {
         const Events events;
         const Id id = events.bound({"::1"}, RDMA_PS_UDP);
         const bool ethernet = Device().ethernet();
         EXPECT_EQ(failure(rdma_join_multicast(id.get(), Ip("ff05::123").get(), nullptr)), ethernet ? 524 : 0);
-        child.tell(ethernet);
+        ends.second.tell(ethernet);
     });
-    if (!parent.hear<bool>()) multicast("::1", {"ff05::123"}, {"ff05::124"});
+    if (!ends.first.hear<bool>()) multicast("::1", {"ff05::123"}, {"ff05::124"});
 }
 
 TEST(Multicast, LeavingWaitsForTheJoinToBeAcknowledged) {
@@ -190,7 +187,7 @@ TEST(Multicast, NeedsABoundDatagramIdAndAGroup) {
         const Id id = events.create(RDMA_PS_UDP);
         must(rdma_resolve_addr(id.get(), nullptr, group.get(), 2000));
         events.expect(RDMA_CM_EVENT_ADDR_RESOLVED);
-        EXPECT_EQ(failure(rdma_join_multicast(id.get(), Ip(local_host()).get(), nullptr)), EINVAL);
+        EXPECT_EQ(failure(rdma_join_multicast(id.get(), Ip("127.0.0.1").get(), nullptr)), EINVAL);
 
         must(rdma_join_multicast(id.get(), group.get(), nullptr));
         must(rdma_leave_multicast(id.get(), group.get()));

@@ -142,7 +142,12 @@ int rdma_establish(rdma_cm_id* id) {
 }
 
 int rdma_notify(rdma_cm_id* id, ibv_event_type event) {
-    return returning_minus_one(__func__, [&] { Handle::from(id).locked([&](Id& inner) { inner.notify(event); }); });
+    bool is_news = false;
+    const auto notify = [&] { is_news = Handle::from(id).locked([&](Id& inner) { return inner.notify(event); }); };
+    if (returning_errno(__func__, notify) != 0) return -1;
+    if (is_news) return 0;
+    errno = EISCONN;  // A correct program meets this whenever the RTU wins the race, so it is not explained.
+    return -1;
 }
 
 int rdma_disconnect(rdma_cm_id* id) {

@@ -40,6 +40,7 @@ struct Handle : rdma_cm_id {
 
     // A null channel makes the id synchronous, on a channel of its own.
     void move_to(rdma_event_channel* target);
+    void leave_own_channel(rdma_event_channel* own) noexcept;
     // Copies what the manager knows into the public fields, and opens the device if there now is one.
     void publish();
     // Refuses unless the program has been told of the id's device.
@@ -52,8 +53,6 @@ struct Handle : rdma_cm_id {
     // Each does nothing if the program manages the queue pair itself.
     void connect_queue_pair(const rdma_conn_param* accepted);
     int fail_queue_pair() noexcept;
-
-    void leave_own_channel(rdma_event_channel* own) noexcept;
 
     Library& library = Library::obtain();
     std::unique_ptr<nic::cm::Id> inner;

@@ -41,7 +41,7 @@ const Stack* here() noexcept {
 
 }  // namespace
 
-Ledger::Ledger(const settings::Settings& settings) noexcept
+Ledger::Ledger(const settings::Settings& settings)
     : keeps_graves_(settings.check || settings.allows(settings::Liberty::private_data)) {}
 
 void Ledger::enter(Kind kind, const void* handle, std::shared_ptr<void> object, bool is_programs) {
@@ -57,7 +57,10 @@ Ledger::Entry& Ledger::live_entry(Kind kind, const void* handle) {
 
     if (Checker* checker = Checker::if_any(); checker != nullptr && is_known) {
         const Entry& entry = found->second;
-        checker->findings.add(Severity::error, FindingKind::bad_handle,
+        // A reader that nobody has joined may come round once more as its process ends, and merely fails.
+        const bool is_late_reader = kind == Kind::channel && entry.releasing_thread != __builtin_thread_pointer() &&
+                                    nic::Call::outermost_name() == "rdma_get_cm_event";
+        checker->findings.add(is_late_reader ? Severity::advice : Severity::error, FindingKind::bad_handle,
                               {{"used", here()}, {words.released, entry.released}, {"created", entry.created}},
                               "{} was given an {} that has been {}. Call {} once, after its last use",
                               nic::Call::outermost_name(), words.noun, words.released, words.releaser);
@@ -83,6 +86,7 @@ std::shared_ptr<void> Ledger::remove(Kind kind, const void* handle) {
         });
     }
     entry.released = here();
+    entry.releasing_thread = __builtin_thread_pointer();
     auto object = std::move(entry.object);
     if (!is_buried) {
         entries_.erase(handle);

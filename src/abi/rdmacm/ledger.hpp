@@ -17,7 +17,7 @@ class Ledger {
 public:
     enum class Kind : std::uint8_t { channel, id, event };
 
-    explicit Ledger(const settings::Settings& settings) noexcept;
+    explicit Ledger(const settings::Settings& settings);
 
     // `object` comes from make_shared. It is the program's if the program is the one that must release it.
     void enter(Kind kind, const void* handle, std::shared_ptr<void> object, bool is_programs);
@@ -47,6 +47,7 @@ private:
         std::shared_ptr<void> object;  // Null once it has been released.
         const nic::check::Stack* created;
         const nic::check::Stack* released = nullptr;
+        const void* releasing_thread = nullptr;
     };
 
     Entry& live_entry(Kind kind, const void* handle);

@@ -317,14 +317,18 @@ void Id::establish() {
     state_ = State::established;
 }
 
-void Id::notify(ibv_event_type event) {
-    if (event == IBV_EVENT_PATH_MIG) return require(is_established(), "only a connection has a path to migrate");
+bool Id::notify(ibv_event_type event) {
+    if (event == IBV_EVENT_PATH_MIG) {
+        require(is_established(), "only a connection has a path to migrate");
+        return true;
+    }
     if (event != IBV_EVENT_COMM_EST) {
         refuse(EINVAL, "event is {}: it takes IBV_EVENT_COMM_EST or IBV_EVENT_PATH_MIG", static_cast<int>(event));
     }
-    if (state_ == State::established) refuse(EISCONN, "the connection is established already, which is harmless");
+    if (state_ == State::established) return false;
     require(state_ == State::reply_sent, "IBV_EVENT_COMM_EST completes only a connection that has been accepted");
     become_established();
+    return true;
 }
 
 void Id::take_ready() {

@@ -71,7 +71,8 @@ public:
     void accept(const rdma_conn_param& parameters);
     void reject(const void* private_data, std::uint8_t length, MessageStatus reason);
     void establish();
-    void notify(ibv_event_type event);
+    // False if the connection was established already.
+    bool notify(ibv_event_type event);
     // True if an event is queued or will be.
     bool disconnect();
     void take_request(const std::shared_ptr<Peer>& peer, const Message& request);

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <functional>
 #include <string>
+#include <thread>
 
 #include "cm/ids.hpp"
 #include "inspect/transcript.hpp"
@@ -64,6 +65,15 @@ TEST(Misuse, OfADestroyedChannelIsRefused) {
         EXPECT_EQ(failure(rdma_create_id(channel, &id, nullptr, RDMA_PS_TCP)), EBADF);
         rdma_destroy_event_channel(channel);
     });
+}
+
+TEST(Misuse, ByAReaderThatWasNotJoinedIsOnlyAdvice) {
+    const std::string text = output_of(true, [] {
+        rdma_event_channel* channel = Events().get();
+        rdma_cm_event* event = nullptr;
+        std::thread([&] { EXPECT_EQ(failure(rdma_get_cm_event(channel, &event)), EBADF); }).join();
+    });
+    EXPECT_TRUE(says(text, "advice [bad-handle]"));
 }
 
 TEST(Misuse, OfAnIdThatOutlivesItsChannelIsRefused) {
@@ -126,6 +136,7 @@ TEST(Silence, MeetsACorrectProgram) {
                             const BothEnds ends;
                             create_queue_pair(ends.passive.get());
                             ends.establish();
+                            EXPECT_EQ(failure(rdma_notify(ends.passive.get(), IBV_EVENT_COMM_EST)), EISCONN);
                             must(rdma_migrate_id(ends.active.get(), nullptr));
                             must(rdma_disconnect(ends.passive.get()));
                             must(rdma_disconnect(ends.active.get()));
