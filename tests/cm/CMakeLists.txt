@@ -10,6 +10,7 @@ foreach(link infiniband ethernet)
 endforeach()
 
 # Each of these chooses its settings in a process of its own, so nothing may have loaded a device before it.
-anyverbs_add_test_program(cm-inspected-tests ids.cpp inspected/chaos_test.cpp inspected/misuse_test.cpp)
+anyverbs_add_test_program(cm-inspected-tests ids.cpp inspected/chaos_test.cpp inspected/misuse_test.cpp
+                          inspected/remedies_test.cpp)
 target_link_libraries(cm-inspected-tests PRIVATE ${SYSTEM_RDMACM})
 anyverbs_add_test(cm-inspected cm-inspected-tests ARGS --ordinary-user)

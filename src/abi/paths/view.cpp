@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "nic/assembly/nic.hpp"
+#include "nic/base/explain.hpp"
 #include "nic/base/race_detector.hpp"
 #include "nic/inspect/inspector.hpp"
 #include "nic/transport/core.hpp"
@@ -63,11 +64,26 @@ bool is_up(int device) noexcept {
         } catch (const std::exception&) {  // Rules that fail calls do not reach files.
         }
     }
-    return core.devices[device].condition() == nic::Condition::active;
+    core.host.follow_interface();
+    return core.devices[device].port_attributes().state == IBV_PORT_ACTIVE;
 }
 
-const char* read_state(int device) { return is_up(device) ? "4: ACTIVE\n" : "1: DOWN\n"; }
-const char* read_physical_state(int device) { return is_up(device) ? "5: LinkUp\n" : "2: Polling\n"; }
+const char* read_state(int device, std::uint32_t /*index*/) { return is_up(device) ? "4: ACTIVE\n" : "1: DOWN\n"; }
+const char* read_physical_state(int device, std::uint32_t /*index*/) {
+    return is_up(device) ? "5: LinkUp\n" : "2: Polling\n";
+}
+
+// The text lasts until this thread's next call.
+const char* read_gid(int device, std::uint32_t index) {
+    nic::Core& core = nic::Nic::existing().core;
+    core.host.follow_interface();
+    const ibv_gid gid = core.devices[device].gid(index);
+    thread_local nic::ShortText<48> text;
+    text = {};
+    for (std::size_t i = 0; i < sizeof gid; i += 2)
+        text.add("{:02x}{:02x}{}", gid.raw[i], gid.raw[i + 1], i + 2 < sizeof gid ? ':' : '\n');
+    return text.view().data();
+}
 
 class Tree {
 public:
@@ -78,7 +94,7 @@ public:
             add_device(device, card_of(core.settings.nics[device.index()]));
         }
         for (const auto& [path, entry] : entries_)
-            nodes_.push_back({path.c_str(), entry.type, entry.text.c_str(), entry.read, entry.device});
+            nodes_.push_back({path.c_str(), entry.type, entry.text.c_str(), entry.read, entry.device, entry.index});
         view_ = nodes_;
     }
 
@@ -90,6 +106,7 @@ private:
         std::string text;
         decltype(Node::read) read = nullptr;
         int device = 0;
+        std::uint32_t index = 0;
     };
 
     // The folders above it come too, up to the root.
@@ -102,9 +119,10 @@ private:
 
     void add_file(const std::string& path, const std::string& line) { add(path, Node::Type::file, line + "\n"); }
 
-    void add_changing_file(const std::string& path, decltype(Node::read) read, const nic::Device& device) {
+    void add_changing_file(const std::string& path, decltype(Node::read) read, const nic::Device& device,
+                           std::uint32_t index = 0) {
         add(path, Node::Type::file);
-        entries_.at(path) = {Node::Type::file, "", read, device.index()};
+        entries_.at(path) = {Node::Type::file, "", read, device.index(), index};
     }
 
     // The target is given from /sys, and stored as a relative path, which programs such as hwloc expect.
@@ -170,10 +188,11 @@ private:
         add_file(folder + "/lid_mask_count", std::to_string(port.lmc));
         add_file(folder + "/pkeys/0", fmt::format("{:#06x}", nic::Device::default_pkey));
         add(folder + "/gid_attrs/ndevs", Node::Type::folder);
-        for (std::uint32_t index = 0; index < device.gid_count(); ++index) {
+        // An interface may get more addresses.
+        const std::uint32_t count = device.is_on_wire() ? device.gid_table_length() : device.gid_count();
+        for (std::uint32_t index = 0; index < count; ++index) {
             const auto entry = [&](const char* table) { return fmt::format("{}/{}/{}", folder, table, index); };
-            const ibv_gid gid = device.gid(index);
-            add_file(entry("gids"), in_groups(gid.global.subnet_prefix) + ":" + in_groups(gid.global.interface_id));
+            add_changing_file(entry("gids"), read_gid, device, index);
             add_file(entry("gid_attrs/types"),
                      device.gid_type(index) == IBV_GID_TYPE_ROCE_V2 ? "RoCE v2" : "IB/RoCE v1");
             if (port.link_layer == IBV_LINK_LAYER_ETHERNET) add_file(entry("gid_attrs/ndevs"), netdev_of(device));

@@ -16,10 +16,11 @@ struct Node {
     Type type;
     const char* text;  // A file's content, or a link's target.
     // For a file whose content changes. It gives what takes the place of `text`.
-    const char* (*read)(int device);
+    const char* (*read)(int device, std::uint32_t index);
     int device;
+    std::uint32_t index;  // In a table.
 
-    [[nodiscard]] const char* content() const { return read != nullptr ? read(device) : text; }
+    [[nodiscard]] const char* content() const { return read != nullptr ? read(device, index) : text; }
 };
 
 // Sorted by path. It lasts as long as the process, and never changes.

@@ -1,6 +1,7 @@
 #include "nic/base/system.hpp"
 
 #include <fcntl.h>
+#include <linux/capability.h>
 #include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
@@ -127,6 +128,13 @@ void write_bytes(int fd, const void* bytes, std::size_t length) noexcept { sysca
 void sleep_ns(long duration) noexcept {
     const timespec time{0, duration};
     syscall(SYS_clock_nanosleep, CLOCK_MONOTONIC, 0, &time, nullptr);
+}
+
+bool has_capability(int capability) noexcept {
+    __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3};
+    std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> sets{};
+    return syscall(SYS_capget, &header, sets.data()) == 0 &&
+           (sets[CAP_TO_INDEX(capability)].effective & CAP_TO_MASK(capability)) != 0;
 }
 
 }  // namespace anyverbs::nic

@@ -23,6 +23,9 @@ inline constexpr std::uint64_t longest_buffered_store_ns = 50'000;
     return __builtin_expect_with_probability(condition ? 1 : 0, 0, 0.999) != 0;
 }
 
+// One of the CAP_* constants.
+bool has_capability(int capability) noexcept;
+
 class Mapping {
 public:
     Mapping() = default;

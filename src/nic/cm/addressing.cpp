@@ -1,10 +1,7 @@
 // How an id gets its addresses, its device and its path, and joins multicast groups.
 #include <linux/capability.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <optional>
 
@@ -19,13 +16,6 @@ namespace {
 // A route takes hardware a query of the subnet administrator, which is all the head start that a server gets.
 constexpr std::uint64_t route_query_ns = 5'000'000;
 constexpr int kernel_not_supported = 524;  // ENOTSUPP, which was never meant to reach programs.
-
-bool may_bind_reserved_ports() noexcept {
-    __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3};
-    std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> sets{};
-    if (syscall(SYS_capget, &header, sets.data()) != 0) return geteuid() == 0;
-    return (sets[0].effective & 1U << CAP_NET_BIND_SERVICE) != 0;
-}
 
 const Device& present(const Device& device) {
     if (device.condition() == Condition::dead) refuse(ENODEV, "a fault rule has removed {}", &device.name[0]);
@@ -64,7 +54,7 @@ void Id::bind(const Address& address, PortUse use) {
                address.text());
     }
     if (!address.is_wildcard()) present(owner_of(address));
-    if (address.port() != 0 && address.port() < IPPORT_RESERVED && !may_bind_reserved_ports()) {
+    if (address.port() != 0 && address.port() < IPPORT_RESERVED && !has_capability(CAP_NET_BIND_SERVICE)) {
         refuse(EACCES, "port {} needs CAP_NET_BIND_SERVICE: use {} or above", address.port(), int{IPPORT_RESERVED});
     }
     binding_ = manager_.transport->bind({space_, address}, use, ipv6_only_);

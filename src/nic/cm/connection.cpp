@@ -17,6 +17,7 @@
 #include "nic/base/supervised.hpp"
 #include "nic/cm/id.hpp"
 #include "nic/cm/manager.hpp"
+#include "nic/transport/qp_context.hpp"
 
 namespace anyverbs::nic::cm {
 namespace {
@@ -68,6 +69,8 @@ Message Id::make_message(MessageKind kind, MessageStatus status) const noexcept 
 Message Id::make_offer(MessageKind kind, const rdma_conn_param& parameters) const {
     Message message = make_message(kind);
     put_private_data(message, parameters.private_data, parameters.private_data_len);
+    if (QpContext* own = is_datagram() ? nullptr : manager_.core.queues.find_qp(parameters.qp_num & low_24_bits))
+        own->setup = kind == MessageKind::request ? Setup::as_client : Setup::as_server;
     message.offer = {.qp_number = parameters.qp_num & 0xffffff,
                      .starting_psn = starting_psn_,
                      .qkey = qkey(),

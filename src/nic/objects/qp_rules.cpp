@@ -1,14 +1,13 @@
 #include "nic/objects/qp_rules.hpp"
 
 #include <linux/capability.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include <array>
 #include <optional>
 #include <string>
 
 #include "nic/base/refusal.hpp"
+#include "nic/base/system.hpp"
 #include "nic/protocol/causes.hpp"
 
 namespace anyverbs::nic {
@@ -78,12 +77,6 @@ int attributes_lacked_by(QpKind kind) noexcept {
     }
 }
 
-bool has_net_raw() noexcept {
-    __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
-    std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> sets{};
-    return syscall(SYS_capget, &header, sets.data()) == 0 && (sets[0].effective & CAP_TO_MASK(CAP_NET_RAW)) != 0;
-}
-
 }  // namespace
 
 std::string names_in(int mask) {
@@ -126,7 +119,7 @@ void check_in_any_state(const Device& device, const ibv_qp_attr& wanted, int mas
         device.check_port(wanted.alt_ah_attr.port_num, "alt_ah_attr.port_num");
         if (device.is_ethernet()) refuse(EINVAL, "RoCE has no alternate paths. Leave IBV_QP_ALT_PATH out");
     }
-    if ((mask & IBV_QP_QKEY) != 0 && (wanted.qkey & controlled_qkey) != 0 && !has_net_raw())
+    if ((mask & IBV_QP_QKEY) != 0 && (wanted.qkey & controlled_qkey) != 0 && !has_capability(CAP_NET_RAW))
         refuse(EPERM, "qkey {:#x} has its top bit set, which needs CAP_NET_RAW. Use one below 0x80000000", wanted.qkey);
 }
 

@@ -100,7 +100,11 @@ Line describe_other_mtu(std::uint32_t own_bytes, std::uint32_t sender_bytes, boo
 }
 
 // A record that is another process's may be changing, which can only spoil the words.
-Line describe_fault(RequestFault fault, const ResponderRecord* record, const Request& request) noexcept {
+Line describe_fault(RequestFault fault, const ResponderRecord* record, const Request& request,
+                    Setup of_responder) noexcept {
+    // The connection manager gives the rights to reads and atomics with a depth for them.
+    if (fault == RequestFault::not_enabled && of_responder != Setup::by_hand && fetches(request.operation))
+        fault = RequestFault::no_read_depth;
     Line line;
     const ResponderRecord unseen{};
     const ResponderRecord& known = record != nullptr ? *record : unseen;
@@ -132,7 +136,7 @@ Line describe_fault(RequestFault fault, const ResponderRecord* record, const Req
             return line.add("its qp_access_flags lack {}. Add that on the way to INIT",
                             name_of_right(right_needed(request.operation)));
         case RequestFault::no_read_depth:
-            return line.add("reads and atomics need its max_dest_rd_atomic to be 1 or more");
+            return line.add("reads and atomics need {} to be 1 or more", responder_depth_knob.in(of_responder));
         case RequestFault::misaligned:
             return line.add("the address of an atomic must be a multiple of 8, and is {:#x}", request.remote_address);
         case RequestFault::other_xrc_domain:

@@ -63,7 +63,8 @@ Line why_refused(const QpContext& owner, const Request& request, Verdict verdict
     if (detail == receive_too_short)
         return Line().add("its receive is shorter than the {} bytes sent. Post longer receives", request.total);
     if (detail > cause_code(RequestFault::none))
-        return describe_fault(static_cast<RequestFault>(detail & 0x3f), record_of_peer(owner, request).get(), request);
+        return describe_fault(static_cast<RequestFault>(detail & 0x3f), record_of_peer(owner, request).get(), request,
+                              of_peer(owner.setup));
     if (detail != 0) {
         const auto key = owner.core().fabric->foreign_key(qpn_of(request.destination), request.key);
         return describe_key_fault(static_cast<KeyFault>(detail), remote_use(request, 0), key ? &*key : nullptr);
@@ -73,6 +74,9 @@ Line why_refused(const QpContext& owner, const Request& request, Verdict verdict
         line.add("rkey {:#x} does not allow {} bytes at {:#x}, or that memory has gone{}", request.key, request.total,
                  request.remote_address, request.transport == TransportType::dc ? ", or the DC key is wrong" : "");
     } else if (verdict.syndrome == Syndrome::nak_invalid_request) {
+        if (fetches(request.operation) && owner.setup != Setup::by_hand)
+            return describe_fault(RequestFault::no_read_depth, nullptr, request, of_peer(owner.setup))
+                .add(", and an atomic must be aligned");
         line.add(
             "its receive is too short, its qp_access_flags or path_mtu do not allow this, or the request is malformed");
     } else {
@@ -97,7 +101,7 @@ Line why_silent(const QpContext& owner, const Work& work, const Request& request
     if (state == IBV_QPS_ERR) return line.add("it is in ERR. Its process can tell why");
     if (record->port != port_of(request.destination)) return line.add("it is on another port than ah_attr names");
     if (record->gate == 0) return line.add("its port is down, or it is of a type that only sends");
-    return describe_fault(check_request(*record, request), record.get(), request);
+    return describe_fault(check_request(*record, request), record.get(), request, of_peer(owner.setup));
 }
 
 }  // namespace anyverbs::nic

@@ -132,8 +132,8 @@ inline bool OrderedRequester::step(Work& work, std::uint32_t& budget) noexcept {
         return step_local(work, budget);
     }
     if (fetches(work.operation) && owner_.attributes().max_rd_atomic == 0) [[unlikely]] {
-        work.status = explained(IBV_WC_LOC_QP_OP_ERR, "qp {:#x}: reads and atomics need a max_rd_atomic of 1 or more",
-                                owner_.number());
+        work.status = explained(IBV_WC_LOC_QP_OP_ERR, "qp {:#x}: reads and atomics need {} to be 1 or more",
+                                owner_.number(), read_depth_knob.in(owner_.setup));
         return true;
     }
 

@@ -233,6 +233,7 @@ void QpContext::change_state(ibv_qp_state to, const ibv_qp_attr& attributes, con
     if (to == IBV_QPS_RESET || (mask & IBV_QP_AV) != 0 || responder_rules(attributes) != responder_rules(attributes_))
         close_gate(to != IBV_QPS_RESET);
     if (to == IBV_QPS_RESET) {
+        setup = Setup::by_hand;
         empty_queues(false);
         if (rings_ != nullptr) rings_->rewind();
     }

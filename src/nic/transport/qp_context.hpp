@@ -9,6 +9,7 @@
 
 #include "nic/base/timers.hpp"
 #include "nic/protocol/qp_plan.hpp"
+#include "nic/protocol/setup.hpp"
 #include "nic/protocol/work.hpp"
 #include "nic/queues/send_queue.hpp"
 #include "nic/transport/core.hpp"
@@ -138,7 +139,8 @@ public:
 
     void check_not_inherited() const;
 
-    std::uint32_t memberships = 0;  // Of multicast groups.
+    std::atomic<Setup> setup{Setup::by_hand};  // Only for explanations, and without the lock.
+    std::uint32_t memberships = 0;             // Of multicast groups.
 
 protected:
     QpContext(Core& core, const Device& device, const QueuePairPlan& plan, const QpResources& resources);

@@ -58,8 +58,9 @@ void OrderedRequester::on_nak(const Cookie& cookie, Verdict verdict) noexcept {
         case Syndrome::dropped: return await_timeout();
         case Syndrome::local_fault: return give_up(IBV_WC_LOC_PROT_ERR, end_of_sent);
         case Syndrome::timed_out:
-            explain("qp {:#x}: {} did not answer in the time that timeout and retry_cnt allow: {}", owner_.number(),
-                    describe_peer(owner_, work).view(), why_silent(owner_, work, next_request()).view());
+            explain("qp {:#x}: {} did not answer in the time that {} allow: {}", owner_.number(),
+                    describe_peer(owner_, work).view(), patience_knob.in(owner_.setup),
+                    why_silent(owner_, work, next_request()).view());
             return give_up(IBV_WC_RETRY_EXC_ERR, end_of_sent);
         case Syndrome::busy: pause_ = Pause::receiver_not_ready; return timer_.start(busy_wait_ns);
         case Syndrome::rnr_nak: break;
@@ -68,17 +69,18 @@ void OrderedRequester::on_nak(const Cookie& cookie, Verdict verdict) noexcept {
     const std::uint8_t allowed = owner_.attributes().rnr_retry;
     if (allowed != retry_for_ever && rnr_retries_used_++ >= allowed) {
         return fail(explained(IBV_WC_RNR_RETRY_EXC_ERR,
-                              "qp {:#x}: {} had no receive posted, and rnr_retry is {}. Post receives sooner, or "
+                              "qp {:#x}: {} had no receive posted, and {} is {}. Post receives sooner, or "
                               "set it to 7 to retry for ever",
-                              owner_.number(), describe_peer(owner_, work).view(), allowed));
+                              owner_.number(), describe_peer(owner_, work).view(), rnr_retry_knob.in(owner_.setup),
+                              allowed));
     }
     retries_used_ = 0;
     ++owner_.traffic().retries;
     pause_ = Pause::receiver_not_ready;
     if (std::exchange(rnr_wait_of_, next_) != next_ || rnr_since_ns_ == 0) rnr_since_ns_ = now_ns();
     if (now_ns() - rnr_since_ns_ > rnr_wait_worth_telling_ns && !std::exchange(told_of_waiting_, true)) {
-        explain("qp {:#x}: {} has had no receive posted for a second, and an rnr_retry of 7 waits for ever",
-                owner_.number(), describe_peer(owner_, work).view());
+        explain("qp {:#x}: {} has had no receive posted for a second, and with {} at 7 the send waits for ever",
+                owner_.number(), describe_peer(owner_, work).view(), rnr_retry_knob.in(owner_.setup));
     }
     timer_.start(rnr_delay_ns(verdict.rnr_timer));
 }

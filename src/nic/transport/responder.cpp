@@ -297,9 +297,11 @@ inline std::uint32_t Responder::release_receive() noexcept {
 }
 
 Verdict Responder::reject(RequestFault fault) noexcept {
+    const QpContext* target = worker_.core.queues.find_qp(qpn());
     // Requests that merely follow a refused one come here too, so those two are not worth a line.
     if (fault != RequestFault::closed && fault != RequestFault::out_of_sequence) {
-        const Line cause = describe_fault(fault, record_, request_);
+        const Line cause =
+            describe_fault(fault, record_, request_, target != nullptr ? target->setup.load() : Setup::by_hand);
         explain("qp {:#x} {} a request from qp {:#x}: {}", qpn(),
                 fault < RequestFault::other_dc_key ? "drops" : "refuses", qpn_of(request_.source), cause.view());
         // On one host the requester has found it.
@@ -308,7 +310,6 @@ Verdict Responder::reject(RequestFault fault) noexcept {
     }
     const Verdict verdict = verdict_on(request_, fault);
     if (is_fatal(fault)) return reject(verdict);
-    const QpContext* target = worker_.core.queues.find_qp(qpn());
     const bool is_silent = verdict.syndrome == Syndrome::no_such_queue && target != nullptr &&
                            target->device().condition() != Condition::active;
     return is_silent ? Verdict{Syndrome::dropped} : verdict;

@@ -103,3 +103,7 @@ def test_a_newcomer_waits_while_the_user_has_too_many_descriptors_in_flight(pair
     crowd.wait_until(lambda: "crowded" in crowd.output, "send its descriptors")
     pair[0].run(*command, "-c")
     server.finish()
+
+
+def test_port_follows_its_interface(cluster, pair):
+    cluster.run_suite(pair, "network", "Interface.*")

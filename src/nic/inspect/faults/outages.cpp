@@ -64,12 +64,7 @@ void Outages::announce(const Device& device, Condition before) noexcept {
     const ibv_event_type event = condition == Condition::dead   ? IBV_EVENT_DEVICE_FATAL
                                  : condition == Condition::down ? IBV_EVENT_PORT_ERR
                                                                 : IBV_EVENT_PORT_ACTIVE;
-    const auto& contexts = registry_.contexts;
-    for (Context* context = contexts.first(); context != nullptr; context = contexts.after(*context)) {
-        if (&context->device() == &device && before != Condition::dead) context->raise({nullptr, event});
-    }
-    // Before the flush, so that a program which sees that can already find its cause.
-    if (condition == Condition::dead) cm::Manager::existing().remove_device(device);
+    if (before != Condition::dead) registry_.raise_on_contexts(device, event);
     registry_.for_each_queue_pair([&](QpContext& queue_pair) {
         if (&queue_pair.device() == &device) queue_pair.follow_device();
     });
