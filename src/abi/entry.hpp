@@ -28,6 +28,7 @@ int returning_errno(const char* call, Body body) noexcept {
         prepare_for(call);
         current.begin();
         body();
+        current.succeeded();
     } catch (const nic::OverLimit& refusal) {
         code = current.refused(refusal.code(), refusal.what(), true);
     } catch (const nic::Refusal& refusal) {

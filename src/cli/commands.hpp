@@ -10,7 +10,7 @@
 namespace anyverbs::cli {
 
 // `command` is a null-terminated argument list. It replaces this process, unless the run needs a supervisor.
-int run(const settings::Settings& settings, char* const* command);
+int run(settings::Settings settings, char* const* command);
 
 // Of every fabric, if the name is empty.
 int top(const std::string& fabric, bool json);

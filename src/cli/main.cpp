@@ -13,6 +13,8 @@
 #include <vector>
 
 #include "cli/commands.hpp"
+#include "cli/idle_options.hpp"
+#include "settings/lists.hpp"
 #include "settings/settings.hpp"
 #include "settings/spelling.hpp"
 
@@ -55,8 +57,17 @@ public:
 
 bool takes_value(std::string_view word) {
     return std::ranges::any_of(settings::options(), [name = settings::folded(word)](const Option& option) {
-        return name == option.name && option.arity != Option::Arity::flag;
+        return name == option.name && !option.is_flag();
     });
+}
+
+// A flag takes a value only after '='. After a space, the value would be taken for the program.
+bool is_value_of(const std::string& flag, std::string_view word) {
+    const std::string first = settings::folded(word.substr(0, word.find(',')));
+    if (flag == "--explain") return first == "all" || first == "failures" || first == "off";
+    return flag == "--chaos" &&
+           (first == "all" ||
+            std::ranges::count(settings::liberty_names, first.substr(first.starts_with('-') ? 1 : 0)) != 0);
 }
 
 // How many leading words are ours. The rest belong to the program, and no parser may reinterpret them.
@@ -68,8 +79,8 @@ std::size_t count_own_words(std::span<char*> words) {
         const std::string_view word = words[i];
         if (word == "--" && value_due)
             throw std::invalid_argument(std::string(words[i - 1]) + " needs a value before '--'.");
-        if (settings::folded(words[i - 1]) == "--explain" && (word == "all" || word == "failures" || word == "off"))
-            throw std::invalid_argument("write --explain=" + std::string(word) + ", with the equals sign.");
+        if (const std::string flag = settings::folded(words[i - 1]); is_value_of(flag, word))
+            throw std::invalid_argument("write " + flag + "=" + std::string(word) + ", with the equals sign.");
         if (word == "--" || (!value_due && !word.starts_with('-'))) return i;
         value_due = !value_due && takes_value(word);
     }
@@ -78,7 +89,7 @@ std::size_t count_own_words(std::span<char*> words) {
 
 void add_option(CLI::App& subcommand, const Option& option, const std::string& purpose) {
     const std::string help = purpose + "\nVariable: " + option.variable;
-    CLI::Option* added = option.arity == Option::Arity::flag
+    CLI::Option* added = option.is_flag()
                              ? subcommand.add_flag(option.name)->description(help)
                              : subcommand.add_option(option.name)->description(help)->type_name(option.placeholder);
     added->ignore_case()->take_all();
@@ -91,18 +102,33 @@ void add_options(CLI::App& subcommand, std::initializer_list<const char*> names)
     }
 }
 
+// The program and its children may change folder, and /dev/stdin means another file to each.
+std::string canonical_paths(std::string_view list) {
+    std::string paths;
+    settings::for_each_item(list, ':', [&](std::string_view path) {
+        if (path.empty()) return;
+        const std::string whole = std::filesystem::canonical(path);
+        if (whole.find(':') != std::string::npos)
+            throw std::invalid_argument("--suppress cannot use " + whole +
+                                        ", since a ':' separates two files. Copy it to a path without one.");
+        paths.append(paths.empty() ? "" : ":").append(whole);
+    });
+    return paths;
+}
+
 // Checks the options that were given and passes them on in their variables.
 void export_options(const CLI::App& subcommand) {
     for (const Option& option : settings::options()) {
         const CLI::Option* given = subcommand.get_option_no_throw(option.name);
         if (given == nullptr || given->empty()) continue;
         const std::vector<std::string>& values = given->results();
-        const std::string text = option.arity == Option::Arity::many    ? CLI::detail::join(values, ",")
-                                 : option.arity == Option::Arity::rules ? CLI::detail::join(values, ";")
-                                                                        : values.back();
+        const std::string separator(option.separator());
+        const std::string text = separator.empty() ? values.back() : CLI::detail::join(values, separator);
         for (const std::string& value : values) {
             if (value.starts_with("--"))
                 throw std::invalid_argument(std::string(option.name) + " needs a value before '" + value + "'.");
+            if (value.empty() && option.arity == Option::Arity::files)
+                throw std::invalid_argument(std::string(option.name) + " cannot be '': name a file.");
         }
         settings::Settings checked;
         if (option.arity == Option::Arity::rules) {
@@ -210,6 +236,10 @@ int dispatch(std::span<char*> words) {
     std::span<char*> command = words.subspan(own_words);
     if (!command.empty() && std::string_view(command.front()) == "--") command = command.subspan(1);
     if (command.empty()) throw std::invalid_argument("give a command to run, as in: anyverbs run -- ibv_devinfo");
+    check_together(settings);
+    if (const char* files = std::getenv("ANYVERBS_SUPPRESS"))
+        setenv("ANYVERBS_SUPPRESS", canonical_paths(files).c_str(), 1);
+    warn_of_idle_options(settings, [chosen](const char* name) { return chosen->count(name) != 0; });
     return run(settings, command.data());
 }
 

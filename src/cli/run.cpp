@@ -110,12 +110,11 @@ const char* why_not_found(const char* program) {
     return "command not found. Install it, or give its path.";
 }
 
-void choose_seed(const settings::Settings& settings) {
+// The supervisor names it if the run fails.
+void choose_seed(settings::Settings& settings) {
     if (settings.chaos == 0 && settings.faults.empty()) return;
-    const bool given = !variable("ANYVERBS_SEED").empty();
-    const std::string seed = std::to_string(given ? settings.seed : std::random_device()());
-    setenv("ANYVERBS_SEED", seed.c_str(), 1);
-    std::fprintf(stderr, "anyverbs: to repeat the random choices of this run, use --seed %s\n", seed.c_str());
+    if (variable("ANYVERBS_SEED").empty()) settings.seed = std::random_device()();
+    setenv("ANYVERBS_SEED", std::to_string(settings.seed).c_str(), 1);
 }
 
 // A mistyped ANYVERBS_CHECK would let a CI job pass unchecked.
@@ -147,8 +146,7 @@ int become(char* const* command) {
 
 }  // namespace
 
-int run(const settings::Settings& settings, char* const* command) {
-    check_together(settings);
+int run(settings::Settings settings, char* const* command) {
     warn_of_mistyped_variables();
     protect_other_files(settings);
     if (exists(command[0])) prepare_outputs(settings);  // A mistyped command must not cost the last run's results.

@@ -7,14 +7,17 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cinttypes>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <fstream>
 #include <new>
 #include <span>
 #include <string>
+#include <string_view>
 #include <system_error>
 
 #include "cli/child.hpp"
@@ -76,10 +79,26 @@ bool has_living_children() {
     return child == 0;
 }
 
+// Each with its pid. Empty if /proc does not tell.
+std::string name_children() {
+    constexpr int most_named = 4;
+    std::ifstream children("/proc/thread-self/children");
+    std::string names;
+    int count = 0;
+    for (std::string pid, name; children >> pid;) {
+        if (!std::getline(std::ifstream("/proc/" + pid + "/comm"), name) || ++count > most_named) continue;
+        std::ranges::replace_if(
+            name, [](char letter) { return letter < ' ' || letter > '~'; }, '?');
+        names.append(count == 1 ? ": " : ", ").append(name).append(" (pid ").append(pid).append(")");
+    }
+    return count > most_named ? names + " and " + std::to_string(count - most_named) + " more" : names;
+}
+
 void hand_up(const RunRecord& record, RunRecord& outer) {
     outer.processes += record.processes;
     outer.errors += record.errors;
     outer.advice += record.advice;
+    outer.suppressed += record.suppressed;
     outer.liberties |= record.liberties;
     for (std::size_t i = 0; outer.rules_digest == record.rules_digest && i < record.fired.size(); ++i) {
         if (record.fired[i]) outer.fired[i] = true;
@@ -88,8 +107,9 @@ void hand_up(const RunRecord& record, RunRecord& outer) {
 
 void sum_up(std::span<const settings::FaultRule> rules, const RunRecord& record) {
     if (has_living_children()) {
-        std::fputs("anyverbs: the program has left processes running. What they do from now on is not counted.\n",
-                   stderr);
+        std::fprintf(stderr,
+                     "anyverbs: the program has left processes running%s. What they do from now on is not counted.\n",
+                     name_children().c_str());
     } else if (record.processes == 0) {
         std::fputs("anyverbs: no process of this run used the software NIC.\n", stderr);
     }
@@ -99,6 +119,25 @@ void sum_up(std::span<const settings::FaultRule> rules, const RunRecord& record)
     if (const std::uint64_t errors = record.errors, advice = record.advice; errors + advice != 0) {
         std::fprintf(stderr, "anyverbs: --check found %" PRIu64 " error%s, and gave %" PRIu64 " piece%s of advice.\n",
                      errors, errors == 1 ? "" : "s", advice, advice == 1 ? "" : "s");
+    }
+    if (record.suppressed != 0)
+        std::fprintf(stderr, "anyverbs: %s.\n", settings::were_suppressed(record.suppressed).c_str());
+}
+
+// A process that fails prints its own, unless it is killed or calls _exit().
+void print_held(const RunRecord& record) {
+    record.held.for_each([](pid_t pid, std::string_view line) {
+        std::fprintf(stderr, "anyverbs[%d]: possibly unrelated, before the run failed: %s\n", pid,
+                     std::string(line).c_str());
+    });
+}
+
+void tell_how_to_repeat(const settings::Settings& settings, const RunRecord& record) {
+    if (settings.chaos != 0) {
+        std::fprintf(stderr, "anyverbs: %s.\n", settings::after_failed_chaos(record.liberties, settings.seed).c_str());
+    } else if (settings.uses_seed()) {
+        std::fprintf(stderr, "anyverbs: to repeat the random choices of this run, use --seed %" PRIu64 "\n",
+                     settings.seed);
     }
 }
 
@@ -137,11 +176,11 @@ int supervise(const settings::Settings& settings, const std::function<int()>& be
     const int status = await(program, passed_on);
     const bool never_started = WIFEXITED(status) && (WEXITSTATUS(status) | 1) == 127 && record.processes == 0;
     if (outer != nullptr) hand_up(record, *outer);
+    if (status != 0) print_held(record);
     // Rules that an outer run has set may yet fire elsewhere in it.
     const bool owns_rules = outer == nullptr || outer->rules_digest != record.rules_digest;
     if (!never_started) sum_up(std::span(settings.faults).first(owns_rules ? settings.faults.size() : 0), record);
-    if (!never_started && settings.chaos != 0 && (status != 0 || record.errors != 0))
-        std::fprintf(stderr, "anyverbs: %s.\n", settings::after_failed_chaos(record.liberties, settings.seed).c_str());
+    if (!never_started && (status != 0 || record.errors != 0)) tell_how_to_repeat(settings, record);
     if (WIFSIGNALED(status)) die_of(WTERMSIG(status));
     return WEXITSTATUS(status) == 0 && record.errors != 0 ? status_check_failed : WEXITSTATUS(status);
 }

@@ -1,4 +1,4 @@
-// Stays beside a program that runs under --check or --fault, to give the verdict on all its processes.
+// Stays beside a program that runs under --check, --chaos or --fault, to give the verdict on all its processes.
 #pragma once
 
 #include <functional>

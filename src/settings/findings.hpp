@@ -1,4 +1,4 @@
-// The kinds of finding that --check makes, by the names that reports and --ignore use.
+// The kinds of finding that --check makes, by the names that reports, --ignore and --suppress use.
 #pragma once
 
 #include <array>
@@ -17,11 +17,12 @@ enum class FindingKind : std::uint8_t {
     bad_handle,
     unacknowledged_events,
     leak,
+    missing_fence,
 };
 
-inline constexpr std::array<std::string_view, 9> finding_names{
+inline constexpr std::array<std::string_view, 10> finding_names{
     "buffer-changed", "region-in-use",         "stale-region", "overlapping-receives", "cq-overrun", "peer-mismatch",
-    "bad-handle",     "unacknowledged-events", "leak"};
+    "bad-handle",     "unacknowledged-events", "leak",         "missing-fence"};
 
 constexpr std::uint32_t bit_of(FindingKind kind) noexcept { return 1U << static_cast<unsigned>(kind); }
 

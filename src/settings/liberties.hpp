@@ -28,6 +28,8 @@ inline constexpr std::uint32_t all_liberties = (1U << liberty_names.size()) - 1;
 
 constexpr std::uint32_t bit_of(Liberty liberty) noexcept { return 1U << static_cast<unsigned>(liberty); }
 
+constexpr std::string_view name_of(Liberty liberty) noexcept { return liberty_names[static_cast<unsigned>(liberty)]; }
+
 // What a run that has failed says of the liberties that were `taken`, a bit for each.
 std::string after_failed_chaos(std::uint32_t taken, std::uint64_t seed);
 

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <initializer_list>
+#include <iterator>
 #include <optional>
 #include <stdexcept>
 
@@ -30,6 +31,13 @@ Value choose(std::string_view text, std::initializer_list<Spelling<Value>> spell
         words.emplace_back(word);
     }
     throw std::invalid_argument("use " + std::string(accepted) + "." + suggestion(typed, words));
+}
+
+template <class Action>
+void for_each_word(std::string_view list, Action action) {
+    if (trimmed(list).ends_with(','))
+        throw std::invalid_argument("the list ends with a comma. Leave out the space after it, or use quotes.");
+    for_each_item(list, ',', [&](std::string_view item) { action(trimmed(item)); });
 }
 
 std::optional<bool> yes_or_no(std::string_view text) {
@@ -66,7 +74,7 @@ void parse_nics(std::string_view text, Settings& settings) {
                                     std::to_string(max_nics) + ".");
     }
     settings.nics.clear();
-    for_each_item(text, ',', [&](std::string_view kind) {
+    for_each_word(text, [&](std::string_view kind) {
         settings.nics.push_back(choose<NicKind>(kind, {{"generic", generic}, {"mlx5", mlx5}, {"efa", efa}},
                                                 "generic, mlx5 or efa for each device"));
     });
@@ -95,7 +103,7 @@ void parse_net(std::string_view text, Settings& settings) {
 
 void parse_allowed(std::string_view text, Settings& settings) {
     settings.allowed.clear();
-    for_each_item(text, ',', [&](std::string_view item) { settings.allowed.push_back(parse_subnet(item)); });
+    for_each_word(text, [&](std::string_view item) { settings.allowed.push_back(parse_subnet(item)); });
 }
 
 void parse_seed(std::string_view text, Settings& settings) { settings.seed = parse_whole_number(text); }
@@ -108,24 +116,24 @@ void parse_explain(std::string_view text, Settings& settings) {
                                                 "all (or 1, on), failures or off (or 0)");
 }
 
-// Gives the bit of one of the names.
-std::uint32_t choose_bit(std::string_view text, std::span<const std::string_view> names) {
-    const auto found = std::ranges::find(names, folded(text));
-    if (found != names.end()) return 1U << (found - names.begin());
-    std::string listed;
-    for (const std::string_view name : names) listed.append(listed.empty() ? "" : ", ").append(name);
-    throw std::invalid_argument("use " + listed + "." + suggestion(text, {names.begin(), names.end()}));
-}
-
 void parse_ignored(std::string_view text, Settings& settings) {
     settings.ignored = 0;
-    for_each_item(text, ',', [&](std::string_view item) { settings.ignored |= choose_bit(item, finding_names); });
+    for_each_word(text, [&](std::string_view item) { settings.ignored |= choose_bit(item, finding_names); });
+}
+
+void parse_suppressed(std::string_view text, Settings& settings) {
+    settings.suppressions.clear();
+    for_each_item(text, ':', [&](std::string_view path) {
+        if (path == "-") throw std::invalid_argument("name a file. Here '-' does not stand for standard input.");
+        if (!path.empty())
+            std::ranges::move(read_suppressions(std::string(path)), std::back_inserter(settings.suppressions));
+    });
 }
 
 // A list that begins by leaving a liberty out starts from all of them.
 void parse_chaos(std::string_view text, Settings& settings) {
     std::optional<std::uint32_t> chosen;
-    for_each_item(text, ',', [&](std::string_view item) {
+    for_each_word(text, [&](std::string_view item) {
         const std::string word = folded(item);
         if (const auto answer = word == "all" ? true : yes_or_no(item)) {
             chosen = *answer ? all_liberties : 0;
@@ -176,7 +184,7 @@ constexpr std::array option_table{
            "The same number gives the same random choices (default: 1, or a new one for --chaos and --fault)",
            parse_seed},
     Option{"--explain", "ANYVERBS_EXPLAIN", Option::Arity::flag, "",
-           "Explain every refusal, even those that look like a probe of the device", parse_explain},
+           "Also explain what programs often recover from, and give advice on code that is not yours", parse_explain},
     Option{"--quiet", "ANYVERBS_QUIET", Option::Arity::flag, "",
            "Do not explain refused calls, failed requests and fatal events", parse_flag<&Settings::quiet>},
     Option{"--check", "ANYVERBS_CHECK", Option::Arity::flag, "",
@@ -184,11 +192,14 @@ constexpr std::array option_table{
            parse_flag<&Settings::check>},
     Option{"--ignore", "ANYVERBS_IGNORE", Option::Arity::many, "KIND",
            "Leave out that kind of finding, such as leak. May be repeated", parse_ignored},
+    Option{"--suppress", "ANYVERBS_SUPPRESS", Option::Arity::files, "FILE",
+           "Leave out the findings that match a line of this file, such as leak:my_function. May be repeated",
+           parse_suppressed},
     Option{"--report", "ANYVERBS_REPORT", Option::Arity::file, "FILE",
            "Write each finding as a line of JSON. Turns --check on", parse_report},
     Option{"--memlock", "ANYVERBS_MEMLOCK", Option::Arity::one, "SIZE",
            "Limit each process's locked memory, as `ulimit -l` does on hardware", parse_memlock},
-    Option{"--chaos", "ANYVERBS_CHAOS", Option::Arity::flag, "",
+    Option{"--chaos", "ANYVERBS_CHAOS", Option::Arity::flag_or_many, "",
            "Take the liberties that real cards take. --chaos=LIST takes only those, and --chaos=-NAME all but that",
            parse_chaos},
     Option{"--fault", "ANYVERBS_FAULT", Option::Arity::rules, "RULE",
@@ -201,6 +212,25 @@ constexpr std::array option_table{
 };
 
 }  // namespace
+
+bool Settings::has(NicKind kind) const noexcept { return std::ranges::count(nics, kind) != 0; }
+
+bool Settings::uses_seed() const noexcept {
+    const auto is_random = [this](const FaultRule& rule) {
+        return rule.share != 0 || (rule.action == FaultAction::reorder && has(NicKind::efa));
+    };
+    return chaos != 0 || (reorder && has(NicKind::efa)) || std::ranges::any_of(faults, is_random);
+}
+
+std::string_view Option::separator() const noexcept {
+    switch (arity) {
+        case Arity::flag_or_many:
+        case Arity::many: return ",";
+        case Arity::files: return ":";
+        case Arity::rules: return ";";
+        default: return "";
+    }
+}
 
 std::span<const Option> options() { return option_table; }
 

@@ -13,6 +13,7 @@
 #include "settings/findings.hpp"
 #include "settings/liberties.hpp"
 #include "settings/network.hpp"
+#include "settings/suppressions.hpp"
 
 namespace anyverbs::settings {
 
@@ -35,7 +36,7 @@ enum class DirectCopy : std::uint8_t {
 
 enum class Explain : std::uint8_t {
     off,
-    failures,  // Holds back the refusals that look like probes.
+    failures,  // Holds back what programs often recover from.
     all,
 };
 
@@ -52,6 +53,7 @@ struct Settings {
     bool quiet = false;                               // --quiet, ANYVERBS_QUIET
     bool check = false;                               // --check, ANYVERBS_CHECK
     std::uint32_t ignored = 0;                        // --ignore, ANYVERBS_IGNORE. A bit for each FindingKind.
+    std::vector<Suppression> suppressions;            // --suppress, ANYVERBS_SUPPRESS
     std::string report;                               // --report, ANYVERBS_REPORT
     std::optional<std::uint64_t> memlock;             // --memlock, ANYVERBS_MEMLOCK
     std::uint32_t chaos = 0;                          // --chaos, ANYVERBS_CHAOS. A bit for each Liberty.
@@ -61,18 +63,24 @@ struct Settings {
 
     [[nodiscard]] Explain explanations() const noexcept { return quiet ? Explain::off : explain; }
     [[nodiscard]] bool allows(Liberty liberty) const noexcept { return (chaos & bit_of(liberty)) != 0; }
+    [[nodiscard]] bool has(NicKind kind) const noexcept;
+    [[nodiscard]] bool uses_seed() const noexcept;
 };
 
 // One row of the table that defines both the command's options and the environment variables.
 struct Option {
-    enum class Arity : std::uint8_t { flag, one, file, many, rules };
+    enum class Arity : std::uint8_t { flag, flag_or_many, one, file, files, many, rules };
 
     const char* name;      // With its dashes.
-    const char* variable;  // Holds the same text as the option. Repeats are joined by commas, and rules by semicolons.
+    const char* variable;  // Holds the same text as the option. Repeats are joined by separator().
     Arity arity;
     const char* placeholder;
     const char* help;
     void (*parse)(std::string_view text, Settings& settings);
+
+    [[nodiscard]] bool is_flag() const noexcept { return arity == Arity::flag || arity == Arity::flag_or_many; }
+    // Empty if only the last of its repeats counts.
+    [[nodiscard]] std::string_view separator() const noexcept;
 };
 
 std::span<const Option> options();

@@ -3,7 +3,10 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <numeric>
+#include <span>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -47,6 +50,15 @@ inline std::string suggestion(std::string_view typed, const std::vector<std::str
         }
     }
     return best != nullptr ? " Did you mean '" + *best + "'?" : "";
+}
+
+// Gives the bit of one of the names. Throws std::invalid_argument, with the remedy.
+inline std::uint32_t choose_bit(std::string_view text, std::span<const std::string_view> names) {
+    const auto found = std::ranges::find(names, folded(text));
+    if (found != names.end()) return 1U << (found - names.begin());
+    std::string listed;
+    for (const std::string_view name : names) listed.append(listed.empty() ? "" : ", ").append(name);
+    throw std::invalid_argument("use " + listed + "." + suggestion(text, {names.begin(), names.end()}));
 }
 
 }  // namespace anyverbs::settings

@@ -63,6 +63,10 @@ def test_version(anyverbs):
         ("help run true", "unexpected argument 'true'"),
         ("help nope", "unknown subcommand 'nope'"),
         ("run --explain all -- true", "write --explain=all"),
+        ("run --chaos late-work true", "write --chaos=late-work, with the equals sign"),
+        ("run --chaos -no-grace,-late-work -- true", "write --chaos=-no-grace,-late-work,"),
+        ("run --chaos=late-work, no-grace true", "Leave out the space after it"),
+        ("run --chaos=late-wrk true", "Did you mean 'late-work'?"),
         ("run --explain --quiet true", "not both"),
         ("run --net lo --link ib true", "--net needs the link layer ethernet"),
         ("-- true", "anyverbs run --"),
@@ -101,6 +105,65 @@ def test_dash_is_no_output_file(anyverbs, tmp_path, option):
     assert f"{option} cannot be '-': name a file" in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("line", "warning"),
+    [
+        ("--allow 192.0.2.0/24", "--allow has no effect without --net"),
+        ("--ignore leak", "--ignore has no effect without --check"),
+        ("--suppress /dev/null", "--suppress has no effect without --check"),
+        ("--check=off --report /dev/null", "--check cannot turn the checks off"),
+        ("--reorder --nic mlx5", "--reorder has no effect without --nic efa"),
+        ("--seed 7 --fault drop,nth=2", "--seed has no effect without"),
+        ("--nic efa --link ethernet", "--link has no effect on EFA"),
+        ("--net lo --nic mlx5,efa,generic", "--net has no effect on any_0:"),
+        ("--chaos=late-work --chaos=SRD_order", "--chaos=srd-order has no effect without --nic efa"),
+        ("--nic efa --chaos=early-data", "--chaos=early-data has no effect on EFA"),
+        ("--nic efa --fault reject", "--fault 'reject' has no effect: EFA has no connection manager"),
+        ("--nic efa,mlx5 --fault drop,op=atomic,device=efa_0", "has no effect: EFA has no atomics"),
+        ("--fault duplicate,op=write", "has no effect: only UD"),
+        ("--fault reorder,op=read", "has no effect: only SRD"),
+    ],
+)
+def test_option_that_can_have_no_effect_says_so(anyverbs, line, warning):
+    result = anyverbs("run", *line.split(), "true")
+    assert result.returncode == 0
+    assert warning in result.stderr.splitlines()[0]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--net lo --allow 127.0.0.0/8 --nic efa,mlx5 --link ethernet --reorder --seed 7",
+        "--report /dev/null --ignore leak --suppress /dev/null",
+        "--chaos --seed 7",
+        "--chaos=srd-order,late-work --chaos=-srd-order",
+        "--nic efa --fault reorder,op=write --seed 7",
+    ],
+)
+def test_option_that_has_an_effect_does_not(anyverbs, line):
+    assert "no effect" not in anyverbs("run", *line.split(), "true").stderr
+
+
+def test_idle_variable_is_pointed_out_by_the_outermost_run(anyverbs):
+    result = anyverbs("run", anyverbs.path, "run", "true", env={"ANYVERBS_IGNORE": "leak"})
+    assert result.stderr == "anyverbs: ANYVERBS_IGNORE has no effect without --check.\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "has_srd_order", "is_on"),
+    [
+        (["--chaos=srd-order", "--chaos=late-work"], True, True),
+        (["--chaos=late-work , Srd_Order"], True, True),
+        (["--chaos=srd-order", "--chaos=-srd-order"], False, False),
+        (["--chaos=-srd-order"], False, True),
+        (["--chaos=srd-order", "--chaos=off"], False, False),
+    ],
+)
+def test_lists_of_liberties_add_up(anyverbs, options, has_srd_order, is_on):
+    said = anyverbs("run", *options, "false").stderr
+    assert ("srd-order has no effect" in said, "the run has failed" in said) == (has_srd_order, is_on)
+
+
 def test_mistyped_variable_is_pointed_out(anyverbs):
     result = anyverbs("run", "true", env={"ANYVERBS_CHEK": "1", "ANYVERBS_BACKEND": "software"})
     assert (result.returncode, result.stderr.count("\n")) == (0, 1)
@@ -129,7 +192,7 @@ def test_bad_variable_stops_the_program_from_starting(anyverbs, name):
         ("--fabric first --FABRIC=last", "FABRIC", "last"),
         ("--nic generic --nic GENERIC,generic", "NIC", "generic,GENERIC,generic"),
         ("--direct-copy No_Ptracer", "DIRECT_COPY", "No_Ptracer"),
-        ("--reorder --seed 0xFF", "SEED", "0xFF"),
+        ("--nic efa --reorder --seed 0xFF", "SEED", "0xFF"),
         ("--explain", "EXPLAIN", "true"),
         ("--explain=off", "EXPLAIN", "off"),
     ],

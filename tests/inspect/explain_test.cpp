@@ -164,9 +164,9 @@ TEST_F(Explain, TellsOfTheWaitsAndLossesThatNoCompletionReports) {
         const Loopback pair;
         pair.a.post(pair.a.work(IBV_WR_SEND));
         wait_until([&] { return says(transcript.text(), "has had no receive posted"); });
+        wait_until([&] { return says(transcript.text(), "is lost, since no receive is posted"); });
     });
     EXPECT_TRUE(says(transcript.text(), "a message to qp 0x2 is lost"));
-    EXPECT_TRUE(says(transcript.text(), "is lost, since no receive is posted"));
 }
 
 void probe() {
@@ -184,17 +184,6 @@ TEST_F(Explain, KeepsQuietAboutProbesUnlessAsked) {
     EXPECT_EQ(stderr_of(probe), "");
     const Settings all{{"EXPLAIN", "all"}};
     EXPECT_EQ(count_in(stderr_of(probe), "refused"), 3U);
-}
-
-TEST_F(Explain, TellsOfWhatLookedLikeAProbeIfTheProgramGetsNoFurther) {
-    const Transcript transcript;
-    in_a_process([&] {
-        transcript.take_stderr();
-        const Device device;
-        const Endpoint like(device);
-        EXPECT_EQ(create_with_inline(like, 4096), EINVAL);
-        wait_until([&] { return says(transcript.text(), "max_inline_data is 4096, over the limit of 1024"); });
-    });
 }
 
 }  // namespace

@@ -58,6 +58,18 @@ FOUND = {
         r"the buffer at # of the RDMA write with wr_id [012] changed before",
         {"posted": "post_rdma("},
     ),
+    "cleared_after_post": Finding(
+        "error",
+        "buffer-changed",
+        r"the buffer at # of the RDMA read with wr_id 0 changed before the NIC had filled it",
+        {"posted": "post_rdma("},
+    ),
+    "missing_fence": Finding(
+        "error",
+        "missing-fence",
+        r"the RDMA write with wr_id 2 sends from the buffer that the RDMA read with wr_id 1 had yet to fill",
+        {"posted": "IBV_WR_RDMA_WRITE", "the earlier work was posted": "IBV_WR_RDMA_READ"},
+    ),
     "deregistered_too_soon": Finding(
         "error",
         "region-in-use",
@@ -193,7 +205,7 @@ def says(text, words):
 
 
 def without_seed(text):
-    return re.sub(r"anyverbs: .* --seed \d+\n", "", text)
+    return re.sub(r"anyverbs: .* --seed \d+.*\n", "", text)
 
 
 def test_every_example_is_tested_and_listed():
@@ -256,4 +268,4 @@ def test_assumption_holds_until_chaos(on_each_device, name):
 def test_twin_is_not_reported(on_each_device, name):
     for options in (["--check"], ["--check", "--chaos"]):
         for run in on_each_device(f"{name}-fixed", *options).values():
-            assert (run.status, without_seed(run.said), run.findings) == (0, "", []), run.said
+            assert (run.status, run.said, run.findings) == (0, "", []), run.said

@@ -41,8 +41,14 @@ def test_advice_does_not_fail_the_run_and_the_programs_own_status_wins(anyverbs)
     leaks = anyverbs("run", "--check", *python(OPEN))
     assert (leaks.returncode, leaks.stderr.count("advice [leak]")) == (0, 2)
     assert anyverbs("run", "--check", *python(FREES_TWICE + "; sys.exit(3)")).returncode == 3
-    assert "leak" not in anyverbs("run", "--check", *python(OPEN + "sys.exit(3)")).stderr
     assert anyverbs.output("run", "--check", *python(CLEAN)) == ""
+
+
+def test_leaks_of_a_failing_process_take_one_line(anyverbs, tmp_path):
+    result = anyverbs("run", "--report", tmp_path / "report", *python(OPEN + "sys.exit(3)"))
+    listed, _verdict = result.stderr.splitlines()
+    assert re.search(r"advice \[leak\]: .* 1 context from .*, 1 protection domain from ", listed)
+    assert (result.returncode, (tmp_path / "report").read_text().count('"role":"created"')) == (3, 2)
 
 
 def test_report_holds_the_findings_of_this_run_alone(anyverbs, tmp_path):
@@ -80,8 +86,11 @@ def test_nested_run_counts_in_the_outer_one(anyverbs):
 
 
 def test_processes_that_outlive_the_program_are_mentioned(anyverbs):
-    waits_for_supervisor = "(while kill -0 $PPID; do sleep 0.05; done) >&- 2>&- &"
-    assert "left processes running" in anyverbs("run", "--check", "sh", "-c", waits_for_supervisor).stderr
+    waits_for_supervisor = "(while kill -0 $PPID; do sleep 0.05; done) >&- 2>&- & printf $!"
+    result = anyverbs("run", "--check", "sh", "-c", waits_for_supervisor)
+    assert "left processes running" in result.stderr
+    if os.path.exists("/proc/thread-self/children"):
+        assert f": sh (pid {result.stdout})." in result.stderr
 
 
 def test_hangup_of_the_terminal_reaches_the_program(anyverbs):
@@ -120,17 +129,35 @@ def test_first_call_of_all_can_fail(anyverbs):
     assert anyverbs("run", "--fault", "fail=EPERM call=ibv_get_device_list", *python(script)).stdout == "0\n"
 
 
-def test_seed_is_printed_and_passed_on(anyverbs):
-    result = anyverbs("run", "--chaos", "printenv", "ANYVERBS_SEED")
-    assert f"--seed {result.stdout}" in result.stderr
-    assert "--seed 16\n" in anyverbs("run", "--chaos", "--seed", "0x10", "true").stderr
+@pytest.mark.parametrize("option", ["--chaos", "--fault=fail=EIO call=ibv_alloc_pd share=99.999%"])
+def test_seed_is_passed_on_and_printed_if_the_run_fails(anyverbs, option):
+    script = OPEN + "import os; print(os.environ['ANYVERBS_SEED'], end=''); sys.exit(int(sys.argv[1]))"
+    result = anyverbs("run", option, *python(script), "1")
+    assert re.findall(r"--seed (\d+)", result.stderr) == [result.stdout]
+    assert "--seed 16" in anyverbs("run", option, "--seed", "0x10", *python(script), "1").stderr
+    assert "seed" not in anyverbs("run", option, *python(script), "0").stderr
+
+
+def test_failing_run_names_the_liberties_that_were_taken(anyverbs, build):
+    result = anyverbs("run", "--chaos=write-order", "--seed", "5", build / "examples/bugs/polling_last_byte")
+    assert "failed after taking these liberties: --chaos=write-order --seed 5." in result.stderr
+    assert "had taken no liberty" in anyverbs("run", "--chaos", "false").stderr
 
 
 def test_probe_is_explained_when_the_program_then_fails(anyverbs):
     probe = OPEN + "verbs.efadv_query_device(context, None, 0); "
     assert anyverbs.output("run", *python(probe)) == ""
     for end in ("sys.exit(1)", "verbs.abort()", "ctypes.string_at(0)"):
-        assert "efadv_query_device refused (EOPNOTSUPP)" in anyverbs("run", *python(probe + end)).stderr
+        for options in ([], ["--check"]):
+            said = anyverbs("run", *options, *python(probe + end)).stderr
+            assert len(re.findall(r"possibly unrelated.* efadv_query_device refused \(EOPNOTSUPP\)", said)) == 1, said
+
+
+def test_supervisor_explains_the_probe_of_a_process_that_cannot(anyverbs):
+    probe = OPEN + "verbs.efadv_query_device(context, None, 0); import os; "
+    assert anyverbs.output("run", "--check", *python(probe + "os._exit(0)")) == ""
+    for end in ("os._exit(1)", "os.kill(os.getpid(), 9)"):
+        assert "efadv_query_device refused (EOPNOTSUPP)" in anyverbs("run", "--check", *python(probe + end)).stderr
 
 
 @pytest.mark.parametrize(

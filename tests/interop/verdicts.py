@@ -48,14 +48,6 @@ TRUE_FAILURES = [
         Expected(client, "is lost", "it runs a protocol of its own over UD, which resends")
         for client in ("ucx_perftest", "mpirun", "fi_pingpong")
     ),
-    *(
-        Expected(
-            client,
-            "status 10: it had no receive posted|IBV_WC_RNR_RETRY_EXC_ERR|On EFA, poll its completions first",
-            "libfabric's efa provider asks for few retries and resends by itself, and polls after closing",
-        )
-        for client in ("fi_pingpong", "mpirun")
-    ),
     Expected("rping", r"rdma_get_cm_event refused \(EBADF\)", "it destroys its channel without joining the reader"),
     Expected("fabric-tests", "", "it tests failures on purpose"),
     Expected("python3", "", "rdma-core's suite tests failures on purpose"),

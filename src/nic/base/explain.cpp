@@ -13,6 +13,7 @@
 #include <span>
 #include <utility>
 
+#include "nic/base/held.hpp"
 #include "nic/base/system.hpp"
 
 namespace anyverbs::nic {
@@ -130,6 +131,7 @@ void print_explanation(fmt::string_view cause, fmt::format_args arguments, bool 
     Line line;
     line.add_formatted(cause, arguments);
     if (keep) keep_cause(line.view());
+    if (level == Explain::failures && Routine::hold(line.view())) return;
     if (level != Explain::off && repeats.is_worth_printing(line.view())) warn("{}", line.view());
 }
 

@@ -2,8 +2,12 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <exception>
+#include <optional>
 
 #include "nic/base/explain.hpp"
+#include "nic/base/fault_guard.hpp"
+#include "nic/base/held.hpp"
 #include "nic/inspect/check/checker.hpp"
 #include "nic/inspect/inspector.hpp"
 #include "nic/inspect/probes.hpp"
@@ -13,8 +17,6 @@ namespace anyverbs::nic {
 namespace {
 
 thread_local Call* current_call = nullptr;
-
-bool has(std::string_view name, std::string_view part) noexcept { return name.find(part) != std::string_view::npos; }
 
 }  // namespace
 
@@ -38,15 +40,38 @@ void Call::begin() const {
     }
 }
 
-void Call::concern(ibv_device* device, const char* noun, std::uint32_t number, const ibv_qp* qp) {
+void Call::concern(ibv_device* device) {
+    if (current_call != nullptr && current_call->device_ == nullptr) current_call->offer_to_rules(device, nullptr);
+}
+
+void Call::concern(const ibv_context* context, const char* noun, std::uint32_t number, const ibv_qp* qp) {
     Call* call = current_call;
     if (call == nullptr || call->device_ != nullptr) return;
-    call->device_ = device;
+    call->context_ = context;
     call->noun_ = noun;
     call->number_ = number;
+    call->offer_to_rules(context->device, qp);
+}
+
+void Call::offer_to_rules(ibv_device* device, const ibv_qp* qp) {
+    device_ = device;
     if (Inspector* inspector = Inspector::if_any()) {
         const Guard guard(inspector->core().control);
-        inspector->on_call(call->name_, &Device::from(device), qp != nullptr ? &QueuePair::from(qp) : nullptr);
+        inspector->on_call(name_, &Device::from(device), qp != nullptr ? &QueuePair::from(qp) : nullptr);
+    }
+}
+
+void Call::succeeded() const noexcept { note_success(name_); }
+
+// The fault guard sees a crash, and the NIC thread a hang. A probe can come before anything has needed either.
+void Call::keep_watch(bool for_a_hang) const noexcept {
+    if (context_ == nullptr) return;
+    Core& core = Context::from(context_).registry().core;
+    const Guard guard(core.control);
+    install_fault_guard();
+    try {
+        if (for_a_hang) core.host.start();
+    } catch (const std::exception&) {  // The first queue pair will meet the same, and explain it.
     }
 }
 
@@ -63,14 +88,12 @@ int Call::refused(int code, std::string_view cause, bool over_limit) const noexc
     const char* error = strerrorname_np(code);
     line.add("{} refused ({}): {}", name_, error != nullptr ? error : "?", cause);
 
-    const bool creates = has(name_, "_create_") || has(name_, "_alloc_") || has(name_, "_reg_mr");
-    const bool lacks = code == EOPNOTSUPP || code == ENOSYS;
-    if (level == settings::Explain::failures && (lacks || (over_limit && creates))) {
-        const Probe trial = lacks ? Probe::survey : Probe::attempt;
-        hold_explanation(creates || has(name_, "_modify_") ? trial : Probe::question, line.view());
-    } else {
-        remark("{}", line.view());
+    std::optional<Routine> routine;
+    if (const auto probe = as_probe(name_, code, over_limit); probe && level == settings::Explain::failures) {
+        keep_watch(probe->recovery != Setback::Recovery::none);
+        routine.emplace(*probe);
     }
+    remark("{}", line.view());
     return code;
 }
 

@@ -39,22 +39,22 @@ public:
     static void meet(const Handle* handle, const char* name) {
         vet_handle(handle, name);
         if constexpr (one_of<Handle, ibv_context>) {
-            concern(handle->device);
+            concern(handle);
         } else if constexpr (one_of<Handle, ibv_qp>) {
-            concern(handle->context->device, "qp", handle->qp_num, handle);
+            concern(handle->context, "qp", handle->qp_num, handle);
         } else if constexpr (one_of<Handle, ibv_mr>) {
-            concern(handle->context->device, "lkey", handle->lkey);
+            concern(handle->context, "lkey", handle->lkey);
         } else if constexpr (one_of<Handle, ibv_srq>) {
-            concern(handle->context->device, "srq", handle->handle);
+            concern(handle->context, "srq", handle->handle);
         } else if constexpr (one_of<Handle, ibv_cq>) {
-            concern(handle->context->device, "cq", handle->handle);
+            concern(handle->context, "cq", handle->handle);
         } else if constexpr (!one_of<Handle, mlx5dv_mkey>) {
-            concern(handle->context->device);
+            concern(handle->context);
         }
     }
-    static void concern(ibv_device* device, const char* noun = nullptr, std::uint32_t number = 0,
-                        const ibv_qp* qp = nullptr);
+    static void concern(ibv_device* device);
 
+    void succeeded() const noexcept;
     // Explains it, now or later, and gives back the code.
     int refused(int code, std::string_view cause, bool over_limit = false) const noexcept;
 
@@ -62,8 +62,14 @@ public:
     static std::string_view outermost_name() noexcept;
 
 private:
+    static void concern(const ibv_context* context, const char* noun = nullptr, std::uint32_t number = 0,
+                        const ibv_qp* qp = nullptr);
+    void offer_to_rules(ibv_device* device, const ibv_qp* qp);
+    void keep_watch(bool for_a_hang) const noexcept;
+
     const char* name_;
     Call* outer_;
+    const ibv_context* context_ = nullptr;
     const ibv_device* device_ = nullptr;
     const char* noun_ = nullptr;
     std::uint32_t number_ = 0;

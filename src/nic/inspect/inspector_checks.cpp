@@ -11,6 +11,7 @@ namespace anyverbs::nic {
 
 void Inspector::on_remote_use(const Request& request) noexcept {
     if (!checker_) return;
+    if (request.operation != Operation::read) checker_->landings.on_peer_write();
     checker_->regions.catch_up();
     checker_->regions.check_sge({request.remote_address, request.total, request.key}, "a peer's request", nullptr);
 }
@@ -24,7 +25,9 @@ void Inspector::on_disagreement(std::uint32_t qpn, std::string_view cause) noexc
 }
 
 void Inspector::on_polled(const Completion& completion) noexcept {
-    if (checker_) checker_->sends.on_polled(completion);
+    if (!checker_) return;
+    checker_->sends.on_polled(completion);
+    checker_->receives.on_polled(completion);
 }
 
 void Inspector::check_handle(const void* handle, const char* name) {

@@ -1,22 +1,24 @@
-// Programs find out what a device can do by trying. Such a refusal is no failure, and only what the program does next
-// tells the two apart, so its explanation is held until then.
+// Which refusals of control calls are probes, and what shows that a program has got past a setback: see base/held.hpp.
 #pragma once
 
-#include <cstdint>
-#include <string_view>
+#include <optional>
+
+#include "nic/base/held.hpp"
 
 namespace anyverbs::nic {
 
-enum class Probe : std::uint8_t {
-    question,  // Printed only if the process fails before it has made anything more.
-    attempt,   // Printed also if it ends well, or lets two seconds pass, without having made anything more.
-    survey,    // An attempt at something that the device lacks. It becomes a question if the program clears up.
-};
+class Core;
 
-void hold_explanation(Probe probe, std::string_view line) noexcept;
+// Nothing if only a mistake can have caused it.
+std::optional<Setback> as_probe(const char* call, int code, bool over_limit) noexcept;
+
+// That control call has succeeded.
+void note_success(const char* call) noexcept;
 // The program has made an object, and so has got past whatever was refused.
 void excuse_probes() noexcept;
-// The program has freed a protection domain, as it does when it has learnt what a device can do.
+// The program has freed a protection domain.
 void end_surveys() noexcept;
+// On the NIC thread, once a second, under the control lock.
+void review_setbacks(Core& core) noexcept;
 
 }  // namespace anyverbs::nic

@@ -1,12 +1,20 @@
 #include "nic/inspect/check/checker.hpp"
 
+#include <cstdlib>
+
 #include "nic/objects/context.hpp"
 #include "nic/objects/queue_pair.hpp"
 
 namespace anyverbs::nic::check {
 
+Checker::Checker(Registry& of) : registry(of), core(of.core), findings(core.settings) {
+    ::on_exit([](int status, void* self) { static_cast<Checker*>(self)->is_failing = status != 0; }, this);
+    instance = this;
+}
+
 void Checker::on_emptied(QueuePair& queue_pair) noexcept {
     sends.forget(queue_pair);
+    receives.forget_peer_of(queue_pair.number());
     if (queue_pair.shared_queue() == nullptr) receives.forget(queue_pair.receives());
 }
 
@@ -17,6 +25,7 @@ void Checker::on_destroyed(Object& object) noexcept {
 }
 
 void Checker::report_unacknowledged(const Context& context) noexcept {
+    if (is_failing) return;
     for (Object* object = context.objects.first(); object != nullptr; object = context.objects.after(*object)) {
         if (object->unacknowledged_events() <= 0 || !handles.is_programs(object->handle_address())) continue;
         findings.add(

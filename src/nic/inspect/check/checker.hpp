@@ -6,6 +6,7 @@
 
 #include "nic/inspect/check/findings.hpp"
 #include "nic/inspect/check/handles.hpp"
+#include "nic/inspect/check/landings.hpp"
 #include "nic/inspect/check/overruns.hpp"
 #include "nic/inspect/check/receives.hpp"
 #include "nic/inspect/check/regions.hpp"
@@ -18,7 +19,7 @@ namespace anyverbs::nic::check {
 
 class Checker {
 public:
-    explicit Checker(Registry& of) : registry(of), core(of.core), findings(core.settings) { instance = this; }
+    explicit Checker(Registry& of);
 
     // Without the lock. Null without --check.
     static Checker* if_any() noexcept { return instance; }
@@ -47,11 +48,13 @@ public:
 
     Registry& registry;
     Core& core;
+    std::atomic<bool> is_failing{false};  // The process has called exit() with an error.
     Findings findings;
     Stacks stacks;
     Handles handles{*this};
     Regions regions{*this};
     Overruns overruns{*this};
+    Landings landings{*this};
     Sends sends{*this};
     Receives receives{*this};
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <string>
 
 #include "nic/inspect/call.hpp"
 #include "nic/inspect/check/checker.hpp"
@@ -86,8 +87,11 @@ void Handles::report_leaks(const Context* context) {
     std::map<std::uint64_t, Leak> in_order;
     for (const auto& [place, leak] : by_place) in_order[leak.order] = leak;
     for (const auto& [order, leak] : in_order) {
-        checker_.findings.add(
-            Severity::advice, FindingKind::leak, {{"created", leak.created}},
+        // The stack traces of all that a failing process leaves would bury the cause.
+        const std::string brief =
+            checker_.is_failing ? fmt::format("{} {}{}", leak.count, leak.noun, leak.count == 1 ? "" : "s") : "";
+        checker_.findings.add_briefly(
+            brief, Severity::advice, FindingKind::leak, {{"created", leak.created}},
             "{} {}{} still there when {}. The kernel frees what is left, but a program that runs for long can "
             "run out",
             leak.count, leak.noun, leak.count == 1 ? " was" : "s were",

@@ -8,9 +8,14 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <span>
+#include <string_view>
+#include <utility>
 
+#include "nic/base/supervised.hpp"
 #include "nic/base/system.hpp"
 #include "nic/base/threads.hpp"
+#include "nic/inspect/check/callers.hpp"
 #include "nic/inspect/check/findings.hpp"
 #include "nic/inspect/check/symbols.hpp"
 
@@ -62,9 +67,89 @@ std::string as_json(const Frame& frame) {
 
 const char* comma_after(const std::string& json) noexcept { return json.back() == '[' ? "" : ","; }
 
+std::atomic<std::uint64_t>& count_of(settings::RunRecord& record, Severity severity) noexcept {
+    return severity == Severity::error ? record.errors : record.advice;
+}
+
+struct Trace {
+    const char* role;
+    std::vector<Frame> frames;
+};
+
+// A finding with its symbols.
+struct Resolved {
+    explicit Resolved(const Finding& of) : finding(of) {
+        for (const Place& place : finding.places) {
+            std::vector<Frame> frames = place.stack != nullptr ? symbolise(*place.stack) : std::vector<Frame>();
+            if (!frames.empty()) traces.push_back({place.role, std::move(frames)});
+        }
+    }
+
+    [[nodiscard]] const char* severity() const noexcept {
+        return finding.severity == Severity::error ? "error" : "advice";
+    }
+    [[nodiscard]] std::string_view kind() const noexcept {
+        return settings::finding_names[static_cast<std::size_t>(finding.kind)];
+    }
+    [[nodiscard]] const Frame* caller() const noexcept {
+        return traces.empty() ? nullptr : caller_in(traces.front().frames);
+    }
+    [[nodiscard]] std::string suppression() const {
+        const Frame* frame = caller() != nullptr || traces.empty() ? caller() : traces.front().frames.data();
+        return settings::suppression_for(kind(), frame != nullptr ? name_of(*frame) : "");
+    }
+    [[nodiscard]] bool is_among(std::span<const settings::Suppression> lines) const {
+        return is_suppressed(lines, finding.kind, {}) || std::ranges::any_of(traces, [&](const Trace& trace) {
+                   return is_suppressed(lines, finding.kind, trace.frames);
+               });
+    }
+    // What a library has made, the program may still be the one to destroy.
+    [[nodiscard]] bool can_be_followed() const {
+        return finding.severity == Severity::error || finding.kind == FindingKind::leak || caller() == nullptr ||
+               is_users(*caller());
+    }
+
+    const Finding& finding;
+    std::vector<Trace> traces;
+};
+
+std::string as_text(const Resolved& found) {
+    std::string words =
+        fmt::format("anyverbs[{}]: {} [{}]: {}\n", getpid(), found.severity(), found.kind(), found.finding.message);
+    for (const auto& [role, frames] : found.traces) {
+        words += fmt::format("  {}:\n", role);
+        for (const Frame& frame : frames) words += as_text(frame, &frame - frames.data());
+    }
+    return words + fmt::format("  {}  # In a file for --suppress, this line silences it.\n", found.suppression());
+}
+
+std::string as_brief(const Resolved& found) {
+    const Frame* caller = found.caller();
+    if (caller == nullptr) return found.finding.brief;
+    const std::string file = caller->file.substr(caller->file.rfind('/') + 1);
+    return fmt::format("{} from {}", found.finding.brief,
+                       escaped(file.empty() ? name_of(*caller) : fmt::format("{}:{}", file, caller->line)));
+}
+
+std::string as_json(const Resolved& found) {
+    std::string json = fmt::format(
+        R"({{"severity":"{}","kind":"{}","message":"{}","pid":{},"program":"{}","suppression":"{}","stacks":[)",
+        found.severity(), found.kind(), escaped(found.finding.message), getpid(),
+        escaped(program_invocation_short_name), found.suppression());
+    for (const auto& [role, frames] : found.traces) {
+        json += fmt::format(R"({}{{"role":"{}","frames":[)", comma_after(json), role);
+        for (const Frame& frame : frames) json += comma_after(json) + as_json(frame);
+        json += "]}";
+    }
+    return json + "]}\n";
+}
+
 }  // namespace
 
-Printer::Printer(std::string report) : report_(std::move(report)) {
+Printer::Printer(const settings::Settings& settings)
+    : report_(settings.report),
+      suppressions_(settings.suppressions),
+      prints_all_advice_(settings.explain == settings::Explain::all) {
     static Printer* const self = this;
     static constexpr auto unlock = [] {
         self->queueing_.unlock();
@@ -78,6 +163,8 @@ Printer::Printer(std::string report) : report_(std::move(report)) {
         unlock,
         [] {
             self->queued_.clear();
+            self->briefs_.clear();
+            self->suppressed_ = 0;
             self->is_behind_ = false;
             unlock();
         });
@@ -86,6 +173,8 @@ Printer::Printer(std::string report) : report_(std::move(report)) {
 void Printer::queue(Finding finding) {
     const std::lock_guard guard(queueing_);
     queued_.push_back(std::move(finding));
+    // At once, since the process may die before it is printed.
+    if (settings::RunRecord* record = run_record()) ++count_of(*record, queued_.back().severity);
     if (is_behind_.exchange(true)) return;
     start_passing_thread(
         [](void* self) -> void* {
@@ -114,25 +203,47 @@ void Printer::print_queued() noexcept {
     errno = saved_errno;
 }
 
-void Printer::print(const Finding& finding) const {
-    std::string words =
-        fmt::format("anyverbs[{}]: {} [{}]: {}\n", getpid(), finding.severity, finding.kind, finding.message);
-    std::string json = fmt::format(R"({{"severity":"{}","kind":"{}","message":"{}","pid":{},"program":"{}","stacks":[)",
-                                   finding.severity, finding.kind, escaped(finding.message), getpid(),
-                                   escaped(program_invocation_short_name));
-    for (const Place& place : finding.places) {
-        const std::vector<Frame> frames = place.stack != nullptr ? symbolise(*place.stack) : std::vector<Frame>();
-        if (frames.empty()) continue;
-        words += fmt::format("  {}:\n", place.role);
-        json += fmt::format(R"({}{{"role":"{}","frames":[)", comma_after(json), place.role);
-        for (const Frame& frame : frames) {
-            words += as_text(frame, &frame - frames.data());
-            json += comma_after(json) + as_json(frame);
+void Printer::print(const Finding& finding) {
+    const Resolved found(finding);
+    settings::RunRecord* record = run_record();
+    if (found.is_among(suppressions_)) {
+        if (record == nullptr) {
+            ++suppressed_;
+        } else {
+            --count_of(*record, finding.severity);
+            ++record->suppressed;
         }
-        json += "]}";
+        return;
     }
-    write_bytes(STDERR_FILENO, words.data(), words.size());
-    if (!report_.empty()) append_to_report(json + "]}\n");
+    if (!finding.brief.empty()) {
+        briefs_.push_back(as_brief(found));
+    } else if (prints_all_advice_ || found.can_be_followed()) {
+        const std::string words = as_text(found);
+        write_bytes(STDERR_FILENO, words.data(), words.size());
+        *finding.was_printed = true;
+    } else if (record != nullptr) {
+        --count_of(*record, finding.severity);
+    }
+    if (!report_.empty()) append_to_report(as_json(found));
+}
+
+void Printer::sum_up() noexcept {
+    constexpr std::size_t most_listed = 6;
+    catch_up();
+    const std::lock_guard printing(printing_);
+    if (!briefs_.empty()) {
+        Line list;
+        for (std::size_t i = 0; i < std::min(briefs_.size(), most_listed); ++i)
+            list.add("{}{}", i == 0 ? "" : ", ", std::string_view(briefs_[i]));
+        if (briefs_.size() > most_listed) list.add(", and others from {} more places", briefs_.size() - most_listed);
+        warn(
+            "advice [leak]: on its way out of the failure, the process has left {}. --report FILE gives the stack "
+            "traces",
+            list.view());
+        briefs_.clear();
+    }
+    if (suppressed_ != 0)
+        despite_memory([this] { warn("{}", settings::were_suppressed(std::exchange(suppressed_, 0))); });
 }
 
 void Printer::append_to_report(const std::string& line) const {

@@ -4,15 +4,21 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 #include <deque>
 #include <mutex>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "nic/inspect/check/stacks.hpp"
+#include "settings/settings.hpp"
 
 namespace anyverbs::nic::check {
+
+enum class Severity : std::uint8_t {
+    error,   // It breaks the rules of verbs.
+    advice,  // It is allowed, and probably not meant.
+};
 
 struct Place {
     const char* role;    // "posted", "created"...
@@ -20,31 +26,39 @@ struct Place {
 };
 
 struct Finding {
-    const char* severity;
-    std::string_view kind;
+    Severity severity;
+    settings::FindingKind kind;
     std::string message;
     std::vector<Place> places;
+    std::string brief;
+    std::atomic<bool>* was_printed;
 };
 
 // There is one, for good.
 class Printer {
 public:
-    explicit Printer(std::string report);
+    explicit Printer(const settings::Settings& settings);
 
     void queue(Finding finding);
     // Without the control lock. Returns once all that is queued has been written.
     void catch_up() noexcept {
         if (is_behind_) print_queued();
     }
+    // The same, as the process ends.
+    void sum_up() noexcept;
 
 private:
     [[gnu::cold, gnu::noinline]] void print_queued() noexcept;
-    void print(const Finding& finding) const;
+    void print(const Finding& finding);
     void append_to_report(const std::string& line) const;
 
     std::string report_;
-    std::mutex printing_;
-    std::mutex queueing_;  // Taken after `printing_`.
+    std::vector<settings::Suppression> suppressions_;
+    bool prints_all_advice_;
+    std::mutex printing_;  // It guards the next two.
+    std::vector<std::string> briefs_;
+    std::uint64_t suppressed_ = 0;  // Unless a supervisor counts them.
+    std::mutex queueing_;           // Taken after `printing_`.
     std::deque<Finding> queued_;
     std::atomic<bool> is_behind_{false};
 };

@@ -1,6 +1,7 @@
 #include "nic/inspect/check/receives.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "nic/inspect/check/checker.hpp"
 #include "nic/objects/memory_objects.hpp"
@@ -8,6 +9,12 @@
 #include "nic/transport/diagnosis.hpp"
 
 namespace anyverbs::nic::check {
+namespace {
+
+// A receive may be far longer than any message that comes.
+constexpr std::uint32_t longest_watched_head = 1024;
+
+}  // namespace
 
 ibv_recv_wr* Receives::post(ReceiveQueue& queue, ibv_recv_wr* chain, std::uint32_t scratch) noexcept {
     if (queue.has_ring()) return queue.post(chain);
@@ -18,23 +25,29 @@ ibv_recv_wr* Receives::post(ReceiveQueue& queue, ibv_recv_wr* chain, std::uint32
                            [&](std::uint32_t index) { despite_memory([&] { note(queue, index, scratch, posted); }); });
 }
 
-inline std::vector<Receives::Note>& Receives::notes_of(const ReceiveQueue& queue) {
-    if (recent_.first != &queue) recent_ = {&queue, &queues_[&queue]};
+inline Receives::Queue& Receives::queue_of(const ReceiveQueue& queue) {
+    const QueueId id = &queue.released();
+    if (recent_.first != id) recent_ = {id, &queues_.try_emplace(id, &pool_).first->second};
     return *recent_.second;
 }
 
 void Receives::note(ReceiveQueue& queue, std::uint32_t index, std::uint32_t scratch, const Stack* posted) {
-    std::vector<Note>& notes = notes_of(queue);
+    std::vector<Note>& notes = queue_of(queue).notes;
     if (notes.size() <= index) notes.resize(index + 1);
     Note& note = notes[index];
     release(note);
     note.posted = posted;
     Receive& receive = queue.at(index);
     note.buffers.reserve(receive.num_sge);
+    note.watched.reserve(receive.num_sge);
+    std::uint64_t offset = 0;
     for (ibv_sge entry : receive.sges()) {
         checker_.regions.check_sge(entry, "a receive", posted);
         const std::uint32_t skipped = std::min(scratch, entry.length);
         scratch -= skipped;
+        if (const auto made = checker_.landings.claim(entry, skipped, longest_watched_head))
+            note.watched.push_back({*made, offset});
+        offset += entry.length;
         entry = {entry.addr + skipped, entry.length - skipped, entry.lkey};
         if (const auto buffer = claim(entry, receive.wr_id, posted)) note.buffers.push_back(*buffer);
     }
@@ -81,13 +94,49 @@ void Receives::release(Note& note) noexcept {
         if (--buffer->second.receives == 0) buffers_.erase(buffer);
     }
     note.buffers.clear();
+    for (const Watched& watched : note.watched) checker_.landings.release(watched.claim.start);
+    note.watched.clear();
+}
+
+void Receives::release(Queue& queue) noexcept {
+    for (Note& note : queue.notes) release(note);
+    for (const auto& [wr_id, taken] : queue.taken) checker_.landings.release(taken.start);
+}
+
+// It is only advice: the program may know that no message can come yet.
+void Receives::check_unchanged(const Note& note, std::uint64_t wr_id, const Request& request) {
+    const QpContext* target = checker_.core.queues.find_qp(qpn_of(request.destination));
+    const bool has_sequence = target != nullptr && is_point_to_point(request.transport);
+    if (has_sequence) {
+        // A peer that writes to our memory by itself leaves a gap in the sequence numbers.
+        std::uint32_t& expected =
+            next_psns_.try_emplace(target->number(), target->attributes().rq_psn & low_24_bits).first->second;
+        if (std::exchange(expected, request.next_psn()) != request.psn) checker_.landings.on_peer_write();
+    }
+    if (request.operation != Operation::send) return checker_.landings.on_peer_write();
+    // A peer places its message by itself if this process is stopped. Only the sequence number shows that it has not.
+    const bool is_untouched = has_sequence && check_request(target->record(), request) == RequestFault::none;
+    const std::uint64_t landed = is_untouched ? 0 : std::uint64_t{request.total} + header_room(request);
+    const bool sees_writes = has_sequence || request.transport == TransportType::ud;
+    for (const auto& [claim, offset] : note.watched) {
+        const Change change = checker_.landings.change_in(claim, landed - std::min(landed, offset));
+        if (change == Change::none || (change == Change::by_program_or_peer && !sees_writes)) continue;
+        checker_.findings.add(
+            Severity::advice, FindingKind::buffer_changed, {{"posted", note.posted}},
+            "qp {:#x}: the buffer at {:#x} of the receive with wr_id {} changed while it was posted. A message can "
+            "land "
+            "there at any moment. Leave it alone until its completion, unless no message can come yet",
+            qpn_of(request.destination), claim.entry.addr, wr_id_text(wr_id).view());
+    }
 }
 
 void Receives::on_taken(ReceiveQueue& queue, std::uint32_t index, const Request& request) {
     checker_.sends.on_arrival();
-    std::vector<Note>& notes = notes_of(queue);
+    if (queue.has_ring()) checker_.landings.lose_track();
+    auto& [notes, taken] = queue_of(queue);
     if (notes.size() <= index) return;
     Note& note = notes[index];
+    check_unchanged(note, queue.at(index).wr_id, request);
     if (request.operation == Operation::send && request.total != 0) {
         checker_.regions.catch_up();
         for (const ibv_sge& entry : queue.at(index).sges()) checker_.regions.check_sge(entry, "a receive", note.posted);
@@ -100,14 +149,37 @@ void Receives::on_taken(ReceiveQueue& queue, std::uint32_t index, const Request&
                                   qpn_of(request.destination), wr_id_text(queue.at(index).wr_id).view(), loss->key);
         }
     }
+    // The completions of a queue pair that is destroyed are never polled.
+    while (taken.size() > 2 * std::size_t{queue.depth()} * queue.max_sge())
+        checker_.landings.release(taken.extract(taken.begin()).mapped().start);
+    for (; !note.watched.empty(); note.watched.pop_back())
+        taken.insert({queue.at(index).wr_id, {note.watched.back().claim.start, note.watched.size() == 1}});
     release(note);
+}
+
+void Receives::on_polled(const Completion& completion) noexcept {
+    if (!completion.is_receive() && completion.wc.status == IBV_WC_SUCCESS) return;
+    const auto queue = queues_.find(completion.origin.released);
+    if (queue == queues_.end() || completion.origin.slots == 0) return;
+    auto& taken = queue->second.taken;
+    for (auto next = taken.lower_bound(completion.wc.wr_id);
+         next != taken.end() && next->first == completion.wc.wr_id;) {
+        const Taken claim = taken.extract(next++).mapped();
+        checker_.landings.release(claim.start);
+        if (claim.is_last) break;
+    }
 }
 
 void Receives::forget(const ReceiveQueue& queue) noexcept {
     recent_ = {};
-    auto gone = queues_.extract(&queue);
-    if (!gone) return;
-    for (Note& note : gone.mapped()) release(note);
+    if (auto gone = queues_.extract(&queue.released())) release(gone.mapped());
+}
+
+void Receives::forget_all() noexcept {
+    recent_ = {};
+    for (auto& [id, queue] : queues_) release(queue);
+    queues_.clear();
+    next_psns_.clear();
 }
 
 // Many programs tear down in this order, and no message comes any more.

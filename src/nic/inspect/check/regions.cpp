@@ -50,6 +50,17 @@ void Regions::lose(const Unmapping& news) {
     checker_.receives.on_loss(loss);
 }
 
+bool Regions::is_open_to_peers(const ibv_sge& entry) const noexcept {
+    const KeyTable& keys = checker_.core.keys;
+    const std::uint64_t start = keys.record(entry.lkey).translate(entry.addr);
+    const auto opens = [&](const KeyRecord& key) {
+        const bool is_open = (key.access & (remote_changes | IBV_ACCESS_MW_BIND)) != 0 || key.share != 0;
+        return is_open && start < key.address + key.length && key.address < start + entry.length;
+    };
+    return opens(keys.record(entry.lkey)) ||
+           std::ranges::any_of(registered_, [&](const auto& region) { return opens(keys.record(region.first)); });
+}
+
 void Regions::vet_stale(const ibv_sge& entry, const char* user, const Stack* posted) noexcept {
     const auto found = stale_.find(entry.lkey);
     if (found == stale_.end()) return;

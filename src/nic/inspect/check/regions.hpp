@@ -61,6 +61,9 @@ public:
         if (rarely(!stale_.empty())) vet_stale(entry, user, posted);
     }
 
+    // Whether a peer may write to that memory, under this key or another.
+    [[nodiscard]] bool is_open_to_peers(const ibv_sge& entry) const noexcept;
+
 private:
     void take_news() noexcept;
     void lose(const Unmapping& news);

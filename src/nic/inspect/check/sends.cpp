@@ -47,7 +47,8 @@ bool has_sges(const Work& work) noexcept {
 
 void Sends::on_posted(QueuePair& owner, std::uint32_t first) {
     SendQueue& sends = owner.send_queue();
-    if (first == sends.posted() || sends.at(first).is(Work::from_ring)) return;
+    if (first == sends.posted()) return;
+    if (sends.at(first).is(Work::from_ring)) return checker_.landings.lose_track();
     checker_.regions.catch_up();
     Queue* queue = find(owner);
     if (queue == nullptr) {
@@ -55,17 +56,14 @@ void Sends::on_posted(QueuePair& owner, std::uint32_t first) {
         queue = &queues_[&owner];
         queue->owner = &owner;
         queue->owed = &owed;
-        queue->fetches = first;
+        queue->fetches = queue->fenced = first;
     }
     if (!queue->linked()) working_.push_back(*queue);
     const Stack* stack = checker_.stacks.here();
     for (std::uint32_t position = first; position != sends.posted(); ++position) {
         Work& work = sends.at(position);
         // On EFA, one that never ends keeps all later ones behind it.
-        if (queue->posted.size() > 4 * sends.capacity()) {
-            retire(*queue, queue->posted.front(), false);
-            queue->posted.pop();
-        }
+        if (queue->posted.size() > 4 * sends.capacity()) drop_oldest(*queue);
         if (!queue->posted.push({})) throw std::bad_alloc();
         // Filled in place: copying it would wait for the narrow stores that had just made it.
         Posted& posted = queue->posted[queue->posted.size() - 1];
@@ -75,21 +73,73 @@ void Sends::on_posted(QueuePair& owner, std::uint32_t first) {
         posted.position = position;
         posted.signalled = work.signalled;
         if (work.signalled) checker_.overruns.check_sge(owner, ++*queue->owed, stack);
-        const bool follows_fetch = queue->fetches - queue->posted.front().position - 1 < queue->posted.size();
-        if (fetches(work.operation) || work.operation == Operation::copy) queue->fetches = position + 1;
-        if (!has_sges(work) || !owner.can_send()) continue;
+        const auto is_ahead = [&](std::uint32_t end) {
+            return end - queue->posted.front().position - 1 < queue->posted.size();
+        };
+        if (work.fenced && is_ahead(queue->fetches)) queue->fenced = queue->fetches;
+        if (fetches(work.operation) || work.operation == Operation::copy) {
+            queue->fetches = position + 1;
+            if (work.is(Work::wqe)) checker_.landings.lose_track();
+        }
+        if (!owner.can_send()) continue;
+        if (const auto source = queue->fences.on_posted(checker_.findings, owner, work, position, stack)) {
+            queue->sources.insert_or_assign(position, *source);
+            posted.needs_fence = true;
+        }
+        if (!has_sges(work)) continue;
 
         for (const ibv_sge& entry : work.sges())
             checker_.regions.check_sge(entry, fetches(work.operation) ? "a read or an atomic" : "a send or a write",
                                        stack);
-        // A fence lets it send what an earlier read brings.
-        if (!fetches(work.operation) && !(work.fenced && follows_fetch) &&
-            checker_.findings.wants(FindingKind::buffer_changed))
+        if (fetches(work.operation)) {
+            claim_buffers(*queue, work, posted);
+        } else if (posted.needs_fence ||
+                   (!is_ahead(queue->fenced) && checker_.findings.wants(FindingKind::buffer_changed))) {
+            // Behind a fence, it may send what an earlier read brings.
             posted.digest = digest_of(work, owner);
+        }
         posted.watched = unwatched_ == 0;
         unwatched_ -= posted.watched ? 0 : 1;
         any_watched_ |= posted.watched;
     }
+}
+
+void Sends::claim_buffers(Queue& queue, Work& work, Posted& posted) {
+    posted.arrivals = queue.owner->record().position;
+    posted.first_claim = queue.claims_ended + static_cast<std::uint32_t>(queue.claims.size());
+    for (const ibv_sge& entry : work.sges()) {
+        const auto claim = checker_.landings.claim(entry, 0, entry.length);
+        if (!claim) continue;
+        if (!queue.claims.push(*claim)) throw std::bad_alloc();
+        ++posted.claims;
+    }
+}
+
+// Before the fetch starts, the program cannot have seen its bytes arrive.
+void Sends::check_claims(Queue& queue, const Work& work, const Posted& posted) noexcept {
+    const QueuePair& owner = *queue.owner;
+    const bool peer_was_idle = is_point_to_point(owner.transport()) && posted.arrivals == owner.record().position;
+    for (std::uint32_t i = 0; i != posted.claims; ++i) {
+        const Landings::Claim& claim = queue.claims[posted.first_claim - queue.claims_ended + i];
+        const Change change = checker_.landings.change_in(claim, 0);
+        if (change == Change::none || (change == Change::by_program_or_peer && !peer_was_idle)) continue;
+        const bool is_certain = change == Change::by_program;
+        checker_.findings.add(
+            is_certain ? Severity::error : Severity::advice, FindingKind::buffer_changed, {{"posted", posted.stack}},
+            "qp {:#x}: the buffer at {:#x} of the {} with wr_id {} changed before the NIC had filled it. Hardware may "
+            "leave either's bytes there, or a mix. {} for the completion, or use another buffer",
+            owner.number(), claim.entry.addr, name_of(work.operation), wr_id_text(posted.wr_id).view(),
+            is_certain ? "Wait" : "Unless another connection's peer wrote them, wait");
+    }
+}
+
+[[gnu::always_inline]] inline void Sends::drop_oldest(Queue& queue) noexcept {
+    Posted& oldest = queue.posted.front();
+    retire(queue, oldest, false);
+    for (; oldest.claims != 0; --oldest.claims, ++queue.claims_ended, queue.claims.pop())
+        checker_.landings.release(queue.claims.front().start);
+    if (oldest.needs_fence) queue.sources.erase(oldest.position);
+    queue.posted.pop();
 }
 
 void Sends::stop_watching(bool by_program) noexcept {
@@ -106,6 +156,8 @@ bool Sends::may_start(QueuePair& owner, Work& work, std::uint32_t position, bool
     if (posted != nullptr && !posted->started) {
         if (posted->watched && posted->turn == turn_ && owner.send_queue().posted() - position <= most_watched)
             return false;
+        if (posted->claims != 0 && !posted->was_refused) check_claims(*queue, work, *posted);
+        queue->fences.on_started(position);
         posted->started = true;
         posted->arrivals = arrivals_at(owner);
         posted->unmappings = unmappings_;
@@ -163,13 +215,19 @@ void Sends::on_polled(const Completion& completion) noexcept {
         retire(*queue, posted, succeeded);
         --left;
     }
-    while (!queue->posted.empty() && queue->posted.front().polled) queue->posted.pop();
+    while (!queue->posted.empty() && queue->posted.front().polled) drop_oldest(*queue);
 }
 
 [[gnu::always_inline]] inline void Sends::retire(Queue& queue, Posted& posted, bool succeeded) noexcept {
     if (std::exchange(posted.polled, true)) return;
     *queue.owed -= posted.signalled ? 1 : 0;
     const SendQueue& sends = queue.owner->send_queue();
+    if (posted.needs_fence && succeeded && posted.digest && sends.posted() - posted.position <= sends.capacity()) {
+        // If the fetch has brought the bytes that were there already, as in a benchmark, no harm is done.
+        Work& work = sends.at(posted.position);
+        const bool differs = digest_of(work, *queue.owner).value_or(*posted.digest) != *posted.digest;
+        return report_unfenced(differs ? Severity::error : Severity::advice, queue, work, posted);
+    }
     // If a message has come since, it may be the peer's reply. A later read may fill the same buffer, in good order.
     if (!succeeded || !posted.digest || !posted.started || posted.unmappings != unmappings_ ||
         queue.fetches - posted.position - 1 < sends.posted() - posted.position ||
@@ -184,8 +242,9 @@ void Sends::on_polled(const Completion& completion) noexcept {
                       "its completion, or a later one, was polled");
 }
 
-void Sends::report_change(Severity severity, const Queue& queue, const Work& work, const Posted& posted,
+void Sends::report_change(Severity severity, Queue& queue, const Work& work, const Posted& posted,
                           const char* when) noexcept {
+    if (posted.needs_fence) return report_unfenced(severity, queue, work, posted);
     const ibv_sge& first = *reinterpret_cast<const ibv_sge*>(work.data());
     checker_.findings.add(
         severity, FindingKind::buffer_changed, {{"posted", posted.stack}},
@@ -194,11 +253,21 @@ void Sends::report_change(Severity severity, const Queue& queue, const Work& wor
         queue.owner->number(), first.addr, name_of(work.operation), wr_id_text(posted.wr_id).view(), when);
 }
 
+void Sends::report_unfenced(Severity severity, Queue& queue, const Work& work, const Posted& posted) noexcept {
+    const Fences::Fetch& source = queue.sources.find(posted.position)->second;
+    checker_.findings.add(
+        severity, FindingKind::missing_fence,
+        {{"posted", posted.stack}, {"the earlier work was posted", source.posted}},
+        "qp {:#x}: the {} with wr_id {} sends from the buffer that the {} with wr_id {} had yet to fill. Hardware does "
+        "not wait for those bytes. Set IBV_SEND_FENCE on the later request, or wait for the completion of the earlier",
+        queue.owner->number(), name_of(work.operation), wr_id_text(posted.wr_id).view(), name_of(source.operation),
+        wr_id_text(source.wr_id).view());
+}
+
 void Sends::forget(const QueuePair& owner) noexcept {
     auto gone = queues_.extract(&owner);
     if (!gone) return;
-    for (Queue& queue = gone.mapped(); !queue.posted.empty(); queue.posted.pop())
-        retire(queue, queue.posted.front(), false);
+    while (!gone.mapped().posted.empty()) drop_oldest(gone.mapped());
     recent_ = nullptr;
 }
 

@@ -10,6 +10,8 @@
 
 #include "nic/base/fifo.hpp"
 #include "nic/base/intrusive_list.hpp"
+#include "nic/inspect/check/fences.hpp"
+#include "nic/inspect/check/landings.hpp"
 #include "nic/inspect/check/regions.hpp"
 #include "nic/protocol/work.hpp"
 #include "nic/queues/completion.hpp"
@@ -41,10 +43,14 @@ private:
         std::uint64_t wr_id;
         const Stack* stack;
         std::uint64_t turn;        // In which it was posted.
-        std::uint64_t arrivals;    // As arrivals_at() gave them when it started.
+        std::uint64_t arrivals;    // As arrivals_at() gave them when it started. Until then, for a fetch, the
+                                   // position of its queue pair's responder at the post.
         std::uint64_t unmappings;  // Their count at that time.
         std::uint32_t position;
         std::optional<std::uint64_t> digest;
+        std::uint32_t first_claim;  // Counted over all of its queue.
+        std::uint8_t claims;
+        bool needs_fence;  // It sends what an earlier fetch is to bring. That is in Queue::sources.
         bool signalled;
         bool watched;
         bool started = false;
@@ -57,6 +63,11 @@ private:
         std::uint32_t* owed;  // The signalled work of all that use its completion queue.
         Fifo<Posted> posted;
         std::uint32_t fetches = 0;  // A position: no work from there on changes local memory.
+        std::uint32_t fenced = 0;   // A position: the work before it has ended when what is posted now starts.
+        Fifo<Landings::Claim> claims;
+        std::uint32_t claims_ended = 0;
+        Fences fences;
+        std::unordered_map<std::uint32_t, Fences::Fetch> sources;  // By the position of the work that needs a fence.
         bool peer_compared = false;
         bool depth_compared = false;
     };
@@ -66,9 +77,14 @@ private:
     // It changes with whatever may be an answer to the owner.
     [[nodiscard]] std::uint64_t arrivals_at(const QueuePair& owner) const noexcept;
     void compare_with_peer(Queue& queue, const Work& work, const Stack* posted, bool alone) noexcept;
+    void claim_buffers(Queue& queue, Work& work, Posted& posted);
+    void check_claims(Queue& queue, const Work& work, const Posted& posted) noexcept;
+    void drop_oldest(Queue& queue) noexcept;
     void retire(Queue& queue, Posted& posted, bool succeeded) noexcept;
-    [[gnu::cold, gnu::noinline]] void report_change(Severity severity, const Queue& queue, const Work& work,
+    [[gnu::cold, gnu::noinline]] void report_change(Severity severity, Queue& queue, const Work& work,
                                                     const Posted& posted, const char* when) noexcept;
+    [[gnu::cold, gnu::noinline]] void report_unfenced(Severity severity, Queue& queue, const Work& work,
+                                                      const Posted& posted) noexcept;
 
     Checker& checker_;
     std::unordered_map<const QueuePair*, Queue> queues_;

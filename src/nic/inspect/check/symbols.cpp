@@ -96,8 +96,8 @@ void add_frames(const Module& module, const Frame& bare, std::vector<Frame>& fra
             ignore_error, &outermost);
     }
     for (const Place& place : std::span(places.inlined).first(places.count))
-        frames.push_back(
-            {demangled(place.function), place.file != nullptr ? place.file : "", place.line, bare.module, bare.offset});
+        frames.push_back({demangled(place.function), place.file != nullptr ? place.file : "", place.line, bare.module,
+                          bare.offset, bare.is_in_program});
 }
 
 #else
@@ -126,7 +126,11 @@ std::vector<Frame> symbolise(const Stack& stack) {
         if (module.base == own_base) {
             frames.clear();
         } else {
-            add_frames(module, {.module = path, .offset = module.address - module.base}, frames);
+            add_frames(module,
+                       {.module = path,
+                        .offset = module.address - module.base,
+                        .is_in_program = module.name != nullptr && *module.name == '\0'},
+                       frames);
         }
     }
     // A stripped program has no main() to end at.

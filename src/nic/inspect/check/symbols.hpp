@@ -16,6 +16,7 @@ struct Frame {
     int line;
     std::string module;
     std::uintptr_t offset;  // As addr2line wants it.
+    bool is_in_program;     // And not in a shared library.
 };
 
 // From the program's call of ours to main(), with a frame for each inlined function. One thread at a time.

@@ -1,0 +1,48 @@
+#include "nic/inspect/check/callers.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <string_view>
+
+namespace anyverbs::nic::check {
+namespace {
+
+std::string last_part(const std::string& path) { return path.substr(path.rfind('/') + 1); }
+
+bool has(std::string_view text, std::string_view part) noexcept { return text.find(part) != std::string_view::npos; }
+
+bool is_plumbing(const Frame& frame) noexcept {
+    const std::string_view function = frame.function;
+    return function.substr(std::min(function.find_first_not_of('_'), function.size())).starts_with("ibv_") ||
+           has(frame.file, "include/infiniband/") || has(frame.file, "include/rdma/") || has(frame.module, "/libc.so");
+}
+
+}  // namespace
+
+const Frame* caller_in(std::span<const Frame> frames) noexcept {
+    const auto found = std::ranges::find_if_not(frames, is_plumbing);
+    return found != frames.end() ? &*found : nullptr;
+}
+
+std::string name_of(const Frame& frame) { return frame.function.empty() ? last_part(frame.module) : frame.function; }
+
+bool is_users(const Frame& frame) {
+    if (!frame.file.empty() && access(frame.file.c_str(), F_OK) == 0) return true;
+    return frame.is_in_program && !frame.module.starts_with("/usr/bin/") && !frame.module.starts_with("/usr/sbin/");
+}
+
+bool is_suppressed(std::span<const settings::Suppression> suppressions, settings::FindingKind kind,
+                   std::span<const Frame> frames) {
+    return std::ranges::any_of(suppressions, [&](const settings::Suppression& line) {
+        const auto matches_path = [&](const std::string& path) {
+            return line.matches(path) || line.matches(last_part(path));
+        };
+        const auto matches = [&](const Frame& frame) {
+            return line.matches(frame.function) || matches_path(frame.file) || matches_path(frame.module);
+        };
+        return (line.kinds & bit_of(kind)) != 0 && (line.matches("") || std::ranges::any_of(frames, matches));
+    });
+}
+
+}  // namespace anyverbs::nic::check
