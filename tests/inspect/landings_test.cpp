@@ -69,19 +69,44 @@ TEST_F(CheckFetches, AreWatchedAgainOnceTheirBufferIsNoLongerShared) {
                      "changed before the NIC had filled it"));
 }
 
-TEST_F(CheckReceives, AChangeAtEitherEndIsAdvice) {
-    for (const std::size_t offset : {std::size_t{0}, std::size_t{60} * kib - 8}) {
-        EXPECT_TRUE(says(stderr_of([offset] {
-                             const Loopback pair;
-                             for (const bool spoils : {false, true}) {
-                                 pair.b.receive(std::size_t{60} * kib, 0, spoils ? 7 : 6);
-                                 if (spoils) fill(pair.b.bytes(offset, 8), 1);
-                                 pair.a.run(pair.a.work(IBV_WR_SEND));
-                                 pair.b.received();
-                             }
-                         }),
-                         "of the receive with wr_id 7 changed while it was posted"));
-    }
+TEST_F(CheckReceives, AChangeIsAdviceIfTheMessageGetsThatFar) {
+    constexpr std::size_t room = std::size_t{60} * kib;
+    const auto after_change = [](ibv_qp_type type, std::size_t offset, std::size_t message) {
+        return stderr_of([=] {
+            const Loopback pair({.type = type});
+            for (const bool spoils : {false, true}) {
+                pair.b.receive(room, 0, spoils ? 7 : 6);
+                if (spoils) fill(pair.b.bytes(offset, 8), 1);
+                pair.a.run(pair.a.work(IBV_WR_SEND, message));
+                pair.b.received();
+            }
+        });
+    };
+    const std::string words = "of the receive with wr_id 7 changed while it was posted";
+    EXPECT_TRUE(says(after_change(IBV_QPT_RC, 0, 8), words));
+    EXPECT_TRUE(says(after_change(IBV_QPT_UD, 40, 8), words));
+    EXPECT_TRUE(says(after_change(IBV_QPT_RC, room - 8, room), words));
+    EXPECT_EQ(after_change(IBV_QPT_RC, room - 8, 8), "");
+}
+
+TEST_F(CheckReceives, MayBeFilledWhileTheirProcessIsStopped) {
+    EXPECT_EQ(stderr_of([] {
+                  Child receiver(connected({}, [](Side& side) {
+                      side.receive();
+                      side.barrier();
+                      side.received();
+                  }));
+                  connected({}, [&](Side& side) {
+                      side.barrier();
+                      receiver.stop();
+                      fill(side.bytes(0, 8), 1);
+                      side.post(side.work(IBV_WR_SEND));
+                      side.sent();
+                      receiver.resume();
+                  })(receiver.channel());
+                  receiver.join();
+              }),
+              "");
 }
 
 TEST_F(CheckReceives, MayBeWrittenByTheNicAndByThePeer) {

@@ -70,11 +70,11 @@ std::optional<std::uint64_t> Landings::digest_of(const ibv_sge& entry, std::uint
     return bytes != nullptr && add_to_digest(digest, bytes + offset, length) ? std::optional(digest) : std::nullopt;
 }
 
-Change Landings::change_in(const Claim& claim, std::uint64_t landed) const noexcept {
+Change Landings::change_in(const Claim& claim, std::uint64_t reach) const noexcept {
     if (claim.head_length == 0 || has_lost_track_ || std::prev(areas_.upper_bound(claim.start))->second.is_shared)
         return Change::none;
     const auto differs = [&](std::uint32_t offset, std::uint32_t length, std::uint64_t before) {
-        return offset >= landed && digest_of(claim.entry, offset, length).value_or(before) != before;
+        return offset < reach && digest_of(claim.entry, offset, length).value_or(before) != before;
     };
     if (!differs(claim.skipped, claim.head_length, claim.head) &&
         !differs(claim.entry.length - tail_length(claim), tail_length(claim), claim.tail))

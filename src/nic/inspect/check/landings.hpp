@@ -36,8 +36,8 @@ public:
     // Nothing if the entry names no memory of a region.
     std::optional<Claim> claim(const ibv_sge& entry, std::uint32_t skipped, std::uint32_t longest_head);
     void release(std::uint64_t start) noexcept;
-    // The NIC may already have written the first `landed` bytes.
-    [[nodiscard]] Change change_in(const Claim& claim, std::uint64_t landed) const noexcept;
+    // Just before the NIC writes its first `reach` bytes. What lies beyond them can do no harm.
+    [[nodiscard]] Change change_in(const Claim& claim, std::uint64_t reach) const noexcept;
 
     void on_peer_write() noexcept { ++peer_writes_; }
     // The NIC will write to memory that we cannot place, at a time that we cannot tell.

@@ -103,10 +103,10 @@ struct Resolved {
                    return is_suppressed(lines, finding.kind, trace.frames);
                });
     }
-    // What a library has made, the program may still be the one to destroy.
     [[nodiscard]] bool can_be_followed() const {
-        return finding.severity == Severity::error || finding.kind == FindingKind::leak || caller() == nullptr ||
-               is_users(*caller());
+        if (finding.severity == Severity::error || caller() == nullptr || is_users(*caller())) return true;
+        // What a library has made, the program may still be the one to destroy.
+        return finding.kind == FindingKind::leak && !caller()->is_in_program;
     }
 
     const Finding& finding;
@@ -215,14 +215,14 @@ void Printer::print(const Finding& finding) {
         }
         return;
     }
-    if (!finding.brief.empty()) {
+    if (!prints_all_advice_ && !found.can_be_followed()) {
+        if (record != nullptr) --count_of(*record, finding.severity);
+    } else if (!finding.brief.empty()) {
         briefs_.push_back(as_brief(found));
-    } else if (prints_all_advice_ || found.can_be_followed()) {
+    } else {
         const std::string words = as_text(found);
         write_bytes(STDERR_FILENO, words.data(), words.size());
         *finding.was_printed = true;
-    } else if (record != nullptr) {
-        --count_of(*record, finding.severity);
     }
     if (!report_.empty()) append_to_report(as_json(found));
 }

@@ -14,6 +14,13 @@ namespace {
 // A receive may be far longer than any message that comes.
 constexpr std::uint32_t longest_watched_head = 1024;
 
+// While this process is stopped, its peers place their messages by themselves, and we hear of them afterwards.
+bool has_landed_by_proxy(Core& core) noexcept {
+    bool replays = false;
+    core.workers.for_each([&](const Worker& worker) { replays |= worker.record->proxy == WorkerRecord::replaying; });
+    return replays;
+}
+
 }  // namespace
 
 ibv_recv_wr* Receives::post(ReceiveQueue& queue, ibv_recv_wr* chain, std::uint32_t scratch) noexcept {
@@ -114,13 +121,12 @@ void Receives::check_unchanged(const Note& note, std::uint64_t wr_id, const Requ
         if (std::exchange(expected, request.next_psn()) != request.psn) checker_.landings.on_peer_write();
     }
     if (request.operation != Operation::send) return checker_.landings.on_peer_write();
-    // A peer places its message by itself if this process is stopped. Only the sequence number shows that it has not.
-    const bool is_untouched = has_sequence && check_request(target->record(), request) == RequestFault::none;
-    const std::uint64_t landed = is_untouched ? 0 : std::uint64_t{request.total} + header_room(request);
+    const std::uint64_t reach = std::uint64_t{request.total} + header_room(request);
     const bool sees_writes = has_sequence || request.transport == TransportType::ud;
     for (const auto& [claim, offset] : note.watched) {
-        const Change change = checker_.landings.change_in(claim, landed - std::min(landed, offset));
+        const Change change = checker_.landings.change_in(claim, reach - std::min(reach, offset));
         if (change == Change::none || (change == Change::by_program_or_peer && !sees_writes)) continue;
+        if (has_landed_by_proxy(checker_.core)) return;
         checker_.findings.add(
             Severity::advice, FindingKind::buffer_changed, {{"posted", note.posted}},
             "qp {:#x}: the buffer at {:#x} of the receive with wr_id {} changed while it was posted. A message can "

@@ -25,6 +25,7 @@ public:
 
     // As queue.post(). The first `scratch` bytes of each are for a routing header, and may well be shared.
     ibv_recv_wr* post(ReceiveQueue& queue, ibv_recv_wr* chain, std::uint32_t scratch) noexcept;
+    // Before the bytes of the message land.
     void on_taken(ReceiveQueue& queue, std::uint32_t index, const Request& request);
     void on_polled(const Completion& completion) noexcept;
     // Its receives have been flushed or thrown away.

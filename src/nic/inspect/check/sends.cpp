@@ -121,7 +121,7 @@ void Sends::check_claims(Queue& queue, const Work& work, const Posted& posted) n
     const bool peer_was_idle = is_point_to_point(owner.transport()) && posted.arrivals == owner.record().position;
     for (std::uint32_t i = 0; i != posted.claims; ++i) {
         const Landings::Claim& claim = queue.claims[posted.first_claim - queue.claims_ended + i];
-        const Change change = checker_.landings.change_in(claim, 0);
+        const Change change = checker_.landings.change_in(claim, claim.entry.length);
         if (change == Change::none || (change == Change::by_program_or_peer && !peer_was_idle)) continue;
         const bool is_certain = change == Change::by_program;
         checker_.findings.add(
