@@ -84,10 +84,11 @@ struct Store {
 std::atomic<Store*> the_store{nullptr};
 
 void on_exit_with(int status, void* /*unused*/) {
-    if (status != 0) return print_held();
+    Store& store = *the_store;
     // exit() may come from a signal handler that interrupted the holder.
-    if (const std::unique_lock guard(the_store.load()->mutex, std::try_to_lock); guard)
-        the_store.load()->remove_if([](const Held&) { return true; });
+    const std::unique_lock guard(store.mutex, std::try_to_lock);
+    if (status != 0) return print_held();
+    if (guard) store.remove_if([](const Held&) { return true; });
 }
 
 Store& obtain_store() noexcept {
