@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "nic/base/explain.hpp"
+#include "nic/base/misuse.hpp"
 #include "nic/base/refusal.hpp"
 #include "nic/inspect/call.hpp"
 
@@ -59,7 +60,7 @@ std::invoke_result_t<Body> returning_pointer(const char* call, Body body) noexce
 // Refuses a null argument, and shows a handle to whatever inspects the call.
 template <class T>
 T* given(T* argument, const char* name) {
-    if (argument == nullptr) nic::refuse(EINVAL, "{} is null", name);
+    if (argument == nullptr) nic::refuse_null(name);
     if constexpr (nic::VerbsHandle<T>) nic::Call::meet(argument, name);
     if constexpr (std::is_same_v<T, ibv_device>) nic::Call::concern(argument);
     return argument;

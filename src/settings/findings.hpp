@@ -18,11 +18,12 @@ enum class FindingKind : std::uint8_t {
     unacknowledged_events,
     leak,
     missing_fence,
+    misuse,
 };
 
-inline constexpr std::array<std::string_view, 10> finding_names{
+inline constexpr std::array<std::string_view, 11> finding_names{
     "buffer-changed", "region-in-use",         "stale-region", "overlapping-receives", "cq-overrun", "peer-mismatch",
-    "bad-handle",     "unacknowledged-events", "leak",         "missing-fence"};
+    "bad-handle",     "unacknowledged-events", "leak",         "missing-fence",        "misuse"};
 
 constexpr std::uint32_t bit_of(FindingKind kind) noexcept { return 1U << static_cast<unsigned>(kind); }
 

@@ -42,7 +42,7 @@ def test_files_agree_with_the_verbs(anyverbs, link):
     assert [name for name, _ in reports] == MIX_NAMES
     for name, report in reports:
         files = views[name]
-        assert files["fw_ver"] == version
+        assert files["fw_ver"] == ("0.0.0.0" if name.startswith("efa") else version)
         assert f"GUID    {files['node_guid'].replace(':', '')}\n" in report
         assert f"{files['ports/1/link_layer']}, active, LID {int(files['ports/1/lid'], 16)}\n" in report
         gids = re.findall(r"GID (\d+) +(\S+)(.*)", report)

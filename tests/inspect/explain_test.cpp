@@ -111,8 +111,11 @@ TEST_F(Explain, TellsTheRequesterWhatItsPeerObjectsTo) {
             });
         return transcript.text();
     };
-    EXPECT_TRUE(
-        says(told([](Side& side, auto&) { return side.memory.remote() + (64 * kib - 60); }), "overrun it by 40 bytes"));
+    // The bounds come from the peer's tables, which on a busy machine may arrive after its refusal.
+    wait_until([&] {
+        const auto past_the_end = [](Side& side, auto&) { return side.memory.remote() + (64 * kib - 60); };
+        return count_in(told(past_the_end), "overrun it by 40 bytes") != 0;
+    });
     EXPECT_TRUE(says(told([](Side& side, auto&) { return remote_of(side.device.enrol(side.bytes()).get()); }),
                      "has been deregistered"));
     EXPECT_TRUE(says(told([](Side& side, auto& region) {

@@ -129,6 +129,19 @@ TEST_P(Misuse, CheckFindsACallThatWouldWaitForAnOpenPoll) {
     EXPECT_EQ(count_in(text, "error [misuse]: ibv_poll_cq comes between ibv_start_poll and ibv_end_poll"), 1U) << text;
 }
 
+TEST_P(Misuse, CheckAdvisesAChildToLeaveItsParentsObjectsAlone) {
+    const Settings check{{"CHECK", "1"}};
+    const std::string text = stderr_of([] {
+        const Device device;
+        auto inherited = device.create_cq(1);
+        in_a_process([&] {
+            device.create_cq(1).reset();
+            inherited.reset();
+        });
+    });
+    EXPECT_EQ(count_in(text, "advice [misuse]: a forked child destroys a completion queue"), 1U) << text;
+}
+
 TEST(MisuseOfEfa, QueuePairWithNoReceiveEntries) {
     const Settings efa{{"QUIET", "0"}, {"EXPLAIN", "all"}, {"NIC", "efa"}};
     EXPECT_TRUE(says(stderr_of([] {

@@ -143,7 +143,9 @@ class Fabric:
         self.environment |= {"UCX_TLS": transport, "UCX_NET_DEVICES": f"{device}_0:1"}
 
     def start(self, *command):
-        options = ["--fabric", self.folder.name, "--nic", self.nic, "--link", self.link]
+        options = ["--fabric", self.folder.name, "--nic", self.nic]
+        if self.nic != "efa":
+            options += ["--link", self.link]
         options += ["--counters", self.counters_file]
         log = self.folder / f"{len(self.programs)}.log"
         if "ANYVERBS_CHECK" in self.environment:

@@ -13,8 +13,11 @@ class Expected(NamedTuple):
         return client == self.client and re.search(self.words, message) is not None
 
 
+_NO_QUEUE_PAIR = Expected("qperf", "id->qp is null", "its server calls rdma_destroy_qp for an id that has no queue pair")
+
 # Errors that --check is right to report, by kind.
 TRUE_ERRORS = {
+    "bad-handle": [_NO_QUEUE_PAIR],
     "buffer-changed": [
         Expected(
             "ucx_perftest",
@@ -33,6 +36,7 @@ TRUE_ERRORS = {
 
 # Failures that do happen, and so are rightly explained.
 TRUE_FAILURES = [
+    _NO_QUEUE_PAIR,
     Expected(
         "fio", r"refused \(EBUSY\)", "it destroys its completion queue before its queue pair, and keeps its regions"
     ),

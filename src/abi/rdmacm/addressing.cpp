@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "abi/rdmacm/handle.hpp"
-#include "abi/rdmacm/retries.hpp"
 #include "nic/inspect/probes.hpp"
 
 using namespace anyverbs;
@@ -21,21 +20,6 @@ __be16 port_of(const char* call, rdma_cm_id* id, sockaddr_storage rdma_addr::*en
     return reinterpret_cast<const sockaddr_in&>(id->route.addr.*end).sin_port;
 }
 
-// Programs look for a free port, or for an address that has a device, by trying. Gives 0 or the code of such a miss.
-int try_bind(Handle& handle, const Address& address) {
-    try {
-        handle.locked([&](Id& inner) { inner.bind(address); });
-        return 0;
-    } catch (const nic::Refusal& refusal) {
-        const int code = refusal.code();
-        if (code != EADDRINUSE && code != EADDRNOTAVAIL) throw;
-        nic::keep_cause(refusal.what());
-        explain_unless_retried(
-            nic::Line().add("rdma_bind_addr refused ({}): {}", strerrorname_np(code), refusal.what()).view());
-        return code;
-    }
-}
-
 bool join(Handle& handle, const sockaddr* group, bool receives, void* context) {
     const Address address = Address::from(group, "the group's address");
     handle.locked([&](Id& id) { id.join(address, receives, context); });
@@ -47,22 +31,17 @@ bool join(Handle& handle, const sockaddr* group, bool receives, void* context) {
 extern "C" {
 
 int rdma_bind_addr(rdma_cm_id* id, sockaddr* addr) {
-    int miss = 0;
-    const int result = returning_minus_one(__func__, [&] {
+    return returning_minus_one(__func__, [&] {
         Handle& handle = Handle::from(id);
-        miss = try_bind(handle, Address::from(addr, "addr"));
-        if (miss != 0) return;
+        const Address address = Address::from(addr, "addr");
+        handle.locked([&](Id& inner) { inner.bind(address); });
         try {
             handle.publish();
         } catch (const std::exception&) {  // The device could not be opened, and the program may try again.
             handle.locked([](Id& inner) { inner.unbind(); });
             throw;
         }
-        nic::excuse_probes();
     });
-    if (miss == 0) return result;
-    errno = miss;
-    return -1;
 }
 
 // Linux leaves a request beyond the backlog to be sent again, so none is ever refused. Here it simply waits its turn.

@@ -9,8 +9,9 @@
 
 #include "abi/rdmacm/handle.hpp"
 #include "abi/rdmacm/newer.hpp"
-#include "abi/rdmacm/retries.hpp"
 #include "nic/base/dice.hpp"
+#include "nic/base/explain.hpp"
+#include "nic/base/held.hpp"
 #include "nic/base/supervised.hpp"
 #include "nic/inspect/probes.hpp"
 
@@ -116,9 +117,12 @@ rdma_cm_event* deliver_next(Library& library, EventChannel& channel, bool is_pro
 
     delivery->is_explained = !cause.empty();
     if (delivery->is_explained) {
-        nic::keep_cause(cause);
-        explain_unless_retried(cause);
+        // Clients try again until their server listens.
+        const nic::Routine routine({.recovery = nic::Setback::Recovery::connection, .call = "rdma_connect"});
+        nic::explain("{}", cause);
     }
+    if (delivery->type() == RDMA_CM_EVENT_CONNECT_RESPONSE || delivery->type() == RDMA_CM_EVENT_ESTABLISHED)
+        nic::note_connection();
     auto& handle = *static_cast<Handle*>(delivery->id);
     switch (delivery->type()) {
         case RDMA_CM_EVENT_ADDR_RESOLVED: delivery->attempt(RDMA_CM_EVENT_ADDR_ERROR, [&] { handle.publish(); }); break;
@@ -130,7 +134,6 @@ rdma_cm_event* deliver_next(Library& library, EventChannel& channel, bool is_pro
             delivery->id = requester.get();
             break;
         case RDMA_CM_EVENT_CONNECT_RESPONSE:
-            nic::excuse_probes();
             if (handle.qp != nullptr) complete_connection(*delivery, handle);
             break;
         case RDMA_CM_EVENT_REJECTED:

@@ -17,6 +17,7 @@
 #include "nic/base/refusal.hpp"
 #include "nic/base/threads.hpp"
 #include "nic/base/valgrind.hpp"
+#include "nic/inspect/probes.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -139,6 +140,7 @@ void NicThread::run() noexcept {
         if (now >= next_count_ns) {
             const Guard guard(control);  // It opens a descriptor.
             if (is_last_thread()) return;
+            review_setbacks(core_);
             next_count_ns = now + long_sleep_ms * millisecond;
         }
         if (has_input || control.timers.next_deadline() <= now) {

@@ -8,6 +8,8 @@
 #include <cstring>
 #include <utility>
 
+#include "nic/base/held.hpp"
+
 namespace anyverbs::nic {
 
 [[gnu::tls_model("initial-exec")]] constinit thread_local JumpPlace* guarded_copy = nullptr;
@@ -49,6 +51,7 @@ void pass_on(int number, siginfo_t* info, void* context) {
     const Action next = programs_action(number);
     if (next.is(SIG_IGN) && sent) return;
     if (next.is(SIG_DFL) || next.is(SIG_IGN)) {
+        print_held();
         // A fault comes again when we return, and dumps core with its own address and stack.
         const Action usual{};
         direct_call(SYS_rt_sigaction, number, &usual, 0, sizeof usual.mask);

@@ -14,12 +14,13 @@ namespace anyverbs::nic {
 struct Setback {
     // What would show that the program has got past it. If that does not come soon, it is explained.
     enum class Recovery : std::uint8_t {
-        none,     // It can go on without.
-        retry,    // The same call succeeds, or the program makes an object.
-        survey,   // The same, or it frees a protection domain, as it does when it has learnt what a device can do.
-        post,     // The queue pair takes more work,
-        request,  // ends a request well,
-        receive,  // or gets a message.
+        none,        // It can go on without.
+        retry,       // The same call succeeds, or the program makes an object.
+        survey,      // The same, or it frees a protection domain, as it does when it has learnt what a device can do.
+        connection,  // One is made.
+        post,        // The queue pair takes more work,
+        request,     // ends a request well,
+        receive,     // or gets a message.
     };
 
     Recovery recovery = Recovery::none;

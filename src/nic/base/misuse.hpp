@@ -12,7 +12,7 @@
 
 namespace anyverbs::nic {
 
-// Set by --check. It takes the control lock, so these functions must be called without any.
+// Set by --check.
 inline std::atomic<void (*)(std::string_view cause) noexcept> on_misuse{nullptr};
 
 // As explained().

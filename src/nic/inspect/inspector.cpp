@@ -23,7 +23,6 @@ constexpr std::uint64_t longest_overtaking_ns = 20'000'000;
 constexpr std::uint64_t pause_in_write_ns = 20'000;
 
 std::atomic<Inspector*> the_inspector{nullptr};
-int exit_status = 0;
 
 void delay(WorkNotes::Note& note, std::uint64_t delay_ns) noexcept {
     note.due_ns = delay_ns != 0 ? now_ns() + std::min(delay_ns, 3 * settings::longest_fault_delay_ns) : 0;
@@ -72,7 +71,7 @@ Inspector::Inspector(Registry& registry)
       timer_(worker_.timers, [this] { on_timer(); }) {
     const settings::Settings& settings = core_.settings;
     run_record();
-    ::on_exit([](int status, void*) { exit_status = status; }, nullptr);
+    ::on_exit([](int status, void* self) { static_cast<Inspector*>(self)->on_exit_status(status); }, this);
     if (settings.check) checker_ = std::make_unique<check::Checker>(registry);
     if (settings.chaos != 0) chaos_ = std::make_unique<Chaos>(settings);
     if (!settings.pcap.empty()) capture_ = std::make_unique<Capture>(settings.pcap);
@@ -154,12 +153,17 @@ void Inspector::settle_outages() noexcept {
     wake_at(faults_->settle_at_ns);
 }
 
+// Without the lock.
+void Inspector::on_exit_status(int status) noexcept {
+    if (checker_) checker_->is_failing = status != 0;
+    if (!chaos_ || status == 0 || run_record() != nullptr) return;  // A supervisor speaks for the whole run.
+    check::despite_memory(
+        [&] { warn("{}", settings::after_failed_chaos(liberties_taken(), core_.settings.seed).c_str()); });
+}
+
 void Inspector::on_exit() noexcept {
     check::despite_memory([&] {
         if (checker_) checker_->on_exit();
-        // A supervisor speaks for the whole run.
-        if (chaos_ && exit_status != 0 && run_record() == nullptr)
-            warn("{}", settings::after_failed_chaos(liberties_taken(), core_.settings.seed).c_str());
         faults_->rules.report_unfired();
     });
 }

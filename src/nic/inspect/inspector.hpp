@@ -108,6 +108,7 @@ private:
     void settle_outages() noexcept;
     void wake_at(std::uint64_t time_ns) noexcept;
     void on_timer() noexcept;
+    void on_exit_status(int status) noexcept;
 
     Registry& registry_;
     Core& core_;

@@ -14,6 +14,11 @@ using Recovery = Setback::Recovery;
 
 bool has(std::string_view name, std::string_view part) noexcept { return name.find(part) != std::string_view::npos; }
 
+// A rejected connection is not: its call has succeeded, and each try makes new objects.
+bool is_of_call(const Setback& setback) noexcept {
+    return setback.call != nullptr && setback.recovery != Recovery::connection;
+}
+
 bool waits_for_traffic(const Setback& setback) noexcept { return setback.recovery >= Recovery::post; }
 
 std::uint64_t count_of(const QpContext& queue_pair, Recovery recovery) noexcept {
@@ -27,7 +32,8 @@ std::optional<Setback> as_probe(const char* call, int code, bool over_limit) noe
     const bool creates = has(call, "_create_") || has(call, "_alloc_") || has(call, "_reg_mr");
     if (code == EOPNOTSUPP || code == ENOSYS)
         return Setback{.recovery = creates || has(call, "_modify_") ? Recovery::survey : Recovery::none, .call = call};
-    if (code == EADDRINUSE || (over_limit && creates)) return Setback{.recovery = Recovery::retry, .call = call};
+    if (code == EADDRINUSE || (code == EADDRNOTAVAIL && has(call, "_bind_")) || (over_limit && creates))
+        return Setback{.recovery = Recovery::retry, .call = call};
     if (code == EISCONN) return Setback{.call = call};
     return std::nullopt;
 }
@@ -35,12 +41,17 @@ std::optional<Setback> as_probe(const char* call, int code, bool over_limit) noe
 void note_success(const char* call) noexcept {
     if (!holds_any()) return;
     revise_held([call](const Setback& setback) {
-        return setback.call != nullptr && std::string_view(setback.call) == call ? Fate::drop : Fate::keep;
+        return is_of_call(setback) && std::string_view(setback.call) == call ? Fate::drop : Fate::keep;
     });
 }
 
 void excuse_probes() noexcept {
-    revise_held([](const Setback& setback) { return setback.call != nullptr ? Fate::drop : Fate::keep; });
+    revise_held([](const Setback& setback) { return is_of_call(setback) ? Fate::drop : Fate::keep; });
+}
+
+void note_connection() noexcept {
+    revise_held(
+        [](const Setback& setback) { return setback.recovery == Recovery::connection ? Fate::drop : Fate::keep; });
 }
 
 void end_surveys() noexcept {

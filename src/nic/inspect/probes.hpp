@@ -16,6 +16,8 @@ std::optional<Setback> as_probe(const char* call, int code, bool over_limit) noe
 void note_success(const char* call) noexcept;
 // The program has made an object, and so has got past whatever was refused.
 void excuse_probes() noexcept;
+// A peer has answered a connection request.
+void note_connection() noexcept;
 // The program has freed a protection domain.
 void end_surveys() noexcept;
 // On the NIC thread, once a second, under the control lock.

@@ -2,6 +2,7 @@
 
 #include "nic/base/assert.hpp"
 #include "nic/base/explain.hpp"
+#include "nic/base/held.hpp"
 
 namespace anyverbs::nic {
 
@@ -9,6 +10,7 @@ int ReceiveQueue::refuse(const ibv_recv_wr& wr, const char* kind, std::uint32_t 
     // EFA's library looks at the receive before the queue.
     const bool is_malformed = caps_.needs_plain_requests && static_cast<std::uint32_t>(wr.num_sge) > max_sge_;
     if (!is_malformed && (posted_ - released_ == depth_ || !has_free_entry())) {
+        const Routine routine;  // Programs fill the queue by posting until it is full.
         return explained(
             ENOMEM,
             "{} {:#x}: receive refused: all {} slots are held, {} of them by completions that wait to be polled", kind,

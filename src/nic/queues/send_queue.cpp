@@ -6,6 +6,7 @@
 #include <span>
 
 #include "nic/base/explain.hpp"
+#include "nic/base/held.hpp"
 #include "nic/memory/io_vector.hpp"
 #include "nic/protocol/responder_record.hpp"
 #include "nic/queues/address_vector.hpp"
@@ -239,10 +240,16 @@ int SendQueue::refuse_full(std::uint32_t qpn) const noexcept {
     bool any_signalled = caps_.needs_plain_requests;  // There all are, and SRD's work need not be in this queue.
     for (std::uint32_t index = released_; !any_signalled && index != posted_; ++index)
         any_signalled = at(index).signalled;
-    return explained(ENOMEM, "qp {:#x}: send refused: all {} slots are held. {}", qpn, depth_,
-                     any_signalled
-                         ? "Slots are freed by polling the send completion queue"
-                         : "None of those requests is signalled: set IBV_SEND_SIGNALED on some, and poll them");
+    if (!any_signalled) {
+        return explained(ENOMEM,
+                         "qp {:#x}: send refused: all {} slots are held. None of those requests is signalled: set "
+                         "IBV_SEND_SIGNALED on some, and poll them",
+                         qpn, depth_);
+    }
+    const Routine routine({Setback::Recovery::post, qpn, posted_});
+    return explained(
+        ENOMEM, "qp {:#x}: send refused: all {} slots are held. Slots are freed by polling the send completion queue",
+        qpn, depth_);
 }
 
 }  // namespace anyverbs::nic

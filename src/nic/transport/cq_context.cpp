@@ -5,6 +5,7 @@
 #include <mutex>
 #include <utility>
 
+#include "nic/base/held.hpp"
 #include "nic/transport/poller.hpp"
 
 namespace anyverbs::nic {
@@ -67,6 +68,7 @@ template <class Take>
 }
 
 int CqContext::drop_orphan(Worker& own) noexcept {
+    const Routine routine;  // A program may drain the queue, and expect these.
     explain("cq {:#x}: a completion is for qp {:#x}, which has been destroyed. On EFA, poll its completions first",
             number_, at(head_).wc.qp_num);
     ++head_;

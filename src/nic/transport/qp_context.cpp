@@ -4,6 +4,7 @@
 #include <cerrno>
 #include <tuple>
 
+#include "nic/base/held.hpp"
 #include "nic/base/threads.hpp"
 #include "nic/protocol/causes.hpp"
 #include "nic/transport/core.hpp"
@@ -351,6 +352,7 @@ void QpContext::note_flush() noexcept {
 
 void QpContext::note_no_receive(std::uint32_t sender) const noexcept {
     if (std::exchange(told_of_no_receive_, true)) return;
+    const Routine routine({Setback::Recovery::receive, number(), traffic_.receives});
     explain(
         "qp {:#x}: a message from qp {:#x} is lost, since no receive is posted, and UD and UC do not retry. Post "
         "receives sooner",

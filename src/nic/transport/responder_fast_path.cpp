@@ -49,8 +49,6 @@ template <TransportType transport>
     QpContext* found = worker.core.queues.find_qp(qpn_of(send.head.destination));
     if (rarely(found == nullptr || &found->worker() != &worker)) return false;
     QpContext& target = *found;
-    const bool inspected = rarely(worker.hooks != nullptr);
-    if (inspected && worker.hooks->has_faults()) return false;
     const ResponderRecord& record = target.record();
     if (rarely(send.head.has(Request::with_invalidate) || check_request(record, send.whole()) != RequestFault::none ||
                !record.established.load(std::memory_order_relaxed) || target.held_receive() != no_receive))
@@ -62,6 +60,11 @@ template <TransportType transport>
     std::byte* memory = receive_memory(target, *entry);
     if (rarely(memory == nullptr)) return false;
     const std::uint32_t length = send.head.length;
+    // They must see a receive before its bytes land.
+    if (Hooks* hooks = worker.hooks; rarely(hooks != nullptr)) {
+        if (hooks->has_faults() || length - 1 >= entry->length) return false;
+        hooks->on_receive(target.device(), &target, receives, receives.list().oldest, send.whole());
+    }
     HeldPayload* held = fits_completion(send.whole(), target) ? &target.receive_completions().next_payload() : nullptr;
     if (rarely(length - 1 >= entry->length)) {
         if (!place_in_two(target, bytes, length, memory, held)) return false;
@@ -74,7 +77,6 @@ template <TransportType transport>
     advance(target.record(), send.whole());
     count_arrival(target, send.whole());
     const std::uint32_t index = receives.take_fetched();
-    if (inspected) worker.hooks->on_receive(target.device(), &target, receives, index, send.whole());
     receives.complete(
         index, target.receive_completions(), send.head.has(Request::solicited), [&](ibv_wc& wc, Origin& origin) {
             describe_arrival(send.whole(), target.record(), wc, origin);

@@ -22,6 +22,19 @@ std::string output_of(bool checks, const std::function<void()>& part) {
     });
 }
 
+// Of a process that then fails, for whatever reason.
+std::string last_words_of(const std::function<void()>& part) {
+    return output_of(false, [&] {
+        if (fork() == 0) {
+            part();
+            std::exit(testing::Test::HasFailure() ? 2 : 1);  // NOLINT(concurrency-mt-unsafe)
+        }
+        int status = 0;
+        wait(&status);
+        EXPECT_EQ(WEXITSTATUS(status), 1);
+    });
+}
+
 void expect_error(const std::string& words, const std::function<void()>& part) {
     EXPECT_TRUE(says(output_of(false, part), words));
     const std::string checked = output_of(true, part);
@@ -146,7 +159,7 @@ TEST(Silence, MeetsACorrectProgram) {
 
 TEST(Silence, MeetsASearchForAFreePort) {
     for (const bool goes_on : {false, true}) {
-        const std::string text = output_of(false, [&] {
+        const std::string text = last_words_of([&] {
             const Events events;
             const Id holder = events.bound(local_host());
             const Id id = events.create();
@@ -159,7 +172,7 @@ TEST(Silence, MeetsASearchForAFreePort) {
 
 TEST(Silence, MeetsAClientThatTriesAgain) {
     for (const bool goes_on : {false, true}) {
-        const std::string text = output_of(false, [&] {
+        const std::string text = last_words_of([&] {
             const Events events;
             const Id silent = events.bound(local_host());
             const Id id = events.routed({local_host(), port_of(silent.get())});

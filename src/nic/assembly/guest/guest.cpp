@@ -6,6 +6,7 @@
 #include "locks/biased_lock.hpp"
 #include "nic/base/explain.hpp"
 #include "nic/base/fault_guard.hpp"
+#include "nic/base/held.hpp"
 #include "nic/memory/io_vector.hpp"
 
 namespace anyverbs::nic::guest {
@@ -16,7 +17,7 @@ constexpr LibcHook hooks[] = {
     {SYS_madvise, on_memory_call},    {SYS_mprotect, on_memory_call}, {SYS_pkey_mprotect, on_memory_call},
     {SYS_brk, on_memory_call},        {SYS_shmat, on_memory_call},    {SYS_shmdt, on_memory_call},
     {SYS_rt_sigaction, on_sigaction}, {SYS_close, on_close},          {sys_close_range, on_close_range},
-    {SYS_dup3, on_duplicate},
+    {SYS_dup3, on_duplicate},         {SYS_tgkill, on_raise},
 #ifdef SYS_dup2
     {SYS_dup2, on_duplicate},
 #endif

@@ -1,15 +1,28 @@
 #include "nic/inspect/check/checker.hpp"
 
-#include <cstdlib>
+#include <unistd.h>
 
+#include <mutex>
+#include <string_view>
+
+#include "nic/base/misuse.hpp"
+#include "nic/inspect/call.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/queue_pair.hpp"
 
 namespace anyverbs::nic::check {
 
 Checker::Checker(Registry& of) : registry(of), core(of.core), findings(core.settings) {
-    ::on_exit([](int status, void* self) { static_cast<Checker*>(self)->is_failing = status != 0; }, this);
     instance = this;
+    on_misuse = [](std::string_view cause) noexcept {
+        Checker& checker = *instance;
+        std::unique_lock guard(checker.core.control, std::defer_lock);
+        if (!checker.core.control.is_held_by_caller()) guard.lock();
+        checker.blame(Severity::error, FindingKind::misuse, nullptr, "{}", cause);
+        if (!guard.owns_lock()) return;  // A control call prints its findings as it ends.
+        guard.unlock();
+        print_findings();
+    };
 }
 
 void Checker::on_emptied(QueuePair& queue_pair) noexcept {
@@ -22,6 +35,14 @@ void Checker::on_destroyed(Object& object) noexcept {
     if (object.kind() == ObjectKind::shared_receive_queue)
         receives.forget(static_cast<SharedReceiveQueue&>(object).receives());
     overruns.on_destroyed(object);
+    // Closing the device only drops the child's share of it.
+    if (handles.is_inherited(object.handle_address()) && getppid() == parent_ &&
+        Call::outermost_name() != "ibv_close_device") {
+        blame(Severity::advice, FindingKind::misuse, object.handle_address(),
+              "a forked child destroys a {} that it has inherited. On hardware that destroys its parent's. Leave it "
+              "alone",
+              object.noun());
+    }
 }
 
 void Checker::report_unacknowledged(const Context& context) noexcept {
@@ -51,6 +72,7 @@ void Checker::on_exit() {
 }
 
 void Checker::after_fork_child() noexcept {
+    parent_ = getppid();
     findings.after_fork_child();
     handles.after_fork_child();
     registry.for_each_queue_pair([this](QueuePair& queue_pair) { sends.forget(queue_pair); });

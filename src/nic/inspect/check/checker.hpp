@@ -1,6 +1,8 @@
 // The parts of --check. All of it needs the control lock.
 #pragma once
 
+#include <sys/types.h>
+
 #include <atomic>
 #include <cstdint>
 
@@ -60,6 +62,8 @@ public:
 
 private:
     static inline std::atomic<Checker*> instance{nullptr};
+
+    pid_t parent_ = 0;  // At the fork, in a child.
 
     void report_unacknowledged(const Context& context) noexcept;
 };

@@ -70,6 +70,11 @@ bool Handles::is_programs(const void* handle) const noexcept {
     return found != notes_.end() && found->second.is_programs;
 }
 
+bool Handles::is_inherited(const void* handle) const noexcept {
+    const auto found = notes_.find(handle);
+    return found != notes_.end() && found->second.is_inherited;
+}
+
 void Handles::report_leaks(const Context* context) {
     struct Leak {
         std::uint64_t order = UINT64_MAX;
@@ -100,7 +105,7 @@ void Handles::report_leaks(const Context* context) {
 }
 
 void Handles::after_fork_child() noexcept {
-    for (auto& [handle, note] : notes_) note.is_programs = false;
+    for (auto& [handle, note] : notes_) note.is_inherited |= std::exchange(note.is_programs, false);
 }
 
 }  // namespace anyverbs::nic::check

@@ -38,6 +38,8 @@ public:
     bool accepts(const void* handle, std::string_view call, const char* name) noexcept;
     [[nodiscard]] const Stack* creation_of(const void* handle) const noexcept;
     [[nodiscard]] bool is_programs(const void* handle) const noexcept;
+    // The program made it before this process was forked.
+    [[nodiscard]] bool is_inherited(const void* handle) const noexcept;
 
     // For a context that is being closed, or with null for the end of the process.
     void report_leaks(const Context* context);
@@ -51,6 +53,7 @@ private:
         std::uint64_t order;
         bool is_programs;  // Not the parent's, nor one that librdmacm keeps for itself.
         bool is_live = true;
+        bool is_inherited = false;
         const Stack* destroyed = nullptr;
     };
     struct FreeStorage {

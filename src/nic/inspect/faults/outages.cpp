@@ -65,6 +65,8 @@ void Outages::announce(const Device& device, Condition before) noexcept {
                                  : condition == Condition::down ? IBV_EVENT_PORT_ERR
                                                                 : IBV_EVENT_PORT_ACTIVE;
     if (before != Condition::dead) registry_.raise_on_contexts(device, event);
+    // Before the flush, so that a program which sees that can already find its cause.
+    if (condition == Condition::dead) cm::Manager::existing().remove_device(device);
     registry_.for_each_queue_pair([&](QpContext& queue_pair) {
         if (&queue_pair.device() == &device) queue_pair.follow_device();
     });

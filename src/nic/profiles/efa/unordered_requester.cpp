@@ -7,6 +7,7 @@
 
 #include "nic/base/dice.hpp"
 #include "nic/base/explain.hpp"
+#include "nic/base/held.hpp"
 #include "nic/base/supervised.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "nic/transport/describe.hpp"
@@ -270,7 +271,11 @@ void UnorderedRequester::on_nak(Entry& entry, Verdict verdict) noexcept {
         default: return fail_remotely(entry, VendorError::bad_response);
     }
     const std::uint8_t allowed = owner_.attributes().rnr_retry;
-    if (allowed != retry_for_ever && entry.waits >= allowed) return fail_remotely(entry, VendorError::not_ready);
+    if (allowed != retry_for_ever && entry.waits >= allowed) {
+        // The queue pair goes on, so a program may ask for few retries and send again by itself.
+        const Routine routine({Setback::Recovery::request, owner_.number(), owner_.traffic().requests});
+        return fail_remotely(entry, VendorError::not_ready);
+    }
     if (entry.waits == waits_worth_telling && !std::exchange(told_of_waiting_, true)) {
         explain("qp {:#x}: qp {:#x} has had no receive posted for a second, and an rnr_retry of 7 waits for ever",
                 owner_.number(), entry.work.remote_queue);
