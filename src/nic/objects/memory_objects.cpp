@@ -44,15 +44,16 @@ Registration checked(const Device& device, Registration wanted) {
     }
     if (!on_demand(wanted) && wanted.length / page_size() > UINT32_MAX)
         refuse(EINVAL, "{} bytes are more than Linux can pin, which is 2^32 pages", wanted.length);
-    // Linux wants only that it touches a page. EFA's firmware is not known to be so easy.
-    if (wanted.length == 0 && (wanted.address % page_size() == 0 || on_demand(wanted) || device.caps().has_own_fabric))
-        refuse(EINVAL, "a memory region must have at least one byte");
     if (wanted.length > device.caps().max_region)
         refuse(ENOMEM, "{} bytes are more than max_mr_size, which is {}", wanted.length, device.caps().max_region);
     return wanted;
 }
 
-PinnedRange examine(const Registration& registration) {
+PinnedRange examine(const Device& device, const Registration& registration) {
+    // Linux wants only that it touches a page. EFA's firmware is not known to be so easy.
+    if (registration.length == 0 &&
+        (registration.address % page_size() == 0 || on_demand(registration) || device.caps().has_own_fabric))
+        refuse(EINVAL, "a memory region must have at least one byte");
     if (on_demand(registration)) return {};
     const bool writing = is_writable(registration);
     PinnedRange range = examine_range(registration.address, std::max<std::uint64_t>(registration.length, 1), writing);
@@ -132,7 +133,7 @@ MemoryRegion::MemoryRegion(ProtectionDomain& domain, const Registration& wanted)
     : Object(domain.context(), ObjectKind::region),
       domain_(&domain),
       registration_(checked(device(), wanted)),
-      range_(examine(registration_)),
+      range_(examine(device(), registration_)),
       was_writable_(is_writable(registration_)) {}
 
 MemoryRegion::MemoryRegion(ProtectionDomain& domain, DeviceMemory& memory, std::uint64_t offset, std::uint64_t length,
@@ -248,7 +249,7 @@ void MemoryRegion::reregister(int changes, ProtectionDomain* domain, std::uint64
     }
     // As on a card, the pages stay the same unless they have to be pinned anew.
     const bool keeps_pages = pin_ && !moves && !on_demand(wanted);
-    PinnedRange range = keeps_pages ? range_ : examine(wanted);
+    PinnedRange range = keeps_pages ? range_ : examine(device(), wanted);
     auto new_domain = use_in<ProtectionDomain>(context(), domain != nullptr ? &domain->handle : handle.pd);
 
     const Exclusive all(core());

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstring>
 #include <mutex>
 #include <utility>
 
@@ -115,6 +116,11 @@ void CqContext::give_failure(const ibv_wc& failure, ibv_wc& result) const noexce
     result.vendor_err = failure.vendor_err;
     result.qp_num = failure.qp_num;
     result.wc_flags = 0;
+    // What the stack held may be negative, which a binding that converts every field cannot take for an enumerator.
+    std::uint32_t opcode = 0;
+    std::memcpy(&opcode, &result.opcode, sizeof opcode);
+    opcode &= UINT8_MAX;
+    std::memcpy(&result.opcode, &opcode, sizeof opcode);
     if (Hooks* hooks = worker().hooks) hooks->on_failure_polled(result);
 }
 
