@@ -96,9 +96,13 @@ void warn_of_idle_options(const Settings& settings, const std::function<bool(con
 
     warn_if(!has_efa && is_named(settings, Liberty::srd_order), "--chaos",
             "=srd-order has no effect without --nic efa");
-    for (const Liberty liberty : {Liberty::early_data, Liberty::private_data}) {
+    for (const Liberty liberty : {Liberty::early_data, Liberty::private_data, Liberty::no_grace}) {
         warn_if(only_efa && is_named(settings, liberty), "--chaos",
                 "=" + std::string(name_of(liberty)) + " has no effect on EFA, which has no connection manager");
+    }
+    for (const Liberty liberty : {Liberty::read_order, Liberty::error_fields}) {
+        warn_if(only_efa && is_named(settings, liberty), "--chaos",
+                "=" + std::string(name_of(liberty)) + " has no effect on EFA, which does not take that liberty");
     }
     for (const FaultRule& rule : settings.faults) {
         if (const char* cause = why_idle(rule, settings))

@@ -81,6 +81,8 @@ std::size_t count_own_words(std::span<char*> words) {
             throw std::invalid_argument(std::string(words[i - 1]) + " needs a value before '--'.");
         if (const std::string flag = settings::folded(words[i - 1]); is_value_of(flag, word))
             throw std::invalid_argument("write " + flag + "=" + std::string(word) + ", with the equals sign.");
+        if (settings::folded(word) == "--chaos=")
+            throw std::invalid_argument("--chaos= needs a list of liberties. For all of them, leave out the '='.");
         if (word == "--" || (!value_due && !word.starts_with('-'))) return i;
         value_due = !value_due && takes_value(word);
     }

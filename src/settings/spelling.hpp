@@ -14,6 +14,10 @@
 
 namespace anyverbs::settings {
 
+inline bool has(std::string_view text, std::string_view part) noexcept {
+    return text.find(part) != std::string_view::npos;
+}
+
 inline std::string folded(std::string_view text) {
     std::string result(text);
     for (char& letter : result) {

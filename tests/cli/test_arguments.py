@@ -118,6 +118,7 @@ def test_dash_is_no_output_file(anyverbs, tmp_path, option):
         ("--net lo --nic mlx5,efa,generic", "--net has no effect on any_0:"),
         ("--chaos=late-work --chaos=SRD_order", "--chaos=srd-order has no effect without --nic efa"),
         ("--nic efa --chaos=early-data", "--chaos=early-data has no effect on EFA"),
+        ("--nic efa --chaos=read-order", "--chaos=read-order has no effect on EFA"),
         ("--nic efa --fault reject", "--fault 'reject' has no effect: EFA has no connection manager"),
         ("--nic efa,mlx5 --fault drop,op=atomic,device=efa_0", "has no effect: EFA has no atomics"),
         ("--fault duplicate,op=write", "has no effect: only UD"),

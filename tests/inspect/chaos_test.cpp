@@ -132,6 +132,33 @@ TEST_F(Chaos, LetsAWriteOvertakeAReadUnlessItIsFenced) {
             sometimes([&](std::uint64_t seed) { return overtakes(1000 + seed, seed % 2 == 0 ? IBV_SEND_INLINE : 0); }));
     };
     across({}, reader, [](Side&) {});
+    const Settings alone{{"CHAOS", "read-order"}};
+    across({}, reader, [](Side&) {});
+}
+
+TEST_F(Chaos, AWriteThatHasOvertakenMayHaveItsBufferReused) {
+    const Settings checked{{"CHAOS", "read-order"}, {"CHECK", "1"}};
+    const std::string text = stderr_of([] {
+        const Loopback pair;
+        for (std::uint64_t value = 1; value <= 100; ++value) {
+            store_word(pair.a.bytes(64), value);
+            pair.a.post(pair.a.work(IBV_WR_RDMA_READ));
+            pair.a.post(pair.a.work(IBV_WR_RDMA_WRITE, 8, 64).to(pair.a.peer.memory + 64));
+            pair.a.receive(8, 128);
+            wait_until([&] {
+                ibv_wc none{};
+                ibv_poll_cq(pair.a.receive_cq.get(), 1, &none);
+                return load_word(pair.b.bytes(64)) == value;
+            });
+            pair.b.post(pair.b.work(IBV_WR_SEND, 8, 256));  // The reply.
+            pair.a.received();
+            store_word(pair.a.bytes(64), 0);
+            pair.a.sent();
+            pair.a.sent();
+            pair.b.sent();
+        }
+    });
+    EXPECT_FALSE(says(text, "error ["));
 }
 
 TEST_F(Chaos, FillsTheUndefinedFieldsOfAnErrorCompletion) {

@@ -54,6 +54,16 @@ TEST_F(Held, AFullQueue) {
         "send refused: all 2 slots are held");
 }
 
+TEST_F(Held, AWalkOverThePorts) {
+    const auto walk = [] {
+        const Device device;
+        ibv_port_attr port{};
+        EXPECT_EQ(ibv_query_port(device.context.get(), 2, &port), EINVAL);
+    };
+    EXPECT_EQ(until_exit(walk, 0), "");
+    EXPECT_TRUE(says(until_exit(walk, 1), "has no port 2"));
+}
+
 TEST_F(Held, AReceiverThatIsNotReadyOnEfa) {
     const Settings efa{{"NIC", "efa"}};
     expect_only_on_failure(
@@ -102,6 +112,10 @@ TEST_F(Held, IsExplainedWhenTheProgramGetsNoFurther) {
         recovers.b.receive();
         recovers.a.run(recovers.a.work(IBV_WR_SEND));
         recovers.b.received();
+        const Loopback drained({.depth = 4});
+        while (drained.a.try_post(drained.a.work(IBV_WR_RDMA_WRITE)) == 0) {
+        }
+        drained.a.sent();
 
         const Loopback pair({.depth = 2});
         wait_until([&] {

@@ -53,7 +53,7 @@ def test_other_lines_do_not(with_file, contents):
 def test_line_that_a_finding_prints_can_be_pasted(with_file, tmp_path, example):
     printed = re.findall(r"(?m)^.*this line silences it.*\n", with_file("", "--report", "r", example=example).stderr)
     reported = [json.loads(line)["suppression"] for line in (tmp_path / "r").read_text().splitlines()]
-    assert not any("ibv_post_send" in line or "munmap$" in line for line in reported)
+    assert not any("ibv_post_send" in line or "munmap$" in line or "^main$" in line for line in reported)
     for contents in ("".join(printed), "\n".join(reported)):
         result = with_file(contents, example=example)
         assert result.returncode == 0

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "mlx5/party.hpp"
+#include "mlx5/rings.hpp"
 
 namespace anyverbs::test {
 namespace {
@@ -127,6 +128,27 @@ TEST(Driver, PostsWhatTheTransportLacksAndTheCardFailsIt) {
         const Loopback pair;
         pair.a.run(pair.a.work(IBV_WR_ATOMIC_FETCH_AND_ADD).operands(1).from({pair.a.memory.piece(0, 4)}));
         EXPECT_EQ(load_word(pair.b.bytes()), 1U);
+        pair.a.run(pair.a.work(IBV_WR_RDMA_READ).from({}).flag(IBV_SEND_INLINE));
+    });
+}
+
+TEST(Driver, ShowsTheLongestInlineWriteInAnExportedRing) {
+    in_a_process([] {
+        const Device device;
+        const Owned<ibv_cq> cq = own(ibv_create_cq(device.context.get(), 4, nullptr, nullptr, 0));
+        ibv_qp_init_attr_ex wanted =
+            describe_qp({.depth = 4, .inline_bytes = 988}, device.pd.get(), cq.get(), cq.get());
+        wanted.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        wanted.send_ops_flags = IBV_QP_EX_WITH_RDMA_WRITE;
+        const Owned<ibv_qp> qp = own(ibv_create_qp_ex(device.context.get(), &wanted));
+        const Endpoint peer(device);
+        bring_up(qp.get(), device, {}, peer.card().address);
+        const mlx5dv_qp view = view_of(qp.get());
+        must(Work(IBV_WR_RDMA_WRITE, {peer.memory.piece(0, 988)})
+                 .to(peer.memory.remote())
+                 .flag(IBV_SEND_INLINE)
+                 .post(qp.get()));
+        EXPECT_EQ(load_record(&view.dbrec[1]), 16U);
     });
 }
 

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "support/endpoint.hpp"
+#include "support/hosts.hpp"
 
 namespace anyverbs::test {
 namespace {
@@ -58,6 +59,7 @@ TEST(Dialogue, DoesNotLeadAnotherPeersMessageAstray) {
         Card absent = side.peer;
         absent.address.gid.raw[15] = 100;
         Endpoint other(side.device, {.type = IBV_QPT_UC});
+        const FormerNeighbour known(absent.address.gid);
         other.connect(absent);
         side.barrier();
         for (std::uint32_t round = 0; round < 200 && !HasFailure(); ++round) {

@@ -7,6 +7,7 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -154,7 +155,11 @@ void expect_no_effect(const std::function<Packet(const Card&, std::uint32_t)>& f
     Endpoint witness(device);
     ibv_gid gid = gid_of(other_address());
     witness.connect({.address = {gid, witnesses_peer}});
-    if (kind == Victim::has_another_peer) gid.raw[15] ^= 0x40U;
+    std::optional<FormerNeighbour> known;
+    if (kind == Victim::has_another_peer) {
+        gid.raw[15] ^= 0x40U;
+        known.emplace(gid);
+    }
     victim.connect({.address = {gid, victims_peer}});
     forger.channel().tell(victim.card());
     forger.channel().tell(witness.card());

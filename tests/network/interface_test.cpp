@@ -14,10 +14,6 @@
 namespace anyverbs::test {
 namespace {
 
-void administer(const std::string& command) {
-    must(std::system(command.c_str()));  // NOLINT(cert-env33-c,concurrency-mt-unsafe)
-}
-
 ibv_gid gid_of(const std::string& ipv4) {
     ibv_gid gid{};
     inet_pton(AF_INET6, ("::ffff:" + ipv4).c_str(), &gid);

@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "support/endpoint.hpp"
+#include "support/hosts.hpp"
 
 namespace anyverbs::test {
 namespace {
@@ -26,9 +27,7 @@ std::string setting(const char* name) {
 
 std::uint8_t small_setting(const char* name) { return static_cast<std::uint8_t>(std::stoi(setting(name))); }
 
-void run_command_in(const char* name) {
-    must(std::system(setting(name).c_str()));  // NOLINT(cert-env33-c,concurrency-mt-unsafe)
-}
+void run_command_in(const char* name) { administer(setting(name)); }
 
 // Rounds of reads, writes, sends and atomics, with fresh data in each. A lost, doubled or misplaced one shows.
 class Stream {
@@ -150,7 +149,10 @@ TEST(Partition, HostsThatAreNotThereHoldUpNoOther) {
             Card absent = side.peer;
             absent.address.gid.raw[15] = host;
             Endpoint sender(side.device, {.type = IBV_QPT_UC, .bytes = 256 * kib});
-            sender.connect(absent);
+            {
+                const FormerNeighbour known(absent.address.gid);
+                sender.connect(absent);
+            }
             sender.run(sender.work(IBV_WR_RDMA_WRITE, 256 * kib));
         }
         side.run(side.work(IBV_WR_RDMA_WRITE));

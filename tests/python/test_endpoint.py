@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import pickle
+import time
 import weakref
 
 import pytest
@@ -54,6 +55,9 @@ def test_writes_and_reads(device):
     assert pair.near.read(pair.far_peer, pair.register(back), exposed.remote(), id=1, more=True)
     pair.near.flush()
     assert (pair.near.next(PATIENCE).check().id, back) == (1, b"hello")
+    deadline = time.monotonic() + PATIENCE  # SRD may finish the read first.
+    while pair.near.count("write") == (0, 0) and time.monotonic() < deadline:
+        assert pair.near.poll() == []
     assert pair.near.count("write") == (1, 0)
 
 

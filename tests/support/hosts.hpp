@@ -7,6 +7,8 @@
 // first.
 #pragma once
 
+#include <infiniband/verbs.h>
+
 #include <string>
 
 namespace anyverbs::test {
@@ -17,5 +19,20 @@ bool has_two_hosts();
 const std::string& own_address();
 const std::string& other_address();
 void move_to_other_host();
+
+// Runs a shell command, such as `ip`, which must succeed.
+void administer(const std::string& command);
+
+// While it lives, the kernel knows a link address for a host that is not there, so a queue pair can connect to that.
+class FormerNeighbour {
+public:
+    explicit FormerNeighbour(const ibv_gid& host);
+    FormerNeighbour(const FormerNeighbour&) = delete;
+    FormerNeighbour& operator=(const FormerNeighbour&) = delete;
+    ~FormerNeighbour();
+
+private:
+    std::string entry_;
+};
 
 }  // namespace anyverbs::test

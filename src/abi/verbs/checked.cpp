@@ -38,9 +38,14 @@ void check_lock_is_free(const void* cq, const char* call) noexcept {
 }
 
 // ConnectX's library looks at a full work queue again, under the lock of its completion queue.
-int after_post(int error, const ibv_qp& qp, const ibv_cq* cq) noexcept {
-    if (error == ENOMEM && nic::QueuePair::from(&qp).device().caps().posts_blindly)
-        check_lock_is_free(cq, "a post to a full queue");
+int after_post(int error, ibv_qp& qp, bool sends) noexcept {
+    if (error != ENOMEM || polling == nullptr) return error;
+    nic::QueuePair& pair = nic::QueuePair::from(&qp);
+    const nic::Guard guard(pair.core().control);
+    const bool is_full = sends ? pair.send_queue().full()
+                               : qp.srq == nullptr && pair.receives().outstanding() == pair.receives().depth();
+    if (is_full && pair.device().caps().has_connectx_library)
+        check_lock_is_free(sends ? qp.send_cq : qp.recv_cq, "a post to a full queue");
     return error;
 }
 
@@ -88,11 +93,11 @@ void install_checks(ibv_context& context) noexcept {
     [[maybe_unused]] static const ibv_context_ops& once = unchecked = context.ops;
     context.ops.post_send = [](ibv_qp* qp, ibv_send_wr* chain, ibv_send_wr** refused) {
         const int error = post("ibv_post_send", unchecked.post_send, qp, chain, refused);
-        return after_post(error, *qp, qp->send_cq);
+        return after_post(error, *qp, true);
     };
     context.ops.post_recv = [](ibv_qp* qp, ibv_recv_wr* chain, ibv_recv_wr** refused) {
         const int error = post("ibv_post_recv", unchecked.post_recv, qp, chain, refused);
-        return after_post(error, *qp, qp->recv_cq);
+        return after_post(error, *qp, false);
     };
     context.ops.post_srq_recv = [](ibv_srq* srq, ibv_recv_wr* chain, ibv_recv_wr** refused) {
         return post("ibv_post_srq_recv", unchecked.post_srq_recv, srq, chain, refused);
@@ -113,7 +118,7 @@ void install_checks(ibv_qp_ex& qp) noexcept {
     if (Checker::if_any() == nullptr) return;
     [[maybe_unused]] static const auto once = unchecked_complete = qp.wr_complete;
     qp.wr_complete = [](ibv_qp_ex* self) {
-        return with_findings_printed(after_post(unchecked_complete(self), self->qp_base, self->qp_base.send_cq));
+        return with_findings_printed(after_post(unchecked_complete(self), self->qp_base, true));
     };
 }
 
@@ -134,7 +139,7 @@ void install_checks(ibv_cq_ex& cq) noexcept {
 }
 
 void check_not_polling(const ibv_qp& qp, const char* call) noexcept {
-    check_lock_is_free(polling == qp.send_cq ? qp.send_cq : qp.recv_cq, call);
+    if (polling != nullptr) check_lock_is_free(polling == qp.send_cq ? qp.send_cq : qp.recv_cq, call);
 }
 
 void guard_destroyed(ibv_qp* qp) noexcept {

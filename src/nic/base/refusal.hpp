@@ -17,7 +17,7 @@ private:
     int code_;
 };
 
-// For asking more than the device has, which programs also do to find out how much that is.
+// For asking more than the device or the memory allows, which programs also do to find out how much that is.
 struct OverLimit : Refusal {
     using Refusal::Refusal;
 };

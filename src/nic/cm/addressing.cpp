@@ -13,7 +13,9 @@
 namespace anyverbs::nic::cm {
 namespace {
 
-// A route takes hardware a query of the subnet administrator, which is all the head start that a server gets.
+// On InfiniBand a route takes a query of the subnet administrator, which is all the head start that a server gets. On
+// RoCE it takes only a turn of a kernel thread.
+constexpr std::uint64_t kernel_turn_ns = 50'000;
 constexpr std::uint64_t route_query_ns = 5'000'000;
 constexpr int kernel_not_supported = 524;  // ENOTSUPP, which was never meant to reach programs.
 
@@ -139,7 +141,8 @@ void Id::resolve_route() {
     // On Ethernet the path follows the ACK timeout, and so passes it on to the other side.
     if (const int timeout = ack_timeout_.value_or(0); timeout != 0 && device().is_ethernet())
         path.packet_life_time = static_cast<std::uint8_t>(std::min(timeout, 31) - 1);
-    const std::uint64_t delay_ns = manager_.lateness_ns(settings::Liberty::no_grace, route_query_ns);
+    const std::uint64_t delay_ns =
+        manager_.lateness_ns(settings::Liberty::no_grace, device().is_ethernet() ? kernel_turn_ns : route_query_ns);
     if (delay_ns != 0) manager_.core.host.start();
     route_.path = path;
     if (delay_ns == 0) return finish_route();

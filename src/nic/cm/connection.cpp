@@ -163,10 +163,13 @@ void Id::timer_expired() {
         case Alarm::route: return finish_route();
         case Alarm::next_look: return void(ask_again());
         case Alarm::injected_rejection:
-            explain("a fault rule has the request to {} rejected", route_.destination.text());
+            explain("the request to {} is rejected, as a fault rule says", route_.destination.text());
             return request_failed(refusal_of(*request_, MessageStatus::rejected));
         case Alarm::injected_timeout:
-            explain("a fault rule has the request to {} time out", route_.destination.text());
+            explain("the request to {} times out: {}", route_.destination.text(),
+                    device().condition() != Condition::active
+                        ? "a fault rule has taken its own port down"
+                        : "a fault rule has taken the listener's port down, or says so");
             finish();
             return post(RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
         case Alarm::late_ready: return become_established();

@@ -45,9 +45,10 @@ void Keepalive::probe_all() {
     for (const auto& [process, connections] : processes_) {
         WirePeer& oldest = *connections.front().lock();
         const bool is_silent = oldest.unanswered_probes != 0;
-        probe(agent_, oldest, is_silent);
+        // First, since Linux may refuse only one datagram a second aloud.
         if (is_silent && std::exchange(last_knocked, process.first) != process.first)
             agent_.link()->medium().knock(oldest.host());
+        probe(agent_, oldest, is_silent);
     }
     start();
 }

@@ -85,8 +85,8 @@ int Call::refused(int code, std::string_view cause, bool over_limit) const noexc
     } else if (device_ != nullptr) {
         line.add("{}: ", &device_->name[0]);
     }
-    const char* error = strerrorname_np(code);
-    line.add("{} refused ({}): {}", name_, error != nullptr ? error : "?", cause);
+    const char* error = strerrorname_np(code);  // It lacks only that one of the kernel's own.
+    line.add("{} refused ({}): {}", name_, error != nullptr ? error : "ENOTSUPP", cause);
 
     std::optional<Routine> routine;
     if (const auto probe = as_probe(name_, code, over_limit); probe && level == settings::Explain::failures) {

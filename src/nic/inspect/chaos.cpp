@@ -62,8 +62,15 @@ std::size_t size_of_entry(const Work& work) noexcept {
 
 }  // namespace
 
+bool Chaos::makes_way(const QpContext& owner, const Work& work, std::uint32_t position) const noexcept {
+    return settings_.allows(Liberty::read_order) && owner.transport() == TransportType::rc &&
+           is_plain(work, Operation::read) && roll(~settings_.seed, owner.ordinal(), position) % 2 != 0;
+}
+
 std::uint64_t Chaos::delay_ns(const QpContext& owner, std::uint32_t position) const noexcept {
-    if (!settings_.allows(Liberty::late_work)) return 0;
+    // A read can be overtaken only if the next request is posted before it starts.
+    if (!settings_.allows(Liberty::late_work))
+        return makes_way(owner, owner.send_queue().at(position), position) ? usual_delay_ns : 0;
     const std::uint64_t delay = delay_from(roll(settings_.seed, owner.ordinal(), position));
     if (delay != 0) note_taken(Liberty::late_work);
     return delay;
@@ -86,18 +93,19 @@ void Chaos::split(const QpContext& owner, Work& work, std::uint32_t position) co
     note_taken(Liberty::write_order);
 }
 
+bool Chaos::is_to_be_overtaken(const QpContext& owner, Work& work, std::uint32_t position) const noexcept {
+    const SendQueue& queue = owner.send_queue();
+    if (!makes_way(owner, work, position) || position + 1 == queue.posted() || owner.state() != IBV_QPS_RTS ||
+        owner.attributes().max_rd_atomic == 0)
+        return false;
+    Work& write = queue.at(position + 1);
+    return is_plain(write, Operation::write) && !write.fenced && is_sure_to_succeed(owner, work) &&
+           is_sure_to_succeed(owner, write);
+}
+
 // The entry keeps what its completion needs, in case the peer dies meanwhile.
 void Chaos::let_overtake(QpContext& owner, Work& work, std::uint32_t position) {
-    const SendQueue& queue = owner.send_queue();
-    if (!settings_.allows(Liberty::read_order) || owner.transport() != TransportType::rc ||
-        !is_plain(work, Operation::read) || position + 1 == queue.posted() || owner.state() != IBV_QPS_RTS ||
-        owner.attributes().max_rd_atomic == 0)
-        return;
-    Work& write = queue.at(position + 1);
-    if (!is_plain(write, Operation::write) || write.fenced ||
-        roll(~settings_.seed, owner.ordinal(), position) % 2 == 0 || !is_sure_to_succeed(owner, work) ||
-        !is_sure_to_succeed(owner, write))
-        return;
+    const Work& write = owner.send_queue().at(position + 1);
     const auto* entry = reinterpret_cast<const std::byte*>(&work);
     overtaken_[&owner].assign(entry, entry + size_of_entry(work));
     const std::uint64_t wr_id = work.wr_id;
@@ -109,7 +117,7 @@ void Chaos::let_overtake(QpContext& owner, Work& work, std::uint32_t position) {
 }
 
 void Chaos::turn_to_rest(const QpContext& owner, Work& work, std::uint32_t position) noexcept {
-    if (work.front_length == 0) {
+    if (work.front_length == 0) {  // The whole write has gone ahead of a read.
         const std::vector<std::byte>& read = overtaken_.find(&owner)->second;
         std::memcpy(&work, read.data(), read.size());
         owner.send_queue().at(position + 1).length = 0;  // Only its completion is left to come.

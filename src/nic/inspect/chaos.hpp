@@ -22,9 +22,10 @@ public:
 
     // How long the work at that position waits before its memory is read. Other queue pairs overtake it meanwhile.
     [[nodiscard]] std::uint64_t delay_ns(const QpContext& owner, std::uint32_t position) const noexcept;
-    // These two are for work that starts with nothing in flight. Each may make it partial: a write by narrowing it to
+    // These three are for work that starts with nothing in flight. It may be made partial: a write by narrowing it to
     // its end, and a read by putting the write that follows it in its place.
     void split(const QpContext& owner, Work& work, std::uint32_t position) const noexcept;
+    [[nodiscard]] bool is_to_be_overtaken(const QpContext& owner, Work& work, std::uint32_t position) const noexcept;
     void let_overtake(QpContext& owner, Work& work, std::uint32_t position);
     // For partial work that has been carried out: makes it the rest.
     void turn_to_rest(const QpContext& owner, Work& work, std::uint32_t position) noexcept;
@@ -44,6 +45,8 @@ private:
         std::uint64_t show_at_ns = 0;
         std::uint64_t disconnections = 0;
     };
+
+    [[nodiscard]] bool makes_way(const QpContext& owner, const Work& work, std::uint32_t position) const noexcept;
 
     const settings::Settings& settings_;
     std::uint64_t disconnections_ = 0;

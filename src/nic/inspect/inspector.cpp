@@ -273,7 +273,10 @@ std::uint64_t Inspector::inject(QpContext& owner, Work& work) noexcept {
     if (chaos_ && alone && !note.tried && !work.is(Work::partial)) {
         chaos_->split(owner, work, position);
         // A rule may be about to hold the write back, or to lose it.
-        if (!has_faults()) check::despite_memory([&] { chaos_->let_overtake(owner, work, position); });
+        const std::uint32_t next = position + 1;
+        if (!has_faults() && chaos_->is_to_be_overtaken(owner, work, position) &&
+            (!checker_ || checker_->sends.may_start(object_of(owner), owner.send_queue().at(next), next, false)))
+            check::despite_memory([&] { chaos_->let_overtake(owner, work, position); });
     }
     return true;
 }

@@ -6,13 +6,13 @@
 
 #include "nic/transport/core.hpp"
 #include "nic/transport/qp_context.hpp"
+#include "settings/spelling.hpp"
 
 namespace anyverbs::nic {
 namespace {
 
+using settings::has;
 using Recovery = Setback::Recovery;
-
-bool has(std::string_view name, std::string_view part) noexcept { return name.find(part) != std::string_view::npos; }
 
 // A rejected connection is not: its call has succeeded, and each try makes new objects.
 bool is_of_call(const Setback& setback) noexcept {
@@ -34,6 +34,9 @@ std::optional<Setback> as_probe(const char* call, int code, bool over_limit) noe
         return Setback{.recovery = creates || has(call, "_modify_") ? Recovery::survey : Recovery::none, .call = call};
     if (code == EADDRINUSE || (code == EADDRNOTAVAIL && has(call, "_bind_")) || (over_limit && creates))
         return Setback{.recovery = Recovery::retry, .call = call};
+    // Programs walk the ports and their tables until a call fails.
+    if (code == EINVAL && (has(call, "_query_port") || has(call, "_query_gid") || has(call, "_query_pkey")))
+        return Setback{.recovery = Recovery::survey, .call = call};
     if (code == EISCONN) return Setback{.call = call};
     return std::nullopt;
 }
@@ -72,7 +75,8 @@ void review_setbacks(Core& core) noexcept {
             if (!waits_for_traffic(setback)) return Fate::keep;
             const QpContext* queue_pair = core.queues.find_qp(setback.qpn);
             const bool is_stuck = queue_pair != nullptr && queue_pair->state() != IBV_QPS_ERR &&
-                                  count_of(*queue_pair, setback.recovery) == setback.count;
+                                  count_of(*queue_pair, setback.recovery) == setback.count &&
+                                  (setback.recovery != Recovery::post || queue_pair->send_queue().full());
             return is_stuck ? Fate::keep : Fate::excuse;
         });
     }

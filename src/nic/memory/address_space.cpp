@@ -202,7 +202,8 @@ PinnedRange examine_range(std::uint64_t address, std::uint64_t length, bool writ
         const auto area = maps.covering(at);
         if (!area) refuse(EFAULT, "{:#x}, among the {} bytes at {:#x}, is not mapped", at, length, address);
         if (writing && !area->file.writable) {
-            refuse(EFAULT, "the memory at {:#x} is not writable, and the access flags allow writes", at);
+            throw OverLimit(EFAULT,
+                            fmt::format("the memory at {:#x} is not writable, and the access flags allow writes", at));
         }
         if (!writing && !area->readable) refuse(EFAULT, "the memory at {:#x} is not readable", at);
         populate_or_refuse(at, std::min(area->end, address + length) - at, writing,

@@ -255,11 +255,16 @@ void MemoryRegion::reregister(int changes, ProtectionDomain* domain, std::uint64
     const Exclusive all(core());
     if (users() != 0) refuse(EBUSY, "{} memory windows are bound to the region. Unbind them first", users());
     auto pin = keeps_pages ? nullptr : make_pin(wanted, range);
-    lock_memory(pinned_for(wanted));
     // ConnectX can change only the domain and these rights in place, and may otherwise make a new key.
     const bool keeps_key =
         !moves && ((wanted.access ^ registration_.access) & ~(IBV_ACCESS_LOCAL_WRITE | remote_rights)) == 0;
     const std::uint32_t key = keeps_key ? key_ : core().keys.reserve(*this);
+    try {
+        lock_memory(pinned_for(wanted));
+    } catch (const Refusal&) {
+        if (!keeps_key) core().keys.release(key);
+        throw;
+    }
     disable();
     if (!keeps_key) core().keys.release(key_);
     set_key(key);

@@ -10,9 +10,8 @@
 
 namespace anyverbs::nic {
 
-inline constexpr std::uint32_t max_sge_count =
-    32;  // No device's scatter/gather list, plus a routing header, is longer.
 // No device allows more than these.
+inline constexpr std::uint32_t max_sge_count = 32;
 inline constexpr std::uint32_t longest_message = 1U << 31;
 inline constexpr std::uint32_t longest_datagram = 8928;
 inline constexpr std::uint32_t deepest_read_queue = 16;
@@ -82,9 +81,10 @@ struct Caps {
 
     bool has_vendor_rings = false;   // The program's allocator is for those alone, and one place in each stays empty.
     bool has_every_builder = false;  // Whichever send_ops_flags were asked for.
-    // Its library builds a WQE of whatever is posted, and leaves it to the card to find what is wrong. It gives no
-    // length in the completion of a send or a write.
-    bool posts_blindly = false;
+    // That library builds a WQE of whatever is posted, and leaves it to the card to find what is wrong. It takes no
+    // send before RTS, looks at a full queue again under its completion queue's lock, and gives no length in the
+    // completion of a send or a write.
+    bool has_connectx_library = false;
     bool needs_setters = true;  // An ibv_wr_* request is complete only with its data, and its address if it needs one.
     bool pins_queues = true;    // They count for --memlock.
     bool checks_address_domain = true;   // An address handle must be of the queue pair's protection domain.

@@ -27,8 +27,10 @@ inline constexpr Knob rnr_retry_knob{{"rnr_retry", "the rnr_retry_count of the s
 inline constexpr Knob patience_knob{{"timeout and retry_cnt",
                                      "RDMA_OPTION_ID_ACK_TIMEOUT and the retry_count of the client's rdma_connect",
                                      "RDMA_OPTION_ID_ACK_TIMEOUT and the retry_count of the client's rdma_connect"}};
-inline constexpr Knob read_depth_knob{{"max_rd_atomic", "the responder_resources of the server's rdma_accept",
-                                       "the initiator_depth of the server's rdma_accept"}};
+inline constexpr Knob read_depth_knob{
+    {"max_rd_atomic",
+     "the initiator_depth of the client's rdma_connect, and the responder_resources of the server's rdma_accept,",
+     "the initiator_depth of the server's rdma_accept"}};
 inline constexpr Knob responder_depth_knob{
     {"its max_dest_rd_atomic",
      "the responder_resources of the client's rdma_connect, and the initiator_depth of the server's rdma_accept,",

@@ -20,7 +20,7 @@ struct Work {
         raw = 2,        // The program gave the library that WQE.
         from_ring = 4,  // The program wrote it to an exported ring, so it holds none of the library's slots.
         scattered = 8,  // What it fetches goes to its completion, and not straight to its entries.
-        partial = 16,   // It is narrowed to what follows `front_length`. The hooks then give the rest.
+        partial = 16,   // The hooks have narrowed or replaced it, and give the rest once this is done.
         doomed = 32,    // It has a bad lkey for what it fetches, which a card finds only when the answer comes.
     };
 

@@ -92,14 +92,15 @@ int SendQueue::append(const ibv_send_wr& wr, std::uint32_t qpn) noexcept {
             "qp {:#x}: send refused: num_sge is {}, and max_send_sge is {}. Ask for more when you create it", qpn,
             wr.num_sge, max_sge_);
     }
-    return caps_.posts_blindly ? append_blindly(wr, qpn) : append(wr, destination_of(wr), qpn);
+    return caps_.has_connectx_library ? append_blindly(wr, qpn) : append(wr, destination_of(wr), qpn);
 }
 
 inline int SendQueue::append_blindly(const ibv_send_wr& wr, std::uint32_t qpn) noexcept {
     if (rarely(!carries(TransportType::rc, wr.opcode) || wr.opcode == IBV_WR_ATOMIC_WRITE || full()))
         return append(wr, destination_of(wr), qpn);
     const Operation operation = operation_of(wr.opcode);
-    if (rarely(!carries(transport_, wr.opcode) || (fetches(operation) && (wr.send_flags & IBV_SEND_INLINE) != 0))) {
+    if (rarely(!carries(transport_, wr.opcode) ||
+               (fetches(operation) && (wr.send_flags & IBV_SEND_INLINE) != 0 && wr.num_sge != 0))) {
         Work& work = take_entry() = {.wr_id = wr.wr_id, .operation = operation, .ring_index = UINT16_MAX};
         work.status = explained(IBV_WC_LOC_QP_OP_ERR, "qp {:#x}: {}", qpn,
                                 carries(transport_, wr.opcode) ? "only sends and writes can have IBV_SEND_INLINE"

@@ -100,7 +100,9 @@ Line why_silent(const QpContext& owner, const Work& work, const Request& request
     if (state < IBV_QPS_RTR) return line.add("it is in {}. Wait until it is in RTR before sending", name_of(state));
     if (state == IBV_QPS_ERR) return line.add("it is in ERR. Its process can tell why");
     if (record->port != port_of(request.destination)) return line.add("it is on another port than ah_attr names");
-    if (record->gate == 0) return line.add("its port is down, or it is of a type that only sends");
+    if (record->gate == 0)
+        return is_point_to_point(request.transport) ? line.add("its port is down")
+                                                    : line.add("its port is down, or it is of a type that only sends");
     return describe_fault(check_request(*record, request), record.get(), request, of_peer(owner.setup));
 }
 

@@ -58,7 +58,7 @@ OrderedRequester::OrderedRequester(QpContext& owner)
       queue_(owner.send_queue()),
       worker_(owner.worker()),
       on_wire_(owner.device().is_on_wire()),
-      is_terse_(owner.device().caps().posts_blindly),
+      is_terse_(owner.device().caps().has_connectx_library),
       timer_(worker_.timers, [this] { on_timer(); }) {
     failed_streams_.reserve(owner.options().failed_streams);
 }

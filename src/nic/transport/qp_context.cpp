@@ -222,7 +222,8 @@ void QpContext::change_state(ibv_qp_state to, const ibv_qp_attr& attributes, con
     const WithoutProxy alone(worker());
     path_ = path;
     // ConnectX's library takes sends only once the queue pair has been in RTS.
-    refuses_sends_ = to == IBV_QPS_ERR && device_.caps().posts_blindly && (state() < IBV_QPS_RTS || refuses_sends_);
+    refuses_sends_ =
+        to == IBV_QPS_ERR && device_.caps().has_connectx_library && (state() < IBV_QPS_RTS || refuses_sends_);
     refuses_receives_ = false;
     if (state() != IBV_QPS_ERR || to != IBV_QPS_ERR)
         first_error_ = {};  // What the program asks for needs no explaining.

@@ -167,7 +167,7 @@ int QpContext::post_unusual_receive(ibv_recv_wr* chain, ibv_recv_wr** refused) n
 int QpContext::refuse_receive(ibv_recv_wr* left_over, ibv_recv_wr** refused) noexcept {
     *refused = left_over;
     if (shared_queue() != nullptr || resources_.receive_completions == nullptr) {
-        return explained(device_.caps().posts_blindly ? ENOMEM : EINVAL,
+        return explained(device_.caps().has_connectx_library ? ENOMEM : EINVAL,
                          "qp {:#x}: receive refused: it has no receive queue. Use ibv_post_srq_recv", number());
     }
     if (!takes_receives())

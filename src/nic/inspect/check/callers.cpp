@@ -5,12 +5,15 @@
 #include <algorithm>
 #include <string_view>
 
+#include "nic/base/refusal.hpp"
+#include "settings/spelling.hpp"
+
 namespace anyverbs::nic::check {
 namespace {
 
-std::string last_part(const std::string& path) { return path.substr(path.rfind('/') + 1); }
+using settings::has;
 
-bool has(std::string_view text, std::string_view part) noexcept { return text.find(part) != std::string_view::npos; }
+std::string last_part(const std::string& path) { return path.substr(path.rfind('/') + 1); }
 
 bool is_plumbing(const Frame& frame) noexcept {
     const std::string_view function = frame.function;
@@ -25,7 +28,15 @@ const Frame* caller_in(std::span<const Frame> frames) noexcept {
     return found != frames.end() ? &*found : nullptr;
 }
 
-std::string name_of(const Frame& frame) { return frame.function.empty() ? last_part(frame.module) : frame.function; }
+std::string place_of(const Frame& frame) {
+    return frame.file.empty() ? fmt::format("{}+{:#x}", frame.module, frame.offset)
+                              : fmt::format("{}:{}", frame.file, frame.line);
+}
+
+// All of the main thread's traces have main() in them.
+std::string name_of(const Frame& frame) {
+    return frame.function.empty() || frame.function == "main" ? last_part(place_of(frame)) : frame.function;
+}
 
 bool is_users(const Frame& frame) {
     if (!frame.file.empty() && access(frame.file.c_str(), F_OK) == 0) return true;
@@ -39,7 +50,8 @@ bool is_suppressed(std::span<const settings::Suppression> suppressions, settings
             return line.matches(path) || line.matches(last_part(path));
         };
         const auto matches = [&](const Frame& frame) {
-            return line.matches(frame.function) || matches_path(frame.file) || matches_path(frame.module);
+            return line.matches(frame.function) || matches_path(frame.file) || matches_path(frame.module) ||
+                   matches_path(place_of(frame));
         };
         return (line.kinds & bit_of(kind)) != 0 && (line.matches("") || std::ranges::any_of(frames, matches));
     });

@@ -12,7 +12,9 @@ namespace anyverbs::nic::check {
 
 // The innermost frame that is not of libc, nor an inline function of the verbs headers. Null if there is none.
 const Frame* caller_in(std::span<const Frame> frames) noexcept;
-// Its function if that is known, or else its module.
+// Its file and line, or else its module and offset.
+std::string place_of(const Frame& frame);
+// What tells it from other frames: its function, or else its place.
 std::string name_of(const Frame& frame);
 // Whether the user can change that code: its source is here, or it is in a program that is not the system's.
 bool is_users(const Frame& frame);

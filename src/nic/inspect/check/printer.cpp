@@ -55,9 +55,8 @@ std::string escaped(std::string_view text) {
 }
 
 std::string as_text(const Frame& frame, std::size_t depth) {
-    const std::string place = frame.file.empty() ? fmt::format("{}+{:#x}", escaped(frame.module), frame.offset)
-                                                 : fmt::format("{}:{}", escaped(frame.file), frame.line);
-    return fmt::format("    #{} {}{}{}\n", depth, escaped(frame.function), frame.function.empty() ? "" : " at ", place);
+    return fmt::format("    #{} {}{}{}\n", depth, escaped(frame.function), frame.function.empty() ? "" : " at ",
+                       escaped(place_of(frame)));
 }
 
 std::string as_json(const Frame& frame) {
@@ -120,7 +119,8 @@ std::string as_text(const Resolved& found) {
         words += fmt::format("  {}:\n", role);
         for (const Frame& frame : frames) words += as_text(frame, &frame - frames.data());
     }
-    return words + fmt::format("  {}  # In a file for --suppress, this line silences it.\n", found.suppression());
+    return words + fmt::format("  {}  # In a file for --suppress, this line silences it, and its like from there.\n",
+                               found.suppression());
 }
 
 std::string as_brief(const Resolved& found) {

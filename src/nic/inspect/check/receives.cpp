@@ -139,7 +139,7 @@ void Receives::check_unchanged(const Note& note, std::uint64_t wr_id, const Requ
 void Receives::on_taken(ReceiveQueue& queue, std::uint32_t index, const Request& request) {
     checker_.sends.on_arrival();
     if (queue.has_ring()) checker_.landings.lose_track();
-    auto& [notes, taken] = queue_of(queue);
+    auto& [notes, taken, ever_taken] = queue_of(queue);
     if (notes.size() <= index) return;
     Note& note = notes[index];
     check_unchanged(note, queue.at(index).wr_id, request);
@@ -156,10 +156,15 @@ void Receives::on_taken(ReceiveQueue& queue, std::uint32_t index, const Request&
         }
     }
     // The completions of a queue pair that is destroyed are never polled.
-    while (taken.size() > 2 * std::size_t{queue.depth()} * queue.max_sge())
-        checker_.landings.release(taken.extract(taken.begin()).mapped().start);
+    if (const std::size_t kept = 2 * std::size_t{queue.depth()} * queue.max_sge(); taken.size() > 2 * kept) {
+        std::erase_if(taken, [this, oldest = ever_taken - kept](const auto& entry) {
+            if (entry.second.serial < oldest) checker_.landings.release(entry.second.start);
+            return entry.second.serial < oldest;
+        });
+    }
     for (; !note.watched.empty(); note.watched.pop_back())
-        taken.insert({queue.at(index).wr_id, {note.watched.back().claim.start, note.watched.size() == 1}});
+        taken.insert(
+            {queue.at(index).wr_id, {note.watched.back().claim.start, ever_taken++, note.watched.size() == 1}});
     release(note);
 }
 

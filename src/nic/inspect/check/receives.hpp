@@ -56,6 +56,7 @@ private:
     // A claim of a receive that has been taken. Its bytes may land as late as in the poll.
     struct Taken {
         std::uint64_t start;
+        std::uint64_t serial;
         bool is_last;
     };
     struct Queue {
@@ -63,6 +64,7 @@ private:
 
         std::vector<Note> notes;
         std::pmr::multimap<std::uint64_t, Taken> taken;  // By wr_id, and then oldest first.
+        std::uint64_t ever_taken = 0;
     };
     using QueueId = const std::uint32_t*;  // Its count of released slots, by which a completion names it.
 

@@ -249,8 +249,9 @@ void Sends::report_change(Severity severity, Queue& queue, const Work& work, con
     checker_.findings.add(
         severity, FindingKind::buffer_changed, {{"posted", posted.stack}},
         "qp {:#x}: the buffer at {:#x} of the {} with wr_id {} changed before {}. Hardware may send the old bytes, the "
-        "new ones, or a mix. Wait for the completion, use another buffer, or set IBV_SEND_INLINE",
-        queue.owner->number(), first.addr, name_of(work.operation), wr_id_text(posted.wr_id).view(), when);
+        "new ones, or a mix. {} for the completion, use another buffer, or set IBV_SEND_INLINE",
+        queue.owner->number(), first.addr, name_of(work.operation), wr_id_text(posted.wr_id).view(), when,
+        severity == Severity::error ? "Wait" : "Unless the peer has told you that it has the data, wait");
 }
 
 void Sends::report_unfenced(Severity severity, Queue& queue, const Work& work, const Posted& posted) noexcept {

@@ -28,8 +28,8 @@ public:
     [[nodiscard]] std::uint16_t port() const noexcept { return port_; }
     [[nodiscard]] std::uint32_t most_in_burst() const noexcept { return most_in_burst_; }
 
-    // What cannot be sent is lost, and counted.
     [[nodiscard]] int recent_error() const noexcept;
+    // What cannot be sent is lost, and counted.
     void send(std::span<const Burst> bursts) noexcept;
     // For a moment when nothing is waiting.
     void prepare() noexcept {

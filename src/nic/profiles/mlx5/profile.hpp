@@ -25,7 +25,7 @@ inline constexpr Caps caps{
     .amend = amend,
     .has_vendor_rings = true,
     .has_every_builder = true,
-    .posts_blindly = true,
+    .has_connectx_library = true,
     .checks_address_domain = false,  // The address is copied into the WQE, where it belongs to nobody.
 };
 

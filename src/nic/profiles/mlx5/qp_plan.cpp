@@ -16,7 +16,6 @@ namespace {
 
 constexpr std::uint32_t out_of_order_placement = 1 << 7;  // MLX5DV_QP_CREATE_OOO_DP, in newer headers.
 constexpr std::uint32_t most_send_blocks = 32768;
-constexpr std::uint32_t longest_entry = 1024;
 
 bool has(const mlx5dv_qp_init_attr& extras, std::uint64_t bit) noexcept { return (extras.comp_mask & bit) != 0; }
 

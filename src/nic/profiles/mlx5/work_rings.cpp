@@ -123,13 +123,13 @@ void QueuePairRings::show(Work& work) noexcept {
             "those, and would overwrite them",
             owner_.number());
     }
-    alignas(wqe_block) std::array<std::byte, round_up(longest_wqe, wqe_block)> wqe;
-    write_wqe(work, owner_.transport(), owner_.device(), owner_.number(), wqe.data());
+    alignas(wqe_block) std::array<std::byte, longest_entry> wqe;
+    const std::uint32_t length = write_wqe(work, owner_.transport(), owner_.device(), owner_.number(), wqe.data());
     auto& control = *reinterpret_cast<mlx5_wqe_ctrl_seg*>(wqe.data());
     control.opmod_idx_opcode =
         htobe32((be32toh(control.opmod_idx_opcode) & 0xff0000ff) | std::uint32_t{next_block_} << 8);
     work.ring_index = next_block_;
-    for (std::uint32_t i = 0; i < blocks_of(wqe.data()); ++i)
+    for (std::uint32_t i = 0; i * wqe_block < length; ++i)
         std::memcpy(block(next_block_++), &wqe[std::size_t{i} * wqe_block], wqe_block);
     rung_end_ = next_block_;
     record_.set(MLX5_SND_DBR, next_block_);

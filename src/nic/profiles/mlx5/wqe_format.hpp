@@ -16,6 +16,7 @@ namespace anyverbs::nic::mlx5 {
 inline constexpr std::uint32_t wqe_unit = 16;
 inline constexpr std::uint32_t wqe_block = MLX5_SEND_WQE_BB;
 inline constexpr std::uint32_t longest_wqe = 63 * wqe_unit;  // The control segment counts units in six bits.
+inline constexpr std::uint32_t longest_entry = 1024;         // In a send ring. The library lets inline data fill it.
 inline constexpr std::uint32_t longest_copy = 16 << 20;
 inline constexpr std::uint8_t copy_opmod = 1;
 

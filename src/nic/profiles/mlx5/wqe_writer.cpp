@@ -65,12 +65,17 @@ std::uint8_t wqe_opcode(const Work& work) noexcept {
     }
 }
 
-void write_wqe(Work& work, TransportType transport, const Device& device, std::uint32_t qpn, std::byte* wqe) noexcept {
+std::uint32_t write_wqe(Work& work, TransportType transport, const Device& device, std::uint32_t qpn,
+                        std::byte* wqe) noexcept {
     if (work.is(Work::wqe)) {
-        std::memcpy(wqe, work.data(), std::max(wqe_length(work.data()), wqe_unit));
-        return;
+        const std::uint32_t length = std::max(wqe_length(work.data()), wqe_unit);
+        std::memcpy(wqe, work.data(), length);
+        return length;
     }
-    if (is_local(work.operation)) return write_window_work(work, qpn, *reinterpret_cast<UmrWqe*>(wqe));
+    if (is_local(work.operation)) {
+        write_window_work(work, qpn, *reinterpret_cast<UmrWqe*>(wqe));
+        return wqe_length(wqe);
+    }
 
     std::uint32_t length = wqe_unit;
     const auto put = [&](const auto& segment) {
@@ -103,6 +108,7 @@ void write_wqe(Work& work, TransportType transport, const Device& device, std::u
     if ((work.flags & Request::with_immediate) != 0) control.imm = work.immediate;
     if ((work.flags & Request::with_invalidate) != 0) control.imm = htobe32(work.immediate);
     std::memcpy(wqe, &control, sizeof control);
+    return length;
 }
 
 mlx5_wqe_av address_vector(const Device& device, const Path& path) noexcept {

@@ -15,8 +15,9 @@ namespace anyverbs::nic::mlx5 {
 // The opcode that the work has, or would have, in a WQE.
 std::uint8_t wqe_opcode(const Work& work) noexcept;
 
-// `wqe` has room for the longest one. The index is left at zero, as it is by all below.
-void write_wqe(Work& work, TransportType transport, const Device& device, std::uint32_t qpn, std::byte* wqe) noexcept;
+// `wqe` has room for the longest entry. The index is left at zero, as it is by all below. Gives the length.
+std::uint32_t write_wqe(Work& work, TransportType transport, const Device& device, std::uint32_t qpn,
+                        std::byte* wqe) noexcept;
 
 // With no queue pair number or key.
 mlx5_wqe_av address_vector(const Device& device, const Path& path) noexcept;
