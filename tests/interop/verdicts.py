@@ -32,6 +32,13 @@ TRUE_ERRORS = {
             "rdma-core's test_full_sq_bad_flow fills a send queue of 1024 over a completion queue of 1000",
         ),
     ],
+    "region-in-use": [
+        Expected(
+            "python3",
+            "a message has come for the receive",
+            "rdma-core's test_mr_rereg_addr moves a region from under a posted receive, to see it fail",
+        ),
+    ],
 }
 
 # Failures that do happen, and so are rightly explained.

@@ -113,6 +113,8 @@ class Cluster:
     def run_suite(self, pair, suite, tests, family="ipv4", time_limit_s=TIME_LIMIT_S, **settings):
         """Runs GoogleTest cases with their two sides on two hosts. All that is counted goes to the first."""
         home = pair[0]
+        if {"ANYVERBS_CHECK", "ANYVERBS_CHAOS"} & home.fabric.environment.keys():
+            pytest.skip("our own suites misuse the NIC on purpose, and test its default timing")
         settings["hosts"] = " ".join(f"{node.host.namespace} {node.address(family)}" for node in pair)
         settings.setdefault("patience_seconds", os.environ.get("TEST_PATIENCE_SECONDS", 20))
         variables = [f"TEST_{name.upper()}={value}" for name, value in settings.items()]
