@@ -1,7 +1,6 @@
 #include "cli/idle_options.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <string>
@@ -36,14 +35,11 @@ bool is_named(const Settings& settings, Liberty liberty) {
     return found && settings.allows(liberty);
 }
 
-// EFA is a fabric of its own, and only the first device of each fabric is on the wire.
 std::string devices_off_the_wire(const Settings& settings) {
     const std::vector<std::string> names = device_names(settings);
-    std::array<int, 2> seen{};
     std::string listed;
     for (std::size_t i = 0; i < names.size(); ++i) {
-        if (seen[settings.nics[i] == NicKind::efa ? 1 : 0]++ != 0)
-            listed.append(listed.empty() ? "" : ", ").append(names[i]);
+        if (settings.interface_of(i) == nullptr) listed.append(listed.empty() ? "" : ", ").append(names[i]);
     }
     return listed;
 }
@@ -81,9 +77,8 @@ void warn_of_idle_options(const Settings& settings, const std::function<bool(con
     const std::string off_the_wire = devices_off_the_wire(settings);
 
     warn_if(only_efa, "--link", " has no effect on EFA, which has a link layer of its own");
-    warn_if(!off_the_wire.empty(), "--net",
-            " has no effect on " + off_the_wire + ": only the first EFA and the first other device reach other hosts");
-    warn_if(!settings.net, "--allow", " has no effect without --net");
+    warn_if(!off_the_wire.empty(), "--net", " has no effect on " + off_the_wire + ": give --net once for each device");
+    warn_if(settings.net.empty(), "--allow", " has no effect without --net");
     warn_if(settings.reorder && !has_efa, "--reorder", " has no effect without --nic efa, since only SRD is reordered");
     warn_if(!settings.uses_seed(), "--seed",
             " has no effect without --chaos, --reorder on EFA, or a fault rule with share=");

@@ -66,6 +66,13 @@ void parse_fabric(std::string_view text, Settings& settings) {
     settings.fabric = text;
 }
 
+void parse_host(std::string_view text, Settings& settings) {
+    settings.host = host_named(trimmed(text));
+    if (!settings.host)
+        throw std::invalid_argument("use a number from 0 to " + std::to_string(max_hosts - 1) +
+                                    ", or a name such as host1.");
+}
+
 void parse_nics(std::string_view text, Settings& settings) {
     using enum NicKind;
     const auto count = static_cast<std::size_t>(std::ranges::count(text, ',')) + 1;
@@ -97,7 +104,12 @@ void parse_direct_copy(std::string_view text, Settings& settings) {
 }
 
 void parse_net(std::string_view text, Settings& settings) {
-    settings.net = find_interface(text);
+    settings.net.clear();
+    for_each_word(text, [&](std::string_view name) {
+        if (std::ranges::count(settings.net, name, &Interface::name) != 0)
+            throw std::invalid_argument("give each device an interface of its own.");
+        settings.net.push_back(find_interface(name));
+    });
     settings.link = LinkLayer::ethernet;
 }
 
@@ -168,12 +180,14 @@ void parse_report(std::string_view text, Settings& settings) {
 constexpr std::array option_table{
     Option{"--fabric", "ANYVERBS_FABRIC", Option::Arity::one, "NAME",
            "Reach only the processes that use the same name (default: default)", parse_fabric},
+    Option{"--host", "ANYVERBS_HOST", Option::Arity::one, "N",
+           "Run on that simulated host of the fabric, such as 0 or host1", parse_host},
     Option{"--nic", "ANYVERBS_NIC", Option::Arity::many, "KIND",
            "The kind of device: generic (default), mlx5 or efa. Repeat it for up to 8 devices", parse_nics},
     Option{"--link", "ANYVERBS_LINK", Option::Arity::one, "LAYER",
            "The link layer of every port: infiniband (default) or ethernet", parse_link},
-    Option{"--net", "ANYVERBS_NET", Option::Arity::one, "INTERFACE",
-           "Reach other hosts by RoCEv2, on UDP port 4791 of this interface. Makes the link layer ethernet", parse_net},
+    Option{"--net", "ANYVERBS_NET", Option::Arity::many, "INTERFACE",
+           "Reach real hosts by RoCEv2, on UDP port 4791 of this interface. Repeat it for each device", parse_net},
     Option{"--allow", "ANYVERBS_ALLOW", Option::Arity::many, "CIDR",
            "With --net, take packets only from these addresses (default: from all). May be repeated", parse_allowed},
     Option{"--direct-copy", "ANYVERBS_DIRECT_COPY", Option::Arity::one, "MODE",
@@ -222,6 +236,17 @@ bool Settings::uses_seed() const noexcept {
     return chaos != 0 || (reorder && has(NicKind::efa)) || std::ranges::any_of(faults, is_random);
 }
 
+// Devices on one interface would have the same GIDs, so a single one goes to the first device of each fabric.
+const Interface* Settings::interface_of(std::size_t position) const noexcept {
+    if (net.size() != 1) return position < net.size() ? &net[position] : nullptr;
+    const auto is_alike = [&](NicKind kind) { return (kind == NicKind::efa) == (nics[position] == NicKind::efa); };
+    return std::ranges::none_of(std::span(nics).first(position), is_alike) ? net.data() : nullptr;
+}
+
+std::string Settings::site_of(std::optional<std::uint8_t> other_host) const {
+    return other_host ? fabric + "@" + std::to_string(*other_host) : fabric;
+}
+
 std::string_view Option::separator() const noexcept {
     switch (arity) {
         case Arity::flag_or_many:
@@ -256,6 +281,12 @@ Settings from_environment(Settings defaults) {
 }
 
 void check_together(const Settings& settings) {
+    if (settings.host && !settings.net.empty())
+        throw std::invalid_argument("a simulated host cannot be on a real network. Leave out --net, or the host.");
+    if (settings.net.size() > settings.nics.size()) {
+        throw std::invalid_argument("--net names " + std::to_string(settings.net.size()) +
+                                    " interfaces, which is more than there are devices. Give --nic once for each.");
+    }
     const std::vector<std::string> names = device_names(settings);
     for (const FaultRule& rule : settings.faults) {
         if (rule.device.empty() || std::ranges::count(names, folded(rule.device), folded) != 0) continue;
@@ -266,15 +297,17 @@ void check_together(const Settings& settings) {
     }
 }
 
-std::vector<std::string> device_names(const Settings& settings) {
+std::vector<std::string> device_names(std::span<const NicKind> nics) {
     constexpr std::array prefixes{"any_", "mlx5_", "efa_"};
     std::array<unsigned, prefixes.size()> counts{};
     std::vector<std::string> names;
-    for (const NicKind kind : settings.nics) {
+    for (const NicKind kind : nics) {
         const auto row = static_cast<std::size_t>(kind);
         names.push_back(prefixes[row] + std::to_string(counts[row]++));
     }
     return names;
 }
+
+std::string host_name(unsigned host) { return std::string(host_prefix) + std::to_string(host); }
 
 }  // namespace anyverbs::settings

@@ -11,6 +11,7 @@
 
 #include "settings/fault_rule.hpp"
 #include "settings/findings.hpp"
+#include "settings/hosts.hpp"
 #include "settings/liberties.hpp"
 #include "settings/network.hpp"
 #include "settings/suppressions.hpp"
@@ -18,7 +19,6 @@
 namespace anyverbs::settings {
 
 inline constexpr std::size_t max_fabric_length = 48;
-inline constexpr std::size_t max_nics = 8;
 // The exit status for a mistake in an option or a variable.
 inline constexpr int status_usage = 2;
 // How the file of --pcap begins. This one says that its times are in nanoseconds.
@@ -42,10 +42,11 @@ enum class Explain : std::uint8_t {
 
 struct Settings {
     std::string fabric = "default";                   // --fabric, ANYVERBS_FABRIC
+    std::optional<std::uint8_t> host;                 // --host, ANYVERBS_HOST
     std::vector<NicKind> nics{NicKind::generic};      // --nic, ANYVERBS_NIC
     LinkLayer link = LinkLayer::infiniband;           // --link, ANYVERBS_LINK
     DirectCopy direct_copy = DirectCopy::no_ptracer;  // --direct-copy, ANYVERBS_DIRECT_COPY
-    std::optional<Interface> net;                     // --net, ANYVERBS_NET
+    std::vector<Interface> net;                       // --net, ANYVERBS_NET
     std::vector<Subnet> allowed;                      // --allow, ANYVERBS_ALLOW. Empty allows all.
     bool reorder = false;                             // --reorder, ANYVERBS_REORDER
     std::uint64_t seed = 1;                           // --seed, ANYVERBS_SEED
@@ -65,6 +66,12 @@ struct Settings {
     [[nodiscard]] bool allows(Liberty liberty) const noexcept { return (chaos & bit_of(liberty)) != 0; }
     [[nodiscard]] bool has(NicKind kind) const noexcept;
     [[nodiscard]] bool uses_seed() const noexcept;
+    [[nodiscard]] bool has_wire() const noexcept { return host || !net.empty(); }
+    // Null for a device that --net leaves off the network.
+    [[nodiscard]] const Interface* interface_of(std::size_t position) const noexcept;
+    // The name under which the processes of one host meet: the fabric's, with @N for a simulated host.
+    [[nodiscard]] std::string site() const { return site_of(host); }
+    [[nodiscard]] std::string site_of(std::optional<std::uint8_t> other_host) const;
 };
 
 // One row of the table that defines both the command's options and the environment variables.
@@ -91,7 +98,7 @@ const Option& option(std::string_view name);
 // that the text came from.
 void apply(const Option& option, std::string_view source, std::string_view text, Settings& settings);
 
-// Throws std::invalid_argument if a fault rule names a device that is not among `nics`.
+// Throws std::invalid_argument if two options do not fit, as when a fault rule names a device that is not among `nics`.
 void check_together(const Settings& settings);
 
 // An empty variable counts as unset.
@@ -99,6 +106,9 @@ void check_together(const Settings& settings);
 Settings from_environment(Settings defaults = {});
 
 // The verbs name of each entry of `nics`: any_0, mlx5_0, efa_0, any_1...
-std::vector<std::string> device_names(const Settings& settings);
+std::vector<std::string> device_names(std::span<const NicKind> nics);
+inline std::vector<std::string> device_names(const Settings& settings) { return device_names(settings.nics); }
+
+std::string host_name(unsigned host);
 
 }  // namespace anyverbs::settings

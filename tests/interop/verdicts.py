@@ -13,7 +13,7 @@ class Expected(NamedTuple):
         return client == self.client and re.search(self.words, message) is not None
 
 
-_NO_QUEUE_PAIR = Expected("qperf", "id->qp is null", "its server calls rdma_destroy_qp for an id that has no queue pair")
+_NO_QUEUE_PAIR = Expected("qperf", "id->qp is null", "its server calls rdma_destroy_qp for an id with no queue pair")
 
 # Errors that --check is right to report, by kind.
 TRUE_ERRORS = {

@@ -91,13 +91,13 @@ int read_source_gid(EfaReaders* self, ibv_gid* gid) {
     const std::uint16_t number = current.origin.address_number;
     nic::Core& core = ReaderTable::from(self).core();
     std::unique_lock guard(core.control, std::defer_lock);
-    if (core.settings.net) guard.lock();
-    if (const ibv_gid* host = core.settings.net ? core.hosts.find(number) : nullptr) {
+    if (core.settings.has_wire()) guard.lock();
+    if (const ibv_gid* host = core.settings.has_wire() ? core.hosts.find(number) : nullptr) {
         *gid = *host;
     } else if (number < core.devices.size()) {
         *gid = core.devices[number].gid(0);
     } else {
-        *gid = nic::default_gid(number, 0);
+        *gid = nic::default_gid(core.settings.host, nic::position_of(number), 0);
     }
     return number != nic::unknown_address_number ? 0 : -ENOENT;
 }

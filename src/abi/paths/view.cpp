@@ -52,7 +52,9 @@ const char* link_layer_name(std::uint8_t layer) {
     }
 }
 
-std::string netdev_of(const nic::Device& device) { return device.is_on_wire() ? device.interface()->name : "lo"; }
+std::string netdev_of(const nic::Device& device) {
+    return device.interface() != nullptr ? device.interface()->name : "lo";
+}
 
 bool is_up(int device) noexcept {
     nic::Core& core = nic::Nic::existing().core;
@@ -189,7 +191,7 @@ private:
         add_file(folder + "/pkeys/0", fmt::format("{:#06x}", nic::Device::default_pkey));
         add(folder + "/gid_attrs/ndevs", Node::Type::folder);
         // An interface may get more addresses.
-        const std::uint32_t count = device.is_on_wire() ? device.gid_table_length() : device.gid_count();
+        const std::uint32_t count = device.interface() != nullptr ? device.gid_table_length() : device.gid_count();
         for (std::uint32_t index = 0; index < count; ++index) {
             const auto entry = [&](const char* table) { return fmt::format("{}/{}/{}", folder, table, index); };
             add_changing_file(entry("gids"), read_gid, device, index);

@@ -85,7 +85,7 @@ void check_gid_query(std::uint32_t flags, std::size_t entry_size) {
 }
 
 ibv_gid_entry gid_entry(const nic::Device& device, std::uint32_t index) noexcept {
-    const std::uint32_t interface = device.is_on_wire() ? device.interface()->index : loopback_interface;
+    const std::uint32_t interface = device.interface() != nullptr ? device.interface()->index : loopback_interface;
     return {device.gid(index), index, 1, device.gid_type(index), device.is_ethernet() ? interface : 0};
 }
 
@@ -177,7 +177,7 @@ int ibv_get_pkey_index(ibv_context* context, std::uint8_t port_num, __be16 pkey)
 int ibv_resolve_eth_l2_from_gid(ibv_context* context, ibv_ah_attr* attr, std::uint8_t* eth_mac, std::uint16_t* vid) {
     return -returning_errno(__func__, [&] {
         const nic::Path path = device_of(context).resolve(*given(attr, "attr"));
-        if (path.destination == nic::wire_port)
+        if (path.destination == nic::wire_port && !device_of(context).host())
             nic::refuse(EOPNOTSUPP, "another host's MAC address is the kernel's to find");
         if (path.destination == nic::no_port && !path.multicast) nic::refuse(EHOSTUNREACH, "no port has that GID");
         std::memset(eth_mac, 0, ETHERNET_LL_SIZE);

@@ -39,7 +39,7 @@ void InterfaceWatch::stop() noexcept {
 void InterfaceWatch::catch_up() noexcept {
     try {
         for (Device& device : registry_.core.devices) {
-            if (device.is_on_wire()) follow(device);
+            if (device.interface() != nullptr) follow(device);
         }
     } catch (const std::exception& error) {
         warn("a change of the interface may have been missed: {}", error.what());

@@ -91,17 +91,11 @@ Nic::Nic(settings::Settings chosen)
     shm::Cancellable::prepare();
     const settings::Settings& settings = core.settings;
     const auto names = settings::device_names(settings);
-    for (std::size_t i = 0; i < names.size(); ++i) {
-        // They would all have the same GIDs, so only the first device of each fabric is on the wire.
-        const Caps& caps = profile_of(settings.nics[i]).caps;
-        const bool is_first = std::ranges::none_of(
-            core.devices, [&](const Device& earlier) { return earlier.caps().has_own_fabric == caps.has_own_fabric; });
-        core.devices.emplace_back(static_cast<std::uint8_t>(i), names[i], caps, settings.link,
-                                  settings.net && is_first ? &*settings.net : nullptr);
-    }
+    for (std::size_t i = 0; i < names.size(); ++i)
+        core.devices.emplace_back(static_cast<std::uint8_t>(i), names[i], profile_of(settings.nics[i]).caps, settings);
     enable_explanations(settings.explanations());
     instance = this;
-    if (settings.net) {
+    if (settings.has_wire()) {
         const Exclusive all(core);
         core.workers.join_control();  // The wire hands the connection manager its packets.
     }
@@ -191,7 +185,7 @@ std::unique_ptr<cm::Transport> Nic::make_cm_transport(cm::Receiver& receiver) {
     auto local = recording != nullptr
                      ? make_recorded_transport(core, *recording, receiver)
                      : cm::make_local_transport(core.settings.fabric, core.reactor, core.control.timers, receiver);
-    if (!core.settings.net) return local;
+    if (core.settings.net.empty()) return local;
     return std::make_unique<cm::WireTransport>(std::move(local), agent_, receiver);
 }
 
@@ -211,7 +205,7 @@ void Nic::start() {
         locks::BiasedLock::enable_bias();
         install_fault_guard();
         core.reactor.open();
-        node_ = std::make_unique<shm::Node>(core, core.settings.net ? open_wire() : shm::NodeChoice{});
+        node_ = std::make_unique<shm::Node>(core, !core.settings.net.empty() ? open_wire() : shm::NodeChoice{});
         core.queues.open(*node_);
         core.fabric = node_.get();
         core.workers.for_each([this](Worker& worker) { connect(worker); });
@@ -252,7 +246,7 @@ void Nic::stop() noexcept {
 }
 
 void Nic::follow_interface() noexcept {
-    if (!core.settings.net) return;
+    if (core.settings.net.empty()) return;
     const Guard guard(core.control);
     if (!core.is_started()) interface_watch_.catch_up();
 }

@@ -103,7 +103,7 @@ void Id::resolve_address(const std::optional<Address>& source, Address destinati
                                          : from.with_port(destination.port());
     }
     const bool multicast = destination.is_multicast();
-    const auto& net = manager_.core.settings.net;
+    const auto* net = manager_.core.settings.interface_of(0);
     const bool remote = !multicast && !destination.is_local();
     std::optional<Address> near_end = multicast ? Address::loopback(from.family(), 0) : destination;
     if (remote) near_end = !net ? std::nullopt : from.is_wildcard() ? destination.source_on(net->name) : from;

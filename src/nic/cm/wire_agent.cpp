@@ -31,7 +31,7 @@ bool WireAgent::address_request(const roce::Addresses& ends, Mad& mad) const {
     const auto* space = std::ranges::find(spaces, mad.service_id >> 16);
     if (space == spaces.end()) return false;
     Message& request = mad.message;
-    const std::uint32_t scope = core.settings.net->index;
+    const std::uint32_t scope = core.settings.net.front().index;
     request.space = *space;
     request.source = Address::from_gid(ends.remote, mad.source_port, scope);
     request.destination = Address::from_gid(ends.local, static_cast<std::uint16_t>(mad.service_id), scope);

@@ -99,7 +99,7 @@ StatusServer::StatusServer(Registry& registry)
 // The last owner of our node may still be closing its descriptors.
 void StatusServer::listen() {
     if (!listener_) {
-        listener_ = Rendezvous(registry_.core.settings.fabric)
+        listener_ = Rendezvous(registry_.core.settings.site())
                         .claim(fmt::format("{}{}", settings::status_folder, registry_.core.queues.node()));
     }
     if (!listener_) return pause_.start(pause_ns);

@@ -57,21 +57,21 @@ std::uint8_t reach(Core& core, const Device& device, const Path& path) {
     if (!device.is_ethernet() || is_multicast(gid) ||
         (is_link_local(gid) && device.gid_type(path.source_gid_index) == IBV_GID_TYPE_ROCE_V1))
         return path.hop_limit;
-    if (path.destination < wire_port) return usual_hop_limit;
+    if (path.destination < wire_port || (device.host() && path.destination == wire_port)) return usual_hop_limit;
     for (const Device& other : core.devices) {
-        if (other.is_ethernet() && other.is_on_wire() != device.is_on_wire() &&
+        if (other.is_ethernet() && (other.interface() != nullptr || device.interface() != nullptr) &&
             other.find_gid(gid, IBV_GID_TYPE_ROCE_V2))
-            refuse(ENETUNREACH,
-                   "grh.dgid {} is {}'s, and --net puts only the first device on the network. {} and {} "
-                   "cannot reach each other",
+            refuse(ENETUNREACH, "grh.dgid {} is {}'s. With --net, {} and {} of one host cannot reach each other",
                    text_of(gid).data(), &other.name[0], &device.name[0], &other.name[0]);
     }
-    if (device.is_on_wire()) return core.host.reach(*device.interface(), gid);
+    if (device.interface() != nullptr) return core.host.reach(*device.interface(), gid);
     if (is_link_local(gid) || (is_ipv4(gid) && gid.raw[12] == IN_LOOPBACKNET))
         refuse(ETIMEDOUT, "no port answers for grh.dgid {}. Use what ibv_query_gid gives the peer",
                text_of(gid).data());
     refuse(ENETUNREACH, "{} has no route to grh.dgid {}. {}", &device.name[0], text_of(gid).data(),
-           core.settings.net ? "--net puts only the first device on the network" : "Other hosts need --net");
+           !core.settings.net.empty() ? "Give --net once for each device"
+           : device.host()            ? "A simulated host reaches no real one"
+                                      : "Other hosts need --net");
 }
 
 ibv_ah_attr reply_address(const Device& device, std::uint8_t port, const ibv_wc& completion, const ibv_grh& header) {

@@ -78,7 +78,7 @@ std::uint32_t Context::reserve_number() {
     const Exclusive all(core);
     core.host.start();
     const std::uint32_t number =
-        *reserved_numbers_.insert(core.queues.free_qp_number(device_.caps(), core.settings.fabric)).first;
+        *reserved_numbers_.insert(core.queues.free_qp_number(device_.caps(), core.settings.site())).first;
     core.queues.qp_record(number).xrc_domain = 0;  // So that it cannot be opened.
     core.queues.qp_record(number).handles = 1;
     ++registry_.reserved_numbers;

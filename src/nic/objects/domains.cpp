@@ -93,14 +93,14 @@ XrcDomain::XrcDomain(Context& context, const ibv_xrcd_init_attr& attributes) : O
     struct stat file {};
     if (fstat(attributes.fd, &file) != 0) refuse_errno("examine the XRC domain's file");
     identity_ = std::hash<std::string>()(
-                    fmt::format("{}/{}/{}/{}", core().settings.fabric, device().index(), file.st_dev, file.st_ino)) |
+                    fmt::format("{}/{}/{}/{}", core().settings.site(), device().index(), file.st_dev, file.st_ino)) |
                 1;
 
     // Keeps the file's number from being reused. Closing any other kind of descriptor would drop the program's locks.
     file_ = Descriptor(open(fmt::format("/proc/thread-self/fd/{}", attributes.fd).c_str(), O_PATH | O_CLOEXEC));
     // The domain exists while any handle has one of its names.
     constexpr unsigned most_handles = 4096;
-    const Rendezvous rendezvous(core().settings.fabric);
+    const Rendezvous rendezvous(core().settings.site());
     const auto name = [this](unsigned place) { return fmt::format("xrcd/{:x}/{}", identity_, place); };
     unsigned place = 0;
     while (!(presence_ = rendezvous.mark(name(place)))) {

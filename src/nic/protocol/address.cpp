@@ -12,11 +12,28 @@
 namespace anyverbs::nic {
 
 // On Ethernet each address comes twice, as on ConnectX: RoCE v1, then v2.
-ibv_gid default_gid(PortId port, std::uint32_t index) noexcept {
-    const std::uint64_t position = position_of(port);
-    return index < 2 ? make_gid(link_local_prefix, first_guid + position)
-                     : mapped_gid(htonl(INADDR_LOOPBACK + position));
+ibv_gid default_gid(HostId host, std::uint8_t position, std::uint32_t index) noexcept {
+    if (index < 2) return make_gid(link_local_prefix, default_guid(host, position));
+    return mapped_gid(htonl(host ? settings::address_of({*host, position}) : INADDR_LOOPBACK + position));
 }
+
+namespace {
+
+std::optional<Place> checked_place(std::uint64_t host_and_one, std::uint64_t rail) noexcept {
+    if (host_and_one - 1 >= settings::max_hosts || rail >= settings::max_nics) return std::nullopt;
+    return Place{static_cast<std::uint8_t>(host_and_one - 1), static_cast<std::uint8_t>(rail)};
+}
+
+}  // namespace
+
+std::optional<Place> place_of(const ibv_gid& gid) noexcept {
+    const std::uint64_t low = be64toh(gid.global.interface_id);
+    if (is_ipv4(gid)) return settings::place_at(static_cast<std::uint32_t>(low));
+    if (be64toh(gid.global.subnet_prefix) != link_local_prefix) return std::nullopt;
+    return checked_place((low - first_guid) >> 8, (low - first_guid) & 0xff);
+}
+
+std::optional<Place> place_of_lid(std::uint16_t lid) noexcept { return checked_place(lid >> 4, (lid & 0xf) - 1); }
 
 std::uint8_t packet_type(ibv_gid_type type, const ibv_gid& address) noexcept {
     if (type != IBV_GID_TYPE_ROCE_V2) return 0;

@@ -5,10 +5,17 @@
 #include <netinet/ip.h>
 
 #include <cstdint>
+#include <optional>
+
+#include "settings/hosts.hpp"
 
 namespace anyverbs::nic {
 
-// Names a port in every process of the fabric: the device's position, and its link layer.
+using settings::Place;
+// A simulated host, or nothing for the machine itself.
+using HostId = std::optional<std::uint8_t>;
+
+// Names a port in every process of the host: the device's position, and its link layer.
 using PortId = std::uint8_t;
 inline constexpr PortId ethernet_port = 8;
 inline constexpr PortId vendor_port = 16;  // Of a device with a fabric of its own.
@@ -17,14 +24,24 @@ inline constexpr PortId no_port = 0xff;
 
 constexpr std::uint8_t position_of(PortId port) noexcept { return port % ethernet_port; }
 constexpr bool is_vendor_port(PortId port) noexcept { return port - position_of(port) == vendor_port; }
-constexpr std::uint16_t lid_of(PortId port) noexcept {
-    return port >= ethernet_port ? 0 : static_cast<std::uint16_t>(port + 1);
+constexpr PortId layer_of(PortId port) noexcept { return port - position_of(port); }
+// The LID of a host's first port. In hexadecimal, that of a simulated host begins with one more than its number.
+constexpr std::uint16_t first_lid_of(HostId host) noexcept { return host ? (*host + 1) << 4 | 1 : 1; }
+constexpr std::uint16_t lid_of(PortId port, std::uint16_t first_lid) noexcept {
+    return port >= ethernet_port ? 0 : static_cast<std::uint16_t>(first_lid + port);
 }
 inline constexpr std::uint64_t first_guid = 0x02616e79'00000001;
 inline constexpr std::uint64_t link_local_prefix = 0xfe80'0000'0000'0000;
 
-// Of a port that is not on the wire.
-ibv_gid default_gid(PortId port, std::uint32_t index) noexcept;
+// Of a port that is on no real network.
+constexpr std::uint64_t default_guid(HostId host, std::uint8_t position) noexcept {
+    return first_guid + position + (host ? (*host + 1U) << 8 : 0);
+}
+ibv_gid default_gid(HostId host, std::uint8_t position, std::uint32_t index) noexcept;
+
+// The port of a simulated host that has that address.
+std::optional<Place> place_of(const ibv_gid& gid) noexcept;
+std::optional<Place> place_of_lid(std::uint16_t lid) noexcept;
 
 // Of an ibv_mtu.
 constexpr std::uint32_t bytes_of(std::uint8_t mtu) noexcept { return 128U << mtu; }

@@ -18,10 +18,10 @@ constexpr std::uint16_t first_multicast_lid = 0xc000;
 ibv_gid gid_from(const settings::IpAddress& address) noexcept { return std::bit_cast<ibv_gid>(address); }
 
 // Connection managers tell hosts apart by it.
-__be64 guid_of(std::uint8_t position, const settings::Interface* interface) noexcept {
-    const std::uint64_t of_host =
+__be64 guid_of(HostId host, std::uint8_t position, const settings::Interface* interface) noexcept {
+    const std::uint64_t of_interface =
         interface != nullptr ? std::uint64_t{digest_of(gid_from(interface->addresses.back()))} << 8 : 0;
-    return htobe64((first_guid + position) ^ of_host);
+    return htobe64(default_guid(host, position) ^ of_interface);
 }
 
 template <std::size_t Size, class... Arguments>
@@ -53,16 +53,16 @@ void add_infiniband_features(const Caps& limits, ibv_device_attr_ex& extended) n
 
 }  // namespace
 
-Device::Device(std::uint8_t position, std::string_view verbs_name, const Caps& caps, settings::LinkLayer link,
-               const settings::Interface* interface)
+Device::Device(std::uint8_t position, std::string_view verbs_name, const Caps& caps, const settings::Settings& settings)
     : ibv_device{},
       caps_(&caps),
-      interface_(interface),
-      guid_(guid_of(position, interface)),
-      is_on_wire_(interface != nullptr),
-      port_(position | (caps.has_own_fabric                     ? vendor_port
-                        : link == settings::LinkLayer::ethernet ? ethernet_port
-                                                                : 0)) {
+      interface_(settings.interface_of(position)),
+      host_(settings.host),
+      guid_(guid_of(host_, position, interface_)),
+      is_on_wire_(host_ || interface_ != nullptr),
+      port_(position | (caps.has_own_fabric                              ? vendor_port
+                        : settings.link == settings::LinkLayer::ethernet ? ethernet_port
+                                                                         : 0)) {
     node_type = caps.has_own_fabric ? IBV_NODE_UNSPECIFIED : IBV_NODE_CA;
     transport_type = caps.has_own_fabric ? IBV_TRANSPORT_UNSPECIFIED : IBV_TRANSPORT_IB;
     print(name, "{}", verbs_name);
@@ -76,7 +76,8 @@ bool is_software_guid(__be64 guid) noexcept { return be64toh(guid) >> 40 == firs
 ibv_mtu Device::mtu(std::uint32_t extra_headers) const noexcept {
     constexpr std::uint32_t longest_headers = 96;  // As Linux reckons: IPv6, UDP, the transport's, and the ICRC.
     int code = IBV_MTU_4096;
-    while (is_on_wire() && code > IBV_MTU_256 && bytes_of(code) + longest_headers + extra_headers > interface()->mtu)
+    while (interface() != nullptr && code > IBV_MTU_256 &&
+           bytes_of(code) + longest_headers + extra_headers > interface()->mtu)
         --code;
     return static_cast<ibv_mtu>(code);
 }
@@ -141,7 +142,7 @@ ibv_port_attr Device::port_attributes() const noexcept {
         port.link_layer = IBV_LINK_LAYER_INFINIBAND;
         port.port_cap_flags = IBV_PORT_CM_SUP | IBV_PORT_SYS_IMAGE_GUID_SUP;
         port.lid = lid();
-        port.sm_lid = 1;
+        port.sm_lid = first_lid_of(host_ ? HostId(0) : std::nullopt);
         port.subnet_timeout = 18;
     }
     return port;
@@ -153,12 +154,12 @@ void Device::check_port(std::uint32_t number, const char* field) const {
 
 std::uint32_t Device::gid_count() const noexcept {
     if (!is_ethernet()) return 1;
-    return is_on_wire() ? static_cast<std::uint32_t>(interface()->addresses.size()) : 4;
+    return interface() != nullptr ? static_cast<std::uint32_t>(interface()->addresses.size()) : 4;
 }
 
 ibv_gid Device::gid(std::uint32_t index) const noexcept {
     if (index >= gid_count()) return {};
-    if (!is_on_wire()) return default_gid(port_, index);
+    if (interface() == nullptr) return default_gid(host_, position_of(port_), index);
     // A device with one GID has the first address that is not link-local.
     const auto& addresses = interface()->addresses;
     return gid_from(addresses[caps_->has_own_fabric && addresses.size() > 1 ? 1 : index]);
@@ -166,7 +167,7 @@ ibv_gid Device::gid(std::uint32_t index) const noexcept {
 
 ibv_gid_type Device::gid_type(std::uint32_t index) const noexcept {
     if (!is_ethernet()) return IBV_GID_TYPE_IB;
-    return index % 2 == 0 && !is_on_wire() ? IBV_GID_TYPE_ROCE_V1 : IBV_GID_TYPE_ROCE_V2;
+    return index % 2 == 0 && interface() == nullptr ? IBV_GID_TYPE_ROCE_V1 : IBV_GID_TYPE_ROCE_V2;
 }
 
 std::optional<std::uint8_t> Device::find_gid(const ibv_gid& wanted, ibv_gid_type type) const noexcept {
@@ -193,20 +194,24 @@ void Device::check_source(const ibv_ah_attr& address) const {
     }
 }
 
-// A port reaches only those of its own link layer. One that is on the wire reaches no other device of this host.
+bool Device::answers_to(const ibv_gid& address) const noexcept {
+    if (host_) return place_of(address) == Place{*host_, position_of(port_)};
+    const auto is_wanted = [&](const settings::IpAddress& own) { return same_gid(gid_from(own), address); };
+    return interface() != nullptr && std::ranges::any_of(interface()->addresses, is_wanted);
+}
+
+// A port reaches only those of its own link layer. One that is on a real network reaches no other device of this host.
 PortId Device::port_at(const ibv_ah_attr& address) const noexcept {
     const ibv_gid& wanted = address.grh.dgid;
-    if (is_on_wire()) {
-        const auto is_wanted = [&](const settings::IpAddress& own) { return same_gid(gid_from(own), wanted); };
-        if (std::ranges::any_of(interface()->addresses, is_wanted)) return port_;
-        return is_multicast(wanted) ? no_port : wire_port;
-    }
-    const auto layer = static_cast<PortId>(port_ - position_of(port_));
+    if (interface() != nullptr) return answers_to(wanted) ? port_ : is_multicast(wanted) ? no_port : wire_port;
+    const PortId layer = layer_of(port_);
+    const auto place = layer != 0 ? place_of(wanted) : place_of_lid(address.dlid);
+    const HostId host = host_ && place ? place->host : host_;
     for (PortId position = 0; position < settings::max_nics; ++position) {
-        const auto port = static_cast<PortId>(layer | position);
-        const bool gid_matches = same_gid(wanted, default_gid(port, layer != 0 ? address.grh.sgid_index : 0));
-        if (layer != 0 ? gid_matches : address.dlid == lid_of(port) && (address.is_global == 0 || gid_matches))
-            return port;
+        const bool gid_matches = same_gid(wanted, default_gid(host, position, layer != 0 ? address.grh.sgid_index : 0));
+        const bool lid_matches = address.dlid == lid_of(position, first_lid_of(host));
+        if (layer != 0 ? gid_matches : lid_matches && (address.is_global == 0 || gid_matches))
+            return host == host_ ? layer | position : wire_port;
     }
     return no_port;
 }
@@ -215,15 +220,15 @@ Path Device::resolve(const ibv_ah_attr& address) const {
     check_source(address);
     const bool global = address.is_global != 0 && !caps_->has_own_fabric;
     const ibv_global_route& route = address.grh;
-    if (caps_->has_own_fabric && !is_on_wire() && port_at(address) == no_port) {
+    if (caps_->has_own_fabric && interface() == nullptr && port_at(address) == no_port) {
         refuse(EINVAL, "grh.dgid {} is not the GID of an {} port. Use what ibv_query_gid gives the peer",
                text_of(route.dgid).data(), caps_->name);
     }
-    if ((is_ethernet() || is_on_wire()) && route.dgid.global.subnet_prefix == 0 &&
+    if ((is_ethernet() || interface() != nullptr) && route.dgid.global.subnet_prefix == 0 &&
         route.dgid.global.interface_id == 0) {
         refuse(EINVAL, "grh.dgid is all zeros: a RoCE port is addressed by its GID, from ibv_query_gid");
     }
-    if ((is_on_wire() || (is_ethernet() && !is_multicast(route.dgid))) &&
+    if ((interface() != nullptr || (is_ethernet() && !is_multicast(route.dgid))) &&
         is_ipv4(route.dgid) != is_ipv4(gid(route.sgid_index))) {
         refuse(EINVAL,
                "of grh.dgid and the GID at sgid_index {}, one is IPv4 and one is not: use the same index on "
@@ -231,13 +236,16 @@ Path Device::resolve(const ibv_ah_attr& address) const {
                route.sgid_index);
     }
     if (address.sl > 15) refuse(EINVAL, "service level {} is over the limit of 15", address.sl);
-    return {.destination_gid = route.dgid,
+    const PortId destination = port_at(address);
+    // The wire knows every port by its GID.
+    const auto by_lid = destination == wire_port && lid() != 0 ? place_of_lid(address.dlid) : std::nullopt;
+    return {.destination_gid = by_lid ? default_gid(by_lid->host, by_lid->rail, 0) : route.dgid,
             .flow_label = route.flow_label & 0xfffff,
             .destination_lid = address.dlid,
-            .destination = port_at(address),
+            .destination = destination,
             .multicast = global && is_multicast(route.dgid) && (is_ethernet() || address.dlid >= first_multicast_lid),
             .global = global,
-            .source_gid_index = route.sgid_index,
+            .source_gid_index = address.is_global != 0 ? route.sgid_index : std::uint8_t{0},
             .hop_limit = route.hop_limit,
             .traffic_class = route.traffic_class,
             .service_level = is_ethernet() ? packet_type(gid_type(route.sgid_index), route.dgid) : address.sl};

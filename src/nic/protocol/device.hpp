@@ -25,21 +25,24 @@ class Device : public ibv_device {
 public:
     static constexpr std::uint16_t default_pkey = 0xffff;
 
-    Device(std::uint8_t position, std::string_view verbs_name, const Caps& caps, settings::LinkLayer link,
-           const settings::Interface* interface);
+    Device(std::uint8_t position, std::string_view verbs_name, const Caps& caps, const settings::Settings& settings);
     static Device& from(ibv_device* handle) noexcept { return *static_cast<Device*>(handle); }
 
     [[nodiscard]] const Caps& caps() const noexcept { return *caps_; }
     [[nodiscard]] int index() const noexcept { return position_of(port_); }
     [[nodiscard]] PortId port() const noexcept { return port_; }
     [[nodiscard]] bool is_ethernet() const noexcept { return (port_ & ethernet_port) != 0; }
-    [[nodiscard]] std::uint16_t lid() const noexcept { return lid_of(port_); }
+    [[nodiscard]] std::uint16_t lid() const noexcept { return lid_of(port_, first_lid_of(host_)); }
     [[nodiscard]] __be64 guid() const noexcept { return guid_; }
-    // Null unless the port reaches other hosts. What it points to never changes, and is never freed.
+    [[nodiscard]] HostId host() const noexcept { return host_; }
+    // Null unless the port is on a real network. What it points to never changes, and is never freed.
     [[nodiscard]] const settings::Interface* interface() const noexcept { return std::atomic_ref(interface_); }
     void set_interface(const settings::Interface& now) noexcept { std::atomic_ref(interface_).store(&now); }
+    // It reaches other hosts, real or simulated.
     [[nodiscard]] bool is_on_wire() const noexcept { return is_on_wire_; }
-    [[nodiscard]] bool has_lost_carrier() const noexcept { return is_on_wire() && !interface()->has_carrier; }
+    [[nodiscard]] bool has_lost_carrier() const noexcept { return interface() != nullptr && !interface()->has_carrier; }
+    // Whether packets from other hosts to that address are for this port.
+    [[nodiscard]] bool answers_to(const ibv_gid& address) const noexcept;
     // The largest that leaves a packet room for so many bytes of headers beyond the standard's.
     [[nodiscard]] ibv_mtu mtu(std::uint32_t extra_headers = 0) const noexcept;
 
@@ -71,6 +74,7 @@ private:
 
     const Caps* caps_;
     mutable const settings::Interface* interface_;
+    HostId host_;
     __be64 guid_;
     bool is_on_wire_;
     PortId port_;

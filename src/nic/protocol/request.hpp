@@ -122,6 +122,14 @@ struct Request {
     };
 
     [[nodiscard]] bool has(Flag flag) const noexcept { return (flags & flag) != 0; }
+    // Of a sender on a simulated host. It lies in whichever field the transport leaves free.
+    [[nodiscard]] std::uint16_t source_lid() const noexcept {
+        return static_cast<std::uint16_t>(is_addressed(transport) ? address_number : access_key);
+    }
+    void set_source_lid(std::uint16_t lid) noexcept {
+        if (is_addressed(transport)) address_number = lid;
+        if (!is_addressed(transport)) access_key = lid;
+    }
     [[nodiscard]] bool is_last() const noexcept { return offset + length == total; }
     // It only moves bytes, and needs nothing of the responder but its records. Its head is enough to tell.
     [[nodiscard]] bool is_plain_copy() const noexcept {

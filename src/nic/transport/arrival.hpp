@@ -14,7 +14,7 @@
 
 namespace anyverbs::nic {
 
-inline void describe_arrival(const Request& request, const ResponderRecord& record, ibv_wc& wc,
+inline void describe_arrival(const Request& request, const ResponderRecord& record, std::uint16_t first_lid, ibv_wc& wc,
                              Origin& origin) noexcept {
     if (request.operation != Operation::send) wc.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
     wc.byte_len = request.total + header_room(request);
@@ -27,7 +27,7 @@ inline void describe_arrival(const Request& request, const ResponderRecord& reco
         origin.address_number = source == wire_port ? request.address_number : position_of(source);
         wc.slid = knows_sender(record, request) ? origin.address_number : unknown_address_number;
     } else {
-        wc.slid = lid_of(source);
+        wc.slid = rarely(source == wire_port) ? request.source_lid() : lid_of(source, first_lid);
         wc.sl = request.service_level;
     }
 }

@@ -7,7 +7,7 @@
 namespace anyverbs::nic {
 
 Core::Core(Host& its_host, settings::Settings chosen)
-    : host(its_host), settings(std::move(chosen)), keys(*this, settings.net.has_value()) {}
+    : host(its_host), settings(std::move(chosen)), keys(*this, !settings.net.empty()) {}
 
 void Core::set_hooks(Hooks& hooks) noexcept {
     hooks_ = control.hooks = &hooks;

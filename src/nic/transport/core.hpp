@@ -74,6 +74,7 @@ public:
 
     Host& host;
     settings::Settings settings;  // Only the fabric ever changes.
+    const std::uint16_t first_lid = first_lid_of(settings.host);
     std::vector<Device> devices;
     KeyTable keys;
     QueueTable queues;

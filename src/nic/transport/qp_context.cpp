@@ -75,7 +75,7 @@ void QpContext::take_worker(Workers::Need need) {
 void QpContext::enter(std::uint64_t ordinal, Workers::Need need) {
     Core& shared = core();
     shared.host.start();
-    number_ = shared.queues.free_qp_number(device_.caps(), shared.settings.fabric);
+    number_ = shared.queues.free_qp_number(device_.caps(), shared.settings.site());
     take_worker(need);
     shared.queues.set_qp(number_, this);
     shared.queues.receive_record(number_) = {address_of(&receives().list()), address_of(&held_receive_)};

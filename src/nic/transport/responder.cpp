@@ -279,7 +279,7 @@ inline Verdict Responder::complete_receive() noexcept {
         worker_.counters.receive_bytes += request_.total;
     }
     const auto fill = [&](ibv_wc& wc, Origin& origin) {
-        describe_arrival(request_, *record_, wc, origin);
+        describe_arrival(request_, *record_, worker_.core.first_lid, wc, origin);
         origin.unsolicited = is_unsolicited();
         if (payload_held_) origin.held = static_cast<std::uint8_t>(request_.total);
     };

@@ -79,7 +79,7 @@ template <TransportType transport>
     const std::uint32_t index = receives.take_fetched();
     receives.complete(
         index, target.receive_completions(), send.head.has(Request::solicited), [&](ibv_wc& wc, Origin& origin) {
-            describe_arrival(send.whole(), target.record(), wc, origin);
+            describe_arrival(send.whole(), target.record(), target.core().first_lid, wc, origin);
             if (held != nullptr) origin.held = static_cast<std::uint8_t>(length);
             if (transport == TransportType::rc && target.receives_plainly() && record.mtu == send.head.mtu)
                 target.expected_send() = {

@@ -104,7 +104,7 @@ SharedPort::SharedPort(const settings::Settings& settings, Reactor& reactor)
 }
 
 std::string SharedPort::name_of(std::uint32_t seat) const {
-    return fmt::format("wire/{}/{}", settings_.net->index, seat);
+    return fmt::format("wire/{}/{}", settings_.net.front().index, seat);
 }
 
 // Starting at random makes it unlikely that a new process gets the packets of one that has just died.
@@ -116,7 +116,7 @@ void SharedPort::take_seat() {
     }
     if (!door_)
         refuse(ENOMEM, "{} processes of fabric {} use {}, which is the limit", seats - 1, settings_.fabric,
-               settings_.net->name);
+               settings_.net.front().name);
 }
 
 // Any other process will do, so all are asked: some may be stopped, or still asking themselves.
@@ -132,7 +132,8 @@ void SharedPort::obtain_vault() {
             std::uint32_t version = 0;
             const Received answer = receive_message(entry->second, &version, sizeof version, {&vault_, 1});
             if (answer == Received::message && version != protocol)
-                refuse(EPROTO, "another version of anyverbs has port 4791 on {}. Use one version", settings_.net->name);
+                refuse(EPROTO, "another version of anyverbs has port 4791 on {}. Use one version",
+                       settings_.net.front().name);
             if (answer == Received::message) return;
             if (answer == Received::closed) turned_away_ns = now_ns();
             entry = answer == Received::closed ? asked.erase(entry) : std::next(entry);
@@ -149,26 +150,26 @@ void SharedPort::obtain_vault() {
             refuse(ETIMEDOUT,
                    "the processes of fabric {} that have UDP port 4791 on {} do not answer. Let a stopped one go on, "
                    "or end it",
-                   settings_.fabric, settings_.net->name);
+                   settings_.fabric, settings_.net.front().name);
         }
         refuse(EADDRINUSE,
                "UDP port 4791 on {} is held by {}, and no running process of fabric {} shares it. `ss -ulpn sport = "
                ":4791` shows the holder. Stop it (Soft-RoCE: `modprobe -r rdma_rxe`), use its --fabric if it is "
                "anyverbs, or use another network namespace",
-               settings_.net->name, describe_holder(), settings_.fabric);
+               settings_.net.front().name, describe_holder(), settings_.fabric);
     }
 }
 
 // False if the port is open already. One process of the user tries at a time, whatever its fabric.
 bool SharedPort::open_port() {
-    const Descriptor turn = Rendezvous("").mark(fmt::format("wire/{}", settings_.net->index));
-    if (!turn || !bind_port(*settings_.net, false)) return false;
+    const Descriptor turn = Rendezvous("").mark(fmt::format("wire/{}", settings_.net.front().index));
+    if (!turn || !bind_port(settings_.net.front(), false)) return false;
 
     VaultMessage message;
     message.rights() = {.cmsg_len = CMSG_LEN(seats * sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
     std::vector<Descriptor> sockets;
     while (sockets.size() < seats) {
-        if (!sockets.emplace_back(bind_port(*settings_.net, true))) return false;
+        if (!sockets.emplace_back(bind_port(settings_.net.front(), true))) return false;
         message.files()[sockets.size() - 1] = sockets.back().get();
     }
     const auto steps = steering_program();

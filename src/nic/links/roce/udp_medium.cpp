@@ -82,7 +82,7 @@ public:
     explicit UdpMedium(Worker& worker)
         : worker_(worker),
           device_(*std::ranges::find_if(worker.core.devices, &Device::is_on_wire)),
-          interface_(*worker.core.settings.net),
+          interface_(worker.core.settings.net.front()),
           rendezvous_(worker.core.settings.fabric),
           port_(worker.core.settings, worker.core.reactor),
           alarm_watch_(worker.core.reactor, alarm_.get(), [this] { ring(); }),

@@ -42,7 +42,7 @@ Incoming::Incoming(Node& own, Descriptor socket)
 Node::Node(Core& core, NodeChoice choice)
     : core_(core),
       choice_(choice),
-      rendezvous_(core.settings.fabric),
+      rendezvous_(core.settings.site()),
       introductions_(core, file_.descriptor()),
       accept_retry_(core.control.timers, [this] { listen(); }) {
     Directory& own = file_.directory();
@@ -90,7 +90,7 @@ std::uint32_t Node::claim_node() {
     refuse(ENOMEM,
            "fabric {} has {} processes, which is the limit. One counts again for each {} queue pairs. Separate jobs "
            "with --fabric",
-           core_.settings.fabric, usable_nodes, queues_per_node);
+           core_.settings.site(), usable_nodes, queues_per_node);
 }
 
 void Node::listen() {

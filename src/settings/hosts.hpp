@@ -1,0 +1,51 @@
+// Simulated hosts: their names and addresses. It needs no C++ runtime, so that the preloaded view can use it too.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+namespace anyverbs::settings {
+
+inline constexpr unsigned max_hosts = 254;
+inline constexpr unsigned max_nics = 8;
+inline constexpr std::string_view host_prefix = "host";
+
+// The port of one device of a simulated host.
+struct Place {
+    std::uint8_t host;
+    std::uint8_t rail;  // The position of the device.
+
+    bool operator==(const Place& other) const = default;
+};
+
+// IPv4 addresses, in host order. Linux sends all of 127/8 to loopback, so ordinary sockets can use them too.
+inline constexpr std::uint32_t first_rail_network = 127U << 24 | 100U << 16;
+inline constexpr std::uint32_t rail_netmask = 0xffffff00;
+
+constexpr std::uint32_t address_of(Place place) noexcept {
+    return first_rail_network | std::uint32_t{place.rail} << 8 | (place.host + 1U);
+}
+
+constexpr std::optional<Place> place_at(std::uint32_t address) noexcept {
+    const std::uint32_t rail = (address - first_rail_network) >> 8;
+    const std::uint32_t host = (address & ~rail_netmask) - 1;
+    if (rail >= max_nics || host >= max_hosts) return std::nullopt;
+    return Place{static_cast<std::uint8_t>(host), static_cast<std::uint8_t>(rail)};
+}
+
+// From "host3" in any letter case, or from "3".
+constexpr std::optional<std::uint8_t> host_named(std::string_view text) noexcept {
+    bool has_prefix = text.size() > host_prefix.size();
+    for (std::size_t i = 0; has_prefix && i < host_prefix.size(); ++i) has_prefix = (text[i] | 0x20) == host_prefix[i];
+    if (has_prefix) text.remove_prefix(host_prefix.size());
+    unsigned number = text.empty() ? max_hosts : 0;
+    for (const char digit : text) {
+        if (digit < '0' || digit > '9' || number >= max_hosts) return std::nullopt;
+        number = 10 * number + static_cast<unsigned>(digit - '0');
+    }
+    if (number >= max_hosts) return std::nullopt;
+    return static_cast<std::uint8_t>(number);
+}
+
+}  // namespace anyverbs::settings
