@@ -3,6 +3,7 @@ find_package(CLI11 REQUIRED)
 add_executable(anyverbs bench.cpp child.cpp devices.cpp doctor.cpp idle_options.cpp installation.cpp main.cpp
                         outputs.cpp probes.cpp run.cpp supervisor.cpp top.cpp top_json.cpp top_survey.cpp
                         top_tables.cpp top_terminal.cpp)
+target_sources(anyverbs PRIVATE descendants.cpp fabric.cpp fault.cpp hosts.cpp labelled_stream.cpp ssh.cpp stand_in.cpp)
 set_target_properties(anyverbs PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 target_compile_definitions(anyverbs PRIVATE
     ANYVERBS_VERSION="${PROJECT_VERSION}" ANYVERBS_LIBRARY_SUBDIR="${ANYVERBS_LIBRARY_SUBDIR}")
@@ -17,4 +18,9 @@ if(NOT ANYVERBS_SANITIZE)
     target_link_options(anyverbs PRIVATE -static-libstdc++ LINKER:--as-needed LINKER:--exclude-libs,ALL)
 endif()
 
+# For launchers that take only one word as their remote shell.
+add_custom_command(TARGET anyverbs POST_BUILD
+    COMMAND ${CMAKE_COMMAND} -E create_symlink anyverbs ${PROJECT_BINARY_DIR}/bin/anyverbs-ssh)
+
 install(TARGETS anyverbs RUNTIME DESTINATION bin)
+install(FILES ${PROJECT_BINARY_DIR}/bin/anyverbs-ssh DESTINATION bin)

@@ -4,13 +4,24 @@
 
 #include <span>
 #include <string>
+#include <vector>
 
 #include "settings/settings.hpp"
 
 namespace anyverbs::cli {
 
+// What is asked of one run, and is not passed on to those inside it.
+struct RunOptions {
+    unsigned hosts = 0;
+    bool is_remote_shell = false;  // A run that it is part of gives the verdict.
+};
+
 // `command` is a null-terminated argument list. It replaces this process, unless the run needs a supervisor.
-int run(settings::Settings settings, char* const* command);
+int run(settings::Settings settings, const RunOptions& options, char* const* command);
+
+// These two read their own words.
+int ssh(std::span<char*> words);
+int fault(const std::string& fabric, const std::vector<std::string>& words, bool json);
 
 // Of every fabric, if the name is empty.
 int top(const std::string& fabric, bool json);

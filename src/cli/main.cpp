@@ -2,6 +2,7 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cerrno>
+#include <charconv>
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
@@ -32,6 +33,8 @@ constexpr const char* examples = R"(Examples:
   anyverbs run -- gdb --args ./my_program
   anyverbs run --nic efa --reorder --seed 7 -- ./my_tests
   anyverbs run --pcap traffic.pcap -- ./my_tests
+  anyverbs run --hosts 4 --nic mlx5 -- ./my_job    Once on each of four simulated hosts
+  anyverbs fault set partition host=1
   anyverbs top
   anyverbs devices --nic mlx5 --nic efa
 
@@ -43,6 +46,21 @@ Its exit status and signals pass through. An option overrides its variable.
 Example:
   anyverbs run --link ethernet -- ibv_rc_pingpong -g 0)";
 
+constexpr const char* ssh_footer = R"(It takes ssh's own options, and ignores them, and also --fabric, --nic and --link.
+The command keeps the environment and the folder. Where a launcher wants one word, use anyverbs-ssh.
+
+Example:
+  anyverbs run --host 0 -- mpiexec -launcher-exec anyverbs-ssh -hosts host0,host1 ./program)";
+
+constexpr const char* fault_footer =
+    R"(A rule is written as for `anyverbs run --fault`, and holds for every process of the fabric.
+
+Examples:
+  anyverbs fault set partition host=1          Prints the rule's id
+  anyverbs fault set 'latency=2ms host=0 peer=2|3'
+  anyverbs fault list
+  anyverbs fault lift 1)";
+
 constexpr const char* top_footer = R"(It needs no option on the programs, and shows only those of this user.
 q or Ctrl-C ends it. To a file or a pipe it prints everything, once a second.)";
 
@@ -50,15 +68,17 @@ q or Ctrl-C ends it. To a file or a pipe it prints everything, once a second.)";
 class HelpFormatter : public CLI::Formatter {
 public:
     std::string make_usage(const CLI::App* app, std::string name) const override {
+        if (app->get_name() == "ssh") return "Usage: anyverbs ssh [OPTIONS] HOST [COMMAND...]\n";
         if (app->get_name() == "run") return "Usage: anyverbs run [OPTIONS] [--] COMMAND [ARGUMENT...]\n";
         return Formatter::make_usage(app, name);
     }
 };
 
 bool takes_value(std::string_view word) {
-    return std::ranges::any_of(settings::options(), [name = settings::folded(word)](const Option& option) {
-        return name == option.name && !option.is_flag();
-    });
+    return settings::folded(word) == "--hosts" ||
+           std::ranges::any_of(settings::options(), [name = settings::folded(word)](const Option& option) {
+               return name == option.name && !option.is_flag();
+           });
 }
 
 // A flag takes a value only after '='. After a space, the value would be taken for the program.
@@ -73,7 +93,7 @@ bool is_value_of(const std::string& flag, std::string_view word) {
 // How many leading words are ours. The rest belong to the program, and no parser may reinterpret them.
 std::size_t count_own_words(std::span<char*> words) {
     const std::string subcommand = words.size() < 2 ? "" : settings::folded(words[1]);
-    if (subcommand != "run") return subcommand == "bench" ? 2 : words.size();
+    if (subcommand != "run") return subcommand == "bench" || subcommand == "ssh" ? 2 : words.size();
     bool value_due = false;
     for (std::size_t i = 2; i < words.size(); ++i) {
         const std::string_view word = words[i];
@@ -159,6 +179,19 @@ void refuse_contradictions(const CLI::App& subcommand) {
         throw std::invalid_argument("give --explain or --quiet, not both.");
 }
 
+// Zero without --hosts. The settings are then those of the first host.
+unsigned count_of_hosts(const CLI::App& run_command, const std::string& text) {
+    if (run_command.count("--hosts") == 0) return 0;
+    if (run_command.count("--host") != 0) throw std::invalid_argument("give --hosts or --host, not both.");
+    const std::string_view digits = settings::trimmed(text);
+    unsigned count = 0;
+    if (std::from_chars(digits.begin(), digits.end(), count).ptr != digits.end() || count - 1 >= settings::max_hosts)
+        throw std::invalid_argument("--hosts cannot be '" + text + "': use a number of hosts from 1 to " +
+                                    std::to_string(settings::max_hosts) + ".");
+    setenv("ANYVERBS_HOST", "0", 1);
+    return count;
+}
+
 int once_written(int status) {
     if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return status;
     throw std::system_error(errno, std::generic_category(), "cannot write the output");
@@ -170,7 +203,7 @@ int once_written(int status) {
     if (word == "help" || word == "version") throw std::invalid_argument("use anyverbs --" + word);
     if (word.starts_with('-')) {
         const std::string name = word.substr(0, word.find('='));
-        std::vector<std::string> names{"--help", "--version", "--json"};
+        std::vector<std::string> names{"--help", "--version", "--json", "--hosts"};
         for (const Option& option : settings::options()) names.emplace_back(option.name);
         if (std::ranges::count(names, name) == 0)
             throw std::invalid_argument("unknown option '" + name + "'." + settings::suggestion(name, names));
@@ -179,7 +212,7 @@ int once_written(int status) {
         throw std::invalid_argument(name + " is not an option of " + chosen->get_name() + ".");
     }
     if (chosen != nullptr) throw std::invalid_argument("unexpected argument '" + word + "'.");
-    const std::string hint = settings::suggestion(word, {"run", "top", "devices", "doctor", "bench"});
+    const std::string hint = settings::suggestion(word, {"run", "ssh", "fault", "top", "devices", "doctor", "bench"});
     throw std::invalid_argument("unknown subcommand '" + word + "'." +
                                 (hint.empty() ? " To run a program: anyverbs run -- " + word : hint));
 }
@@ -200,16 +233,29 @@ int dispatch(std::span<char*> words) {
     app.ignore_case()->allow_extras()->require_subcommand(0, 1)->footer("");
     app.set_version_flag("--version", "anyverbs " ANYVERBS_VERSION, "Print the version and exit");
     CLI::App* run_command = app.add_subcommand("run", "Run a program on the software NIC")->footer(run_footer);
+    CLI::App* ssh_command =
+        app.add_subcommand("ssh", "Run a command on a simulated host, as a launcher's remote shell");
+    CLI::App* fault_command = app.add_subcommand("fault", "Set, list and lift the fault rules of a running job");
     CLI::App* top_command = app.add_subcommand("top", "Watch the running programs and their queue pairs");
     CLI::App* devices_command = app.add_subcommand("devices", "List the devices that a program would see");
     CLI::App* doctor_command = app.add_subcommand("doctor", "Show which routes this machine allows, with remedies");
     CLI::App* bench_command = app.add_subcommand("bench", "Measure latency and bandwidth");
     for (const Option& option : settings::options()) add_option(*run_command, option, option.help);
+    std::string hosts;
+    run_command->add_option("--hosts", hosts, "Run the program once on each of so many simulated hosts")
+        ->type_name("COUNT")
+        ->ignore_case()
+        ->take_last();
+    ssh_command->footer(ssh_footer);
+    std::vector<std::string> fault_words;
+    fault_command->footer(fault_footer)->add_option("ACTION", fault_words, "set RULE, list, or lift ID... (or all)");
+    add_option(*fault_command, settings::option("--fabric"), "The fabric of the job (default: default)");
     add_options(*devices_command, {"--nic", "--link", "--net"});
     add_options(*doctor_command, {"--fabric", "--nic", "--link", "--net", "--direct-copy"});
     add_option(*top_command->footer(top_footer), settings::option("--fabric"), "Show only this fabric (default: all)");
     bool json = false;
     top_command->add_flag("--json", json, "Print one snapshot as JSON, and exit")->ignore_case();
+    fault_command->add_flag("--json", json, "List the rules as JSON")->ignore_case();
     app.footer(examples);
 
     const std::size_t own_words = count_own_words(words);
@@ -223,13 +269,20 @@ int dispatch(std::span<char*> words) {
     }
     if (!app.remaining().empty()) refuse_word(app.remaining().front(), nullptr);
     if (app.get_subcommands().empty())
-        throw std::invalid_argument("give a subcommand: run, top, devices, doctor or bench.");
+        throw std::invalid_argument("give a subcommand: run, ssh, fault, top, devices, doctor or bench.");
     const CLI::App* chosen = app.get_subcommands().front();
     if (!chosen->remaining().empty()) refuse_word(chosen->remaining().front(), chosen);
 
     if (chosen == bench_command) return bench(words.subspan(own_words));
+    if (chosen == ssh_command) {
+        if (own_words == words.size() || std::string_view(words[own_words]) != "--help")
+            return ssh(words.subspan(own_words));
+        return once_written(std::fputs(chosen->help("anyverbs").c_str(), stdout) < 0 ? EXIT_FAILURE : 0);
+    }
+    const RunOptions run_options{.hosts = chosen == run_command ? count_of_hosts(*chosen, hosts) : 0};
     export_options(*chosen);
     refuse_contradictions(*chosen);
+    if (chosen == fault_command) return once_written(fault(named_fabric(), fault_words, json));
     if (chosen == top_command) return top(named_fabric(), json);
     const settings::Settings settings = settings::from_environment();
     if (chosen == devices_command) return once_written(list_devices());
@@ -238,11 +291,10 @@ int dispatch(std::span<char*> words) {
     std::span<char*> command = words.subspan(own_words);
     if (!command.empty() && std::string_view(command.front()) == "--") command = command.subspan(1);
     if (command.empty()) throw std::invalid_argument("give a command to run, as in: anyverbs run -- ibv_devinfo");
-    check_together(settings);
     if (const char* files = std::getenv("ANYVERBS_SUPPRESS"))
         setenv("ANYVERBS_SUPPRESS", canonical_paths(files).c_str(), 1);
     warn_of_idle_options(settings, [chosen](const char* name) { return chosen->count(name) != 0; });
-    return run(settings, command.data());
+    return run(settings, run_options, command.data());
 }
 
 // `anyverbs help [SUBCOMMAND]` is `anyverbs [SUBCOMMAND] --help`.
@@ -261,6 +313,8 @@ int main(int argc, char** argv) {
     const std::span words(argv, static_cast<std::size_t>(argc));
     const std::string subcommand = argc > 1 ? anyverbs::settings::folded(argv[1]) : "";
     try {
+        if (argc > 0 && std::string_view(argv[0]).ends_with("anyverbs-ssh"))
+            return anyverbs::cli::ssh(words.subspan(1));
         return subcommand == "help" ? anyverbs::cli::help(words) : anyverbs::cli::dispatch(words);
     } catch (const std::invalid_argument& mistake) {
         const bool runs = subcommand == "run";

@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <optional>
 #include <random>
 #include <stdexcept>
 #include <string>
@@ -14,9 +15,11 @@
 #include <vector>
 
 #include "cli/commands.hpp"
+#include "cli/hosts.hpp"
 #include "cli/installation.hpp"
 #include "cli/outputs.hpp"
 #include "cli/supervisor.hpp"
+#include "settings/run_record.hpp"
 #include "settings/spelling.hpp"
 
 namespace anyverbs::cli {
@@ -126,7 +129,7 @@ void warn_of_mistyped_variables() {
         const std::string_view text = *entry;
         if (!text.starts_with(prefix)) continue;
         const std::string name(text.substr(prefix.size(), text.find('=') - prefix.size()));
-        if (std::ranges::count(known, name) != 0) continue;
+        if (std::ranges::count(known, name) != 0 || name == "HOSTS") continue;
         if (const std::string hint = settings::suggestion(name, known); !hint.empty())
             std::fprintf(stderr, "anyverbs: ANYVERBS_%s has no effect.%s\n", name.c_str(), hint.c_str());
     }
@@ -146,8 +149,11 @@ int become(char* const* command) {
 
 }  // namespace
 
-int run(settings::Settings settings, char* const* command) {
+int run(settings::Settings settings, const RunOptions& options, char* const* command) {
     warn_of_mistyped_variables();
+    std::optional<Fabric> fabric = settings.host ? Fabric::hold(settings.fabric, true) : std::nullopt;
+    if (fabric && options.hosts == 0) take_equipment(settings, *fabric);
+    check_together(settings);
     protect_other_files(settings);
     if (exists(command[0])) prepare_outputs(settings);  // A mistyped command must not cost the last run's results.
     setenv("LD_PRELOAD", preload_list().c_str(), 1);
@@ -155,8 +161,14 @@ int run(settings::Settings settings, char* const* command) {
     offer_provider();
     if (variable("ANYVERBS_EXPLAIN").empty()) setenv("ANYVERBS_EXPLAIN", "failures", 1);
     choose_seed(settings);
-    if (!settings.check && settings.chaos == 0 && settings.faults.empty()) return become(command);
-    return supervise(settings, [command] { return become(command); });
+    const bool needs_verdict = settings.check || settings.chaos != 0 || !settings.faults.empty();
+    const bool uses_seed = settings.uses_seed();
+    const Job job = fabric ? plan_job(settings, options.hosts, *fabric) : Job{};
+    const auto start = [&] {
+        return fabric ? run_job(job, *fabric, [&] { return become(command); }) : become(command);
+    };
+    if (!needs_verdict || (options.is_remote_shell && settings::map_run_record() != nullptr)) return start();
+    return supervise(settings, uses_seed, start);
 }
 
 }  // namespace anyverbs::cli

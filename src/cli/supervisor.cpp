@@ -2,8 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
-#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -21,6 +19,7 @@
 #include <system_error>
 
 #include "cli/child.hpp"
+#include "cli/stand_in.hpp"
 #include "settings/run_record.hpp"
 
 namespace anyverbs::cli {
@@ -40,34 +39,16 @@ RunRecord& share_record() {
     return *new (memory) RunRecord;
 }
 
-// Takes the signal's default action.
-void suffer(int signal) {
-    std::signal(signal, SIG_DFL);
-    sigset_t one;
-    sigemptyset(&one);
-    sigaddset(&one, signal);
-    raise(signal);
-    sigprocmask(SIG_UNBLOCK, &one, nullptr);
-    sigprocmask(SIG_BLOCK, &one, nullptr);
-}
-
-// What a terminal sends reaches the program by itself, except the hangup that goes only to a session's leader.
-bool must_pass_on(const siginfo_t& signal, pid_t program) {
-    if (signal.si_code <= 0) return signal.si_pid != program;
-    return (signal.si_signo == SIGHUP || signal.si_signo == SIGCONT) && getsid(0) == getpid();
-}
-
 int await(pid_t program, const sigset_t& signals) {
     for (;;) {
         siginfo_t signal{};
         if (sigwaitinfo(&signals, &signal) < 0) continue;
-        if (signal.si_signo != SIGCHLD && must_pass_on(signal, program)) kill(program, signal.si_signo);
+        if (must_pass_on(signal.si_signo, signal.si_code, signal.si_pid, program)) kill(program, signal.si_signo);
         int status = 0;
         for (pid_t child = 0; (child = waitpid(-1, &status, WNOHANG | WUNTRACED)) > 0;) {
             if (child != program) continue;
             if (!WIFSTOPPED(status)) return status;
-            // A shell must see its job stop. But whoever sends SIGSTOP may continue only the program.
-            if (WSTOPSIG(status) != SIGSTOP) suffer(WSTOPSIG(status));
+            follow_stop(status);
         }
     }
 }
@@ -105,12 +86,12 @@ void hand_up(const RunRecord& record, RunRecord& outer) {
     }
 }
 
-void sum_up(std::span<const settings::FaultRule> rules, const RunRecord& record) {
+void sum_up(const settings::Settings& settings, std::span<const settings::FaultRule> rules, const RunRecord& record) {
     if (has_living_children()) {
         std::fprintf(stderr,
                      "anyverbs: the program has left processes running%s. What they do from now on is not counted.\n",
                      name_children().c_str());
-    } else if (record.processes == 0) {
+    } else if (record.processes == 0 && (settings.check || settings.chaos != 0 || !settings.faults.empty())) {
         std::fputs("anyverbs: no process of this run used the software NIC.\n", stderr);
     }
     for (std::size_t i = 0; i < rules.size(); ++i) {
@@ -132,57 +113,36 @@ void print_held(const RunRecord& record) {
     });
 }
 
-void tell_how_to_repeat(const settings::Settings& settings, const RunRecord& record) {
+void tell_how_to_repeat(const settings::Settings& settings, bool uses_seed, const RunRecord& record) {
     if (settings.chaos != 0) {
         std::fprintf(stderr, "anyverbs: %s.\n", settings::after_failed_chaos(record.liberties, settings.seed).c_str());
-    } else if (settings.uses_seed()) {
+    } else if (uses_seed) {
         std::fprintf(stderr, "anyverbs: to repeat the random choices of this run, use --seed %" PRIu64 "\n",
                      settings.seed);
     }
 }
 
-[[noreturn]] void die_of(int signal) {
-    const rlimit no_core_dump{0, 0};  // It would replace the program's.
-    setrlimit(RLIMIT_CORE, &no_core_dump);
-    suffer(signal);
-    _exit(128 + signal);
-}
-
 }  // namespace
 
-int supervise(const settings::Settings& settings, const std::function<int()>& become_program) {
+int supervise(const settings::Settings& settings, bool uses_seed, const std::function<int()>& become_program) {
     RunRecord* outer = settings::map_run_record();
     RunRecord& record = share_record();
     record.rules_digest = digest_of(settings.faults);
-    sigset_t passed_on;
-    sigset_t before;
-    sigfillset(&passed_on);
-    sigprocmask(SIG_BLOCK, &passed_on, &before);
-    const auto on_child = std::signal(SIGCHLD, SIG_DFL);
-
-    prctl(PR_SET_CHILD_SUBREAPER, 1);  // To know whether the program leaves any behind.
-    const pid_t supervisor = getpid();
-    const auto program = static_cast<pid_t>(checked(fork(), "fork"));
-    if (program == 0) {
-        prctl(PR_SET_PDEATHSIG, SIGKILL);  // SIGKILL cannot be passed on.
-        if (getppid() != supervisor) _exit(EXIT_FAILURE);
-        std::signal(SIGCHLD, on_child);
-        sigprocmask(SIG_SETMASK, &before, nullptr);
-        _exit(become_program());
-    }
+    const StandIn parent;
+    const pid_t program = parent.start(become_program);
     // Whoever is at the other end of a pipe must see the program close it.
     for (const int stream : {STDIN_FILENO, STDOUT_FILENO}) close(stream);
 
-    const int status = await(program, passed_on);
+    const int status = await(program, parent.signals());
     const bool never_started = WIFEXITED(status) && (WEXITSTATUS(status) | 1) == 127 && record.processes == 0;
     if (outer != nullptr) hand_up(record, *outer);
     if (status != 0) print_held(record);
     // Rules that an outer run has set may yet fire elsewhere in it.
     const bool owns_rules = outer == nullptr || outer->rules_digest != record.rules_digest;
-    if (!never_started) sum_up(std::span(settings.faults).first(owns_rules ? settings.faults.size() : 0), record);
-    if (!never_started && (status != 0 || record.errors != 0)) tell_how_to_repeat(settings, record);
-    if (WIFSIGNALED(status)) die_of(WTERMSIG(status));
-    return WEXITSTATUS(status) == 0 && record.errors != 0 ? status_check_failed : WEXITSTATUS(status);
+    if (!never_started)
+        sum_up(settings, std::span(settings.faults).first(owns_rules ? settings.faults.size() : 0), record);
+    if (!never_started && (status != 0 || record.errors != 0)) tell_how_to_repeat(settings, uses_seed, record);
+    return status == 0 && record.errors != 0 ? status_check_failed : follow_end(status);
 }
 
 }  // namespace anyverbs::cli

@@ -9,6 +9,6 @@ namespace anyverbs::cli {
 
 // Calls `become_program` in a child, which exits with its result if it returns. Gives the status for the run, or dies
 // of the signal that ended the program.
-int supervise(const settings::Settings& settings, const std::function<int()>& become_program);
+int supervise(const settings::Settings& settings, bool uses_seed, const std::function<int()>& become_program);
 
 }  // namespace anyverbs::cli

@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "cli/installation.hpp"
+#include "settings/core_entries.hpp"
 
 namespace anyverbs::cli {
 
@@ -33,6 +34,10 @@ public:
     decltype(&ibv_create_cq) create_cq = load<decltype(ibv_create_cq)>("ibv_create_cq");
     decltype(&ibv_create_qp) create_qp = load<decltype(ibv_create_qp)>("ibv_create_qp");
     decltype(&ibv_modify_qp) modify_qp = load<decltype(ibv_modify_qp)>("ibv_modify_qp");
+    decltype(&anyverbs_last_cause) last_cause = load<decltype(anyverbs_last_cause)>("anyverbs_last_cause");
+    decltype(&anyverbs_hold_topology) hold_topology = load<decltype(anyverbs_hold_topology)>("anyverbs_hold_topology");
+    decltype(&anyverbs_hand_over_topology) hand_over_topology =
+        load<decltype(anyverbs_hand_over_topology)>("anyverbs_hand_over_topology");
 };
 
 }  // namespace anyverbs::cli

@@ -4,6 +4,19 @@
 
 #include <cstdint>
 
+namespace anyverbs::settings {
+
+struct Topology;
+
+// The descriptors stay the library's. Each write to the bell tells of a change.
+struct HeldTopology {
+    Topology* topology;
+    int door;
+    int bell;
+};
+
+}  // namespace anyverbs::settings
+
 extern "C" {
 
 // The cause of the calling thread's last refused call, or "". Reading it clears it. Valid until that thread's next
@@ -21,4 +34,10 @@ extern "C" {
 [[gnu::visibility("default")]] int anyverbs_add_fault(const char* rule, std::uint32_t* id) noexcept;
 [[gnu::visibility("default")]] int anyverbs_remove_fault(std::uint32_t id) noexcept;
 [[gnu::visibility("default")]] int anyverbs_count_fault(std::uint32_t id, std::uint64_t* times_fired) noexcept;
+
+// For the command, which holds a fabric's topology without being a NIC. The first returns 0, ENOENT if there is none
+// and it is not to be made, or ETIMEDOUT if no holder answers. The second must be called whenever the door is readable.
+[[gnu::visibility("default")]] int anyverbs_hold_topology(const char* fabric, bool create,
+                                                          anyverbs::settings::HeldTopology* result) noexcept;
+[[gnu::visibility("default")]] int anyverbs_hand_over_topology() noexcept;
 }

@@ -19,9 +19,9 @@ constexpr std::string_view separators = " \t\r\n,";
 constexpr std::uint64_t default_timeout_ns = 1'000'000'000;
 
 // In the order of FaultAction.
-constexpr std::array<std::string_view, 12> action_names{"fail",    "status",  "drop",      "duplicate",
-                                                        "delay",   "reorder", "bandwidth", "port-down",
-                                                        "port-up", "kill",    "reject",    "timeout"};
+constexpr std::array<std::string_view, 15> action_names{"fail",      "status",    "drop",      "duplicate", "delay",
+                                                        "reorder",   "bandwidth", "port-down", "port-up",   "kill",
+                                                        "host-down", "reject",    "timeout",   "partition", "latency"};
 
 [[noreturn]] void mistake(const std::string& remedy) { throw std::invalid_argument(remedy); }
 
@@ -81,14 +81,29 @@ void select_queue_pair(std::string_view text, FaultRule& rule) {
         mistake("use 2 for the second queue pair that the process creates, or a 24-bit number such as 0x1a2b.");
 }
 
+HostSet hosts_in(std::string_view text) {
+    HostSet hosts;
+    for_each_item(text, '|', [&](std::string_view range) {
+        const std::size_t dash = range.find('-');
+        const auto first = host_named(range.substr(0, dash));
+        const auto last = dash == std::string_view::npos ? first : host_named(range.substr(dash + 1));
+        if (!first || !last || *last < *first)
+            mistake("use hosts from 0 to " + std::to_string(max_hosts - 1) + ", as in 1, host1, 0|2 or 0-3.");
+        for (unsigned host = *first; host <= *last; ++host) hosts.set(host);
+    });
+    return hosts;
+}
+
 struct Selector {
     std::string_view name;
     void (*parse)(std::string_view text, FaultRule& rule);
 };
 
-constexpr std::array<Selector, 11> selectors{{
+constexpr std::array<Selector, 13> selectors{{
     {"call", select_calls},
     {"op", select_operations},
+    {"host", [](std::string_view text, FaultRule& rule) { rule.hosts = hosts_in(text); }},
+    {"peer", [](std::string_view text, FaultRule& rule) { rule.peers = hosts_in(text); }},
     {"device", [](std::string_view text, FaultRule& rule) { rule.device = text; }},
     {"qp", select_queue_pair},
     {"nth", [](std::string_view text, FaultRule& rule) { rule.nth = ordinal_in(text); }},
@@ -115,6 +130,7 @@ void parse_action(std::string_view value, bool has_value, FaultRule& rule) {
         case fail: rule.value = static_cast<std::uint64_t>(errno_named(needed("fail=ENOMEM"))); break;
         case status: rule.value = static_cast<std::uint64_t>(status_named(needed("status=RETRY_EXC_ERR"))); break;
         case delay: rule.value = delay_in(needed("delay=5ms")); break;
+        case latency: rule.value = delay_in(needed("latency=1ms")); break;
         case bandwidth: rule.value = parse_rate(needed("bandwidth=100MB/s")); break;
         case port_down: rule.value = has_value ? delay_in(value) : 0; break;
         case timeout: rule.value = has_value ? delay_in(value) : default_timeout_ns; break;
@@ -176,6 +192,8 @@ private:
         if (words_.contains("op") &&
             (word == "send" || word == "write" || word == "read" || word == "atomic" || word == "recv"))
             mistake("join operations with '|', as in op=send|write.");
+        if (host_named(word) && (words_.contains("host") || words_.contains("peer")))
+            mistake("join hosts with '|', as in host=0|2, or give a range, as in host=0-3.");
         const std::string hint = suggestion(name, names);
         mistake("that is no action and no selector." + (hint.empty() ? " " + vocabulary() : hint));
     }
@@ -210,6 +228,16 @@ private:
         forbid("op", !rule_.calls.empty() || action == fail,
                "it selects work requests, and cannot go with call= or fail=.");
         forbid("qp", on_ids, "the rdma_* calls name no queue pair.");
+        if (rule_.concerns_network()) return check_network();
+        forbid("peer",
+               !rule_.calls.empty() || action == reject || action == timeout || rule_.concerns_device() ||
+                   (rule_.operations & fault_op::receive) != 0,
+               "it selects the requests that go to those hosts, and cannot go with this. To cut two hosts off from "
+               "each other, use partition.");
+        forbid("device", action == host_down && !counts && rule_.is_timed(),
+               "a whole host goes down. For one device, use port-down.");
+        forbid("until", action == host_down && !counts && rule_.is_timed(),
+               "a host stays down until the rule is lifted.");
         if (action == reject || action == timeout) return check_connection();
         forbid("device", on_ids, "the rdma_* calls name no device.");
         forbid("", action == fail && rule_.calls.empty(), "say which call fails, as in call=ibv_reg_mr or call=*.");
@@ -220,6 +248,15 @@ private:
         forbid("until", rule_.is_timed() && !counts, "to bring the port back, use port-down=TIME or a port-up rule.");
         if (rule_.calls.empty() && rule_.operations == 0 && (counts || !rule_.concerns_device()))
             rule_.operations = fault_op::of_send_queue;
+    }
+
+    void check_network() {
+        for (const char* name : {"call", "op", "qp", "nth", "every", "after", "times", "share"})
+            forbid(name, true,
+                   "this action is for all packets. Select them with host=, peer=, device=, from= and until=.");
+        forbid("", rule_.action == partition && rule_.hosts.none() && rule_.peers.none(),
+               "say which hosts are cut off, as in host=1, or host=0 peer=2.");
+        forbid("peer", rule_.hosts.count() == 1 && rule_.hosts == rule_.peers, "it must name another host than host=.");
     }
 
     void check_connection() {
@@ -250,6 +287,12 @@ std::vector<FaultRule> parse_fault_rules(std::string_view text) {
     });
     if (rules.empty()) mistake("give a rule, such as 'drop share=1%' or 'fail=ENOMEM call=ibv_reg_mr nth=2'.");
     return rules;
+}
+
+std::optional<FaultRule> shared_form(const FaultRule& rule, std::uint8_t host) {
+    if (rule.hosts.any() || rule.concerns_network()) return rule;
+    if (!rule.concerns_device()) return std::nullopt;
+    return Parser(rule.text + " host=" + std::to_string(host)).parse();
 }
 
 std::string_view canonical_call(std::string_view call) noexcept {

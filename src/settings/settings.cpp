@@ -287,14 +287,22 @@ void check_together(const Settings& settings) {
         throw std::invalid_argument("--net names " + std::to_string(settings.net.size()) +
                                     " interfaces, which is more than there are devices. Give --nic once for each.");
     }
-    const std::vector<std::string> names = device_names(settings);
     for (const FaultRule& rule : settings.faults) {
-        if (rule.device.empty() || std::ranges::count(names, folded(rule.device), folded) != 0) continue;
-        std::string listed;
-        for (const std::string& name : names) listed.append(" ").append(name);
-        throw std::invalid_argument("the fault rule '" + rule.text + "' names the device '" + rule.device +
-                                    "', and there is only" + listed + ". Add devices with --nic.");
+        if (rule.needs_hosts() && !settings.host)
+            throw std::invalid_argument("the fault rule '" + rule.text +
+                                        "' needs simulated hosts. Add --hosts or --host.");
+        check_device(rule, device_names(settings));
     }
+}
+
+void check_device(const FaultRule& rule, const std::vector<std::string>& names) {
+    if (rule.device.empty() || std::ranges::count(names, folded(rule.device), folded) != 0) return;
+    std::string listed;
+    for (auto name = names.begin(); name != names.end(); ++name) {
+        if (std::find(names.begin(), name, *name) == name) listed.append(" ").append(*name);
+    }
+    throw std::invalid_argument("the fault rule '" + rule.text + "' names the device '" + rule.device +
+                                "', and there is only" + listed + ". Add devices with --nic.");
 }
 
 std::vector<std::string> device_names(std::span<const NicKind> nics) {
@@ -306,6 +314,10 @@ std::vector<std::string> device_names(std::span<const NicKind> nics) {
         names.push_back(prefixes[row] + std::to_string(counts[row]++));
     }
     return names;
+}
+
+const char* name_of(NicKind kind) noexcept {
+    return std::array{"generic", "mlx5", "efa"}[static_cast<std::size_t>(kind)];
 }
 
 std::string host_name(unsigned host) { return std::string(host_prefix) + std::to_string(host); }

@@ -101,6 +101,9 @@ void apply(const Option& option, std::string_view source, std::string_view text,
 // Throws std::invalid_argument if two options do not fit, as when a fault rule names a device that is not among `nics`.
 void check_together(const Settings& settings);
 
+// The part of that for one rule.
+void check_device(const FaultRule& rule, const std::vector<std::string>& names);
+
 // An empty variable counts as unset.
 // Throws std::invalid_argument, whose text names the variable, its value and what is accepted.
 Settings from_environment(Settings defaults = {});
@@ -109,6 +112,7 @@ Settings from_environment(Settings defaults = {});
 std::vector<std::string> device_names(std::span<const NicKind> nics);
 inline std::vector<std::string> device_names(const Settings& settings) { return device_names(settings.nics); }
 
+const char* name_of(NicKind kind) noexcept;
 std::string host_name(unsigned host);
 
 }  // namespace anyverbs::settings

@@ -5,6 +5,7 @@
 
 #include "abi/entry.hpp"
 #include "nic/assembly/nic.hpp"
+#include "nic/base/topology_holder.hpp"
 #include "nic/inspect/inspector.hpp"
 
 using namespace anyverbs;
@@ -34,10 +35,16 @@ settings::FaultRule one_rule(const char* text) {
     }
 }
 
+nic::TopologyHolder& holder_for_command() {
+    static nic::TopologyHolder holder;
+    return holder;
+}
+
 }  // namespace
 
 void abi::prepare_for(std::string_view call) {
-    if ((call == "ibv_get_device_list" || call.starts_with("rdma_")) && std::getenv("ANYVERBS_FAULT") != nullptr)
+    if ((call == "ibv_get_device_list" || call.starts_with("rdma_")) &&
+        (std::getenv("ANYVERBS_FAULT") != nullptr || std::getenv("ANYVERBS_HOST") != nullptr))
         nic::Nic::obtain();
 }
 
@@ -63,4 +70,22 @@ int anyverbs_remove_fault(std::uint32_t id) noexcept {
 int anyverbs_count_fault(std::uint32_t id, std::uint64_t* times_fired) noexcept {
     return with_inspector(
         __func__, [&](nic::Inspector& inspector) { *given(times_fired, "times_fired") = inspector.times_fired(id); });
+}
+
+int anyverbs_hold_topology(const char* fabric, bool create, settings::HeldTopology* result) noexcept {
+    return returning_errno(__func__, [&] {
+        using enum nic::TopologyHolder::Outcome;
+        constexpr std::uint64_t patience_ns = 10'000'000'000;
+        nic::TopologyHolder& holder = holder_for_command();
+        const auto outcome = holder.obtain(fabric, create, patience_ns);
+        if (outcome == none) nic::refuse(ENOENT, "fabric {} has no simulated host and no rule", fabric);
+        if (outcome == no_answer)
+            nic::refuse(ETIMEDOUT, "the processes of fabric {} do not answer. Let a stopped one go on, or end it",
+                        fabric);
+        *result = {holder.topology(), holder.door().get(), holder.bell().get()};
+    });
+}
+
+int anyverbs_hand_over_topology() noexcept {
+    return returning_errno(__func__, [] { holder_for_command().hand_over(); });
 }

@@ -25,6 +25,7 @@
 #include "nic/inspect/inspector.hpp"
 #include "nic/inspect/status.hpp"
 #include "nic/links/roce/steering.hpp"
+#include "nic/links/roce/switch_medium.hpp"
 #include "nic/links/shm/cancellable.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/queue_pair.hpp"
@@ -101,6 +102,7 @@ Nic::Nic(settings::Settings chosen)
     }
     if (settings.check || settings.chaos != 0 || !settings.faults.empty() || !settings.pcap.empty())
         Inspector::obtain(registry);
+    follow_topology();
     pthread_atfork(
         [] {
             instance->lifecycle_.lock();
@@ -118,6 +120,7 @@ Nic::Nic(settings::Settings chosen)
 Nic::~Nic() = default;
 
 Context& Nic::open(Device& device) {
+    follow_topology();
     const std::lock_guard opening(lifecycle_);
     auto context = std::make_unique<Context>(registry, profile_of(core.settings.nics[device.index()]), device);
     const Guard guard(core.control);
@@ -178,21 +181,23 @@ void Nic::join_fabric(std::string_view name) {
     const Exclusive all(core);
     stop();
     core.settings.fabric = wanted.fabric;
+    core.topology.forget();
+    if (Inspector* inspector = Inspector::if_any()) inspector->follow_shared_rules();
 }
 
 std::unique_ptr<cm::Transport> Nic::make_cm_transport(cm::Receiver& receiver) {
     capture::File* recording = capture_file();
     auto local = recording != nullptr
                      ? make_recorded_transport(core, *recording, receiver)
-                     : cm::make_local_transport(core.settings.fabric, core.reactor, core.control.timers, receiver);
+                     : cm::make_local_transport(core.settings, core.reactor, core.control.timers, receiver);
     if (core.settings.net.empty()) return local;
     return std::make_unique<cm::WireTransport>(std::move(local), agent_, receiver);
 }
 
 shm::NodeChoice Nic::open_wire() {
-    interface_watch_.start();
+    if (!core.settings.host) interface_watch_.start();
     Worker& worker = core.workers.first();
-    auto [medium, seat] = open_medium(worker);
+    auto [medium, seat] = core.settings.host ? roce::open_switch_medium(worker) : open_medium(worker);
     if (capture::File* recording = capture_file()) medium = roce::recorded(std::move(medium), *recording);
     worker.wire = std::make_unique<roce::RoceLink>(worker, agent_, std::move(medium), seat);
     return {roce::seats, seat};
@@ -205,12 +210,13 @@ void Nic::start() {
         locks::BiasedLock::enable_bias();
         install_fault_guard();
         core.reactor.open();
-        node_ = std::make_unique<shm::Node>(core, !core.settings.net.empty() ? open_wire() : shm::NodeChoice{});
+        node_ = std::make_unique<shm::Node>(core, core.settings.has_wire() ? open_wire() : shm::NodeChoice{});
         core.queues.open(*node_);
         core.fabric = node_.get();
         core.workers.for_each([this](Worker& worker) { connect(worker); });
         core.keys.publish_all();
         status_ = std::make_unique<StatusServer>(registry);
+        core.topology.start();
         if (Inspector* inspector = Inspector::if_any()) inspector->on_start();
         thread_.start([this] { node_->vouch_with_this_thread(); });
     } catch (...) {
@@ -230,6 +236,7 @@ void Nic::stop() noexcept {
     core.reactor.close();
     core.control.timers.cancel_all();
     if (Inspector* inspector = Inspector::if_any()) inspector->on_stop();
+    core.topology.stop();
     status_.reset();
     interface_watch_.stop();
     if (node_) node_->close_connections();
@@ -246,9 +253,30 @@ void Nic::stop() noexcept {
 }
 
 void Nic::follow_interface() noexcept {
-    if (core.settings.net.empty()) return;
-    const Guard guard(core.control);
-    if (!core.is_started()) interface_watch_.catch_up();
+    {
+        const Guard guard(core.control);
+        if (!core.is_started()) interface_watch_.catch_up();
+        if (core.is_started() && core.topology.get() == nullptr) return;
+    }
+    follow_topology();
+}
+
+// The medium applies partitions and latencies by itself. All other rules need the hooks.
+void Nic::follow_topology() noexcept {
+    try {
+        {
+            const Guard guard(core.control);
+            core.topology.look();
+            if (Inspector::if_any() == nullptr &&
+                std::ranges::all_of(core.topology.rules().all(), &settings::FaultRule::concerns_network))
+                return;
+        }
+        Inspector& inspector = Inspector::obtain(registry);
+        const Guard guard(core.control);
+        inspector.follow_shared_rules();
+    } catch (const std::exception& error) {
+        complain(error.what());
+    }
 }
 
 void Nic::finish_unmappings() noexcept {

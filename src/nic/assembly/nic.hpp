@@ -53,6 +53,7 @@ private:
     void finish_unmappings() noexcept override;
     void keep_thread_running() noexcept override { thread_.outrank_caller(); }
     void follow_interface() noexcept override;
+    void follow_topology() noexcept override;
     std::uint8_t reach(const settings::Interface& interface, const ibv_gid& host) override {
         return find_neighbour(interface, host);
     }

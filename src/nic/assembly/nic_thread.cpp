@@ -148,6 +148,7 @@ void NicThread::run() noexcept {
             core_.reactor.dispatch();
             control.timers.run_due();
         }
+        if (core_.topology.take_news()) core_.host.follow_topology();
         std::uint64_t next_visit = UINT64_MAX;
         std::uint64_t next_deadline = control.timers.next_deadline();
         core_.workers.for_each([&](Worker& worker) {

@@ -20,11 +20,11 @@ void add_to(const Descriptor& epoll, int fd, std::uint32_t events) {
 
 }  // namespace
 
-Watch::Watch(Reactor& reactor, int fd, std::function<void()> handler)
-    : reactor_(reactor), handler_(std::move(handler)), fd_(fd) {
+Watch::Watch(Reactor& reactor, int fd, std::function<void()> handler, bool for_edges)
+    : reactor_(reactor), handler_(std::move(handler)), fd_(fd), events_(for_edges ? EPOLLIN | EPOLLET : EPOLLIN) {
     reactor.watches_[fd] = this;
     try {
-        add_to(reactor.epoll_, fd, EPOLLIN);
+        add_to(reactor.epoll_, fd, events_);
     } catch (const Refusal&) {
         reactor.watches_.erase(fd);
         throw;
@@ -37,7 +37,7 @@ Watch::~Watch() {
 
 // Leaving the set, and not just asking for no events, also spares each arrival the call into epoll.
 void Watch::set_enabled(bool enabled) noexcept {
-    epoll_event event{.events = EPOLLIN, .data = {.fd = fd_}};
+    epoll_event event{.events = events_, .data = {.fd = fd_}};
     if (enabled != enabled_ &&
         epoll_ctl(reactor_.epoll_.get(), enabled ? EPOLL_CTL_ADD : EPOLL_CTL_DEL, fd_, &event) == 0)
         enabled_ = enabled;
@@ -81,7 +81,7 @@ void Reactor::wake() noexcept {
 
 void Reactor::renumber(int from, int to) noexcept {
     auto entry = watches_.extract(from);
-    epoll_event event{.events = entry ? EPOLLIN : EPOLLIN | EPOLLET, .data = {.fd = to}};
+    epoll_event event{.events = entry ? entry.mapped()->events_ : EPOLLIN | EPOLLET, .data = {.fd = to}};
     if (epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, from, nullptr) == 0) epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, to, &event);
     if (!entry) return;
     entry.key() = entry.mapped()->fd_ = to;

@@ -21,7 +21,8 @@ class Reactor;
 // The handler may destroy its Watch. Destroy the Watch before closing the descriptor.
 class Watch {
 public:
-    Watch(Reactor& reactor, int fd, std::function<void()> handler);
+    // With `for_edges`, only each write to the descriptor counts.
+    Watch(Reactor& reactor, int fd, std::function<void()> handler, bool for_edges = false);
     Watch(const Watch&) = delete;
     Watch& operator=(const Watch&) = delete;
     ~Watch();
@@ -33,6 +34,7 @@ private:
     Reactor& reactor_;
     std::function<void()> handler_;
     int fd_;
+    std::uint32_t events_;
     bool enabled_ = true;
 };
 

@@ -53,7 +53,7 @@ private:
 // Zero if the peer is outside our PID namespace.
 pid_t peer_pid(const Descriptor& socket) noexcept;
 
-inline constexpr std::size_t max_files_in_message = 1;
+inline constexpr std::size_t max_files_in_message = 3;
 
 // False if the socket is full, its peer is gone, or the user has too many descriptors in flight (ETOOMANYREFS).
 bool send_message(const Descriptor& socket, const void* message, std::size_t length,

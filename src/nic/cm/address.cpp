@@ -116,8 +116,14 @@ bool Address::same_host(const Address& other) const noexcept {
     return family_ == other.family_ && IN6_ARE_ADDR_EQUAL(&host_, &other.host_);
 }
 
-std::size_t Address::device_position(std::size_t device_count) const noexcept {
-    const std::uint32_t offset = ntohl(host_.s6_addr32[0]) - INADDR_LOOPBACK;
+std::optional<Place> Address::place_beyond(HostId own) const noexcept {
+    const auto place = own && is_ipv4() ? place_of(as_gid()) : std::nullopt;
+    return place && place->host != own ? place : std::nullopt;
+}
+
+std::size_t Address::device_position(HostId host, std::size_t device_count) const noexcept {
+    const auto place = host ? place_of(as_gid()) : std::nullopt;
+    const std::uint32_t offset = place ? place->rail : ntohl(host_.s6_addr32[0]) - INADDR_LOOPBACK;
     return is_ipv4() && offset < device_count ? offset : 0;
 }
 

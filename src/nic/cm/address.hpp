@@ -39,8 +39,10 @@ public:
     [[nodiscard]] bool same_host(const Address& other) const noexcept;
     // The address from which the kernel would reach this one through that interface, if it would. Sends nothing.
     [[nodiscard]] std::optional<Address> source_on(const std::string& interface) const;
-    // 127.0.0.(i + 1) belongs to device i where that exists, and every other address to device 0.
-    [[nodiscard]] std::size_t device_position(std::size_t device_count) const noexcept;
+    // Nothing unless it is of another simulated host than `own`, and `own` is one.
+    [[nodiscard]] std::optional<Place> place_beyond(HostId own) const noexcept;
+    // The address of a rail, and 127.0.0.(i + 1), belong to device i where that exists, and every other to device 0.
+    [[nodiscard]] std::size_t device_position(HostId host, std::size_t device_count) const noexcept;
 
     void store(sockaddr_storage& out) const noexcept;
     [[nodiscard]] std::string text() const;

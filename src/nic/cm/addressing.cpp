@@ -17,6 +17,7 @@ namespace {
 // RoCE it takes only a turn of a kernel thread.
 constexpr std::uint64_t kernel_turn_ns = 50'000;
 constexpr std::uint64_t route_query_ns = 5'000'000;
+constexpr std::uint32_t ipv4_gid_index = 3;
 constexpr int kernel_not_supported = 524;  // ENOTSUPP, which was never meant to reach programs.
 
 const Device& present(const Device& device) {
@@ -29,7 +30,11 @@ const Device& present(const Device& device) {
 const Device& Id::owner_of(const Address& address) const {
     const auto& devices = manager_.core.devices;
     const auto connects = [](const Device& device) { return !device.caps().has_own_fabric; };
-    if (const Device& named = devices[address.device_position(devices.size())]; connects(named)) return named;
+    for (const Device& device : devices) {
+        if (connects(device) && device.answers_to(address.as_gid())) return device;
+    }
+    const Device& named = devices[address.device_position(manager_.core.settings.host, devices.size())];
+    if (connects(named)) return named;
     const auto first = std::ranges::find_if(devices, connects);
     if (first == devices.end())
         refuse(ENODEV, "EFA has no connection manager. Add a device with --nic generic or mlx5");
@@ -50,7 +55,7 @@ void Id::bind(const Address& address) { bind(address, reuse_address_ ? PortUse::
 
 void Id::bind(const Address& address, PortUse use) {
     require(state_ == State::idle, "an id is bound only once");
-    if (!address.is_wildcard() && !address.is_local()) {
+    if (!address.is_wildcard() && (!address.is_local() || address.place_beyond(manager_.core.settings.host))) {
         refuse(EADDRNOTAVAIL,
                "{} is not an address of this host: bind the wildcard, loopback or an interface's address",
                address.text());
@@ -88,6 +93,28 @@ bool Id::listens_for(const Service& service) const noexcept {
     return own.family() == service.address.family() || (!own.is_ipv4() && !ipv6_only_);
 }
 
+// For a destination on a real network. Explains why there is none.
+std::optional<Address> Id::source_for(const Address& from, const Address& destination) const {
+    const settings::Settings& settings = manager_.core.settings;
+    std::optional<Address> source;
+    for (const settings::Interface& interface : settings.net) {
+        source = from.is_wildcard() ? destination.source_on(interface.name) : from;
+        if (source && owner_of(*source).find_gid(source->as_gid(), IBV_GID_TYPE_ROCE_V2)) return source;
+    }
+    if (settings.host) {
+        explain("{} is on no simulated host: use a name such as host0", destination.text());
+    } else if (settings.net.empty()) {
+        explain("{} is on another host: run both sides with --net", destination.text());
+    } else if (!source) {
+        explain("no route leads to {} through {}: give --net the interface that has one", destination.text(),
+                settings.net.front().name);
+    } else {
+        explain("{} cannot be reached from {}, which is no address of a device that --net has put on the network",
+                destination.text(), source->text());
+    }
+    return std::nullopt;
+}
+
 void Id::resolve_address(const std::optional<Address>& source, Address destination) {
     require(state_ == State::idle || state_ == State::bound, "only an id that is new or just bound can resolve");
     const Address from =
@@ -103,23 +130,14 @@ void Id::resolve_address(const std::optional<Address>& source, Address destinati
                                          : from.with_port(destination.port());
     }
     const bool multicast = destination.is_multicast();
-    const auto* net = manager_.core.settings.interface_of(0);
+    const auto far = destination.place_beyond(manager_.core.settings.host);
     const bool remote = !multicast && !destination.is_local();
     std::optional<Address> near_end = multicast ? Address::loopback(from.family(), 0) : destination;
-    if (remote) near_end = !net ? std::nullopt : from.is_wildcard() ? destination.source_on(net->name) : from;
-    if (remote && (!near_end || !owner_of(*near_end).find_gid(near_end->as_gid(), IBV_GID_TYPE_ROCE_V2))) {
-        if (!net) {
-            explain("{} is on another host: run both sides with --net", destination.text());
-        } else if (!near_end) {
-            explain("no route leads to {} through {}: give --net the interface that has one", destination.text(),
-                    net->name);
-        } else {
-            explain("{} cannot be reached from {}: only the first device is on the network, at the addresses of {}",
-                    destination.text(), near_end->text(), net->name);
-        }
-        post(RDMA_CM_EVENT_ADDR_ERROR, -EHOSTUNREACH);
-        return;
-    }
+    if (far)
+        near_end = Address::from_gid(
+            default_gid(manager_.core.settings.host, owner_of(destination).index(), ipv4_gid_index), 0, 0);
+    if (remote) near_end = source_for(from, destination);
+    if (!near_end) return post(RDMA_CM_EVENT_ADDR_ERROR, -EHOSTUNREACH);
     binding_->turn_outgoing();
     if (from.is_wildcard()) {
         use_device_of(*near_end);
@@ -127,6 +145,7 @@ void Id::resolve_address(const std::optional<Address>& source, Address destinati
     }
     route_.destination = destination;
     route_.destination_gid = multicast ? group_gid_for(device(), destination, space_ == RDMA_PS_UDP)
+                             : far     ? default_gid(far->host, far->rail, device().is_ethernet() ? ipv4_gid_index : 0)
                              : remote  ? destination.as_gid()
                                        : gid_for(owner_of(destination), destination);
     post(RDMA_CM_EVENT_ADDR_RESOLVED);
@@ -136,7 +155,10 @@ void Id::resolve_address(const std::optional<Address>& source, Address destinati
 void Id::resolve_route() {
     require(state_ == State::address_resolved, "a route is resolved once, after RDMA_CM_EVENT_ADDR_RESOLVED");
     const ibv_gid& gid = route_.destination_gid;
-    const std::uint16_t lid = is_multicast(gid) ? group_lid_for(gid) : owner_of(route_.destination).lid();
+    const auto far = route_.destination.place_beyond(device().host());
+    const std::uint16_t lid = is_multicast(gid)            ? group_lid_for(gid)
+                              : far && device().lid() != 0 ? lid_of(far->rail, first_lid_of(far->host))
+                                                           : owner_of(route_.destination).lid();
     ibv_sa_path_rec path = make_path(device(), route_.source_gid, gid, lid, type_of_service_);
     // On Ethernet the path follows the ACK timeout, and so passes it on to the other side.
     if (const int timeout = ack_timeout_.value_or(0); timeout != 0 && device().is_ethernet())

@@ -126,12 +126,17 @@ void Id::connect(const rdma_conn_param& parameters) {
     if (!has_injected_fault()) send_request(nullptr);
 }
 
-// True if the request will not be sent, and the timer will give its answer.
+// True if the request is not to be sent now. The timer will then send it, or give its answer.
 bool Id::has_injected_fault() {
     Hooks* hooks = manager_.core.hooks();
-    if (hooks == nullptr) return false;
-    const settings::FaultRule* rule = hooks->on_connection("rdma_connect", device());
-    if (rule == nullptr && device().condition() == Condition::active) return false;
+    const settings::FaultRule* rule = hooks != nullptr ? hooks->on_connection("rdma_connect", device()) : nullptr;
+    if (const settings::Crossing way = crossing();
+        rule == nullptr && device().condition() == Condition::active && way.stopped_by == nullptr) {
+        if (way.latency_ns == 0) return false;
+        state_ = State::request_sent;
+        set_alarm(Alarm::next_look, way.latency_ns);
+        return true;
+    }
     const bool rejects = rule != nullptr && rule->action == settings::FaultAction::reject;
     state_ = State::request_sent;
     set_alarm(rejects ? Alarm::injected_rejection : Alarm::injected_timeout,
@@ -141,6 +146,7 @@ bool Id::has_injected_fault() {
 
 void Id::set_peer(std::shared_ptr<Peer> peer) {
     manager_.change_peer(number_, peer_.get(), peer.get());
+    if (peer != peer_) in_transit_.clear();
     peer_ = std::move(peer);
 }
 
@@ -165,17 +171,24 @@ void Id::timer_expired() {
         case Alarm::injected_rejection:
             explain("the request to {} is rejected, as a fault rule says", route_.destination.text());
             return request_failed(refusal_of(*request_, MessageStatus::rejected));
-        case Alarm::injected_timeout:
-            explain("the request to {} times out: {}", route_.destination.text(),
-                    device().condition() != Condition::active
-                        ? "a fault rule has taken its own port down"
-                        : "a fault rule has taken the listener's port down, or says so");
-            finish();
-            return post(RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
+        case Alarm::injected_timeout: return time_out();
         case Alarm::late_ready: return become_established();
         case Alarm::unanswered_disconnect: return give_up_disconnecting();
         case Alarm::time_wait: return post(RDMA_CM_EVENT_TIMEWAIT_EXIT);
     }
+}
+
+void Id::time_out() {
+    if (const auto* rule = crossing().stopped_by) {
+        explain("the connection to {} times out, because of the fault rule '{}'", route_.destination.text(),
+                rule->text);
+    } else {
+        explain("the request to {} times out: a fault rule {}", route_.destination.text(),
+                device().condition() != Condition::active ? "has taken its own port down"
+                                                          : "says so, or has taken the listener's port down");
+    }
+    finish();
+    post(RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
 }
 
 // The port may have got a new listener since the transport last looked. False if the request has had its chance.
@@ -378,7 +391,7 @@ bool Id::disconnect() {
     return timer_.running() || !events_.empty() || state_ == State::request_sent || state_ == State::reply_sent;
 }
 
-void Id::received(const Message& message) {
+void Id::take(const Message& message) {
     take_late_ready();
     switch (message.kind) {
         case MessageKind::reply:
@@ -443,7 +456,7 @@ void Id::take_reject(const Message& rejection) {
 }
 
 // Acts as if the peer had destroyed its id, which is what its kernel would do for it.
-void Id::peer_lost() {
+void Id::take_loss() {
     take_late_ready();
     if (state_ == State::established) {
         take_disconnect_request();

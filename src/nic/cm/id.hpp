@@ -76,9 +76,11 @@ public:
     // True if an event is queued or will be.
     bool disconnect();
     void take_request(const std::shared_ptr<Peer>& peer, const Message& request);
+    void peer_timed_out();
+
+    // transit.cpp: between simulated hosts, what a peer says waits for as long as fault rules would keep it.
     void received(const Message& message);
     void peer_lost();
-    void peer_timed_out();
 
     // attributes.cpp: what a queue pair needs to reach `attributes.qp_state`. Returns the mask.
     int describe_transition(ibv_qp_attr& attributes) const;
@@ -139,6 +141,7 @@ private:
     void bind(const Address& address, PortUse use);
     void use_device_of(const Address& address);
     void finish_route();
+    [[nodiscard]] std::optional<Address> source_for(const Address& from, const Address& destination) const;
     [[nodiscard]] const Device& owner_of(const Address& address) const;
     [[nodiscard]] std::uint32_t qkey() const noexcept;
 
@@ -149,8 +152,11 @@ private:
     void set_peer(std::shared_ptr<Peer> peer);
     void send_request(const Peer* outdated);
     void timer_expired();
+    void time_out();
     bool ask_again();
     void request_failed(const Message& answer);
+    void take(const Message& message);
+    void take_loss();
     void take_ready();
     void take_late_ready();
     void become_established();
@@ -166,6 +172,15 @@ private:
     void say_goodbye() noexcept;
     void drop_peer() noexcept;
     void finish() noexcept;
+
+    // With no message, it is the news that the peer has gone.
+    struct InTransit {
+        std::optional<Message> message;
+        std::uint64_t due_ns;
+    };
+    [[nodiscard]] settings::Crossing crossing() const noexcept;
+    bool hold(const Message* message);
+    void deliver_held();
 
     Manager& manager_;
     const rdma_port_space space_;
@@ -196,6 +211,8 @@ private:
     unsigned looks_ = 0;
     Alarm alarm_ = Alarm::route;
     Timer timer_;
+    std::list<InTransit> in_transit_;
+    std::optional<Timer> transit_timer_;
 };
 
 }  // namespace anyverbs::nic::cm

@@ -21,8 +21,13 @@ std::string door_name(const std::string& port_name) { return port_name + "/in"; 
 
 class LocalTransport final : public Transport {
 public:
-    LocalTransport(std::string_view fabric, Reactor& shared_reactor, TimerQueue& shared_timers, Receiver& receiver)
-        : rendezvous(fabric), reactor(shared_reactor), timers(shared_timers), receiver_(receiver) {}
+    LocalTransport(const settings::Settings& settings, Reactor& shared_reactor, TimerQueue& shared_timers,
+                   Receiver& receiver)
+        : rendezvous(settings.site()),
+          reactor(shared_reactor),
+          timers(shared_timers),
+          settings_(settings),
+          receiver_(receiver) {}
 
     std::unique_ptr<Binding> bind(const Service& service, PortUse use, bool ipv6_only) override;
 
@@ -33,10 +38,12 @@ public:
             if (peer && peer->is_open() && peer.get() != outdated) return {peer, true};
             dialled_.erase(known);
         }
-        Descriptor socket = rendezvous.connect(door_name(name));
+        const auto far = service.address.place_beyond(settings_.host);
+        const Rendezvous site(settings_.site_of(far ? far->host : settings_.host));
+        Descriptor socket = site.connect(door_name(name));
         if (!socket) {
             const Address anywhere = Address::wildcard(service.address.family()).with_port(service.address.port());
-            socket = rendezvous.connect(door_name(port_names({service.space, anywhere}, true).front()));
+            socket = site.connect(door_name(port_names({service.space, anywhere}, true).front()));
         }
         if (!socket) return {};
         std::erase_if(dialled_, [](const auto& entry) { return entry.second.expired(); });
@@ -62,6 +69,7 @@ public:
     EphemeralPorts ephemeral_ports{rendezvous};
 
 private:
+    const settings::Settings& settings_;
     Receiver& receiver_;
     IntrusiveList<LocalPeer> peers_;
     std::map<std::string, std::weak_ptr<LocalPeer>> dialled_;  // By the name of the port that led to each.
@@ -173,9 +181,9 @@ std::unique_ptr<Binding> LocalTransport::bind(const Service& service, PortUse us
 
 }  // namespace
 
-std::unique_ptr<Transport> make_local_transport(std::string_view fabric, Reactor& reactor, TimerQueue& timers,
-                                                Receiver& receiver) {
-    return std::make_unique<LocalTransport>(fabric, reactor, timers, receiver);
+std::unique_ptr<Transport> make_local_transport(const settings::Settings& settings, Reactor& reactor,
+                                                TimerQueue& timers, Receiver& receiver) {
+    return std::make_unique<LocalTransport>(settings, reactor, timers, receiver);
 }
 
 }  // namespace anyverbs::nic::cm

@@ -10,8 +10,7 @@
 #include "nic/inspect/capture.hpp"
 #include "nic/inspect/chaos.hpp"
 #include "nic/inspect/check/checker.hpp"
-#include "nic/inspect/faults/late_datagram.hpp"
-#include "nic/inspect/faults/outages.hpp"
+#include "nic/inspect/inspector_faults.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "nic/transport/diagnosis.hpp"
 
@@ -37,19 +36,6 @@ bool releases(std::string_view call) noexcept {
 }
 
 }  // namespace
-
-struct Inspector::Faults {
-    Faults(Inspector& inspector, Registry& registry)
-        : rules(registry.core.settings.faults, registry.core.settings.seed),
-          outages(registry, rules),
-          late_datagram(inspector) {}
-
-    FaultRules rules;
-    Outages outages;
-    std::uint64_t settle_at_ns = 0;
-    LateDatagram late_datagram;
-    std::uint64_t late_until_ns = 0;
-};
 
 Inspector* Inspector::if_any() noexcept { return the_inspector; }
 
@@ -88,10 +74,14 @@ bool Inspector::sees_each_request() const noexcept { return interferes() || capt
 bool Inspector::sees_each_verdict() const noexcept { return capture_ != nullptr; }
 
 bool Inspector::needs_thread() const noexcept {
-    return std::ranges::any_of(faults_->rules.all(), &ArmedRule::concerns_device);
+    return std::ranges::any_of(faults_->rules.all(), &ArmedRule::concerns_device) ||
+           (core_.settings.host && !core_.settings.faults.empty());
 }
 
-void Inspector::on_start() { wake_at(faults_->settle_at_ns); }
+void Inspector::on_start() {
+    share_standing_rules();
+    wake_at(faults_->settle_at_ns);
+}
 
 void Inspector::on_stop() noexcept {
     faults_->late_datagram.forget();
@@ -162,6 +152,7 @@ void Inspector::on_exit_status(int status) noexcept {
 }
 
 void Inspector::on_exit() noexcept {
+    lift_given_rules();
     check::despite_memory([&] {
         if (checker_) checker_->on_exit();
         faults_->rules.report_unfired();
@@ -170,6 +161,7 @@ void Inspector::on_exit() noexcept {
 
 void Inspector::after_fork_child() noexcept {
     faults_->rules.after_fork_child();
+    faults_->given.clear();
     if (checker_) checker_->after_fork_child();
     if (capture_) capture_->after_fork_child();
 }
@@ -230,7 +222,7 @@ bool Inspector::accepts_address(const ibv_ah* address) noexcept {
 std::uint64_t Inspector::inject(QpContext& owner, Work& work) noexcept {
     std::uint64_t wait_ns = 0;
     faults_->rules.offer(
-        Occasion::of(owner, work.operation),
+        Occasion::of(owner, work),
         [](const ArmedRule& rule) {
             using enum FaultAction;
             return rule.action == status || rule.action == FaultAction::delay || rule.action == bandwidth ||
@@ -243,9 +235,8 @@ std::uint64_t Inspector::inject(QpContext& owner, Work& work) noexcept {
             } else if (rule.action == FaultAction::delay) {
                 wait_ns += rule.value;
             } else if (rule.action == FaultAction::bandwidth) {
-                const std::uint64_t now = now_ns();
-                rule.busy_until_ns = std::max(rule.busy_until_ns, now) + work.length * 1'000'000'000ULL / rule.value;
-                wait_ns += rule.busy_until_ns - now;
+                const std::uint64_t start_ns = faults_->rules.spend_bandwidth(rule, work.length);
+                wait_ns += start_ns - std::min(start_ns, now_ns());
             } else if (work.status == IBV_WC_SUCCESS) {
                 work.status =
                     explained(static_cast<std::uint8_t>(rule.value), "qp {:#x}: the fault rule '{}' fails this {}",
@@ -288,7 +279,7 @@ void Inspector::on_part_done(const QpContext& owner, Work& work, std::uint32_t p
 }
 
 bool Inspector::reorders(const QpContext& owner, const Work& work) noexcept {
-    return faults_->rules.fire(Occasion::of(owner, work.operation), FaultAction::reorder) != nullptr;
+    return faults_->rules.fire(Occasion::of(owner, work), FaultAction::reorder) != nullptr;
 }
 
 SendStatus Inspector::transmit(QpContext& owner, Work& work, std::uint32_t position, Route& route,
@@ -297,7 +288,7 @@ SendStatus Inspector::transmit(QpContext& owner, Work& work, std::uint32_t posit
     WorkNotes::Note& note = notes_.of(owner, position);
     const bool first_try = !std::exchange(note.tried, true);
     note.lost |= owner.device().condition() != Condition::active ||
-                 (first_try && faults_->rules.fire(Occasion::of(owner, work.operation), FaultAction::drop) != nullptr);
+                 (first_try && faults_->rules.fire(Occasion::of(owner, work), FaultAction::drop) != nullptr);
     if (note.lost) {
         if (!transfer.alone) return SendStatus::when_alone;
         note.tried = note.lost = false;
@@ -316,7 +307,7 @@ SendStatus Inspector::transmit_datagram(QpContext& owner, Work& work, Route& rou
     }
     const SendStatus status = pass_on(owner, work, route, transfer);
     if (status != SendStatus::finished) return status;
-    if (faults_->rules.fire(Occasion::of(owner, work.operation), FaultAction::duplicate) != nullptr)
+    if (faults_->rules.fire(Occasion::of(owner, work), FaultAction::duplicate) != nullptr)
         pass_on(owner, work, route, transfer);
     late.run();
     return status;
@@ -365,33 +356,6 @@ void Inspector::on_emptied(QpContext& owner) noexcept {
     notes_.forget(owner);
     if (chaos_) chaos_->forget(owner);
     if (checker_) checker_->on_emptied(object_of(owner));
-}
-
-std::uint32_t Inspector::add_fault(settings::FaultRule rule) {
-    if (rule.concerns_device() && !registry_.contexts.empty()) core_.host.start();
-    const std::uint32_t id = faults_->rules.add(std::move(rule));
-    settle_outages();
-    return id;
-}
-
-void Inspector::remove_fault(std::uint32_t id) {
-    times_fired(id);
-    const auto holds_work = [](const ArmedRule& rule) {
-        return rule.action == FaultAction::delay || rule.action == FaultAction::bandwidth;
-    };
-    const bool held_work = holds_work(*faults_->rules.find(id));
-    faults_->rules.remove(id);
-    settle_outages();
-    if (!held_work || std::ranges::any_of(faults_->rules.all(), holds_work)) return;
-    notes_.end_delays();
-    wake_at(delayed_until_ns_ = 0);
-}
-
-std::uint64_t Inspector::times_fired(std::uint32_t id) {
-    const ArmedRule* rule = faults_->rules.find(id);
-    if (rule == nullptr) refuse(EINVAL, "there is no fault rule {}", id);
-    settle_outages();
-    return rule->fired;
 }
 
 }  // namespace anyverbs::nic

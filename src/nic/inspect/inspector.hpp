@@ -92,6 +92,8 @@ public:
     std::uint32_t add_fault(settings::FaultRule rule);
     void remove_fault(std::uint32_t id);
     std::uint64_t times_fired(std::uint32_t id);
+    // Takes on those of the fabric, as they are now.
+    void follow_shared_rules();
 
 private:
     struct Faults;
@@ -104,6 +106,10 @@ private:
     std::uint64_t inject(QpContext& owner, Work& work) noexcept;
     SendStatus transmit_datagram(QpContext& owner, Work& work, Route& route, Transfer& transfer,
                                  bool first_try) noexcept;
+    std::uint32_t share(const settings::FaultRule& rule);
+    void share_standing_rules();
+    void lift_given_rules() noexcept;
+    void forget_rule(std::uint32_t id) noexcept;
     void start_watched() noexcept;
     void settle_outages() noexcept;
     void wake_at(std::uint64_t time_ns) noexcept;

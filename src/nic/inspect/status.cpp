@@ -110,6 +110,7 @@ void StatusServer::listen() {
 void StatusServer::answer() {
     try {
         if (const Descriptor watcher = Rendezvous::accept(listener_)) {
+            registry_.core.topology.note_news();  // That is how `anyverbs fault` tells of one that it has made.
             send_message(watcher, &settings::status_format, sizeof settings::status_format,
                          {take_snapshot(registry_).get()});
         }

@@ -12,14 +12,14 @@
 #include "nic/protocol/caps.hpp"
 #include "nic/protocol/gid.hpp"
 #include "settings/settings.hpp"
+#include "settings/shared_rules.hpp"
 
 namespace anyverbs::nic {
 
 // Whether a device of some anyverbs has that GUID.
 bool is_software_guid(__be64 guid) noexcept;
 
-// What fault rules have made of a device.
-enum class Condition : std::uint8_t { active, down, dead };
+using settings::Condition;
 
 class Device : public ibv_device {
 public:

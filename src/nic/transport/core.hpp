@@ -20,6 +20,7 @@
 #include "nic/transport/multicast.hpp"
 #include "nic/transport/proxy_log.hpp"
 #include "nic/transport/queue_table.hpp"
+#include "nic/transport/shared_topology.hpp"
 #include "nic/transport/worker.hpp"
 #include "nic/transport/workers.hpp"
 #include "settings/settings.hpp"
@@ -37,8 +38,10 @@ public:
     virtual void finish_unmappings() noexcept = 0;
     // Without a lock. Sees to it that the calling thread, if it never sleeps, cannot starve the NIC thread.
     virtual void keep_thread_running() noexcept = 0;
-    // Without a lock. Brings the ports up to date with their interface, unless the NIC thread is there to do that.
+    // Without a lock. Brings the ports up to date with their interface and the fabric's fault rules.
     virtual void follow_interface() noexcept = 0;
+    // Without a lock. Puts the fabric's fault rules into force, as they are now.
+    virtual void follow_topology() noexcept = 0;
     // Without a lock. Refuses unless the next hop to another host answers. Gives the hop limit of the route.
     virtual std::uint8_t reach(const settings::Interface& interface, const ibv_gid& host) = 0;
 
@@ -85,6 +88,7 @@ public:
     // manager.
     Worker control{*this, max_workers};
     Workers workers{*this};
+    SharedTopology topology{settings, reactor, control.timers};
     SharedFiles shared_files;
     // The first worker serves these three.
     Doorbells doorbells;

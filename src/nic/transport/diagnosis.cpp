@@ -21,12 +21,35 @@ Line describe_unknown_address(const Device& device, const Path& path) noexcept {
     line.add("no port has the address in ah_attr:");
     if (device.lid() != 0) line.add(" dlid {}", path.destination_lid);
     if (path.global) line.add(" dgid {}", text_of(path.destination_gid).data());
+    if (device.host())
+        return line.add(
+            ". Use what ibv_query_port and ibv_query_gid give the peer, which must be on a simulated host too");
     if (device.is_on_wire()) return line.add(". A multicast address needs IBV_QPT_UD, and the remote_qpn 0xffffff");
     return line.add(". Use what ibv_query_port and ibv_query_gid give the peer, and the same --link on both sides");
 }
 
+Line why_simulated_host_is_silent(const QpContext& owner, Place far) noexcept {
+    const Device& device = owner.device();
+    SharedTopology& topology = owner.core().topology;
+    Line line;
+    if (const auto* rule = topology.cross({*device.host(), position_of(device.port())}, far).stopped_by)
+        return line.add("the fault rule '{}' keeps our packets from it", rule->text.c_str());
+    if (topology.get() != nullptr) {
+        const settings::Topology::Equipment equipment = topology.get()->equipment[far.host];
+        if (equipment.count == 0)
+            return line.add("that host is not on fabric {}. Give both sides the same --fabric",
+                            owner.core().settings.fabric.c_str());
+        if (far.rail >= equipment.count || equipment.link != owner.core().settings.link ||
+            (equipment.kind_at(far.rail) == settings::NicKind::efa) != device.caps().has_own_fabric)
+            return line.add("that host has no such port. Give both sides the same --nic and --link");
+    }
+    return line.add("it is gone or not in RTR, or expects another port, peer, RoCE version or sequence number");
+}
+
 Line why_host_is_silent(const QpContext& owner, const Path& path) noexcept {
     const Device& device = owner.device();
+    if (const auto far = device.host() ? place_of(path.destination_gid) : std::nullopt)
+        return why_simulated_host_is_silent(owner, *far);
     const char* interface = device.interface()->name.c_str();
     Line line;
     if (device.has_lost_carrier()) return line.add("the link of {} is down", interface);
@@ -55,7 +78,10 @@ Line describe_peer(const QpContext& owner, const Work& work) noexcept {
     const Path& path = path_of(owner, work);
     Line line;
     line.add("qp {:#x}", is_addressed(owner.transport()) ? work.remote_queue : owner.attributes().dest_qp_num);
-    return path.destination != wire_port ? line : line.add(" on {}", text_of(path.destination_gid).data());
+    if (path.destination != wire_port) return line;
+    const auto far = owner.device().host() ? place_of(path.destination_gid) : std::nullopt;
+    return far ? line.add(" on {}{}", settings::host_prefix, far->host)
+               : line.add(" on {}", text_of(path.destination_gid).data());
 }
 
 Line why_refused(const QpContext& owner, const Request& request, Verdict verdict) noexcept {

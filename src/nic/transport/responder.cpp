@@ -66,7 +66,8 @@ void Responder::serve_group(Worker& worker, const Request& request, std::byte* b
         const PortId port = member->device().port();
         copy.destination = queue_address(port, member->number());
         const PortId source = port_of(request.source);
-        const bool same_link = source == wire_port ? member->device().is_on_wire() : (port ^ source) < ethernet_port;
+        const bool same_link = layer_of(port) == layer_of(port_of(request.destination)) &&
+                               (source != wire_port || member->device().is_on_wire());
         if (same_link && !(copy.destination == request.source && member->blocks_own_multicast()))
             serve(worker, copy, bytes);
     }

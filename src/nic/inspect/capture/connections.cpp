@@ -100,7 +100,7 @@ public:
         : queues_(core.queues),
           file_(file),
           receiver_(receiver),
-          inner_(make_local_transport(core.settings.fabric, core.reactor, core.control.timers, *this)) {}
+          inner_(make_local_transport(core.settings, core.reactor, core.control.timers, *this)) {}
 
     std::unique_ptr<cm::Binding> bind(const cm::Service& service, cm::PortUse use, bool ipv6_only) override {
         return inner_->bind(service, use, ipv6_only);

@@ -46,6 +46,10 @@ public:
     }
     [[nodiscard]] std::uint32_t most_in_burst() const noexcept override { return inner_->most_in_burst(); }
     [[nodiscard]] std::uint64_t room() const noexcept override { return inner_->room(); }
+    [[nodiscard]] std::uint64_t lag_ns(const Addresses& addresses, std::uint32_t qpn) noexcept override {
+        return inner_->lag_ns(addresses, qpn);
+    }
+    [[nodiscard]] int last_send_error() const noexcept override { return inner_->last_send_error(); }
     bool receive() noexcept override { return inner_->receive(); }
     void wake_on_arrival(bool wanted) noexcept override { inner_->wake_on_arrival(wanted); }
     void knock(const ibv_gid& host) noexcept override { inner_->knock(host); }

@@ -10,10 +10,15 @@ namespace anyverbs::nic {
 
 void Outages::apply(ArmedRule& rule, const Device* cause) noexcept {
     const std::uint64_t now = now_ns();
+    SharedTopology& topology = registry_.core.topology;
     for (Device& device : registry_.core.devices) {
         if (!rule.covers(device) || (cause != nullptr && cause != &device)) continue;
-        if (rule.action != FaultAction::port_up)
+        if (const settings::SharedRule* original = rules_.original_of(rule)) {
+            topology.rules().set_off(*original, device.host(), position_of(device.port()), now);
+            topology.ring();
+        } else if (rule.action != FaultAction::port_up) {
             rule.out_until_ns[device.index()] = rule.value != 0 ? now + rule.value : UINT64_MAX;
+        }
         for (ArmedRule& other : rules_.all()) {
             if (rule.action == FaultAction::port_up && other.action == FaultAction::port_down)
                 other.out_until_ns[device.index()] = 0;
@@ -23,8 +28,9 @@ void Outages::apply(ArmedRule& rule, const Device* cause) noexcept {
 }
 
 std::uint64_t Outages::follow_rules(Device& device, std::uint64_t now_ns) noexcept {
-    Condition condition = Condition::active;
-    std::uint64_t change_ns = UINT64_MAX;
+    const settings::SharedRules& shared = registry_.core.topology.rules();
+    Condition condition = shared.condition(device.host(), position_of(device.port()), now_ns);
+    std::uint64_t change_ns = shared.next_change(device.host(), now_ns);
     for (const ArmedRule& rule : rules_.all()) {
         const std::uint64_t until_ns = rule.out_until_ns[device.index()];
         if (until_ns <= now_ns) continue;
@@ -50,7 +56,9 @@ std::uint64_t Outages::settle() noexcept {
     ArmedRule* first = nullptr;
     const auto time_of = [](const ArmedRule& rule) { return rule.armed_ns + rule.from_ns; };
     for (ArmedRule& rule : rules_.all()) {
-        if (rule.is_timed() && rule.fired == 0 && (first == nullptr || time_of(rule) < time_of(*first))) first = &rule;
+        if (rule.is_timed() && !rule.is_shared() && rule.fired == 0 &&
+            (first == nullptr || time_of(rule) < time_of(*first)))
+            first = &rule;
     }
     if (first == nullptr) return next;
     if (time_of(*first) > now) return std::min(next, time_of(*first));

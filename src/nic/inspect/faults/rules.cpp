@@ -11,14 +11,17 @@
 
 namespace anyverbs::nic {
 
-Occasion Occasion::of(const QpContext& owner, Operation operation) noexcept {
+Occasion Occasion::of(const QpContext& owner, const Work& work) noexcept {
+    const Operation operation = work.operation;
     namespace op = settings::fault_op;
     const std::uint8_t bit = is_local(operation)            ? op::local
                              : is_atomic(operation)         ? op::atomic
                              : operation == Operation::read ? op::read
                              : operation == Operation::send ? op::send
                                                             : op::write;
-    return {{}, bit, &owner.device(), &owner};
+    const Path& path = is_addressed(owner.transport()) && !is_local(operation) ? work.path : owner.path();
+    const auto far = path.destination == wire_port ? place_of(path.destination_gid) : std::nullopt;
+    return {{}, bit, &owner.device(), &owner, far ? far->host : owner.device().host()};
 }
 
 // Device names are short enough for a string to hold them without allocating.
@@ -26,17 +29,57 @@ bool ArmedRule::covers(const Device& candidate) const noexcept {
     return device.empty() || settings::folded(device) == settings::folded(&candidate.name[0]);
 }
 
-FaultRules::FaultRules(const std::vector<settings::FaultRule>& standing, std::uint64_t seed)
-    : seed_(seed),
-      supervised_(!standing.empty() && run_record() != nullptr && run_record()->rules_digest == digest_of(standing)) {
-    for (const settings::FaultRule& rule : standing) find(add(rule))->is_standing = true;
+FaultRules::FaultRules(const settings::Settings& settings, SharedTopology& topology)
+    : topology_(topology),
+      host_(settings.host),
+      seed_(settings.seed),
+      supervised_(!settings.faults.empty() && run_record() != nullptr &&
+                  run_record()->rules_digest == digest_of(settings.faults)) {
+    for (const settings::FaultRule& rule : settings.faults) {
+        const std::uint32_t id = add(rule);
+        find(id)->is_standing = true;
+        if (host_ && shared_form(rule, *host_)) remove(id);  // It comes back from the fabric.
+    }
 }
 
 std::uint32_t FaultRules::add(settings::FaultRule rule) {
-    if (rules_.size() == settings::max_fault_rules)
-        refuse(ENOMEM, "this process has {} fault rules, which is the limit. Remove some first", rules_.size());
+    if (rules_.size() - std::ranges::count_if(rules_, &ArmedRule::is_shared) == settings::max_fault_rules)
+        refuse(ENOMEM, "this process has {} fault rules, which is the limit. Remove some first",
+               settings::max_fault_rules);
     rules_.push_back({std::move(rule), next_id_, now_ns()});
     return next_id_++;
+}
+
+std::vector<std::uint32_t> FaultRules::copy_shared() {
+    for (const settings::SharedRule& rule : topology_.rules().all()) {
+        const std::uint32_t id = ArmedRule::shared_bit | rule.id;
+        if (!rule.concerns_network() && rule.covers(host_) && find(id) == nullptr)
+            rules_.push_back({rule, id, rule.armed_ns});
+    }
+    std::vector<std::uint32_t> lifted;
+    for (const ArmedRule& rule : rules_) {
+        if (rule.is_shared() && original_of(rule) == nullptr) lifted.push_back(rule.id);
+    }
+    return lifted;
+}
+
+const settings::SharedRule* FaultRules::original_of(const ArmedRule& rule) const noexcept {
+    return rule.is_shared() ? topology_.rules().find(rule.id & ~ArmedRule::shared_bit) : nullptr;
+}
+
+// The processes of a host share the rate of a rule of the fabric's.
+std::uint64_t FaultRules::spend_bandwidth(ArmedRule& rule, std::uint64_t bytes) const noexcept {
+    const std::uint64_t now = now_ns();
+    const auto after = [&](std::uint64_t busy_until) {
+        return std::max(busy_until, now) + bytes * 1'000'000'000 / rule.value;
+    };
+    const settings::SharedRule* original = original_of(rule);
+    if (original == nullptr) return rule.busy_until_ns = after(rule.busy_until_ns);
+    std::atomic<std::uint64_t>& busy_until = original->record->times[settings::Topology::row_of(host_)][0];
+    std::uint64_t before = busy_until;
+    while (!busy_until.compare_exchange_weak(before, after(before))) {
+    }
+    return after(before);
 }
 
 void FaultRules::remove(std::uint32_t id) noexcept {
@@ -48,7 +91,7 @@ ArmedRule* FaultRules::find(std::uint32_t id) noexcept {
     return found != rules_.end() ? &*found : nullptr;
 }
 
-bool FaultRules::selects(const ArmedRule& rule, const Occasion& occasion) noexcept {
+bool FaultRules::selects(const ArmedRule& rule, const Occasion& occasion) const noexcept {
     if (occasion.call.empty() ? (rule.operations & occasion.operation) == 0
                               : std::ranges::count(rule.calls, occasion.call) == 0)
         return false;
@@ -56,9 +99,9 @@ bool FaultRules::selects(const ArmedRule& rule, const Occasion& occasion) noexce
     const QpContext* queue_pair = occasion.queue_pair;
     if (rule.qp_number != 0 && (queue_pair == nullptr || queue_pair->number() != rule.qp_number)) return false;
     if (rule.qp_ordinal != 0 && (queue_pair == nullptr || queue_pair->ordinal() != rule.qp_ordinal)) return false;
-    if (rule.from_ns == 0 && rule.until_ns == 0) return true;
-    const std::uint64_t age = now_ns() - rule.armed_ns;
-    return age >= rule.from_ns && (rule.until_ns == 0 || age < rule.until_ns);
+    if (rule.peers.any() && (!occasion.peer || !rule.peers[*occasion.peer])) return false;
+    if (rule.is_shared() && original_of(rule) == nullptr) return false;
+    return (rule.from_ns == 0 && rule.until_ns == 0) || rule.is_due(now_ns() - rule.armed_ns);
 }
 
 bool FaultRules::takes_turn(ArmedRule& rule) noexcept {
@@ -75,6 +118,7 @@ bool FaultRules::takes_turn(ArmedRule& rule) noexcept {
 }
 
 void FaultRules::count_fired(ArmedRule& rule) noexcept {
+    if (const settings::SharedRule* original = original_of(rule)) ++original->record->fired;
     if (rule.fired++ != 0) return;
     if (rule.is_standing && supervised_) run_record()->fired[rule.id] = true;
     if (explanation_level() != settings::Explain::off) warn("the fault rule '{}' has fired", rule.text.c_str());

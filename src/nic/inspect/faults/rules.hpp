@@ -8,7 +8,8 @@
 #include <vector>
 
 #include "nic/protocol/device.hpp"
-#include "nic/protocol/request.hpp"
+#include "nic/protocol/work.hpp"
+#include "nic/transport/shared_topology.hpp"
 #include "settings/fault_rule.hpp"
 #include "settings/settings.hpp"
 
@@ -24,8 +25,9 @@ struct Occasion {
     std::uint8_t operation;  // A fault_op.
     const Device* device;
     const QpContext* queue_pair;
+    HostId peer;  // The simulated host that a request goes to.
 
-    static Occasion of(const QpContext& owner, Operation operation) noexcept;
+    static Occasion of(const QpContext& owner, const Work& work) noexcept;
 };
 
 struct ArmedRule : settings::FaultRule {
@@ -38,14 +40,23 @@ struct ArmedRule : settings::FaultRule {
     bool is_standing;  // It came with the settings. Then its id is its position among those.
 
     [[nodiscard]] bool covers(const Device& candidate) const noexcept;
+    // It is a copy of one of the fabric's, whose id is the rest of this one's.
+    static constexpr std::uint32_t shared_bit = 1U << 31;
+    [[nodiscard]] bool is_shared() const noexcept { return (id & shared_bit) != 0; }
 };
 
 class FaultRules {
 public:
-    FaultRules(const std::vector<settings::FaultRule>& standing, std::uint64_t seed);
+    FaultRules(const settings::Settings& settings, SharedTopology& topology);
 
     std::uint32_t add(settings::FaultRule rule);
     void remove(std::uint32_t id) noexcept;
+    // Copies the fabric's rules that are new. Gives the ids of the copies of those that have been lifted.
+    std::vector<std::uint32_t> copy_shared();
+    // Null unless it is a copy, and of one that still stands.
+    [[nodiscard]] const settings::SharedRule* original_of(const ArmedRule& rule) const noexcept;
+    // Gives the time at which the request may start.
+    std::uint64_t spend_bandwidth(ArmedRule& rule, std::uint64_t bytes) const noexcept;
     // Null if there is none.
     [[nodiscard]] ArmedRule* find(std::uint32_t id) noexcept;
 
@@ -67,10 +78,12 @@ public:
     void after_fork_child() noexcept;
 
 private:
-    static bool selects(const ArmedRule& rule, const Occasion& occasion) noexcept;
+    [[nodiscard]] bool selects(const ArmedRule& rule, const Occasion& occasion) const noexcept;
     bool takes_turn(ArmedRule& rule) noexcept;
 
     std::list<ArmedRule> rules_;
+    SharedTopology& topology_;
+    HostId host_;
     std::uint64_t seed_;
     std::uint32_t next_id_ = 0;
     bool supervised_;

@@ -16,10 +16,21 @@ namespace {
 constexpr std::size_t most_begun = 256;
 static_assert(longest_datagram >= grh_length + longest_payload);
 
-const QpContext* datagram_target(const Worker& worker, std::uint32_t qpn) noexcept {
+const QpContext* datagram_target(const Worker& worker, const Addresses& addresses, std::uint32_t qpn) noexcept {
     const QpContext* target = worker.core.queues.find_qp(qpn);
-    return target != nullptr && target->device().is_on_wire() && target->transport() == TransportType::ud ? target
-                                                                                                          : nullptr;
+    const bool takes_it =
+        target != nullptr && is_for(target->device(), addresses) && target->transport() == TransportType::ud;
+    return takes_it ? target : nullptr;
+}
+
+ibv_grh grh_of(const Addresses& addresses, const Packet& packet, bool with_immediate) noexcept {
+    const LinkHeader& link = addresses.link;
+    const Path path{.destination_gid = addresses.local,
+                    .flow_label = link.flow_label,
+                    .hop_limit = link.is_present ? addresses.hop_limit : usual_hop_limit,
+                    .traffic_class = addresses.traffic_class};
+    const bool over_udp = !link.is_present || (link.layer == ethernet_port && link.service_level != 0);
+    return make_grh(addresses.remote, over_udp, path, packet.length, with_immediate);
 }
 
 }  // namespace
@@ -78,21 +89,22 @@ bool DatagramRoute::add(const Transfer& transfer, const Packet& packet, std::uin
 
 void take_datagram(Worker& worker, const Addresses& addresses, const Packet& packet) noexcept {
     const bool to_group = packet.destination == multicast_qpn && is_multicast(addresses.local);
-    const QpContext* target = to_group ? nullptr : datagram_target(worker, packet.destination);
+    const QpContext* target = to_group ? nullptr : datagram_target(worker, addresses, packet.destination);
     if (!to_group && target == nullptr) {
         ++worker.counters.wire.no_queue;
         return;
     }
-    const ResponderRecord of_group{.port = ethernet_port, .mtu = IBV_MTU_4096};
+    const ResponderRecord of_group{.port = addresses.link.is_present ? addresses.link.layer : ethernet_port,
+                                   .mtu = IBV_MTU_4096};
     Request request = request_from(worker.core, addresses, packet, to_group ? of_group : target->record());
     request.group = addresses.local;
 
     std::array<std::byte, longest_datagram> bytes;
-    const std::size_t header = is_vendor_port(port_of(request.destination)) ? 0 : grh_length;
-    if (header != 0) {
-        const ibv_grh grh =
-            make_grh(addresses.remote, true, {.destination_gid = addresses.local, .hop_limit = usual_hop_limit},
-                     packet.length, request.has(Request::with_immediate));
+    const bool has_grh =
+        addresses.link.is_present ? addresses.link.is_global : !is_vendor_port(port_of(request.destination));
+    const std::size_t header = has_grh ? grh_length : 0;
+    if (has_grh) {
+        const ibv_grh grh = grh_of(addresses, packet, request.has(Request::with_immediate));
         std::memcpy(bytes.data(), &grh, header);
         request.flags |= Request::with_grh;
         request.total = request.length += header;
@@ -103,7 +115,7 @@ void take_datagram(Worker& worker, const Addresses& addresses, const Packet& pac
 
 void DatagramAssembly::take(Worker& worker, const Addresses& addresses, const Packet& part) {
     auto& counters = worker.counters.wire;
-    const QpContext* target = datagram_target(worker, part.destination);
+    const QpContext* target = datagram_target(worker, addresses, part.destination);
     if (target == nullptr || !target->device().caps().has_own_fabric || target->record().access_key != part.access_key)
         return void(++counters.no_queue);
 

@@ -9,9 +9,21 @@
 #include <span>
 #include <string_view>
 
+#include "nic/protocol/address.hpp"
 #include "nic/protocol/gid.hpp"
 
 namespace anyverbs::nic::roce {
+
+// What a link's own headers would say. Only the switch between simulated hosts carries it: UDP is always RoCE v2.
+struct LinkHeader {
+    std::uint32_t flow_label;
+    bool is_present;
+    PortId layer;
+    std::uint8_t service_level;  // As in a Path.
+    bool is_global;
+
+    bool operator==(const LinkHeader& other) const noexcept = default;
+};
 
 // The IP header of a packet, from our side.
 struct Addresses {
@@ -19,10 +31,11 @@ struct Addresses {
     ibv_gid remote;
     std::uint8_t traffic_class;
     std::uint8_t hop_limit;  // Zero for the system's.
+    LinkHeader link;
 
     bool operator==(const Addresses& other) const noexcept {
         return same_gid(local, other.local) && same_gid(remote, other.remote) && traffic_class == other.traffic_class &&
-               hop_limit == other.hop_limit;
+               hop_limit == other.hop_limit && link == other.link;
     }
 };
 
@@ -33,6 +46,7 @@ struct Burst {
     std::uint32_t packet_size;
     std::span<const std::byte> bytes;
     std::uint64_t age_ns = 0;  // For which it has waited to be received.
+    bool is_intact = false;    // It has come a way that damages nothing, so its ICRCs need not be right.
 };
 
 class Medium {
@@ -64,6 +78,11 @@ public:
     [[nodiscard]] virtual std::uint32_t most_in_burst() const noexcept = 0;
     // The payload that can wait to be received. A peer is taken to have as much room.
     [[nodiscard]] virtual std::uint64_t room() const noexcept = 0;
+    [[nodiscard]] virtual bool needs_icrc() const noexcept { return true; }
+    // For how long the process of that queue pair has left unread what has reached it. Zero if that cannot be known.
+    [[nodiscard]] virtual std::uint64_t lag_ns(const Addresses& /*addresses*/, std::uint32_t /*qpn*/) noexcept {
+        return 0;
+    }
     // An IPv4 packet gets its place in its burst as its id. What cannot be sent is lost.
     virtual void send(std::span<const Burst> bursts) noexcept = 0;
     // The errno with which the system has lately refused a packet, or zero.
@@ -83,6 +102,12 @@ public:
     // False if no process has that mailbox.
     virtual bool forward(std::string_view name, const Addresses& addresses,
                          std::span<const std::byte> bytes) noexcept = 0;
+};
+
+// The processes of a host share a medium by taking seats at it. A process's nodes must be of its seat.
+struct SeatedMedium {
+    std::unique_ptr<Medium> medium;
+    std::uint32_t seat;
 };
 
 }  // namespace anyverbs::nic::roce

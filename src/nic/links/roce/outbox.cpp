@@ -38,9 +38,11 @@ bool Outbox::add(const Addresses& addresses, const Packet& packet, const IoVecto
         last_seat_ = seat;
     }
     Burst& burst = bursts_[count_ - 1];
-    write_icrc({addresses.local, addresses.remote, burst.source_port,
-                static_cast<std::uint16_t>(burst.bytes.size() / burst.packet_size)},
-               bytes);
+    if (needs_icrc_) {
+        write_icrc({addresses.local, addresses.remote, burst.source_port,
+                    static_cast<std::uint16_t>(burst.bytes.size() / burst.packet_size)},
+                   bytes);
+    }
     burst.bytes = {burst.bytes.data(), burst.bytes.size() + bytes.size()};
     used_ += bytes.size();
     ++counters_.wire.sent;

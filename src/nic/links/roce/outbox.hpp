@@ -30,6 +30,7 @@ private:
 
     Medium& medium_;
     Counters& counters_;
+    const bool needs_icrc_ = medium_.needs_icrc();
     ZeroedArray<std::byte> bytes_{room};
     std::size_t used_ = 0;
     std::array<Burst, 32> bursts_{};

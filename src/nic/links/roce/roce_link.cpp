@@ -40,7 +40,7 @@ auto of_queue_pair(Map& map, std::uint32_t qpn) noexcept {
 }
 
 bool is_allowed(const Core& core, const ibv_gid& sender) noexcept {
-    return admits(core.settings.allowed, std::bit_cast<settings::IpAddress>(sender));
+    return core.settings.host || admits(core.settings.allowed, std::bit_cast<settings::IpAddress>(sender));
 }
 
 TxConnection::PathParameters parameters_of(const QpContext& owner, const Addresses& addresses) noexcept {
@@ -67,9 +67,13 @@ RoceLink::RoceLink(Worker& worker, ManagementAgent& agent, std::unique_ptr<Mediu
 Route* RoceLink::route(const QpContext& owner, const Path& path, std::uint32_t destination_qpn) noexcept {
     const TransportType transport = owner.transport();
     // Linux gives a connection the hop limit of its route, whatever was asked for. EFA has none.
-    const bool has_own_limit = is_addressed(transport) && !owner.device().caps().has_own_fabric;
-    const Addresses addresses{owner.device().gid(path.source_gid_index), path.destination_gid, path.traffic_class,
-                              has_own_limit ? path.hop_limit : std::uint8_t{0}};
+    const Device& device = owner.device();
+    const bool has_own_limit = is_addressed(transport) && !device.caps().has_own_fabric;
+    const Addresses addresses{
+        device.gid(path.source_gid_index), path.destination_gid, path.traffic_class,
+        has_own_limit ? path.hop_limit : std::uint8_t{0},
+        device.host() ? LinkHeader{path.flow_label, true, layer_of(device.port()), path.service_level, path.global}
+                      : LinkHeader{}};
     if (!is_reliable(transport)) {
         datagrams_.aim(addresses, transport == TransportType::uc ? owner.attributes().path_mtu : owner.device().mtu(),
                        owner.device().mtu(session_header));
@@ -162,7 +166,8 @@ void RoceLink::on_burst(const Burst& burst) noexcept {
         } else if (bytes.size() < base_header + icrc_size ||
                    bytes.size() > longest_headers + longest_payload + icrc_size) {
             ++counters.malformed;
-        } else if (!has_valid_icrc({burst.addresses.remote, burst.addresses.local, burst.source_port, place++},
+        } else if (!burst.is_intact &&
+                   !has_valid_icrc({burst.addresses.remote, burst.addresses.local, burst.source_port, place++},
                                    bytes)) {
             ++counters.bad_icrc;
         } else {
@@ -209,7 +214,8 @@ void RoceLink::dispatch(const Addresses& addresses, std::span<const std::byte> b
         return;
     }
     try {
-        if (packet->transport == TransportType::ud && packet->destination == management_qpn) {
+        if (packet->transport == TransportType::ud && packet->destination == management_qpn &&
+            !addresses.link.is_present) {
             agent_.take(addresses, *packet, bytes, forwarded);
         } else if (packet->transport == TransportType::ud) {
             take_datagram(worker_, addresses, *packet);
@@ -250,6 +256,8 @@ void RoceLink::take_connected(const Addresses& addresses, const Packet& packet) 
     if (!record || qpn_of(record->gate.load(std::memory_order_acquire)) != packet.destination ||
         record->transport != packet.transport || port_of(record->peer) != wire_port ||
         record->peer_host != digest_of(addresses.remote) ||
+        !is_for(shared.devices[position_of(record->port) % shared.devices.size()], addresses) ||
+        (addresses.link.layer == ethernet_port && addresses.link.service_level != record->service_level) ||
         (packet.transport != TransportType::xrc && !same_gid(target->path().destination_gid, addresses.remote))) {
         ++worker_.counters.wire.no_queue;
         return;
@@ -262,7 +270,7 @@ void RoceLink::take_connected(const Addresses& addresses, const Packet& packet) 
 void RoceLink::take_in_session(const Addresses& addresses, const Packet& packet) {
     const QpContext* target = worker_.core.queues.find_qp(packet.destination);
     ResponderRecord closed{.port = no_port};
-    ResponderRecord& record = target != nullptr && target->device().is_on_wire() ? target->record() : closed;
+    ResponderRecord& record = target != nullptr && is_for(target->device(), addresses) ? target->record() : closed;
     if (record.gate == 0 || record.transport != packet.transport || record.access_key != packet.access_key) {
         // A sender without the key is told so, and leaves nothing behind.
         ++worker_.counters.wire.no_queue;

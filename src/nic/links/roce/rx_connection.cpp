@@ -33,13 +33,19 @@ constexpr std::uint32_t packets_in_one_answer = 256;
 
 }  // namespace
 
+bool is_for(const Device& device, const Addresses& addresses) noexcept {
+    return device.answers_to(addresses.local) &&
+           (!addresses.link.is_present || addresses.link.layer == layer_of(device.port()));
+}
+
 Request request_from(Core& core, const Addresses& addresses, const Packet& packet,
                      const ResponderRecord& record) noexcept {
     Request request{.operation = packet.operation(),
                     .flags = packet.flags,
                     .transport = packet.transport,
                     .mtu = record.mtu,
-                    .service_level = packet_type(IBV_GID_TYPE_ROCE_V2, addresses.remote),
+                    .service_level = addresses.link.is_present ? addresses.link.service_level
+                                                               : packet_type(IBV_GID_TYPE_ROCE_V2, addresses.remote),
                     .destination = queue_address(record.port, packet.destination),
                     .source = is_addressed(packet.transport) ? queue_address(wire_port, packet.source) : record.peer,
                     .psn = packet.psn,
@@ -48,6 +54,8 @@ Request request_from(Core& core, const Addresses& addresses, const Packet& packe
                     .total = packet.length,
                     .srq_number = packet.shared_queue,
                     .access_key = packet.access_key};
+    if (const auto place = record.port < ethernet_port ? place_of(addresses.remote) : std::nullopt)
+        request.set_source_lid(lid_of(place->rail, first_lid_of(place->host)));
     const bool names_sender = is_vendor_port(record.port) && record.access_key == packet.access_key;
     const QpContext* target = names_sender ? core.queues.find_qp(packet.destination) : nullptr;
     if (target != nullptr) {

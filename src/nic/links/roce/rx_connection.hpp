@@ -14,6 +14,9 @@
 
 namespace anyverbs::nic::roce {
 
+// Whether a packet has come to that port, and not to another of this host.
+bool is_for(const Device& device, const Addresses& addresses) noexcept;
+
 // The fields of a request that come from where its packet did, and from the queue pair that it is for.
 Request request_from(Core& core, const Addresses& addresses, const Packet& packet,
                      const ResponderRecord& record) noexcept;

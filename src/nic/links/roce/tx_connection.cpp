@@ -393,10 +393,23 @@ void TxConnection::excuse_pause(std::uint64_t now) noexcept {
     timed_since_ns_ = 0;
 }
 
+// A process that is stopped, or off its core, has lost nothing. A card would have answered for it.
+bool TxConnection::excuse_lag(std::uint64_t now) noexcept {
+    const std::uint64_t lag = medium_.lag_ns(parameters_.addresses, qpn_of(segments_.front().request.destination));
+    if (lag < shortest_wait_ns / 4) return false;
+    const std::uint64_t wait = std::min(lag, parameters_.longest_wait_ns);
+    const std::uint64_t excused_from = std::max(now - std::min(lag, now), excused_ns_);
+    excused_ns_ = now + wait;
+    progress_ns_ = std::min(progress_ns_ + (excused_ns_ - std::min(excused_ns_, excused_from)), now);
+    resend_at_ns_ = now + wait;
+    timed_since_ns_ = 0;
+    return true;
+}
+
 void TxConnection::on_alarm(std::uint64_t now) noexcept {
     if (segments_.front().faulted) return refuse({Syndrome::local_fault}, {Syndrome::local_fault});
     if (starved_since_ns_ != 0) excuse_wait();
-    if (now < deadline()) return;
+    if (now < deadline() || excuse_lag(now)) return;
     if (now - deadline() > shortest_pause_ns) excuse_pause(now);
     if (parameters_.timeout_ns != 0 && now - progress_ns_ >= parameters_.timeout_ns) {
         if (!was_answered_ && peer_expects_)

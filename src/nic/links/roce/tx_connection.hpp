@@ -78,6 +78,7 @@ private:
     void wait_for_turn() noexcept;
     void excuse_wait() noexcept;
     void excuse_pause(std::uint64_t now) noexcept;
+    bool excuse_lag(std::uint64_t now) noexcept;
     void settle_charge() noexcept;
     void call_next() noexcept;
     std::uint32_t packets_to_fetch(const Segment& segment) noexcept;
@@ -117,6 +118,7 @@ private:
     std::uint64_t gone_back_ns_ = 0;
 
     std::uint64_t progress_ns_;
+    std::uint64_t excused_ns_ = 0;  // Up to when the lag of its peer has been allowed for.
     std::uint64_t resend_at_ns_ = 0;
     std::uint32_t resends_ = 0;  // In a row.
     bool has_had_extra_try_ = false;

@@ -7,7 +7,6 @@
 #include <netinet/udp.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
-#include <sys/timerfd.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -26,6 +25,7 @@
 
 #include "nic/base/explain.hpp"
 #include "nic/base/refusal.hpp"
+#include "nic/links/roce/alarm.hpp"
 #include "nic/links/roce/icrc.hpp"
 #include "nic/links/roce/knocker.hpp"
 #include "nic/links/roce/roce_link.hpp"
@@ -85,7 +85,7 @@ public:
           interface_(worker.core.settings.net.front()),
           rendezvous_(worker.core.settings.fabric),
           port_(worker.core.settings, worker.core.reactor),
-          alarm_watch_(worker.core.reactor, alarm_.get(), [this] { ring(); }),
+          alarm_(worker.core.reactor, [this] { client_->on_alarm(); }),
           common_watch_(worker.core.reactor, port_.common_socket().get(), [this] { read(port_.common_socket()); }),
           own_watch_(worker.core.reactor, port_.own_socket().get(), [] {}) {  // The thread's turn ends with receive().
         ask_for_local_addresses(port_.common_socket(), true);
@@ -100,11 +100,7 @@ public:
         mailbox_ = open_mailbox(seat_mailbox(seat()));
     }
     [[nodiscard]] std::uint64_t now() const noexcept override { return now_ns(); }
-    void set_alarm(std::uint64_t time) noexcept override {
-        const itimerspec when{
-            .it_value = {static_cast<time_t>(time / 1'000'000'000), static_cast<long>(time % 1'000'000'000)}};
-        timerfd_settime(alarm_.get(), TFD_TIMER_ABSTIME, &when, nullptr);
-    }
+    void set_alarm(std::uint64_t time) noexcept override { alarm_.set(time); }
     [[nodiscard]] std::uint16_t source_port(const Addresses& addresses) const noexcept override {
         return (is_ipv4(addresses.remote) ? ipv4_ : ipv6_).port();
     }
@@ -212,11 +208,6 @@ private:
         ask_for_local_addresses(port_.own_socket(), !is_ipv4(only_ipv4_));
     }
 
-    void ring() noexcept {
-        std::uint64_t times = 0;
-        if (syscall(SYS_read, alarm_.get(), &times, sizeof times) > 0) client_->on_alarm();
-    }
-
     // Only a full socket drops, and that then has more than a few datagrams to give.
     void count_drops(const Descriptor& socket, std::size_t just_read, std::uint32_t& counted) noexcept {
         if (just_read <= 2) return;
@@ -306,10 +297,7 @@ private:
     bool reading_ = false;
     bool has_peeked_ = false;
 
-    // The reactor's own timer is never put off.
-    Descriptor alarm_ =
-        Descriptor::checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "create a timer");
-    Watch alarm_watch_;
+    Alarm alarm_;
     Watch common_watch_;
     Watch own_watch_;
     std::unique_ptr<Mailbox> mailbox_;

@@ -1,0 +1,70 @@
+#include "nic/transport/shared_topology.hpp"
+
+#include <exception>
+
+#include "nic/base/explain.hpp"
+
+namespace anyverbs::nic {
+namespace {
+
+// If every holder is stopped, this process goes on, and learns of the rules when one of them does.
+constexpr std::uint64_t patience_ns = 500'000'000;
+constexpr std::uint64_t retry_ns = 50'000'000;
+
+}  // namespace
+
+SharedTopology::SharedTopology(const settings::Settings& settings, Reactor& reactor, TimerQueue& timers)
+    : settings_(settings), reactor_(reactor), retry_(timers, [this] { note_news(); }) {}
+
+void SharedTopology::look() noexcept {
+    if (is_started_ ? door_watch_.has_value() : get() != nullptr) return;
+    try {
+        using enum TopologyHolder::Outcome;
+        const auto outcome =
+            holder_.door() ? held : holder_.obtain(settings_.fabric, is_started_ && settings_.host, patience_ns);
+        if (outcome == no_answer && is_started_) retry_.start(retry_ns);
+        if (outcome != held) return;
+        rules_.attach(get());
+        get()->equipment[settings::Topology::row_of(settings_.host)] = settings::Topology::Equipment::of(settings_);
+        is_started_ ? watch() : holder_.leave_door();
+    } catch (const std::exception& error) {
+        if (settings_.host) complain(error.what());
+    }
+}
+
+void SharedTopology::watch() {
+    bell_watch_.emplace(
+        reactor_, holder_.bell().get(), [this] { note_news(); }, true);
+    door_watch_.emplace(reactor_, holder_.door().get(), [this] { answer(); });
+}
+
+void SharedTopology::answer() {
+    try {
+        holder_.hand_over();
+    } catch (const std::exception& error) {
+        complain(error.what());
+        door_watch_.reset();  // The door stays readable, so watching it now would spin.
+        retry_.start(retry_ns);
+    }
+}
+
+void SharedTopology::start() noexcept {
+    is_started_ = true;
+    look();
+    note_news();
+}
+
+void SharedTopology::stop() noexcept {
+    is_started_ = false;
+    retry_.cancel();
+    door_watch_.reset();
+    bell_watch_.reset();
+    holder_.leave_door();
+}
+
+void SharedTopology::forget() noexcept {
+    rules_.attach(nullptr);
+    holder_ = {};
+}
+
+}  // namespace anyverbs::nic
