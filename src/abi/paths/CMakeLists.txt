@@ -2,7 +2,8 @@
 
 target_sources(anyverbs-nic PRIVATE view.cpp)
 
-add_library(anyverbs-paths SHARED files.cpp interpose.cpp listing.cpp lookup.cpp)
+add_library(anyverbs-paths SHARED
+    files.cpp host.cpp interfaces.cpp interpose.cpp listing.cpp lookup.cpp resolver.cpp)
 set_target_properties(anyverbs-paths PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY ${ANYVERBS_LIBRARY_DIR}
     INSTALL_RPATH $ORIGIN BUILD_WITH_INSTALL_RPATH ON

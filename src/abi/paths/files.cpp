@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <cstring>
 
+#include "abi/paths/host.hpp"
 #include "abi/paths/lookup.hpp"
 
 namespace anyverbs::abi::paths {
@@ -37,7 +38,7 @@ mode_t mode_of(const Node& node) {
     return S_IFCHR | 0666;
 }
 
-ino_t inode_of(const Node& node) { return &node - all_nodes().data() + 1; }
+ino_t inode_of(const Node& node) { return digest_of(node.path); }
 
 // A folder's descriptor is an empty memfd: it means something only to the calls that we stand in front of.
 int open_node(const Node& node, int flags) {

@@ -1,59 +1,17 @@
 // Stands in front of the libc functions that take a path, and of those that use what they return. Whatever is not in
 // view goes on unchanged.
-//
-// The definitions get their libc names from asm labels, so that they need not agree with glibc's headers about
-// attributes, redirections and structs that they only pass along. On x86-64 and aarch64 the variadic mode of open
-// travels as a named argument would.
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/types.h>
 
 #include <algorithm>
-#include <atomic>
-#include <cstring>
 
 #include "abi/paths/files.hpp"
 #include "abi/paths/listing.hpp"
 #include "abi/paths/lookup.hpp"
+#include "abi/paths/next.hpp"
 
 namespace anyverbs::abi::paths {
 namespace {
-
-#if defined(__x86_64__)
-constexpr const char* oldest_glibc = "GLIBC_2.2.5";
-constexpr const char* fxstatat_glibc = "GLIBC_2.4";
-#else
-constexpr const char* oldest_glibc = "GLIBC_2.17";
-constexpr const char* fxstatat_glibc = oldest_glibc;
-#endif
-
-// The definition that ours hides.
-class Next {
-public:
-    constexpr explicit Next(const char* name) : name_(name) {}
-
-    void* address() {
-        // Relaxed: every thread finds the same address, and nothing else is published with it.
-        void* found = address_.load(std::memory_order_relaxed);
-        if (found == nullptr) address_.store(found = look_up(), std::memory_order_relaxed);
-        return found;
-    }
-
-    template <class Result, class... Arguments>
-    Result call(Arguments... arguments) {
-        return reinterpret_cast<Result (*)(Arguments...)>(address())(arguments...);
-    }
-
-private:
-    [[nodiscard]] void* look_up() const {
-        // Programs built for old glibc, conda's among them, call the __xstat family, which dlsym no longer finds.
-        if (std::strstr(name_, "xstat") == nullptr) return dlsym(RTLD_NEXT, name_);
-        return dlvsym(RTLD_NEXT, name_, std::strstr(name_, "xstatat") != nullptr ? fxstatat_glibc : oldest_glibc);
-    }
-
-    const char* name_;
-    std::atomic<void*> address_{nullptr};
-};
 
 // Out of line, to keep the buffer off the stack of every other call.
 template <class Result, class Pass, class Serve>
@@ -70,14 +28,6 @@ bool open_follows(int flags) { return (flags & O_NOFOLLOW) == 0; }
 bool follows(int flags) { return (flags & AT_SYMLINK_NOFOLLOW) == 0; }
 
 }  // namespace
-
-// The next definition is looked up at load time, because dlsym takes a lock that open and stat must not wait for.
-// A call from an earlier constructor looks it up itself.
-#define DEFINE(Result, name, parameters)                                           \
-    constinit static Next next_##name(#name);                                      \
-    [[gnu::constructor]] static void look_up_##name() { next_##name.address(); }   \
-    [[gnu::visibility("default")]] Result interposed_##name parameters asm(#name); \
-    Result interposed_##name parameters
 
 #define LIST(...) __VA_ARGS__
 

@@ -9,6 +9,8 @@
 #include <atomic>
 #include <cstring>
 
+#include "abi/paths/host.hpp"
+
 namespace anyverbs::abi::paths {
 namespace {
 
@@ -110,10 +112,11 @@ Place nowhere(int error) {
 
 bool in_view(int at, const char* path) {
     if (path == nullptr) return false;
-    return *path == '/' ? is_ours(path) : marked_node(at) != nullptr;
+    return *path == '/' ? is_ours(path) || identity_file(path) != nullptr : marked_node(at) != nullptr;
 }
 
 Place look_up(int at, const char* path, bool follow, PathBuffer& storage) {
+    if (const Node* file = identity_file(path)) return {.node = file};
     const View* view = anyverbs_locate_view();
     if (view == nullptr) return nowhere(ENOENT);
     Walk walk(storage);
@@ -140,6 +143,7 @@ Place look_up(int at, const char* path, bool follow, PathBuffer& storage) {
 }
 
 bool mark(int descriptor, const Node& node) {
+    if (identity_file(node.path) != nullptr) return true;
     // Relaxed: whatever hands the descriptor to another thread orders this too.
     any_marked.store(true, std::memory_order_relaxed);
     const timespec time{.tv_sec = mark_seconds, .tv_nsec = &node - all_nodes().data()};

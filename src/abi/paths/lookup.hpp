@@ -2,26 +2,14 @@
 #pragma once
 
 #include <array>
-#include <cerrno>
 #include <climits>
-#include <type_traits>
 
+#include "abi/paths/next.hpp"
 #include "abi/paths/view.hpp"
 
 namespace anyverbs::abi::paths {
 
 using PathBuffer = std::array<char, PATH_MAX>;
-
-// How libc reports an error.
-template <class Result = int>
-Result fail(int error) {
-    errno = error;
-    if constexpr (std::is_pointer_v<Result>) {
-        return nullptr;
-    } else {
-        return -1;
-    }
-}
 
 // Whether a path, relative to the folder `at`, is ours. Until the process opens something of ours this only compares
 // characters, so it is safe wherever a libc path call is.
