@@ -10,6 +10,7 @@ import subprocess
 import pytest
 
 DEVICE = "/sys/class/infiniband/any_0"
+CARD = "/sys/devices/pci6179:10/6179:10:00.0/6179:11:00.0"
 MIX = ["--nic", "efa,generic,mlx5,mlx5,generic,efa,efa,mlx5"]
 MIX_NAMES = ["efa_0", "any_0", "mlx5_0", "mlx5_1", "any_1", "efa_1", "efa_2", "mlx5_2"]
 
@@ -30,9 +31,16 @@ def test_each_device_is_listed(anyverbs, options, names):
 def test_files_agree_with_the_verbs(anyverbs, link):
     options = [*MIX, "--link", link]
     script = """
+        import errno
         from pathlib import Path
+        def read(file):
+            with file.open() as stream:
+                try:
+                    return stream.read().strip()
+                except OSError as error:
+                    return errno.errorcode[error.errno]
         result = {
-            device.name: {str(f.relative_to(device)): f.read_text().strip() for f in device.rglob("*") if f.is_file()}
+            device.name: {str(f.relative_to(device)): read(f) for f in device.rglob("*") if f.is_file()}
             for device in Path("/sys/class/infiniband").iterdir()
         }
     """
@@ -46,30 +54,36 @@ def test_files_agree_with_the_verbs(anyverbs, link):
         assert f"GUID    {files['node_guid'].replace(':', '')}\n" in report
         assert f"{files['ports/1/link_layer']}, active, LID {int(files['ports/1/lid'], 16)}\n" in report
         gids = re.findall(r"GID (\d+) +(\S+)(.*)", report)
-        assert len(gids) == sum(path.startswith("ports/1/gids/") for path in files)
+        slots = sum(path.startswith("ports/1/gids/") for path in files)
+        assert slots == (1 if name.startswith("efa") else 8)
+        for index in range(len(gids), slots):
+            empty = [files[f"ports/1/{table}/{index}"] for table in ("gids", "gid_attrs/types", "gid_attrs/ndevs")]
+            assert empty == [":".join(["0000"] * 8), "EINVAL", "EINVAL"]
         for index, address, kind in gids:
             assert ipaddress.ip_address(files[f"ports/1/gids/{index}"]) == ipaddress.ip_address(address)
             assert files[f"ports/1/gid_attrs/types/{index}"] == ("RoCE v2" if "v2" in kind else "IB/RoCE v1")
-            assert files.get(f"ports/1/gid_attrs/ndevs/{index}") == ("lo" if "Ethernet" in report else None)
+            assert files[f"ports/1/gid_attrs/ndevs/{index}"] == ("lo" if "Ethernet" in report else "EINVAL")
 
 
 @pytest.mark.parametrize(
-    ("name", "address", "facts"),
+    ("name", "rail", "facts"),
     [
-        ("mlx5_1", "6179:10:03.0", ["0x15b3", "0x101b", "mlx5_core", "netdev"]),
-        ("efa_1", "6179:10:05.0", ["0x1d0f", "0xefa1", "efa"]),
+        ("mlx5_1", 3, ["0x15b3", "0x101b", "0x020700", "mlx5_core", "netdev"]),
+        ("efa_1", 5, ["0x1d0f", "0xefa1", "0x020000", "efa"]),
+        ("any_1", 4, ["0x6179", "0x0001", "0x020700", "anyverbs", "netdev"]),
     ],
 )
-def test_cards_sit_on_a_pci_bus(anyverbs, name, address, facts):
+def test_cards_sit_on_a_pci_bus(anyverbs, name, rail, facts):
+    root, bus = f"6179:{rail + 1}0", f"6179:{rail + 1}1"
     script = f"""
         device=/sys/class/infiniband/{name}
-        realpath -e $device/../.. $device/device /sys/bus/pci/devices/{address}
-        cat $device/../../vendor $device/device/device
+        realpath -e $device/../.. $device/device /sys/bus/pci/devices/{bus}:00.0 /sys/class/pci_bus/{bus}/../../{bus}:00.0
+        cat $device/../../vendor $device/device/device $device/device/class
         test -d $device/device/driver && basename $(readlink $device/device/driver)
         ! test -e $device/device/net || echo netdev
     """
-    parent = f"/sys/devices/pci6179:10/{address}"
-    assert anyverbs.output("run", *MIX, "sh", "-ec", script).split() == [parent] * 3 + facts
+    parent = f"/sys/devices/pci{root}/{root}:00.0/{bus}:00.0"
+    assert anyverbs.output("run", *MIX, "sh", "-ec", script).split() == [parent] * 4 + facts
 
 
 def test_everyday_tools(anyverbs, tmp_path):
@@ -80,18 +94,19 @@ def test_everyday_tools(anyverbs, tmp_path):
         cat {DEVICE}/device/net/*/ifindex
         cat /sys/class/infiniband/*/ports/1/state
         find {DEVICE}/ -type l
-        grep -r LinkUp {DEVICE}/ports
+        grep -r --exclude-dir=gid_attrs LinkUp {DEVICE}/ports
         cp -r {DEVICE}/ports/1/pkeys . && cat pkeys/0 && chmod u+w pkeys
         test -c /dev/infiniband/uverbs0 -a -r /dev/infiniband/uverbs0 -a -w /dev/infiniband/uverbs0
         test ! -e /dev/infiniband/uverbs1 -a ! -w {DEVICE}/fw_ver
     """
     assert anyverbs.output("run", "bash", "-c", script, cwd=tmp_path).splitlines() == [
-        "/sys/devices/anyverbs.0/infiniband/any_0",
-        "/sys/devices/anyverbs.0",
+        f"{CARD}/infiniband/any_0",
+        CARD,
         "/sys/bus/anyverbs/drivers/anyverbs",
         "1",
         "4: ACTIVE",
         f"{DEVICE}/device",
+        f"{DEVICE}/subsystem",
         f"{DEVICE}/ports/1/phys_state:5: LinkUp",
         "0xffff",
     ]
@@ -157,7 +172,7 @@ def test_every_stat_sees_a_character_device(anyverbs):
 @pytest.mark.parametrize(
     ("path", "resolved"),
     [
-        (f"{DEVICE}/../..", "/sys/devices/anyverbs.0"),
+        (f"{DEVICE}/../..", CARD),
         ("/sys/class/infiniband", "/sys/class/infiniband"),
         ("/dev/infiniband/uverbs0", "/dev/infiniband/uverbs0"),
         ("/sys/class/infiniband/any_1", None),
@@ -195,14 +210,14 @@ def test_errors(anyverbs):
             (libc.open, file + b"/", 0), (libc.opendir, file), (libc.open, file + b"/." * 2040, 0),
             (libc.open, given.encode(), os.O_NOFOLLOW),
             (libc.opendir, given.encode() + b"/device/infiniband/any_0" * 40),
-            (libc.readlink, file, None, 0), (libc.chdir, given.encode()), (libc.open, None, 0),
+            (libc.readlink, file, None, 0), (libc.chdir, file), (libc.open, None, 0),
             (libc.write, os.open(file, 0), b"x", 1),
         ]:
             ctypes.set_errno(0)
             function(*arguments)
             result.append(ctypes.get_errno())
     """
-    names = "EACCES EACCES EACCES ENOENT ENOENT ENOTDIR ENOTDIR ENAMETOOLONG ELOOP ELOOP EINVAL EOPNOTSUPP EFAULT EPERM"
+    names = "EACCES EACCES EACCES ENOENT ENOENT ENOTDIR ENOTDIR ENAMETOOLONG ELOOP ELOOP EINVAL ENOTDIR EFAULT EPERM"
     expected = [getattr(errno, name) for name in names.split()]
     assert anyverbs.python(script, given=DEVICE) == expected
 
@@ -212,7 +227,7 @@ def test_other_paths_are_untouched(anyverbs, tmp_path):
     lookalike.mkdir(parents=True)
     (lookalike / "mine").touch()
     script = """
-        ls /sys/class /sys/class/net /sys/class/infiniband_mad /dev/infinibandx 2>&1
+        ls /sys /sys/class/net /sys/class/infiniband_mad /dev/infinibandx 2>&1
         ls sys/class/infiniband "$PWD"/sys/class/*
         umask 027; echo text >made; stat -c %a made; cat made; rm made
     """

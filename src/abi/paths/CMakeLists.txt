@@ -1,9 +1,10 @@
-# The view of /sys and /dev/infiniband. The core describes it, and a preloaded library serves it from memory.
+# The machine that a program sees. The core describes it, in tree/, and a preloaded library serves it from memory.
 
-target_sources(anyverbs-nic PRIVATE view.cpp)
+target_sources(anyverbs-nic PRIVATE tree/devices.cpp tree/pci.cpp tree/readings.cpp tree/tree.cpp)
 
 add_library(anyverbs-paths SHARED
-    files.cpp host.cpp interfaces.cpp interpose.cpp listing.cpp lookup.cpp resolver.cpp)
+    files.cpp host.cpp interfaces.cpp interpose.cpp listing.cpp lookup.cpp marks.cpp
+    netlink/links.cpp netlink/rdma.cpp netlink/sockets.cpp resolver.cpp)
 set_target_properties(anyverbs-paths PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY ${ANYVERBS_LIBRARY_DIR}
     INSTALL_RPATH $ORIGIN BUILD_WITH_INSTALL_RPATH ON

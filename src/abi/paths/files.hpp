@@ -15,10 +15,14 @@ int stat_node(const Node& node, void* out);
 int statx_node(const Node& node, void* out);
 int access_node(const Node& node, int mode);
 ssize_t readlink_node(const Node& node, char* out, std::size_t room);
-// Allocates if `out` is null.
+// Both allocate if `out` is null.
 char* realpath_node(const Node& node, char* out);
+char* getcwd_node(const Node& node, char* out, std::size_t room);
+
+// For a read from the start. If the descriptor is of a file that changes, such as a counter, it gets the present
+// content.
+void refresh(int descriptor);
 
 mode_t mode_of(const Node& node);
-ino_t inode_of(const Node& node);
 
 }  // namespace anyverbs::abi::paths

@@ -62,8 +62,7 @@ static_assert(std::atomic<Host>::is_always_lock_free);
 
 [[gnu::constructor]] void read_host_early() { own_host(); }
 
-// The text lasts until this thread's next call.
-const char* read_name(int /*device*/, std::uint32_t /*index*/) {
+Content read_name(int /*device*/, std::uint32_t /*index*/) {
     thread_local std::array<char, sizeof "host253\n"> text;
     text = {};
     *std::ranges::copy(std::string_view(name_of_host(own_host().number)), text.data()).out = '\n';
@@ -71,7 +70,7 @@ const char* read_name(int /*device*/, std::uint32_t /*index*/) {
 }
 
 // A version 4 UUID, with dashes for the boot id and without for the machine id.
-const char* read_id(int /*device*/, std::uint32_t with_dashes) {
+Content read_id(int /*device*/, std::uint32_t with_dashes) {
     const Host host = own_host();
     std::uint64_t state = digest_of(name_of_host(host.number), std::uint64_t{host.fabric_digest} << 1 | with_dashes);
     thread_local std::array<char, 40> text;
@@ -84,11 +83,11 @@ const char* read_id(int /*device*/, std::uint32_t with_dashes) {
     return text.data();
 }
 
-constexpr std::array identity_files{
-    Node{"/etc/hostname", Node::Type::file, "", read_name, 0, 0},
-    Node{"/etc/machine-id", Node::Type::file, "", read_id, 0, 0},
-    Node{"/proc/sys/kernel/hostname", Node::Type::file, "", read_name, 0, 0},
-    Node{"/proc/sys/kernel/random/boot_id", Node::Type::file, "", read_id, 0, 1},
+constexpr std::array naming_files{
+    Node{.path = "/etc/hostname", .read = read_name},
+    Node{.path = "/etc/machine-id", .read = read_id},
+    Node{.path = "/proc/sys/kernel/hostname", .read = read_name},
+    Node{.path = "/proc/sys/kernel/random/boot_id", .read = read_id, .index = 1},
 };
 
 // As glibc does, it copies what fits.
@@ -110,11 +109,7 @@ Host own_host() {
 
 const char* name_of_host(std::uint8_t number) { return host_names[number].data(); }
 
-const Node* identity_file(const char* path) {
-    if (!own_host()) return nullptr;
-    const auto* found = std::ranges::find(identity_files, std::string_view(path), &Node::path);
-    return found != identity_files.end() ? found : nullptr;
-}
+std::span<const Node> identity_files() { return own_host() ? naming_files : std::span<const Node>(); }
 
 // NOLINTBEGIN(readability-identifier-naming): the names are glibc's.
 DEFINE(int, gethostname, (char* out, size_t n)) {

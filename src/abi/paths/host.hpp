@@ -2,17 +2,12 @@
 #pragma once
 
 #include <cstdint>
-#include <string_view>
+#include <span>
 
 #include "abi/paths/view.hpp"
 #include "settings/hosts.hpp"
 
 namespace anyverbs::abi::paths {
-
-constexpr std::uint64_t digest_of(std::string_view text, std::uint64_t digest = 0xcbf29ce484222325) noexcept {
-    for (const char letter : text) digest = (digest ^ static_cast<std::uint8_t>(letter)) * 0x100000001b3;  // FNV-1a.
-    return digest;
-}
 
 struct Host {
     std::uint32_t fabric_digest = 0;
@@ -31,7 +26,7 @@ Host own_host();
 // The text lasts as long as the process.
 const char* name_of_host(std::uint8_t number);
 
-// A file that names the host, such as /etc/hostname. Null for other paths, and on the machine itself.
-const Node* identity_file(const char* path);
+// The files that name the host, such as /etc/hostname, sorted by path. There are none on the machine itself.
+std::span<const Node> identity_files();
 
 }  // namespace anyverbs::abi::paths

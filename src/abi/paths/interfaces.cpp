@@ -12,22 +12,13 @@
 #include <new>
 
 #include "abi/paths/host.hpp"
+#include "abi/paths/netlink/sockets.hpp"
 #include "abi/paths/next.hpp"
 
 namespace anyverbs::abi::paths {
 namespace {
 
 using InterfaceName = struct if_nameindex;  // A function has that name too.
-
-constexpr Interface loopback{.name = {'l', 'o'},
-                             .index = 1,
-                             .flags = IFF_UP | IFF_LOOPBACK | IFF_RUNNING,
-                             .mtu = 65536,
-                             .address = INADDR_LOOPBACK,
-                             .netmask = IN_CLASSA_NET,
-                             .hardware_type = ARPHRD_LOOPBACK,
-                             .hardware_bytes = 6,
-                             .hardware_address = {}};
 
 union Address {
     sockaddr_storage room;  // A hardware address of InfiniBand runs past the end of sockaddr_ll.
@@ -137,7 +128,7 @@ int tell_speed(ethtool_cmd* settings) {
     if (settings == nullptr) return fail(EFAULT);
     if (settings->cmd != ETHTOOL_GSET) return fail(EOPNOTSUPP);
     *settings = {.cmd = ETHTOOL_GSET, .duplex = DUPLEX_FULL, .port = PORT_OTHER};
-    ethtool_cmd_speed_set(settings, SPEED_100000);
+    ethtool_cmd_speed_set(settings, megabits_per_second);
     return 0;
 }
 
@@ -281,6 +272,7 @@ DEFINE(int, ioctl, (int file, unsigned long request, void* argument)) {
 }
 
 DEFINE(int, setsockopt, (int socket, int level, int option, const void* value, socklen_t length)) {
+    if (level == SOL_NETLINK && netlink::is_ours(socket)) return 0;
     if (level == SOL_SOCKET && option == SO_BINDTODEVICE && value != nullptr && own_host()) {
         std::array<char, IF_NAMESIZE> name{};
         std::memcpy(name.data(), value, std::min<std::size_t>(length, name.size() - 1));
@@ -294,6 +286,7 @@ DEFINE(int, setsockopt, (int socket, int level, int option, const void* value, s
 }
 
 DEFINE(int, connect, (int socket, const sockaddr* address, socklen_t length)) {
+    if (netlink::is_ours(socket)) return 0;
     if (const auto place = own_host() ? place_of(address, length) : std::nullopt)
         bind_to_own_address(socket, place->rail);
     return next_connect.call<int>(socket, address, length);

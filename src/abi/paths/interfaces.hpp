@@ -14,6 +14,7 @@
 namespace anyverbs::abi::paths {
 
 inline constexpr int queue_length = 1000;  // In packets.
+inline constexpr std::uint32_t megabits_per_second = 100'000;
 
 struct Interface {
     std::array<char, IF_NAMESIZE> name;
@@ -29,6 +30,16 @@ struct Interface {
     [[nodiscard]] constexpr bool is_loopback() const { return (flags & IFF_LOOPBACK) != 0; }
     [[nodiscard]] constexpr std::uint32_t broadcast() const { return is_loopback() ? 0 : address | ~netmask; }
 };
+
+inline constexpr Interface loopback{.name = {'l', 'o'},
+                                    .index = 1,
+                                    .flags = IFF_UP | IFF_LOOPBACK | IFF_RUNNING,
+                                    .mtu = 65536,
+                                    .address = INADDR_LOOPBACK,
+                                    .netmask = IN_CLASSA_NET,
+                                    .hardware_type = ARPHRD_LOOPBACK,
+                                    .hardware_bytes = 6,
+                                    .hardware_address = {}};
 
 // Far above the machine's own, so that a call which we do not see fails, and does not reach a real interface.
 constexpr std::uint32_t interface_index(unsigned rail) { return 1000 + rail; }

@@ -1,52 +1,90 @@
 #include "abi/paths/lookup.hpp"
 
 #include <fcntl.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
+#include <charconv>
 #include <cstring>
+#include <initializer_list>
 
 #include "abi/paths/host.hpp"
+#include "abi/paths/marks.hpp"
 
 namespace anyverbs::abi::paths {
 namespace {
 
 constexpr int max_links = 40;  // As in Linux.
 
-// A mark is a time of modification: these seconds, and the node's index as nanoseconds.
-constexpr time_t mark_seconds = 0x616e7976;
-std::atomic<bool> any_marked{false};
+using Names = std::initializer_list<std::string_view>;
 
-// What follows `prefix` in `path`, or null. As in the kernel, a run of slashes counts as one.
-const char* after(const char* path, const char* prefix) {
-    for (; *prefix != '\0'; ++prefix) {
-        if (*path++ != *prefix) return nullptr;
-        while (*prefix == '/' && *path == '/') ++path;
-    }
-    return path;
+bool is_among(std::string_view text, Names names) { return std::ranges::find(names, text) != names.end(); }
+
+bool begins_with_any(std::string_view text, Names prefixes) {
+    return std::ranges::any_of(prefixes, [text](std::string_view prefix) { return text.starts_with(prefix); });
 }
 
-bool is_within(const char* path, const char* folder) {
-    const char* rest = after(path, folder);
-    return rest != nullptr && (*rest == '\0' || *rest == '/');
+bool is_within_any(std::string_view path, Names folders) {
+    return std::ranges::any_of(folders, [path](std::string_view folder) {
+        return path.starts_with(folder) && (path.size() == folder.size() || path[folder.size()] == '/');
+    });
 }
 
-bool is_ours(const char* absolute) {
-    const char* rest = after(absolute, "/sys/");
-    if (rest == nullptr) return is_within(absolute, "/dev/infiniband");
-    return is_within(rest, "class/infiniband") || is_within(rest, "class/infiniband_verbs") ||
-           is_within(rest, "bus/anyverbs") || after(rest, "devices/anyverbs.") != nullptr ||
-           is_within(rest, "devices/pci" ANYVERBS_PCI_BUS) ||
-           after(rest, "bus/pci/devices/" ANYVERBS_PCI_BUS ":") != nullptr;
+// The next three take a path that is resolved. They know the outline of the view without making the NIC.
+bool is_ours(std::string_view path) {
+    return is_within_any(path, {"/dev/infiniband", "/sys/class/infiniband", "/sys/class/infiniband_verbs",
+                                "/sys/bus/anyverbs", "/sys/devices/anyverbs"}) ||
+           begins_with_any(path,
+                           {"/sys/devices/pci" ANYVERBS_PCI_DOMAIN ":", "/sys/class/pci_bus/" ANYVERBS_PCI_DOMAIN ":",
+                            "/sys/bus/pci/devices/" ANYVERBS_PCI_DOMAIN ":"}) ||
+           (own_host() && is_within_any(path, {"/sys/class/net"}));
 }
 
-const Node* find(View view, const char* path) {
+bool is_shared(std::string_view path) {
+    return is_among(path, {"/dev", "/sys", "/sys/bus", "/sys/bus/pci", "/sys/bus/pci/devices", "/sys/class",
+                           "/sys/class/pci_bus", "/sys/devices"});
+}
+
+bool is_above_identity_file(std::string_view path) {
+    return std::ranges::any_of(identity_files(), [path](const Node& file) { return is_within_any(file.path, {path}); });
+}
+
+// Every way from a real folder into the view has such a name in it.
+bool is_telling(std::string_view name) {
+    return begins_with_any(name, {"infiniband", "anyverbs", "pci", ANYVERBS_PCI_DOMAIN ":"}) ||
+           is_among(name, {"sys", "bus", "class", "devices"}) ||
+           (own_host() && is_among(name, {"net", "hostname", "machine-id", "boot_id"}));
+}
+
+// Moves `path` past it. Empty at the end.
+std::string_view take_name(const char*& path) {
+    const char* name = path + std::strspn(path, "/");
+    path = name + std::strcspn(name, "/");
+    return {name, path};
+}
+
+const Node* find_in(std::span<const Node> nodes, const char* path) {
     const auto found = std::ranges::lower_bound(
-        view, path, [](const char* a, const char* b) { return std::strcmp(a, b) < 0; }, &Node::path);
-    return found != view.end() && std::strcmp(found->path, path) == 0 ? &*found : nullptr;
+        nodes, path, [](const char* a, const char* b) { return std::strcmp(a, b) < 0; }, &Node::path);
+    return found != nodes.end() && std::strcmp(found->path, path) == 0 ? &*found : nullptr;
+}
+
+// By system calls, because libc's functions come back here.
+bool read_real_path(int at, std::span<char> out) {
+    const int error = errno;
+    long length = 0;
+    if (at == AT_FDCWD) {
+        length = syscall(SYS_getcwd, out.data(), out.size()) - 1;
+    } else {
+        std::array<char, sizeof "/proc/self/fd/-2147483648"> link{"/proc/self/fd/"};
+        std::to_chars(link.data() + std::strlen(link.data()), &link.back(), at);
+        length = syscall(SYS_readlinkat, AT_FDCWD, link.data(), out.data(), out.size());
+    }
+    errno = error;
+    if (length <= 0 || length >= std::ssize(out)) return false;
+    out[length] = '\0';
+    return out.front() == '/';
 }
 
 // Resolves a path in place, one name at a time. The buffer starts with what is resolved and ends with what is left.
@@ -58,14 +96,24 @@ public:
 
     [[nodiscard]] const char* resolved() const { return start_; }
     [[nodiscard]] bool is_at_last_name() const { return *rest_ == '\0'; }
+    // The last step was a name, and not "." or "..".
+    [[nodiscard]] bool has_descended() const { return has_descended_; }
+
+    // Before anything else is resolved. False if the kernel does not tell where the folder is, or there is no room.
+    bool start_at_real_folder(int at) {
+        if (!read_real_path(at, {start_, rest_ - 1})) return false;
+        end_ = start_ + (start_[1] != '\0' ? std::strlen(start_) : 0);
+        *end_ = '\0';
+        return true;
+    }
 
     // Puts `text` before what is left. False if there is no room.
-    bool prepend(const char* text) {
-        const std::size_t length = std::strlen(text);
+    bool prepend(std::string_view text) {
+        const std::size_t length = text.size();
         // The two spare bytes take a slash and a terminator when a name moves to the front.
         if (length + 2 > static_cast<std::size_t>(rest_ - end_)) return false;
         rest_ -= length;
-        std::copy_n(text, length, rest_);
+        std::ranges::copy(text, rest_);
         return true;
     }
 
@@ -75,7 +123,8 @@ public:
         const char* name = rest_;
         const std::size_t length = std::strcspn(name, "/");
         rest_ += length;
-        if (length > 2 || std::strspn(name, ".") < length) {
+        has_descended_ = length > 2 || std::strspn(name, ".") < length;
+        if (has_descended_) {
             *end_++ = '/';
             std::memmove(end_, name, length);
             end_ += length;
@@ -101,6 +150,7 @@ private:
     char* start_;
     char* end_;
     char* rest_;
+    bool has_descended_ = false;
 };
 
 Place nowhere(int error) {
@@ -108,29 +158,25 @@ Place nowhere(int error) {
     return {};
 }
 
-}  // namespace
-
-bool in_view(int at, const char* path) {
-    if (path == nullptr) return false;
-    return *path == '/' ? is_ours(path) || identity_file(path) != nullptr : marked_node(at) != nullptr;
+// `asked` is null once the walk has been inside the view, where the kernel could not follow.
+Place leave(Walk& walk, const char* asked) {
+    const bool ends_here = is_shared(walk.resolved());
+    const char* whole = ends_here ? walk.resolved() : walk.give_up();
+    return {.outside = asked != nullptr ? asked : whole, .shared = ends_here ? whole : nullptr};
 }
 
-Place look_up(int at, const char* path, bool follow, PathBuffer& storage) {
-    if (const Node* file = identity_file(path)) return {.node = file};
-    const View* view = anyverbs_locate_view();
-    if (view == nullptr) return nowhere(ENOENT);
-    Walk walk(storage);
-    if (!walk.prepend(path)) return nowhere(ENAMETOOLONG);
-    if (const Node* base = *path != '/' ? marked_node(at) : nullptr) {
-        if (*path == '\0') return {.node = base};
-        if (!walk.prepend("/") || !walk.prepend(base->path)) return nowhere(ENAMETOOLONG);
-    }
-
+Place resolve(Walk& walk, const char* asked, bool follow) {
     const Node* node = nullptr;
     for (int links = 0; walk.advance();) {
-        // The view also holds the real folders that lead to it, such as /sys/class.
-        node = find(*view, walk.resolved());
-        if (node == nullptr) return is_ours(walk.resolved()) ? nowhere(ENOENT) : Place{.outside = walk.give_up()};
+        node = find_in(identity_files(), walk.resolved());
+        if (node == nullptr && !is_ours(walk.resolved())) {
+            // Any other name may be a real link, which only the kernel can follow.
+            if (walk.has_descended() && !is_shared(walk.resolved()) && !is_above_identity_file(walk.resolved())) break;
+            continue;
+        }
+        asked = nullptr;
+        if (node == nullptr) node = find_node(walk.resolved());
+        if (node == nullptr) return nowhere(ENOENT);
         if (node->type == Node::Type::link && (follow || !walk.is_at_last_name())) {
             if (++links > max_links) return nowhere(ELOOP);
             walk.retreat();
@@ -139,25 +185,43 @@ Place look_up(int at, const char* path, bool follow, PathBuffer& storage) {
             return nowhere(ENOTDIR);
         }
     }
-    return is_ours(walk.resolved()) ? Place{.node = node} : Place{.outside = walk.give_up()};
+    return node != nullptr ? Place{.node = node} : leave(walk, asked);
 }
 
-bool mark(int descriptor, const Node& node) {
-    if (identity_file(node.path) != nullptr) return true;
-    // Relaxed: whatever hands the descriptor to another thread orders this too.
-    any_marked.store(true, std::memory_order_relaxed);
-    const timespec time{.tv_sec = mark_seconds, .tv_nsec = &node - all_nodes().data()};
-    return futimens(descriptor, std::array{time, time}.data()) == 0;
+}  // namespace
+
+bool may_be_in_view(int at, const char* path) {
+    if (path == nullptr) return false;
+    if (*path != '/' && marked_node(at) != nullptr) return *path != '\0' || at != AT_FDCWD;
+    if (const char* rest = path; *path == '/' && !is_among(take_name(rest), {"sys", "dev", "etc", "proc"}))
+        return false;
+    while (*path != '\0') {
+        if (is_telling(take_name(path))) return true;
+    }
+    return false;
 }
 
-const Node* marked_node(int descriptor) {
-    if (descriptor < 0 || !any_marked.load(std::memory_order_relaxed)) return nullptr;
-    struct stat status {};
-    // The system call, because fstat comes back here.
-    if (syscall(SYS_fstat, descriptor, &status) != 0) return nullptr;
-    if (status.st_nlink != 0 || status.st_mtim.tv_sec != mark_seconds) return nullptr;
-    const auto index = static_cast<std::size_t>(status.st_mtim.tv_nsec);
-    return index < all_nodes().size() ? &all_nodes()[index] : nullptr;
+Place look_up(int at, const char* path, bool follow, PathBuffer& storage) {
+    Walk walk(storage);
+    if (const Node* base = *path != '/' ? marked_node(at) : nullptr) {
+        if (*path == '\0') return {.node = base};
+        if (!walk.prepend(path) || !walk.prepend("/") || !walk.prepend(base->path)) return nowhere(ENAMETOOLONG);
+        return resolve(walk, nullptr, follow);
+    }
+    if (!walk.prepend(path) || (*path != '/' && !walk.start_at_real_folder(at))) return {.outside = path};
+    return resolve(walk, path, follow);
+}
+
+std::span<const Node> all_nodes() {
+    const View* view = anyverbs_locate_view();
+    return view != nullptr ? view->nodes : std::span<const Node>();
+}
+
+const Node* find_node(const char* path) { return find_in(all_nodes(), path); }
+
+const Node* shared_folder_at(int descriptor) {
+    std::array<char, 32> path{};
+    return read_real_path(descriptor, path) && is_shared(path.data()) ? find_node(path.data()) : nullptr;
 }
 
 }  // namespace anyverbs::abi::paths

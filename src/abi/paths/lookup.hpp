@@ -3,6 +3,7 @@
 
 #include <array>
 #include <climits>
+#include <span>
 
 #include "abi/paths/next.hpp"
 #include "abi/paths/view.hpp"
@@ -11,25 +12,26 @@ namespace anyverbs::abi::paths {
 
 using PathBuffer = std::array<char, PATH_MAX>;
 
-// Whether a path, relative to the folder `at`, is ours. Until the process opens something of ours this only compares
-// characters, so it is safe wherever a libc path call is.
-bool in_view(int at, const char* path);
+// False if a path, relative to the folder `at`, cannot be ours. Until the process has opened or entered something of
+// ours this only compares characters, so it is safe wherever a libc path call is.
+bool may_be_in_view(int at, const char* path);
 
-// Both are null, with errno set, if the path leads nowhere.
+// All are null, with errno set, if the path leads nowhere.
 struct Place {
     const Node* node = nullptr;
-    const char* outside = nullptr;  // Where a link or ".." has led out of the view.
+    const char* outside = nullptr;  // The path to give to the kernel.
+    // Set too for a folder such as /sys/class, which has entries of ours. The machine may lack it.
+    const char* shared = nullptr;
 };
 
-// For a path that is in view. `follow` concerns a link at its end.
+// `follow` concerns a link at the end. The NIC is made only if the path goes through something of ours.
 Place look_up(int at, const char* path, bool follow, PathBuffer& storage);
 
-// The whole view, once a node has been found.
-inline View all_nodes() { return *anyverbs_locate_view(); }
+// These make the NIC. If the settings are bad, there are no nodes.
+std::span<const Node> all_nodes();
+const Node* find_node(const char* path);
 
-// Marks a memfd as standing for a node. The mark is in the file, so dup and close need not be watched.
-bool mark(int descriptor, const Node& node);
-// Null for a descriptor with no mark.
-const Node* marked_node(int descriptor);
+// The node of a real folder that has entries of ours. Null for a descriptor of anything else.
+const Node* shared_folder_at(int descriptor);
 
 }  // namespace anyverbs::abi::paths
