@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "abi/entry.hpp"
+#include "abi/paths/interfaces.hpp"
 #include "abi/verbs/newer.hpp"
 #include "abi/verbs/operations.hpp"
 #include "nic/objects/context.hpp"
@@ -17,8 +18,6 @@ using namespace anyverbs;
 using namespace anyverbs::abi;
 
 namespace {
-
-constexpr std::uint32_t loopback_interface = 1;
 
 const nic::Device& device_of(ibv_context* context) { return nic::Context::from(given(context, "context")).device(); }
 
@@ -85,7 +84,8 @@ void check_gid_query(std::uint32_t flags, std::size_t entry_size) {
 }
 
 ibv_gid_entry gid_entry(const nic::Device& device, std::uint32_t index) noexcept {
-    const std::uint32_t interface = device.interface() != nullptr ? device.interface()->index : loopback_interface;
+    const std::uint32_t unwired = device.host() ? paths::interface_index(device.index()) : paths::loopback.index;
+    const std::uint32_t interface = device.interface() != nullptr ? device.interface()->index : unwired;
     return {device.gid(index), index, 1, device.gid_type(index), device.is_ethernet() ? interface : 0};
 }
 
