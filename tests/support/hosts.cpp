@@ -42,12 +42,17 @@ Hosts& hosts() {
 }  // namespace
 
 bool has_two_hosts() { return !hosts().other.network.empty(); }
+bool has_simulated_hosts() { return hosts().other.network.starts_with("host"); }
 const std::string& own_address() { return hosts().own.address; }
 const std::string& other_address() { return hosts().other.address; }
 
 void move_to_other_host() {
-    const Descriptor network(open(hosts().other.network.c_str(), O_RDONLY | O_CLOEXEC));
-    must(setns(network.get(), CLONE_NEWNET));
+    if (has_simulated_hosts()) {
+        must(setenv("ANYVERBS_HOST", hosts().other.network.c_str(), 1));  // NOLINT(concurrency-mt-unsafe)
+    } else {
+        const Descriptor network(open(hosts().other.network.c_str(), O_RDONLY | O_CLOEXEC));
+        must(setns(network.get(), CLONE_NEWNET));
+    }
     std::swap(hosts().own, hosts().other);
 }
 

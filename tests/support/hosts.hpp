@@ -2,9 +2,9 @@
 //
 //   TEST_HOSTS="OWN_NAMESPACE OWN_ADDRESS OTHER_NAMESPACE OTHER_ADDRESS"
 //
-// A namespace is a path such as /proc/PID/ns/net, which the suite must have the right to enter. A child
-// inherits the addresses of a NIC that its parent has looked at, so run each test in a process of its own, and fork
-// first.
+// A namespace is a path such as /proc/PID/ns/net, which the suite must have the right to enter, or the name of a
+// simulated host. A child inherits the addresses of a NIC that its parent has looked at, so run each test in a process
+// of its own, and fork first.
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -14,6 +14,7 @@
 namespace anyverbs::test {
 
 bool has_two_hosts();
+bool has_simulated_hosts();
 
 // The rest need two hosts, and are relative to the calling process.
 const std::string& own_address();
