@@ -77,7 +77,8 @@ def test_cards_sit_on_a_pci_bus(anyverbs, name, rail, facts):
     root, bus = f"6179:{rail + 1}0", f"6179:{rail + 1}1"
     script = f"""
         device=/sys/class/infiniband/{name}
-        realpath -e $device/../.. $device/device /sys/bus/pci/devices/{bus}:00.0 /sys/class/pci_bus/{bus}/../../{bus}:00.0
+        realpath -e $device/../.. $device/device /sys/bus/pci/devices/{bus}:00.0
+        realpath -e /sys/class/pci_bus/{bus}/../../{bus}:00.0
         cat $device/../../vendor $device/device/device $device/device/class
         test -d $device/device/driver && basename $(readlink $device/device/driver)
         ! test -e $device/device/net || echo netdev
