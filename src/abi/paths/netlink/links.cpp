@@ -24,17 +24,18 @@ void describe_link(const Interface& interface, const Request& request, Reply& re
     reply.put_text(IFLA_IFNAME, interface.name.data());
     reply.put(IFLA_MTU, interface.mtu);
     reply.put(IFLA_TXQLEN, queue_length);
-    reply.put(IFLA_OPERSTATE, std::uint8_t{interface.is_loopback() ? IF_OPER_UNKNOWN : IF_OPER_UP});
+    reply.put(IFLA_OPERSTATE, static_cast<std::uint8_t>(interface.is_loopback() ? IF_OPER_UNKNOWN : IF_OPER_UP));
     reply.put_bytes(IFLA_ADDRESS, interface.hardware_address.data(), interface.hardware_bytes);
 }
 
 void describe_address(const Interface& interface, Reply& reply) {
     reply.begin(RTM_NEWADDR, true);
-    reply.append(ifaddrmsg{.ifa_family = AF_INET,
-                           .ifa_prefixlen = prefix_bits(interface),
-                           .ifa_flags = IFA_F_PERMANENT,
-                           .ifa_scope = interface.is_loopback() ? RT_SCOPE_HOST : RT_SCOPE_UNIVERSE,
-                           .ifa_index = interface.index});
+    reply.append(
+        ifaddrmsg{.ifa_family = AF_INET,
+                  .ifa_prefixlen = prefix_bits(interface),
+                  .ifa_flags = IFA_F_PERMANENT,
+                  .ifa_scope = static_cast<std::uint8_t>(interface.is_loopback() ? RT_SCOPE_HOST : RT_SCOPE_UNIVERSE),
+                  .ifa_index = interface.index});
     reply.put(IFA_ADDRESS, htonl(interface.address));
     reply.put(IFA_LOCAL, htonl(interface.address));
     if (!interface.is_loopback()) reply.put(IFA_BROADCAST, htonl(interface.broadcast()));
@@ -50,8 +51,8 @@ void describe_route(const Interface& interface, std::optional<std::uint32_t> des
                        .rtm_dst_len = destination ? std::uint8_t{32} : prefix_bits(interface),
                        .rtm_table = table,
                        .rtm_protocol = RTPROT_KERNEL,
-                       .rtm_scope = is_local ? RT_SCOPE_HOST : RT_SCOPE_LINK,
-                       .rtm_type = is_local ? RTN_LOCAL : RTN_UNICAST});
+                       .rtm_scope = static_cast<std::uint8_t>(is_local ? RT_SCOPE_HOST : RT_SCOPE_LINK),
+                       .rtm_type = static_cast<std::uint8_t>(is_local ? RTN_LOCAL : RTN_UNICAST)});
     reply.put(RTA_TABLE, std::uint32_t{table});
     reply.put(RTA_DST, htonl(destination.value_or(interface.address & interface.netmask)));
     reply.put(RTA_PREFSRC, htonl(interface.address));
