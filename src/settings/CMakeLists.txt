@@ -1,4 +1,5 @@
 # What both halves of the stack know: the core below the verbs ABI, and the command and the benchmark above it.
 add_library(anyverbs-settings OBJECT fault_names.cpp fault_rule.cpp liberties.cpp network.cpp quantities.cpp
                                      run_record.cpp settings.cpp suppressions.cpp)
+target_sources(anyverbs-settings PRIVATE collection.cpp count_record.cpp)
 set_target_properties(anyverbs-settings PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)

@@ -7,19 +7,23 @@
 #include <string_view>
 #include <type_traits>
 
+#include "settings/count_record.hpp"
+
 namespace anyverbs::settings {
 
-// The abstract name of the socket is anyverbs/UID/FABRIC/status/NODE.
+// The abstract name of the socket is anyverbs/UID/SITE/status/NODE.
 inline constexpr std::string_view status_folder = "status/";
 
 // The message that comes with the file. It changes with the layout of anything here.
-inline constexpr std::uint64_t status_format = 1;
+inline constexpr std::uint64_t status_format = 2;
 
 struct TrafficStatus {
     std::uint64_t requests;
     std::uint64_t request_bytes;
     std::uint64_t receives;
     std::uint64_t receive_bytes;
+    std::uint64_t served;
+    std::uint64_t served_bytes;
     std::uint64_t retries;
     std::uint64_t errors;
 };
@@ -39,8 +43,9 @@ struct QueuePairStatus {
     QueueStatus receive_completions;
     std::uint32_t number;
     std::uint32_t peer;       // Zero if it has none.
-    std::uint32_t peer_node;  // Zero if no process of this host can have the peer.
-    std::uint32_t shares_receives;
+    std::uint32_t peer_node;  // Zero if no process of this machine can have the peer.
+    std::uint16_t shares_receives;
+    std::uint16_t peer_simulated_host;       // One more than its number, or zero.
     std::array<std::uint8_t, 16> peer_host;  // A GID. Zero unless the peer is on another host.
     std::array<char, 16> device;
     std::array<char, 8> type;
@@ -52,6 +57,8 @@ struct ProcessStatus {
     TrafficStatus traffic;
     std::uint64_t resent_packets;
     std::array<char, 64> program;
+    AllPorts ports;
+    std::uint64_t collector;  // The one that adds up its ports, or zero.
 };
 
 static_assert(std::has_unique_object_representations_v<QueuePairStatus> &&

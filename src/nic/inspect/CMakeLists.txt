@@ -4,6 +4,7 @@ target_sources(anyverbs-nic PRIVATE
     check/findings.cpp check/handles.cpp check/landings.cpp check/overruns.cpp check/peers.cpp check/printer.cpp
     check/receives.cpp check/regions.cpp check/sends.cpp check/stacks.cpp check/symbols.cpp faults/late_datagram.cpp
     faults/outages.cpp faults/rules.cpp inspector.cpp inspector_checks.cpp probes.cpp status.cpp)
+target_sources(anyverbs-nic PRIVATE count_reporter.cpp port_counters.cpp)
 
 # GCC brings libbacktrace as a static library. Without it, a frame of a finding is a module and an offset.
 find_library(BACKTRACE_LIBRARY libbacktrace.a HINTS ${CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES})

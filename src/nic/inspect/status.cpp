@@ -36,19 +36,27 @@ QueueStatus fill_of(ibv_cq* completions) noexcept {
     return {CompletionQueue::from(completions).unpolled(), static_cast<std::uint32_t>(completions->cqe)};
 }
 
+std::optional<Place> simulated_destination(const QueuePair& pair) noexcept {
+    if (!pair.device().host()) return std::nullopt;
+    const std::optional<Place> place = place_of(pair.path().destination_gid);
+    return place ? place : place_of_lid(pair.path().destination_lid);
+}
+
 QueuePairStatus status_of(QueuePair& pair) noexcept {
     const Traffic& traffic = pair.traffic();
     const ResponderRecord& record = pair.record();  // Another process may have changed an XRC target.
     const std::uint8_t state = std::min<std::uint8_t>(record.state, IBV_QPS_ERR);
+    const VisitRecord& visits = pair.core().queues.visit_record(pair.number());
     QueuePairStatus status{
-        .traffic = {traffic.requests, traffic.request_bytes, traffic.receives, traffic.receive_bytes, traffic.retries,
+        .traffic = {traffic.requests, traffic.request_bytes, traffic.receives, traffic.receive_bytes,
+                    traffic.served + visits.requests, traffic.served_bytes + visits.bytes, traffic.retries,
                     traffic.errors},
         .sends = {pair.send_queue().posted() - pair.send_queue().released(), pair.attributes().cap.max_send_wr},
         .receives = {pair.receives().waiting(), pair.receives().depth()},
         .send_completions = fill_of(pair.verbs()->send_cq),
         .receive_completions = fill_of(pair.verbs()->recv_cq),
         .number = pair.number(),
-        .shares_receives = pair.shared_queue() != nullptr ? 1U : 0U};
+        .shares_receives = static_cast<std::uint16_t>(pair.shared_queue() != nullptr)};
     set_text(status.device, pair.device().name);
     set_text(status.type, type_names[static_cast<std::size_t>(pair.qp_kind())]);
     set_text(status.state, name_of(static_cast<ibv_qp_state>(state)));
@@ -57,6 +65,10 @@ QueuePairStatus status_of(QueuePair& pair) noexcept {
     status.peer = pair.attributes().dest_qp_num & low_24_bits;
     if (pair.path().destination == wire_port) {
         std::memcpy(status.peer_host.data(), &pair.path().destination_gid, status.peer_host.size());
+        if (const auto place = simulated_destination(pair)) {
+            status.peer_simulated_host = place->host + 1;
+            status.peer_node = node_of(status.peer);
+        }
     } else if (pair.path().destination != no_port) {
         status.peer_node = node_of(status.peer);
     }
@@ -64,23 +76,23 @@ QueuePairStatus status_of(QueuePair& pair) noexcept {
 }
 
 // A file, since a socket would not take thousands of queue pairs at once, and we wait for no reader.
-Descriptor take_snapshot(const Registry& registry) {
+Descriptor take_snapshot(const Registry& registry, const CountReporter& reporter) {
     const Exclusive all(registry.core);
-    const Counters counters = registry.core.counters();
+    const Counters counters = registry.core.counters.sum();
+    const settings::Flow requests = counters.requests();
+    const settings::Flow receives = counters.receives();
+    const settings::Flow served = counters.served();
     ProcessStatus process{.time_ns = now_ns(),
-                          .traffic = {counters.requests, counters.request_bytes, counters.receives,
-                                      counters.receive_bytes, 0, counters.errors},
-                          .resent_packets = counters.wire.resent};
+                          .traffic = {requests.messages, requests.bytes, receives.messages, receives.bytes,
+                                      served.messages, served.bytes, 0, counters.errors},
+                          .resent_packets = counters.wire.resent,
+                          .ports = registry.core.counters.shared().ports,
+                          .collector = reporter.keeper_of_ports()};
     set_text(process.program, program_invocation_short_name);
     std::vector<QueuePairStatus> pairs;
     registry.for_each_queue_pair([&](QueuePair& pair) {
         if (registry.core.queues.find_qp(pair.number()) != &pair) return;  // Inherited, or a further handle.
-        const settings::TrafficStatus& traffic = pairs.emplace_back(status_of(pair)).traffic;
-        process.traffic.requests += traffic.requests;
-        process.traffic.request_bytes += traffic.request_bytes;
-        process.traffic.receives += traffic.receives;
-        process.traffic.receive_bytes += traffic.receive_bytes;
-        process.traffic.retries += traffic.retries;
+        process.traffic.retries += pairs.emplace_back(status_of(pair)).traffic.retries;
     });
     const std::size_t pairs_length = pairs.size() * sizeof(QueuePairStatus);
     Descriptor file = make_memory_file("anyverbs-status", sizeof process + pairs_length);
@@ -91,8 +103,8 @@ Descriptor take_snapshot(const Registry& registry) {
 
 }  // namespace
 
-StatusServer::StatusServer(Registry& registry)
-    : registry_(registry), pause_(registry.core.control.timers, [this] { listen(); }) {
+StatusServer::StatusServer(Registry& registry, const CountReporter& reporter)
+    : registry_(registry), reporter_(reporter), pause_(registry.core.control.timers, [this] { listen(); }) {
     listen();
 }
 
@@ -111,7 +123,7 @@ void StatusServer::answer() {
     try {
         if (const Descriptor watcher = Rendezvous::accept(listener_)) {
             send_message(watcher, &settings::status_format, sizeof settings::status_format,
-                         {take_snapshot(registry_).get()});
+                         {take_snapshot(registry_, reporter_).get()});
         }
     } catch (const std::exception&) {
         watch_.reset();  // A watcher that stays in the backlog would keep this thread spinning.

@@ -5,6 +5,7 @@
 
 #include "nic/base/reactor.hpp"
 #include "nic/base/timers.hpp"
+#include "nic/inspect/count_reporter.hpp"
 
 namespace anyverbs::nic {
 
@@ -12,13 +13,14 @@ class Registry;
 
 class StatusServer {
 public:
-    explicit StatusServer(Registry& registry);
+    StatusServer(Registry& registry, const CountReporter& reporter);
 
 private:
     void listen();
     void answer();
 
     Registry& registry_;
+    const CountReporter& reporter_;
     Descriptor listener_;
     std::optional<Watch> watch_;
     Timer pause_;

@@ -13,6 +13,7 @@
 #include "nic/protocol/numbers.hpp"
 #include "nic/protocol/request.hpp"
 #include "nic/protocol/responder_record.hpp"
+#include "settings/count_record.hpp"
 
 namespace anyverbs::nic {
 
@@ -101,9 +102,17 @@ struct ReceiveRecord {
     static constexpr std::uint64_t claimed = 1ULL << 32;
 };
 
+// What requesters have carried out in a queue pair's name, for `top`. Several that reach a DC target or an SRD queue
+// pair at once may lose each other's additions here, but not in Directory::visitors.
+struct alignas(cache_line) VisitRecord {
+    std::atomic<std::uint64_t> requests;
+    std::atomic<std::uint64_t> bytes;
+};
+
 struct NodeRecords {
     std::array<ResponderRecord, queues_per_node> queue_pairs;
     std::array<ReceiveRecord, queues_per_node> receives;
+    std::array<VisitRecord, queues_per_node> visits;
 };
 
 struct Directory {
@@ -122,6 +131,7 @@ struct Directory {
     std::array<SharedQueueRecord, queues_per_node> shared_queues;  // Their numbers are all of the first node.
     std::array<KeyRecord, key_slots> keys;
     std::array<std::atomic<std::uint32_t>, group_buckets> members;
+    settings::Visitors visitors;
 
     // Null if the process does not hold that node.
     NodeRecords* records_of(std::uint32_t node) noexcept {

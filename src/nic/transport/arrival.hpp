@@ -35,6 +35,13 @@ inline void describe_arrival(const Request& request, const ResponderRecord& reco
 inline void count_arrival(const QpContext& target, const Request& request) noexcept {
     ++target.traffic().receives;
     target.traffic().receive_bytes += request.total;
+    target.port_counts().received.add(request.total, request.mtu);
+}
+
+inline void count_served(const QpContext& target, const Request& request) noexcept {
+    ++target.traffic().served;
+    target.traffic().served_bytes += request.total;
+    count_served(target.port_counts().served, request);
 }
 
 inline bool fits_completion(const Request& request, const QpContext& target) noexcept {

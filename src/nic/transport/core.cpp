@@ -65,17 +65,6 @@ void Core::meet_multicast_peers() {
     });
 }
 
-Counters Core::counters() const noexcept {
-    Counters sum = control.counters;
-    workers.for_each([&](const Worker& worker) { sum += worker.counters; });
-    return sum;
-}
-
-void Core::clear_counters() noexcept {
-    control.counters = {};
-    workers.for_each([](Worker& worker) { worker.counters = {}; });
-}
-
 std::uint32_t Core::next_serial() noexcept {
     const std::uint32_t serial = ++serial_;
     return serial != 0 ? serial : ++serial_;

@@ -66,9 +66,6 @@ public:
     // Without a lock.
     void meet_multicast_peers();
 
-    // With all workers. Its sum over them.
-    [[nodiscard]] Counters counters() const noexcept;
-    void clear_counters() noexcept;
     // A number that this process has not used before, and that is never zero.
     std::uint32_t next_serial() noexcept;
 
@@ -80,6 +77,7 @@ public:
     QueueTable queues;
     Fabric* fabric = nullptr;  // Null until the host has started.
     Reactor reactor;
+    CounterMemory counters;
     WorkerRecord unshared_record{};  // Of workers that have no directory.
     // It serves no queue pair. Its lock is the control lock, which guards the reactor, the objects and the connection
     // manager.

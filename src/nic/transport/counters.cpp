@@ -1,48 +1,30 @@
 #include "nic/transport/counters.hpp"
 
-#include <fcntl.h>
-#include <unistd.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
 
-#include <algorithm>
-#include <array>
-#include <bit>
-#include <cerrno>
-#include <functional>
-
-#include "nic/base/explain.hpp"
-#include "nic/base/refusal.hpp"
-#include "nic/base/system.hpp"
+#include "nic/base/libc_hooks.hpp"
+#include "nic/protocol/directory.hpp"
 
 namespace anyverbs::nic {
 
-Counters& Counters::operator+=(const Counters& other) noexcept {
-    using Words = std::array<std::uint64_t, sizeof(Counters) / sizeof(std::uint64_t)>;
-    auto sum = std::bit_cast<Words>(*this);
-    std::ranges::transform(sum, std::bit_cast<Words>(other), sum.begin(), std::plus());
-    return *this = std::bit_cast<Counters>(sum);
-}
+static_assert(std::tuple_size_v<settings::AllWorkers> == max_workers + 1);  // The last is the control worker.
+static_assert(settings::counts_apart == apart);
 
-void Counters::report(const std::string& path) const noexcept {
-    try {
-        std::string program = program_invocation_short_name;
-        std::replace_if(
-            program.begin(), program.end(), [](char c) { return c < ' ' || c > '~' || c == '"' || c == '\\'; }, '?');
-        const std::string line =
-            fmt::format(R"({{"pid":{},"program":"{}","requests":{},"request_bytes":{},"receives":{},)"
-                        R"("receive_bytes":{},"errors":{},"routes":{{"ring":{},"mapped":{},"cross_memory":{}}},)"
-                        R"("wire":{{"sent":{},"received":{},"resent":{},"dropped":{{"malformed":{},"bad_icrc":{},)"
-                        R"("not_allowed":{},"no_queue":{},"out_of_window":{},"overload":{}}}}}}})"
-                        "\n",
-                        getpid(), program, requests, request_bytes, receives, receive_bytes, errors, ring_bytes,
-                        mapped_bytes, cross_memory_bytes, wire.sent, wire.received, wire.resent, wire.malformed,
-                        wire.bad_icrc, wire.not_allowed, wire.no_queue, wire.out_of_window, wire.overload);
-        const std::string what = "append counters to " + path;
-        const auto file = Descriptor::checked(
-            open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NONBLOCK, 0666), what.c_str());
-        write_bytes(file.get(), line.data(), line.size());
-    } catch (const std::exception& error) {
-        warn("{}", error.what());
-    }
+Counters CounterMemory::shared() const noexcept { return sum_of(workers(), place_ ? place_->visitors : nullptr); }
+
+Counters CounterMemory::sum() const noexcept { return shared() += difference_; }
+
+void CounterMemory::clear() noexcept { difference_ -= sum(); }
+
+// If the kernel refuses, the old memory stays, and the sum is still right.
+void CounterMemory::move_to(const std::optional<Sharing::Place>& place) noexcept {
+    difference_ += shared();
+    direct_call(SYS_mmap, memory_.as(), memory_.length(), PROT_READ | PROT_WRITE,
+                MAP_FIXED | (place ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS), place ? place->file->get() : -1,
+                place ? place->offset : 0);
+    place_ = place;
+    difference_ -= shared();
 }
 
 }  // namespace anyverbs::nic

@@ -88,9 +88,20 @@ inline std::pair<const Path*, LocalRoute*> aim_short_send(const QpContext& owner
     return {path, owner.worker().local->known_route_to(destination.qpn)};
 }
 
+// Gives the flow that the work belongs to.
+inline settings::Flow& count_bytes(const QpContext& owner, const Work& work) noexcept {
+    settings::Flow& flow = work.operation < Operation::read ? owner.port_counts().pushed
+                           : fetches(work.operation)        ? owner.port_counts().fetched
+                                                            : owner.worker().counters.local;
+    owner.traffic().request_bytes += work.length;
+    flow.bytes += work.length;
+    flow.add_packets(work.length, owner.attributes().path_mtu);
+    return flow;
+}
+
 inline void count_request(const QpContext& owner, const Work& work) noexcept {
     ++owner.traffic().requests;
-    owner.traffic().request_bytes += work.length;
+    ++count_bytes(owner, work).messages;
 }
 
 inline void count_error(const QpContext& owner, const Work& work, ibv_wc_status status) noexcept {

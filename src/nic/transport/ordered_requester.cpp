@@ -371,15 +371,19 @@ void OrderedRequester::complete() noexcept {
 inline std::uint32_t OrderedRequester::complete_unsignalled(std::uint32_t most) noexcept {
     std::uint32_t count = 0;
     std::uint64_t bytes = 0;
+    settings::Flow& pushed = owner_.port_counts().pushed;
     for (; count != most; ++count) {
         const Work& work = queue_.at(done_ + count);
-        if (work.signalled || work.marks != 0) break;
+        if (work.signalled || work.marks != 0 || work.operation >= Operation::read) break;
         bytes += work.length;
+        pushed.add_packets(work.length, owner_.attributes().path_mtu);
     }
     done_ += count;
     unreported_ += count;
     owner_.traffic().requests += count;
     owner_.traffic().request_bytes += bytes;
+    pushed.messages += count;
+    pushed.bytes += bytes;
     return count;
 }
 

@@ -69,6 +69,7 @@ void QpContext::take_worker(Workers::Need need) {
         workers.release(*this);
         throw;
     }
+    port_counts_ = &worker().counters.ports[device_.index()];
     begin_epoch();
 }
 
@@ -79,6 +80,8 @@ void QpContext::enter(std::uint64_t ordinal, Workers::Need need) {
     take_worker(need);
     shared.queues.set_qp(number_, this);
     shared.queues.receive_record(number_) = {address_of(&receives().list()), address_of(&held_receive_)};
+    VisitRecord& visits = shared.queues.visit_record(number_);
+    visits.requests = visits.bytes = 0;
     ordinal_ = ordinal;
     record_ = &shared.queues.qp_record(number_);
     record_->known_ports = resources_.known_senders != nullptr ? resources_.known_senders->ports() : 0;
@@ -173,7 +176,6 @@ void QpContext::leave() noexcept {
     }
     if (rings_ != nullptr) rings_->close();
     flush_timer_.reset();
-    hand_in_counts();
     shared.workers.release(*this);
 }
 
@@ -252,14 +254,6 @@ void QpContext::note_state_known() noexcept {
     if (device_.caps().takes_posts_in_error) return;
     refuses_receives_ = state() == IBV_QPS_ERR;
     refuses_sends_ = state() == IBV_QPS_ERR || state() == IBV_QPS_SQE;
-}
-
-void QpContext::hand_in_counts() noexcept {
-    Counters& counters = worker().counters;
-    counters.requests += std::exchange(traffic_.requests, 0);
-    counters.request_bytes += std::exchange(traffic_.request_bytes, 0);
-    counters.receives += std::exchange(traffic_.receives, 0);
-    counters.receive_bytes += std::exchange(traffic_.receive_bytes, 0);
 }
 
 void QpContext::check_not_inherited() const {

@@ -29,6 +29,8 @@ struct Traffic {
     std::uint64_t request_bytes;
     std::uint64_t receives;
     std::uint64_t receive_bytes;
+    std::uint64_t served;  // Reads, atomics and plain writes. Those that a peer has carried out are in its VisitRecord.
+    std::uint64_t served_bytes;
     std::uint64_t retries;  // After a timeout, or a receiver that was not ready.
     std::uint64_t errors;   // Error completions other than flushes.
 };
@@ -108,6 +110,8 @@ public:
     [[nodiscard]] CqContext& receive_completions() const noexcept { return *resources_.receive_completions; }
     [[nodiscard]] bool sends() const noexcept { return resources_.send_completions != nullptr; }
     [[nodiscard]] Traffic& traffic() const noexcept { return traffic_; }
+    // Of its worker and its port.
+    [[nodiscard]] settings::PortCounts& port_counts() const noexcept { return *port_counts_; }
 
     // With all workers. From now on, work also comes from the rings.
     void use_rings(WorkSource& rings);
@@ -133,9 +137,6 @@ public:
     [[gnu::cold, gnu::noinline]] static void fail_handles(const Core& core, ResponderRecord& record, std::uint32_t qpn,
                                                           std::optional<ibv_event_type> event) noexcept;
     static void raise_on_handles(const Core& core, std::uint32_t qpn, ibv_event_type event) noexcept;
-
-    // Adds its traffic to its worker's counters, when it ends or the process does.
-    void hand_in_counts() noexcept;
 
     void check_not_inherited() const;
 
@@ -217,6 +218,7 @@ private:
     const Device& device_;
     ResponderRecord* record_ = nullptr;                // Null in the child of a fork.
     std::shared_ptr<ResponderRecord> foreign_record_;  // Keeps an opened target usable after its creator has gone.
+    settings::PortCounts* port_counts_ = nullptr;      // Null until it has a worker.
     mutable Traffic traffic_{};
     ExpectedSend expected_send_{};
     SendQueue send_queue_;

@@ -46,6 +46,9 @@ public:
     [[nodiscard]] ReceiveRecord& receive_record(std::uint32_t number) const noexcept {
         return records_of(number).receives[index_of(number)];
     }
+    [[nodiscard]] VisitRecord& visit_record(std::uint32_t number) const noexcept {
+        return records_of(number).visits[index_of(number)];
+    }
     [[nodiscard]] SharedQueueRecord& srq_record(std::uint32_t number) const noexcept {
         return directory_->shared_queues[index_of(number)];
     }

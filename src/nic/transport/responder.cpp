@@ -262,6 +262,13 @@ Verdict Responder::commit() noexcept {
     // Its owner does not wait for us before it resets or destroys an XRC target.
     if (foreign_ && check_request(*record_, request_) != RequestFault::none) return {Syndrome::dropped};
     if (!by_proxy_) advance(*record_, request_);
+    if (!by_proxy_ && counts_as_served(request_)) {
+        if (target_ != nullptr) {
+            count_served(*target_, request_);
+        } else {
+            count_served(port_counts().served, request_);
+        }
+    }
     return request_.is_last() && request_.needs_receive() ? complete_receive() : Verdict{};
 }
 
@@ -275,8 +282,7 @@ inline Verdict Responder::complete_receive() noexcept {
     if (target_ != nullptr) {
         count_arrival(*target_, request_);
     } else {
-        ++worker_.counters.receives;
-        worker_.counters.receive_bytes += request_.total;
+        port_counts().received.add(request_.total, request_.mtu);
     }
     const auto fill = [&](ibv_wc& wc, Origin& origin) {
         describe_arrival(request_, *record_, worker_.core.first_lid, wc, origin);

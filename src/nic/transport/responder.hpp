@@ -42,9 +42,9 @@ public:
                                      const std::byte* bytes) noexcept;
 
     // As admit(), for a segment of which is_plain_copy() is true. It changes nothing, and the caller advances the
-    // record.
+    // record and counts.
     struct Admitted {
-        ResponderRecord* record;  // Null if it declines.
+        const QpContext* target;  // Null if it declines.
         std::byte* memory;
     };
     static Admitted admit_copy_fast(const Worker& worker, const Request& request) noexcept;
@@ -74,6 +74,9 @@ private:
     [[nodiscard]] bool is_unsolicited() const noexcept;
     Verdict complete_receive() noexcept;
     std::uint32_t release_receive() noexcept;
+    [[nodiscard]] settings::PortCounts& port_counts() const noexcept {
+        return worker_.counters.ports[position_of(port_of(request_.destination))];
+    }
     [[nodiscard]] std::uint32_t qpn() const noexcept { return qpn_of(request_.destination); }
 
     [[gnu::cold, gnu::noinline]] Verdict reject(RequestFault fault) noexcept;

@@ -98,13 +98,13 @@ bool Responder::serve_fast(Worker& worker, const Request& head, const std::byte*
 [[gnu::flatten]] Responder::Admitted Responder::admit_copy_fast(const Worker& worker, const Request& request) noexcept {
     const QpContext* target = worker.core.queues.find_qp(qpn_of(request.destination));
     if (rarely(target == nullptr || &target->worker() != &worker || worker.hooks != nullptr)) return {};
-    ResponderRecord& record = target->record();
+    const ResponderRecord& record = target->record();
     if (rarely(check_request(record, request) != RequestFault::none ||
                !record.established.load(std::memory_order_relaxed)))
         return {};
     std::byte* memory = worker.keys.find({request.remote_address, request.total, request.key}, record.pdn,
                                          right_needed(request.operation));
-    return rarely(memory == nullptr) ? Admitted{} : Admitted{&record, memory + request.offset};
+    return rarely(memory == nullptr) ? Admitted{} : Admitted{target, memory + request.offset};
 }
 
 bool Responder::serve_addressed_fast(Worker& worker, const Request& head, std::uint64_t access_key,

@@ -65,6 +65,7 @@ public:
 
             psn = psn_after(psn, is_words ? 0 : length, head->mtu);
             bytes += length;
+            if (!is_words) target.port_counts().received.add_packets(length, head->mtu);
             Completion& entry = completions.entry_at(tail + count);
             entry.wc = expected.completion;
             entry.origin = expected.origin;
@@ -82,6 +83,8 @@ public:
         target.record().position.store(position_at(psn, 0), std::memory_order_release);
         target.traffic().receives += count;
         target.traffic().receive_bytes += bytes;
+        target.port_counts().received.messages += count;
+        target.port_counts().received.bytes += bytes;
         completions.add_written(count, expected.is_solicited);
         if (SrqContext* queue = target.shared_queue(); rarely(queue != nullptr)) queue->check_limit();
         return count;

@@ -7,7 +7,12 @@
 namespace anyverbs::nic {
 
 Worker::Worker(Core& of, std::uint8_t place)
-    : core(of), index(place), keys(of.keys.plain()), record(&of.unshared_record), timers(of.reactor) {}
+    : core(of),
+      index(place),
+      keys(of.keys.plain()),
+      record(&of.unshared_record),
+      timers(of.reactor),
+      counters(of.counters.of_worker(place)) {}
 
 Worker::~Worker() = default;
 

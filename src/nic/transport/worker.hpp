@@ -129,7 +129,7 @@ public:
     TimerQueue timers;
     std::unique_ptr<LocalLink> local;  // Null until the core has started, and always for the control worker.
     std::unique_ptr<Link> wire;        // Only the first worker has one, and only with --net.
-    Counters counters;
+    Counters& counters;
     std::uint64_t bytes_copied = 0;  // By the slow path. It bounds a turn.
     // The reactor will wake the NIC thread within two ticks of the program's last poll, so until then it need not tick.
     std::atomic<bool> has_alarm{false};

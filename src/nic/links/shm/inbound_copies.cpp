@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "nic/links/shm/inbound.hpp"
+#include "nic/transport/arrival.hpp"
 #include "nic/transport/proxy_log.hpp"
 #include "nic/transport/responder.hpp"
 
@@ -36,8 +37,9 @@ inline bool Inbound::serve_copy(Slot& slot, const Request& request, const Cancel
                (request.transport == TransportType::dc && channel_.initiators.is_broken(request.source)) ||
                shared_copy_.holds_up(qpn_of(request.destination))))
         return false;
-    const auto [record, memory] = Responder::admit_copy_fast(worker_, request);
-    if (rarely(record == nullptr)) return false;
+    const auto [target, memory] = Responder::admit_copy_fast(worker_, request);
+    if (rarely(target == nullptr)) return false;
+    ResponderRecord* record = &target->record();
     std::uint64_t position = position_at(request.psn, request.offset);
     Cancellable::Tally& served = end_.ours().served;
     if (request.operation == Operation::read) {
@@ -52,6 +54,7 @@ inline bool Inbound::serve_copy(Slot& slot, const Request& request, const Cancel
     // A proxy may have moved it meanwhile.
     if (!is_addressed(request.transport) && rarely(!guard.store(&record->position, position_after(request))))
         record->position.compare_exchange_strong(position, position_after(request));
+    if (request.is_last()) count_served(*target, request);
     return true;
 }
 

@@ -22,7 +22,7 @@
 
 namespace anyverbs::nic::shm {
 
-inline constexpr std::uint32_t protocol = 9;
+inline constexpr std::uint32_t protocol = 10;
 
 enum class CopyStage : std::uint8_t { none, offered, claimed, done };
 

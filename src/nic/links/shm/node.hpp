@@ -108,6 +108,7 @@ private:
     NodeChoice choice_;
     Rendezvous rendezvous_;
     OwnFile file_;
+    CounterMemory::Sharing counters_{core_.counters, file_.place_of_counters()};
     Introductions introductions_;
     robust_list_head robust_head_{};
     robust_list robust_entry_{};

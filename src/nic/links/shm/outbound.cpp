@@ -39,8 +39,9 @@ Outbound::Outbound(ShmLink& link, Outgoing& connection, std::uint32_t first_qpn)
                  release_waiting();
                  worker_.wake_thread();
              }),
-      shortcut_(worker_.counters, end_, shared_copy_, channel_offset_),
-      proxy_(end_, channel_, link.node().number(), worker_.index, link.node().proxy_turns),
+      visits_(link.node().number(), worker_.index),
+      shortcut_(worker_.counters, visits_, end_, shared_copy_, channel_offset_),
+      proxy_(end_, channel_, visits_, link.node().number(), worker_.index, link.node().proxy_turns),
       datagram_lifetime_(worker_.timers, [this] { on_datagram_lifetime(); }) {
     Node& node = link.node();
     link.enrol(*this);

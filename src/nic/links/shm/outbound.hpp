@@ -147,6 +147,7 @@ private:
     ChannelEnd end_;
     Introduction hello_;
     SharedCopy shared_copy_{end_, [this] { notify(); }};
+    Visits visits_;
     Shortcut shortcut_;
     Proxy proxy_;
     RouteChoice choice_;

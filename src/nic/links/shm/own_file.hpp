@@ -1,4 +1,4 @@
-// The one file that a process shares with its peers: its directory, and after that its channels to them.
+// The one file that a process shares with its peers: its directory, its counters, and its channels to them.
 #pragma once
 
 #include <fcntl.h>
@@ -11,6 +11,7 @@
 
 #include "nic/base/system.hpp"
 #include "nic/links/shm/layout.hpp"
+#include "nic/transport/counters.hpp"
 
 namespace anyverbs::nic::shm {
 
@@ -21,6 +22,10 @@ public:
     [[nodiscard]] const Descriptor& descriptor() const noexcept { return file_; }
     [[nodiscard]] Directory& directory() const noexcept { return *directory_->as<Directory>(); }
     [[nodiscard]] const std::shared_ptr<Mapping>& directory_mapping() const noexcept { return directory_; }
+    [[nodiscard]] CounterMemory::Sharing::Place place_of_counters() const noexcept {
+        const settings::Visitors& visitors = directory().visitors;
+        return {&file_, counters_offset(), address_of(&visitors) - address_of(&directory()), &visitors};
+    }
 
     // Where the next channel goes. It is all zeros.
     [[nodiscard]] std::uint64_t find_room() {
@@ -40,9 +45,10 @@ public:
     }
 
 private:
+    static std::uint64_t counters_offset() noexcept { return round_up(sizeof(Directory), page_size()); }
     static std::uint64_t channel_size() noexcept { return round_up(sizeof(Channel), page_size()); }
 
-    std::uint64_t size_ = round_up(sizeof(Directory), page_size());
+    std::uint64_t size_ = counters_offset() + round_up(sizeof(settings::AllWorkers), page_size());
     Descriptor file_ = make_memory_file(label, size_);
     std::shared_ptr<Mapping> directory_ = std::make_shared<Mapping>(file_, sizeof(Directory));
     std::vector<std::uint64_t> free_;

@@ -147,9 +147,12 @@ Proxy::Answer Proxy::serve_slot(Slot& slot, const Request& request) noexcept {
         if (is_fatal(fault) && !log(target, request, {}, false)) return std::nullopt;
         return verdict_on(request, fault);
     }
-    if (slot.form.carriage != Carriage::by_reference) return carry_out(target, request, channel_.payload_of(slot));
+    const bool by_reference = slot.form.carriage == Carriage::by_reference;
+    const Answer answer =
+        carry_out(target, request, by_reference ? to_pointer(slot.reference.address) : channel_.payload_of(slot));
+    if (answer && answer->is_ack() && counts_as_served(request)) visits_.count(directory, *records, request);
     // Sent again by value, it shows whose memory is at fault.
-    return carry_out(target, request, to_pointer(slot.reference.address)).value_or(Verdict{Syndrome::resend});
+    return by_reference ? answer.value_or(Verdict{Syndrome::resend}) : answer;
 }
 
 // In the order of Responder::admit().

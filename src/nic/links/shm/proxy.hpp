@@ -18,6 +18,7 @@
 #include "nic/links/shm/channel_end.hpp"
 #include "nic/links/shm/layout.hpp"
 #include "nic/links/shm/peer_process.hpp"
+#include "nic/links/shm/visits.hpp"
 
 namespace anyverbs::nic::shm {
 
@@ -29,11 +30,12 @@ struct ProxyTurns {
 
 class Proxy {
 public:
-    Proxy(ChannelEnd& end, Channel& channel, std::uint32_t own_node, std::uint32_t own_worker,
+    Proxy(ChannelEnd& end, Channel& channel, Visits& visits, std::uint32_t own_node, std::uint32_t own_worker,
           ProxyTurns& turns) noexcept
         : end_(end),
           peer_(end.peer()),
           channel_(channel),
+          visits_(visits),
           own_node_(own_node),
           tag_(Channel::tag(own_node, own_worker)),
           turns_(turns) {}
@@ -108,6 +110,7 @@ private:
     ChannelEnd& end_;
     PeerProcess& peer_;
     Channel& channel_;
+    Visits& visits_;
     std::uint32_t own_node_;
     std::uint32_t tag_;
     ProxyTurns& turns_;

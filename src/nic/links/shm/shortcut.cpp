@@ -105,6 +105,7 @@ inline ResponderRecord* Shortcut::authorise(const Request& request, KeyRecord& k
     last_key_ = request.key;
     last_shift_ = address_of(target) - request.remote_address;
     counters_.mapped_bytes += request.length;
+    visits_.count(*peer_.directory(), *records_, request);
     return true;
 }
 
@@ -144,6 +145,7 @@ Shortcut::Result Shortcut::attempt(Transfer& transfer, bool prefers_alone) noexc
     const bool counts = !is_addressed(request.transport);
     if (counts ? !hazard.record().store(&record->position, position_after(request)) : hazard.has_lost_queue_pair())
         return Result::not_possible;
+    if (counts_as_served(request)) visits_.count(*peer_.directory(), *records_, request);
     return Result::done;
 }
 
@@ -218,6 +220,10 @@ std::size_t Shortcut::copy_batch(Request& request, std::span<const BatchEntry> b
     if (finished == 0 || !hazard.record().store(&record->position, position_at(last.psn, 0))) return 0;
     request.psn = last.psn;
     counters_.cross_memory_bytes += counted;
+    for (const BatchEntry& entry : batch.first(finished)) {
+        last.total = entry.length;
+        visits_.count(*peer_.directory(), *records_, last);
+    }
     return finished;
 }
 

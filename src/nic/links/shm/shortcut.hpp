@@ -10,6 +10,7 @@
 
 #include "nic/links/shm/peer_process.hpp"
 #include "nic/links/shm/shared_copy.hpp"
+#include "nic/links/shm/visits.hpp"
 #include "nic/transport/link.hpp"
 
 namespace anyverbs::nic::shm {
@@ -18,8 +19,14 @@ class Shortcut {
 public:
     enum class Result : std::uint8_t { done, not_possible, possible_when_alone, helper_late };
 
-    Shortcut(Counters& counters, ChannelEnd& end, SharedCopy& shared_copy, std::uint64_t channel) noexcept
-        : counters_(counters), end_(end), peer_(end.peer()), shared_copy_(shared_copy), channel_(channel) {}
+    Shortcut(Counters& counters, Visits& visits, ChannelEnd& end, SharedCopy& shared_copy,
+             std::uint64_t channel) noexcept
+        : counters_(counters),
+          visits_(visits),
+          end_(end),
+          peer_(end.peer()),
+          shared_copy_(shared_copy),
+          channel_(channel) {}
 
     // Once the peer's worker `lane` looks at our hazard, and we have the records of its node.
     void open(NodeRecords& records, std::uint32_t lane) noexcept {
@@ -59,6 +66,7 @@ private:
     Result cross_memory(const Hazard& hazard, Transfer& transfer, std::uint64_t address) noexcept;
 
     Counters& counters_;
+    Visits& visits_;
     ChannelEnd& end_;
     PeerProcess& peer_;
     SharedCopy& shared_copy_;
