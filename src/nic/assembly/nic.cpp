@@ -153,7 +153,7 @@ void Nic::close(Context& context) {
     const Exclusive all(core);
     stop();
     drop_badge();
-    report_counters();
+    counts_.report();
 }
 
 void Nic::join_fabric(std::string_view name) {
@@ -210,7 +210,8 @@ void Nic::start() {
         core.fabric = node_.get();
         core.workers.for_each([this](Worker& worker) { connect(worker); });
         core.keys.publish_all();
-        status_ = std::make_unique<StatusServer>(registry);
+        counts_.on_start();
+        status_ = std::make_unique<StatusServer>(registry, counts_);
         if (Inspector* inspector = Inspector::if_any()) inspector->on_start();
         thread_.start([this] { node_->vouch_with_this_thread(); });
     } catch (...) {
@@ -257,13 +258,6 @@ void Nic::finish_unmappings() noexcept {
     guest::finish_unmappings(registry);
 }
 
-void Nic::report_counters() noexcept {
-    if (core.settings.counters.empty()) return;
-    registry.for_each_queue_pair([](QueuePair& queue_pair) { queue_pair.hand_in_counts(); });
-    core.counters().report(core.settings.counters);
-    core.clear_counters();
-}
-
 void Nic::with_all_at_exit(const std::function<void()>& action) noexcept {
     if (const Exclusive all(core, 200, 100'000); all) action();
 }
@@ -273,7 +267,7 @@ void Nic::finish_at_exit() noexcept {
     with_all_at_exit([this] {
         if (Hooks* hooks = core.hooks()) hooks->let_go();
         if (const auto& wire = core.workers.first().wire) wire->say_goodbye();
-        if (!registry.contexts.empty()) report_counters();
+        if (!registry.contexts.empty()) counts_.report();
     });
 }
 
@@ -292,7 +286,7 @@ void Nic::after_fork_child() noexcept {
         context->after_fork_child();
     core.groups.clear();
     core.shared_files.after_fork_child();
-    core.clear_counters();
+    counts_.after_fork_child();
     registry.queue_pairs_made = 0;
     if (Inspector* inspector = Inspector::if_any()) inspector->after_fork_child();
     forking_.reset();

@@ -60,7 +60,6 @@ private:
     [[nodiscard]] shm::NodeChoice open_wire();
     std::unique_ptr<cm::Transport> make_cm_transport(cm::Receiver& receiver);
     void stop() noexcept;
-    void report_counters() noexcept;
     void after_fork_child() noexcept;
     void finish_at_exit() noexcept;
 
@@ -71,6 +70,7 @@ private:
     cm::WireAgent agent_{core};
     InterfaceWatch interface_watch_{registry};
     std::unique_ptr<shm::Node> node_;
+    CountReporter counts_{core};
     std::unique_ptr<StatusServer> status_;
     NicThread thread_{core};
 };

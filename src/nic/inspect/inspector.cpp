@@ -13,6 +13,7 @@
 #include "nic/inspect/faults/late_datagram.hpp"
 #include "nic/inspect/faults/outages.hpp"
 #include "nic/objects/queue_pair.hpp"
+#include "nic/transport/describe.hpp"
 #include "nic/transport/diagnosis.hpp"
 
 namespace anyverbs::nic {
@@ -282,7 +283,7 @@ std::uint64_t Inspector::inject(QpContext& owner, Work& work) noexcept {
 }
 
 void Inspector::on_part_done(const QpContext& owner, Work& work, std::uint32_t position) noexcept {
-    owner.traffic().request_bytes += work.length;
+    count_bytes(owner, work);
     chaos_->turn_to_rest(owner, work, position);
     delay(notes_.of(owner, position), pause_in_write_ns);
 }
