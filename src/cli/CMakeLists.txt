@@ -3,6 +3,7 @@ find_package(CLI11 REQUIRED)
 add_executable(anyverbs bench.cpp child.cpp devices.cpp doctor.cpp idle_options.cpp installation.cpp main.cpp
                         outputs.cpp probes.cpp run.cpp supervisor.cpp top.cpp top_json.cpp top_survey.cpp
                         top_tables.cpp top_terminal.cpp)
+target_sources(anyverbs PRIVATE collector.cpp run_counts.cpp sockets.cpp text.cpp)
 set_target_properties(anyverbs PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 target_compile_definitions(anyverbs PRIVATE
     ANYVERBS_VERSION="${PROJECT_VERSION}" ANYVERBS_LIBRARY_SUBDIR="${ANYVERBS_LIBRARY_SUBDIR}")

@@ -13,11 +13,11 @@ namespace anyverbs::cli {
 int run(settings::Settings settings, char* const* command);
 
 // Of every fabric, if the name is empty.
-int top(const std::string& fabric, bool json);
+int top(const std::string& fabric, bool json, bool once);
 
-int list_devices();
+int list_devices(const settings::Settings& settings, bool json);
 
-int diagnose(const settings::Settings& settings);
+int diagnose(const settings::Settings& settings, bool json);
 
 // Replaces this process with the benchmark, which reads its own options.
 int bench(std::span<char*> arguments);

@@ -1,12 +1,16 @@
 // `anyverbs doctor`: turns the probes' outcomes into a verdict and a remedy for each route.
+#include <fmt/core.h>
+
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
 #include <string>
+#include <vector>
 
 #include "cli/commands.hpp"
 #include "cli/installation.hpp"
 #include "cli/probes.hpp"
+#include "cli/text.hpp"
 
 namespace anyverbs::cli {
 namespace {
@@ -56,8 +60,15 @@ Finding examine_direct_copy(DirectCopy mode, const Restrictions& restrictions) {
             "To decline, leave out --direct-copy on."};
 }
 
-void print(const char* route, const Finding& finding) {
-    std::printf("%-4s %s\n", finding.outcome.ok() ? "yes" : "NO", route);
+struct Check {
+    const char* name;  // For programs.
+    const char* title;
+    Finding finding;
+};
+
+void print(const Check& check) {
+    const Finding& finding = check.finding;
+    std::printf("%-4s %s\n", finding.outcome.ok() ? "yes" : "NO", check.title);
     if (!finding.outcome.ok()) {
         std::printf("       Cause: %s\n       Remedy: %s\n", finding.outcome.failure.c_str(), finding.remedy.c_str());
     } else if (!finding.note.empty()) {
@@ -65,9 +76,17 @@ void print(const char* route, const Finding& finding) {
     }
 }
 
+std::string json_check(const Check& check) {
+    const Finding& finding = check.finding;
+    const bool works = finding.outcome.ok();
+    return fmt::format(R"({{"name": {}, "title": {}, "works": {}, "cause": {}, "remedy": {}, "note": {}}})",
+                       json_text(check.name), json_text(check.title), works, json_text_or_null(finding.outcome.failure),
+                       json_text_or_null(works ? "" : finding.remedy), json_text_or_null(works ? finding.note : ""));
+}
+
 }  // namespace
 
-int diagnose(const settings::Settings& settings) {
+int diagnose(const settings::Settings& settings, bool json) {
     preloadable_path("libibverbs.so.1");  // No route matters if `run` cannot start.
     const Restrictions restrictions;
     const Finding ring{
@@ -79,30 +98,40 @@ int diagnose(const settings::Settings& settings) {
         ring.outcome.ok() ? Finding{probe_thread(), "Raise the limit on threads (ulimit -u, or the cgroup's pids.max)."}
                           : ring;
 
-    std::printf("Yama ptrace scope: %s\nSeccomp filter: %s\n\n",
-                restrictions.yama_scope.empty() ? "none" : restrictions.yama_scope.c_str(),
-                restrictions.seccomp ? "active" : "none");
-    print("Sends through a shared ring", ring);
-    print("One-sided access to shareable memory, through a mapping", mapped);
-    print("One-sided access to ordinary memory, by direct copy", direct);
-    print("One-sided access through the target's NIC thread", relayed);
+    std::vector<Check> checks{{"ring", "Sends through a shared ring", ring},
+                              {"mapped", "One-sided access to shareable memory, through a mapping", mapped},
+                              {"cross_memory", "One-sided access to ordinary memory, by direct copy", direct},
+                              {"nic_thread", "One-sided access through the target's NIC thread", relayed}};
 
     const bool fatal_copy = direct.outcome.killed;
     bool works = relayed.outcome.ok();
     if (works && !fatal_copy) {
-        std::fflush(stdout);
         const Finding trial{probe_queue_pair(), "See the explanation above, and the limits that `ulimit -a` shows."};
         works = trial.outcome.ok();
-        if (!works) print("Connecting a queue pair", trial);
+        if (!works) checks.push_back({"queue_pair", "Connecting a queue pair", trial});
     }
+    const char* verdict = "The software NIC works here, on every route.";
     if (!works) {
-        std::puts("\nThe software NIC cannot work here.");
+        verdict = "The software NIC cannot work here.";
     } else if (fatal_copy) {
-        std::puts("\nThe software NIC needs --direct-copy off here.");
+        verdict = "The software NIC needs --direct-copy off here.";
     } else if (!mapped.outcome.ok() || !direct.outcome.ok()) {
-        std::puts("\nThe software NIC works here. Some one-sided access takes a slower route.");
+        verdict = "The software NIC works here. Some one-sided access takes a slower route.";
+    }
+
+    const std::string& scope = restrictions.yama_scope;
+    if (json) {
+        std::puts(fmt::format(
+                      R"({{"works": {}, "verdict": {}, "yama_ptrace_scope": {}, "seccomp_filter": {}, "checks": {}}})",
+                      works && !fatal_copy, json_text(verdict),
+                      scope.empty() ? "null" : std::to_string(std::stoi(scope)), restrictions.seccomp,
+                      json_list(checks, json_check, "  "))
+                      .c_str());
     } else {
-        std::puts("\nThe software NIC works here, on every route.");
+        std::printf("Yama ptrace scope: %s\nSeccomp filter: %s\n\n", scope.empty() ? "none" : scope.c_str(),
+                    restrictions.seccomp ? "active" : "none");
+        for (const Check& check : checks) print(check);
+        std::printf("\n%s\n", verdict);
     }
     return works && !fatal_copy ? EXIT_SUCCESS : EXIT_FAILURE;
 }

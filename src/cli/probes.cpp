@@ -146,10 +146,12 @@ Outcome probe_queue_pair() {
         ibv_qp* qp = made(verbs.create_qp(made(verbs.alloc_pd(context), "ibv_alloc_pd"), &wanted), "ibv_create_qp");
         ibv_gid_entry own{};
         verbs.query_gid(context, 1, 0, &own, 0, sizeof own);
+        ibv_port_attr port{};
+        verbs.query_port(context, 1, reinterpret_cast<_compat_ibv_port_attr*>(&port));
         ibv_qp_attr attributes{.qp_state = IBV_QPS_INIT,
                                .path_mtu = IBV_MTU_256,
                                .dest_qp_num = qp->qp_num,
-                               .ah_attr = {.grh = {.dgid = own.gid}, .dlid = 1, .is_global = 1, .port_num = 1},
+                               .ah_attr = {.grh = {.dgid = own.gid}, .dlid = port.lid, .is_global = 1, .port_num = 1},
                                .port_num = 1};
         checked(-verbs.modify_qp(qp, &attributes, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS),
                 "ibv_modify_qp");

@@ -34,7 +34,7 @@ void show_in_terminal(Survey& survey) {
 
 }  // namespace
 
-int top(const std::string& fabric, bool json) {
+int top(const std::string& fabric, bool json, bool once) {
     Survey survey(fabric);
     survey.refresh();
     if (!survey.processes().empty()) {
@@ -43,6 +43,8 @@ int top(const std::string& fabric, bool json) {
     }
     if (json) {
         print_lines(as_json(survey));
+    } else if (once) {
+        print_lines(as_tables(survey, {}));
     } else if (Terminal::is_present()) {
         show_in_terminal(survey);
     } else {

@@ -2,10 +2,7 @@
 
 #include <arpa/inet.h>
 #include <poll.h>
-#include <sys/resource.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -17,7 +14,7 @@
 #include <set>
 #include <system_error>
 
-#include "cli/child.hpp"
+#include "cli/sockets.hpp"
 #include "settings/settings.hpp"
 
 namespace anyverbs::cli {
@@ -30,33 +27,25 @@ using settings::TrafficStatus;
 constexpr std::chrono::seconds patience{1};
 constexpr std::size_t most_queue_pairs = 1 << 16;  // Beyond what any process can have.
 
-struct OpenFile {
-    explicit OpenFile(int opened = -1) : number(opened) {}
-    OpenFile(const OpenFile&) = delete;
-    OpenFile& operator=(const OpenFile&) = delete;
-    ~OpenFile() {
-        if (number >= 0) close(number);
-    }
-    int number;
-};
-
-std::string socket_prefix() { return "anyverbs/" + std::to_string(geteuid()) + "/"; }
-
-std::set<std::pair<std::string, std::uint32_t>> list_sockets() {
+std::set<ProcessName> list_sockets() {
     std::ifstream listing("/proc/net/unix");
     if (!listing) throw std::system_error(errno, std::generic_category(), "top needs to read /proc/net/unix");
     const std::string prefix = " @" + socket_prefix();
     const std::string folder = "/" + std::string(settings::status_folder);
-    std::set<std::pair<std::string, std::uint32_t>> names;
+    std::set<ProcessName> names;
     for (std::string line; std::getline(listing, line);) {
         const std::size_t start = line.find(prefix);
         if (start == std::string::npos) continue;
         line.erase(0, start + prefix.size());
         const std::size_t end = line.find(folder);
         std::uint32_t node = 0;
-        if (end <= settings::max_fabric_length &&
-            std::from_chars(&line[end + folder.size()], &line[line.size()], node).ec == std::errc{})
-            names.emplace(line.substr(0, end), node);
+        if (end == std::string::npos ||
+            std::from_chars(&line[end + folder.size()], &line[line.size()], node).ec != std::errc{})
+            continue;
+        line.resize(end);
+        const std::size_t at = std::min(line.find('@'), end);
+        const auto host = at != end ? settings::host_named(line.substr(at + 1)) : std::nullopt;
+        if (at <= settings::max_fabric_length && (at == end || host)) names.emplace(line.substr(0, at), host, node);
     }
     return names;
 }
@@ -90,8 +79,9 @@ bool read_snapshot(const OpenFile& file, ProcessView& process) {
     process.program = text_in(status.program);
     std::ranges::sort(pairs, {}, &QueuePairStatus::number);
     for (const QueuePairStatus& pair : pairs) {
-        process.queue_pairs.push_back(
-            {pair, text_in(pair.device), text_in(pair.type), text_in(pair.state), address_in(pair.peer_host)});
+        process.queue_pairs.push_back({pair, text_in(pair.device), text_in(pair.type), text_in(pair.state),
+                                       pair.peer_simulated_host != 0 ? settings::host_name(pair.peer_simulated_host - 1)
+                                                                     : address_in(pair.peer_host)});
     }
     return true;
 }
@@ -113,8 +103,9 @@ Rates rates_between(const TrafficStatus& before, const TrafficStatus& after, dou
     const auto rate = [&](std::uint64_t TrafficStatus::*count) {
         return static_cast<double>(after.*count - (after.*count >= before.*count ? before.*count : 0)) / seconds;
     };
-    return {rate(&TrafficStatus::requests), rate(&TrafficStatus::request_bytes), rate(&TrafficStatus::receives),
-            rate(&TrafficStatus::receive_bytes)};
+    return {rate(&TrafficStatus::requests), rate(&TrafficStatus::request_bytes),
+            rate(&TrafficStatus::receives), rate(&TrafficStatus::receive_bytes),
+            rate(&TrafficStatus::served),   rate(&TrafficStatus::served_bytes)};
 }
 
 void add_rates(const ProcessView& before, ProcessView& after) {
@@ -131,13 +122,17 @@ void add_rates(const ProcessView& before, ProcessView& after) {
     }
 }
 
-const ProcessView* find_process(const std::vector<ProcessView>& sorted, const std::string& fabric, std::uint32_t node) {
-    const auto name_in = [](const ProcessView& process) { return std::tie(process.fabric, process.node); };
-    const auto found = std::ranges::lower_bound(sorted, std::tie(fabric, std::as_const(node)), std::less{}, name_in);
-    return found != sorted.end() && name_in(*found) == std::tie(fabric, node) ? &*found : nullptr;
+const ProcessView* find_process(const std::vector<ProcessView>& sorted, const ProcessName& name) {
+    const auto name_in = [](const ProcessView& process) {
+        return ProcessName(process.fabric, process.host, process.node);
+    };
+    const auto found = std::ranges::lower_bound(sorted, name, std::less{}, name_in);
+    return found != sorted.end() && name_in(*found) == name ? &*found : nullptr;
 }
 
 }  // namespace
+
+std::string ProcessView::host_name() const { return host ? settings::host_name(*host) : ""; }
 
 const char* name_of(Condition condition) {
     constexpr std::array names{"running", "stopped", "no answer", "other version"};
@@ -149,38 +144,25 @@ class Survey::Question {
 public:
     enum class Stage : std::uint8_t { asked, overdue, answered, gone };
 
-    explicit Question(const Name& name)
-        : process{name.first, name.second},
-          socket(static_cast<int>(checked(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0),
-                                          "top cannot create a socket"))) {
-        sockaddr_un address{.sun_family = AF_UNIX};
-        const std::string path =
-            socket_prefix() + name.first + "/" + std::string(settings::status_folder) + std::to_string(name.second);
-        const std::size_t length = path.copy(&address.sun_path[1], sizeof address.sun_path - 1);
-        ucred owner{};
-        socklen_t size = sizeof owner;
-        if (connect(socket.number, reinterpret_cast<sockaddr*>(&address),
-                    offsetof(sockaddr_un, sun_path) + 1 + length) != 0) {
+    explicit Question(const ProcessName& name) : socket(open_socket()) {
+        std::tie(process.fabric, process.host, process.node) = name;
+        const std::string site = settings::Settings{.fabric = process.fabric}.site_of(process.host);
+        if (!connect_to(socket, site + "/" + std::string(settings::status_folder) + std::to_string(process.node))) {
             stage = errno == EAGAIN ? Stage::answered : Stage::gone;  // Its backlog is full, or it has gone.
-        } else if (getsockopt(socket.number, SOL_SOCKET, SO_PEERCRED, &owner, &size) != 0 || owner.uid != geteuid()) {
+        } else if (const auto owner = own_peer(socket)) {
+            process.pid = owner->pid;
+        } else {
             stage = Stage::gone;
         }
-        process.pid = owner.pid;
     }
 
     void receive() {
         std::uint64_t format = 0;
-        iovec piece{&format, sizeof format};
-        alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> space{};
-        msghdr message{
-            .msg_iov = &piece, .msg_iovlen = 1, .msg_control = space.data(), .msg_controllen = CMSG_LEN(sizeof(int))};
-        const ssize_t length = recvmsg(socket.number, &message, MSG_CMSG_CLOEXEC);
+        OpenFile file;
+        const ssize_t length = receive_with_file(socket, &format, sizeof format, file);
         if (length < 0 && errno == EAGAIN) return;
         stage = length < 0 ? Stage::gone : Stage::answered;
         if (length <= 0) return;
-        OpenFile file;
-        if (const cmsghdr* rights = CMSG_FIRSTHDR(&message); rights != nullptr && rights->cmsg_type == SCM_RIGHTS)
-            std::memcpy(&file.number, CMSG_DATA(rights), sizeof file.number);
         const bool understood = format == settings::status_format && read_snapshot(file, process);
         process.condition = understood ? Condition::running : Condition::other_version;
     }
@@ -190,13 +172,7 @@ public:
     const OpenFile socket;
 };
 
-// A fabric may have a thousand processes, and each takes a descriptor.
-Survey::Survey(std::string fabric) : fabric_(std::move(fabric)) {
-    rlimit files{};
-    getrlimit(RLIMIT_NOFILE, &files);
-    files.rlim_cur = files.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &files);
-}
+Survey::Survey(std::string fabric) : fabric_(std::move(fabric)) { raise_file_limit(); }
 
 Survey::~Survey() = default;
 
@@ -210,14 +186,16 @@ void Survey::refresh() {
         ProcessView& process = found.emplace_back(question->process);
         if (process.condition != Condition::running) {
             ask_kernel(process);
-        } else if (const ProcessView* before = find_process(processes_, name.first, name.second)) {
+        } else if (const ProcessView* before = find_process(processes_, name)) {
             add_rates(*before, process);
         }
     }
     std::erase_if(questions_, [](const auto& entry) { return entry.second->stage != Question::Stage::overdue; });
     for (ProcessView& process : found) {
         for (QueuePairView& pair : process.queue_pairs) {
-            if (const ProcessView* peer = find_process(found, process.fabric, pair.status.peer_node))
+            const int other_host = pair.status.peer_simulated_host;
+            const auto host = other_host != 0 ? std::optional<std::uint8_t>(other_host - 1) : process.host;
+            if (const ProcessView* peer = find_process(found, {process.fabric, host, pair.status.peer_node}))
                 pair.peer_pid = peer->pid;
         }
     }
@@ -225,8 +203,8 @@ void Survey::refresh() {
 }
 
 void Survey::ask_all() {
-    for (const Name& name : list_sockets()) {
-        if ((fabric_.empty() || name.first == fabric_) && !questions_.contains(name))
+    for (const ProcessName& name : list_sockets()) {
+        if ((fabric_.empty() || std::get<std::string>(name) == fabric_) && !questions_.contains(name))
             questions_[name] = std::make_unique<Question>(name);
     }
 }

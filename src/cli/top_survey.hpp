@@ -6,8 +6,9 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
-#include <utility>
+#include <tuple>
 #include <vector>
 
 #include "settings/status_record.hpp"
@@ -20,6 +21,8 @@ struct Rates {
     double request_bytes = 0;
     double receives = 0;
     double receive_bytes = 0;
+    double served = 0;
+    double served_bytes = 0;
 };
 
 // Each text here is as another process gave it: escape it.
@@ -28,7 +31,7 @@ struct QueuePairView {
     std::string device;
     std::string type;
     std::string state;
-    std::string peer_host;  // Empty on this host.
+    std::string peer_host;  // A simulated host's name, or an address. Empty on the process's own host.
     pid_t peer_pid = 0;     // Zero if unknown.
     Rates rates;
 };
@@ -38,6 +41,7 @@ const char* name_of(Condition condition);
 
 struct ProcessView {
     std::string fabric;
+    std::optional<std::uint8_t> host;  // A simulated one.
     std::uint32_t node = 0;
     pid_t pid = 0;  // Zero if it is outside our PID namespace.
     std::string program;
@@ -45,11 +49,17 @@ struct ProcessView {
     settings::ProcessStatus status{};
     Rates rates;
     std::vector<QueuePairView> queue_pairs;  // By number.
+
+    // Empty unless it is on a simulated host.
+    [[nodiscard]] std::string host_name() const;
 };
+
+// A fabric, a simulated host and a node.
+using ProcessName = std::tuple<std::string, std::optional<std::uint8_t>, std::uint32_t>;
 
 class Survey {
 public:
-    // Of every fabric, if the name is empty.
+    // Of a fabric with all its simulated hosts, or of every fabric if the name is empty.
     explicit Survey(std::string fabric);
     ~Survey();
 
@@ -61,13 +71,12 @@ public:
 
 private:
     class Question;
-    using Name = std::pair<std::string, std::uint32_t>;  // A fabric and a node.
 
     void ask_all();
     void await_answers();
 
     std::string fabric_;
-    std::map<Name, std::unique_ptr<Question>> questions_;
+    std::map<ProcessName, std::unique_ptr<Question>> questions_;
     std::vector<ProcessView> processes_;  // By name.
 };
 

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <tuple>
 
+#include "cli/text.hpp"
 #include "cli/top_formats.hpp"
 
 namespace anyverbs::cli {
@@ -19,18 +20,6 @@ struct Column {
     bool is_number;
     int dispensability;  // In a narrow window the highest goes first, and zero never.
 };
-
-std::string printable(std::string_view text) {
-    std::string result;
-    for (const char letter : text) {
-        if (letter >= ' ' && letter <= '~' && letter != '\\') {
-            result += letter;
-        } else {
-            result += fmt::format("\\x{:02x}", static_cast<unsigned char>(letter));
-        }
-    }
-    return result;
-}
 
 // In at most five characters.
 std::string brief(double value) {
@@ -66,14 +55,15 @@ void add_traffic_columns(std::vector<Column>& columns) {
 }
 
 void add_traffic_cells(Row& row, const settings::TrafficStatus& counts, const Rates& rates, std::uint64_t resent = 0) {
-    for (const double value : {rates.requests, rates.request_bytes, rates.receives, rates.receive_bytes,
-                               static_cast<double>(counts.retries + resent), static_cast<double>(counts.errors)})
+    for (const double value :
+         {rates.requests, rates.request_bytes, rates.receives + rates.served, rates.receive_bytes + rates.served_bytes,
+          static_cast<double>(counts.retries + resent), static_cast<double>(counts.errors)})
         row.push_back(brief(value));
 }
 
 // What is in trouble comes first, and then what is busy.
 auto claim_to_attention(bool in_trouble, const settings::TrafficStatus& counts, const Rates& rates) {
-    return std::tuple(in_trouble || counts.errors != 0, rates.requests + rates.receives, counts.retries);
+    return std::tuple(in_trouble || counts.errors != 0, rates.requests + rates.receives + rates.served, counts.retries);
 }
 
 // Every cell is escaped here, and nowhere else.
@@ -122,12 +112,17 @@ void add_processes(const Survey& survey, Window window, Lines& lines) {
     });
     std::vector<Column> columns{
         {"PID", true, 0}, {"PROGRAM", false, 0}, {"FABRIC", false, 4}, {"STATUS", false, 0}, {"QPS", true, 2}};
+    const bool has_hosts =
+        std::ranges::any_of(survey.processes(), [](const ProcessView& process) { return process.host.has_value(); });
+    constexpr int host_column = 3;
+    if (has_hosts) columns.insert(columns.begin() + host_column, {"HOST", false, 0});
     add_traffic_columns(columns);
     constexpr std::size_t longest_program = 24;
     std::vector<Row> rows;
     for (const ProcessView* process : shown) {
         Row& row = rows.emplace_back(Row{pid_cell(process->pid), process->program.substr(0, longest_program),
                                          process->fabric, name_of(process->condition)});
+        if (has_hosts) row.insert(row.begin() + host_column, process->host ? process->host_name() : "-");
         if (process->condition != Condition::running) continue;
         row.push_back(std::to_string(process->queue_pairs.size()));
         add_traffic_cells(row, process->status.traffic, process->rates, process->status.resent_packets);

@@ -66,6 +66,15 @@ std::uint64_t parse_size(std::string_view text) {
     return whole(number * multiplier(unit, 1024, remedy), remedy);
 }
 
+bool is_size(std::string_view text) {
+    try {
+        parse_size(text);
+        return true;
+    } catch (const std::invalid_argument&) {
+        return false;
+    }
+}
+
 std::uint64_t parse_rate(std::string_view text) {
     constexpr const char* remedy = "use a rate of at least 1 byte a second, such as 100MB/s or 10Gbit/s.";
     const bool capital_b = text.ends_with("Bps");

@@ -10,6 +10,8 @@ namespace anyverbs::settings {
 std::uint64_t parse_whole_number(std::string_view text);
 // In bytes: 4096, 4K, 4KB, 4KiB, 1.5M. All units are powers of 1024, as `ulimit` has them.
 std::uint64_t parse_size(std::string_view text);
+// Whether parse_size() accepts it.
+bool is_size(std::string_view text);
 // In bytes a second: 100MB/s, 100MiB/s, 10Gbit/s, 10Gb/s, 10Gbps. Only units with an i are powers of 1024.
 std::uint64_t parse_rate(std::string_view text);
 // In nanoseconds: 250us, 5ms, 1.5s, 2min.
