@@ -15,6 +15,7 @@
 #include "cli/commands.hpp"
 #include "cli/idle_options.hpp"
 #include "settings/lists.hpp"
+#include "settings/quantities.hpp"
 #include "settings/settings.hpp"
 #include "settings/spelling.hpp"
 
@@ -65,6 +66,7 @@ bool takes_value(std::string_view word) {
 bool is_value_of(const std::string& flag, std::string_view word) {
     const std::string first = settings::folded(word.substr(0, word.find(',')));
     if (flag == "--explain") return first == "all" || first == "failures" || first == "off";
+    if (flag == "--require-traffic") return settings::is_size(word);
     return flag == "--chaos" &&
            (first == "all" ||
             std::ranges::count(settings::liberty_names, first.substr(first.starts_with('-') ? 1 : 0)) != 0);
@@ -170,7 +172,7 @@ int once_written(int status) {
     if (word == "help" || word == "version") throw std::invalid_argument("use anyverbs --" + word);
     if (word.starts_with('-')) {
         const std::string name = word.substr(0, word.find('='));
-        std::vector<std::string> names{"--help", "--version", "--json"};
+        std::vector<std::string> names{"--help", "--version", "--json", "--once"};
         for (const Option& option : settings::options()) names.emplace_back(option.name);
         if (std::ranges::count(names, name) == 0)
             throw std::invalid_argument("unknown option '" + name + "'." + settings::suggestion(name, names));
@@ -205,11 +207,15 @@ int dispatch(std::span<char*> words) {
     CLI::App* doctor_command = app.add_subcommand("doctor", "Show which routes this machine allows, with remedies");
     CLI::App* bench_command = app.add_subcommand("bench", "Measure latency and bandwidth");
     for (const Option& option : settings::options()) add_option(*run_command, option, option.help);
-    add_options(*devices_command, {"--nic", "--link", "--net"});
-    add_options(*doctor_command, {"--fabric", "--nic", "--link", "--net", "--direct-copy"});
+    add_options(*devices_command, {"--host", "--nic", "--link", "--net"});
+    add_options(*doctor_command, {"--fabric", "--host", "--nic", "--link", "--net", "--direct-copy"});
     add_option(*top_command->footer(top_footer), settings::option("--fabric"), "Show only this fabric (default: all)");
     bool json = false;
     top_command->add_flag("--json", json, "Print one snapshot as JSON, and exit")->ignore_case();
+    for (CLI::App* command : {devices_command, doctor_command})
+        command->add_flag("--json", json, "Print JSON")->ignore_case();
+    bool once = false;
+    top_command->add_flag("--once", once, "Print the tables once, and exit")->ignore_case();
     app.footer(examples);
 
     const std::size_t own_words = count_own_words(words);
@@ -230,10 +236,10 @@ int dispatch(std::span<char*> words) {
     if (chosen == bench_command) return bench(words.subspan(own_words));
     export_options(*chosen);
     refuse_contradictions(*chosen);
-    if (chosen == top_command) return top(named_fabric(), json);
+    if (chosen == top_command) return top(named_fabric(), json, once);
     const settings::Settings settings = settings::from_environment();
-    if (chosen == devices_command) return once_written(list_devices());
-    if (chosen == doctor_command) return once_written(diagnose(settings));
+    if (chosen == devices_command) return once_written(list_devices(settings, json));
+    if (chosen == doctor_command) return once_written(diagnose(settings, json));
 
     std::span<char*> command = words.subspan(own_words);
     if (!command.empty() && std::string_view(command.front()) == "--") command = command.subspan(1);

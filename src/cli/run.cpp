@@ -16,6 +16,7 @@
 #include "cli/commands.hpp"
 #include "cli/installation.hpp"
 #include "cli/outputs.hpp"
+#include "cli/run_counts.hpp"
 #include "cli/supervisor.hpp"
 #include "settings/spelling.hpp"
 
@@ -155,8 +156,10 @@ int run(settings::Settings settings, char* const* command) {
     offer_provider();
     if (variable("ANYVERBS_EXPLAIN").empty()) setenv("ANYVERBS_EXPLAIN", "failures", 1);
     choose_seed(settings);
-    if (!settings.check && settings.chaos == 0 && settings.faults.empty()) return become(command);
-    return supervise(settings, [command] { return become(command); });
+    const RunCounts counts(settings);
+    if (!settings.check && settings.chaos == 0 && settings.faults.empty() && !counts.needs_verdict())
+        return become(command);
+    return counts.verdict(supervise(settings, [command] { return become(command); }));
 }
 
 }  // namespace anyverbs::cli

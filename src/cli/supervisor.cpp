@@ -21,6 +21,7 @@
 #include <system_error>
 
 #include "cli/child.hpp"
+#include "cli/collector.hpp"
 #include "settings/run_record.hpp"
 
 namespace anyverbs::cli {
@@ -105,12 +106,12 @@ void hand_up(const RunRecord& record, RunRecord& outer) {
     }
 }
 
-void sum_up(std::span<const settings::FaultRule> rules, const RunRecord& record) {
-    if (has_living_children()) {
+void sum_up(std::span<const settings::FaultRule> rules, const RunRecord& record, bool is_inspected) {
+    if (has_living_children() && !has_only_collectors_left()) {
         std::fprintf(stderr,
                      "anyverbs: the program has left processes running%s. What they do from now on is not counted.\n",
                      name_children().c_str());
-    } else if (record.processes == 0) {
+    } else if (is_inspected && record.processes == 0) {
         std::fputs("anyverbs: no process of this run used the software NIC.\n", stderr);
     }
     for (std::size_t i = 0; i < rules.size(); ++i) {
@@ -179,7 +180,9 @@ int supervise(const settings::Settings& settings, const std::function<int()>& be
     if (status != 0) print_held(record);
     // Rules that an outer run has set may yet fire elsewhere in it.
     const bool owns_rules = outer == nullptr || outer->rules_digest != record.rules_digest;
-    if (!never_started) sum_up(std::span(settings.faults).first(owns_rules ? settings.faults.size() : 0), record);
+    const bool is_inspected = settings.check || settings.chaos != 0 || !settings.faults.empty();
+    if (!never_started)
+        sum_up(std::span(settings.faults).first(owns_rules ? settings.faults.size() : 0), record, is_inspected);
     if (!never_started && (status != 0 || record.errors != 0)) tell_how_to_repeat(settings, record);
     if (WIFSIGNALED(status)) die_of(WTERMSIG(status));
     return WEXITSTATUS(status) == 0 && record.errors != 0 ? status_check_failed : WEXITSTATUS(status);

@@ -9,6 +9,7 @@
 #include <optional>
 #include <stdexcept>
 
+#include "settings/collection.hpp"
 #include "settings/lists.hpp"
 #include "settings/quantities.hpp"
 #include "settings/spelling.hpp"
@@ -223,6 +224,10 @@ constexpr std::array option_table{
            "Record the traffic of all processes as RoCEv2, for Wireshark", parse_file<&Settings::pcap>},
     Option{"--counters", "ANYVERBS_COUNTERS", Option::Arity::file, "FILE",
            "Have each process append a line of JSON with its traffic to this file", parse_file<&Settings::counters>},
+    // Only the command acts on it.
+    Option{"--require-traffic", "ANYVERBS_REQUIRE_TRAFFIC", Option::Arity::flag, "",
+           "Fail a run that moved nothing over the NIC. --require-traffic=SIZE asks for at least that much",
+           [](std::string_view text, Settings&) { parse_required_traffic(text); }},
 };
 
 }  // namespace
