@@ -85,7 +85,7 @@ def test_version(anyverbs):
         ("top --jsn", "Did you mean '--json'?"),
         ("top --fabric a/b", "--fabric cannot be 'a/b'"),
         ("top --nic efa", "--nic is not an option of top"),
-        ("devices --json", "--json is not an option of devices"),
+        ("devices --once", "--once is not an option of devices"),
         ("devices --pcap traffic.pcap", "--pcap is not an option of devices"),
         ("devices --direct-copy=off", "--direct-copy is not an option of devices"),
         ("doctor --check", "--check is not an option of doctor"),

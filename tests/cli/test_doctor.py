@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import json
 import platform
 import resource
 import struct
@@ -35,6 +36,22 @@ def verdicts(result):
 
 def test_every_kind_works(anyverbs):
     assert "The software NIC works here" in anyverbs.output("doctor", "--nic", "efa,mlx5")
+
+
+def test_simulated_host_works(anyverbs):
+    assert "The software NIC works here" in anyverbs.output("doctor", "--host", "3")
+
+
+def test_json_has_each_check_and_the_verdict(anyverbs):
+    report = json.loads(anyverbs.output("doctor", "--json", preexec_fn=filtering("process_vm_readv", REFUSE)))
+    checks = {check["name"]: check for check in report["checks"]}
+    assert (report["works"], report["seccomp_filter"]) == (True, True)
+    assert [name for name, check in checks.items() if check["works"]] == ["ring", "mapped", "nic_thread"]
+    assert "Operation not permitted" in checks["cross_memory"]["cause"]
+    assert (checks["cross_memory"]["remedy"] is None, checks["ring"]["remedy"]) == (False, None)
+
+    result = anyverbs("doctor", "--json", preexec_fn=filtering("memfd_create", REFUSE))
+    assert (result.returncode, json.loads(result.stdout)["works"]) == (1, False)
 
 
 def test_routes_that_need_no_permission(anyverbs):

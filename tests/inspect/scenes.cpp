@@ -152,6 +152,16 @@ TEST(Scene, Still) {
         });
 }
 
+TEST(Scene, SteadyWrites) {
+    across(
+        {},
+        [](Side& side) {
+            announce(side);
+            while (!input_has_ended(std::chrono::milliseconds(1))) side.run(side.work(IBV_WR_RDMA_WRITE, 1000));
+        },
+        stand_still);
+}
+
 TEST(Scene, Failed) {
     const Loopback ends({.rnr_retries = 2});
     ends.a.run(ends.a.work(IBV_WR_SEND), IBV_WC_RNR_RETRY_EXC_ERR);

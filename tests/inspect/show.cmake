@@ -1,1 +1,1 @@
-anyverbs_add_test_program(show-scenes scenes.cpp)
+anyverbs_add_test_program(show-scenes count_scenes.cpp scenes.cpp)

@@ -119,6 +119,31 @@ def test_thousands_of_queue_pairs_are_listed_with_their_rates(anyverbs, stage):
     assert rates["requests"] <= 1000  # It sleeps for a millisecond between two.
 
 
+@pytest.mark.parametrize("direct_copy", ["no-ptracer", "off"])
+def test_target_of_writes_has_a_rate(anyverbs, stage, direct_copy):
+    stage("SteadyWrites", 2, options=["--direct-copy", direct_copy])
+    [target] = wait_for(lambda: [found for found in snapshot(anyverbs).values() if found.get("served")])
+    for counted in (target, *target["queue_pairs"]):
+        assert counted["served_bytes"] == pytest.approx(1000 * counted["served"], abs=1000)
+        assert (counted["served"] > 0, counted["requests"], counted["receives"]) == (True, 0, 0)
+    busy = rf"(?m)^ *{target['pid']} show-scenes .* running +1 +0 +0 +[1-9]\S* +[1-9]\S* +0 +0$"
+    wait_for(lambda: re.search(busy, anyverbs.output("top", "--once")))
+
+
+def test_fabric_includes_its_simulated_hosts(anyverbs, stage):
+    fabric = anyverbs.environment["ANYVERBS_FABRIC"].ljust(48, "x")
+    anyverbs.environment["ANYVERBS_FABRIC"] = fabric
+    hosts = {stage("Failed", options=["--host", name])[0][0]: name for name in ("host0", "host17")}
+    hosts[stage("Failed")[0][0]] = None
+    found = answering(anyverbs, 3)
+    assert {pid: (process["fabric"], process["host"]) for pid, process in found.items()} == {
+        pid: (fabric, host) for pid, host in hosts.items()
+    }
+    assert all(pair["peer"]["pid"] == pid for pid, process in found.items() for pair in process["queue_pairs"])
+    text = anyverbs.output("top", "--once")
+    assert all(re.search(rf"(?m)^ *{pid} show-scenes +{fabric} +{host or '-'} ", text) for pid, host in hosts.items())
+
+
 def test_all_fabrics_are_shown_unless_one_is_named(anyverbs, stage, hosts):
     private = hosts[0].as_administrator  # No other test's processes show there.
     [(red, _)] = stage("Failed", options=["--fabric", "red"], within=private)
@@ -181,7 +206,7 @@ def test_another_user_gets_no_answer(anyverbs, stage):
         assert int(answer) == length
 
 
-@pytest.mark.parametrize(("version", "length"), [(2, 128), (1, 0), (1, 129), (1, 128 + (144 << 30)), (1, None)])
+@pytest.mark.parametrize(("version", "length"), [(1, 128), (2, 0), (2, 1113), (2, 1112 + (160 << 30)), (2, None)])
 def test_answer_that_is_not_understood_is_reported(anyverbs, version, length):
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener, ThreadPoolExecutor(1) as pool:
         listener.bind(socket_name(anyverbs, 5))
