@@ -18,6 +18,7 @@
 #include "cli/hosts.hpp"
 #include "cli/installation.hpp"
 #include "cli/outputs.hpp"
+#include "cli/run_counts.hpp"
 #include "cli/supervisor.hpp"
 #include "settings/run_record.hpp"
 #include "settings/spelling.hpp"
@@ -161,14 +162,15 @@ int run(settings::Settings settings, const RunOptions& options, char* const* com
     offer_provider();
     if (variable("ANYVERBS_EXPLAIN").empty()) setenv("ANYVERBS_EXPLAIN", "failures", 1);
     choose_seed(settings);
-    const bool needs_verdict = settings.check || settings.chaos != 0 || !settings.faults.empty();
+    const RunCounts counts(settings);
+    const bool needs_verdict = settings.check || settings.chaos != 0 || !settings.faults.empty() || counts.needs_verdict();
     const bool uses_seed = settings.uses_seed();
     const Job job = fabric ? plan_job(settings, options.hosts, *fabric) : Job{};
     const auto start = [&] {
         return fabric ? run_job(job, *fabric, [&] { return become(command); }) : become(command);
     };
     if (!needs_verdict || (options.is_remote_shell && settings::map_run_record() != nullptr)) return start();
-    return supervise(settings, uses_seed, start);
+    return counts.verdict(supervise(settings, uses_seed, start));
 }
 
 }  // namespace anyverbs::cli
