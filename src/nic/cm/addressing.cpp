@@ -67,7 +67,10 @@ void Id::bind(const Address& address, PortUse use) {
     binding_ = manager_.transport->bind({space_, address}, use, ipv6_only_);
     route_.source = address.with_port(binding_->port());
     route_.destination = Address::wildcard(address.family());
-    if (!address.is_wildcard()) use_device_of(address);
+    // A simulated host has addresses of its own, so there, as in Linux, loopback is no device's. libfabric binds it,
+    // and offers the host's addresses only if it gets no device.
+    const bool is_hosts_loopback = manager_.core.settings.host && !place_of(address.as_gid());
+    if (!address.is_wildcard() && !is_hosts_loopback) use_device_of(address);
     state_ = State::bound;
 }
 
@@ -139,10 +142,8 @@ void Id::resolve_address(const std::optional<Address>& source, Address destinati
     if (remote) near_end = source_for(from, destination);
     if (!near_end) return post(RDMA_CM_EVENT_ADDR_ERROR, -EHOSTUNREACH);
     binding_->turn_outgoing();
-    if (from.is_wildcard()) {
-        use_device_of(*near_end);
-        route_.source = near_end->with_port(binding_->port());
-    }
+    if (from.is_wildcard() || route_.device == nullptr) use_device_of(*near_end);
+    if (from.is_wildcard()) route_.source = near_end->with_port(binding_->port());
     route_.destination = destination;
     route_.destination_gid = multicast ? group_gid_for(device(), destination, space_ == RDMA_PS_UDP)
                              : far     ? default_gid(far->host, far->rail, device().is_ethernet() ? ipv4_gid_index : 0)
