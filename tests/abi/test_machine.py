@@ -192,3 +192,15 @@ def test_netlink_refuses_bad_requests(anyverbs):
         assert far.recv(16) == b"plain"
     """
     assert anyverbs.python(script) == [*[[errno.EINVAL]] * 4, [errno.EOPNOTSUPP], [], []]
+
+
+def test_the_end_of_a_dump_is_a_datagram_of_its_own(anyverbs):
+    script = """
+        import socket, struct
+        link = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.NETLINK_ROUTE)
+        link.connect((0, 0))
+        link.sendmsg([struct.pack("IHHII", 28, 26, 0x301, 1, 0), bytes(12)])
+        result = [[struct.unpack_from("H", data, 4)[0], *sender] for data, sender in map(link.recvfrom, [4096] * 2)]
+    """
+    new_route, done = 24, 3
+    assert anyverbs.python(script, "--host", "0") == [[new_route, 0, 0], [done, 0, 0]]

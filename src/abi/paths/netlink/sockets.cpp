@@ -73,17 +73,18 @@ bool deliver(int socket, const Reply& reply) {
 bool answer(int socket, const Name& name, const Request& request) {
     Reply reply(request, name.port);
     int error = (name.protocol == NETLINK_RDMA ? answer_about_devices : answer_about_links)(request, reply);
-    if (error == 0 && request.is_dump()) {
-        reply.begin(NLMSG_DONE, true);
-        reply.append(0);
-    }
     if (reply.has_overflowed()) error = EMSGSIZE;
     if (error == 0 && !deliver(socket, reply)) return false;
-    if (error == 0 && (request.is_dump() || (request.header.nlmsg_flags & NLM_F_ACK) == 0)) return true;
 
     reply = Reply(request, name.port);
-    reply.begin(NLMSG_ERROR, false, NLM_F_CAPPED);
-    reply.append(nlmsgerr{.error = -error, .msg = request.header});
+    if (error == 0 && request.is_dump()) {
+        // In a datagram of its own, since some readers look for it only at the start of one.
+        reply.begin(NLMSG_DONE, true);
+        reply.append(0);
+    } else if (error != 0 || (request.header.nlmsg_flags & NLM_F_ACK) != 0) {
+        reply.begin(NLMSG_ERROR, false, NLM_F_CAPPED);
+        reply.append(nlmsgerr{.error = -error, .msg = request.header});
+    }
     return deliver(socket, reply);
 }
 
