@@ -22,8 +22,8 @@ endif()
 if(BUILD_TESTING)
     include(cmake/Cuda.cmake)
     add_subdirectory(examples/bugs)
-    foreach(suite support verbs nic cm mlx5 efa roce cli abi api endpoint network triggered bench package inspect soak
-                  fuzz)
+    foreach(suite support verbs nic cm mlx5 efa roce cli abi api endpoint network hosts triggered bench package inspect
+                  soak fuzz)
         add_subdirectory(tests/${suite})
     endforeach()
     if(NOT ANYVERBS_SANITIZE)

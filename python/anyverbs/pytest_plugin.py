@@ -1,4 +1,4 @@
-"""The fixtures `anyverbs_fabric` and `anyverbs_fault`. pytest finds them by itself where anyverbs is installed."""
+"""The fixtures `anyverbs_fabric`, `anyverbs_fault` and `anyverbs_cluster`. pytest finds them by itself."""
 
 import contextlib
 import errno
@@ -11,6 +11,7 @@ import pytest
 
 import anyverbs
 from anyverbs import Backend
+from anyverbs._cluster import Cluster, ClusterFault
 
 _FABRIC_USERS = (
     anyverbs.Connection,
@@ -22,6 +23,10 @@ _FABRIC_USERS = (
     anyverbs.triggered.List,
     anyverbs.triggered.QueuePair,
 )
+
+
+def _new_fabric() -> str:
+    return f"pytest-{os.getpid()}-{secrets.token_hex(4)}"
 
 
 def _close_all(kinds: tuple[type[anyverbs.Owner], ...]) -> None:
@@ -50,7 +55,7 @@ def anyverbs_fabric() -> Iterator[str]:
 
     It gives the fabric's name. Afterwards it closes the queue pairs, ids and connections that the test left open.
     """
-    name = f"pytest-{os.getpid()}-{secrets.token_hex(4)}"
+    name = _new_fabric()
     former_fabric, former_backend = os.environ.get("ANYVERBS_FABRIC") or "default", anyverbs.backend()
     backend = Backend.SOFTWARE if former_backend is Backend.HARDWARE else former_backend
     anyverbs.use(backend)
@@ -85,8 +90,33 @@ def anyverbs_fault(anyverbs_fabric: str, request: pytest.FixtureRequest) -> Iter
         fault.lift()
 
 
+_CLUSTERS = pytest.StashKey[list[Cluster]]()
+
+
+@pytest.fixture
+def anyverbs_cluster(request: pytest.FixtureRequest) -> Iterator[Callable[..., Cluster]]:
+    """Gives a function that starts so many simulated hosts, on a fabric that nothing else shares.
+
+    Its keywords are options of `anyverbs run`, such as nic="mlx5,mlx5" or check=True. The test's end kills all that the
+    cluster has started, and a rule of the cluster that never fired fails the test.
+    """
+    clusters: list[Cluster] = request.node.stash.setdefault(_CLUSTERS, [])
+
+    def start(hosts: int, **options: str | int | bool) -> Cluster:
+        words = [f"--{name.replace('_', '-')}={value}".removesuffix("=True") for name, value in options.items()]
+        clusters.append(Cluster(_new_fabric(), hosts, words))
+        return clusters[-1]
+
+    with contextlib.ExitStack() as closing:
+        yield start
+        for cluster in clusters:
+            closing.callback(cluster.close)
+
+
 @pytest.hookimpl(trylast=True)  # type: ignore[misc, unused-ignore]
 def pytest_runtest_call(item: pytest.Item) -> None:
     """Runs after the test, and only if that has neither failed nor been skipped."""
-    if unfired := [fault.rule for fault in item.stash.get(_FAULTS, []) if not fault.fired]:
+    faults: list[anyverbs.Fault | ClusterFault] = [*item.stash.get(_FAULTS, [])]
+    faults += [fault for cluster in item.stash.get(_CLUSTERS, []) for fault in cluster.faults]
+    if unfired := [fault.rule for fault in faults if not fault.fired]:
         pytest.fail(f"fault rules that never fired: {unfired}", pytrace=False)

@@ -7,7 +7,6 @@
 #include <fstream>
 #include <sstream>
 #include <string>
-#include <string_view>
 
 #include "settings/hosts.hpp"
 
@@ -34,12 +33,10 @@ std::multimap<pid_t, pid_t> living_by_parent() {
 }
 
 std::optional<std::uint8_t> host_in_environment(pid_t pid) {
-    constexpr std::string_view prefix = "ANYVERBS_HOST=";
     std::ifstream environment("/proc/" + std::to_string(pid) + "/environ");
-    for (std::string entry; std::getline(environment, entry, '\0');) {
-        if (entry.starts_with(prefix)) return settings::host_named(std::string_view(entry).substr(prefix.size()));
-    }
-    return std::nullopt;
+    std::vector<std::string> entries;
+    for (std::string entry; std::getline(environment, entry, '\0');) entries.push_back(entry);
+    return settings::host_in(entries);
 }
 
 }  // namespace

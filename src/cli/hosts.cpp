@@ -14,6 +14,7 @@
 #include <list>
 #include <map>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <utility>
 
@@ -187,6 +188,20 @@ private:
 
 }  // namespace
 
+void note_departure(std::uint8_t to) {
+    const char* present = std::getenv("ANYVERBS_HOST");
+    const auto from = settings::host_named(present != nullptr ? present : "");
+    for (unsigned host = 0; host < settings::max_hosts; ++host) {
+        const std::string name = std::string(settings::came_from_prefix) + std::to_string(host);
+        if (host == from || std::getenv(name.c_str()) != nullptr) setenv(name.c_str(), std::to_string(to).c_str(), 1);
+    }
+}
+
+void forget_departures() {
+    for (unsigned host = 0; host < settings::max_hosts; ++host)
+        unsetenv((std::string(settings::came_from_prefix) + std::to_string(host)).c_str());
+}
+
 void take_equipment(settings::Settings& settings, const Fabric& fabric) {
     const auto equipment = fabric.equipment(settings.host);
     const auto offer = [&](const char* name, const std::string& text) {
@@ -208,6 +223,11 @@ Job plan_job(settings::Settings& settings, unsigned host_count, const Fabric& fa
     if (job.is_labelled) setenv("ANYVERBS_HOSTS", std::to_string(host_count).c_str(), 1);
     std::string passed_on;
     for (const settings::FaultRule& rule : std::exchange(settings.faults, {})) {
+        for (unsigned host = host_count; job.is_labelled && host < settings::max_hosts; ++host) {
+            if ((rule.hosts[host] || rule.peers[host]) && !fabric.equipment(host))
+                throw std::invalid_argument("the fault rule '" + rule.text + "' names " + host_name(host) +
+                                            ", and the last of this run is " + host_name(host_count - 1) + ".");
+        }
         if (const auto shared = job.is_labelled ? rule : shared_form(rule, job.first_host)) {
             job.rules.push_back(*shared);
         } else {

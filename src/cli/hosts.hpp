@@ -17,6 +17,10 @@ struct Job {
     std::vector<settings::FaultRule> rules;  // They hold for the whole fabric while the job runs.
 };
 
+// For a remote shell, whose programs may be given the launcher's environment, and for a run, whose programs are not.
+void note_departure(std::uint8_t to);
+void forget_departures();
+
 // A host keeps the devices that it has, unless the variables choose others. Changes both them and the settings.
 void take_equipment(settings::Settings& settings, const Fabric& fabric);
 // For so many hosts, or with none for that of the settings. Takes the job's rules out of the settings and variables.

@@ -153,6 +153,7 @@ int become(char* const* command) {
 int run(settings::Settings settings, const RunOptions& options, char* const* command) {
     warn_of_mistyped_variables();
     std::optional<Fabric> fabric = settings.host ? Fabric::hold(settings.fabric, true) : std::nullopt;
+    if (!options.is_remote_shell) forget_departures();
     if (fabric && options.hosts == 0) take_equipment(settings, *fabric);
     check_together(settings);
     protect_other_files(settings);
@@ -163,7 +164,8 @@ int run(settings::Settings settings, const RunOptions& options, char* const* com
     if (variable("ANYVERBS_EXPLAIN").empty()) setenv("ANYVERBS_EXPLAIN", "failures", 1);
     choose_seed(settings);
     const RunCounts counts(settings);
-    const bool needs_verdict = settings.check || settings.chaos != 0 || !settings.faults.empty() || counts.needs_verdict();
+    const bool needs_verdict =
+        settings.check || settings.chaos != 0 || !settings.faults.empty() || counts.needs_verdict();
     const bool uses_seed = settings.uses_seed();
     const Job job = fabric ? plan_job(settings, options.hosts, *fabric) : Job{};
     const auto start = [&] {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cli/commands.hpp"
+#include "cli/hosts.hpp"
 #include "settings/settings.hpp"
 #include "settings/spelling.hpp"
 
@@ -54,6 +55,7 @@ int ssh(std::span<char*> words) {
     if (host.empty()) throw std::invalid_argument(std::string("name a host: ") + usage);
     settings::Settings checked;
     settings::apply(settings::option("--host"), "the host", host, checked);
+    note_departure(checked.host.value_or(0));
     setenv("ANYVERBS_HOST", host.c_str(), 1);
 
     // As for ssh, the words are joined, and a shell splits them again.

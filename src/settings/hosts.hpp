@@ -48,4 +48,32 @@ constexpr std::optional<std::uint8_t> host_named(std::string_view text) noexcept
     return static_cast<std::uint8_t>(number);
 }
 
+// Launchers such as mpiexec copy their own environment over that of the remote shell, and ANYVERBS_HOST with it. So
+// `anyverbs ssh` also sets a variable whose name they lack: ANYVERBS_FROM_0=3 says that "host 0" is now a stale copy,
+// and means host 3.
+inline constexpr std::string_view came_from_prefix = "ANYVERBS_FROM_";
+
+// `entries` are the NAME=VALUE strings of an environment.
+template <class Entries>
+constexpr std::optional<std::uint8_t> host_in(const Entries& entries) noexcept {
+    constexpr std::string_view own_prefix = "ANYVERBS_HOST=";
+    std::optional<std::uint8_t> host;
+    for (std::string_view entry : entries) {
+        if (!entry.starts_with(own_prefix)) continue;
+        entry.remove_prefix(own_prefix.size());
+        while (entry.starts_with(' ')) entry.remove_prefix(1);
+        while (entry.ends_with(' ')) entry.remove_suffix(1);
+        host = host_named(entry);
+    }
+    for (std::string_view entry : entries) {
+        if (!host || !entry.starts_with(came_from_prefix)) continue;
+        entry.remove_prefix(came_from_prefix.size());
+        const std::size_t equals = entry.find('=');
+        if (equals == std::string_view::npos || host_named({entry.data(), equals}) != host) continue;
+        entry.remove_prefix(equals + 1);
+        return host_named(entry);
+    }
+    return host;
+}
+
 }  // namespace anyverbs::settings

@@ -108,7 +108,7 @@ TEST(Interface, SecondDeviceSaysThatItIsOffTheNetwork) {
         ibv_ah_attr route = second.route_to({gid_of(other_address())});
         EXPECT_EQ(refusal(ibv_create_ah(second.pd.get(), &route)), ENETUNREACH);
     });
-    EXPECT_TRUE(says(text, "--net puts only the first device on the network"));
+    EXPECT_TRUE(says(text, "Give --net once for each device"));
 }
 
 TEST(Interface, SilenceIsPutDownToOurOwnAllowList) {

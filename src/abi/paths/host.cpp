@@ -2,6 +2,7 @@
 
 #include <netinet/in.h>
 #include <sys/utsname.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -42,8 +43,12 @@ bool begins_with_letter(std::string_view text, char lower_case) {
 
 // The NIC reports mistakes in these variables, so a first letter is enough to tell "efa" and "infiniband" by.
 Host read_host() {
-    const auto number = settings::host_named(variable("ANYVERBS_HOST", ""));
+    std::size_t count = 0;
+    while (environ != nullptr && environ[count] != nullptr) ++count;
+    const auto number = settings::host_in(std::span(environ, count));
     if (!number) return {.is_known = true};
+    if (number != settings::host_named(variable("ANYVERBS_HOST", "")))
+        setenv("ANYVERBS_HOST", host_names[*number].data() + settings::host_prefix.size(), 1);
     const std::uint64_t digest = digest_of(variable("ANYVERBS_FABRIC", "default"));
     Host host{.fabric_digest = static_cast<std::uint32_t>(digest ^ digest >> 32), .number = *number, .is_known = true};
     const bool is_infiniband = begins_with_letter(variable("ANYVERBS_LINK", "ib"), 'i');

@@ -37,6 +37,7 @@ Library& Library::obtain() {
 
 Library::Library(nic::Nic& own)
     : lock(own.core.control), manager(own.connections), ledger(own.core.settings), devices_(own.core.devices.size()) {
+    exists = true;
     // Registered after the NIC's handlers, so ours takes its mutex first, and runs last in the child.
     static Library* self = nullptr;
     self = this;
@@ -157,6 +158,7 @@ ibv_context** rdma_get_devices(int* num_devices) {
 }
 
 void rdma_free_devices(ibv_context** list) {
+    if (list == nullptr && !Library::exists) return;  // librdmacm reads the list only once it knows of a device.
     anyverbs::abi::returning_errno(__func__, [&] {
         for (ibv_context** entry = anyverbs::abi::given(list, "list"); *entry != nullptr; ++entry)
             Library::obtain().count_listed(*entry, -1);

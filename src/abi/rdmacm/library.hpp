@@ -3,6 +3,7 @@
 
 #include <rdma/rdma_cma.h>
 
+#include <atomic>
 #include <cerrno>
 #include <cstddef>
 #include <memory>
@@ -28,6 +29,7 @@ class Library {
 public:
     // Made on first use and never destroyed, like the NIC.
     static Library& obtain();
+    static inline std::atomic<bool> exists{false};
 
     // A synchronous id's channel is not the program's.
     rdma_event_channel* create_channel(bool is_programs);

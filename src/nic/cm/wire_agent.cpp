@@ -15,9 +15,9 @@ static_assert(roce::cm_request == static_cast<std::uint32_t>(MessageKind::reques
               roce::cm_datagram_request == static_cast<std::uint32_t>(MessageKind::datagram_request) &&
               roce::cm_datagram_reply == static_cast<std::uint32_t>(MessageKind::datagram_reply));
 
-const Device* WireAgent::device() const noexcept {
-    const auto found =
-        std::ranges::find_if(core.devices, [](const Device& one) { return one.is_on_wire() && one.is_ethernet(); });
+const Device* WireAgent::device(const ibv_gid& address) const noexcept {
+    const auto found = std::ranges::find_if(
+        core.devices, [&](const Device& one) { return one.is_ethernet() && one.answers_to(address); });
     return found != core.devices.end() ? &*found : nullptr;
 }
 
@@ -31,7 +31,7 @@ bool WireAgent::address_request(const roce::Addresses& ends, Mad& mad) const {
     const auto* space = std::ranges::find(spaces, mad.service_id >> 16);
     if (space == spaces.end()) return false;
     Message& request = mad.message;
-    const std::uint32_t scope = core.settings.net.front().index;
+    const std::uint32_t scope = core.settings.net[ends.interface % core.settings.net.size()].index;
     request.space = *space;
     request.source = Address::from_gid(ends.remote, mad.source_port, scope);
     request.destination = Address::from_gid(ends.local, static_cast<std::uint16_t>(mad.service_id), scope);
@@ -49,7 +49,7 @@ bool WireAgent::forward_request(const roce::Addresses& ends, Mad& mad, std::span
 }
 
 bool WireAgent::complete_request(const roce::Addresses& ends, Mad& mad) const {
-    const Device* own = device();
+    const Device* own = device(ends.local);
     if (own == nullptr || !address_request(ends, mad)) return false;
 
     Message& request = mad.message;

@@ -27,8 +27,8 @@ public:
     [[nodiscard]] roce::RoceLink* link() const noexcept {
         return static_cast<roce::RoceLink*>(core.workers.first().wire.get());
     }
-    // The one that connections between hosts are made on. Null if the process has no device for them.
-    [[nodiscard]] const Device* device() const noexcept;
+    // The one that connections between hosts are made on at that address. Null if the process has none.
+    [[nodiscard]] const Device* device(const ibv_gid& address) const noexcept;
     [[nodiscard]] std::uint64_t now() const noexcept { return link() != nullptr ? link()->medium().now() : 0; }
     void transmit(const roce::Addresses& ends, const Mad& mad) const noexcept;
 

@@ -21,9 +21,7 @@ WirePeer::WirePeer(WireAgent& agent, Receiver& receiver, std::uint32_t number, c
       receiver_(receiver),
       number_(number),
       ends_{.remote = host},
-      resend_(agent.core.control.timers, [this] { on_timer(); }) {
-    if (const Device* device = agent.device()) last_.guid = device->guid();
-}
+      resend_(agent.core.control.timers, [this] { on_timer(); }) {}
 
 void WirePeer::catch_up() { agent_.core.control.catch_up(); }
 
@@ -56,6 +54,7 @@ void WirePeer::send(const Message& message) noexcept {
 }
 
 void WirePeer::send_mad(const Message& message, bool until_answered) noexcept {
+    if (const Device* device = agent_.device(ends_.local)) last_.guid = device->guid();
     last_.message = message;
     last_.message.sender = number_;
     last_.message.receiver = remote_number_;

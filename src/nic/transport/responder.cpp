@@ -66,8 +66,10 @@ void Responder::serve_group(Worker& worker, const Request& request, std::byte* b
         const PortId port = member->device().port();
         copy.destination = queue_address(port, member->number());
         const PortId source = port_of(request.source);
-        const bool same_link = layer_of(port) == layer_of(port_of(request.destination)) &&
-                               (source != wire_port || member->device().is_on_wire());
+        const PortId entrance = port_of(request.destination);
+        const bool has_other_interface = worker.core.settings.net.size() > 1 && port != entrance;
+        const bool same_link = layer_of(port) == layer_of(entrance) &&
+                               (source != wire_port || (member->device().is_on_wire() && !has_other_interface));
         if (same_link && !(copy.destination == request.source && member->blocks_own_multicast()))
             serve(worker, copy, bytes);
     }

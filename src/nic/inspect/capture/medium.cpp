@@ -50,6 +50,7 @@ public:
         return inner_->lag_ns(addresses, qpn);
     }
     [[nodiscard]] int last_send_error() const noexcept override { return inner_->last_send_error(); }
+    void withdraw(const Addresses& addresses, std::uint32_t qpn) noexcept override { inner_->withdraw(addresses, qpn); }
     bool receive() noexcept override { return inner_->receive(); }
     void wake_on_arrival(bool wanted) noexcept override { inner_->wake_on_arrival(wanted); }
     void knock(const ibv_gid& host) noexcept override { inner_->knock(host); }

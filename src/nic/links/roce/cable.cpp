@@ -22,13 +22,10 @@ bool CableWriter::write(const Burst& burst, std::uint64_t latency_ns) noexcept {
 
     Record& record = cable_.at(offset_);
     offset_ += size;
-    record = {burst.addresses,
-              now_ns() + latency_ns,
-              static_cast<std::uint32_t>(burst.bytes.size()),
-              offset_,
-              static_cast<std::uint16_t>(burst.packet_size),
-              burst.source_port,
-              latency_ns != 0};
+    record = {
+        burst.addresses, last_due_ns_ = now_ns() + latency_ns,          static_cast<std::uint32_t>(burst.bytes.size()),
+        offset_,         static_cast<std::uint16_t>(burst.packet_size), burst.source_port,
+        latency_ns != 0};
     std::swap(record.addresses.local, record.addresses.remote);
     std::memcpy(&record + 1, burst.bytes.data(), burst.bytes.size());
     cable_.written.store(++count_, std::memory_order_release);  // Pairs with the acquire in peek().

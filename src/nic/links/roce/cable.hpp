@@ -35,6 +35,7 @@ struct Cable {
     using Mark = std::uint64_t;
 
     alignas(apart) std::atomic<std::uint32_t> written;
+    std::atomic<std::uint64_t> withdrawn_ns;  // What is due up to this time may have been given up.
     // Behind all that the reader has read and also answered.
     alignas(apart) std::atomic<Mark> settled;
     alignas(apart) std::atomic<bool> wants_waking;
@@ -53,6 +54,7 @@ public:
     bool write(const Burst& burst, std::uint64_t latency_ns) noexcept;
     // After writing: whether the reader must be woken. It is true once for each time that it has asked.
     bool must_wake() noexcept;
+    void withdraw() noexcept { cable_.withdrawn_ns = last_due_ns_; }
     // For how long the oldest burst that the reader has not settled has been due.
     [[nodiscard]] std::uint64_t lag_ns() noexcept;
 
@@ -68,6 +70,7 @@ private:
     Cable& cable_ = *memory_.as<Cable>();
     std::uint32_t count_ = 0;
     std::uint32_t offset_ = 0;
+    std::uint64_t last_due_ns_ = 0;
     std::uint32_t fresh_ = 1;  // No chunk from here on has been used.
     Fifo<Spent> spent_;
     std::array<std::uint8_t, Cable::chunks> free_{};
@@ -80,6 +83,10 @@ public:
 
     // The next burst, or null. It stays valid until settle().
     [[nodiscard]] const Cable::Record* peek() noexcept;
+    // Zero unless the writer may have given it up.
+    [[nodiscard]] std::uint64_t age_of(const Cable::Record& record) const noexcept {
+        return record.due_ns <= cable_.withdrawn_ns ? now_ns() - record.due_ns : 0;
+    }
     void pass() noexcept;
     // All that has been passed has been answered.
     void settle() noexcept;

@@ -94,7 +94,9 @@ void take_datagram(Worker& worker, const Addresses& addresses, const Packet& pac
         ++worker.counters.wire.no_queue;
         return;
     }
-    const ResponderRecord of_group{.port = addresses.link.is_present ? addresses.link.layer : ethernet_port,
+    const ResponderRecord of_group{.port = addresses.link.is_present
+                                               ? addresses.link.layer
+                                               : static_cast<PortId>(ethernet_port | addresses.interface),
                                    .mtu = IBV_MTU_4096};
     Request request = request_from(worker.core, addresses, packet, to_group ? of_group : target->record());
     request.group = addresses.local;

@@ -31,6 +31,7 @@ struct Addresses {
     ibv_gid remote;
     std::uint8_t traffic_class;
     std::uint8_t hop_limit;  // Zero for the system's.
+    std::uint8_t interface;  // Of those that --net names, the one by which it has come.
     LinkHeader link;
 
     bool operator==(const Addresses& other) const noexcept {
@@ -83,6 +84,8 @@ public:
     [[nodiscard]] virtual std::uint64_t lag_ns(const Addresses& /*addresses*/, std::uint32_t /*qpn*/) noexcept {
         return 0;
     }
+    // Some of what has been sent to that process has been given up. From now on it may see the age of all that.
+    virtual void withdraw(const Addresses& /*addresses*/, std::uint32_t /*qpn*/) noexcept {}
     // An IPv4 packet gets its place in its burst as its id. What cannot be sent is lost.
     virtual void send(std::span<const Burst> bursts) noexcept = 0;
     // The errno with which the system has lately refused a packet, or zero.

@@ -70,8 +70,11 @@ Route* RoceLink::route(const QpContext& owner, const Path& path, std::uint32_t d
     const Device& device = owner.device();
     const bool has_own_limit = is_addressed(transport) && !device.caps().has_own_fabric;
     const Addresses addresses{
-        device.gid(path.source_gid_index), path.destination_gid, path.traffic_class,
+        device.gid(path.source_gid_index),
+        path.destination_gid,
+        path.traffic_class,
         has_own_limit ? path.hop_limit : std::uint8_t{0},
+        0,
         device.host() ? LinkHeader{path.flow_label, true, layer_of(device.port()), path.service_level, path.global}
                       : LinkHeader{}};
     if (!is_reliable(transport)) {

@@ -18,6 +18,7 @@
 #include "nic/base/explain.hpp"
 #include "nic/base/refusal.hpp"
 #include "nic/links/roce/packet.hpp"
+#include "nic/links/roce/seat.hpp"
 #include "nic/links/roce/steering.hpp"
 
 namespace anyverbs::nic::roce {
@@ -65,6 +66,10 @@ Descriptor bind_port(const settings::Interface& interface, bool shared) {
     return {};
 }
 
+std::string door_name(const settings::Interface& interface, std::uint32_t seat) {
+    return fmt::format("wire/{}/{}", interface.index, seat);
+}
+
 std::string describe_holder() {
     for (const char* table : {"/proc/net/udp", "/proc/net/udp6"}) {
         const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(table, "re"), std::fclose);
@@ -95,28 +100,30 @@ void set_option(const Descriptor& socket, int level, int name, int value) noexce
     setsockopt(socket.get(), level, name, &value, sizeof value);
 }
 
-SharedPort::SharedPort(const settings::Settings& settings, Reactor& reactor)
-    : settings_(settings), rendezvous_(settings.fabric) {
-    take_seat();
+SharedPort::Seat SharedPort::take_seat(const settings::Settings& settings) {
+    const Rendezvous rendezvous(settings.fabric);
+    std::vector<Descriptor> doors;
+    const auto seat = take_any_seat([&](std::uint32_t tried) {
+        doors.clear();
+        return std::ranges::all_of(settings.net, [&](const settings::Interface& interface) {
+            return static_cast<bool>(doors.emplace_back(rendezvous.claim(door_name(interface, tried))));
+        });
+    });
+    if (!seat)
+        refuse(ENOMEM, "{} processes of fabric {} use {}, which is the limit", seats - 1, settings.fabric,
+               settings.net.front().name);
+    return {*seat, std::move(doors)};
+}
+
+SharedPort::SharedPort(const settings::Settings& settings, std::size_t position, Seat& seat, Reactor& reactor)
+    : settings_(settings),
+      interface_(settings.net[position]),
+      rendezvous_(settings.fabric),
+      seat_(seat.number),
+      door_(std::move(seat.doors[position])) {
     obtain_vault();
     open_vault();
     watch_.emplace(reactor, door_.get(), [this] { hand_over(); });
-}
-
-std::string SharedPort::name_of(std::uint32_t seat) const {
-    return fmt::format("wire/{}/{}", settings_.net.front().index, seat);
-}
-
-// Starting at random makes it unlikely that a new process gets the packets of one that has just died.
-void SharedPort::take_seat() {
-    const std::uint64_t start = random_bits() % seats;
-    for (std::uint32_t tries = 0; tries < seats && !door_; ++tries) {
-        seat_ = (start + tries) % seats;
-        if (seat_ != common_seat) door_ = rendezvous_.claim(name_of(seat_));
-    }
-    if (!door_)
-        refuse(ENOMEM, "{} processes of fabric {} use {}, which is the limit", seats - 1, settings_.fabric,
-               settings_.net.front().name);
 }
 
 // Any other process will do, so all are asked: some may be stopped, or still asking themselves.
@@ -126,14 +133,14 @@ void SharedPort::obtain_vault() {
     for (const std::uint64_t start = now_ns(); !open_port(); sleep_ns(500'000)) {
         for (std::uint32_t seat = 0; seat < seats; ++seat) {
             if (seat == seat_ || asked.contains(seat)) continue;
-            if (Descriptor socket = rendezvous_.connect(name_of(seat))) asked.emplace(seat, std::move(socket));
+            if (Descriptor socket = rendezvous_.connect(door_name(interface_, seat)))
+                asked.emplace(seat, std::move(socket));
         }
         for (auto entry = asked.begin(); entry != asked.end();) {
             std::uint32_t version = 0;
             const Received answer = receive_message(entry->second, &version, sizeof version, {&vault_, 1});
             if (answer == Received::message && version != protocol)
-                refuse(EPROTO, "another version of anyverbs has port 4791 on {}. Use one version",
-                       settings_.net.front().name);
+                refuse(EPROTO, "another version of anyverbs has port 4791 on {}. Use one version", interface_.name);
             if (answer == Received::message) return;
             if (answer == Received::closed) turned_away_ns = now_ns();
             entry = answer == Received::closed ? asked.erase(entry) : std::next(entry);
@@ -150,26 +157,26 @@ void SharedPort::obtain_vault() {
             refuse(ETIMEDOUT,
                    "the processes of fabric {} that have UDP port 4791 on {} do not answer. Let a stopped one go on, "
                    "or end it",
-                   settings_.fabric, settings_.net.front().name);
+                   settings_.fabric, interface_.name);
         }
         refuse(EADDRINUSE,
                "UDP port 4791 on {} is held by {}, and no running process of fabric {} shares it. `ss -ulpn sport = "
                ":4791` shows the holder. Stop it (Soft-RoCE: `modprobe -r rdma_rxe`), use its --fabric if it is "
                "anyverbs, or use another network namespace",
-               settings_.net.front().name, describe_holder(), settings_.fabric);
+               interface_.name, describe_holder(), settings_.fabric);
     }
 }
 
 // False if the port is open already. One process of the user tries at a time, whatever its fabric.
 bool SharedPort::open_port() {
-    const Descriptor turn = Rendezvous("").mark(fmt::format("wire/{}", settings_.net.front().index));
-    if (!turn || !bind_port(settings_.net.front(), false)) return false;
+    const Descriptor turn = Rendezvous("").mark(fmt::format("wire/{}", interface_.index));
+    if (!turn || !bind_port(interface_, false)) return false;
 
     VaultMessage message;
     message.rights() = {.cmsg_len = CMSG_LEN(seats * sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
     std::vector<Descriptor> sockets;
     while (sockets.size() < seats) {
-        if (!sockets.emplace_back(bind_port(settings_.net.front(), true))) return false;
+        if (!sockets.emplace_back(bind_port(interface_, true))) return false;
         message.files()[sockets.size() - 1] = sockets.back().get();
     }
     const auto steps = steering_program();

@@ -8,7 +8,7 @@
 
 #include <cstdint>
 #include <optional>
-#include <string>
+#include <vector>
 
 #include "nic/base/reactor.hpp"
 #include "nic/base/rendezvous.hpp"
@@ -24,23 +24,30 @@ void set_option(const Descriptor& socket, int level, int name, int value) noexce
 
 class SharedPort {
 public:
-    SharedPort(const settings::Settings& settings, Reactor& reactor);
+    // A process has the same one on all its interfaces.
+    struct Seat {
+        std::uint32_t number;
+        std::vector<Descriptor> doors;
+    };
+    static Seat take_seat(const settings::Settings& settings);
+
+    // `position` is the interface's in the settings.
+    SharedPort(const settings::Settings& settings, std::size_t position, Seat& seat, Reactor& reactor);
 
     [[nodiscard]] std::uint32_t seat() const noexcept { return seat_; }
     [[nodiscard]] const Descriptor& own_socket() const noexcept { return own_; }
     [[nodiscard]] const Descriptor& common_socket() const noexcept { return common_; }
 
 private:
-    [[nodiscard]] std::string name_of(std::uint32_t seat) const;
-    void take_seat();
     void obtain_vault();
     bool open_port();
     void open_vault();
     void hand_over();
 
     const settings::Settings& settings_;
+    const settings::Interface& interface_;
     Rendezvous rendezvous_;
-    std::uint32_t seat_ = 0;
+    std::uint32_t seat_;
     Descriptor door_;
     Descriptor vault_;
     Descriptor own_;

@@ -77,6 +77,9 @@ public:
     [[nodiscard]] std::uint64_t room() const noexcept override { return 1 << 20; }
     [[nodiscard]] bool needs_icrc() const noexcept override { return false; }
     [[nodiscard]] std::uint64_t lag_ns(const Addresses& addresses, std::uint32_t qpn) noexcept override;
+    void withdraw(const Addresses& addresses, std::uint32_t qpn) noexcept override {
+        if (Outgoing* peer = find(addresses, qpn)) peer->cable.withdraw();
+    }
 
     void send(std::span<const Burst> bursts) noexcept override;
     bool receive() noexcept override;
@@ -97,7 +100,8 @@ public:
     }
 
 private:
-    bool send_to(Place from, Place to, std::uint32_t seat, const Burst& burst) noexcept;
+    Outgoing* find(const Addresses& addresses, std::uint32_t qpn) noexcept;
+    void send_to(Place from, Place to, std::uint32_t seat, const Burst& burst) noexcept;
     void send_to_members(Place from, const Burst& burst) noexcept;
     [[gnu::cold]] Outgoing* connect(std::uint8_t host, std::uint32_t seat) noexcept;
     void introduce(Outgoing& peer) noexcept;
@@ -123,12 +127,18 @@ private:
     bool reading_ = false;
 };
 
+Outgoing* SwitchMedium::find(const Addresses& addresses, std::uint32_t qpn) noexcept {
+    const auto to = place_of(addresses.remote);
+    const auto found = to ? outgoing_.find(to->host * seats + seat_of(qpn)) : outgoing_.end();
+    return found != outgoing_.end() ? &found->second : nullptr;
+}
+
 std::uint64_t SwitchMedium::lag_ns(const Addresses& addresses, std::uint32_t qpn) noexcept {
     const auto from = place_of(addresses.local);
     const auto to = place_of(addresses.remote);
-    const auto found = from && to ? outgoing_.find(to->host * seats + seat_of(qpn)) : outgoing_.end();
-    if (found == outgoing_.end() || core_.topology.cross(*from, *to).stopped_by != nullptr) return 0;
-    return found->second.cable.lag_ns();
+    Outgoing* peer = find(addresses, qpn);
+    if (peer == nullptr || !from || !to || core_.topology.cross(*from, *to).stopped_by != nullptr) return 0;
+    return peer->cable.lag_ns();
 }
 
 void SwitchMedium::send(std::span<const Burst> bursts) noexcept {
@@ -143,16 +153,14 @@ void SwitchMedium::send(std::span<const Burst> bursts) noexcept {
     }
 }
 
-// False if no process has that seat.
-bool SwitchMedium::send_to(Place from, Place to, std::uint32_t seat, const Burst& burst) noexcept {
+void SwitchMedium::send_to(Place from, Place to, std::uint32_t seat, const Burst& burst) noexcept {
     const settings::Crossing crossing = core_.topology.cross(from, to);
-    if (crossing.stopped_by != nullptr) return true;
+    if (crossing.stopped_by != nullptr) return;
     const auto found = outgoing_.find(to.host * seats + seat);
     Outgoing* peer = found != outgoing_.end() ? &found->second : connect(to.host, seat);
-    if (peer == nullptr) return false;
+    if (peer == nullptr) return;
     if (!peer->cable.write(burst, crossing.latency_ns)) ++worker_.counters.wire.overload;
     if (const char byte = 0; peer->cable.must_wake()) send_message(peer->socket, &byte, sizeof byte);
-    return true;
 }
 
 void SwitchMedium::send_to_members(Place from, const Burst& burst) noexcept {
@@ -258,7 +266,8 @@ bool SwitchMedium::drain(CableReader& cable) noexcept {
         const Cable::Record* record = cable.peek();
         if (record == nullptr || (record->is_late && record->due_ns > now_ns())) break;
         const std::span payload(reinterpret_cast<const std::byte*>(record + 1), record->length);
-        client_->on_burst({record->addresses, record->source_port, record->packet_size, payload, 0, true});
+        client_->on_burst(
+            {record->addresses, record->source_port, record->packet_size, payload, cable.age_of(*record), true});
         bytes += record->length;
         cable.pass();
     }

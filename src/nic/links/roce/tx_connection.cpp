@@ -439,6 +439,7 @@ void TxConnection::refuse(Verdict first, Verdict rest) noexcept {
 }
 
 void TxConnection::abandon() noexcept {
+    if (!segments_.empty()) medium_.withdraw(parameters_.addresses, qpn_of(segments_.front().request.destination));
     retracts_ = unfinished_.has_value();
     if (!segments_.empty() || retracts_) begin_generation();
     segments_.clear();

@@ -28,6 +28,7 @@
 #include "nic/links/roce/alarm.hpp"
 #include "nic/links/roce/icrc.hpp"
 #include "nic/links/roce/knocker.hpp"
+#include "nic/links/roce/rails.hpp"
 #include "nic/links/roce/roce_link.hpp"
 #include "nic/links/roce/sending_socket.hpp"
 #include "nic/links/roce/shared_port.hpp"
@@ -79,12 +80,12 @@ struct WatchedSocket final : Medium::Mailbox {
 
 class UdpMedium final : public Medium {
 public:
-    explicit UdpMedium(Worker& worker)
+    UdpMedium(Worker& worker, std::uint8_t position, SharedPort::Seat& seat)
         : worker_(worker),
-          device_(*std::ranges::find_if(worker.core.devices, &Device::is_on_wire)),
-          interface_(worker.core.settings.net.front()),
+          device_(worker.core.devices[position]),
+          interface_(worker.core.settings.net[position]),
           rendezvous_(worker.core.settings.fabric),
-          port_(worker.core.settings, worker.core.reactor),
+          port_(worker.core.settings, position, seat, worker.core.reactor),
           alarm_(worker.core.reactor, [this] { client_->on_alarm(); }),
           common_watch_(worker.core.reactor, port_.common_socket().get(), [this] { read(port_.common_socket()); }),
           own_watch_(worker.core.reactor, port_.own_socket().get(), [] {}) {  // The thread's turn ends with receive().
@@ -248,7 +249,7 @@ private:
         const Letter& letter = letters_[index];
         msghdr& message = messages_[index].msg_hdr;
         const unsigned length = messages_[index].msg_len;
-        Burst burst{{.local = only_ipv4_, .remote = gid_in(letter.address)},
+        Burst burst{{.local = only_ipv4_, .remote = gid_in(letter.address), .interface = position_of(device_.port())},
                     ntohs(letter.address.ipv6.sin6_port),
                     length,
                     {&buffers_[index * longest_datagram], length}};
@@ -309,9 +310,12 @@ private:
 
 SeatedMedium open_udp_medium(Worker& worker) {
     try {
-        auto medium = std::make_unique<UdpMedium>(worker);
-        const std::uint32_t seat = medium->seat();
-        return {std::move(medium), seat};
+        SharedPort::Seat seat = SharedPort::take_seat(worker.core.settings);
+        std::vector<std::unique_ptr<Medium>> media;
+        while (media.size() < seat.doors.size())
+            media.push_back(std::make_unique<UdpMedium>(worker, static_cast<std::uint8_t>(media.size()), seat));
+        return {media.size() == 1 ? std::move(media.front()) : join_rails(worker.core.devices, std::move(media)),
+                seat.number};
     } catch (const Refusal& refusal) {
         complain(refusal.what());  // No errno could tell the user what to do.
         throw;

@@ -1,0 +1,133 @@
+"""Simulated hosts for a test, driven through the `anyverbs` command."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+from collections.abc import Sequence
+from typing import Any, Self
+
+from anyverbs.__main__ import PROGRAM
+
+Command = Sequence[str | os.PathLike[str]]
+
+_GRACE_S = 10
+
+
+class Cluster:
+    """The hosts host0, host1... of one fabric. The fixture `anyverbs_cluster` makes one."""
+
+    def __init__(self, fabric: str, hosts: int, options: Sequence[str]) -> None:
+        self.hosts = hosts
+        self.faults: list[ClusterFault] = []
+        self._options = ["--fabric", fabric, *options]
+        self._started: list[subprocess.Popen[Any]] = []
+        # An idle program on each host keeps the fabric and its rules, until this process closes the pipe or dies.
+        reading, self._keeping = os.pipe()
+        words = [PROGRAM, "run", *self._options[:2], *_equipment(options), "--hosts", str(hosts)]
+        self._keeper = subprocess.Popen(
+            [*words, "sh", "-c", f"exec </dev/fd/{reading}; echo; exec cat"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            pass_fds=[reading],
+            text=True,
+        )
+        os.close(reading)
+        assert self._keeper.stdout is not None
+        if not all(self._keeper.stdout.readline() for _ in range(max(hosts, 1))):
+            os.close(self._keeping)
+            raise ValueError(self._keeper.communicate()[1].partition("\n")[0])
+
+    def start(self, host: int, command: Command, **popen_arguments: Any) -> subprocess.Popen[Any]:
+        """Starts a program on one host. The other arguments go to subprocess.Popen."""
+        if not 0 <= host < self.hosts:
+            raise ValueError(f"host is {host}, and the cluster has hosts 0 to {self.hosts - 1}")
+        if isinstance(command, str):
+            raise TypeError("command must be a list of words. For a shell's line, use ['sh', '-c', line]")
+        environment = {**(popen_arguments.pop("env", None) or os.environ), "ANYVERBS_HOSTS": str(self.hosts)}
+        words = [PROGRAM, "run", *self._options, "--host", str(host), "--", *command]
+        self._started.append(subprocess.Popen(words, env=environment, **{"process_group": 0, **popen_arguments}))
+        return self._started[-1]
+
+    def run(self, command: Command, timeout: float | None = 60) -> list[str]:
+        """Runs a program once on each host, and gives what each has printed. If one fails, it ends the others and
+        raises CalledProcessError."""
+        words = [PROGRAM, "run", *self._options, "--hosts", str(self.hosts), "--", *command]
+        process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, process_group=0)
+        self._started.append(process)
+        output = process.communicate(timeout=timeout)[0].decode(errors="replace")
+        if process.returncode != 0:
+            print(output, end="")
+            raise subprocess.CalledProcessError(process.returncode, list(command), output)
+        printed = [""] * self.hosts
+        for line in output.split("\n")[:-1]:
+            label, _, text = line.partition(": ")
+            printed[int(label.removeprefix("host"))] += text + "\n"
+        return printed
+
+    def fault(self, rule: str) -> "ClusterFault":
+        """Sets a rule for all processes, as `anyverbs fault set` does. Raises ValueError for a bad one."""
+        if ";" in rule.strip("; "):
+            raise ValueError(f"{rule!r} is several rules. Set one at a time")
+        self.faults.append(ClusterFault(self, rule, int(self._command("set", rule))))
+        return self.faults[-1]
+
+    def close(self) -> None:
+        """Ends all that it has started."""
+        if self._keeper.returncode is not None:
+            return
+        for process in self._started:
+            with contextlib.suppress(ProcessLookupError):
+                if process.poll() is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+            with process:  # Closes its pipes.
+                process.kill()
+        os.close(self._keeping)
+        self._keeper.communicate(timeout=_GRACE_S)
+
+    def _command(self, *words: str) -> str:
+        result = subprocess.run(
+            [PROGRAM, "fault", *self._options[:2], *words], capture_output=True, text=True, check=False
+        )
+        if result.returncode != 0:
+            raise ValueError(result.stderr.removeprefix("anyverbs: ").partition("\nSee ")[0])
+        return result.stdout
+
+
+def _equipment(options: Sequence[str]) -> list[str]:
+    return [word for word in options if word.startswith(("--nic=", "--link="))]
+
+
+class ClusterFault:
+    """A rule that holds for a whole cluster until it is lifted."""
+
+    def __init__(self, cluster: Cluster, rule: str, number: int) -> None:
+        self.rule = rule
+        self._cluster = cluster
+        self._number: int | None = number
+        self._fired = 0
+
+    @property
+    def fired(self) -> int:
+        """How often it has fired on all hosts, also after it is lifted."""
+        if self._number is not None:
+            listed = json.loads(self._cluster._command("list", "--json"))["rules"]
+            self._fired = next((rule["fired"] for rule in listed if rule["id"] == self._number), self._fired)
+        return self._fired
+
+    def lift(self) -> None:
+        if self._number is not None:
+            self._fired = self.fired
+            self._cluster._command("lift", str(self._number))
+            self._number = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.lift()
+
+    def __repr__(self) -> str:
+        return f"ClusterFault({self.rule!r})"

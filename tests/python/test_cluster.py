@@ -1,0 +1,65 @@
+import subprocess
+import sys
+
+import pytest
+from harness import PATIENCE
+
+SERVER = """
+import anyverbs as av
+with av.listen("0.0.0.0", 7471) as listener:
+    print(flush=True)
+    connection = listener.accept()
+    while True:
+        connection.send(connection.receive())
+"""
+
+CLIENT = """
+import sys, anyverbs as av
+connection = av.connect("host0", 7471)
+for line in sys.stdin:
+    connection.send(line.encode())
+    try:
+        print(bytes(connection.receive(timeout=float(line))).decode(), end="", flush=True)
+    except TimeoutError:
+        print("silence", flush=True)
+"""
+
+
+def test_run_gives_what_each_host_has_printed(anyverbs_cluster):
+    cluster = anyverbs_cluster(3, nic="mlx5,efa")
+    assert cluster.run(["sh", "-c", "uname -n; ls /sys/class/infiniband"]) == [
+        f"host{host}\nefa_0\nmlx5_0\n" for host in range(3)
+    ]
+    with pytest.raises(subprocess.CalledProcessError):
+        cluster.run(["sh", "-c", "exit $ANYVERBS_HOST"])
+
+
+def test_rules_come_and_go_in_mid_test(anyverbs_cluster):
+    cluster = anyverbs_cluster(2)
+    server = cluster.start(0, [sys.executable, "-c", SERVER], stdout=subprocess.PIPE)
+    server.stdout.readline()
+    client = cluster.start(1, [sys.executable, "-c", CLIENT], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def echo(seconds):
+        print(seconds, file=client.stdin, flush=True)
+        return client.stdout.readline().strip()
+
+    assert echo(PATIENCE) == str(PATIENCE)
+    with cluster.fault("partition host=1") as partition:
+        assert echo(0.1) == "silence"
+    assert partition.fired
+    assert echo(PATIENCE) == "0.1"
+    cluster.fault("host-down host=0")
+    assert server.wait(PATIENCE) == -9
+
+
+def test_mistakes_are_explained(anyverbs_cluster):
+    with pytest.raises(ValueError, match="from 1 to 254"):
+        anyverbs_cluster(0)
+    with pytest.raises(ValueError, match="generic, mlx5 or efa"):
+        anyverbs_cluster(2, nic="mlx6")
+    cluster = anyverbs_cluster(2)
+    with pytest.raises(ValueError, match="names host2"):
+        cluster.fault("partition host=2")
+    with pytest.raises(ValueError, match="hosts 0 to 1"):
+        cluster.start(2, ["true"])
