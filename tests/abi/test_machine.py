@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
@@ -204,3 +205,24 @@ def test_the_end_of_a_dump_is_a_datagram_of_its_own(anyverbs):
     """
     new_route, done = 24, 3
     assert anyverbs.python(script, "--host", "0") == [[new_route, 0, 0], [done, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "files", "bytes_in_unit"),
+    [
+        ("mlx5", "counters/port_{xmit,rcv}_{data,packets}", 4),
+        ("efa", "hw_counters/{tx,rx}_{bytes,pkts}", 1),
+    ],
+)
+def test_counters_show_the_traffic_of_their_port(anyverbs, kind, files, bytes_in_unit):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    side = f"{tool('ib_send_bw', 'perftest')} -F -x 0 -p {port} -s 1024 -n 100 -c {'SRD' if kind == 'efa' else 'RC'}"
+    script = f"""
+        {side} >/dev/null 2>&1 &
+        until {side} 127.0.0.1 >/dev/null 2>&1; do kill -0 $!; sleep 0.05; done
+        wait $!
+        cat /sys/class/infiniband/{kind}_{{0,1}}/ports/1/{files}
+    """
+    text = anyverbs.output("run", "--nic", f"{kind},{kind}", "--require-traffic", "--", "bash", "-ec", script)
+    assert [*map(int, text.split())] == [100 * 1024 // bytes_in_unit, 100] * 2 + [0] * 4

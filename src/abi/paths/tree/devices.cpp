@@ -83,6 +83,29 @@ void add_interface(Tree& tree, const nic::Device& device, NicKind kind, const st
     }
 }
 
+void add_counters(Tree& tree, const std::string& port, int device, NicKind kind) {
+    const auto add = [&](const char* name, Counter counter) {
+        tree.add_changing_file(port + name, read_counter, device, static_cast<std::uint32_t>(counter));
+    };
+    if (kind == NicKind::efa) {
+        add("/hw_counters/tx_bytes", Counter::sent_bytes);
+        add("/hw_counters/rx_bytes", Counter::received_bytes);
+        add("/hw_counters/tx_pkts", Counter::sent_packets);
+        add("/hw_counters/rx_pkts", Counter::received_packets);
+        return;
+    }
+    add("/counters/port_xmit_data", Counter::sent_words);
+    add("/counters/port_rcv_data", Counter::received_words);
+    add("/counters/port_xmit_packets", Counter::sent_packets);
+    add("/counters/port_rcv_packets", Counter::received_packets);
+    // These count what goes wrong in a cable or a switch, and there is neither.
+    for (const char* name :
+         {"symbol_error", "link_error_recovery", "local_link_integrity_errors", "excessive_buffer_overrun_errors",
+          "port_rcv_errors", "port_rcv_remote_physical_errors", "port_rcv_switch_relay_errors",
+          "port_rcv_constraint_errors", "port_xmit_constraint_errors", "VL15_dropped"})
+        tree.add_file(port + "/counters/" + name, "0");
+}
+
 void add_port(Tree& tree, const std::string& folder, const nic::Device& device) {
     const auto file = [&](const char* name, const std::string& line) { tree.add_file(folder + "/" + name, line); };
     const ibv_port_attr port = device.port_attributes();
@@ -127,6 +150,7 @@ void add_device(Tree& tree, const nic::Device& device, const settings::Settings&
         file("hw_rev", fmt::format("{:x}", attributes.hw_ver));
     }
     add_port(tree, folder + "/ports/1", device);
+    add_counters(tree, folder + "/ports/1", device.index(), kind);
 
     const std::string node_name = &device.dev_name[0];
     const std::string uverbs = card + "/infiniband_verbs/" + node_name;

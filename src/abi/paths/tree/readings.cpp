@@ -8,6 +8,7 @@
 #include "nic/assembly/nic.hpp"
 #include "nic/base/explain.hpp"
 #include "nic/inspect/inspector.hpp"
+#include "nic/inspect/port_counters.hpp"
 #include "nic/transport/core.hpp"
 
 namespace anyverbs::abi::paths {
@@ -81,6 +82,22 @@ Content read_gid_interface(int device, std::uint32_t index) {
     Text& text = fresh_text();
     find_interface(found, text);
     return text.add("\n").view();
+}
+
+Content read_counter(int device, std::uint32_t counter) try {
+    const nic::PortCounters counts = nic::port_counters(nic::Nic::existing().registry, device_at(device));
+    const auto line = [](std::uint64_t count) { return fresh_text().add("{}\n", count).view(); };
+    switch (static_cast<Counter>(counter)) {
+        case Counter::sent_bytes: return line(counts.sent_bytes);
+        case Counter::received_bytes: return line(counts.received_bytes);
+        case Counter::sent_words: return line(counts.sent_bytes / 4);
+        case Counter::received_words: return line(counts.received_bytes / 4);
+        case Counter::sent_packets: return line(counts.sent_packets);
+        case Counter::received_packets: break;
+    }
+    return line(counts.received_packets);
+} catch (const std::exception&) {
+    return std::nullopt;
 }
 
 DeviceFacts facts_of(int position) {
