@@ -264,8 +264,9 @@ void close_all_but(const std::vector<int>& kept) {
     }
 }
 
-// Otherwise `pkill -f` of the program would find the collector too.
+// Otherwise `pkill -f` of the program would find the collector too, and so would the death of a simulated host.
 void take_own_name() {
+    if (char* host = std::getenv("ANYVERBS_HOST")) *host = '\0';
     prctl(PR_SET_NAME, program_name.data());
     std::ifstream file("/proc/self/cmdline");
     const std::string words(std::istreambuf_iterator<char>(file), {});

@@ -40,12 +40,16 @@ void await_the_mix(const Endpoint& end) {
 
 TEST(Scene, Mix) {
     const Options options{.bytes = 4 * mib, .memory = is_asked("shareable") ? Memory::memfd : Memory::ordinary};
-    Child target(connected(options, [](Side& side) {
+    const Part serve = connected(options, [](Side& side) {
         expect_a_mix(side);
         side.barrier();
         side.barrier();
         await_the_mix(side);
-    }));
+    });
+    Child target([&](Channel& other) {
+        if (is_asked("apart")) setenv("ANYVERBS_HOST", "1", 1);
+        serve(other);
+    });
     connected(options, [&](Side& side) {
         side.barrier();
         if (is_asked("stopped")) target.stop();

@@ -144,6 +144,16 @@ def test_fabric_includes_its_simulated_hosts(anyverbs, stage):
     assert all(re.search(rf"(?m)^ *{pid} show-scenes +{fabric} +{host or '-'} ", text) for pid, host in hosts.items())
 
 
+@pytest.mark.parametrize("link", ["infiniband", "ethernet"])
+def test_peer_on_a_simulated_host_is_named(anyverbs, stage, link):
+    ends = stage("StillOnTwoHosts", 2, options=["--host", "0", "--link", link])
+    found = answering(anyverbs, 2)
+    assert {process["host"] for process in found.values()} == {"host0", "host1"}
+    for (pid, _), (peer_pid, peer_qp) in [ends, ends[::-1]]:
+        [pair] = found[pid]["queue_pairs"]
+        assert pair["peer"] == {"qp": peer_qp, "pid": peer_pid, "host": found[peer_pid]["host"]}
+
+
 def test_all_fabrics_are_shown_unless_one_is_named(anyverbs, stage, hosts):
     private = hosts[0].as_administrator  # No other test's processes show there.
     [(red, _)] = stage("Failed", options=["--fabric", "red"], within=private)
