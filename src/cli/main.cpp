@@ -257,8 +257,7 @@ int dispatch(std::span<char*> words) {
     add_option(*top_command->footer(top_footer), settings::option("--fabric"), "Show only this fabric (default: all)");
     bool json = false;
     top_command->add_flag("--json", json, "Print one snapshot as JSON, and exit")->ignore_case();
-    fault_command->add_flag("--json", json, "List the rules as JSON")->ignore_case();
-    for (CLI::App* command : {devices_command, doctor_command})
+    for (CLI::App* command : {devices_command, doctor_command, fault_command})
         command->add_flag("--json", json, "Print JSON")->ignore_case();
     bool once = false;
     top_command->add_flag("--once", once, "Print the tables once, and exit")->ignore_case();

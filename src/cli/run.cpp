@@ -163,8 +163,7 @@ int run(settings::Settings settings, const RunOptions& options, char* const* com
     if (variable("ANYVERBS_EXPLAIN").empty()) setenv("ANYVERBS_EXPLAIN", "failures", 1);
     choose_seed(settings);
     const RunCounts counts(settings);
-    const bool needs_verdict =
-        settings.check || settings.chaos != 0 || !settings.faults.empty() || counts.needs_verdict();
+    const bool needs_verdict = settings.check || settings.chaos != 0 || !settings.faults.empty() || counts.needs_verdict();
     const bool uses_seed = settings.uses_seed();
     const Job job = fabric ? plan_job(settings, options.hosts, *fabric) : Job{};
     const auto start = [&] {

@@ -87,12 +87,12 @@ void hand_up(const RunRecord& record, RunRecord& outer) {
     }
 }
 
-void sum_up(const settings::Settings& settings, std::span<const settings::FaultRule> rules, const RunRecord& record) {
+void sum_up(std::span<const settings::FaultRule> rules, const RunRecord& record, bool is_inspected) {
     if (has_living_children() && !has_only_collectors_left()) {
         std::fprintf(stderr,
                      "anyverbs: the program has left processes running%s. What they do from now on is not counted.\n",
                      name_children().c_str());
-    } else if (record.processes == 0 && (settings.check || settings.chaos != 0 || !settings.faults.empty())) {
+    } else if (is_inspected && record.processes == 0) {
         std::fputs("anyverbs: no process of this run used the software NIC.\n", stderr);
     }
     for (std::size_t i = 0; i < rules.size(); ++i) {
@@ -140,8 +140,9 @@ int supervise(const settings::Settings& settings, bool uses_seed, const std::fun
     if (status != 0) print_held(record);
     // Rules that an outer run has set may yet fire elsewhere in it.
     const bool owns_rules = outer == nullptr || outer->rules_digest != record.rules_digest;
+    const bool is_inspected = settings.check || settings.chaos != 0 || !settings.faults.empty();
     if (!never_started)
-        sum_up(settings, std::span(settings.faults).first(owns_rules ? settings.faults.size() : 0), record);
+        sum_up(std::span(settings.faults).first(owns_rules ? settings.faults.size() : 0), record, is_inspected);
     if (!never_started && (status != 0 || record.errors != 0)) tell_how_to_repeat(settings, uses_seed, record);
     return status == 0 && record.errors != 0 ? status_check_failed : follow_end(status);
 }
