@@ -68,7 +68,7 @@ def collector_in(variable):
 def waiting_shell(anyverbs, options, script, *arguments):
     """A run whose script goes on when its input ends. Gives the run and its ANYVERBS_COLLECTORS."""
     command = [anyverbs.path, "run", *options, "sh", "-c", f"echo $ANYVERBS_COLLECTORS; {script}", "sh", *arguments]
-    pipes = {name: subprocess.PIPE for name in ("stdin", "stdout", "stderr")}
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(command, env=anyverbs.environment, text=True, **pipes) as run:
         yield run, run.stdout.readline()
 
