@@ -162,6 +162,16 @@ TEST(Scene, SteadyWrites) {
         stand_still);
 }
 
+TEST(Scene, StillOnTwoHosts) {
+    const auto on_host = [](const char* host) -> Part {
+        return [host](Channel& other) {
+            setenv("ANYVERBS_HOST", host, 1);
+            connected({}, stand_still)(other);
+        };
+    };
+    in_two_processes(on_host("0"), on_host("1"));
+}
+
 TEST(Scene, Failed) {
     const Loopback ends({.rnr_retries = 2});
     ends.a.run(ends.a.work(IBV_WR_SEND), IBV_WC_RNR_RETRY_EXC_ERR);

@@ -68,7 +68,7 @@ def collector_in(variable):
 def waiting_shell(anyverbs, options, script, *arguments):
     """A run whose script goes on when its input ends. Gives the run and its ANYVERBS_COLLECTORS."""
     command = [anyverbs.path, "run", *options, "sh", "-c", f"echo $ANYVERBS_COLLECTORS; {script}", "sh", *arguments]
-    pipes = {name: subprocess.PIPE for name in ("stdin", "stdout", "stderr")}
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(command, env=anyverbs.environment, text=True, **pipes) as run:
         yield run, run.stdout.readline()
 
@@ -122,6 +122,22 @@ def test_nested_runs_share_a_total_and_name_their_hosts(anyverbs, program, count
     script = '"$0" run --host 1 "$@" && "$0" run --host 2 --require-traffic "$@"'
     anyverbs.output("run", "--quiet", "--counters", counters, "sh", "-c", script, anyverbs.path, *program("Mix"))
     assert [line["host"] for line in lines_of(counters, 4)] == ["host1", "host1", "host2", "host2"]
+
+
+def test_run_on_several_hosts_has_one_total_and_one_demand(anyverbs, program, counters):
+    options = ["--hosts", "2", "--counters", counters, f"--require-traffic={2 * MOVED}"]
+    assert anyverbs("run", *options, *program("Mix")).returncode == 0
+    assert sorted(line["host"] for line in lines_of(counters, 4)) == ["host0", "host0", "host1", "host1"]
+
+
+def test_target_on_another_simulated_host_counts(anyverbs, program, counters):
+    result = anyverbs("run", "--host", "0", "--counters", counters, *program("Mix"), env={"TEST_SCENE": "apart"})
+    assert result.returncode == 0, result.stdout + result.stderr
+    found = {line["host"]: line for line in lines_of(counters, 2)}
+    assert numbers(found["host0"]) == REQUESTER
+    target = found["host1"]
+    assert (target["receives"], target["receive_bytes"], target["served_bytes"]) == (2, RECEIVED_BYTES, ONE_SIDED_BYTES)
+    assert target["served"] >= ONE_SIDED  # The link asks for a long read in parts.
 
 
 def test_nested_run_has_its_own_file_and_counts_in_the_outer_one(anyverbs, program, counters):
