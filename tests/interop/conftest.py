@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from harness import Fabric, ordinary_user
 from network import enter_loopback_only_namespace
+from outside import Outside
 from verdicts import RELY_ON_MORE
 
 from bench.ports import free_port
@@ -21,11 +22,14 @@ def pytest_addoption(parser):
         "--inspect", choices=["check", "chaos"], action="append", default=[], help="run every client under this option"
     )
     parser.addoption("--findings", type=Path, metavar="FILE", help="collect the lines of every --report in this file")
+    parser.addoption("--stacks", action="store_true", help="also run the clients that are slow to install or to run")
 
 
 def pytest_configure(config):
     config.findings = []
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a cancelled run still ends its clients.
+    config.outside = Outside()
+    config.add_cleanup(config.outside.close)
     config.has_own_network = enter_loopback_only_namespace()
 
 
@@ -35,6 +39,8 @@ def pytest_report_header(config):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("heavy") and not item.config.getoption("stacks"):
+        pytest.skip("left to ./dev interop --stacks")
     for name, reason in RELY_ON_MORE.items():
         if "chaos" in item.config.getoption("inspect") and name in item.name:
             pytest.skip(reason)

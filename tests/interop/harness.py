@@ -28,6 +28,10 @@ def ordinary_user():
     return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
 
 
+def readable_by_ordinary_user(path):
+    return subprocess.run(["test", "-r", path], check=False, **ordinary_user()).returncode == 0
+
+
 def session_members(session):
     """The live processes of a session. Some clients give their children process groups of their own."""
     members = []
@@ -131,6 +135,8 @@ class Fabric:
         self.counters_file = folder / "counters.jsonl"
         self.programs = []
         self.clients = {}  # The name of each program that runs under the launcher.
+        self.true_failures = []  # What a test expects to be explained, beside the list in verdicts.py.
+        self.true_errors = {}  # The same for the errors of --check, by kind.
 
     def inspect(self, option):
         """Runs all later programs under --check or --chaos."""
@@ -142,21 +148,35 @@ class Fabric:
         device = "any" if self.nic == "generic" else self.nic
         self.environment |= {"UCX_TLS": transport, "UCX_NET_DEVICES": f"{device}_0:1"}
 
-    def start(self, *command):
-        options = ["--fabric", self.folder.name, "--nic", self.nic]
-        if self.nic != "efa":
+    def start(self, *command, hosts=None, host=None, options=(), client=None):
+        """Starts the command on each of `hosts` simulated hosts, on the one numbered `host`, or else on this machine.
+
+        `options` go to `anyverbs run`. `client` names the program in verdicts, where its command does not.
+        """
+        options = ["--fabric", self.folder.name, "--nic", self.nic, *options]
+        if "efa" not in self.nic:
             options += ["--link", self.link]
+        if hosts is not None:
+            options += ["--hosts", hosts]
+        if host is not None:
+            options += ["--host", host]
         options += ["--counters", self.counters_file]
         log = self.folder / f"{len(self.programs)}.log"
         if "ANYVERBS_CHECK" in self.environment:
             options += ["--report", log.with_suffix(".findings")]
         words = [str(word) for word in (self.launcher, "run", *options, "--", *command)]
         self.programs.append(Program(words, self.environment, self.folder, log))
-        self.clients[self.programs[-1]] = Path(command[2] if command[0] == "stdbuf" else command[0]).name
+        self.clients[self.programs[-1]] = client or Path(command[2] if command[0] == "stdbuf" else command[0]).name
         return self.programs[-1]
 
-    def run(self, *command):
-        return self.start(*command).finish()
+    def run(self, *command, **how):
+        return self.start(*command, **how).finish()
+
+    def fault(self, *arguments):
+        """Runs `anyverbs fault` on this fabric, as in `fault("set", "port-down host=1")`, and returns its output."""
+        words = [str(word) for word in (self.launcher, "fault", "--fabric", self.folder.name, *arguments)]
+        self.programs.append(Program(words, self.environment, self.folder, self.folder / f"{len(self.programs)}.log"))
+        return self.programs[-1].finish().strip()
 
     def run_pair(self, server_command, client_command, tcp_port=None):
         """Returns the output of the server and of the client. Without `tcp_port` they meet through rdma_cm."""
@@ -182,9 +202,19 @@ class Fabric:
         return [finding for program in self.programs for finding in program.findings]
 
     def assert_no_false_alarm(self):
-        alarms = ["{program}: error [{kind}]: {message}".format(**error) for error in false_errors(self.findings())]
+        alarms = [
+            "{program}: error [{kind}]: {message}".format(**error)
+            for error in false_errors(self.findings())
+            if not any(
+                true.covers(error["program"], error["message"]) for true in self.true_errors.get(error["kind"], ())
+            )
+        ]
         for program, client in self.clients.items():
-            alarms += [f"{client}: {line}" for line in false_explanations(client, program.output)]
+            alarms += [
+                f"{client}: {line}"
+                for line in false_explanations(client, program.output)
+                if not any(true.covers(client, line) for true in self.true_failures)
+            ]
         if alarms:
             pytest.fail("\n".join(alarms), pytrace=False)
 
