@@ -1,7 +1,9 @@
 // An MPI job that checks every value it receives. Rank 0 prints a line for each stage that all ranks passed.
+// With the argument "forever" it repeats the stages, so that a fault finds it at work.
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 // From one word up to sizes that take the rendezvous protocols.
 static const int counts[] = {1, 500, 65536};
@@ -74,10 +76,10 @@ static void one_sided(long* out, long* in, int count) {
     MPI_Win_lock(MPI_LOCK_SHARED, 0, 0, window);
     MPI_Fetch_and_op(&one, &ticket, MPI_LONG, 0, count, MPI_SUM, window);
     MPI_Win_unlock(0, window);
-    const long bit = 1L << ticket;
-    long tickets = 0;
-    MPI_Allreduce(&bit, &tickets, 1, MPI_LONG, MPI_BOR, MPI_COMM_WORLD);
-    expect(tickets, (1L << ranks) - 1, "MPI_Fetch_and_op");
+    MPI_Allgather(&ticket, 1, MPI_LONG, in, 1, MPI_LONG, MPI_COMM_WORLD);
+    long holders = 0;
+    for (int from = 0; from < ranks; ++from) holders += in[from] == rank;
+    expect(holders, 1, "counting one ticket of MPI_Fetch_and_op");
 
     MPI_Win_free(&window);
     free(exposed);
@@ -93,15 +95,33 @@ static void run_stage(const char* name, void (*stage)(long*, long*, int)) {
     }
     MPI_Barrier(MPI_COMM_WORLD);
     if (rank == 0) printf("%s: correct on %d ranks\n", name, ranks);
+    fflush(stdout);
+}
+
+static void print_hosts(void) {
+    char name[MPI_MAX_PROCESSOR_NAME] = "";
+    int length = 0;
+    MPI_Get_processor_name(name, &length);
+    char* names = calloc((size_t)ranks, sizeof name);
+    MPI_Gather(name, sizeof name, MPI_CHAR, names, sizeof name, MPI_CHAR, 0, MPI_COMM_WORLD);
+    if (rank == 0) {
+        printf("hosts:");
+        for (int from = 0; from < ranks; ++from) printf(" %s", names + from * sizeof name);
+        printf("\n");
+    }
+    free(names);
 }
 
 int main(int argc, char** argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-    run_stage("point-to-point", point_to_point);
-    run_stage("allreduce", allreduce);
-    run_stage("alltoall", alltoall);
-    run_stage("one-sided", one_sided);
+    print_hosts();
+    do {
+        run_stage("point-to-point", point_to_point);
+        run_stage("allreduce", allreduce);
+        run_stage("alltoall", alltoall);
+        run_stage("one-sided", one_sided);
+    } while (argc > 1 && strcmp(argv[1], "forever") == 0);
     return MPI_Finalize();
 }
