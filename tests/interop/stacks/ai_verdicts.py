@@ -10,3 +10,14 @@ WITH_A_LOST_RAIL = [
     Expected("mooncake", _LOST_RAIL, "the test has cut a rail under its requests"),
     Expected("mooncake", "did not answer", "a host that loses a port destroys the queue pairs on it, and tells nobody"),
 ]
+
+# Errors that --check is right to report, by kind.
+GLOO_ERRORS = {
+    "buffer-changed": [
+        Expected(
+            "gloo_job",
+            "of the RDMA write",
+            "it sends notifications and empty chunks from memory that is still in use, and their receiver ignores them",
+        )
+    ]
+}

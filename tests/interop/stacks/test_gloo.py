@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 from ai import checked_bytes, on_each_card
+from ai_verdicts import GLOO_ERRORS
 
 
 @pytest.fixture(scope="session")
@@ -15,6 +16,7 @@ def program(packages, jobs, stage):
 
 
 def checked_collectives(hosts, program, count):
+    hosts.true_errors |= GLOO_ERRORS
     checked = checked_bytes(hosts.start(program, hosts=count))
     assert len(checked) == count
     assert len(set(checked.values())) == 1

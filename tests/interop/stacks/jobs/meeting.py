@@ -1,4 +1,4 @@
-"""How the hosts of a job, and the test that runs it, hand small values to one another: by files in the current folder."""
+"""How the hosts of a job, and its test, hand small values to one another: by files in the current folder."""
 
 import itertools
 import os
