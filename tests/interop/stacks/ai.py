@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-TIME_LIMIT_S = 150
+TIME_LIMIT_S = 90
 
 on_each_card = pytest.mark.parametrize(
     ("nic", "link"), [("mlx5", "infiniband"), ("mlx5,mlx5", "ethernet"), ("generic", "infiniband")]

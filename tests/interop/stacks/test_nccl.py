@@ -9,7 +9,8 @@ from ai_verdicts import WITH_A_LOST_RAIL
 def start(hosts, packages, jobs):
     # The job relies on this version's layout of NCCL's table of functions.
     python = packages.pip("nccl", "nvidia-nccl-cu13==2.30.7") / "bin/python"
-    return lambda mode: hosts.start(python, jobs / "nccl_job.py", mode, hosts=2, client="nccl")
+    # Without -u, NCCL's messages would wait in the C library's buffer.
+    return lambda mode: hosts.start(python, "-u", jobs / "nccl_job.py", mode, hosts=2, client="nccl")
 
 
 @on_each_card
@@ -47,7 +48,8 @@ def test_nccl_survives_the_loss_of_a_rail(hosts, stream, link):
 
 
 def test_nccl_takes_a_mended_rail_back(hosts, stream):
-    transfer = stream(NCCL_IB_RESILIENCY_PORT_FAILOVER="1", NCCL_IB_RESILIENCY_PORT_RECOVERY="1", NCCL_DEBUG="INFO")
+    hosts.environment |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "NET"}
+    transfer = stream(NCCL_IB_RESILIENCY_PORT_FAILOVER="1", NCCL_IB_RESILIENCY_PORT_RECOVERY="1")
     rule = transfer.cut(host=1, rail=0)
     for host in (0, 1):
         transfer.wait_for(host, "Device 0 marked as failed")

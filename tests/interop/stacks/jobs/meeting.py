@@ -8,7 +8,7 @@ from pathlib import Path
 
 HOST = int(os.environ["ANYVERBS_HOST"])
 PEER = 1 - HOST
-TIME_LIMIT_S = 120
+TIME_LIMIT_S = 80
 WARM_ROUNDS = 16
 ROUNDS_AFTER_FAULT = 32  # More than either host may be ahead of the other.
 

@@ -20,9 +20,9 @@ def answer(question, size):
 
 
 def main(port):
-    # TensorPipe connects over TCP (uv) first. Its basic channel sends tensors over the best transport, which is ibv.
+    # The basic channel sends tensors over the best transport, which is ibv. The default one opens TCP connections.
     options = rpc.TensorPipeRpcBackendOptions(
-        init_method=f"tcp://host0:{port}", num_worker_threads=2, _transports=["ibv", "uv"], _channels=["basic"]
+        init_method=f"tcp://host0:{port}", num_worker_threads=2, _channels=["basic"]
     )
     rpc.init_rpc(f"worker{HOST}", rank=HOST, world_size=2, rpc_backend_options=options)
     calls = [rpc.rpc_async(f"worker{PEER}", answer, (tensor(("question", HOST), size), size)) for size in SIZES]
