@@ -47,8 +47,11 @@ def test_nccl_survives_the_loss_of_a_rail(hosts, stream, link):
     hosts.assert_carried(request_bytes=transfer.finish()[1], errors=1)
 
 
+@pytest.mark.heavy
 def test_nccl_takes_a_mended_rail_back(hosts, stream):
     hosts.environment |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "NET"}
+    # NCCL probes the rail every five seconds. On a loaded machine its five tries could end before the rule is lifted.
+    hosts.environment["NCCL_IB_RESILIENCY_PORT_RECOVERY_ATTEMPTS_MAX"] = "100"
     transfer = stream(NCCL_IB_RESILIENCY_PORT_FAILOVER="1", NCCL_IB_RESILIENCY_PORT_RECOVERY="1")
     rule = transfer.cut(host=1, rail=0)
     for host in (0, 1):
