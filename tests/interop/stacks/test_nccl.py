@@ -4,6 +4,8 @@ import pytest
 from ai import TIME_LIMIT_S, Stream, checked_bytes, on_each_card
 from ai_verdicts import WITH_A_LOST_RAIL
 
+IN_FLIGHT_BYTES = 4 << 20  # The most that the job's stream has outstanding.
+
 
 @pytest.fixture
 def start(hosts, packages, jobs):
@@ -38,13 +40,19 @@ def stream(hosts, start):
     return begin
 
 
+def assert_survived(hosts, transfer, cuts):
+    # A write that arrived just before a cut may lose its acknowledgement. The NIC counts it as failed, while NCCL asks
+    # the receiver, and does not send it again.
+    hosts.assert_carried(request_bytes=transfer.finish()[1] - cuts * IN_FLIGHT_BYTES, errors=cuts)
+
+
 @pytest.mark.parametrize("link", ["infiniband", "ethernet"])
 def test_nccl_survives_the_loss_of_a_rail(hosts, stream, link):
     hosts.link = link
     transfer = stream(NCCL_IB_RESILIENCY_PORT_FAILOVER="1")
     transfer.cut(host=1, rail=0)
     transfer.wait_for(0, "Device 0 marked as failed")
-    hosts.assert_carried(request_bytes=transfer.finish()[1], errors=1)
+    assert_survived(hosts, transfer, cuts=1)
 
 
 @pytest.mark.heavy
@@ -62,7 +70,7 @@ def test_nccl_takes_a_mended_rail_back(hosts, stream):
     # From here on the mended rail is the only one.
     transfer.cut(host=1, rail=1)
     transfer.wait_for(0, "Device 1 marked as failed")
-    hosts.assert_carried(request_bytes=transfer.finish()[1], errors=2)
+    assert_survived(hosts, transfer, cuts=2)
 
 
 def test_nccl_without_failover_reports_the_loss_of_a_rail(stream):
