@@ -60,6 +60,10 @@ TRUE_FAILURES = [
         for client in ("ucx_perftest", "mpirun", "fi_pingpong")
     ),
     Expected("rping", r"rdma_get_cm_event refused \(EBADF\)", "it destroys its channel without joining the reader"),
+    *(
+        Expected(client, "send refused: it needs RTS", "it posts a last send to a queue pair that it never connected")
+        for client in ("ceph", "ceph-mon", "ceph-osd")
+    ),
     Expected("fabric-tests", "", "it tests failures on purpose"),
     Expected("python3", "", "rdma-core's suite tests failures on purpose"),
 ]
