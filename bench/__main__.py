@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from bench import plots, report
+from bench.cluster_rows import cluster_rows
 from bench.cpp_rows import cpp_rows
 from bench.endpoint_rows import endpoint_rows
 from bench.growth_rows import growth_rows
@@ -26,6 +27,7 @@ _GROUPS = (
     speed_rows,
     workload_rows,
     network_rows,
+    cluster_rows,
     all_rows,
     growth_rows,
     cpp_rows,

@@ -1,15 +1,14 @@
-"""Runs between two hosts on one cable: the RoCEv2 link, and TCP beside it."""
+"""Runs between two hosts, on one cable or simulated: the RoCEv2 link, and TCP beside it."""
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bench.hosts import INTERFACE, Host, Network, NetworkError
 from bench.instruments import Instruments, column
+from bench.ports import LOOPBACK, free_port
 from bench.processes import Command, RunError, run_pair
 
-_PORT = 18515  # The hosts are new, so any port is free.
-_SERVER = "192.0.2.1"
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,9 @@ class Wire:
     loss_percent: int = 0  # In each direction.
     has_bursts: bool = True  # A burst crosses whole, and is lost whole.
     round_trip_ms: int = 0
+
+    _server = "192.0.2.1"
+    _interface = INTERFACE
 
     def write_bandwidth(self, size: int) -> float:
         """Over two seconds, after one to gather speed."""
@@ -31,25 +33,30 @@ class Wire:
 
     def tcp_bandwidth(self) -> float:
         """Timed in the same way."""
-        command = ["iperf3", "--port", _PORT]
-        client = [*command, "--json", "-C", "reno", "--omit", 1, "--time", 2, "--client", _SERVER]
-        text = self._run([*command, "--server", "--one-off"], client)
+        port = free_port()
+        command = ["iperf3", "--port", port]
+        client = [*command, "--json", "-C", "reno", "--omit", 1, "--time", 2, "--client", self._server]
+        text = self._run([*command, "--server", "--one-off"], client, port)
         return float(json.loads(text)["end"]["sum_received"]["bits_per_second"]) / 8
 
     def libfabric_latency(self, size: int, iterations: int) -> float:
         # conda-forge ships the library without its tools.
         library = f"LD_LIBRARY_PATH={self.use.ucx_folder.parent / 'lib'}"
-        command = ["env", library, "fi_pingpong", "-p", "tcp", "-e", "msg", "-d", INTERFACE]
+        command = ["env", library, "fi_pingpong", "-p", "tcp", "-e", "msg", "-d", self._interface]
         command += ["-S", str(size), "-I", str(iterations)]
-        text = self._run([*command, "-B", _PORT], [*command, "-P", _PORT, _SERVER])
+        port = free_port()
+        text = self._run([*command, "-B", port], [*command, "-P", port, self._server], port)
         if found := re.search(rf"^{size} .* ([\d.]+) +[\d.]+$", text, re.MULTILINE):
             return float(found[1]) * 1e3
         raise RunError(f"no usable result in:\n{text}")
 
+    def _launcher(self, is_server: bool) -> Command:
+        return [self.use.build / "bin/anyverbs", "run", "--net", INTERFACE, "--"]
+
     def _perftest(self, tool: Command, size: int) -> str:
-        launcher = [self.use.build / "bin/anyverbs", "run", "--net", INTERFACE, "--"]
-        command = [*launcher, *tool, "--CPU-freq", "-x", 1, "-p", _PORT, "-s", size]
-        return self._run(command, [*command, _SERVER])
+        port = free_port()
+        command = [*tool, "--CPU-freq", "-x", 1, "-p", port, "-s", size]
+        return self._run([*self._launcher(True), *command], [*self._launcher(False), *command, self._server], port)
 
     def _lay(self, network: Network) -> tuple[Host, Host]:
         if self.round_trip_ms != 0:
@@ -66,10 +73,28 @@ class Wire:
                 )
         return pair
 
-    def _run(self, server: Command, client: Command) -> str:
+    def _run(self, server: Command, client: Command, port: int) -> str:
         try:
             with Network(self.mtu) as network:
                 first, second = self._lay(network)
-                return run_pair([*first.as_user, *server], [*second.as_user, *client], _PORT, self.use.cpus)
+                return run_pair([*first.as_user, *server], [*second.as_user, *client], port, self.use.cpus)
         except NetworkError as error:
             raise RunError(f"cannot make two hosts out of namespaces: {error}") from error
+
+
+@dataclass(frozen=True)
+class SimulatedWire(Wire):
+    """Two simulated hosts, beside TCP on loopback."""
+
+    mtu: int = 4096
+    rule: str = ""
+
+    _server = LOOPBACK
+    _interface = "lo"
+
+    def _launcher(self, is_server: bool) -> Command:
+        rules = ("--fault", self.rule) if self.rule and is_server else ()
+        return replace(self.use, options=("--link", "ethernet", "--host", "0" if is_server else "1", *rules)).launcher
+
+    def _run(self, server: Command, client: Command, port: int) -> str:
+        return run_pair(server, client, port, self.use.cpus)

@@ -144,6 +144,7 @@ TEST(Multicast, GivesEachFullMemberOneCopy) {
 
 TEST(Multicast, JoinsIpv6GroupsOnlyOnInfiniBand) {
     ONLY_ON_ANYVERBS();
+    if (has_simulated_hosts()) GTEST_SKIP() << "simulated hosts have no IPv6 address";
     auto ends = Channel::pair();
     in_a_process([&] {
         const Events events;
@@ -160,7 +161,7 @@ TEST(Multicast, LeavingWaitsForTheJoinToBeAcknowledged) {
     in_a_process([] {
         const Events events;
         const Ip group("239.1.2.3");
-        const Id id = events.bound({"127.0.0.1"}, RDMA_PS_UDP);
+        const Id id = events.bound(local_host(), RDMA_PS_UDP);
         must(rdma_join_multicast(id.get(), group.get(), nullptr));
         Event joined = events.expect(RDMA_CM_EVENT_MULTICAST_JOIN);
         EXPECT_EQ(failure(rdma_leave_multicast(id.get(), Ip("239.1.2.3", 1).get())), EADDRNOTAVAIL);

@@ -4,9 +4,9 @@ find_library(SYSTEM_RDMACM rdmacm REQUIRED)
 anyverbs_add_test_program(hosts-tests faults_test.cpp ports_test.cpp ../cm/ids.cpp)
 target_link_libraries(hosts-tests PRIVATE anyverbs::anyverbs ${SYSTEM_RDMACM})
 foreach(link infiniband ethernet)
-    anyverbs_add_test(hosts-${link} hosts-tests OPTIONS --host 0 --link ${link} --nic generic,generic --quiet
+    anyverbs_add_test(hosts-${link} hosts-tests OPTIONS --host 1 --link ${link} --nic generic,generic --quiet
                       ARGS --gtest_brief=1)
-    set_tests_properties(hosts-${link} PROPERTIES ENVIRONMENT "TEST_HOSTS=host0 127.100.0.1 host1 127.100.0.2")
+    set_tests_properties(hosts-${link} PROPERTIES ENVIRONMENT "TEST_HOSTS=host1 127.100.0.2 host0 127.100.0.1")
 endforeach()
 
 if(NOT ANYVERBS_SANITIZE)

@@ -1,4 +1,4 @@
-// Fault rules between simulated hosts. The first side of a test is on host0, and the second on host1.
+// Fault rules between simulated hosts. Of two sides, the first is on host0. A lone process is on host1.
 #include <anyverbs/fault.hpp>
 #include <chrono>
 #include <tuple>
@@ -197,7 +197,7 @@ TEST(HostDown, TellsNobody) {
         const Id id = events.dial(victim.channel());
         victim.channel().barrier();
         victim.stop();
-        Rule cut("host-down host=1");
+        Rule cut("host-down host=0");
         victim.kill();
         EXPECT_TRUE(events.stays_quiet());
         cut.lift();
