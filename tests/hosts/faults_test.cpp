@@ -68,6 +68,7 @@ TEST(Partition, HoldsUpAConnectionAndItsEnd) {
         [](Channel& server) {
             const Events events;
             const Id id = events.dial(server);
+            server.barrier();
             Rule rule("partition host=1");
             server.barrier();
             const Events other;
@@ -82,6 +83,7 @@ TEST(Partition, HoldsUpAConnectionAndItsEnd) {
         [](Channel& client) {
             const Events events;
             const Id id = events.serve(client);
+            client.barrier();
             client.barrier();
             must(rdma_disconnect(id.get()));
             client.barrier();
