@@ -50,6 +50,14 @@ class Host:
     def administer(self, script: str) -> str:
         return self.network.call([*self.as_administrator, "sh", "-ec", script])
 
+    def await_carrier(self, interface: str) -> None:
+        deadline = time.monotonic() + _TIME_LIMIT_S
+        # A TAP interface stays in the unknown state.
+        while not re.search("LOWER_UP.* state (UP|UNKNOWN)", self.administer(f"ip link show {interface}")):
+            if time.monotonic() > deadline:
+                raise NetworkError(f"{interface} did not come up in {_TIME_LIMIT_S} s")
+            time.sleep(0.01)
+
 
 class Network(contextlib.ExitStack):
     """`owner` holds arguments for subprocess that name the user who will start the hosts' programs."""
@@ -78,8 +86,8 @@ class Network(contextlib.ExitStack):
             f"ip link add {port} mtu {self.mtu} master bridge0 up type veth peer {INTERFACE} netns {host.pid}"
         )
         self._configure(host)
-        self._await_carrier(host, INTERFACE)
-        self._await_carrier(self.switch, port)
+        host.await_carrier(INTERFACE)
+        self.switch.await_carrier(port)
         return host
 
     def add_cabled_pair(self) -> tuple[Host, Host]:
@@ -111,7 +119,7 @@ class Network(contextlib.ExitStack):
         for host in pair:
             self._configure(host)
         for host in pair:
-            self._await_carrier(host, INTERFACE)
+            host.await_carrier(INTERFACE)
         return pair
 
     def _configure(self, host: Host) -> None:
@@ -126,15 +134,6 @@ class Network(contextlib.ExitStack):
             address add fe80::{host.number}/64 dev {INTERFACE} nodad
             address add {host.ipv6}/64 dev {INTERFACE} nodad\nEND"""
         )
-
-    @staticmethod
-    def _await_carrier(host: Host, interface: str) -> None:
-        deadline = time.monotonic() + _TIME_LIMIT_S
-        # A TAP interface stays in the unknown state.
-        while not re.search("LOWER_UP.* state (UP|UNKNOWN)", host.administer(f"ip link show {interface}")):
-            if time.monotonic() > deadline:
-                raise NetworkError(f"{interface} did not come up in {_TIME_LIMIT_S} s")
-            time.sleep(0.01)
 
     def _hold(self, words: Sequence[str]) -> int:
         return self._keep([*words, "sh", "-c", "echo ready; exec cat"])

@@ -107,3 +107,28 @@ def test_a_newcomer_waits_while_the_user_has_too_many_descriptors_in_flight(pair
 
 def test_port_follows_its_interface(cluster, pair):
     cluster.run_suite(pair, "network", "Interface.*")
+
+
+def test_each_device_has_the_interface_that_it_is_given(pair, port):
+    pair[0].host.administer(f"ip link add rail type veth peer rail netns {pair[1].host.pid}")
+    for node in pair:
+        node.host.administer(
+            f"ip link set rail addrgenmode none up; ip address add fe80::1:{node.host.number}/64 dev rail nodad;"
+            f"ip address add 198.51.100.{node.host.number}/24 dev rail"
+        )
+        node.fabric.nic = "mlx5,mlx5"
+        node.options = ["--net", f"{INTERFACE},rail"]
+    for node in pair:
+        node.host.await_carrier("rail")
+
+    def ping_pong(device):
+        command = ["ibv_rc_pingpong", "-c", "-d", device, "-g", GID_INDEX["ipv4"], "-p", port, "-n", 10]
+        return converse(pair, command, [*command, pair[0].address()], port)
+
+    assert f"GID ::ffff:{pair[0].address()}" in ping_pong("mlx5_0")
+    for node in pair:
+        node.drop(f"iifname {INTERFACE}")
+    second_address = f"198.51.100.{pair[0].host.number}"
+    assert f"GID ::ffff:{second_address}" in ping_pong("mlx5_1")
+    rping = ["rping", "-V", "-a", second_address, "-C", 5, "-p", port]
+    converse(pair, [*rping, "-s"], [*rping, "-c"])
