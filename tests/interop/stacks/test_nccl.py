@@ -32,6 +32,9 @@ def stream(hosts, start):
     hosts.true_failures += WITH_A_LOST_RAIL
     # By default NCCL has the NIC try for half a minute before it gives a rail up. This makes it half a second.
     hosts.environment |= {"NCCL_IB_TIMEOUT": "14", "NCCL_DEBUG": "WARN"}
+    # NCCL assumes that it has polled the good rail's completions when it resends, by default 10 ms after an error.
+    # A sender that loses its core for that long counts a completion twice, and fails.
+    hosts.environment["NCCL_IB_RESILIENCY_PORT_FAILOVER_PROBE_DELAY"] = "500"
 
     def begin(**variables):
         hosts.environment |= variables
