@@ -22,6 +22,7 @@ static void expect(long found, long wanted, const char* what) {
     if (found == wanted) return;
     fprintf(stderr, "rank %d: %s gave %ld, not %ld\n", rank, what, found, wanted);
     MPI_Abort(MPI_COMM_WORLD, 1);
+    exit(1);  // MPICH returns while its launcher ends the job.
 }
 
 static void expect_filled(const long* words, int count, int from, int to, const char* what) {
