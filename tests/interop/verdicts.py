@@ -24,6 +24,11 @@ TRUE_ERRORS = {
             "of the RDMA write",
             "it marks its last put by changing the buffer that all puts share, after a fence and not a flush",
         ),
+        Expected(
+            "qemu-system-x86_64",
+            "of the RDMA write",
+            "it writes the pages of a running guest, and sends those that changed again",
+        ),
     ],
     "cq-overrun": [
         Expected(

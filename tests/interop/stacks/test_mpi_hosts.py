@@ -42,7 +42,7 @@ SETUPS = {
     "mpich-ucx": Setup("mpich", "mlx5"),
     "mpich-ucx-two_roce_rails": Setup("mpich", "mlx5,mlx5", link="ethernet"),
     "mpich-ucx-efa": Setup("mpich", "efa"),
-    "mpich-libfabric": Setup("mpich", "mlx5", f"{MPICH_LIBFABRIC} -genv FI_PROVIDER verbs"),
+    "mpich-libfabric": Setup("mpich", "mlx5", f"{MPICH_LIBFABRIC} -genv FI_PROVIDER verbs -genv UCX_MEM_EVENTS no"),
     "mpich-libfabric-efa": Setup("mpich", "efa", f"{MPICH_LIBFABRIC} -genv FI_EFA_USE_DEVICE_RDMA 0"),
     "intel_mpi": Setup("intel_mpi", "mlx5"),
     "intel_mpi-two_roce_rails": Setup("intel_mpi", "mlx5,mlx5", link="ethernet"),
@@ -58,7 +58,7 @@ def compile_job(job, prefix):
 
 
 def hydra(prefix, launcher):
-    remote_shell = ["-launcher", "ssh", "-launcher-exec", f"{launcher}-ssh", "-genvnone"]
+    remote_shell = ["-launcher", "ssh", "-launcher-exec", f"{launcher}-ssh"]
     return [prefix / "bin/mpiexec", *remote_shell, "-hosts", ",".join(HOSTS), "-ppn", 1]
 
 
