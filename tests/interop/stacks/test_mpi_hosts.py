@@ -117,9 +117,9 @@ def failure_under(rule, hosts, start_job):
     return job.output
 
 
-# How each launcher says so.
+# How each launcher says so. Open MPI has two ways: it may first miss its daemon, or first its ssh.
 DEATH_NOTICES = {
-    "open_mpi-ucx": r"Remote daemon: .* on node host1",
+    "open_mpi-ucx": r"ORTE has lost communication with a remote daemon|ORTE was unable to reliably start",
     "mpich-ucx": r"\[mpiexec@host0\] .*process manager error",
     "intel_mpi": r"[Dd]ownstream from host host1",
 }
