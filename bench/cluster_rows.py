@@ -72,5 +72,7 @@ def cluster_rows(use: Instruments) -> list[Row]:
         _latency_rule_row(use, "10ms", 1e7),
         _bandwidth_rule_row(use, "100MB/s", 1e8),
         _bandwidth_rule_row(use, "2GB/s", 2e9),
-        Row("hosts-mpi", f"Checked MPI job, {_HOSTS} hosts with two rails", SECONDS, lambda: _mpi_seconds(use), rounds=1),
+        Row(
+            "hosts-mpi", f"Checked MPI job, {_HOSTS} hosts with two rails", SECONDS, lambda: _mpi_seconds(use), rounds=1
+        ),
     ]

@@ -10,7 +10,6 @@ from bench.ports import LOOPBACK, free_port
 from bench.processes import Command, RunError, run_pair
 
 
-
 @dataclass(frozen=True)
 class Wire:
     use: Instruments

@@ -2,7 +2,7 @@ find_package(CLI11 REQUIRED)
 
 add_executable(anyverbs
     bench.cpp child.cpp collector.cpp descendants.cpp devices.cpp doctor.cpp fabric.cpp fault.cpp hosts.cpp
-    idle_options.cpp installation.cpp labelled_stream.cpp main.cpp outputs.cpp probes.cpp run.cpp run_counts.cpp
+    idle_options.cpp installation.cpp keeper.cpp labelled_output.cpp main.cpp outputs.cpp probes.cpp run.cpp run_counts.cpp
     sockets.cpp ssh.cpp stand_in.cpp supervisor.cpp text.cpp top.cpp top_json.cpp top_survey.cpp top_tables.cpp
     top_terminal.cpp)
 set_target_properties(anyverbs PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)

@@ -35,7 +35,6 @@ using settings::CollectorMessage;
 using settings::Counts;
 using Kind = CollectorMessage::Kind;
 
-constexpr std::string_view program_name = "anyverbs-count";
 constexpr int tick_ms = 200;
 
 // The counts of another process, which stay readable after its death.
@@ -240,13 +239,6 @@ private:
     std::map<settings::SiteName, Counts> ended_;
 };
 
-// A standard stream may be closed, and the program must find it so.
-OpenFile above_streams(OpenFile file) {
-    if (!file || file.number > STDERR_FILENO) return file;
-    return OpenFile(
-        static_cast<int>(checked(fcntl(file.number, F_DUPFD_CLOEXEC, STDERR_FILENO + 1), "cannot move a descriptor")));
-}
-
 bool is_same_file(int one, int other) {
     struct stat first {};
     struct stat second {};
@@ -264,15 +256,14 @@ void close_all_but(const std::vector<int>& kept) {
     }
 }
 
-// Otherwise `pkill -f` of the program would find the collector too, and so would the death of a simulated host.
+// Otherwise `pkill -f` of the program would find the collector too.
 void take_own_name() {
-    if (char* host = std::getenv("ANYVERBS_HOST")) *host = '\0';
-    prctl(PR_SET_NAME, program_name.data());
+    prctl(PR_SET_NAME, collector_name.data());
     std::ifstream file("/proc/self/cmdline");
     const std::string words(std::istreambuf_iterator<char>(file), {});
     if (words.empty() || std::strcmp(words.c_str(), program_invocation_name) != 0) return;
     std::memset(program_invocation_name, 0, words.size());
-    program_name.copy(program_invocation_name, words.size() - 1);
+    collector_name.copy(program_invocation_name, words.size() - 1);
 }
 
 [[noreturn]] void collect(OpenFile listener, OpenFile lifeline, Starter starter) noexcept {
@@ -322,7 +313,7 @@ bool fork_unseen() {
 OpenFile start_collector(OpenFile listener) {
     std::array<int, 2> ends{};
     checked(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()), "cannot create a socket");
-    OpenFile ours = above_streams(OpenFile(ends[0]));
+    OpenFile ours(ends[0]);
     OpenFile theirs(ends[1]);
     Starter starter;
     if (fork_unseen()) {
@@ -335,15 +326,6 @@ OpenFile start_collector(OpenFile listener) {
     }
     fcntl(ours.number, F_SETFD, 0);
     return ours;
-}
-
-bool has_only_collectors_left() {
-    std::ifstream children("/proc/thread-self/children");
-    bool has_any = false;
-    for (std::string pid, name; children >> pid; has_any = true) {
-        if (std::getline(std::ifstream("/proc/" + pid + "/comm"), name) && name != program_name) return false;
-    }
-    return has_any;
 }
 
 }  // namespace anyverbs::cli

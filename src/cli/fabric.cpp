@@ -1,9 +1,11 @@
 #include "cli/fabric.hpp"
 
 #include <sys/eventfd.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <chrono>
+#include <csignal>
 #include <stdexcept>
 
 #include "cli/verbs.hpp"
@@ -30,8 +32,9 @@ std::optional<Topology::Equipment> Fabric::equipment(std::optional<std::uint8_t>
     return found.count != 0 ? std::optional(found) : std::nullopt;
 }
 
-void Fabric::equip(std::uint8_t host, const settings::Settings& settings) const {
-    held_.topology->equipment[host] = Topology::Equipment::of(settings);
+Topology::Equipment Fabric::equip(std::uint8_t host, Topology::Equipment wanted) const {
+    Topology::Equipment present{};
+    return held_.topology->equipment[host].compare_exchange_strong(present, wanted) ? wanted : present;
 }
 
 const settings::SharedRules& Fabric::rules() {
@@ -39,8 +42,8 @@ const settings::SharedRules& Fabric::rules() {
     return rules_;
 }
 
-std::uint32_t Fabric::set(const settings::FaultRule& rule) {
-    const std::uint32_t id = rules_.add(rule, now_ns());
+std::uint32_t Fabric::set(const settings::FaultRule& rule, settings::Lifetime lifetime) {
+    const std::uint32_t id = rules_.add(rule, lifetime, now_ns());
     ring();
     return id;
 }
@@ -48,6 +51,20 @@ std::uint32_t Fabric::set(const settings::FaultRule& rule) {
 void Fabric::lift(std::uint32_t id) {
     rules_.lift(id);
     ring();
+}
+
+bool Fabric::lift_orphans() {
+    bool has_others = false;
+    for (const settings::SharedRule& rule : rules().all()) {
+        if (rule.giver.process == 0 || rule.giver.pid_namespace != self_.pid_namespace ||
+            rule.giver.process == getpid())
+            continue;
+        has_others = true;
+        if (kill(rule.giver.process, 0) == 0 || errno != ESRCH) continue;
+        lift(rule.id);
+        return lift_orphans();  // The list has changed.
+    }
+    return has_others;
 }
 
 void Fabric::ring() const { eventfd_write(held_.bell, 1); }

@@ -26,11 +26,14 @@ public:
 
     // Nothing for a host that has not been used.
     [[nodiscard]] std::optional<settings::Topology::Equipment> equipment(std::optional<std::uint8_t> host) const;
-    void equip(std::uint8_t host, const settings::Settings& settings) const;
+    // Unless it has been equipped before. Gives what it now has.
+    [[nodiscard]] settings::Topology::Equipment equip(std::uint8_t host, settings::Topology::Equipment wanted) const;
 
     [[nodiscard]] const settings::SharedRules& rules();
-    std::uint32_t set(const settings::FaultRule& rule);
+    std::uint32_t set(const settings::FaultRule& rule, settings::Lifetime lifetime);
     void lift(std::uint32_t id);
+    // Lifts the rules whose givers were killed before they could. True if others' rules may yet need that.
+    bool lift_orphans();
 
 private:
     Fabric() = default;
@@ -39,6 +42,7 @@ private:
     settings::HeldTopology held_{};
     decltype(&anyverbs_hand_over_topology) hand_over_ = nullptr;
     settings::SharedRules rules_;
+    settings::Topology::Giver self_ = settings::Topology::Giver::self();
 };
 
 }  // namespace anyverbs::cli

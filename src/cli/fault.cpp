@@ -1,8 +1,10 @@
 // `anyverbs fault`: the rules of a fabric, from outside its job.
 #include <fmt/core.h>
 #include <poll.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cinttypes>
 #include <cstdio>
 #include <stdexcept>
@@ -54,7 +56,9 @@ void check_fits(const FaultRule& rule, const Fabric& fabric) {
         const auto host = row < settings::max_hosts ? std::optional<std::uint8_t>(row) : std::nullopt;
         const auto equipment = fabric.equipment(host);
         if (!equipment && host && (rule.hosts[row] || rule.peers[row]))
-            throw std::invalid_argument("the rule names " + settings::host_name(row) + ", on which nothing has run.");
+            throw std::invalid_argument(
+                "the rule names " + settings::host_name(row) +
+                ", on which nothing has run. Hosts count from 0, and `anyverbs top` shows those in use.");
         has_hosts |= equipment && host;
         if (equipment && rule.covers(host))
             std::ranges::move(device_names(equipment->nics()), std::back_inserter(devices));
@@ -83,7 +87,8 @@ void set(const std::string& name, Words words) {
     if (survey.processes().empty() && !is_used()) refuse_idle(name);
     if (!is_used()) throw std::runtime_error("no process of fabric " + name + " answers. Let a stopped one go on.");
     for (const FaultRule& rule : parsed.faults) check_fits(rule, *fabric);
-    for (const FaultRule& rule : parsed.faults) std::printf("%" PRIu32 "\n", fabric->set(rule));
+    for (const FaultRule& rule : parsed.faults)
+        std::printf("%" PRIu32 "\n", fabric->set(rule, settings::Lifetime::until_lifted));
     await_processes(survey, *fabric);
 }
 
@@ -120,6 +125,15 @@ void lift(const std::string& name, Words words) {
     if (Survey survey(name); fabric) await_processes(survey, *fabric);
 }
 
+void hold(const std::string& name) {
+    const std::optional<Fabric> fabric = Fabric::hold(name, true);
+    std::puts("held");
+    std::fflush(stdout);
+    // Asking for no event on the input still tells of its end.
+    std::array awaited{pollfd{fabric->door(), POLLIN, 0}, pollfd{STDIN_FILENO, 0, 0}};
+    for (; awaited[1].revents == 0; fabric->answer()) poll(awaited.data(), awaited.size(), -1);
+}
+
 }  // namespace
 
 int fault(const std::string& fabric, const std::vector<std::string>& words, bool json) {
@@ -130,6 +144,8 @@ int fault(const std::string& fabric, const std::vector<std::string>& words, bool
         set(name, rest);
     } else if (action == "lift") {
         lift(name, rest);
+    } else if (action == "hold" && rest.empty()) {
+        hold(name);
     } else if (action == "list" && rest.empty()) {
         list(name, json);
     } else {

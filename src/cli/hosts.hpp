@@ -1,8 +1,7 @@
-// Runs a program on simulated hosts, and stays to hold their fabric and to carry out the death of a host.
+// Decides which simulated hosts a run has, and their devices and fault rules.
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <vector>
 
 #include "cli/fabric.hpp"
@@ -25,8 +24,5 @@ void forget_departures();
 void take_equipment(settings::Settings& settings, const Fabric& fabric);
 // For so many hosts, or with none for that of the settings. Takes the job's rules out of the settings and variables.
 Job plan_job(settings::Settings& settings, unsigned host_count, const Fabric& fabric);
-
-// `become_program` returns only if the program cannot be started. The result is the status to exit with.
-int run_job(const Job& job, Fabric& fabric, const std::function<int()>& become_program);
 
 }  // namespace anyverbs::cli

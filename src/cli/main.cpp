@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "cli/commands.hpp"
+#include "cli/hosts.hpp"
 #include "cli/idle_options.hpp"
 #include "settings/lists.hpp"
 #include "settings/quantities.hpp"
@@ -47,7 +48,8 @@ Its exit status and signals pass through. An option overrides its variable.
 Example:
   anyverbs run --link ethernet -- ibv_rc_pingpong -g 0)";
 
-constexpr const char* ssh_footer = R"(It takes ssh's own options, and ignores them, and also --fabric, --nic and --link.
+constexpr const char* ssh_footer =
+    R"(It takes ssh's own options, and ignores all but -n, and also takes --fabric, --nic and --link.
 The command keeps the environment and the folder. Where a launcher wants one word, use anyverbs-ssh.
 
 Example:
@@ -250,9 +252,10 @@ int dispatch(std::span<char*> words) {
         ->take_last();
     ssh_command->footer(ssh_footer);
     std::vector<std::string> fault_words;
-    fault_command->footer(fault_footer)->add_option("ACTION", fault_words, "set RULE, list, or lift ID... (or all)");
+    fault_command->footer(fault_footer)
+        ->add_option("ACTION", fault_words, "set RULE, list, lift ID... (or all), or hold");
     add_option(*fault_command, settings::option("--fabric"), "The fabric of the job (default: default)");
-    add_options(*devices_command, {"--host", "--nic", "--link", "--net"});
+    add_options(*devices_command, {"--fabric", "--host", "--nic", "--link", "--net"});
     add_options(*doctor_command, {"--fabric", "--host", "--nic", "--link", "--net", "--direct-copy"});
     add_option(*top_command->footer(top_footer), settings::option("--fabric"), "Show only this fabric (default: all)");
     bool json = false;
@@ -280,8 +283,8 @@ int dispatch(std::span<char*> words) {
 
     if (chosen == bench_command) return bench(words.subspan(own_words));
     if (chosen == ssh_command) {
-        if (own_words == words.size() || std::string_view(words[own_words]) != "--help")
-            return ssh(words.subspan(own_words));
+        const std::string_view first = own_words == words.size() ? "" : words[own_words];
+        if (first != "--help" && first != "-h") return ssh(words.subspan(own_words));
         return once_written(std::fputs(chosen->help("anyverbs").c_str(), stdout) < 0 ? EXIT_FAILURE : 0);
     }
     const RunOptions run_options{.hosts = chosen == run_command ? count_of_hosts(*chosen, hosts) : 0};
@@ -289,7 +292,10 @@ int dispatch(std::span<char*> words) {
     refuse_contradictions(*chosen);
     if (chosen == fault_command) return once_written(fault(named_fabric(), fault_words, json));
     if (chosen == top_command) return top(named_fabric(), json, once);
-    const settings::Settings settings = settings::from_environment();
+    settings::Settings settings = settings::from_environment();
+    if (chosen != run_command && settings.host) {
+        if (const auto fabric = Fabric::hold(settings.fabric, false)) take_equipment(settings, *fabric);
+    }
     if (chosen == devices_command) return once_written(list_devices(settings, json));
     if (chosen == doctor_command) return once_written(diagnose(settings, json));
 
@@ -322,8 +328,9 @@ int main(int argc, char** argv) {
             return anyverbs::cli::ssh(words.subspan(1));
         return subcommand == "help" ? anyverbs::cli::help(words) : anyverbs::cli::dispatch(words);
     } catch (const std::invalid_argument& mistake) {
-        const bool runs = subcommand == "run";
-        std::fprintf(stderr, "anyverbs: %s\nSee 'anyverbs %s--help'.\n", mistake.what(), runs ? "run " : "");
+        const bool has_own_help = subcommand == "run" || subcommand == "ssh" || subcommand == "fault";
+        std::fprintf(stderr, "anyverbs: %s\nSee 'anyverbs %s--help'.\n", mistake.what(),
+                     has_own_help ? (subcommand + " ").c_str() : "");
         return anyverbs::settings::status_usage;
     } catch (const std::exception& failure) {
         std::fprintf(stderr, "anyverbs: %s\n", failure.what());

@@ -1,4 +1,5 @@
 // `anyverbs run`: puts our libraries in LD_PRELOAD and becomes the program.
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -17,6 +18,7 @@
 #include "cli/commands.hpp"
 #include "cli/hosts.hpp"
 #include "cli/installation.hpp"
+#include "cli/keeper.hpp"
 #include "cli/outputs.hpp"
 #include "cli/run_counts.hpp"
 #include "cli/supervisor.hpp"
@@ -136,6 +138,13 @@ void warn_of_mistyped_variables() {
     }
 }
 
+// So that nothing of ours gets the number of a standard stream. These fail as a closed one does, and close at exec.
+void fill_closed_streams() {
+    for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+        if (fcntl(stream, F_GETFD) < 0) open("/dev/null", (stream == STDIN_FILENO ? O_WRONLY : O_RDONLY) | O_CLOEXEC);
+    }
+}
+
 int become(char* const* command) {
     execvp(command[0], command);
 
@@ -151,10 +160,11 @@ int become(char* const* command) {
 }  // namespace
 
 int run(settings::Settings settings, const RunOptions& options, char* const* command) {
+    fill_closed_streams();
     warn_of_mistyped_variables();
     std::optional<Fabric> fabric = settings.host ? Fabric::hold(settings.fabric, true) : std::nullopt;
     if (!options.is_remote_shell) forget_departures();
-    if (fabric && options.hosts == 0) take_equipment(settings, *fabric);
+    if (fabric) take_equipment(settings, *fabric);
     check_together(settings);
     protect_other_files(settings);
     if (exists(command[0])) prepare_outputs(settings);  // A mistyped command must not cost the last run's results.

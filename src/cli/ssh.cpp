@@ -1,4 +1,8 @@
 // `anyverbs ssh`: takes what launchers give ssh, and runs the command on a simulated host.
+#include <arpa/inet.h>
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <stdexcept>
@@ -35,6 +39,16 @@ void take_own_option(std::string_view word, std::span<char*>& rest) {
     setenv(settings::option(name).variable, value.c_str(), 1);
 }
 
+// Launchers' files name hosts by their addresses too.
+std::string name_for(const std::string& host) {
+    const char* own = std::getenv("ANYVERBS_HOST");
+    if (own != nullptr && (host == "localhost" || host == "127.0.0.1")) return own;
+    in_addr address{};
+    const auto place =
+        inet_pton(AF_INET, host.c_str(), &address) == 1 ? settings::place_at(ntohl(address.s_addr)) : std::nullopt;
+    return place ? settings::host_name(place->host) : host;
+}
+
 }  // namespace
 
 int ssh(std::span<char*> words) {
@@ -47,7 +61,9 @@ int ssh(std::span<char*> words) {
         } else if (word.starts_with("--")) {
             take_own_option(word, words);
         } else if (!word.starts_with('-')) {
-            host = word.substr(word.rfind('@') + 1);
+            host = name_for(std::string(word.substr(word.rfind('@') + 1)));
+        } else if (word == "-n") {
+            dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
         } else if (takes_next_word(word) && !words.empty()) {
             words = words.subspan(1);
         }

@@ -5,13 +5,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cerrno>
 #include <cinttypes>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
-#include <fstream>
 #include <new>
 #include <span>
 #include <string>
@@ -19,7 +17,7 @@
 #include <system_error>
 
 #include "cli/child.hpp"
-#include "cli/collector.hpp"
+#include "cli/descendants.hpp"
 #include "cli/stand_in.hpp"
 #include "settings/run_record.hpp"
 
@@ -54,28 +52,6 @@ int await(pid_t program, const sigset_t& signals) {
     }
 }
 
-bool has_living_children() {
-    pid_t child = 0;
-    while ((child = waitpid(-1, nullptr, WNOHANG)) > 0) {
-    }
-    return child == 0;
-}
-
-// Each with its pid. Empty if /proc does not tell.
-std::string name_children() {
-    constexpr int most_named = 4;
-    std::ifstream children("/proc/thread-self/children");
-    std::string names;
-    int count = 0;
-    for (std::string pid, name; children >> pid;) {
-        if (!std::getline(std::ifstream("/proc/" + pid + "/comm"), name) || ++count > most_named) continue;
-        std::ranges::replace_if(
-            name, [](char letter) { return letter < ' ' || letter > '~'; }, '?');
-        names.append(count == 1 ? ": " : ", ").append(name).append(" (pid ").append(pid).append(")");
-    }
-    return count > most_named ? names + " and " + std::to_string(count - most_named) + " more" : names;
-}
-
 void hand_up(const RunRecord& record, RunRecord& outer) {
     outer.processes += record.processes;
     outer.errors += record.errors;
@@ -88,10 +64,8 @@ void hand_up(const RunRecord& record, RunRecord& outer) {
 }
 
 void sum_up(std::span<const settings::FaultRule> rules, const RunRecord& record, bool is_inspected) {
-    if (has_living_children() && !has_only_collectors_left()) {
-        std::fprintf(stderr,
-                     "anyverbs: the program has left processes running%s. What they do from now on is not counted.\n",
-                     name_children().c_str());
+    if (const auto left = left_running()) {
+        std::fprintf(stderr, "anyverbs: %s What they do from now on is not counted.\n", left->c_str());
     } else if (is_inspected && record.processes == 0) {
         std::fputs("anyverbs: no process of this run used the software NIC.\n", stderr);
     }

@@ -134,6 +134,10 @@ void parse_action(std::string_view value, bool has_value, FaultRule& rule) {
         case bandwidth: rule.value = parse_rate(needed("bandwidth=100MB/s")); break;
         case port_down: rule.value = has_value ? delay_in(value) : 0; break;
         case timeout: rule.value = has_value ? delay_in(value) : default_timeout_ns; break;
+        case partition:
+        case host_down:
+            if (has_value) mistake("it takes no value. To choose where and when, add host= or from=.");
+            break;
         default:
             if (has_value) mistake("it takes no value. To choose when, add nth=, every=, share= or from=.");
     }

@@ -1,5 +1,8 @@
 #include "settings/shared_rules.hpp"
 
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 #include <stdexcept>
@@ -38,6 +41,11 @@ std::vector<NicKind> Topology::Equipment::nics() const {
     return result;
 }
 
+Topology::Giver Topology::Giver::self() noexcept {
+    struct stat status {};
+    return stat("/proc/self/ns/pid", &status) == 0 ? Giver{getpid(), status.st_ino} : Giver{};
+}
+
 std::uint64_t SharedRule::times_fired(std::uint64_t now_ns) const noexcept {
     return !is_timed() ? record->fired.load() : now_ns - armed_ns >= from_ns ? 1 : 0;
 }
@@ -63,8 +71,10 @@ void SharedRules::read() noexcept {
             Topology::Rule& record = topology_->rules[place];
             const std::string text(record.text.data(), strnlen(record.text.data(), longest_shared_rule));
             const std::uint64_t armed_ns = record.armed_ns;
+            const Topology::Giver giver = record.giver;
             if (topology_->ids[place] == id)
-                find_device(found.emplace_back(SharedRule{parse_fault_rules(text).front(), id, armed_ns, &record}));
+                find_device(
+                    found.emplace_back(SharedRule{parse_fault_rules(text).front(), id, armed_ns, giver, &record}));
         }
         std::ranges::sort(found, {}, &SharedRule::id);
         rules_ = std::move(found);
@@ -73,7 +83,7 @@ void SharedRules::read() noexcept {
     }
 }
 
-std::uint32_t SharedRules::add(const FaultRule& rule, std::uint64_t now_ns) {
+std::uint32_t SharedRules::add(const FaultRule& rule, Lifetime lifetime, std::uint64_t now_ns) {
     if (rule.text.size() > longest_shared_rule) {
         throw std::invalid_argument("a fault rule has " + std::to_string(rule.text.size()) +
                                     " characters, and one for a whole fabric may have " +
@@ -86,6 +96,7 @@ std::uint32_t SharedRules::add(const FaultRule& rule, std::uint64_t now_ns) {
         record.text = {};
         rule.text.copy(record.text.data(), longest_shared_rule);
         record.armed_ns = now_ns;
+        record.giver = lifetime == Lifetime::of_giver ? Topology::Giver::self() : Topology::Giver{};
         record.fired = 0;
         for (auto& row : record.times) std::fill(row.begin(), row.end(), 0);
         const std::uint32_t id = topology_->ids[place] = ++topology_->last_id;

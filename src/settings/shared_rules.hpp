@@ -14,9 +14,12 @@ namespace anyverbs::settings {
 // What fault rules have made of a device.
 enum class Condition : std::uint8_t { active, down, dead };
 
+enum class Lifetime : std::uint8_t { until_lifted, of_giver };
+
 struct SharedRule : FaultRule {
     std::uint32_t id;
     std::uint64_t armed_ns;
+    Topology::Giver giver;
     Topology::Rule* record;
     std::optional<NicKind> device_kind;  // These two are what `device` names.
     std::uint8_t device_ordinal;
@@ -43,7 +46,7 @@ public:
     }
 
     // These three need a topology, and its bell must be rung after them. add() throws std::invalid_argument.
-    std::uint32_t add(const FaultRule& rule, std::uint64_t now_ns);
+    std::uint32_t add(const FaultRule& rule, Lifetime lifetime, std::uint64_t now_ns);
     void lift(std::uint32_t id) noexcept;
     // For a rule on devices that waits for a request or a call.
     void set_off(const SharedRule& rule, std::optional<std::uint8_t> host, std::uint8_t rail,

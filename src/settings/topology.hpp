@@ -28,11 +28,21 @@ struct Topology {
         static Equipment of(const Settings& settings) noexcept;
         [[nodiscard]] NicKind kind_at(std::size_t rail) const noexcept { return NicKind(kinds >> 2 * rail & 3); }
         [[nodiscard]] std::vector<NicKind> nics() const;
+        bool operator==(const Equipment& other) const = default;
+    };
+
+    // The process that a rule ends with. Zeros are none.
+    struct Giver {
+        std::int32_t process;
+        std::uint64_t pid_namespace;
+
+        static Giver self() noexcept;
     };
 
     struct Rule {
         std::array<char, longest_shared_rule + 1> text;
         std::uint64_t armed_ns;
+        Giver giver;
         std::atomic<std::uint64_t> fired;
         // For each port: when a request or a call last set the rule off, or until when a bandwidth is spent.
         std::array<std::array<std::atomic<std::uint64_t>, max_nics>, rows> times;

@@ -73,6 +73,29 @@ def test_a_failure_ends_the_others_and_all_that_they_have_started(start, ending,
     assert not any(is_alive(line.split()[1]) for line in lines)
 
 
+@pytest.mark.parametrize("closing", ["<&-", ">&-", "<&- >&- 2>&-"])
+@pytest.mark.parametrize("where", ["--host 1", "--hosts 2"])
+def test_a_standard_stream_may_be_closed(anyverbs, where, closing):
+    line = f"exec '{anyverbs.path}' run {where} sleep 0.1 {closing}"
+    subprocess.run(["sh", "-c", line], env=anyverbs.environment, timeout=30, check=True)
+
+
+def test_a_reader_that_does_not_read_cannot_keep_a_run_alive(anyverbs, start):
+    run, _ = start("--hosts", "2", "yes")
+    anyverbs.output("fault", "set", "host-down host=1")
+    run.terminate()
+    assert run.wait(60) == -signal.SIGTERM
+
+
+def test_output_that_is_lost_is_not_lost_in_silence(anyverbs):
+    line = f"exec '{anyverbs.path}' run --hosts 2 echo text >/dev/full"
+    result = subprocess.run(["sh", "-c", line], env=anyverbs.environment, capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stderr) == (1, "anyverbs: cannot write the output: No space left on device\n")
+    left = anyverbs("run", "--hosts", "1", "sh", "-c", "sleep 600 & echo $!")
+    os.kill(int(left.stdout.split()[1]), signal.SIGKILL)
+    assert "has left processes running" in left.stderr
+
+
 def test_a_signal_reaches_every_host(start):
     run, _ = start("--hosts", "2", "sh", "-c", "trap 'echo bye; kill $!; exit 0' HUP; sleep 600 & echo; wait", lines=2)
     run.send_signal(signal.SIGHUP)
@@ -109,6 +132,8 @@ def test_ssh_takes_what_launchers_give_it(anyverbs, build):
     for command in ([anyverbs.path, "ssh"], [build / "bin/anyverbs-ssh"]):
         result = subprocess.run([*command, *words], env=anyverbs.environment, capture_output=True, check=False)
         assert (result.returncode, result.stdout, result.stderr) == (3, b"host2\n", b"")
+    assert anyverbs("ssh", "-n", "127.100.1.3", "cat; uname -n", input="unread").stdout == "host2\n"
+    assert anyverbs.output("run", "--host", "3", anyverbs.path, "ssh", "localhost", "uname -n") == "host3\n"
 
 
 def test_a_host_outlasts_a_copy_of_the_launchers_environment(anyverbs):
@@ -125,6 +150,9 @@ def test_a_host_keeps_its_devices_and_its_rules_for_a_later_command(anyverbs, st
     def states(host):
         return anyverbs.output("run", "--host", host, "sh", "-c", STATE.format("mlx5_*")).splitlines()
 
+    assert "mlx5_1" in anyverbs.output("devices", "--host", "1")
+    assert "it has --nic mlx5,mlx5 for as long as" in anyverbs("run", "--host", "1", "--nic", "efa", "true").stderr
+    anyverbs.output("run", "--hosts", "2", "true")
     number = anyverbs.output("fault", "set", "port-down", "host=1", "device=mlx5_1").strip()
     assert (states("0"), states("1")) == (["4: ACTIVE"] * 2, ["4: ACTIVE", "1: DOWN"])
     assert json.loads(anyverbs.output("fault", "list", "--json"))["rules"] == [
@@ -161,12 +189,15 @@ def test_fault_reaches_a_running_job_that_has_no_hosts(anyverbs, start):
 
 
 def test_the_death_of_a_host_kills_its_processes_and_no_others(anyverbs, start):
-    run, lines = start("--hosts", "2", "sh", "-c", "setsid sleep 600 & echo $!; read -r go; wait", lines=2)
+    daemon = "(env -i setsid sh -c 'echo $$; exec sleep 600' &)"
+    script = f'{daemon}; if [ "$ANYVERBS_HOST" = 0 ]; then read -r go; else sleep 600; fi'
+    run, lines = start("--hosts", "2", "sh", "-c", script, lines=2)
     pids = dict(line.split() for line in lines)
     anyverbs.output("fault", "set", "host-down host=1")
     wait_until(lambda: not is_alive(pids["host1:"]))
     assert is_alive(pids["host0:"])
-    assert anyverbs("ssh", "host1", "sleep 600").returncode == -signal.SIGKILL
+    refused = anyverbs("ssh", "host1", "echo started")
+    assert (refused.returncode, refused.stdout, "'host-down host=1' is lifted" in refused.stderr) == (255, "", True)
     os.kill(int(pids["host0:"]), signal.SIGKILL)
     assert "host1 has died" in run.communicate("go\n", timeout=60)[1]
     assert run.returncode == 0
@@ -177,6 +208,11 @@ def test_a_rule_of_a_run_ends_with_it(anyverbs, start):
     result = anyverbs("run", "--host", "1", "--fault", "port-down;latency=1ms", "sh", "-c", STATE.format("any_0"))
     assert (result.stdout, result.stderr) == ("1: DOWN\n", "anyverbs: the fault rule 'latency=1ms' never fired.\n")
     assert anyverbs.output("fault", "list") == "ID  FIRED  RULE\n"
+    killed, _ = start("--host", "1", "--fault", "partition host=1", "sh", "-c", "echo; exec sleep 600")
+    assert "partition" in anyverbs.output("fault", "list")
+    killed.kill()
+    killed.wait()
+    wait_until(lambda: "partition" not in anyverbs.output("fault", "list"))
 
 
 def test_hosts_need_no_namespace(anyverbs, build):

@@ -1,3 +1,5 @@
+import os
+import select
 import subprocess
 import sys
 
@@ -63,3 +65,24 @@ def test_mistakes_are_explained(anyverbs_cluster):
         cluster.fault("partition host=2")
     with pytest.raises(ValueError, match="hosts 0 to 1"):
         cluster.start(2, ["true"])
+
+
+def test_a_rule_among_the_options_is_set_once_and_outlasts_every_host(anyverbs_cluster):
+    cluster = anyverbs_cluster(2, fault="port-down host=1")
+    cluster.start(0, ["true"]).wait(PATIENCE)
+    cluster.fault("host-down host=0-1")
+    assert cluster.start(1, ["true"]).wait(PATIENCE) == 255
+    assert [(fault.rule, fault.fired) for fault in cluster.faults] == [
+        ("port-down host=1", 1),
+        ("host-down host=0-1", 1),
+    ]
+
+
+def test_closing_ends_what_a_program_has_left_behind(anyverbs_cluster):
+    cluster = anyverbs_cluster(1)
+    reading, writing = os.pipe()
+    assert cluster.start(0, ["sh", "-c", "sleep 600 &"], stdout=writing).wait(PATIENCE) == 0
+    os.close(writing)
+    cluster.close()
+    with os.fdopen(reading) as pipe:
+        assert select.select([pipe], [], [], PATIENCE)[0]

@@ -106,7 +106,7 @@ private:
     std::uint64_t inject(QpContext& owner, Work& work) noexcept;
     SendStatus transmit_datagram(QpContext& owner, Work& work, Route& route, Transfer& transfer,
                                  bool first_try) noexcept;
-    std::uint32_t share(const settings::FaultRule& rule);
+    std::uint32_t share(const settings::FaultRule& rule, settings::Lifetime lifetime);
     void share_standing_rules();
     void lift_given_rules() noexcept;
     void forget_rule(std::uint32_t id) noexcept;

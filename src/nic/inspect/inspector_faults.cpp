@@ -21,7 +21,7 @@ std::uint32_t Inspector::add_fault(settings::FaultRule rule) {
     if (const auto shared = core_.settings.host ? shared_form(rule, *core_.settings.host) : std::nullopt) {
         core_.host.start();
         faults_->given.reserve(faults_->given.size() + 1);
-        return ArmedRule::shared_bit | faults_->given.emplace_back(share(*shared));
+        return ArmedRule::shared_bit | faults_->given.emplace_back(share(*shared, settings::Lifetime::of_giver));
     }
     if (rule.concerns_device() && !registry_.contexts.empty()) core_.host.start();
     const std::uint32_t id = faults_->rules.add(std::move(rule));
@@ -29,12 +29,12 @@ std::uint32_t Inspector::add_fault(settings::FaultRule rule) {
     return id;
 }
 
-std::uint32_t Inspector::share(const settings::FaultRule& rule) {
+std::uint32_t Inspector::share(const settings::FaultRule& rule, settings::Lifetime lifetime) {
     if (core_.topology.get() == nullptr)
         refuse(ETIMEDOUT, "the other processes of fabric {} do not answer. Let a stopped one go on",
                core_.settings.fabric);
     try {
-        const std::uint32_t id = core_.topology.rules().add(rule, now_ns());
+        const std::uint32_t id = core_.topology.rules().add(rule, lifetime, now_ns());
         core_.topology.ring();
         follow_shared_rules();
         return id;
@@ -48,7 +48,7 @@ void Inspector::share_standing_rules() {
     for (const settings::FaultRule& rule : core_.settings.faults) {
         const auto shared = core_.settings.host ? shared_form(rule, *core_.settings.host) : std::nullopt;
         if (shared && std::ranges::count(core_.topology.rules().all(), shared->text, &settings::FaultRule::text) == 0)
-            share(*shared);
+            share(*shared, settings::Lifetime::until_lifted);
     }
 }
 

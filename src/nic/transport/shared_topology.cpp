@@ -25,7 +25,10 @@ void SharedTopology::look() noexcept {
         if (outcome == no_answer && is_started_) retry_.start(retry_ns);
         if (outcome != held) return;
         rules_.attach(get());
-        get()->equipment[settings::Topology::row_of(settings_.host)] = settings::Topology::Equipment::of(settings_);
+        // A host keeps its devices, and a process that only looks gives it none.
+        auto& equipment = get()->equipment[settings::Topology::row_of(settings_.host)];
+        if (!settings_.host || (is_started_ && equipment.load().count == 0))
+            equipment = settings::Topology::Equipment::of(settings_);
         is_started_ ? watch() : holder_.leave_door();
     } catch (const std::exception& error) {
         if (settings_.host) complain(error.what());

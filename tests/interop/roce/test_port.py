@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from cluster import ROCE_PORT, converse, slow
+from cluster import GID_INDEX, ROCE_PORT, converse, slow
 
 from bench.hosts import INTERFACE
 

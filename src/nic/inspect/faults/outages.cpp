@@ -13,8 +13,9 @@ void Outages::apply(ArmedRule& rule, const Device* cause) noexcept {
     SharedTopology& topology = registry_.core.topology;
     for (Device& device : registry_.core.devices) {
         if (!rule.covers(device) || (cause != nullptr && cause != &device)) continue;
+        settings::SharedRules& shared = topology.rules();  // First, since it may free what original_of() points to.
         if (const settings::SharedRule* original = rules_.original_of(rule)) {
-            topology.rules().set_off(*original, device.host(), position_of(device.port()), now);
+            shared.set_off(*original, device.host(), position_of(device.port()), now);
             topology.ring();
         } else if (rule.action != FaultAction::port_up) {
             rule.out_until_ns[device.index()] = rule.value != 0 ? now + rule.value : UINT64_MAX;
