@@ -19,9 +19,7 @@ if(NOT ANYVERBS_SANITIZE)
     target_link_options(anyverbs PRIVATE -static-libstdc++ LINKER:--as-needed LINKER:--exclude-libs,ALL)
 endif()
 
-# For launchers that take only one word as their remote shell.
-add_custom_command(TARGET anyverbs POST_BUILD
-    COMMAND ${CMAKE_COMMAND} -E create_symlink anyverbs ${PROJECT_BINARY_DIR}/bin/anyverbs-ssh)
+configure_file(anyverbs-ssh.sh ${PROJECT_BINARY_DIR}/bin/anyverbs-ssh COPYONLY)
 
 install(TARGETS anyverbs RUNTIME DESTINATION bin)
-install(FILES ${PROJECT_BINARY_DIR}/bin/anyverbs-ssh DESTINATION bin)
+install(PROGRAMS ${PROJECT_BINARY_DIR}/bin/anyverbs-ssh DESTINATION bin)

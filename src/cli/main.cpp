@@ -324,8 +324,6 @@ int main(int argc, char** argv) {
     const std::span words(argv, static_cast<std::size_t>(argc));
     const std::string subcommand = argc > 1 ? anyverbs::settings::folded(argv[1]) : "";
     try {
-        if (argc > 0 && std::string_view(argv[0]).ends_with("anyverbs-ssh"))
-            return anyverbs::cli::ssh(words.subspan(1));
         return subcommand == "help" ? anyverbs::cli::help(words) : anyverbs::cli::dispatch(words);
     } catch (const std::invalid_argument& mistake) {
         const bool has_own_help = subcommand == "run" || subcommand == "ssh" || subcommand == "fault";

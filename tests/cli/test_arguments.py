@@ -16,7 +16,7 @@ def test_help_has_examples_and_every_variable(anyverbs):
 
 def test_help_lists_each_subcommand(anyverbs):
     listed = re.findall(r"(?m)^  (\w+)  +[A-Z]", anyverbs.output("--help"))
-    assert listed == ["run", "top", "devices", "doctor", "bench"]
+    assert listed == ["run", "ssh", "fault", "top", "devices", "doctor", "bench"]
 
 
 @pytest.mark.parametrize("subcommand", [(), ("run",), ("top",), ("bench",)], ids="".join)

@@ -75,7 +75,11 @@ Code code_of_module(std::uint64_t address) noexcept {
 
 // A page that a direct jump from anywhere in `code` can reach, or null.
 std::uint8_t* map_page_near(Code code) noexcept {
+#if defined(__x86_64__)
+    constexpr std::int64_t reach = 2000 << 20;
+#else
     constexpr std::int64_t reach = 100 << 20;
+#endif
     constexpr std::int64_t step = 1 << 20;
     const auto start = static_cast<std::int64_t>(address_of(code.data()));
     for (std::int64_t distance = 0; std::abs(distance) < reach; distance = distance > 0 ? -distance : step - distance) {
