@@ -40,7 +40,8 @@ def _mpi_seconds(use: Instruments) -> float:
     settings = {"plm_rsh_agent": f"{command} ssh", "pml": "ucx", "osc": "ucx", "mpi_yield_when_idle": "1"}
     mpirun += [word for name, value in settings.items() for word in ("--mca", name, value)]
     start = time.perf_counter()
-    confined = ["taskset", "-c", ",".join(map(str, use.cpus))]
+    # With its usual receive queues, UCX takes 400 MB in each rank.
+    confined = ["taskset", "-c", ",".join(map(str, use.cpus)), "env", "UCX_IB_RX_QUEUE_LEN=256"]
     text = run([*confined, *launcher, "--require-traffic=1G", "--", *mpirun, job], time_limit_s=600)
     if f"one-sided: correct on {_HOSTS} ranks" not in text:
         raise RunError(f"no usable result in:\n{text}")
