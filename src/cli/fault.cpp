@@ -118,8 +118,8 @@ void lift(const std::string& name, Words words) {
             if (is_all || word == std::to_string(rule.id)) ids.push_back(rule.id);
         }
         if (!is_all && ids.size() == before)
-            throw std::invalid_argument("fabric " + name + " has no rule '" + word +
-                                        "'. `anyverbs fault list` shows their ids.");
+            throw std::invalid_argument(
+                fmt::format("fabric {} has no rule '{}'. `anyverbs fault list` shows their ids.", name, word));
     }
     for (const std::uint32_t id : ids) fabric->lift(id);
     if (Survey survey(name); fabric) await_processes(survey, *fabric);
