@@ -32,6 +32,9 @@ def fi_pingpong(fabric, port, provider, endpoint, mode, size):
     ids=["msg", "rdm", "rdm-tagged"],
 )
 def test_fi_pingpong(fabric, port, provider, endpoint, mode, size):
+    # If rxm hears of a disconnection just after an empty poll, it destroys the queue pair with the last completions
+    # unread. With its usual 10 ms between looks, a busy machine brings that about.
+    fabric.environment["FI_OFI_RXM_CM_PROGRESS_INTERVAL"] = "300000"
     fi_pingpong(fabric, port, provider, endpoint, mode, size)
 
 

@@ -38,6 +38,7 @@ public:
     [[nodiscard]] bool is_local() const;
     [[nodiscard]] bool same_host(const Address& other) const noexcept;
     // The address from which the kernel would reach this one through that interface, if it would. Sends nothing.
+    // An empty name stands for any.
     [[nodiscard]] std::optional<Address> source_on(const std::string& interface) const;
     // Nothing unless it is of another simulated host than `own`, and `own` is one.
     [[nodiscard]] std::optional<Place> place_beyond(HostId own) const noexcept;

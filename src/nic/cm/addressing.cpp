@@ -100,10 +100,13 @@ bool Id::listens_for(const Service& service) const noexcept {
 std::optional<Address> Id::source_for(const Address& from, const Address& destination) const {
     const settings::Settings& settings = manager_.core.settings;
     std::optional<Address> source;
-    for (const settings::Interface& interface : settings.net) {
-        source = from.is_wildcard() ? destination.source_on(interface.name) : from;
-        if (source && owner_of(*source).find_gid(source->as_gid(), IBV_GID_TYPE_ROCE_V2)) return source;
-    }
+    const auto leaves_by_device = [&](const std::string& interface) {
+        source = from.is_wildcard() ? destination.source_on(interface) : from;
+        return source && owner_of(*source).find_gid(source->as_gid(), IBV_GID_TYPE_ROCE_V2);
+    };
+    // The routing table chooses first, since the kernel takes any IPv4 address to be on an interface that is named.
+    if (settings.net.size() > 1 && leaves_by_device("")) return source;
+    if (std::ranges::any_of(settings.net, leaves_by_device, &settings::Interface::name)) return source;
     if (settings.host) {
         explain("{} is on no simulated host: use a name such as host0", destination.text());
     } else if (settings.net.empty()) {
