@@ -23,6 +23,10 @@ REQUESTER = [ONE_SIDED + 2, MOVED, 0, 0, 0, 0]
 TARGET = [0, 0, 2, RECEIVED_BYTES, ONE_SIDED, ONE_SIDED_BYTES]
 BOTH = [one + other for one, other in zip(REQUESTER, TARGET, strict=True)]
 
+starts_system_programs = pytest.mark.skipif(
+    os.environ.get("ANYVERBS_BUILD", "").endswith("san"), reason="a sanitized library needs a sanitized program"
+)
+
 
 @pytest.fixture
 def counters(tmp_path):
@@ -102,7 +106,10 @@ def test_write_that_chaos_tears_keeps_its_bytes(anyverbs, program, counters):
     assert (total["request_bytes"], total["receive_bytes"] + total["served_bytes"]) == (MOVED, MOVED)
 
 
-@pytest.mark.parametrize(("end", "status"), [("kill", -9), ("group", -9), ("_exit", 0), ("exec", 0)])
+@pytest.mark.parametrize(
+    ("end", "status"),
+    [("kill", -9), ("group", -9), ("_exit", 0), pytest.param("exec", 0, marks=starts_system_programs)],
+)
 def test_counts_survive_any_end(anyverbs, program, counters, end, status):
     command = [anyverbs.path, "run", "--counters", counters, *program("MixWithoutAnEnd")]
     run = subprocess.Popen(command, env=anyverbs.environment | {"TEST_SCENE": end}, start_new_session=True)
@@ -118,6 +125,7 @@ def test_forked_child_starts_from_nothing(anyverbs, program, counters):
     assert list(map(numbers, lines_of(counters, 2))) == [[0] * len(KEYS), BOTH]
 
 
+@starts_system_programs
 def test_nested_runs_share_a_total_and_name_their_hosts(anyverbs, program, counters):
     script = '"$0" run --host 1 "$@" && "$0" run --host 2 --require-traffic "$@"'
     anyverbs.output("run", "--quiet", "--counters", counters, "sh", "-c", script, anyverbs.path, *program("Mix"))
@@ -146,6 +154,7 @@ def test_nested_run_has_its_own_file_and_counts_in_the_outer_one(anyverbs, progr
     assert numbers(lines_of(counters, 2)[-1]["total"]) == BOTH
 
 
+@starts_system_programs
 def test_processes_write_their_own_lines_if_the_collector_is_killed(anyverbs, program, counters):
     with waiting_shell(anyverbs, ["--counters", counters], 'read line; "$@"', *program("Mix")) as (run, variable):
         os.kill(collector_in(variable), signal.SIGKILL)
@@ -155,6 +164,7 @@ def test_processes_write_their_own_lines_if_the_collector_is_killed(anyverbs, pr
     assert sorted(numbers(json.loads(line)) for line in counters.read_text().splitlines()) == [TARGET, REQUESTER]
 
 
+@starts_system_programs
 def test_collector_holds_no_stream_and_ends_with_the_run(anyverbs, counters):
     with waiting_shell(anyverbs, ["--counters", counters], "exec >&-; read line") as (run, variable):
         assert run.stdout.read() == ""
@@ -167,6 +177,7 @@ def test_collector_holds_no_stream_and_ends_with_the_run(anyverbs, counters):
 
 
 @pytest.mark.parametrize("is_subreaper", [0, 1])
+@starts_system_programs
 def test_program_has_no_child_to_wait_for(anyverbs, counters, is_subreaper):
     script = "import os\ntry: os.waitpid(-1, os.WNOHANG)\nexcept ChildProcessError: print('none')"
     output = anyverbs.output(
@@ -176,6 +187,7 @@ def test_program_has_no_child_to_wait_for(anyverbs, counters, is_subreaper):
     assert output == "none\n"
 
 
+@starts_system_programs
 def test_run_that_moves_nothing_fails_and_names_the_usual_causes(anyverbs):
     result = anyverbs("run", "--require-traffic", "true", env={"MC_FORCE_TCP": "1\x1b[2J", "NCCL_IB_DISABLE": "1"})
     assert result.returncode == TOO_LITTLE
@@ -191,21 +203,25 @@ def test_a_byte_counts_once(anyverbs, program, size, status):
     assert (result.returncode, f"moved {MOVED} bytes" in result.stderr) == (status, status != 0)
 
 
+@starts_system_programs
 def test_killed_process_counts_towards_the_demand(anyverbs, program):
     command = ["sh", "-c", '"$@"; true', "sh", *program("MixWithoutAnEnd")]
     assert anyverbs("run", f"--require-traffic={MOVED}", *command).returncode == 0
 
 
+@starts_system_programs
 def test_failure_of_the_program_comes_first(anyverbs):
     result = anyverbs("run", "--require-traffic", "sh", "-c", "exit 3")
     assert (result.returncode, "--require-traffic" in result.stderr) == (3, False)
 
 
+@starts_system_programs
 def test_nested_run_does_not_demand_it_again(anyverbs, program):
     script = '"$0" run true && "$0" run "$@"'
     anyverbs.output("run", "--quiet", "--require-traffic", "sh", "-c", script, anyverbs.path, *program("Mix"))
 
 
+@starts_system_programs
 def test_demand_can_come_from_the_environment_and_be_lifted(anyverbs):
     demand = {"ANYVERBS_REQUIRE_TRAFFIC": "1"}
     assert anyverbs("run", "true", env=demand).returncode == TOO_LITTLE
