@@ -37,7 +37,7 @@ std::string traffic_members(const Counts& counts) {
 
 std::string link_members(const Counts& counts) {
     const WireCounts& wire = counts.wire;
-    return R"("routes":{)" +
+    return members({{"raw_requests", counts.raw_requests}}) + R"(,"routes":{)" +
            members({{"ring", counts.ring_bytes},
                     {"mapped", counts.mapped_bytes},
                     {"cross_memory", counts.cross_memory_bytes}}) +

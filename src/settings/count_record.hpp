@@ -59,7 +59,8 @@ using AllPorts = std::array<PortCounts, max_nics>;
 
 // Of one worker, or a sum.
 struct Counts {
-    std::uint64_t errors;  // Error completions other than flushes.
+    std::uint64_t errors;        // Error completions other than flushes.
+    std::uint64_t raw_requests;  // Taken from rings that the program writes itself.
     std::uint64_t ring_bytes;
     std::uint64_t mapped_bytes;
     std::uint64_t cross_memory_bytes;

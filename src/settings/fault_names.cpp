@@ -29,6 +29,12 @@ constexpr std::string_view control_calls =
     "mlx5dv_create_cq mlx5dv_create_mkey mlx5dv_create_qp mlx5dv_dci_stream_id_reset mlx5dv_destroy_mkey "
     "mlx5dv_get_clock_info mlx5dv_init_obj mlx5dv_map_ah_to_qp mlx5dv_open_device mlx5dv_query_device "
     "mlx5dv_reserved_qpn_alloc mlx5dv_reserved_qpn_dealloc "
+    "mlx5dv_devx_alloc_uar mlx5dv_devx_create_cmd_comp mlx5dv_devx_create_event_channel mlx5dv_devx_general_cmd "
+    "mlx5dv_devx_obj_create mlx5dv_devx_obj_destroy mlx5dv_devx_obj_modify mlx5dv_devx_obj_query "
+    "mlx5dv_devx_obj_query_async mlx5dv_devx_qp_modify mlx5dv_devx_qp_query mlx5dv_devx_query_eqn "
+    "mlx5dv_devx_subscribe_devx_event mlx5dv_devx_subscribe_devx_event_fd mlx5dv_devx_umem_dereg mlx5dv_devx_umem_reg "
+    "ibv_create_comp_cntr ibv_destroy_comp_cntr ibv_qp_attach_comp_cntr ibv_query_comp_cntr_caps "
+    "efadv_create_comp_cntr efadv_query_cq efadv_query_qp_wqs "
     "efadv_create_cq efadv_create_driver_qp efadv_create_qp efadv_get_max_rq_depth efadv_get_max_sq_depth "
     "efadv_query_ah efadv_query_device efadv_query_mr ";
 

@@ -81,16 +81,6 @@ TEST(EfaDevice, QueriesRespectTheCallersLength) {
     });
 }
 
-// libfabric falls back to the builders when these fail.
-TEST(EfaDevice, DoesNotExposeItsRings) {
-    alone({}, [](Station& station) {
-        std::array<std::uint64_t, 8> room{};
-        EXPECT_EQ(newer::call("efadv_query_cq", "EFA_1.4", station.send_cq.get(), room.data(), 32U), EOPNOTSUPP);
-        EXPECT_EQ(newer::call("efadv_query_qp_wqs", "EFA_1.4", station.qp.get(), room.data(), room.data(), 40U),
-                  EOPNOTSUPP);
-    });
-}
-
 TEST(EfaDevice, RefusesWhatTheHardwareLacks) {
     alone({}, [](Station& station) {
         const Device& device = station.device;

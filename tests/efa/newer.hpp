@@ -15,6 +15,7 @@ namespace anyverbs::test::newer {
 inline constexpr std::uint32_t can_write = 1U << 3U;
 inline constexpr std::uint32_t can_receive_unsolicited = 1U << 4U;
 inline constexpr std::uint16_t unsolicited_write_receive = 1;
+inline constexpr std::uint16_t inline_write = 2;
 inline constexpr std::uint64_t with_is_unsolicited = 1U << 1U;
 
 struct QpAttributes {
@@ -39,12 +40,22 @@ struct MrAttributes {
     std::array<std::uint16_t, 3> interconnects;
 };
 
-// The system's libefa may be too old to link these.
-template <class... Arguments>
-int call(const char* name, const char* version, Arguments... arguments) {
+struct Ring {
+    std::uint64_t comp_mask;
+    std::uint8_t* buffer;
+    std::uint32_t entry_size;
+    std::uint32_t num_entries;
+    std::uint32_t* doorbell;
+    std::uint32_t max_batch;  // Not of a completion queue.
+    std::uint16_t caps;
+};
+
+// The system's libraries may be too old to link these.
+template <class Result = int, class... Arguments>
+Result call(const char* name, const char* version, Arguments... arguments) {
     void* const entry = dlvsym(RTLD_DEFAULT, name, version);
-    if (entry == nullptr) give_up(std::string("libefa lacks ") + name);
-    return reinterpret_cast<int (*)(Arguments...)>(entry)(arguments...);
+    if (entry == nullptr) give_up(std::string("no library has ") + name);
+    return reinterpret_cast<Result (*)(Arguments...)>(entry)(arguments...);
 }
 
 }  // namespace anyverbs::test::newer

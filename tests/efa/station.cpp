@@ -58,13 +58,14 @@ SrdBlueprint::SrdBlueprint(const Plan& plan, ibv_pd* pd, ibv_cq* send_cq, ibv_cq
                           .builders = true,
                           .depth = plan.depth,
                           .pieces = 2,
-                          .inline_bytes = 32,
+                          .inline_bytes = plan.wide ? 80U : 32U,
                           .signal_all = plan.signal_all},
                          pd, send_cq, receive_cq)) {
     if (!plan.srd) return;
     common.qp_type = IBV_QPT_DRIVER;
     common.send_ops_flags |= IBV_QP_EX_WITH_RDMA_READ | IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
     if (plan.unsolicited) direct.flags = newer::unsolicited_write_receive;
+    if (plan.wide) direct.flags |= newer::inline_write;
 }
 
 ibv_qp* SrdBlueprint::create() {

@@ -37,6 +37,7 @@ struct Plan {
     std::optional<std::uint8_t> rnr_retries;
     bool signal_all = false;
     bool unsolicited = false;
+    bool wide = false;               // With 80 inline bytes, also in writes.
     bool second_knows_first = true;  // Whether it holds an address handle for it.
 };
 

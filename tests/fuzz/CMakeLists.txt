@@ -20,13 +20,17 @@ endfunction()
 add_fuzz_target(fault-rule fault_rule_target.cpp)
 target_link_libraries(fuzz-fault-rule PRIVATE anyverbs-settings)
 
-add_fuzz_target(wqe wqe_target.cpp ../mlx5/party.cpp ../mlx5/rings.cpp)
-if(fuzzing)
-    anyverbs_embed_core(fuzz-wqe)  # For its coverage.
-    target_link_libraries(fuzz-wqe PRIVATE test-support)
-else()
-    target_link_libraries(fuzz-wqe PRIVATE ${SYSTEM_MLX5})
-endif()
+add_fuzz_target(wqe wqe_target.cpp)
+add_fuzz_target(devx devx_target.cpp)
+foreach(target fuzz-wqe fuzz-devx)
+    target_link_libraries(${target} PRIVATE mlx5-support)
+    if(fuzzing)
+        anyverbs_embed_core(${target})  # For its coverage.
+        target_link_libraries(${target} PRIVATE test-support)
+    else()
+        target_link_libraries(${target} PRIVATE ${SYSTEM_MLX5})
+    endif()
+endforeach()
 
 add_library(fuzzer-entry OBJECT EXCLUDE_FROM_ALL fuzzer.cpp)  # For the linter.
 target_include_directories(fuzzer-entry PRIVATE ${PROJECT_SOURCE_DIR}/tests)

@@ -13,6 +13,8 @@ OPERATIONS = [
     "read",
     *(f"response {part}" for part in ("first", "middle", "last", "only")),
     *("ack", "atomic ack", "compare swap", "fetch add", None, "send last-", "send only-"),
+    *[None] * 6,
+    *("masked swap", "masked add"),
 ]
 ANSWERS = range(13, 19)
 
@@ -43,6 +45,9 @@ def read_transport(body, packet):
         packet.address, packet.key, packet.total = take("!QII")
     elif packet.operation in ("compare swap", "fetch add"):
         packet.address, packet.key, packet.value, packet.compare = take("!QIQQ")
+    elif packet.operation in ("masked swap", "masked add"):
+        packet.address, packet.key, packet.value, packet.compare = take("!QIQQ")
+        packet.masks, (packet.total,) = take("!QQ"), take("!I")
     elif packet.is_answer and packet.operation != "response middle":
         packet.syndrome, packet.messages = divmod(take("!I")[0], 1 << 24)
     if packet.operation == "atomic ack":

@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "mlx5/devx.hpp"
 #include "support/endpoint.hpp"
 
 namespace anyverbs::test {
@@ -59,6 +60,20 @@ TEST(Scene, NotReady) {
     across(
         {.rnr_retries = 2}, [](Side& side) { side.run(side.work(IBV_WR_SEND), IBV_WC_RNR_RETRY_EXC_ERR); },
         [](Side&) {});
+}
+
+TEST(Scene, Devx) {
+    with_devx([](DevxSide& side) {
+        fill(side.memory.bytes(0, 100), 1);
+        side.run(side.qp.wqe(MLX5_OPCODE_RDMA_WRITE)
+                     .remote(side.peer.memory + 1024)
+                     .inline_data(side.memory.bytes(0, 12))
+                     .pointer(side.memory.piece(12, 88)));
+        side.run(side.qp.wqe(MLX5_OPCODE_ATOMIC_MASKED_CS)
+                     .remote(side.peer.memory + 4)
+                     .masked(4, {1, 2, 3, 4})
+                     .pointer(side.memory.piece(512, 4)));
+    });
 }
 
 TEST(Scene, WrongKey) {
@@ -122,20 +137,41 @@ TEST(Scene, FileBecomesAFolder) {
     ends.a.run(ends.a.work(IBV_WR_RDMA_WRITE));
 }
 
-void announce(const Endpoint& end) {
-    std::printf("ready %d %u\n", getpid(), end.qp->qp_num);
+void announce_number(std::uint32_t qp_number) {
+    std::printf("ready %d %u\n", getpid(), qp_number);
     std::fflush(stdout);
 }
 
 bool input_has_ended(std::chrono::milliseconds wait) { return readable_within(wait, STDIN_FILENO); }
 
-void stand_still(const Endpoint& end) {
-    announce(end);
+void announce(const Endpoint& end) { announce_number(end.qp->qp_num); }
+
+void stand_still_as(std::uint32_t qp_number) {
+    announce_number(qp_number);
     while (!input_has_ended(std::chrono::seconds(1))) {
     }
 }
 
+void stand_still(const Endpoint& end) { stand_still_as(end.qp->qp_num); }
+
 // The sender polls one of three completions, and the receiver has two of five receives left.
+TEST(Scene, DevxStill) {
+    in_two_processes(
+        [](Channel& other) {
+            DevxSide side;
+            side.connect(other);
+            side.run(side.qp.wqe(MLX5_OPCODE_RDMA_WRITE).remote(side.peer.memory).pointer(side.memory.piece(0, 100)));
+            for (int i = 0; i < 2; ++i) side.qp.sends.post(side.qp.wqe(MLX5_OPCODE_SEND));
+            must(side.qp.created.query(0x50b).error);
+            stand_still_as(side.qp.number());
+        },
+        [](Channel& other) {
+            DevxSide side;
+            side.connect(other);
+            stand_still_as(side.qp.number());
+        });
+}
+
 TEST(Scene, Still) {
     across(
         {},

@@ -314,3 +314,11 @@ def test_tshark_agrees_and_finds_nothing_malformed(record, capture):
 def test_reply_never_comes_before_its_request(record):
     sends = [packet for packet in record("PingPong") if not packet.is_answer]
     assert [int.from_bytes(packet.payload, sys.byteorder) for packet in sends] == list(range(200))
+
+
+def test_entries_of_a_devx_ring_become_packets(record):
+    write, _, atomic, answer = record("Devx", "--nic", "mlx5")
+    assert (write.operation, write.payload) == ("write only", pattern(1, 100))
+    assert (atomic.operation, atomic.total) == ("masked swap", 4)
+    assert (atomic.value, atomic.compare, atomic.masks) == (1, 2, (4, 3))
+    assert (answer.operation, answer.psn) == ("atomic ack", atomic.psn)

@@ -101,6 +101,15 @@ def test_snapshot_has_states_peers_fill_and_counts(anyverbs, stage):
         assert (pair["send_queue"]["size"], pair["receive_queue"]["size"]) == (64, 64)
 
 
+def test_devx_queue_pairs_are_shown_with_their_unfinished_entries(anyverbs, stage):
+    ends = stage("DevxStill", 2, options=("--nic", "mlx5"))
+    found = answering(anyverbs, 2)
+    pairs = [pair for pid, qp in ends for pair in found[pid]["queue_pairs"] if pair["qp"] == qp]
+    idle, busy = sorted(pairs, key=lambda pair: pair["requests"])
+    assert (busy["state"], busy["peer"]["qp"], busy["request_bytes"]) == ("RTS", idle["qp"], 100)
+    assert (busy["send_queue"], idle["served_bytes"]) == ({"used": 2, "size": 64}, 100)
+
+
 def test_retries_and_errors_are_counted(anyverbs, stage):
     [(pid, qp)] = stage("Failed")
     process = answering(anyverbs, 1)[pid]

@@ -147,6 +147,8 @@ class Fabric:
         self.nic = "efa" if transport == "srd" else "mlx5" if transport.endswith("_x") else "generic"
         device = "any" if self.nic == "generic" else self.nic
         self.environment |= {"UCX_TLS": transport, "UCX_NET_DEVICES": f"{device}_0:1"}
+        if self.nic == "mlx5":
+            self.environment["UCX_IB_MLX5_DEVX"] = "y"
 
     def start(self, *command, hosts=None, host=None, options=(), client=None):
         """Starts the command on each of `hosts` simulated hosts, on the one numbered `host`, or else on this machine.

@@ -54,6 +54,7 @@ def efa_pingpong(fabric, port, name, endpoint, mode, size):
 @pytest.mark.usefixtures("libfabric")
 def test_efa_provider_of_2_6(fabric, port, name, endpoint, size):
     efa_pingpong(fabric, port, name, endpoint, "msg", size)
+    fabric.assert_carried(raw_requests=2 * ITERATIONS)
 
 
 @pytest.mark.parametrize(("mode", "size"), [("msg", 64), ("tagged", 60_000), ("tagged", 4 << 20)])

@@ -32,12 +32,19 @@ def job_over_ucx(fabric, job, transport, ranks):
     fabric.confine_ucx(transport)
     fabric.environment["UCX_TLS"] += ",self"
     # Open MPI otherwise takes UCX only on Mellanox cards.
-    checked_job(fabric, job, ranks, pml="ucx", osc="ucx", pml_ucx_tls="any", pml_ucx_devices="any")
+    return checked_job(fabric, job, ranks, pml="ucx", osc="ucx", pml_ucx_tls="any", pml_ucx_devices="any")
 
 
 @pytest.mark.parametrize("transport", ["rc_v", "ud_v", "rc_x", "dc_x"])
 def test_checked_job(fabric, job, transport):
     job_over_ucx(fabric, job, transport, ranks=8)
+
+
+@pytest.mark.parametrize("transport", ["rc_x", "dc_x"])
+def test_checked_job_over_devx_of_ucx_1_22(fabric, conda, job, transport):
+    fabric.environment |= {"LD_LIBRARY_PATH": f"{conda}/lib", "UCX_LOG_LEVEL": "info"}
+    assert "Version 1.22" in job_over_ucx(fabric, job, transport, ranks=4)
+    fabric.assert_carried(raw_requests=1000)
 
 
 def test_checked_job_over_the_efa_provider_with_reordering(fabric, conda, job):
@@ -52,3 +59,4 @@ def test_checked_job_over_the_efa_provider_with_reordering(fabric, conda, job):
     output = checked_job(fabric, job, 4, pml="cm", mtl="ofi", osc="pt2pt", mtl_ofi_provider_include="efa")
     assert "Opened fabric: efa\n" in output
     assert "Using efa provider 2." in output
+    assert all(process["raw_requests"] >= process["requests"] for process in fabric.counters())

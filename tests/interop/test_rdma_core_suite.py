@@ -20,7 +20,7 @@ RUNS = {
 LEAST_PASSES = 185
 
 VENDOR_FILES = [
-    *(("mlx5", f"test_mlx5_{name}") for name in ("dc", "mkey", "raw_wqe", "rdmacm")),
+    *(("mlx5", f"test_mlx5_{name}") for name in ("dc", "devx", "mkey", "raw_wqe", "rdmacm", "uar")),
     ("efa", "test_efa_srd"),
     ("efa", "test_efadv"),
 ]

@@ -20,19 +20,29 @@ CASES = [
     ("ucp_fadd", 8),
 ]
 
-STRONGLY_FENCED = {(transport, test) for transport in ("rc_v", "rc_x", "dc_x") for test in ("ucp_put_bw", "ucp_get")}
+DEVX_CASES = [
+    ("tag_lat", 8),
+    ("tag_bw", 262144),
+    ("ucp_put_lat", 8),
+    ("ucp_put_bw", 65536),
+    ("ucp_get", 65536),
+    ("ucp_add", 4),
+    ("ucp_fadd", 8),
+    ("ucp_swap", 8),
+    ("ucp_cswap", 4),
+]
 
 
 def ucx_perftest(fabric, prefix, port, transport, test, size, *more):
     fabric.confine_ucx(transport)
-    if prefix != Path("/usr") and (transport, test) in STRONGLY_FENCED:
+    if prefix != Path("/usr") and transport == "rc_v" and test in ("ucp_put_bw", "ucp_get"):
         # The strong fence of UCX 1.22 reads with a key that only its DevX code sets, and is rightly refused.
         fabric.environment["UCX_FENCE_MODE"] = "weak"
     command = [prefix / "bin/ucx_perftest", "-p", port]
     options = ["-t", test, "-s", size, "-n", ITERATIONS, "-w", 10, *more]
     _, output = fabric.run_pair(command, [*command, LOOPBACK, *options], port)
     assert "Final:" in output
-    fabric.assert_carried(request_bytes=ITERATIONS * size)
+    fabric.assert_carried(request_bytes=ITERATIONS * size, raw_requests=ITERATIONS if transport.endswith("_x") else 0)
 
 
 def transports(fabric, prefix, device):
@@ -67,3 +77,23 @@ def test_sleeping_on_events(fabric, prefix, port, transport):
 @pytest.mark.parametrize(("test", "size"), CASES)
 def test_srd(fabric, conda, port, test, size):
     ucx_perftest(fabric, conda, port, "srd", test, size)
+
+
+@pytest.mark.parametrize("waiting", ["poll", "sleep"])
+@pytest.mark.parametrize("transport", ["rc_x", "dc_x"])
+@pytest.mark.parametrize("hosts", [(None, None), (0, 1)], ids=["one_host", "two_hosts"])
+@pytest.mark.usefixtures("link")
+def test_devx(fabric, conda, port, hosts, transport, waiting):
+    """One pair of processes runs all the cases. With UCX_IB_MLX5_DEVX=y, UCX cannot fall back to verbs."""
+    fabric.confine_ucx(transport)
+    cases = [case for case in DEVX_CASES if waiting == "poll" or case[0] != "ucp_put_lat"]  # That one watches memory.
+    batch = fabric.folder / "batch"
+    batch.write_text("".join(f"{test} -t {test} -s {size}\n" for test, size in cases))
+    command = [conda / "bin/ucx_perftest", "-p", port, "-b", batch, "-n", ITERATIONS, "-w", 10, "-E", waiting, "-f"]
+    server = fabric.start(*command, host=hosts[0])
+    server.wait_for_tcp_listener(port)
+    output = fabric.run(*command, LOOPBACK, host=hosts[1])
+    server.finish()
+    assert re.findall(rf"^ *(\w+) +{ITERATIONS} ", output, re.MULTILINE) == [test for test, _ in cases]
+    moved = ITERATIONS * sum(size for _, size in cases)
+    fabric.assert_carried(request_bytes=moved, raw_requests=ITERATIONS * len(cases))

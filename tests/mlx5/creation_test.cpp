@@ -83,17 +83,10 @@ TEST(Mlx5Device, AdvertisesNoOffloadThatItLacks) {
     });
 }
 
-TEST(Mlx5Device, RefusesDevxFlowsRawPacketsCryptoAndVfio) {
+TEST(Mlx5Device, RefusesFlowsRawPacketsCryptoAndVfio) {
     ONLY_ON_ANYVERBS();
     in_a_workshop([](const Workshop& shop) {
         ibv_context* const context = shop.context();
-        std::array<std::uint32_t, 64> command{};
-        mlx5dv_context_attr devx{.flags = MLX5DV_CONTEXT_FLAGS_DEVX};
-        EXPECT_EQ(refusal(mlx5dv_open_device(context->device, &devx)), EOPNOTSUPP);
-        EXPECT_EQ(mlx5dv_devx_general_cmd(context, command.data(), 16, command.data(), 16), EOPNOTSUPP);
-        EXPECT_EQ(errno_of(mlx5dv_devx_obj_create(context, command.data(), 16, command.data(), 16)), EOPNOTSUPP);
-        EXPECT_EQ(errno_of(mlx5dv_devx_alloc_uar(context, 0)), EOPNOTSUPP);
-
         mlx5dv_flow_matcher_attr matcher{};
         EXPECT_EQ(errno_of(mlx5dv_create_flow_matcher(context, &matcher)), EOPNOTSUPP);
         EXPECT_EQ(errno_of(mlx5dv_dr_domain_create(context, MLX5DV_DR_DOMAIN_TYPE_NIC_RX)), EOPNOTSUPP);

@@ -43,15 +43,27 @@ Bytes address_vector_of(ibv_ah* ah) {
     return bytes_at(view.av, 48);
 }
 
-Wqe::Wqe(const Party& from, std::uint8_t opcode, std::uint8_t flags, std::uint32_t immediate) {
-    put(opcode, 4).put(from.qp->qp_num << 8U, 4).put(flags, 4).put(immediate, 4);
-    if (opcode != MLX5_OPCODE_NOP && (from.ah || from.dc_route)) {
-        const Bytes vector = address_vector_of(from.ah ? from.ah.get() : from.dc_route.get());
-        bytes_.insert(bytes_.end(), vector.begin(), vector.end());
-        set(unit, from.ah ? std::uint64_t{test_qkey} << 32U : test_dc_key, 8);
-        set(unit + 8, from.peer.address.qp_number | 1U << 31U, 4);
-    }
-    count_units();
+Wqe::Wqe(std::uint32_t qp_number, std::uint8_t opcode, std::uint8_t flags, std::uint32_t immediate) {
+    put(opcode, 4).put(qp_number << 8U, 4).put(flags, 4).put(immediate, 4).count_units();
+}
+
+Wqe::Wqe(const Party& from, std::uint8_t opcode, std::uint8_t flags, std::uint32_t immediate)
+    : Wqe(from.qp->qp_num, opcode, flags, immediate) {
+    if (opcode == MLX5_OPCODE_NOP) return;
+    if (from.ah) toward(from.ah.get(), from.peer.address.qp_number, std::uint64_t{test_qkey} << 32U);
+    if (!from.ah && from.dc_route) toward(from.dc_route.get(), from.peer.address.qp_number);
+}
+
+Wqe& Wqe::toward(ibv_ah* route, std::uint32_t qp_number, std::uint64_t key) {
+    const Bytes vector = address_vector_of(route);
+    bytes_.insert(bytes_.end(), vector.begin(), vector.end());
+    return set(unit, key, 8).set(unit + 8, qp_number | 1U << 31U, 4).count_units();
+}
+
+Wqe& Wqe::masked(std::size_t width, std::initializer_list<std::uint64_t> words) {
+    for (const std::uint64_t word : words) put(word, width);
+    while (bytes_.size() % unit != 0) put(0, 4);
+    return set(0, width == 4 ? 8 : 9, 1).count_units();
 }
 
 Wqe& Wqe::remote(Remote remote) { return put(remote.address, 8).put(remote.key, 4).count_units(); }

@@ -20,7 +20,11 @@ class Wqe {
 public:
     // With the address of the party's peer, where its transport needs one.
     Wqe(const Party& from, std::uint8_t opcode, std::uint8_t flags = signal_bit, std::uint32_t immediate = 0);
+    Wqe(std::uint32_t qp_number, std::uint8_t opcode, std::uint8_t flags = signal_bit, std::uint32_t immediate = 0);
 
+    Wqe& toward(ibv_ah* route, std::uint32_t qp_number, std::uint64_t key = test_dc_key);
+    // For a masked atomic of that many bytes: swap, compare and their masks, or the addend and the boundaries.
+    Wqe& masked(std::size_t width, std::initializer_list<std::uint64_t> words);
     Wqe& remote(Remote remote);
     Wqe& operands(std::uint64_t swap_or_add, std::uint64_t compare = 0);
     Wqe& pointer(const ibv_sge& piece);
@@ -58,6 +62,7 @@ struct Cqe {
 class CompletionRing {
 public:
     explicit CompletionRing(ibv_cq* cq);
+    explicit CompletionRing(const mlx5dv_cq& of) : view(of) {}
 
     [[nodiscard]] Bytes entry(std::uint32_t number) const;
     [[nodiscard]] bool ready() const;
@@ -77,6 +82,7 @@ public:
 class SendRing {
 public:
     explicit SendRing(ibv_qp* qp);
+    SendRing(const mlx5dv_qp& of, std::uint32_t qp_number) : view(of), qp_number_(qp_number) {}
 
     // Returns the index of its first block.
     unsigned write(Wqe wqe);

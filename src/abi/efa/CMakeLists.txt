@@ -1,1 +1,1 @@
-target_sources(anyverbs-nic PRIVATE efadv.cpp)
+target_sources(anyverbs-nic PRIVATE efadv.cpp rings.cpp)

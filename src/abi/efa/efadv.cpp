@@ -1,20 +1,20 @@
 // libefa's entry points.
 
-#include <algorithm>
-#include <cstring>
+#include <mutex>
 
 #include "abi/efa/newer.hpp"
+#include "abi/efa/objects.hpp"
 #include "abi/verbs/newer.hpp"
-#include "abi/verbs/objects.hpp"
 #include "abi/verbs/operations.hpp"
 #include "nic/objects/address_handle.hpp"
 #include "nic/objects/memory_objects.hpp"
 #include "nic/objects/queue_pair.hpp"
-#include "nic/profiles/efa/profile.hpp"
+#include "nic/profiles/efa/address_numbers.hpp"
 #include "nic/profiles/efa/qp_plan.hpp"
 
 using namespace anyverbs;
 using namespace anyverbs::abi;
+using namespace anyverbs::abi::efa;
 using namespace anyverbs::abi::newer;
 using nic::CompletionQueue;
 
@@ -23,41 +23,6 @@ using std::uint32_t;
 namespace {
 
 constexpr uint32_t driver_type_srd = 0;
-
-template <class T>
-T& on_efa(T& object) {
-    object.device().require(nic::efa::is_efa(object.device()), "EFA direct verbs");
-    return object;
-}
-
-nic::Context& efa_context(ibv_context* context) { return on_efa(context_of(context)); }
-
-void check_length(const void* attributes, uint32_t length, std::size_t shortest) {
-    given(attributes, "attr");
-    if (length < shortest)
-        nic::refuse(EINVAL, "inlen is {}, and must be at least {}: the struct's size", length, shortest);
-}
-
-// The caller's struct may be older and shorter than ours, or newer if it leaves the rest at zero.
-template <class T>
-T copy_in(const void* attributes, uint32_t length, std::size_t shortest) {
-    check_length(attributes, length, shortest);
-    T result{};
-    const std::size_t known = std::min<std::size_t>(length, sizeof result);
-    std::memcpy(&result, attributes, known);
-    const auto* bytes = static_cast<const unsigned char*>(attributes);
-    if (result.comp_mask != 0 ||
-        std::any_of(bytes + known, bytes + length, [](unsigned char byte) { return byte != 0; }))
-        nic::refuse(EINVAL, "comp_mask, and any bytes after the first {}, must be zero", sizeof result);
-    return result;
-}
-
-template <class T>
-void copy_out(const T& value, void* result, uint32_t length, std::size_t shortest) {
-    check_length(result, length, shortest);
-    std::memset(result, 0, length);
-    std::memcpy(result, &value, std::min<std::size_t>(length, sizeof value));
-}
 
 ibv_qp* make_srd(nic::Context& context, const ibv_qp_init_attr_ex& wanted, const EfaQueuePair& extras,
                  ibv_qp_cap& granted) {
@@ -92,14 +57,9 @@ int read_source_gid(EfaReaders* self, ibv_gid* gid) {
     nic::Core& core = ReaderTable::from(self).core();
     std::unique_lock guard(core.control, std::defer_lock);
     if (core.settings.has_wire()) guard.lock();
-    if (const ibv_gid* host = core.settings.has_wire() ? core.hosts.find(number) : nullptr) {
-        *gid = *host;
-    } else if (number < core.devices.size()) {
-        *gid = core.devices[number].gid(0);
-    } else {
-        *gid = nic::default_gid(core.settings.host, nic::position_of(number), 0);
-    }
-    return number != nic::unknown_address_number ? 0 : -ENOENT;
+    const auto found = nic::efa::gid_of(core, number);
+    if (found) *gid = *found;
+    return found ? 0 : -ENOENT;
 }
 
 }  // namespace
@@ -111,10 +71,10 @@ ANYVERBS_NEWER_ENTRY(int, efadv_query_device, (ibv_context * context, void* resu
                                .max_rq_wr = nic::efa::caps.recv_descriptors,
                                .max_sq_sge = nic::efa::caps.max_sge,
                                .max_rq_sge = nic::efa::caps.max_recv_sge,
-                               .inline_buf_size = nic::efa::caps.max_inline,
+                               .inline_buf_size = nic::efa::narrow_inline,
                                .inline_buf_size_ex = nic::efa::caps.max_inline,
                                .device_caps = EfaDevice::read | EfaDevice::rnr_retry | EfaDevice::source_gid |
-                                              EfaDevice::write | EfaDevice::unsolicited_write,
+                                              EfaDevice::write | EfaDevice::unsolicited_write | EfaDevice::counters,
                                .max_rdma_size = nic::efa::caps.max_message};
         copy_out(limits, result, length, offsetof(EfaDevice, inline_buf_size_ex));
     });
@@ -123,11 +83,8 @@ ANYVERBS_NEWER_ENTRY(int, efadv_query_device, (ibv_context * context, void* resu
 ANYVERBS_NEWER_ENTRY(int, efadv_query_ah, (ibv_ah * ah, void* result, uint32_t length)) {
     return returning_errno("efadv_query_ah", [&] {
         const nic::AddressHandle& address = on_efa(nic::AddressHandle::from(given(ah, "ibvah")));
-        const nic::Path& path = address.path();
-        const nic::Guard guard(address.core().control);
-        const std::uint16_t number = path.destination < nic::wire_port
-                                         ? nic::position_of(path.destination)
-                                         : address.core().hosts.number_of(path.destination_gid);
+        const nic::Exclusive all(address.core());
+        const std::uint16_t number = nic::efa::number_of(address.core(), address.path());
         if (number == nic::unknown_address_number)
             nic::refuse(ENOMEM, "this process has seen more GIDs than there are 16-bit numbers");
         copy_out(EfaAddress{.ahn = number}, result, length, offsetof(EfaAddress, reserved));
@@ -143,16 +100,17 @@ ANYVERBS_NEWER_ENTRY(int, efadv_query_mr, (ibv_mr * mr, void* result, uint32_t l
 }
 
 ANYVERBS_NEWER_ENTRY(int, efadv_get_max_sq_depth, (ibv_context * context, const void* attributes, uint32_t length)) {
+    bool is_wide = false;
     const int error = returning_errno("efadv_get_max_sq_depth", [&] {
         efa_context(context);
         const auto wanted = copy_in<EfaSendDepth>(attributes, length, sizeof(EfaSendDepth));
-        if (wanted.flags != 0)
-            nic::refuse(EOPNOTSUPP, "flags {:#x} are not supported: writes cannot be inline", wanted.flags);
+        is_wide =
+            nic::efa::has_wide_entries(wanted.max_inline_data, (wanted.flags & EfaSendDepth::with_inline_writes) != 0);
         nic::check_limit("max_send_sge", wanted.max_send_sge, nic::efa::caps.max_sge);
         nic::check_limit("max_rdma_sge", wanted.max_rdma_sge, nic::efa::caps.max_rdma_sge);
         nic::check_limit("max_inline_data", wanted.max_inline_data, nic::efa::caps.max_inline);
     });
-    return error != 0 ? -error : static_cast<int>(nic::efa::caps.max_wr);
+    return error != 0 ? -error : static_cast<int>(nic::efa::deepest_send_queue(is_wide));
 }
 
 ANYVERBS_NEWER_ENTRY(int, efadv_get_max_rq_depth, (ibv_context * context, const void* attributes, uint32_t length)) {
@@ -209,6 +167,25 @@ ANYVERBS_NEWER_ENTRY(ibv_cq_ex*, efadv_create_cq,
 ANYVERBS_NEWER_ENTRY(void*, efadv_cq_from_ibv_cq_ex, (ibv_cq_ex * cq)) {
     return returning_pointer("efadv_cq_from_ibv_cq_ex", [&]() -> void* {
         return on_efa(CompletionQueue::from(given(cq, "ibvcqx"))).vendor.slots.data();
+    });
+}
+
+ANYVERBS_NEWER_ENTRY(void*, efadv_create_comp_cntr,
+                     (ibv_context * context, const CounterAttributes* attributes, const void* extras,
+                      uint32_t length)) {
+    return returning_pointer("efadv_create_comp_cntr", [&] {
+        nic::Context& owner = efa_context(context);
+        const auto wanted = copy_in<EfaCounter>(extras, length, sizeof(EfaCounter));
+        if (wanted.flags > (EfaCounter::with_successes | EfaCounter::with_errors))
+            nic::refuse(EOPNOTSUPP, "flags {:#x} have unknown bits", wanted.flags);
+        const auto address = [&](uint32_t flag, const EfaCounter::Place& place) -> std::optional<std::uint64_t> {
+            if (place.type != 0)
+                nic::refuse(EOPNOTSUPP, "a count's memory has the type {}, and there is no dma-buf", place.type);
+            return (wanted.flags & flag) != 0 ? std::optional(nic::address_of(place.ptr)) : std::nullopt;
+        };
+        return make_counter(owner, *given(attributes, "attr"),
+                            address(EfaCounter::with_successes, wanted.comp_cntr_ext_mem),
+                            address(EfaCounter::with_errors, wanted.err_cntr_ext_mem));
     });
 }
 

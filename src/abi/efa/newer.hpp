@@ -11,7 +11,14 @@ namespace anyverbs::abi::newer {
 
 // struct efadv_device_attr
 struct EfaDevice {
-    enum Capability : std::uint32_t { read = 1, rnr_retry = 2, source_gid = 4, write = 8, unsolicited_write = 16 };
+    enum Capability : std::uint32_t {
+        read = 1,
+        rnr_retry = 2,
+        source_gid = 4,
+        write = 8,
+        unsolicited_write = 16,
+        counters = 64
+    };
 
     std::uint64_t comp_mask;
     std::uint32_t max_sq_wr;
@@ -73,8 +80,45 @@ struct EfaReaders {
     bool (*wc_is_unsolicited)(EfaReaders* self);
 };
 
+// struct efadv_wq_attr
+struct EfaWorkRing {
+    std::uint64_t comp_mask;
+    void* buffer;
+    std::uint32_t entry_size;
+    std::uint32_t num_entries;
+    std::uint32_t* doorbell;
+    std::uint32_t max_batch;
+    std::uint16_t caps;
+};
+
+// struct efadv_cq_attr
+struct EfaCompletionRing {
+    std::uint64_t comp_mask;
+    void* buffer;
+    std::uint32_t entry_size;
+    std::uint32_t num_entries;
+    std::uint32_t* doorbell;
+};
+
+// struct efadv_comp_cntr_init_attr
+struct EfaCounter {
+    enum Flag : std::uint32_t { with_successes = 1, with_errors = 2 };
+    struct Place {
+        void* ptr;
+        std::array<std::uint64_t, 2> dmabuf;
+        std::uint8_t type;  // Zero for an address.
+    };
+
+    std::uint64_t comp_mask;
+    std::uint32_t flags;
+    Place comp_cntr_ext_mem;
+    Place err_cntr_ext_mem;
+};
+
 // struct efadv_sq_depth_attr
 struct EfaSendDepth {
+    static constexpr std::uint32_t with_inline_writes = 1;
+
     std::uint64_t comp_mask;
     std::uint32_t flags;
     std::uint32_t max_send_sge;

@@ -1,1 +1,1 @@
-target_sources(anyverbs-nic PRIVATE device.cpp queues.cpp work_builders.cpp)
+target_sources(anyverbs-nic PRIVATE device.cpp devx.cpp queues.cpp work_builders.cpp)

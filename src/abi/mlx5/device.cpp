@@ -55,13 +55,13 @@ bool mlx5dv_is_supported(ibv_device* device) {
     return device != nullptr && nic::mlx5::is_mlx5(nic::Device::from(device));
 }
 
+// As on hardware, every context can use DevX, with its flag or without.
 ibv_context* mlx5dv_open_device(ibv_device* device, mlx5dv_context_attr* attr) {
     const int error = returning_errno(__func__, [&] {
         nic::Device::from(given(device, "device")).require(mlx5dv_is_supported(device), "mlx5 direct verbs");
         if (attr == nullptr) return;
         if (attr->comp_mask != 0 || (attr->flags & ~std::uint32_t{MLX5DV_CONTEXT_FLAGS_DEVX}) != 0)
             nic::refuse(EINVAL, "flags {:#x} or comp_mask {:#x} have unknown bits", attr->flags, attr->comp_mask);
-        if (attr->flags != 0) nic::refuse(EOPNOTSUPP, "DevX is not supported. Open the device without its flag");
     });
     return error == 0 ? ibv_open_device(device) : nullptr;
 }

@@ -87,7 +87,7 @@ UmrWqe* umr_for_layout(mlx5dv_qp_ex* qp, uint32_t entries) noexcept {
     UmrWqe* wqe = umr_for_setter(qp, MLX5_WQE_UMR_CTRL_MKEY_MASK_LEN);
     const uint32_t room = (owner_of(qp).attributes().cap.max_inline_data + 4) / nic::mlx5::wqe_unit;
     if (wqe == nullptr ||
-        entries <= std::min({std::max(room, 4U), batch_of(qp).current().key_entries, nic::IndirectLayout::max_entries}))
+        entries <= std::min({std::max(room, 4U), batch_of(qp).current().key_entries, nic::mlx5::most_umr_entries}))
         return wqe;
     batch_of(qp).mistake(ENOMEM,
                          "a layout may have as many entries as the key's max_entries and (max_inline_data + 4) / 16, "

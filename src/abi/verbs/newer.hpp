@@ -22,6 +22,26 @@ struct RegionAttributes {
     void* buffer;
 };
 
+// struct ibv_comp_cntr_caps
+struct CounterLimits {
+    std::uint64_t max_value;
+    std::uint32_t max_counters;
+    std::uint32_t supported_qp_attach_ops;
+};
+
+// struct ibv_comp_cntr_init_attr
+struct CounterAttributes {
+    std::uint32_t comp_mask;
+    std::uint32_t type;  // Zero to count requests.
+    std::uint32_t flags;
+};
+
+// struct ibv_qp_attach_comp_cntr_attr
+struct CounterAttachment {
+    std::uint32_t comp_mask;
+    std::uint32_t op_mask;
+};
+
 inline constexpr std::size_t wr_flush_offset = 352;        // In struct ibv_qp_ex.
 inline constexpr std::size_t active_speed_ex_offset = 52;  // In struct ibv_port_attr.
 

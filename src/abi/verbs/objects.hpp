@@ -4,6 +4,7 @@
 #include <infiniband/verbs.h>
 
 #include "abi/entry.hpp"
+#include "abi/verbs/newer.hpp"
 #include "nic/inspect/probes.hpp"
 #include "nic/objects/completion_queue.hpp"
 #include "nic/objects/context.hpp"
@@ -40,6 +41,10 @@ T& make(Arguments&&... arguments) {
 ibv_qp* make_queue_pair(nic::Context& context, const nic::QueuePairPlan& plan, ibv_qp_cap& granted);
 ibv_cq_ex* make_completion_queue(nic::Context& context, const ibv_cq_init_attr_ex& wanted,
                                  nic::EntryFormat format = {});
+
+// Gives a struct ibv_comp_cntr. Each count lies at that address of the program's, if there is one.
+void* make_counter(nic::Context& context, const newer::CounterAttributes& wanted,
+                   std::optional<std::uint64_t> successes = {}, std::optional<std::uint64_t> errors = {});
 
 template <class T, class Attributes>
 decltype(T::handle)* create(const char* call, ibv_context* context, const Attributes* attributes) noexcept {

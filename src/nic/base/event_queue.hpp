@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <mutex>
+#include <type_traits>
 
 #include "nic/base/system.hpp"
 
@@ -49,15 +50,20 @@ public:
         descriptor_.raise();
     }
 
-    // Calls `deliver` with the next event, before that can be withdrawn. False leaves the reason in errno.
+    // Calls `deliver` with the next event, before that can be withdrawn. If `deliver` gives false, the event stays.
+    // False leaves the reason in errno.
     template <class Deliver>
     bool wait(Deliver deliver) {
         // Reading first keeps the system call out of the lock, where the NIC thread would wait for it.
         while (const std::uint64_t waited_for = descriptor_.wait()) {
             const std::lock_guard guard(mutex_);
             if (events_.empty()) continue;  // Withdrawn, or taken by another thread.
-            deliver(events_.front());
-            events_.pop_front();
+            if constexpr (std::is_void_v<decltype(deliver(events_.front()))>) {
+                deliver(events_.front());
+                events_.pop_front();
+            } else if (deliver(events_.front())) {
+                events_.pop_front();
+            }
             descriptor_.settle(waited_for, !events_.empty());
             return true;
         }

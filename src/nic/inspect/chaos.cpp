@@ -6,6 +6,7 @@
 
 #include "nic/base/dice.hpp"
 #include "nic/base/supervised.hpp"
+#include "nic/inspect/check/buffers.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "nic/transport/core.hpp"
 #include "nic/transport/qp_context.hpp"
@@ -35,8 +36,8 @@ bool may_be_out_of_bounds(const QpContext& owner, const Work& work) noexcept {
 }
 
 bool is_plain(const Work& work, Operation operation) noexcept {
-    return work.operation == operation && work.marks == 0 && (work.flags & Request::with_immediate) == 0 &&
-           work.status == IBV_WC_SUCCESS && work.length != 0;
+    return work.operation == operation && (work.marks & ~(Work::wqe | Work::from_ring)) == 0 &&
+           (work.flags & Request::with_immediate) == 0 && work.status == IBV_WC_SUCCESS && work.length != 0;
 }
 
 // If one of two requests fails, their order decides which is blamed. The keys of another host cannot be seen.
@@ -47,7 +48,7 @@ bool is_sure_to_succeed(const QpContext& owner, Work& work) noexcept {
         return owner.worker().keys.find(entry, owner.pdn(), fetches(work.operation) ? IBV_ACCESS_LOCAL_WRITE : 0) !=
                nullptr;
     };
-    if (owner.path().destination >= wire_port || (!work.is_inline && !std::ranges::all_of(work.sges(), is_good)))
+    if (owner.path().destination >= wire_port || !std::ranges::all_of(check::buffers_of(owner, work), is_good))
         return false;
     const auto record = owner.core().fabric->foreign_record(peer).record;
     const auto key = owner.core().fabric->foreign_key(peer, work.key);
@@ -56,7 +57,8 @@ bool is_sure_to_succeed(const QpContext& owner, Work& work) noexcept {
            check_key(*key, {work.key, record->pdn, peer, right, work.remote_address, work.length}) == KeyFault::none;
 }
 
-std::size_t size_of_entry(const Work& work) noexcept {
+std::size_t size_of_entry(const QpContext& owner, const Work& work) noexcept {
+    if (work.is(Work::wqe)) return sizeof work + owner.wqe_format().length_of(work.data());
     return sizeof work + (work.is_inline ? work.length : work.num_sge * sizeof(ibv_sge));
 }
 
@@ -107,12 +109,13 @@ bool Chaos::is_to_be_overtaken(const QpContext& owner, Work& work, std::uint32_t
 void Chaos::let_overtake(QpContext& owner, Work& work, std::uint32_t position) {
     const Work& write = owner.send_queue().at(position + 1);
     const auto* entry = reinterpret_cast<const std::byte*>(&work);
-    overtaken_[&owner].assign(entry, entry + size_of_entry(work));
-    const std::uint64_t wr_id = work.wr_id;
-    std::memcpy(&work, &write, size_of_entry(write));
-    work.wr_id = wr_id;
+    overtaken_[&owner].assign(entry, entry + size_of_entry(owner, work));
+    const Work read = work;
+    std::memcpy(&work, &write, size_of_entry(owner, write));
+    work.wr_id = read.wr_id;
+    work.ring_index = read.ring_index;
     work.front_length = 0;
-    work.marks = Work::partial;
+    work.marks = Work::partial | (write.marks & Work::wqe) | (read.marks & Work::from_ring);
     note_taken(Liberty::read_order);
 }
 

@@ -32,7 +32,7 @@ QueuePair& object_of(QpContext& context) noexcept { return static_cast<QueuePair
 
 // A dead device still lets go of things.
 bool releases(std::string_view call) noexcept {
-    return std::ranges::any_of(std::array{"_destroy_", "_dealloc", "_dereg_", "_close_", "_free_", "_detach_"},
+    return std::ranges::any_of(std::array{"_destroy", "_dealloc", "_dereg", "_close_", "_free_", "_detach_"},
                                [call](const char* part) { return call.find(part) != std::string_view::npos; });
 }
 

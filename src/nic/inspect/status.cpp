@@ -42,6 +42,15 @@ std::optional<Place> simulated_destination(const QueuePair& pair) noexcept {
     return place ? place : place_of_lid(pair.path().destination_lid);
 }
 
+// Work from a ring holds no slot of the library's.
+std::uint32_t unfinished_in(const QueuePair& pair) noexcept {
+    std::uint32_t count = pair.send_queue().held();
+    if (pair.rings() != nullptr)
+        pair.requester().for_each_unfinished(
+            [&](const Work& work, std::uint32_t) { count += work.is(Work::from_ring) ? 1 : 0; });
+    return count;
+}
+
 QueuePairStatus status_of(QueuePair& pair) noexcept {
     const Traffic& traffic = pair.traffic();
     const ResponderRecord& record = pair.record();  // Another process may have changed an XRC target.
@@ -51,7 +60,8 @@ QueuePairStatus status_of(QueuePair& pair) noexcept {
         .traffic = {traffic.requests, traffic.request_bytes, traffic.receives, traffic.receive_bytes,
                     traffic.served + visits.requests, traffic.served_bytes + visits.bytes, traffic.retries,
                     traffic.errors},
-        .sends = {pair.send_queue().posted() - pair.send_queue().released(), pair.attributes().cap.max_send_wr},
+        .sends = {unfinished_in(pair), pair.attributes().cap.max_send_wr != 0 ? pair.attributes().cap.max_send_wr
+                                                                              : pair.options().send_blocks},
         .receives = {pair.receives().waiting(), pair.receives().depth()},
         .send_completions = fill_of(pair.verbs()->send_cq),
         .receive_completions = fill_of(pair.verbs()->recv_cq),

@@ -19,7 +19,7 @@ public:
     ~Nesting() { --levels; }
 
     static bool allowed(std::uint32_t for_qpn) noexcept {
-        constexpr int deepest = 4;
+        constexpr int deepest = IndirectLayout::deepest_nesting;
         return levels <= deepest ||
                explained(false, "qp {:#x}: indirect keys are nested more than {} deep, or in a loop", for_qpn, deepest);
     }
@@ -31,9 +31,10 @@ private:
 }  // namespace
 
 IndirectLayout::Cursor IndirectLayout::seek(std::uint64_t offset) const noexcept {
-    Cursor at{offset / round_length_, 0, offset % round_length_};
-    while (at.within >= entries_[at.entry].length) at.within -= entries_[at.entry++].length;
-    return at;
+    const std::uint64_t within = offset % round_length_;
+    const auto entry =
+        static_cast<std::uint32_t>(std::upper_bound(ends_.begin(), ends_.begin() + count_, within) - ends_.begin());
+    return {offset / round_length_, entry, within - (ends_[entry] - entries_[entry].length)};
 }
 
 // The indirect key's own rights are what a peer is held to. The keys behind it need only the local ones.

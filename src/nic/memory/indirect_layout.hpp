@@ -1,9 +1,9 @@
 // What an indirect key stands for: rounds of bytes from other keys, each entry in turn. A list is one such round.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include "nic/memory/layout.hpp"
 
@@ -14,7 +14,7 @@ class IoVector;
 
 class IndirectLayout final : public Layout {
 public:
-    static constexpr std::uint32_t max_entries = 52;  // As many as one WQE can carry.
+    static constexpr int deepest_nesting = 4;
 
     struct Entry {
         std::uint64_t address;
@@ -23,7 +23,8 @@ public:
         std::uint32_t stride;  // From one round to the next.
     };
 
-    IndirectLayout(const KeyTable& keys, std::uint32_t pdn) noexcept : keys_(keys), pdn_(pdn) {}
+    IndirectLayout(const KeyTable& keys, std::uint32_t pdn, std::uint32_t most_entries)
+        : keys_(keys), pdn_(pdn), entries_(most_entries), ends_(most_entries) {}
 
     void begin(std::uint32_t rounds) noexcept {
         rounds_ = rounds;
@@ -31,8 +32,8 @@ public:
         round_length_ = 0;
     }
     void add(const Entry& entry) noexcept {
-        entries_[count_++] = entry;
-        round_length_ += entry.length;
+        entries_[count_] = entry;
+        ends_[count_++] = round_length_ += entry.length;
     }
     [[nodiscard]] std::uint64_t length() const noexcept { return round_length_ * rounds_; }
 
@@ -64,7 +65,8 @@ private:
     std::uint32_t rounds_ = 0;
     std::uint32_t count_ = 0;
     std::uint64_t round_length_ = 0;
-    std::array<Entry, max_entries> entries_{};
+    std::vector<Entry> entries_;
+    std::vector<std::uint64_t> ends_;  // Of each entry, within a round.
 };
 
 }  // namespace anyverbs::nic

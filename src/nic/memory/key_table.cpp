@@ -5,6 +5,7 @@
 #include "nic/base/refusal.hpp"
 #include "nic/memory/address_space.hpp"
 #include "nic/protocol/causes.hpp"
+#include "nic/protocol/numbers.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -59,17 +60,25 @@ std::uint32_t KeyTable::random_slot() noexcept {
     return 0;
 }
 
-std::uint32_t KeyTable::reserve(KeyOwner& owner) {
+std::uint32_t KeyTable::reserve(KeyOwner& owner, KeyForm form) {
     const std::uint32_t slot = at_random_ ? random_slot() : next_slot();
     if (slot == 0) refuse(ENOMEM, "all {} memory keys are in use. Deregister some memory", key_slots - 1);
     KeyEntry& entry = entries_[slot];
     const auto reuses = entry.issued == 0 || at_random_ ? static_cast<std::uint32_t>(random_bits())
                                                         : ((entry.issued & 0xff) << 6 | entry.issued >> 26) + 1;
     entry.issued = reuses << 26 | slot << 8 | (reuses >> 6 & 0xff);
+    if (form.tag) entry.issued = (entry.issued & ~0xffU) | *form.tag;
+    // Its tag has the top of the slot, and six bits that change at each reuse.
+    if (form.is_short) entry.issued = (entry.issued & ~0xffU) | slot >> 16 << 6 | (reuses & 63);
     // In ConnectX's WQEs, 0x100 ends a scatter list and 0x400 begins a repeat block.
     if (entry.issued == 0x100 || entry.issued == 0x400) entry.issued |= 1U << 26;
     entry.owner = &owner;
     return entry.issued;
+}
+
+std::uint32_t KeyTable::lengthen(std::uint32_t bits) const noexcept {
+    const std::uint32_t issued = entries_[(bits >> 6 & 3) << 16 | bits >> 8].issued;
+    return (issued & low_24_bits) == bits ? issued : bits;
 }
 
 void KeyTable::release(std::uint32_t key) noexcept {
@@ -107,7 +116,10 @@ void KeyTable::disable(std::uint32_t key) noexcept {
 }
 
 void KeyTable::displace(Pin& pin) noexcept {
-    if (std::exchange(pin.is_displaced, true)) return withdraw(slot_of(pin.region_key), true);
+    if (std::exchange(pin.is_displaced, true)) {
+        if (pin.region_key != 0) withdraw(slot_of(pin.region_key), true);
+        return;
+    }
     for (std::uint32_t slot = pin.first_key_slot; slot != 0; slot = pinned_[slot].next) {
         withdraw(slot, true);
         entries_[slot].record.paged = true;

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <optional>
 #include <span>
 
 #include "nic/base/zeroed_array.hpp"
@@ -35,6 +36,11 @@ public:
 
 protected:
     ~KeyPublisher() = default;
+};
+
+struct KeyForm {
+    std::optional<std::uint8_t> tag;  // If the program chooses it.
+    bool is_short = false;            // Its low 24 bits tell it from all other short keys.
 };
 
 struct KeyEntry {
@@ -75,7 +81,9 @@ public:
     KeyTable(KeyPublisher& publisher, bool at_random) : publisher_(publisher), at_random_(at_random) {}
 
     // A new key, which allows nothing until it is enabled.
-    std::uint32_t reserve(KeyOwner& owner);
+    std::uint32_t reserve(KeyOwner& owner, KeyForm form = {});
+    // The short key with these low 24 bits, or else a key that is not valid.
+    [[nodiscard]] std::uint32_t lengthen(std::uint32_t bits) const noexcept;
     void release(std::uint32_t key) noexcept;
 
     // `pin` holds the memory, unless that is on demand, the device's own, or behind other keys.

@@ -74,7 +74,7 @@ public:
     // These are the key table's.
     bool is_displaced = false;
     std::uint32_t first_key_slot = 0;
-    std::uint32_t region_key = 0;
+    std::uint32_t region_key = 0;  // Zero if the pages are not those of a region.
 
 private:
     friend class Pins;

@@ -51,6 +51,7 @@ CompletionQueue* CompletionChannel::wait() {
     CompletionQueue* result = nullptr;
     events.wait([&](CompletionQueue* queue) {
         queue->count_delivered_event(EventKind::completion);
+        --queue->unread_events_;
         result = queue;
     });
     return result;
@@ -118,13 +119,14 @@ void CompletionQueue::attach() {
 void CompletionQueue::after_fork_child() noexcept {
     reading.forget_other_threads();
     inherited_end_ = tail_;
+    unread_events_ = 0;
 }
 
 void CompletionQueue::detach() noexcept {
     const Exclusive all(core());
     disarm();
     holding_payloads_.unlink();
-    if (is_exported()) ring->close();
+    stop_using_ring();
     core().workers.release(*this);
     registry().release_number(number_);
     if (!channel) return;
@@ -139,22 +141,36 @@ std::uint64_t CompletionQueue::pinned_for(std::uint32_t capacity) const noexcept
 }
 
 bool CompletionQueue::raise_completion_event() noexcept {
+    if (listener != nullptr) return listener->on_completion();
     try {
+        ++unread_events_;
         channel->events.push(this);
         return true;
     } catch (const std::bad_alloc&) {
+        --unread_events_;
         return false;
     }
 }
 
-void CompletionQueue::on_armed(bool armed) noexcept { armed ? ++channel->armed_queues : --channel->armed_queues; }
+void CompletionQueue::raise_doubtful_event() noexcept {
+    if (channel && unread_events_ == 0) raise_completion_event();
+}
+
+void CompletionQueue::on_armed(bool armed) noexcept {
+    if (channel) armed ? ++channel->armed_queues : --channel->armed_queues;
+}
+
+void CompletionQueue::leave_to_program(std::uint32_t entries) noexcept {
+    capacity_ = entries;
+    has_events_ = true;
+}
 
 void CompletionQueue::on_overrun(std::string_view cause) noexcept {
     if (ObjectHooks* hooks = registry().hooks()) hooks->on_overrun(number_, cause);
     context().raise({this, IBV_EVENT_CQ_ERR}, number_);
 }
 
-void CompletionQueue::export_ring() noexcept {
+void CompletionQueue::export_ring() {
     use_ring(*ring);
     if (channel) channel->watches_waits = false;
 }

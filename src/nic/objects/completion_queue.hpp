@@ -58,7 +58,13 @@ public:
     // Without any lock.
     void resize(int entries);
     // With all workers. The program may arm it behind our back from now on.
-    void export_ring() noexcept;
+    void export_ring();
+    // Before that, for a ring that the library never polls: it needs no spare place, and its events no channel.
+    void leave_to_program(std::uint32_t entries) noexcept;
+    void ignore_overrun() noexcept { ignore_overrun_ = true; }
+    // With its worker. For an event that may have been asked for. None is added to one that waits to be read.
+    void raise_doubtful_event() noexcept;
+    [[nodiscard]] bool has_channel() const noexcept { return static_cast<bool>(channel); }
 
     std::unique_ptr<CompletionSink> ring;  // Made early if the program supplies its memory.
 
@@ -79,7 +85,10 @@ private:
     [[nodiscard]] std::uint64_t pinned_for(std::uint32_t capacity) const noexcept;
     [[nodiscard]] std::unique_ptr<CompletionSink> place_ring(std::uint32_t capacity) const;
 
+    friend class CompletionChannel;
+
     PayloadHolder holding_payloads_{*this};
+    std::atomic<std::uint32_t> unread_events_{0};
 };
 
 }  // namespace anyverbs::nic

@@ -53,6 +53,7 @@ Context& Context::from(const ibv_context* context) noexcept {
 void Context::raise(const Event& event, std::uint32_t number) noexcept {
     if (event.about != nullptr && !device_.caps().has_queue_events) return;
     remark_if_fatal(device_, event.type, number);
+    if (event.about != nullptr && event.about->listener != nullptr) return event.about->listener->on_event(event.type);
     try {
         events_.push(event);
     } catch (const std::bad_alloc&) {

@@ -129,9 +129,10 @@ void Buffer::check_holds(const ProtectionDomain& domain, std::uint64_t address, 
     }
 }
 
-MemoryRegion::MemoryRegion(ProtectionDomain& domain, const Registration& wanted)
+MemoryRegion::MemoryRegion(ProtectionDomain& domain, const Registration& wanted, std::optional<std::uint8_t> tag)
     : Object(domain.context(), ObjectKind::region),
       domain_(&domain),
+      tag_(tag),
       registration_(checked(device(), wanted)),
       range_(examine(device(), registration_)),
       was_writable_(is_writable(registration_)) {}
@@ -170,7 +171,7 @@ std::unique_ptr<Pin> MemoryRegion::make_pin(const Registration& registration, co
 
 void MemoryRegion::attach() {
     auto pin = make_pin(registration_, range_);
-    set_key(core().keys.reserve(*this));
+    set_key(core().keys.reserve(*this, {tag_, device().caps().has_short_keys}));
     pin_ = std::move(pin);
     set_handle(handle.handle, slot_of(key_));
     handle.context = context().verbs();

@@ -55,7 +55,7 @@ struct Registration {
 
 class MemoryRegion : public Exposed<ibv_mr, MemoryRegion>, public Object, public KeyOwner {
 public:
-    MemoryRegion(ProtectionDomain& domain, const Registration& wanted);
+    MemoryRegion(ProtectionDomain& domain, const Registration& wanted, std::optional<std::uint8_t> tag = {});
     MemoryRegion(ProtectionDomain& domain, DeviceMemory& memory, std::uint64_t offset, std::uint64_t length,
                  std::uint32_t access);
     // The null region.
@@ -85,6 +85,7 @@ private:
     Use<ProtectionDomain> domain_;
     Use<DeviceMemory> device_memory_;
     KeyKind key_kind_ = KeyKind::region;
+    std::optional<std::uint8_t> tag_;
     Registration registration_;
     PinnedRange range_;
     bool was_writable_ = false;  // When it last got its pages.

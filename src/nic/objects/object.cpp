@@ -21,7 +21,10 @@ struct KindFacts {
 };
 
 constexpr std::array<KindFacts, object_kinds> kind_facts{{
+    {"DevX object", "", nullptr},
+    {"DevX channel", "", nullptr},
     {"queue pair", "multicast attachments", nullptr},  // Its numbers run out instead.
+    {"completion counter", "queue pairs", &Caps::max_counters, &Caps::max_counters},
     {"memory window", "", &Caps::max_mw, &Caps::max_mw},
     {"indirect key", "", nullptr},
     {"shared receive queue", "queue pairs", &Caps::max_srq, &Caps::max_srq},
@@ -31,6 +34,8 @@ constexpr std::array<KindFacts, object_kinds> kind_facts{{
     {"device memory block", "memory regions", nullptr, &Caps::max_device_memory},
     {"completion queue", "the send and receive queues of queue pairs, or shared receive queues", &Caps::max_cq},
     {"completion channel", "completion queues", nullptr},
+    {"UMEM", "rings, doorbell records and keys", nullptr},
+    {"UAR", "queues", nullptr},
     {"XRC domain", "queue pairs and shared receive queues", nullptr, &Caps::max_srq},
     {"parent domain", "queues, regions, windows and address handles", nullptr},
     {"protection domain", "queues, regions, windows, address handles and parent domains", &Caps::max_pd},

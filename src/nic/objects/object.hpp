@@ -1,6 +1,8 @@
 // What all verbs objects share: an owning context, a limit on their number, users that keep them, and events.
 #pragma once
 
+#include <infiniband/verbs.h>
+
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -23,7 +25,10 @@ class Registry;
 
 // In an order in which they can be destroyed: each uses only later kinds.
 enum class ObjectKind : std::uint8_t {
+    vendor_object,
+    vendor_channel,
     queue_pair,
+    completion_counter,
     window,
     indirect_key,
     shared_receive_queue,
@@ -33,6 +38,8 @@ enum class ObjectKind : std::uint8_t {
     device_memory,
     completion_queue,
     completion_channel,
+    user_memory,
+    access_region,
     xrc_domain,
     parent_domain,
     protection_domain,
@@ -41,6 +48,17 @@ enum class ObjectKind : std::uint8_t {
 inline constexpr std::size_t object_kinds = static_cast<std::size_t>(ObjectKind::thread_domain) + 1;
 
 enum class EventKind : std::uint8_t { asynchronous, completion };
+
+// Takes the events of an object in place of its context and its channel. It is called with the object's worker.
+class EventListener {
+public:
+    virtual void on_event(ibv_event_type event) noexcept = 0;
+    // False if there is no memory for it.
+    virtual bool on_completion() noexcept = 0;
+
+protected:
+    ~EventListener() = default;
+};
 
 // Constructors and destructors run without any lock, since they may call the program's allocators.
 class Object : public ListLink<Object> {
@@ -96,6 +114,8 @@ public:
 
     // In the child of a fork: lets go of what is shared with the parent, without touching it.
     virtual void after_fork_child() noexcept {}
+
+    EventListener* listener = nullptr;  // Changed with all workers.
 
 protected:
     // These two come before the next two, without any lock. They wait for peers, so that those need not.

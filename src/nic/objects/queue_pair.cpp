@@ -138,6 +138,20 @@ void QueuePair::detach_from(const ibv_gid& group, std::uint16_t lid) {
     if (other == groups_.end() || other->first != key_of(group)) core().groups.detach(*this, group);
 }
 
+void QueuePair::attach_counter(CompletionCounter& counter, std::uint32_t operations) {
+    counter.check_same_context(context());
+    if (operations == 0) refuse(EINVAL, "op_mask is 0. Name the operations to count");
+    if (operations >> counted_kinds != 0) refuse(EOPNOTSUPP, "op_mask {:#x} has unknown bits", operations);
+    const Guard guard(lock_worker(), std::adopt_lock);
+    check_not_inherited();
+    if (state() > IBV_QPS_INIT)
+        refuse(EINVAL, "a counter is attached in RESET or INIT, and the state is {}", name_of(state()));
+    if (const std::uint32_t taken = counted_operations() & operations; taken != 0)
+        refuse(EBUSY, "the operations {:#x} have a counter already, and each can have only one", taken);
+    counters_in_use_.emplace_back(&counter);
+    count_with(counter, operations);
+}
+
 void QueuePair::reset_stream(std::uint16_t stream) {
     const Guard guard(lock_worker(), std::adopt_lock);
     check_not_inherited();
@@ -180,12 +194,17 @@ void QueuePair::carry_out(const Transition& transition) noexcept {
     change_state(transition.to, transition.attributes, transition.path, transition.mask);
 }
 
-// What may have to wait for a peer, or needs all workers, is done between two checks of the transition.
 void QueuePair::modify(ibv_qp_attr wanted, int mask) {
     check_in_any_state(device(), wanted, mask);
     context().profile().adapt_change(*this, wanted, mask);
     if ((mask & IBV_QP_AV) != 0 && !is_addressed(transport()))
         wanted.ah_attr.grh.hop_limit = reach(core(), device(), device().resolve(wanted.ah_attr));
+    wanted.qp_access_flags &= ~(only_plain_atomics | counts_requests);
+    modify_on_card(wanted, mask);
+}
+
+// What may have to wait for a peer, or needs all workers, is done between two checks of the transition.
+void QueuePair::modify_on_card(const ibv_qp_attr& wanted, int mask) {
     replay_before_control_call(worker());
     std::unique_lock guard(lock_worker(), std::adopt_lock);
     const Transition checked = check_transition(wanted, mask);

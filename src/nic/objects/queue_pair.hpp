@@ -6,7 +6,9 @@
 #include <optional>
 #include <set>
 #include <utility>
+#include <vector>
 
+#include "nic/objects/completion_counter.hpp"
 #include "nic/objects/shared_receive_queue.hpp"
 #include "nic/objects/work_batch.hpp"
 #include "nic/transport/qp_context.hpp"
@@ -49,7 +51,11 @@ public:
 
     // These take the locks that they need.
     void modify(ibv_qp_attr wanted, int mask);
+    // The card's part of that, without what the kernel and the driver do first.
+    void modify_on_card(const ibv_qp_attr& wanted, int mask);
     void query(int mask, ibv_qp_attr& result, ibv_qp_init_attr& creation);
+    // `operations` has a bit for each Counted.
+    void attach_counter(CompletionCounter& counter, std::uint32_t operations);
     void reset_stream(std::uint16_t stream);
     void attach_to(const ibv_gid& group, std::uint16_t lid);
     void detach_from(const ibv_gid& group, std::uint16_t lid);
@@ -85,6 +91,7 @@ private:
     std::set<std::pair<GidKey, std::uint16_t>> groups_;  // The kernel tells attachments apart by their LIDs too.
     std::optional<std::uint32_t> opens_;                 // The number of the target that it is a further handle on.
     std::unique_ptr<WorkBatch> batch_;
+    std::vector<Use<CompletionCounter>> counters_in_use_;
 };
 
 }  // namespace anyverbs::nic

@@ -32,7 +32,7 @@ public:
     // As Core::set_hooks().
     void set_hooks(ObjectHooks& hooks) noexcept;
 
-    // A number of 24 bits for a protection domain or a completion queue. The core numbers the other queues.
+    // A number of 24 bits for an object that others name. The core numbers queue pairs and shared receive queues.
     std::uint32_t take_number(Object& object);
     void release_number(std::uint32_t number) noexcept { numbered_.erase(number); }
     // Null if no object has it.

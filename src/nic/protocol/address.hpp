@@ -4,6 +4,7 @@
 #include <infiniband/verbs.h>
 #include <netinet/ip.h>
 
+#include <array>
 #include <cstdint>
 #include <optional>
 
@@ -38,6 +39,11 @@ constexpr std::uint64_t default_guid(HostId host, std::uint8_t position) noexcep
     return first_guid + position + (host ? (*host + 1U) << 8 : 0);
 }
 ibv_gid default_gid(HostId host, std::uint8_t position, std::uint32_t index) noexcept;
+
+// No frame is sent by its MAC, so this is made up from the address.
+constexpr std::array<std::uint8_t, 6> mac_of(const ibv_gid& gid) noexcept {
+    return {2, 0, gid.raw[12], gid.raw[13], gid.raw[14], gid.raw[15]};
+}
 
 // The port of a simulated host that has that address.
 std::optional<Place> place_of(const ibv_gid& gid) noexcept;

@@ -37,6 +37,7 @@ struct Caps {
     std::uint32_t max_mr = 196608;
     std::uint32_t max_mw = 65535;
     std::uint32_t max_ah = 1 << 20;
+    std::uint32_t max_counters = 0;
     std::uint32_t max_wr = 32768;
     std::uint32_t max_srq_wr = 32768;
     std::uint32_t max_sge = 30;
@@ -79,6 +80,7 @@ struct Caps {
     bool has_queue_allocators = true;
     bool can_ignore_overrun = true;
 
+    bool has_short_keys = false;     // Its rings hold only 24 bits of an lkey.
     bool has_vendor_rings = false;   // The program's allocator is for those alone, and one place in each stays empty.
     bool has_every_builder = false;  // Whichever send_ops_flags were asked for.
     // That library builds a WQE of whatever is posted, and leaves it to the card to find what is wrong. It takes no

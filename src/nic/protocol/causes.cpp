@@ -38,7 +38,7 @@ void add_overrun(Line& line, const KeyUse& use, const KeyRecord& record) noexcep
 const char* name_of(Operation operation) noexcept {
     constexpr std::array names{"send",          "RDMA write",  "atomic write", "RDMA read",         "compare and swap",
                                "fetch and add", "window bind", "invalidation", "key configuration", "copy",
-                               "no-op"};
+                               "wait",          "no-op"};
     static_assert(names.size() == static_cast<std::size_t>(Operation::nop) + 1);
     return names[static_cast<std::size_t>(operation)];
 }
@@ -138,7 +138,10 @@ Line describe_fault(RequestFault fault, const ResponderRecord* record, const Req
         case RequestFault::no_read_depth:
             return line.add("reads and atomics need {} to be 1 or more", responder_depth_knob.in(of_responder));
         case RequestFault::misaligned:
-            return line.add("the address of an atomic must be a multiple of 8, and is {:#x}", request.remote_address);
+            return line.add("the address of an atomic must be a multiple of {}, and is {:#x}", request.total,
+                            request.remote_address);
+        case RequestFault::no_masked_atomics:
+            return line.add("the responder's atomic_mode allows no masked atomics. Set it to 3");
         case RequestFault::other_xrc_domain:
             return line.add("remote_srqn {:#x} names no shared receive queue of its XRC domain", request.srq_number);
     }

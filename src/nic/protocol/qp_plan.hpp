@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 
 #include "nic/protocol/request.hpp"
 
@@ -24,9 +25,12 @@ struct QpOptions {
     std::uint16_t failed_streams = 0;    // With this many in error a DC initiator fails. Zero if it has no streams.
     std::uint16_t longest_wqe = 0;       // In the vendor's format, if the library's builders can make one.
     std::uint8_t vendor_operations = 0;  // Its send_ops_flags.
-    bool scatters_receives = false;  // A small payload goes to the completion, and to its buffer when that is polled.
-    bool scatters_responses = false;
+    // A payload of up to so many bytes goes to the completion, and to its buffer when that is polled.
+    std::uint8_t receive_scatter = 0;
+    std::uint8_t response_scatter = 0;
     bool unsolicited_writes = false;
+    bool inline_writes = false;               // On a device that otherwise has inline data only in sends.
+    std::optional<std::uint32_t> user_index;  // For its completions in a ring, if the program has chosen it.
 };
 
 struct QueuePairPlan {

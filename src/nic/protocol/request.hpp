@@ -1,6 +1,7 @@
 // What a requester asks of a responder, and what the responder answers. Every link carries these.
 #pragma once
 
+#include <endian.h>
 #include <infiniband/verbs.h>
 
 #include <atomic>
@@ -24,6 +25,7 @@ enum class Operation : std::uint8_t {
     invalidate,
     configure_key,
     copy,
+    wait,  // For a completion on another queue.
     nop,
 };
 
@@ -76,12 +78,18 @@ constexpr std::uint32_t psn_after(std::uint32_t psn, std::uint32_t length, unsig
     return (psn + 1 + (length == 0 ? 0 : (length - 1) >> (7 + mtu))) & low_24_bits;
 }
 
+struct AtomicMasks {
+    std::uint64_t compare_or_boundary;  // No carry leaves a bit that is a boundary.
+    std::uint64_t swap;
+};
+
 // One segment of a message. A link chooses how long its segments are; all carry the message's first sequence number.
 struct Request {
     enum Flag : std::uint8_t {
         with_grh = IBV_WC_GRH,  // These three go into the completion as they are.
         with_immediate = IBV_WC_WITH_IMM,
         with_invalidate = IBV_WC_WITH_INV,
+        masked = 4,            // An atomic of 4 or 8 bytes that has `masks`.
         from_known_host = 16,  // For EFA on the wire: the receiver has an address handle for the sender.
         solicited = 32,
         // For DC, which has no sequence numbers here: if the link refused the sender's last request, it drops this one.
@@ -120,6 +128,7 @@ struct Request {
         } atomic;
         ibv_gid group;
     };
+    AtomicMasks masks;
 
     [[nodiscard]] bool has(Flag flag) const noexcept { return (flags & flag) != 0; }
     // Of a sender on a simulated host. It lies in whichever field the transport leaves free.
@@ -171,11 +180,37 @@ inline Request whole_message(const Request& request, Operation operation, Transp
             .access_key = access_key};
 }
 
+// What a masked atomic makes of a word.
+inline std::uint64_t masked_result(const Request& request, std::uint64_t old) noexcept {
+    const auto [operand, swap] = request.atomic;
+    const auto [mask, swap_mask] = request.masks;
+    if (request.operation == Operation::fetch_add)
+        return ((old & ~mask) + (operand & ~mask)) ^ ((old ^ operand) & mask);
+    return ((old ^ operand) & mask) == 0 ? (old & ~swap_mask) | (swap & swap_mask) : old;
+}
+
+template <class Word>
+Word apply_masked(const Request& request, std::byte* address) noexcept {
+    const std::atomic_ref word(*reinterpret_cast<Word*>(address));
+    Word old = word;
+    while (!word.compare_exchange_weak(old, static_cast<Word>(masked_result(request, old)))) {
+    }
+    return old;
+}
+
 // Carries out an atomic request on an aligned word, and stores what was there in `before`. Use it through survives().
 inline void apply_atomic(const Request* request, std::byte* address, std::byte* before) noexcept {
+    if (request->total == sizeof(std::uint32_t)) {
+        // ConnectX gives only a result of eight bytes in the host's order.
+        const std::uint32_t old = htobe32(apply_masked<std::uint32_t>(*request, address));
+        std::memcpy(before, &old, sizeof old);
+        return;
+    }
     const std::atomic_ref word(*reinterpret_cast<std::uint64_t*>(address));
     std::uint64_t value = request->atomic.compare_or_add;
-    if (request->operation == Operation::fetch_add) {
+    if (request->has(Request::masked)) {
+        value = apply_masked<std::uint64_t>(*request, address);
+    } else if (request->operation == Operation::fetch_add) {
         value = word.fetch_add(value);
     } else {
         word.compare_exchange_strong(value, request->atomic.swap);

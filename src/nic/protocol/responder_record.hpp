@@ -13,6 +13,10 @@
 
 namespace anyverbs::nic {
 
+// Bits of ResponderRecord::access that no verbs call sets.
+inline constexpr std::uint32_t only_plain_atomics = 0x80;
+inline constexpr std::uint32_t counts_requests = 0x40;  // Its owner must serve each one, since it has counters.
+
 struct alignas(cache_line) ResponderRecord {
     // Its own address while it accepts requests, and otherwise zero. The plain fields change only while it is zero:
     // the release store that opens it pairs with the acquire in check_request().
@@ -72,6 +76,7 @@ enum class RequestFault : std::uint8_t {
     no_read_depth,
     misaligned,
     other_xrc_domain,
+    no_masked_atomics,
 };
 
 inline bool knows(const ResponderRecord& record, PortId port) noexcept {
@@ -81,6 +86,11 @@ inline bool knows(const ResponderRecord& record, PortId port) noexcept {
 inline bool knows_sender(const ResponderRecord& record, const Request& request) noexcept {
     const PortId port = port_of(request.source);
     return rarely(port == wire_port) ? request.has(Request::from_known_host) : knows(record, port);
+}
+
+// For the word of an atomic, or of an atomic write.
+inline bool is_aligned(std::uint64_t address, const Request& request) noexcept {
+    return address % (request.total == sizeof(std::uint32_t) ? sizeof(std::uint32_t) : sizeof(std::uint64_t)) == 0;
 }
 
 inline RequestFault check_request(const ResponderRecord& record, const Request& request) noexcept {
@@ -109,8 +119,10 @@ inline RequestFault check_request(const ResponderRecord& record, const Request& 
     if (request.operation == Operation::send) return RequestFault::none;
     if (rarely((record.access & right_needed(request.operation)) == 0)) return RequestFault::not_enabled;
     if (rarely(fetches(request.operation) && record.read_depth == 0)) return RequestFault::no_read_depth;
-    const bool word = is_atomic(request.operation) || request.operation == Operation::atomic_write;
-    return word && request.remote_address % 8 != 0 ? RequestFault::misaligned : RequestFault::none;
+    if (!is_atomic(request.operation) && request.operation != Operation::atomic_write) return RequestFault::none;
+    if (request.has(Request::masked) && (record.access & only_plain_atomics) != 0)
+        return RequestFault::no_masked_atomics;
+    return is_aligned(request.remote_address, request) ? RequestFault::none : RequestFault::misaligned;
 }
 
 inline RequestFault check_request(const ResponderRecord& record, const SharedQueueRecord& queue,

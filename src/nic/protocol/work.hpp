@@ -59,6 +59,10 @@ struct Work {
     // The gather list, the inline data or the WQE follows it in the queue's memory.
     [[nodiscard]] std::byte* data() noexcept { return reinterpret_cast<std::byte*>(this + 1); }
     [[nodiscard]] const std::byte* data() const noexcept { return reinterpret_cast<const std::byte*>(this + 1); }
+    // Only a WQE can ask for a masked atomic. That is short, and its masks are kept behind it.
+    static constexpr std::uint32_t longest_masked_wqe = 128;
+    [[nodiscard]] AtomicMasks& masks() noexcept { return *reinterpret_cast<AtomicMasks*>(data() + longest_masked_wqe); }
+    [[nodiscard]] const AtomicMasks& masks() const noexcept { return const_cast<Work*>(this)->masks(); }
     [[nodiscard]] std::span<ibv_sge> sges() noexcept { return {reinterpret_cast<ibv_sge*>(data()), num_sge}; }
 };
 

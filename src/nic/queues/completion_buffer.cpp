@@ -45,6 +45,8 @@ void CompletionBuffer::deliver_payloads() noexcept {
     // The parent delivers its own, perhaps to memory that we share.
     for (std::uint32_t index = tail_ - std::min(unpolled(), tail_ - inherited_end_); index != tail_; ++index) {
         std::uint8_t& length = at(index).origin.held;
+        // A program that has posted to a ring takes the payload by itself, and may have reused the buffer since.
+        if (is_exported() && at(index).origin.slots == 0) continue;
         if (length != 0 && length != Origin::orphaned && payload(index).deliver(length)) length = 0;
     }
 }

@@ -49,7 +49,7 @@ bool ReceiveQueue::fetch() noexcept {
         receive.wr_id = 0;
         receive.slots = 0;
         receive.ring_index = list_.ring->position();
-        receive.num_sge = static_cast<std::uint8_t>(list_.ring->read(receive.sges().data()));
+        list_.ring->read(receive);
     });
     return true;
 }

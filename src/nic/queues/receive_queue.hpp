@@ -33,12 +33,12 @@ class ReceiveSource {
 public:
     // As if so many receives had been posted and taken.
     virtual void start_after(std::uint32_t receives) noexcept = 0;
-    // Receives that the program has written, and that have not been read.
+    // Receives that the program has written, and that have not been read, or else their entries.
     [[nodiscard]] virtual std::uint32_t unread() const noexcept = 0;
     // The index that the completion of the next receive will give, whether that is read or shown.
     [[nodiscard]] virtual std::uint16_t position() const noexcept = 0;
-    // Returns the length of the next one's scatter list.
-    virtual std::uint32_t read(ibv_sge* list) noexcept = 0;
+    // Fills in the next one's scatter list, and its wr_id if the format has one.
+    virtual void read(Receive& receive) noexcept = 0;
     // For a receive that the library has posted, when none is unread.
     virtual void show(std::span<const ibv_sge> list) noexcept = 0;
 

@@ -32,13 +32,14 @@ SendQueue::SendQueue(const Device& device, const QueuePairPlan& plan, std::uint3
       max_sge_(plan.verbs.cap.max_send_sge),
       max_inline_(plan.verbs.cap.max_inline_data),
       pdn_(pdn),
-      response_room_(plan.options.scatters_responses ? HeldPayload::room : 0),
+      response_room_(plan.options.response_scatter != 0 ? HeldPayload::room : 0),
       max_datagram_(device.caps().has_own_fabric ? device.caps().max_datagram : bytes_of(device.mtu())),
       stride_(sizeof(Work) + data_room(plan) + response_room_),
       operations_(builder_flags(device.caps(), transport_of(plan.kind))),
       caps_(device.caps()),
       keys_(keys),
       transport_(transport_of(plan.kind)),
+      inline_writes_(plan.options.inline_writes),
       flags_of_all_(plan.verbs.sq_sig_all != 0 ? IBV_SEND_SIGNALED : 0),
       memory_(allocator, QueueMemory::Purpose::queue_pair, depth_ == 0 ? 0 : capacity() * stride_) {}
 
@@ -143,9 +144,12 @@ inline int SendQueue::check_plain(const ibv_send_wr& wr, std::uint32_t qpn) cons
     const char* cause = nullptr;
     if (!has_plain_flags(wr)) {
         cause = "every request needs IBV_SEND_SIGNALED or sq_sig_all, and the only other flag is IBV_SEND_INLINE";
-    } else if (operation_of(wr.opcode) != Operation::send &&
-               (wr.num_sge > 1 || (wr.send_flags & IBV_SEND_INLINE) != 0)) {
-        cause = "a read or a write has one entry, and is not inline";
+    } else if (const Operation operation = operation_of(wr.opcode); operation == Operation::send) {
+        return 0;
+    } else if ((wr.send_flags & IBV_SEND_INLINE) == 0) {
+        if (wr.num_sge > 1) cause = "a read or a write has one entry";
+    } else if (operation != Operation::write || !inline_writes_) {
+        cause = "a read is never inline, and a write only with EFADV_QP_FLAGS_INLINE_WRITE";
     }
     return cause == nullptr ? 0 : explained(EINVAL, "qp {:#x}: send refused: on {} {}", qpn, caps_.name, cause);
 }
@@ -183,18 +187,19 @@ inline int SendQueue::describe_payload(const ibv_send_wr& wr, Work& work, std::u
     return 0;
 }
 
-void SendQueue::set_length(Work& work, std::uint64_t length, std::uint32_t qpn) const noexcept {
+void SendQueue::set_length(Work& work, std::uint64_t length, std::uint32_t qpn,
+                           std::uint32_t atomic_length) const noexcept {
     const bool one_packet =
         transport_ == TransportType::ud || (transport_ == TransportType::srd && work.operation == Operation::send);
     const std::uint32_t limit = one_packet ? max_datagram_ : caps_.max_message;
-    if (is_atomic(work.operation) && length < word) [[unlikely]] {
-        work.status =
-            explained(IBV_WC_LOC_LEN_ERR, "qp {:#x}: an atomic needs 8 bytes for its result, not {}", qpn, length);
+    if (is_atomic(work.operation) && length < atomic_length) [[unlikely]] {
+        work.status = explained(IBV_WC_LOC_LEN_ERR, "qp {:#x}: an atomic needs {} bytes for its result, not {}", qpn,
+                                atomic_length, length);
     } else if (length > limit) [[unlikely]] {
         work.status = explained(IBV_WC_LOC_LEN_ERR, "qp {:#x}: a message of {} bytes is over the limit of {}", qpn,
                                 length, limit);
     } else {
-        work.length = is_atomic(work.operation) ? word : static_cast<std::uint32_t>(length);
+        work.length = is_atomic(work.operation) ? atomic_length : static_cast<std::uint32_t>(length);
     }
 }
 

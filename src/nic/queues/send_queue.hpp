@@ -90,7 +90,8 @@ public:
     void widen(std::uint32_t longest_wqe);
 
     // Sets the length of work whose entries add up to `length`, or has it fail.
-    void set_length(Work& work, std::uint64_t length, std::uint32_t qpn) const noexcept;
+    void set_length(Work& work, std::uint64_t length, std::uint32_t qpn,
+                    std::uint32_t atomic_length = 8) const noexcept;
 
     // Slots that no polled completion has freed yet.
     [[nodiscard]] std::uint32_t held() const noexcept { return posted_ - released_; }
@@ -130,6 +131,7 @@ private:
     const Caps& caps_;
     PlainKeys keys_;
     TransportType transport_;
+    bool inline_writes_;
     unsigned flags_of_all_;  // IBV_SEND_SIGNALED, with sq_sig_all.
     QueueMemory memory_;
 };

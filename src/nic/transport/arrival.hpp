@@ -36,16 +36,20 @@ inline void count_arrival(const QpContext& target, const Request& request) noexc
     ++target.traffic().receives;
     target.traffic().receive_bytes += request.total;
     target.port_counts().received.add(request.total, request.mtu);
+    // Only EFA has counters, so the fast path of RC need not look.
+    if (is_addressed(request.transport))
+        target.count(request.operation == Operation::send ? Counted::receive : Counted::remote_write, true);
 }
 
 inline void count_served(const QpContext& target, const Request& request) noexcept {
     ++target.traffic().served;
     target.traffic().served_bytes += request.total;
     count_served(target.port_counts().served, request);
+    target.count(request.operation == Operation::read ? Counted::remote_read : Counted::remote_write, true);
 }
 
 inline bool fits_completion(const Request& request, const QpContext& target) noexcept {
-    return target.options().scatters_receives && request.total - 1 < target.receive_completions().payload_room();
+    return request.total - 1 < target.options().receive_scatter;
 }
 
 }  // namespace anyverbs::nic

@@ -13,7 +13,7 @@ namespace anyverbs::nic {
 
 CqContext::CqContext(Core& core, const Caps& caps, const QueueAllocator* allocator, std::uint32_t capacity,
                      std::uint32_t payload_room, bool has_events)
-    : CompletionBuffer(allocator, capacity, payload_room), WorkerUser(core), caps_(caps), has_events_(has_events) {}
+    : CompletionBuffer(allocator, capacity, payload_room), WorkerUser(core), has_events_(has_events), caps_(caps) {}
 
 // Null if another thread has the lock, and so is making the progress that this one would.
 Worker* CqContext::lock_for_poll() noexcept {
@@ -153,12 +153,34 @@ void CqContext::announce(bool solicited) noexcept {
 }
 
 void CqContext::show() noexcept {
-    for (; is_exported() && shown_end_ != tail_; ++shown_end_)
-        ring_->write(shown_end_, at(shown_end_), payload(shown_end_), at(shown_end_).origin.solicited);
+    if (is_exported()) {
+        // A queue that ignores an overrun may have lost some already.
+        for (shown_end_ = tail_ - std::min(tail_ - shown_end_, mask_ + 1); shown_end_ != tail_; ++shown_end_)
+            ring_->write(shown_end_, at(shown_end_), payload(shown_end_), at(shown_end_).origin.solicited);
+        wake_waiters();
+    }
     if (const bool urgent = std::exchange(has_urgent_news_, false); armed_ != Armed::no) notify(urgent);
 }
 
-void CqContext::use_ring(CompletionSink& ring) noexcept {
+bool CqContext::has_reached(std::uint32_t index, Sender& sender) noexcept {
+    if (((shown_end_ - 1 - index) & low_24_bits) <= low_24_bits / 2) return true;
+    waiters_.push_back(sender);
+    return false;
+}
+
+void CqContext::wake_waiters() noexcept {
+    while (Sender* sender = waiters_.pop_front()) worker().run_later(*sender);
+}
+
+void CqContext::stop_using_ring() noexcept {
+    if (!is_exported()) return;
+    core().queues.exported_cqs.erase(number_);
+    wake_waiters();
+    ring_->close();
+}
+
+void CqContext::use_ring(CompletionSink& ring) {
+    core().queues.exported_cqs.emplace(number_, this);
     finish_purges();
     ring_ = &ring;
     ring.set_consumed(head_);
@@ -179,8 +201,8 @@ void CqContext::arm(bool solicited_only) noexcept {
     arm_from(announced_end_ - head_ <= size() ? announced_end_ : head_.load(), solicited_only);
 }
 
-void CqContext::arm_through_ring(std::uint32_t first_unseen, bool solicited_only) noexcept {
-    if (has_events_) arm_from(tail_ - ((tail_ - first_unseen) & low_24_bits), solicited_only);
+void CqContext::arm_through_ring(std::uint32_t first_unseen, std::uint32_t mask, bool solicited_only) noexcept {
+    if (has_events_) arm_from(tail_ - ((tail_ - first_unseen) & mask), solicited_only);
 }
 
 void CqContext::arm_from(std::uint32_t first_unheard, bool solicited_only) noexcept {

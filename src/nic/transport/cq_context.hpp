@@ -23,10 +23,13 @@ public:
 
     // Writes new completions to an exported ring, and raises any event that they call for.
     void show() noexcept;
-    // From now on, completions are also written to the ring, which is empty.
-    void use_ring(CompletionSink& ring) noexcept;
-    // For a program that arms through the ring. It gives the low 24 bits of the first index that it has not seen.
-    void arm_through_ring(std::uint32_t first_unseen, bool solicited_only) noexcept;
+    // With all workers. From now on, completions are also written to the ring, which is empty.
+    void use_ring(CompletionSink& ring);
+    // For a program that arms through the ring. It gives the bits in `mask` of the first index that it has not seen.
+    void arm_through_ring(std::uint32_t first_unseen, std::uint32_t mask, bool solicited_only) noexcept;
+    // For an exported queue. False unless the completion with that index of 24 bits has been written. The sender is
+    // then made runnable at the next one.
+    bool has_reached(std::uint32_t index, Sender& sender) noexcept;
     // From now on, polling it does the work of any doorbell that has been rung.
     void serve_doorbells() noexcept { serves_doorbells_ = true; }
 
@@ -39,6 +42,9 @@ protected:
     virtual bool raise_completion_event() noexcept = 0;
     virtual void on_armed(bool armed) noexcept = 0;
     void disarm() noexcept;
+    void stop_using_ring() noexcept;
+
+    bool has_events_;
 
 private:
     template <class Take>
@@ -54,12 +60,14 @@ private:
     void arm_from(std::uint32_t first_unheard, bool solicited_only) noexcept;
     [[gnu::noinline]] void notify(bool urgent) noexcept;
 
+    void wake_waiters() noexcept;
+
     const Caps& caps_;
-    bool has_events_;
     bool holds_polled_ = false;
     bool serves_doorbells_ = false;
     bool has_urgent_news_ = false;
     std::uint32_t shown_end_ = 0;  // The tail of the exported ring.
+    IntrusiveList<Sender> waiters_;
 };
 
 }  // namespace anyverbs::nic

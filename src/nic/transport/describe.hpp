@@ -24,7 +24,9 @@ inline void describe_segment(const Work& work, std::uint32_t offset, Request& re
     if (work.operation == Operation::send) return;
     request.remote_address = work.remote_address;
     request.key = work.key;
-    if (is_atomic(work.operation)) request.atomic = work.atomic;
+    if (!is_atomic(work.operation)) return;
+    request.atomic = work.atomic;
+    if (request.has(Request::masked)) request.masks = work.masks();
 }
 
 inline void describe_destination(const Work& work, Request& request) noexcept {

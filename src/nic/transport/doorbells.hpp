@@ -1,7 +1,8 @@
-// The registers that programs store to, to start work in an exported ring or to arm one. Nothing traps such a store, so
-// they are polled.
+// The registers that programs store to, to start work in a ring or to arm one. Nothing traps such a store, so they are
+// polled.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -14,25 +15,52 @@
 
 namespace anyverbs::nic {
 
-inline constexpr std::uint32_t register_half = 256;  // Programs alternate between the two.
-
 class Doorbells;
 
-// Made and destroyed under the first worker's lock.
+// Device memory that holds registers. It starts as zeros, and is made and destroyed with all workers.
+class Registers {
+public:
+    enum class Size : std::uint8_t { small, page };
+    static constexpr std::array<std::uint32_t, 2> lengths{512, 4096};
+
+    Registers(Doorbells& all, Size size);
+    Registers(const Registers&) = delete;
+    Registers& operator=(const Registers&) = delete;
+    ~Registers();
+
+    [[nodiscard]] std::byte* data() const noexcept { return data_; }
+    [[nodiscard]] std::uint32_t* word_at(std::uint32_t offset) const noexcept {
+        return reinterpret_cast<std::uint32_t*>(data_ + offset);
+    }
+
+private:
+    Doorbells& all_;
+    Size size_;
+    std::byte* data_;
+};
+
+// A word of some Registers that is being watched. Made and destroyed with all workers.
 class Doorbell {
 public:
-    // The handler gets the second word of the eight bytes that were stored, which names the queue and is never zero.
-    Doorbell(Doorbells& all, std::function<void(std::uint32_t)> handler);
+    enum class Kind : std::uint8_t {
+        naming,    // No store is zero, and the same one may come twice.
+        counting,  // Each store differs from the last.
+    };
+
+    // The handler gets the word as it was last stored. It may have missed earlier stores.
+    Doorbell(Doorbells& all, std::uint32_t* word, Kind kind, std::function<void(std::uint32_t)> handler);
     Doorbell(const Doorbell&) = delete;
     Doorbell& operator=(const Doorbell&) = delete;
     ~Doorbell();
 
-    [[nodiscard]] std::byte* address() const noexcept;
-    // Calls the handler if the doorbell has been rung.
-    bool attend() noexcept;
+    // With the first worker. The word becomes zero again.
+    void clear() const noexcept;
 
 private:
+    friend class Doorbells;
+
     Doorbells& all_;
+    Kind kind_;
     std::function<void(std::uint32_t)> handler_;
     std::uint32_t index_;
 };
@@ -43,22 +71,34 @@ public:
     [[nodiscard]] std::uint32_t count() const noexcept { return count_.load(std::memory_order_acquire); }
     [[nodiscard]] bool any_rung() const noexcept;
 
+    // With the first worker. Calls the handlers of those that have been rung.
     bool attend() noexcept;
 
 private:
     friend class Doorbell;
-    static constexpr std::uint32_t limit = 2 * max_queue_pairs;
+    friend class Registers;
+    static constexpr std::array<std::uint32_t, 2> most_registers{2 * max_queue_pairs, 16384};
+    static constexpr std::uint32_t most_words = 2 * most_registers[0] + 3 * most_registers[1];
 
-    std::uint32_t add(Doorbell& doorbell);
+    struct Pool {
+        std::optional<ZeroedArray<std::byte>> memory;
+        std::uint32_t ever_used = 0;
+        std::vector<std::byte*> free;
+    };
+    struct Watch {
+        std::atomic<std::uint32_t*> word;
+        std::atomic<std::uint32_t> seen;
+        [[nodiscard]] bool is_rung() const noexcept;
+    };
+
+    std::uint32_t add(Doorbell& doorbell, std::uint32_t* word);
     void remove(std::uint32_t index) noexcept;
-    [[nodiscard]] std::atomic_ref<std::uint32_t> word(std::uint32_t index, std::uint32_t half) const noexcept;
-    [[nodiscard]] bool is_rung(std::uint32_t index) const noexcept;
 
-    std::atomic<std::uint32_t> count_{0};  // Its release in add() pairs with count(), and publishes `registers_`.
-    std::byte* registers_ = nullptr;
-    std::optional<ZeroedArray<std::byte>> memory_;
-    std::vector<Doorbell*> owners_;  // Null where a register is free.
-    std::uint32_t first_free_ = 0;   // None before it is.
+    std::atomic<std::uint32_t> count_{0};  // Its release in add() pairs with count(), and publishes `watches_`.
+    Watch* watches_ = nullptr;
+    std::optional<ZeroedArray<Watch>> watch_memory_;
+    std::vector<Doorbell*> owners_;
+    std::array<Pool, 2> pools_;
 };
 
 }  // namespace anyverbs::nic

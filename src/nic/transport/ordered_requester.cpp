@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::array completion_opcodes{IBV_WC_SEND,      IBV_WC_RDMA_WRITE, IBV_WC_ATOMIC_WRITE, IBV_WC_RDMA_READ,
                                         IBV_WC_COMP_SWAP, IBV_WC_FETCH_ADD,  IBV_WC_BIND_MW,      IBV_WC_LOCAL_INV,
-                                        IBV_WC_DRIVER1,   IBV_WC_DRIVER3,    IBV_WC_SEND};
+                                        IBV_WC_DRIVER1,   IBV_WC_DRIVER3,    IBV_WC_SEND,         IBV_WC_SEND};
 static_assert(completion_opcodes.size() == static_cast<std::size_t>(Operation::nop) + 1);
 
 // Null if the queue pair has been flushed, reset or destroyed since.
@@ -155,7 +155,7 @@ inline bool OrderedRequester::step(Work& work, std::uint32_t& budget) noexcept {
         }
         return true;
     }
-    if (fetches(work.operation) && owner_.options().scatters_responses) scatter_if_small(work, transfer.local);
+    if (fetches(work.operation) && owner_.options().response_scatter != 0) scatter_if_small(work, transfer.local);
 
     const bool reachable = route != nullptr && port_of(request.destination) != no_port;
     const SendStatus status = reachable ? transmit(owner_, work, next_, *route, transfer) : SendStatus::unreachable;
@@ -205,6 +205,15 @@ bool OrderedRequester::step_local(Work& work, std::uint32_t& budget) noexcept {
         worker_.bytes_copied += length;
         if ((offset_ += length) != work.length) return true;
         offset_ = 0;
+    } else if (work.operation == Operation::wait) {
+        const auto& queues = worker_.core.queues.exported_cqs;
+        const auto awaited = queues.find(work.remote_queue);
+        if (awaited == queues.end()) {
+            return fail_when_oldest(explained(IBV_WC_LOC_QP_OP_ERR,
+                                              "qp {:#x}: a WAIT is for cq {:#x}, and no ring has that number",
+                                              owner_.number(), work.remote_queue));
+        }
+        if (!awaited->second->has_reached(work.immediate, *this)) return false;
     } else if (work.operation != Operation::nop) {
         const Exclusive all(worker_.core, std::try_to_lock);
         if (!all) {
@@ -226,7 +235,7 @@ bool OrderedRequester::change_keys(Work& work) noexcept {
 }
 
 void OrderedRequester::scatter_if_small(Work& work, IoVector& destination) const noexcept {
-    if (!work.signalled || work.is(Work::doomed) || work.length - 1 >= owner_.send_completions().payload_room() ||
+    if (!work.signalled || work.is(Work::doomed) || work.length - 1 >= owner_.options().response_scatter ||
         !HeldPayload::can_deliver_to(destination))
         return;
     work.marks |= Work::scattered;

@@ -200,7 +200,7 @@ void QpContext::choose_paths() noexcept {
         sends_fast_ && transport_ == TransportType::rc ? dynamic_cast<OrderedRequester*>(requester_.get()) : nullptr;
     posts_receives_fast_ = state() != IBV_QPS_RESET && state() != IBV_QPS_ERR && rings_ == nullptr && !inspected &&
                            !device_.is_on_wire() && own_receives_.max_sge() != 0;
-    receives_plainly_ = !inspected && !options_.scatters_receives;
+    receives_plainly_ = !inspected && options_.receive_scatter == 0;
     expected_send_.kind = 0;
 }
 
@@ -248,6 +248,24 @@ void QpContext::change_state(ibv_qp_state to, const ibv_qp_attr& attributes, con
     if ((mask & IBV_QP_SQ_PSN) != 0) requester_->set_psn(attributes.sq_psn);
     if (to == IBV_QPS_SQD) announce_if_drained();
     if (to == IBV_QPS_RTS && sends()) requester_->run();
+}
+
+std::uint32_t QpContext::counted_operations() const noexcept {
+    std::uint32_t operations = 0;
+    for (std::size_t kind = 0; tallies_ && kind != counted_kinds; ++kind)
+        operations |= (*tallies_)[kind] != nullptr ? 1U << kind : 0;
+    return operations;
+}
+
+void QpContext::count_with(Tally& tally, std::uint32_t operations) {
+    if (!tallies_) tallies_ = std::make_unique<Tallies>();
+    for (std::size_t kind = 0; kind != counted_kinds; ++kind) {
+        if ((operations >> kind & 1) != 0) (*tallies_)[kind] = &tally;
+    }
+}
+
+void QpContext::count_slowly(Counted kind, bool succeeded) const noexcept {
+    if (Tally* tally = (*tallies_)[static_cast<std::size_t>(kind)]) tally->add(succeeded, 1);
 }
 
 void QpContext::note_state_known() noexcept {
@@ -298,7 +316,7 @@ void QpContext::publish(int mask) noexcept {
     }
     record.access_key = transport_ == TransportType::dc ? options_.dc_key : attributes_.qkey;
     record.mtu = static_cast<std::uint8_t>(attributes_.path_mtu);
-    record.access = static_cast<std::uint8_t>(attributes_.qp_access_flags);
+    record.access = static_cast<std::uint8_t>(attributes_.qp_access_flags | (tallies_ ? counts_requests : 0));
     record.read_depth = attributes_.max_dest_rd_atomic;
     record.rnr_timer = attributes_.min_rnr_timer;
     if ((mask & IBV_QP_RQ_PSN) != 0) record.position = position_at(attributes_.rq_psn, 0);
@@ -426,7 +444,9 @@ void QpContext::flush_receives() noexcept {
     // Bounded, because the program may be refilling an exported ring.
     for (std::uint32_t left = std::min(own_receives_.waiting(), own_receives_.depth()); left != 0; --left) {
         const std::uint32_t index = own_receives_.take();
-        if (index != no_receive) own_receives_.fail(index, receive_completions(), IBV_WC_WR_FLUSH_ERR, number());
+        if (index == no_receive) break;
+        own_receives_.fail(index, receive_completions(), IBV_WC_WR_FLUSH_ERR, number());
+        count(Counted::receive, false);
     }
 }
 

@@ -17,6 +17,7 @@
 #include "nic/transport/known_senders.hpp"
 #include "nic/transport/requester.hpp"
 #include "nic/transport/srq_context.hpp"
+#include "nic/transport/tally.hpp"
 #include "nic/transport/vendor.hpp"
 
 namespace anyverbs::nic {
@@ -113,8 +114,14 @@ public:
     // Of its worker and its port.
     [[nodiscard]] settings::PortCounts& port_counts() const noexcept { return *port_counts_; }
 
+    void count(Counted kind, bool succeeded) const noexcept {
+        if (rarely(tallies_ != nullptr)) count_slowly(kind, succeeded);
+    }
+
     // With all workers. From now on, work also comes from the rings.
     void use_rings(WorkSource& rings);
+    // For those rings, which have added to the send queue from `first` on. False if they have added nothing.
+    bool note_fetched(std::uint32_t first) noexcept;
     // After the hooks have been set.
     void choose_paths() noexcept;
 
@@ -162,6 +169,9 @@ protected:
     // For a transition that has been checked. `mask` names the attributes that were given.
     void change_state(ibv_qp_state to, const ibv_qp_attr& attributes, const Path& path, int mask) noexcept;
     void learn_state_from_record() noexcept;
+    // These two have a bit for each Counted. The queue pair must not be receiving yet.
+    [[nodiscard]] std::uint32_t counted_operations() const noexcept;
+    void count_with(Tally& tally, std::uint32_t operations);
     // The program has asked for the present state, or has been told of it.
     void note_state_known() noexcept;
 
@@ -173,6 +183,7 @@ private:
         ibv_wc_status status = IBV_WC_SUCCESS;
     };
 
+    [[gnu::noinline]] void count_slowly(Counted kind, bool succeeded) const noexcept;
     void take_worker(Workers::Need need);
     bool post_words(const ibv_send_wr* wr) noexcept;
     // The ways on from post_send() and post_receive(), which call nothing that they must come back from.
@@ -220,6 +231,7 @@ private:
     std::shared_ptr<ResponderRecord> foreign_record_;  // Keeps an opened target usable after its creator has gone.
     settings::PortCounts* port_counts_ = nullptr;      // Null until it has a worker.
     mutable Traffic traffic_{};
+    std::unique_ptr<Tallies> tallies_;  // Null until it has one.
     ExpectedSend expected_send_{};
     SendQueue send_queue_;
     ReceiveQueue own_receives_;

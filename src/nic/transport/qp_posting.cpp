@@ -35,6 +35,13 @@ inline void QpContext::run_from(std::uint32_t first) noexcept {
     requester_->run();
 }
 
+bool QpContext::note_fetched(std::uint32_t first) noexcept {
+    if (first == send_queue_.posted()) return false;
+    worker().counters.raw_requests += send_queue_.posted() - first;
+    if (Hooks* hooks = worker().hooks; rarely(hooks != nullptr)) hooks->on_posted(*this, first);
+    return true;
+}
+
 inline int QpContext::check_address(const ibv_send_wr& wr, const Destination& destination) const noexcept {
     Hooks* hooks = worker().hooks;
     if (!rarely(hooks != nullptr) || !is_addressed(transport_) || !carries(transport_, wr.opcode) ||

@@ -14,6 +14,7 @@
 
 namespace anyverbs::nic {
 
+class CqContext;
 class QpContext;
 class SrqContext;
 
@@ -68,6 +69,7 @@ public:
     std::uint32_t free_srq_number();
 
     std::unordered_multimap<std::uint32_t, QpContext*> opened;  // Further handles on XRC targets.
+    std::unordered_map<std::uint32_t, CqContext*> exported_cqs;
 
 private:
     [[nodiscard]] NodeRecords& records_of(std::uint32_t number) const noexcept {

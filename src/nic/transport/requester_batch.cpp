@@ -18,7 +18,7 @@ bool OrderedRequester::finish_batch(std::uint32_t& budget) noexcept {
         !route->wants_batch(first.key, has_company(owner_)))
         return false;
     // What a completion could hold must land only when that is polled.
-    const std::uint32_t shortest = reads && owner_.options().scatters_responses ? HeldPayload::room + 1 : 1;
+    const std::uint32_t shortest = reads && owner_.options().response_scatter != 0 ? HeldPayload::room + 1 : 1;
     // A completion that overruns its queue keeps all later work from starting.
     const std::uint32_t most =
         std::min<std::uint32_t>({queue_.posted() - next_, most_in_batch, owner_.send_completions().free_entries()});

@@ -20,9 +20,9 @@ bool apply_to(const IoVector& memory, const Request& atomic, std::byte* before) 
     static std::mutex one_at_a_time;
     const std::lock_guard guard(one_at_a_time);
     alignas(std::uint64_t) std::array<std::byte, sizeof(std::uint64_t)> word{};
-    if (!memory.gather(word.data(), word.size())) return false;
+    if (!memory.gather(word.data(), atomic.total)) return false;
     apply_atomic(&atomic, word.data(), before);
-    return memory.scatter(word.data(), word.size());
+    return memory.scatter(word.data(), atomic.total);
 }
 
 ibv_event_type event_for(Syndrome syndrome) noexcept {
@@ -30,8 +30,8 @@ ibv_event_type event_for(Syndrome syndrome) noexcept {
 }
 
 bool is_aligned_word(const IoVector& memory, const Request& atomic) noexcept {
-    if (!memory.any_indirect()) return address_of(memory.begin()->address) % 8 == 0;
-    return memory.is_displaced() && atomic.remote_address % 8 == 0;
+    if (!memory.any_indirect()) return is_aligned(address_of(memory.begin()->address), atomic);
+    return memory.is_displaced() && is_aligned(atomic.remote_address, atomic);
 }
 
 }  // namespace
@@ -344,7 +344,10 @@ Verdict Responder::reject_key(KeyFault fault) noexcept {
 // The completion tells the program, so there is no event.
 Verdict Responder::fail_receive(ibv_wc_status status, Verdict verdict) noexcept {
     const std::uint32_t index = release_receive();
-    if (target_ != nullptr) target_->note_error("receive", receives_->at(index).wr_id, status);
+    if (target_ != nullptr) {
+        target_->note_error("receive", receives_->at(index).wr_id, status);
+        target_->count(Counted::receive, false);
+    }
     ++worker_.counters.errors;
     receives_->fail(index, *completions_, status, qpn());
     if (!outlives_errors(request_)) QpContext::fail_handles(worker_.core, *record_, qpn(), std::nullopt);

@@ -23,6 +23,8 @@ public:
     // As KeyTable::resolve(), for its data segments.
     virtual bool resolve(Work& work, const QpContext& owner, std::uint32_t access, std::uint32_t offset,
                          std::uint32_t length, IoVector& iov) const noexcept = 0;
+    // Those of its data segments that are not inline. Gives their count, which is below max_sge_count.
+    virtual std::uint32_t list_buffers(const Work& work, ibv_sge* list) const noexcept = 0;
     // These two explain a failure. The second needs all workers.
     virtual bool copy(Work& work, const QpContext& owner, std::uint32_t offset,
                       std::uint32_t length) const noexcept = 0;

@@ -76,6 +76,14 @@ void Workers::bind(WorkerUser& queue, Worker& worker) noexcept {
     queue.on_moved(*queue.worker_.exchange(&worker));
 }
 
+void Workers::place_with_doorbells(WorkerUser& queue) {
+    core_.host.start();
+    place({&queue}, Need::first);
+    // The NIC thread may be in a long sleep. Its turn waits for our locks, and so finds the doorbell.
+    first().record->wants_turn = true;
+    core_.reactor.wake();
+}
+
 void Workers::release(WorkerUser& queue) noexcept {
     if (&queue.worker() == &core_.control || --queue.worker().users_ != 0 || stay_joined_) return;
     Worker& leaving = queue.worker();

@@ -36,6 +36,8 @@ public:
     // Gives the queues one lock, and a worker to each that has none: that of the first that has one, if any. Null
     // entries are left out.
     void place(std::initializer_list<WorkerUser*> queues, Need need);
+    // For a queue that is about to have a doorbell.
+    void place_with_doorbells(WorkerUser& queue);
     void release(WorkerUser& queue) noexcept;
     // For good. The control lock then is the first worker's.
     void join_control() noexcept;

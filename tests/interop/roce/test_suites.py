@@ -61,7 +61,7 @@ def test_connection_manager(cluster, pair, family):
 
 @pytest.mark.parametrize(
     ("tests", "family", "mtu"),
-    [("Dc.*", "ipv4", 1500), slow_case("*", "ipv4", 9000), slow_case("*", "ipv6", 1500)],
+    [("Dc.*:MaskedAtomics.*:GpuInitiated.*", "ipv4", 1500), slow_case("*", "ipv4", 9000), slow_case("*", "ipv6", 1500)],
 )
 def test_mlx5(cluster, pair, tests, family):
     pair[0].fabric.nic = "mlx5"

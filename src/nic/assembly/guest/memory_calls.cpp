@@ -113,7 +113,7 @@ long carry_out(Registry& nic, const SystemCall& call, const Plan& planned, const
         Remapping taken = change;
         if (moved_to == change.moved.start) taken.moved = {};
         nic.pins.for_each_hit_by(taken, [&](const Span& span, PageRange range) {
-            if (span.place != Span::Place::with_program) return;
+            if (span.place != Span::Place::with_program || span.pin->region_key == 0) return;
             const PageRange lost{std::max(span.now.start, range.start), std::min(span.now.end, range.end)};
             checker->regions.on_unmapped({span.pin->region_key, span.origin + (lost.start - span.now.start),
                                           lost.length(), planned.name, stack});

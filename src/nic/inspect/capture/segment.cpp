@@ -81,6 +81,8 @@ void Segment::record_fetch() noexcept {
         packet.value = work_.atomic.swap;
         packet.compare = work_.atomic.compare_or_add;
     }
+    packet.flags = work_.flags & Request::masked;
+    if (packet.flags != 0) packet.masks = work_.masks();
     send(packet);
 }
 
@@ -99,7 +101,7 @@ void Segment::record_acceptance(const std::byte* response, std::uint32_t& messag
         }
     } else if (is_atomic(work_.operation)) {
         Packet packet = answer_at(0, Kind::atomic_acknowledge, messages);
-        std::memcpy(&packet.value, payload(0, sizeof packet.value, response), sizeof packet.value);
+        std::memcpy(&packet.value, payload(0, work_.length, response), work_.length);
         send(packet);
     } else if (first_ != end_) {
         const bool is_word = work_.operation == Operation::atomic_write;

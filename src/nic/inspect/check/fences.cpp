@@ -3,6 +3,7 @@
 #include <iterator>
 #include <span>
 
+#include "nic/inspect/check/buffers.hpp"
 #include "nic/inspect/check/findings.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "nic/transport/diagnosis.hpp"
@@ -11,10 +12,6 @@ namespace anyverbs::nic::check {
 namespace {
 
 constexpr std::size_t fewest_to_prune = 256;
-
-std::span<const ibv_sge> entries_of(Work& work) noexcept {
-    return is_local(work.operation) || work.is_inline || work.is(Work::wqe) ? std::span<ibv_sge>() : work.sges();
-}
 
 std::uint64_t remote_key(const QueuePair& owner, const Work& work, std::uint32_t key) noexcept {
     return owner.transport() == TransportType::dc ? std::uint64_t{work.remote_queue} << 32 | key : key;
@@ -37,7 +34,7 @@ std::optional<Fences::Fetch> Fences::follow(Findings& findings, const QueuePair&
 
     std::optional<Fetch> source;
     if (!fetches(work.operation)) {
-        for (const ibv_sge& entry : entries_of(work)) {
+        for (const ibv_sge& entry : buffers_of(owner, work)) {
             const auto start = start_of(owner, entry);
             if (start && !source) source = user_of({Space::local_bytes, 0, *start, entry.length});
         }
@@ -79,7 +76,7 @@ void Fences::remember(const QueuePair& owner, Work& work, const Fetch& fetch) {
         std::erase_if(uses_, [this](const auto& use) { return has_started(use.second.by.position); });
         prune_at_ = 2 * uses_.size() + fewest_to_prune;
     }
-    for (const ibv_sge& entry : entries_of(work)) {
+    for (const ibv_sge& entry : buffers_of(owner, work)) {
         const auto start = start_of(owner, entry);
         add(start ? Range{Space::local_bytes, 0, *start, entry.length} : Range{Space::local_key, entry.lkey, 0}, fetch);
     }

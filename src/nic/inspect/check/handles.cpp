@@ -16,8 +16,9 @@ constexpr std::size_t most_graves = 16384;
 
 void Handles::on_created(const void* handle, const Context& context, const char* noun) {
     const std::string_view kind = noun;
-    const bool kept_by_library =
-        Call::outermost_name().starts_with("rdma_") && (kind == "context" || kind.ends_with("domain"));
+    // A DevX object is reported as the queue or the key that it is.
+    const bool kept_by_library = kind == "DevX object" || (Call::outermost_name().starts_with("rdma_") &&
+                                                           (kind == "context" || kind.ends_with("domain")));
     notes_.insert_or_assign(handle, Note{&context, noun, checker_.stacks.here(), ++made_, !kept_by_library});
 }
 

@@ -138,7 +138,13 @@ void Receives::check_unchanged(const Note& note, std::uint64_t wr_id, const Requ
 
 void Receives::on_taken(ReceiveQueue& queue, std::uint32_t index, const Request& request) {
     checker_.sends.on_arrival();
-    if (queue.has_ring()) checker_.landings.lose_track();
+    if (queue.has_ring()) {
+        checker_.landings.lose_track();
+        checker_.regions.catch_up();
+        for (const ibv_sge& entry : queue.at(index).sges()) {
+            if (request.operation == Operation::send) checker_.regions.check_sge(entry, "a receive", nullptr);
+        }
+    }
     auto& [notes, taken, ever_taken] = queue_of(queue);
     if (notes.size() <= index) return;
     Note& note = notes[index];

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "nic/inspect/check/buffers.hpp"
 #include "nic/inspect/check/checker.hpp"
 #include "nic/inspect/check/digest.hpp"
 #include "nic/inspect/check/peers.hpp"
@@ -15,14 +16,10 @@ constexpr std::uint32_t most_watched = 32;  // So that the receiver of a long bu
 constexpr std::uint32_t timeouts_forgiven = 4;
 constexpr std::uint32_t most_doublings = 12;
 
-bool has_sges(const Work& work) noexcept {
-    return !is_local(work.operation) && !work.is_inline && !work.is(Work::wqe) && work.length != 0;
-}
-
 // Nothing if some of it is not plain memory, or is not there.
 [[gnu::always_inline]] inline std::optional<std::uint64_t> digest_of(Work& work, const QueuePair& owner) noexcept {
     std::uint64_t digest = 0;
-    for (const ibv_sge& entry : work.sges()) {
+    for (const ibv_sge& entry : buffers_of(owner, work)) {
         if (entry.length == 0) continue;
         const std::byte* bytes = owner.worker().keys.find(entry, owner.pdn(), 0);
         if (bytes == nullptr || !add_to_digest(digest, bytes, entry.length)) return std::nullopt;
@@ -38,7 +35,6 @@ bool has_sges(const Work& work) noexcept {
     return found != queues_.end() ? recent_ = &found->second : nullptr;
 }
 
-// Positions are consecutive, unless the program has also written to the ring.
 [[gnu::always_inline]] inline Sends::Posted* Sends::find(Queue& queue, std::uint32_t position) noexcept {
     if (queue.posted.empty()) return nullptr;
     const std::uint32_t offset = position - queue.posted.front().position;
@@ -48,7 +44,6 @@ bool has_sges(const Work& work) noexcept {
 void Sends::on_posted(QueuePair& owner, std::uint32_t first) {
     SendQueue& sends = owner.send_queue();
     if (first == sends.posted()) return;
-    if (sends.at(first).is(Work::from_ring)) return checker_.landings.lose_track();
     checker_.regions.catch_up();
     Queue* queue = find(owner);
     if (queue == nullptr) {
@@ -59,7 +54,9 @@ void Sends::on_posted(QueuePair& owner, std::uint32_t first) {
         queue->fetches = queue->fenced = first;
     }
     if (!queue->linked()) working_.push_back(*queue);
-    const Stack* stack = checker_.stacks.here();
+    // We see neither the call that has written to a ring, nor when the program reads the completion.
+    const bool from_ring = sends.at(first).is(Work::from_ring);
+    const Stack* stack = from_ring ? nullptr : checker_.stacks.here();
     for (std::uint32_t position = first; position != sends.posted(); ++position) {
         Work& work = sends.at(position);
         // On EFA, one that never ends keeps all later ones behind it.
@@ -72,27 +69,29 @@ void Sends::on_posted(QueuePair& owner, std::uint32_t first) {
         posted.turn = turn_;
         posted.position = position;
         posted.signalled = work.signalled;
-        if (work.signalled) checker_.overruns.check_sge(owner, ++*queue->owed, stack);
+        posted.polled = from_ring;
+        if (work.signalled && !from_ring) checker_.overruns.check_sge(owner, ++*queue->owed, stack);
         const auto is_ahead = [&](std::uint32_t end) {
             return end - queue->posted.front().position - 1 < queue->posted.size();
         };
         if (work.fenced && is_ahead(queue->fetches)) queue->fenced = queue->fetches;
         if (fetches(work.operation) || work.operation == Operation::copy) {
             queue->fetches = position + 1;
-            if (work.is(Work::wqe)) checker_.landings.lose_track();
+            if (from_ring || work.is(Work::wqe)) checker_.landings.lose_track();
         }
         if (!owner.can_send()) continue;
         if (const auto source = queue->fences.on_posted(checker_.findings, owner, work, position, stack)) {
             queue->sources.insert_or_assign(position, *source);
             posted.needs_fence = true;
         }
-        if (!has_sges(work)) continue;
+        const auto buffers = buffers_of(owner, work);
+        if (buffers.empty()) continue;
 
-        for (const ibv_sge& entry : work.sges())
+        for (const ibv_sge& entry : buffers)
             checker_.regions.check_sge(entry, fetches(work.operation) ? "a read or an atomic" : "a send or a write",
                                        stack);
         if (fetches(work.operation)) {
-            claim_buffers(*queue, work, posted);
+            if (!from_ring && !work.is(Work::wqe)) claim_buffers(*queue, work, posted);
         } else if (posted.needs_fence ||
                    (!is_ahead(queue->fenced) && checker_.findings.wants(FindingKind::buffer_changed))) {
             // Behind a fence, it may send what an earlier read brings.
@@ -161,8 +160,8 @@ bool Sends::may_start(QueuePair& owner, Work& work, std::uint32_t position, bool
         posted->started = true;
         posted->arrivals = arrivals_at(owner);
         posted->unmappings = unmappings_;
-        if (posted->was_refused && has_sges(work)) {
-            for (const ibv_sge& entry : work.sges())
+        if (posted->was_refused) {
+            for (const ibv_sge& entry : buffers_of(owner, work))
                 checker_.regions.check_sge(entry, "a request that is sent again", posted->stack);
         }
         if ((posted->watched || posted->turn != turn_) && posted->digest &&
@@ -202,7 +201,7 @@ void Sends::on_verdict(const QueuePair& owner, const Work& work, std::uint32_t p
 
 void Sends::on_polled(const Completion& completion) noexcept {
     auto* owner = static_cast<QueuePair*>(checker_.core.queues.find_qp(completion.wc.qp_num));
-    if (owner == nullptr || !owner->send_queue().owns(completion)) return;
+    if (owner == nullptr || !owner->send_queue().owns(completion) || completion.origin.slots == 0) return;
     Queue* queue = find(*owner);
     if (queue == nullptr) return;
     const bool succeeded = completion.wc.status == IBV_WC_SUCCESS;
@@ -242,10 +241,10 @@ void Sends::on_polled(const Completion& completion) noexcept {
                       "its completion, or a later one, was polled");
 }
 
-void Sends::report_change(Severity severity, Queue& queue, const Work& work, const Posted& posted,
+void Sends::report_change(Severity severity, Queue& queue, Work& work, const Posted& posted,
                           const char* when) noexcept {
     if (posted.needs_fence) return report_unfenced(severity, queue, work, posted);
-    const ibv_sge& first = *reinterpret_cast<const ibv_sge*>(work.data());
+    const ibv_sge first = buffers_of(*queue.owner, work).front();
     checker_.findings.add(
         severity, FindingKind::buffer_changed, {{"posted", posted.stack}},
         "qp {:#x}: the buffer at {:#x} of the {} with wr_id {} changed before {}. Hardware may send the old bytes, the "
@@ -284,7 +283,7 @@ void Sends::on_loss(const Loss& loss) {
         queue.owner->requester().for_each_unfinished([&](Work& work, std::uint32_t position) {
             if (!queue.linked()) working_.push_back(queue);
             Posted* posted = find(queue, position);
-            if (posted == nullptr || !has_sges(work) || std::ranges::none_of(work.sges(), [&](const ibv_sge& part) {
+            if (posted == nullptr || std::ranges::none_of(buffers_of(*queue.owner, work), [&](const ibv_sge& part) {
                     return loss.touches(checker_.core.keys, part);
                 }))
                 return;

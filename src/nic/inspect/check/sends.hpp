@@ -81,8 +81,8 @@ private:
     void check_claims(Queue& queue, const Work& work, const Posted& posted) noexcept;
     void drop_oldest(Queue& queue) noexcept;
     void retire(Queue& queue, Posted& posted, bool succeeded) noexcept;
-    [[gnu::cold, gnu::noinline]] void report_change(Severity severity, Queue& queue, const Work& work,
-                                                    const Posted& posted, const char* when) noexcept;
+    [[gnu::cold, gnu::noinline]] void report_change(Severity severity, Queue& queue, Work& work, const Posted& posted,
+                                                    const char* when) noexcept;
     [[gnu::cold, gnu::noinline]] void report_unfenced(Severity severity, Queue& queue, const Work& work,
                                                       const Posted& posted) noexcept;
 

@@ -19,7 +19,7 @@ struct Opcode {
 
 constexpr std::uint8_t immediate = Request::with_immediate;
 constexpr std::uint8_t invalidate = Request::with_invalidate;
-constexpr std::array<Opcode, 24> opcodes{{
+constexpr std::array<Opcode, 26> opcodes{{
     {0, Kind::send, true, false, 0},
     {1, Kind::send, false, false, 0},
     {2, Kind::send, false, true, 0},
@@ -44,6 +44,8 @@ constexpr std::array<Opcode, 24> opcodes{{
     {22, Kind::send, false, true, invalidate},
     {23, Kind::send, true, true, invalidate},
     {29, Kind::atomic_write, true, true, 0},
+    {30, Kind::compare_swap, true, true, Request::masked},
+    {31, Kind::fetch_add, true, true, Request::masked},
 }};
 
 // The high three bits of an opcode, by TransportType.
@@ -89,9 +91,12 @@ void extended_headers(Fields& fields, P& packet, std::uint8_t& session_flags) no
         if (is_atomic(packet.operation())) {
             fields.number(packet.value);
             fields.number(packet.compare);
-        } else {
-            fields.number(packet.total);
         }
+        if ((packet.flags & Request::masked) != 0) {
+            fields.number(packet.masks.compare_or_boundary);
+            fields.number(packet.masks.swap);
+        }
+        if (!is_atomic(packet.operation()) || (packet.flags & Request::masked) != 0) fields.number(packet.total);
     }
     if (!packet.is_request() && (packet.first || packet.last)) {
         fields.number(packet.syndrome);
@@ -164,6 +169,7 @@ std::optional<Packet> parse(std::span<const std::byte> bytes) noexcept {
     const bool has_payload = packet.kind <= Kind::atomic_write || packet.kind == Kind::read_response;
     if (fields.overrun() || !is_offered(packet.transport, *opcode) || size % 4 != 0 || padding > size ||
         size > (has_payload ? longest_payload : 0) ||
+        ((packet.flags & Request::masked) != 0 && packet.total != 4 && packet.total != 8) ||
         (packet.is_datagram_part && (packet.transport != TransportType::srd || packet.kind != Kind::send)) ||
         (packet.has_session() && (packet.mtu < IBV_MTU_256 || packet.mtu > IBV_MTU_4096)))
         return std::nullopt;
@@ -175,7 +181,7 @@ std::optional<Packet> parse(std::span<const std::byte> bytes) noexcept {
 std::byte* write_headers(const Packet& packet, std::byte* place) noexcept {
     const auto* opcode = std::find_if(opcodes.begin(), opcodes.end(), [&](const Opcode& row) {
         return row.kind == packet.kind && row.first == packet.first && row.last == packet.last &&
-               row.flags == (packet.flags & (immediate | invalidate));
+               row.flags == (packet.flags & (immediate | invalidate | Request::masked));
     });
     FieldWriter fields(place);
     fields.number(transport_codes[static_cast<std::size_t>(packet.transport)] << 5 | opcode->code, 1);

@@ -2,8 +2,10 @@
 //
 // DC and SRD have no public format. Ours is RC's, with the opcodes from 0xc0 and 0xe0, and a session header after the
 // base header: session (8 bytes), generation (4), source queue pair (3), flags and MTU (1), and access key (8).
-// An EFA datagram that is too long for one packet travels as the parts of an SRD send, with a flag of its own. Their
-// generation names the datagram, their sequence numbers count from zero, and nothing answers them.
+// Nor have masked atomics. Ours have the reserved opcodes 30 and 31, and after the atomic header two masks (8 bytes
+// each) and the word's length (4). An EFA datagram that is too long for one packet travels as the parts of an SRD send,
+// with a flag of its own. Their generation names the datagram, their sequence numbers count from zero, and nothing
+// answers them.
 #pragma once
 
 #include <cstddef>
@@ -24,7 +26,7 @@ inline constexpr std::size_t ipv6_header = 40;
 inline constexpr std::size_t udp_header = 8;
 inline constexpr std::size_t base_header = 12;
 inline constexpr std::size_t session_header = 24;
-inline constexpr std::size_t longest_headers = base_header + session_header + 28;
+inline constexpr std::size_t longest_headers = base_header + session_header + 48;
 inline constexpr std::size_t longest_payload = 4096;
 
 constexpr std::uint32_t packets_for(std::uint32_t length, std::uint8_t mtu) noexcept {
@@ -82,6 +84,7 @@ struct Packet {
     std::uint32_t earlier;  // With the immediate data of a write in a session: the bytes of its earlier segments.
     std::uint64_t value;    // To add or swap in, or that an atomic has found.
     std::uint64_t compare;
+    AtomicMasks masks;
     std::uint32_t shared_queue;
     std::uint32_t immediate;  // As in a Request.
     std::uint32_t messages;   // That the responder has completed.

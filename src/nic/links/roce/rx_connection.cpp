@@ -160,7 +160,8 @@ void RxConnection::take_next(const Packet& packet, Request& request) noexcept {
             kind_ = packet.kind;
             remote_address_ = packet.remote_address;
             key_ = packet.key;
-            total_ = is_atomic(packet.operation()) ? sizeof(std::uint64_t) : packet.total;
+            const bool is_plain_atomic = is_atomic(packet.operation()) && !request.has(Request::masked);
+            total_ = is_plain_atomic ? sizeof(std::uint64_t) : packet.total;
         }
         request.offset = packet.earlier + offset_;
         request.remote_address = remote_address_ - packet.earlier;
@@ -170,6 +171,7 @@ void RxConnection::take_next(const Packet& packet, Request& request) noexcept {
         if (fetches(request.operation)) request.length = total_;
         const bool adds = kind_ == Kind::fetch_add;
         request.atomic = {adds ? packet.value : packet.compare, packet.value};
+        request.masks = packet.masks;
         verdict = carry_out(packet, request);
     } else {
         ++worker_.counters.wire.malformed;

@@ -217,7 +217,9 @@ bool TxConnection::emit(Segment& segment, Outbox& outbox) noexcept {
     if (fetches(request.operation)) {
         const bool adds = request.operation == Operation::fetch_add;
         packet.first = packet.last = true;
-        packet.length = packet.flags = 0;
+        packet.length = 0;
+        packet.flags = request.flags & Request::masked;
+        packet.masks = request.masks;
         packet.total = std::min(request.length - within, count * bytes_of(parameters_.mtu));
         packet.value = adds ? request.atomic.compare_or_add : request.atomic.swap;
         packet.compare = adds ? 0 : request.atomic.compare_or_add;

@@ -1,6 +1,7 @@
 #include "nic/links/shm/proxy.hpp"
 
 #include <algorithm>
+#include <array>
 #include <new>
 #include <span>
 #include <utility>
@@ -134,6 +135,7 @@ Proxy::Answer Proxy::serve_slot(Slot& slot, const Request& request) noexcept {
         directory.workers[worker].logged == WorkerRecord::log_capacity)
         return std::nullopt;
 
+    if ((record.access & counts_requests) != 0) return std::nullopt;
     RequestFault fault = check_request(record, request);
     ReceiveRecord& receives = records->receives[index_of(qpn)];
     Target target{record, receives, directory.workers[worker], record.pdn, receives.receives};
@@ -169,7 +171,7 @@ Proxy::Answer Proxy::carry_out(Target& target, const Request& request, std::byte
         const KeyFault fault = check_key(key, remote_use(request, target.pdn));
         if (key.opaque) return std::nullopt;
         if (fault != KeyFault::none) return refuse_with(nak(request, Syndrome::nak_remote_access, cause_code(fault)));
-        if (is_atomic(request.operation) && key.translate(request.remote_address) % 8 != 0)
+        if (is_atomic(request.operation) && !is_aligned(key.translate(request.remote_address), request))
             return refuse_with(verdict_on(request, RequestFault::misaligned));
     }
     const bool unsolicited = is_unsolicited(target.record, request);
@@ -284,11 +286,12 @@ bool Proxy::touch_memory(const Request& request, const KeyRecord& key, std::byte
     const std::uint64_t address = key.translate(request.remote_address) + request.offset;
     if (request.operation == Operation::read) return copy(Direction::from_peer, bytes, address, request.length);
     if (!is_atomic(request.operation)) return write_in_order(bytes, address, request.length);
-    if (key.share != 0) return apply_to_shared(request, address, bytes);
-    std::uint64_t word = 0;
-    if (!read(word, address)) return false;
-    apply_atomic(&request, reinterpret_cast<std::byte*>(&word), bytes);
-    return write(word, address);
+    // A masked one on shared memory is a loop, which a cancelled turn could not stop.
+    if (key.share != 0) return !request.has(Request::masked) && apply_to_shared(request, address, bytes);
+    alignas(std::uint64_t) std::array<std::byte, sizeof(std::uint64_t)> word{};
+    if (!copy(Direction::from_peer, word.data(), address, request.total)) return false;
+    apply_atomic(&request, word.data(), bytes);
+    return copy(Direction::to_peer, word.data(), address, request.total);
 }
 
 // Other processes may be using real atomics on it, through mappings of their own.

@@ -69,7 +69,7 @@ inline ResponderRecord* Shortcut::authorise(const Request& request, KeyRecord& k
     ResponderRecord& record = records_->queue_pairs[index_of(request.destination)];
     if (rarely(!peer_.alive() || check_request(record, request) != RequestFault::none ||
                record.worker.load(std::memory_order_relaxed) != lane_ ||
-               !record.established.load(std::memory_order_relaxed)))
+               !record.established.load(std::memory_order_relaxed) || (record.access & counts_requests) != 0))
         return nullptr;
     std::uint32_t pdn = record.pdn;
     if (request.transport == TransportType::xrc) {
@@ -110,8 +110,8 @@ inline ResponderRecord* Shortcut::authorise(const Request& request, KeyRecord& k
 }
 
 Shortcut::Result Shortcut::attempt(Transfer& transfer, bool prefers_alone) noexcept {
-    if (!is_open()) return Result::not_possible;
     const Request& request = transfer.request;
+    if (!is_open() || request.has(Request::masked)) return Result::not_possible;
     const bool plain_copy = request.operation == Operation::write || request.operation == Operation::read;
     KeyRecord& key = peer_.directory()->keys[slot_of(request.key)];
     if (!transfer.alone) {

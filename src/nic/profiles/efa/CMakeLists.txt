@@ -1,2 +1,2 @@
 target_sources(anyverbs-nic PRIVATE
-    profile.cpp qp_plan.cpp unordered_requester.cpp)
+    completion_ring.cpp profile.cpp qp_plan.cpp send_entry.cpp unordered_requester.cpp work_rings.cpp)

@@ -23,6 +23,7 @@ inline constexpr Caps caps{
     .max_pd = 256,
     .max_mr = key_slots - 1,
     .max_mw = 0,
+    .max_counters = 512,
     .max_wr = 4096,
     .max_srq_wr = 0,
     .max_sge = 2,
@@ -30,7 +31,7 @@ inline constexpr Caps caps{
     .min_recv_sge = 1,
     .max_recv_sge = 3,
     .recv_descriptors = 32768,
-    .max_inline = 32,
+    .max_inline = 80,
     .max_cqe = 32768,
     .max_rd_atomic = 0,
     .max_message = 1U << 30,
@@ -57,6 +58,7 @@ inline constexpr Caps caps{
     .has_queue_events = false,
     .has_queue_allocators = false,
     .can_ignore_overrun = false,
+    .has_short_keys = true,
     .needs_setters = false,
     .pins_queues = false,  // They are the kernel's own memory, or the device's.
     .needs_plain_requests = true,
@@ -65,6 +67,13 @@ inline constexpr Caps caps{
     .describes_failed_work = true,
     .purges_completions = false,
 };
+
+// With more inline data than this, or inline writes, a send queue has wide entries, and only half as many.
+inline constexpr std::uint32_t narrow_inline = 32;
+constexpr bool has_wide_entries(std::uint32_t max_inline, bool inline_writes) noexcept {
+    return max_inline > narrow_inline || inline_writes;
+}
+constexpr std::uint32_t deepest_send_queue(bool wide) noexcept { return wide ? caps.max_wr / 2 : caps.max_wr; }
 
 const Profile& profile();
 inline bool is_efa(const Device& device) noexcept { return &device.caps() == &caps; }

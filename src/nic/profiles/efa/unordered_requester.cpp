@@ -10,6 +10,7 @@
 #include "nic/base/held.hpp"
 #include "nic/base/supervised.hpp"
 #include "nic/objects/queue_pair.hpp"
+#include "nic/profiles/efa/ring_format.hpp"
 #include "nic/transport/describe.hpp"
 
 namespace anyverbs::nic::efa {
@@ -52,7 +53,7 @@ UnorderedRequester::UnorderedRequester(QpContext& owner)
     : owner_(owner),
       queue_(owner.send_queue()),
       worker_(owner.worker()),
-      entries_(nullptr, QueueMemory::Purpose::queue_pair, queue_.capacity() * sizeof(Entry)),
+      entries_(nullptr, QueueMemory::Purpose::queue_pair, (2 * queue_.capacity() + 1) * sizeof(Entry)),
       retry_timer_(worker_.timers, [this] { on_timer(); }),
       reorders_((owner.core().settings.reorder || owner.core().settings.allows(settings::Liberty::srd_order)) &&
                 owner.transport() == TransportType::srd),
@@ -70,7 +71,7 @@ void UnorderedRequester::configure() noexcept {
     pattern_.source = queue_address(owner_.device().port(), owner_.number());
 }
 
-// There is always one, since each holds a slot of the send queue.
+// There is always one: each holds a slot of the send queue or of its ring, or has overfilled that ring.
 inline UnorderedRequester::Entry& UnorderedRequester::take_entry() noexcept {
     Entry* entry = free_.pop_front();
     if (rarely(entry == nullptr)) {
@@ -106,9 +107,13 @@ inline UnorderedRequester::Entry& UnorderedRequester::take_entry() noexcept {
     return true;
 }
 
+inline bool UnorderedRequester::has_more() noexcept {
+    return taken_ != queue_.posted() || (rarely(owner_.rings() != nullptr) && owner_.rings()->fetch(unfinished_));
+}
+
 void UnorderedRequester::run() noexcept {
     if (!owner_.can_send()) return flush();
-    while (owner_.state() == IBV_QPS_RTS && taken_ != queue_.posted()) {
+    while (owner_.state() == IBV_QPS_RTS && has_more()) {
         Work& posted = queue_.at(taken_);
         Entry& entry = take_entry();
         entry.work = posted;
@@ -342,7 +347,7 @@ void UnorderedRequester::fail_as_posted(Entry& entry) noexcept {
 // Unlike a peer's refusal, a fault in the request itself stops the send queue.
 void UnorderedRequester::fail_locally(Entry& entry, ibv_wc_status status) noexcept {
     count_error(owner_, entry.work, status);
-    finish(entry, local_status(status));
+    finish(entry, entry.work.operation == Operation::nop ? VendorError::malformed : local_status(status));
     if (owner_.can_send()) owner_.fail_sending();
 }
 
@@ -364,15 +369,25 @@ inline void UnorderedRequester::finish(Entry& entry, VendorError status) noexcep
     }
 }
 
-// The device gives no length, and does not tell a read from a send.
+// The device gives no length, and the library does not tell a read from a send.
 inline bool UnorderedRequester::report(const Work& work, VendorError status, ibv_wc_status as_verbs) noexcept {
-    return owner_.send_completions().push(queue_.released(), 1, false, [&](ibv_wc& wc, Origin&) {
-        wc.wr_id = work.wr_id;
-        wc.status = as_verbs;
-        wc.vendor_err = static_cast<std::uint32_t>(status);
-        wc.opcode = work.operation == Operation::write ? IBV_WC_RDMA_WRITE : IBV_WC_SEND;
-        wc.qp_num = owner_.number();
-    });
+    const bool writes = work.operation == Operation::write;
+    const bool reads = work.operation == Operation::read;
+    const bool pushed = (rarely(!work.signalled) && status == VendorError::ok) ||
+                        owner_.send_completions().push(queue_.released(), work.is(Work::from_ring) ? 0 : 1, false,
+                                                       [&](ibv_wc& wc, Origin& origin) {
+                                                           wc.wr_id = work.wr_id;
+                                                           wc.status = as_verbs;
+                                                           wc.vendor_err = static_cast<std::uint32_t>(status);
+                                                           wc.opcode = writes ? IBV_WC_RDMA_WRITE : IBV_WC_SEND;
+                                                           wc.qp_num = owner_.number();
+                                                           origin.ring_opcode =
+                                                               static_cast<std::uint8_t>(writes  ? RingOperation::write
+                                                                                         : reads ? RingOperation::read
+                                                                                                 : RingOperation::send);
+                                                       });
+    owner_.count(writes ? Counted::write : reads ? Counted::read : Counted::send, status == VendorError::ok);
+    return pushed;
 }
 
 void UnorderedRequester::for_each_unfinished(const std::function<void(Work&, std::uint32_t)>& action) const {
@@ -398,7 +413,7 @@ void UnorderedRequester::stop(bool report_flushes) noexcept {
         free_.push_back(entry);
         if (report_flushes) report(entry.work, VendorError::flushed, IBV_WC_WR_FLUSH_ERR);
     }
-    for (; taken_ != queue_.posted(); ++taken_) {
+    for (; report_flushes ? has_more() : taken_ != queue_.posted(); ++taken_) {
         if (report_flushes) report(queue_.at(taken_), VendorError::flushed, IBV_WC_WR_FLUSH_ERR);
     }
 }

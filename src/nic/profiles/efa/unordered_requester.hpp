@@ -63,6 +63,8 @@ private:
     };
 
     void on_verdict(const Cookie& cookie, Verdict verdict, const std::byte* response) noexcept override;
+    // Whether the send queue has work that has not been taken. It fetches some from the rings if not.
+    bool has_more() noexcept;
     Entry& take_entry() noexcept;
     [[nodiscard]] Entry& entry_at(std::uint32_t index) const noexcept {
         return reinterpret_cast<Entry*>(entries_.data())[index];

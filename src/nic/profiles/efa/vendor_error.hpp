@@ -12,6 +12,7 @@ namespace anyverbs::nic::efa {
 enum class VendorError : std::uint8_t {
     ok = 0,
     flushed = 1,
+    malformed = 3,
     bad_address_handle = 4,
     bad_lkey = 5,
     bad_length = 6,
@@ -30,6 +31,7 @@ constexpr ibv_wc_status verbs_status(VendorError status) noexcept {
     switch (status) {
         case VendorError::ok: return IBV_WC_SUCCESS;
         case VendorError::flushed: return IBV_WC_WR_FLUSH_ERR;
+        case VendorError::malformed:
         case VendorError::bad_address_handle: return IBV_WC_LOC_QP_OP_ERR;
         case VendorError::bad_lkey: return IBV_WC_LOC_PROT_ERR;
         case VendorError::bad_length: return IBV_WC_LOC_LEN_ERR;
@@ -50,7 +52,9 @@ constexpr ibv_wc_status verbs_status(VendorError status) noexcept {
 constexpr VendorError nearest_status(ibv_wc_status wanted) noexcept {
     for (auto code = static_cast<std::uint8_t>(VendorError::flushed);
          code <= static_cast<std::uint8_t>(VendorError::never_answered); ++code) {
-        if (wanted != IBV_WC_GENERAL_ERR && verbs_status(VendorError{code}) == wanted) return VendorError{code};
+        if (wanted != IBV_WC_GENERAL_ERR && VendorError{code} != VendorError::malformed &&
+            verbs_status(VendorError{code}) == wanted)
+            return VendorError{code};
     }
     return wanted == IBV_WC_RETRY_EXC_ERR ? VendorError::stopped_answering : VendorError::bad_response;
 }

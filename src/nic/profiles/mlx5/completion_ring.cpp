@@ -2,10 +2,12 @@
 
 #include <atomic>
 #include <cstring>
+#include <utility>
 
 #include "nic/profiles/mlx5/wqe_format.hpp"
 #include "nic/protocol/request.hpp"
 #include "nic/transport/core.hpp"
+#include "nic/transport/qp_context.hpp"
 
 namespace anyverbs::nic::mlx5 {
 namespace {
@@ -40,10 +42,11 @@ std::uint8_t opcode_of(const Completion& completion) noexcept {
     return (wc.wc_flags & IBV_WC_WITH_IMM) != 0 ? MLX5_CQE_RESP_SEND_IMM : MLX5_CQE_RESP_SEND;
 }
 
-mlx5_cqe64 to_entry(const Completion& completion) noexcept {
+mlx5_cqe64 to_entry(const Completion& completion, const QpContext* source) noexcept {
     const ibv_wc& wc = completion.wc;
     mlx5_cqe64 entry{};
-    entry.srqn_uidx = htobe32(index_of(wc.qp_num));
+    entry.srqn_uidx =
+        htobe32((source != nullptr ? source->options().user_index : std::nullopt).value_or(index_of(wc.qp_num)));
     entry.sop_drop_qpn = htobe32(std::uint32_t{completion.origin.ring_opcode} << 24 | wc.qp_num);
     entry.wqe_counter = htobe16(completion.origin.ring_index);
     if (wc.status != IBV_WC_SUCCESS) {
@@ -69,8 +72,26 @@ CompletionRing::CompletionRing(const QueueAllocator* allocator, std::uint32_t co
       entries_(allocator, QueueMemory::Purpose::completion_queue, std::size_t{count} * entry_size, page_size()),
       record_(allocator) {}
 
-void CompletionRing::open(CqContext& owner) {
-    doorbell_.emplace(owner.core().doorbells, [this, &owner](std::uint32_t named) { on_doorbell(owner, named); });
+CompletionRing::CompletionRing(UmemPlace entries, UmemPlace record, std::uint32_t count, std::uint32_t entry_size,
+                               bool is_collapsed)
+    : count_(count),
+      entry_size_(entry_size),
+      is_collapsed_(is_collapsed),
+      entries_(std::move(entries)),
+      record_(std::move(record)) {}
+
+void CompletionRing::close() noexcept {
+    unlink();
+    register_.reset();
+}
+
+void CompletionRing::open(CqContext& owner, Uar* uar) {
+    owner_ = &owner;
+    if (uar != nullptr) {
+        uar->add(*this, DoorbellRegister::Purpose::arming);
+        return record_.set(arming_word, no_request);
+    }
+    register_.emplace(owner.core().doorbells, static_cast<Rung&>(*this), DoorbellRegister::Purpose::arming);
     std::memset(entries_.data(), 0, std::size_t{count_} * entry_size_);
     for (std::uint32_t index = 0; index < count_; ++index)
         entry(index)[entry_size_ - 1] = std::byte{MLX5_CQE_INVALID << 4};
@@ -81,7 +102,7 @@ void CompletionRing::open(CqContext& owner) {
 void CompletionRing::write(std::uint32_t index, const Completion& completion, const HeldPayload& payload,
                            bool solicited) noexcept {
     std::byte* place = entry(index) + entry_size_ - sizeof(mlx5_cqe64);
-    mlx5_cqe64 fields = to_entry(completion);
+    mlx5_cqe64 fields = to_entry(completion, owner_->core().queues.find_qp(completion.wc.qp_num));
     unsigned last = opcode_of(completion) << 4 | (solicited ? 2 : 0) | ((index & count_) != 0 ? 1 : 0);
     if (const std::uint32_t length = completion.origin.held; length > room_in_entry) {
         std::memcpy(entry(index), payload.bytes(), length);
@@ -100,17 +121,22 @@ void CompletionRing::write(std::uint32_t index, const Completion& completion, co
     std::atomic_ref(*reinterpret_cast<std::uint32_t*>(place + last_word)).store(word, std::memory_order_release);
 }
 
-void CompletionRing::on_doorbell(CqContext& owner, std::uint32_t named) const noexcept {
-    if (named != owner.number())
-        return explain("cq {:#x}: its doorbell was rung for cq {:#x}, and is ignored", owner.number(), named);
-    const std::uint32_t request = record_.get(arming_word);
-    owner.arm_through_ring(request & low_24_bits, (request & MLX5_CQ_DB_REQ_NOT_SOL) != 0);
+// A shared register may have lost our store, and the first request is all zeros. So each one is taken out of the
+// record.
+void CompletionRing::on_doorbell(std::uint32_t named) noexcept {
+    if (register_ && named != owner_->number())
+        return explain("cq {:#x}: its doorbell was rung for cq {:#x}, and is ignored", owner_->number(), named);
+    if (record_.get(arming_word) == no_request) return;
+    const std::uint32_t request = register_ ? record_.get(arming_word) : record_.exchange(arming_word, no_request);
+    owner_->arm_through_ring(request, low_24_bits, (request & MLX5_CQ_DB_REQ_NOT_SOL) != 0);
 }
 
-void CompletionRing::set_consumed(std::uint32_t index) noexcept { record_.set(consumer_word, index & low_24_bits); }
+void CompletionRing::set_consumed(std::uint32_t index) noexcept {
+    if (!record_.is_borrowed()) record_.set(consumer_word, index & low_24_bits);
+}
 
 void CompletionRing::describe(mlx5dv_cq& description) const noexcept {
-    description.cq_uar = doorbell_->address() + register_half - MLX5_CQ_DOORBELL;
+    description.cq_uar = register_->memory.data();
     description.buf = entries_.data();
     description.dbrec = record_.words();
     description.cqe_cnt = count_;

@@ -9,17 +9,22 @@
 
 #include "nic/profiles/mlx5/doorbell_record.hpp"
 #include "nic/profiles/mlx5/ring_memory.hpp"
+#include "nic/profiles/mlx5/uar.hpp"
 #include "nic/queues/completion.hpp"
 
 namespace anyverbs::nic::mlx5 {
 
-class CompletionRing final : public CompletionSink {
+class CompletionRing final : public CompletionSink, private Rung {
 public:
     CompletionRing(const QueueAllocator* allocator, std::uint32_t count, std::uint32_t entry_size);
+    // In a collapsed one, each completion takes the place of the last.
+    CompletionRing(UmemPlace entries, UmemPlace record, std::uint32_t count, std::uint32_t entry_size,
+                   bool is_collapsed);
 
-    // Until this is called, the ring is only memory.
-    void open(CqContext& owner);
-    void close() noexcept override { doorbell_.reset(); }
+    // With all workers. Until this is called, the ring is only memory. A borrowed one needs a UAR, and others get a
+    // register.
+    void open(CqContext& owner, Uar* uar = nullptr);
+    void close() noexcept override;
     void write(std::uint32_t index, const Completion& completion, const HeldPayload& payload,
                bool solicited) noexcept override;
 
@@ -32,17 +37,21 @@ private:
     static constexpr int consumer_word = 0;
     static constexpr int arming_word = 1;
 
+    static constexpr std::uint32_t no_request = UINT32_MAX;
+
     [[nodiscard]] std::byte* entry(std::uint32_t index) const noexcept {
-        return entries_.data() + std::size_t{index & (count_ - 1)} * entry_size_;
+        return entries_.at(is_collapsed_ ? 0 : std::size_t{index & (count_ - 1)} * entry_size_, entry_size_, true);
     }
 
-    void on_doorbell(CqContext& owner, std::uint32_t named) const noexcept;
+    void on_doorbell(std::uint32_t named) noexcept override;
 
     std::uint32_t count_;
     std::uint32_t entry_size_;
+    bool is_collapsed_ = false;
     RingMemory entries_;
     DoorbellRecord record_;
-    std::optional<Doorbell> doorbell_;
+    CqContext* owner_ = nullptr;
+    std::optional<OwnRegister> register_;
 };
 
 }  // namespace anyverbs::nic::mlx5

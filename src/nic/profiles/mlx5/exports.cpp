@@ -17,16 +17,6 @@ struct ExportedAddress final : VendorPart {
     mlx5_wqe_av vector;
 };
 
-// Doorbells are the first worker's.
-void prepare_for_doorbell(WorkerUser& queue) {
-    Core& core = queue.core();
-    core.host.start();
-    core.workers.place({&queue}, Workers::Need::first);
-    // The NIC thread may be in a long sleep. Its turn waits for our locks, and so finds the doorbell.
-    core.workers.first().record->wants_turn = true;
-    core.reactor.wake();
-}
-
 }  // namespace
 
 void export_to(QueuePair& queue_pair, mlx5dv_qp& description) {
@@ -35,12 +25,7 @@ void export_to(QueuePair& queue_pair, mlx5dv_qp& description) {
     if (!queue_pair.sends()) refuse(EINVAL, "an XRC or DC target has no rings. Export its shared receive queue");
     if (!queue_pair.vendor_rings) queue_pair.vendor_rings = std::make_unique<QueuePairRings>(queue_pair, nullptr);
     auto& rings = static_cast<QueuePairRings&>(*queue_pair.vendor_rings);
-    if (queue_pair.rings() == nullptr) {
-        queue_pair.send_queue().widen(longest_wqe);
-        prepare_for_doorbell(queue_pair);
-        rings.open();
-        queue_pair.use_rings(rings);
-    }
+    if (queue_pair.rings() == nullptr) rings.open();
     rings.describe(description);
 }
 
@@ -49,7 +34,7 @@ void export_to(CompletionQueue& queue, mlx5dv_cq& description) {
     if (!queue.ring) queue.ring = std::make_unique<CompletionRing>(nullptr, queue.places(), queue.entry_size());
     auto& ring = static_cast<CompletionRing&>(*queue.ring);
     if (!queue.is_exported()) {
-        prepare_for_doorbell(queue);
+        queue.core().workers.place_with_doorbells(queue);
         ring.open(queue);
         queue.export_ring();
     }

@@ -1,5 +1,6 @@
 #include "nic/profiles/mlx5/indirect_key.hpp"
 
+#include <algorithm>
 #include <span>
 
 #include "nic/base/explain.hpp"
@@ -69,9 +70,39 @@ IndirectKey::IndirectKey(ProtectionDomain& domain, const mlx5dv_mkey_init_attr& 
       domain_(&domain),
       max_entries_(checked_entries(wanted)),
       peers_may_invalidate_((wanted.create_flags & remote_invalidate) != 0),
-      layout_(core().keys, domain.number()) {}
+      layout_(core().keys, domain.number(), std::min(max_entries_, most_umr_entries)) {}
 
-void IndirectKey::attach() { handle.lkey = handle.rkey = key_ = core().keys.reserve(*this); }
+IndirectKey::IndirectKey(ProtectionDomain& domain, const Plan& plan)
+    : Object(domain.context(), ObjectKind::indirect_key),
+      domain_(&domain),
+      max_entries_(plan.max_entries),
+      peers_may_invalidate_(false),
+      allows_umr_(plan.allows_umr),
+      starts_free_(plan.is_free),
+      first_tag_(plan.tag),
+      access_(plan.access),
+      start_(plan.start),
+      length_(plan.length),
+      layout_(core().keys, domain.number(), std::max<std::uint32_t>(plan.entries.size(), most_umr_entries)) {
+    layout_.begin(1);
+    for (const IndirectLayout::Entry& entry : plan.entries) layout_.add(entry);
+}
+
+void IndirectKey::attach() {
+    handle.lkey = handle.rkey = key_ = core().keys.reserve(*this, {first_tag_});
+    if (!starts_free_) enable();
+}
+
+void IndirectKey::enable() noexcept {
+    core().keys.enable({.key = key_,
+                        .pdn = domain_->number(),
+                        .access = access_,
+                        .iova = start_,
+                        .length = length_,
+                        .address = address_of(&layout_),
+                        .kind = KeyKind::indirect,
+                        .paged = true});
+}
 
 void IndirectKey::detach() noexcept {
     const Exclusive all(core());
@@ -104,6 +135,7 @@ bool IndirectKey::configure(const UmrWqe& wqe, std::uint32_t domain, std::uint32
     };
     const bool in_use = keys.record(key_).key != 0;
     if (domain != domain_->number()) return refused("it is of another protection domain");
+    if (!allows_umr_) return refused("it was made without umr_en");
     if (in_use && (wqe.umr.flags & MLX5_WQE_UMR_CTRL_FLAG_CHECK_FREE) != 0) return refused("invalidate it first");
     keys.disable(key_);
     key_ = key_after(wqe);
@@ -113,14 +145,7 @@ bool IndirectKey::configure(const UmrWqe& wqe, std::uint32_t domain, std::uint32
     if (const char* cause = wqe.entry_count() != 0 ? read_layout(wqe) : nullptr) return refused(cause);
     if (frees(wqe) || !(in_use || wqe.changes(MLX5_WQE_UMR_CTRL_MKEY_MASK_FREE))) return true;
     if (length_ > layout_.length()) return refused("its length is more than its entries hold");
-    keys.enable({.key = key_,
-                 .pdn = domain,
-                 .access = access_,
-                 .iova = start_,
-                 .length = length_,
-                 .address = address_of(&layout_),
-                 .kind = KeyKind::indirect,
-                 .paged = true});
+    enable();
     return true;
 }
 

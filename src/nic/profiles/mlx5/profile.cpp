@@ -89,6 +89,9 @@ private:
                  IoVector& iov) const noexcept override {
         return resolve_segments(work, owner, access, offset, length, iov);
     }
+    std::uint32_t list_buffers(const Work& work, ibv_sge* list) const noexcept override {
+        return mlx5::list_buffers(work, list);
+    }
     bool copy(Work& work, const QpContext& owner, std::uint32_t offset, std::uint32_t length) const noexcept override {
         return run_copy(work, owner, offset, length);
     }

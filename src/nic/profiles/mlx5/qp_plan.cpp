@@ -64,12 +64,16 @@ void plan_scatter(QueuePairPlan& plan, std::uint32_t flags, bool has_builders) n
                      (variable != nullptr && std::string_view(variable) == "0")))
         return;
     const QpKind kind = plan.kind;
+    const auto room_in = [](const ibv_cq* cq) {
+        return static_cast<std::uint8_t>(CompletionQueue::from(cq).payload_room());
+    };
     // A DC target can only use the first half of a 128-byte entry.
-    plan.options.scatters_receives =
-        kind == QpKind::rc || kind == QpKind::uc ||
-        (kind == QpKind::dc_target && CompletionQueue::from(plan.verbs.recv_cq).entry_size() == 128);
-    plan.options.scatters_responses = (kind == QpKind::rc || (kind == QpKind::dc_initiator && !has_builders)) &&
-                                      (allowed || plan.verbs.sq_sig_all != 0);
+    if (kind == QpKind::rc || kind == QpKind::uc ||
+        (kind == QpKind::dc_target && CompletionQueue::from(plan.verbs.recv_cq).entry_size() == 128))
+        plan.options.receive_scatter = room_in(plan.verbs.recv_cq);
+    if ((kind == QpKind::rc || (kind == QpKind::dc_initiator && !has_builders)) &&
+        (allowed || plan.verbs.sq_sig_all != 0))
+        plan.options.response_scatter = room_in(plan.verbs.send_cq);
 }
 
 std::uint8_t checked_operations(std::uint64_t wanted, QpKind kind) {

@@ -7,37 +7,37 @@
 namespace anyverbs::nic::mlx5 {
 
 void ReceiveRing::format() noexcept {
-    if (count_ != 0) std::memset(entries_, 0, std::size_t{count_} * stride_);
-    for (std::uint32_t index = 0; shared_ && index < count_; ++index)
+    if (count_ != 0) std::memset(memory_.data(), 0, std::size_t{count_} * stride_);
+    for (std::uint32_t index = 0; kind_ != Kind::own && index < count_; ++index)
         reinterpret_cast<mlx5_wqe_srq_next_seg*>(entry(index))->next_wqe_index = htobe16((index + 1) & (count_ - 1));
     rewind();
 }
 
 void ReceiveRing::start_after(std::uint32_t receives) noexcept {
     taken_ = static_cast<std::uint16_t>(receives);
-    position_ = shared_ ? taken_ & (count_ - 1) : taken_;
-    record_.set(MLX5_RCV_DBR, taken_);
+    position_ = kind_ == Kind::shared_list ? taken_ & (count_ - 1) : taken_;
+    if (!record_.is_borrowed()) record_.set(MLX5_RCV_DBR, taken_);
 }
 
 std::span<mlx5_wqe_data_seg> ReceiveRing::segments() const noexcept {
     return std::span(reinterpret_cast<mlx5_wqe_data_seg*>(entry(position_)), stride_ / wqe_unit)
-        .subspan(shared_ ? 1 : 0);
+        .subspan(kind_ != Kind::own ? 1 : 0);
 }
 
 void ReceiveRing::advance() noexcept {
     ++taken_;
     const auto* link = reinterpret_cast<const mlx5_wqe_srq_next_seg*>(entry(position_));
-    position_ = shared_ ? be16toh(link->next_wqe_index) & (count_ - 1) : taken_;
+    position_ = kind_ == Kind::shared_list ? be16toh(link->next_wqe_index) & (count_ - 1) : taken_;
 }
 
-std::uint32_t ReceiveRing::read(ibv_sge* list) noexcept {
-    std::uint32_t count = 0;
+void ReceiveRing::read(Receive& receive) noexcept {
+    receive.num_sge = 0;
     for (const mlx5_wqe_data_seg& segment : segments()) {
         if (be32toh(segment.lkey) == MLX5_INVALID_LKEY) break;
-        list[count++] = to_entry(segment);
+        ++receive.num_sge;
+        receive.sges().back() = to_entry(segment);
     }
     advance();
-    return count;
 }
 
 void ReceiveRing::show(std::span<const ibv_sge> list) noexcept {

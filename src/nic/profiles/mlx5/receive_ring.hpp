@@ -13,10 +13,13 @@ namespace anyverbs::nic::mlx5 {
 
 class ReceiveRing final : public ReceiveSource {
 public:
-    // In a shared queue, each entry begins with the index of the one that follows it.
-    ReceiveRing(std::byte* entries, std::uint32_t count, std::uint32_t stride, const DoorbellRecord& record,
-                bool shared) noexcept
-        : entries_(entries), count_(count), stride_(stride), record_(record), shared_(shared) {}
+    // In a shared queue, each entry begins with the index of another. Only a list follows those.
+    enum class Kind : std::uint8_t { own, shared_list, shared_cycle };
+
+    // It is at the start of `memory`.
+    ReceiveRing(const RingMemory& memory, std::uint32_t count, std::uint32_t stride, const DoorbellRecord& record,
+                Kind kind) noexcept
+        : memory_(memory), count_(count), stride_(stride), record_(record), kind_(kind) {}
 
     virtual ~ReceiveRing() = default;
 
@@ -28,21 +31,21 @@ public:
         return count_ == 0 ? 0 : static_cast<std::uint16_t>(record_.get(MLX5_RCV_DBR) - taken_);
     }
     [[nodiscard]] std::uint16_t position() const noexcept override { return position_; }
-    std::uint32_t read(ibv_sge* list) noexcept override;
+    void read(Receive& receive) noexcept override;
     void show(std::span<const ibv_sge> list) noexcept override;
 
 private:
     [[nodiscard]] std::byte* entry(std::uint32_t index) const noexcept {
-        return entries_ + std::size_t{index & (count_ - 1)} * stride_;
+        return memory_.at(std::size_t{index & (count_ - 1)} * stride_, stride_, false);
     }
     [[nodiscard]] std::span<mlx5_wqe_data_seg> segments() const noexcept;
     void advance() noexcept;
 
-    std::byte* entries_;
+    const RingMemory& memory_;
     std::uint32_t count_;
     std::uint32_t stride_;
     const DoorbellRecord& record_;
-    bool shared_;
+    Kind kind_;
     std::uint16_t taken_ = 0;
     std::uint16_t position_ = 0;
 };

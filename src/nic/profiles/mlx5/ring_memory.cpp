@@ -6,6 +6,7 @@
 
 #include <cerrno>
 #include <cstdlib>
+#include <utility>
 
 #include "nic/base/refusal.hpp"
 
@@ -33,6 +34,9 @@ RingMemory::RingMemory(const QueueAllocator* allocator, QueueMemory::Purpose pur
                        std::size_t alignment)
     : huge_(map_if_asked(purpose, allocator == nullptr ? size : 0)),
       ordinary_(allocator, purpose, huge_ ? 0 : size, alignment, RDMA_DRIVER_MLX5) {}
+
+RingMemory::RingMemory(UmemPlace place)
+    : huge_(nullptr, {0}), ordinary_(nullptr, QueueMemory::Purpose::queue_pair, 0), borrowed_(std::move(place)) {}
 
 bool RingMemory::is_placed(const QueueAllocator* allocator, QueueMemory::Purpose purpose) noexcept {
     return allocator != nullptr || is_asked("HUGE", purpose);

@@ -18,38 +18,61 @@ std::uint32_t blocks_of(const std::byte* wqe) noexcept {
     return std::max(round_up(wqe_length(wqe), wqe_block) / wqe_block, 1U);
 }
 
+QueuePairRings::Shape shape_of(const QpContext& owner) noexcept {
+    const ibv_qp_cap& capacity = owner.attributes().cap;
+    return {capacity.max_recv_wr, capacity.max_recv_wr != 0 ? capacity.max_recv_sge * wqe_unit : 0,
+            owner.options().send_blocks};
+}
+
 }  // namespace
 
 QueuePairRings::QueuePairRings(QpContext& owner, const QueueAllocator* allocator)
     : owner_(owner),
-      send_blocks_(owner.options().send_blocks),
-      receive_count_(owner.attributes().cap.max_recv_wr),
-      receive_stride_(receive_count_ != 0 ? owner.attributes().cap.max_recv_sge * wqe_unit : 0),
-      memory_(allocator, QueueMemory::Purpose::queue_pair,
-              std::size_t{receive_count_} * receive_stride_ + std::size_t{send_blocks_} * wqe_block, page_size()),
+      shape_(shape_of(owner)),
+      memory_(allocator, QueueMemory::Purpose::queue_pair, shape_.length(), page_size()),
       record_(allocator),
-      receives_(memory_.data(), receive_count_, receive_stride_, record_, false) {}
+      receives_(memory_, shape_.receives, shape_.receive_stride, record_, ReceiveRing::Kind::own) {}
 
-void QueuePairRings::open() {
-    doorbell_.emplace(owner_.core().doorbells, [this](std::uint32_t named) { on_doorbell(named); });
-    if (send_blocks_ != 0) std::memset(block(0), 0, std::size_t{send_blocks_} * wqe_block);
-    receives_.format();
+QueuePairRings::QueuePairRings(QpContext& owner, Shape shape, UmemPlace memory, UmemPlace record)
+    : owner_(owner),
+      shape_(shape),
+      memory_(std::move(memory)),
+      record_(std::move(record)),
+      receives_(memory_, shape_.receives, shape_.receive_stride, record_, ReceiveRing::Kind::own) {}
+
+void QueuePairRings::open(Uar* uar) {
+    owner_.send_queue().widen(longest_wqe);
+    owner_.core().workers.place_with_doorbells(owner_);
+    if (uar != nullptr) {
+        uar->add(*this, DoorbellRegister::Purpose::sending);
+    } else {
+        register_.emplace(owner_.core().doorbells, static_cast<Rung&>(*this), DoorbellRegister::Purpose::sending);
+        if (shape_.send_blocks != 0) std::memset(block(0), 0, std::size_t{shape_.send_blocks} * wqe_block);
+        receives_.format();
+    }
     rewind();
+    owner_.use_rings(*this);
+}
+
+void QueuePairRings::close() noexcept {
+    unlink();
+    register_.reset();
 }
 
 void QueuePairRings::describe(mlx5dv_qp& description) const noexcept {
     description.dbrec = record_.words();
-    description.sq = {block(0), send_blocks_, wqe_block};
-    description.rq = {memory_.data(), receive_count_, std::max(receive_stride_, 1U)};
-    description.bf = {doorbell_->address(), register_half};
+    description.sq = {block(0), shape_.send_blocks, wqe_block};
+    description.rq = {memory_.data(), shape_.receives, std::max(shape_.receive_stride, 1U)};
+    description.bf = {register_->memory.data(), register_half};
     description.comp_mask = 0;
 }
 
 std::byte* QueuePairRings::block(std::uint32_t index) const noexcept {
-    return memory_.data() + std::size_t{receive_count_} * receive_stride_ +
-           std::size_t{index & (send_blocks_ - 1)} * wqe_block;
+    return memory_.at(shape_.send_offset() + std::size_t{index & (shape_.send_blocks - 1)} * wqe_block, wqe_block,
+                      false);
 }
 
+// A count that is left in a borrowed record would pass for work when another queue rings the same register.
 void QueuePairRings::rewind() noexcept {
     next_block_ = rung_end_ = 0;
     overrun_ = program_has_posted_ = false;
@@ -58,21 +81,21 @@ void QueuePairRings::rewind() noexcept {
 }
 
 void QueuePairRings::read_record() noexcept {
-    if (send_blocks_ != 0) rung_end_ = announced();
+    if (shape_.send_blocks != 0) rung_end_ = announced();
 }
 
 void QueuePairRings::on_doorbell(std::uint32_t named) noexcept {
     const std::uint32_t qpn = owner_.number();
-    if (named >> 8 != qpn) {
+    if (named != qpn && register_) {
         explain("qp {:#x}: its doorbell was rung with the first bytes of a WQE for qp {:#x}, and is ignored", qpn,
-                named >> 8);
+                named);
     } else if (owner_.state() < IBV_QPS_RTS) {
-        explain("qp {:#x}: its doorbell was rung before RTS, and is ignored", qpn);
-    } else {
+        if (named == qpn) explain("qp {:#x}: its doorbell was rung before RTS, and is ignored", qpn);
+    } else if (announced() != rung_end_) {
         read_record();
         const Work* oldest = owner_.requester().oldest_unfinished();
         overrun_ |= oldest != nullptr && oldest->is(Work::from_ring) &&
-                    static_cast<std::uint16_t>(rung_end_ - oldest->ring_index) > send_blocks_;
+                    static_cast<std::uint16_t>(rung_end_ - oldest->ring_index) > shape_.send_blocks;
         owner_.requester().run();
     }
 }
@@ -84,8 +107,7 @@ bool QueuePairRings::fetch(std::uint32_t outstanding) noexcept {
         read_next(queue.at(queue.posted()));
         queue.count_from_ring();
     }
-    if (rarely(owner_.worker().hooks != nullptr)) owner_.worker().hooks->on_posted(owner_, first);
-    return queue.posted() != first;
+    return owner_.note_fetched(first);
 }
 
 // The WQE is copied first, so that the program cannot change it between the checks and the use.
@@ -101,7 +123,7 @@ void QueuePairRings::read_next(Work& work) noexcept {
     work.ring_index = next_block_;
 
     const auto index = be32toh(reinterpret_cast<const mlx5_wqe_ctrl_seg*>(work.data())->opmod_idx_opcode) >> 8 & 0xffff;
-    if (std::exchange(overrun_, false) || rung > send_blocks_) {
+    if (std::exchange(overrun_, false) || rung > shape_.send_blocks) {
         reject_wqe(work, owner_, "the doorbell record was more than the ring's length ahead of an unfinished WQE");
         next_block_ = rung_end_;
         return;
@@ -112,6 +134,11 @@ void QueuePairRings::read_next(Work& work) noexcept {
         reject_wqe(work, owner_, "its DS reaches past the producer index in the doorbell record, which counts blocks");
     } else {
         read_wqe(work, owner_);
+        if (work.length > longest_message_ && !is_local(work.operation)) {
+            work.status =
+                explained(IBV_WC_LOC_LEN_ERR, "qp {:#x}: a message of {} bytes is over the {} that log_msg_max allows",
+                          owner_.number(), work.length, longest_message_);
+        }
     }
     next_block_ += blocks;
 }
@@ -140,7 +167,15 @@ SharedRing::SharedRing(const QueueAllocator* allocator, std::uint32_t depth, std
       stride_((max_sge + 1) * wqe_unit),
       memory_(allocator, QueueMemory::Purpose::shared_receive_queue, std::size_t{count_} * stride_, page_size()),
       record_(allocator),
-      receives_(memory_.data(), count_, stride_, record_, true) {}
+      receives_(memory_, count_, stride_, record_, ReceiveRing::Kind::shared_list) {}
+
+SharedRing::SharedRing(UmemPlace memory, UmemPlace record, std::uint32_t count, std::uint32_t stride,
+                       ReceiveRing::Kind kind)
+    : count_(count),
+      stride_(stride),
+      memory_(std::move(memory)),
+      record_(std::move(record)),
+      receives_(memory_, count_, stride_, record_, kind) {}
 
 void SharedRing::describe(mlx5dv_srq& description, std::uint32_t outstanding) const noexcept {
     description.buf = memory_.data();

@@ -9,8 +9,6 @@
 #include <cstdint>
 #include <span>
 
-#include "nic/memory/indirect_layout.hpp"
-
 namespace anyverbs::nic::mlx5 {
 
 inline constexpr std::uint32_t wqe_unit = 16;
@@ -19,6 +17,12 @@ inline constexpr std::uint32_t longest_wqe = 63 * wqe_unit;  // The control segm
 inline constexpr std::uint32_t longest_entry = 1024;         // In a send ring. The library lets inline data fill it.
 inline constexpr std::uint32_t longest_copy = 16 << 20;
 inline constexpr std::uint8_t copy_opmod = 1;
+inline constexpr std::uint32_t most_umr_entries = 52;
+inline constexpr std::uint16_t first_roce_source_port = 0xc000;
+inline constexpr std::uint8_t wait_opcode = 0x0f;
+inline constexpr std::uint8_t dump_opcode = 0x23;
+inline constexpr std::uint8_t four_byte_opmod = 8;  // These two are of masked atomics.
+inline constexpr std::uint8_t eight_byte_opmod = 9;
 
 inline std::uint32_t wqe_length(const std::byte* wqe) noexcept {
     return (std::to_integer<std::uint32_t>(wqe[7]) & 63) * wqe_unit;
@@ -27,6 +31,12 @@ inline std::uint32_t wqe_length(const std::byte* wqe) noexcept {
 struct XrcSegment {
     __be32 shared_queue;
     std::array<std::uint8_t, 12> reserved;
+};
+
+struct WaitSegment {
+    std::array<std::uint8_t, 8> reserved;
+    __be32 index;
+    __be32 completion_queue;
 };
 
 struct CopyWqe {
@@ -67,7 +77,7 @@ struct UmrWqe {
     mlx5_wqe_ctrl_seg control;
     mlx5_wqe_umr_ctrl_seg umr;
     KeyContext key;
-    std::array<Entry, IndirectLayout::max_entries> entries;  // Only entry_count() of them are there.
+    std::array<Entry, most_umr_entries> entries;  // Only entry_count() of them are there.
 
     [[nodiscard]] bool changes(std::uint64_t field) const noexcept { return (be64toh(umr.mkey_mask) & field) != 0; }
     [[nodiscard]] std::uint32_t entry_count() const noexcept { return be16toh(umr.klm_octowords); }

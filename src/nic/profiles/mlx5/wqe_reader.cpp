@@ -7,6 +7,7 @@
 #include <optional>
 #include <utility>
 
+#include "nic/base/big_endian.hpp"
 #include "nic/base/explain.hpp"
 #include "nic/base/refusal.hpp"
 #include "nic/objects/queue_pair.hpp"
@@ -24,7 +25,9 @@ std::optional<ibv_wr_opcode> verbs_opcode(std::uint8_t opcode) noexcept {
         case MLX5_OPCODE_RDMA_WRITE: return IBV_WR_RDMA_WRITE;
         case MLX5_OPCODE_RDMA_WRITE_IMM: return IBV_WR_RDMA_WRITE_WITH_IMM;
         case MLX5_OPCODE_RDMA_READ: return IBV_WR_RDMA_READ;
+        case MLX5_OPCODE_ATOMIC_MASKED_CS:
         case MLX5_OPCODE_ATOMIC_CS: return IBV_WR_ATOMIC_CMP_AND_SWP;
+        case MLX5_OPCODE_ATOMIC_MASKED_FA:
         case MLX5_OPCODE_ATOMIC_FA: return IBV_WR_ATOMIC_FETCH_AND_ADD;
         default: return std::nullopt;
     }
@@ -63,12 +66,18 @@ public:
         if (code == MLX5_OPCODE_NOP) return nullptr;
         if (code == MLX5_OPCODE_UMR) return read_umr();
         if (code == MLX5_OPCODE_MMO && head >> 24 == copy_opmod) return read_copy();
+        if (code == dump_opcode) return read_dump();
+        if (code == wait_opcode) return read_wait();
+        const bool is_masked = code == MLX5_OPCODE_ATOMIC_MASKED_CS || code == MLX5_OPCODE_ATOMIC_MASKED_FA;
+        if (is_masked && head >> 24 != four_byte_opmod && head >> 24 != eight_byte_opmod)
+            return "a masked atomic's opmod must be 8, for 4 bytes, or 9, for 8 bytes";
+        if (head >> 24 == four_byte_opmod) atomic_length_ = sizeof(std::uint32_t);
         const auto opcode = verbs_opcode(code);
-        if (!opcode || head >> 24 != 0 || !carries(owner_.transport(), *opcode))
+        if (!opcode || (head >> 24 != 0 && !is_masked) || !carries(owner_.transport(), *opcode))
             return "this type of queue pair does not have its opcode and opmod";
         work_.operation = operation_of(*opcode);
         const bool solicited = (control->fm_ce_se & MLX5_WQE_CTRL_SOLICITED) != 0;
-        work_.flags = request_flags(*opcode, solicited ? IBV_SEND_SOLICITED : 0);
+        work_.flags = request_flags(*opcode, solicited ? IBV_SEND_SOLICITED : 0) | (is_masked ? Request::masked : 0);
         work_.immediate = code == MLX5_OPCODE_SEND_INVAL ? be32toh(control->imm) : control->imm;
         if (const char* cause = read_destination()) return cause;
         if (const char* cause = read_remote_memory()) return cause;
@@ -107,6 +116,42 @@ private:
             return "a memcpy's two lengths must be equal, and within max_wr_memcpy_length";
         work_.operation = Operation::copy;
         work_.length = length;
+        return nullptr;
+    }
+
+    // It reads its buffer and sends nothing. Programs use it to flush what peers have written there.
+    const char* read_dump() noexcept {
+        work_.data_unit = 1;
+        const auto* segment = take<mlx5_wqe_data_seg>();
+        if (segment == nullptr) return too_short;
+        if ((be32toh(segment->byte_count) & MLX5_INLINE_SEG) != 0) return "a DUMP cannot be inline";
+        work_.operation = Operation::copy;
+        work_.length = to_entry(*segment).length;
+        return nullptr;
+    }
+
+    const char* read_wait() noexcept {
+        const auto* segment = take<WaitSegment>();
+        if (segment == nullptr) return too_short;
+        if (owner_.rings() == nullptr) return "only a queue pair whose rings the program has can WAIT";
+        work_.operation = Operation::wait;
+        work_.immediate = be32toh(segment->index);
+        work_.remote_queue = be32toh(segment->completion_queue) & low_24_bits;
+        return nullptr;
+    }
+
+    // Four words for a swap, and two for an addition.
+    const char* read_masked_operands() noexcept {
+        const bool adds = work_.operation == Operation::fetch_add;
+        const std::uint32_t size = round_up((adds ? 2 : 4) * atomic_length_, wqe_unit);
+        const std::byte* bytes = take<std::byte>(size);
+        if (bytes == nullptr) return too_short;
+        if (end_ > Work::longest_masked_wqe || end_ != position_ + wqe_unit) return "an atomic has one data segment";
+        FieldReader fields({bytes, size});
+        std::array<std::uint64_t, 4> words{};
+        for (std::uint64_t& word : words) fields.number(word, atomic_length_);
+        work_.atomic = {adds ? words[0] : words[1], words[0]};
+        work_.masks() = {adds ? words[1] : words[3], words[2]};
         return nullptr;
     }
 
@@ -153,6 +198,7 @@ private:
         work_.remote_address = be64toh(remote->raddr);
         work_.key = be32toh(remote->rkey);
         if (!is_atomic(work_.operation)) return nullptr;
+        if ((work_.flags & Request::masked) != 0) return read_masked_operands();
         const auto* operands = take<mlx5_wqe_atomic_seg>();
         if (operands == nullptr) return too_short;
         const bool adds = work_.operation == Operation::fetch_add;
@@ -170,7 +216,7 @@ private:
             if (count == max_sge_count) return "it has more than 31 data segments";
             length += segment.entry.length;
         }
-        owner_.send_queue().set_length(work_, length, owner_.number());
+        owner_.send_queue().set_length(work_, length, owner_.number(), atomic_length_);
         return nullptr;
     }
 
@@ -178,6 +224,7 @@ private:
     const QpContext& owner_;
     std::uint32_t end_;
     std::uint32_t position_ = 0;
+    std::uint32_t atomic_length_ = sizeof(std::uint64_t);
 };
 
 }  // namespace
@@ -218,7 +265,20 @@ bool resolve_segments(Work& work, const QpContext& owner, std::uint32_t access, 
     return true;
 }
 
+std::uint32_t list_buffers(const Work& work, ibv_sge* list) noexcept {
+    auto* wqe = const_cast<std::byte*>(work.data());
+    std::uint32_t count = 0;
+    for (std::byte* place = wqe + work.data_unit * wqe_unit; place != wqe + wqe_length(wqe);) {
+        const Segment segment = segment_at(place);
+        place += segment.size;
+        if (segment.bytes == nullptr) list[count++] = segment.entry;
+    }
+    return count;
+}
+
 bool run_copy(Work& work, const QpContext& owner, std::uint32_t offset, std::uint32_t length) noexcept {
+    if (IoVector unread; work.data()[3] == std::byte{dump_opcode})
+        return resolve_segments(work, owner, 0, offset, length, unread);
     const auto& wqe = *reinterpret_cast<const CopyWqe*>(work.data());
     const ibv_sge source = to_entry(wqe.source);
     const ibv_sge destination = to_entry(wqe.destination);

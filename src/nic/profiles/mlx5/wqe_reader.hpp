@@ -17,7 +17,10 @@ void read_wqe(Work& work, const QpContext& owner) noexcept;
 bool resolve_segments(Work& work, const QpContext& owner, std::uint32_t access, std::uint32_t offset,
                       std::uint32_t length, IoVector& iov) noexcept;
 
-// Does that part of a memcpy WQE. Explains a failure.
+// As WqeFormat::list_buffers().
+std::uint32_t list_buffers(const Work& work, ibv_sge* list) noexcept;
+
+// Does that part of a memcpy or a DUMP. Explains a failure.
 bool run_copy(Work& work, const QpContext& owner, std::uint32_t offset, std::uint32_t length) noexcept;
 
 }  // namespace anyverbs::nic::mlx5

@@ -6,8 +6,6 @@
 namespace anyverbs::nic::mlx5 {
 namespace {
 
-constexpr std::uint16_t first_roce_source_port = 0xc000;
-
 mlx5_wqe_ctrl_seg control_segment(std::uint32_t opcode, std::uint32_t qpn, std::uint32_t length,
                                   unsigned send_flags) noexcept {
     const auto bit = [send_flags](unsigned flag, unsigned value) { return (send_flags & flag) != 0 ? value : 0; };
@@ -126,6 +124,7 @@ mlx5_wqe_av address_vector(const Device& device, const Path& path) noexcept {
     vector.hop_limit = path.hop_limit;
     vector.grh_gid_fl = htobe32(with_header | std::uint32_t{path.source_gid_index} << 20 | path.flow_label);
     std::memcpy(&vector.rgid[0], &path.destination_gid, sizeof vector.rgid);
+    if (device.is_ethernet()) std::ranges::copy(mac_of(path.destination_gid), &vector.rmac[0]);
     return vector;
 }
 

@@ -1,0 +1,52 @@
+#include "nic/objects/completion_counter.hpp"
+
+#include <cerrno>
+
+#include "nic/base/refusal.hpp"
+
+namespace anyverbs::nic {
+
+CompletionCounter::CompletionCounter(Context& context, std::optional<std::uint64_t> successes,
+                                     std::optional<std::uint64_t> errors)
+    : Object(context, ObjectKind::completion_counter) {
+    const auto place = [](Count& count, std::optional<std::uint64_t> address) {
+        if (!address) return;
+        if (*address % sizeof count.own != 0) refuse(EINVAL, "a count at {:#x} is not aligned to 8 bytes", *address);
+        count.programs.emplace(*address, sizeof count.own, true);
+    };
+    place(counts_[0], errors);
+    place(counts_[1], successes);
+    handle.context = context.verbs();
+}
+
+std::atomic_ref<std::uint64_t> CompletionCounter::count_of(bool succeeded) noexcept {
+    auto& [own, programs] = counts_[succeeded ? 1 : 0];
+    return std::atomic_ref(programs ? *reinterpret_cast<std::uint64_t*>(programs->at(0, sizeof own, true)) : own);
+}
+
+// Pairs with the barrier of a program that reads its data after the count.
+void CompletionCounter::add(bool succeeded, std::uint64_t amount) noexcept {
+    count_of(succeeded).fetch_add(amount, std::memory_order_release);
+}
+
+void CompletionCounter::attach() {
+    try {
+        for (Count& count : counts_) {
+            if (count.programs) count.programs->pin(registry());
+        }
+    } catch (const std::exception&) {
+        detach();
+        throw;
+    }
+    set(false, 0);
+    set(true, 0);
+    set_handle(handle.handle, core().next_serial());
+}
+
+void CompletionCounter::detach() noexcept {
+    for (Count& count : counts_) {
+        if (count.programs) count.programs->unpin(registry());
+    }
+}
+
+}  // namespace anyverbs::nic

@@ -1,0 +1,46 @@
+// A completion counter: how many requests have succeeded, and how many have failed.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <optional>
+
+#include "nic/objects/context.hpp"
+#include "nic/objects/pinned_memory.hpp"
+#include "nic/transport/tally.hpp"
+
+namespace anyverbs::nic {
+
+// struct ibv_comp_cntr, which only newer headers have.
+struct CounterHandle {
+    ibv_context* context;
+    std::uint32_t handle;
+};
+
+class CompletionCounter final : public Exposed<CounterHandle, CompletionCounter>, public Object, public Tally {
+public:
+    // Each count lies at that address of the program's, if there is one.
+    CompletionCounter(Context& context, std::optional<std::uint64_t> successes, std::optional<std::uint64_t> errors);
+
+    void add(bool succeeded, std::uint64_t amount) noexcept override;
+    // These two need the control lock, which keeps the program's memory in its place.
+    void set(bool succeeded, std::uint64_t value) noexcept { count_of(succeeded) = value; }
+    [[nodiscard]] std::uint64_t read(bool succeeded) noexcept { return count_of(succeeded); }
+
+private:
+    struct Count {
+        std::uint64_t own = 0;
+        std::optional<PinnedMemory> programs;
+    };
+
+    std::atomic_ref<std::uint64_t> count_of(bool succeeded) noexcept;
+    void attach() override;
+    void detach() noexcept override;
+
+    std::array<Count, 2> counts_;  // Errors first.
+};
+
+}  // namespace anyverbs::nic
