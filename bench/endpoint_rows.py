@@ -26,6 +26,7 @@ def _pingpong(use: Instruments, provider: str, fabric: str) -> float:
     """Nanoseconds one way, with the libfabric that lies beside the UCX in use."""
     port = free_port()
     settings = [f"LD_LIBRARY_PATH={use.ucx_folder.parent / 'lib'}", "FI_LOG_LEVEL=info", "FI_LOG_PROV=core"]
+    settings.append("FI_EFA_USE_DATA_PATH_DIRECT=0")  # On the rings, the row would measure the wait for a doorbell.
     command = [*use.launcher, "env", *settings, "fi_pingpong", "-p", provider, "-e", "rdm", "-S", 8, "-I", _PINGS]
     text = run_pair([*command, "-B", port], [*command, "-P", port, LOOPBACK], port, use.cpus)
     # This fi_pingpong cannot name a fabric, so the log must tell.

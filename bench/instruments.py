@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench.ports import LOOPBACK, free_port
-from bench.processes import RunError, run, run_pair
+from bench.processes import Command, RunError, run, run_pair
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 # The "MB" of perftest and UCX. Rates come from that column, because their own has few digits for large messages.
@@ -73,6 +73,13 @@ class Instruments:
 
     def ucx_latency(self, size: int, iterations: int) -> float:
         return column(self._ucx("tag_lat", size, iterations), [iterations], 1) * 1e3
+
+    def ucx_mean_latency(self, transport: str, iterations: int) -> float:
+        """Of 8 B. A median would hide the time slices that a thread loses on a shared core."""
+        device = "lo" if transport == "tcp" else f"{self.nic}_0:1"
+        launcher = [] if transport == "tcp" else self.launcher
+        text = self._ucx("tag_lat", 8, iterations, [*launcher, "env", f"UCX_NET_DEVICES={device}"], transport)
+        return column(text, [iterations], 3) * 1e3
 
     def ucx_rate(self, size: int, iterations: int) -> float:
         return column(self._ucx("tag_bw", size, iterations), [iterations], 5) * _MEBIBYTE / size
@@ -161,8 +168,8 @@ class Instruments:
 
             return run_pair([*command, *memory()], [*command, *memory(), LOOPBACK], port, self.cpus)
 
-    def _ucx(self, test: str, size: int, iterations: int) -> str:
+    def _ucx(self, test: str, size: int, iterations: int, prefix: Command = (), transport: str = "sm") -> str:
         port = free_port()
-        command = ["env", "UCX_TLS=sm", self.ucx_folder / "ucx_perftest", "-p", port]
+        command = [*prefix, "env", f"UCX_TLS={transport}", self.ucx_folder / "ucx_perftest", "-p", port]
         options = ["-t", test, "-s", size, "-n", iterations, "-w", iterations // 20 + 1, "-f", "-v"]
         return run_pair(command, [*command, LOOPBACK, *options], port, self.cpus)

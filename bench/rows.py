@@ -209,7 +209,15 @@ def _profile_rows(use: Instruments) -> list[Row]:
         ),
         row("doorbell", "Raw doorbell to CQE, 8 B write", NS, direct("ns", "doorbell", 20_000, 0), None, at_most(2000)),
         Row("doorbell-rested", "The same after 20 ms of rest", NS, direct("ns", "doorbell", 51, 20_000)),
-        Row("exported-idle", "Idle process, 16 exported QPs", PERCENT, direct("share", "idle", 16), None, at_most(2)),
+        Row("exported-idle", "Idle process, 16 exported QPs", PERCENT, direct("share", "idle", 16), None, at_most(1)),
+        Row(
+            "doorbell-ucx",
+            "UCX over `rc_mlx5`, 8 B, with no core to spare",
+            NS,
+            lambda: mlx5.ucx_mean_latency("rc_x", 10_000),
+            Baseline("UCX over TCP", lambda: mlx5.ucx_mean_latency("tcp", 50_000)),
+            at_most(5),
+        ),
     ]
 
 

@@ -49,12 +49,6 @@ Mailbox describe_qp(const Device& device, const mlx5dv_devx_uar& uar, const Umem
         .set({0x840, 32}, memory.umem->umem_id);
 }
 
-void write_receive(Bytes place, const ibv_sge& piece, __be32* record, std::uint32_t count) {
-    mlx5_wqe_data_seg segment{htobe32(piece.length), htobe32(piece.lkey), htobe64(piece.addr)};
-    copy(bytes_at(&segment, sizeof segment), place.first(sizeof segment));
-    std::atomic_ref(*record).store(htobe32(count & 0xffffU), std::memory_order_release);
-}
-
 }  // namespace
 
 Mailbox::Mailbox(std::size_t length, unsigned opcode) : bytes(length) {
@@ -192,6 +186,12 @@ void DevxQp::connect(const Address& peer, Here here) const {
 void DevxQp::receive(const ibv_sge& piece) {
     const Bytes place = memory.bytes(std::size_t{receives % 64} * 16);
     write_receive(place, piece, memory.record(), ++receives);
+}
+
+void write_receive(Bytes place, const ibv_sge& piece, __be32* record, std::uint32_t count) {
+    mlx5_wqe_data_seg segment{htobe32(piece.length), htobe32(piece.lkey), htobe64(piece.addr)};
+    copy(bytes_at(&segment, sizeof segment), place.first(sizeof segment));
+    std::atomic_ref(*record).store(htobe32(count & 0xffffU), std::memory_order_release);
 }
 
 DevxRmp::DevxRmp(const Device& device, bool cyclic)

@@ -140,6 +140,8 @@ struct DevxQp {
 };
 
 // A shared receive queue of 16 entries, each with one buffer.
+void write_receive(Bytes place, const ibv_sge& piece, __be32* record, std::uint32_t count);
+
 struct DevxRmp {
     DevxRmp(const Device& device, bool cyclic);
 

@@ -119,6 +119,33 @@ TEST(DevxTraffic, AListFollowsItsLinksAndACycleDoesNot) {
     }
 }
 
+TEST(DevxTraffic, ABasicCycleHasEntriesWithoutAHeader) {
+    with_devx([](DevxSide& side) {
+        DevxRmp shared(side.device, true);
+        shared.created = Created(side.device, Mailbox(shared.command).set({0x120, 1}, 1).set({0x38c, 4}, 4));
+        must(shared.created.error);
+        DevxCq arrivals(side.device, *side.uar);
+        const Created target(side.device,
+                             describe_dct(side.device, arrivals.created.number(), shared.created.number()));
+        must(target.error);
+        DevxQp initiator(side.device, *side.uar, side.cq.created.number(), {.initiator = true});
+        initiator.connect(side.card().address);
+        ibv_ah_attr attributes = side.device.route_to(side.card().address);
+        const auto route = own(ibv_create_ah(side.device.pd.get(), &attributes));
+        for (unsigned turn = 0; turn != 20; ++turn) {
+            const std::size_t landing = kib + std::size_t{turn} * 64;
+            write_receive(shared.memory.bytes(std::size_t{turn % 16} * 16), side.memory.piece(landing, 64),
+                          shared.memory.record(), turn + 1);
+            fill(side.memory.bytes(0, 64), turn);
+            initiator.sends.post(
+                initiator.wqe(MLX5_OPCODE_SEND).toward(route.get(), target.number()).pointer(side.memory.piece(0, 64)));
+            side.cq.ring.take(MLX5_CQE_REQ);
+            arrivals.ring.take(MLX5_CQE_RESP_SEND);
+            ASSERT_TRUE(holds(side.memory.bytes(landing, 64), turn));
+        }
+    });
+}
+
 TEST(DevxKeys, OneOfEqualEntriesMayReachFarOutsideItsRegion) {
     with_devx([](DevxSide& side) {
         // As UCX makes its key for atomics: from a multiple of 2 GiB, with a spare entry, and shifted.

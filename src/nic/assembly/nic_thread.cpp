@@ -26,6 +26,7 @@ constexpr std::uint64_t millisecond = 1'000'000;
 constexpr int tick_ms = 1;
 constexpr int slow_tick_ms = 100;
 constexpr int long_sleep_ms = 1000;
+constexpr std::uint64_t least_stream = 64 * 1024;  // Bytes in a turn, after which more are likely to be waiting.
 constexpr std::uint64_t linger_ns = 60'000;
 constexpr std::uint32_t longest_linger_backoff = 63;
 
@@ -191,7 +192,10 @@ int NicThread::turn(Worker& worker, bool program_polled, DoorbellWatch& watch) n
     const std::uint64_t copied_before = worker.bytes_copied;
     const bool busy = follow_stream(worker) || rung;
     visits.has_copied |= worker.bytes_copied != copied_before;
-    if (busy) watch.note_work();
+    using Turn = DoorbellWatch::Turn;
+    const bool streams = worker.bytes_copied - copied_before >= least_stream || !worker.runnable.empty();
+    const Turn light = busy ? Turn::busy : Turn::idle;
+    if (worker.index == 0 && watch.keeps_awake(streams ? Turn::streaming : light) && !program_serves) return 0;
     if (program_serves) {
         visits.owes_tick = true;
         return tick_ms;

@@ -8,7 +8,7 @@ namespace anyverbs::nic::mlx5 {
 
 void ReceiveRing::format() noexcept {
     if (count_ != 0) std::memset(memory_.data(), 0, std::size_t{count_} * stride_);
-    for (std::uint32_t index = 0; kind_ != Kind::own && index < count_; ++index)
+    for (std::uint32_t index = 0; kind_ != Kind::bare && index < count_; ++index)
         reinterpret_cast<mlx5_wqe_srq_next_seg*>(entry(index))->next_wqe_index = htobe16((index + 1) & (count_ - 1));
     rewind();
 }
@@ -21,7 +21,7 @@ void ReceiveRing::start_after(std::uint32_t receives) noexcept {
 
 std::span<mlx5_wqe_data_seg> ReceiveRing::segments() const noexcept {
     return std::span(reinterpret_cast<mlx5_wqe_data_seg*>(entry(position_)), stride_ / wqe_unit)
-        .subspan(kind_ != Kind::own ? 1 : 0);
+        .subspan(kind_ != Kind::bare ? 1 : 0);
 }
 
 void ReceiveRing::advance() noexcept {

@@ -13,8 +13,9 @@ namespace anyverbs::nic::mlx5 {
 
 class ReceiveRing final : public ReceiveSource {
 public:
-    // In a shared queue, each entry begins with the index of another. Only a list follows those.
-    enum class Kind : std::uint8_t { own, shared_list, shared_cycle };
+    // Unless it is bare, as a queue pair's own is, an entry begins with the index of another. Only a list follows
+    // those.
+    enum class Kind : std::uint8_t { bare, shared_list, shared_cycle };
 
     // It is at the start of `memory`.
     ReceiveRing(const RingMemory& memory, std::uint32_t count, std::uint32_t stride, const DoorbellRecord& record,

@@ -31,14 +31,14 @@ QueuePairRings::QueuePairRings(QpContext& owner, const QueueAllocator* allocator
       shape_(shape_of(owner)),
       memory_(allocator, QueueMemory::Purpose::queue_pair, shape_.length(), page_size()),
       record_(allocator),
-      receives_(memory_, shape_.receives, shape_.receive_stride, record_, ReceiveRing::Kind::own) {}
+      receives_(memory_, shape_.receives, shape_.receive_stride, record_, ReceiveRing::Kind::bare) {}
 
 QueuePairRings::QueuePairRings(QpContext& owner, Shape shape, UmemPlace memory, UmemPlace record)
     : owner_(owner),
       shape_(shape),
       memory_(std::move(memory)),
       record_(std::move(record)),
-      receives_(memory_, shape_.receives, shape_.receive_stride, record_, ReceiveRing::Kind::own) {}
+      receives_(memory_, shape_.receives, shape_.receive_stride, record_, ReceiveRing::Kind::bare) {}
 
 void QueuePairRings::open(Uar* uar) {
     owner_.send_queue().widen(longest_wqe);

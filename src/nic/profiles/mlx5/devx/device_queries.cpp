@@ -18,7 +18,7 @@ void describe_general(const Device& device, Output output) noexcept {
     using namespace hca_cap;
     const Caps& caps = device.caps();
     for (const Field& flag : {hca_cap_2, fixed_buffer_size, num_ports, cqe_version, compact_address_vector, dct, atomic,
-                              cq_oi, cd, rc, uar_4k, bf})
+                              cq_oi, cd, rc, uar_4k, bf, basic_cyclic_rcv_wqe})
         output.set(flag, 1);
     for (const Field& ring : {log_max_srq_sz, log_max_qp_sz, log_max_wq_sz}) output.set(ring, log_longest_ring);
     for (const Field& depth : {log_max_ra_req_dc, log_max_ra_res_dc, log_max_ra_req_qp, log_max_ra_res_qp})

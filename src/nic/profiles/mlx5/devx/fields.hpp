@@ -61,6 +61,7 @@ inline constexpr Field max_wqe_sz_sq{"max_wqe_sz_sq", 0x290, 16};
 inline constexpr Field max_wqe_sz_rq{"max_wqe_sz_rq", 0x2b0, 16};
 inline constexpr Field max_wqe_sz_sq_dc{"max_wqe_sz_sq_dc", 0x2d0, 16};
 inline constexpr Field log_max_pd{"log_max_pd", 0x32b, 5};
+inline constexpr Field basic_cyclic_rcv_wqe{"basic_cyclic_rcv_wqe", 0x380, 1};
 inline constexpr Field log_max_rmp{"log_max_rmp", 0x383, 5};
 inline constexpr Field log_max_wq_sz{"log_max_wq_sz", 0x3db, 5};
 inline constexpr Field device_frequency_mhz{"device_frequency_mhz", 0x4c0, 32};
@@ -195,6 +196,7 @@ inline constexpr Field rmac{"rmac", 0x130, 48};
 namespace create_rmp {
 inline constexpr std::size_t length = 272;
 inline constexpr Field state{"state", 0x108, 4};
+inline constexpr Field basic_cyclic_rcv_wqe{"basic_cyclic_rcv_wqe", 0x120, 1};
 inline constexpr Field wq_type{"wq_type", 0x280, 4};
 inline constexpr Field pd{"pd", 0x2c8, 24};
 inline constexpr Field dbr_addr{"dbr_addr", 0x300, 64};

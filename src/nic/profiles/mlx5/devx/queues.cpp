@@ -100,18 +100,21 @@ Made create_shared_queue(Context& context, Input input) {
     using namespace create_rmp;
     input.within(state, 1, 1);
     const bool is_cyclic = input.within(wq_type, 0, 1) == 1;
+    const bool is_bare = is_cyclic && input.has(basic_cyclic_rcv_wqe);
     const std::uint32_t count = 1U << input.within(log_wq_sz, 0, log_longest_ring);
-    const std::uint32_t stride = 1U << input.within(log_wq_stride, 5, log_longest_receive);
+    const std::uint32_t stride = 1U << input.within(log_wq_stride, is_bare ? 4 : 5, log_longest_receive);
+    using enum ReceiveRing::Kind;
+    const ReceiveRing::Kind linked = is_cyclic ? shared_cycle : shared_list;
     const Use<ProtectionDomain> domain = domain_in(context, input, pd);
-    auto ring =
-        std::make_unique<SharedRing>(place_in(context, input, wq_umem_id, wq_umem_offset,
-                                              {"the ring of receives", std::uint64_t{count} * stride, 16, false}),
-                                     record_in(context, input, dbr_umem_id, dbr_addr), count, stride,
-                                     is_cyclic ? ReceiveRing::Kind::shared_cycle : ReceiveRing::Kind::shared_list);
+    auto ring = std::make_unique<SharedRing>(
+        place_in(context, input, wq_umem_id, wq_umem_offset,
+                 {"the ring of receives", std::uint64_t{count} * stride, 16, false}),
+        record_in(context, input, dbr_umem_id, dbr_addr), count, stride, is_bare ? bare : linked);
 
-    auto queue = begin<SharedReceiveQueue>(context, ibv_srq_init_attr_ex{.attr = {count - 1, stride / wqe_unit - 1},
-                                                                         .comp_mask = IBV_SRQ_INIT_ATTR_PD,
-                                                                         .pd = &domain->handle});
+    const std::uint32_t pieces = stride / wqe_unit - (is_bare ? 0 : 1);
+    auto queue = begin<SharedReceiveQueue>(
+        context,
+        ibv_srq_init_attr_ex{.attr = {count - 1, pieces}, .comp_mask = IBV_SRQ_INIT_ATTR_PD, .pd = &domain->handle});
     {
         const Exclusive all(queue->core());
         queue->receives().use_ring(ring->receives());
