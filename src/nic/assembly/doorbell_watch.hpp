@@ -34,7 +34,8 @@ private:
     bool is_resting_next_ = false;
     std::uint64_t last_work_ns_ = 0;
     std::uint64_t listen_until_ns_ = 0;  // For what peers send at this tick.
-    std::uint64_t lateness_ns_ = 0;      // The median time from a tick until we run.
+    // The median time from a tick until we run. It starts high, since naps too short to sleep in would keep it low.
+    std::uint64_t lateness_ns_ = 20'000;
     std::uint64_t next_yield_ns_ = 0;
     std::uint64_t no_spinning_until_ns_ = 0;
     std::uint64_t penalty_ns_ = 0;

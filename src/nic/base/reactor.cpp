@@ -71,6 +71,7 @@ bool Reactor::nap(std::uint64_t duration_ns) noexcept {
     pollfd events{.fd = epoll_.get(), .events = POLLIN, .revents = 0};
     const timespec duration{static_cast<time_t>(duration_ns / 1'000'000'000),
                             static_cast<long>(duration_ns % 1'000'000'000)};
+    ready_count_ = 0;
     return ppoll(&events, 1, &duration, nullptr) > 0 && wait(0);
 }
 
