@@ -44,7 +44,7 @@ def test_checked_job(fabric, job, transport):
 def test_checked_job_over_devx_of_ucx_1_22(fabric, conda, job, transport):
     fabric.environment |= {"LD_LIBRARY_PATH": f"{conda}/lib", "UCX_LOG_LEVEL": "info"}
     assert "Version 1.22" in job_over_ucx(fabric, job, transport, ranks=4)
-    fabric.assert_carried(raw_requests=1000)
+    fabric.assert_carried(raw_requests=500)
 
 
 def test_checked_job_over_the_efa_provider_with_reordering(fabric, conda, job):

@@ -1,6 +1,8 @@
 """ucx_perftest with a single transport, so that UCX has no other way to its peer."""
 
+import os
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -88,7 +90,9 @@ def test_devx(fabric, conda, port, hosts, transport, waiting):
     fabric.confine_ucx(transport)
     cases = [case for case in DEVX_CASES if waiting == "poll" or case[0] != "ucp_put_lat"]  # That one watches memory.
     batch = fabric.folder / "batch"
-    batch.write_text("".join(f"{test} -t {test} -s {size}\n" for test, size in cases))
+    # The target of a one-sided test would sleep until its memory changes, which is no event. With -o it only looks.
+    sides = {test: " -o" if waiting == "sleep" and test.startswith("ucp_") else "" for test, _ in cases}
+    batch.write_text("".join(f"{test} -t {test} -s {size}{sides[test]}\n" for test, size in cases))
     command = [conda / "bin/ucx_perftest", "-p", port, "-b", batch, "-n", ITERATIONS, "-w", 10, "-E", waiting, "-f"]
     server = fabric.start(*command, host=hosts[0])
     server.wait_for_tcp_listener(port)
@@ -97,3 +101,18 @@ def test_devx(fabric, conda, port, hosts, transport, waiting):
     assert re.findall(rf"^ *(\w+) +{ITERATIONS} ", output, re.MULTILINE) == [test for test, _ in cases]
     moved = ITERATIONS * sum(size for _, size in cases)
     fabric.assert_carried(request_bytes=moved, raw_requests=ITERATIONS * len(cases))
+
+
+@pytest.mark.parametrize("in_completion", ["0", "64"])
+@pytest.mark.parametrize("transport", ["rc_x", "dc_x"])
+def test_atomics_give_right_values(fabric, conda, transport, in_completion):
+    """A result is big-endian in a completion, and in a buffer only if it has 4 bytes."""
+    program = fabric.folder / "ucx_atomics"
+    include = Path(os.environ["ANYVERBS_CONDA_ENV"]) / "include"
+    libraries = [f"-L{conda}/lib", f"-Wl,-rpath,{conda}/lib", "-lucp", "-lucs"]
+    source = Path(__file__).with_name("ucx_atomics.c")
+    subprocess.run(["cc", "-Wall", f"-I{include}", "-o", program, source, *libraries], check=True)
+    fabric.confine_ucx(transport)
+    fabric.environment |= {"UCX_ATOMIC_MODE": "device", "UCX_IB_TX_INLINE_RESP": in_completion}
+    assert "14 of 14 are right" in fabric.run(program)
+    fabric.assert_carried(raw_requests=14)

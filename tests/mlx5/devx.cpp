@@ -215,7 +215,7 @@ void DevxRmp::receive(unsigned slot, const ibv_sge& piece, unsigned next_slot) {
 }
 
 Mailbox describe_dct(const Device& device, std::uint32_t cq, std::uint32_t shared_queue) {
-    return Mailbox(176, 0x710)
+    return Mailbox(128, 0x710)
         .set(at::context + Field{0x48, 24}, cq)
         .set(at::context + Field{0x68, 4}, 3)
         .set(at::context + Field{0x6c, 3}, 7)

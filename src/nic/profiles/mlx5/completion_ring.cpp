@@ -109,6 +109,14 @@ void CompletionRing::write(std::uint32_t index, const Completion& completion, co
         last |= MLX5_INLINE_SCATTER_64;
     } else if (length != 0) {
         std::memcpy(&fields, payload.bytes(), length);
+        // The card turns an atomic's result into the host's order only on its way to a buffer.
+        const ibv_wc_opcode opcode = completion.wc.opcode;
+        if (length == sizeof(std::uint64_t) && (opcode == IBV_WC_FETCH_ADD || opcode == IBV_WC_COMP_SWAP)) {
+            std::uint64_t result = 0;
+            std::memcpy(&result, payload.bytes(), sizeof result);
+            result = htobe64(result);
+            std::memcpy(&fields, &result, sizeof result);
+        }
         last |= MLX5_INLINE_SCATTER_32;
     }
     // The last word goes in whole, since a GPU waits on all four of its bytes.

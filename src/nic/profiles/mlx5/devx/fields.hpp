@@ -207,9 +207,9 @@ inline constexpr Field wq_umem_id{"wq_umem_id", 0x3e0, 32};
 inline constexpr Field wq_umem_offset{"wq_umem_offset", 0x400, 64};
 }  // namespace create_rmp
 
-// The length is that of the command.
+// The length is that of the command in its first form. Newer programs send 48 bytes more.
 namespace dctc {
-inline constexpr std::size_t length = 176;
+inline constexpr std::size_t length = 128;
 inline constexpr Field offload_type{"offload_type", 0x18, 4};
 inline constexpr Field user_index{"user_index", 0x28, 24};
 inline constexpr Field cqn{"cqn", 0x48, 24};
