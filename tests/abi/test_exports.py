@@ -104,7 +104,7 @@ CALL_EACH = """
 """
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "efa"])  # That library has none.
 def test_unsupported_symbols_fail_as_their_rows_say(anyverbs, name):
     returns = {"zero": 0, "errno": errno.EOPNOTSUPP, "minus_errno": -errno.EOPNOTSUPP, "minus_one": -1}
     rows = list(unsupported_rows(name))

@@ -1,4 +1,6 @@
 // Completion counters.
+#include <sys/mman.h>
+
 #include <array>
 
 #include "efa/rings.hpp"
@@ -108,6 +110,10 @@ TEST(CompletionCounters, LieInTheProgramsMemoryAndCountEntriesThatWantNoCompleti
         must(verb("ibv_inc_err_comp_cntr", counter.get(), std::uint64_t{5}));
         EXPECT_EQ(load_word(words.bytes()), 42);
         EXPECT_EQ(counter.read("ibv_read_err_comp_cntr"), 6);
+
+        ASSERT_EQ(mprotect(words.data(), words.size(), PROT_READ), 0);
+        must(verb("ibv_inc_comp_cntr", counter.get(), std::uint64_t{1}));
+        EXPECT_EQ(load_word(words.bytes()), 43);
     });
 }
 

@@ -1,7 +1,12 @@
 // The rings that efadv_query_qp_wqs and efadv_query_cq give out.
 #include "efa/rings.hpp"
 
+#include <fcntl.h>
+
+#include <deque>
 #include <set>
+
+#include "inspect/transcript.hpp"
 
 namespace anyverbs::test {
 namespace {
@@ -184,16 +189,20 @@ TEST(EfaRings, ErrorFlushesReceivesAndResetStartsAgain) {
     });
 }
 
+void notify_of_sends(Station& station, const Device& device, ibv_comp_channel* channel) {
+    station.qp.reset();
+    station.send_cq = device.create_cq(64, channel);
+    station.qp = own(SrdBlueprint({}, device.pd.get(), station.send_cq.get(), station.receive_cq()).create());
+    station.bring_up();
+    station.learn(station.card());
+}
+
 TEST(EfaRings, ARequestToArmIsAnsweredEvenIfAPollOverwritesIt) {
     in_a_process([] {
         const Device device;
         const auto channel = own(ibv_create_comp_channel(device.context.get()));
         Station station(device);
-        station.qp.reset();
-        station.send_cq = device.create_cq(64, channel.get());
-        station.qp = own(SrdBlueprint({}, device.pd.get(), station.send_cq.get(), station.receive_cq()).create());
-        station.bring_up();
-        station.learn(station.card());
+        notify_of_sends(station, device, channel.get());
         DirectPath rings(station);
         const RingEntry entry =
             rings.entry(write).remote(station.peer.memory + 64, 8).buffer(station.memory.piece(0, 8));
@@ -211,6 +220,95 @@ TEST(EfaRings, ARequestToArmIsAnsweredEvenIfAPollOverwritesIt) {
         rings.sent.ring(false);
         EXPECT_EQ(next_notified(channel.get()), station.send_cq.get());
     });
+}
+
+// The kernel's file gives the address of a queue for each event.
+ibv_cq* read_event(const ibv_comp_channel& channel) {
+    ibv_cq* queue = nullptr;
+    return ::read(channel.fd, static_cast<void*>(&queue), sizeof(void*)) == sizeof(void*) ? queue : nullptr;
+}
+
+TEST(EfaChannels, GiveEachEventOnceToReadAndToTheLibrary) {
+    // Destroying a queue would wait, or complain, if its counts of events and acknowledgements differed.
+    const std::string said = stderr_of([] {
+        const Device device;
+        const auto channel = own(ibv_create_comp_channel(device.context.get()));
+        std::deque<Station> stations;
+        for (int count = 0; count < 2; ++count) notify_of_sends(stations.emplace_back(device), device, channel.get());
+        const auto raise = [](Station& station) {
+            must(ibv_req_notify_cq(station.send_cq.get(), 0));
+            station.run(station.work(IBV_WR_RDMA_WRITE));
+        };
+        ibv_cq* first = stations[0].send_cq.get();
+        ibv_cq* second = stations[1].send_cq.get();
+        fcntl(channel->fd, F_SETFL, O_NONBLOCK);
+
+        constexpr unsigned rounds = 700;  // More than are in the pipe at once.
+        for (unsigned round = 0; round < rounds; ++round)
+            for (Station& station : stations) raise(station);
+        for (unsigned round = 0; round < rounds; ++round) {
+            ASSERT_EQ(read_event(*channel), first);
+            ASSERT_EQ(next_notified(channel.get()), second);
+        }
+        EXPECT_EQ(read_event(*channel), nullptr);
+        EXPECT_EQ(errno, EAGAIN);
+
+        raise(stations[0]);
+        raise(stations[0]);
+        raise(stations[1]);
+        EXPECT_EQ(read_event(*channel), first);
+        ibv_ack_cq_events(first, rounds + 1);
+        stations.pop_front();
+        EXPECT_EQ(next_notified(channel.get()), second);
+        EXPECT_EQ(read_event(*channel), nullptr);
+    });
+    EXPECT_EQ(said, "");
+}
+
+TEST(EfaChannels, HalfAReadTakesAWholeEvent) {
+    const std::string said = stderr_of([] {
+        const Device device;
+        const auto channel = own(ibv_create_comp_channel(device.context.get()));
+        Station station(device);
+        notify_of_sends(station, device, channel.get());
+        for (int event = 0; event < 2; ++event) {
+            must(ibv_req_notify_cq(station.send_cq.get(), 0));
+            station.run(station.work(IBV_WR_RDMA_WRITE));
+        }
+        std::uint32_t half = 0;
+        EXPECT_EQ(::read(channel->fd, &half, sizeof half), sizeof half);
+        EXPECT_EQ(next_notified(channel.get()), station.send_cq.get());
+        ibv_ack_cq_events(station.send_cq.get(), 1);
+    });
+    EXPECT_GE(count_in(said, "Read 8 bytes at a time"), 1U);
+}
+
+TEST(EfaRings, TheSameRequestToArmCountsEachTime) {
+    in_a_process([] {
+        const Device device;
+        const auto channel = own(ibv_create_comp_channel(device.context.get()));
+        Station station(device);
+        notify_of_sends(station, device, channel.get());
+        DirectPath rings(station);
+        rings.write(rings.entry(write).remote(station.peer.memory + 64, 8).buffer(station.memory.piece(0, 8)));
+        rings.ring();
+        for (int round = 0; round < 3; ++round) {
+            rings.sent.ring(true);
+            EXPECT_EQ(next_notified(channel.get()), station.send_cq.get());
+        }
+    });
+}
+
+TEST(EfaRings, MoreReceivesThanTheRingHoldsAreExplained) {
+    const std::string said = stderr_of([] {
+        const Device device;
+        Station station(device);
+        station.learn(station.card());
+        DirectPath rings(station);
+        for (std::uint32_t i = 0; i <= rings.receives.num_entries; ++i) rings.receive({station.memory.piece(64, 8)});
+        rings.run(rings.entry(RingOperation::send).buffer(station.memory.piece(0, 8)));
+    });
+    EXPECT_GE(count_in(said, "have been written over"), 1U);
 }
 
 TEST(EfaWideEntries, HoldEightyBytesOfASendOrAWrite) {

@@ -177,6 +177,7 @@ TEST(DevxCommands, WhatIsInUseCannotGoButAUarCan) {
         EXPECT_EQ(mlx5dv_devx_umem_dereg(side.qp.memory.umem.get()), EBUSY);
         side.uar.reset();
         side.run(side.qp.wqe(MLX5_OPCODE_NOP));
+        EXPECT_EQ(Created(side.device, side.cq.command).status(), bad_resource);
     });
 }
 

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <list>
 
+#include "inspect/transcript.hpp"
 #include "mlx5/devx.hpp"
 
 namespace anyverbs::test {
@@ -53,6 +54,62 @@ TEST(DevxTraffic, ARecordWithoutADoorbellStartsNothing) {
         EXPECT_TRUE(side.cq.ring.stays_empty());
         side.qp.sends.ring();
         side.cq.ring.take(MLX5_CQE_REQ);
+    });
+}
+
+// What the NIC says of a program that makes a mistake, and then waits in vain.
+std::string said_of(const std::function<void(DevxSide&)>& mistake) {
+    return stderr_of([&] {
+        DevxSide side;
+        side.connect_twins();
+        mistake(side);
+    });
+}
+
+TEST(DevxTraffic, ADoorbellWithoutARecordIsExplained) {
+    const auto mistake = [](DevxSide& side) {
+        side.qp.sends.write(side.qp.wqe(MLX5_OPCODE_NOP));
+        std::atomic_ref(*static_cast<std::uint64_t*>(side.uar->reg_addr)) =
+            *static_cast<std::uint64_t*>(side.qp.sends.view.sq.buf);
+        EXPECT_TRUE(side.cq.ring.stays_empty());
+        side.run(side.qp.wqe(MLX5_OPCODE_NOP));
+    };
+    EXPECT_GE(count_in(said_of(mistake), "its doorbell record counts only 0"), 1U);
+}
+
+TEST(DevxTraffic, ADoorbellOfAnotherUarIsExplained) {
+    const auto mistake = [](DevxSide& side) {
+        const auto other = allocate_uar(side.device);
+        const DevxQp stranger(side.device, *other, side.cq.created.number());
+        std::atomic_ref(static_cast<std::uint32_t*>(other->reg_addr)[1]) = htobe32(side.qp.number() << 8 | 1);
+        EXPECT_TRUE(side.cq.ring.stays_empty());
+        side.run(side.qp.wqe(MLX5_OPCODE_NOP));
+    };
+    EXPECT_GE(count_in(said_of(mistake), "is not that of its uar_page"), 1U);
+}
+
+TEST(DevxTraffic, MoreReceivesThanTheRingHoldsAreExplained) {
+    const auto mistake = [](DevxSide& side) {
+        for (int count = 0; count < 65; ++count) side.twin.receive(side.memory.piece(64, 8));
+        side.qp.sends.post(side.qp.wqe(MLX5_OPCODE_SEND, 0).pointer(side.memory.piece(0, 8)));
+        side.cq.ring.take(MLX5_CQE_RESP_SEND);
+    };
+    EXPECT_GE(count_in(said_of(mistake), "have been written over"), 1U);
+}
+
+TEST(DevxTraffic, AFailureNamesItsWqe) {
+    const auto mistake = [](DevxSide& side) {
+        for (int count = 0; count < 3; ++count) side.run(side.qp.wqe(MLX5_OPCODE_NOP));
+        side.run(write(side, {8, 0x1234}), MLX5_CQE_REQ_ERR);
+    };
+    EXPECT_GE(count_in(said_of(mistake), "RDMA write with wr_id 3 completes"), 1U);
+}
+
+TEST(DevxTraffic, AProtectedRingStillGetsItsCompletions) {
+    with_devx([](DevxSide& side) {
+        const Umem& memory = side.cq.memory;
+        ASSERT_EQ(mprotect(memory.data(), page_size(), PROT_READ), 0);
+        side.run(side.qp.wqe(MLX5_OPCODE_NOP));
     });
 }
 

@@ -86,7 +86,8 @@ TEST_F(OtherDescriptors, MayBeClosedAsARange) {
 
 TEST_F(OtherDescriptors, MayBeReplaced) {
     expect_undisturbed_by([](int number, std::vector<Descriptor>& files) {
-        const Descriptor file(memfd_create("log", 0));
+        // Far from `number`, which is free again if the NIC had it only for a moment.
+        const Descriptor file(fcntl(Descriptor(memfd_create("log", 0)).get(), F_DUPFD, 900));
         files.emplace_back(number % 2 == 0 ? dup2(file.get(), number) : dup3(file.get(), number, 0));
         EXPECT_EQ(files.back().get(), number);
     });

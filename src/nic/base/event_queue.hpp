@@ -34,6 +34,18 @@ private:
     bool is_raised_ = false;  // It may since have been read.
 };
 
+// In the child of a fork. A thread that has stayed with the parent may have been taking an event.
+template <class Event>
+void renew_with_its_lock(std::mutex& mutex, std::deque<Event>& events) noexcept {
+    if (mutex.try_lock()) {
+        events.clear();
+        mutex.unlock();
+    } else {
+        new (&mutex) std::mutex;
+        new (&events) std::deque<Event>;
+    }
+}
+
 // For any thread. It takes no other lock while it holds its own.
 template <class Event>
 class EventQueue {
@@ -76,15 +88,8 @@ public:
         if (std::erase_if(events_, matches) != 0 && events_.empty()) descriptor_.lower();
     }
 
-    // A thread that has stayed with the parent may have been taking an event.
     void renew_after_fork() noexcept {
-        if (mutex_.try_lock()) {
-            events_.clear();
-            mutex_.unlock();
-        } else {
-            new (&mutex_) std::mutex;
-            new (&events_) std::deque<Event>;
-        }
+        renew_with_its_lock(mutex_, events_);
         descriptor_.renew_after_fork();
     }
 

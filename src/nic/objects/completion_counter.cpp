@@ -19,14 +19,26 @@ CompletionCounter::CompletionCounter(Context& context, std::optional<std::uint64
     handle.context = context.verbs();
 }
 
-std::atomic_ref<std::uint64_t> CompletionCounter::count_of(bool succeeded) noexcept {
+template <class Change>
+void CompletionCounter::change(bool succeeded, Change change) noexcept {
     auto& [own, programs] = counts_[succeeded ? 1 : 0];
-    return std::atomic_ref(programs ? *reinterpret_cast<std::uint64_t*>(programs->at(0, sizeof own, true)) : own);
+    if (!programs) return change(std::atomic_ref(own));
+    programs->change(0, sizeof own,
+                     [&](std::byte* bytes) { change(std::atomic_ref(*reinterpret_cast<std::uint64_t*>(bytes))); });
 }
 
 // Pairs with the barrier of a program that reads its data after the count.
 void CompletionCounter::add(bool succeeded, std::uint64_t amount) noexcept {
-    count_of(succeeded).fetch_add(amount, std::memory_order_release);
+    change(succeeded, [=](auto count) { count.fetch_add(amount, std::memory_order_release); });
+}
+
+void CompletionCounter::set(bool succeeded, std::uint64_t value) noexcept {
+    change(succeeded, [=](auto count) { count = value; });
+}
+
+std::uint64_t CompletionCounter::read(bool succeeded) noexcept {
+    auto& [own, programs] = counts_[succeeded ? 1 : 0];
+    return std::atomic_ref(programs ? *reinterpret_cast<std::uint64_t*>(programs->at(0, sizeof own)) : own);
 }
 
 void CompletionCounter::attach() {

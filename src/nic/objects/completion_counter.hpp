@@ -27,8 +27,8 @@ public:
 
     void add(bool succeeded, std::uint64_t amount) noexcept override;
     // These two need the control lock, which keeps the program's memory in its place.
-    void set(bool succeeded, std::uint64_t value) noexcept { count_of(succeeded) = value; }
-    [[nodiscard]] std::uint64_t read(bool succeeded) noexcept { return count_of(succeeded); }
+    void set(bool succeeded, std::uint64_t value) noexcept;
+    [[nodiscard]] std::uint64_t read(bool succeeded) noexcept;
 
 private:
     struct Count {
@@ -36,7 +36,8 @@ private:
         std::optional<PinnedMemory> programs;
     };
 
-    std::atomic_ref<std::uint64_t> count_of(bool succeeded) noexcept;
+    template <class Change>
+    void change(bool succeeded, Change change) noexcept;
     void attach() override;
     void detach() noexcept override;
 

@@ -1,13 +1,9 @@
 #include "nic/objects/completion_queue.hpp"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <cstdlib>
 
-#include "nic/base/explain.hpp"
 #include "nic/base/refusal.hpp"
-#include "nic/base/threads.hpp"
 #include "nic/objects/context.hpp"
 
 namespace anyverbs::nic {
@@ -36,36 +32,6 @@ ibv_pd* parent_in(const ibv_cq_init_attr_ex& attributes) {
 }
 
 }  // namespace
-
-CompletionChannel::CompletionChannel(Context& context) : Object(context, ObjectKind::completion_channel) {
-    handle.context = context.verbs();
-    handle.fd = events.fd();
-}
-
-CompletionQueue* CompletionChannel::wait() {
-    if (Hooks* hooks = core().hooks()) {
-        const Guard guard(core().control);
-        hooks->let_go();
-    }
-    if (armed_queues == 0 && watches_waits && events.empty() && watches_waits.exchange(false)) explain_endless_wait();
-    CompletionQueue* result = nullptr;
-    events.wait([&](CompletionQueue* queue) {
-        queue->count_delivered_event(EventKind::completion);
-        --queue->unread_events_;
-        result = queue;
-    });
-    return result;
-}
-
-// Only where it is certain: no other thread of the program could arm a queue.
-void CompletionChannel::explain_endless_wait() noexcept {
-    const Guard guard(core().control);
-    if ((fcntl(events.fd(), F_GETFL) & O_NONBLOCK) != 0 || count_threads().count != (core().is_started() ? 2 : 1))
-        return;
-    remark(
-        "ibv_get_cq_event will wait for ever: no completion queue of its channel is armed. Call ibv_req_notify_cq "
-        "first, and again after each event");
-}
 
 CompletionQueueParts::CompletionQueueParts(Context& context, const ibv_cq_init_attr_ex& attributes, EntryFormat wanted)
     : first_capacity(checked_capacity(context, attributes.cqe)),
@@ -130,7 +96,7 @@ void CompletionQueue::detach() noexcept {
     core().workers.release(*this);
     registry().release_number(number_);
     if (!channel) return;
-    channel->events.withdraw([this](const CompletionQueue* queue) { return queue == this; });
+    channel->withdraw_events_of(*this);
     --channel->handle.refcnt;
 }
 
@@ -141,19 +107,11 @@ std::uint64_t CompletionQueue::pinned_for(std::uint32_t capacity) const noexcept
 }
 
 bool CompletionQueue::raise_completion_event() noexcept {
-    if (listener != nullptr) return listener->on_completion();
-    try {
-        ++unread_events_;
-        channel->events.push(this);
-        return true;
-    } catch (const std::bad_alloc&) {
-        --unread_events_;
-        return false;
-    }
+    return listener != nullptr ? listener->on_completion() : channel->announce(*this);
 }
 
 void CompletionQueue::raise_doubtful_event() noexcept {
-    if (channel && unread_events_ == 0) raise_completion_event();
+    if (channel && !channel->has_event_of(*this)) raise_completion_event();
 }
 
 void CompletionQueue::on_armed(bool armed) noexcept {

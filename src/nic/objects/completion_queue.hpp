@@ -1,34 +1,16 @@
-// Completion queues and the channels that announce them.
+// Completion queues.
 #pragma once
 
 #include <atomic>
 #include <memory>
 #include <string_view>
 
+#include "nic/objects/completion_channel.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/domains.hpp"
 #include "nic/transport/cq_context.hpp"
 
 namespace anyverbs::nic {
-
-class CompletionQueue;
-
-class CompletionChannel : public Exposed<ibv_comp_channel, CompletionChannel>, public Object {
-public:
-    explicit CompletionChannel(Context& context);
-
-    // Without any lock. Null leaves the reason in errno.
-    CompletionQueue* wait();
-    void after_fork_child() noexcept override { events.renew_after_fork(); }
-
-    EventQueue<CompletionQueue*> events;
-    std::atomic<std::uint32_t> armed_queues{0};
-    // Until it is known that a queue may be armed behind our back, or that the program has been told.
-    std::atomic<bool> watches_waits{true};
-
-private:
-    [[gnu::cold]] void explain_endless_wait() noexcept;
-};
 
 // What a completion queue must have checked before it is made.
 struct CompletionQueueParts {

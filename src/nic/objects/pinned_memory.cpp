@@ -8,6 +8,8 @@
 namespace anyverbs::nic {
 namespace {
 
+alignas(cache_line) thread_local std::array<std::byte, PinnedMemory::longest_use> copy;
+
 bool is_shared(std::uint64_t address, std::uint64_t length, bool writable) {
     if (length == 0) refuse(EINVAL, "the memory must have at least one byte");
     if (address + length < address)
@@ -34,9 +36,12 @@ void PinnedMemory::unpin(Registry& registry) noexcept {
 
 std::byte* PinnedMemory::find(std::uint64_t offset, std::uint32_t length, bool writing) const noexcept {
     if (std::byte* found = pin_->find(address_ + offset, length, writing)) return found;
-    alignas(cache_line) static thread_local std::array<std::byte, longest_use> nowhere;
-    nowhere = {};
-    return nowhere.data();
+    if (!pin_->gather(address_ + offset, copy.data(), length, 0)) copy = {};
+    return copy.data();
+}
+
+void PinnedMemory::put_back(std::uint64_t offset, const std::byte* bytes, std::uint32_t length) const noexcept {
+    if (bytes == copy.data()) pin_->scatter(address_ + offset, bytes, length, 0);
 }
 
 }  // namespace anyverbs::nic

@@ -23,15 +23,24 @@ public:
     void pin(Registry& registry);
     void unpin(Registry& registry) noexcept;
 
-    // With any worker's lock, and for one use. If those bytes have been lost, it gives zeros that nobody else sees.
-    [[nodiscard]] std::byte* at(std::uint64_t offset, std::uint32_t length, bool writing) const noexcept {
-        return rarely(pin_->is_displaced) ? find(offset, length, writing) : to_pointer(address_ + offset);
+    // These two with any worker's lock. Bytes that the program has protected are copied, and lost ones are zeros.
+    // What the first gives is for reading, until the next call.
+    [[nodiscard]] std::byte* at(std::uint64_t offset, std::uint32_t length) const noexcept {
+        return rarely(pin_->is_displaced) ? find(offset, length, false) : to_pointer(address_ + offset);
+    }
+    template <class Change>
+    void change(std::uint64_t offset, std::uint32_t length, Change change) const noexcept {
+        if (!rarely(pin_->is_displaced)) return change(to_pointer(address_ + offset));
+        std::byte* bytes = find(offset, length, true);
+        change(bytes);
+        put_back(offset, bytes, length);
     }
     [[nodiscard]] std::uint64_t address() const noexcept { return address_; }
     [[nodiscard]] std::uint64_t length() const noexcept { return length_; }
 
 private:
     [[nodiscard, gnu::cold]] std::byte* find(std::uint64_t offset, std::uint32_t length, bool writing) const noexcept;
+    [[gnu::cold]] void put_back(std::uint64_t offset, const std::byte* bytes, std::uint32_t length) const noexcept;
 
     std::uint64_t address_;
     std::uint64_t length_;

@@ -80,7 +80,8 @@ struct Caps {
     bool has_queue_allocators = true;
     bool can_ignore_overrun = true;
 
-    bool has_short_keys = false;     // Its rings hold only 24 bits of an lkey.
+    bool has_short_keys = false;         // Its rings hold only 24 bits of an lkey.
+    bool has_readable_channels = false;  // Programs that drive its rings take completion events with read().
     bool has_vendor_rings = false;   // The program's allocator is for those alone, and one place in each stays empty.
     bool has_every_builder = false;  // Whichever send_ops_flags were asked for.
     // That library builds a WQE of whatever is posted, and leaves it to the card to find what is wrong. It takes no

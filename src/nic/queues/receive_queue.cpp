@@ -44,7 +44,15 @@ ibv_recv_wr* ReceiveQueue::post_and_show(ibv_recv_wr* chain) noexcept {
 }
 
 bool ReceiveQueue::fetch() noexcept {
-    if (list_.ring == nullptr || list_.ring->unread() == 0 || !has_free_entry()) return false;
+    const std::uint32_t unread = list_.ring != nullptr ? list_.ring->unread() : 0;
+    if (unread == 0 || !has_free_entry()) return false;
+    if (rarely(unread > list_.ring->capacity())) {
+        explain(
+            "a receive ring of {} entries is said to hold {}, so the oldest have been written over. Post only as many "
+            "as "
+            "have completed",
+            list_.ring->capacity(), unread);
+    }
     enqueue([this](Receive& receive) {
         receive.wr_id = 0;
         receive.slots = 0;

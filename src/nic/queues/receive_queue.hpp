@@ -35,6 +35,8 @@ public:
     virtual void start_after(std::uint32_t receives) noexcept = 0;
     // Receives that the program has written, and that have not been read, or else their entries.
     [[nodiscard]] virtual std::uint32_t unread() const noexcept = 0;
+    // How many of those it has room for.
+    [[nodiscard]] virtual std::uint32_t capacity() const noexcept = 0;
     // The index that the completion of the next receive will give, whether that is read or shown.
     [[nodiscard]] virtual std::uint16_t position() const noexcept = 0;
     // Fills in the next one's scatter list, and its wr_id if the format has one.

@@ -40,6 +40,12 @@ void Doorbell::clear() const noexcept {
     watch.seen = std::atomic_ref(*watch.word) = 0;
 }
 
+void Doorbell::replace(std::uint32_t heard, std::uint32_t unlike_any) const noexcept {
+    Doorbells::Watch& watch = all_.watches_[index_];
+    std::atomic_ref(*watch.word).compare_exchange_strong(heard, unlike_any);
+    watch.seen = unlike_any;
+}
+
 // While the list changes, it may be wrong either way. The next look is right again.
 bool Doorbells::Watch::is_rung() const noexcept {
     return std::atomic_ref(*word.load(std::memory_order_relaxed)).load(std::memory_order_relaxed) !=

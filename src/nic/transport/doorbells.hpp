@@ -55,6 +55,8 @@ public:
 
     // With the first worker. The word becomes zero again.
     void clear() const noexcept;
+    // From the handler of a counting one. The word becomes `unlike_any`, so that the same store is heard again.
+    void replace(std::uint32_t heard, std::uint32_t unlike_any) const noexcept;
 
 private:
     friend class Doorbells;

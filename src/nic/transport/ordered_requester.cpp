@@ -408,6 +408,7 @@ inline bool OrderedRequester::report(Work& work, ibv_wc_status status) noexcept 
         if (is_terse_) wc.wc_flags = work.flags & Request::with_immediate;
         if (status != IBV_WC_SUCCESS) wc.vendor_err = vendor_error_of(owner_, work, status);
         if (!rarely(work.marks != 0 || owner_.send_completions().is_exported())) return;
+        if (work.is(Work::wqe) && work.is(Work::from_ring)) wc.wr_id = 0;  // The library has noted none.
         if (work.is(Work::raw)) wc.opcode = IBV_WC_DRIVER2;
         if (work.is(Work::scattered) && status == IBV_WC_SUCCESS) hold_response(work, origin);
         origin.ring_index = work.ring_index;

@@ -12,7 +12,8 @@
 namespace anyverbs::nic::efa {
 namespace {
 
-constexpr std::uint32_t index_bits = 0xffff;  // These two are of the doorbell.
+constexpr std::uint32_t index_bits = 0xffff;  // These three are of the doorbell.
+constexpr std::uint32_t unused_bits = 0x1fff0000;
 constexpr std::uint32_t arming_bit = 1U << 31;
 
 void describe_receive(const Core& core, const Completion& completion, CompletionEntry& entry) noexcept {
@@ -64,8 +65,9 @@ void CompletionRing::close() noexcept {
 // Programs also store to it after polling, which may have overwritten a request that we never saw. Its event would be
 // due.
 void CompletionRing::on_doorbell(std::uint32_t word) noexcept {
-    if ((word & arming_bit) != 0) return owner_.arm_through_ring(word, index_bits, false);
-    owner_.raise_doubtful_event();
+    if ((word & arming_bit) == 0) return owner_.raise_doubtful_event();
+    doorbell_->replace(word, unused_bits);
+    owner_.arm_through_ring(word, index_bits, false);
 }
 
 void CompletionRing::write(std::uint32_t index, const Completion& completion, const HeldPayload& /*payload*/,

@@ -59,6 +59,7 @@ inline constexpr Caps caps{
     .has_queue_allocators = false,
     .can_ignore_overrun = false,
     .has_short_keys = true,
+    .has_readable_channels = true,
     .needs_setters = false,
     .pins_queues = false,  // They are the kernel's own memory, or the device's.
     .needs_plain_requests = true,

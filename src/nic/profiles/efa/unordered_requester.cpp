@@ -42,7 +42,8 @@ const char* cause_of(VendorError status) noexcept {
             return "reads and writes need the target's domain to have an address handle for us";
         case VendorError::never_answered: return "nothing answers at the GID in the address handle";
         case VendorError::feature_mismatch: return "only our side has EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV";
-        case VendorError::flushed: return "the address handle has been destroyed";
+        case VendorError::flushed:
+            return "the address handle has been destroyed, or a ring entry has a number that efadv_query_ah never gave";
         default: return "its receive or completion queue is at fault";
     }
 }

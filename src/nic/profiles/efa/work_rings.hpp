@@ -42,6 +42,7 @@ private:
 
     void start_after(std::uint32_t /*receives*/) noexcept override {}
     [[nodiscard]] std::uint32_t unread() const noexcept override;
+    [[nodiscard]] std::uint32_t capacity() const noexcept override { return receives_.count; }
     [[nodiscard]] std::uint16_t position() const noexcept override { return 0; }
     void read(Receive& receive) noexcept override;
     void show(std::span<const ibv_sge> /*list*/) noexcept override {}

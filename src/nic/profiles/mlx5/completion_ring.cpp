@@ -94,18 +94,17 @@ void CompletionRing::open(CqContext& owner, Uar* uar) {
     register_.emplace(owner.core().doorbells, static_cast<Rung&>(*this), DoorbellRegister::Purpose::arming);
     std::memset(entries_.data(), 0, std::size_t{count_} * entry_size_);
     for (std::uint32_t index = 0; index < count_; ++index)
-        entry(index)[entry_size_ - 1] = std::byte{MLX5_CQE_INVALID << 4};
+        entries_.data()[std::size_t{index + 1} * entry_size_ - 1] = std::byte{MLX5_CQE_INVALID << 4};
     record_.set(consumer_word, 0);
     record_.set(arming_word, 0);
 }
 
 void CompletionRing::write(std::uint32_t index, const Completion& completion, const HeldPayload& payload,
                            bool solicited) noexcept {
-    std::byte* place = entry(index) + entry_size_ - sizeof(mlx5_cqe64);
     mlx5_cqe64 fields = to_entry(completion, owner_->core().queues.find_qp(completion.wc.qp_num));
     unsigned last = opcode_of(completion) << 4 | (solicited ? 2 : 0) | ((index & count_) != 0 ? 1 : 0);
-    if (const std::uint32_t length = completion.origin.held; length > room_in_entry) {
-        std::memcpy(entry(index), payload.bytes(), length);
+    const std::uint32_t length = completion.origin.held;
+    if (length > room_in_entry) {
         last |= MLX5_INLINE_SCATTER_64;
     } else if (length != 0) {
         std::memcpy(&fields, payload.bytes(), length);
@@ -124,19 +123,27 @@ void CompletionRing::write(std::uint32_t index, const Completion& completion, co
     constexpr std::size_t last_word = last_byte - 3;
     std::uint32_t word = 0;
     std::memcpy(&word, reinterpret_cast<const std::byte*>(&fields) + last_word, sizeof word);
-    std::memcpy(place, &fields, last_word);
-    // Pairs with the program's barrier after it has seen the owner bit.
-    std::atomic_ref(*reinterpret_cast<std::uint32_t*>(place + last_word)).store(word, std::memory_order_release);
+    const std::size_t offset = is_collapsed_ ? 0 : std::size_t{index & (count_ - 1)} * entry_size_;
+    entries_.change(offset, entry_size_, [&](std::byte* entry) {
+        if (length > room_in_entry) std::memcpy(entry, payload.bytes(), length);
+        std::byte* place = entry + entry_size_ - sizeof fields;
+        std::memcpy(place, &fields, last_word);
+        // Pairs with the program's barrier after it has seen the owner bit.
+        std::atomic_ref(*reinterpret_cast<std::uint32_t*>(place + last_word)).store(word, std::memory_order_release);
+    });
 }
 
 // A shared register may have lost our store, and the first request is all zeros. So each one is taken out of the
 // record.
-void CompletionRing::on_doorbell(std::uint32_t named) noexcept {
-    if (register_ && named != owner_->number())
-        return explain("cq {:#x}: its doorbell was rung for cq {:#x}, and is ignored", owner_->number(), named);
-    if (record_.get(arming_word) == no_request) return;
-    const std::uint32_t request = register_ ? record_.get(arming_word) : record_.exchange(arming_word, no_request);
-    owner_->arm_through_ring(request, low_24_bits, (request & MLX5_CQ_DB_REQ_NOT_SOL) != 0);
+bool CompletionRing::on_doorbell(Store store) noexcept {
+    if (register_ && store.named != owner_->number())
+        return explained(true, "cq {:#x}: its doorbell was rung for cq {:#x}, and is ignored", owner_->number(),
+                         store.named);
+    if (record_.get(arming_word) != no_request) {
+        const std::uint32_t request = register_ ? record_.get(arming_word) : record_.exchange(arming_word, no_request);
+        owner_->arm_through_ring(request, low_24_bits, (request & MLX5_CQ_DB_REQ_NOT_SOL) != 0);
+    }
+    return store.named == owner_->number();
 }
 
 void CompletionRing::set_consumed(std::uint32_t index) noexcept {

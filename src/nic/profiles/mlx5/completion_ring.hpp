@@ -39,11 +39,7 @@ private:
 
     static constexpr std::uint32_t no_request = UINT32_MAX;
 
-    [[nodiscard]] std::byte* entry(std::uint32_t index) const noexcept {
-        return entries_.at(is_collapsed_ ? 0 : std::size_t{index & (count_ - 1)} * entry_size_, entry_size_, true);
-    }
-
-    void on_doorbell(std::uint32_t named) noexcept override;
+    bool on_doorbell(Store store) noexcept override;
 
     std::uint32_t count_;
     std::uint32_t entry_size_;

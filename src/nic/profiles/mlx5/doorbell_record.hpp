@@ -22,19 +22,22 @@ public:
     [[nodiscard]] __be32* words() const noexcept { return reinterpret_cast<__be32*>(memory_.data()); }
     // Pairs with the program's barrier between using the ring and writing the record.
     [[nodiscard]] std::uint32_t get(int word) const noexcept {
-        return be32toh(at(word, false).load(std::memory_order_acquire));
+        return be32toh(word_in(memory_.at(word * sizeof(__be32), sizeof(__be32))).load(std::memory_order_acquire));
     }
     // Pairs with the barrier of a program that reads the ring after the record.
     void set(int word, std::uint32_t value) const noexcept {
-        at(word, true).store(htobe32(value), std::memory_order_release);
+        memory_.change(word * sizeof(__be32), sizeof(__be32),
+                       [=](std::byte* bytes) { word_in(bytes).store(htobe32(value), std::memory_order_release); });
     }
     [[nodiscard]] std::uint32_t exchange(int word, std::uint32_t value) const noexcept {
-        return be32toh(at(word, true).exchange(htobe32(value)));
+        memory_.change(word * sizeof(__be32), sizeof(__be32),
+                       [&](std::byte* bytes) { value = be32toh(word_in(bytes).exchange(htobe32(value))); });
+        return value;
     }
 
 private:
-    [[nodiscard]] std::atomic_ref<__be32> at(int word, bool writing) const noexcept {
-        return std::atomic_ref(*reinterpret_cast<__be32*>(memory_.at(word * sizeof(__be32), sizeof(__be32), writing)));
+    static std::atomic_ref<__be32> word_in(std::byte* bytes) noexcept {
+        return std::atomic_ref(*reinterpret_cast<__be32*>(bytes));
     }
 
     RingMemory memory_;

@@ -31,13 +31,14 @@ public:
     [[nodiscard]] std::uint32_t unread() const noexcept override {
         return count_ == 0 ? 0 : static_cast<std::uint16_t>(record_.get(MLX5_RCV_DBR) - taken_);
     }
+    [[nodiscard]] std::uint32_t capacity() const noexcept override { return count_; }
     [[nodiscard]] std::uint16_t position() const noexcept override { return position_; }
     void read(Receive& receive) noexcept override;
     void show(std::span<const ibv_sge> list) noexcept override;
 
 private:
     [[nodiscard]] std::byte* entry(std::uint32_t index) const noexcept {
-        return memory_.at(std::size_t{index & (count_ - 1)} * stride_, stride_, false);
+        return memory_.at(std::size_t{index & (count_ - 1)} * stride_, stride_);
     }
     [[nodiscard]] std::span<mlx5_wqe_data_seg> segments() const noexcept;
     void advance() noexcept;

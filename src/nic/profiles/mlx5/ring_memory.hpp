@@ -21,10 +21,14 @@ public:
     [[nodiscard]] bool is_borrowed() const noexcept { return static_cast<bool>(borrowed_.umem); }
     // Null if it is borrowed.
     [[nodiscard]] std::byte* data() const noexcept { return huge_ ? huge_.get() : ordinary_.data(); }
-    // As PinnedMemory::at().
-    [[nodiscard]] std::byte* at(std::size_t offset, std::uint32_t length, bool writing) const noexcept {
-        return is_borrowed() ? borrowed_.umem->memory().at(borrowed_.offset + offset, length, writing)
-                             : data() + offset;
+    // These two as PinnedMemory's.
+    [[nodiscard]] std::byte* at(std::size_t offset, std::uint32_t length) const noexcept {
+        return is_borrowed() ? borrowed_.umem->memory().at(borrowed_.offset + offset, length) : data() + offset;
+    }
+    template <class Change>
+    void change(std::size_t offset, std::uint32_t length, Change change) const noexcept {
+        if (!is_borrowed()) return change(data() + offset);
+        borrowed_.umem->memory().change(borrowed_.offset + offset, length, change);
     }
 
 private:

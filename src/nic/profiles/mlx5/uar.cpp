@@ -8,16 +8,32 @@ namespace {
 constexpr std::uint32_t blue_flame_offset = 0x800;
 constexpr std::uint32_t arming_offset = MLX5_CQ_DOORBELL;
 
+// Kernels of GPUs store a producer index and a DS of zero. And a later store may have replaced the first word.
+Rung::Store read_send(std::uint32_t* words, std::uint32_t second) noexcept {
+    // Pairs with the program's barrier between writing its record and ringing.
+    const std::uint32_t first = be32toh(std::atomic_ref(words[0]).load(std::memory_order_acquire));
+    const bool is_wqe = (second & 0xff) != 0 && std::atomic_ref(words[1]).load() == 0;
+    return {second >> 8, is_wqe ? std::optional(static_cast<std::uint16_t>(first >> 8)) : std::nullopt};
+}
+
 }  // namespace
 
 // The second word of a store names the queue: it is that of a WQE's control segment, or a completion queue's number.
 DoorbellRegister::DoorbellRegister(Doorbells& all, const Registers& memory, std::uint32_t offset, Purpose purpose) {
-    const auto tell_all = [this, shift = purpose == Purpose::sending ? 8 : 0](std::uint32_t word) {
-        for (Rung* queue = queues_.first(); queue != nullptr; queue = queues_.after(*queue))
-            queue->on_doorbell(be32toh(word) >> shift);
-    };
-    for (std::uint32_t half = 0; half != (purpose == Purpose::sending ? 2 : 1); ++half)
-        halves_[half].emplace(all, memory.word_at(offset + half * register_half + 4), Doorbell::Kind::naming, tell_all);
+    const bool sends = purpose == Purpose::sending;
+    for (std::uint32_t half = 0; half != (sends ? 2 : 1); ++half) {
+        std::uint32_t* words = memory.word_at(offset + half * register_half);
+        halves_[half].emplace(all, words + 1, Doorbell::Kind::naming, [this, sends, words](std::uint32_t word) {
+            tell_all(sends ? read_send(words, be32toh(word)) : Rung::Store{be32toh(word)});
+        });
+    }
+}
+
+void DoorbellRegister::tell_all(Rung::Store store) noexcept {
+    bool is_taken = queues_.empty();
+    for (Rung* queue = queues_.first(); queue != nullptr; queue = queues_.after(*queue))
+        is_taken |= queue->on_doorbell(store);
+    if (!is_taken) queues_.first()->on_stray_doorbell(store.named);
 }
 
 OwnRegister::OwnRegister(Doorbells& all, Rung& queue, DoorbellRegister::Purpose purpose)

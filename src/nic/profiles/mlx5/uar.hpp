@@ -18,8 +18,16 @@ inline constexpr std::uint32_t register_half = 256;  // Programs alternate betwe
 // A queue that a register serves.
 class Rung : public ListLink<Rung> {
 public:
-    // `named` is the number in the last store. A shared register may have had others before it, for any of its queues.
-    virtual void on_doorbell(std::uint32_t named) noexcept = 0;
+    // The last store. A shared register may have had others before it, for any of its queues.
+    struct Store {
+        std::uint32_t named;
+        std::optional<std::uint16_t> wqe_index;  // If it is known to be the start of a WQE.
+    };
+
+    // False if the store is for another queue.
+    virtual bool on_doorbell(Store store) noexcept = 0;
+    // For one queue of a register, when the store is for none.
+    virtual void on_stray_doorbell(std::uint32_t /*named*/) const noexcept {}
 
 protected:
     ~Rung() = default;
@@ -35,6 +43,8 @@ public:
     void add(Rung& queue) noexcept { queues_.push_back(queue); }
 
 private:
+    void tell_all(Rung::Store store) noexcept;
+
     IntrusiveList<Rung> queues_;
     std::array<std::optional<Doorbell>, 2> halves_;
 };

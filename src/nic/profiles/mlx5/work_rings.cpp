@@ -68,8 +68,7 @@ void QueuePairRings::describe(mlx5dv_qp& description) const noexcept {
 }
 
 std::byte* QueuePairRings::block(std::uint32_t index) const noexcept {
-    return memory_.at(shape_.send_offset() + std::size_t{index & (shape_.send_blocks - 1)} * wqe_block, wqe_block,
-                      false);
+    return memory_.at(shape_.send_offset() + std::size_t{index & (shape_.send_blocks - 1)} * wqe_block, wqe_block);
 }
 
 // A count that is left in a borrowed record would pass for work when another queue rings the same register.
@@ -84,7 +83,8 @@ void QueuePairRings::read_record() noexcept {
     if (shape_.send_blocks != 0) rung_end_ = announced();
 }
 
-void QueuePairRings::on_doorbell(std::uint32_t named) noexcept {
+bool QueuePairRings::on_doorbell(Store store) noexcept {
+    const std::uint32_t named = store.named;
     const std::uint32_t qpn = owner_.number();
     if (named != qpn && register_) {
         explain("qp {:#x}: its doorbell was rung with the first bytes of a WQE for qp {:#x}, and is ignored", qpn,
@@ -97,7 +97,18 @@ void QueuePairRings::on_doorbell(std::uint32_t named) noexcept {
         overrun_ |= oldest != nullptr && oldest->is(Work::from_ring) &&
                     static_cast<std::uint16_t>(rung_end_ - oldest->ring_index) > shape_.send_blocks;
         owner_.requester().run();
+    } else if (named == qpn && store.wqe_index == rung_end_) {
+        explain(
+            "qp {:#x}: its doorbell was rung for the WQE at index {}, and its doorbell record counts only {} blocks. "
+            "Store the producer index to the record first",
+            qpn, rung_end_, rung_end_);
     }
+    return named == qpn || register_;
+}
+
+void QueuePairRings::on_stray_doorbell(std::uint32_t named) const noexcept {
+    if (owner_.core().queues.find_qp(named) != nullptr)
+        explain("qp {:#x}: a doorbell was rung for it that is not that of its uar_page, and is ignored", named);
 }
 
 bool QueuePairRings::fetch(std::uint32_t outstanding) noexcept {
@@ -118,7 +129,7 @@ void QueuePairRings::read_next(Work& work) noexcept {
     for (std::uint32_t i = 1; i < blocks; ++i)
         std::memcpy(work.data() + std::size_t{i} * wqe_block, block(next_block_ + i), wqe_block);
     program_has_posted_ = true;
-    work.wr_id = 0;
+    work.wr_id = next_block_;  // For explanations.
     work.marks = Work::wqe | Work::from_ring;
     work.ring_index = next_block_;
 

@@ -51,7 +51,8 @@ private:
         return static_cast<std::uint16_t>(record_.get(MLX5_SND_DBR));
     }
     [[nodiscard]] std::byte* block(std::uint32_t index) const noexcept;
-    void on_doorbell(std::uint32_t named) noexcept override;
+    bool on_doorbell(Store store) noexcept override;
+    void on_stray_doorbell(std::uint32_t named) const noexcept override;
     void read_next(Work& work) noexcept;
 
     QpContext& owner_;

@@ -27,6 +27,11 @@ Made create_region(ProtectionDomain& domain, Input input, Input key) {
                                {"the key's memory", key.get(mkc::len), 1, (access & IBV_ACCESS_LOCAL_WRITE) != 0});
     const Registration registration{place.umem->memory().address() + place.offset, key.get(mkc::len),
                                     key.get(mkc::start_addr), access};
+    if ((registration.address - registration.iova) % page_size() != 0) {
+        reject(Status::bad_parameter,
+               "start_addr is {:#x}, and must have the same offset in a page as {:#x}, where mkey_umem_offset points",
+               registration.iova, registration.address);
+    }
     auto& region = Object::create<MemoryRegion>(domain, registration, key.as<std::uint8_t>(mkc::mkey_7_0));
     return {Unfinished<Object>(&region), region.handle.lkey >> 8, {}, std::move(place.umem)};
 }

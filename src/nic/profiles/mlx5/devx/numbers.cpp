@@ -46,7 +46,10 @@ Use<SharedReceiveQueue> shared_queue_in(Context& context, Input input, const Fie
 }
 
 Use<Uar> uar_in(Context& context, Input input, const Field& field) {
-    return named<Uar>(context, input, field, "UAR", "the page_id of mlx5dv_devx_alloc_uar");
+    auto uar = named<Uar>(context, input, field, "UAR", "the page_id of mlx5dv_devx_alloc_uar");
+    if (uar->is_freed)
+        reject(Status::bad_resource, "{} is {:#x}, a UAR that has been freed", field.name, input.get(field));
+    return uar;
 }
 
 UmemPlace place_in(Context& context, Input input, const Field& umem, const Field& offset, const UmemUse& use) {

@@ -102,7 +102,8 @@ Made create_shared_queue(Context& context, Input input) {
     const bool is_cyclic = input.within(wq_type, 0, 1) == 1;
     const bool is_bare = is_cyclic && input.has(basic_cyclic_rcv_wqe);
     const std::uint32_t count = 1U << input.within(log_wq_sz, 0, log_longest_ring);
-    const std::uint32_t stride = 1U << input.within(log_wq_stride, is_bare ? 4 : 5, log_longest_receive);
+    const std::uint32_t stride =
+        1U << input.within(log_wq_stride, is_bare ? 4 : 5, log_longest_receive - (is_bare ? 1 : 0));
     using enum ReceiveRing::Kind;
     const ReceiveRing::Kind linked = is_cyclic ? shared_cycle : shared_list;
     const Use<ProtectionDomain> domain = domain_in(context, input, pd);
