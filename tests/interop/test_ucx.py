@@ -91,8 +91,9 @@ def test_devx(fabric, conda, port, hosts, transport, waiting):
     cases = [case for case in DEVX_CASES if waiting == "poll" or case[0] != "ucp_put_lat"]  # That one watches memory.
     batch = fabric.folder / "batch"
     # The target of a one-sided test would sleep until its memory changes, which is no event. With -o it only looks.
+    # The tool misreads the line after one that ends with such a flag.
     sides = {test: " -o" if waiting == "sleep" and test.startswith("ucp_") else "" for test, _ in cases}
-    batch.write_text("".join(f"{test} -t {test} -s {size}{sides[test]}\n" for test, size in cases))
+    batch.write_text("".join(f"{test}{sides[test]} -t {test} -s {size}\n" for test, size in cases))
     command = [conda / "bin/ucx_perftest", "-p", port, "-b", batch, "-n", ITERATIONS, "-w", 10, "-E", waiting, "-f"]
     server = fabric.start(*command, host=hosts[0])
     server.wait_for_tcp_listener(port)
