@@ -23,7 +23,7 @@ public:
     SharedQueue(DevxQp& qp, const DevxCq& cq) : sends_(qp.sends), entry_(cq.memory.bytes(0, 64)) {}
 
     // Returns the end of what it has posted.
-    std::uint32_t post(std::vector<Wqe> wqes) {
+    std::uint32_t post(std::vector<Wqe> wqes) {  // NOLINT(performance-unnecessary-value-param): write() changes them.
         std::uint32_t blocks = 0;
         for (const Wqe& wqe : wqes) blocks += wqe.blocks();
         const std::uint32_t first = reserved_.fetch_add(blocks);

@@ -21,7 +21,8 @@ constexpr std::size_t most_written = 512;  // The smallest pipe holds so many.
 // These two give -1 if they fail.
 int open_pipe(int flags) noexcept {
     std::array ends{-1, -1};
-    if (pipe2(ends.data(), O_CLOEXEC | flags) == 0) direct_call(SYS_close, ends[1]);
+    if (pipe2(ends.data(), O_CLOEXEC | flags) != 0) return -1;
+    const Descriptor unused(ends[1]);
     return ends[0];
 }
 

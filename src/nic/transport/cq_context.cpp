@@ -154,9 +154,11 @@ void CqContext::announce(bool solicited) noexcept {
 
 void CqContext::show() noexcept {
     if (is_exported()) {
+        static const HeldPayload none{};
         // A queue that ignores an overrun may have lost some already.
         for (shown_end_ = tail_ - std::min(tail_ - shown_end_, mask_ + 1); shown_end_ != tail_; ++shown_end_)
-            ring_->write(shown_end_, at(shown_end_), payload(shown_end_), at(shown_end_).origin.solicited);
+            ring_->write(shown_end_, at(shown_end_), payload_room() != 0 ? payload(shown_end_) : none,
+                         at(shown_end_).origin.solicited);
         wake_waiters();
     }
     if (const bool urgent = std::exchange(has_urgent_news_, false); armed_ != Armed::no) notify(urgent);
