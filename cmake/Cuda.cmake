@@ -19,3 +19,11 @@ function(anyverbs_add_cuda target output source)
                 -L${folder} -lanyverbs -Xlinker -rpath,${folder})
     add_custom_target(${target} ${cuda_UNPARSED_ARGUMENTS} DEPENDS ${output})
 endfunction()
+
+# anyverbs_use_stand_in(<test>...): they find the stand-in for the CUDA driver, if there is a toolkit to build it with.
+set(ANYVERBS_STAND_INS ${PROJECT_BINARY_DIR}/tests/gpu/stand-ins)
+function(anyverbs_use_stand_in)
+    if(ANYVERBS_NVCC)
+        set_property(TEST ${ARGN} APPEND PROPERTY ENVIRONMENT LD_LIBRARY_PATH=${ANYVERBS_STAND_INS} TEST_STAND_IN=1)
+    endif()
+endfunction()

@@ -118,7 +118,6 @@ def test_unsupported_symbols_fail_as_their_rows_say(anyverbs, name):
 @pytest.mark.parametrize(
     ("symbol", "node", "value"),
     [
-        ("ibv_reg_dmabuf_mr", "IBVERBS_1.12", 0),  # EBADF would mean "supported" to UCX and NCCL.
         ("rsocket", "RDMACM_1.0", -1),
     ],
 )

@@ -56,7 +56,7 @@ def test_folders_that_the_machine_lacks_are_there(anyverbs):
     script = "ls /sys /sys/bus/pci; cd /sys/class; echo *; cat infiniband/*/device/numa_node; ls ../bus/pci/devices"
     command = [*hide, anyverbs.path, "run", "sh", "-ec", script]
     assert subprocess.check_output(command, env=anyverbs.environment, text=True, timeout=60).split() == [
-        *["/sys:", "bus", "class", "devices", "/sys/bus/pci:", "devices"],
+        *["/sys:", "bus", "class", "devices", "module", "/sys/bus/pci:", "devices"],
         *[*ADDED["/sys/class"], "-1", *ADDED["/sys/bus/pci/devices"]],
     ]
 

@@ -21,9 +21,10 @@ CONNECTIONS = "Connection.*:Datagrams.*:Endpoint.*:Multicast.*:Peer.ThatIsKilled
         ("cm", "Connection.*:Datagrams.*", "--link ethernet"),
         ("mlx5", "Dc.*", "--nic mlx5"),
         ("efa", "Srd.*:Datagrams.CarryUpTo*", "--nic efa"),
+        ("gpu", "GpuMemory.*/ByPointer:BlockedGpu.*", "--link infiniband"),
         ("network", "Differential.*:Pauses.*", "--link infiniband"),
     ],
-    ids=["verbs", "verbs-roce", "cm", "cm-roce", "mlx5", "efa", "differential"],
+    ids=["verbs", "verbs-roce", "cm", "cm-roce", "mlx5", "efa", "gpu", "differential"],
 )
 def test_between_hosts(anyverbs, build, suite, tests, options):
     program = build / f"tests/{suite}/{suite}-tests"
@@ -37,6 +38,10 @@ def test_between_hosts(anyverbs, build, suite, tests, options):
     # A process for each test, since one that has looked at its devices stays on its host.
     each = ["xargs", "--max-args=1", program, "--gtest_brief=1"]
     hosts = {"TEST_HOSTS": "host0 127.100.0.1 host1 127.100.0.2"}
+    if suite == "gpu":
+        if not (program.parent / "stand-ins").exists():
+            pytest.skip("the stand-in for the CUDA driver needs a CUDA toolkit")
+        hosts |= {"LD_LIBRARY_PATH": str(program.parent / "stand-ins"), "TEST_STAND_IN": "1"}
     result = anyverbs("run", "--host", "0", "--quiet", *options.split(), *each, env=hosts, input="\n".join(filters))
     assert result.returncode == 0, result.stdout + result.stderr
     assert "[  PASSED  ] 1 test." in result.stdout

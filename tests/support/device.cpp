@@ -20,6 +20,9 @@ void destroyed(int result, const char* call) { EXPECT_EQ(result, 0) << call; }
 Owned<ibv_context> open_device(int index) {
     int count = 0;
     const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> list(ibv_get_device_list(&count), ibv_free_device_list);
+    if (list && index == 0 && !chosen_device().empty()) {
+        while (index < count && ibv_get_device_name(list.get()[index]) != chosen_device()) ++index;
+    }
     if (!list || index >= count) {
         give_up("there is no RDMA device " + std::to_string(index) + "; start the tests with `anyverbs run`");
     }

@@ -42,6 +42,11 @@ int failures_so_far() {
 
 }  // namespace
 
+std::string chosen_device() {
+    const char* name = secure_getenv("TEST_DEVICE");
+    return name != nullptr ? name : "";
+}
+
 Descriptor::~Descriptor() {
     if (number_ >= 0) {
         close(number_);

@@ -7,12 +7,16 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <string>
 #include <type_traits>
 #include <utility>
 
 #include "support/deadline.hpp"
 
 namespace anyverbs::test {
+
+// The name of the device to test, from TEST_DEVICE. Empty for the first.
+std::string chosen_device();
 
 class Descriptor {
 public:

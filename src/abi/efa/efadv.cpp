@@ -10,6 +10,7 @@
 #include "nic/objects/memory_objects.hpp"
 #include "nic/objects/queue_pair.hpp"
 #include "nic/profiles/efa/address_numbers.hpp"
+#include "nic/profiles/efa/completion_ring.hpp"
 #include "nic/profiles/efa/qp_plan.hpp"
 
 using namespace anyverbs;
@@ -74,7 +75,8 @@ ANYVERBS_NEWER_ENTRY(int, efadv_query_device, (ibv_context * context, void* resu
                                .inline_buf_size = nic::efa::narrow_inline,
                                .inline_buf_size_ex = nic::efa::caps.max_inline,
                                .device_caps = EfaDevice::read | EfaDevice::rnr_retry | EfaDevice::source_gid |
-                                              EfaDevice::write | EfaDevice::unsolicited_write | EfaDevice::counters,
+                                              EfaDevice::write | EfaDevice::unsolicited_write |
+                                              EfaDevice::completions_in_dma_buf | EfaDevice::counters,
                                .max_rdma_size = nic::efa::caps.max_message};
         copy_out(limits, result, length, offsetof(EfaDevice, inline_buf_size_ex));
     });
@@ -156,9 +158,18 @@ ANYVERBS_NEWER_ENTRY(ibv_cq_ex*, efadv_create_cq,
         const auto wanted = copy_in<EfaCompletionQueue>(extras, length, offsetof(EfaCompletionQueue, flags));
         if (wanted.wc_flags > (EfaCompletionQueue::source_gid | EfaCompletionQueue::unsolicited))
             nic::refuse(EOPNOTSUPP, "the EFA wc_flags {:#x} have bits that are not supported", wanted.wc_flags);
-        if (wanted.flags != 0)
-            nic::refuse(EOPNOTSUPP, "flags {:#x} are not supported: there is no dma-buf", wanted.flags);
+        if (wanted.flags > EfaCompletionQueue::in_dma_buf)
+            nic::refuse(EOPNOTSUPP, "flags {:#x} have unknown bits", wanted.flags);
         ibv_cq_ex* cq = make_completion_queue(owner, *given(attributes, "attr_ex"));
+        if (const auto& place = wanted.ext_mem_dmabuf; wanted.flags != 0) {
+            try {
+                nic::efa::CompletionRing::place(CompletionQueue::from(cq), {place.fd, place.offset, place.length},
+                                                place.buffer);
+            } catch (const std::exception&) {
+                CompletionQueue::from(cq).discard();
+                throw;
+            }
+        }
         install_efa_readers(CompletionQueue::from(cq), wanted.wc_flags);
         return cq;
     });
@@ -178,10 +189,13 @@ ANYVERBS_NEWER_ENTRY(void*, efadv_create_comp_cntr,
         const auto wanted = copy_in<EfaCounter>(extras, length, sizeof(EfaCounter));
         if (wanted.flags > (EfaCounter::with_successes | EfaCounter::with_errors))
             nic::refuse(EOPNOTSUPP, "flags {:#x} have unknown bits", wanted.flags);
-        const auto address = [&](uint32_t flag, const EfaCounter::Place& place) -> std::optional<std::uint64_t> {
-            if (place.type != 0)
-                nic::refuse(EOPNOTSUPP, "a count's memory has the type {}, and there is no dma-buf", place.type);
-            return (wanted.flags & flag) != 0 ? std::optional(nic::address_of(place.ptr)) : std::nullopt;
+        const auto address = [&](uint32_t flag, const EfaCounter::Place& place) -> nic::CompletionCounter::Place {
+            constexpr std::uint64_t length = sizeof(std::uint64_t);
+            if ((wanted.flags & flag) == 0) return std::nullopt;
+            if (place.type > 1)
+                nic::refuse(EINVAL, "a count's memory has the type {}, which must be 0 or 1", place.type);
+            if (place.type == 1) return nic::DmaBufPart{place.dmabuf.fd, place.dmabuf.offset, length};
+            return nic::PinnedMemory::Pointed{nic::address_of(place.ptr), length};
         };
         return make_counter(owner, *given(attributes, "attr"),
                             address(EfaCounter::with_successes, wanted.comp_cntr_ext_mem),

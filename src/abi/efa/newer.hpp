@@ -17,6 +17,7 @@ struct EfaDevice {
         source_gid = 4,
         write = 8,
         unsolicited_write = 16,
+        completions_in_dma_buf = 32,
         counters = 64
     };
 
@@ -66,11 +67,17 @@ struct EfaSetters {
 // struct efadv_cq_init_attr
 struct EfaCompletionQueue {
     enum Field : std::uint64_t { source_gid = 1, unsolicited = 2 };
+    static constexpr std::uint64_t in_dma_buf = 1;
 
     std::uint64_t comp_mask;
     std::uint64_t wc_flags;
     std::uint64_t flags;
-    std::array<std::uint64_t, 4> ext_mem_dmabuf;
+    struct {
+        void* buffer;
+        std::uint64_t length;
+        std::uint64_t offset;
+        std::int32_t fd;
+    } ext_mem_dmabuf;
 };
 
 // struct efadv_cq
@@ -105,8 +112,11 @@ struct EfaCounter {
     enum Flag : std::uint32_t { with_successes = 1, with_errors = 2 };
     struct Place {
         void* ptr;
-        std::array<std::uint64_t, 2> dmabuf;
-        std::uint8_t type;  // Zero for an address.
+        struct {
+            std::uint64_t offset;
+            std::int32_t fd;
+        } dmabuf;
+        std::uint8_t type;  // 0 for an address, and 1 for a dma-buf.
     };
 
     std::uint64_t comp_mask;

@@ -5,6 +5,8 @@
 
 #include "abi/mlx5/newer.hpp"
 #include "abi/mlx5/objects.hpp"
+#include "abi/verbs/newer.hpp"
+#include "nic/objects/memory_objects.hpp"
 #include "nic/profiles/mlx5/indirect_key.hpp"
 #include "nic/profiles/mlx5/qp_plan.hpp"
 #include "nic/profiles/mlx5/wqe_format.hpp"
@@ -102,3 +104,24 @@ int mlx5dv_reserved_qpn_dealloc(ibv_context* ctx, std::uint32_t qpn) {
 }
 
 }  // extern "C"
+
+ANYVERBS_NEWER_ENTRY(ibv_mr*, mlx5dv_reg_dmabuf_mr,
+                     (ibv_pd * pd, std::uint64_t offset, std::size_t length, std::uint64_t iova, int fd, int access,
+                      int mlx5_access)) {
+    return returning_pointer("mlx5dv_reg_dmabuf_mr", [&] {
+        nic::ProtectionDomain& domain = on_mlx5(domain_of(pd));
+        if (mlx5_access == 1) nic::refuse(EINVAL, "the card has no data-direct path. Leave mlx5_access at 0");
+        if (mlx5_access != 0) nic::refuse(EINVAL, "mlx5_access {:#x} has unknown bits", mlx5_access);
+        return &make<nic::MemoryRegion>(domain, nic::DmaBufPart{fd, offset, length}, iova,
+                                        static_cast<std::uint32_t>(access))
+                    .handle;
+    });
+}
+
+// As on any card but a ConnectX-8 with a second path to its GPU.
+ANYVERBS_NEWER_ENTRY(int, mlx5dv_get_data_direct_sysfs_path, (ibv_context * context, char*, std::size_t)) {
+    return returning_errno("mlx5dv_get_data_direct_sysfs_path", [&] {
+        mlx5_context(context);
+        throw nic::OverLimit(ENODEV, "the card has no data-direct path");
+    });
+}

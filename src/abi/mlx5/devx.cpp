@@ -45,8 +45,11 @@ int apply_to(const char* call, Door door, ibv_qp* qp, const void* in, std::size_
     });
 }
 
-mlx5dv_devx_umem* register_umem(ibv_context* context, const void* address, std::size_t size, std::uint32_t access) {
-    return &make<Umem>(mlx5_context(context), nic::address_of(address), size, access).handle;
+mlx5dv_devx_umem* register_umem(ibv_context* context, const void* address, std::size_t size, std::uint32_t access,
+                                std::optional<int> dma_buf = {}) {
+    nic::PinnedMemory::Source source = nic::PinnedMemory::Pointed{nic::address_of(address), size};
+    if (dma_buf) source = nic::DmaBufPart{*dma_buf, nic::address_of(address), size};
+    return &make<Umem>(mlx5_context(context), source, access).handle;
 }
 
 void subscribe(mlx5dv_devx_event_channel* channel, mlx5dv_devx_obj* obj, std::span<const std::uint16_t> types,
@@ -113,12 +116,13 @@ mlx5dv_devx_umem* mlx5dv_devx_umem_reg(ibv_context* ctx, void* addr, std::size_t
 mlx5dv_devx_umem* mlx5dv_devx_umem_reg_ex(ibv_context* ctx, mlx5dv_devx_umem_in* umem_in) {
     return returning_pointer(__func__, [&] {
         const mlx5dv_devx_umem_in& wanted = *given(umem_in, "umem_in");
-        if (wanted.comp_mask != 0)
-            nic::refuse(EOPNOTSUPP, "comp_mask {:#x} is not supported: there is no dma-buf", wanted.comp_mask);
+        if (wanted.comp_mask > MLX5DV_UMEM_MASK_DMABUF)
+            nic::refuse(EOPNOTSUPP, "comp_mask {:#x} has unknown bits", wanted.comp_mask);
         if ((wanted.pgsz_bitmap & (2 * nic::page_size() - 1) & ~std::uint64_t{4095}) == 0)
             nic::refuse(EINVAL, "pgsz_bitmap {:#x} must allow the size of the pages, {}", wanted.pgsz_bitmap,
                         nic::page_size());
-        return register_umem(ctx, wanted.addr, wanted.size, wanted.access);
+        return register_umem(ctx, wanted.addr, wanted.size, wanted.access,
+                             wanted.comp_mask != 0 ? std::optional(wanted.dmabuf_fd) : std::nullopt);
     });
 }
 

@@ -33,8 +33,9 @@ bool is_within_any(std::string_view path, Names folders) {
 
 // The next three take a path that is resolved. They know the outline of the view without making the NIC.
 bool is_ours(std::string_view path) {
-    return is_within_any(path, {"/dev/infiniband", "/sys/class/infiniband", "/sys/class/infiniband_verbs",
-                                "/sys/bus/anyverbs", "/sys/devices/anyverbs"}) ||
+    return is_within_any(
+               path, {"/dev/infiniband", "/sys/class/infiniband", "/sys/class/infiniband_verbs", "/sys/bus/anyverbs",
+                      "/sys/devices/anyverbs", "/sys/module/nvidia_peermem", "/proc/kallsyms"}) ||
            begins_with_any(path,
                            {"/sys/devices/pci" ANYVERBS_PCI_DOMAIN ":", "/sys/class/pci_bus/" ANYVERBS_PCI_DOMAIN ":",
                             "/sys/bus/pci/devices/" ANYVERBS_PCI_DOMAIN ":"}) ||
@@ -43,17 +44,18 @@ bool is_ours(std::string_view path) {
 
 bool is_shared(std::string_view path) {
     return is_among(path, {"/dev", "/sys", "/sys/bus", "/sys/bus/pci", "/sys/bus/pci/devices", "/sys/class",
-                           "/sys/class/pci_bus", "/sys/devices"});
+                           "/sys/class/pci_bus", "/sys/devices", "/sys/module"});
 }
 
-bool is_above_identity_file(std::string_view path) {
-    return std::ranges::any_of(identity_files(), [path](const Node& file) { return is_within_any(file.path, {path}); });
+bool is_above_own_file(std::string_view path) {
+    return path == "/proc" ||
+           std::ranges::any_of(identity_files(), [path](const Node& file) { return is_within_any(file.path, {path}); });
 }
 
 // Every way from a real folder into the view has such a name in it.
 bool is_telling(std::string_view name) {
     return begins_with_any(name, {"infiniband", "anyverbs", "pci", ANYVERBS_PCI_DOMAIN ":"}) ||
-           is_among(name, {"sys", "bus", "class", "devices"}) ||
+           is_among(name, {"sys", "bus", "class", "devices", "kallsyms"}) ||
            (own_host() && is_among(name, {"net", "hostname", "machine-id", "boot_id"}));
 }
 
@@ -171,7 +173,7 @@ Place resolve(Walk& walk, const char* asked, bool follow) {
         node = find_in(identity_files(), walk.resolved());
         if (node == nullptr && !is_ours(walk.resolved())) {
             // Any other name may be a real link, which only the kernel can follow.
-            if (walk.has_descended() && !is_shared(walk.resolved()) && !is_above_identity_file(walk.resolved())) break;
+            if (walk.has_descended() && !is_shared(walk.resolved()) && !is_above_own_file(walk.resolved())) break;
             continue;
         }
         asked = nullptr;

@@ -46,8 +46,8 @@ int read(const char* call, CounterHandle* handle, bool succeeded, std::uint64_t*
 
 }  // namespace
 
-void* abi::make_counter(nic::Context& context, const CounterAttributes& wanted, std::optional<std::uint64_t> successes,
-                        std::optional<std::uint64_t> errors) {
+void* abi::make_counter(nic::Context& context, const CounterAttributes& wanted,
+                        const CompletionCounter::Place& successes, const CompletionCounter::Place& errors) {
     if (wanted.comp_mask != 0 || wanted.flags != 0 || wanted.type != 0)
         nic::refuse(EOPNOTSUPP, "comp_mask and flags must be 0, and the type IBV_COMP_CNTR_TYPE_WRS");
     return &make<CompletionCounter>(context, successes, errors).handle;

@@ -23,6 +23,10 @@ ibv_mr* register_memory(ibv_pd* pd, void* address, std::size_t length, std::uint
                 .handle;
 }
 
+ibv_mr* register_dma_buf(ibv_pd* pd, const nic::DmaBufPart& part, std::uint64_t iova, int access) {
+    return &make<nic::MemoryRegion>(domain_of(pd), part, iova, static_cast<std::uint32_t>(access)).handle;
+}
+
 ibv_dm* alloc_dm(ibv_context* context, ibv_alloc_dm_attr* attributes) {
     return returning_pointer("ibv_alloc_dm", [&] {
         ibv_dm& memory = make<nic::DeviceMemory>(context_of(context), *given(attributes, "attr")).handle;
@@ -100,6 +104,11 @@ ibv_mr* ibv_reg_mr(ibv_pd* pd, void* addr, std::size_t length, int access) {
     return ibv_reg_mr_iova(pd, addr, length, nic::address_of(addr), access);
 }
 
+ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* pd, std::uint64_t offset, std::size_t length, std::uint64_t iova, int fd,
+                          int access) {
+    return returning_pointer(__func__, [&] { return register_dma_buf(pd, {fd, offset, length}, iova, access); });
+}
+
 int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* addr, std::size_t length, int access) {
     int failure = IBV_REREG_MR_ERR_INPUT;  // Only this code promises that the old region still works.
     const int error = returning_errno(__func__, [&] {
@@ -149,9 +158,13 @@ ANYVERBS_NEWER_ENTRY(ibv_mr*, ibv_reg_mr_ex, (ibv_pd * pd, const newer::RegionAt
             has(Wanted::with_fd) ? has(Wanted::with_address | Wanted::with_buffer) : has(Wanted::with_fd_offset))
             nic::refuse(EINVAL, "comp_mask {:#x} must name either a descriptor, with its offset, or an address",
                         wanted.comp_mask);
-        if (const auto others = wanted.comp_mask & ~(Wanted::with_iova | Wanted::with_address | Wanted::with_buffer)) {
-            nic::refuse(EOPNOTSUPP, "comp_mask bits {:#x} are not supported: there is no dma-buf or DMA handle",
-                        others);
+        constexpr std::uint64_t of_file = Wanted::with_iova | Wanted::with_fd | Wanted::with_fd_offset;
+        if (const auto others = wanted.comp_mask & ~(of_file | Wanted::with_address | Wanted::with_buffer))
+            nic::refuse(EOPNOTSUPP, "comp_mask bits {:#x} are not supported: there is no DMA handle", others);
+        if ((wanted.comp_mask & Wanted::with_fd) != 0) {
+            if (wanted.comp_mask != of_file)
+                nic::refuse(EINVAL, "a descriptor needs IBV_REG_MR_MASK_FD_OFFSET and IBV_REG_MR_MASK_IOVA");
+            return register_dma_buf(pd, {wanted.fd, wanted.fd_offset, wanted.length}, wanted.iova, wanted.access);
         }
         if ((wanted.comp_mask & Wanted::with_address) == 0) nic::refuse(EINVAL, "comp_mask lacks IBV_REG_MR_MASK_ADDR");
         const std::uint64_t address = nic::address_of(wanted.address);

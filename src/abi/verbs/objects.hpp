@@ -6,6 +6,7 @@
 #include "abi/entry.hpp"
 #include "abi/verbs/newer.hpp"
 #include "nic/inspect/probes.hpp"
+#include "nic/objects/completion_counter.hpp"
 #include "nic/objects/completion_queue.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/domains.hpp"
@@ -44,7 +45,8 @@ ibv_cq_ex* make_completion_queue(nic::Context& context, const ibv_cq_init_attr_e
 
 // Gives a struct ibv_comp_cntr. Each count lies at that address of the program's, if there is one.
 void* make_counter(nic::Context& context, const newer::CounterAttributes& wanted,
-                   std::optional<std::uint64_t> successes = {}, std::optional<std::uint64_t> errors = {});
+                   const nic::CompletionCounter::Place& successes = {},
+                   const nic::CompletionCounter::Place& errors = {});
 
 template <class T, class Attributes>
 decltype(T::handle)* create(const char* call, ibv_context* context, const Attributes* attributes) noexcept {

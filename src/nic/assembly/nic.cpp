@@ -314,6 +314,8 @@ void Nic::after_fork_child() noexcept {
         context->after_fork_child();
     core.groups.clear();
     core.shared_files.after_fork_child();
+    core.gpu.after_fork_child();
+    core.unlanded.after_fork_child();
     counts_.after_fork_child();
     registry.queue_pairs_made = 0;
     if (Inspector* inspector = Inspector::if_any()) inspector->after_fork_child();

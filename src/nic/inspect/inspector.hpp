@@ -84,7 +84,8 @@ public:
     [[nodiscard]] bool keeps_storage() const noexcept override;
     void on_unacknowledged(const Object& object, std::int32_t count) noexcept override;
     void bury(const void* handle, void* storage) noexcept override;
-    void on_registered(const KeyRecord& record) noexcept override;
+    void on_registered(const KeyRecord& record, bool is_dma_buf) noexcept override;
+    void on_imitation() noexcept override;
     void on_deregistering(const KeyRecord& record) noexcept override;
     void on_overrun(std::uint32_t cqn, std::string_view cause) noexcept override;
 

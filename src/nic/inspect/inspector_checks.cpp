@@ -62,8 +62,17 @@ void Inspector::on_unacknowledged(const Object& object, std::int32_t count) noex
 
 void Inspector::bury(const void* handle, void* storage) noexcept { checker_->handles.bury(handle, storage); }
 
-void Inspector::on_registered(const KeyRecord& record) noexcept {
-    if (checker_) check::despite_memory([&] { checker_->regions.on_registered(record); });
+void Inspector::on_registered(const KeyRecord& record, bool is_dma_buf) noexcept {
+    if (checker_) check::despite_memory([&] { checker_->regions.on_registered(record, is_dma_buf); });
+}
+
+void Inspector::on_imitation() noexcept {
+    if (!checker_) return;
+    check::despite_memory([&] {
+        checker_->findings.add(
+            check::Severity::advice, check::FindingKind::misuse, {{"registered", checker_->stacks.here()}},
+            "the descriptor is a file, and no dma-buf. That serves for a test here, but a card refuses it with EINVAL");
+    });
 }
 
 void Inspector::on_deregistering(const KeyRecord& record) noexcept {

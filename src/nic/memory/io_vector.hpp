@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 
 #include "nic/base/fault_guard.hpp"
 #include "nic/base/system.hpp"
@@ -125,7 +126,7 @@ struct IndirectRange {
 
 inline constexpr const char* memory_gone_cause =
     "qp {:#x}: registered memory has gone: its file was truncated, its pages could not be kept when they were "
-    "unmapped, or a key behind an indirect one failed";
+    "unmapped, a GPU's memory was freed, or a key behind an indirect one failed";
 
 // Not cleared: the data path makes one of these for each request, and reads only what it has added.
 class IoVector {
@@ -145,6 +146,16 @@ public:
     // Where the first byte is, even if it is protected. May be null.
     [[nodiscard]] std::byte* locate() const noexcept {
         return items_[0].indirect ? ranges_[0].layout->locate(ranges_[0].offset) : items_[0].address;
+    }
+    // What tells whether the first byte is aligned. Nothing if the bytes after it may be anywhere.
+    [[nodiscard]] std::optional<std::uint64_t> first_address() const noexcept {
+        if (!items_[0].indirect) return address_of(items_[0].address);
+        return ranges_[0].layout->has_own_addresses() ? std::optional(ranges_[0].offset) : std::nullopt;
+    }
+    [[nodiscard]] bool any_lost() const noexcept {
+        return std::any_of(begin(), end(), [this](const IoSegment& piece) {
+            return piece.indirect && ranges_[&piece - begin()].layout->is_lost();
+        });
     }
     // Whether each part can be reached at its address.
     [[nodiscard]] bool is_plain() const noexcept {

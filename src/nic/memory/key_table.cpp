@@ -90,7 +90,7 @@ void KeyTable::release(std::uint32_t key) noexcept {
     }
 }
 
-void KeyTable::enable(const KeyRecord& record, Pin* pin) noexcept {
+void KeyTable::enable(const KeyRecord& record, Pin* pin, const Layout* foreign) noexcept {
     const std::uint32_t slot = slot_of(record.key);
     KeyEntry& entry = entries_[slot];
     KeyRecord contents = record;
@@ -98,6 +98,10 @@ void KeyTable::enable(const KeyRecord& record, Pin* pin) noexcept {
         contents.paged = pin->is_displaced;
         pinned_[slot] = {pin, 0, std::exchange(pin->first_key_slot, slot)};
         pinned_[pinned_[slot].next].previous = slot;
+    }
+    if (foreign != nullptr) {
+        contents.paged = true;
+        pinned_[slot].foreign = foreign;
     }
     entry.plain = record.kind == KeyKind::region && !contents.paged;
     entry.record.open(contents);
@@ -109,8 +113,9 @@ void KeyTable::disable(std::uint32_t key) noexcept {
     if (entries_[slot].record.key != 0) withdraw(slot, false);
     entries_[slot].record = {};
     entries_[slot].plain = false;
+    if (pinned_[slot].foreign != nullptr) pinned_[slot] = {};
     if (pinned_[slot].pin == nullptr) return;
-    const auto [pin, previous, next] = std::exchange(pinned_[slot], {});
+    const auto [pin, previous, next, foreign] = std::exchange(pinned_[slot], {});
     (previous != 0 ? pinned_[previous].next : pin->first_key_slot) = next;
     pinned_[next].previous = previous;
 }
@@ -133,7 +138,8 @@ bool KeyTable::is_displaced(std::uint32_t slot) const noexcept {
 
 void KeyTable::publish(std::uint32_t slot) noexcept {
     KeyRecord record = entries_[slot].record;
-    record.opaque = is_displaced(slot) || record.kind == KeyKind::indirect || record.kind == KeyKind::null_region;
+    record.opaque = is_displaced(slot) || pinned_[slot].foreign != nullptr || record.kind == KeyKind::indirect ||
+                    record.kind == KeyKind::null_region;
     if (record.key != 0) publisher_.publish(record);
 }
 

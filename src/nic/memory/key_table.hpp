@@ -86,8 +86,9 @@ public:
     [[nodiscard]] std::uint32_t lengthen(std::uint32_t bits) const noexcept;
     void release(std::uint32_t key) noexcept;
 
-    // `pin` holds the memory, unless that is on demand, the device's own, or behind other keys.
-    void enable(const KeyRecord& record, Pin* pin = nullptr) noexcept;
+    // `pin` holds the memory, unless that is on demand, the device's own, foreign, or behind other keys. `foreign` is
+    // the only way to memory that has no plain address.
+    void enable(const KeyRecord& record, Pin* pin = nullptr, const Layout* foreign = nullptr) noexcept;
     // When this returns, nothing in any process is using the key.
     void disable(std::uint32_t key) noexcept;
     // When this returns, nothing in any process reaches that memory but through its pin.
@@ -106,6 +107,7 @@ public:
     bool invalidate(std::uint32_t key, std::uint32_t pdn, std::uint32_t qpn, bool by_peer = false) const noexcept;
     [[nodiscard]] const KeyRecord& record(std::uint32_t key) const noexcept { return entries_[slot_of(key)].record; }
     [[nodiscard]] Pin* pin_of(std::uint32_t key) const noexcept { return pinned_[slot_of(key)].pin; }
+    [[nodiscard]] const Layout* foreign_of(std::uint32_t key) const noexcept { return pinned_[slot_of(key)].foreign; }
 
     // Checks all of `use`, and adds `length` bytes of it from `offset` to `iov`. Explains a failure.
     bool resolve(const KeyUse& use, std::uint32_t offset, std::uint32_t length, IoVector& iov,
@@ -121,6 +123,10 @@ public:
             }
             if (const Pin* pin = pin_of(use.key)) {
                 add_displaced(*pin, address_of(address), length, writing, iov, for_qpn);
+                return true;
+            }
+            if (const Layout* foreign = foreign_of(use.key)) {
+                if (length != 0) iov.add({foreign, address_of(address), for_qpn}, length);
                 return true;
             }
             fault = page_in(address, length, writing);
@@ -152,6 +158,7 @@ private:
         Pin* pin;
         std::uint32_t previous;
         std::uint32_t next;
+        const Layout* foreign;
     };
 
     [[nodiscard]] bool is_displaced(std::uint32_t slot) const noexcept;

@@ -15,6 +15,10 @@ public:
                          std::uint32_t for_qpn) const noexcept = 0;
     // Where that byte is, even if it is protected. Null if that is not known.
     [[nodiscard]] virtual std::byte* locate(std::uint64_t /*offset*/) const noexcept { return nullptr; }
+    // Whether its offsets are addresses of one buffer, so that an aligned word is whole.
+    [[nodiscard]] virtual bool has_own_addresses() const noexcept { return false; }
+    // Whether what has been scattered to it may not have landed, and never will.
+    [[nodiscard]] virtual bool is_lost() const noexcept { return false; }
 
 protected:
     ~Layout() = default;

@@ -66,6 +66,7 @@ public:
     bool scatter(std::uint64_t address, const std::byte* from, std::uint32_t length,
                  std::uint32_t for_qpn) const noexcept override;
     [[nodiscard]] std::byte* locate(std::uint64_t address) const noexcept override;
+    [[nodiscard]] bool has_own_addresses() const noexcept override { return true; }
 
     // Just before it is destroyed.
     void leave_pages_to(SpentPages& spent) noexcept { spent_ = &spent; }

@@ -6,13 +6,14 @@
 
 namespace anyverbs::nic {
 
-CompletionCounter::CompletionCounter(Context& context, std::optional<std::uint64_t> successes,
-                                     std::optional<std::uint64_t> errors)
+CompletionCounter::CompletionCounter(Context& context, const Place& successes, const Place& errors)
     : Object(context, ObjectKind::completion_counter) {
-    const auto place = [](Count& count, std::optional<std::uint64_t> address) {
-        if (!address) return;
-        if (*address % sizeof count.own != 0) refuse(EINVAL, "a count at {:#x} is not aligned to 8 bytes", *address);
-        count.programs.emplace(*address, sizeof count.own, true);
+    const auto place = [this](Count& count, const Place& source) {
+        if (!source) return;
+        const PinnedMemory& memory = count.programs.emplace(core(), *source, true);
+        if (memory.address() % sizeof count.own != 0)
+            refuse(EINVAL, "a count at {:#x} is not aligned to 8 bytes", memory.address());
+        memory.require_mapping("a count");
     };
     place(counts_[0], errors);
     place(counts_[1], successes);

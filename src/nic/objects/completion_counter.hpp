@@ -22,8 +22,10 @@ struct CounterHandle {
 
 class CompletionCounter final : public Exposed<CounterHandle, CompletionCounter>, public Object, public Tally {
 public:
-    // Each count lies at that address of the program's, if there is one.
-    CompletionCounter(Context& context, std::optional<std::uint64_t> successes, std::optional<std::uint64_t> errors);
+    using Place = std::optional<PinnedMemory::Source>;
+
+    // Each count lies in that memory of the program's, if there is some.
+    CompletionCounter(Context& context, const Place& successes, const Place& errors);
 
     void add(bool succeeded, std::uint64_t amount) noexcept override;
     // These two need the control lock, which keeps the program's memory in its place.

@@ -1,5 +1,7 @@
 #include "nic/objects/memory_objects.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "nic/base/explain.hpp"
@@ -20,7 +22,8 @@ bool is_writable(const Registration& registration) noexcept {
 }
 
 std::uint64_t pinned_for(const Registration& registration) noexcept {
-    return on_demand(registration) ? 0 : pages_spanned(registration.address, registration.length);
+    return on_demand(registration) || registration.foreign ? 0
+                                                           : pages_spanned(registration.address, registration.length);
 }
 
 // In the kernel's order. IBV_ACCESS_ZERO_BASED does nothing: the iova alone says where a region starts.
@@ -59,6 +62,20 @@ PinnedRange examine(const Device& device, const Registration& registration) {
     PinnedRange range = examine_range(registration.address, std::max<std::uint64_t>(registration.length, 1), writing);
     if (writing) valgrind::mark_initialised(to_pointer(registration.address), registration.length);
     return registration.length != 0 ? range : PinnedRange{};
+}
+
+// Whether the program has mapped those very bytes at that address.
+bool is_mapped_at(const PinnedRange& ours, std::uint64_t address, std::uint64_t length, bool writing) {
+    const auto is_same = [&](const std::optional<FileRange>& theirs) {
+        return theirs && theirs->device == ours.file->device && theirs->inode == ours.file->inode &&
+               theirs->offset == ours.file->offset;
+    };
+    try {
+        return ours.file && is_same(file_mapped_by(getpid(), address)) &&
+               is_same(examine_range(address, length, writing).file);
+    } catch (const Refusal&) {
+        return false;
+    }
 }
 
 // Zero if peers will have to reach the memory by another route.
@@ -134,8 +151,49 @@ MemoryRegion::MemoryRegion(ProtectionDomain& domain, const Registration& wanted,
       domain_(&domain),
       tag_(tag),
       registration_(checked(device(), wanted)),
-      range_(examine(device(), registration_)),
-      was_writable_(is_writable(registration_)) {}
+      shown_address_(wanted.address),
+      was_writable_(is_writable(registration_)) {
+    examine_memory();
+}
+
+MemoryRegion::MemoryRegion(ProtectionDomain& domain, const DmaBufPart& part, std::uint64_t iova, std::uint32_t access)
+    : Object(domain.context(), ObjectKind::region),
+      domain_(&domain),
+      registration_{},
+      shown_address_(part.offset),
+      is_dma_buf_(true) {
+    part.check();
+    if ((part.offset - iova) % page_size() != 0)
+        refuse(EINVAL, "offset {:#x} and iova {:#x} must have the same offset in a page", part.offset, iova);
+    if (const std::uint32_t others = access & ~(IBV_ACCESS_LOCAL_WRITE | remote_rights | IBV_ACCESS_RELAXED_ORDERING);
+        others != 0) {
+        refuse(EINVAL,
+               "a dma-buf cannot have the access flags {:#x}: only local write, the remote rights and relaxed ordering",
+               others);
+    }
+    registration_ = checked(device(), {iova, part.length, iova, access});
+    was_writable_ = is_writable(registration_);
+    registration_.foreign = ForeignMemory::of_dma_buf(core().gpu, part, was_writable_, iova);
+    registration_.address = registration_.foreign->address();
+    is_imitation_ = registration_.foreign->is_imitation;
+    examine_memory();
+    // ConnectX's library copies small payloads to the iova, which works if the program has its own mapping there.
+    if (is_mapped_at(range_, iova, part.length, was_writable_))
+        registration_ = {iova, part.length, iova, registration_.access};
+}
+
+void MemoryRegion::examine_memory() {
+    if (registration_.foreign && registration_.foreign->reach() != ForeignMemory::Reach::plain) return;
+    try {
+        range_ = examine(device(), registration_);
+    } catch (const Refusal& refusal) {
+        if (refusal.code() != EFAULT || registration_.foreign) throw;
+        registration_.foreign = ForeignMemory::of_pointer(
+            core().gpu, registration_.address, std::max<std::uint64_t>(registration_.length, 1), was_writable_);
+        if (!registration_.foreign) throw;
+        registration_.address = registration_.foreign->address();
+    }
+}
 
 MemoryRegion::MemoryRegion(ProtectionDomain& domain, DeviceMemory& memory, std::uint64_t offset, std::uint64_t length,
                            std::uint32_t access)
@@ -161,7 +219,8 @@ MemoryRegion::MemoryRegion(ProtectionDomain& domain)
 }
 
 std::unique_ptr<Pin> MemoryRegion::make_pin(const Registration& registration, const PinnedRange& range) const {
-    if (device_memory_ || key_kind_ != KeyKind::region || on_demand(registration) || registration.length == 0)
+    if (device_memory_ || key_kind_ != KeyKind::region || registration.foreign || on_demand(registration) ||
+        registration.length == 0)
         return nullptr;
     install_fault_guard();
     core().host.finish_unmappings();
@@ -202,14 +261,15 @@ void MemoryRegion::detach() noexcept {
 }
 
 std::uint64_t MemoryRegion::bytes_to_lock() const noexcept {
-    return device_memory_ || key_kind_ != KeyKind::region ? 0 : pinned_for(registration_);
+    return device_memory_ || is_dma_buf_ || key_kind_ != KeyKind::region ? 0 : pinned_for(registration_);
 }
 
 void MemoryRegion::enable() noexcept {
     handle.pd = &domain_->handle;
-    handle.addr = device_memory_ ? nullptr : to_pointer(registration_.address);
+    handle.addr = to_pointer(shown_address_);
     handle.length = registration_.length;
     if (pin_) pin_->region_key = key_;
+    const ForeignMemory* foreign = registration_.foreign.get();
     core().keys.enable({.key = key_,
                         .pdn = domain_->number(),
                         .access = registration_.access,
@@ -220,8 +280,12 @@ void MemoryRegion::enable() noexcept {
                         .share = share(core().shared_files, registration_, range_.file),
                         .kind = key_kind_,
                         .paged = on_demand(registration_)},
-                       pin_.get());
-    if (ObjectHooks* hooks = registry().hooks()) hooks->on_registered(core().keys.record(key_));
+                       pin_.get(),
+                       foreign != nullptr && foreign->reach() != ForeignMemory::Reach::plain ? foreign : nullptr);
+    if (ObjectHooks* hooks = registry().hooks()) {
+        hooks->on_registered(core().keys.record(key_), is_dma_buf_);
+        if (is_imitation_) hooks->on_imitation();
+    }
 }
 
 void MemoryRegion::disable() noexcept {
@@ -237,6 +301,8 @@ void MemoryRegion::reregister(int changes, ProtectionDomain* domain, std::uint64
                               std::uint32_t access) {
     device().require(device().caps().has_reregistration, "ibv_rereg_mr");
     if (changes == 0) refuse(EINVAL, "flags must have one or more of the IBV_REREG_MR_CHANGE_* bits");
+    if (is_dma_buf_ || registration_.foreign)
+        refuse(EOPNOTSUPP, "a region of a dma-buf or of a GPU's memory cannot be changed. Register it again");
     if (device_memory_) refuse(EINVAL, "only a region of host memory can be changed");
     const bool moves = (changes & IBV_REREG_MR_CHANGE_TRANSLATION) != 0;
     Registration wanted = registration_;
@@ -271,6 +337,7 @@ void MemoryRegion::reregister(int changes, ProtectionDomain* domain, std::uint64
     set_key(key);
     domain_ = std::move(new_domain);
     registration_ = wanted;
+    shown_address_ = wanted.address;
     range_ = std::move(range);
     if (moves) was_writable_ = is_writable(wanted);
     if (!keeps_pages) pin_ = std::move(pin);
@@ -375,7 +442,7 @@ bool MemoryWindow::bind(const WindowBinding& binding, std::uint32_t domain, std:
     record.iova = (binding.access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : binding.iova;
     record.length = binding.length;
     record.kind = KeyKind::window;
-    core().keys.enable(record, core().keys.pin_of(binding.region_key));
+    core().keys.enable(record, core().keys.pin_of(binding.region_key), core().keys.foreign_of(binding.region_key));
     return true;
 }
 

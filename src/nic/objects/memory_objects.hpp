@@ -8,6 +8,7 @@
 #include <optional>
 #include <span>
 
+#include "nic/memory/foreign_memory.hpp"
 #include "nic/memory/pins.hpp"
 #include "nic/memory/shareable.hpp"
 #include "nic/objects/domains.hpp"
@@ -51,11 +52,13 @@ struct Registration {
     std::uint64_t length;
     std::uint64_t iova;
     std::uint32_t access;
+    std::shared_ptr<ForeignMemory> foreign{};  // If there is one, `address` is of that.
 };
 
 class MemoryRegion : public Exposed<ibv_mr, MemoryRegion>, public Object, public KeyOwner {
 public:
     MemoryRegion(ProtectionDomain& domain, const Registration& wanted, std::optional<std::uint8_t> tag = {});
+    MemoryRegion(ProtectionDomain& domain, const DmaBufPart& part, std::uint64_t iova, std::uint32_t access);
     MemoryRegion(ProtectionDomain& domain, DeviceMemory& memory, std::uint64_t offset, std::uint64_t length,
                  std::uint32_t access);
     // The null region.
@@ -78,6 +81,8 @@ private:
     [[nodiscard]] bool is_region() const noexcept override { return true; }
     [[nodiscard]] std::uint64_t bytes_to_lock() const noexcept override;
     [[nodiscard]] std::unique_ptr<Pin> make_pin(const Registration& registration, const PinnedRange& range) const;
+    // Finds out what memory it has, and refuses what a card could not pin.
+    void examine_memory();
     void set_key(std::uint32_t key) noexcept;
     void enable() noexcept;
     void disable() noexcept;
@@ -88,6 +93,9 @@ private:
     std::optional<std::uint8_t> tag_;
     Registration registration_;
     PinnedRange range_;
+    std::uint64_t shown_address_ = 0;  // In the struct.
+    bool is_dma_buf_ = false;
+    bool is_imitation_ = false;
     bool was_writable_ = false;  // When it last got its pages.
     std::uint32_t key_ = 0;      // The program may write over those in the struct.
     std::unique_ptr<Pin> pin_;   // Made and destroyed under the control lock.

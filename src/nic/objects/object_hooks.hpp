@@ -27,7 +27,9 @@ public:
     // Takes the storage, whose destructor has run.
     virtual void bury(const void* handle, void* storage) noexcept = 0;
 
-    virtual void on_registered(const KeyRecord& record) noexcept = 0;
+    virtual void on_registered(const KeyRecord& record, bool is_dma_buf) noexcept = 0;
+    // A file has been taken for a dma-buf.
+    virtual void on_imitation() noexcept = 0;
     // While the key still works.
     virtual void on_deregistering(const KeyRecord& record) noexcept = 0;
     virtual void on_overrun(std::uint32_t cqn, std::string_view cause) noexcept = 0;

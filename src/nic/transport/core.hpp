@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "nic/base/reactor.hpp"
+#include "nic/memory/gpu_copier.hpp"
 #include "nic/memory/key_table.hpp"
 #include "nic/memory/shareable.hpp"
 #include "nic/protocol/device.hpp"
@@ -21,6 +22,7 @@
 #include "nic/transport/proxy_log.hpp"
 #include "nic/transport/queue_table.hpp"
 #include "nic/transport/shared_topology.hpp"
+#include "nic/transport/unlanded.hpp"
 #include "nic/transport/worker.hpp"
 #include "nic/transport/workers.hpp"
 #include "settings/settings.hpp"
@@ -88,6 +90,8 @@ public:
     Workers workers{*this};
     SharedTopology topology{settings, reactor, control.timers};
     SharedFiles shared_files;
+    GpuCopier gpu;
+    Unlanded unlanded;
     // The first worker serves these three.
     Doorbells doorbells;
     MulticastGroups groups{*this};

@@ -111,6 +111,13 @@ inline void count_error(const QpContext& owner, const Work& work, ibv_wc_status 
     owner.note_error(name_of(work.operation), work.wr_id, status);
 }
 
+// For a fetch, once the GpuCopier has been awaited. Explains a failure.
+inline bool has_landed(Work& work, const QpContext& owner) noexcept {
+    IoVector iov;
+    return resolve_work(work, owner, 0, work.length, iov) &&
+           (!iov.any_lost() || explained(false, memory_gone_cause, owner.number()));
+}
+
 // Copies what a segment has fetched to the work's memory, unless the route has. Explains a failure.
 inline bool place_fetched(Work& work, const QpContext& owner, const Cookie& cookie, const std::byte* bytes) noexcept {
     if (bytes == nullptr) return true;

@@ -116,7 +116,7 @@ inline void OrderedRequester::run_queue() noexcept {
 inline bool OrderedRequester::may_start(const Work& work) const noexcept {
     if (owner_.state() == IBV_QPS_SQD && next_ == started_) return false;
     if (fetches_in_flight_ == 0) return true;
-    if (work.fenced || queue_.at(next_ - 1).is(Work::doomed)) return false;
+    if (work.fenced || landing_ || queue_.at(next_ - 1).is(Work::doomed)) return false;
     if (work.operation == Operation::read && route_.get() != nullptr && worker_.hooks == nullptr) return true;
     return fetches_in_flight_ + (fetches(work.operation) ? 1 : 0) <= owner_.attributes().max_rd_atomic;
 }
@@ -156,6 +156,7 @@ inline bool OrderedRequester::step(Work& work, std::uint32_t& budget) noexcept {
         return true;
     }
     if (fetches(work.operation) && owner_.options().response_scatter != 0) scatter_if_small(work, transfer.local);
+    if (rarely(worker_.core.gpu.is_in_use()) && transfer.local.any_indirect() && !can_reach_gpu(work)) return false;
 
     const bool reachable = route != nullptr && port_of(request.destination) != no_port;
     const SendStatus status = reachable ? transmit(owner_, work, next_, *route, transfer) : SendStatus::unreachable;
@@ -163,6 +164,7 @@ inline bool OrderedRequester::step(Work& work, std::uint32_t& budget) noexcept {
     if (rarely(on_wire_) && status == SendStatus::finished && qpn_of(request.destination) == multicast_qpn)
         worker_.wire->route(owner_, work.path, multicast_qpn)->transmit(transfer);
     if (status == SendStatus::faulted) [[unlikely]] {
+        if (GpuCopier::take_lateness()) return wait_for_gpu();
         work.status = explained(IBV_WC_LOC_PROT_ERR, memory_gone_cause, owner_.number());
         return true;
     }
@@ -200,11 +202,19 @@ bool OrderedRequester::step_local(Work& work, std::uint32_t& budget) noexcept {
     if (done_ != next_) return false;
     if (work.operation == Operation::copy) {
         const std::uint32_t length = std::min(work.length - offset_, max_segment);
-        if (!owner_.wqe_format().copy(work, owner_, offset_, length)) return fail_when_oldest(IBV_WC_LOC_PROT_ERR);
+        const bool uses_gpu = worker_.core.gpu.is_in_use();
+        if (uses_gpu && !can_reach_gpu(work)) return false;
+        if (!owner_.wqe_format().copy(work, owner_, offset_, length))
+            return GpuCopier::take_lateness() ? wait_for_gpu() : fail_when_oldest(IBV_WC_LOC_PROT_ERR);
         budget -= std::min(budget, length);
         worker_.bytes_copied += length;
         if ((offset_ += length) != work.length) return true;
         offset_ = 0;
+        if (uses_gpu) {
+            ++next_;
+            ++fetches_in_flight_;
+            return finish_when_landed();
+        }
     } else if (work.operation == Operation::wait) {
         const auto& queues = worker_.core.queues.exported_cqs;
         const auto awaited = queues.find(work.remote_queue);
@@ -345,6 +355,7 @@ void OrderedRequester::on_verdict(const Cookie& cookie, Verdict verdict, const s
         const bool last = cookie.offset + cookie.length == work.length;
         if (fetches(work.operation)) {
             if (!place_response(work, cookie, response)) return fail(IBV_WC_LOC_PROT_ERR);
+            if (last && rarely(landing_ == cookie.index)) return finish_when_landed() ? resume() : void();
             if (last) --fetches_in_flight_;
         }
         if (last) complete();

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "nic/base/intrusive_list.hpp"
@@ -68,6 +69,11 @@ private:
     [[gnu::cold, gnu::noinline]] void await_timeout() noexcept;
     [[gnu::cold, gnu::noinline]] void explain_loss(const Work& work, const Request& request) noexcept;
     [[gnu::noinline]] void settle_one_by_one(Cookie cookie, std::uint32_t count) noexcept;
+    // These four are in requester_gpu.cpp. They give false if the requester must wait, or has failed.
+    [[gnu::noinline]] bool can_reach_gpu(const Work& work) noexcept;
+    [[gnu::cold, gnu::noinline]] bool wait_for_gpu() noexcept;
+    [[gnu::noinline]] bool finish_when_landed() noexcept;
+    bool finish_if_landed() noexcept;
     void on_timer() noexcept;
     void resume() noexcept;
     void pass(const Request& last_segment) noexcept {
@@ -104,7 +110,7 @@ private:
     bool fail_stream(ibv_wc_status status) noexcept;
     void stop() noexcept;
 
-    enum class Pause : std::uint8_t { none, receiver_not_ready, timeout };
+    enum class Pause : std::uint8_t { none, receiver_not_ready, timeout, landing };
 
     QpContext& owner_;
     SendQueue& queue_;
@@ -133,6 +139,9 @@ private:
     std::uint8_t retries_used_ = 0;
     std::uint8_t rnr_retries_used_ = 0;
     Timer timer_;
+    // The position of a fetch whose bytes the GpuCopier may land. Nothing starts behind it until it has completed.
+    std::optional<std::uint32_t> landing_;
+    std::uint64_t landing_ticket_ = 0;
 
     // For explaining, once each, the two mistakes that no completion reports.
     bool told_of_loss_ = false;

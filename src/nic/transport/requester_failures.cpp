@@ -112,7 +112,9 @@ void OrderedRequester::await_timeout() noexcept {
 
 void OrderedRequester::on_timer() noexcept {
     const std::uint8_t allowed = owner_.attributes().retry_cnt;
-    if (std::exchange(pause_, Pause::none) == Pause::timeout && retries_used_++ >= allowed) {
+    const Pause ended = std::exchange(pause_, Pause::none);
+    if (ended == Pause::landing && !finish_if_landed()) return;
+    if (ended == Pause::timeout && retries_used_++ >= allowed) {
         return fail(explained(IBV_WC_RETRY_EXC_ERR, "qp {:#x}: {} did not answer {} tries: {}", owner_.number(),
                               describe_peer(owner_, queue_.at(next_)).view(), allowed + 1,
                               why_silent(owner_, queue_.at(next_), next_request()).view()));
@@ -176,6 +178,7 @@ void OrderedRequester::stop() noexcept {
     in_flight_ = fetches_in_flight_ = offset_ = 0;
     next_ = started_ = queue_.posted();
     failed_streams_.clear();
+    landing_.reset();
     rewinding_ = false;
     pause_ = Pause::none;
     retries_used_ = rnr_retries_used_ = 0;

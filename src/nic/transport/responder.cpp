@@ -1,6 +1,7 @@
 #include "nic/transport/responder.hpp"
 
 #include <array>
+#include <cstring>
 #include <mutex>
 
 #include "nic/base/assert.hpp"
@@ -14,9 +15,11 @@ bool apply_to(const IoVector& memory, const Request& atomic, std::byte* before) 
     std::byte* address = memory.begin()->address;
     if (address != nullptr && survives<apply_atomic>(&atomic, address, before)) return true;
     // The program has protected the word. Other processes may be changing a shared one.
-    if (const Alias alias(address_of(memory.locate()), true); alias.get() != nullptr)
-        return survives<apply_atomic>(&atomic, alias.get(), before);
-    // A private one is read and written apart.
+    if (const std::byte* place = memory.locate()) {
+        if (const Alias alias(address_of(place), true); alias.get() != nullptr)
+            return survives<apply_atomic>(&atomic, alias.get(), before);
+    }
+    // A private one, and one in a GPU, is read and written apart.
     static std::mutex one_at_a_time;
     const std::lock_guard guard(one_at_a_time);
     alignas(std::uint64_t) std::array<std::byte, sizeof(std::uint64_t)> word{};
@@ -30,8 +33,8 @@ ibv_event_type event_for(Syndrome syndrome) noexcept {
 }
 
 bool is_aligned_word(const IoVector& memory, const Request& atomic) noexcept {
-    if (!memory.any_indirect()) return is_aligned(address_of(memory.begin()->address), atomic);
-    return memory.is_displaced() && is_aligned(atomic.remote_address, atomic);
+    const std::optional<std::uint64_t> address = memory.first_address();
+    return address && is_aligned(*address, atomic);
 }
 
 }  // namespace
@@ -50,12 +53,40 @@ Verdict Responder::serve(std::byte* bytes) noexcept {
     return copy_and_commit(bytes);
 }
 
+inline bool Responder::move(std::byte* bytes) const noexcept {
+    return !fetches(request_.operation)            ? memory_.scatter(bytes, request_.length)
+           : request_.operation == Operation::read ? memory_.gather(bytes, request_.length)
+                                                   : apply_to(memory_, request_, bytes);
+}
+
 Verdict Responder::copy_and_commit(std::byte* bytes) noexcept {
     if (hold_in_completion(bytes)) return commit();
-    const bool moved = !fetches(request_.operation)            ? memory_.scatter(bytes, request_.length)
-                       : request_.operation == Operation::read ? memory_.gather(bytes, request_.length)
-                                                               : apply_to(memory_, request_, bytes);
-    return moved ? commit() : memory_gone();
+    if (rarely(worker_.core.gpu.is_in_use()) && memory_.any_indirect()) return copy_through_gpu(bytes);
+    return move(bytes) ? commit() : memory_gone();
+}
+
+// Nothing may tell of a request before its bytes are in the GPU. A send can simply be placed again.
+Verdict Responder::copy_through_gpu(std::byte* bytes) noexcept {
+    Core& core = worker_.core;
+    const Operation operation = request_.operation;
+    const bool must_happen_once =
+        is_reliable(request_.transport) && operation != Operation::send && operation != Operation::read;
+    const std::size_t fetched_length = is_atomic(operation) ? request_.total : 0;
+    const Unlanded::Arrival arrival{request_, bytes, target_ != nullptr ? target_->epoch() : 0};
+    std::optional<Unlanded::Effect> effect = must_happen_once ? core.unlanded.take(arrival) : std::nullopt;
+    if (!effect) {
+        if (core.gpu.is_late()) return {Syndrome::busy};
+        if (!move(bytes)) return GpuCopier::take_lateness() ? Verdict{Syndrome::busy} : memory_gone();
+        const bool has_more_there =
+            operation == Operation::write && !request_.is_last() && core.keys.foreign_of(request_.key) != nullptr;
+        if (operation == Operation::read || has_more_there) return commit();
+        effect = {core.gpu.newest(), 0};
+        std::memcpy(&effect->fetched, bytes, fetched_length);
+    }
+    if (!core.gpu.await(effect->ticket))
+        return !must_happen_once || core.unlanded.keep(arrival, *effect) ? Verdict{Syndrome::busy} : memory_gone();
+    if (fetched_length != 0) std::memcpy(bytes, &effect->fetched, fetched_length);
+    return memory_.any_lost() ? memory_gone() : commit();
 }
 
 void Responder::serve_group(Worker& worker, const Request& request, std::byte* bytes) noexcept {

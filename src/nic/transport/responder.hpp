@@ -70,6 +70,8 @@ private:
     Verdict find_receive_of_initiator() noexcept;
     Verdict admit_receive() noexcept;
     [[gnu::noinline]] Verdict find_no_receive() noexcept;
+    [[nodiscard]] bool move(std::byte* bytes) const noexcept;
+    [[gnu::noinline]] Verdict copy_through_gpu(std::byte* bytes) noexcept;
     bool hold_in_completion(const std::byte* bytes) noexcept;
     [[nodiscard]] bool is_unsolicited() const noexcept;
     Verdict complete_receive() noexcept;

@@ -1,7 +1,11 @@
 // Describes the devices as Linux would. The facts come from the objects that answer the verbs, so the two agree.
 #include <endian.h>
+#include <fcntl.h>
 #include <fmt/core.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <exception>
 #include <memory>
@@ -160,11 +164,28 @@ void add_device(Tree& tree, const nic::Device& device, const settings::Settings&
     tree.add("/dev/infiniband/" + node_name, Node::Type::device);
 }
 
+// libfabric looks for these two, to learn whether the kernel can register a GPU's memory.
+Content read_kernel_symbols(int /*device*/, std::uint32_t /*index*/) try {
+    thread_local std::string text;
+    text =
+        "0000000000000000 T ib_register_peer_memory_client\t[ib_uverbs]\n0000000000000000 T "
+        "ib_umem_dmabuf_get\t[ib_uverbs]\n";
+    const nic::Descriptor file(static_cast<int>(syscall(SYS_openat, AT_FDCWD, "/proc/kallsyms", O_RDONLY | O_CLOEXEC)));
+    std::array<char, 4096> block;
+    for (long got = 0; (got = syscall(SYS_read, file.get(), block.data(), block.size())) > 0;)
+        text.append(block.data(), got);
+    return text;
+} catch (const std::bad_alloc&) {
+    return std::nullopt;
+}
+
 class Description {
 public:
     explicit Description(const nic::Core& core) {
         tree_.add_file("/sys/class/infiniband_verbs/abi_version", "6");
         tree_.add("/dev/infiniband/rdma_cm", Node::Type::device);
+        tree_.add_file("/sys/module/nvidia_peermem/version", "1.0");
+        tree_.add_changing_file("/proc/kallsyms", read_kernel_symbols, 0);
         for (const nic::Device& device : core.devices) add_device(tree_, device, core.settings);
         nodes_ = tree_.nodes();
         view_ = {nodes_, static_cast<int>(core.devices.size()), facts_of};

@@ -18,13 +18,15 @@ bool Loss::touches(const KeyTable& keys, const ibv_sge& entry) const noexcept {
     return is_deregistration || (start < address + length && address < start + entry.length);
 }
 
-void Regions::on_registered(const KeyRecord& record) {
+void Regions::on_registered(const KeyRecord& record, bool is_dma_buf) {
+    if (is_dma_buf) dma_bufs_.insert(record.key);
     if (record.kind == KeyKind::region) registered_[record.key] = checker_.stacks.here();
 }
 
 void Regions::on_deregistering(const KeyRecord& record) {
     catch_up();
     stale_.erase(record.key);
+    dma_bufs_.erase(record.key);
     const auto gone = registered_.extract(record.key);
     if (!gone) return;
     const char* call = Call::outermost_name() == "ibv_rereg_mr" ? "ibv_rereg_mr" : "ibv_dereg_mr";
@@ -42,6 +44,7 @@ void Regions::take_news() noexcept {
 }
 
 void Regions::lose(const Unmapping& news) {
+    if (dma_bufs_.contains(news.key)) return;
     const Loss loss{
         news.key, news.address, news.length, news.call, checker_.stacks.keep(news.stack), registered_[news.key], false};
     std::vector<Loss>& losses = stale_[news.key];

@@ -7,6 +7,7 @@
 #include <deque>
 #include <memory_resource>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "nic/base/page_pool.hpp"
@@ -46,7 +47,7 @@ class Regions {
 public:
     explicit Regions(Checker& checker) noexcept : checker_(checker) {}
 
-    void on_registered(const KeyRecord& record);
+    void on_registered(const KeyRecord& record, bool is_dma_buf);
     // While the key still works.
     void on_deregistering(const KeyRecord& record);
 
@@ -72,6 +73,7 @@ private:
     Checker& checker_;
     std::unordered_map<std::uint32_t, const Stack*> registered_;
     std::unordered_map<std::uint32_t, std::vector<Loss>> stale_;
+    std::unordered_set<std::uint32_t> dma_bufs_;  // Those keys do not depend on any mapping of the program.
     PagePool pool_;
     std::pmr::deque<Unmapping> news_{pool_.resource()};
 };

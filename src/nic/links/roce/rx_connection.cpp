@@ -300,8 +300,12 @@ bool RxConnection::send_part(Response& response, Outbox& outbox) noexcept {
 
     IoVector memory;
     const KeyUse use{response.key, response.pdn, qpn_, IBV_ACCESS_REMOTE_READ, response.value, response.length};
-    if ((packet.length != 0 && !worker_.core.keys.resolve(use, response.offset, packet.length, memory, qpn_)) ||
-        (!outbox.add(addresses_, packet, &memory) && explained(true, memory_gone_cause, qpn_))) {
+    const bool is_allowed =
+        packet.length == 0 || worker_.core.keys.resolve(use, response.offset, packet.length, memory, qpn_);
+    if (!is_allowed || !outbox.add(addresses_, packet, &memory)) {
+        // To the requester the rest is lost on the way, and it asks again.
+        if (is_allowed && GpuCopier::take_lateness()) return false;
+        if (is_allowed) explain(memory_gone_cause, qpn_);
         read_has_failed_ = true;
         response = {
             .kind = Kind::acknowledge, .syndrome = syndrome::of({Syndrome::nak_remote_access}), .psn = packet.psn};

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "nic/base/explain.hpp"
+#include "nic/memory/gpu_copier.hpp"
 #include "nic/transport/core.hpp"
 #include "nic/transport/diagnosis.hpp"
 #include "nic/transport/ordered_requester.hpp"
@@ -229,9 +230,14 @@ bool TxConnection::emit(Segment& segment, Outbox& outbox) noexcept {
                                    process_->in_flight + bytes_of(parameters_.mtu) >= process_->allowance();
 
     IoVector memory;
-    segment.faulted =
-        segment.faulted || !segment.sender->find_memory(segment.cookie, within, packet.length, memory) ||
-        (!outbox.add(parameters_.addresses, packet, &memory) && explained(true, memory_gone_cause, segment.cookie.qpn));
+    segment.faulted = segment.faulted || !segment.sender->find_memory(segment.cookie, within, packet.length, memory);
+    if (!segment.faulted && !outbox.add(parameters_.addresses, packet, &memory)) {
+        if (GpuCopier::take_lateness()) {  // The next resend tries again. The wait is no fault of the peer's.
+            progress_ns_ = medium_.now();
+            return false;
+        }
+        segment.faulted = explained(true, memory_gone_cause, segment.cookie.qpn);
+    }
     if (!segment.faulted) next_ += count;
     return !segment.faulted;
 }

@@ -38,13 +38,14 @@ void use_mapping(const Cancellable* memory, const Transfer* transfer, std::byte*
     }
 }
 
-// False if either side's memory has gone.
+// False if either side's memory has gone, or needs the ring.
 bool through_mapping(const Hazard& hazard, bool is_own, const Transfer& transfer, std::byte* target) noexcept {
     const Request& request = transfer.request;
     const IoVector& local = transfer.local;
     std::array<std::byte, sizeof(std::uint64_t)> before{};
     const Cancellable memory = hazard.memory();
     bool done = false;
+    if (local.any_indirect()) return false;  // It may be a GPU's, whose bytes land later.
     if (is_atomic(request.operation)) {
         // The result's place is tried first, since an atomic that has been carried out cannot be sent again.
         return local.gather(before.data(), before.size()) && local.scatter(before.data(), before.size()) &&

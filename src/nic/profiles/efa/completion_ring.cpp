@@ -4,9 +4,12 @@
 
 #include <atomic>
 #include <bit>
+#include <cerrno>
 #include <cstring>
 #include <memory>
+#include <utility>
 
+#include "nic/base/refusal.hpp"
 #include "nic/profiles/efa/address_numbers.hpp"
 
 namespace anyverbs::nic::efa {
@@ -49,6 +52,19 @@ CompletionRing& CompletionRing::of(CompletionQueue& queue) {
     return static_cast<CompletionRing&>(*queue.ring);
 }
 
+void CompletionRing::place(CompletionQueue& queue, const DmaBufPart& part, void* shown) {
+    PinnedMemory memory(queue.core(), part, true);
+    const std::size_t needed = queue.handle.cqe * sizeof(CompletionEntry);
+    if (part.length < needed || part.offset % sizeof(CompletionEntry) != 0) {
+        refuse(EINVAL, "{} entries need {} bytes at a multiple of 32, and ext_mem_dmabuf has {} from offset {}",
+               queue.handle.cqe, needed, part.length, part.offset);
+    }
+    CompletionRing& ring = of(queue);
+    const Exclusive all(queue.core());
+    ring.programs_.emplace(std::move(memory)).pin(queue.registry());
+    ring.shown_ = shown;
+}
+
 CompletionRing::CompletionRing(CompletionQueue& owner)
     : owner_(owner), count_(static_cast<std::uint32_t>(owner.handle.cqe)), entries_(count_) {
     Doorbells& all = owner.core().doorbells;
@@ -81,12 +97,23 @@ void CompletionRing::write(std::uint32_t index, const Completion& completion, co
         entry.head.flags = CompletionEntry::of_send | completion.origin.ring_opcode << CompletionEntry::operation_shift;
     }
     if ((index & count_) == 0) entry.head.flags |= CompletionEntry::phase;
-    auto* place = reinterpret_cast<std::byte*>(&entries_[index & (count_ - 1)]);
-    constexpr std::size_t head = sizeof entry.head;
-    std::memcpy(place + head, reinterpret_cast<const std::byte*>(&entry) + head, sizeof entry - head);
+    constexpr std::uint32_t head = sizeof entry.head;
+    const auto put_rest = [&](std::byte* place) {
+        std::memcpy(place, reinterpret_cast<const std::byte*>(&entry) + head, sizeof entry - head);
+    };
     // Pairs with the program's barrier after it has seen the phase.
-    std::atomic_ref(*reinterpret_cast<std::uint32_t*>(place))
-        .store(std::bit_cast<std::uint32_t>(entry.head), std::memory_order_release);
+    const auto put_head = [&](std::byte* place) {
+        std::atomic_ref(*reinterpret_cast<std::uint32_t*>(place))
+            .store(std::bit_cast<std::uint32_t>(entry.head), std::memory_order_release);
+    };
+    const std::size_t offset = (index & (count_ - 1)) * sizeof entry;
+    if (programs_) {
+        programs_->change(offset + head, sizeof entry - head, put_rest);
+        return programs_->change(offset, head, put_head);
+    }
+    std::byte* place = reinterpret_cast<std::byte*>(&entries_[0]) + offset;
+    put_rest(place + head);
+    put_head(place);
 }
 
 }  // namespace anyverbs::nic::efa

@@ -214,6 +214,11 @@ bool UnorderedRequester::step(Entry& entry, Backlog& backlog, std::uint32_t& bud
         return true;
     }
 
+    if (rarely(worker_.core.gpu.is_in_use()) && transfer.local.any_indirect() && worker_.core.gpu.is_late()) {
+        retry_after(entry, 1);
+        return true;
+    }
+
     Route* route = has_port ? worker_.route_to(owner_, work.path, work.remote_queue) : nullptr;
     switch (route != nullptr ? transmit(owner_, work, entry.position, *route, transfer) : SendStatus::unreachable) {
         case SendStatus::when_alone:
@@ -223,7 +228,9 @@ bool UnorderedRequester::step(Entry& entry, Backlog& backlog, std::uint32_t& bud
             if ((entry.offset += request.length) == work.length) finish(entry, VendorError::ok);
             break;
         case SendStatus::faulted:
-            fail_locally(entry, explained(IBV_WC_LOC_PROT_ERR, memory_gone_cause, owner_.number()));
+            GpuCopier::take_lateness()
+                ? retry_after(entry, 1)
+                : fail_locally(entry, explained(IBV_WC_LOC_PROT_ERR, memory_gone_cause, owner_.number()));
             break;
         case SendStatus::lost:
             request.transport == TransportType::ud ? finish(entry, VendorError::ok) : on_loss(entry);
@@ -248,8 +255,24 @@ void UnorderedRequester::on_verdict(const Cookie& cookie, Verdict verdict, const
     if (rarely(!verdict.is_ack())) return on_nak(entry, verdict);
     if (fetches(entry.work.operation) && !place_fetched(entry.work, owner_, cookie, response))
         return fail_locally(entry, IBV_WC_LOC_PROT_ERR);
+    const bool is_last = entry.offset + cookie.length == entry.work.length;
+    if (rarely(worker_.core.gpu.is_in_use()) && is_last && fetches(entry.work.operation) && !see_read_land(entry))
+        return;
     if ((entry.offset += cookie.length) == entry.work.length) return finish(entry, VendorError::ok);
     continue_later(entry);
+}
+
+// If the GpuCopier is late, the last segment is read again. False unless the entry is to finish now.
+bool UnorderedRequester::see_read_land(Entry& entry) noexcept {
+    const GpuCopier& gpu = worker_.core.gpu;
+    if (entry.work.num_sge == 0 || worker_.core.keys.foreign_of(entry.work.sges()[0].lkey) == nullptr) return true;
+    if (!gpu.await(gpu.newest())) {
+        retry_after(entry, 1);
+        return false;
+    }
+    if (has_landed(entry.work, owner_)) return true;
+    fail_locally(entry, IBV_WC_LOC_PROT_ERR);
+    return false;
 }
 
 // A route that is delivering verdicts is not to be given more work from inside.

@@ -71,6 +71,7 @@ private:
     }
     void admit(Entry& entry) noexcept;
     void make_ready(Entry& entry) noexcept;
+    [[gnu::noinline]] bool see_read_land(Entry& entry) noexcept;
     void continue_later(Entry& entry) noexcept;
     void run_backlog(Backlog& backlog) noexcept;
     void flush_wire() const noexcept;

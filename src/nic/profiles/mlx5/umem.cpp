@@ -22,8 +22,8 @@ bool allows_writes(std::uint32_t access) {
 
 }  // namespace
 
-Umem::Umem(Context& context, std::uint64_t address, std::uint64_t length, std::uint32_t access)
-    : Object(context, ObjectKind::user_memory), writable_(allows_writes(access)), memory_(address, length, writable_) {}
+Umem::Umem(Context& context, const PinnedMemory::Source& source, std::uint32_t access)
+    : Object(context, ObjectKind::user_memory), writable_(allows_writes(access)), memory_(core(), source, writable_) {}
 
 void Umem::attach() {
     handle.umem_id = number_ = registry().take_number(*this);
@@ -40,6 +40,8 @@ void Umem::detach() noexcept {
     registry().release_number(number_);
 }
 
-std::uint64_t Umem::bytes_to_lock() const noexcept { return pages_spanned(memory_.address(), memory_.length()); }
+std::uint64_t Umem::bytes_to_lock() const noexcept {
+    return memory_.foreign() ? 0 : pages_spanned(memory_.address(), memory_.length());
+}
 
 }  // namespace anyverbs::nic::mlx5

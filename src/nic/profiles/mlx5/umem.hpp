@@ -12,7 +12,7 @@ namespace anyverbs::nic::mlx5 {
 
 class Umem final : public Exposed<mlx5dv_devx_umem, Umem>, public Object {
 public:
-    Umem(Context& context, std::uint64_t address, std::uint64_t length, std::uint32_t access);
+    Umem(Context& context, const PinnedMemory::Source& source, std::uint32_t access);
 
     [[nodiscard]] const PinnedMemory& memory() const noexcept { return memory_; }
     [[nodiscard]] bool is_writable() const noexcept { return writable_; }

@@ -293,7 +293,7 @@ bool run_copy(Work& work, const QpContext& owner, std::uint32_t offset, std::uin
             !keys.resolve({&destination, 1}, owner.pdn(), IBV_ACCESS_LOCAL_WRITE, offset, part, to, owner.number()))
             return false;
         if (!from.gather(bytes.data(), part) || !to.scatter(bytes.data(), part))
-            return explained(false, memory_gone_cause, owner.number());
+            return !owner.core().gpu.is_late() && explained(false, memory_gone_cause, owner.number());
         offset += part;
     }
     return true;

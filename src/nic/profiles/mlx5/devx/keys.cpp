@@ -23,10 +23,11 @@ Made create_region(ProtectionDomain& domain, Input input, Input key) {
         reject_unsupported(Status::bad_parameter, "free is 1, and a key over a UMEM cannot be made free");
     std::uint32_t access = rights_in(key);
     if ((access & remote_changes) != 0) access |= IBV_ACCESS_LOCAL_WRITE;
-    UmemPlace place = place_in(domain.context(), input, create_mkey::mkey_umem_id, create_mkey::mkey_umem_offset,
-                               {"the key's memory", key.get(mkc::len), 1, (access & IBV_ACCESS_LOCAL_WRITE) != 0});
+    UmemPlace place =
+        place_in(domain.context(), input, create_mkey::mkey_umem_id, create_mkey::mkey_umem_offset,
+                 {"the key's memory", key.get(mkc::len), 1, (access & IBV_ACCESS_LOCAL_WRITE) != 0, true});
     const Registration registration{place.umem->memory().address() + place.offset, key.get(mkc::len),
-                                    key.get(mkc::start_addr), access};
+                                    key.get(mkc::start_addr), access, place.umem->memory().foreign()};
     if ((registration.address - registration.iova) % page_size() != 0) {
         reject(Status::bad_parameter,
                "start_addr is {:#x}, and must have the same offset in a page as {:#x}, where mkey_umem_offset points",

@@ -64,6 +64,7 @@ UmemPlace place_in(Context& context, Input input, const Field& umem, const Field
         reject(Status::bad_parameter, "{} puts {} at {:#x}, which must be a multiple of {}", offset.name, use.what,
                address, use.alignment);
     }
+    if (!use.is_for_key) memory.require_mapping(use.what);
     if (use.is_written && !place.umem->is_writable()) {
         reject(Status::bad_parameter, "the device writes to {}, so register the UMEM in {} with IBV_ACCESS_LOCAL_WRITE",
                use.what, umem.name);
@@ -75,7 +76,7 @@ UmemPlace record_in(Context& context, Input input, const Field& umem, const Fiel
     constexpr UmemUse use{"the doorbell record", 8, 4, false};
     UmemPlace place = place_in(context, input, umem, offset, use);
     // We store to it, though a card does not.
-    if (!fault_in(place.umem->memory().address() + place.offset, use.length, true))
+    if (!place.umem->memory().foreign() && !fault_in(place.umem->memory().address() + place.offset, use.length, true))
         reject(Status::bad_parameter, "{} puts the doorbell record where the program cannot write it", offset.name);
     return place;
 }

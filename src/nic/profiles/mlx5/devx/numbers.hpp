@@ -21,6 +21,7 @@ struct UmemUse {
     std::uint64_t length;
     std::uint32_t alignment;
     bool is_written;
+    bool is_for_key = false;
 };
 UmemPlace place_in(Context& context, Input input, const Field& umem, const Field& offset, const UmemUse& use);
 UmemPlace record_in(Context& context, Input input, const Field& umem, const Field& offset);
