@@ -28,3 +28,8 @@ endif()
 add_executable(endpoint-overhead programs/endpoint_overhead.cpp)
 target_link_libraries(endpoint-overhead PRIVATE anyverbs::anyverbs)
 set_target_properties(endpoint-overhead PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bench")
+
+add_executable(gpu-writes programs/gpu_writes.cpp)
+target_include_directories(gpu-writes PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(gpu-writes PRIVATE anyverbs::anyverbs ${CMAKE_DL_LIBS})
+set_target_properties(gpu-writes PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bench")

@@ -24,9 +24,10 @@ struct EndpointLimits {
     std::uint32_t max_read = 0;  // These two are 0 where there is no such operation.
     std::uint32_t max_write = 0;
     std::uint32_t max_inline = 0;
-    std::uint32_t max_depth = 0;
+    std::uint32_t max_depth = 0;  // Of send_depth.
     std::uint32_t max_receive_pieces = max_pieces;
     bool rnr_retries = false;  // Whether EndpointOptions::rnr_retries can be changed.
+    std::uint32_t max_receive_depth = 0;
 };
 
 // Throws EOPNOTSUPP, with the reason, if the device cannot have that type.
@@ -92,8 +93,8 @@ struct OperationContext {
 struct OperationOptions {
     OperationContext* context = nullptr;       // Without one, success is only counted. Failure always gives an event.
     std::optional<std::uint32_t> immediate{};  // For the peer's event, of a send or write.
-    bool inlined = false;                      // A send's bytes are copied during the call, and need no key.
-    bool more = false;                         // Holds it back, for one doorbell with the next that lacks this.
+    bool inlined = false;  // The bytes of a send or write are copied during the call, and need no key.
+    bool more = false;     // Holds it back, for one doorbell with the next that lacks this.
 };
 
 struct EndpointEvent {

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdint>
 #include <memory_resource>
+#include <optional>
 
 #include "anyverbs/base.hpp"
 #include "anyverbs/device.hpp"
@@ -40,6 +41,26 @@ inline std::uint64_t part(std::uint64_t offset, std::uint64_t length, std::uint6
         throw_outside(offset, length, size);
     return length;
 }
+
+// Of a DLTensor. Nothing unless its elements fill one range, row by row or column by column.
+template <class Tensor>
+std::optional<MutableBytes> bytes_of_tensor(const Tensor& tensor) {
+    const auto is_dense = [&](bool last_axis_fastest) {
+        std::int64_t expected = 1;
+        for (int i = 0; tensor.strides != nullptr && i < tensor.ndim; ++i) {
+            const int axis = last_axis_fastest ? tensor.ndim - 1 - i : i;
+            if (tensor.shape[axis] != 1 && tensor.strides[axis] != expected) return false;
+            expected *= tensor.shape[axis];
+        }
+        return true;
+    };
+    std::size_t bits = std::size_t{tensor.dtype.bits} * tensor.dtype.lanes;
+    for (int axis = 0; axis < tensor.ndim; ++axis) bits *= static_cast<std::size_t>(tensor.shape[axis]);
+    if (bits != 0 && !is_dense(true) && !is_dense(false)) return std::nullopt;
+    return MutableBytes(static_cast<char*>(tensor.data) + tensor.byte_offset, (bits + 7) / 8);
+}
+
+[[noreturn]] void throw_strided();
 
 }  // namespace detail
 
@@ -96,9 +117,18 @@ public:
 class MemoryRegion : public Owner<ibv_mr> {
 public:
     MemoryRegion() = default;
-    // Registers memory in place. It must outlast the registration, which holds `keep` until it ends.
+    // Registers memory in place, the host's or a GPU's. It must outlast the registration, which holds `keep` until it
+    // ends.
     MemoryRegion(const ProtectionDomain& domain, MutableBytes memory, Access access = Access::local_write,
                  std::shared_ptr<const void> keep = nullptr);
+    // The same for a DLTensor of DLPack. Throws EINVAL unless it is contiguous.
+    template <class Tensor>
+    static MemoryRegion of_tensor(const ProtectionDomain& domain, const Tensor& tensor,
+                                  Access access = Access::local_write, std::shared_ptr<const void> keep = nullptr) {
+        const std::optional<MutableBytes> bytes = detail::bytes_of_tensor(tensor);
+        if (!bytes) detail::throw_strided();
+        return {domain, *bytes, access, std::move(keep)};
+    }
     // Registers memory that nothing may write.
     static MemoryRegion read_only(const ProtectionDomain& domain, Bytes memory, Access access = Access::none,
                                   std::shared_ptr<const void> keep = nullptr);

@@ -1,5 +1,5 @@
 // Sends that a CUDA stream or kernel starts, and completions that it waits for, with no CPU between. It needs an mlx5
-// device. docs/triggered.md is its reference.
+// or EFA device. docs/triggered.md is its reference.
 #pragma once
 
 #include <cstdint>
@@ -52,7 +52,7 @@ public:
     [[nodiscard]] std::uint32_t load(std::size_t offset) const;
     void store(std::size_t offset, std::uint32_t value);
 
-    // Registers it for payloads. The software NIC takes only host memory.
+    // Registers it for payloads.
     [[nodiscard]] MemoryRegion region(const ProtectionDomain& domain, Access access = Access::local_write) const;
 };
 
@@ -75,7 +75,7 @@ public:
 class QueuePair : public Owner<ibv_qp> {
 public:
     QueuePair() = default;
-    // `placement` is that of its doorbell record and of the flags of its waits.
+    // `placement` is that of the flags of its waits.
     explicit QueuePair(const ProtectionDomain& domain, const QueuePairOptions& options = {},
                        Placement placement = Placement::host);
     // An XRC target, whatever options.transport says.
@@ -92,9 +92,13 @@ public:
     [[nodiscard]] std::uint32_t shared_queue() const;
 
     void connect(const Address& peer);
-    // Goes to State::error for good. Work that has been or will be fired completes as flushed, which ends its waits.
+    // Goes to State::error. Work that has been or will be fired completes as flushed, which ends its waits.
     // The receives of an XRC target are not flushed, and a DC target refuses.
     void abort();
+    // Makes it as it was when new, with the same number. Its work and the completions that were not taken are dropped.
+    // Throws EBUSY while a list or a stream has some of its sends or waits. Kernels that have its queue must have
+    // ended.
+    void reset();
 
     [[nodiscard]] CompletionQueue sends() const;
     [[nodiscard]] CompletionQueue receives() const;
@@ -175,8 +179,10 @@ public:
     // For the kernels of this stream. Keep the queue pairs and the memory open until those have ended.
     // This counts as firing the list.
     [[nodiscard]] KernelList hand_over(List& list);
-    // A connected RC queue pair that has not sent yet. From now on only kernels can send on it.
+    // An RC, DC or SRD queue pair that is ready, and has not sent yet. Until its reset() only kernels can send on it.
     [[nodiscard]] KernelQueue hand_over(QueuePair& pair);
+    // Keep the handle open too.
+    [[nodiscard]] KernelPeer hand_over(const AddressHandle& peer);
     [[nodiscard]] void* address_of(const Memory& memory);
 };
 

@@ -151,6 +151,7 @@ struct alignas(16) Unit {
 
 enum : std::uint8_t { op_write = 0x08, op_write_immediate = 0x09, op_send = 0x0a, op_send_immediate = 0x0b };
 enum : std::uint8_t { op_read = 0x10, op_compare_swap = 0x11, op_fetch_add = 0x12 };
+enum : std::uint8_t { op_nop = 0x00, op_dump = 0x23 };
 inline constexpr std::uint32_t signalled = 0x08;
 inline constexpr std::uint32_t fenced = 0x80;
 inline constexpr std::uint32_t inline_data = 1U << 31;
@@ -175,7 +176,38 @@ ANYVERBS_ANYWHERE inline Unit pointer(std::uint64_t address, std::uint32_t lengt
     return {two(length, key), big(address)};
 }
 
-// In the last word of a CQE. Every entry starts with it set, so that it alone tells whether an entry is there.
+// An entry of EFA's send ring is one block too, with little-endian fields.
+namespace efa {
+
+enum : std::uint32_t { op_send = 0, op_read = 1, op_write = 2, with_immediate = 0x10, is_inline = 0x20 };
+// Added to a status, to tell it from ConnectX's syndromes.
+inline constexpr std::uint32_t status_mark = 0x100;
+
+// An address handle's number, a queue pair and its key, at their places in the first two units of an entry.
+ANYVERBS_ANYWHERE inline void address(Unit* units, std::uint16_t handle, std::uint16_t queue_pair, std::uint32_t key) {
+    units[0] = {std::uint64_t{queue_pair} << 32, std::uint64_t{handle} << 32};
+    units[1] = {key, 0};
+}
+// Completes the first unit, of a request that is whole and wants a completion. `count` is of buffers or inline bytes.
+ANYVERBS_ANYWHERE inline Unit head(Unit addressed, std::uint32_t id, std::uint32_t form, std::uint32_t count,
+                                   std::uint32_t immediate) {
+    return {addressed.first | (id & 0xffff) | (form | 0x80) << 16 | 0x1c000000 | std::uint64_t{count} << 48,
+            addressed.second | immediate};
+}
+ANYVERBS_ANYWHERE inline std::uint64_t phase(std::uint32_t index, std::uint32_t entries) {
+    return (index & entries) != 0 ? 0x01000000 : 0;
+}
+ANYVERBS_ANYWHERE inline Unit remote(std::uint64_t address, std::uint32_t length, std::uint32_t key) {
+    return {std::uint64_t{key} << 32 | length, address};
+}
+ANYVERBS_ANYWHERE inline Unit pointer(std::uint64_t address, std::uint32_t length, std::uint32_t key) {
+    return remote(address, length, key & 0xffffff);
+}
+
+}  // namespace efa
+
+// In the last word of ConnectX's CQE, and the first of EFA's. It alone tells whether an entry is there: ConnectX's
+// entries start with it set, and EFA's with it clear.
 inline constexpr std::uint32_t owner_bit = 0x01000000;
 
 struct Entries {
@@ -183,17 +215,23 @@ struct Entries {
     std::uint32_t* record;
     std::uint32_t count;
     std::uint32_t size;
+    std::uint32_t first = 0;  // That of a KernelQueue's first request.
+    bool is_efa = false;
 
-    [[nodiscard]] ANYVERBS_ANYWHERE std::uint32_t* last_word(std::uint32_t index) const {
-        return reinterpret_cast<std::uint32_t*>(start + (std::uint64_t{index & (count - 1)} + 1) * size) - 1;
+    [[nodiscard]] ANYVERBS_ANYWHERE std::uint32_t* owner_word(std::uint32_t index) const {
+        return reinterpret_cast<std::uint32_t*>(start + std::uint64_t{index & (count - 1)} * size +
+                                                (is_efa ? 0 : size - 4));
     }
-    [[nodiscard]] ANYVERBS_ANYWHERE bool is_odd_lap(std::uint32_t index) const { return (index & count) != 0; }
+    [[nodiscard]] ANYVERBS_ANYWHERE bool comes_set(std::uint32_t index) const {
+        return ((index & count) != 0) != is_efa;
+    }
     [[nodiscard]] ANYVERBS_ANYWHERE bool has(std::uint32_t index) const {
-        return ((load(last_word(index)) & owner_bit) != 0) == is_odd_lap(index);
+        return ((load(owner_word(index)) & owner_bit) != 0) == comes_set(index);
     }
     ANYVERBS_ANYWHERE void consume_up_to(std::uint32_t index) const { store(record, big(index & 0xffffff)); }
 };
 
+inline constexpr std::uint32_t deepest_unordered = 4096;
 inline constexpr std::uint64_t must_ring = std::uint64_t{1} << 63;
 
 // What the threads of a KernelQueue share. The 64-bit words count requests.
@@ -206,7 +244,12 @@ struct Counters {
     std::uint64_t first_failed;  // Plus one; 0 while none has.
     std::uint32_t syndrome;
     std::uint32_t polling;
+    // SRD completes requests in any order. Here are the entries taken, and a bit for each request beyond `completed`.
+    std::uint32_t taken;
+    std::uint32_t ended[deepest_unordered / 32];
 };
+
+enum class Format : std::uint8_t { rc, dc, srd };
 
 struct SendRing {
     Unit* units;
@@ -216,6 +259,13 @@ struct SendRing {
     std::uint32_t blocks;
     std::uint32_t depth;
     std::uint32_t queue_pair;
+    std::uint32_t most_unrung = 16;
+    Format format = Format::rc;
+    bool reads_back = false;  // The GPU may reorder what the NIC writes to it.
+    // For SRD, which cannot inline a write: a registered word for each block, as kernels and as the NIC know them.
+    std::uint32_t values_key = 0;
+    std::uint64_t* values = nullptr;
+    std::uint64_t values_address = 0;
 };
 
 }  // namespace anyverbs::detail::ring
@@ -292,14 +342,22 @@ struct Place {
     [[nodiscard]] ANYVERBS_ANYWHERE Place operator+(std::uint64_t bytes) const { return {address + bytes, key}; }
 };
 
-// The send queue of an RC queue pair, for any number of threads at once. Requests take effect in the order of their
-// tickets. A post waits while the queue is full, and returns `no_ticket` if that takes too long: no later request will
-// then run. For 2 GiB or more it returns `too_long`, and the queue goes on without it.
+// A destination on DC or SRD, from Stream::hand_over().
+struct KernelPeer {
+    anyverbs::detail::ring::Unit units[3];
+    bool is_set;
+};
+
+// The send queue of an RC, DC or SRD queue pair, for any number of threads at once. Except on SRD, requests take effect
+// in the order of their tickets. A post waits while the queue is full, and returns `no_ticket` if that takes too long:
+// no later request will then run. For 2 GiB or more it returns `too_long`. It returns `refused` on DC or SRD without
+// to(), and for an atomic on SRD. The queue goes on without those two.
 class KernelQueue {
 public:
     using Ticket = std::uint64_t;
     static constexpr Ticket no_ticket = UINT64_MAX;
     static constexpr Ticket too_long = UINT64_MAX - 1;
+    static constexpr Ticket refused = UINT64_MAX - 2;
 
     std::uint64_t timeout_ns = default_timeout_ns;
 
@@ -308,48 +366,53 @@ public:
                 anyverbs::detail::ring::Counters* counters)
         : sends_(sends), entries_(entries), counters_(counters) {}
 
+    // The same queue, with that destination for its requests. RC has only its own peer.
+    [[nodiscard]] ANYVERBS_ANYWHERE KernelQueue to(const KernelPeer& peer) const {
+        KernelQueue addressed = *this;
+        addressed.peer_ = peer;
+        return addressed;
+    }
+
     ANYVERBS_ANYWHERE Ticket write(Place from, Place to, std::uint32_t length) const {
-        return transfer(anyverbs::detail::ring::op_write, from, to, length, 0);
+        return post({anyverbs::detail::ring::op_write, length, from, to});
     }
     // It consumes a receive.
     ANYVERBS_ANYWHERE Ticket write(Place from, Place to, std::uint32_t length, std::uint32_t immediate) const {
-        return transfer(anyverbs::detail::ring::op_write_immediate, from, to, length, immediate);
+        return post({anyverbs::detail::ring::op_write_immediate, length, from, to, immediate});
     }
     // Eight bytes that need no local memory.
     ANYVERBS_ANYWHERE Ticket write_value(std::uint64_t value, Place to) const {
-        using namespace anyverbs::detail::ring;
-        const Unit body[]{remote(to.address, to.key), {value << 32 | big(inline_data | 8U), value >> 32}};
-        return post(op_write, 0, body, 2);
+        return post({anyverbs::detail::ring::op_write, 8, {}, to, 0, value, 0, true});
     }
     ANYVERBS_ANYWHERE Ticket read(Place into, Place from, std::uint32_t length) const {
-        return transfer(anyverbs::detail::ring::op_read, into, from, length, 0);
+        return fetch({anyverbs::detail::ring::op_read, length, into, from});
     }
     ANYVERBS_ANYWHERE Ticket send(Place from, std::uint32_t length) const {
-        return message(anyverbs::detail::ring::op_send, from, length, 0);
+        return post({anyverbs::detail::ring::op_send, length, from});
     }
     ANYVERBS_ANYWHERE Ticket send(Place from, std::uint32_t length, std::uint32_t immediate) const {
-        return message(anyverbs::detail::ring::op_send_immediate, from, length, immediate);
+        return post({anyverbs::detail::ring::op_send_immediate, length, from, {}, immediate});
     }
     ANYVERBS_ANYWHERE Ticket fetch_add(Place old, Place word, std::uint64_t addend) const {
-        return atomic(anyverbs::detail::ring::op_fetch_add, old, word, addend, 0);
+        return fetch({anyverbs::detail::ring::op_fetch_add, 8, old, word, 0, addend});
     }
     ANYVERBS_ANYWHERE Ticket compare_swap(Place old, Place word, std::uint64_t expected, std::uint64_t desired) const {
-        return atomic(anyverbs::detail::ring::op_compare_swap, old, word, desired, expected);
+        return fetch({anyverbs::detail::ring::op_compare_swap, 8, old, word, 0, desired, expected});
     }
 
     // Takes the completions that are there. Returns how many requests have completed: all with a lower ticket.
     ANYVERBS_ANYWHERE Ticket poll() const {
         using namespace anyverbs::detail::ring;
         if (load(&counters_->polling) == 0 && try_lock(&counters_->polling)) {
-            take_completions();
+            sends_.format == Format::srd ? take_unordered() : take_completions();
             store(&counters_->polling, 0U);
         }
         return load(&counters_->completed);
     }
-    // For that request and all before it. Once one has failed, so do all after it.
+    // For that request and all before it. Once one has failed, so does the wait for any after it.
     [[nodiscard]] ANYVERBS_ANYWHERE Outcome wait(Ticket ticket) const {
         using namespace anyverbs::detail::ring;
-        if (ticket == too_long) return Outcome::failed;
+        if (ticket == too_long || ticket == refused) return Outcome::failed;
         if (ticket == no_ticket || !await(timeout_ns, [&] { return poll() > ticket; })) return Outcome::timed_out;
         return load(&counters_->first_failed) - 1 <= ticket ? Outcome::failed : Outcome::done;
     }
@@ -359,63 +422,127 @@ public:
     }
 
 private:
-    // The top bit of a length would make the NIC send the WQE's own bytes.
-    ANYVERBS_ANYWHERE Ticket message(std::uint32_t opcode, Place from, std::uint32_t length,
-                                     std::uint32_t immediate) const {
-        using namespace anyverbs::detail::ring;
-        if (length >= inline_data) return too_long;
-        const Unit data = pointer(from.address, length, from.key);
-        return post(opcode, immediate, &data, length != 0 ? 1 : 0);
-    }
-    ANYVERBS_ANYWHERE Ticket transfer(std::uint32_t opcode, Place local, Place far, std::uint32_t length,
-                                      std::uint32_t immediate) const {
-        using namespace anyverbs::detail::ring;
-        if (length >= inline_data) return too_long;
-        const Unit body[]{remote(far.address, far.key), pointer(local.address, length, local.key)};
-        return post(opcode, immediate, body, length != 0 ? 2 : 1);  // A pointer of length 0 would mean 2 GiB.
-    }
-    ANYVERBS_ANYWHERE Ticket atomic(std::uint32_t opcode, Place old, Place word, std::uint64_t swap_or_add,
-                                    std::uint64_t compare) const {
-        using namespace anyverbs::detail::ring;
-        const Unit body[]{remote(word.address, word.key), operands(swap_or_add, compare),
-                          pointer(old.address, 8, old.key)};
-        return post(opcode, 0, body, 3);
+    struct Request {
+        std::uint32_t opcode;  // ConnectX's.
+        std::uint32_t length;
+        Place local;
+        Place far{};
+        std::uint32_t immediate = 0;
+        std::uint64_t value = 0;  // To write, to add or to swap in.
+        std::uint64_t compare = 0;
+        bool is_value = false;
+
+        [[nodiscard]] ANYVERBS_ANYWHERE bool is_send() const {
+            return opcode == anyverbs::detail::ring::op_send || opcode == anyverbs::detail::ring::op_send_immediate;
+        }
+        [[nodiscard]] ANYVERBS_ANYWHERE bool is_atomic() const {
+            return opcode == anyverbs::detail::ring::op_fetch_add || opcode == anyverbs::detail::ring::op_compare_swap;
+        }
+    };
+
+    // When the NIC has read from the GPU, what it wrote there before is visible. So the ticket is that of such a read.
+    ANYVERBS_ANYWHERE Ticket fetch(const Request& request) const {
+        const Ticket ticket = post(request);
+        if (!sends_.reads_back || request.length == 0 || ticket >= refused) return ticket;
+        return post({anyverbs::detail::ring::op_dump, 1, request.local});
     }
 
-    // Every request takes one block and makes one completion, so its ticket is its index in both rings.
-    ANYVERBS_ANYWHERE Ticket post(std::uint32_t opcode, std::uint32_t immediate,
-                                  const anyverbs::detail::ring::Unit* body, std::uint32_t units) const {
+    // Every request takes as many blocks as any other and makes one completion, so its ticket gives its place in the
+    // rings.
+    ANYVERBS_ANYWHERE Ticket post(const Request& request) const {
         using namespace anyverbs::detail::ring;
+        const bool is_srd = sends_.format == Format::srd;
+        if (request.length >= inline_data) return too_long;  // The top bit would make the NIC send the WQE's own bytes.
+        if ((sends_.format != Format::rc && !peer_.is_set) || (is_srd && request.is_atomic())) return refused;
         const Ticket ticket = take_ticket(&counters_->reserved);
-        const auto index = static_cast<std::uint32_t>(ticket);
         if (!has_room(ticket) && !hold_on(ticket, [&] { return ticket - poll() < sends_.depth; })) return no_ticket;
 
+        const auto count = static_cast<std::uint32_t>(ticket);
+        const std::uint32_t blocks = sends_.format == Format::dc ? 2 : 1;
+        const std::uint32_t index = count * blocks;
         Unit* block = sends_.units + std::uint64_t{index & (sends_.blocks - 1)} * 4;
-        for (std::uint32_t i = 0; i < units; ++i) block[i + 1] = body[i];
+        const std::uint32_t units = is_srd ? put_entry(request, index, block) : put_segments(request, index, block);
 
         // In turn, so that the record never passes an unwritten request and never goes back.
         if (!hold_on(ticket, [&] { return (load(&counters_->written) & ~must_ring) == ticket; })) return no_ticket;
-        const Unit head =
-            control(index, opcode, sends_.queue_pair, units + 1, signalled | fence_for(opcode), immediate);
-        block[0] = head;
+        Unit head{};
+        if (!is_srd) {
+            head = control(index, request.opcode, sends_.queue_pair, units, signalled | fence_for(request.opcode),
+                           request.immediate);
+            block[0] = head;
+        }
         // A successor that has room will soon ring for both, unless it has run out of time.
-        constexpr std::uint32_t most_unrung = 16;
-        if (index % most_unrung != 0 && load(&counters_->reserved) != ticket + 1 && has_room(ticket + 1) &&
+        if (count % sends_.most_unrung != 0 && load(&counters_->reserved) != ticket + 1 && has_room(ticket + 1) &&
             replace(&counters_->written, ticket, ticket + 1)) {
             return ticket;
         }
-        store(sends_.record, big((index + 1) & 0xffff));
-        fence();
-        store_through(sends_.doorbell + std::uint64_t{index & 1} * sends_.other_half, head.first);
+        if (is_srd) {
+            store_through(reinterpret_cast<std::uint32_t*>(sends_.doorbell), (index + 1) & 0xffff);
+        } else {
+            store(sends_.record, big((index + blocks) & 0xffff));
+            fence();
+            store_through(sends_.doorbell + std::uint64_t{count & 1} * sends_.other_half, head.first);
+        }
         if (!replace(&counters_->written, ticket, ticket + 1)) store(&counters_->written, (ticket + 1) | must_ring);
         return ticket;
     }
 
-    // The caller has the turn. On RC anything but a read may start before an earlier read or atomic has finished.
+    // All of a WQE but its control segment. Gives its length in units.
+    ANYVERBS_ANYWHERE std::uint32_t put_segments(const Request& request, std::uint32_t index,
+                                                 anyverbs::detail::ring::Unit* block) const {
+        using namespace anyverbs::detail::ring;
+        const bool is_dc = sends_.format == Format::dc;
+        std::uint32_t units = 1;
+        if (request.opcode == op_dump) {
+            if (is_dc) block[4] = control(index + 1, op_nop, sends_.queue_pair, 1, 0, 0);
+        } else {
+            for (std::uint32_t i = 0; is_dc && i < 3; ++i) block[units++] = peer_.units[i];
+            if (!request.is_send()) block[units++] = remote(request.far.address, request.far.key);
+            if (request.is_atomic()) block[units++] = operands(request.value, request.compare);
+        }
+        if (request.is_value) {
+            block[units++] = {request.value << 32 | big(inline_data | 8U), request.value >> 32};
+        } else if (request.length != 0) {  // A pointer of length 0 would mean 2 GiB.
+            block[units++] = pointer(request.local.address, request.length, request.local.key);
+        } else if (is_dc && request.is_send()) {  // No bytes, so that it reaches its second block.
+            block[units++] = {big(inline_data), 0};
+        }
+        return units;
+    }
+
+    // The same for EFA, whose entry is whole before its turn comes.
+    ANYVERBS_ANYWHERE std::uint32_t put_entry(const Request& request, std::uint32_t index,
+                                              anyverbs::detail::ring::Unit* block) const {
+        using namespace anyverbs::detail::ring;
+        namespace format = anyverbs::detail::ring::efa;
+        const std::uint32_t slot = index & (sends_.blocks - 1);
+        if (request.is_value) sends_.values[slot] = request.value;
+        // It wants a good key even for no bytes.
+        const Place local = request.is_value || request.length == 0
+                                ? Place{sends_.values_address + 8 * std::uint64_t{slot}, sends_.values_key}
+                                : request.local;
+        const Unit buffer = format::pointer(local.address, request.length, local.key);
+        const bool is_empty_send = request.is_send() && request.length == 0;
+        std::uint32_t form = request.is_send()           ? format::op_send
+                             : request.opcode == op_read ? format::op_read
+                                                         : format::op_write;
+        if (request.opcode == op_send_immediate || request.opcode == op_write_immediate) form |= format::with_immediate;
+        if (is_empty_send) form |= format::is_inline;
+        Unit head = format::head(peer_.units[0], index, form, is_empty_send ? 0 : 1, request.immediate);
+        head.first |= format::phase(index, sends_.blocks);
+        block[0] = head;
+        block[1] = peer_.units[1];
+        block[2] = request.is_send() ? buffer : format::remote(request.far.address, request.length, request.far.key);
+        block[3] = request.is_send() ? Unit{} : buffer;
+        fence();
+        return 4;
+    }
+
+    // The caller has the turn. Anything but a read may start before an earlier read or atomic has finished.
     [[nodiscard]] ANYVERBS_ANYWHERE std::uint32_t fence_for(std::uint32_t opcode) const {
         using namespace anyverbs::detail::ring;
         const std::uint32_t before = load(&counters_->fetching);
-        const std::uint32_t after = opcode >= op_read ? 1 : 0;
+        const std::uint32_t after = opcode >= op_read && opcode <= op_fetch_add ? 1 : 0;
         if (after != before) store(&counters_->fetching, after);
         return before != 0 && opcode != op_read ? fenced : 0;
     }
@@ -443,25 +570,49 @@ private:
         return ticket - anyverbs::detail::ring::load(&counters_->completed) < sends_.depth;
     }
 
-    // The caller holds `polling`.
+    // For these two the caller holds `polling`.
     ANYVERBS_ANYWHERE void take_completions() const {
         using namespace anyverbs::detail::ring;
         const Ticket first = load(&counters_->completed);
         Ticket next = first;
-        for (; entries_.has(static_cast<std::uint32_t>(next)); ++next) {
-            const std::uint32_t* last = entries_.last_word(static_cast<std::uint32_t>(next));
+        auto entry = static_cast<std::uint32_t>(entries_.first + first);
+        for (; entries_.has(entry); ++next, ++entry) {
+            const std::uint32_t* last = entries_.owner_word(entry);
             if (load(last) >> 28 == 0 || load(&counters_->first_failed) != 0) continue;
             store(&counters_->syndrome, load(last - 2) >> 24);
             store(&counters_->first_failed, next + 1);
         }
         if (next == first) return;
-        entries_.consume_up_to(static_cast<std::uint32_t>(next));
+        entries_.consume_up_to(entry);
+        store(&counters_->completed, next);
+    }
+    ANYVERBS_ANYWHERE void take_unordered() const {
+        using namespace anyverbs::detail::ring;
+        const auto word_of = [&](Ticket ticket) { return &counters_->ended[ticket % deepest_unordered / 32]; };
+        Ticket next = load(&counters_->completed);
+        const std::uint32_t before = load(&counters_->taken);
+        std::uint32_t taken = before;
+        for (; entries_.has(entries_.first + taken); ++taken) {
+            const std::uint32_t head = load(entries_.owner_word(entries_.first + taken));
+            const Ticket ticket = next + ((head - next) & 0xffff);
+            store(word_of(ticket), load(word_of(ticket)) | 1U << ticket % 32);
+            const std::uint32_t status = head >> 16 & 0xff;
+            if (status == 0 || load(&counters_->first_failed) - 1 < ticket) continue;
+            store(&counters_->syndrome, status | anyverbs::detail::ring::efa::status_mark);
+            store(&counters_->first_failed, ticket + 1);
+        }
+        if (taken == before) return;
+        store(&counters_->taken, taken);
+        entries_.consume_up_to(entries_.first + taken);
+        for (; (load(word_of(next)) >> next % 32 & 1) != 0; ++next)
+            store(word_of(next), load(word_of(next)) & ~(1U << next % 32));
         store(&counters_->completed, next);
     }
 
     anyverbs::detail::ring::SendRing sends_{};
     anyverbs::detail::ring::Entries entries_{};
     anyverbs::detail::ring::Counters* counters_ = nullptr;
+    KernelPeer peer_{};
 };
 
 }  // namespace anyverbs::triggered

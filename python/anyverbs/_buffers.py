@@ -23,10 +23,10 @@ _REFUSALS = {
     "tensor.contiguous(), or register the whole array and pass a list of slices",
     "read-only": "is read-only, so it cannot be a destination. Use a bytearray or a writable array",
     "objects": "holds Python objects, whose addresses mean nothing to a peer. Use a numeric type",
-    "accelerator": "is in the memory of a GPU or another accelerator, which neither the software NIC nor a copy by the "
-    "CPU can reach. Move it to the host first, as with tensor.cpu()",
-    "unreachable": "is in the memory of a GPU that this device cannot reach. Load the nvidia-peermem module, use "
-    "MemoryRegion.from_dmabuf(), or move it to the host first, as with tensor.cpu()",
+    "accelerator": "is in the memory of a GPU or another accelerator, which a copy by the CPU cannot reach. Register it "
+    "as a MemoryRegion, or move it to the host first, as with tensor.cpu()",
+    "unreachable": "is in the memory of a GPU that this device cannot reach. For a card, load the nvidia-peermem "
+    "module. Or use MemoryRegion.from_dmabuf(), or move it to the host first, as with tensor.cpu()",
     "copied": "gave a copy of itself through DLPack, so transfers would miss it. Use an array in plain memory",
     "capsule": "gave no unused DLPack capsule of version 0 or 1 from __dlpack__(). Convert it to a NumPy array",
 }

@@ -76,6 +76,7 @@ class EndpointLimits:
     max_write: int
     max_inline: int
     max_depth: int
+    max_receive_depth: int
     max_receive_pieces: int
     rnr_retries: bool
 

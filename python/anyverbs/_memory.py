@@ -68,7 +68,7 @@ class MemoryRegion(_native.RegionBase):
         offset: int = 0,
         address: int = 0,
     ) -> "MemoryRegion":
-        """Registers a dma-buf, such as a GPU's memory, on hardware. Its addresses start at `address`."""
+        """Registers a dma-buf, such as a GPU's memory. Its addresses start at `address`."""
         return adopt(
             MemoryRegion, _native.register_dmabuf(domain, file, offset, in_bytes(size, "size"), address, access)
         )

@@ -45,7 +45,7 @@ class Condition(Choice):
 
 
 class Placement(Choice):
-    """Where flags and doorbell records lie. GPU needs gdrcopy, and PREFER_GPU falls back to the host."""
+    """Where flags lie. GPU needs gdrcopy, and PREFER_GPU falls back to the host."""
 
     HOST = 0
     GPU = 1
@@ -162,7 +162,7 @@ class QueuePair(Owner):
 
     @property
     def state(self) -> State:
-        """Its present state. A failed request moves it to ERROR for good."""
+        """Its present state. A failed request moves it to ERROR, until reset()."""
         return State(_native.triggered_state(self))
 
     @property
@@ -192,6 +192,10 @@ class QueuePair(Owner):
     def abort(self) -> None:
         """Goes to ERROR. Its work completes as flushed, which ends the waits for it."""
         _native.triggered_abort(self)
+
+    def reset(self) -> None:
+        """Makes it as it was when new, and drops its work. No list or stream may still have its sends or waits."""
+        _native.triggered_reset(self)
 
     def post(self, request: Receive | Work | Iterable[Work]) -> None:
         """Posts a receive, or starts work at once, on the CPU."""

@@ -54,10 +54,10 @@ Any describe_address(const EndpointAddress& address) { return to_dict(&address, 
 
 Any describe_limits(const EndpointLimits& limits) {
     using Struct = EndpointLimits;
-    static constexpr Field fields[] = {ANYVERBS_FIELD(transport),          ANYVERBS_FIELD(max_message),
-                                       ANYVERBS_FIELD(max_read),           ANYVERBS_FIELD(max_write),
-                                       ANYVERBS_FIELD(max_inline),         ANYVERBS_FIELD(max_depth),
-                                       ANYVERBS_FIELD(max_receive_pieces), ANYVERBS_FIELD(rnr_retries)};
+    static constexpr Field fields[] = {
+        ANYVERBS_FIELD(transport),         ANYVERBS_FIELD(max_message),        ANYVERBS_FIELD(max_read),
+        ANYVERBS_FIELD(max_write),         ANYVERBS_FIELD(max_inline),         ANYVERBS_FIELD(max_depth),
+        ANYVERBS_FIELD(max_receive_depth), ANYVERBS_FIELD(max_receive_pieces), ANYVERBS_FIELD(rnr_retries)};
     return to_dict(&limits, fields);
 }
 

@@ -98,6 +98,17 @@ inline void Ledger::release(Entry entry) {  // NOLINT(performance-unnecessary-va
     for (const Link& need : entry.request->needs) need.holder->remove_user();
 }
 
+// Releasing one may run any code, which may post more.
+void Ledger::release_all() {
+    std::vector<Entry> dropped;
+    dropped.reserve(entries_.size());
+    for (const Entry& entry : entries_) {
+        if (entry.tag != 0) dropped.push_back(take(entry.tag));
+    }
+    unsignaled_ = 0;
+    for (Entry& entry : dropped) release(std::move(entry));
+}
+
 int Ledger::traverse(visitproc visit, void* argument) const {
     for (const Entry& entry : entries_) {
         if (const int stop = entry.object.traverse(visit, argument)) return stop;

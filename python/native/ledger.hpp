@@ -35,6 +35,8 @@ public:
     void withdraw(Tag tag);
     // Releases a request, and the unsignalled ones before it. Returns its id, if it is still known.
     static Ref settle(Tag tag);
+    // For a queue that has dropped its work.
+    void release_all();
 
     int traverse(visitproc visit, void* argument) const;
 

@@ -34,10 +34,9 @@ Holder hold(Registration made, void* start, bool writable = true) {
 
 Holder register_buffer(const Holder& owner, nb::handle buffer, nb::handle wanted) {
     const auto domain = owner.as<ProtectionDomain>();
-    const auto reach = domain->device().info().software ? Pin::Reach::host : Pin::Reach::anywhere;
     Access access = wanted.is_none() ? Access::none : to<Access>(wanted, "access");
     const bool writes = (access & writing_rights) != Access::none;
-    const auto pin = Pin::lasting(buffer, writes ? Pin::Need::write : Pin::Need::read, reach);
+    const auto pin = Pin::lasting(buffer, writes ? Pin::Need::write : Pin::Need::read, Pin::Reach::anywhere);
     if (wanted.is_none() && pin->writable) access = Access::local_write;
     Registration made;
     try {

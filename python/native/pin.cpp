@@ -44,16 +44,6 @@ bool is_on_host(const Tensor& tensor) {
            type == nb::device::rocm_host::value;
 }
 
-bool is_dense(const Tensor& tensor, bool last_axis_fastest) {
-    std::int64_t expected = 1;
-    for (int i = 0; tensor.strides != nullptr && i < tensor.ndim; ++i) {
-        const int axis = last_axis_fastest ? tensor.ndim - 1 - i : i;
-        if (tensor.shape[axis] != 1 && tensor.strides[axis] != expected) return false;
-        expected *= tensor.shape[axis];
-    }
-    return true;
-}
-
 }  // namespace
 
 void refuse_buffer(const char* reason, nb::handle buffer) {
@@ -109,10 +99,9 @@ void Pin::take_tensor(nb::handle buffer) {
     }
     if (tensor == nullptr) refuse_buffer("capsule", buffer);
 
-    std::size_t bits = std::size_t{tensor->dtype.bits} * tensor->dtype.lanes;
-    for (const std::int64_t extent : std::span(tensor->shape, tensor->ndim)) bits *= extent;
-    if (bits != 0 && !is_dense(*tensor, true) && !is_dense(*tensor, false)) refuse_buffer("strided", buffer);
-    bytes = {static_cast<char*>(tensor->data) + tensor->byte_offset, (bits + 7) / 8};
+    const std::optional<MutableBytes> dense = detail::bytes_of_tensor(*tensor);
+    if (!dense) refuse_buffer("strided", buffer);
+    bytes = *dense;
     on_host = is_on_host(*tensor);
 }
 

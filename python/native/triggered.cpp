@@ -183,6 +183,11 @@ void bind_memory_and_queues(nb::module_& module) {
         call_waiting<Pair>(pair, &Pair::connect, Address::parse(bytes_of(peer)));
     });
     module.def("triggered_abort", [](const Holder& pair) { call_waiting<Pair>(pair, &Pair::abort); });
+    module.def("triggered_reset", [](Holder& pair) {
+        const bool keeps_receives = pair.peek<Pair>().options().transport == Transport::xrc_target;
+        call_waiting<Pair>(pair, &Pair::reset);
+        if (!keeps_receives) pair.ledger().release_all();
+    });
     module.def("triggered_receive", post_receive);
     module.def("triggered_take", take_completions);
 }

@@ -13,6 +13,7 @@ namespace {
 using Marks = std::multimap<std::uint32_t, const BeyondCpu*>;
 
 Mutex mutex;
+std::atomic<std::size_t> ranges_on_gpu{0};
 // How many marks have keys of each hash, so that host memory seldom needs the lock.
 std::array<std::atomic<std::uint32_t>, 1024> sieve;
 
@@ -29,12 +30,13 @@ Marks& marks() {
 
 std::atomic<std::size_t> ranges_beyond_cpu{0};
 
-BeyondCpu::BeyondCpu(std::uint32_t key, std::uint64_t address, std::uint64_t length)
-    : key_(key), address_(address), length_(length) {
+BeyondCpu::BeyondCpu(std::uint32_t key, std::uint64_t address, std::uint64_t length, bool may_be_gpu)
+    : key_(key), address_(address), length_(length), may_be_gpu_(may_be_gpu) {
     const std::lock_guard guard(mutex);
     marks().emplace(key, this);
     ++sieve_of(key);
     ++ranges_beyond_cpu;
+    if (may_be_gpu) ++ranges_on_gpu;
 }
 
 BeyondCpu::~BeyondCpu() {
@@ -44,7 +46,10 @@ BeyondCpu::~BeyondCpu() {
     if (own != end) marks().erase(own);
     --sieve_of(key_);
     --ranges_beyond_cpu;
+    if (may_be_gpu_) --ranges_on_gpu;
 }
+
+bool BeyondCpu::any_on_gpu() noexcept { return ranges_on_gpu != 0; }
 
 // Two devices may use one key, so the address counts too.
 bool BeyondCpu::has_any(std::span<const Slice> slices) noexcept {

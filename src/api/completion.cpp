@@ -38,6 +38,13 @@ std::size_t take(CompletionQueue& queue, std::span<Completion> into) {
     return count;
 }
 
+const ChannelNode& channel_of(const CompletionsNode& node) {
+    if (node.channel == nullptr)
+        fail(CompletionsNode::name, EOPNOTSUPP, "{} has no completion events. Use poll() or next()",
+             node.device->info.name);
+    return *node.channel;
+}
+
 }  // namespace
 
 std::string to_string(Opcode opcode) {
@@ -111,6 +118,12 @@ CompletionQueue::CompletionQueue(const Device& device, const CompletionQueueOpti
         made = ibv_cq_ex_to_cq(ibv_create_cq_ex(device.raw(), &attributes));
     } else {
         made = verbs().ibv_create_cq(device.raw(), static_cast<int>(options.depth), nullptr, events, options.vector);
+        // Some EFA cards have no events. Waits then nap.
+        if (made == nullptr && errno == EOPNOTSUPP && !node->shares_channel) {
+            node->channel = nullptr;
+            made =
+                verbs().ibv_create_cq(device.raw(), static_cast<int>(options.depth), nullptr, nullptr, options.vector);
+        }
     }
     node->own("ibv_create_cq", made, verbs().ibv_destroy_cq);
     give(*this, node);
@@ -128,7 +141,8 @@ std::size_t CompletionQueue::try_next(std::span<Completion> into, Timeout timeou
     auto& node = node_of<CompletionsNode>(*this);
     if (const std::size_t count = take(*this, into); count != 0 || timeout <= no_wait || into.empty()) return count;
 
-    node.channel->check_served(CompletionsNode::name);
+    if (node.channel != nullptr) node.channel->check_served(CompletionsNode::name);
+    const bool can_sleep = node.channel != nullptr && !node.shares_channel;
     const Clock::time_point start = Clock::now();
     const Deadline deadline(timeout, start);
     std::unique_lock sleeper(node.sleeping, std::defer_lock);
@@ -136,7 +150,7 @@ std::size_t CompletionQueue::try_next(std::span<Completion> into, Timeout timeou
         const Clock::time_point now = Clock::now();
         const bool spinning = now - start < spin_time;
         // One thread at a time: arming clears the event that another would sleep on.
-        if (!spinning && !node.shares_channel && (sleeper.owns_lock() || sleeper.try_lock())) arm();
+        if (!spinning && can_sleep && (sleeper.owns_lock() || sleeper.try_lock())) arm();
         if (const std::size_t count = take(*this, into); count != 0 || deadline.passed(now)) return count;
         if (sleeper.owns_lock()) {
             sleep_on({descriptor()}, deadline);
@@ -148,7 +162,7 @@ std::size_t CompletionQueue::try_next(std::span<Completion> into, Timeout timeou
 
 void CompletionQueue::arm(bool solicited_only) {
     const auto& node = node_of<CompletionsNode>(*this);
-    node.channel->check_served(CompletionsNode::name);
+    channel_of(node).check_served(CompletionsNode::name);
     if (!node.shares_channel) {
         while (take_event(raw()->channel) != nullptr) {
         }
@@ -156,7 +170,7 @@ void CompletionQueue::arm(bool solicited_only) {
     check("ibv_req_notify_cq", ibv_req_notify_cq(raw(), solicited_only ? 1 : 0));
 }
 
-int CompletionQueue::descriptor() const { return node_of<CompletionsNode>(*this).raw->channel->fd; }
+int CompletionQueue::descriptor() const { return channel_of(node_of<CompletionsNode>(*this)).raw->fd; }
 
 std::uint32_t CompletionQueue::depth() const { return node_of<CompletionsNode>(*this).raw->cqe; }
 

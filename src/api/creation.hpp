@@ -17,6 +17,14 @@ bool would_scatter(const QueuePairNode& node);
 void create_mlx5_queue_pair(QueuePairNode& node, ibv_qp_init_attr_ex& attributes);
 void create_srd_queue_pair(QueuePairNode& node, ibv_qp_init_attr_ex& attributes);
 
+// As the constructor, but leaves it in `reset`.
+QueuePair make_idle_queue_pair(const ProtectionDomain& domain, const CompletionQueue& sends,
+                               const CompletionQueue& receives, const QueuePairOptions& options);
+// The state in which the constructor leaves it.
+State first_state_of(Transport transport);
+
+std::uint32_t deepest_receive_queue(const DeviceNode& device);
+
 // Hands a created queue pair to its owner.
 void finish_queue_pair(QueuePair& owner, const std::shared_ptr<QueuePairNode>& node, const ibv_qp_cap& granted);
 

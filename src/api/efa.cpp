@@ -1,6 +1,7 @@
 #include "anyverbs/efa.hpp"
 
 #include "api/creation.hpp"
+#include "api/efa_direct.hpp"
 #include "api/newer.hpp"
 
 namespace anyverbs {
@@ -9,14 +10,19 @@ using namespace detail;
 
 namespace {
 
-std::optional<efa::Capabilities> query(const DeviceNode& device) {
+std::optional<efadv_device_attr> ask(const DeviceNode& device) {
     constexpr std::uint32_t amazon = 0x1d0f;
     if (device.limits.vendor_id != amazon) return std::nullopt;  // To ask would be a refusal, which is explained.
     efadv_device_attr answer{};
-    if (!verbs().has(Library::efa) || verbs().efadv_query_device(device.raw, &answer, sizeof answer) != 0) {
-        take_cause();
-        return std::nullopt;
-    }
+    if (verbs().has(Library::efa) && verbs().efadv_query_device(device.raw, &answer, sizeof answer) == 0) return answer;
+    take_cause();
+    return std::nullopt;
+}
+
+std::optional<efa::Capabilities> query(const DeviceNode& device) {
+    const std::optional<efadv_device_attr> asked = ask(device);
+    if (!asked) return std::nullopt;
+    const efadv_device_attr& answer = *asked;
     const auto can = [&](std::uint32_t bit) { return (answer.device_caps & bit) != 0; };
     return efa::Capabilities{.max_send_depth = answer.max_sq_wr,
                              .max_receive_depth = answer.max_rq_wr,
@@ -37,6 +43,17 @@ efa::Capabilities require_efa(const char* call, const DeviceNode& device, const 
 }
 
 }  // namespace
+
+bool detail::efa_can_count(const Device& device) {
+    const std::optional<efadv_device_attr> answer = ask(node_of<DeviceNode>(device));
+    return answer && (answer->device_caps & newer::efa_can_count) != 0;
+}
+
+// EFA's max_qp_wr is the smaller of its two limits.
+std::uint32_t detail::deepest_receive_queue(const DeviceNode& device) {
+    const std::optional<efadv_device_attr> answer = ask(device);
+    return answer ? answer->max_rq_wr : device.limits.max_qp_wr;
+}
 
 void detail::create_srd_queue_pair(QueuePairNode& node, ibv_qp_init_attr_ex& attributes) {
     constexpr const char* call = "efadv_create_qp_ex";

@@ -6,6 +6,7 @@
 
 #include "api/beyond_cpu.hpp"
 #include "api/node.hpp"
+#include "api/triggered/cuda.hpp"
 #include "api/waiting.hpp"
 
 namespace anyverbs {
@@ -80,20 +81,16 @@ std::string registration_hint(int error, std::size_t size) {
     return error == EFAULT ? "the memory is not mapped, is read-only, or is a GPU's that the device cannot reach" : "";
 }
 
-[[noreturn]] void refuse_registration(int error, std::size_t size) {
-    if (error == EFAULT && verbs().is_software()) {
-        fail("ibv_reg_mr", error, "{}. If this is a GPU's memory, the software NIC cannot reach it: use host memory",
-             take_cause());
-    }
-    refused("ibv_reg_mr", error, registration_hint(error, size));
-}
-
-// Hardware registers a GPU's memory by an address at which the CPU finds nothing that it may read.
-bool is_beyond_cpu(void* start) noexcept {
+// A GPU's memory is registered by an address at which the CPU finds nothing that it may read.
+bool is_beyond_cpu(std::byte* start, bool is_software) {
+    constexpr int populate_read = 22;  // MADV_POPULATE_READ, which kernels before 5.14 refuse.
+    const auto address = reinterpret_cast<std::uintptr_t>(start);
+    if (madvise(start - address % getpagesize(), 1, populate_read) == 0) return false;
+    if (cuda::prepare_for_nic(address)) return true;
     std::byte byte{};
     const iovec into{&byte, 1};
     const iovec from{start, 1};
-    return process_vm_readv(getpid(), &into, 1, &from, 1, 0) < 0 && errno == EFAULT;
+    return !is_software && process_vm_readv(getpid(), &into, 1, &from, 1, 0) < 0 && errno == EFAULT;
 }
 
 void register_in_place(MemoryRegion& region, const ProtectionDomain& domain, Bytes memory, Access access,
@@ -109,16 +106,19 @@ void register_in_place(MemoryRegion& region, const ProtectionDomain& domain, Byt
     auto* start = const_cast<std::byte*>(memory.data());
     const auto address = reinterpret_cast<std::uintptr_t>(start);
     ibv_mr* made = verbs().ibv_reg_mr_iova2(domain.raw(), start, memory.size(), address, static_cast<unsigned>(access));
-    if (made == nullptr) refuse_registration(errno, memory.size());
+    if (const int error = errno; made == nullptr) refused("ibv_reg_mr", error, registration_hint(error, memory.size()));
     node->own("ibv_reg_mr", made, verbs().ibv_dereg_mr);
-    if (!node->device->info.software && !has(access, Access::on_demand) && is_beyond_cpu(start)) {
-        node->mark.emplace(made->lkey, address, memory.size());
-    }
+    if (!has(access, Access::on_demand) && is_beyond_cpu(start, node->device->info.software))
+        node->mark.emplace(made->lkey, address, memory.size(), true);
     give(region, node);
-    Inside::describe(region, start, address, memory.size(), access);
+    Inside::describe(region, node->mark ? nullptr : start, address, memory.size(), access);
 }
 
 }  // namespace
+
+void detail::throw_strided() {
+    fail("MemoryRegion::of_tensor", EINVAL, "its elements are not contiguous in memory. Register a contiguous copy");
+}
 
 DeviceMemory::DeviceMemory(const Device& device, std::size_t size) {
     auto node = std::make_shared<DeviceMemoryNode>(share<DeviceNode>(device));
@@ -179,14 +179,12 @@ MemoryRegion MemoryRegion::on_device(const ProtectionDomain& domain, const Devic
 MemoryRegion MemoryRegion::from_dmabuf(const ProtectionDomain& domain, int file, std::uint64_t offset, std::size_t size,
                                        std::uint64_t address, Access access) {
     auto node = std::make_shared<RegionNode>(share<DomainNode>(domain));
-    if (node->device->info.software) {
-        fail("ibv_reg_dmabuf_mr", EOPNOTSUPP, "the software NIC cannot reach dma-buf memory. Use host memory");
-    }
     access = with_implied(access);
     node->own("ibv_reg_dmabuf_mr",
               verbs().ibv_reg_dmabuf_mr(domain.raw(), offset, size, address, file, static_cast<int>(access)),
               verbs().ibv_dereg_mr);
-    node->mark.emplace(node->raw->lkey, address, size);
+    node->mark.emplace(node->raw->lkey, address, size, true);
+    cuda::prepare_for_nic(address);
     auto region = owner_of<MemoryRegion>(node);
     Inside::describe(region, nullptr, address, size, access);
     return region;

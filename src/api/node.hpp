@@ -107,8 +107,8 @@ struct CompletionsNode : Child<ibv_cq> {
     using Child::Child;
 
     bool shares_channel = false;
-    ChannelNode* channel = nullptr;
-    Mutex sleeping;  // Held by the one waiter that sleeps on the channel.
+    ChannelNode* channel = nullptr;  // Null on a device that has no completion events.
+    Mutex sleeping;                  // Held by the one waiter that sleeps on the channel.
 };
 
 struct SharedReceivesNode : Protected<ibv_srq> {
@@ -209,7 +209,9 @@ OtherRaw* depend(Child<Raw>& node, const Owner<OtherRaw>& other) {
         fail(Kind::name, EINVAL, "this {} was made on another opening of a device ({}). Make all on the same Device",
              Kind::name, needed->device->info.name);
     }
-    if constexpr (std::is_same_v<Kind, CompletionsNode>) needed->channel->served_in = forks;
+    if constexpr (std::is_same_v<Kind, CompletionsNode>) {
+        if (needed->channel != nullptr) needed->channel->served_in = forks;
+    }
     node.needs.push_back(std::move(needed));
     return other.raw();
 }

@@ -41,7 +41,7 @@ bool can_receive(Transport transport) {
 void check_options(const DeviceNode& device, const QueuePairOptions& options) {
     const std::string& name = device.info.name;
     check_limit(creating, "send_depth", options.send_depth, device.limits.max_qp_wr, name);
-    check_limit(creating, "receive_depth", options.receive_depth, device.limits.max_qp_wr, name);
+    check_limit(creating, "receive_depth", options.receive_depth, deepest_receive_queue(device), name);
     check_limit(creating, "send_pieces", options.send_pieces, device.limits.max_sge, name);
     check_limit(creating, "receive_pieces", options.receive_pieces, device.limits.max_sge, name);
     check_limit(creating, "reads", options.reads.value_or(0), device.limits.max_qp_rd_atom, name);
@@ -152,8 +152,8 @@ QueuePairNode::~QueuePairNode() {
     }
 }
 
-QueuePair::QueuePair(const ProtectionDomain& domain, const CompletionQueue& sends, const CompletionQueue& receives,
-                     const QueuePairOptions& options) {
+QueuePair detail::make_idle_queue_pair(const ProtectionDomain& domain, const CompletionQueue& sends,
+                                       const CompletionQueue& receives, const QueuePairOptions& options) {
     auto node = std::make_shared<QueuePairNode>(node_of<DomainNode>(domain).device);
     ibv_qp_init_attr_ex attributes = plan_queue_pair(*node, domain, sends, receives, options);
     const bool is_dc = options.transport == Transport::dc_initiator || options.transport == Transport::dc_target;
@@ -165,14 +165,22 @@ QueuePair::QueuePair(const ProtectionDomain& domain, const CompletionQueue& send
     } else {
         create_standard(*node, attributes);
     }
-    finish_queue_pair(*this, node, attributes.cap);
+    QueuePair pair;
+    finish_queue_pair(pair, node, attributes.cap);
+    return pair;
+}
 
-    const bool is_datagram = options.transport == Transport::ud || options.transport == Transport::srd;
-    if (options.transport == Transport::dc_target) {
-        move_to(State::ready_to_receive);
-    } else {
-        move_to(is_dc || is_datagram ? State::ready_to_send : State::init);
-    }
+State detail::first_state_of(Transport transport) {
+    if (transport == Transport::dc_target) return State::ready_to_receive;
+    const bool needs_no_peer =
+        transport == Transport::ud || transport == Transport::srd || transport == Transport::dc_initiator;
+    return needs_no_peer ? State::ready_to_send : State::init;
+}
+
+QueuePair::QueuePair(const ProtectionDomain& domain, const CompletionQueue& sends, const CompletionQueue& receives,
+                     const QueuePairOptions& options)
+    : QueuePair(make_idle_queue_pair(domain, sends, receives, options)) {
+    move_to(first_state_of(options.transport));
 }
 
 QueuePair::QueuePair(const XrcDomain& domain, const QueuePairOptions& options) {

@@ -178,7 +178,9 @@ void QueuePair::move_to(State goal) {
     if (goal == State::error) return step(goal);
     if (now == State::init && goal > now) step(State::ready_to_receive, masks.ready_to_receive);
     if (now == State::ready_to_receive && goal > now) step(State::ready_to_send, masks.ready_to_send);
-    if (now > State::ready_to_send) step(State::ready_to_send);
+    // A driver may not know that the card has stopped the send queue.
+    attributes.cur_qp_state = static_cast<ibv_qp_state>(now);
+    if (now > State::ready_to_send) step(State::ready_to_send, now == State::send_error ? IBV_QP_CUR_STATE : 0);
     if (now != goal) step(goal);
 }
 

@@ -65,7 +65,7 @@ TEST_F(SoftwareForks, AChildClosesAConnectionOnWhichThreadsWait) {
 TEST_F(SoftwareForks, AChildClosesWhatThreadsAreChanging) {
     in_a_process([] {
         use(Backend::mlx5);
-        const ProtectionDomain domain(Device::open());
+        const ProtectionDomain domain(Device::open(chosen_device()));
         MemoryPool pool(domain);
         void* buffer = pool.raw()->allocate(64);
         auto channel = cm::EventChannel::open();
@@ -98,7 +98,7 @@ TEST_F(SoftwareForks, AChildClosesWhatThreadsAreChanging) {
 TEST_F(SoftwareForks, WhatWouldWaitForEverFailsAtOnce) {
     in_a_process([] {
         use(Backend::mlx5);
-        const ProtectionDomain domain(Device::open());
+        const ProtectionDomain domain(Device::open(chosen_device()));
         CompletionChannel events(domain.device());
         CompletionQueue completions(domain.device());
         const MemoryPool pool(domain);
@@ -132,7 +132,7 @@ TEST_F(SoftwareForks, WhatWouldWaitForEverFailsAtOnce) {
 TEST_F(SoftwareForks, AChildThatDropsAListLeavesTheParentsWork) {
     in_a_process([] {
         use(Backend::mlx5);
-        const ProtectionDomain domain(Device::open());
+        const ProtectionDomain domain(Device::open(chosen_device()));
         const auto region = MemoryRegion::allocate(domain, 16, Access::remote_write);
         triggered::QueuePair pair(domain);
         pair.connect(pair.address());

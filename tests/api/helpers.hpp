@@ -67,7 +67,7 @@ struct Party {
     }
 
     Channel& peer;
-    Device device = Device::open();
+    Device device = Device::open(chosen_device());
     ProtectionDomain domain{device};
     CompletionQueue completions{device};
     MemoryRegion region = MemoryRegion::allocate(domain, 1U << 16U, rights(device));

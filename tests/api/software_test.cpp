@@ -52,7 +52,7 @@ TEST(SoftwareErrors, CarryTheCauseThatTheNicGives) {
             EXPECT_EQ(posted.count, 2U);
             EXPECT_ERROR(ENOMEM, "signalled", posted.check());
             EXPECT_ERROR(EINVAL, "RTS", host.pair.modify({.qp_state = IBV_QPS_INIT}, IBV_QP_STATE));
-            EXPECT_ERROR(EOPNOTSUPP, "dma-buf", MemoryRegion::from_dmabuf(host.domain, 0, 0, 4096, 0));
+            EXPECT_ERROR(EBADF, "descriptor 999 is not open", MemoryRegion::from_dmabuf(host.domain, 999, 0, 4096, 0));
         },
         [](Party&) {}, Backend::software);
 }

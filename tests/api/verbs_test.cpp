@@ -82,7 +82,7 @@ TEST(Owners, CloseInAnyOrderAndLeaveNothing) {
         std::mt19937 random(1);
         std::size_t baseline = 0;
         for (int round = 0; round < 20; ++round) {
-            Device device = Device::open();
+            Device device = Device::open(chosen_device());
             ProtectionDomain domain(device);
             CompletionChannel channel(device);
             CompletionQueue completions(device, {.channel = &channel});
@@ -107,10 +107,10 @@ TEST(Owners, CloseInAnyOrderAndLeaveNothing) {
 
 TEST(Owners, RefuseUseWhenEmptyAndMixingDevices) {
     in_a_process([] {
-        const ProtectionDomain domain(Device::open());
+        const ProtectionDomain domain(Device::open(chosen_device()));
         CompletionQueue completions(domain.device());
         QueuePair pair(domain, completions);
-        const CompletionQueue foreign(Device::open());
+        const CompletionQueue foreign(Device::open(chosen_device()));
         EXPECT_ERROR(EINVAL, "another opening", QueuePair(domain, foreign));
 
         pair.close();
@@ -126,7 +126,7 @@ TEST(Owners, RefuseUseWhenEmptyAndMixingDevices) {
 
 TEST(Refusals, NameTheValueAndTheLimit) {
     in_a_process([] {
-        const Device device = Device::open();
+        const Device device = Device::open(chosen_device());
         const ProtectionDomain domain(device);
         const CompletionQueue completions(device);
         const std::string most = std::to_string(device.attributes().orig_attr.max_qp_wr);
@@ -136,7 +136,7 @@ TEST(Refusals, NameTheValueAndTheLimit) {
         EXPECT_ERROR(EINVAL, "at least 1", CompletionQueue(device, {.depth = 0}));
         EXPECT_ERROR(EINVAL, "at least one byte", MemoryRegion::allocate(domain, 0));
         EXPECT_ERROR(ENOMEM, "cannot be mapped", MemoryRegion::allocate(domain, SIZE_MAX));
-        EXPECT_ERROR(EFAULT, "GPU", MemoryRegion(domain, {reinterpret_cast<void*>(4096), 4096}));
+        EXPECT_ERROR(EFAULT, "not mapped", MemoryRegion(domain, {reinterpret_cast<void*>(4096), 4096}));
         EXPECT_ERROR(EINVAL, "writable", MemoryRegion::read_only(domain, "text", Access::remote_write));
         EXPECT_ERROR(EADDRNOTAVAIL, "index 200", QueuePair(domain, completions, {.path = {.gid_index = 200}}));
         if (!mlx5::is_supported(device)) {
@@ -152,7 +152,7 @@ TEST(Memory, RegionKeepsItsMemoryAlive) {
     in_a_process([] {
         auto memory = std::make_shared<std::vector<int>>(100);
         const std::weak_ptr<void> watch = memory;
-        MemoryRegion region(ProtectionDomain(Device::open()), *memory, Access::remote_write, memory);
+        MemoryRegion region(ProtectionDomain(Device::open(chosen_device())), *memory, Access::remote_write, memory);
         memory.reset();
         EXPECT_EQ(region.as<int>().size(), 100U);
         EXPECT_TRUE(has(region.access(), Access::local_write));
@@ -165,7 +165,7 @@ TEST(Memory, RegionKeepsItsMemoryAlive) {
 
 TEST(Memory, PoolBuffersNeverOverlapAndOutliveThePool) {
     in_a_process([] {
-        MemoryPool pool{ProtectionDomain(Device::open())};
+        MemoryPool pool{ProtectionDomain(Device::open(chosen_device()))};
         std::mt19937 random(2);
         std::map<std::byte*, std::size_t> live;
         for (int step = 0; step < 3000; ++step) {
@@ -293,7 +293,7 @@ TEST(Reliable, FailureIsExplainedAndTheQueuePairCanBeConnectedAgain) {
 
 TEST(States, AreReachedByWayOfThoseBetween) {
     in_a_process([] {
-        const ProtectionDomain domain(Device::open());
+        const ProtectionDomain domain(Device::open(chosen_device()));
         CompletionQueue completions(domain.device());
         QueuePair pair(domain, completions, {.mtu = 512, .retries = 3});
         const QueuePair datagrams(domain, completions, {.transport = Transport::ud});
@@ -447,7 +447,7 @@ TEST(Waiting, TimesOutSleepsAndWakesEventLoops) {
 
 TEST(Waiting, SharedChannelNamesTheQueue) {
     in_a_process([] {
-        const ProtectionDomain domain(Device::open());
+        const ProtectionDomain domain(Device::open(chosen_device()));
         CompletionChannel channel(domain.device());
         CompletionQueue quiet(domain.device(), {.channel = &channel});
         CompletionQueue busy(domain.device(), {.depth = 4, .channel = &channel});

@@ -31,10 +31,10 @@ class Tensor(ctypes.Structure):
 class OldProducer:
     """Four bfloat16 values, 8 bytes into its memory, through DLPack as it was before 1.0."""
 
-    def __init__(self, device_type=1):
+    def __init__(self, device_type=1, address=None):
         self.memory = ctypes.create_string_buffer(16)
         shape = (ctypes.c_int64 * 2)(2, 2)
-        self.tensor = Tensor(ctypes.addressof(self.memory), (device_type, 0), 2, (4, 16), 1, shape, None, 8)
+        self.tensor = Tensor(address or ctypes.addressof(self.memory), (device_type, 0), 2, (4, 16), 1, shape, None, 8)
 
     def __dlpack__(self, stream=None):
         make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
@@ -110,7 +110,7 @@ class Broken:
         (OnlyDLPack(read_only(np.zeros(8))), "read-only"),
         (np.array([None]), "Python objects"),
         (np.zeros(1, [("when", "datetime64[s]"), ("what", "O")]), "Python objects"),
-        (OldProducer(device_type=2), r"GPU.*tensor\.cpu"),
+        (OldProducer(device_type=2, address=1 << 60), r"GPU.*tensor\.cpu"),
         (Unwilling(), r"use detach\(\)"),
         (Broken(), "no unused DLPack capsule"),
     ],

@@ -134,7 +134,7 @@ def test_a_program_can_end_while_its_stream_is_busy():
 
 
 def test_streams_are_taken_by_the_handle_that_torch_and_cupy_show():
-    stand_ins = Path(os.environ["ANYVERBS_BUILD"], "tests/triggered/stand-ins")
+    stand_ins = Path(os.environ["ANYVERBS_BUILD"], "tests/gpu/stand-ins")
     if not (stand_ins / "libcuda.so.1").exists():
         pytest.skip("the stand-in for the CUDA driver needs a CUDA toolkit")
     code = """if True:
@@ -149,6 +149,42 @@ def test_streams_are_taken_by_the_handle_that_torch_and_cupy_show():
         print(own.is_cuda, flags.load(0))
     """
     assert run_python(code, LD_LIBRARY_PATH=str(stand_ins)) == "True 4\n"
+
+
+def test_a_tensor_on_a_gpu_registers_and_moves():
+    stand_ins = Path(os.environ["ANYVERBS_BUILD"], "tests/gpu/stand-ins")
+    if not (stand_ins / "libcuda.so.1").exists():
+        pytest.skip("the stand-in for the CUDA driver needs a CUDA toolkit")
+    code = f"""if True:
+        import ctypes, sys
+        sys.path.insert(0, {str(Path(__file__).parent)!r})
+        from harness import EVERYTHING, Link, av
+        from test_buffers import OldProducer
+        cuda, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
+        cuda.cuCtxCreate_v2(ctypes.byref(ctypes.c_void_p()), 0, 0)
+        cuda.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(16))
+        tensor, link, back = OldProducer(device_type=2), Link(), bytearray(8)
+        tensor.tensor.data = address.value
+        region = link.register(tensor, EVERYTHING)
+        link.run(av.Work.write(link.register(b"on a GPU"), region.remote()))
+        link.run(av.Work.read(link.register(back), region.remote()))
+        print(back.decode(), region.remote().address - address.value)
+    """
+    assert run_python(code, LD_LIBRARY_PATH=str(stand_ins)) == "on a GPU 8\n"
+
+
+def test_a_reset_lets_go_of_its_work_and_connects_again():
+    domain = av.ProtectionDomain(av.Device("mlx5_0"))
+    pair, inbox = QueuePair(domain), bytearray(2)
+    pair.connect(pair.address)
+    pair.post(Receive(av.MemoryRegion(domain, inbox)))
+    pair.abort()
+    pair.reset()
+    inbox.extend(b"..")  # That would be refused while it is registered.
+    pair.connect(pair.address)
+    pair.post(Receive(av.MemoryRegion(domain, inbox), id="new"))
+    pair.post(Work.send(av.MemoryRegion(domain, b"anew")))
+    assert (pair.receives.next(PATIENCE).id, inbox) == ("new", b"anew")
 
 
 def test_the_code_on_its_page_runs():

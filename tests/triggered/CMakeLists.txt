@@ -1,6 +1,6 @@
 # One suite for triggered queues, run on a host stream, on a stand-in for the CUDA driver, and on a GPU.
 anyverbs_add_test_program(triggered-tests
-    executors_test.cpp handover_test.cpp sends_test.cpp waits_test.cpp wqes_test.cpp)
+    efa_test.cpp executors_test.cpp handover_test.cpp kernels_test.cpp recovery_test.cpp sends_test.cpp waits_test.cpp wqes_test.cpp)
 target_link_libraries(triggered-tests PRIVATE anyverbs::anyverbs)
 
 set(halo_source ${PROJECT_SOURCE_DIR}/examples/triggered/halo_exchange.cpp)
@@ -20,16 +20,8 @@ add_triggered_test(triggered triggered-tests ANYVERBS_BACKEND=software TEST_STRE
 add_triggered_test(triggered-halo halo-exchange ANYVERBS_BACKEND=mlx5)
 
 if(ANYVERBS_NVCC)
-    # It plays gdrcopy too.
-    set(stand_ins ${CMAKE_CURRENT_BINARY_DIR}/stand-ins)
-    add_library(cuda-stand-in SHARED stand_in.cpp)
-    set_target_properties(cuda-stand-in PROPERTIES SUFFIX "" OUTPUT_NAME cuda.so.1 LIBRARY_OUTPUT_DIRECTORY ${stand_ins})
-    target_include_directories(cuda-stand-in SYSTEM PRIVATE ${ANYVERBS_CUDA_INCLUDE})
-    target_compile_options(cuda-stand-in PRIVATE -O0 -g1)
-    file(MAKE_DIRECTORY ${stand_ins})
-    file(CREATE_LINK libcuda.so.1 ${stand_ins}/libgdrapi.so.2 SYMBOLIC)
-    add_triggered_test(triggered-stand-in triggered-tests
-        ANYVERBS_BACKEND=software TEST_STREAM=stand-in LD_LIBRARY_PATH=${stand_ins})
+    add_triggered_test(triggered-stand-in triggered-tests ANYVERBS_BACKEND=software TEST_STREAM=stand-in)
+    anyverbs_use_stand_in(triggered-stand-in)
 endif()
 
 if(ANYVERBS_NVCC AND NOT ANYVERBS_SANITIZE)

@@ -1,20 +1,15 @@
-// Values and memory, and the executors: the calling thread, streams of either kind, and kernels.
+// Values and memory, and the executors: the calling thread, and streams of either kind.
 #include <dlfcn.h>
 #include <sys/wait.h>
 
 #include <bit>
 #include <numeric>
-#include <set>
-#include <thread>
 
-#include "kernels.hpp"
+#include "gpu/checks.hpp"
 #include "side.hpp"
-#include "stand_in.hpp"
 
 namespace anyverbs::test {
 namespace {
-
-using triggered::Outcome;
 
 // CUDA does not survive a fork, so a child looks for the GPU.
 class NeedsItsStream : public testing::Environment {
@@ -163,154 +158,6 @@ TEST(WithoutAGpu, TheHostStandsInOrTheReasonIsGiven) {
     });
 }
 
-class Kernels : public testing::Test {
-protected:
-    void SetUp() override {
-        if (stream_is("stand-in")) GTEST_SKIP() << "the stand-in runs no kernel";
-    }
-
-    static Job job_for(Side& side, Job::Kind kind) {
-        Job job{.kind = kind,
-                .local = {side.region.slice().address, side.region.slice().key},
-                .remote = {side.other.buffer.address, side.other.buffer.key},
-                .words = static_cast<std::uint64_t*>(side.stream.address_of(side.memory)),
-                .results = static_cast<std::uint32_t*>(side.stream.address_of(side.flags))};
-        if (kind != Job::Kind::run_list) job.queue = side.stream.hand_over(side.pair);
-        job.queue.timeout_ns = Timeout(patience()).count();
-        return job;
-    }
-
-    static void expect_job(Side& side, const Job& job, unsigned threads, Outcome outcome, Status status = {}) {
-        for (unsigned thread = 0; thread < threads; ++thread) side.flags.store(4 * thread, 0xff);
-        if (side.stream.is_cuda()) {
-            void* library = dlopen(std::getenv("TEST_KERNELS"), RTLD_NOW);
-            ASSERT_NE(library, nullptr) << dlerror();
-            must(reinterpret_cast<decltype(&launch_job)>(dlsym(library, "launch_job"))(&job, threads,
-                                                                                       side.stream.cuda_handle()));
-        } else {
-            side.stream.launch([&] {
-                std::vector<std::jthread> crowd(threads);
-                for (unsigned thread = 0; thread < threads; ++thread)
-                    crowd[thread] = std::jthread(&Job::run, &job, thread);
-            });
-        }
-        side.stream.synchronize(4 * patience());
-        for (unsigned thread = 0; thread < threads; ++thread) {
-            EXPECT_EQ(side.flags.load(4 * thread) & 0xff, static_cast<unsigned>(outcome));
-            EXPECT_EQ(triggered::status_of(side.flags.load(4 * thread) >> 8), status);
-        }
-    }
-};
-
-TEST_F(Kernels, FireAPreparedList) {
-    const auto play = [](Side& side) {
-        side.pair.receive(side.region.slice(64, 8), 1);
-        fill(side.bytes(0, 8), 6);
-        Job job = job_for(side, Job::Kind::run_list);
-        List list;
-        list.send(side.pair, Work::send(side.region.slice(0, 8))).wait(side.pair.sends()).wait(side.pair.receives());
-        job.list = side.stream.hand_over(list);
-        expect_job(side, job, 1, Outcome::done);
-        EXPECT_TRUE(holds(side.bytes(64, 8), 6));
-        EXPECT_EQ(side.pair.sends().retire() + side.pair.receives().retire(), 2);
-
-        for (unsigned i = 0; i <= triggered::KernelList::capacity; ++i) list.fence();
-        EXPECT_REFUSED(EINVAL, "65", side.stream.hand_over(list));
-        EXPECT_REFUSED(EBUSY, "has been used", side.stream.hand_over(side.pair));
-    };
-    between({}, play, play);
-}
-
-TEST_F(Kernels, ManyThreadsShareOneQueue) {
-    const unsigned threads = stream_is("gpu") ? 48 : 4;
-    const auto each_slot = [&](const auto& visit) {
-        for (unsigned n = 0; n < threads * Job::rounds; ++n) visit(Job::slot(n / Job::rounds, n % Job::rounds));
-    };
-    between(
-        {.send_depth = 24},
-        [&](Side& side) {
-            expect_job(side, job_for(side, Job::Kind::crowd), threads, Outcome::done);
-            std::set<std::uint64_t> seen;
-            each_slot([&](std::uint64_t at) { seen.insert(load_word(side.bytes(8 * (at + 2), 8))); });
-            EXPECT_EQ(seen.size(), threads * Job::rounds);
-            EXPECT_REFUSED(EBUSY, "handed over", side.pair.post(Work()));
-            EXPECT_REFUSED(EBUSY, "handed over", side.pair.sends().try_next());
-            side.meet();
-        },
-        [&](Side& side) {
-            side.meet();
-            EXPECT_EQ(load_word(side.bytes(8 * Job::counter, 8)), threads * Job::rounds);
-            each_slot([&](std::uint64_t at) {
-                EXPECT_EQ(load_word(side.bytes(8 * at, 8)), 1000 + at);
-                EXPECT_EQ(load_word(side.bytes(8 * (at + 1), 8)), ~at);
-            });
-        });
-}
-
-TEST_F(Kernels, BuildEachKindOfRequest) {
-    between(
-        {},
-        [](Side& side) {
-            expect_job(side, job_for(side, Job::Kind::each_request), 1, Outcome::done);
-            EXPECT_EQ(load_word(side.bytes(8, 8)), 0x1122334455667788);
-            EXPECT_EQ(load_word(side.bytes(24, 8)), 100);
-        },
-        [](Side& side) {
-            for (int i = 0; i < 3; ++i) side.pair.receive(side.region.slice(0, 8));
-            EXPECT_EQ(side.arrival().check().length(), 8);
-            EXPECT_EQ(load_word(side.bytes(0, 8)), 0x1122334455667788);
-            EXPECT_EQ(side.arrival().check().immediate(), 71);
-            EXPECT_EQ(side.arrival().check().immediate(), 72);
-        });
-}
-
-TEST_F(Kernels, LearnOfFailuresAndTimeouts) {
-    const auto failing = [](Side& side) {
-        expect_job(side, job_for(side, Job::Kind::bad_key), 1, Outcome::failed, Status::remote_access_error);
-    };
-    between({.send_depth = 8}, failing, idle);
-    const auto unheard = [](Side& side) {
-        Job job = job_for(side, Job::Kind::each_request);
-        job.queue.timeout_ns = 2'000'000;
-        expect_job(side, job, 1, Outcome::timed_out);
-    };
-    between({.send_depth = 2}, unheard, idle);
-}
-
-TEST(KernelQueues, WriteWhatTheReadBeforeHasFetched) {
-    between(
-        {},
-        [](Side& side) {
-            const triggered::KernelQueue queue = Stream::host().hand_over(side.pair);
-            const triggered::Place here{side.region.slice().address, side.region.slice().key};
-            const triggered::Place there{side.other.buffer.address, side.other.buffer.key};
-            for (std::uint64_t round = 1; round <= 500; ++round) {
-                queue.write_value(round, there);
-                queue.read(here, there, 8);
-                queue.write(here, there + 64, 8);
-                ASSERT_EQ(queue.wait(queue.read(here + 64, there + 64, 8)), Outcome::done);
-                ASSERT_EQ(load_word(side.bytes(64, 8)), round);
-            }
-        },
-        idle);
-}
-
-TEST(KernelQueues, GoOnAfterALengthThatCannotBeWritten) {
-    alone({}, [](Side& side) {
-        const triggered::KernelQueue queue = Stream::host().hand_over(side.pair);
-        const triggered::Place from{side.region.slice().address, side.region.slice().key};
-        const triggered::Place to{side.other.buffer.address + 64, side.other.buffer.key};
-        constexpr std::uint32_t length = (1U << 31) + 8;
-        for (const auto ticket :
-             {queue.write(from, to, length), queue.read(from, to, length), queue.send(from, length)}) {
-            EXPECT_EQ(ticket, triggered::KernelQueue::too_long);
-            EXPECT_EQ(queue.wait(ticket), Outcome::failed);
-        }
-        EXPECT_EQ(queue.wait(queue.write_value(5, to + 8)), Outcome::done);
-        EXPECT_TRUE(untouched(side.bytes(64, 8)));
-    });
-}
-
 class Driver : public testing::Test {
 protected:
     using Step = StandIn::Step;
@@ -350,13 +197,13 @@ TEST_F(Driver, GetsThreeOperationsForASendAndTwoForAWaitOnPagesRegisteredOnce) {
                                          {Kind::wait_nor, on_gpu(steps[3].address), 0xfeffffff, true},
                                          {Kind::write_32, on_gpu(steps[4].address), 0}};
         EXPECT_TRUE(driver.batches == std::vector<std::vector<Step>>{expected});
-        EXPECT_EQ(driver.registrations, 3);  // The record and flags, the doorbell, and the completion ring.
+        EXPECT_EQ(driver.registrations, 4);  // The record, the flags, the doorbell, and the completion ring.
         side.run(write(side)).check();
 
         Side second(nullptr, {});
         second.stream = Stream::from_cuda(side.stream.cuda_handle());
         second.run(write(second)).check();
-        EXPECT_EQ(driver.registrations, 5);  // Its doorbell is in the same page.
+        EXPECT_EQ(driver.registrations, 7);  // Its doorbell is in the same page.
         EXPECT_REFUSED(ENODEV, "from 0 to 0", Stream::cuda(1));
     });
 }
@@ -441,7 +288,8 @@ TEST_F(Driver, GivesKernelsTheGpusAddresses) {
         EXPECT_EQ(reinterpret_cast<std::uintptr_t>(list.operations[0].address), on_gpu(side.flags.raw() + 8));
 
         // The ring, its record and doorbell, the completions and their record, and the counters.
-        const auto words = std::bit_cast<std::array<std::uint64_t, 10>>(side.stream.hand_over(side.pair));
+        const auto words = std::bit_cast<std::array<std::uint64_t, sizeof(triggered::KernelQueue) / 8>>(
+            side.stream.hand_over(side.pair));
         EXPECT_EQ(std::ranges::count(words, StandIn::bias >> 48, [](std::uint64_t word) { return word >> 48; }), 6);
         side.stream.synchronize(patience());
     });
@@ -457,7 +305,6 @@ TEST_F(Driver, GpuMemoryOfYourOwnServesOnlyItsStreams) {
         list.write_value(own, 4, 5);
         EXPECT_REFUSED(EFAULT, "only a CUDA stream", Stream::host().submit(list));
         EXPECT_REFUSED(EFAULT, "CPU cannot", own.load(0));
-        EXPECT_REFUSED(EOPNOTSUPP, "software NIC cannot reach", own.region(side.domain));
         side.finish(list);
         EXPECT_EQ(mapped.load(4), 5);
         EXPECT_REFUSED(EFAULT, "not GPU memory", triggered::Memory::on_gpu(side.stream.address_of(side.flags), 8));
@@ -481,16 +328,50 @@ TEST_F(Driver, GdrcopyThatCannotServeLeavesTheHost) {
     });
 }
 
-TEST(Gdrcopy, PlacesRecordsAndFlagsOnTheGpu) {
+TEST_F(Driver, ThatMayReorderWhatTheNicWritesGetsAFlushOrARefusal) {
+    in_a_process([] {
+        StandIn& driver = *cuda::find_stand_in();
+        driver.orders_remote_writes = driver.can_flush = false;
+        Side side(nullptr, {});
+        side.run(write(side)).check();
+        const cuda::Buffer buffer(page_size());
+        const MemoryRegion region(side.domain, {buffer.data(), buffer.size()});
+        List list;
+        list.send(side.pair, write(side)).wait(side.pair.sends());
+        EXPECT_REFUSED(EOPNOTSUPP, "may reorder", side.stream.submit(list));
+        driver.can_flush = true;
+        side.stream = Stream::cuda();
+        EXPECT_REFUSED(EOPNOTSUPP, "a kernel cannot flush", side.stream.hand_over(list));
+        side.finish(list);
+        EXPECT_TRUE(driver.batches.back().at(3).flush);
+    });
+}
+
+TEST(GpuPayloads, AreThereWhenTheirWaitHasPassed) {
+    if (stream_is("host")) GTEST_SKIP() << "it needs a driver";
+    for (const Transport transport : {Transport::rc, Transport::srd}) {
+        alone({.transport = transport}, [](Side& side) {
+            const cuda::Buffer buffer(mib);
+            const auto memory = triggered::Memory::on_gpu(buffer.data(), buffer.size());
+            const MemoryRegion region = memory.region(side.domain);
+            side.pair.receive(region.slice(64, 8));
+            List list;
+            list.write_value(memory, 0, 77).send(side.pair, side.addressed(Work::send(region.slice(0, 8))));
+            side.finish(
+                list.wait(side.pair.sends()).wait(side.pair.receives()).wait_value(memory, 64, Condition::equal, 77));
+            EXPECT_EQ(side.pair.sends().retire() + side.pair.receives().retire(), 2);
+        });
+    }
+}
+
+TEST(Gdrcopy, PlacesFlagsOnTheGpu) {
     if (stream_is("host")) GTEST_SKIP() << "it needs a driver";
     in_a_process([] {
         if (const std::string fault = triggered::why_no_gdrcopy(); !fault.empty() && stream_is("gpu")) {
             GTEST_SKIP() << fault;
         }
         Side side(nullptr, {}, Placement::prefer_gpu);
-        if (side.domain.device().info().software) {
-            EXPECT_EQ(side.pair.placement(), Placement::gpu);
-        }
+        EXPECT_EQ(side.pair.placement(), Placement::gpu);
         triggered::Memory flags(8, Placement::gpu);
         EXPECT_EQ(flags.load(4), 0);
         side.stream.submit(List().wait_value(flags, 0, Condition::equal, 1).write_value(flags, 4, 2));

@@ -6,7 +6,7 @@
 namespace anyverbs::test {
 
 struct Job {
-    enum class Kind { run_list, crowd, each_request, bad_key };
+    enum class Kind { run_list, crowd, each_request, bad_key, unordered_crowd };
     static constexpr std::uint32_t rounds = 50;
     // Each side's memory, in 8-byte words: the shared counter, then three for each round of each thread.
     static constexpr std::uint32_t counter = 0;
@@ -23,10 +23,11 @@ struct Job {
     std::uint32_t* results;  // One for each thread: an Outcome, and a syndrome above it.
 
     ANYVERBS_ANYWHERE void run(std::uint32_t thread) const {
-        const triggered::Outcome outcome = kind == Kind::run_list       ? list.run()
-                                           : kind == Kind::crowd        ? crowd(thread)
-                                           : kind == Kind::each_request ? each_request()
-                                                                        : bad_key();
+        const triggered::Outcome outcome = kind == Kind::run_list          ? list.run()
+                                           : kind == Kind::crowd           ? crowd(thread)
+                                           : kind == Kind::unordered_crowd ? unordered_crowd(thread)
+                                           : kind == Kind::each_request    ? each_request()
+                                                                           : bad_key();
         const std::uint32_t syndrome = outcome == triggered::Outcome::failed ? queue.syndrome() : 0;
         results[thread] = syndrome << 8 | static_cast<std::uint32_t>(outcome);
     }
@@ -41,6 +42,20 @@ struct Job {
             last = queue.fetch_add(local + 8 * (at + 2), remote + 8 * counter, 1);
         }
         return queue.wait(last);
+    }
+
+    // What SRD has: no atomics, and no order but by waiting.
+    [[nodiscard]] ANYVERBS_ANYWHERE triggered::Outcome unordered_crowd(std::uint32_t thread) const {
+        triggered::Outcome outcome = triggered::Outcome::done;
+        for (std::uint32_t round = 0; round < rounds && outcome == triggered::Outcome::done; ++round) {
+            const std::uint64_t at = slot(thread, round);
+            words[at] = 1000 + at;
+            queue.write(local + 8 * at, remote + 8 * at, 8);
+            outcome = queue.wait(queue.write_value(~at, remote + 8 * (at + 1)));
+            if (outcome == triggered::Outcome::done)
+                outcome = queue.wait(queue.read(local + 8 * (at + 2), remote + 8 * at, 8));
+        }
+        return outcome;
     }
 
     [[nodiscard]] ANYVERBS_ANYWHERE triggered::Outcome each_request() const {

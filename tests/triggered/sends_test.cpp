@@ -259,12 +259,15 @@ TEST(Firing, RoundTripsCarryWhatTheKernelsMade) {
 }
 
 TEST(QueuePairs, SayWhatTheyCannotDo) {
+    alone({.transport = Transport::uc}, [](Side& side) {
+        EXPECT_REFUSED(EINVAL, "no send with invalidation", List().send(side.pair, Work().invalidating(1)));
+    });
     alone({}, [](Side& side) {
         using triggered::QueuePair;
         QueuePair fresh(side.domain);
         EXPECT_REFUSED(ENOTCONN, "connect()", fresh.post(Work()));
         EXPECT_REFUSED(ENOTCONN, "connect()", fresh.post(Work::send(here)));
-        EXPECT_REFUSED(EISCONN, "Make a new one", side.pair.connect(side.other.address));
+        EXPECT_REFUSED(EISCONN, "Call reset()", side.pair.connect(side.other.address));
         EXPECT_REFUSED(EINVAL, "receive_pieces is 1", fresh.receive(std::array{here, here}));
         EXPECT_REFUSED(EINVAL, "send_depth", QueuePair(side.domain, {.send_depth = 1U << 30}));
         EXPECT_REFUSED(EINVAL, "scatter",

@@ -27,12 +27,16 @@ inline bool stream_is(std::string_view kind) {
 inline Stream make_stream() { return stream_is("host") ? Stream::host() : Stream::cuda(); }
 
 // Hardware if there is some.
-inline Device open_mlx5() {
-    if (const auto found = devices(); std::ranges::none_of(found, [](auto& one) { return one.name == "mlx5_0"; })) {
-        use(Backend::mlx5);
-    }
-    return Device::open("mlx5_0");
+inline Device open_kind(const std::string& kind, Backend profile) {
+    if (const char* chosen = std::getenv("TEST_DEVICE_KIND"); chosen != nullptr && chosen == kind)
+        return Device::open(chosen_device());
+    const std::string name = kind + "_0";
+    if (const auto found = devices(); std::ranges::none_of(found, [&](auto& one) { return one.name == name; }))
+        use(profile);
+    return Device::open(name);
 }
+inline Device open_mlx5() { return open_kind("mlx5", Backend::mlx5); }
+inline Device open_efa() { return open_kind("efa", Backend::efa); }
 
 // Whether `action` throws an Error with this errno, whose text holds `words`.
 inline testing::AssertionResult is_refused(int number, std::string_view words, const std::function<void()>& action) {
@@ -51,6 +55,7 @@ inline testing::AssertionResult is_refused(int number, std::string_view words, c
 struct Side {
     static constexpr Access rights =
         Access::remote_read | Access::remote_write | Access::remote_atomic | Access::bind_windows;
+    static constexpr Access efa_rights = Access::remote_read | Access::remote_write;
 
     struct Offer {
         Address address;
@@ -59,13 +64,17 @@ struct Side {
     };
 
     // With no channel it is its own peer.
-    Side(Channel* to_peer, const QueuePairOptions& options, Placement placement = Placement::host) : peer(to_peer) {
+    Side(Channel* to_peer, const QueuePairOptions& options, Placement placement = Placement::host)
+        : peer(to_peer),
+          domain(options.transport == Transport::srd ? open_efa() : open_mlx5()),
+          region(memory.region(domain, options.transport == Transport::srd ? efa_rights : rights)) {
         const bool is_xrc_target = options.transport == Transport::xrc_target;
         pair = is_xrc_target ? triggered::QueuePair(domain, XrcDomain(domain.device()), options)
                              : triggered::QueuePair(domain, options, placement);
         const Offer own{pair.address(), region.remote(), is_xrc_target ? pair.shared_queue() : 0};
         other = peer != nullptr ? peer->exchange(own) : own;
-        if (options.transport == Transport::ud || options.transport == Transport::dc_initiator) {
+        if (options.transport == Transport::ud || options.transport == Transport::dc_initiator ||
+            options.transport == Transport::srd) {
             route = AddressHandle(domain, other.address);
         } else if (options.transport != Transport::dc_target) {
             pair.connect(other.address);
@@ -98,10 +107,10 @@ struct Side {
     }
 
     Channel* peer;
-    ProtectionDomain domain{open_mlx5()};
+    ProtectionDomain domain;
     triggered::Memory memory{64 * kib};
     triggered::Memory flags{4 * kib};
-    MemoryRegion region = memory.region(domain, rights);
+    MemoryRegion region;
     triggered::QueuePair pair;
     Offer other{};
     AddressHandle route;

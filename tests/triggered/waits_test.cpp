@@ -47,7 +47,7 @@ TEST(Waits, ReleaseOnErrorsInEvenAndOddLaps) {
         }
         side.finish(List().send(side.pair, bad).wait(side.pair.sends()));
         EXPECT_REFUSED(EIO, "work 50", side.pair.sends().retire());
-        EXPECT_REFUSED(EINVAL, "Make a new one", side.pair.connect(side.other.address));
+        EXPECT_REFUSED(EINVAL, "Call reset()", side.pair.connect(side.other.address));
     };
     between({.send_depth = 1}, sender, idle);
     alone({}, [](Side& side) {

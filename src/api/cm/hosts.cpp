@@ -11,9 +11,17 @@ namespace anyverbs {
 namespace detail {
 namespace {
 
+constexpr const char* loopback = "127.0.0.1";
+
+bool is_loopback(const sockaddr_storage& address) {
+    if (address.ss_family == AF_INET6)
+        return IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<const sockaddr_in6&>(address).sin6_addr);
+    return ntohl(reinterpret_cast<const sockaddr_in&>(address).sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+}
+
 // On hardware no device has the loopback address, so this machine is reached by an address that one has.
 std::string this_machine() {
-    if (verbs().is_software()) return "127.0.0.1";
+    if (verbs().is_software()) return loopback;
     for (const Device& device : cm::devices()) {
         for (int port = 1; port <= device.attributes().orig_attr.phys_port_cnt; ++port) {
             if (device.port(port).state != IBV_PORT_ACTIVE) continue;
@@ -22,7 +30,7 @@ std::string this_machine() {
             }
         }
     }
-    return "127.0.0.1";  // InfiniBand takes it for its first active port.
+    return loopback;  // InfiniBand takes it for its first active port.
 }
 
 }  // namespace
@@ -46,6 +54,8 @@ sockaddr_storage look_up(const char* call, std::string_view host, std::uint16_t 
     if (chosen == nullptr) chosen = found;
     sockaddr_storage address{};
     std::memcpy(&address, chosen->ai_addr, chosen->ai_addrlen);
+    if (!passive && !host.empty() && is_loopback(address) && this_machine() != loopback)
+        return look_up(call, "", port, false);
     return address;
 }
 

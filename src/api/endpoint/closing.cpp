@@ -39,7 +39,7 @@ bool EndpointNode::has_settled(Timeout waited) noexcept {
     while (sends_under_way > ended_in_closing && completions.poll({&completion, 1}) == 1) {
         if (!ends_transmit(*this, completion.raw())) continue;
         ++ended_in_closing;
-        if (!completion.ok() && (completion.id() & 1U) != 0) ++failed_in_closing;
+        if (!completion.ok() && (completion.id() & 3U) != 0) ++failed_in_closing;
     }
     const std::uint32_t left = std::max(sends_under_way, ended_in_closing) - ended_in_closing;
     if (left != 0 && waited < linger) return false;

@@ -32,7 +32,7 @@ void check_options(const EndpointOptions& options, const EndpointLimits& limits,
         fail(call, EINVAL, "send_depth, receive_depth and initiators must each be at least 1");
     }
     check_limit(call, "send_depth", options.send_depth, limits.max_depth, device);
-    check_limit(call, "receive_depth", options.receive_depth, limits.max_depth, device);
+    check_limit(call, "receive_depth", options.receive_depth, limits.max_receive_depth, device);
     check_limit(call, "initiators", options.initiators, most_initiators, "an endpoint");
     check_limit(call, "rnr_retries", options.rnr_retries, retry_for_ever, "its field");
     if (options.rnr_retries != retry_for_ever && limits.transport == Transport::srd && !limits.rnr_retries) {
@@ -47,6 +47,7 @@ EndpointLimits endpoint_limits(const Device& device, EndpointType type, std::uin
     const ibv_port_attr link = device.port(port);
     // A ConnectX counts its limit in blocks, of which a request takes several.
     const auto depth = static_cast<std::uint32_t>(std::min(node.limits.max_qp_wr, 4096));
+    const std::uint32_t receive_depth = std::min(deepest_receive_queue(node), 8192U);
     const bool reliable = type == EndpointType::reliable;
     // A datagram's header takes one piece.
     const auto pieces =
@@ -60,13 +61,15 @@ EndpointLimits endpoint_limits(const Device& device, EndpointType type, std::uin
                 .max_inline = std::min(inline_limit, can.max_inline_size),
                 .max_depth = depth,
                 .max_receive_pieces = pieces,
-                .rnr_retries = reliable && can.rnr_retry};
+                .rnr_retries = reliable && can.rnr_retry,
+                .max_receive_depth = receive_depth};
     }
     if (!reliable) {
         return {.max_message = 128U << link.active_mtu,
                 .max_inline = inline_limit,
                 .max_depth = depth,
-                .max_receive_pieces = pieces};
+                .max_receive_pieces = pieces,
+                .max_receive_depth = receive_depth};
     }
     if (!mlx5::is_supported(device)) {
         fail(EndpointNode::name, EOPNOTSUPP,
@@ -80,10 +83,11 @@ EndpointLimits endpoint_limits(const Device& device, EndpointType type, std::uin
             .max_write = link.max_msg_sz,
             .max_inline = inline_limit,
             .max_depth = depth,
-            .rnr_retries = true};
+            .rnr_retries = true,
+            .max_receive_depth = receive_depth};
 }
 
-EndpointNode::EndpointNode(std::shared_ptr<PeersNode> table, const EndpointOptions& chosen)
+EndpointNode::EndpointNode(std::shared_ptr<PeersNode> table, const EndpointOptions& chosen, const EndpointParts& parts)
     : peers(std::move(table)), limits(peers->limits), options(chosen), is_dc(limits.transport == Transport::dc_target) {
     const Device device = peers->domain.device();
     check_options(options, limits, device.info().name);
@@ -109,29 +113,33 @@ EndpointNode::EndpointNode(std::shared_ptr<PeersNode> table, const EndpointOptio
 
     completions = CompletionQueue(device, {.depth = options.send_depth + options.receive_depth + unpolled_writes});
     lanes.reserve(is_dc ? options.initiators : 1);
-    recent = &add_lane(is_dc ? Transport::dc_initiator : limits.transport);
+    recent = &add_lane(is_dc ? Transport::dc_initiator : limits.transport, parts);
     address.number = recent->number;
     if (is_dc) open_message_target();
-    if (limits.max_write != 0 && !options.writes_take_receives) open_write_target();
+    if (limits.max_write != 0 && !options.writes_take_receives) open_write_target(parts);
     store(headers.data(), signature_of(address));
 
     const std::lock_guard guard(peers->mutex);
     peers->endpoints.push_back(this);
 }
 
-Lane& EndpointNode::add_lane(Transport transport) {
+Lane& EndpointNode::add_lane(Transport transport, const EndpointParts& parts) {
     constexpr std::uint32_t pieces = EndpointLimits::max_pieces;
     const bool is_srd = transport == Transport::srd;
-    QueuePair pair(peers->domain, completions,
-                   {.transport = transport,
-                    .send_depth = options.send_depth,
-                    .receive_depth = options.receive_depth,
-                    .send_pieces = is_dc ? pieces + 1 : pieces,
-                    .receive_pieces = limits.max_receive_pieces + (is_srd ? 0 : 1),
-                    .inline_size = limits.max_inline + (is_dc ? signature_size : 0),
-                    .key = address.key,
-                    .path = peers->local.path,
-                    .rnr_retries = options.rnr_retries});
+    QueuePair pair =
+        make_idle_queue_pair(peers->domain, parts.send_completions != nullptr ? *parts.send_completions : completions,
+                             parts.receive_completions != nullptr ? *parts.receive_completions : completions,
+                             {.transport = transport,
+                              .send_depth = options.send_depth,
+                              .receive_depth = options.receive_depth,
+                              .send_pieces = is_dc ? pieces + 1 : pieces,
+                              .receive_pieces = limits.max_receive_pieces + (is_srd ? 0 : 1),
+                              .inline_size = limits.max_inline + (is_dc ? signature_size : 0),
+                              .key = address.key,
+                              .path = peers->local.path,
+                              .rnr_retries = options.rnr_retries});
+    if (parts.on_made) parts.on_made(pair.raw(), false);
+    pair.move_to(State::ready_to_send);
     const auto& made = node_of<QueuePairNode>(pair);
     Lane& lane = lanes.emplace_back(
         Lane{.number = made.raw->qp_num, .builders = made.builders, .mlx5_builders = made.mlx5_builders});
@@ -156,19 +164,21 @@ void EndpointNode::open_message_target() {
 }
 
 // EFA could take such writes with no receive at all, but then nothing would keep them from overrunning `completions`.
-void EndpointNode::open_write_target() {
+void EndpointNode::open_write_target(const EndpointParts& parts) {
     if (is_dc) {
         write_receives = SharedReceiveQueue(peers->domain, {.depth = unpolled_writes});
         write_target = dc_target(write_receives);
     }
     while (!write_target || write_target.number() == 0) {  // EFA has that number, but in an address it means none.
-        write_target = QueuePair(peers->domain, completions,
-                                 {.transport = Transport::srd,
-                                  .send_depth = 1,
-                                  .receive_depth = unpolled_writes,
-                                  .key = address.key,
-                                  .path = peers->local.path});
+        write_target = make_idle_queue_pair(peers->domain, completions, completions,
+                                            {.transport = Transport::srd,
+                                             .send_depth = 1,
+                                             .receive_depth = unpolled_writes,
+                                             .key = address.key,
+                                             .path = peers->local.path});
     }
+    if (parts.on_made) parts.on_made(write_target.raw(), true);
+    if (!is_dc) write_target.move_to(State::ready_to_send);
     for (std::uint32_t i = 0; i < unpolled_writes; ++i) await_remote_write();
     address.write_number = write_target.number();
 }
@@ -247,11 +257,16 @@ void EndpointNode::restart_if_drained(Lane& lane) noexcept {
     }
 }
 
-Endpoint::Endpoint(const AddressTable& peers, const EndpointOptions& options) {
-    const std::shared_ptr<EndpointNode> node = std::make_unique<EndpointNode>(share<PeersNode>(peers), options);
+Endpoint detail::make_endpoint(const AddressTable& peers, const EndpointOptions& options, const EndpointParts& parts) {
+    const std::shared_ptr<EndpointNode> node = std::make_unique<EndpointNode>(share<PeersNode>(peers), options, parts);
     linger_at_exit(node, ExitStage::last);
-    Inside::set(*this, (node->is_dc ? node->message_target : node->recent->pair).raw(), node);
+    Endpoint endpoint;
+    Inside::set(endpoint, (node->is_dc ? node->message_target : node->recent->pair).raw(), node);
+    return endpoint;
 }
+
+Endpoint::Endpoint(const AddressTable& peers, const EndpointOptions& options)
+    : Endpoint(make_endpoint(peers, options, {})) {}
 
 const EndpointAddress& Endpoint::address() const { return node_of<EndpointNode>(*this).address; }
 

@@ -5,6 +5,7 @@
 #include <bit>
 #include <deque>
 #include <exception>
+#include <functional>
 
 #include "api/endpoint/peers.hpp"
 #include "api/lingering.hpp"
@@ -25,6 +26,9 @@ struct Lane {
     std::uint32_t number = 0;
     std::uint32_t under_way = 0;
     bool stopped = false;  // It takes no work until all that it has is polled, and it is restarted.
+    // Why an unconfirmed request has failed. The read that confirms it ends next, and says only that it was flushed.
+    Status cause = Status::success;
+    std::uint32_t vendor_cause = 0;
     QueuePair pair;
     ibv_qp_ex* builders = nullptr;  // DC: those of `pair`.
     mlx5dv_qp_ex* mlx5_builders = nullptr;
@@ -48,6 +52,26 @@ inline std::uint64_t remember(OperationContext* context, OperationKind kind, Pee
     *context = {kind, peer};
     return reinterpret_cast<std::uintptr_t>(context);
 }
+
+// EFA cannot inline a write, so its bytes wait in one of these. The id of its work request is the address of this,
+// plus 2.
+struct InlinedWrite {
+    static bool is_its(std::uint64_t id) noexcept { return (id & 3U) == 2; }
+
+    std::uint64_t id;
+    std::array<std::byte, inline_limit> bytes;
+};
+
+// What the libfabric provider may add to an endpoint.
+struct EndpointParts {
+    // For a program that drives the rings itself. Nothing may then be posted or polled through the endpoint.
+    const CompletionQueue* send_completions = nullptr;
+    const CompletionQueue* receive_completions = nullptr;
+    // Sees each SRD queue pair before it is ready.
+    std::function<void(ibv_qp* pair, bool takes_only_writes)> on_made{};
+};
+
+Endpoint make_endpoint(const AddressTable& peers, const EndpointOptions& options, const EndpointParts& parts);
 
 // Of the receives that the endpoint posts by itself, for peers' writes.
 inline constexpr std::uint64_t remote_write_id = static_cast<std::uint64_t>(OperationKind::remote_write) | 1U;
@@ -73,7 +97,7 @@ inline AddressHandle borrowed(ibv_ah* handle) noexcept {
 struct EndpointNode final : ParentsNode, Lingerer {
     static constexpr const char* name = "Endpoint";
 
-    EndpointNode(std::shared_ptr<PeersNode> table, const EndpointOptions& chosen);
+    EndpointNode(std::shared_ptr<PeersNode> table, const EndpointOptions& chosen, const EndpointParts& parts);
 
     // Null if there is no room for another request to that peer.
     Lane* lane_to(const PeersNode::Entry& peer) {
@@ -90,7 +114,7 @@ struct EndpointNode final : ParentsNode, Lingerer {
         const auto lane = std::ranges::find(lanes, number, &Lane::number);
         return lane != lanes.end() ? &*lane : nullptr;
     }
-    OperationCount& count_of(OperationKind kind) noexcept {
+    OperationCount& counted_as(OperationKind kind) noexcept {
         return counts[std::countr_zero(static_cast<std::uint64_t>(kind) >> 8U) % counts.size()];
     }
     [[nodiscard]] std::size_t header_offset(std::uint64_t place) const noexcept {
@@ -99,10 +123,10 @@ struct EndpointNode final : ParentsNode, Lingerer {
 
     // queues.cpp
     Lane* find_lane(std::uint64_t peer);
-    Lane& add_lane(Transport transport);
+    Lane& add_lane(Transport transport, const EndpointParts& parts = {});
     [[nodiscard]] QueuePair dc_target(const SharedReceiveQueue& receives) const;
     void open_message_target();
-    void open_write_target();
+    void open_write_target(const EndpointParts& parts);
     void await_remote_write() noexcept;
     void note_failure(Lane& lane, Status status) noexcept;
     void stop_receives() noexcept;
@@ -113,6 +137,9 @@ struct EndpointNode final : ParentsNode, Lingerer {
     bool has_settled(Timeout waited) noexcept override;
 
     // transfers.cpp
+    // ConnectX may acknowledge bytes that are not in memory yet, but answers a read only after what came before it. So
+    // this follows a request that has the context `unconfirmed` with an empty read, whose end stands for both.
+    void confirm(OperationKind kind, Peer peer, const OperationOptions& given);
     void flush_sends();
     void flush_receives();
 
@@ -130,6 +157,11 @@ struct EndpointNode final : ParentsNode, Lingerer {
     Slice header_memory;
     std::vector<std::uint32_t> free_headers;
 
+    // These three are made when they are first needed.
+    std::vector<InlinedWrite> inlined_writes;
+    std::vector<InlinedWrite*> free_inlined_writes;
+    MemoryRegion inlined_region;
+
     CompletionQueue completions;
     SharedReceiveQueue message_receives;  // These three are for DC.
     SharedReceiveQueue write_receives;
@@ -144,6 +176,7 @@ struct EndpointNode final : ParentsNode, Lingerer {
     bool receives_stopped = false;
     std::exception_ptr fault;  // Why a lane could not be restarted.
     std::array<OperationCount, 8> counts{};
+    OperationContext unconfirmed;
 
     std::vector<Work> held_work;
     std::vector<HeldSend> held_sends;

@@ -66,13 +66,15 @@ void check_context(const char* call, const OperationContext* context) {
 }
 
 bool start(EndpointNode& node, Work& work, OperationKind kind, Peer peer, const PeersNode::Entry& entry,
-           const OperationOptions& options) {
+           const OperationOptions& options, InlinedWrite* holder = nullptr) {
     Lane* lane = node.lane_to(entry);
     if (lane == nullptr) [[unlikely]]
         return no_room(node);
     const bool to_write_target = kind == OperationKind::write && options.immediate && entry.write_number != 0;
     work.to(borrowed(entry.handle), to_write_target ? entry.write_number : entry.number, entry.key);
-    work.id(remember(options.context, kind, peer));
+    const std::uint64_t id = remember(options.context, kind, peer);
+    if (holder != nullptr) holder->id = id;
+    work.id(holder != nullptr ? reinterpret_cast<std::uintptr_t>(holder) + 2 : id);
     if (options.immediate) work.immediate(*options.immediate);
 
     const bool batched = options.more || !node.held_work.empty();
@@ -90,7 +92,7 @@ bool start(EndpointNode& node, Work& work, OperationKind kind, Peer peer, const 
 [[gnu::noinline]] bool start_batched_send(EndpointNode& node, std::span<const Slice> pieces, Peer peer,
                                           const PeersNode::Entry& entry, const OperationOptions& options) {
     Work work = Work::send(pieces);
-    work.inlined(options.inlined);
+    work.inlined(options.inlined || (pieces.empty() && !node.is_dc));  // As libfabric does on EFA.
     return start(node, work, OperationKind::send, peer, entry, options);
 }
 
@@ -106,7 +108,7 @@ ibv_sge* entries_of(std::span<Slice> pieces) noexcept { return reinterpret_cast<
     request.sg_list = entries_of(pieces);
     request.num_sge = static_cast<int>(pieces.size());
     request.opcode = options.immediate ? IBV_WR_SEND_WITH_IMM : IBV_WR_SEND;
-    request.send_flags = options.inlined ? IBV_SEND_SIGNALED | IBV_SEND_INLINE : IBV_SEND_SIGNALED;
+    request.send_flags = options.inlined || pieces.empty() ? IBV_SEND_SIGNALED | IBV_SEND_INLINE : IBV_SEND_SIGNALED;
     request.imm_data = htobe32(options.immediate.value_or(0));
     request.wr.ud = {entry.handle, entry.number, entry.key};
     ibv_send_wr* refused = nullptr;
@@ -138,6 +140,28 @@ ibv_sge* entries_of(std::span<Slice> pieces) noexcept { return reinterpret_cast<
     return ibv_wr_complete(pair);
 }
 
+bool start_inlined_write(EndpointNode& node, Peer peer, const PeersNode::Entry& entry, const Slice& local,
+                         const RemoteBuffer& remote, const OperationOptions& options) {
+    if (node.is_dc) {
+        Work work = Work::write(local, remote);
+        return start(node, work.inlined(), OperationKind::write, peer, entry, options);
+    }
+    if (!node.inlined_region) {
+        node.inlined_writes.resize(node.options.send_depth);
+        node.free_inlined_writes.reserve(node.options.send_depth);
+        node.inlined_region = MemoryRegion(
+            node.peers->domain, {node.inlined_writes.data(), node.inlined_writes.size() * sizeof(InlinedWrite)});
+        for (InlinedWrite& holder : node.inlined_writes) node.free_inlined_writes.push_back(&holder);
+    }
+    if (node.free_inlined_writes.empty()) return no_room(node);
+    InlinedWrite& holder = *node.free_inlined_writes.back();
+    std::memcpy(holder.bytes.data(), reinterpret_cast<const void*>(local.address), local.length);
+    Work work = Work::write(node.inlined_region.slice({holder.bytes.data(), local.length}), remote);
+    if (!start(node, work, OperationKind::write, peer, entry, options, &holder)) return false;
+    node.free_inlined_writes.pop_back();
+    return true;
+}
+
 bool start_transfer(const char* call, EndpointNode& node, OperationKind kind, Peer peer, const Slice& local,
                     const RemoteBuffer& remote, const OperationOptions& options) {
     const bool reads = kind == OperationKind::read;
@@ -150,10 +174,16 @@ bool start_transfer(const char* call, EndpointNode& node, OperationKind kind, Pe
     if (local.length > remote.length) {
         fail(call, EMSGSIZE, "the local buffer has {} bytes, and the remote one only {}", local.length, remote.length);
     }
-    if (options.inlined) fail(call, EINVAL, "only a send can be inlined");
+    if (reads && options.inlined) fail(call, EINVAL, "only a send or write can be inlined");
     if (reads && options.immediate) fail(call, EINVAL, "only a send or write takes an immediate");
     check_context(call, options.context);
     const PeersNode::Entry& entry = node.peers->at(call, peer);
+    if (options.inlined && local.length != 0) {
+        if (local.length > node.limits.max_inline)
+            fail_size(call, "an inlined write", local.length, node.limits.max_inline);
+        if (BeyondCpu::has_any({&local, 1})) fail(call, inlined_beyond_cpu.error, "{}", inlined_beyond_cpu.cause);
+        return start_inlined_write(node, peer, entry, local, remote, options);
+    }
 
     // EFA wants one piece with a good key, even for no bytes. ConnectX would take an empty piece for 2 GiB.
     const Slice piece = local.length != 0 ? local : node.header_memory.slice(0, 0);
@@ -233,6 +263,15 @@ template <bool Usual>
                             : event.kind == OperationKind::receive || event.kind == OperationKind::remote_write;
     if (Lane* lane = arrived ? nullptr : node.lane_of(completion.qp_num)) {
         end_transmit(node, *lane, ok, event);
+        if (event.context == &node.unconfirmed) [[unlikely]] {
+            lane->cause = event.status;
+            lane->vendor_cause = event.vendor_status;
+            return false;
+        }
+        if (!ok && lane->cause != Status::success) {
+            event.status = std::exchange(lane->cause, Status::success);
+            event.vendor_status = lane->vendor_cause;
+        }
     } else {
         if (ok && (completion.wc_flags & IBV_WC_WITH_IMM) != 0) event.immediate = be32toh(completion.imm_data);
         if (completion.wr_id == remote_write_id) [[unlikely]] {
@@ -242,18 +281,23 @@ template <bool Usual>
             end_receive(node, completion, ok, event);
         }
     }
-    OperationCount& count = node.count_of(event.kind);
+    OperationCount& count = node.counted_as(event.kind);
     ++(ok ? count.succeeded : count.failed);
     return event.context != nullptr || !ok || event.kind == OperationKind::remote_write;
 }
 
-[[gnu::noinline]] bool finish_unusual(EndpointNode& node, const ibv_wc& completion, EndpointEvent& event) noexcept {
+[[gnu::noinline]] bool finish_unusual(EndpointNode& node, ibv_wc completion, EndpointEvent& event) noexcept {
+    if (InlinedWrite::is_its(completion.wr_id)) {
+        node.free_inlined_writes.push_back(reinterpret_cast<InlinedWrite*>(completion.wr_id - 2));
+        completion.wr_id = node.free_inlined_writes.back()->id;
+    }
     return finish_as<false>(node, completion, event);
 }
 
 // False if the caller is not to hear of it.
 [[gnu::always_inline]] inline bool finish(EndpointNode& node, const ibv_wc& completion, EndpointEvent& event) noexcept {
-    if (completion.status != IBV_WC_SUCCESS || completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM) [[unlikely]]
+    if (completion.status != IBV_WC_SUCCESS || completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM ||
+        InlinedWrite::is_its(completion.wr_id)) [[unlikely]]
         return finish_unusual(node, completion, event);
     return finish_as<true>(node, completion, event);
 }
@@ -261,12 +305,21 @@ template <bool Usual>
 [[gnu::noinline]] std::size_t take_refusals(EndpointNode& node, std::span<EndpointEvent> into) {
     std::size_t count = 0;
     for (; count < into.size() && !node.refusals.empty(); node.refusals.pop_front()) {
-        finish_unusual(node, node.refusals.front(), into[count++]);
+        if (finish_unusual(node, node.refusals.front(), into[count])) ++count;
     }
     return count;
 }
 
 }  // namespace
+
+void EndpointNode::confirm(OperationKind kind, Peer peer, const OperationOptions& given) {
+    const PeersNode::Entry& entry = peers->at(name, peer);
+    Work work = Work::read(std::span<const Slice>(), {});
+    // The first request's immediate has chosen its target, which must be the read's too.
+    PeersNode::Entry target = entry;
+    if (kind == OperationKind::write && given.immediate && entry.write_number != 0) target.number = entry.write_number;
+    start(*this, work, kind, peer, target, {.context = given.context, .more = given.more});
+}
 
 void EndpointNode::flush_sends() {
     for (std::size_t first = 0, end = 0; first < held_work.size(); first = end) {
@@ -419,7 +472,7 @@ int Endpoint::descriptor() const {
     return node.poller.get();
 }
 
-OperationCount Endpoint::count(OperationKind kind) const { return node_of<EndpointNode>(*this).count_of(kind); }
+OperationCount Endpoint::count(OperationKind kind) const { return node_of<EndpointNode>(*this).counted_as(kind); }
 
 std::string Endpoint::describe(const EndpointEvent& event) const {
     const auto& node = node_of<EndpointNode>(*this);

@@ -36,8 +36,8 @@ struct Block {
 // Zeroed, and never copy-on-write.
 std::shared_ptr<Block> allocate_block(std::size_t size, triggered::Placement placement);
 std::shared_ptr<Block> allocate_mapped_on_gpu(std::size_t size);
-// One block for all the queue pairs whose registers lie in that page.
-std::shared_ptr<Block> doorbell_page(void* inside, bool is_hardware);
+// Pages that the provider has made. There is one block for all the queue pairs whose registers lie in one page.
+std::shared_ptr<Block> device_pages(void* inside, std::size_t size, bool is_io);
 
 std::size_t page_size();
 inline std::size_t round_up(std::size_t size, std::size_t unit) { return (size + unit - 1) / unit * unit; }

@@ -147,6 +147,16 @@ void cuda::check(const char* call, int result, const char* hint) {
     fail(call, number, "{} ({}){}{}", name_of_error(driver(), result), result, *hint != 0 ? ". " : "", hint);
 }
 
+bool cuda::prepare_for_nic(Address address) {
+    constexpr unsigned device_memory = 2;
+    if (dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD) == nullptr || !loaded_driver().fault.empty()) return false;
+    unsigned type = 0;
+    if (driver().pointer_attribute(&type, memory_type, address) != 0 || type != device_memory) return false;
+    const unsigned on = 1;
+    driver().set_pointer_attribute(&on, sync_operations, address);  // What cuMemMap has mapped refuses it.
+    return true;
+}
+
 void* cuda::primary_context(int gpu) {
     int count = 0;
     check("cuDeviceGetCount", driver().device_count(&count));

@@ -27,7 +27,7 @@ static_assert(sizeof(MemoryOperation) == 48);
 
 inline constexpr std::size_t longest_batch = 255;
 inline constexpr int not_ready = 600;
-enum DeviceAttribute : int { can_flush = 98, has_64_bit_operations = 122, has_nor = 123 };
+enum DeviceAttribute : int { can_flush = 98, remote_write_order = 118, has_64_bit_operations = 122, has_nor = 123 };
 enum PointerAttribute : int { memory_type = 2, sync_operations = 6, is_managed = 8 };
 
 // clang-format off
@@ -72,6 +72,10 @@ struct Driver {
 // Throws ENODEV, with the reason, unless there is a GPU.
 const Driver& driver();
 void check(const char* call, int result, const char* hint = "");
+
+// Whether the program has loaded the driver, and that is a GPU's memory. If so, the program's synchronous copies to it
+// will from now on have ended when they return, as a NIC needs.
+bool prepare_for_nic(Address address);
 
 // It is never released.
 void* primary_context(int gpu);

@@ -53,6 +53,7 @@ public:
         has_64_bits_ = can(cuda::has_64_bit_operations);
         has_nor_ = can(cuda::has_nor);
         can_flush_ = can(cuda::can_flush);
+        keeps_order_ = can(cuda::remote_write_order);
         // A blocked stream must not hold up the default stream, which may be what releases it.
         constexpr unsigned non_blocking = 1;
         if (is_own_) cuda::check("cuStreamCreate", driver().create_stream(&handle_, non_blocking));
@@ -76,6 +77,7 @@ public:
 
     [[nodiscard]] bool is_cuda() const noexcept override { return true; }
     [[nodiscard]] Executor executor() const noexcept override { return reinterpret_cast<Executor>(handle_); }
+    [[nodiscard]] bool orders_remote_writes() const noexcept override { return keeps_order_; }
 
     void submit(Script& script) override {
         failure_->rethrow();
@@ -190,7 +192,8 @@ private:
         }
         batch_.push_back(
             {MemoryOperation::wait_32, 0, address, wait.value, static_cast<std::uint32_t>(wait.condition)});
-        if (!wait.flush || !can_flush_) return;
+        if (!wait.flush) return;
+        if (!can_flush_) return require_order("triggered::Stream::submit", "its streams");
         if (flushing != none) batch_[flushing].flags &= ~MemoryOperation::flush;
         batch_.back().flags |= MemoryOperation::flush;
         flushing = batch_.size() - 1;
@@ -209,6 +212,7 @@ private:
     bool has_64_bits_ = false;
     bool has_nor_ = false;
     bool can_flush_ = false;
+    bool keeps_order_ = false;
     std::shared_ptr<FirstFailure> failure_ = std::make_shared<FirstFailure>();
 
     std::mutex mutex_;  // For these two.

@@ -2,6 +2,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "anyverbs/efa.hpp"
+#include "api/beyond_cpu.hpp"
 #include "api/triggered/stream.hpp"
 #include "api/waiting.hpp"
 
@@ -49,10 +51,10 @@ void add(Script& script, const Operation& operation, Block* block) {
 // Points the two operations of a wait at an entry.
 void aim(Script& script, Script::Promise& promise, std::uint32_t index) noexcept {
     CompletionRing& queue = *promise.completions;
-    const bool is_odd = queue.entries.is_odd_lap(index);
+    const bool comes_set = queue.entries.comes_set(index);
     script.operations[promise.last_operation - 1] = {
-        queue.entries.last_word(index), is_odd ? ring::owner_bit : ~ring::owner_bit, Operation::Kind::wait,
-        is_odd ? triggered::Condition::any_set : triggered::Condition::any_clear, true};
+        queue.entries.owner_word(index), comes_set ? ring::owner_bit : ~ring::owner_bit, Operation::Kind::wait,
+        comes_set ? triggered::Condition::any_set : triggered::Condition::any_clear, true};
     script.operations[promise.last_operation] = {queue.busy(index), 0, Operation::Kind::write_32};
     promise.begin = index;
     queue.claimant(index) = &script;
@@ -86,19 +88,35 @@ triggered::Stream owner_of_stream(const std::shared_ptr<StreamNode>& node) {
 
 }  // namespace
 
+void StreamNode::require_order(const char* call, const char* waiter) const {
+    if (orders_remote_writes() || !BeyondCpu::any_on_gpu()) return;
+    fail(call, EOPNOTSUPP,
+         "this GPU may reorder what a NIC writes to it, and {} cannot flush that, so old bytes could be read after the "
+         "wait. "
+         "Register only host memory, or wait on the CPU and launch the next kernel from there",
+         waiter);
+}
+
 void Script::check(const char* call, Executor executor, bool is_cpu) const {
     if (is_cpu && needs_gpu) fail(call, EFAULT, "the list uses Memory::on_gpu(), which only a CUDA stream can reach");
-    for (const Promise& promise : promises) promise.pair->turn = promise.pair->send_queue.fired;
+    for (const Promise& promise : promises) {
+        promise.pair->turn = promise.pair->fired();
+        if (promise.pair->efa) promise.pair->staged = promise.pair->efa->produced;
+    }
     for (const Promise& promise : promises) {
         if (promise.completions != nullptr) continue;
-        promise.pair->send_queue.check_turn(call, std::exchange(promise.pair->turn, promise.end), promise.begin,
-                                            executor);
+        TriggeredNode& pair = *promise.pair;
+        pair.check_turn(call, std::exchange(pair.turn, promise.end), promise.begin, executor);
+        if (!pair.efa) continue;
+        pair.staged = pair.efa->stage(promise.begin, promise.end, pair.staged);
+        operations[promise.last_operation - 2].value = htobe32(pair.staged & 0xffff);
+        operations[promise.last_operation].value = pair.staged & 0xffff;
     }
     ring::fence();  // The WQEs and flags must be there before anything can fire.
 }
 
 void Script::Promise::keep(Executor executor) const noexcept {
-    if (completions == nullptr) return pair->send_queue.mark_fired(end, executor);
+    if (completions == nullptr) return pair->mark_fired(end, executor);
     completions->claimant(begin) = nullptr;
 }
 
@@ -139,13 +157,14 @@ List& List::send(QueuePair& pair, std::span<const Work> chain) {
     auto& node = node_of<TriggeredNode>(pair);
     Script& list = script();
     make_room(list, 3, Inside::node(pair));
-    const SendQueue::Chain written = node.send_queue.prepare("triggered::List::send", chain);
+    const SendQueue::Chain written = node.prepare("triggered::List::send", chain);
     Operation* added = list.operations.extend(3);
-    added[0] = {node.send_queue.ring.record, written.record, Operation::Kind::write_32};
+    added[0] = {node.send_ring().record, written.record, Operation::Kind::write_32};
     added[1] = {nullptr, 0, Operation::Kind::fence};
-    added[2] = {written.doorbell, written.first_bytes, Operation::Kind::write_64};
+    added[2] = {written.doorbell, written.first_bytes,
+                node.efa ? Operation::Kind::write_32 : Operation::Kind::write_64};
     Block** blocks = list.blocks.extend(3);
-    blocks[0] = node.words;
+    blocks[0] = node.record;
     blocks[1] = nullptr;
     blocks[2] = node.doorbell.get();
     *list.promises.extend(1) = {&node, nullptr, written.begin, written.end, list.operations.size() - 1};
@@ -246,10 +265,10 @@ void List::clear() noexcept {
         if (CompletionRing* queue = promise.completions) {
             if (queue->claimant(promise.begin) == script_.get()) give_up_claims(*script_, *queue, promise.begin);
         } else {
-            promise.pair->send_queue.withdraw(promise.begin, promise.end);
+            promise.pair->withdraw(promise.begin, promise.end);
         }
     }
-    for (const Script::Promise& promise : script_->promises) promise.pair->send_queue.trim();
+    for (const Script::Promise& promise : script_->promises) promise.pair->trim();
     script_->reset();
 }
 
@@ -303,6 +322,7 @@ KernelList Stream::hand_over(List& list) {
     Script& script = list.script();
     script.check(call, node.executor(), !node.is_cuda());
     check_limit(call, "the number of operations", script.operations.size(), KernelList::capacity, "a KernelList");
+    if (std::ranges::any_of(script.operations, &Operation::flush)) node.require_order(call, "a kernel");
     KernelList result{};
     for (Operation operation : script.operations) {
         if (Block* block = script.blocks[result.count]) {
@@ -318,29 +338,46 @@ KernelQueue Stream::hand_over(QueuePair& pair) {
     constexpr const char* call = "triggered::Stream::hand_over";
     auto& stream = node_of<StreamNode>(*this);
     auto& node = node_of<TriggeredNode>(pair);
-    SendQueue& queue = node.send_queue;
-    if (node.options.transport != Transport::rc || node.options.send_depth == 0) {
-        fail(call, EOPNOTSUPP, "kernels build requests only for an RC send queue. Hand over a list instead");
+    const Transport transport = node.options.transport;
+    if ((transport != Transport::rc && transport != Transport::dc_initiator && transport != Transport::srd) ||
+        node.options.send_depth == 0) {
+        fail(call, EOPNOTSUPP, "kernels build requests only for an RC, DC or SRD send queue. Hand over a list instead");
     }
-    if (queue.refusal == ENOTCONN) fail(call, ENOTCONN, "the queue pair has no peer. Call connect()");
-    if (node.counters || !queue.is_unused() || node.sends.claimed != 0) {
-        fail(call, EBUSY,
-             "the send queue has been used or handed over already. Copy the KernelQueue, or make a new one");
+    if (node.send_queue.refusal == ENOTCONN) node.send_queue.check_open(call);
+    if (node.counters || node.executor != nobody || node.prepared() != 0 || node.sends.claimed != node.sends.consumed) {
+        fail(call, EBUSY, "the send queue has been used or handed over already. Copy the KernelQueue, or call reset()");
     }
+    if (node.efa) stream.require_order(call, "a kernel on EFA");
 
     const auto translate = [&]<class T>(T*& pointer, Block& block) {
         pointer = static_cast<T*>(stream.address_of(block, pointer));
     };
-    ring::SendRing sends = queue.ring;
+    ring::SendRing sends = node.send_ring();
     ring::Entries entries = node.sends.entries;
-    translate(sends.units, node.memory->holding(sends.units));
-    translate(sends.record, *node.words);
+    sends.reads_back = !node.efa && !stream.orders_remote_writes();
+    entries.first = node.sends.consumed;
+    translate(sends.units, node.efa ? *node.efa->entries_block : node.memory->holding(sends.units));
+    translate(sends.record, *node.record);
     translate(sends.doorbell, *node.doorbell);
+    if (node.efa) translate(sends.values, *node.efa->values_block);
     translate(entries.start, *node.sends.block);
     translate(entries.record, node.memory->holding(entries.record));
     node.counters = stream.allocate_zeroed(sizeof(ring::Counters));
-    queue.refusal = EBUSY;
+    node.send_queue.refusal = EBUSY;
     return {sends, entries, reinterpret_cast<ring::Counters*>(node.counters->start)};
+}
+
+KernelPeer Stream::hand_over(const AddressHandle& peer) {  // NOLINT(readability-convert-member-functions-to-static)
+    if (!peer) fail_closed("AddressHandle");
+    KernelPeer result{.is_set = true};
+    if (verbs().has(Library::mlx5) && verbs().mlx5dv_is_supported(peer.raw()->context->device)) {
+        const mlx5_wqe_av vector = address_vector(peer.raw(), peer.number(), peer.key(), Transport::dc_initiator);
+        std::memcpy(&result.units[0], &vector, sizeof vector);
+    } else {
+        ring::efa::address(&result.units[0], efa::handle_number(peer), static_cast<std::uint16_t>(peer.number()),
+                           static_cast<std::uint32_t>(peer.key()));
+    }
+    return result;
 }
 
 }  // namespace triggered

@@ -95,9 +95,11 @@ std::shared_ptr<Block> detail::allocate_block(std::size_t size, triggered::Place
     return taken_pages().take({Block::Kind::host, static_cast<std::byte*>(start), size, mapping}, false);
 }
 
-std::shared_ptr<Block> detail::doorbell_page(void* inside, bool is_hardware) {
-    std::byte* start = static_cast<std::byte*>(inside) - reinterpret_cast<std::uintptr_t>(inside) % page_size();
-    return taken_pages().take({is_hardware ? Block::Kind::io : Block::Kind::host, start, page_size()}, true);
+std::shared_ptr<Block> detail::device_pages(void* inside, std::size_t size, bool is_io) {
+    const std::size_t slack = reinterpret_cast<std::uintptr_t>(inside) % page_size();
+    return taken_pages().take({is_io ? Block::Kind::io : Block::Kind::host, static_cast<std::byte*>(inside) - slack,
+                               round_up(slack + size, page_size())},
+                              true);
 }
 
 std::uint32_t* MemoryNode::words(const char* call, std::size_t offset, std::size_t length) const {
@@ -161,12 +163,6 @@ void Memory::store(std::size_t offset, std::uint32_t value) { ring::store_throug
 MemoryRegion Memory::region(const ProtectionDomain& domain, Access access) const {
     const auto& node = node_of<MemoryNode>(*this);
     if (!node.block->is_on_gpu()) return {domain, bytes(), access, node.block};
-    if (domain.device().info().software) {
-        fail("Memory::region", EOPNOTSUPP,
-             "{:#x} is GPU memory, which the software NIC cannot reach. Keep payloads in a Memory with "
-             "Placement::host, which kernels can use too",
-             node.block->gpu_start);
-    }
     return {domain, {reinterpret_cast<void*>(node.block->gpu_start), node.size}, access, node.block};
 }
 

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "anyverbs/efa.hpp"
 #include "api/creation.hpp"
 #include "api/waiting.hpp"
 
@@ -14,6 +15,7 @@ using namespace detail;
 namespace {
 
 constexpr std::size_t record_spacing = 64;
+constexpr const char* receiving = "triggered::QueuePair::receive";
 
 bool is_target(Transport transport) { return transport == Transport::dc_target || transport == Transport::xrc_target; }
 
@@ -23,12 +25,14 @@ bool is_initiator(Transport transport) {
 
 void check_wishes(const Device& device, const QueuePairOptions& options) {
     constexpr const char* call = TriggeredNode::name;
-    if (!mlx5::is_supported(device)) {
-        fail(call, EOPNOTSUPP, "{} does not give out its rings and doorbells: that needs an mlx5 device. {}",
+    if (!mlx5::is_supported(device) && !efa::is_supported(device)) {
+        fail(call, EOPNOTSUPP, "{} does not give out its rings and doorbells: that needs an mlx5 device or an EFA. {}",
              device.info().name, remedy_for_kind(node_of<DeviceNode>(device)));
     }
     if (options.shared_receives != nullptr) fail(call, EINVAL, "it takes no shared_receives: a target makes its own");
     if (options.mlx5_send_ops != mlx5::SendOps::none) fail(call, EINVAL, "it takes no mlx5_send_ops");
+    if (options.unsolicited_writes)
+        fail(call, EINVAL, "with unsolicited_writes, peers could overrun its completion queue");
     if (has(options.mlx5_flags, mlx5::CreateFlags::allow_scatter_to_cqe)) {
         fail(call, EINVAL, "with allow_scatter_to_cqe a stream would find small payloads missing");
     }
@@ -54,12 +58,10 @@ void export_object(mlx5dv_obj object, std::uint64_t type) {
 void open_completions(TriggeredNode& node, CompletionRing& ring, const anyverbs::CompletionQueue& queue) {
     mlx5dv_cq exported{};
     export_object({.cq = {queue.raw(), &exported}}, MLX5DV_OBJ_CQ);
-    ring.pair = &node;
     ring.entries = {static_cast<unsigned char*>(exported.buf), exported.dbrec, exported.cqe_cnt, exported.cqe_size};
-    ring.claimants.resize(exported.cqe_cnt);
     ring.block = &node.memory->holding(exported.buf);
     for (std::uint32_t index = 0; index < exported.cqe_cnt; ++index) {
-        ring::store(ring.entries.last_word(index), std::uint32_t{MLX5_CQE_INVALID} << 28 | ring::owner_bit);
+        ring::store(ring.entries.owner_word(index), std::uint32_t{MLX5_CQE_INVALID} << 28 | ring::owner_bit);
     }
 }
 
@@ -83,78 +85,129 @@ void open_work_queues(TriggeredNode& node, const Device& device) {
                           .stride = exported.rq.stride,
                           .ids = std::vector<std::uint64_t>(exported.rq.wqe_cnt)};
     if (exported.sq.wqe_cnt == 0) return;
-    node.doorbell = doorbell_page(exported.bf.reg, !device.info().software);
-    node.send_queue.open({.units = static_cast<ring::Unit*>(exported.sq.buf),
-                          .record = exported.dbrec + MLX5_SND_DBR,
-                          .doorbell = static_cast<std::uint64_t*>(exported.bf.reg),
-                          .other_half = exported.bf.size / 8,
-                          .blocks = exported.sq.wqe_cnt,
-                          .depth = node.options.send_depth,
-                          .queue_pair = node.pair.number()},
-                         node.options, device.attributes().orig_attr.atomic_cap != IBV_ATOMIC_NONE);
+    node.doorbell = device_pages(exported.bf.reg, 1, !device.info().software);
+    node.record = &node.memory->holding(exported.dbrec);
+    node.send_queue.open(
+        {.units = static_cast<ring::Unit*>(exported.sq.buf),
+         .record = exported.dbrec + MLX5_SND_DBR,
+         .doorbell = static_cast<std::uint64_t*>(exported.bf.reg),
+         .other_half = exported.bf.size / 8,
+         .blocks = exported.sq.wqe_cnt,
+         .depth = node.options.send_depth,
+         .queue_pair = node.pair.number(),
+         .format = node.options.transport == Transport::dc_initiator ? ring::Format::dc : ring::Format::rc},
+        node.options, device.attributes().orig_attr.atomic_cap != IBV_ATOMIC_NONE);
 }
 
-std::shared_ptr<TriggeredNode> create(const ProtectionDomain& domain, const XrcDomain* xrc_domain,
-                                      QueuePairOptions options, triggered::Placement placement) {
+// We keep to the depths that were asked for, so that the completion queues can never overrun.
+void open_on_mlx5(TriggeredNode& node, const ProtectionDomain& domain, const XrcDomain* xrc_domain) {
+    const Device device = domain.device();
+    const ProtectionDomain parent = parent_of(domain, node.memory);
+    const CompletionChannel channel(device);
+    const auto completions = [&](std::uint32_t depth) {
+        return anyverbs::CompletionQueue(device, {std::max(depth, 1U), &channel, 0, &parent});
+    };
+    node.send_completions = completions(node.options.send_depth);
+    node.receive_completions = completions(node.options.receive_depth);
+    open_completions(node, node.sends, node.send_completions);
+    open_completions(node, node.receives, node.receive_completions);
+
+    // A stream cannot copy a payload out of its CQE.
+    node.options.mlx5_flags = node.options.mlx5_flags | mlx5::CreateFlags::disable_scatter_to_cqe;
+    QueuePairOptions options = node.options;
+    if (is_target(options.transport)) {
+        node.shared_receives =
+            SharedReceiveQueue(parent, {options.receive_depth, options.receive_pieces, xrc_domain,
+                                        xrc_domain != nullptr ? &node.receive_completions : nullptr});
+        open_shared_receives(node);
+        options.shared_receives = &node.shared_receives;
+        node.pair = xrc_domain != nullptr ? anyverbs::QueuePair(*xrc_domain, options)
+                                          : anyverbs::QueuePair(domain, node.receive_completions, options);
+    } else {
+        node.pair = anyverbs::QueuePair(parent, node.send_completions, node.receive_completions, options);
+        node.options.inline_size = node.pair.options().inline_size;
+        open_work_queues(node, device);
+    }
+}
+
+// EFA has no records. Ours tell only us how far streams and kernels have come.
+void open_on_efa(TriggeredNode& node, const ProtectionDomain& domain) {
+    const Device device = domain.device();
+    node.record =
+        node.memory->blocks.emplace_back(allocate_block(3 * record_spacing, triggered::Placement::host)).get();
+    const auto record = [&](std::size_t place) {
+        return reinterpret_cast<std::uint32_t*>(node.record->start + place * record_spacing);
+    };
+    const auto open = [&](std::size_t place, CompletionRing& ring, std::uint32_t depth) {
+        anyverbs::CompletionQueue queue = efa_direct_queue(device, std::max(depth, 1U), nullptr);
+        const newer::EfaCompletionRing found = efa_completion_ring(queue.raw());
+        ring.entries = {reinterpret_cast<unsigned char*>(found.buffer),
+                        record(place),
+                        found.num_entries,
+                        found.entry_size,
+                        0,
+                        true};
+        node.efa_completions[place] =
+            device_pages(found.buffer, std::size_t{found.num_entries} * found.entry_size, false);
+        ring.block = node.efa_completions[place].get();
+        return queue;
+    };
+    node.send_completions = open(0, node.sends, node.options.send_depth);
+    node.receive_completions = open(1, node.receives, node.options.receive_depth);
+    node.pair = anyverbs::QueuePair(domain, node.send_completions, node.receive_completions, node.options);
+    node.efa = std::make_unique<EfaQueues>(domain, node.pair, node.options);
+    node.efa->ring.record = record(2);
+    node.doorbell = device_pages(node.efa->ring.doorbell, 1, !device.info().software);
+}
+
+int first_refusal(const QueuePairOptions& options) {
+    if (options.send_depth == 0) return EOPNOTSUPP;
+    return first_state_of(options.transport) == State::init ? ENOTCONN : 0;
+}
+
+void give_new(triggered::QueuePair& owner, const ProtectionDomain& domain, const XrcDomain* xrc_domain,
+              QueuePairOptions options, triggered::Placement placement) {
     const Device device = domain.device();
     check_wishes(device, options);
     if (is_target(options.transport)) options.send_depth = 0;
     if (is_initiator(options.transport)) options.receive_depth = 0;
-    const ibv_device_attr& limits = node_of<DeviceNode>(device).limits;
-    check_limit(TriggeredNode::name, "send_depth", options.send_depth, limits.max_qp_wr, device.info().name);
-    check_limit(TriggeredNode::name, "receive_depth", options.receive_depth, limits.max_qp_wr, device.info().name);
+    const auto& found = node_of<DeviceNode>(device);
+    check_limit(TriggeredNode::name, "send_depth", options.send_depth, found.limits.max_qp_wr, found.info.name);
+    check_limit(TriggeredNode::name, "receive_depth", options.receive_depth, deepest_receive_queue(found),
+                found.info.name);
 
     auto node = std::make_shared<TriggeredNode>();
-    const ProtectionDomain parent = parent_of(domain, node->memory);
-    const CompletionChannel channel(device);
-    // We keep to the depths that were asked for, so that these can never overrun.
-    const auto completions = [&](std::uint32_t depth) {
-        return anyverbs::CompletionQueue(device, {std::max(depth, 1U), &channel, 0, &parent});
-    };
-    node->send_completions = completions(options.send_depth);
-    node->receive_completions = completions(options.receive_depth);
-    open_completions(*node, node->sends, node->send_completions);
-    open_completions(*node, node->receives, node->receive_completions);
-
-    const std::size_t flags = std::size_t{node->sends.entries.count} + node->receives.entries.count;
-    node->words = node->memory->blocks.emplace_back(allocate_block(record_spacing + 4 * flags, placement)).get();
-    node->sends.flags = reinterpret_cast<std::uint32_t*>(node->words->start + record_spacing);
-    node->receives.flags = node->sends.flags + node->sends.entries.count;
-
-    // A stream cannot copy a payload out of its CQE.
-    options.mlx5_flags = options.mlx5_flags | mlx5::CreateFlags::disable_scatter_to_cqe;
     node->options = options;
-    node->send_queue.refusal = EOPNOTSUPP;
-    if (is_target(options.transport)) {
-        node->shared_receives =
-            SharedReceiveQueue(parent, {options.receive_depth, options.receive_pieces, xrc_domain,
-                                        xrc_domain != nullptr ? &node->receive_completions : nullptr});
-        open_shared_receives(*node);
-        options.shared_receives = &node->shared_receives;
-        node->pair = xrc_domain != nullptr ? anyverbs::QueuePair(*xrc_domain, options)
-                                           : anyverbs::QueuePair(domain, node->receive_completions, options);
-    } else {
-        node->memory->next_record = node->words->start;
-        node->pair = anyverbs::QueuePair(parent, node->send_completions, node->receive_completions, options);
-        node->options.inline_size = node->pair.options().inline_size;
-        open_work_queues(*node, device);
-    }
+    efa::is_supported(device) ? open_on_efa(*node, domain) : open_on_mlx5(*node, domain, xrc_domain);
+    node->send_queue.refusal = first_refusal(options);
     node->receive_queue.depth = options.receive_depth;
     node->receive_queue.most_pieces = options.receive_pieces;
-    return node;
-}
 
-void give_new(triggered::QueuePair& owner, const ProtectionDomain& domain, const XrcDomain* xrc_domain,
-              const QueuePairOptions& options, triggered::Placement placement) {
-    std::shared_ptr<TriggeredNode> node;
-    try {
-        node = create(domain, xrc_domain, options, placement);
-    } catch (const Error&) {
-        // The kernel may be unable to pin a record in GPU memory.
-        if (placement != triggered::Placement::prefer_gpu) throw;
-        node = create(domain, xrc_domain, options, triggered::Placement::host);
+    // A card cannot pin gdrcopy's mapping, so of all a queue pair's memory only these can be in the GPU.
+    const std::size_t flags = std::size_t{node->sends.entries.count} + node->receives.entries.count;
+    node->words = node->memory->blocks.emplace_back(allocate_block(4 * flags, placement)).get();
+    node->sends.flags = reinterpret_cast<std::uint32_t*>(node->words->start);
+    node->receives.flags = node->sends.flags + node->sends.entries.count;
+    for (CompletionRing* ring : {&node->sends, &node->receives}) {
+        ring->pair = node.get();
+        ring->claimants.resize(ring->entries.count);
     }
     Inside::set(owner, node->pair.raw(), node);
+}
+
+bool has_waits(const CompletionRing& queue) {
+    for (std::uint32_t index = queue.consumed; index != queue.claimed; ++index) {
+        if (ring::load(queue.busy(index)) != 0) return true;
+    }
+    return false;
+}
+
+// Kernels may have taken some, and have told only the record.
+void drop_entries(CompletionRing& queue) {
+    queue.consumed += (be32toh(ring::load(queue.entries.record)) - queue.consumed) & 0xffffff;
+    while (queue.entries.has(queue.consumed)) ++queue.consumed;
+    queue.claimed = queue.consumed;
+    queue.entries.consume_up_to(queue.consumed);
 }
 
 triggered::CompletionQueue owner_of_ring(const triggered::QueuePair& pair, CompletionRing& ring, ibv_cq* raw) {
@@ -195,7 +248,6 @@ void* RingMemory::allocate(std::size_t size, std::size_t /*alignment*/, std::uin
                 .get();
         };
         if (resource_type != MLX5DV_RES_TYPE_DBR) return add(size)->start;
-        if (next_record != nullptr) return std::exchange(next_record, nullptr);
         if (records_ == nullptr) records_ = add(page_size());
         return records_->start + record_spacing * records_used_++;
     } catch (const std::exception&) {
@@ -210,20 +262,22 @@ Block& RingMemory::holding(const void* inside) const {
     fail(TriggeredNode::name, EOPNOTSUPP, "the provider did not take a ring from the parent domain's allocator");
 }
 
-void ReceiveQueue::post(const Pieces& into, std::uint64_t id) {
-    constexpr const char* call = "triggered::QueuePair::receive";
+void ReceiveQueue::check(const Pieces& into) const {
+    constexpr const char* call = receiving;
     if (posted - completed == depth) [[unlikely]] {
         if (depth == 0) fail(call, EOPNOTSUPP, "the queue pair has no receive queue");
         fail(call, ENOMEM, "the queue is full, with a receive_depth of {}. Poll or retire receives()", depth);
     }
     if (into.slices().size() > most_pieces) [[unlikely]]
         fail(call, EINVAL, "it has {} pieces, and receive_pieces is {}", into.slices().size(), most_pieces);
+}
 
+void ReceiveQueue::post(const Pieces& into, std::uint64_t id) {
     const std::uint32_t index = is_shared ? head : posted & (ids.size() - 1);
     auto* unit = reinterpret_cast<ring::Unit*>(entry(index)) + (is_shared ? 1 : 0);
     for (const Slice& piece : into.slices()) {
         if (piece.length >= ring::inline_data) [[unlikely]]
-            fail(call, EMSGSIZE, "a piece has {} bytes, and must be below 2 GiB", piece.length);
+            fail(receiving, EMSGSIZE, "a piece has {} bytes, and must be below 2 GiB", piece.length);
         if (piece.length != 0) *unit++ = ring::pointer(piece.address, piece.length, piece.key);
     }
     if (reinterpret_cast<std::byte*>(unit) != entry(index + 1)) *unit = ring::pointer(0, 0, MLX5_INVALID_LKEY);
@@ -247,7 +301,18 @@ void CompletionRing::check_ours(const char* call) const {
 bool CompletionRing::take(ibv_wc& completion, bool only_claimed) noexcept {
     if (consumed != claimed ? ring::load(busy(consumed)) != 0 : only_claimed) return false;
     if (!entries.has(consumed)) return false;
-    const auto& entry = reinterpret_cast<const mlx5_cqe64*>(entries.last_word(consumed) + 1)[-1];
+    if (!pair->efa) {
+        read_cqe(completion);
+    } else if (pair->efa->complete(entries.owner_word(consumed), entries.size, completion)) {
+        ++pair->receive_queue.completed;
+    }
+    if (claimed == consumed++) claimed = consumed;
+    entries.consume_up_to(consumed);
+    return true;
+}
+
+inline void CompletionRing::read_cqe(ibv_wc& completion) const noexcept {
+    const auto& entry = reinterpret_cast<const mlx5_cqe64*>(entries.owner_word(consumed) + 1)[-1];
     completion = {.byte_len = be32toh(entry.byte_cnt), .qp_num = be32toh(entry.sop_drop_qpn) & 0xffffff};
     const unsigned kind = entry.op_own >> 4;
     if (kind == MLX5_CQE_REQ || kind == MLX5_CQE_REQ_ERR) {
@@ -265,14 +330,32 @@ bool CompletionRing::take(ibv_wc& completion, bool only_claimed) noexcept {
                       .vendor_err = bytes[offsetof(mlx5_err_cqe, vendor_err_synd)],
                       .qp_num = completion.qp_num};
     }
-    if (claimed == consumed++) claimed = consumed;
-    entries.consume_up_to(consumed);
-    return true;
+}
+
+// Its two values are not known until it is fired.
+SendQueue::Chain TriggeredNode::prepare_on_efa(const char* call, std::span<const Work> chain) {
+    send_queue.check_open(call);
+    const std::uint32_t begin = efa->prepare(call, chain);
+    return {begin, efa->prepared, 0, efa->ring.doorbell, 0};
+}
+
+void TriggeredNode::check_turn(const char* call, std::uint32_t from, std::uint32_t begin, Executor next) const {
+    if (const auto id = efa ? efa->find_unfired(from, begin) : send_queue.find_unfired(from, begin)) [[unlikely]] {
+        fail(call, EINVAL,
+             "sends must fire in the order prepared, and work {} on queue pair {:#x} is still in another list. Fire or "
+             "clear that first",
+             *id, send_ring().queue_pair);
+    }
+    if (next != executor && !has_rung_all()) [[unlikely]] {
+        fail(call, EBUSY, "an earlier send of queue pair {:#x} waits on another stream. Synchronize that first",
+             send_ring().queue_pair);
+    }
 }
 
 namespace triggered {
 
 Status status_of(std::uint32_t syndrome) noexcept {
+    if (syndrome >= ring::efa::status_mark) return efa_status_of(syndrome - ring::efa::status_mark);
     switch (syndrome) {
         case 0: return Status::success;
         case MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR: return Status::local_length_error;
@@ -356,15 +439,43 @@ void QueuePair::connect(const Address& peer) {
     // Connecting again would pass through `reset`, and rewind the rings under us.
     constexpr const char* call = "triggered::QueuePair::connect";
     const State now = state();
-    if (now == State::error) fail(call, EINVAL, "it is in error, and cannot be reset. Make a new one");
+    if (now == State::error) fail(call, EINVAL, "it is in error. Call reset() first");
     if (now > State::init && node_of<QueuePairNode>(node.pair).peer) {
-        fail(call, EISCONN, "it has a peer already, and cannot be reset. Make a new one");
+        fail(call, EISCONN, "it has a peer already. Call reset() first");
     }
     node.pair.connect(peer);
     if (node.send_queue.refusal == ENOTCONN) node.send_queue.refusal = 0;
 }
 
 void QueuePair::abort() { node_of<TriggeredNode>(*this).pair.move_to(State::error); }
+
+void QueuePair::reset() {
+    constexpr const char* call = "triggered::QueuePair::reset";
+    auto& node = node_of<TriggeredNode>(*this);
+    const Transport transport = node.options.transport;
+    if (transport == Transport::dc_target) fail(call, EINVAL, "a DC target cannot be reset, and outlives errors");
+    const bool sends = node.options.send_depth != 0;
+    if ((sends && !node.counters && (node.prepared() != node.fired() || !node.has_rung_all())) ||
+        has_waits(node.sends) || has_waits(node.receives)) {
+        fail(call, EBUSY,
+             "a list or a stream still has some of its sends or waits. Clear the lists, call abort(), and synchronize");
+    }
+    node.pair.move_to(State::reset);
+    node_of<QueuePairNode>(node.pair).peer.reset();
+    // The receives of an XRC target are in a queue of their own, and stay.
+    if (!node.receive_queue.is_shared) {
+        drop_entries(node.sends);
+        drop_entries(node.receives);
+        node.efa ? node.efa->rewind() : node.send_queue.rewind();
+        node.receive_queue.posted = node.receive_queue.completed = 0;
+        if (node.receive_queue.record != nullptr) ring::store(node.receive_queue.record, 0U);
+        if (sends) ring::store(node.send_ring().record, 0U);
+    }
+    node.counters.reset();
+    node.executor = nobody;
+    node.send_queue.refusal = first_refusal(node.options);
+    node.pair.move_to(first_state_of(transport));
+}
 
 CompletionQueue QueuePair::sends() const {
     auto& node = node_of<TriggeredNode>(*this);
@@ -379,23 +490,30 @@ CompletionQueue QueuePair::receives() const {
 }
 
 void QueuePair::receive(const Pieces& into, std::uint64_t id) {
-    node_of<TriggeredNode>(*this).receive_queue.post(into, id);
+    auto& node = node_of<TriggeredNode>(*this);
+    node.receive_queue.check(into);
+    if (!node.efa) return node.receive_queue.post(into, id);
+    node.efa->receive(into, id);
+    ++node.receive_queue.posted;
 }
 
 void QueuePair::post(std::span<const Work> chain) {
     constexpr const char* call = "triggered::QueuePair::post";
-    SendQueue& queue = node_of<TriggeredNode>(*this).send_queue;
-    const SendQueue::Chain written = queue.prepare(call, chain);
+    auto& node = node_of<TriggeredNode>(*this);
+    const SendQueue::Chain written = node.prepare(call, chain);
     try {
-        queue.check_turn(call, queue.fired, written.begin, calling_thread);
+        node.check_turn(call, node.fired(), written.begin, calling_thread);
     } catch (const Error&) {
-        queue.withdraw(written.begin, written.end);
-        queue.trim();
+        node.withdraw(written.begin, written.end);
+        node.trim();
         throw;
     }
-    queue.mark_fired(written.end, calling_thread);
-    ring::store(queue.ring.record, written.record);
+    const std::uint32_t entries =
+        node.efa ? node.efa->stage(written.begin, written.end, node.efa->produced) & 0xffff : 0;
+    node.mark_fired(written.end, calling_thread);
+    ring::store(node.send_ring().record, node.efa ? htobe32(entries) : written.record);
     ring::fence();
+    if (node.efa) return ring::store_through(reinterpret_cast<std::uint32_t*>(written.doorbell), entries);
     ring::store_through(written.doorbell, written.first_bytes);
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "api/triggered/block.hpp"
+#include "api/triggered/efa_queues.hpp"
 
 namespace anyverbs::detail {
 
@@ -14,6 +15,7 @@ struct TriggeredNode;
 // Who fires sends: a number for each host stream, or a CUDA stream's handle.
 using Executor = std::uintptr_t;
 inline constexpr Executor calling_thread = UINTPTR_MAX;
+inline constexpr Executor nobody = UINTPTR_MAX - 1;
 
 // Indexes count blocks, and wrap: completed <= fired <= prepared.
 class SendQueue {
@@ -29,23 +31,26 @@ public:
 
     void open(const ring::SendRing& ring, const QueuePairOptions& options, bool has_atomics);
 
+    // Throws unless something can be prepared now.
+    void check_open(const char* call) const;
     // Writes all of it, or throws and writes none.
     Chain prepare(const char* call, std::span<const Work> chain);
     // Takes back a chain that was not fired. Call trim() after the last.
     void withdraw(std::uint32_t begin, std::uint32_t end) noexcept;
     void trim() noexcept;
 
-    // Throws unless the chain that starts at `begin` is the next after `from`, and `executor` may take over.
-    void check_turn(const char* call, std::uint32_t from, std::uint32_t begin, Executor executor) const;
-    void mark_fired(std::uint32_t end, Executor executor) noexcept {
-        fired = end;
-        executor_ = executor;
+    // The id of a request from `from` on and before `begin` that has not been withdrawn.
+    [[nodiscard]] std::optional<std::uint64_t> find_unfired(std::uint32_t from, std::uint32_t begin) const noexcept {
+        while (from != begin && at(from).withdrawn) from = at(from).end;
+        return from != begin ? std::optional(at(from).id) : std::nullopt;
     }
+    // After the device has been reset.
+    void rewind() noexcept;
 
     // Frees the request that starts at that block, and all before it.
     void complete(std::uint16_t block, ibv_wc& completion) noexcept;
 
-    [[nodiscard]] bool is_unused() const { return executor_ == unused && prepared_ == 0; }
+    [[nodiscard]] std::uint32_t prepared() const noexcept { return prepared_; }
 
     ring::SendRing ring{};
     std::uint32_t fired = 0;
@@ -68,7 +73,6 @@ private:
         ibv_wr_opcode opcode;
         bool withdrawn;
     };
-    static constexpr Executor unused = UINTPTR_MAX - 1;
 
     [[nodiscard]] Request& at(std::uint32_t block) noexcept { return requests_[block & (ring.blocks - 1)]; }
     [[nodiscard]] const Request& at(std::uint32_t block) const noexcept { return requests_[block & (ring.blocks - 1)]; }
@@ -86,11 +90,12 @@ private:
     std::uint32_t completed_serial_ = 0;
     std::uint32_t half_ = 0;
     std::uint32_t next_fence_ = 0;
-    Executor executor_ = unused;
 };
 
 // A plain receive queue is a ring. A shared one is a linked list, since its entries complete in any order.
 struct ReceiveQueue {
+    // Throws unless it can take that receive.
+    void check(const Pieces& into) const;
     void post(const Pieces& into, std::uint64_t id);
     std::uint64_t complete(std::uint16_t counter) noexcept;
     [[nodiscard]] std::byte* entry(std::uint32_t index) const noexcept { return start + std::size_t{index} * stride; }
@@ -117,6 +122,7 @@ struct CompletionRing : ParentsNode {
     // Throws if kernels have it.
     void check_ours(const char* call) const;
     bool take(ibv_wc& completion, bool only_claimed) noexcept;
+    void read_cqe(ibv_wc& completion) const noexcept;
 
     TriggeredNode* pair = nullptr;
     ring::Entries entries{};
@@ -135,15 +141,40 @@ public:
     [[nodiscard]] Block& holding(const void* inside) const;
 
     std::vector<std::shared_ptr<Block>> blocks;
-    void* next_record = nullptr;  // If set, the place for the next record.
 
 private:
     Block* records_ = nullptr;
     std::size_t records_used_ = 0;
 };
 
+// What a DC or UD request has for its destination.
+mlx5_wqe_av address_vector(ibv_ah* handle, std::uint32_t number, std::uint64_t key, Transport transport);
+
 struct TriggeredNode : ParentsNode {
     static constexpr const char* name = "triggered::QueuePair";
+
+    // These serve either kind of send queue.
+    [[nodiscard]] const ring::SendRing& send_ring() const noexcept { return efa ? efa->ring : send_queue.ring; }
+    [[nodiscard]] std::uint32_t fired() const noexcept { return efa ? efa->fired : send_queue.fired; }
+    [[nodiscard]] std::uint32_t prepared() const noexcept { return efa ? efa->prepared : send_queue.prepared(); }
+    // Whether all that has been fired has also been rung.
+    [[nodiscard]] bool has_rung_all() const noexcept {
+        return be32toh(ring::load(send_ring().record)) == ((efa ? efa->produced : send_queue.fired) & 0xffff);
+    }
+    SendQueue::Chain prepare(const char* call, std::span<const Work> chain) {
+        return efa ? prepare_on_efa(call, chain) : send_queue.prepare(call, chain);
+    }
+    SendQueue::Chain prepare_on_efa(const char* call, std::span<const Work> chain);
+    // Throws unless the chain that starts at `begin` is the next after `from`, and `next` may take over.
+    void check_turn(const char* call, std::uint32_t from, std::uint32_t begin, Executor next) const;
+    void mark_fired(std::uint32_t end, Executor by) noexcept {
+        efa ? efa->mark_fired(end) : void(send_queue.fired = end);
+        executor = by;
+    }
+    void withdraw(std::uint32_t begin, std::uint32_t end) noexcept {
+        efa ? efa->withdraw(begin, end) : send_queue.withdraw(begin, end);
+    }
+    void trim() noexcept { efa ? efa->trim() : send_queue.trim(); }
 
     // In the order that they need each other.
     std::shared_ptr<RingMemory> memory = std::make_shared<RingMemory>();
@@ -152,15 +183,20 @@ struct TriggeredNode : ParentsNode {
     SharedReceiveQueue shared_receives;
     anyverbs::QueuePair pair;
     std::shared_ptr<Block> doorbell;
+    std::array<std::shared_ptr<Block>, 2> efa_completions;
+    std::unique_ptr<EfaQueues> efa;  // If it is there, the two queues below keep only their refusal and their counts.
 
-    Block* words = nullptr;  // The queue pair's record, and the flags of both completion rings.
+    Block* record = nullptr;  // Has that of the send queue.
+    Block* words = nullptr;   // The flags of both completion rings.
     QueuePairOptions options;
     SendQueue send_queue;
     ReceiveQueue receive_queue;
     CompletionRing sends;
     CompletionRing receives;
+    Executor executor = nobody;       // Of the latest send.
     std::shared_ptr<Block> counters;  // Once kernels have the send queue.
-    std::uint32_t turn = 0;           // Scratch for Script::check().
+    std::uint32_t turn = 0;           // These two are scratch for Script::check().
+    std::uint32_t staged = 0;
 };
 
 }  // namespace anyverbs::detail

@@ -78,6 +78,22 @@ std::uint8_t window_rights(unsigned access) {
 
 }  // namespace
 
+mlx5_wqe_av address_vector(ibv_ah* handle, std::uint32_t number, std::uint64_t key, Transport transport) {
+    mlx5dv_ah exported{};
+    mlx5dv_obj object{};
+    object.ah = {handle, &exported};
+    if (const int error = verbs(Library::mlx5).mlx5dv_init_obj(&object, MLX5DV_OBJ_AH))
+        refused("mlx5dv_init_obj", error);
+    mlx5_wqe_av vector = *exported.av;
+    vector.dqp_dct = htobe32(number | MLX5_EXTENDED_UD_AV);
+    if (transport == Transport::ud) {
+        vector.key.qkey.qkey = htobe32(static_cast<std::uint32_t>(key));
+    } else {
+        vector.key.dc_key = htobe64(key);
+    }
+    return vector;
+}
+
 // Writes a chain into the free part of the ring. Nothing counts until prepare() takes over its position.
 class SendQueue::Writer {
 public:
@@ -195,17 +211,7 @@ private:
         if (extra.peer == nullptr) {
             refuse(EDESTADDRREQ, "UD and DC work needs a destination. Give it an open AddressHandle with to()");
         }
-        mlx5dv_ah exported{};
-        mlx5dv_obj object{};
-        object.ah = {extra.peer, &exported};
-        if (const int error = verbs().mlx5dv_init_obj(&object, MLX5DV_OBJ_AH)) refused("mlx5dv_init_obj", error);
-        mlx5_wqe_av vector = *exported.av;
-        vector.dqp_dct = htobe32(extra.number | MLX5_EXTENDED_UD_AV);
-        if (queue_.transport_ == Transport::ud) {
-            vector.key.qkey.qkey = htobe32(static_cast<std::uint32_t>(extra.key));
-        } else {
-            vector.key.dc_key = htobe64(extra.key);
-        }
+        const mlx5_wqe_av vector = address_vector(extra.peer, extra.number, extra.key, queue_.transport_);
         put_bytes(&vector, sizeof vector);
     }
 
@@ -298,12 +304,16 @@ void SendQueue::open(const ring::SendRing& opened, const QueuePairOptions& optio
     most_pieces_ = options.send_pieces;
     most_inlined_ = std::min<std::uint32_t>(options.inline_size, (most_units - 1) * sizeof(Unit));
     opcodes_ = sending;
-    if (transport_ != Transport::ud) opcodes_ |= writing | on_keys | bit(IBV_WR_SEND_WITH_INV);
-    if (transport_ != Transport::ud && transport_ != Transport::uc) opcodes_ |= fetching & ~(has_atomics ? 0 : atomics);
+    if (transport_ != Transport::ud) opcodes_ |= writing | on_keys;
+    if (transport_ != Transport::ud && transport_ != Transport::uc)
+        opcodes_ |= bit(IBV_WR_SEND_WITH_INV) | (fetching & ~(has_atomics ? 0 : atomics));
     if (transport_ <= Transport::uc && most_pieces_ != 0) {
         plain_opcodes_ = opcodes_ & (sending | writing | bit(IBV_WR_RDMA_READ));
     }
-    refusal = transport_ == Transport::ud || transport_ == Transport::dc_initiator ? 0 : ENOTCONN;
+}
+
+void SendQueue::rewind() noexcept {
+    fired = prepared_ = completed_ = prepared_serial_ = completed_serial_ = next_fence_ = 0;
 }
 
 inline SendQueue::Chain SendQueue::advance(std::uint32_t end, std::uint64_t first_bytes) noexcept {
@@ -343,13 +353,16 @@ SendQueue::Chain SendQueue::prepare(const char* call, std::span<const Work> chai
     return chain.size() == 1 && is_plain(chain[0]) ? prepare_plain(chain[0].raw()) : prepare_any(call, chain);
 }
 
+void SendQueue::check_open(const char* call) const {
+    if (refusal == 0) return;
+    fail(call, refusal, "{}",
+         refusal == ENOTCONN ? "the queue pair has no peer. Call connect()"
+         : refusal == EBUSY  ? "the send queue has been handed over to kernels"
+                             : "the queue pair has no send queue");
+}
+
 [[gnu::noinline]] SendQueue::Chain SendQueue::prepare_any(const char* call, std::span<const Work> chain) {
-    if (refusal != 0) [[unlikely]] {
-        fail(call, refusal, "{}",
-             refusal == ENOTCONN ? "the queue pair has no peer. Call connect()"
-             : refusal == EBUSY  ? "the send queue has been handed over to kernels"
-                                 : "the queue pair has no send queue");
-    }
+    check_open(call);
     if (chain.empty()) [[unlikely]]
         fail(call, EINVAL, "a chain needs at least one request");
     Writer writer(*this, call);
@@ -380,20 +393,6 @@ void SendQueue::trim() noexcept {
     next_fence_ = first_dropped.second != 0 ? MLX5_WQE_CTRL_INITIATOR_SMALL_FENCE : 0;
     prepared_serial_ = at(end).serial - 1;
     prepared_ = end;
-}
-
-void SendQueue::check_turn(const char* call, std::uint32_t from, std::uint32_t begin, Executor executor) const {
-    while (from != begin && at(from).withdrawn) from = at(from).end;
-    if (from != begin) [[unlikely]] {
-        fail(call, EINVAL,
-             "sends must fire in the order prepared, and work {} on queue pair {:#x} is still in another list. Fire or "
-             "clear that first",
-             at(from).id, ring.queue_pair);
-    }
-    if (executor != executor_ && be32toh(ring::load(ring.record)) != (fired & 0xffff)) [[unlikely]] {
-        fail(call, EBUSY, "an earlier send of queue pair {:#x} waits on another stream. Synchronize that first",
-             ring.queue_pair);
-    }
 }
 
 void SendQueue::complete(std::uint16_t block, ibv_wc& completion) noexcept {

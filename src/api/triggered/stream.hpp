@@ -68,6 +68,10 @@ struct StreamNode : ParentsNode {
     virtual void launch(std::function<void()> function) = 0;
     virtual bool synchronize(Timeout timeout) = 0;
 
+    [[nodiscard]] virtual bool orders_remote_writes() const noexcept { return true; }
+    // For a wait that nothing flushes after. Throws if a payload that came before its end could still be unseen.
+    void require_order(const char* call, const char* waiter) const;
+
     // For its kernels.
     virtual void* address_of(Block& block, void* inside) = 0;
     virtual std::shared_ptr<Block> allocate_zeroed(std::size_t size) = 0;
