@@ -7,7 +7,8 @@ if(NOT LIBFABRIC_INCLUDE_DIR)
 endif()
 
 add_library(anyverbs-fi MODULE
-    ../locks/biased_lock.cpp completions.cpp domain.cpp endpoint.cpp fabric.cpp info.cpp transfers.cpp)
+    ../locks/biased_lock.cpp completions.cpp domain.cpp efa_tables.cpp endpoint.cpp fabric.cpp info.cpp
+    transfers.cpp)
 anyverbs_precompile(anyverbs-fi <memory_resource> <rdma/fi_endpoint.h> <infiniband/verbs.h>)
 set_target_properties(anyverbs-fi PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY ${ANYVERBS_LIBRARY_DIR}

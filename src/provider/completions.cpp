@@ -180,18 +180,32 @@ std::uint64_t read_counter(fid_cntr* handle) noexcept {
     auto& counter = static_cast<Counter&>(*handle);
     if (counter.origin.is_inherited()) return refuse_inherited(), 0;
     const std::lock_guard guard(counter.watcher.domain->lock);
-    guarded([&] { return counter.watcher.drive(), 0; });  // There is no way to report a failure but the log.
-    return counter.value().*Which;
+    std::uint64_t value = 0;
+    // There is no way to report a failure but the log.
+    guarded([&] {
+        counter.watcher.drive();
+        value = counter.value().*Which;
+        return 0;
+    });
+    return value;
 }
 
 template <Field Which, bool Sets>
 int change_counter(fid_cntr* handle, std::uint64_t amount) noexcept {
-    auto& counter = static_cast<Counter&>(*handle);
-    if (counter.origin.is_inherited()) return refuse_inherited();
-    const std::lock_guard guard(counter.watcher.domain->lock);
-    counter.offset.*Which += Sets ? amount - counter.value().*Which : amount;
-    counter.watcher.wake();
-    return 0;
+    return guarded([&] {
+        using Of = detail::EfaCounter::Of;
+        constexpr Of which = Which == &OperationCount::succeeded ? Of::successes : Of::errors;
+        auto& counter = static_cast<Counter&>(*handle);
+        if (counter.origin.is_inherited()) return refuse_inherited();
+        const std::lock_guard guard(counter.watcher.domain->lock);
+        if (counter.is_all_on_device) {
+            Sets ? counter.on_device->set(which, amount) : counter.on_device->add(which, amount);
+        } else {
+            counter.offset.*Which += Sets ? amount - counter.value().*Which : amount;
+        }
+        counter.watcher.wake();
+        return 0;
+    });
 }
 
 int wait_for_counter(fid_cntr* handle, std::uint64_t threshold, int timeout) noexcept {
@@ -267,6 +281,7 @@ void Watcher::arm() {
     eventfd_t rings = 0;
     eventfd_read(bell_.get(), &rings);
     for (Port* port : ports_) {
+        if (port->is_direct) continue;
         port->attempt([&] { port->endpoint.arm(); });
         while (port->drive()) {
         }
@@ -285,7 +300,7 @@ bool Watcher::wait(std::unique_lock<DomainLock>& lock, int timeout, const Done& 
         const Clock::time_point now = Clock::now();
         const bool spins = now - start < detail::spin_time;
         // One thread at a time: arming clears the bell that another would sleep on.
-        const bool sleeps = !spins && !has_sleeper_;
+        const bool sleeps = !spins && !has_sleeper_ && !must_poll;
         sleeps ? arm() : drive();
         if (done()) return true;
         if (deadline.passed(now)) return false;
@@ -319,6 +334,10 @@ Counter::Counter(Domain& domain, const fi_cntr_attr& attributes, void* context)
 
 OperationCount Counter::value() const {
     OperationCount sum = offset;
+    if (on_device) {
+        sum.succeeded += on_device->read(detail::EfaCounter::Of::successes);
+        sum.failed += on_device->read(detail::EfaCounter::Of::errors);
+    }
     for (const auto& [endpoint, kind] : sources) {
         const OperationCount count = endpoint->count(kind);
         sum.succeeded += count.succeeded;
@@ -328,6 +347,7 @@ OperationCount Counter::value() const {
 }
 
 bool Port::drive() {
+    if (is_direct) return false;
     std::size_t count = 0;
     attempt([&] { count = endpoint.poll(batch); });
     for (EndpointEvent& event : std::span(batch).first(count)) {
@@ -394,7 +414,7 @@ int try_wait(fid* object) {
     auto& counter = from<Counter>(object);
     const OperationCount now = counter.value();
     const std::uint64_t ended = now.succeeded + now.failed;
-    return std::exchange(counter.seen, ended) == ended ? 0 : -FI_EAGAIN;
+    return std::exchange(counter.seen, ended) == ended && !watcher.must_poll ? 0 : -FI_EAGAIN;
 }
 
 }  // namespace anyverbs::provider

@@ -9,6 +9,15 @@ namespace {
 
 constexpr std::uint64_t providers_own_flags = 0xfULL << 60U;  // The layers above us pass hints of their own in these.
 
+// FI_MR_DMABUF and struct fi_mr_dmabuf, which takes the place of the iovec. The 1.17 headers lack them.
+constexpr std::uint64_t of_dma_buf = 1ULL << 40U;
+struct DmaBuf {
+    int fd;
+    std::uint64_t offset;
+    std::size_t length;
+    std::uintptr_t base_address;
+};
+
 std::atomic<std::uint32_t> regions_made{0};
 
 fi_ops region_basics = basic_operations<Region>();
@@ -16,13 +25,13 @@ fi_ops region_basics = basic_operations<Region>();
 int register_region(fid* handle, const fi_mr_attr* attributes, std::uint64_t flags, fid_mr** result) noexcept {
     return guarded([&] {
         constexpr std::uint64_t rights = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
-        if ((flags & ~providers_own_flags) != 0) return refuse(FI_EBADFLAGS, "registration takes no flags");
+        if ((flags & ~(providers_own_flags | of_dma_buf)) != 0)
+            return refuse(FI_EBADFLAGS, "registration takes only FI_MR_DMABUF");
         if (attributes == nullptr || attributes->iov_count != 1 || attributes->offset != 0 ||
             attributes->auth_key_size != 0) {
             return refuse(FI_EINVAL, "a region is one buffer, with no offset and no authorisation key");
         }
         if ((attributes->access & ~(rights | FI_MSG | FI_RMA)) != 0) return refuse(FI_EINVAL, "unknown access bits");
-        if (attributes->iface != FI_HMEM_SYSTEM) return refuse(FI_ENOSYS, "there is no FI_HMEM");
 
         const std::uint64_t wanted = (attributes->access & rights) != 0 ? attributes->access : FI_SEND | FI_RECV;
         Access access = (wanted & FI_REMOTE_READ) != 0 ? Access::remote_read : Access::none;
@@ -32,8 +41,15 @@ int register_region(fid* handle, const fi_mr_attr* attributes, std::uint64_t fla
         auto& domain = from<Domain>(handle);
         if (domain.origin.is_inherited()) return refuse_inherited();
         auto region = std::make_unique<Region>(FI_CLASS_MR, region_basics, attributes->context);
-        const iovec& buffer = *attributes->mr_iov;
-        region->memory = MemoryRegion(domain.protection, {buffer.iov_base, buffer.iov_len}, access);
+        // The address tells whose memory it is, so `iface` is not needed.
+        if ((flags & of_dma_buf) != 0) {
+            const auto& part = *reinterpret_cast<const DmaBuf*>(attributes->mr_iov);
+            region->memory = MemoryRegion::from_dmabuf(domain.protection, part.fd, part.offset, part.length,
+                                                       part.base_address + part.offset, access);
+        } else {
+            region->memory =
+                MemoryRegion(domain.protection, {attributes->mr_iov->iov_base, attributes->mr_iov->iov_len}, access);
+        }
         region->key = region->memory.raw()->rkey;
 
         const std::lock_guard guard(domain.lock);
@@ -42,6 +58,8 @@ int register_region(fid* handle, const fi_mr_attr* attributes, std::uint64_t fla
             domain.free_places.reserve(domain.regions.capacity());  // So that closing a region cannot fail.
             domain.free_places.push_back(domain.regions.size() - 1);
         }
+        domain.handles.insert(static_cast<fid_mr*>(region.get()));
+        if (region->memory.as().empty()) ++domain.regions_beyond_cpu;
         const std::uint32_t place = domain.free_places.back();
         domain.free_places.pop_back();
         domain.regions[place] = region.get();
@@ -158,9 +176,11 @@ int open_vector(fid_domain* handle, fi_av_attr* attributes, fid_av** result, voi
 }
 
 // An event queue is accepted, and there is nothing to tell it.
-fi_ops domain_basics = basic_operations<Domain>([](fid*, fid* bound, std::uint64_t flags) {
-    return bound == nullptr || bound->fclass != FI_CLASS_EQ ? -FI_EINVAL : flags != 0 ? -FI_ENOSYS : 0;
-});
+fi_ops domain_basics = basic_operations<Domain>(
+    [](fid*, fid* bound, std::uint64_t flags) {
+        return bound == nullptr || bound->fclass != FI_CLASS_EQ ? -FI_EINVAL : flags != 0 ? -FI_ENOSYS : 0;
+    },
+    unsupported, open_efa_table);
 
 fi_ops_domain domain_operations{
     .size = sizeof(fi_ops_domain),
@@ -185,6 +205,8 @@ Region::~Region() {
     const std::lock_guard guard(domain->lock);
     const auto place = static_cast<std::uint32_t>(reinterpret_cast<std::uintptr_t>(mem_desc));
     domain->regions[place] = nullptr;
+    domain->handles.erase(static_cast<fid_mr*>(this));
+    if (memory.as().empty()) --domain->regions_beyond_cpu;
     domain->free_places.push_back(place);
     memory.close();
 }
@@ -200,6 +222,7 @@ int open_domain(fid_fabric* fabric, fi_info* info, fid_domain** result, void* co
         domain->fabric = Use(static_cast<Fabric&>(*fabric));
         domain->type = type;
         domain->limits = endpoint_limits(device, type);
+        domain->can_count = detail::efa_can_count(device);
         domain->protection = ProtectionDomain(device);
         domain->lock.needed = info->domain_attr->threading != FI_THREAD_DOMAIN;
         if (domain->lock.needed) locks::BiasedLock::enable_bias();

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "api/endpoint/queues.hpp"
 #include "provider/objects.hpp"
 
 namespace anyverbs::provider {
@@ -26,6 +27,8 @@ constexpr int emulated_write = FI_OPT_EFA_RNR_RETRY + 2;
 constexpr int use_device_rdma = FI_OPT_EFA_RNR_RETRY + 4;
 constexpr int sendrecv_in_order = FI_OPT_EFA_RNR_RETRY + 5;
 constexpr int write_in_order = FI_OPT_EFA_RNR_RETRY + 6;
+constexpr int homogeneous_peers = FI_OPT_EFA_RNR_RETRY + 7;
+constexpr int unsolicited_writes = FI_OPT_EFA_RNR_RETRY + 8;
 }  // namespace option
 
 constexpr std::pair<std::uint64_t, OperationKind> countable[] = {{FI_SEND, OperationKind::send},
@@ -33,6 +36,15 @@ constexpr std::pair<std::uint64_t, OperationKind> countable[] = {{FI_SEND, Opera
                                                                  {FI_READ, OperationKind::read},
                                                                  {FI_WRITE, OperationKind::write},
                                                                  {FI_REMOTE_WRITE, OperationKind::remote_write}};
+
+using detail::EfaCounter;
+constexpr std::pair<std::uint64_t, std::uint32_t> countable_on_device[] = {
+    {FI_SEND, EfaCounter::sends},
+    {FI_RECV, EfaCounter::receives},
+    {FI_READ, EfaCounter::reads},
+    {FI_WRITE, EfaCounter::writes},
+    {FI_REMOTE_READ, EfaCounter::remote_reads},
+    {FI_REMOTE_WRITE, EfaCounter::remote_writes}};
 
 int get_option(fid* handle, int level, int name, void* value, std::size_t* size) noexcept {
     if (level != FI_OPT_ENDPOINT) return -FI_ENOPROTOOPT;
@@ -49,7 +61,8 @@ int get_option(fid* handle, int level, int name, void* value, std::size_t* size)
         case option::max_msg_size: return give(port.max_message);
         case option::max_rma_size: return give(port.max_transfer);
         case option::inject_msg_size: return give(port.max_inject);
-        case option::inject_rma_size: return give(std::size_t{0});
+        case option::inject_rma_size: return give(port.max_inject_write);
+        case option::unsolicited_writes: return give(!port.options.writes_take_receives);
         case FI_OPT_FI_HMEM_P2P: return give(int{FI_HMEM_P2P_REQUIRED});
         case option::emulated_read:
         case option::emulated_write: return give(false);
@@ -84,14 +97,20 @@ int set_option(fid* handle, int level, int name, const void* value, std::size_t 
     if (port.origin.is_inherited()) return refuse_inherited();
     const std::lock_guard guard(port.domain->lock);
     const EndpointLimits& limits = port.domain->limits;
-    std::size_t none = 0;
     switch (name) {
         case FI_OPT_EFA_RNR_RETRY:
             return take(std::size_t{}, [&](std::size_t retries) { return set_rnr_retries(port, retries); });
         case option::max_msg_size: return lower(port.max_message, limits.max_message);
         case option::max_rma_size: return lower(port.max_transfer, limits.max_write);
         case option::inject_msg_size: return lower(port.max_inject, limits.max_inline);
-        case option::inject_rma_size: return lower(none, 0);
+        case option::inject_rma_size:
+            return lower(port.max_inject_write, limits.max_write != 0 ? limits.max_inline : 0);
+        case option::unsolicited_writes:
+            return take(char{}, [&](char on) {
+                if (port.endpoint) return refuse(FI_EOPBADSTATE, "set this before fi_enable");
+                port.options.writes_take_receives = on == 0;
+                return 0;
+            });
         case FI_OPT_FI_HMEM_P2P:
             return take(int{}, [](int mode) {
                 return mode == FI_HMEM_P2P_DISABLED              ? -FI_EOPNOTSUPP
@@ -99,6 +118,7 @@ int set_option(fid* handle, int level, int name, const void* value, std::size_t 
                                                                  : 0;
             });
         case option::cuda_api_permitted:
+        case option::homogeneous_peers:
         case option::shared_memory_permitted: return take(char{}, [](char) { return 0; });
         case option::use_device_rdma:
             return take(char{}, [&](char on) { return on == 0 && (port.caps & FI_RMA) != 0 ? -FI_EOPNOTSUPP : 0; });
@@ -126,19 +146,26 @@ int bind_queue(Port& port, Queue& queue, std::uint64_t flags) noexcept {
     return 0;
 }
 
+// Only the device sees what peers read and write. Without FI_RMA_EVENT, a counter has only their writes with data.
 int bind_counter(Port& port, Counter& counter, std::uint64_t flags) {
-    // A remote read leaves no trace at its target, so that count stays 0.
     if ((flags & ~(FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE)) != 0) {
         return refuse(FI_EBADFLAGS, "bind a counter with the flags of the operations to count");
     }
-    for (const auto& [flag, kind] : countable) {
-        if ((flags & flag) != 0 && std::ranges::count(port.tallies, kind, &Port::Tally::kind) != 0) {
-            return refuse(FI_EINVAL, "that operation has a counter already");
-        }
+    if ((flags & port.counted) != 0) return refuse(FI_EINVAL, "that operation has a counter already");
+    const std::uint64_t by_peers = (port.caps & FI_RMA_EVENT) != 0 ? FI_REMOTE_READ | FI_REMOTE_WRITE : 0;
+    const std::uint64_t on_device = counter.is_all_on_device ? flags : flags & by_peers;
+    std::uint32_t work = 0;
+    for (const auto& [flag, its] : countable_on_device) work |= (on_device & flag) != 0 ? its : 0;
+    if (work != 0) {
+        if (!counter.on_device)
+            counter.on_device.emplace(port.domain->protection.device(), detail::newer::EfaCounterAttributes{});
+        counter.watcher.must_poll = true;
+        port.device_tallies.push_back({Use(counter), work});
     }
     for (const auto& [flag, kind] : countable) {
-        if ((flags & flag) != 0) port.tallies.push_back({Use(counter), kind});
+        if ((flags & ~on_device & flag) != 0) port.tallies.push_back({Use(counter), kind});
     }
+    port.counted |= flags;
     return 0;
 }
 
@@ -149,18 +176,14 @@ int bind(fid* handle, fid* bound, std::uint64_t flags) noexcept {
         const std::lock_guard guard(port.domain->lock);
         if (port.endpoint) return refuse(FI_EOPBADSTATE, "bind before fi_enable");
         const auto is_ours = [&](const Use<Domain>& domain) { return domain.get() == port.domain.get(); };
-        // Only then is it known to be of this provider.
-        const auto is_a = [&](std::size_t kind, int (*close)(fid*)) {
-            return bound != nullptr && bound->fclass == kind && bound->ops->close == close;
-        };
-        if (is_a(FI_CLASS_CQ, close_unless_used<Queue>) && is_ours(from<Queue>(bound).watcher.domain)) {
-            return bind_queue(port, from<Queue>(bound), flags);
-        }
-        if (is_a(FI_CLASS_CNTR, close_unless_used<Counter>) && is_ours(from<Counter>(bound).watcher.domain)) {
-            return bind_counter(port, from<Counter>(bound), flags);
-        }
-        if (is_a(FI_CLASS_AV, close_unless_used<Vector>) && is_ours(from<Vector>(bound).domain) && !port.peers) {
-            port.peers = Use(from<Vector>(bound));
+        if (auto* queue = as_ours<Queue>(bound, FI_CLASS_CQ); queue != nullptr && is_ours(queue->watcher.domain))
+            return bind_queue(port, *queue, flags);
+        if (auto* counter = as_ours<Counter>(bound, FI_CLASS_CNTR);
+            counter != nullptr && is_ours(counter->watcher.domain))
+            return bind_counter(port, *counter, flags);
+        if (auto* vector = as_ours<Vector>(bound, FI_CLASS_AV);
+            vector != nullptr && is_ours(vector->domain) && !port.peers) {
+            port.peers = Use(*vector);
             return 0;
         }
         if (bound != nullptr && bound->fclass == FI_CLASS_EQ) return 0;  // There is nothing to tell it.
@@ -175,7 +198,20 @@ int enable(Port& port) {
         return refuse(FI_ENOCQ, "bind a completion queue for each direction before fi_enable");
     }
     if (!port.peers) return refuse(FI_ENOAV, "bind an address vector before fi_enable");
-    port.endpoint = Endpoint(port.peers->table, port.options);
+    const auto direct = [](const Port::Side& side) {
+        return side.queue && side.queue->direct ? &side.queue->direct : nullptr;
+    };
+    const auto attach_counters = [&](ibv_qp* pair, bool takes_only_writes) {
+        for (const auto& [counter, work] : port.device_tallies) {
+            if (const std::uint32_t its = takes_only_writes ? work & EfaCounter::remote_writes : work)
+                counter->on_device->attach(pair, its);
+        }
+    };
+    const detail::EndpointParts parts{direct(port.transmit), direct(port.receive), attach_counters};
+    const bool is_direct = parts.send_completions != nullptr || parts.receive_completions != nullptr;
+    port.options.writes_take_receives |= is_direct;
+    port.endpoint = detail::make_endpoint(port.peers->table, port.options, parts);
+    if (is_direct) port.leave_to_program();
     try {
         for (const Port::Side* side : {&port.transmit, &port.receive}) {
             if (side->queue) side->queue->watcher.watch(port);
@@ -184,6 +220,7 @@ int enable(Port& port) {
             tally.counter->watcher.watch(port);
             tally.counter->sources.emplace_back(&port.endpoint, tally.kind);
         }
+        for (const Port::DeviceTally& tally : port.device_tallies) tally.counter->watcher.watch(port);
     } catch (...) {
         port.detach();
         throw;
@@ -252,6 +289,7 @@ void Port::detach() noexcept {
         counter.offset.succeeded += endpoint.count(tally.kind).succeeded;
         counter.offset.failed += endpoint.count(tally.kind).failed;
     }
+    for (const DeviceTally& tally : device_tallies) tally.counter->watcher.forget(*this);
     endpoint.close();
 }
 
@@ -265,12 +303,12 @@ int open_endpoint(fid_domain* handle, fi_info* info, fid_ep** result, void* cont
         auto& domain = static_cast<Domain&>(*handle);
         if (domain.origin.is_inherited()) return refuse_inherited();
         const bool reliable = domain.type == EndpointType::reliable;
-        const std::uint64_t possible = capabilities_of(domain.limits);
+        const std::uint64_t possible = capabilities_of(domain.limits, domain.can_count);
         if (info == nullptr || info->ep_attr == nullptr || info->tx_attr == nullptr || info->rx_attr == nullptr ||
             info->ep_attr->type != (reliable ? FI_EP_RDM : FI_EP_DGRAM) || (info->caps & ~possible) != 0) {
             return refuse(FI_EINVAL, "this domain has no endpoint of that type and capabilities. Ask fi_getinfo");
         }
-        if (std::max(info->tx_attr->size, info->rx_attr->size) > domain.limits.max_depth) {
+        if (info->tx_attr->size > domain.limits.max_depth || info->rx_attr->size > domain.limits.max_receive_depth) {
             return refuse(FI_EINVAL, "a queue is deeper than this domain allows. Ask fi_getinfo for that size");
         }
         auto port = std::make_unique<Port>(FI_CLASS_EP, endpoint_basics, context);
@@ -282,12 +320,15 @@ int open_endpoint(fid_domain* handle, fi_info* info, fid_ep** result, void* cont
         static_cast<fid_ep&>(*port) = {port->fid,           &endpoint_operations,  &connection_operations,
                                        &message_operations, &memory_operations,    &tagged_operations,
                                        &atomic_operations,  &collective_operations};
-        port->caps = info->caps != 0 ? with_implied(info->caps) : possible;
+        port->caps = info->caps != 0 ? with_implied(info->caps) : possible & ~FI_RMA_EVENT;
         port->prefix = reliable ? 0 : prefix_size;
         port->max_message = domain.limits.max_message;
         port->max_transfer = domain.limits.max_write;
         port->max_inject = domain.limits.max_inline;
+        port->max_inject_write = domain.limits.max_write != 0 ? domain.limits.max_inline : 0;
         if (info->tx_attr->size != 0) port->options.send_depth = info->tx_attr->size;
+        if (domain.limits.transport == Transport::dc_target)
+            port->options.send_depth = std::max(port->options.send_depth, 2U);  // For a confirmation.
         if (info->rx_attr->size != 0) port->options.receive_depth = info->rx_attr->size;
         port->options.names_senders = (port->caps & FI_SOURCE) != 0;
         port->options.writes_take_receives = (port->caps & FI_REMOTE_WRITE) == 0;

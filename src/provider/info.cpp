@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "api/route.hpp"
 #include "provider/objects.hpp"
 
 namespace anyverbs::provider {
@@ -13,12 +14,12 @@ constexpr std::string_view datagram_suffix = "-dgrm";
 constexpr std::uint64_t message_modifiers = FI_SEND | FI_RECV;
 constexpr std::uint64_t memory_modifiers = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 constexpr std::uint64_t reach = FI_LOCAL_COMM | FI_REMOTE_COMM;
-constexpr std::uint64_t transmit_caps = FI_MSG | FI_RMA | FI_SEND | FI_READ | FI_WRITE;
-constexpr std::uint64_t receive_caps = FI_MSG | FI_RMA | FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE | FI_SOURCE;
+constexpr std::uint64_t transmit_caps = FI_HMEM | FI_MSG | FI_RMA | FI_SEND | FI_READ | FI_WRITE;
+constexpr std::uint64_t receive_caps =
+    FI_HMEM | FI_RMA_EVENT | FI_MSG | FI_RMA | FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE | FI_SOURCE;
 constexpr int region_modes = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 // The top bit marks a provider's own protocol. Headers from 1.21 on have no name for it.
 constexpr std::uint32_t dc_protocol = 1U << 31U | 1U;
-constexpr std::size_t usual_depth = 1024;
 
 // FI_MR_BASIC and FI_LOCAL_MR, the older way to offer region_modes. Later headers warn of their names.
 constexpr int basic_regions = 1;
@@ -40,7 +41,7 @@ struct Hints {
     fi_tx_attr transmit{};
     fi_rx_attr receive{};
     fi_ep_attr endpoint{};
-    fi_domain_attr domain{.mr_mode = region_modes};
+    fi_domain_attr domain{.mr_mode = region_modes | FI_MR_HMEM};
     fi_fabric_attr fabric{};
 };
 
@@ -62,12 +63,13 @@ Info describe(const Device& device, const std::string& name, const EndpointLimit
     if (!info) throw std::bad_alloc();
     const bool reliable = limits.transport != Transport::ud;
     const ibv_device_attr most = device.attributes().orig_attr;
-    info->caps = capabilities_of(limits);
+    info->caps = capabilities_of(limits, detail::efa_can_count(device));
     info->addr_format = limits.transport == Transport::srd ? FI_ADDR_EFA : FI_FORMAT_UNSPEC;
     info->fabric_attr->name = duplicate(fabric_name);
 
     info->tx_attr->inject_size = limits.max_inline;
-    info->tx_attr->size = info->rx_attr->size = limits.max_depth;
+    info->tx_attr->size = limits.max_depth;
+    info->rx_attr->size = limits.max_receive_depth;
     info->tx_attr->iov_limit = EndpointLimits::max_pieces;
     info->rx_attr->iov_limit = limits.max_receive_pieces;
     info->tx_attr->rma_iov_limit = (info->caps & FI_RMA) != 0 ? 1 : 0;
@@ -139,7 +141,9 @@ bool agree_on_modes(fi_info& ours, const Hints& hints) {
     ours.mode = !is_datagram ? FI_CONTEXT2 : FI_MSG_PREFIX | ((offered & FI_CONTEXT2) != 0 ? FI_CONTEXT2 : FI_CONTEXT);
     ours.tx_attr->mode = ours.rx_attr->mode = ours.mode;
     if (!within(ours.mode, offered)) return false;
-    if (hints.domain.mr_mode != basic_regions) return within(region_modes, hints.domain.mr_mode);
+    if ((ours.caps & FI_HMEM) != 0) ours.domain_attr->mr_mode |= FI_MR_HMEM;
+    if (hints.domain.mr_mode != basic_regions) return within(ours.domain_attr->mr_mode, hints.domain.mr_mode);
+    if ((ours.caps & FI_HMEM) != 0) return false;
     ours.domain_attr->mr_mode = basic_regions;
     ours.mode |= local_regions;
     return (hints.info.mode & local_regions) != 0;
@@ -151,6 +155,11 @@ bool agree_on_addresses(fi_info& ours, const fi_info& hint, const Device& device
         const Gid gid = EndpointAddress::parse({hint.src_addr, hint.src_addrlen}).gid;
         if (std::ranges::count(device.gids(), gid, &GidEntry::gid) == 0) return false;
         ours.src_addr = duplicate(hint.src_addr, ours.src_addrlen = hint.src_addrlen);
+    } else {
+        // An endpoint gets its numbers when it is enabled.
+        const detail::LocalEnd local(device, {});
+        const auto port = EndpointAddress{transport, local.source.gid, local.port.lid}.serialize();
+        ours.src_addr = duplicate(port.data(), ours.src_addrlen = port.size());
     }
     if (hint.dest_addr != nullptr) {
         if (EndpointAddress::parse({hint.dest_addr, hint.dest_addrlen}).transport != transport) return false;
@@ -165,6 +174,9 @@ bool fit(fi_info& ours, const Hints& hints, const EndpointLimits& limits) {
     if (const std::uint64_t asked = hints.info.caps; asked != 0) {
         const std::uint64_t primary = (asked & (FI_MSG | FI_RMA)) != 0 ? 0 : ours.caps & (FI_MSG | FI_RMA);
         ours.caps = with_implied(asked | primary | reach | ((hints.transmit.caps | hints.receive.caps) & FI_SOURCE));
+    } else {
+        // The first changes what counters count.
+        ours.caps &= ~(FI_RMA_EVENT | ((hints.domain.mr_mode & FI_MR_HMEM) != 0 ? 0 : FI_HMEM));
     }
     ours.ep_attr->max_msg_size = (ours.caps & FI_RMA) != 0 ? limits.max_write : limits.max_message;
     if (!meets(ours, hints.transmit) || !meets(ours, hints.receive) || !meets(ours, hints.endpoint) ||
@@ -177,8 +189,8 @@ bool fit(fi_info& ours, const Hints& hints, const EndpointLimits& limits) {
     ours.tx_attr->op_flags = hints.transmit.op_flags;
     ours.rx_attr->op_flags = hints.receive.op_flags;
     const auto chosen = [](auto hint, auto otherwise) { return hint != decltype(hint){} ? hint : otherwise; };
-    ours.tx_attr->size = chosen(hints.transmit.size, std::min(usual_depth, ours.tx_attr->size));
-    ours.rx_attr->size = chosen(hints.receive.size, std::min(usual_depth, ours.rx_attr->size));
+    ours.tx_attr->size = chosen(hints.transmit.size, ours.tx_attr->size);
+    ours.rx_attr->size = chosen(hints.receive.size, ours.rx_attr->size);
     fi_domain_attr& domain = *ours.domain_attr;
     domain.threading = chosen(hints.domain.threading, FI_THREAD_SAFE);
     domain.control_progress = chosen(hints.domain.control_progress, FI_PROGRESS_AUTO);
@@ -212,9 +224,10 @@ Info offer(const std::string& device_name, EndpointType type, const Hints& hints
 
 }  // namespace
 
-std::uint64_t capabilities_of(const EndpointLimits& limits) noexcept {
+std::uint64_t capabilities_of(const EndpointLimits& limits, bool can_count) noexcept {
     const bool has_rma = limits.max_read != 0 && limits.max_write != 0;
-    return with_implied(FI_MSG | FI_SOURCE | reach | (has_rma ? FI_RMA : 0));
+    return with_implied(FI_MSG | FI_HMEM | FI_SOURCE | reach | (has_rma ? FI_RMA : 0) |
+                        (has_rma && can_count ? FI_RMA_EVENT : 0));
 }
 
 std::uint64_t with_implied(std::uint64_t caps) noexcept {

@@ -10,10 +10,13 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "anyverbs/endpoint.hpp"
+#include "api/efa_direct.hpp"
 #include "api/forks.hpp"
 #include "api/waiting.hpp"
 #include "locks/biased_lock.hpp"
@@ -118,8 +121,17 @@ int close_unless_used(fid* handle) noexcept {
 
 template <class Ours>
 constexpr fi_ops basic_operations(decltype(fi_ops::bind) bind = unsupported,
-                                  decltype(fi_ops::control) control = unsupported) {
-    return {sizeof(fi_ops), close_unless_used<Ours>, bind, control, unsupported, unsupported, unsupported};
+                                  decltype(fi_ops::control) control = unsupported,
+                                  decltype(fi_ops::ops_open) open_table = unsupported) {
+    return {sizeof(fi_ops), close_unless_used<Ours>, bind, control, open_table, unsupported, unsupported};
+}
+
+// Null unless it is that kind of object, and of this provider.
+template <class Ours>
+Ours* as_ours(fid* handle, std::size_t kind) noexcept {
+    return handle != nullptr && handle->fclass == kind && handle->ops->close == close_unless_used<Ours>
+               ? &from<Ours>(handle)
+               : nullptr;
 }
 
 struct Fabric : Object<fid_fabric> {
@@ -156,6 +168,11 @@ struct Domain : Object<fid_domain> {
     // The low half of a descriptor is a place here, so that a stale or foreign one can be refused.
     std::vector<Region*> regions;
     std::vector<std::uint32_t> free_places;
+    std::unordered_set<const void*> handles;  // Of the regions. efa-direct takes them as descriptors too.
+    std::size_t regions_beyond_cpu = 0;
+    bool can_count = false;  // Whether the device has counters.
+
+    [[nodiscard]] const Region* find_region(const void* descriptor) const noexcept;
 };
 
 struct Region : Object<fid_mr> {
@@ -165,6 +182,14 @@ struct Region : Object<fid_mr> {
     Use<Domain> domain;
     MemoryRegion memory;
 };
+
+inline const Region* Domain::find_region(const void* descriptor) const noexcept {
+    const auto place = static_cast<std::uint32_t>(reinterpret_cast<std::uintptr_t>(descriptor));
+    const Region* region = place < regions.size() ? regions[place] : nullptr;
+    if (region != nullptr && region->mem_desc == descriptor) [[likely]]
+        return region;
+    return handles.contains(descriptor) ? static_cast<const Region*>(static_cast<const fid_mr*>(descriptor)) : nullptr;
+}
 
 struct Vector : Object<fid_av> {
     using Object::Object;
@@ -198,7 +223,10 @@ public:
     void ring() const noexcept;
     [[nodiscard]] int descriptor() const noexcept { return poller_.get(); }
 
+    [[nodiscard]] const std::vector<Port*>& ports() const noexcept { return ports_; }
+
     const Use<Domain> domain;
+    bool must_poll = false;  // Nothing announces what the device counts.
 
 private:
     std::vector<Port*> ports_;
@@ -229,6 +257,7 @@ struct Queue : Object<fid_cq> {
     std::deque<std::string> texts;  // One for each failure in the ring.
     std::string last_text;
     std::atomic<bool> signalled{false};
+    CompletionQueue direct;  // Of a queue from cq_open_ext, which the program reads through its ring.
 };
 
 struct Counter : Object<fid_cntr> {
@@ -240,6 +269,9 @@ struct Counter : Object<fid_cntr> {
     std::vector<std::pair<const Endpoint*, OperationKind>> sources;
     OperationCount offset;   // To add to theirs.
     std::uint64_t seen = 0;  // At the last fi_trywait.
+    // From cntr_open_ext it counts all. Otherwise it is made for FI_RMA_EVENT, and counts only what peers do.
+    std::optional<detail::EfaCounter> on_device;
+    bool is_all_on_device = false;
 };
 
 struct Port : Object<fid_ep> {
@@ -253,6 +285,10 @@ struct Port : Object<fid_ep> {
         Use<Counter> counter;
         OperationKind kind;
         std::uint64_t ended = 0;
+    };
+    struct DeviceTally {
+        Use<Counter> counter;
+        std::uint32_t work;  // As EfaCounter has it.
     };
 
     using Object::Object;
@@ -271,21 +307,30 @@ struct Port : Object<fid_ep> {
     }
     [[gnu::cold, gnu::noinline]] void report_failure(const Error& error);
     void detach() noexcept;
+    // The program drives the rings from now on.
+    void leave_to_program() noexcept {
+        is_direct = true;
+        caps = 0;
+    }
 
     Use<Domain> domain;
     Use<Vector> peers;
     Side transmit;
     Side receive;
     std::vector<Tally> tallies;
+    std::vector<DeviceTally> device_tallies;
+    std::uint64_t counted = 0;  // The flags that counters have been bound with.
     std::uint64_t caps = 0;
     std::size_t prefix = 0;
     // The device's, or lower if options say so.
     std::size_t max_message = 0;
     std::size_t max_transfer = 0;
     std::size_t max_inject = 0;
+    std::size_t max_inject_write = 0;
     EndpointOptions options;
     Endpoint endpoint;  // Empty until it is enabled.
     bool has_failed = false;
+    bool is_direct = false;
     std::array<EndpointEvent, 16> batch;
 };
 
@@ -294,13 +339,13 @@ int get_info(std::uint32_t version, const char* node, const char* service, std::
              fi_info** result) noexcept;
 // The device and type behind a domain's name.
 std::pair<std::string, EndpointType> parse_domain_name(const char* name);
-std::uint64_t capabilities_of(const EndpointLimits& limits) noexcept;
+std::uint64_t capabilities_of(const EndpointLimits& limits, bool can_count) noexcept;
 // With the modifiers that its primary capabilities imply.
 std::uint64_t with_implied(std::uint64_t caps) noexcept;
-inline constexpr std::uint64_t completion_levels = FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
 // What op_flags may hold. A datagram's arrival is never known.
 constexpr std::uint64_t default_transmit_flags(bool reliable) noexcept {
-    return FI_COMPLETION | FI_INJECT | (reliable ? completion_levels : completion_levels & ~FI_DELIVERY_COMPLETE);
+    return FI_COMPLETION | FI_INJECT | FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE |
+           (reliable ? FI_DELIVERY_COMPLETE : 0);
 }
 
 // domain.cpp
@@ -314,6 +359,9 @@ int try_wait(fid* object);
 
 // endpoint.cpp
 int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** result, void* context) noexcept;
+
+// efa_tables.cpp
+int open_efa_table(fid* domain, const char* name, std::uint64_t flags, void** table, void* context) noexcept;
 
 // transfers.cpp
 extern fi_ops_msg message_operations;

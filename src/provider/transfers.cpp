@@ -1,6 +1,9 @@
 // fi_msg and fi_rma: each call is checked, and becomes one call of an Endpoint.
 #include <rdma/fi_rma.h>
 
+#include <algorithm>
+
+#include "api/endpoint/queues.hpp"
 #include "provider/objects.hpp"
 
 namespace anyverbs::provider {
@@ -20,10 +23,14 @@ struct Call {
 
 constexpr uint64_t defaults = 1ULL << 63U;  // The call takes no flags, so the endpoint's apply too.
 
+constexpr uint64_t high_packet_rate = 1ULL << 60U;  // FI_EFA_WR_HIGH_PPS, a hint that we do not pass on.
+
 using Slices = std::array<Slice, EndpointLimits::max_pieces>;
 
 [[gnu::cold, gnu::noinline]] int refuse_call(const Port& port, uint64_t capability) noexcept {
     if (!port.endpoint) return refuse(FI_EOPBADSTATE, "call fi_enable first");
+    if (port.is_direct)
+        return refuse(FI_EOPBADSTATE, "the program has been given this endpoint's rings, and must post there");
     if ((port.caps & capability) == 0) return refuse(FI_EOPNOTSUPP, "the endpoint was opened without that capability");
     return refuse(FI_EBADFLAGS, "that flag is not supported");
 }
@@ -55,10 +62,8 @@ int refuse_buffers() noexcept {
             slices[i] = Slice::unregistered(bytes);
             continue;
         }
-        void* descriptor = call.descriptors != nullptr ? call.descriptors[i] : nullptr;
-        const auto place = static_cast<std::uint32_t>(reinterpret_cast<std::uintptr_t>(descriptor));
-        const Region* region = place < port.domain->regions.size() ? port.domain->regions[place] : nullptr;
-        if (region == nullptr || region->mem_desc != descriptor) {
+        const Region* region = port.domain->find_region(call.descriptors != nullptr ? call.descriptors[i] : nullptr);
+        if (region == nullptr) {
             return refuse(FI_EINVAL, "a descriptor must be the fi_mr_desc of an open region of this domain");
         }
         if (!has(region->memory.access(), needed)) return refuse(FI_EACCES, "the region needs FI_RECV or FI_READ");
@@ -66,6 +71,18 @@ int refuse_buffers() noexcept {
     }
     return 0;
 }
+
+// Whether the CPU can copy the buffers. Only a descriptor tells.
+bool is_on_host(const Port& port, const Call& call) noexcept {
+    if (port.domain->regions_beyond_cpu == 0 || call.descriptors == nullptr) [[likely]]
+        return true;
+    return std::none_of(call.descriptors, call.descriptors + call.count, [&](const void* descriptor) {
+        const Region* region = port.domain->find_region(descriptor);
+        return region != nullptr && region->memory.as().empty();
+    });
+}
+
+int refuse_injection() noexcept { return refuse(FI_EOPNOTSUPP, "FI_INJECT needs host memory"); }
 
 // It must leave nothing held back by FI_MORE.
 [[gnu::noinline]] int end_refused_call(Port& port, int status) noexcept {
@@ -90,7 +107,8 @@ template <class Start>
     if ((call.flags & defaults) != 0) call.flags = (call.flags & ~defaults) | side.flags;
     if (!side.selective) call.flags |= FI_COMPLETION;
     if ((call.flags & FI_COMPLETION) == 0) call.context = nullptr;
-    const uint64_t allowed = receives ? FI_COMPLETION : default_transmit_flags(port.prefix == 0) | FI_REMOTE_CQ_DATA;
+    const uint64_t allowed =
+        receives ? FI_COMPLETION : default_transmit_flags(port.prefix == 0) | FI_REMOTE_CQ_DATA | high_packet_rate;
 
     const int status = guarded([&]() __attribute__((always_inline)) {
         if (!port.endpoint || (port.caps & capability) == 0 || (call.flags & ~(allowed | FI_MORE)) != 0) [[unlikely]]
@@ -108,6 +126,24 @@ OperationOptions options_of(const Call& call, uint64_t data) noexcept {
     return options;
 }
 
+// SRD's own completion is taken for delivery, as efa-direct takes it.
+bool needs_confirmation(const Port& port, const Call& call) noexcept {
+    return (call.flags & FI_DELIVERY_COMPLETE) != 0 && port.domain->limits.transport == Transport::dc_target;
+}
+
+template <class Start>
+[[gnu::noinline]] int start_confirmed(Port& port, OperationKind kind, Peer peer, const OperationOptions& options,
+                                      const Start& start) {
+    auto& node = detail::node_of<detail::EndpointNode>(port.endpoint);
+    OperationOptions first = options;
+    first.context = &node.unconfirmed;
+    first.more = true;
+    if (node.sends_under_way + 2 > node.options.send_depth) return port.endpoint.flush(), -FI_EAGAIN;
+    if (!start(first)) return -FI_EAGAIN;
+    node.confirm(kind, peer, options);
+    return 0;
+}
+
 [[gnu::always_inline]] inline ssize_t send(fid_ep* handle, const Call& given, fi_addr_t peer,
                                            uint64_t data = 0) noexcept {
     return post(
@@ -117,10 +153,16 @@ OperationOptions options_of(const Call& call, uint64_t data) noexcept {
                               "the message is longer than FI_OPT_MAX_MSG_SIZE, or an inject than inject_size");
             }
             OperationOptions options = options_of(call, data);
-            options.inlined = length <= port.max_inject;
+            options.inlined = length <= port.max_inject && is_on_host(port, call);
+            if ((call.flags & FI_INJECT) != 0 && !options.inlined) return refuse_injection();
             Slices slices;
             if (const int status = resolve(port, call, !options.inlined, Access::none, slices)) return status;
-            return port.endpoint.send(peer, std::span(slices).first(call.count), options) ? 0 : -FI_EAGAIN;
+            const auto start = [&](const OperationOptions& how) {
+                return port.endpoint.send(peer, std::span(slices).first(call.count), how);
+            };
+            if (needs_confirmation(port, call)) [[unlikely]]
+                return start_confirmed(port, OperationKind::send, peer, options, start);
+            return start(options) ? 0 : -FI_EAGAIN;
         });
 }
 
@@ -140,18 +182,26 @@ OperationOptions options_of(const Call& call, uint64_t data) noexcept {
 ssize_t transfer(fid_ep* handle, uint64_t way, const Call& given, fi_addr_t peer, const fi_rma_iov* remote,
                  uint64_t data = 0) noexcept {
     return post(handle, way, given, [&](Port& port, const Call& call, size_t length) {
-        if (way == FI_WRITE && (call.flags & FI_INJECT) != 0) return refuse(FI_ENOSYS, "a write cannot be injected");
+        const bool injects = way == FI_WRITE && (call.flags & FI_INJECT) != 0;
+        if (injects && length > port.max_inject_write)
+            return refuse(FI_EMSGSIZE, "the write is longer than FI_OPT_INJECT_RMA_SIZE");
+        if (injects && !is_on_host(port, call)) return refuse_injection();
         if (call.count > 1 || remote == nullptr) return refuse_buffers();
         if (length > port.max_transfer) return refuse(FI_EMSGSIZE, "the transfer is longer than FI_OPT_MAX_RMA_SIZE");
         if (remote->key > UINT32_MAX) return refuse(FI_EINVAL, "a key has 4 bytes. Take it from fi_mr_key");
         Slices slices;
         const Access needed = way == FI_READ ? Access::local_write : Access::none;
-        if (const int status = resolve(port, call, true, needed, slices)) return status;
+        if (const int status = resolve(port, call, !injects, needed, slices)) return status;
         const RemoteBuffer buffer{remote->addr, remote->len, static_cast<std::uint32_t>(remote->key)};
-        const OperationOptions options = options_of(call, data);
-        const bool started = way == FI_READ ? port.endpoint.read(peer, slices[0], buffer, options)
-                                            : port.endpoint.write(peer, slices[0], buffer, options);
-        return started ? 0 : -FI_EAGAIN;
+        OperationOptions options = options_of(call, data);
+        options.inlined = injects;
+        if (way == FI_READ) return port.endpoint.read(peer, slices[0], buffer, options) ? 0 : -FI_EAGAIN;
+        const auto start = [&](const OperationOptions& how) {
+            return port.endpoint.write(peer, slices[0], buffer, how);
+        };
+        if (needs_confirmation(port, call)) [[unlikely]]
+            return start_confirmed(port, OperationKind::write, peer, options, start);
+        return start(options) ? 0 : -FI_EAGAIN;
     });
 }
 
@@ -183,6 +233,14 @@ template <uint64_t Way, class Start>
 ssize_t transfer_plain(fid_ep* port, Start start, size_t length, void* descriptor, fi_addr_t peer, uint64_t address,
                        uint64_t key, void* context) noexcept {
     return transfer_one<Way>(port, start, length, descriptor, 0, peer, address, key, context);
+}
+
+template <uint64_t Flags>
+ssize_t inject_write(fid_ep* port, const void* start, size_t length, uint64_t data, fi_addr_t peer, uint64_t address,
+                     uint64_t key) noexcept {
+    const iovec buffer{const_cast<void*>(start), length};
+    const fi_rma_iov remote{address, length, key};
+    return transfer(port, FI_WRITE, {&buffer, nullptr, 1, nullptr, FI_INJECT | Flags}, peer, &remote, data);
 }
 
 template <uint64_t Way>
@@ -239,9 +297,10 @@ fi_ops_rma memory_operations{
     .write = transfer_plain<FI_WRITE, const void*>,
     .writev = transfer_list<FI_WRITE>,
     .writemsg = transfer_message<FI_WRITE>,
-    .inject = unsupported,
+    .inject = [](fid_ep* port, const void* start, size_t length, fi_addr_t peer, uint64_t address,
+                 uint64_t key) { return inject_write<0>(port, start, length, 0, peer, address, key); },
     .writedata = transfer_one<FI_WRITE, FI_REMOTE_CQ_DATA>,
-    .injectdata = unsupported,
+    .injectdata = inject_write<FI_REMOTE_CQ_DATA>,
 };
 
 }  // namespace anyverbs::provider

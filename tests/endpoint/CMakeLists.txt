@@ -9,7 +9,7 @@ anyverbs_add_test(endpoint-generic endpoint-tests OPTIONS --nic generic ARGS --g
 if(TARGET anyverbs-fi)
     find_library(SYSTEM_LIBFABRIC fabric REQUIRED)
     anyverbs_add_test_program(fabric-tests
-        fabric/device_faults_test.cpp fabric/offers_test.cpp fabric/queues_test.cpp fabric/transfers_test.cpp)
+        fabric/accelerators_test.cpp fabric/device_faults_test.cpp fabric/offers_test.cpp fabric/queues_test.cpp fabric/transfers_test.cpp)
     target_include_directories(fabric-tests PRIVATE ${PROJECT_SOURCE_DIR}/include)
     target_link_libraries(fabric-tests PRIVATE ${SYSTEM_LIBFABRIC})
     add_dependencies(fabric-tests anyverbs-fi)
@@ -17,6 +17,7 @@ if(TARGET anyverbs-fi)
         anyverbs_add_test(fabric-${nic} fabric-tests OPTIONS --nic ${nic})
         # It keeps libfabric from trying its other providers, some of which leak.
         set_tests_properties(fabric-${nic} PROPERTIES ENVIRONMENT FI_PROVIDER=anyverbs)
+        anyverbs_use_stand_in(fabric-${nic})
     endforeach()
     # The run on mlx5 still finds any leak of ours that libfabric allocated.
     set_property(TEST fabric-efa APPEND PROPERTY

@@ -38,7 +38,7 @@ struct Side {
     }
     [[nodiscard]] bool is_dc() const { return endpoint.limits().transport == Transport::dc_target; }
 
-    ProtectionDomain domain{Device::open()};
+    ProtectionDomain domain{Device::open(chosen_device())};
     MemoryRegion region = MemoryRegion::allocate(domain, 1 << 20, shared);
     AddressTable table;
     std::deque<OperationContext> contexts;

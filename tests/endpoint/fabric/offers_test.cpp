@@ -25,6 +25,8 @@ TEST(Hints, GiveTheAttributes) {
         EXPECT_EQ(info->domain_attr->data_progress, FI_PROGRESS_AUTO);
         EXPECT_EQ(info->tx_attr->msg_order, 0U);
         EXPECT_EQ(info->tx_attr->inject_size, 32U);
+        EXPECT_EQ(info->src_addrlen, 32U);
+        EXPECT_TRUE(!reliable || (info->tx_attr->size == 4096 && info->rx_attr->size == 8192));
         EXPECT_EQ(info->tx_attr->rma_iov_limit, reliable ? 1U : 0U);
         EXPECT_EQ(info->ep_attr->max_msg_size == 1U << 30U, reliable);
     }
@@ -41,6 +43,7 @@ TEST(Hints, ThatCannotBeMetGiveNothing) {
         [](fi_info& hints) { hints.caps |= FI_MULTI_RECV; },
         [](fi_info& hints) { hints.tx_attr->msg_order = FI_ORDER_SAS; },
         [](fi_info& hints) { hints.tx_attr->inject_size = 4096; },
+        [](fi_info& hints) { hints.caps |= FI_HMEM; },  // Without FI_MR_HMEM.
         [](fi_info& hints) { hints.tx_attr->iov_limit = 9; },
         [](fi_info& hints) { hints.rx_attr->size = 1 << 20; },
         [](fi_info& hints) { hints.ep_attr->max_msg_size = 1ULL << 31U; },
@@ -64,7 +67,7 @@ TEST(Options, BehaveAsListed) {
         EXPECT_EQ(node.set(FI_OPT_EFA_RNR_RETRY, std::size_t{3}), enabled ? -FI_EINVAL : 0);
         for (const int option : {max_msg_size, max_rma_size, inject_msg_size, inject_rma_size}) {
             const auto most = static_cast<std::size_t>(node.get(option));
-            EXPECT_EQ(most == 0, option == inject_rma_size);
+            EXPECT_EQ(most == 0, option == inject_rma_size && !ours);
             EXPECT_EQ(node.set(option, most + 1), -FI_EINVAL) << option;
             EXPECT_EQ(node.set(option, most / 2), 0) << option;
             EXPECT_EQ(node.get(option), static_cast<long>(most / 2)) << option;
@@ -133,7 +136,6 @@ TEST(Addresses, AreKeptAndPrinted) {
 
 TEST(Unsupported, CallsSaySo) {
     auto [a, b] = Pair();
-    EXPECT_EQ(fi_inject_write(a.ep, "x", 1, 0, b.address(), fi_mr_key(b.mr)), -FI_ENOSYS);
     EXPECT_EQ(fi_cancel(&a.ep->fid, a.fresh()), -FI_ENOSYS);
     EXPECT_EQ(fi_connect(a.ep, b.name().data(), nullptr, 0), -FI_ENOSYS);
     EXPECT_EQ(fi_atomic(a.ep, a.at(), 1, a.desc, 0, b.address(), 0, FI_UINT64, FI_SUM, a.fresh()), -FI_ENOSYS);
