@@ -22,12 +22,13 @@ endif()
 if(BUILD_TESTING)
     include(cmake/Cuda.cmake)
     add_subdirectory(examples/bugs)
-    foreach(suite support verbs nic cm mlx5 efa roce cli abi api endpoint network hosts triggered bench package inspect
-                  soak fuzz)
+    foreach(suite support verbs nic cm mlx5 efa roce cli abi api endpoint network hosts gpu triggered bench package
+                  inspect soak fuzz kit)
         add_subdirectory(tests/${suite})
     endforeach()
     if(NOT ANYVERBS_SANITIZE)
         add_subdirectory(bench)
+        add_subdirectory(kit)
     endif()
     add_subdirectory(examples/cpp EXCLUDE_FROM_ALL)  # The tests build them against an installation.
 endif()

@@ -1,0 +1,3 @@
+if(NOT ANYVERBS_SANITIZE)
+    anyverbs_add_pytest(kit)
+endif()
