@@ -1,4 +1,4 @@
-// Compiles only if each newer.hpp of src/abi, and the room that our objects leave to grow, fit the headers in use.
+// Compiles only if each newer.hpp, and the room that our objects leave to grow, fit the headers in use.
 #include <infiniband/efadv.h>
 #include <infiniband/mlx5dv.h>
 #include <infiniband/verbs.h>
@@ -6,6 +6,7 @@
 #include "abi/efa/newer.hpp"
 #include "abi/mlx5/newer.hpp"
 #include "abi/verbs/newer.hpp"
+#include "api/newer.hpp"
 #include "nic/objects/context.hpp"
 #include "nic/objects/queue_pair.hpp"
 
@@ -76,6 +77,19 @@ static_assert(+abi::newer::EfaDevice::counters == +EFADV_DEVICE_ATTR_CAPS_COMP_C
 static_assert(+abi::newer::EfaDevice::write == +EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE);
 static_assert(+abi::newer::EfaDevice::unsolicited_write == +EFADV_DEVICE_ATTR_CAPS_UNSOLICITED_WRITE_RECV);
 static_assert(+abi::newer::EfaCompletionQueue::unsolicited == +EFADV_WC_EX_WITH_IS_UNSOLICITED);
+static_assert(+abi::newer::EfaDevice::completions_in_dma_buf == +EFADV_DEVICE_ATTR_CAPS_CQ_WITH_EXT_MEM_DMABUF);
+static_assert(+Ours::with_fd == +IBV_REG_MR_MASK_FD && +Ours::with_fd_offset == +IBV_REG_MR_MASK_FD_OFFSET);
+static_assert(offsetof(Ours, fd_offset) == offsetof(ibv_mr_init_attr, fd_offset));
+
+// What the C++ API passes to a libefa that is newer than its headers.
+namespace api = detail::newer;
+static_assert(api::efa_can_count == EFADV_DEVICE_ATTR_CAPS_COMP_CNTR);
+static_assert(offsetof(api::EfaWorkRing, max_batch) == offsetof(efadv_wq_attr, max_batch));
+static_assert(offsetof(api::EfaCompletionRing, num_entries) == offsetof(efadv_cq_attr, num_entries));
+static_assert(sizeof(api::EfaRingPlace) == sizeof(efadv_cq_init_attr::ext_mem_dmabuf));
+static_assert(sizeof(api::EfaCounterAttributes) == sizeof(efadv_comp_cntr_init_attr));
+static_assert(offsetof(api::EfaCounterAttributes::Place, type) == offsetof(efadv_memory_location, type));
+static_assert(sizeof(api::EfaRegionAttributes) == sizeof(efadv_mr_attr));
 
 // The sizes in rdma-core 44, with our spare slots.
 static_assert(sizeof(verbs_context) <= 648 + sizeof(nic::ContextHandle::newer_slots));
