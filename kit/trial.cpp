@@ -38,7 +38,7 @@ std::string reason_of(const Exit& exit) {
     std::istringstream lines(exit.output.substr(start != std::string::npos ? start : 0));
     std::size_t count = 0;
     for (std::string line; count < most_lines && std::getline(lines, line) && !line.starts_with("[  FAILED");) {
-        if (line.empty() || line.starts_with("[ RUN ")) continue;
+        if (line.empty() || line == "Failed" || line.starts_with("[ RUN ")) continue;
         reason += line + "\n";
         ++count;
     }

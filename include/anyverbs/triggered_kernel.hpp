@@ -461,12 +461,14 @@ private:
         const std::uint32_t blocks = sends_.format == Format::dc ? 2 : 1;
         const std::uint32_t index = count * blocks;
         Unit* block = sends_.units + std::uint64_t{index & (sends_.blocks - 1)} * 4;
-        const std::uint32_t units = is_srd ? put_entry(request, index, block) : put_segments(request, index, block);
+        const std::uint32_t units = is_srd ? 0 : put_segments(request, index, block);
 
         // In turn, so that the record never passes an unwritten request and never goes back.
         if (!hold_on(ticket, [&] { return (load(&counters_->written) & ~must_ring) == ticket; })) return no_ticket;
         Unit head{};
-        if (!is_srd) {
+        if (is_srd) {
+            put_entry(request, index, block);
+        } else {
             head = control(index, request.opcode, sends_.queue_pair, units, signalled | fence_for(request.opcode),
                            request.immediate);
             block[0] = head;
@@ -510,9 +512,9 @@ private:
         return units;
     }
 
-    // The same for EFA, whose entry is whole before its turn comes.
-    ANYVERBS_ANYWHERE std::uint32_t put_entry(const Request& request, std::uint32_t index,
-                                              anyverbs::detail::ring::Unit* block) const {
+    // The caller has the turn, since EFA holds only a batch of entries that have not been rung.
+    ANYVERBS_ANYWHERE void put_entry(const Request& request, std::uint32_t index,
+                                     anyverbs::detail::ring::Unit* block) const {
         using namespace anyverbs::detail::ring;
         namespace format = anyverbs::detail::ring::efa;
         const std::uint32_t slot = index & (sends_.blocks - 1);
@@ -535,7 +537,6 @@ private:
         block[2] = request.is_send() ? buffer : format::remote(request.far.address, request.length, request.far.key);
         block[3] = request.is_send() ? Unit{} : buffer;
         fence();
-        return 4;
     }
 
     // The caller has the turn. Anything but a read may start before an earlier read or atomic has finished.

@@ -229,6 +229,43 @@ TEST_F(CopiedGpu, ThatIsFreedFailsAndSparesItsSuccessor) {
     });
 }
 
+TEST_F(CopiedGpu, IsNotWrittenAfterItsWorkHasFailed) {
+    in_a_process([] {
+        const Loopback pair;
+        const OnGpu gpu(pair.device, Way::pointer);
+        fill(pair.b.bytes(0, 4096), 7);
+        cuda::find_stand_in()->is_blocked = true;
+        pair.a.post(Work(IBV_WR_RDMA_READ, {gpu.piece(0, 4096)}).to(pair.b.memory.remote()));
+        EXPECT_TRUE(stays_empty(pair.a.send_cq.get()));
+        ibv_qp_attr error{.qp_state = IBV_QPS_ERR};
+        must(ibv_modify_qp(pair.a.qp.get(), &error, IBV_QP_STATE));
+        const std::jthread kernel([] {
+            std::this_thread::sleep_for(std::chrono::milliseconds(100));
+            cuda::find_stand_in()->is_blocked = false;
+        });
+        pair.a.sent(IBV_WC_WR_FLUSH_ERR);
+        EXPECT_FALSE(cuda::find_stand_in()->is_blocked);
+    });
+}
+
+TEST_F(CopiedGpu, IsReadInFewCopiesAndAfreshForEachMessage) {
+    between_gpus(
+        Way::pointer, {},
+        [](Side& side, OnGpu& gpu, Remote theirs) {
+            for (std::size_t part = 0; part < 3; ++part) {
+                fill(gpu.buffer, part * mib, mib, part);
+                const int before = cuda::find_stand_in()->copies;
+                side.run(Work(IBV_WR_RDMA_WRITE, {gpu.piece(part * mib, mib)}).to(theirs + part * mib));
+                EXPECT_LE(cuda::find_stand_in()->copies - before, 8);
+            }
+            side.barrier();
+        },
+        [](Side& side, OnGpu& gpu, Remote) {
+            side.barrier();
+            for (std::size_t part = 0; part < 3; ++part) EXPECT_TRUE(holds(gpu.buffer, part * mib, mib, part));
+        });
+}
+
 TEST_F(CopiedGpu, NeedsItsPointerAsTheIovaOfADmaBuf) {
     in_a_process([] {
         const Device device;

@@ -62,6 +62,22 @@ TEST(Efa, StartsNothingBeforeItsListFires) {
     });
 }
 
+// The card holds only a batch of entries that have not been rung.
+TEST(Efa, WritesAnEntryOnlyJustBeforeItsDoorbell) {
+    if (!stream_is("host")) GTEST_SKIP() << "it reads the ring through a kernel's addresses";
+    alone(srd, [](Side& side) {
+        List list;
+        const triggered::KernelList handed = side.stream.hand_over(list.send(side.pair, write(side, 1)));
+        const triggered::Operation& first = handed.operations[0];
+        ASSERT_EQ(first.kind, triggered::Operation::Kind::write_64);
+        if (side.domain.device().info().software) {
+            EXPECT_NE(*static_cast<const std::uint64_t*>(first.address), first.value);
+        }
+        EXPECT_EQ(handed.run(), triggered::Outcome::done);
+        side.pair.sends().next(patience()).check();
+    });
+}
+
 TEST(Efa, ClosesTheGapThatAClearedListLeaves) {
     alone(srd, [](Side& side) {
         store_word(side.bytes(0, 8), 5);

@@ -41,8 +41,9 @@ protected:
         if (side.stream.is_cuda()) {
             void* library = dlopen(std::getenv("TEST_KERNELS"), RTLD_NOW);
             ASSERT_NE(library, nullptr) << dlerror();
-            must(reinterpret_cast<decltype(&launch_job)>(dlsym(library, "launch_job"))(&job, threads,
-                                                                                       side.stream.cuda_handle()));
+            const auto launch = reinterpret_cast<decltype(&launch_job)>(dlsym(library, "launch_job"));
+            const int cuda_error = launch(&job, threads, side.stream.cuda_handle());
+            ASSERT_EQ(cuda_error, 0);
         } else {
             side.stream.launch([&] {
                 std::vector<std::jthread> crowd(threads);

@@ -28,6 +28,8 @@ int next_poll(ibv_cq_ex* cq) {
     if (const int count = queue.poll_one(queue.current); count <= 0) return count == 0 ? ENOENT : -count;
     cq->status = queue.current.wc.status;
     cq->wr_id = queue.current.wc.wr_id;
+    if (cq->status != IBV_WC_SUCCESS) [[unlikely]]
+        queue.core().gpu.drain();
     return 0;
 }
 
@@ -120,8 +122,17 @@ ibv_cq_ex* create_cq_ex(ibv_context* context, ibv_cq_init_attr_ex* attributes) {
                              [&] { return make_completion_queue(context_of(context), *given(attributes, "attr")); });
 }
 
+[[gnu::noinline]] void drain_after_failure(CompletionQueue& queue, std::span<const ibv_wc> results) {
+    if (std::ranges::any_of(results, [](const ibv_wc& result) { return result.status != IBV_WC_SUCCESS; }))
+        queue.core().gpu.drain();
+}
+
 [[gnu::flatten]] int poll_cq(ibv_cq* cq, int wanted, ibv_wc* results) {
-    return CompletionQueue::from(cq).poll(wanted, results);
+    CompletionQueue& queue = CompletionQueue::from(cq);
+    const int count = queue.poll(wanted, results);
+    if (count > 0 && queue.core().gpu.is_in_use()) [[unlikely]]
+        drain_after_failure(queue, {results, static_cast<std::size_t>(count)});
+    return count;
 }
 
 }  // namespace

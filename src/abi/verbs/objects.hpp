@@ -58,7 +58,9 @@ int destroy(const char* call, Handle* handle) noexcept {
     return returning_errno(call, [&] {
         T& object = T::from(given(handle, "the handle"));
         const nic::ObjectKind kind = object.kind();
+        const nic::GpuCopier& gpu = object.core().gpu;
         object.destroy();
+        if (kind == nic::ObjectKind::queue_pair) gpu.drain();
         if (kind == nic::ObjectKind::protection_domain) nic::end_surveys();
     });
 }

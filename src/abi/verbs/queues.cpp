@@ -107,7 +107,11 @@ ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* qp) {
 }
 
 int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
-    return returning_errno(__func__, [&] { queue_pair_of(qp).modify(*given(attr, "attr"), attr_mask); });
+    return returning_errno(__func__, [&] {
+        QueuePair& pair = queue_pair_of(qp);
+        pair.modify(*given(attr, "attr"), attr_mask);
+        if ((attr_mask & IBV_QP_STATE) != 0 && attr->qp_state == IBV_QPS_RESET) pair.core().gpu.drain();
+    });
 }
 
 int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask, ibv_qp_init_attr* init_attr) {

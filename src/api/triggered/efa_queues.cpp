@@ -1,6 +1,7 @@
 #include "api/triggered/efa_queues.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <numeric>
 
@@ -149,18 +150,16 @@ std::optional<std::uint64_t> EfaQueues::find_unfired(std::uint32_t from, std::ui
     return from != begin ? std::optional(at(from).id) : std::nullopt;
 }
 
-// The ring is write-combined memory of the card, which takes whole words.
-std::uint32_t EfaQueues::stage(std::uint32_t begin, std::uint32_t end, std::uint32_t entries) const noexcept {
-    for (; begin != end; ++begin, ++entries) {
-        std::array<Unit, 4> entry = at(begin).entry;
-        entry[0].first |= format::phase(entries, ring.blocks);
-        volatile Unit* place = ring.units + std::size_t{entries & (ring.blocks - 1)} * entry.size();
-        for (const Unit& unit : entry) {
-            place->first = unit.first;
-            (place++)->second = unit.second;
-        }
-    }
-    return entries;
+std::array<triggered::Operation, EfaQueues::stores_per_entry> EfaQueues::stores_of(
+    std::uint32_t index, std::uint32_t entries) const noexcept {
+    auto words = std::bit_cast<std::array<std::uint64_t, stores_per_entry>>(at(index).entry);
+    words[0] |= format::phase(entries, ring.blocks);
+    auto* place =
+        reinterpret_cast<std::uint64_t*>(ring.units) + std::size_t{entries & (ring.blocks - 1)} * words.size();
+    std::array<triggered::Operation, stores_per_entry> stores{};
+    for (std::size_t i = 0; i < words.size(); ++i)
+        stores[i] = {place + i, words[i], triggered::Operation::Kind::write_64};
+    return stores;
 }
 
 void EfaQueues::mark_fired(std::uint32_t end) noexcept {

@@ -24,8 +24,11 @@ public:
     void trim() noexcept;
     // The id of a request from `from` on and before `begin` that has not been withdrawn.
     [[nodiscard]] std::optional<std::uint64_t> find_unfired(std::uint32_t from, std::uint32_t begin) const noexcept;
-    // Writes a chain to the ring after so many entries, and gives the count for the doorbell. It may be written again.
-    std::uint32_t stage(std::uint32_t begin, std::uint32_t end, std::uint32_t entries) const noexcept;
+    // The stores that put a request in the ring, after so many entries. The card holds only a batch of entries that
+    // have not been rung, so whoever rings makes these just before.
+    static constexpr std::size_t stores_per_entry = 8;
+    [[nodiscard]] std::array<triggered::Operation, stores_per_entry> stores_of(std::uint32_t index,
+                                                                               std::uint32_t entries) const noexcept;
     void mark_fired(std::uint32_t end) noexcept;
 
     // The caller has checked that there is room.

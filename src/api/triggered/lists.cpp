@@ -108,7 +108,10 @@ void Script::check(const char* call, Executor executor, bool is_cpu) const {
         TriggeredNode& pair = *promise.pair;
         pair.check_turn(call, std::exchange(pair.turn, promise.end), promise.begin, executor);
         if (!pair.efa) continue;
-        pair.staged = pair.efa->stage(promise.begin, promise.end, pair.staged);
+        Operation* next =
+            &operations[promise.last_operation - 2 - (promise.end - promise.begin) * EfaQueues::stores_per_entry];
+        for (std::uint32_t index = promise.begin; index != promise.end; ++index)
+            next = std::ranges::copy(pair.efa->stores_of(index, pair.staged++), next).out;
         operations[promise.last_operation - 2].value = htobe32(pair.staged & 0xffff);
         operations[promise.last_operation].value = pair.staged & 0xffff;
     }
@@ -156,8 +159,12 @@ inline Script& List::script() {
 List& List::send(QueuePair& pair, std::span<const Work> chain) {
     auto& node = node_of<TriggeredNode>(pair);
     Script& list = script();
-    make_room(list, 3, Inside::node(pair));
+    const std::size_t stores = node.efa ? chain.size() * EfaQueues::stores_per_entry : 0;
+    make_room(list, stores + 3, Inside::node(pair));
     const SendQueue::Chain written = node.prepare("triggered::List::send", chain);
+    // Script::check() fills them in.
+    for (std::size_t i = 0; i < stores; ++i)
+        add(list, {nullptr, 0, Operation::Kind::write_64}, node.efa->entries_block.get());
     Operation* added = list.operations.extend(3);
     added[0] = {node.send_ring().record, written.record, Operation::Kind::write_32};
     added[1] = {nullptr, 0, Operation::Kind::fence};

@@ -508,8 +508,12 @@ void QueuePair::post(std::span<const Work> chain) {
         node.trim();
         throw;
     }
-    const std::uint32_t entries =
-        node.efa ? node.efa->stage(written.begin, written.end, node.efa->produced) & 0xffff : 0;
+    std::uint32_t entries = node.efa ? node.efa->produced : 0;
+    for (std::uint32_t index = written.begin; node.efa && index != written.end; ++index) {
+        for (const Operation& store : node.efa->stores_of(index, entries++))
+            ring::store_through(static_cast<std::uint64_t*>(store.address), store.value);
+    }
+    entries &= 0xffff;
     node.mark_fired(written.end, calling_thread);
     ring::store(node.send_ring().record, node.efa ? htobe32(entries) : written.record);
     ring::fence();

@@ -79,9 +79,10 @@ public:
     }
     ~CopiedMemory() override { copier_.close(target_); }
 
-    bool gather(std::uint64_t address, std::byte* to, std::uint32_t length, std::uint32_t) const noexcept override {
+    bool gather(std::uint64_t address, std::byte* to, std::uint32_t length,
+                std::uint32_t for_qpn) const noexcept override {
         return in_parts(length, [&](std::uint32_t done, std::uint32_t part) {
-            return copier_.read(target_, address + done, to + done, part);
+            return copier_.read(target_, address + done, to + done, part, for_qpn);
         });
     }
     bool scatter(std::uint64_t address, const std::byte* from, std::uint32_t length,

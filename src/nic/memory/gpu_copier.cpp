@@ -83,6 +83,7 @@ GpuCopier::Ticket GpuCopier::add(Job job, const std::byte* from) noexcept try {
     }
     job.staging_end = shared_.staged;
     if (job.is_write) copy_bytes(job.bytes, from, job.length);
+    if (job.is_write && join_last(job)) return queued_;
     if (shared_.jobs.empty()) busy_since_ns_ = now_ns();
     shared_.jobs.push_back(std::move(job));
     shared_.news.notify_one();
@@ -91,11 +92,58 @@ GpuCopier::Ticket GpuCopier::add(Job job, const std::byte* from) noexcept try {
     return 0;
 }
 
+// Each call of CUDA costs microseconds, so the pieces of one message share one.
+bool GpuCopier::join_last(const Job& job) noexcept {
+    const bool has_same_writer = pthread_equal(std::exchange(shared_.last_writer, pthread_self()), pthread_self()) != 0;
+    if (!has_same_writer || shared_.jobs.size() == shared_.taken || sealed_ == queued_) return false;
+    Job& last = shared_.jobs.back();
+    if (!last.is_write || last.target != job.target || last.address + last.length != job.address ||
+        last.bytes + last.length != job.bytes || !job.spill.empty())
+        return false;
+    last.length += job.length;
+    last.staging_end = job.staging_end;
+    return true;
+}
+
 bool GpuCopier::write(Target& target, std::uint64_t address, const std::byte* from, std::uint32_t length) noexcept {
+    ++changes_;
     return add({.target = &target, .address = address, .length = length, .is_write = true}, from) != 0;
 }
 
-bool GpuCopier::read(Target& target, std::uint64_t address, std::byte* to, std::uint32_t length) noexcept {
+// The length of the message is not known here, so it reads further ahead the longer that has gone on.
+bool GpuCopier::read(Target& target, std::uint64_t address, std::byte* to, std::uint32_t length,
+                     std::uint32_t for_qpn) noexcept try {
+    constexpr std::uint64_t growth = 8;
+    ReadAhead& ahead = shared_.ahead;
+    const std::unique_lock lock(ahead.mutex, std::try_to_lock);
+    if (!lock || for_qpn == 0) return read_exactly(target, address, to, length);
+    const std::uint64_t changes = changes_;
+    const bool has_changed = std::exchange(ahead.changes, changes) != changes;
+    const bool goes_on = std::exchange(ahead.qpn, for_qpn) == for_qpn && ahead.next == address;
+    if (!goes_on || has_changed) {
+        ahead.left = {};
+        ahead.streak = 0;
+    }
+    if (ahead.left.size() < length) {
+        ahead.left = {};
+        const std::uint64_t most =
+            std::min<std::uint64_t>(longest_copy, target.range.address + target.range.length - address);
+        const auto wanted =
+            static_cast<std::uint32_t>(std::max<std::uint64_t>(length, std::min(growth * ahead.streak, most)));
+        ahead.bytes.resize(longest_copy);
+        if (!read_exactly(target, address, ahead.bytes.data(), wanted)) return false;
+        ahead.left = {ahead.bytes.data(), wanted};
+    }
+    copy_bytes(to, ahead.left.data(), length);
+    ahead.left = ahead.left.subspan(length);
+    ahead.next = address + length;
+    ahead.streak += length;
+    return true;
+} catch (const std::bad_alloc&) {
+    return read_exactly(target, address, to, length);
+}
+
+bool GpuCopier::read_exactly(Target& target, std::uint64_t address, std::byte* to, std::uint32_t length) noexcept {
     was_late = is_late();
     const Ticket ticket =
         was_late ? 0 : add({.target = &target, .address = address, .length = length, .to = to}, nullptr);
@@ -127,14 +175,19 @@ bool GpuCopier::is_late() const noexcept {
     if (done_ == queued_) return false;
     const std::uint64_t since = busy_since_ns_;
     const std::uint64_t waited = now_ns() - since;
-    if (waited > wait_worth_telling_ns) {
-        complain(
-            "a copy to or from GPU memory has waited seconds for CUDA. A call that waits for the whole GPU, such as "
-            "cudaFree "
-            "or the loading of a kernel, holds it up: make none while a kernel waits for the network, and set "
-            "CUDA_MODULE_LOADING=EAGER");
-    }
+    if (waited > wait_worth_telling_ns) explain_lateness();
     return waited > patience_ns_;
+}
+
+void GpuCopier::explain_lateness() noexcept {
+    complain(
+        "a copy to or from GPU memory is held up in CUDA. A call that waits for the whole GPU, such as cudaFree or the "
+        "loading of a kernel, does that: make none while a kernel waits for the network, and set "
+        "CUDA_MODULE_LOADING=EAGER");
+}
+
+void GpuCopier::drain() const noexcept {
+    for (const Ticket ticket = queued_; !await(ticket);) sleep_ns(1'000'000);
 }
 
 // A job stays in the queue, and so at its address, until it is done.
@@ -149,6 +202,7 @@ void GpuCopier::serve() noexcept {
                 batch.push_back(&*job);
         } catch (const std::bad_alloc&) {  // The rest wait for the next round.
         }
+        shared_.taken = batch.size();
         lock.unlock();
         const std::uint64_t start = now_ns();
         if (!batch.empty()) carry_out(batch);
@@ -161,6 +215,7 @@ void GpuCopier::serve() noexcept {
         // Where every copy is slow, as under Valgrind, no read would otherwise ever be in time.
         patience_ns_ = std::clamp(2 * (now_ns() - start), least_patience_ns, most_patience_ns);
         busy_since_ns_ = now_ns();
+        shared_.taken = 0;
         done_ += batch.size();
     }
 }

@@ -4,6 +4,8 @@
 // lock calls CUDA, and none waits for this thread once it is late. The work that needs it is then tried again later.
 #pragma once
 
+#include <pthread.h>
+
 #include <atomic>
 #include <condition_variable>
 #include <cstddef>
@@ -11,6 +13,7 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <span>
 #include <vector>
 
 #include "nic/base/system.hpp"
@@ -44,15 +47,23 @@ public:
 
     // Takes the bytes, and leaves them to land later. False if there is no memory for them.
     bool write(Target& target, std::uint64_t address, const std::byte* from, std::uint32_t length) noexcept;
-    // False if the copy has failed or is late.
-    bool read(Target& target, std::uint64_t address, std::byte* to, std::uint32_t length) noexcept;
+    // False if the copy has failed or is late. For a queue pair that takes a message in pieces, it reads ahead.
+    bool read(Target& target, std::uint64_t address, std::byte* to, std::uint32_t length,
+              std::uint32_t for_qpn) noexcept;
+    // Call it before a message's first byte is read: the program may have changed what was read ahead until then.
+    void begin_message() noexcept { ++changes_; }
     // Whether this thread's last failure to read was only for lateness. Asking clears it.
     static bool take_lateness() noexcept;
 
-    [[nodiscard]] Ticket newest() const noexcept { return queued_; }
+    // It ends a message: later writes are not joined to those before.
+    [[nodiscard]] Ticket newest() noexcept { return sealed_ = queued_.load(); }
     // False if it is late, and has not made that copy yet.
     [[nodiscard]] bool await(Ticket ticket) const noexcept;
     [[nodiscard]] bool is_late() const noexcept;
+    static void explain_lateness() noexcept;
+    // Without any lock, and however long it takes. CUDA cannot take a copy back, and a card writes nothing to a buffer
+    // after its work has failed.
+    void drain() const noexcept;
 
     // CUDA does not survive a fork.
     void after_fork_child() noexcept;
@@ -71,18 +82,32 @@ private:
         std::uint64_t staging_end;
         std::vector<std::byte> spill;  // Holds the bytes if the staging area was full.
     };
+    struct ReadAhead {
+        std::mutex mutex;  // Only ever tried.
+        std::uint32_t qpn = 0;
+        std::uint64_t next = 0;    // The address after the last piece.
+        std::uint64_t streak = 0;  // How much has been read in sequence.
+        std::uint64_t changes = 0;
+        std::span<const std::byte> left;  // The bytes from `next` on, unless there have been more changes.
+        std::vector<std::byte> bytes;
+    };
     struct Shared {
+        ReadAhead ahead;
         std::mutex mutex;
         std::condition_variable news;
         std::deque<Job> jobs;
         std::map<unsigned long long, void*> streams;  // By context. To destroy one, its context would have to be alive.
         std::uint64_t staged = 0;                     // These two count bytes of the staging area.
         std::uint64_t released = 0;
+        std::size_t taken = 0;  // Jobs that are being carried out.
+        pthread_t last_writer{};
         bool has_thread = false;
     };
 
     // Zero if there is no memory.
     Ticket add(Job job, const std::byte* from) noexcept;
+    bool join_last(const Job& job) noexcept;
+    bool read_exactly(Target& target, std::uint64_t address, std::byte* to, std::uint32_t length) noexcept;
     void serve() noexcept;
     static void carry_out(const std::vector<Job*>& batch) noexcept;
 
@@ -90,6 +115,8 @@ private:
     std::uint32_t generation_ = 0;
     std::atomic<Ticket> queued_{0};
     std::atomic<Ticket> done_{0};
+    std::atomic<Ticket> sealed_{0};
+    std::atomic<std::uint64_t> changes_{0};
     std::atomic<std::uint64_t> busy_since_ns_{0};
     std::atomic<std::uint64_t> patience_ns_{least_patience_ns};
     Mapping staging_;  // Unpinning it would wait for every kernel, so it stays.

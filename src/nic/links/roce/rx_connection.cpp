@@ -180,6 +180,8 @@ void RxConnection::take_next(const Packet& packet, Request& request) noexcept {
             Responder::fail_connection(worker_.core, qpn_, Syndrome::nak_invalid_request);
     }
 
+    // The requester hears nothing, and may give up long before the copier would speak.
+    if (rarely(verdict.syndrome == Syndrome::busy) && worker_.core.gpu.is_late()) GpuCopier::explain_lateness();
     if (!is_reliable(packet.transport) || verdict.syndrome == Syndrome::dropped || verdict.syndrome == Syndrome::busy)
         return;
     told_of_gap_ = !verdict.is_ack();
@@ -298,6 +300,7 @@ bool RxConnection::send_part(Response& response, Outbox& outbox) noexcept {
     packet.first = response.offset == 0;
     packet.last = response.offset + packet.length == response.length;
 
+    if (rarely(worker_.core.gpu.is_in_use()) && packet.first) worker_.core.gpu.begin_message();
     IoVector memory;
     const KeyUse use{response.key, response.pdn, qpn_, IBV_ACCESS_REMOTE_READ, response.value, response.length};
     const bool is_allowed =

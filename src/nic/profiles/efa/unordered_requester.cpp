@@ -214,9 +214,12 @@ bool UnorderedRequester::step(Entry& entry, Backlog& backlog, std::uint32_t& bud
         return true;
     }
 
-    if (rarely(worker_.core.gpu.is_in_use()) && transfer.local.any_indirect() && worker_.core.gpu.is_late()) {
-        retry_after(entry, 1);
-        return true;
+    if (rarely(worker_.core.gpu.is_in_use()) && transfer.local.any_indirect()) {
+        if (transfer.request.offset == 0) worker_.core.gpu.begin_message();
+        if (worker_.core.gpu.is_late()) {
+            retry_after(entry, 1);
+            return true;
+        }
     }
 
     Route* route = has_port ? worker_.route_to(owner_, work.path, work.remote_queue) : nullptr;
@@ -264,7 +267,7 @@ void UnorderedRequester::on_verdict(const Cookie& cookie, Verdict verdict, const
 
 // If the GpuCopier is late, the last segment is read again. False unless the entry is to finish now.
 bool UnorderedRequester::see_read_land(Entry& entry) noexcept {
-    const GpuCopier& gpu = worker_.core.gpu;
+    GpuCopier& gpu = worker_.core.gpu;
     if (entry.work.num_sge == 0 || worker_.core.keys.foreign_of(entry.work.sges()[0].lkey) == nullptr) return true;
     if (!gpu.await(gpu.newest())) {
         retry_after(entry, 1);
