@@ -190,12 +190,12 @@ ANYVERBS_NEWER_ENTRY(void*, efadv_create_comp_cntr,
         if (wanted.flags > (EfaCounter::with_successes | EfaCounter::with_errors))
             nic::refuse(EOPNOTSUPP, "flags {:#x} have unknown bits", wanted.flags);
         const auto address = [&](uint32_t flag, const EfaCounter::Place& place) -> nic::CompletionCounter::Place {
-            constexpr std::uint64_t length = sizeof(std::uint64_t);
+            constexpr std::uint64_t size = sizeof(std::uint64_t);
             if ((wanted.flags & flag) == 0) return std::nullopt;
             if (place.type > 1)
                 nic::refuse(EINVAL, "a count's memory has the type {}, which must be 0 or 1", place.type);
-            if (place.type == 1) return nic::DmaBufPart{place.dmabuf.fd, place.dmabuf.offset, length};
-            return nic::PinnedMemory::Pointed{nic::address_of(place.ptr), length};
+            if (place.type == 1) return nic::DmaBufPart{place.dmabuf.fd, place.dmabuf.offset, size};
+            return nic::PinnedMemory::Pointed{nic::address_of(place.ptr), size};
         };
         return make_counter(owner, *given(attributes, "attr"),
                             address(EfaCounter::with_successes, wanted.comp_cntr_ext_mem),
