@@ -7,6 +7,7 @@
 #include <memory_resource>
 #include <new>
 
+#include "nic/base/far_place.hpp"
 #include "nic/base/libc_hooks.hpp"
 
 namespace anyverbs::nic {
@@ -19,8 +20,8 @@ public:
 private:
     class Pages final : public std::pmr::memory_resource {
         void* do_allocate(std::size_t bytes, std::size_t /*alignment*/) override {
-            const long pages =
-                direct_call(SYS_mmap, 0, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+            const long pages = direct_call(SYS_mmap, far_place(bytes), bytes, PROT_READ | PROT_WRITE,
+                                           MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
             if (pages < 0) throw std::bad_alloc();
             return reinterpret_cast<void*>(pages);
         }

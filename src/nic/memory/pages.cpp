@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <mutex>
 
+#include "nic/base/far_place.hpp"
 #include "nic/base/libc_hooks.hpp"
 #include "nic/base/system.hpp"
 #include "nic/base/valgrind.hpp"
@@ -21,27 +22,14 @@ constexpr int keep_mapped = 4;  // MREMAP_DONTUNMAP: for anonymous memory from L
 
 std::atomic<bool> some_is_executable{false};
 
-// The kernel would choose a hole that the program has just made, and may mean to fill again. It takes this as a hint.
-std::uint64_t far_place(PageRange range) noexcept {
-    constexpr std::uint64_t first = 0x30ULL << 40;
-    constexpr std::uint64_t room = 0x10ULL << 40;
-    constexpr std::uint64_t huge_page = 2 << 20;
-    static std::uint64_t used = 0;  // The control lock guards it.
-    // Huge pages move whole if they keep their alignment.
-    if (range.length() >= huge_page) used = round_up(used, huge_page) + range.start % huge_page;
-    const std::uint64_t place = first + used % room;
-    used += range.length();
-    return place;
-}
-
 // Only a shared mapping can have one.
 long make_alias(PageRange range) noexcept {
     return direct_call(SYS_mremap, range.start, 0, range.length(), MREMAP_MAYMOVE);
 }
 
 std::uint64_t make_copy(PageRange range) noexcept {
-    const long copy = direct_call(SYS_mmap, far_place(range), range.length(), PROT_READ | PROT_WRITE,
-                                  MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    const long copy = direct_call(SYS_mmap, far_place(range.length(), range.start), range.length(),
+                                  PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (copy < 0) return 0;
     const valgrind::Unwatched freed_already;
     if (try_copy<copy_bytes>(to_pointer(copy), to_pointer(range.start), range.length()) ||
@@ -116,7 +104,7 @@ KeptPages set_aside(PageRange range, Keeping keeping) noexcept {
     // One call moves within one mapping, and halving finds where that ends.
     for (PageRange front = range;; front = PageRange::around(front.start, front.length() / 2)) {
         const long moved = direct_call(SYS_mremap, front.start, front.length(), front.length(),
-                                       MREMAP_MAYMOVE | keep_mapped, far_place(front));
+                                       MREMAP_MAYMOVE | keep_mapped, far_place(front.length(), front.start));
         if (moved > 0) return {front, static_cast<std::uint64_t>(moved), true};
         if (moved != -EFAULT || front.length() == page_size()) break;
     }
