@@ -23,8 +23,8 @@ _REFUSALS = {
     "tensor.contiguous(), or register the whole array and pass a list of slices",
     "read-only": "is read-only, so it cannot be a destination. Use a bytearray or a writable array",
     "objects": "holds Python objects, whose addresses mean nothing to a peer. Use a numeric type",
-    "accelerator": "is in the memory of a GPU or another accelerator, which a copy by the CPU cannot reach. Register it "
-    "as a MemoryRegion, or move it to the host first, as with tensor.cpu()",
+    "accelerator": "is in the memory of a GPU or another accelerator, which a copy by the CPU cannot reach. Register "
+    "it as a MemoryRegion, or move it to the host first, as with tensor.cpu()",
     "unreachable": "is in the memory of a GPU that this device cannot reach. For a card, load the nvidia-peermem "
     "module. Or use MemoryRegion.from_dmabuf(), or move it to the host first, as with tensor.cpu()",
     "copied": "gave a copy of itself through DLPack, so transfers would miss it. Use an array in plain memory",
