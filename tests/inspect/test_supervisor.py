@@ -153,6 +153,12 @@ def test_probe_is_explained_when_the_program_then_fails(anyverbs):
             assert len(re.findall(r"possibly unrelated.* efadv_query_device refused \(EOPNOTSUPP\)", said)) == 1, said
 
 
+def test_asking_for_dma_bufs_is_a_probe(anyverbs):
+    probe = OPEN + "verbs.ibv_reg_dmabuf_mr(domain, 0, 0, 0, -1, 0); "
+    assert anyverbs.output("run", *python(probe)) == ""
+    assert "the descriptor is -1" in anyverbs("run", *python(probe + "sys.exit(1)")).stderr
+
+
 def test_supervisor_explains_the_probe_of_a_process_that_cannot(anyverbs):
     probe = OPEN + "verbs.efadv_query_device(context, None, 0); import os; "
     assert anyverbs.output("run", "--check", *python(probe + "os._exit(0)")) == ""

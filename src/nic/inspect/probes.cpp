@@ -29,6 +29,8 @@ std::uint64_t count_of(const QpContext& queue_pair, Recovery recovery) noexcept 
 }  // namespace
 
 std::optional<Setback> as_probe(const char* call, int code, bool over_limit) noexcept {
+    // These ask whether the card can reach a GPU's memory, and are meant to fail.
+    if (over_limit && (code == EBADF || code == ENODEV)) return Setback{.call = call};
     const bool creates = has(call, "_create_") || has(call, "_alloc_") || has(call, "_reg_mr");
     if (code == EOPNOTSUPP || code == ENOSYS)
         return Setback{.recovery = creates || has(call, "_modify_") ? Recovery::survey : Recovery::none, .call = call};
