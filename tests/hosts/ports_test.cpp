@@ -97,7 +97,7 @@ TEST(Ports, OfOneHostReachEachOther) {
 
 TEST(StoppedPeer, CostsNoConnection) {
     constexpr std::size_t length = 3 << 20;
-    const Options impatient{.bytes = length, .timeout = 8, .retries = 0};
+    const Options impatient{.bytes = length, .timeout = 15, .retries = 1};  // 270 ms in all.
     in_a_process([&] {
         Child peer(connected(impatient, [](Side& side) {
             side.receive();

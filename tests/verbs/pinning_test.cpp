@@ -153,10 +153,13 @@ TEST(Pinning, RegionFollowsMremap) {
         as_target(kind, [](Side& side) {
             const auto room = std::make_shared<Mapping>(side.bytes().size());
             // The kernel takes the highest hole, so fill the others: the library must put nothing in the new one.
+            // ThreadSanitizer has reserved the place that it would use instead.
+#ifndef __SANITIZE_THREAD__
             for (int pages = 0; pages < 16'384; ++pages) {
                 if (mmap(nullptr, page_size(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) < side.bytes().data())
                     break;
             }
+#endif
             must(mremap(side.bytes().data(), room->size(), room->size(), MREMAP_MAYMOVE | MREMAP_FIXED, room->data()) ==
                  MAP_FAILED);
             map_at(side.bytes());

@@ -91,9 +91,10 @@ void Session::poll_events() {
             broken_ |= event->type == cm::EventType::disconnected;
             if (!ended_ || event->type == cm::EventType::device_removal) event->check();
         }
-    } catch (const Error&) {
+    } catch (const Error& error) {
         // A passive side cannot tell how far the peer got, so that is left to what has arrived.
-        if (!failure_ && (!passive_ || step_ == Step::done)) failure_ = std::current_exception();
+        const bool is_ours = error.code().value() == ENODEV;
+        if (!failure_ && (!passive_ || step_ == Step::done || is_ours)) failure_ = std::current_exception();
         broken_ = true;
     }
     poll();

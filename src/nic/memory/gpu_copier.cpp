@@ -43,9 +43,10 @@ void GpuCopier::open(Target& target) {
     }
     if (error != 0) refuse(EIO, "CUDA gives error {} for a stream with which to reach the GPU's memory", error);
     const auto body = [](void* self) -> void* { return static_cast<GpuCopier*>(self)->serve(), nullptr; };
-    if (!shared_.has_thread && !start_passing_thread(body, this))
+    pthread_t thread = shared_.thread.value_or(pthread_t{});
+    if (!shared_.thread && !start_passing_thread(body, this, &thread))
         refuse(EAGAIN, "no thread can be started to reach the GPU's memory. Raise `ulimit -u`");
-    shared_.has_thread = true;
+    shared_.thread = thread;
     target.generation = generation_;
     ++targets_;
 }
@@ -58,8 +59,11 @@ void GpuCopier::close(Target& target) noexcept {
         const std::lock_guard guard(shared_.mutex);
         return std::ranges::none_of(shared_.jobs, is_its);
     });
-    const std::lock_guard guard(shared_.mutex);
-    if (--targets_ == 0) shared_.news.notify_one();
+    std::unique_lock lock(shared_.mutex);
+    const std::optional<pthread_t> idle = --targets_ == 0 ? std::exchange(shared_.thread, std::nullopt) : std::nullopt;
+    shared_.news.notify_all();
+    lock.unlock();
+    if (idle) pthread_join(*idle, nullptr);
 }
 
 GpuCopier::Ticket GpuCopier::add(Job job, const std::byte* from) noexcept try {
@@ -194,8 +198,11 @@ void GpuCopier::drain() const noexcept {
 void GpuCopier::serve() noexcept {
     std::vector<Job*> batch;
     for (std::unique_lock lock(shared_.mutex);; batch.clear()) {
-        shared_.news.wait(lock, [&] { return !shared_.jobs.empty() || targets_ == 0; });
-        if (shared_.jobs.empty()) return void(shared_.has_thread = false);
+        const auto is_dismissed = [&] {
+            return !shared_.thread || pthread_equal(*shared_.thread, pthread_self()) == 0;
+        };
+        shared_.news.wait(lock, [&] { return is_dismissed() || !shared_.jobs.empty(); });
+        if (is_dismissed()) return;
         const Target* target = shared_.jobs.front().target;
         try {
             for (auto job = shared_.jobs.begin(); job != shared_.jobs.end() && job->target == target; ++job)

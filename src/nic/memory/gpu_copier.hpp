@@ -13,6 +13,7 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -101,7 +102,7 @@ private:
         std::uint64_t released = 0;
         std::size_t taken = 0;  // Jobs that are being carried out.
         pthread_t last_writer{};
-        bool has_thread = false;
+        std::optional<pthread_t> thread;  // While there is a target.
     };
 
     // Zero if there is no memory.
