@@ -157,7 +157,6 @@ BiasedLock::BiasSlot* BiasedLock::slot_of(const void* thread) noexcept {
 
 bool BiasedLock::is_held_by_caller() const noexcept {
     const void* thread = __builtin_thread_pointer();
-    // Only an occupied slot's thread is read, which has been settled since before it was first occupied.
     for (const BiasSlot* slot = &first_slot_; slot != nullptr; slot = slot->next) {
         if (slot->occupied != 0 && slot->thread == thread) return true;
     }

@@ -67,14 +67,15 @@ private:
 
     // A slot belongs to one thread for good: a former bias owner may still be about to store to its own.
     struct BiasSlot {
-        const void* thread = nullptr;
+        std::atomic<const void*> thread{nullptr};
         std::atomic<std::uint32_t> occupied{0};
         std::atomic<BiasSlot*> next{nullptr};
     };
 
     bool enter_biased() noexcept {
         BiasSlot* slot = owner_.load(std::memory_order_acquire);  // Pairs with the release in unlock_mutex().
-        if (__builtin_expect(slot == nullptr, 0) || __builtin_expect(slot->thread != __builtin_thread_pointer(), 0))
+        if (__builtin_expect(slot == nullptr, 0) ||
+            __builtin_expect(slot->thread.load(std::memory_order_relaxed) != __builtin_thread_pointer(), 0))
             return false;
         slot->occupied.store(1, std::memory_order_relaxed);
         // The membarrier in revoke_bias() makes this a full fence.

@@ -5,6 +5,7 @@
 
 #include <deque>
 #include <set>
+#include <thread>
 
 #include "inspect/transcript.hpp"
 
@@ -77,6 +78,26 @@ TEST(EfaRings, CarrySendsBetweenProcessesWithAllTheirFields) {
             EXPECT_EQ(lengths, std::set<unsigned>({32, 300}));
             EXPECT_TRUE(holds(station.bytes(kib, 250), 1, 50));
             EXPECT_TRUE(holds(station.bytes(2 * kib, 32), 1));
+        });
+}
+
+// libfabric closes an endpoint without waiting for what it has injected.
+TEST(EfaRings, ADoorbellIsHeardBeforeItsQueuePairIsDestroyed) {
+    between_stations(
+        {},
+        [](Station& station) {
+            DirectPath rings(station);
+            station.barrier();
+            std::this_thread::sleep_for(std::chrono::milliseconds(50));  // The NIC thread comes to rest.
+            rings.write(rings.entry(send).inline_data(station.bytes(0, 8)));
+            rings.ring();
+            station.qp.reset();
+        },
+        [](Station& station) {
+            DirectPath rings(station);
+            rings.receive({station.memory.piece(0, 8)}, 7);
+            station.barrier();
+            EXPECT_EQ(rings.received.take().id(), 7);
         });
 }
 

@@ -293,6 +293,7 @@ void Nic::with_all_at_exit(const std::function<void()>& action) noexcept {
 // Taking the locks lets the NIC thread finish its turn, and so acknowledge what the program may already have seen.
 void Nic::finish_at_exit() noexcept {
     with_all_at_exit([this] {
+        core.hear_doorbells();
         if (Hooks* hooks = core.hooks()) hooks->let_go();
         if (const auto& wire = core.workers.first().wire) wire->say_goodbye();
         if (!registry.contexts.empty()) counts_.report();

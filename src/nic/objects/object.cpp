@@ -137,6 +137,7 @@ void Object::check_unused() const {
 void Object::destroy() {
     check_undamaged(ENOENT);
     check_unused();
+    core().hear_doorbells();
     prepare_to_detach();
     {
         const Guard guard(core().control);
@@ -175,6 +176,7 @@ void Object::await_acknowledgements() noexcept {
 }
 
 void Object::discard() noexcept {
+    core().hear_doorbells();
     prepare_to_detach();
     {
         const Guard guard(core().control);

@@ -65,6 +65,12 @@ void Core::meet_multicast_peers() {
     });
 }
 
+void Core::hear_doorbells() noexcept {
+    if (!doorbells.any_rung()) return;
+    const Exclusive all(*this);
+    workers.first().catch_up();
+}
+
 std::uint32_t Core::next_serial() noexcept {
     const std::uint32_t serial = ++serial_;
     return serial != 0 ? serial : ++serial_;

@@ -70,6 +70,8 @@ public:
     void wait_until(const std::function<bool()>& done);
     // Without a lock.
     void meet_multicast_peers();
+    // Without a lock, or with all. A card hears a doorbell before any later command, or the end of the process.
+    void hear_doorbells() noexcept;
 
     // A number that this process has not used before, and that is never zero.
     std::uint32_t next_serial() noexcept;
