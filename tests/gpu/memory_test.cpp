@@ -334,6 +334,23 @@ TEST_P(BlockedGpu, HoldsUpOnlyItsOwnQueuePairAndLosesNothing) {
     unsetenv("MLX5_SCATTER_TO_CQE");  // NOLINT(concurrency-mt-unsafe)
 }
 
+TEST_F(CopiedGpu, ThatIsHeldUpCostsItsPeerNoRetries) {
+    for (const ibv_wr_opcode opcode : {IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ}) {
+        between_gpus(
+            Way::pointer, {.timeout = 15, .retries = 2},  // 0.4 s in all.
+            [opcode](Side& side, OnGpu&, Remote theirs) {
+                side.barrier();
+                side.run(side.work(opcode, 20'000).to(theirs));
+            },
+            [](Side& side, OnGpu&, Remote) {
+                cuda::find_stand_in()->is_blocked = true;
+                side.barrier();
+                std::this_thread::sleep_for(std::chrono::milliseconds(1200));
+                cuda::find_stand_in()->is_blocked = false;
+            });
+    }
+}
+
 TEST_F(CopiedGpu, LandsALateWriteOnlyOnce) {
     in_a_process([] {
         const Loopback pair;

@@ -21,6 +21,13 @@ constexpr std::uint64_t wait_worth_telling_ns = 2'000'000'000;
 
 thread_local bool was_late = false;
 
+void explain_lateness() noexcept {
+    complain(
+        "a copy to or from GPU memory is held up in CUDA. A call that waits for the whole GPU, such as cudaFree or the "
+        "loading of a kernel, does that: make none while a kernel waits for the network, and set "
+        "CUDA_MODULE_LOADING=EAGER");
+}
+
 }  // namespace
 
 void GpuCopier::open(Target& target) {
@@ -31,12 +38,12 @@ void GpuCopier::open(Target& target) {
     unsigned long long context = 0;
     int error = driver.context_id(target.range.context, &context);
     std::unique_lock lock(shared_.mutex);
-    if (staging_.as() == nullptr) staging_ = Mapping(staging_size);
+    if (staging_.as() == nullptr) staging_ = Mapping(pinned_size);
     target.stream = shared_.streams[context];
     if (error == 0 && target.stream == nullptr) {
         lock.unlock();
         // Another context may have pinned it, and copies work without.
-        driver.register_host(staging_.as(), staging_size, portable);
+        driver.register_host(staging_.as(), pinned_size, portable);
         error = driver.create_stream(&target.stream, non_blocking);
         lock.lock();
         if (error == 0) shared_.streams[context] = target.stream;
@@ -72,18 +79,20 @@ GpuCopier::Ticket GpuCopier::add(Job job, const std::byte* from) noexcept try {
         const bool fits = shared_.staged % staging_size + job.length <= staging_size;
         return fits ? shared_.staged : round_up<std::uint64_t>(shared_.staged, staging_size);
     };
-    const auto has_room = [&] { return start() + job.length - shared_.released <= staging_size; };
+    const auto has_room = [&] {
+        return job.bytes != nullptr || start() + job.length - shared_.released <= staging_size;
+    };
     for (bool is_punctual = true; is_punctual && !has_room(); lock.lock()) {
         const Ticket oldest = done_ + 1;
         lock.unlock();
         is_punctual = await(oldest);
     }
-    if (has_room()) {
-        job.bytes = staging_.as() + start() % staging_size;
-        shared_.staged = round_up<std::uint64_t>(start() + job.length, cache_line);
-    } else {
+    if (!has_room()) {
         job.spill.resize(job.length);
         job.bytes = job.spill.data();
+    } else if (job.bytes == nullptr) {
+        job.bytes = staging_.as() + start() % staging_size;
+        shared_.staged = round_up<std::uint64_t>(start() + job.length, cache_line);
     }
     job.staging_end = shared_.staged;
     if (job.is_write) copy_bytes(job.bytes, from, job.length);
@@ -114,13 +123,13 @@ bool GpuCopier::write(Target& target, std::uint64_t address, const std::byte* fr
     return add({.target = &target, .address = address, .length = length, .is_write = true}, from) != 0;
 }
 
-// The length of the message is not known here, so it reads further ahead the longer that has gone on.
+// Several messages may be under way, so after its first guess it reads further ahead the longer that one has gone on.
 bool GpuCopier::read(Target& target, std::uint64_t address, std::byte* to, std::uint32_t length,
-                     std::uint32_t for_qpn) noexcept try {
+                     std::uint32_t for_qpn) noexcept {
     constexpr std::uint64_t growth = 8;
     ReadAhead& ahead = shared_.ahead;
     const std::unique_lock lock(ahead.mutex, std::try_to_lock);
-    if (!lock || for_qpn == 0) return read_exactly(target, address, to, length);
+    if (!lock || for_qpn == 0) return await_read({.target = &target, .address = address, .length = length, .to = to});
     const std::uint64_t changes = changes_;
     const bool has_changed = std::exchange(ahead.changes, changes) != changes;
     const bool goes_on = std::exchange(ahead.qpn, for_qpn) == for_qpn && ahead.next == address;
@@ -132,26 +141,25 @@ bool GpuCopier::read(Target& target, std::uint64_t address, std::byte* to, std::
         ahead.left = {};
         const std::uint64_t most =
             std::min<std::uint64_t>(longest_copy, target.range.address + target.range.length - address);
-        const auto wanted =
-            static_cast<std::uint32_t>(std::max<std::uint64_t>(length, std::min(growth * ahead.streak, most)));
-        ahead.bytes.resize(longest_copy);
-        if (!read_exactly(target, address, ahead.bytes.data(), wanted)) return false;
-        ahead.left = {ahead.bytes.data(), wanted};
+        const std::uint64_t guess = std::max<std::uint64_t>(likely_length_.exchange(0), growth * ahead.streak);
+        const auto wanted = static_cast<std::uint32_t>(std::max<std::uint64_t>(length, std::min(guess, most)));
+        std::byte* const place = staging_.as() + staging_size;
+        if (!await_read({.target = &target, .address = address, .length = wanted, .bytes = place})) return false;
+        ahead.left = {place, wanted};
     }
     copy_bytes(to, ahead.left.data(), length);
     ahead.left = ahead.left.subspan(length);
     ahead.next = address + length;
     ahead.streak += length;
     return true;
-} catch (const std::bad_alloc&) {
-    return read_exactly(target, address, to, length);
 }
 
-bool GpuCopier::read_exactly(Target& target, std::uint64_t address, std::byte* to, std::uint32_t length) noexcept {
+bool GpuCopier::await_read(Job job) noexcept {
+    const Target& target = *job.target;
     was_late = is_late();
-    const Ticket ticket =
-        was_late ? 0 : add({.target = &target, .address = address, .length = length, .to = to}, nullptr);
+    const Ticket ticket = was_late ? 0 : add(std::move(job), nullptr);
     if (ticket == 0) return false;
+    sealed_ = ticket;
     if (!await(ticket)) {
         const std::lock_guard guard(shared_.mutex);
         was_late = done_ < ticket;
@@ -183,15 +191,21 @@ bool GpuCopier::is_late() const noexcept {
     return waited > patience_ns_;
 }
 
-void GpuCopier::explain_lateness() noexcept {
-    complain(
-        "a copy to or from GPU memory is held up in CUDA. A call that waits for the whole GPU, such as cudaFree or the "
-        "loading of a kernel, does that: make none while a kernel waits for the network, and set "
-        "CUDA_MODULE_LOADING=EAGER");
-}
-
 void GpuCopier::drain() const noexcept {
     for (const Ticket ticket = queued_; !await(ticket);) sleep_ns(1'000'000);
+}
+
+// Waking this thread takes longer than a copy of 1 MiB, so it stays awake for a while. The pieces of a write that
+// nobody waits for yet are left to gather.
+void GpuCopier::await_work(std::unique_lock<std::mutex>& lock) const noexcept {
+    constexpr std::uint64_t gathering_ns = 30'000;
+    constexpr std::uint64_t awake_ns = 500'000;
+    lock.unlock();
+    const std::uint64_t start = now_ns();
+    while (sealed_ <= done_ && now_ns() - start < (queued_ != done_ ? gathering_ns : awake_ns)) sched_yield();
+    while (!lock.try_lock()) {
+        if (now_ns() - start > 2 * awake_ns) return lock.lock();
+    }
 }
 
 // A job stays in the queue, and so at its address, until it is done.
@@ -224,6 +238,7 @@ void GpuCopier::serve() noexcept {
         busy_since_ns_ = now_ns();
         shared_.taken = 0;
         done_ += batch.size();
+        await_work(lock);
     }
 }
 

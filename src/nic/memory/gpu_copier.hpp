@@ -52,7 +52,10 @@ public:
     bool read(Target& target, std::uint64_t address, std::byte* to, std::uint32_t length,
               std::uint32_t for_qpn) noexcept;
     // Call it before a message's first byte is read: the program may have changed what was read ahead until then.
-    void begin_message() noexcept { ++changes_; }
+    void begin_message(std::uint32_t length) noexcept {
+        ++changes_;
+        likely_length_ = length;
+    }
     // Whether this thread's last failure to read was only for lateness. Asking clears it.
     static bool take_lateness() noexcept;
 
@@ -61,7 +64,6 @@ public:
     // False if it is late, and has not made that copy yet.
     [[nodiscard]] bool await(Ticket ticket) const noexcept;
     [[nodiscard]] bool is_late() const noexcept;
-    static void explain_lateness() noexcept;
     // Without any lock, and however long it takes. CUDA cannot take a copy back, and a card writes nothing to a buffer
     // after its work has failed.
     void drain() const noexcept;
@@ -70,7 +72,8 @@ public:
     void after_fork_child() noexcept;
 
 private:
-    static constexpr std::uint32_t staging_size = 4 * longest_copy;
+    static constexpr std::uint32_t staging_size = 4 * longest_copy;  // What is read ahead lies after it.
+    static constexpr std::uint32_t pinned_size = staging_size + longest_copy;
     static constexpr std::uint64_t least_patience_ns = 200'000'000;
 
     struct Job {
@@ -78,8 +81,8 @@ private:
         std::uint64_t address;
         std::uint32_t length;
         bool is_write;
-        std::byte* to;  // Of a read, while its caller waits.
-        std::byte* bytes;
+        std::byte* to;     // Of a read, while its caller waits.
+        std::byte* bytes;  // Null asks for a place in the staging area.
         std::uint64_t staging_end;
         std::vector<std::byte> spill;  // Holds the bytes if the staging area was full.
     };
@@ -90,7 +93,6 @@ private:
         std::uint64_t streak = 0;  // How much has been read in sequence.
         std::uint64_t changes = 0;
         std::span<const std::byte> left;  // The bytes from `next` on, unless there have been more changes.
-        std::vector<std::byte> bytes;
     };
     struct Shared {
         ReadAhead ahead;
@@ -108,7 +110,8 @@ private:
     // Zero if there is no memory.
     Ticket add(Job job, const std::byte* from) noexcept;
     bool join_last(const Job& job) noexcept;
-    bool read_exactly(Target& target, std::uint64_t address, std::byte* to, std::uint32_t length) noexcept;
+    bool await_read(Job job) noexcept;
+    void await_work(std::unique_lock<std::mutex>& lock) const noexcept;
     void serve() noexcept;
     static void carry_out(const std::vector<Job*>& batch) noexcept;
 
@@ -118,6 +121,7 @@ private:
     std::atomic<Ticket> done_{0};
     std::atomic<Ticket> sealed_{0};
     std::atomic<std::uint64_t> changes_{0};
+    std::atomic<std::uint32_t> likely_length_{0};
     std::atomic<std::uint64_t> busy_since_ns_{0};
     std::atomic<std::uint64_t> patience_ns_{least_patience_ns};
     Mapping staging_;  // Unpinning it would wait for every kernel, so it stays.

@@ -11,7 +11,7 @@ constexpr std::uint64_t look_again_ns = 500'000;
 
 bool OrderedRequester::can_reach_gpu(const Work& work) noexcept {
     if (worker_.core.gpu.is_late()) return wait_for_gpu();
-    if (offset_ == 0) worker_.core.gpu.begin_message();
+    if (offset_ == 0) worker_.core.gpu.begin_message(work.length);
     if (fetches(work.operation)) landing_ = next_;
     return true;
 }

@@ -76,7 +76,7 @@ Verdict Responder::copy_through_gpu(std::byte* bytes) noexcept {
     std::optional<Unlanded::Effect> effect = must_happen_once ? core.unlanded.take(arrival) : std::nullopt;
     if (!effect) {
         if (core.gpu.is_late()) return {Syndrome::busy};
-        if (request_.offset == 0) core.gpu.begin_message();
+        if (request_.offset == 0) core.gpu.begin_message(request_.total);
         if (!move(bytes)) return GpuCopier::take_lateness() ? Verdict{Syndrome::busy} : memory_gone();
         const bool has_more_there =
             operation == Operation::write && !request_.is_last() && core.keys.foreign_of(request_.key) != nullptr;

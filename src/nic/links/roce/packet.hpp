@@ -54,6 +54,7 @@ static_assert(static_cast<int>(Kind::fetch_add) == static_cast<int>(Operation::f
 // The first byte of an acknowledgement.
 namespace syndrome {
 inline constexpr std::uint8_t accepted = 0x1f;  // With no count of credits.
+inline constexpr std::uint8_t no_credits = 0;
 inline constexpr std::uint8_t out_of_sequence = 0x60;
 constexpr bool is_positive(std::uint8_t code) noexcept { return code <= accepted; }
 std::uint8_t of(Verdict refusal) noexcept;

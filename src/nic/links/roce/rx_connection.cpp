@@ -180,10 +180,8 @@ void RxConnection::take_next(const Packet& packet, Request& request) noexcept {
             Responder::fail_connection(worker_.core, qpn_, Syndrome::nak_invalid_request);
     }
 
-    // The requester hears nothing, and may give up long before the copier would speak.
-    if (rarely(verdict.syndrome == Syndrome::busy) && worker_.core.gpu.is_late()) GpuCopier::explain_lateness();
-    if (!is_reliable(packet.transport) || verdict.syndrome == Syndrome::dropped || verdict.syndrome == Syndrome::busy)
-        return;
+    if (!is_reliable(packet.transport) || verdict.syndrome == Syndrome::dropped) return;
+    if (rarely(verdict.syndrome == Syndrome::busy)) return respond(ask_to_wait(expected_));
     told_of_gap_ = !verdict.is_ack();
     last_stray_ = expected_;
     if (!verdict.is_ack()) {
@@ -267,6 +265,11 @@ void RxConnection::take_stray(const Packet& packet) noexcept {
              .psn = expected_});
 }
 
+// Any requester takes it for a repeated acknowledgement. Ours also starts its timeout again.
+RxConnection::Response RxConnection::ask_to_wait(std::uint32_t psn) noexcept {
+    return {.kind = Kind::acknowledge, .syndrome = syndrome::no_credits, .psn = psn - 1};
+}
+
 void RxConnection::respond(const Response& response) noexcept {
     if (!responses_.push(response)) ++worker_.counters.wire.overload;
 }
@@ -300,14 +303,16 @@ bool RxConnection::send_part(Response& response, Outbox& outbox) noexcept {
     packet.first = response.offset == 0;
     packet.last = response.offset + packet.length == response.length;
 
-    if (rarely(worker_.core.gpu.is_in_use()) && packet.first) worker_.core.gpu.begin_message();
+    if (rarely(worker_.core.gpu.is_in_use()) && packet.first) worker_.core.gpu.begin_message(response.length);
     IoVector memory;
     const KeyUse use{response.key, response.pdn, qpn_, IBV_ACCESS_REMOTE_READ, response.value, response.length};
     const bool is_allowed =
         packet.length == 0 || worker_.core.keys.resolve(use, response.offset, packet.length, memory, qpn_);
     if (!is_allowed || !outbox.add(addresses_, packet, &memory)) {
-        // To the requester the rest is lost on the way, and it asks again.
-        if (is_allowed && GpuCopier::take_lateness()) return false;
+        if (is_allowed && GpuCopier::take_lateness()) {  // The requester asks again for the rest.
+            response = ask_to_wait(packet.psn);
+            return true;
+        }
         if (is_allowed) explain(memory_gone_cause, qpn_);
         read_has_failed_ = true;
         response = {

@@ -60,6 +60,7 @@ private:
     Verdict carry_out(const Packet& packet, const Request& request) noexcept;
     void take_duplicate(const Packet& packet, Request& request, const ResponderRecord& record) noexcept;
     void take_stray(const Packet& packet) noexcept;
+    static Response ask_to_wait(std::uint32_t psn) noexcept;
     void respond(const Response& response) noexcept;
     [[gnu::cold]] void fail_read() noexcept;
     bool send_part(Response& response, Outbox& outbox) noexcept;

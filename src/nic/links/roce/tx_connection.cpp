@@ -248,6 +248,12 @@ bool TxConnection::on_response(const Addresses& addresses, const Packet& packet)
         packet.transport != segments_.front().request.transport ||
         (packet.has_session() && (packet.session != session_ || packet.generation != generation_)))
         return false;
+    if (packet.kind == Kind::acknowledge && packet.syndrome == syndrome::no_credits &&
+        psn_distance(packet.psn, unacknowledged_) == 1) {  // See RxConnection::ask_to_wait().
+        was_answered_ = true;
+        progress_ns_ = medium_.now();
+        return true;
+    }
     if (!is_before(psn, end_) || !is_before(psn, sent_)) {
         if (!was_answered_ && !packet.has_session() && packet.kind == Kind::acknowledge)
             peer_expects_ = (packet.psn + (syndrome::is_positive(packet.syndrome) ? 1 : 0)) & low_24_bits;

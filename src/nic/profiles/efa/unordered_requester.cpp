@@ -215,7 +215,7 @@ bool UnorderedRequester::step(Entry& entry, Backlog& backlog, std::uint32_t& bud
     }
 
     if (rarely(worker_.core.gpu.is_in_use()) && transfer.local.any_indirect()) {
-        if (transfer.request.offset == 0) worker_.core.gpu.begin_message();
+        if (transfer.request.offset == 0) worker_.core.gpu.begin_message(transfer.request.total);
         if (worker_.core.gpu.is_late()) {
             retry_after(entry, 1);
             return true;
