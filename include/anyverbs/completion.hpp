@@ -53,7 +53,7 @@ public:
     [[nodiscard]] std::uint32_t source() const noexcept { return raw_.src_qp; }
     [[nodiscard]] const ibv_wc& raw() const noexcept { return raw_; }
 
-    // Throws EIO, with the status and its usual causes, if the work failed.
+    // Throws EIO, with the status, the id and the cause, if the work failed.
     Completion check() const {
         if (!ok()) [[unlikely]]
             raise();

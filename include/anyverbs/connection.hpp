@@ -3,9 +3,11 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
+#include "anyverbs/batch.hpp"
 #include "anyverbs/cm.hpp"
 
 namespace anyverbs {
@@ -17,6 +19,11 @@ struct ConnectionOptions {
     std::size_t receive_buffer = std::size_t{64} << 20;
     // How long closing waits for what was sent to arrive.
     Timeout linger = std::chrono::seconds(10);
+    // The names of up to 8 devices. The first is joined to the peer's first, and so on, and each such pair is a rail.
+    // By default there is one rail, on the device that the address leads to.
+    std::vector<std::string> devices{};
+    // A peer that has died or is cut off is noticed within this time. At least 0.1 seconds, or `forever`.
+    Timeout peer_timeout = std::chrono::seconds(10);
 };
 
 // Operations are numbered from 1 as they are started, and finish in that order.
@@ -29,8 +36,8 @@ struct Mark {
     std::uint64_t long_messages = 0;
 };
 
-// Any threads may call it at once, except to close it. It has no thread of its own, and needs none for a peer's reads,
-// writes and atomics, or to deliver a message that send() has accepted.
+// Any threads may call it at once, except to close it. While the program makes no call, one thread of the library keeps
+// all its connections going.
 //
 // When the connection has ended, messages that had arrived can still be received. Every other call throws: EPIPE if
 // either side closed it, ECONNRESET if the peer went away without, or EIO if an operation failed. By then the device
@@ -43,6 +50,9 @@ public:
     }
     bool try_send(Bytes message, Timeout timeout = no_wait);
 
+    // Sends registered memory with no copy, and returns when the peer has it. After a timeout it goes on.
+    void send(const Slice& message, Timeout timeout = forever) { wait(start(Work::send(message)), timeout); }
+
     // A timeout consumes nothing.
     std::vector<std::byte> receive(Timeout timeout = forever);
     std::optional<std::vector<std::byte>> try_receive(Timeout timeout = no_wait);
@@ -54,9 +64,14 @@ public:
     // A buffer's descriptor, as a message. Any other message is EBADMSG, and stays.
     void send(const RemoteBuffer& buffer, Timeout timeout = forever) { send(buffer.serialize(), timeout); }
     RemoteBuffer receive_remote(Timeout timeout = forever);
+    // The same for a description of tensors.
+    void send(const RemoteTensors& tensors, Timeout timeout = forever) { send(tensors.serialize(), timeout); }
+    RemoteTensors receive_remote_tensors(Timeout timeout = forever);
 
-    // Another owner of the domain to register memory in. All connections on one device share it.
+    // Another owner of the domain to register memory in. All connections on the same devices share it.
     [[nodiscard]] ProtectionDomain domain() const;
+    // The devices of the rails that still work.
+    [[nodiscard]] std::vector<std::string> devices() const;
 
     // These return when the operation has finished. After a timeout it goes on, and flush() waits for it.
     void write(const Slice& from, const RemoteBuffer& to, Timeout timeout = forever) {
@@ -65,12 +80,24 @@ public:
     void read(const Slice& into, const RemoteBuffer& from, Timeout timeout = forever) {
         wait(start(Work::read(into, from)), timeout);
     }
+    // A region, unlike a slice, may have 4 GiB or more.
+    void write(const MemoryRegion& from, const RemoteBuffer& to, Timeout timeout = forever) {
+        write(Batch(from, to), timeout);
+    }
+    void read(const MemoryRegion& into, const RemoteBuffer& from, Timeout timeout = forever) {
+        read(Batch(into, from), timeout);
+    }
+    void write(Batch batch, Timeout timeout = forever) { wait(start_write(std::move(batch)), timeout); }
+    void read(Batch batch, Timeout timeout = forever) { wait(start_read(std::move(batch)), timeout); }
     // These return the old value. To have it even after a timeout, use start().
     std::uint64_t fetch_add(const RemoteBuffer& word, std::uint64_t addend, Timeout timeout = forever);
     std::uint64_t compare_swap(const RemoteBuffer& word, std::uint64_t expected, std::uint64_t desired,
                                Timeout timeout = forever);
 
-    // Starts a write, read or atomic of one slice, and never waits. A message sent later arrives after a write's data.
+    // These never wait. A message that is sent later arrives after a write's data.
+    Ticket start_write(Batch batch);
+    Ticket start_read(Batch batch);
+    // A write, read, atomic or send of one slice.
     Ticket start(const Work& work);
     void wait(Ticket ticket, Timeout timeout = forever) {
         if (!try_wait(ticket, timeout)) detail::throw_timeout("Connection::wait");

@@ -3,6 +3,7 @@
 
 #include <infiniband/verbs.h>
 
+#include <cstdint>
 #include <string>
 #include <system_error>
 
@@ -35,7 +36,7 @@ std::string to_string(Status status);
 // code() is an errno: compare it with std::errc, or take code().value().
 class Error : public std::system_error {
 public:
-    Error(std::string call, int number, std::string cause, Status status = Status::success);
+    Error(std::string call, int number, std::string cause, Status status = Status::success, std::uint64_t id = 0);
 
     // "ibv_create_cq: Invalid argument (EINVAL): " and the cause.
     [[nodiscard]] const char* what() const noexcept override { return text_.c_str(); }
@@ -45,12 +46,15 @@ public:
     [[nodiscard]] const std::string& cause() const noexcept { return cause_; }
     // If a work request failed, how; the errno is then EIO. Otherwise `success`.
     [[nodiscard]] Status status() const noexcept { return status_; }
+    // The id that the caller gave to that request or batch, or 0.
+    [[nodiscard]] std::uint64_t id() const noexcept { return id_; }
 
 private:
     std::string call_;
     std::string cause_;
     std::string text_;
     Status status_;
+    std::uint64_t id_;
 };
 
 namespace detail {

@@ -3,10 +3,12 @@
 
 #include <infiniband/verbs.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <memory_resource>
 #include <optional>
+#include <string>
 
 #include "anyverbs/base.hpp"
 #include "anyverbs/device.hpp"
@@ -27,6 +29,9 @@ enum class Access : unsigned {
     relaxed_ordering = IBV_ACCESS_RELAXED_ORDERING,
 };
 
+// Such as "local_write|remote_read".
+std::string to_string(Access access);
+
 namespace detail {
 
 template <>
@@ -42,21 +47,25 @@ inline std::uint64_t part(std::uint64_t offset, std::uint64_t length, std::uint6
     return length;
 }
 
-// Of a DLTensor. Nothing unless its elements fill one range, row by row or column by column.
+// Whether the elements fill one range, with the axes in any order. `step` is the stride between two neighbours.
+template <class Number>
+bool is_dense(const Number* shape, const Number* strides, int axes, Number step) {
+    if (strides == nullptr || std::find(shape, shape + axes, 0) != shape + axes) return true;
+    for (auto left = axes - std::count(shape, shape + axes, 1); left != 0; --left) {
+        int axis = 0;
+        while (axis != axes && (shape[axis] == 1 || strides[axis] != step)) ++axis;
+        if (axis == axes) return false;
+        step *= shape[axis];
+    }
+    return true;
+}
+
+// Of a DLTensor. Nothing unless it is dense.
 template <class Tensor>
 std::optional<MutableBytes> bytes_of_tensor(const Tensor& tensor) {
-    const auto is_dense = [&](bool last_axis_fastest) {
-        std::int64_t expected = 1;
-        for (int i = 0; tensor.strides != nullptr && i < tensor.ndim; ++i) {
-            const int axis = last_axis_fastest ? tensor.ndim - 1 - i : i;
-            if (tensor.shape[axis] != 1 && tensor.strides[axis] != expected) return false;
-            expected *= tensor.shape[axis];
-        }
-        return true;
-    };
+    if (!is_dense<std::int64_t>(tensor.shape, tensor.strides, tensor.ndim, 1)) return std::nullopt;
     std::size_t bits = std::size_t{tensor.dtype.bits} * tensor.dtype.lanes;
     for (int axis = 0; axis < tensor.ndim; ++axis) bits *= static_cast<std::size_t>(tensor.shape[axis]);
-    if (bits != 0 && !is_dense(true) && !is_dense(false)) return std::nullopt;
     return MutableBytes(static_cast<char*>(tensor.data) + tensor.byte_offset, (bits + 7) / 8);
 }
 
@@ -121,7 +130,7 @@ public:
     // ends.
     MemoryRegion(const ProtectionDomain& domain, MutableBytes memory, Access access = Access::local_write,
                  std::shared_ptr<const void> keep = nullptr);
-    // The same for a DLTensor of DLPack. Throws EINVAL unless it is contiguous.
+    // The same for a DLTensor of DLPack. Throws EINVAL unless its elements fill one range, in any order of axes.
     template <class Tensor>
     static MemoryRegion of_tensor(const ProtectionDomain& domain, const Tensor& tensor,
                                   Access access = Access::local_write, std::shared_ptr<const void> keep = nullptr) {
@@ -185,7 +194,8 @@ private:
 // An allocator of registered, shareable memory, which carves many buffers from a few regions:
 //     std::pmr::vector<float> values(1000, pool.raw());
 // Buffers are aligned to 64 bytes and not zeroed. A peer with the key of one can reach its neighbours. Any thread may
-// use the pool, and it lasts until it is closed and every buffer has been given back.
+// use the pool, and it lasts until it is closed and every buffer has been given back. Of its wholly free regions it
+// keeps the latest, and 64 MiB more.
 class MemoryPool : public Owner<std::pmr::memory_resource> {
 public:
     MemoryPool() = default;

@@ -35,6 +35,9 @@ enum class SendOps : std::uint64_t {
     memcpy = 16,
 };
 
+std::string to_string(CreateFlags flags);
+std::string to_string(SendOps operations);
+
 using anyverbs::operator|;
 using anyverbs::operator&;
 

@@ -64,7 +64,8 @@ std::string to_string(Opcode opcode) {
 }
 
 void Completion::raise() const {
-    throw Error(fmt::format("work {} on queue pair {:#x}", id(), queue_pair()), EIO, usual_cause(status()), status());
+    throw Error(fmt::format("work on queue pair {:#x}", queue_pair()), EIO, cause_of_work(status(), queue_pair(), id()),
+                status(), id());
 }
 
 CompletionChannel::CompletionChannel(const Device& device) {

@@ -109,6 +109,15 @@ std::shared_ptr<DeviceNode> detail::borrowed_device(ibv_context* context) {
     return node;
 }
 
+std::shared_ptr<DomainNode> detail::shared_domain(const Device& device) {
+    auto& node = node_of<DeviceNode>(device);
+    const std::lock_guard guard(node.mutex);
+    if (node.mutex.mend()) abandon(node.domain_of_ids);
+    std::shared_ptr<DomainNode> domain = node.domain_of_ids.lock();
+    if (!domain) node.domain_of_ids = domain = share<DomainNode>(ProtectionDomain(device));
+    return domain;
+}
+
 std::vector<DeviceInfo> devices() {
     std::vector<DeviceInfo> result;
     for (ibv_device* device : DeviceList()) result.push_back(info_of(device));

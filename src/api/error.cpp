@@ -62,19 +62,37 @@ std::string to_string(Status status) {
     return meaning != nullptr ? meaning->name : fmt::format("status {}", static_cast<int>(status));
 }
 
-Error::Error(std::string call, int number, std::string cause, Status status)
-    : system_error(number, std::generic_category()), call_(std::move(call)), cause_(std::move(cause)), status_(status) {
+Error::Error(std::string call, int number, std::string cause, Status status, std::uint64_t id)
+    : system_error(number, std::generic_category()),
+      call_(std::move(call)),
+      cause_(std::move(cause)),
+      status_(status),
+      id_(id) {
     const char* name = strerrorname_np(number);
-    text_ = status != Status::success ? fmt::format("{}: {}", call_, to_string(status))
-                                      : fmt::format("{}: {} ({})", call_, code().message(), name ? name : "?");
+    text_ = id != 0 ? fmt::format("{} with id {}: ", call_, id) : call_ + ": ";
+    text_ +=
+        status != Status::success ? to_string(status) : fmt::format("{} ({})", code().message(), name ? name : "?");
     if (!cause_.empty()) text_ += ": " + cause_;
 }
 
 namespace detail {
 
-const char* usual_cause(Status status) {
+std::string last_word_on(std::uint32_t queue_pair) {
+    const Table* table = chosen_table();
+    return table != nullptr && table->is_software() ? table->anyverbs_work_cause(queue_pair, nullptr) : "";
+}
+
+std::string cause_of_work(Status status, std::uint32_t queue_pair, std::uint64_t id) {
     const Meaning* meaning = meaning_of(status);
-    return meaning != nullptr ? meaning->cause : "";
+    std::string usual = meaning != nullptr ? meaning->cause : "";
+    const Table* table = chosen_table();
+    if (table == nullptr || !table->is_software()) return usual;
+    if (status == Status::flushed) {
+        const std::string earlier = last_word_on(queue_pair);
+        return earlier.empty() ? usual : fmt::format("{}. Before that: {}", usual, earlier);
+    }
+    const std::string known = table->anyverbs_work_cause(queue_pair, &id);
+    return known.empty() ? usual : known;
 }
 
 const char* take_cause() noexcept {

@@ -43,7 +43,9 @@ Raw* check(const char* call, Raw* made) {
 void check_limit(const char* call, const char* what, std::uint64_t value, std::uint64_t limit,
                  const std::string& whose);
 
-// What usually makes work end so.
-const char* usual_cause(Status status);
+// Why a request has failed: the software NIC's own cause, or else what usually makes work end so.
+std::string cause_of_work(Status status, std::uint32_t queue_pair, std::uint64_t id);
+// The software NIC's latest explanation about a queue pair, or "".
+std::string last_word_on(std::uint32_t queue_pair);
 
 }  // namespace anyverbs::detail

@@ -6,6 +6,7 @@
 
 #include "api/beyond_cpu.hpp"
 #include "api/node.hpp"
+#include "api/rail_domains.hpp"
 #include "api/triggered/cuda.hpp"
 #include "api/waiting.hpp"
 
@@ -23,6 +24,7 @@ struct RegionNode : Protected<ibv_mr> {
 
     std::shared_ptr<const void> keep;
     std::optional<BeyondCpu> mark;
+    std::optional<RailDomains::Entry> on_rails;  // `raw` then lies in it.
 };
 
 struct DeviceMemoryNode : Child<ibv_dm> {
@@ -68,10 +70,6 @@ Access with_implied(Access access) {
     return written ? access | Access::local_write : access;
 }
 
-void check_not_empty(const char* call, std::size_t size) {
-    if (size == 0) fail(call, EINVAL, "a region needs at least one byte");
-}
-
 std::string registration_hint(int error, std::size_t size) {
     rlimit locked{};
     if (error == ENOMEM && getrlimit(RLIMIT_MEMLOCK, &locked) == 0 && locked.rlim_cur != RLIM_INFINITY) {
@@ -93,10 +91,27 @@ bool is_beyond_cpu(std::byte* start, bool is_software) {
     return !is_software && process_vm_readv(getpid(), &into, 1, &from, 1, 0) < 0 && errno == EFAULT;
 }
 
-void register_in_place(MemoryRegion& region, const ProtectionDomain& domain, Bytes memory, Access access,
-                       std::shared_ptr<const void> keep) {
+// `make` registers the memory in the domain of one device.
+template <class Make>
+MemoryRegion on_every_rail(const ProtectionDomain& domain, const Make& make) {
+    const std::shared_ptr<RailDomains>& rails = node_of<DomainNode>(domain).rails;
+    if (!rails) return make(domain);
+    auto node = std::make_shared<RegionNode>(share<DomainNode>(rails->domain(0)));
+    node->needs.push_back(share<DomainNode>(domain));
+    RailDomains::Entry& entry = node->on_rails.emplace(rails, make);
+    const MemoryRegion& first = entry.first();
+    const RemoteBuffer whole = first.remote();
+    node->raw = entry.raw();
+    node->keep = first.keep();
+    if (node_of<RegionNode>(first).mark) node->mark.emplace(node->raw->lkey, whole.address, whole.length);
+    auto region = owner_of<MemoryRegion>(node);
+    Inside::describe(region, first.as().data(), whole.address, whole.length, first.access());
+    return region;
+}
+
+MemoryRegion register_on_device(const ProtectionDomain& domain, Bytes memory, Access access,
+                                std::shared_ptr<const void> keep) {
     auto node = std::make_shared<RegionNode>(share<DomainNode>(domain));
-    check_not_empty("ibv_reg_mr", memory.size());
     if (has(access, Access::on_demand) && (domain.device().attributes().odp_caps.general_caps & IBV_ODP_SUPPORT) == 0) {
         fail("ibv_reg_mr", EOPNOTSUPP, "{} has no on-demand paging", node->device->info.name);
     }
@@ -105,13 +120,25 @@ void register_in_place(MemoryRegion& region, const ProtectionDomain& domain, Byt
 
     auto* start = const_cast<std::byte*>(memory.data());
     const auto address = reinterpret_cast<std::uintptr_t>(start);
-    ibv_mr* made = verbs().ibv_reg_mr_iova2(domain.raw(), start, memory.size(), address, static_cast<unsigned>(access));
+    // Devices refuse an empty range, so a byte that no peer may reach stands for it.
+    static const std::byte spare{};
+    const Bytes range = memory.empty() ? Bytes(&spare, 1) : memory;
+    ibv_mr* made = verbs().ibv_reg_mr_iova2(domain.raw(), const_cast<std::byte*>(range.data()), range.size(),
+                                            reinterpret_cast<std::uintptr_t>(range.data()),
+                                            memory.empty() ? 0 : static_cast<unsigned>(access));
     if (const int error = errno; made == nullptr) refused("ibv_reg_mr", error, registration_hint(error, memory.size()));
     node->own("ibv_reg_mr", made, verbs().ibv_dereg_mr);
-    if (!has(access, Access::on_demand) && is_beyond_cpu(start, node->device->info.software))
+    if (!memory.empty() && !has(access, Access::on_demand) && is_beyond_cpu(start, node->device->info.software))
         node->mark.emplace(made->lkey, address, memory.size(), true);
-    give(region, node);
+    auto region = owner_of<MemoryRegion>(node);
     Inside::describe(region, node->mark ? nullptr : start, address, memory.size(), access);
+    return region;
+}
+
+MemoryRegion register_in_place(const ProtectionDomain& domain, Bytes memory, Access access,
+                               const std::shared_ptr<const void>& keep) {
+    return on_every_rail(domain,
+                         [&](const ProtectionDomain& own) { return register_on_device(own, memory, access, keep); });
 }
 
 }  // namespace
@@ -144,22 +171,19 @@ void DeviceMemory::read(std::size_t offset, MutableBytes bytes) const {
 }
 
 MemoryRegion::MemoryRegion(const ProtectionDomain& domain, MutableBytes memory, Access access,
-                           std::shared_ptr<const void> keep) {
-    register_in_place(*this, domain, memory, with_implied(access), std::move(keep));
-}
+                           std::shared_ptr<const void> keep)  // NOLINT(performance-unnecessary-value-param)
+    : MemoryRegion(register_in_place(domain, memory, with_implied(access), keep)) {}
 
 MemoryRegion MemoryRegion::read_only(const ProtectionDomain& domain, Bytes memory, Access access,
-                                     std::shared_ptr<const void> keep) {
+                                     std::shared_ptr<const void> keep) {  // NOLINT(performance-unnecessary-value-param)
     if (has(with_implied(access), Access::local_write)) {
         fail("MemoryRegion::read_only", EINVAL, "local_write, remote_write and remote_atomic need writable memory");
     }
-    MemoryRegion region;
-    register_in_place(region, domain, memory, access, std::move(keep));
-    return region;
+    return register_in_place(domain, memory, access, keep);
 }
 
 MemoryRegion MemoryRegion::allocate(const ProtectionDomain& domain, std::size_t size, Access access) {
-    check_not_empty("MemoryRegion::allocate", size);
+    if (size == 0) return {domain, MutableBytes(), access};
     const auto mapping = std::make_shared<SharedMapping>(size);
     return {domain, mapping->bytes(), access, mapping};
 }
@@ -178,6 +202,10 @@ MemoryRegion MemoryRegion::on_device(const ProtectionDomain& domain, const Devic
 
 MemoryRegion MemoryRegion::from_dmabuf(const ProtectionDomain& domain, int file, std::uint64_t offset, std::size_t size,
                                        std::uint64_t address, Access access) {
+    if (node_of<DomainNode>(domain).rails) {
+        return on_every_rail(
+            domain, [&](const ProtectionDomain& own) { return from_dmabuf(own, file, offset, size, address, access); });
+    }
     auto node = std::make_shared<RegionNode>(share<DomainNode>(domain));
     access = with_implied(access);
     node->own("ibv_reg_dmabuf_mr",

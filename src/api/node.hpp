@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "anyverbs/batch.hpp"
 #include "anyverbs/queue_pair.hpp"
 #include "api/failure.hpp"
 #include "api/forks.hpp"
@@ -52,6 +53,7 @@ struct Handle : Node {
 };
 
 struct DomainNode;
+class RailDomains;
 
 struct DeviceNode : Handle<ibv_context> {
     static constexpr const char* name = "Device";
@@ -73,12 +75,21 @@ struct Child : Handle<Raw> {
 struct DomainNode : Child<ibv_pd> {
     static constexpr const char* name = "ProtectionDomain";
     using Child::Child;
+
+    // Set if it stands for a domain on each of several devices. `raw` is then the first of those.
+    std::shared_ptr<RailDomains> rails;
+
+    void check_single() const {
+        if (!rails) return;
+        fail(name, EINVAL, "it spans the rails of a Connection, and serves only for regions and pools. Make another");
+    }
 };
 
 // An object of a protection domain.
 template <class Raw>
 struct Protected : Child<Raw> {
     explicit Protected(const std::shared_ptr<DomainNode>& parent) : Child<Raw>(parent->device), domain(parent) {
+        parent->check_single();
         this->needs.push_back(parent);
     }
 
@@ -151,6 +162,10 @@ struct Inside {
     static Work::Extra& extra(Work& work) noexcept { return work.extra_; }
     static const Work::Extra& extra(const Work& work) noexcept { return work.extra_; }
 
+    using BatchContents = Batch::Contents;
+    static BatchContents& contents(Batch& batch) noexcept { return batch.contents_; }
+    static std::uint64_t id(const Batch& batch) noexcept { return batch.id_; }
+
     static void describe(MemoryRegion& region, void* start, std::uint64_t address, std::size_t size,
                          Access access) noexcept {
         region.start_ = start;
@@ -209,12 +224,19 @@ OtherRaw* depend(Child<Raw>& node, const Owner<OtherRaw>& other) {
         fail(Kind::name, EINVAL, "this {} was made on another opening of a device ({}). Make all on the same Device",
              Kind::name, needed->device->info.name);
     }
+    if constexpr (std::is_same_v<Kind, DomainNode>) needed->check_single();
     if constexpr (std::is_same_v<Kind, CompletionsNode>) {
         if (needed->channel != nullptr) needed->channel->served_in = forks;
     }
     node.needs.push_back(std::move(needed));
     return other.raw();
 }
+
+// Leaves a pool at most 64 MiB of wholly free regions.
+void trim(const MemoryPool& pool);
+
+// The domain that ids and connections share on a device.
+std::shared_ptr<DomainNode> shared_domain(const Device& device);
 
 // The node of a context that the connection manager owns.
 std::shared_ptr<DeviceNode> borrowed_device(ibv_context* context);

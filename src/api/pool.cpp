@@ -15,7 +15,7 @@ namespace {
 constexpr std::size_t granule = 64;
 constexpr std::size_t least_growth = std::size_t{1} << 20U;
 constexpr std::size_t most_growth = std::size_t{64} << 20U;
-constexpr std::size_t most_idle = std::size_t{64} << 20U;  // Wholly free regions beyond this are given back.
+constexpr std::size_t most_idle = std::size_t{64} << 20U;  // Of wholly free regions, besides the one freed last.
 
 std::uintptr_t round_up(std::uintptr_t value, std::size_t step) { return (value + step - 1) / step * step; }
 
@@ -35,6 +35,23 @@ public:
         return take(region->second);
     }
 
+    // Gives back the regions that have been free for longest, until no more than `most` bytes are left.
+    void trim(std::size_t most) {
+        std::size_t kept = 0;
+        for (auto start = idle_.begin(); start != idle_.end();) {
+            const std::size_t size = regions_.at(*start).size();
+            if (kept + size <= most) {
+                kept += size;
+                ++start;
+                continue;
+            }
+            remove_gap(gaps_.find(*start));
+            regions_.erase(*start);
+            total_ -= size;
+            start = idle_.erase(start);
+        }
+    }
+
     Mutex mutex;
 
 private:
@@ -50,7 +67,7 @@ private:
         if (by_size_.lower_bound({room, 0}) == by_size_.end()) grow(room);
         const auto [length, start] = *by_size_.lower_bound({room, 0});
         remove_gap(gaps_.find(start));
-        if (length == region_at(start)->second.size()) idle_ -= length;
+        if (length == region_at(start)->second.size()) std::erase(idle_, start);
 
         const std::uintptr_t address = round_up(start, alignment);
         add_gap(start, address - start);
@@ -79,12 +96,10 @@ private:
                 remove_gap(before);
             }
         }
-        if (end - start == whole && idle_ + whole > most_idle) {
-            total_ -= whole;
-            regions_.erase(region);
-        } else {
-            if (end - start == whole) idle_ += whole;
-            add_gap(start, end - start);
+        add_gap(start, end - start);
+        if (end - start == whole) {
+            idle_.insert(idle_.begin(), start);
+            trim(whole + most_idle);
         }
         if (--buffers_ == 0) last = std::move(self_);
     }
@@ -98,7 +113,6 @@ private:
         regions_.emplace(start, std::move(region));
         add_gap(start, size);
         total_ += size;
-        idle_ += size;
     }
 
     Regions::iterator region_at(std::uintptr_t address) {
@@ -125,7 +139,7 @@ private:
     Gaps gaps_;
     std::set<std::pair<std::size_t, std::uintptr_t>> by_size_;
     std::size_t total_ = 0;
-    std::size_t idle_ = 0;
+    std::vector<std::uintptr_t> idle_;  // The wholly free regions, the latest first.
     std::size_t buffers_ = 0;
     std::shared_ptr<PoolNode> self_;  // While any buffer is out.
 };
@@ -135,6 +149,12 @@ private:
 MemoryPool::MemoryPool(const ProtectionDomain& domain, Access access) {
     const auto node = make_guarded<PoolNode>(owner_of<ProtectionDomain>(share<DomainNode>(domain)), access);
     Inside::set(*this, node.get(), node);
+}
+
+void detail::trim(const MemoryPool& pool) {
+    auto& node = node_of<PoolNode>(pool);
+    const std::lock_guard guard(node.mutex);
+    node.trim(most_idle);
 }
 
 Slice MemoryPool::slice(Bytes inside) const {

@@ -35,7 +35,8 @@ namespace anyverbs::detail {
     X(mlx5dv_create_mkey) X(mlx5dv_create_qp) X(mlx5dv_destroy_mkey) X(mlx5dv_is_supported)                          \
     X(mlx5dv_qp_ex_from_ibv_qp_ex) X(mlx5dv_query_device) X(mlx5dv_init_obj)
 #define ANYVERBS_EFA(X) X(efadv_create_qp_ex) X(efadv_query_ah) X(efadv_query_device)
-#define ANYVERBS_SOFTWARE(X) X(anyverbs_join_fabric) X(anyverbs_last_cause) X(anyverbs_offer_all_profiles)
+#define ANYVERBS_SOFTWARE(X) X(anyverbs_join_fabric) X(anyverbs_last_cause) X(anyverbs_offer_all_profiles) \
+    X(anyverbs_work_cause)
 // clang-format on
 
 enum class Library : std::uint8_t { ibverbs, rdmacm, mlx5, efa };

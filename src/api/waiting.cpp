@@ -6,6 +6,7 @@
 #include <sys/eventfd.h>
 
 #include <array>
+#include <csignal>
 
 #include "api/failure.hpp"
 
@@ -25,9 +26,28 @@ Descriptor make_poller(std::initializer_list<int> sources) {
     return poller;
 }
 
-void add_source(const Descriptor& poller, int source) {
-    epoll_event interest{.events = EPOLLIN};
+void add_source(const Descriptor& poller, int source, void* tag, std::uint32_t events) {
+    epoll_event interest{.events = events, .data = {.ptr = tag}};
     if (epoll_ctl(poller.get(), EPOLL_CTL_ADD, source, &interest) != 0) throw Error("epoll_ctl", errno, "");
+}
+
+std::thread start_thread(std::function<void()> body) {
+    struct Blocking {
+        Blocking() {
+            sigset_t blocked;
+            sigfillset(&blocked);
+            for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP}) sigdelset(&blocked, fault);
+            pthread_sigmask(SIG_SETMASK, &blocked, &before);
+        }
+        Blocking(const Blocking&) = delete;
+        ~Blocking() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
+        sigset_t before{};
+    } const blocking;
+    try {
+        return std::thread(std::move(body));
+    } catch (const std::system_error&) {
+        fail("pthread_create", EAGAIN, "no thread can be started. Raise `ulimit -u`");
+    }
 }
 
 void make_nonblocking(int descriptor) {

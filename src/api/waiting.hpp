@@ -1,12 +1,15 @@
 // Deadlines and descriptors.
 #pragma once
 
+#include <sys/epoll.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
+#include <functional>
 #include <initializer_list>
 #include <optional>
+#include <thread>
 #include <utility>
 
 #include "anyverbs/base.hpp"
@@ -67,7 +70,10 @@ void make_nonblocking(int descriptor);
 Descriptor make_bell();
 // An epoll, which is readable while any of its sources is.
 Descriptor make_poller(std::initializer_list<int> sources);
-void add_source(const Descriptor& poller, int source);
+void add_source(const Descriptor& poller, int source, void* tag = nullptr, std::uint32_t events = EPOLLIN);
+
+// The program's signals are not for it, but its own faults are. Throws EAGAIN if there can be no more threads.
+std::thread start_thread(std::function<void()> body);
 
 // Sleeps until one of at most four descriptors is readable, a signal comes, or the deadline. False if that had passed.
 bool sleep_on(std::initializer_list<int> descriptors, const Deadline& deadline);

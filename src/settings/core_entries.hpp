@@ -23,6 +23,11 @@ extern "C" {
 // call.
 [[gnu::visibility("default")]] const char* anyverbs_last_cause() noexcept;
 
+// The same for a request that has failed on that queue pair, if it is among the last 64 to be explained. With no
+// `wr_id`, the latest explanation about the queue pair.
+[[gnu::visibility("default")]] const char* anyverbs_work_cause(std::uint32_t qp_num,
+                                                               const std::uint64_t* wr_id) noexcept;
+
 // Makes the devices any_0, mlx5_0 and efa_0, unless ANYVERBS_NIC chooses. EBUSY if devices have been listed already.
 [[gnu::visibility("default")]] int anyverbs_offer_all_profiles() noexcept;
 

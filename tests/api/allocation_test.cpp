@@ -2,7 +2,7 @@
 #include <cstdlib>
 #include <thread>
 
-#include "api/helpers.hpp"
+#include "api/connections.hpp"
 
 namespace {
 
@@ -134,6 +134,22 @@ TEST(SoftwareEfa, BatchesAllocateNothing) {
             host.peer.barrier();
         },
         Backend::efa);
+}
+
+TEST(RcConnections, AllocateNothingForShortMessagesAndWrites) {
+    const auto play = [](Connection& connection, Channel& peer) {
+        const MemoryRegion region = open_memory(connection, 64);
+        const RemoteBuffer remote = peer.exchange(region.remote(32));
+        std::array<std::byte, 100> message{};
+        expect_no_allocation([&] {
+            connection.write(region.slice(0, 32), remote, patience());
+            connection.send(message, patience());
+            connection.receive_into(message, patience());
+        });
+        connection.flush(patience());
+        peer.barrier();
+    };
+    connected(play, play);
 }
 
 }  // namespace

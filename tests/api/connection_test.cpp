@@ -6,30 +6,10 @@
 #include <set>
 #include <thread>
 
-#include "api/helpers.hpp"
+#include "api/connections.hpp"
 
 namespace anyverbs::test {
 namespace {
-
-using Play = std::function<void(Connection&, Channel&)>;
-
-Connection accepted(Channel& peer, const ConnectionOptions& options = {}) {
-    Listener listener = listen("", 0, options);
-    peer.tell(listener.local_address().port);
-    return listener.accept(patience());
-}
-
-void connected(const Play& server, const Play& client, const ConnectionOptions& options = {}) {
-    in_two_processes(
-        [&](Channel& peer) {
-            Connection connection = accepted(peer, options);
-            server(connection, peer);
-        },
-        [&](Channel& peer) {
-            Connection connection = connect("", peer.hear<std::uint16_t>(), patience(), options);
-            client(connection, peer);
-        });
-}
 
 // Sizes on both sides of every threshold.
 std::size_t size_of(unsigned message) {
@@ -51,7 +31,7 @@ void receive_numbered(Connection& connection, unsigned count) {
 
 // Offers a region, and keeps it until the peer closes.
 void serve_memory(Connection& connection, Channel& /*peer*/) {
-    const auto region = MemoryRegion::allocate(connection.domain(), 1U << 16U, everything);
+    const auto region = open_memory(connection, 1U << 16U);
     connection.send(region.remote(), patience());
     EXPECT_ERROR(EPIPE, "peer has closed", connection.receive(patience()));
 }
@@ -95,12 +75,12 @@ TEST(Connections, HoldBackASenderButNotItsWrites) {
             while (count < 1000 && connection.try_send(std::span(&count, 1), count < 8 ? patience() : a_while)) ++count;
             EXPECT_LT(count, 1000U);
             EXPECT_ERROR(ETIMEDOUT, "Connection::send", connection.send("lost", a_while));
-            EXPECT_EQ(connection.fetch_add(remote, 1, patience()), 0U);
+            connection.write(open_memory(connection, 8), remote, patience());
             peer.tell(count);
             connection.send("last", patience());
         },
         [](Connection& connection, Channel& peer) {
-            const auto region = MemoryRegion::allocate(connection.domain(), 8, everything);
+            const auto region = open_memory(connection, 8);
             connection.send(region.remote());
             const auto count = peer.hear<unsigned>();
             for (unsigned i = 0, number = 0; i < count; ++i) {
@@ -148,11 +128,15 @@ TEST(Connections, QueueAnyNumberOfOperations) {
         EXPECT_TRUE(holds(region.as().subspan(8000), 1));
 
         const RemoteBuffer word = remote.slice(8000);
-        EXPECT_EQ(connection.compare_swap(word, 0, 7, patience()), 0U);
-        EXPECT_EQ(connection.fetch_add(word, 1, patience()), 7U);
-        EXPECT_ERROR(EINVAL, "aligned", connection.fetch_add(word.slice(1), 1));
+        if (has_atomics(connection)) {
+            EXPECT_EQ(connection.compare_swap(word, 0, 7, patience()), 0U);
+            EXPECT_EQ(connection.fetch_add(word, 1, patience()), 7U);
+            EXPECT_ERROR(EINVAL, "aligned", connection.fetch_add(word.slice(1), 1));
+        } else {
+            EXPECT_ERROR(EOPNOTSUPP, "has no atomics", connection.fetch_add(word, 1));
+        }
         EXPECT_ERROR(EMSGSIZE, "shorter", connection.write(region, remote.slice(0, 8)));
-        EXPECT_ERROR(EINVAL, "write, read or atomic", connection.start(Work()));
+        EXPECT_ERROR(EINVAL, "no immediate", connection.start(Work().immediate(1)));
         EXPECT_ERROR(EINVAL, "no ticket 5000", connection.wait(5000));
         EXPECT_TRUE(connection.is_connected());
     });
@@ -179,11 +163,11 @@ TEST(Connections, EndWithTheCauseOfAFailedOperation) {
         });
 }
 
-TEST(Connections, ServeManyThreadsAtOnce) {
+TEST(RcConnections, ServeManyThreadsAtOnce) {
     constexpr unsigned count = 200;
     connected(
         [](Connection& connection, Channel&) {
-            const auto region = MemoryRegion::allocate(connection.domain(), 8, everything);
+            const auto region = open_memory(connection, 8);
             connection.send(region.remote(), patience());
             for (unsigned i = 0; i < count; ++i) connection.send(connection.receive(patience()), patience());
             EXPECT_ERROR(EPIPE, "peer has closed", connection.receive(patience()));
@@ -217,19 +201,19 @@ TEST(Connections, RunInAnEventLoop) {
     };
     in_two_processes(
         [&](Channel& peer) {
-            Listener listener = listen("", 0);
+            Listener listener = listen("", 0, on_rails());
             EXPECT_FALSE(listener.try_accept());
             EXPECT_FALSE(listener.try_accept(Timeout::min()));
             peer.tell(listener.local_address().port);
             ASSERT_TRUE(readable_within(patience(), listener.descriptor()));
-            Connection connection = listener.accept(no_wait);
+            Connection connection = listener.accept(patience());
             for (unsigned i = 0; i < 150; ++i)
                 until(connection, [&] { return connection.try_send(pattern(size_of(i), i)); });
             until(connection, [&] { return connection.try_flush(); });
             peer.barrier();
         },
         [&](Channel& peer) {
-            Connection connection = start_connect("", peer.hear<std::uint16_t>());
+            Connection connection = start_connect("", peer.hear<std::uint16_t>(), on_rails());
             until(connection, [&] { return connection.try_establish(); });
             for (unsigned i = 0; i < 150; ++i) {
                 until(connection, [&] { return connection.try_peek().has_value(); });
@@ -252,7 +236,7 @@ TEST(Connections, ReportAKilledPeerAfterItsMessages) {
     });
     const auto port = server.channel().hear<std::uint16_t>();
     Child client([&](Channel& parent) {
-        Connection connection = connect("", port, patience());
+        Connection connection = connect("", port, patience(), on_rails());
         parent.barrier();
         wait_until([&] { return !connection.is_connected(); });
         EXPECT_EQ(text_of(connection.receive()), "last words");
@@ -280,10 +264,10 @@ TEST(Connections, NeverSkipAMessageThatWasLeftBehind) {
             EXPECT_EQ(text_of(connection.receive(patience())), "first");
             EXPECT_ERROR(ECONNRESET, "before all of its messages", connection.receive(patience()));
         },
-        {.linger = no_wait});
+        {.receive_buffer = 0, .linger = no_wait});
 }
 
-// The peer makes no call, so a long message stays here.
+// The peer has no buffer, so a long message stays here.
 TEST(Connections, FlushToAMarkWhileLaterMessagesWait) {
     connected(
         [](Connection& connection, Channel& peer) {
@@ -301,6 +285,20 @@ TEST(Connections, FlushToAMarkWhileLaterMessagesWait) {
             EXPECT_EQ(text_of(connection.receive(patience())), "early");
             peer.barrier();
             peer.barrier();
+        },
+        {.receive_buffer = 0});
+}
+
+TEST(Connections, DeliverALongMessageToAPeerThatMakesNoCall) {
+    connected(
+        [](Connection& connection, Channel& peer) {
+            connection.send(pattern(5 * mib, 1), patience());
+            EXPECT_TRUE(connection.close());
+            peer.barrier();
+        },
+        [](Connection& connection, Channel& peer) {
+            peer.barrier();
+            EXPECT_EQ(connection.receive(patience()), pattern(5 * mib, 1));
         });
 }
 
@@ -322,7 +320,7 @@ TEST(Connections, SayWhenTheirLingerRunsOut) {
                 peer.barrier();
                 EXPECT_TRUE(connection.close());
             },
-            {.linger = a_while});
+            {.receive_buffer = 0, .linger = a_while});
     }
 }
 
@@ -344,7 +342,8 @@ TEST(Connections, SayWhenTheyEndedWithAMessageUnread) {
                 peer.barrier();
                 peer.barrier();
                 _exit(0);
-            });
+            },
+            {.receive_buffer = 0});
     }
 }
 
@@ -362,7 +361,8 @@ TEST(Connections, DeliverWhatTheyAcceptedBeforeTheExit) {
             std::exit(0);
         },
         [](Channel& peer) {
-            Connection connection = connect("", peer.hear<std::uint16_t>(), patience());
+            Connection connection =
+                connect("", peer.hear<std::uint16_t>(), patience(), on_rails({.receive_buffer = 0}));
             peer.barrier();
             peer.barrier();
             for (const unsigned seed : {1, 2}) {
@@ -373,7 +373,7 @@ TEST(Connections, DeliverWhatTheyAcceptedBeforeTheExit) {
 }
 
 // Once a queue pair has failed, some devices refuse work where others flush it.
-TEST(Connections, KeepTheirMessagesWhenTheDeviceRefusesWork) {
+TEST(RcConnections, KeepTheirMessagesWhenTheDeviceRefusesWork) {
     for (const bool refuses_receives : {false, true}) {
         connected(
             [](Connection& connection, Channel& peer) {
@@ -394,13 +394,13 @@ TEST(Connections, KeepTheirMessagesWhenTheDeviceRefusesWork) {
 }
 
 // On hardware the child's handles name the parent's objects.
-TEST(Connections, StayWithTheParentAtAFork) {
+TEST(RcConnections, StayWithTheParentAtAFork) {
     in_two_processes(
         [](Channel& peer) {
             Listener listener = listen("", 0);
             peer.tell(listener.local_address().port);
             Connection connection = listener.accept(patience());
-            auto region = MemoryRegion::allocate(connection.domain(), 8, everything);
+            auto region = open_memory(connection, 8);
             connection.send(region.remote(), patience());
             const pid_t child = fork();
             if (child == 0) {
@@ -428,7 +428,7 @@ TEST(Connections, StayWithTheParentAtAFork) {
         });
 }
 
-TEST(Connections, AreMadeOnlyWithTheirOwnKind) {
+TEST(RcConnections, AreMadeOnlyWithTheirOwnKind) {
     in_two_processes(
         [](Channel& peer) {
             accepted(peer).close();

@@ -134,7 +134,7 @@ TEST(Refusals, NameTheValueAndTheLimit) {
                      QueuePair(domain, completions, {.send_depth = 1'000'000'000}));
         EXPECT_ERROR(EINVAL, "mtu is 1500", QueuePair(domain, completions, {.mtu = 1500}));
         EXPECT_ERROR(EINVAL, "at least 1", CompletionQueue(device, {.depth = 0}));
-        EXPECT_ERROR(EINVAL, "at least one byte", MemoryRegion::allocate(domain, 0));
+        EXPECT_EQ(MemoryRegion::allocate(domain, 0).remote().length, 0U);
         EXPECT_ERROR(ENOMEM, "cannot be mapped", MemoryRegion::allocate(domain, SIZE_MAX));
         EXPECT_ERROR(EFAULT, "not mapped", MemoryRegion(domain, {reinterpret_cast<void*>(4096), 4096}));
         EXPECT_ERROR(EINVAL, "writable", MemoryRegion::read_only(domain, "text", Access::remote_write));
@@ -283,7 +283,9 @@ TEST(Reliable, FailureIsExplainedAndTheQueuePairCanBeConnectedAgain) {
             wrong.address += wrong.length;
             const Completion failed = host.run(Work::write(host.region.slice(0, 8), wrong).id(77));
             EXPECT_EQ(failed.status(), Status::remote_access_error);
-            EXPECT_ERROR(EIO, "remote_access_error: the peer's region", failed.check());
+            EXPECT_ERROR(EIO, "with id 77: remote_access_error: ", failed.check());
+            EXPECT_ERROR(EIO, backend() == Backend::hardware ? "the peer's region" : "overrun it by 8 bytes",
+                         failed.check());
             wait_until([&] { return host.pair.state() == State::error; });
             reconnect(host);
             host.run(Work::write(host.region.slice(0, 8), host.remote)).check();

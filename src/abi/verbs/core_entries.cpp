@@ -6,6 +6,7 @@
 #include "abi/entry.hpp"
 #include "nic/assembly/nic.hpp"
 #include "nic/base/topology_holder.hpp"
+#include "nic/base/work_causes.hpp"
 #include "nic/inspect/inspector.hpp"
 
 using namespace anyverbs;
@@ -49,6 +50,11 @@ void abi::prepare_for(std::string_view call) {
 }
 
 const char* anyverbs_last_cause() noexcept { return nic::take_last_cause(); }
+
+const char* anyverbs_work_cause(std::uint32_t qp_num, const std::uint64_t* wr_id) noexcept {
+    nic::recall_work_cause(qp_num, wr_id);
+    return nic::take_last_cause();
+}
 
 int anyverbs_offer_all_profiles() noexcept { return nic::Nic::offer_all_profiles() ? 0 : EBUSY; }
 

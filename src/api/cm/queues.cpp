@@ -53,14 +53,7 @@ Device Id::device() const {
 
 ProtectionDomain Id::domain() const {
     auto& node = node_of<IdNode>(*this);
-    if (!node.domain) {
-        const Device opened = device();
-        auto& shared = node_of<DeviceNode>(opened);
-        const std::lock_guard guard(shared.mutex);
-        if (shared.mutex.mend()) abandon(shared.domain_of_ids);
-        node.domain = shared.domain_of_ids.lock();
-        if (!node.domain) shared.domain_of_ids = node.domain = share<DomainNode>(ProtectionDomain(opened));
-    }
+    if (!node.domain) node.domain = shared_domain(device());
     return owner_of<ProtectionDomain>(node.domain);
 }
 

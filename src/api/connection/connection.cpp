@@ -15,13 +15,13 @@ using Turn = Monitor::Turn;
 struct ListenerNode : ParentsNode {
     static constexpr const char* name = "Listener";
 
-    cm::Id id{cm::PortSpace::tcp};
+    std::unique_ptr<Door> door;
     ConnectionOptions options;
 };
 
-Connection open_connection(cm::Id id, const ConnectionOptions& options, bool passive) {
-    rdma_cm_id* raw = id.raw();
-    const auto monitor = make_guarded<Monitor>(std::move(id), options, passive);
+Connection open_connection(std::unique_ptr<Meeting> meeting, const ConnectionOptions& options) {
+    rdma_cm_id* raw = meeting->raw();
+    const auto monitor = make_guarded<Monitor>(std::move(meeting), options);
     linger_at_exit(monitor, ExitStage::every);
     Connection connection;
     Inside::set(connection, raw, monitor);
@@ -32,6 +32,14 @@ std::optional<Bytes> next_message(Turn& session, Timeout timeout) {
     std::optional<Bytes> message;
     session.wait(timeout, false, [&] { return (message = session->peek()).has_value(); });
     return message;
+}
+
+template <class Value>
+Value receive_parsed(const Connection& connection, const char* call, Timeout timeout) {
+    Turn session(node_of<Monitor>(connection));
+    Value value = Value::parse(or_timeout(call, next_message(session, timeout)));
+    session->pop();
+    return value;
 }
 
 }  // namespace
@@ -76,13 +84,18 @@ std::optional<std::size_t> Connection::try_peek(Timeout timeout) {
 }
 
 RemoteBuffer Connection::receive_remote(Timeout timeout) {
-    Turn session(node_of<Monitor>(*this));
-    const auto buffer = RemoteBuffer::parse(or_timeout("Connection::receive_remote", next_message(session, timeout)));
-    session->pop();
-    return buffer;
+    return receive_parsed<RemoteBuffer>(*this, "Connection::receive_remote", timeout);
 }
 
-ProtectionDomain Connection::domain() const { return Turn(node_of<Monitor>(*this))->id().domain(); }
+RemoteTensors Connection::receive_remote_tensors(Timeout timeout) {
+    return receive_parsed<RemoteTensors>(*this, "Connection::receive_remote_tensors", timeout);
+}
+
+ProtectionDomain Connection::domain() const {
+    return owner_of<ProtectionDomain>(share<DomainNode>(Turn(node_of<Monitor>(*this))->domain()));
+}
+
+std::vector<std::string> Connection::devices() const { return Turn(node_of<Monitor>(*this))->devices(); }
 
 std::uint64_t Connection::fetch_add(const RemoteBuffer& word, std::uint64_t addend, Timeout timeout) {
     const auto make = [](const Slice& old, const RemoteBuffer& target, std::uint64_t value, std::uint64_t) {
@@ -97,6 +110,14 @@ std::uint64_t Connection::compare_swap(const RemoteBuffer& word, std::uint64_t e
 }
 
 Ticket Connection::start(const Work& work) { return Turn(node_of<Monitor>(*this))->start(work); }
+
+Ticket Connection::start_write(Batch batch) {
+    return Turn(node_of<Monitor>(*this))->start(Job::Kind::write, std::move(batch));
+}
+
+Ticket Connection::start_read(Batch batch) {
+    return Turn(node_of<Monitor>(*this))->start(Job::Kind::read, std::move(batch));
+}
 
 bool Connection::try_wait(Ticket ticket, Timeout timeout) {
     Turn session(node_of<Monitor>(*this));
@@ -141,49 +162,45 @@ bool Connection::is_connected() const {
     if (any_node_of<Monitor>(*this).is_inherited()) return false;
     const Turn session(node_of<Monitor>(*this));
     session->poll_events();
-    return session->is_open() && (session->was_established() || session->is_passive());
+    return session->is_open() && (session->was_established() || session->meeting().is_passive());
 }
 
 bool Connection::arm() { return node_of<Monitor>(*this).arm(); }
 
 int Connection::descriptor() const { return node_of<Monitor>(*this).descriptor(); }
 
-SocketAddress Connection::local_address() const { return Turn(node_of<Monitor>(*this))->id().local_address(); }
+SocketAddress Connection::local_address() const { return Turn(node_of<Monitor>(*this))->meeting().local_address(); }
 
-SocketAddress Connection::peer_address() const { return Turn(node_of<Monitor>(*this))->id().peer_address(); }
+SocketAddress Connection::peer_address() const { return Turn(node_of<Monitor>(*this))->meeting().peer_address(); }
 
 Connection Listener::accept(Timeout timeout) { return or_timeout("Listener::accept", try_accept(timeout)); }
 
 std::optional<Connection> Listener::try_accept(Timeout timeout) {
     auto& node = node_of<ListenerNode>(*this);
     const Deadline deadline(timeout);
-    while (auto request = node.id.try_next_request(deadline.left())) {
-        // Any other request is dropped, which rejects it.
-        if (Session::is_greeting(request->last_event().parameters.private_data)) {
-            return open_connection(std::move(*request), node.options, true);
-        }
-    }
+    do {
+        if (auto meeting = node.door->next()) return open_connection(std::move(meeting), node.options);
+    } while (sleep_on({node.door->descriptor()}, deadline));
     return std::nullopt;
 }
 
-int Listener::descriptor() const { return node_of<ListenerNode>(*this).id.descriptor(); }
+int Listener::descriptor() const { return node_of<ListenerNode>(*this).door->descriptor(); }
 
-SocketAddress Listener::local_address() const { return node_of<ListenerNode>(*this).id.local_address(); }
+SocketAddress Listener::local_address() const { return node_of<ListenerNode>(*this).door->address(); }
 
 Listener listen(std::string_view host, std::uint16_t port, const ConnectionOptions& options) {
+    const Devices devices(options);
     const auto node = std::make_shared<ListenerNode>();
     node->options = options;
-    node->id.bind(host, port);
-    node->id.listen();
+    node->door = (devices.are_efa ? open_socket_door : open_cm_door)(host, port, devices);
     Listener listener;
-    Inside::set(listener, node->id.raw(), node);
+    Inside::set(listener, node->door->raw(), node);
     return listener;
 }
 
 Connection start_connect(std::string_view host, std::uint16_t port, const ConnectionOptions& options) {
-    cm::Id id(cm::PortSpace::tcp);
-    id.resolve_address(host, port, no_wait);
-    return open_connection(std::move(id), options, false);
+    const Devices devices(options);
+    return open_connection((devices.are_efa ? start_socket_meeting : start_cm_meeting)(host, port, devices), options);
 }
 
 Connection connect(std::string_view host, std::uint16_t port, Timeout timeout, const ConnectionOptions& options) {

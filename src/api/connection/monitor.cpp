@@ -16,6 +16,11 @@ constexpr std::chrono::seconds longest_goodbye{2};
 // A signal handler may have called exit() on the thread that holds the lock. These take about a second.
 constexpr std::uint32_t most_exit_refusals = 1000;
 
+// While the program polls, the attendant only looks in this often, and costs it no wake-up for each message.
+constexpr std::chrono::milliseconds visit_interval{1};
+// A backlog is left to a program that has asked about it so lately.
+constexpr std::chrono::microseconds recently{200};
+
 void clear_alarm(const Descriptor& alarm) {
     eventfd_t count = 0;
     eventfd_read(alarm.get(), &count);
@@ -23,12 +28,14 @@ void clear_alarm(const Descriptor& alarm) {
 
 }  // namespace
 
-Monitor::Monitor(cm::Id id, const ConnectionOptions& options, bool passive)
+Monitor::Monitor(std::unique_ptr<Meeting> meeting, const ConnectionOptions& options)
     : linger_(options.linger),
       knows_of_loss_(linger_ <= no_wait),
       alarm_(make_bell()),
-      session_(std::move(id), options, passive) {
+      session_(std::move(meeting), options),
+      next_tick_(Deadline(session_.tick_interval()).end()) {
     session_.poll_events();
+    attendance_.emplace(static_cast<Attended&>(*this), session_.descriptor());
 }
 
 Monitor::~Monitor() {
@@ -92,7 +99,7 @@ void Monitor::disconnect() {
     before_waiting();
     try {
         session->say_goodbye();
-        if (session->was_established() || session->is_passive()) {
+        if (session->was_established() || session->meeting().is_passive()) {
             session.wait(longest_goodbye, false, [&] { return session->has_said_goodbye(); });
         }
     } catch (const std::exception&) {  // The peer was quicker.
@@ -123,7 +130,32 @@ std::uint64_t Monitor::atomic(Work (*make)(const Slice&, const RemoteBuffer&, st
     return value;
 }
 
+Attended::Wish Monitor::attend(Clock::time_point now) noexcept {
+    const std::unique_lock lock(mutex, std::try_to_lock);
+    if (!lock) return {now + visit_interval, false};
+    const bool is_driven =
+        session_.polls() != polls_at_visit_ && (!session_.has_backlog() || asleep_at_ || now - last_look_ < recently);
+    try {
+        tick_if_due(now);
+        if (!is_driven) session_.arm();
+    } catch (const std::exception&) {  // There is no memory. The program's next call will find that too.
+        return {now + visit_interval, false};
+    }
+    polls_at_visit_ = session_.polls();
+    announce();
+    if (session_.has_ended()) return {Clock::time_point::max(), false};
+    return is_driven ? Wish{now + visit_interval, false} : Wish{next_tick_, true};
+}
+
+void Monitor::tick_if_due(Clock::time_point now) {
+    if (now < next_tick_) return;
+    next_tick_ = Deadline(session_.tick_interval(), now).end();
+    session_.tick();
+}
+
 void Monitor::look(Clock::time_point now, bool hungry) {
+    last_look_ = now;
+    tick_if_due(now);
     if (!session_.was_established() || now - last_events_ >= event_interval) {
         last_events_ = now;
         session_.poll_events();
@@ -146,15 +178,13 @@ void Monitor::pause(std::unique_lock<Mutex>& lock, bool may_sleep, const Deadlin
     }
     const std::uint64_t known = session_.changes();
     session_.arm();
-    session_.poll_events();
     if (session_.changes() != known) return;
 
-    const int completions = session_.completion_descriptor();
     asleep_at_ = known;
     lock.unlock();
     std::exception_ptr failure;
     try {
-        sleep_on({alarm_.get(), session_.id().descriptor(), completions}, deadline);
+        sleep_on({alarm_.get(), session_.descriptor()}, deadline);
     } catch (const Error&) {
         failure = std::current_exception();
     }
@@ -172,19 +202,15 @@ void Monitor::announce() noexcept {
     }
     if (loop_asleep_ && loop_knows_ != session_.changes()) {
         loop_asleep_ = false;
+        loop_alarm_rings_ = true;
         eventfd_write(loop_alarm_.get(), 1);
     }
 }
 
 void Monitor::watch() {
-    if (loop_.get() < 0) {
-        loop_alarm_ = make_bell();
-        loop_ = make_poller({loop_alarm_.get(), session_.id().descriptor()});
-    }
-    if (!loop_has_completions_ && session_.completion_descriptor() >= 0) {
-        add_source(loop_, session_.completion_descriptor());
-        loop_has_completions_ = true;
-    }
+    if (loop_.get() >= 0) return;
+    loop_alarm_ = make_bell();
+    loop_ = make_poller({loop_alarm_.get(), session_.descriptor()});
 }
 
 int Monitor::descriptor() {
@@ -196,9 +222,8 @@ int Monitor::descriptor() {
 bool Monitor::arm() {
     const Turn session(*this);
     watch();
-    clear_alarm(loop_alarm_);
+    if (std::exchange(loop_alarm_rings_, false)) clear_alarm(loop_alarm_);
     session->arm();
-    session->poll_events();
     loop_asleep_ = std::exchange(loop_knows_, session->changes()) == session->changes();
     return loop_asleep_;
 }

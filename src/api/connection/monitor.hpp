@@ -1,9 +1,10 @@
-// Lets any threads, and an event loop, use and wait on one session.
+// Lets any threads, an event loop and the attendant use and wait on one session.
 #pragma once
 
 #include <condition_variable>
 #include <mutex>
 
+#include "api/connection/attendant.hpp"
 #include "api/connection/session.hpp"
 #include "api/lingering.hpp"
 #include "api/node.hpp"
@@ -11,7 +12,7 @@
 
 namespace anyverbs::detail {
 
-class Monitor final : public ParentsNode, public Lingerer {
+class Monitor final : public ParentsNode, public Lingerer, private Attended {
 public:
     static constexpr const char* name = "Connection";
 
@@ -52,7 +53,7 @@ public:
         std::unique_lock<Mutex> lock_;
     };
 
-    Monitor(cm::Id id, const ConnectionOptions& options, bool passive);
+    Monitor(std::unique_ptr<Meeting> meeting, const ConnectionOptions& options);
     ~Monitor() override;
 
     // The flush before closing: whether all arrived. Only the first call waits.
@@ -67,6 +68,8 @@ public:
     Mutex mutex;
 
 private:
+    Wish attend(Clock::time_point now) noexcept override;
+    void tick_if_due(Clock::time_point now);
     void look(Clock::time_point now, bool hungry);
     void pause(std::unique_lock<Mutex>& lock, bool may_sleep, const Deadline& deadline);
     void announce() noexcept;
@@ -80,6 +83,9 @@ private:
     Descriptor alarm_;                 // Wakes the sleeping thread.
     Session session_;
     Clock::time_point last_events_;
+    Clock::time_point last_look_;
+    Clock::time_point next_tick_;
+    std::uint64_t polls_at_visit_ = 0;
 
     // One thread sleeps on the descriptors, and any others until it wakes.
     std::optional<std::uint64_t> asleep_at_;  // The session's changes() that it knows of.
@@ -88,12 +94,14 @@ private:
     // The event loop has an alarm of its own, which no thread clears.
     Descriptor loop_;
     Descriptor loop_alarm_;
-    bool loop_has_completions_ = false;
+    bool loop_alarm_rings_ = false;
     bool loop_asleep_ = false;
     std::uint64_t loop_knows_ = 0;
 
     // The operation that last used each scratch word, or `rest` until its caller has the result.
     std::array<Ticket, Session::scratch_words> scratch_{};
+
+    std::optional<Attendance> attendance_;  // Last, so that it ends first.
 };
 
 }  // namespace anyverbs::detail

@@ -1,42 +1,76 @@
 // What the two ends of a Connection say to each other. docs/cpp.md describes it too.
 //
-// Everything is a send with an immediate. A short message travels in the send. A long one stays with its sender, who
-// sends its RemoteBuffer; the receiver reads it and says so. Each message costs a credit, which comes back when its
-// receive has been posted again, so the peer's receive queue is never empty and never holds up one-sided work.
+// Each packet is a send that begins with a Header. Packets may overtake each other, and a rail may fail with some on
+// it. So messages are numbered, and sent again if their rail is lost; and all other news is a count that only grows,
+// or is repeated after a loss.
+//
+// A short message travels in its packet. A long one stays with its sender, who sends its RemoteBuffer, and the receiver
+// reads it. Registered memory that is sent without a copy may not be readable, so it is only offered: the receiver
+// grants room, and the sender writes it there.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 
+#include "anyverbs/base.hpp"
+#include "api/wire.hpp"
+
 namespace anyverbs::detail::protocol {
 
-// The private data of the request and of the reply. The last byte is the version.
-inline constexpr std::array greeting{std::byte{'a'}, std::byte{'n'}, std::byte{'y'}, std::byte{1}};
+// The first bytes of a request and of its reply. The last is the version.
+inline constexpr std::array greeting{std::byte{'a'}, std::byte{'n'}, std::byte{'y'}, std::byte{2}};
 
-inline constexpr std::size_t slot_size = 8192;  // The longest short message.
-inline constexpr std::uint32_t window = 32;     // Credits.
-inline constexpr std::uint32_t most_long = 8;   // Long messages that have not been read yet.
+inline bool is_greeting(Bytes bytes) {
+    return bytes.size() > greeting.size() && std::ranges::equal(bytes.first(greeting.size()), greeting);
+}
 
-// Notices cost no credit. Each returns half a window, reports a long message or says goodbye, which bounds them.
-inline constexpr std::uint32_t most_notices = 2 + most_long + 1;
-inline constexpr std::uint32_t receive_slots = window + most_notices;
+inline constexpr std::size_t longest_body = 8192;
+inline constexpr std::size_t slot_size = longest_body + 64;
+// Messages that the receiver has not released. It keeps more receives than this posted on each rail, so that a send
+// does not hold up the one-sided work behind it.
+inline constexpr std::uint32_t window = 32;
+inline constexpr std::uint32_t receive_slots = window + 16;
 
-enum class Kind : std::uint8_t { short_message, long_message, notice, goodbye };
+enum class Kind : std::uint8_t {
+    short_message,
+    long_message,  // Its RemoteBuffer.
+    offer,         // A RemoteBuffer that has only its length.
+    notice,        // Nothing, or a grant: the number of a long message, and a RemoteBuffer.
+    question,      // Keys of a domain that spans rails.
+    answer,        // For each of those, whether it is known, and the key on each rail.
+    goodbye,
+};
 
-// The immediate.
 struct Header {
-    Kind kind = Kind::notice;
-    std::uint8_t credits = 0;  // Given back.
-    std::uint8_t fetched = 0;  // Long messages read since the last header.
+    static constexpr std::size_t size = 24;
 
-    [[nodiscard]] std::uint32_t pack() const noexcept {
-        return static_cast<std::uint32_t>(kind) | std::uint32_t{credits} << 8U | std::uint32_t{fetched} << 16U;
+    Kind kind = Kind::notice;
+    std::uint8_t lost = 0;  // A bit for each rail whose queue pair its sender has closed.
+    // Of a message, its place, from 0. Of a notice, the last offer that has been written. Of a goodbye, the count of
+    // messages.
+    std::uint32_t number = 0;
+    std::uint32_t released = 0;  // Messages that have left their receives.
+    std::uint32_t fetched = 0;   // Long messages and offers that have arrived whole.
+    std::uint64_t copied = 0;    // The bytes of all long messages that can be read yet.
+
+    void put(std::byte* at) const noexcept {
+        store(at, static_cast<std::uint32_t>(kind) | std::uint32_t{lost} << 8U);
+        store(at + 4, number);
+        store(at + 8, released);
+        store(at + 12, fetched);
+        store(at + 16, copied);
     }
-    static Header unpack(std::uint32_t bits) noexcept {
-        return {static_cast<Kind>(bits & 0xffU), static_cast<std::uint8_t>(bits >> 8U),
-                static_cast<std::uint8_t>(bits >> 16U)};
+    static Header at(const std::byte* from) noexcept {
+        return {static_cast<Kind>(from[0]),    load<std::uint8_t>(from + 1),   load<std::uint32_t>(from + 4),
+                load<std::uint32_t>(from + 8), load<std::uint32_t>(from + 12), load<std::uint64_t>(from + 16)};
     }
 };
+
+// The count with these low bits that is nearest to `known`.
+inline std::int64_t widen(std::uint64_t known, std::uint32_t low_bits) noexcept {
+    return static_cast<std::int64_t>(known) + static_cast<std::int32_t>(low_bits - static_cast<std::uint32_t>(known));
+}
 
 }  // namespace anyverbs::detail::protocol

@@ -1,161 +1,244 @@
 #include "api/connection/session.hpp"
 
-#include <algorithm>
 #include <thread>
 
-#include "api/node.hpp"
-#include "api/waiting.hpp"
+#include "anyverbs/efa.hpp"
 
 namespace anyverbs::detail {
+
+using protocol::Header;
+using protocol::Kind;
+
 namespace {
 
-constexpr std::uint32_t wanted_inline_size = 64;
 // Flushing takes a device microseconds. This only keeps a failed one from holding the caller for ever.
 constexpr std::chrono::seconds longest_flush{2};
+constexpr std::chrono::seconds usual_peer_timeout{10};
+constexpr int ticks_in_timeout = 4;
+// When the software NIC gives up on SRD. Nothing can set that.
+constexpr std::chrono::seconds software_srd_timeout{5};
 
-cm::Parameters greeting_parameters() {
-    return {.private_data = {protocol::greeting.begin(), protocol::greeting.end()}};
-}
-
-bool is_still_wanted(const cm::Id& request) {
-    ibv_qp_attr attributes{.qp_state = IBV_QPS_INIT};
-    int mask = 0;
-    const bool is_wanted = verbs().rdma_init_qp_attr(request.raw(), &attributes, &mask) == 0;
-    take_cause();
-    return is_wanted;
+// Whether it tells of the path or the peer, and not of the request.
+bool is_failure_of_rail(Status status) {
+    using enum Status;
+    return status == flushed || status == retries_exceeded || status == response_timeout ||
+           status == remote_invalid_destination || status == remote_abort || status == fatal_error ||
+           status == general_error;
 }
 
 }  // namespace
 
-Session::Session(cm::Id id, const ConnectionOptions& options, bool passive)
-    : options_(options), passive_(passive), id_(std::move(id)) {
-    if (!passive) return;
-    step_ = Step::connection;
-    try {
-        create_queues();
-        id_.accept(greeting_parameters(), no_wait);
-    } catch (const Error&) {
-        // A peer that has given up ends this connection, and must not end the listener's loop.
-        if (pair_ == nullptr && is_still_wanted(id_)) throw;
-        end();
-    }
+Session::Session(std::unique_ptr<Meeting> meeting, const ConnectionOptions& options)
+    : peer_timeout_(options.peer_timeout),
+      meeting_(std::move(meeting)),
+      rails_(peer_timeout_),
+      inbox_(rails_, transfers_, buffers_, options.receive_buffer),
+      outbox_(rails_, transfers_, buffers_, options.send_buffer) {
+    meeting_->begin(rails_);
+    open_outbox();
 }
 
-bool Session::is_greeting(const std::vector<std::byte>& private_data) {
-    return private_data.size() >= protocol::greeting.size() &&
-           std::equal(protocol::greeting.begin(), protocol::greeting.end(), private_data.begin());
+// First, so that the devices have let go of all buffers.
+Session::~Session() {
+    rails_.for_each_live([](unsigned, Rail& rail) { rail.close(); });
 }
 
-void Session::create_queues() {
-    const Device device = id_.device();
-    longest_operation_ = device.port(id_.raw()->port_num).max_msg_sz;
+void Session::open_outbox() {
+    if (outbox_.is_open() || !rails_.domain() || ended_) return;
+    const Device device = rails_.domain().device();
+    can_write_ = !efa::is_supported(device) || efa::capabilities(device).write;
     has_atomics_ = device.attributes().orig_attr.atomic_cap != IBV_ATOMIC_NONE;
-    completions_ = CompletionQueue(device, {.depth = send_depth + protocol::receive_slots});
-    pair_ = &id_.create_queue_pair(
-        {.send_depth = send_depth, .receive_depth = protocol::receive_slots, .inline_size = wanted_inline_size},
-        nullptr, &completions_, &completions_);
-    inline_size_ = pair_->options().inline_size;
-
-    constexpr std::size_t size = (1 + protocol::window + protocol::receive_slots) * protocol::slot_size;
-    static_assert(8 * scratch_words <= protocol::slot_size);
-    const auto block = std::make_shared<Buffer>(std::pmr::new_delete_resource(), size);
-    memory_ = MemoryRegion(id_.domain(), block->bytes(), Access::local_write, block);
-    for (std::uint32_t slot = 0; slot < protocol::receive_slots; ++slot) post_receive(slot);
+    outbox_.open();
 }
 
-// The step under way has succeeded.
-void Session::advance() {
-    if (step_ == Step::address) {
-        id_.resolve_route(no_wait);
-        step_ = Step::route;
-    } else if (step_ == Step::route) {
-        create_queues();
-        id_.connect(greeting_parameters(), no_wait);
-        step_ = Step::connection;
-    } else {
-        if (!passive_ && !is_greeting(id_.last_event().parameters.private_data)) {
-            fail("connect", EPROTO, "{} is not a Listener of this version of anyverbs. Use cm::Id to talk to it",
-                 to_string(id_.peer_address()));
-        }
-        step_ = Step::done;
-        established_ = true;
+void Session::meet() {
+    const Meeting::Stage stage = meeting_->advance(rails_);
+    open_outbox();
+    if (stage == Meeting::Stage::made && !std::exchange(established_, true)) {
+        ++changes_;
+        owes_notice_ = !meeting_->is_sure();  // With rails made by hand, the passive side waits for our first packet.
     }
-    ++changes_;
+    if (!meeting_->has_peer_left() || std::exchange(knows_peer_left_, true)) return;
+    reap();  // Its goodbye may be there.
+    broken_ |= meeting_->is_sure() || heard_goodbye_.has_value();
+    if (!broken_) probe();
 }
 
 void Session::poll_events() {
     try {
-        while (!ended_ && step_ != Step::done && id_.try_finish()) advance();
-        if (!ended_ && step_ != Step::done) return;
-        while (const auto event = id_.try_next_event()) {
-            broken_ |= event->type == cm::EventType::disconnected;
-            if (!ended_ || event->type == cm::EventType::device_removal) event->check();
-        }
+        meet();
     } catch (const Error& error) {
         // A passive side cannot tell how far the peer got, so that is left to what has arrived.
         const bool is_ours = error.code().value() == ENODEV;
-        if (!failure_ && (!passive_ || step_ == Step::done || is_ours)) failure_ = std::current_exception();
+        if (!failure_ && (is_ours || (!ended_ && (!meeting_->is_passive() || established_))))
+            failure_ = std::current_exception();
         broken_ = true;
     }
     poll();
 }
 
 void Session::arm() {
-    if (completions_) completions_.arm();
+    std::array<epoll_event, most_rails + 2> ready;
+    const int count = epoll_wait(descriptor(), ready.data(), ready.size(), 0);
+    bool has_news = !established_;
+    for (const epoll_event& event : std::span(ready).first(std::max(count, 0))) {
+        if (event.data.ptr != nullptr) static_cast<Rail*>(event.data.ptr)->take_event();
+        has_news |= event.data.ptr == nullptr;
+    }
+    has_news ? poll_events() : poll();
+}
+
+Timeout Session::tick_interval() const {
+    return (peer_timeout_ == forever ? usual_peer_timeout : peer_timeout_) / ticks_in_timeout;
+}
+
+// A card may take four times as long as it is asked to. The software NIC keeps time, and knows what we cannot: that a
+// silent peer is only at a breakpoint.
+void Session::tick() {
+    buffers_.trim_if_idle();
+    poll_events();
+    if (ended_ || peer_timeout_ == forever) return;
+    probe();
+    rails_.for_each_live([&](unsigned, Rail& rail) {
+        const bool is_punctual =
+            rail.device().software && (rail.keeps_order() || rails_.patience() >= software_srd_timeout);
+        if (++rail.silent_ticks < ticks_in_timeout - 1 || is_punctual) return;
+        rail.fail();
+        last_loss_ = fmt::format("it has not answered on {} within peer_timeout", rail.device().name);
+    });
+    poll();
+}
+
+// Work that is in flight may be waiting for a receive, so it does not stand in for a probe on SRD.
+void Session::probe() {
+    if (ended_) return;
+    rails_.for_each_live([](unsigned, Rail& rail) {
+        if (rail.in_flight() != 0 && (rail.keeps_order() || rail.in_flight() >= Rail::send_depth)) return;
+        rail.stage_probe();
+        rail.ring();
+    });
 }
 
 std::size_t Session::reap() {
-    std::array<Completion, 16> batch;
     std::size_t total = 0;
-    for (std::size_t count = batch.size(); completions_ && count == batch.size(); total += count) {
-        const int found = completions_.poll(batch);
-        broken_ |= found < 0;
-        count = std::max(found, 0);
-        for (std::size_t i = 0; i < count; ++i) complete(batch[i]);
-    }
+    rails_.for_each_live([&](unsigned index, Rail& rail) {
+        total += rail.reap([&](const Completion& completion) { complete(index, completion); });
+    });
     changes_ += total;
     return total;
 }
 
 void Session::poll() {
     if (ended_) return;
+    ++polls_;
     reap();
+    advance();
+}
+
+bool Session::has_trouble() const {
+    bool any = broken_ || heard_goodbye_ || transfers_.has_failed();
+    rails_.for_each_live([&](unsigned, const Rail& rail) { any |= rail.has_failed(); });
+    return any;
+}
+
+// Posts all that can go now.
+void Session::advance() {
+    do {
+        if (has_trouble()) [[unlikely]]
+            handle_trouble();
+        if (ended_ || heard_goodbye_ || !established_) return;
+        if (!closing_) {
+            inbox_.fetch();
+            transfers_.post();
+        }
+        outbox_.post([this] { return header(Kind::short_message); });
+        send_control();
+    } while (has_trouble());
+}
+
+void Session::handle_trouble() {
+    if (ended_) return;
+    for (unsigned index = 0; index != most_rails && !broken_;) {
+        if ((rails_.live() >> index & 1U) == 0 || !rails_[index].has_failed()) {
+            ++index;
+        } else if (std::has_single_bit(rails_.live()) || heard_goodbye_) {
+            broken_ = true;
+        } else {
+            shut(index);
+            rails_.note_lost(index);
+            transfers_.strand(index);
+            outbox_.repeat_those_on(index);
+            keys_.ask_again();
+            goodbye_posted_ = goodbye_arrived_;
+            owes_notice_ = true;
+            ++changes_;
+            index = 0;  // What it still had may have told of others.
+        }
+    }
     // After a goodbye, the completions of what the peer did before it may still be on their way.
-    if (broken_ || (heard_goodbye_ && in_flight_ == 0)) [[unlikely]] {
-        return end();
-    }
-    if (!established_ || heard_goodbye_) return;
-    if (last_long_ > released_) take_in(last_long_);
-    post_waiting_work();
-    send_notice();
+    bool is_quiet = true;
+    rails_.for_each_live([&](unsigned, const Rail& rail) { is_quiet &= rail.in_flight() == 0; });
+    if (broken_ || transfers_.has_failed() || (heard_goodbye_ && (is_quiet || knows_peer_left_))) end();
 }
 
-void Session::complete(const Completion& completion) {
-    const auto purpose = static_cast<Purpose>(completion.id() >> 56U);
-    if (purpose != Purpose::receive) --in_flight_;
+void Session::shut(unsigned index) noexcept {
+    Rail& rail = rails_[index];
+    rail.stop();
+    const auto take = [&](const Completion& completion) { complete(index, completion); };
+    for (const Deadline deadline(longest_flush); (rail.reap(take) != 0 || rail.in_flight() != 0) && !deadline.passed();)
+        std::this_thread::yield();
+    rail.close();
+}
+
+void Session::complete(unsigned rail, const Completion& completion) {
     if (!completion.ok()) [[unlikely]] {
-        return note_failure(completion);
+        return note_failure(rail, completion);
     }
-    switch (purpose) {
-        case Purpose::receive: arrive(completion); break;
-        case Purpose::message: ++delivered_; break;
-        case Purpose::notice: break;
-        case Purpose::goodbye: goodbye_arrived_ = true; break;
-        case Purpose::operation: ++succeeded_; break;
-        case Purpose::fetch:
-            fetches_done_ += completion.id() & 1U;
-            owed_.fetched += completion.id() & 1U;
-            break;
+    switch (purpose_of(completion)) {
+        case Purpose::receive: return arrive(rail, completion);
+        case Purpose::message: return outbox_.complete(completion);
+        case Purpose::control: return;
+        case Purpose::goodbye: goodbye_arrived_ = true; return;
+        case Purpose::chunk:
+        case Purpose::probe: return transfers_.complete(rail, completion);
     }
 }
 
-void Session::note_failure(const Completion& completion) {
-    broken_ = true;
+void Session::arrive(unsigned rail, const Completion& completion) {
+    const Bytes packet = rails_[rail].received(value_of(completion), completion.length());
+    if (packet.size() < Header::size || completion.opcode() != Opcode::receive ||
+        Header::at(packet.data()).kind > Kind::goodbye)
+        return note_breach("sent something that is not a message");
+    const Header told = Header::at(packet.data());
+    if (!outbox_.hear(told)) return note_breach("acknowledged more than was sent");
+    established_ = true;  // Data can overtake the connection manager's last word.
+    rails_.note_lost_at_peer(told.lost);
+    inbox_.note_copied(told.copied);
+    if (told.kind < Kind::notice) {
+        if (!inbox_.arrive(told, rail, value_of(completion), completion.length()))
+            note_breach("sent more than it had credit for");
+        return;
+    }
+    const Bytes body = packet.subspan(Header::size);
+    if (told.kind == Kind::question) keys_.take_question(body);
+    if (told.kind == Kind::answer) keys_.take_answer(body);
+    if (told.kind == Kind::goodbye) heard_goodbye_ = told.number;
+    if (told.kind == Kind::notice) {
+        inbox_.note_written(told.number);
+        if (!body.empty() && !outbox_.take_grant(body)) note_breach("granted room for a message that was not offered");
+    }
+    rails_[rail].post_receive(value_of(completion));
+}
+
+void Session::note_failure(unsigned index, const Completion& completion) {
+    Rail& rail = rails_[index];
     const Status status = completion.status();
-    const bool is_ours = completion.id() == tag(Purpose::operation);
-    if (failure_ || !is_ours || status == Status::flushed || status == Status::retries_exceeded) return;
-    failure_ = std::make_exception_ptr(Error(fmt::format("operation {} of the connection", succeeded_ + 1), EIO,
-                                             std::string(usual_cause(status)) + ". This ended the connection", status));
+    if (purpose_of(completion) == Purpose::chunk && !is_failure_of_rail(status) && !heard_goodbye_)
+        return transfers_.refuse(completion);
+    if (rail.has_failed()) return;
+    rail.fail();
+    last_loss_ =
+        status == Status::flushed ? last_word_on(rail.number()) : cause_of_work(status, rail.number(), completion.id());
 }
 
 void Session::note_breach(const char* what) {
@@ -163,59 +246,67 @@ void Session::note_breach(const char* what) {
     if (!failure_) failure_ = std::make_exception_ptr(Error("Connection", EPROTO, fmt::format("the peer {}", what)));
 }
 
-void Session::post(const Work& work) {
-    if (broken_ || !pair_->post(work)) return note_refusal();
-    ++in_flight_;
+Header Session::header(Kind kind) {
+    Header made{.kind = kind, .lost = rails_.lost()};
+    inbox_.tell(made);
+    outbox_.tell(made);
+    return made;
 }
 
-// Our requests are sound, so the queue pair has failed, and this device refuses what another would flush. To throw
-// would lose the message that a caller is being given.
-void Session::note_refusal() {
-    take_cause();
-    broken_ = true;
-    ++changes_;
+void Session::send_control() {
+    Rail& rail = rails_[rails_.first_live()];
+    if (keys_.owes_question() && rail.can_send_control()) rail.send_control(header(Kind::question), keys_.question());
+    while (keys_.owes_answer() && rail.can_send_control())
+        rail.send_control(header(Kind::answer), keys_.answer(rails_.spanned()));
+    if ((owes_notice_ || inbox_.owes_notice() || outbox_.owes_notice()) && rail.can_send_control()) {
+        owes_notice_ = false;
+        rail.send_control(header(Kind::notice), inbox_.grant());
+    }
+    if (closing_ && !goodbye_posted_ && rail.can_send_control() &&
+        (rails_.keep_order() || outbox_.has_none_in_flight())) {
+        goodbye_posted_ = true;
+        rail.send_control(header(Kind::goodbye), {});
+    }
 }
 
-void Session::enqueue(const Work& work) {
-    if (established_ && waiting_.empty() && in_flight_ < work_depth) return post(work);
-    waiting_.push_back(work);
+void Session::send(Bytes message, Outbox::Barrier barrier) {
+    outbox_.add(message, barrier);
+    advance();
+    while (outbox_.copy_more(message)) poll();
 }
 
-void Session::post_waiting_work() {
-    for (; !waiting_.empty() && !closing_ && in_flight_ < work_depth; waiting_.pop_front()) post(waiting_.front());
+std::optional<Bytes> Session::peek() {
+    const std::optional<Bytes> message = inbox_.peek(is_open());
+    // With no budget, only this call starts on a long message.
+    if (!message && inbox_.has_unasked()) advance();
+    return message;
 }
 
-Ticket Session::start(const Work& work) {
-    constexpr const char* call = "Connection::start";
-    if (!is_open()) raise();
-    if (pair_ == nullptr) fail(call, ENOTCONN, "the connection is not made yet. Call try_establish()");
-    const ibv_send_wr& request = work.raw();
-    const bool is_atomic = request.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD || request.opcode == IBV_WR_ATOMIC_CMP_AND_SWP;
-    const Inside::Kind kind = Inside::extra(work).kind;
-    if (kind == Inside::Kind::too_long) {
-        fail(call, EMSGSIZE, "the remote buffer is shorter than the local one, or an atomic has less than 8 bytes");
-    }
-    if ((!is_atomic && request.opcode != IBV_WR_RDMA_WRITE && request.opcode != IBV_WR_RDMA_READ) ||
-        kind != Inside::Kind::ordinary || request.num_sge > 1 || (request.send_flags & IBV_SEND_INLINE) != 0) {
-        fail(call, EINVAL, "it takes a write, read or atomic of one slice, not inlined and with no immediate");
-    }
-    if (is_atomic && !has_atomics_) fail(call, EOPNOTSUPP, "{} has no atomics", id_.device().info().name);
-    if (is_atomic && request.wr.atomic.remote_addr % 8 != 0) {
-        fail(call, EINVAL, "the remote word is at {:#x}, but must be aligned to 8 bytes",
-             request.wr.atomic.remote_addr);
-    }
-    if (request.num_sge == 1 && request.sg_list->length > longest_operation_) {
-        fail(call, EMSGSIZE, "{} bytes are more than the {} of one operation. Move them in parts",
-             request.sg_list->length, longest_operation_);
-    }
+void Session::pop() {
+    inbox_.pop();
+    advance();
+}
 
-    Work own = work;
-    if (request.num_sge == 1) Inside::extra(own).piece = *request.sg_list;  // The caller's list need not last.
-    Inside::request(own).sg_list = &Inside::extra(own).piece;
-    if (in_flight_ >= work_depth) poll();
-    if (!is_open()) raise();
-    enqueue(own.id(tag(Purpose::operation)).signaled());
-    return ++started_;
+void Session::take_in() {
+    if (!is_open()) return;
+    inbox_.take_in();
+    advance();
+}
+
+const ProtectionDomain& Session::domain() const {
+    if (!outbox_.is_open()) fail("Connection", ENOTCONN, "the connection is not made yet. Call try_establish()");
+    return rails_.domain();
+}
+
+std::vector<std::string> Session::devices() const {
+    std::vector<std::string> names;
+    if (ended_) return names;
+    rails_.for_each_live([&](unsigned, const Rail& rail) { names.push_back(rail.device().name); });
+    // A passive side that has only just accepted.
+    const RailDomains* spanned = rails_.spanned();
+    for (std::size_t rail = 0; !rails_.are_joined() && rail != (spanned != nullptr ? spanned->size() : 1); ++rail)
+        names.push_back((spanned != nullptr ? spanned->domain(rail) : domain()).device().info().name);
+    return names;
 }
 
 void Session::say_goodbye() {
@@ -224,28 +315,16 @@ void Session::say_goodbye() {
     poll();
 }
 
+// On SRD, whatever the peer still sends would fail at once. So it is given the time to leave first.
+bool Session::has_said_goodbye() const { return goodbye_arrived_ && rails_[rails_.first_live()].keeps_order(); }
+
 void Session::end() noexcept {
     if (std::exchange(ended_, true)) return;
     ++changes_;
-    if (pair_ != nullptr) {
-        before_waiting();
-        // It fails if the connection was never made, and has flushed the queue pair even then.
-        chosen_table()->rdma_disconnect(id_.raw());
-        take_cause();
-        const Deadline deadline(longest_flush);
-        while ((reap() != 0 || in_flight_ != 0) && !deadline.passed()) std::this_thread::yield();
-        pair_->close();
-    }
-    waiting_.clear();
-
-    // A long message that has not been read is lost, and so that there is no gap, all after it are too.
-    const auto unread =
-        std::ranges::find_if(taken_, [&](const Buffer& buffer) { return buffer.fetch > fetches_done_; });
-    std::uint64_t kept = released_;
-    while (unread == taken_.end() && kept < arrived_ && !arrivals_[kept % protocol::window].is_long) ++kept;
-    lost_messages_ = unread != taken_.end() || kept != arrived_;
-    taken_.erase(unread, taken_.end());
-    arrived_ = kept;
+    meeting_->leave();
+    rails_.for_each_live([&](unsigned index, Rail&) { shut(index); });
+    if (!failure_) failure_ = transfers_.failure();
+    lost_messages_ = !inbox_.close(heard_goodbye_);
 }
 
 void Session::raise() {
@@ -256,9 +335,11 @@ void Session::raise() {
     if (failure_) std::rethrow_exception(failure_);
     if (closing_) fail(call, EPIPE, "this side has closed the connection");
     if (heard_goodbye_ && !lost_messages_) fail(call, EPIPE, "the peer has closed the connection");
-    fail(call, ECONNRESET, "{}",
-         heard_goodbye_ ? "the peer closed the connection before all of its messages had been taken"
-                        : "the peer has gone without closing the connection, or one of its operations failed");
+    if (heard_goodbye_)
+        fail(call, ECONNRESET, "the peer closed the connection before all of its messages had been taken");
+    fail(call, ECONNRESET,
+         "the peer has gone without closing the connection, is cut off, or one of its operations failed{}{}",
+         last_loss_.empty() ? "" : ": ", last_loss_);
 }
 
 }  // namespace anyverbs::detail

@@ -1,12 +1,11 @@
 // One end of a connection, with no lock and no waiting: each call does what can be done now.
-// session.cpp has its life and its send queue, and messages.cpp its messages.
 #pragma once
 
-#include <deque>
 #include <exception>
 
-#include "anyverbs/connection.hpp"
-#include "api/connection/protocol.hpp"
+#include "api/connection/inbox.hpp"
+#include "api/connection/meeting.hpp"
+#include "api/connection/outbox.hpp"
 
 namespace anyverbs::detail {
 
@@ -14,28 +13,31 @@ class Session {
 public:
     static constexpr std::size_t scratch_words = 64;
 
-    // The active side starts from an id that is resolving an address, and the passive side from a request.
-    Session(cm::Id id, const ConnectionOptions& options, bool passive);
+    Session(std::unique_ptr<Meeting> meeting, const ConnectionOptions& options);
     Session(const Session&) = delete;
     Session& operator=(const Session&) = delete;
-    ~Session() { id_.close(); }  // First, so that the device has let go of the buffers.
-
-    static bool is_greeting(const std::vector<std::byte>& private_data);
+    ~Session();
 
     // Takes completions, and posts what they make room for. It makes no system call.
     void poll();
-    // Takes the connection manager's events.
+    // The same, with the news of the meeting.
     void poll_events();
-    // Asks for the next completion to make completion_descriptor() readable.
+    // Clears descriptor(), and polls. Whatever happens next makes it readable.
     void arm();
+    [[nodiscard]] int descriptor() const { return rails_.poller().get(); }
+    // Call it every tick_interval(). It asks the peer's devices for a sign of life.
+    void tick();
+    [[nodiscard]] Timeout tick_interval() const;
     // Grows whenever something happens that a caller may be waiting for.
     [[nodiscard]] std::uint64_t changes() const { return changes_; }
     void note_change() { ++changes_; }
+    [[nodiscard]] std::uint64_t polls() const { return polls_; }
+    [[nodiscard]] bool has_backlog() const { return transfers_.has_backlog(); }
 
-    [[nodiscard]] const cm::Id& id() const { return id_; }
-    // -1 until there is a queue pair.
-    [[nodiscard]] int completion_descriptor() const { return completions_ ? completions_.descriptor() : -1; }
-    [[nodiscard]] bool is_passive() const { return passive_; }
+    [[nodiscard]] Meeting& meeting() const { return *meeting_; }
+    // These two throw ENOTCONN until the devices are known.
+    [[nodiscard]] const ProtectionDomain& domain() const;
+    [[nodiscard]] std::vector<std::string> devices() const;
     [[nodiscard]] bool was_established() const { return established_; }
     [[nodiscard]] bool is_open() const { return !ended_ && !heard_goodbye_ && !closing_; }
     [[nodiscard]] bool has_ended() const { return ended_; }
@@ -45,134 +47,80 @@ public:
 
     // Takes no more work, and tells the peer as soon as it can.
     void say_goodbye();
-    [[nodiscard]] bool has_said_goodbye() const { return goodbye_arrived_; }
-    // Disconnects, and returns when the device has finished with all work.
+    [[nodiscard]] bool has_said_goodbye() const;
+    // Disconnects, and returns when the devices have finished with all work.
     void end() noexcept;
 
+    // These three are in operations.cpp.
     Ticket start(const Work& work);
-    [[nodiscard]] Ticket started() const { return started_; }
-    [[nodiscard]] Ticket succeeded() const { return succeeded_; }
-    // Registered words for the results of atomics.
-    [[nodiscard]] Slice scratch(std::size_t word) const { return memory_.slice(8 * word, 8); }
+    Ticket start(Job::Kind kind, Batch batch);
+    // A registered word for the result of an atomic.
+    [[nodiscard]] Slice scratch(std::size_t word);
+    [[nodiscard]] Ticket started() const { return transfers_.started(Transfers::Lane::program); }
+    [[nodiscard]] Ticket succeeded() const { return transfers_.succeeded(Transfers::Lane::program); }
 
-    [[nodiscard]] bool can_send(std::size_t size) const;
-    void send(Bytes message);
-    [[nodiscard]] Mark mark() const { return {started_, sent_, long_sent_}; }
+    [[nodiscard]] bool can_send(std::size_t size) const { return established_ && is_open() && outbox_.has_room(size); }
+    void send(Bytes message) { send(message, {started(), true}); }
+    [[nodiscard]] Mark mark() const { return {started(), outbox_.accepted(), outbox_.long_accepted()}; }
     [[nodiscard]] bool has_reached(const Mark& mark) const {
-        return succeeded_ >= mark.operations && delivered_ >= mark.messages &&
-               long_sent_ - outgoing_.size() >= mark.long_messages;
+        return succeeded() >= mark.operations && outbox_.delivered() >= mark.messages &&
+               outbox_.long_delivered() >= mark.long_messages;
     }
 
     // The next message, if all of it is here. It stays valid until any other call.
     std::optional<Bytes> peek();
     void pop();
-    // Moves messages out of the receive queue as far as the budget goes, so that the peer can send more.
-    void take_in() { take_in(arrived_); }
+    // Moves messages out of the receive queues as far as the budget goes, so that the peer can send more.
+    void take_in();
 
 private:
-    enum class Step : std::uint8_t { address, route, connection, done };
-    // The top byte of a request's id. The rest is a slot, or for a fetch whether it is the last of its message.
-    enum class Purpose : std::uint8_t { receive, message, notice, goodbye, operation, fetch };
-
-    // A message that is still in its receive slot.
-    struct Arrival {
-        std::uint32_t slot;
-        std::uint32_t size;
-        bool is_long;
-    };
-    struct GiveBack {
-        std::pmr::memory_resource* source;
-        std::size_t size;
-        void operator()(std::byte* memory) const { source->deallocate(memory, size); }
-    };
-    struct Buffer {
-        Buffer(std::pmr::memory_resource* source, std::size_t size)
-            : memory(static_cast<std::byte*>(source->allocate(size)), {source, size}) {}
-        [[nodiscard]] MutableBytes bytes() const { return {memory.get(), memory.get_deleter().size}; }
-
-        std::unique_ptr<std::byte, GiveBack> memory;
-        std::uint64_t fetch = 0;  // It is whole once this many long messages have been read.
-    };
-
-    static constexpr std::uint32_t send_depth = 128;
-    static constexpr std::uint32_t work_depth = send_depth - protocol::most_notices;
-
-    static std::uint64_t tag(Purpose purpose, std::uint64_t value = 0) {
-        return static_cast<std::uint64_t>(purpose) << 56U | value;
-    }
-    [[nodiscard]] Slice send_slot(std::size_t index) const {
-        return memory_.slice((1 + index) * protocol::slot_size, protocol::slot_size);
-    }
-    [[nodiscard]] Slice receive_slot(std::size_t index) const { return send_slot(protocol::window + index); }
-    [[nodiscard]] Bytes bytes_of(const Arrival& arrival) const {
-        return {reinterpret_cast<const void*>(receive_slot(arrival.slot).address), arrival.size};
-    }
-
-    void create_queues();
-    void advance();
+    void open_outbox();
+    void meet();
     std::size_t reap();
-    void complete(const Completion& completion);
-    void note_failure(const Completion& completion);
-    void note_breach(const char* what);
-    void note_refusal();
-    void post(const Work& work);
-    void enqueue(const Work& work);
-    void post_waiting_work();
+    void complete(unsigned rail, const Completion& completion);
+    void arrive(unsigned rail, const Completion& completion);
+    [[gnu::cold]] void note_failure(unsigned rail, const Completion& completion);
+    [[gnu::cold]] void note_breach(const char* what);
+    [[nodiscard]] bool has_trouble() const;
+    [[gnu::cold]] void handle_trouble();
+    void shut(unsigned rail) noexcept;
+    void probe();
 
-    void arrive(const Completion& completion);
-    void post_receive(std::uint32_t slot);
-    std::uint32_t header(protocol::Kind kind);
-    void send_notice();
-    void release_oldest();
-    void take_oldest();
-    void take_in(std::uint64_t until);
-    MemoryPool& pool();
+    void advance();
+    void send(Bytes message, Outbox::Barrier barrier);
+    protocol::Header header(protocol::Kind kind);
+    void send_control();
 
-    ConnectionOptions options_;
-    bool passive_;
-    cm::Id id_;
-    CompletionQueue completions_;
-    QueuePair* pair_ = nullptr;  // The id's.
-    MemoryRegion memory_;        // A slot of scratch words, then those for sends, then those for receives.
-    MemoryPool pool_;            // For long messages.
-    std::uint32_t longest_operation_ = 0;
-    std::uint32_t inline_size_ = 0;
+    void check_startable(const char* call, Job::Kind kind, std::span<const Move> moves);
+    Ticket start_send(const Slice& message, bool is_fenced, std::uint64_t id);
+
+    Timeout peer_timeout_;
+    std::unique_ptr<Meeting> meeting_;  // A rail may be on its id.
+    Rails rails_;
+    PeerKeys keys_;
+    Transfers transfers_{rails_, keys_};
+    Buffers buffers_{rails_};
+    Inbox inbox_;
+    Outbox outbox_;
+    MemoryRegion scratch_;
+    bool can_write_ = true;
     bool has_atomics_ = false;
 
-    Step step_ = Step::address;
     std::uint64_t changes_ = 0;
+    std::uint64_t polls_ = 0;
     bool established_ = false;
+    bool owes_notice_ = false;
+    bool knows_peer_left_ = false;
     bool closing_ = false;
     bool goodbye_posted_ = false;
     bool goodbye_arrived_ = false;
-    bool heard_goodbye_ = false;
-    bool broken_ = false;  // It must end.
+    std::optional<std::uint32_t> heard_goodbye_;  // With the count of the peer's messages.
+    bool broken_ = false;                         // It must end.
     bool ended_ = false;
     bool lost_messages_ = false;
     bool raised_ = false;
     std::exception_ptr failure_;
-
-    std::uint32_t in_flight_ = 0;
-    std::deque<Work> waiting_;  // For room in the send queue.
-    Ticket started_ = 0;
-    Ticket succeeded_ = 0;
-
-    std::uint32_t credits_ = protocol::window;
-    std::uint64_t sent_ = 0;
-    std::uint64_t delivered_ = 0;
-    std::uint64_t long_sent_ = 0;
-    std::deque<Buffer> outgoing_;  // Long messages that the peer has yet to read.
-    std::size_t outgoing_bytes_ = 0;
-
-    std::array<Arrival, protocol::window> arrivals_{};  // A ring, from `released_` to `arrived_`.
-    std::uint64_t arrived_ = 0;
-    std::uint64_t released_ = 0;
-    std::uint64_t last_long_ = 0;  // `arrived_` just after the latest long message.
-    std::deque<Buffer> taken_;     // Older than all arrivals.
-    std::size_t taken_bytes_ = 0;
-    std::uint64_t fetches_started_ = 0;
-    std::uint64_t fetches_done_ = 0;
-    protocol::Header owed_;
+    std::string last_loss_;  // Why a rail was last given up, if that is known.
 };
 
 }  // namespace anyverbs::detail

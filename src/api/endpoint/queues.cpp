@@ -111,7 +111,7 @@ EndpointNode::EndpointNode(std::shared_ptr<PeersNode> table, const EndpointOptio
     held_requests.reserve(options.receive_depth);
     held_receives.reserve(options.receive_depth);
 
-    completions = CompletionQueue(device, {.depth = options.send_depth + options.receive_depth + unpolled_writes});
+    completions = CompletionQueue(device, {.depth = options.send_depth + options.receive_depth + unpolled_writes + 1});
     lanes.reserve(is_dc ? options.initiators : 1);
     recent = &add_lane(is_dc ? Transport::dc_initiator : limits.transport, parts);
     address.number = recent->number;

@@ -140,6 +140,7 @@ struct EndpointNode final : ParentsNode, Lingerer {
     // ConnectX may acknowledge bytes that are not in memory yet, but answers a read only after what came before it. So
     // this follows a request that has the context `unconfirmed` with an empty read, whose end stands for both.
     void confirm(OperationKind kind, Peer peer, const OperationOptions& given);
+    [[nodiscard]] std::string cause_of(const EndpointEvent& event) const;
     void flush_sends();
     void flush_receives();
 
@@ -177,6 +178,8 @@ struct EndpointNode final : ParentsNode, Lingerer {
     std::exception_ptr fault;  // Why a lane could not be restarted.
     std::array<OperationCount, 8> counts{};
     OperationContext unconfirmed;
+    std::array<std::pair<const OperationContext*, ibv_wc>, 16> failures{};  // A ring.
+    std::size_t failure_count = 0;
 
     std::vector<Work> held_work;
     std::vector<HeldSend> held_sends;

@@ -257,6 +257,7 @@ template <bool Usual>
     event.vendor_status = ok ? 0 : completion.vendor_err;
     event.length = 0;
     event.immediate.reset();
+    if (!ok) node.failures[node.failure_count++ % node.failures.size()] = {event.context, completion};
 
     // The device is believed where it says which queue this was: a caller may have lent one context to both.
     const bool arrived = ok ? (completion.opcode & IBV_WC_RECV) != 0
@@ -488,7 +489,18 @@ std::string Endpoint::describe(const EndpointEvent& event) const {
     const bool in_doubt = event.status == Status::flushed && !arrives;
     return fmt::format("{} (vendor status {}): {}", text, event.vendor_status,
                        in_doubt ? "it was cancelled by an earlier failure, and may or may not have taken effect"
-                                : usual_cause(event.status));
+                                : node.cause_of(event));
+}
+
+// Silent work has no context, and a write may have taken its status from the read that was to confirm it.
+std::string EndpointNode::cause_of(const EndpointEvent& event) const {
+    for (std::size_t age = 1; age <= std::min(failure_count, failures.size()); ++age) {
+        const auto& [context, completion] = failures[(failure_count - age) % failures.size()];
+        if ((context == event.context || context == &unconfirmed) &&
+            static_cast<Status>(completion.status) == event.status)
+            return cause_of_work(event.status, completion.qp_num, completion.wr_id);
+    }
+    return cause_of_work(event.status, UINT32_MAX, 0);
 }
 
 std::string to_string(OperationKind kind) {

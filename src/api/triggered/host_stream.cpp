@@ -81,18 +81,7 @@ struct Worker {
 class HostStream final : public StreamNode {
 public:
     HostStream() {
-        // The program's signals are not for this thread, but the faults of its functions are.
-        sigset_t blocked;
-        sigset_t before;
-        sigfillset(&blocked);
-        for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&blocked, fault);
-        pthread_sigmask(SIG_SETMASK, &blocked, &before);
-        try {
-            thread_ = std::make_unique<std::thread>([worker = worker_] { worker->serve(); });
-        } catch (const std::system_error&) {
-        }
-        pthread_sigmask(SIG_SETMASK, &before, nullptr);
-        if (!thread_) fail(name, EAGAIN, "no thread can be started. Raise `ulimit -u`");
+        thread_ = std::make_unique<std::thread>(start_thread([worker = worker_] { worker->serve(); }));
     }
 
     ~HostStream() override {

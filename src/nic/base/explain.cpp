@@ -15,6 +15,7 @@
 
 #include "nic/base/held.hpp"
 #include "nic/base/system.hpp"
+#include "nic/base/work_causes.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -130,7 +131,10 @@ void print_explanation(fmt::string_view cause, fmt::format_args arguments, bool 
     if (!keep && level == Explain::off) return;
     Line line;
     line.add_formatted(cause, arguments);
-    if (keep) keep_cause(line.view());
+    if (keep) {
+        keep_cause(line.view());
+        keep_work_cause(line.view());
+    }
     if (level == Explain::failures && Routine::hold(line.view())) return;
     if (level != Explain::off && repeats.is_worth_printing(line.view())) warn("{}", line.view());
 }

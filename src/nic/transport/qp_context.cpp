@@ -6,6 +6,7 @@
 
 #include "nic/base/held.hpp"
 #include "nic/base/threads.hpp"
+#include "nic/base/work_causes.hpp"
 #include "nic/protocol/causes.hpp"
 #include "nic/transport/core.hpp"
 #include "nic/transport/ordered_requester.hpp"
@@ -342,6 +343,7 @@ void QpContext::follow_device() noexcept {
 void QpContext::note_error(const char* work, std::uint64_t wr_id, ibv_wc_status status) const noexcept {
     ++traffic_.errors;
     first_error_ = {work, wr_id, status};
+    tie_work_cause(number(), wr_id);
     remark("qp {:#x}: the {} with wr_id {} completes with {}", number(), work, wr_id_text(wr_id).view(),
            settings::name_of_status(status));
 }

@@ -1,0 +1,155 @@
+#include "api/connection/outbox.hpp"
+
+namespace anyverbs::detail {
+
+using protocol::Header;
+using protocol::Kind;
+using protocol::slot_size;
+using protocol::window;
+
+namespace {
+
+constexpr std::size_t most_long = 8;
+// A long message is copied in parts, and each costs a notice.
+constexpr std::size_t most_parts = 8;
+constexpr std::size_t least_part = 1 << 20;
+
+}  // namespace
+
+void Outbox::open() {
+    slots_ = make_slots(rails_.domain(), window);
+    slot_keys_ = rails_.local_keys(slots_.slice().key).value_or(RailKeys{});
+}
+
+bool Outbox::has_room(std::size_t size) const {
+    const bool has_buffer = size <= protocol::longest_body || outgoing_.empty() ||
+                            (outgoing_.size() < most_long && outgoing_bytes_ + size <= budget_);
+    return slotted_ == accepted_ && has_free_slot() && has_buffer;
+}
+
+void Outbox::add(Bytes message, Barrier barrier) {
+    if (message.size() <= protocol::longest_body) return accept(Kind::short_message, message, barrier);
+    outgoing_.push_back({buffers_.take(message.size())});
+    outgoing_bytes_ += uncopied_ = message.size();
+    copy_more(message);
+    accept(Kind::long_message, buffers_.remote(outgoing_.back().copy.bytes()).serialize(), barrier);
+}
+
+bool Outbox::copy_more(Bytes message) {
+    if (uncopied_ == 0) return false;
+    const std::size_t done = message.size() - uncopied_;
+    const std::size_t part =
+        std::min(uncopied_, std::max(least_part, (message.size() / most_parts + 4095) & ~std::size_t{4095}));
+    std::ranges::copy(message.subspan(done, part), outgoing_.back().copy.bytes().subspan(done).begin());
+    uncopied_ -= part;
+    copied_ += part;
+    return true;
+}
+
+void Outbox::offer(const Slice& message, Ticket ticket) {
+    outgoing_.push_back({{}, message, ticket});
+    accept(Kind::offer, RemoteBuffer{.length = message.length}.serialize(), {ticket - 1, false});
+}
+
+void Outbox::accept(Kind kind, Bytes body, Barrier barrier) {
+    if (slotted_ == accepted_ && has_free_slot()) {
+        put_in_slot(kind, body, barrier);
+    } else {
+        waiting_.push_back({kind, {body.begin(), body.end()}, barrier});
+    }
+    ++accepted_;
+}
+
+void Outbox::put_in_slot(Kind kind, Bytes body, Barrier barrier) {
+    const std::size_t place = slotted_ % window;
+    std::ranges::copy(body, slots_.as().subspan(place * slot_size + Header::size).begin());
+    letters_[place] = {
+        Letter::State::unsent, kind, 0, static_cast<std::uint32_t>(Header::size + body.size()), slotted_++, barrier};
+}
+
+Outbox::Letter* Outbox::next_to_post() {
+    for (; !waiting_.empty() && has_free_slot(); waiting_.pop_front())
+        put_in_slot(waiting_.front().kind, waiting_.front().body, waiting_.front().barrier);
+    if (rails_[rails_.first_live()].in_flight() >= Rail::send_depth) return nullptr;
+    if (to_repeat_ != 0) {
+        --to_repeat_;
+        return &*std::ranges::find(letters_, Letter::State::to_repeat, &Letter::state);
+    }
+    if (posted_ == slotted_) return nullptr;
+    Letter& letter = letters_[posted_ % window];
+    constexpr auto lane = Transfers::Lane::program;
+    const bool trails = letter.barrier.may_trail && rails_.keep_order();
+    if (letter.barrier.ticket > (trails ? transfers_.posted(lane) : transfers_.succeeded(lane))) return nullptr;
+    ++posted_;
+    return &letter;
+}
+
+void Outbox::send(Letter& letter, Header header) {
+    const auto place = static_cast<std::uint32_t>(letter.number % window);
+    std::byte* packet = &slots_.as()[place * slot_size];
+    header.kind = letter.kind;
+    tell(header);
+    header.number = static_cast<std::uint32_t>(letter.number);
+    header.put(packet);
+    letter.state = Letter::State::in_flight;
+    letter.rail = rails_.first_live();
+    rails_[letter.rail].send({reinterpret_cast<std::uintptr_t>(packet), letter.length, slot_keys_[letter.rail]},
+                             tag(Purpose::message, place));
+}
+
+void Outbox::complete(const Completion& completion) {
+    letters_[value_of(completion)].state = Letter::State::delivered;
+    delivered_ = delivered();
+    while (delivered_ != posted_ && letters_[delivered_ % window].state == Letter::State::delivered) ++delivered_;
+}
+
+void Outbox::tell(Header& header) {
+    header.copied = told_copied_ = copied_;
+    if (header.kind == Kind::notice) header.number = static_cast<std::uint32_t>(told_written_ = written());
+    if (header.kind == Kind::goodbye) header.number = static_cast<std::uint32_t>(accepted_);
+}
+
+bool Outbox::hear_news(const Header& header) {
+    const std::int64_t released = protocol::widen(peer_released_, header.released);
+    const std::int64_t fetched = protocol::widen(fetched_, header.fetched);
+    if (std::cmp_greater(released, posted_) || std::cmp_greater(fetched, long_accepted() - (uncopied_ != 0 ? 1 : 0)))
+        return false;
+    if (std::cmp_greater(released, peer_released_)) peer_released_ = released;
+    for (; std::cmp_less(fetched_, fetched); ++fetched_, outgoing_.pop_front()) {
+        const Outgoing& oldest = outgoing_.front();
+        outgoing_bytes_ -= oldest.copy.bytes().size();
+        if (oldest.ticket == 0) continue;
+        if (written() <= fetched_) return false;  // The device may still be reading it.
+        transfers_.release(oldest.ticket);
+    }
+    return true;
+}
+
+bool Outbox::take_grant(Bytes body) try {
+    if (body.size() != 4 + RemoteBuffer::serialized_size) return false;
+    const std::int64_t number = protocol::widen(fetched_, load<std::uint32_t>(body.data()));
+    if (std::cmp_less_equal(number, std::max(granted_, fetched_))) return true;
+    if (std::cmp_not_equal(number, fetched_ + 1) || outgoing_.empty() || outgoing_.front().ticket == 0) return false;
+    const Slice& source = outgoing_.front().offered;
+    const RemoteBuffer room = RemoteBuffer::parse(body.subspan(4));
+    granted_before_ = std::exchange(granted_, number);
+    write_ = transfers_.add(Transfers::Lane::mail,
+                            {.kind = Job::Kind::write,
+                             .only = {source.address, room.address, source.length, source.key, room.key, 0},
+                             .placeholder = outgoing_.front().ticket});
+    return true;
+} catch (const Error&) {
+    return false;
+}
+
+// Even one that has completed: the peer's device may have failed before its program saw it.
+void Outbox::repeat_those_on(unsigned rail) {
+    for (Letter& letter : letters_) {
+        const bool is_sent = letter.state == Letter::State::in_flight || letter.state == Letter::State::delivered;
+        if (!is_sent || letter.length == 0 || letter.rail != rail) continue;
+        letter.state = letter.number < peer_released_ ? Letter::State::delivered : Letter::State::to_repeat;
+        if (letter.state == Letter::State::to_repeat) ++to_repeat_;
+    }
+}
+
+}  // namespace anyverbs::detail

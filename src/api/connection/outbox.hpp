@@ -1,0 +1,132 @@
+// The messages that leave a connection. Each keeps its slot until the peer has released it, so that it can be sent
+// again if its rail is lost.
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "api/connection/buffers.hpp"
+#include "api/connection/transfers.hpp"
+
+namespace anyverbs::detail {
+
+class Outbox {
+public:
+    // A message goes when the program's operations up to this one have finished. If `may_trail`, it is enough that they
+    // are ahead of it on a queue pair that keeps order.
+    struct Barrier {
+        Ticket ticket;
+        bool may_trail;
+    };
+
+    Outbox(Rails& rails, Transfers& transfers, Buffers& buffers, std::size_t budget)
+        : rails_(rails), transfers_(transfers), buffers_(buffers), budget_(budget) {}
+
+    // Once the rails have their domain.
+    void open();
+    [[nodiscard]] bool is_open() const { return static_cast<bool>(slots_); }
+
+    // Whether send() may take a message. The two below take one even if not.
+    [[nodiscard]] bool has_room(std::size_t size) const;
+    // Of a long message it copies only the first part, so that the peer can read that meanwhile. Call copy_more() with
+    // the same message until it is false.
+    void add(Bytes message, Barrier barrier);
+    bool copy_more(Bytes message);
+    // The placeholder with that ticket is released when the peer has the bytes.
+    void offer(const Slice& message, Ticket ticket);
+
+    // `base` gives a header with all that is not the outbox's.
+    template <class Base>
+    void post(const Base& base) {
+        while (Letter* letter = posted_ != accepted_ || to_repeat_ != 0 ? next_to_post() : nullptr)
+            send(*letter, base());
+    }
+    void complete(const Completion& completion);
+    // These two are false if the peer has broken the protocol.
+    bool hear(const protocol::Header& header) {
+        const bool has_news = header.released != static_cast<std::uint32_t>(peer_released_) ||
+                              header.fetched != static_cast<std::uint32_t>(fetched_);
+        return !has_news || hear_news(header);
+    }
+    bool take_grant(Bytes body);
+    // For a rail that has been closed while others go on.
+    void repeat_those_on(unsigned rail);
+
+    // Fills in its part of a header that is about to be sent.
+    void tell(protocol::Header& header);
+    [[nodiscard]] bool owes_notice() const { return told_copied_ != copied_ || told_written_ != written(); }
+
+    [[nodiscard]] std::uint64_t accepted() const { return accepted_; }
+    [[nodiscard]] std::uint64_t delivered() const { return std::max(delivered_, peer_released_); }
+    [[nodiscard]] bool has_none_in_flight() const { return delivered() == posted_; }
+    [[nodiscard]] std::uint64_t long_accepted() const { return fetched_ + outgoing_.size(); }
+    [[nodiscard]] std::uint64_t long_delivered() const { return fetched_; }
+
+private:
+    struct Letter {
+        enum class State : std::uint8_t { unsent, in_flight, to_repeat, delivered };
+
+        State state = State::delivered;
+        protocol::Kind kind{};
+        std::uint8_t rail = 0;
+        std::uint32_t length = 0;
+        std::uint64_t number = 0;
+        Barrier barrier{};
+    };
+    // One that has no slot yet.
+    struct Waiting {
+        protocol::Kind kind;
+        std::vector<std::byte> body;
+        Barrier barrier;
+    };
+    // A long message that the peer does not have yet: a copy, or else an offer.
+    struct Outgoing {
+        Buffer copy;
+        Slice offered{};
+        Ticket ticket = 0;
+    };
+
+    [[nodiscard]] bool has_free_slot() const {
+        return slotted_ - peer_released_ < protocol::window &&
+               letters_[slotted_ % protocol::window].state == Letter::State::delivered;
+    }
+    [[nodiscard]] std::uint64_t written() const {
+        return write_ <= transfers_.succeeded(Transfers::Lane::mail) ? granted_ : granted_before_;
+    }
+    void accept(protocol::Kind kind, Bytes body, Barrier barrier);
+    void put_in_slot(protocol::Kind kind, Bytes body, Barrier barrier);
+    Letter* next_to_post();
+    void send(Letter& letter, protocol::Header header);
+    bool hear_news(const protocol::Header& header);
+
+    Rails& rails_;
+    Transfers& transfers_;
+    Buffers& buffers_;
+    std::size_t budget_;
+    MemoryRegion slots_;
+    RailKeys slot_keys_{};
+
+    std::array<Letter, protocol::window> letters_{};
+    std::deque<Waiting> waiting_;
+    // Counts of messages, each at most the one before.
+    std::uint64_t accepted_ = 0;
+    std::uint64_t slotted_ = 0;
+    std::uint64_t posted_ = 0;
+    std::uint64_t delivered_ = 0;
+    std::uint64_t peer_released_ = 0;
+    std::uint32_t to_repeat_ = 0;
+
+    std::deque<Outgoing> outgoing_;
+    std::size_t outgoing_bytes_ = 0;
+    std::uint64_t fetched_ = 0;
+    std::size_t uncopied_ = 0;  // Of the latest.
+    std::uint64_t copied_ = 0;
+    std::uint64_t told_copied_ = 0;
+    // The numbers, from 1, of the last two offers that have had a grant, and the write of the last.
+    std::uint64_t granted_ = 0;
+    std::uint64_t granted_before_ = 0;
+    Ticket write_ = 0;
+    std::uint64_t told_written_ = 0;
+};
+
+}  // namespace anyverbs::detail
