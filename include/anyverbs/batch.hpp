@@ -82,8 +82,8 @@ private:
         std::vector<std::string> tensors;  // The names of the first pieces.
         std::optional<std::vector<std::byte>> notification;
         // Why it cannot go in that direction, if it cannot.
-        std::string against_reading;
-        std::string against_writing;
+        std::optional<Error> against_reading;
+        std::optional<Error> against_writing;
     };
 
     void add_tensor(const MemoryRegion& region, const RemoteTensor& ours, const RemoteTensor& theirs,

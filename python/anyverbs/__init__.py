@@ -7,7 +7,10 @@ Every wait takes a timeout in seconds, where None is for ever; releases the GIL;
 asyncio whose name ends in _async.
 """
 
-from anyverbs import _native, cm, efa, mlx5, triggered
+import sys
+
+from anyverbs import _once  # isort: skip
+from anyverbs import _arguments, _native, cm, efa, mlx5, triggered
 from anyverbs._addresses import Address, AddressHandle, Path, Route
 from anyverbs._attributes import (
     Atomics,
@@ -23,9 +26,10 @@ from anyverbs._attributes import (
     TransportType,
 )
 from anyverbs._backend import backend, join_fabric, use
+from anyverbs._batches import Transfer
 from anyverbs._buffers import Buffer
 from anyverbs._completions import CompletionChannel, CompletionQueue
-from anyverbs._connection import Connection, Listener, connect, connect_async, listen
+from anyverbs._connection import Connection
 from anyverbs._devices import Device, DeviceEvent, DeviceEventType, ProtectionDomain, ThreadDomain, XrcDomain, devices
 from anyverbs._endpoint import (
     AddressTable,
@@ -51,6 +55,7 @@ from anyverbs._errors import (
 )
 from anyverbs._faults import Fault
 from anyverbs._hosts import SocketAddress
+from anyverbs._listener import Listener, connect, connect_async, listen
 from anyverbs._memory import DeviceMemory, Local, MemoryPool, MemoryRegion, MemoryWindow
 from anyverbs._native import Completion, Owner, Receive, RemoteBuffer, Slice, Work
 from anyverbs._queue_pairs import (
@@ -60,6 +65,7 @@ from anyverbs._queue_pairs import (
     SharedReceiveQueue,
     SharedReceiveQueueAttributes,
 )
+from anyverbs._tensors import RemoteTensor, RemoteTensors, Tensors
 
 __version__ = _native.version()
 
@@ -114,6 +120,8 @@ __all__ = [
     "Receive",
     "RefusedError",
     "RemoteBuffer",
+    "RemoteTensor",
+    "RemoteTensors",
     "ResourceError",
     "Route",
     "SharedReceiveQueue",
@@ -122,8 +130,10 @@ __all__ = [
     "SocketAddress",
     "State",
     "Status",
+    "Tensors",
     "ThreadDomain",
     "TimedOutError",
+    "Transfer",
     "Transport",
     "TransportType",
     "UnsupportedError",
@@ -143,3 +153,6 @@ __all__ = [
     "triggered",
     "use",
 ]
+
+_arguments.name_wrong_arguments(sys.modules[__name__], cm, efa, mlx5, triggered)
+_once.remember()

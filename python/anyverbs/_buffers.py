@@ -16,7 +16,7 @@ else:
     SupportsBuffer = bytes | bytearray | memoryview
 
 Buffer: TypeAlias = SupportsBuffer | SupportsDLPack
-"""Any contiguous object with the buffer protocol or DLPack."""
+"""Any object with the buffer protocol or DLPack whose elements fill one range of memory, with its axes in any order."""
 
 _REFUSALS = {
     "strided": "is strided: its elements are not contiguous in memory. Copy it with numpy.ascontiguousarray() or "

@@ -1,31 +1,34 @@
 """A reliable connection with messages and one-sided operations, and nothing to post or poll by hand."""
 
+import errno
 import os
 import sys
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Self, TypeVar
+from typing import Self, TypeVar, Unpack, overload
 
 from anyverbs import _native
+from anyverbs._batches import BatchOptions, Here, There, Transfer, as_buffer, start_batch, transfer_of
 from anyverbs._buffers import Buffer
 from anyverbs._devices import ProtectionDomain
 from anyverbs._enums import Access
-from anyverbs._errors import DisconnectedError, Error, TimedOutError, WorkError
+from anyverbs._errors import ClosedError, DisconnectedError, Error, TimedOutError, WorkError
 from anyverbs._exits import ExitHook
-from anyverbs._hosts import SocketAddress, look_up, look_up_async
+from anyverbs._hosts import SocketAddress
 from anyverbs._memory import MemoryRegion
 from anyverbs._native import Owner, RemoteBuffer, Slice, Work
 from anyverbs._owners import adopt
-from anyverbs._sizes import Size, in_bytes
+from anyverbs._tensors import RemoteTensors, Tensors
 from anyverbs._waiting import deadline_after, wait, wait_async, wake
 
 T = TypeVar("T")
 
-_SEND_BUFFER, _RECEIVE_BUFFER, _LINGER = _native.connection_defaults()
+Message = Buffer | MemoryRegion | Slice | RemoteBuffer | RemoteTensors
+_REGISTERED = (MemoryRegion, Slice)
 
 _made: weakref.WeakValueDictionary[int, "Connection"] = weakref.WeakValueDictionary()
 
@@ -46,15 +49,25 @@ class Connection(Owner):
     def __init__(self) -> None:
         raise TypeError("a Connection comes from anyverbs.connect() or Listener.accept()")
 
-    def send(self, message: Buffer | RemoteBuffer, timeout: float | None = None) -> None:
-        """Copies a message of any size, and returns when it is on its way. It arrives after earlier writes."""
-        self._wait("Connection.send", timeout, _native.try_send, _as_buffer(message))
+    def send(self, message: Message, timeout: float | None = None) -> None:
+        """Copies a message of any size, and returns when it is on its way. It arrives after earlier writes.
+
+        A region or a slice is not copied: the call returns when the peer has it, and after a timeout the send goes on.
+        """
+        if isinstance(message, _REGISTERED):
+            self.wait(self._begin(Work.send(message), timeout), timeout)
+        else:
+            self._wait("Connection.send", timeout, _native.try_send, as_buffer(message))
         if _exit.has_run:
             _linger_at_exit()
 
-    async def send_async(self, message: Buffer | RemoteBuffer, timeout: float | None = None) -> None:
+    async def send_async(self, message: Message, timeout: float | None = None) -> None:
         """send(), for asyncio. The tasks of one loop send in the order of their calls."""
-        await self._wait_async("Connection.send", timeout, _native.try_send, _as_buffer(message))
+        if isinstance(message, _REGISTERED):
+            ticket = await self._wait_async("Connection.send", timeout, _native.start, Work.send(message))
+            await self.wait_async(ticket, timeout)
+        else:
+            await self._wait_async("Connection.send", timeout, _native.try_send, as_buffer(message))
         if _exit.has_run:
             _linger_at_exit()
 
@@ -67,6 +80,17 @@ class Connection(Owner):
         """receive(), for asyncio."""
         message: bytes = await self._wait_async("Connection.receive", timeout, _native.try_receive)
         return message
+
+    def __iter__(self) -> Iterator[bytes]:
+        """Each message, until either side closes the connection. Any other end raises."""
+        with _until_closed():
+            while True:
+                yield self.receive()
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        with _until_closed():
+            while True:
+                yield await self.receive_async()
 
     def receive_into(self, buffer: Buffer, timeout: float | None = None) -> int:
         """Receives into any writable buffer, and returns the size. A message that does not fit raises, and stays."""
@@ -88,6 +112,16 @@ class Connection(Owner):
         remote: RemoteBuffer = await self._wait_async("Connection.receive_remote", timeout, _native.try_receive_remote)
         return remote
 
+    def receive_remote_tensors(self, timeout: float | None = None) -> RemoteTensors:
+        """Receives a description of tensors that the peer sent. Any other message raises, and stays."""
+        call = "Connection.receive_remote_tensors"
+        return RemoteTensors.from_bytes(self._wait(call, timeout, _native.try_receive_remote_tensors))
+
+    async def receive_remote_tensors_async(self, timeout: float | None = None) -> RemoteTensors:
+        """receive_remote_tensors(), for asyncio."""
+        call = "Connection.receive_remote_tensors"
+        return RemoteTensors.from_bytes(await self._wait_async(call, timeout, _native.try_receive_remote_tensors))
+
     def peek(self, timeout: float | None = None) -> int:
         """Waits for the next message, and returns its size without taking it."""
         size: int = self._wait("Connection.peek", timeout, _native.try_peek)
@@ -100,30 +134,71 @@ class Connection(Owner):
 
     @property
     def domain(self) -> ProtectionDomain:
-        """Another owner of the domain to register memory in. All connections on one device share it."""
+        """Another owner of the domain to register memory in. All connections on the same devices share it."""
         return adopt(ProtectionDomain, _native.domain_of(self))
 
-    def register(self, buffer: Buffer, access: Access | None = None) -> MemoryRegion:
-        """MemoryRegion(connection.domain, buffer, access)."""
+    @property
+    def devices(self) -> list[str]:
+        """The names of the devices whose rails still work."""
+        names: list[str] = _native.rails(self)
+        return names
+
+    @overload
+    def register(self, buffer: Mapping[str, Buffer], access: Access | None = None) -> Tensors: ...
+    @overload
+    def register(self, buffer: Buffer, access: Access | None = None) -> MemoryRegion: ...
+    def register(self, buffer: Buffer | Mapping[str, Buffer], access: Access | None = None) -> MemoryRegion | Tensors:
+        """MemoryRegion(connection.domain, buffer, access), or Tensors for a mapping such as a state dict."""
+        if isinstance(buffer, Mapping):
+            return Tensors(self.domain, buffer, access)
         return MemoryRegion(self.domain, buffer, access)
 
-    def write(self, source: MemoryRegion | Slice, target: RemoteBuffer, timeout: float | None = None) -> None:
-        """Copies all of `source` to the start of `target`, and returns when it is in the peer's memory."""
-        self.wait(self._begin(Work.write(source, target), timeout), timeout)
+    def write(
+        self, source: Here, target: There = None, timeout: float | None = None, **options: Unpack[BatchOptions]
+    ) -> None:
+        """Returns when the bytes are in the peer's memory. It takes one of:
+
+        A region or a slice, all of which goes to the start of a RemoteBuffer.
+        A list of such (local, remote) pairs, and no `target`.
+        Tensors, or a mapping that is registered for this call, and the peer's RemoteTensors.
+
+        names: only the tensors with these names. By default all, which both sides must then have.
+        pages: only the pages with these numbers. They have `page_size` bytes, or lie along each tensor's first axis.
+        remote_pages: their numbers at the peer, if those differ.
+        notify: a message that the peer receives after all the data.
+        id: any object. It comes back in a WorkError.
+        """
+        deadline_after(timeout)  # A bad one must start nothing.
+        self.wait(start_batch(self, True, source, target, options), timeout)
 
     async def write_async(
-        self, source: MemoryRegion | Slice, target: RemoteBuffer, timeout: float | None = None
+        self, source: Here, target: There = None, timeout: float | None = None, **options: Unpack[BatchOptions]
     ) -> None:
         """write(), for asyncio."""
-        await self.wait_async(self._begin(Work.write(source, target), timeout), timeout)
+        deadline_after(timeout)
+        await self.wait_async(start_batch(self, True, source, target, options), timeout)
 
-    def read(self, into: MemoryRegion | Slice, source: RemoteBuffer, timeout: float | None = None) -> None:
-        """Fills all of `into` from the start of `source`."""
-        self.wait(self._begin(Work.read(into, source), timeout), timeout)
+    def read(
+        self, into: Here, source: There = None, timeout: float | None = None, **options: Unpack[BatchOptions]
+    ) -> None:
+        """Fills all of `into` from the start of `source`. It takes what write() does."""
+        deadline_after(timeout)
+        self.wait(start_batch(self, False, into, source, options), timeout)
 
-    async def read_async(self, into: MemoryRegion | Slice, source: RemoteBuffer, timeout: float | None = None) -> None:
+    async def read_async(
+        self, into: Here, source: There = None, timeout: float | None = None, **options: Unpack[BatchOptions]
+    ) -> None:
         """read(), for asyncio."""
-        await self.wait_async(self._begin(Work.read(into, source), timeout), timeout)
+        deadline_after(timeout)
+        await self.wait_async(start_batch(self, False, into, source, options), timeout)
+
+    def start_write(self, source: Here, target: There = None, **options: Unpack[BatchOptions]) -> Transfer:
+        """write(), but it returns at once, and goes on while the program computes."""
+        return transfer_of(self, start_batch(self, True, source, target, options))
+
+    def start_read(self, into: Here, source: There = None, **options: Unpack[BatchOptions]) -> Transfer:
+        """read(), but it returns at once, and goes on while the program computes."""
+        return transfer_of(self, start_batch(self, False, into, source, options))
 
     def fetch_add(self, word: RemoteBuffer, addend: int, timeout: float | None = None) -> int:
         """Adds to the aligned 8 bytes at `word`, and returns their former value, unsigned."""
@@ -151,9 +226,9 @@ class Connection(Owner):
         await self.wait_async(self._begin(Work.compare_swap(old, word, expected, desired), timeout), timeout)
         return self._give_back(old)
 
-    def start(self, work: Work) -> int:
-        """Starts a write, read or atomic of one slice, and never waits. Returns a ticket; they finish in order."""
-        return _native.start(self, work)
+    def start(self, work: Work) -> Transfer:
+        """Starts a write, read, atomic or send of one slice, and never waits. Operations finish in order."""
+        return transfer_of(self, _native.start(self, work))
 
     def wait(self, ticket: int, timeout: float | None = None) -> None:
         """Waits until the operation with that ticket has finished."""
@@ -292,15 +367,18 @@ class Connection(Owner):
         return f"{self.local_address} to {self.peer_address}" if self.is_connected else "not connected"
 
 
-def _as_buffer(message: Buffer | RemoteBuffer) -> Buffer:
-    return bytes(message) if isinstance(message, RemoteBuffer) else message
+@contextmanager
+def _until_closed() -> Iterator[None]:
+    try:
+        yield
+    except DisconnectedError as error:
+        if error.errno != errno.EPIPE:
+            raise
+    except ClosedError:
+        pass
 
 
-def _budgets(sends: Size, receives: Size) -> tuple[int, int]:
-    return in_bytes(sends, "send_buffer"), in_bytes(receives, "receive_buffer")
-
-
-def _make_connection(native: Owner, linger: float | None) -> Connection:
+def make_connection(native: Owner, linger: float | None) -> Connection:
     connection = adopt(Connection, native)
     connection._linger, connection._words, connection._process = linger, [], os.getpid()
     _made[id(connection)] = connection
@@ -344,97 +422,3 @@ def _linger_at_exit() -> None:
 
 
 _exit = ExitHook(_linger_at_exit)
-
-
-class Listener(Owner):
-    """What listen() gives."""
-
-    _linger: float | None
-
-    def __init__(self) -> None:
-        raise TypeError("a Listener comes from anyverbs.listen()")
-
-    def accept(self, timeout: float | None = None) -> Connection:
-        """Waits for the next connection."""
-        return wait("Listener.accept", self, self._try_accept, timeout)
-
-    async def accept_async(self, timeout: float | None = None) -> Connection:
-        """accept(), for asyncio."""
-        return await wait_async("Listener.accept", self, self._try_accept, timeout)
-
-    def fileno(self) -> int:
-        """A descriptor that is readable while a request waits."""
-        return _native.descriptor(self)
-
-    @property
-    def local_address(self) -> SocketAddress:
-        """Its host and port."""
-        return SocketAddress(*_native.local_address(self))
-
-    def _try_accept(self) -> Connection | None:
-        found = _native.try_accept(self)
-        return None if found is None else _make_connection(found, self._linger)
-
-    def _details(self) -> str:
-        return str(self.local_address)
-
-
-def listen(
-    host: str = "",
-    port: int = 0,
-    *,
-    send_buffer: Size = _SEND_BUFFER,
-    receive_buffer: Size = _RECEIVE_BUFFER,
-    linger: float | None = _LINGER,
-) -> Listener:
-    """An empty host is every IPv4 address, and port 0 is any free port. The options are those of connect()."""
-    deadline_after(linger)
-    listener = adopt(Listener, _native.listen(look_up(host), port, *_budgets(send_buffer, receive_buffer)))
-    listener._linger = linger
-    return listener
-
-
-def connect(
-    host: str,
-    port: int,
-    timeout: float | None = None,
-    *,
-    send_buffer: Size = _SEND_BUFFER,
-    receive_buffer: Size = _RECEIVE_BUFFER,
-    linger: float | None = _LINGER,
-) -> Connection:
-    """Returns when the peer has accepted. An empty host is this machine. Raises RefusedError if nobody listens.
-
-    send_buffer: send() waits while this many bytes of large messages are on their way.
-    receive_buffer: a side that waits to send takes in up to this many bytes, so that both can send before they receive.
-    linger: how many seconds closing waits for what was sent to arrive.
-    """
-    with _connecting(look_up(host), port, send_buffer, receive_buffer, linger) as connection:
-        connection._wait("connect", timeout, _native.try_establish)
-    return connection
-
-
-async def connect_async(
-    host: str,
-    port: int,
-    timeout: float | None = None,
-    *,
-    send_buffer: Size = _SEND_BUFFER,
-    receive_buffer: Size = _RECEIVE_BUFFER,
-    linger: float | None = _LINGER,
-) -> Connection:
-    """connect(), for asyncio."""
-    with _connecting(await look_up_async(host), port, send_buffer, receive_buffer, linger) as connection:
-        await connection._wait_async("connect", timeout, _native.try_establish)
-    return connection
-
-
-@contextmanager
-def _connecting(host: str, port: int, sends: Size, receives: Size, linger: float | None) -> Iterator[Connection]:
-    deadline_after(linger)
-    connection = _make_connection(_native.start_connect(host, port, *_budgets(sends, receives)), linger)
-    try:
-        yield connection
-    except BaseException:
-        Owner.close(connection)
-        raise

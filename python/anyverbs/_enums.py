@@ -5,6 +5,11 @@ import errno
 from typing import Any, Self
 
 
+def _format(member: int, form: str) -> str:
+    """By name, also in a column of some width, unless a kind of number is asked for."""
+    return format(int(member) if form.endswith(tuple("bdnoxX")) else repr(member), form)
+
+
 class Choice(enum.IntEnum):
     """An option, which may also be given by name, in any letter case."""
 
@@ -12,6 +17,7 @@ class Choice(enum.IntEnum):
         return f"{type(self).__name__}.{self.name}"
 
     __str__ = __repr__
+    __format__ = _format
 
     @classmethod
     def of(cls, value: "Self | str") -> Self:
@@ -42,6 +48,7 @@ class Flags(enum.IntFlag):
         return f"{type(self).__name__}.{self.name}" if self.name else f"{type(self).__name__}({self.value:#x})"
 
     __str__ = __repr__
+    __format__ = _format
 
 
 class Backend(enum.StrEnum):

@@ -74,10 +74,10 @@ class WorkError(Error):
     status: Status = Status.GENERAL_ERROR
     """How it failed."""
     id: Any = None
-    """The request's id, if this comes from Completion.check()."""
+    """The id that the request or the batch was given."""
 
     def _summary(self) -> str:
-        return self.status.name
+        return self.status.name if self.id is None else f"{self.status.name} for id {self.id!r}"
 
 
 _KINDS: dict[int, type[Error]] = {

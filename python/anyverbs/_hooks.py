@@ -18,7 +18,7 @@ def close(owner: Any) -> None:
 
 def list_requests(requests: Iterable[object]) -> list[object]:
     if not isinstance(requests, Iterable):
-        raise TypeError(f"post() takes a Work, a Receive, or many of one kind, not {type(requests).__name__}")
+        raise TypeError(f"requests must be a Work, a Receive, or many of one kind, not {type(requests).__name__}")
     return list(requests)
 
 

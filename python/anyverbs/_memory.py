@@ -36,11 +36,11 @@ class DeviceMemory(Owner):
 
 
 class MemoryRegion(_native.RegionBase):
-    """Registers a contiguous buffer-protocol or DLPack object in place, and keeps it alive.
+    """Registers a dense buffer-protocol or DLPack object in place, and keeps it alive.
 
     By default the access is LOCAL_WRITE, or NONE for a read-only buffer. A region that is dropped or closed stays
     registered while work on it is in flight, except that close() ends one with remote rights at once. Peers can reach
-    it only while it lives, so keep a reference.
+    it only while it lives, so keep a reference. It has the buffer protocol and len(), and [a:b] gives a Slice.
     """
 
     def __init__(self, domain: ProtectionDomain, buffer: Buffer, access: Access | None = None) -> None:

@@ -3,7 +3,7 @@
 import errno
 from dataclasses import dataclass
 from ipaddress import IPv6Address
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 from anyverbs import _native
 from anyverbs._addresses import Address, Path, Route, make_address, make_route
@@ -92,6 +92,26 @@ class QueuePairAttributes:
     """The fields of ibv_qp_attr, with the MTU in bytes. QueuePair.modify() takes the same names."""
 
     qp_state: State
+    path_mtu: int
+    qkey: int
+    rq_psn: int
+    sq_psn: int
+    dest_qp_num: int
+    qp_access_flags: Access
+    ah_attr: Route
+    pkey_index: int
+    en_sqd_async_notify: bool
+    max_rd_atomic: int
+    max_dest_rd_atomic: int
+    min_rnr_timer: int
+    port_num: int
+    timeout: int
+    retry_cnt: int
+    rnr_retry: int
+
+
+class Changes(TypedDict, total=False):
+    qp_state: State | str
     path_mtu: int
     qkey: int
     rq_psn: int
@@ -223,8 +243,9 @@ class QueuePair(_native.WorkQueueBase):
         _native.move_to(self, State.of(state))
         self._moved(before)
 
-    def modify(self, **attributes: Any) -> None:
+    def modify(self, **changes: Unpack[Changes]) -> None:
         """ibv_modify_qp, for all else. The keywords are fields of QueuePairAttributes, and the mask follows them."""
+        attributes: dict[str, Any] = dict(changes)
         if unknown := attributes.keys() - MASK_BITS.keys():
             raise TypeError(f"modify() has no attribute {', '.join(sorted(unknown))}. It has {', '.join(MASK_BITS)}")
         if "qp_state" in attributes:

@@ -18,6 +18,7 @@ _FABRIC_USERS = (
     anyverbs.Listener,
     anyverbs.cm.Id,
     anyverbs.QueuePair,
+    anyverbs.Endpoint,
     anyverbs.SharedReceiveQueue,
     anyverbs.triggered.Stream,
     anyverbs.triggered.List,

@@ -60,8 +60,10 @@ constexpr std::size_t low_bytes(std::size_t size) { return std::endian::native =
     parking.returned = true;
 }
 
+std::string name_of_type(nb::handle value) { return to_text(value.type().attr("__name__")); }
+
 void throw_wrong_type(const char* name, nb::handle value, const char* wanted) {
-    throw nb::type_error(fmt::format("{} must be {}, not {}", name, wanted, Py_TYPE(value.ptr())->tp_name).c_str());
+    throw nb::type_error(fmt::format("{} must be {}, not {}", name, wanted, name_of_type(value)).c_str());
 }
 
 Error invalid(const char* call, const std::string& cause) { return {call, EINVAL, cause}; }
@@ -70,6 +72,25 @@ nb::object to_exception(const Error& error) {
     // A cause may quote any bytes that the user or a peer gave.
     return call_hook("make_error", nb::make_tuple(error.code().value(), to_bytes(error.call()), to_bytes(error.cause()),
                                                   static_cast<int>(error.status())));
+}
+
+void raise_work_error(const Error& error, nb::handle id) {
+    const nb::object exception = to_exception(error);
+    exception.attr("id") = id;
+    PyErr_SetObject(exception.type().ptr(), exception.ptr());
+    nb::raise_python_error();
+}
+
+nb::str to_str(const std::string& text) {
+    PyObject* made = PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "surrogateescape");
+    if (made == nullptr) nb::raise_python_error();
+    return nb::steal<nb::str>(made);
+}
+
+std::string to_text(nb::handle text) {
+    const auto bytes = nb::steal<nb::bytes>(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "surrogateescape"));
+    if (!bytes.is_valid()) nb::raise_python_error();
+    return {bytes.c_str(), bytes.size()};
 }
 
 std::uint64_t to_unsigned(nb::handle value, const char* name, std::uint64_t most) {
@@ -126,8 +147,8 @@ NB_MODULE(_native, module) {  // NOLINT(readability-identifier-naming)
     hooks = nb::object(nb::module_::import_("anyverbs._hooks").attr("__dict__")).attr("copy")().release().ptr();
     anyverbs::detail::on_waiting = MayWait::let_go;
     nb::register_exception_translator(translate);
-    for (const auto bind : {bind_owner, bind_memory, bind_work, bind_posting, bind_devices, bind_queues,
-                            bind_connections, bind_endpoints, bind_triggered}) {
+    for (const auto bind : {bind_owner, bind_memory, bind_work, bind_posting, bind_devices, bind_queues, bind_ids,
+                            bind_tensors, bind_connections, bind_endpoints, bind_triggered}) {
         bind(module);
     }
 }

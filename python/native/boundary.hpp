@@ -77,9 +77,18 @@ nb::type_slots collectable(inquiry clear = nullptr) {
     return nb::type_slots(slots);
 }
 
+std::string name_of_type(nb::handle value);
 [[noreturn]] void throw_wrong_type(const char* name, nb::handle value, const char* wanted);
 Error invalid(const char* call, const std::string& cause);
 nb::object to_exception(const Error& error);
+[[noreturn]] void raise_work_error(const Error& error, nb::handle id);
+
+// An argument that must be of a native class. `wanted` is what the user calls that.
+template <class T>
+T& argument(nb::handle value, const char* name, const char* wanted) {
+    if (!nb::isinstance<T>(value) || !nb::inst_ready(value)) throw_wrong_type(name, value, wanted);
+    return *nb::inst_ptr<T>(value);
+}
 
 std::uint64_t to_unsigned(nb::handle value, const char* name, std::uint64_t most);
 template <class T>
@@ -93,7 +102,9 @@ T to(nb::handle value, const char* name) {
 
 inline nb::bytes to_bytes(Bytes bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 inline Bytes bytes_of(const nb::bytes& bytes) { return {bytes.data(), bytes.size()}; }
-inline nb::str to_str(const std::string& text) { return nb::str(text.data(), text.size()); }
+// Names come from users and peers, and may hold any bytes.
+nb::str to_str(const std::string& text);
+std::string to_text(nb::handle text);
 
 // One member of a plain struct, which crosses as an item of a dict: a number if it has up to 8 bytes, else bytes.
 struct Field {
@@ -123,6 +134,8 @@ void bind_memory(nb::module_& module);
 void bind_work(nb::module_& module);
 void bind_posting(nb::module_& module);
 void bind_queues(nb::module_& module);
+void bind_ids(nb::module_& module);
+void bind_tensors(nb::module_& module);
 void bind_connections(nb::module_& module);
 void bind_endpoints(nb::module_& module);
 void bind_triggered(nb::module_& module);

@@ -1,6 +1,7 @@
-// The connection manager and Connection. The package waits for events, on their descriptors.
+// Connection and Listener. The package waits for events, on their descriptors.
 #include <deque>
 
+#include "batches.hpp"
 #include "memory.hpp"
 #include "work.hpp"
 
@@ -22,13 +23,23 @@ struct Connection : anyverbs::Connection {
 
     std::deque<std::pair<Ticket, Ledger::Tag>> started;
 
+    // A failed request stays until the end, for its id.
     void release_finished() {
         if (started.empty()) return;
-        const Ticket last = may_wait([this] { return finished(); });
+        Ledger::Tag failed = 0;
+        const Ticket last = may_wait([&] {
+            const Ticket ticket = finished();
+            try {
+                try_wait(ticket);
+            } catch (const Error& error) {
+                failed = error.id();
+            }
+            return ticket;
+        });
         while (!started.empty() && started.front().first <= last) {
             const Ledger::Tag tag = started.front().second;
             started.pop_front();
-            Ledger::settle(tag);
+            if (tag != failed || Ledger::id_of(tag).is_none()) Ledger::settle(tag);
         }
     }
 };
@@ -40,7 +51,12 @@ auto progress(const Holder& holder, Call call) {
         std::shared_ptr<Connection> connection;
         ~Releasing() { connection->release_finished(); }
     } const releasing{holder.as<Connection>()};
-    return call(*releasing.connection);
+    try {
+        return call(*releasing.connection);
+    } catch (const Error& error) {
+        if (error.status() == Status::success) throw;
+        raise_work_error(error, Ledger::id_of(error.id()));
+    }
 }
 
 // The same, for a call that touches nothing of Python's. Any call may be the one that finds the connection broken.
@@ -60,143 +76,14 @@ auto take_if_any(Connection& connection, const Take& take) -> std::optional<decl
     return std::nullopt;
 }
 
-cm::Parameters to_parameters(nb::handle dict) {
-    using Struct = cm::Parameters;
-    static constexpr Field fields[] = {ANYVERBS_FIELD(responder_resources), ANYVERBS_FIELD(initiator_depth),
-                                       ANYVERBS_FIELD(retries), ANYVERBS_FIELD(rnr_retries),
-                                       ANYVERBS_FIELD(queue_pair)};
-    const Pin data(dict["private_data"], Pin::Need::read);
-    cm::Parameters parameters{{data.bytes.begin(), data.bytes.end()}};
-    from_dict(dict, &parameters, fields);
-    return parameters;
-}
-
-Any describe_event(const cm::Event& event) {
-    nb::dict dict;
-    dict["type"] = static_cast<int>(event.type);
-    dict["status"] = event.status;
-    dict["id"] = reinterpret_cast<std::uintptr_t>(event.id);
-    dict["private_data"] = to_bytes(event.parameters.private_data);
-    dict["responder_resources"] = event.parameters.responder_resources;
-    dict["initiator_depth"] = event.parameters.initiator_depth;
-    dict["queue_pair"] = event.parameters.queue_pair;
-    dict["route"] = to_dict(event.route);
-    dict["number"] = event.number;
-    dict["key"] = event.key;
-    try {
-        event.check();
-    } catch (const Error& error) {
-        dict["_error"] = to_exception(error);
-    }
-    return Any(dict);
-}
-
-Any next_event(const Holder& owner) {
-    std::optional<cm::Event> event =
-        owner.is<Id>() ? call_in_turn<Id>(owner, &Id::try_next_event, no_wait)
-                       : call_waiting<cm::EventChannel>(owner, &cm::EventChannel::try_next_event, no_wait);
-    if (!event) return Any(nb::none());
-    Any dict = describe_event(*event);
-    if (event->request) dict["request"] = Holder::of(std::move(event->request));
-    return dict;
-}
-
-cm::Event copy_last_event(const Id& id) {
-    const cm::Event& last = id.last_event();
-    return {last.type, last.status, last.id, {}, last.parameters, last.route, last.number, last.key};
-}
-
-// An owner of something that an id owns.
-template <class T>
-Holder part_of_id(const std::shared_ptr<Id>& id, T& part) {
-    return Holder::of(std::shared_ptr<T>(&part, [id](T* closed) { may_wait([closed] { closed->close(); }); }),
-                      part.raw());
-}
-
-Any create_own_queue_pair(const Holder& owner, nb::handle given) {
-    const auto id = owner.as<Id>();
-    const auto shared = optional_owner<SharedReceiveQueue>(item(given, "shared_receives"), "shared_receives");
-    const auto domain = optional_owner<ProtectionDomain>(item(given, "domain"), "domain");
-    const auto sends = optional_owner<CompletionQueue>(item(given, "sends"), "sends");
-    const auto receives = optional_owner<CompletionQueue>(item(given, "receives"), "receives");
-    QueuePairOptions wanted = to_queue_pair_options(given);
-    wanted.shared_receives = shared.get();
-    nb::list parts;
-    parts.append(part_of_id(id, id->create_queue_pair(wanted, domain.get(), sends.get(), receives.get())));
-    parts.append(sends ? nb::object(nb::none()) : nb::cast(part_of_id(id, id->send_completions())));
-    parts.append(receives ? nb::object(nb::none()) : nb::cast(part_of_id(id, id->receive_completions())));
-    return Any(parts);
-}
-
-void bind_ids(nb::module_& module) {
-    module.def("cm_devices", [] {
-        nb::list found;
-        for (Device& device : cm::devices()) found.append(Holder::of(std::move(device)));
-        return Any(found);
-    });
-    module.def("open_event_channel", [] { return Holder::of(cm::EventChannel::open()); });
-    module.def(
-        "create_id",
-        [](nb::handle owner, int space) {
-            const auto channel = optional_owner<cm::EventChannel>(owner, "channel");
-            return Holder::of(channel ? Id(*channel, cm::PortSpace{space}) : Id(cm::PortSpace{space}));
-        },
-        "channel"_a.none(), "space"_a);
-    module.def("port_space", [](const Holder& id) { return static_cast<int>(id.as<Id>()->port_space()); });
-    module.def("configure_id", [](const Holder& owner, nb::handle given) {
-        const auto id = owner.as<Id>();
-        if (item(given, "reuse_address").is(Py_True)) id->set_reuse_address(true);
-        if (const nb::handle value = item(given, "type_of_service"); value.is_valid()) {
-            id->set_type_of_service(to<std::uint8_t>(value, "type_of_service"));
-        }
-        if (const nb::handle value = item(given, "ack_timeout"); value.is_valid()) {
-            id->set_ack_timeout(to<std::uint8_t>(value, "ack_timeout"));
-        }
-    });
-    module.def("bind", [](const Holder& id, const char* host, nb::handle port) {
-        id.as<Id>()->bind(host, to<std::uint16_t>(port, "port"));
-    });
-    module.def("listen_on_id",
-               [](const Holder& id, nb::handle backlog) { id.as<Id>()->listen(to<int>(backlog, "backlog")); });
-    module.def("next_request", [](const Holder& id) {
-        std::optional<Id> request = call_waiting<Id>(id, &Id::try_next_request, no_wait);
-        return request ? Any(nb::cast(Holder::of(std::move(*request)))) : Any(nb::none());
-    });
-    module.def("accept_id", [](const Holder& id, nb::handle given) {
-        call_in_turn<Id>(id, &Id::accept, to_parameters(given), no_wait);
-    });
-    module.def("reject", [](const Holder& id, nb::handle data) {
-        call_in_turn<Id>(id, &Id::reject, Pin(data, Pin::Need::read).bytes);
-    });
-    module.def("resolve_address", [](const Holder& id, const char* host, nb::handle port) {
-        call_in_turn<Id>(id, &Id::resolve_address, host, to<std::uint16_t>(port, "port"), no_wait);
-    });
-    module.def("resolve_route", [](const Holder& id) { call_in_turn<Id>(id, &Id::resolve_route, no_wait); });
-    module.def("connect_id", [](const Holder& id, nb::handle given) {
-        call_in_turn<Id>(id, &Id::connect, to_parameters(given), no_wait);
-    });
-    module.def("join_multicast", [](const Holder& id, const char* group, bool send_only) {
-        call_in_turn<Id>(id, &Id::join_multicast, group, send_only, no_wait);
-    });
-    module.def("leave_multicast",
-               [](const Holder& id, const char* group) { call_in_turn<Id>(id, &Id::leave_multicast, group); });
-    module.def("try_finish", [](const Holder& id) { return call_in_turn<Id>(id, &Id::try_finish, no_wait); });
-    module.def("last_event", [](const Holder& id) { return describe_event(call_in_turn<Id>(id, copy_last_event)); });
-    module.def("next_event", next_event);
-    module.def("create_own_queue_pair", create_own_queue_pair);
-    module.def("move_external", [](const Holder& id, const Holder& pair, int state) {
-        call_waiting<Id>(id, &Id::move_to, std::ref(*pair.as<QueuePair>()), State{state});
-    });
-    module.def("attributes_for", [](const Holder& id, int state) {
-        const auto [attributes, mask] = id.as<Id>()->attributes_for(State{state});
-        return Any(nb::make_tuple(to_dict(attributes), mask));
-    });
-    module.def("establish", [](const Holder& id) { id.as<Id>()->establish(); });
-}
-
 // Lingering is a wait, so the package does it.
-ConnectionOptions to_connection_options(nb::handle send_buffer, nb::handle receive_buffer) {
-    return {to<std::size_t>(send_buffer, "send_buffer"), to<std::size_t>(receive_buffer, "receive_buffer"), no_wait};
+ConnectionOptions to_connection_options(const nb::tuple& given) {
+    ConnectionOptions options{to<std::size_t>(given[0], "send_buffer"), to<std::size_t>(given[1], "receive_buffer"),
+                              no_wait};
+    for (const nb::handle name : given[2]) options.devices.push_back(to_text(name));
+    const std::chrono::duration<double> patience(nb::cast<double>(given[3]));
+    options.peer_timeout = patience < forever / 2 ? std::chrono::round<Timeout>(patience) : forever;
+    return options;
 }
 
 Any try_receive(const Holder& owner) {
@@ -217,11 +104,13 @@ Any try_receive(const Holder& owner) {
     });
 }
 
-Ticket start(Holder& owner, nb::pointer_and_handle<HeldWork> given) {
+// `begin` starts the request with its tag for an id.
+template <class Begin>
+Ticket start(Holder& owner, nb::handle object, const Request& request, const Begin& begin) {
     return progress(owner, [&](Connection& connection) {
-        const Ledger::Tag tag = owner.ledger().enter(given.h.ptr(), *given.p, Ledger::Ending::by_itself);
+        const Ledger::Tag tag = owner.ledger().enter(object.ptr(), request, Ledger::Ending::by_itself);
         try {
-            const Ticket ticket = may_wait([&] { return connection.start(given.p->work); });
+            const Ticket ticket = may_wait([&] { return begin(connection, tag); });
             return connection.started.emplace_back(ticket, tag).first;
         } catch (...) {
             Ledger::settle(tag);
@@ -230,18 +119,40 @@ Ticket start(Holder& owner, nb::pointer_and_handle<HeldWork> given) {
     });
 }
 
-void bind_streams(nb::module_& module) {
-    module.def("listen", [](const char* host, nb::handle port, nb::handle sends, nb::handle receives) {
-        return Holder::of(listen(host, to<std::uint16_t>(port, "port"), to_connection_options(sends, receives)));
+Ticket start_work(Holder& owner, nb::handle given) {
+    const HeldWork& held = argument<HeldWork>(given, "work", "a Work");
+    return start(owner, given, held,
+                 [&](Connection& connection, Ledger::Tag tag) { return connection.start(Work(held.work).id(tag)); });
+}
+
+Ticket start_batch(Holder& owner, bool writes, nb::handle local, nb::handle remote, const nb::dict& options) {
+    HeldWork held;
+    Batch batch = to_batch(held, writes, local, remote, options);
+    const nb::object keeper = nb::cast(std::move(held));
+    return start(owner, keeper, *nb::inst_ptr<HeldWork>(keeper), [&](Connection& connection, Ledger::Tag tag) {
+        batch.id(tag);
+        return writes ? connection.start_write(std::move(batch)) : connection.start_read(std::move(batch));
     });
+}
+
+void bind_streams(nb::module_& module) {
+    module.def(
+        "listen",
+        [](const char* host, nb::handle port, const nb::tuple& options) {
+            return Holder::of(listen(host, to<std::uint16_t>(port, "port"), to_connection_options(options)));
+        },
+        "host"_a, "port"_a.none(), "options"_a);
     module.def("try_accept", [](const Holder& listener) {
         auto accepted = call_waiting<Listener>(listener, &Listener::try_accept, no_wait);
         return accepted ? Any(nb::cast(Holder::of(Connection{std::move(*accepted)}))) : Any(nb::none());
     });
-    module.def("start_connect", [](const char* host, nb::handle port, nb::handle sends, nb::handle receives) {
-        const ConnectionOptions options = to_connection_options(sends, receives);
-        return Holder::of(Connection{start_connect(host, to<std::uint16_t>(port, "port"), options)});
-    });
+    module.def(
+        "start_connect",
+        [](const char* host, nb::handle port, const nb::tuple& options) {
+            return Holder::of(
+                Connection{start_connect(host, to<std::uint16_t>(port, "port"), to_connection_options(options))});
+        },
+        "host"_a, "port"_a.none(), "options"_a);
     module.def("try_establish", [](const Holder& owner) {
         return call_waiting<Connection>(owner, &Connection::try_establish, no_wait);
     });
@@ -270,14 +181,31 @@ void bind_streams(nb::module_& module) {
         });
         return remote ? Any(nb::cast(*remote)) : Any(nb::none());
     });
-    module.def("start", start);
+    module.def("try_receive_remote_tensors", [](const Holder& owner) {
+        const auto tensors = progress_waiting(owner, [](Connection& connection) {
+            return take_if_any(connection, [&] { return connection.receive_remote_tensors(no_wait); });
+        });
+        return tensors ? Any(to_bytes(tensors->serialize())) : Any(nb::none());
+    });
+
+    module.def("start", start_work, "connection"_a, "work"_a.none());
+    module.def("start_batch", start_batch, "connection"_a, "writes"_a, "local"_a.none(), "remote"_a.none(),
+               "options"_a);
+    module.def("rails", [](const Holder& owner) {
+        nb::list names;
+        for (const std::string& name : call_waiting<Connection>(owner, &Connection::devices))
+            names.append(to_str(name));
+        return Any(names);
+    });
     module.def("try_wait", [](const Holder& owner, nb::handle number) {
         const auto ticket = to<Ticket>(number, "ticket");
         return progress_waiting(owner, [&](Connection& connection) { return connection.try_wait(ticket); });
     });
     module.def("connection_defaults", [] {
-        const auto [send_buffer, receive_buffer, linger] = ConnectionOptions{};
-        return Any(nb::make_tuple(send_buffer, receive_buffer, std::chrono::duration<double>(linger).count()));
+        using Seconds = std::chrono::duration<double>;
+        const ConnectionOptions usual;
+        return Any(nb::make_tuple(usual.send_buffer, usual.receive_buffer, Seconds(usual.linger).count(),
+                                  Seconds(usual.peer_timeout).count()));
     });
     module.def("mark", [](const Holder& owner) {
         const auto [operations, messages, long_messages] = call_waiting<Connection>(owner, &Connection::mark);
@@ -306,7 +234,6 @@ Any to_tuple(const SocketAddress& address) { return Any(nb::make_tuple(to_str(ad
 }  // namespace
 
 void bind_connections(nb::module_& module) {
-    bind_ids(module);
     bind_streams(module);
     module.def("descriptor", [](const Holder& owner) {
         return with_any<CompletionQueue, Connection, Id, Listener, cm::EventChannel, CompletionChannel, Device>(

@@ -72,7 +72,7 @@ std::vector<Slice> take_pieces(Operation& operation, nb::handle local, bool writ
             throw Error("Endpoint", EFAULT, "the destination is read-only. Register a writable buffer");
         }
         operation.needs.push_back(std::move(held->source));
-        slices.push_back(held->slice);
+        slices.push_back(held->slice());
     }
     return slices;
 }

@@ -83,11 +83,23 @@ Ref Ledger::settle(Tag tag) {
     return id;
 }
 
-inline Ledger::Entry Ledger::take(Tag tag) {
+Any Ledger::id_of(Tag tag) {
+    const Ledger* ledger = tag != 0 ? holder_of(tag) : nullptr;
+    return ledger != nullptr ? ledger->entries_[tag % max_places].request->id.or_none() : Any(nb::none());
+}
+
+inline Ledger* Ledger::holder_of(Tag tag) {
     const std::size_t number = tag >> (place_bits + stamp_bits);
     const std::uint32_t place = tag % max_places;
     Ledger* ledger = number < ledgers.size() ? ledgers[number] : nullptr;
-    if (ledger == nullptr || place >= ledger->entries_.size() || ledger->entries_[place].tag != tag) return {};
+    return ledger != nullptr && place < ledger->entries_.size() && ledger->entries_[place].tag == tag ? ledger
+                                                                                                      : nullptr;
+}
+
+inline Ledger::Entry Ledger::take(Tag tag) {
+    Ledger* ledger = holder_of(tag);
+    if (ledger == nullptr) return {};
+    const std::uint32_t place = tag % max_places;
     ledger->free_.push_back(place);
     Entry& entry = ledger->entries_[place];
     return {std::exchange(entry.tag, 0), entry.earlier, std::move(entry.object), std::exchange(entry.request, nullptr)};

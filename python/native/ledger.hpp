@@ -35,6 +35,8 @@ public:
     void withdraw(Tag tag);
     // Releases a request, and the unsignalled ones before it. Returns its id, if it is still known.
     static Ref settle(Tag tag);
+    // None if it has been released.
+    static Any id_of(Tag tag);
     // For a queue that has dropped its work.
     void release_all();
 
@@ -48,6 +50,7 @@ private:
         const Request* request = nullptr;
     };
 
+    static Ledger* holder_of(Tag tag);
     static Entry take(Tag tag);
     static void release(Entry entry);
 

@@ -8,7 +8,6 @@ namespace {
 using namespace nb::literals;
 using Registration = anyverbs::MemoryRegion;
 
-constexpr Access remote_rights = Access::remote_read | Access::remote_write | Access::remote_atomic;
 constexpr Access writing_rights = Access::local_write | Access::remote_write | Access::remote_atomic;
 
 // What a memoryview is a view of.
@@ -32,21 +31,8 @@ Holder hold(Registration made, void* start, bool writable = true) {
     return holder;
 }
 
-Holder register_buffer(const Holder& owner, nb::handle buffer, nb::handle wanted) {
-    const auto domain = owner.as<ProtectionDomain>();
-    Access access = wanted.is_none() ? Access::none : to<Access>(wanted, "access");
-    const bool writes = (access & writing_rights) != Access::none;
-    const auto pin = Pin::lasting(buffer, writes ? Pin::Need::write : Pin::Need::read, Pin::Reach::anywhere);
-    if (wanted.is_none() && pin->writable) access = Access::local_write;
-    Registration made;
-    try {
-        const WithoutGil pinning_pages;
-        made = pin->writable ? Registration(*domain, pin->bytes, access, pin)
-                             : Registration::read_only(*domain, pin->bytes, access, pin);
-    } catch (const Error& error) {
-        if (pin->on_host || error.code().value() != EFAULT) throw;
-        refuse_buffer("unreachable", buffer);
-    }
+Holder hold_buffer(const Holder& domain, nb::handle buffer, nb::handle access) {
+    auto [made, pin] = register_buffer(*domain.as<ProtectionDomain>(), buffer, access);
     return hold(std::move(made), pin->on_host ? pin->bytes.data() : nullptr, pin->writable);
 }
 
@@ -81,14 +67,49 @@ RemoteBuffer part_of(const RemoteBuffer& whole, nb::handle offset, nb::handle le
                        length.is_none() ? rest : to_unsigned(length, "length", rest - 1));
 }
 
-// `local` has the local key.
-HeldSlice slice_at(const RemoteBuffer& local, Link source, bool writable) {
-    if (local.length > UINT32_MAX) {
-        throw Error("slice", ERANGE,
-                    fmt::format("{} bytes are more than the {} of one slice. Use several", local.length, UINT32_MAX));
-    }
-    return {{local.address, static_cast<std::uint32_t>(local.length), local.key}, std::move(source), writable};
+// As a memoryview is sliced.
+RemoteBuffer part_at(const RemoteBuffer& whole, nb::handle index) {
+    if (PySlice_Check(index.ptr()) == 0) throw_wrong_type("the index", index, "a slice of bytes, such as [0:8]");
+    const auto [start, stop, step, length] =
+        nb::borrow<nb::slice>(index).compute(std::min<std::uint64_t>(whole.length, PY_SSIZE_T_MAX));
+    if (step != 1) throw invalid("slice", fmt::format("its step is {}, and must be 1", step));
+    return whole.slice(start, length);
 }
+
+HeldSlice with_range(const HeldSlice& held, const RemoteBuffer& range) {
+    return {range, {Ref(held.source.object.get()), held.source.holder}, held.writable};
+}
+
+Mapping mapping_of(const Holder& owner, const std::optional<RemoteBuffer>& part = {}) {
+    const MemoryRegion* region = owner.is<MemoryRegion>() ? &owner.peek<MemoryRegion>() : nullptr;
+    if (region == nullptr || (region->start == nullptr && region->remote.length != 0))
+        throw Error("MemoryRegion.memory", EFAULT, "the CPU cannot address this region");
+    const RemoteBuffer range = part.value_or(region->remote);
+    static std::byte nothing;
+    std::byte* start = range.length != 0
+                           ? static_cast<std::byte*>(region->start) + (range.address - region->remote.address)
+                           : &nothing;
+    return {region->keep, {start, range.length}, region->writable};
+}
+
+// The view holds a Mapping, and so stays valid after the region is closed.
+template <class T>
+int export_memory(PyObject* self, Py_buffer* view, int flags) try {
+    view->obj = nullptr;
+    if (!nb::inst_ready(self)) throw Error("MemoryRegion", EBADF, "it was never opened");
+    const T& exporter = *nb::inst_ptr<T>(self);
+    if constexpr (std::is_same_v<T, HeldSlice>) {
+        return export_mapping(nb::cast(mapping_of(*exporter.source.holder, exporter.range)).ptr(), view, flags);
+    } else {
+        return export_mapping(nb::cast(mapping_of(exporter)).ptr(), view, flags);
+    }
+} catch (const Error& error) {
+    const nb::object exception = to_exception(error);
+    PyErr_SetObject(exception.type().ptr(), exception.ptr());
+    return -1;
+}
+
+using Index = Typed<nb::detail::const_name("builtins.slice")>;
 
 RemoteBuffer locally(const MemoryRegion& region) {
     return {region.remote.address, region.remote.length, region.local_key};
@@ -106,7 +127,7 @@ void bind_values(nb::module_& module) {
                 new (self) RemoteBuffer{to<std::uint64_t>(address, "address"), to<std::uint64_t>(length, "length"),
                                         to<std::uint32_t>(key, "key")};
             },
-            "address"_a, "length"_a, "key"_a)
+            "address"_a.none(), "length"_a.none(), "key"_a.none())
         .def_ro("address", &RemoteBuffer::address, "Of its first byte, at the peer.")
         .def_ro("length", &RemoteBuffer::length, "In bytes.")
         .def_ro("key", &RemoteBuffer::key, "The rkey.")
@@ -115,13 +136,18 @@ void bind_values(nb::module_& module) {
             [](const RemoteBuffer& self, const Integer& offset, const Integer& length) {
                 return part_of(self, offset, length);
             },
-            "offset"_a = 0, "length"_a = nb::none(), "A part of it, in bytes; by default up to the end.")
+            "offset"_a.none() = 0, "length"_a = nb::none(), "A part of it, in bytes; by default up to the end.")
         .def_static(
             "from_bytes",
             [](const Typed<nb::detail::const_name("anyverbs.Buffer")>& data) {
+                if (PyObject_CheckBuffer(data.ptr()) == 0 && !nb::hasattr(data, "__dlpack__"))
+                    throw_wrong_type("data", data, "bytes");
                 return RemoteBuffer::parse(Pin(data, Pin::Need::read).bytes);
             },
-            "data"_a, "The inverse of bytes(), which gives the same 24 bytes on every machine.")
+            "data"_a.none(), "The inverse of bytes(), which gives the same 24 bytes on every machine.")
+        .def("__getitem__", [](const RemoteBuffer& self, const Index& index) { return part_at(self, index); })
+        .def("__len__", [](const RemoteBuffer& self) { return self.length; })
+        .def("__bool__", [](const RemoteBuffer&) { return true; })
         .def("__bytes__", [](const RemoteBuffer& self) { return to_bytes(self.serialize()); })
         .def(
             "__eq__", [](const RemoteBuffer& self, const RemoteBuffer& other) { return self == other; },
@@ -137,48 +163,65 @@ void bind_values(nb::module_& module) {
                 fmt::format("RemoteBuffer(address={:#x}, length={}, key={:#x})", self.address, self.length, self.key));
         });
 
-    nb::class_<HeldSlice>(module, "Slice", nb::is_final(), nb::pooled(), collectable<HeldSlice>(),
-                          "A part of a MemoryRegion, of less than 4 GiB. It keeps the region alive.")
+    static const PyType_Slot slots[] = {collectable<HeldSlice>().value[0],
+                                        {Py_bf_getbuffer, reinterpret_cast<void*>(export_memory<HeldSlice>)},
+                                        {0, nullptr}};
+    nb::class_<HeldSlice>(module, "Slice", nb::is_final(), nb::pooled(), nb::type_slots(slots),
+                          "A part of a MemoryRegion. It keeps the region alive.")
         .def_prop_ro(
-            "address", [](const HeldSlice& self) { return self.slice.address; }, "Of its first byte.")
+            "address", [](const HeldSlice& self) { return self.range.address; }, "Of its first byte.")
         .def_prop_ro(
-            "length", [](const HeldSlice& self) { return self.slice.length; }, "In bytes.")
+            "length", [](const HeldSlice& self) { return self.range.length; }, "In bytes.")
         .def_prop_ro(
-            "key", [](const HeldSlice& self) { return self.slice.key; }, "The lkey.")
+            "key", [](const HeldSlice& self) { return self.range.key; }, "The lkey.")
         .def(
             "slice",
             [](const HeldSlice& self, const Integer& offset, const Integer& length) {
-                return slice_at(part_of({self.slice.address, self.slice.length, self.slice.key}, offset, length),
-                                {Ref(self.source.object.get()), self.source.holder}, self.writable);
+                return with_range(self, part_of(self.range, offset, length));
             },
-            "offset"_a = 0, "length"_a = nb::none(), "A part of it, in bytes; by default up to the end.")
+            "offset"_a.none() = 0, "length"_a = nb::none(), "A part of it, in bytes; by default up to the end.")
+        .def("__getitem__",
+             [](const HeldSlice& self, const Index& index) { return with_range(self, part_at(self.range, index)); })
+        .def("__len__", [](const HeldSlice& self) { return self.range.length; })
+        .def("__bool__", [](const HeldSlice&) { return true; })
         .def("__repr__", [](const HeldSlice& self) {
-            const auto [address, length, key] = self.slice;
+            const auto [address, length, key] = self.range;
             return to_str(fmt::format("<Slice address={:#x} length={} key={:#x}>", address, length, key));
         });
+}
+
+HeldSlice slice_of_region(nb::pointer_and_handle<RegionBase> self, const auto& cut) {
+    const auto region = self.p->as<MemoryRegion>();
+    return {cut(locally(*region)), {Ref(self.h), self.p}, has(region->access, Access::local_write)};
 }
 
 void bind_regions(nb::module_& module) {
     static const PyType_Slot exporter[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_mapping)}, {0, nullptr}};
     nb::class_<Mapping>(module, "_Mapping", nb::type_slots(exporter));  // NOLINT(bugprone-unused-raii)
 
-    derived_class<RegionBase>(module, "RegionBase")
+    static const PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_memory<RegionBase>)},
+                                        {0, nullptr}};
+    derived_class<RegionBase>(module, "RegionBase", nb::type_slots(slots))
+        .def("__getitem__",
+             [](nb::pointer_and_handle<RegionBase> self, const Index& index) {
+                 return slice_of_region(self, [&](const RemoteBuffer& whole) { return part_at(whole, index); });
+             })
+        .def("__len__", [](const RegionBase& self) { return self.peek<MemoryRegion>().remote.length; })
+        .def("__bool__", [](const RegionBase&) { return true; })
         .def(
             "slice",
             [](nb::pointer_and_handle<RegionBase> self, const Integer& offset, const Integer& length) {
-                const auto region = self.p->as<MemoryRegion>();
-                return slice_at(part_of(locally(*region), offset, length), {Ref(self.h), self.p},
-                                has(region->access, Access::local_write));
+                return slice_of_region(self, [&](const RemoteBuffer& whole) { return part_of(whole, offset, length); });
             },
-            "offset"_a = 0, "length"_a = nb::none(), "A part of it, in bytes, as the local side of work.")
+            "offset"_a.none() = 0, "length"_a = nb::none(), "A part of it, in bytes, as the local side of work.")
         .def(
             "remote",
             [](const RegionBase& self, const Integer& offset, const Integer& length) {
                 return part_of(self.as<MemoryRegion>()->remote, offset, length);
             },
-            "offset"_a = 0, "length"_a = nb::none(), "What a peer needs to reach it, or a part of it.");
+            "offset"_a.none() = 0, "length"_a = nb::none(), "What a peer needs to reach it, or a part of it.");
 
-    module.def("register", register_buffer, "domain"_a, "buffer"_a.none(), "access"_a.none());
+    module.def("register", hold_buffer, "domain"_a, "buffer"_a.none(), "access"_a.none());
     module.def("allocate", [](const Holder& owner, nb::handle size, nb::handle access) {
         return (owner.is<MemoryPool>() ? allocate_block : allocate_region)(owner, size, to<Access>(access, "access"));
     });
@@ -195,11 +238,7 @@ void bind_regions(nb::module_& module) {
                     nullptr);
     });
     module.def("region_access", [](const Holder& owner) { return unsigned(owner.as<MemoryRegion>()->access); });
-    module.def("region_memory", [](const Holder& owner) {
-        const auto region = owner.as<MemoryRegion>();
-        if (region->start == nullptr) throw Error("MemoryRegion.memory", EFAULT, "the CPU cannot address this region");
-        return Any(nb::cast(Mapping{region->keep, {region->start, region->remote.length}, region->writable}));
-    });
+    module.def("region_memory", [](const Holder& owner) { return Any(nb::cast(mapping_of(owner))); });
     module.def("is_writable",
                [](nb::handle buffer) { return Pin(buffer, Pin::Need::read, Pin::Reach::anywhere).writable; });
     module.def("locate", [](const Holder& owner, nb::handle part) {
@@ -215,17 +254,45 @@ void bind_regions(nb::module_& module) {
 
 }  // namespace
 
+std::pair<Registration, std::shared_ptr<Pin>> register_buffer(const ProtectionDomain& domain, nb::handle buffer,
+                                                              nb::handle access) {
+    Access rights = access.is_none() ? Access::none : to<Access>(access, "access");
+    const bool writes = (rights & writing_rights) != Access::none;
+    const auto pin = Pin::lasting(buffer, writes ? Pin::Need::write : Pin::Need::read, Pin::Reach::anywhere);
+    if (access.is_none() && pin->writable) rights = Access::local_write;
+    try {
+        const WithoutGil pinning_pages;
+        return {pin->writable ? Registration(domain, pin->bytes, rights, pin)
+                              : Registration::read_only(domain, pin->bytes, rights, pin),
+                pin};
+    } catch (const Error& error) {
+        if (pin->on_host || error.code().value() != EFAULT) throw;
+        refuse_buffer("unreachable", buffer);
+    }
+}
+
+Slice HeldSlice::slice() const {
+    if (range.length > UINT32_MAX) {
+        throw Error(
+            "slice", ERANGE,
+            fmt::format(
+                "{} bytes are more than the {} of one request. Use several, or a Connection's write() or read()",
+                range.length, UINT32_MAX));
+    }
+    return {range.address, static_cast<std::uint32_t>(range.length), range.key};
+}
+
 std::optional<HeldSlice> to_slice(nb::handle local) {
     static const nb::handle slice_type = nb::type<HeldSlice>();
     if (local.type().is(slice_type) && nb::inst_ready(local)) {
         const HeldSlice& held = *nb::inst_ptr<HeldSlice>(local);
         held.source.holder->require_open();
-        return HeldSlice{held.slice, {Ref(held.source.object.get()), held.source.holder}, held.writable};
+        return with_range(held, held.range);
     }
     RegionBase* holder = nullptr;
     if (!nb::try_cast(local, holder, false) || holder == nullptr) return std::nullopt;
     const MemoryRegion& region = holder->peek<MemoryRegion>();
-    return slice_at(locally(region), {Ref(local), holder}, has(region.access, Access::local_write));
+    return HeldSlice{locally(region), {Ref(local), holder}, has(region.access, Access::local_write)};
 }
 
 void bind_memory(nb::module_& module) {
@@ -260,7 +327,7 @@ void bind_memory(nb::module_& module) {
         [](nb::pointer_and_handle<Holder> key, nb::handle offset, nb::handle length) {
             const auto indirect = key.p->as<mlx5::IndirectKey>();
             const RemoteBuffer whole{0, indirect->size(), indirect->slice(0, 0).key};
-            return slice_at(part_of(whole, offset, length), {Ref(key.h), key.p}, true);
+            return HeldSlice{part_of(whole, offset, length), {Ref(key.h), key.p}, true};
         },
         "key"_a, "offset"_a, "length"_a.none());
 }

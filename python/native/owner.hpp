@@ -112,9 +112,9 @@ std::shared_ptr<T> optional_owner(nb::handle owner, const char* name) {
 }
 
 // The base of a Python class with methods of its own that are too hot to write in Python.
-template <class Derived>
-nb::class_<Derived, Holder> derived_class(nb::module_& module, const char* name) {
-    return nb::class_<Derived, Holder>(module, name).def("__init__", [](Derived* self, Holder& from) {
+template <class Derived, class... Extras>
+nb::class_<Derived, Holder> derived_class(nb::module_& module, const char* name, const Extras&... extras) {
+    return nb::class_<Derived, Holder>(module, name, extras...).def("__init__", [](Derived* self, Holder& from) {
         new (self) Derived{std::move(from)};
     });
 }

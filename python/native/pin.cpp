@@ -65,6 +65,22 @@ std::shared_ptr<Pin> Pin::lasting(nb::handle buffer, Need need, Reach reach) {
     return pin;
 }
 
+RemoteTensor Pin::describe() const {
+    RemoteTensor description;
+    if (const auto* tensor = static_cast<const Tensor*>(tensor_)) {
+        description.type = detail::name_of_type(tensor->dtype.code, tensor->dtype.bits, tensor->dtype.lanes);
+        description.shape.assign(tensor->shape, tensor->shape + tensor->ndim);
+        if (tensor->strides != nullptr) description.strides.assign(tensor->strides, tensor->strides + tensor->ndim);
+        return description;
+    }
+    for (int axis = 0; axis != view_->ndim; ++axis) {
+        description.shape.push_back(view_->shape[axis]);
+        if (view_->strides != nullptr && view_->itemsize != 0)
+            description.strides.push_back(view_->strides[axis] / view_->itemsize);
+    }
+    return description;
+}
+
 bool Pin::take_buffer(nb::handle buffer) {
     if (PyObject_CheckBuffer(buffer.ptr()) == 0) return false;
     view_.reset(new Py_buffer{});
@@ -75,7 +91,7 @@ bool Pin::take_buffer(nb::handle buffer) {
         PyErr_Clear();
     }
     if (view_->obj == nullptr) return false;
-    if (PyBuffer_IsContiguous(view_.get(), 'A') == 0) refuse_buffer("strided", buffer);
+    if (!detail::is_dense(view_->shape, view_->strides, view_->ndim, view_->itemsize)) refuse_buffer("strided", buffer);
     const bool objects = view_->format != nullptr ? holds_objects(view_->format)
                                                   : call_hook("has_objects", nb::make_tuple(buffer)).is(Py_True);
     if (objects) refuse_buffer("objects", buffer);
@@ -101,6 +117,7 @@ void Pin::take_tensor(nb::handle buffer) {
 
     const std::optional<MutableBytes> dense = detail::bytes_of_tensor(*tensor);
     if (!dense) refuse_buffer("strided", buffer);
+    tensor_ = tensor;
     bytes = *dense;
     on_host = is_on_host(*tensor);
 }

@@ -7,7 +7,7 @@
 
 namespace anyverbs::python {
 
-// Holds the memory of a buffer-protocol or DLPack object in place. Throws unless it is contiguous.
+// Holds the memory of a buffer-protocol or DLPack object in place. Throws unless it is dense.
 class Pin {
 public:
     enum class Need { read, write };
@@ -18,6 +18,9 @@ public:
     // For memory that is used after this call returns, when its owner could resize it or give it other storage.
     static std::shared_ptr<Pin> lasting(nb::handle buffer, Need need, Reach reach = Reach::host);
 
+    // Its shape and strides, and its type if it came by DLPack.
+    [[nodiscard]] RemoteTensor describe() const;
+
     MutableBytes bytes;
     bool writable = true;
     bool on_host = true;
@@ -26,6 +29,7 @@ private:
     bool take_buffer(nb::handle buffer);
     void take_tensor(nb::handle buffer);
 
+    const void* tensor_ = nullptr;  // In the capsule.
     Ref storage_;
     Ref capsule_;
     std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> view_;

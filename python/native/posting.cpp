@@ -124,7 +124,9 @@ void post(WorkQueueBase& self, const Requests& given) {
     post_all<Work, QueuePair>(self, objects);
 }
 
-nb::typed<nb::list, HeldCompletion> poll(const CompletionQueueBase& self, Py_ssize_t limit) {
+nb::typed<nb::list, HeldCompletion> poll(const CompletionQueueBase& self, const Integer& most) {
+    Py_ssize_t limit = 0;
+    if (!nb::try_cast(most, limit)) limit = to<Py_ssize_t>(most, "limit");
     if (limit < 1) throw invalid("poll", fmt::format("the limit is {}, but must be at least 1", limit));
     std::array<Completion, 64> found;
     nb::list result;
@@ -154,10 +156,7 @@ Typed<nb::detail::const_name("typing.Self")> check(nb::pointer_and_handle<HeldCo
     try {
         self.p->completion.check();
     } catch (const Error& error) {
-        const nb::object exception = to_exception(error);
-        exception.attr("id") = self.p->id.or_none();
-        PyErr_SetObject(exception.type().ptr(), exception.ptr());
-        nb::raise_python_error();
+        raise_work_error(error, self.p->id.or_none());
     }
     return {self.h, nb::detail::borrow_t{}};
 }
@@ -210,7 +209,7 @@ void bind_posting(nb::module_& module) {
         .def_prop_ro(
             "vendor_error", [](Self self) { return self.completion.raw().vendor_err; },
             "The device's own code for a failure.")
-        .def("check", check, "Returns itself, or raises WorkError, with the usual causes, if the work failed.")
+        .def("check", check, "Returns itself, or raises WorkError, with the cause, if the work failed.")
         .def("__repr__",
              [](nb::handle self) { return nb::str(call_hook("describe_completion", nb::make_tuple(self))); });
 
@@ -219,11 +218,12 @@ void bind_posting(nb::module_& module) {
     completion_type = reinterpret_cast<PyTypeObject*>(nb::type<HeldCompletion>().ptr());
 
     derived_class<WorkQueueBase>(module, "WorkQueueBase")
-        .def("post", post,
+        .def("post", post, "requests"_a.none(),
              "Posts a request, or many with one doorbell. It never waits. All that they use stays alive until they are "
              "known to have ended. If the device refuses one, Error.posted says how many before it were accepted.");
     derived_class<CompletionQueueBase>(module, "CompletionQueueBase")
-        .def("poll", poll, "limit"_a = 64, "Takes the completions that are there, up to `limit`. It never waits.");
+        .def("poll", poll, "limit"_a.none() = 64,
+             "Takes the completions that are there, up to `limit`. It never waits.");
 
     module.def("reply_to", [](const Holder& domain, Self received, const nb::bytes& header, nb::handle key,
                               nb::handle port) {

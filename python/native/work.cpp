@@ -15,6 +15,9 @@ using Local = Typed<nb::detail::const_name("anyverbs.Local")>;
 using OnePiece = Typed<nb::detail::const_name("anyverbs.MemoryRegion | Slice")>;
 using Destination = Typed<nb::detail::const_name("anyverbs.AddressHandle | int")>;
 
+using Remote = Typed<nb::detail::const_name("RemoteBuffer")>;
+using Flag = Typed<nb::detail::const_name("bool")>;
+
 enum class Role { source, inlined, destination };
 
 template <class T>
@@ -24,7 +27,13 @@ const T& keep(Request& request, T value) {
     return *kept;
 }
 
-Slice add_piece(Request& request, nb::handle local, Role role) {
+const RemoteBuffer& to_remote(nb::handle value, const char* name) {
+    return argument<RemoteBuffer>(value, name, "a RemoteBuffer");
+}
+
+bool is_on(nb::handle flag) { return flag.is(Py_True) || (!flag.is(Py_False) && static_cast<bool>(nb::bool_(flag))); }
+
+Slice add_piece(Request& request, nb::handle local, const char* name, Role role) {
     std::optional<HeldSlice> held = to_slice(local);
     if (!held && role == Role::inlined) {
         const auto pin = Pin::lasting(local, Pin::Need::read);
@@ -32,9 +41,9 @@ Slice add_piece(Request& request, nb::handle local, Role role) {
         return Slice::unregistered(pin->bytes);
     }
     if (!held) {
-        throw nb::type_error(fmt::format("work needs registered memory, not {}. Pass MemoryRegion(domain, buffer) or a "
+        throw nb::type_error(fmt::format("{} must be registered memory, not {}. Pass MemoryRegion(domain, buffer) or a "
                                          "slice of it; a small send or write can have inline=True instead",
-                                         Py_TYPE(local.ptr())->tp_name)
+                                         name, name_of_type(local))
                                  .c_str());
     }
     if (role == Role::destination && !held->writable) {
@@ -49,19 +58,19 @@ Slice add_piece(Request& request, nb::handle local, Role role) {
                     "indirect key. Leave inline=True out");
     }
     request.needs.push_back(std::move(held->source));
-    return held->slice;
+    return held->slice();
 }
 
-std::vector<Slice> add_list(Request& request, nb::handle locals, Role role) {
+std::vector<Slice> add_list(Request& request, nb::handle locals, const char* name, Role role) {
     std::vector<Slice> slices;
-    for (const nb::handle local : nb::tuple(locals)) slices.push_back(add_piece(request, local, role));
+    for (const nb::handle local : nb::tuple(locals)) slices.push_back(add_piece(request, local, name, role));
     return slices;
 }
 
-Pieces add_pieces(Request& request, nb::handle local, Role role) {
+Pieces add_pieces(Request& request, nb::handle local, const char* name, Role role) {
     if (local.is_none()) return {};
-    if (!PyList_Check(local.ptr()) && !PyTuple_Check(local.ptr())) return add_piece(request, local, role);
-    std::vector<Slice> slices = add_list(request, local, role);
+    if (!PyList_Check(local.ptr()) && !PyTuple_Check(local.ptr())) return add_piece(request, local, name, role);
+    std::vector<Slice> slices = add_list(request, local, name, role);
     // Some devices take a piece of length 0 for 2 GiB.
     std::erase_if(slices, [](const Slice& slice) { return slice.length == 0; });
     return keep(request, std::move(slices));
@@ -74,72 +83,77 @@ std::uint64_t to_operand(nb::handle value, const char* name) {
     return to<std::uint64_t>(value, name);
 }
 
-HeldWork finish(HeldWork& held, nb::handle id, bool signaled, bool fenced, nb::handle destination) {
+HeldWork finish(HeldWork& held, nb::handle id, nb::handle signaled, nb::handle fenced, nb::handle destination) {
     held.id = Ref(id);
-    held.work.signaled(signaled).fenced(fenced);
+    held.work.signaled(is_on(signaled)).fenced(is_on(fenced));
     if (PyLong_Check(destination.ptr())) {
         held.work.to_shared_queue(to<std::uint32_t>(destination, "to"));
     } else if (!destination.is_none()) {
         held.needs.push_back(link_to(destination, "to"));
+        if (!held.needs.back().holder->is<AddressHandle>())
+            throw_wrong_type("to", destination, "an AddressHandle or a number");
         held.work.to(held.needs.back().holder->peek<AddressHandle>());
     }
     return std::move(held);
 }
 
-void set_delivery(Work& work, nb::handle immediate, bool inlined, bool solicited) {
+void set_delivery(Work& work, nb::handle immediate, const Flag& inlined, const Flag& solicited) {
     if (!immediate.is_none()) work.immediate(to<std::uint32_t>(immediate, "immediate"));
-    work.inlined(inlined).solicited(solicited);
+    work.inlined(is_on(inlined)).solicited(is_on(solicited));
 }
 
-HeldWork make_send(const Source& source, nb::handle id, bool signaled, bool fenced, const Destination& destination,
-                   const Integer& immediate, bool inlined, bool solicited, const Integer& invalidate) {
+HeldWork make_send(const Source& source, nb::handle id, const Flag& signaled, const Flag& fenced,
+                   const Destination& destination, const Integer& immediate, const Flag& inlined, const Flag& solicited,
+                   const Integer& invalidate) {
     HeldWork held;
-    held.work = Work::send(add_pieces(held, source, inlined ? Role::inlined : Role::source));
+    held.work = Work::send(add_pieces(held, source, "source", is_on(inlined) ? Role::inlined : Role::source));
     set_delivery(held.work, immediate, inlined, solicited);
     if (!invalidate.is_none()) held.work.invalidating(to<std::uint32_t>(invalidate, "invalidate"));
     return finish(held, id, signaled, fenced, destination);
 }
 
-HeldWork make_write(const Source& source, const RemoteBuffer& target, nb::handle id, bool signaled, bool fenced,
-                    const Destination& destination, const Integer& immediate, bool inlined, bool solicited) {
+HeldWork make_write(const Source& source, const Remote& target, nb::handle id, const Flag& signaled, const Flag& fenced,
+                    const Destination& destination, const Integer& immediate, const Flag& inlined,
+                    const Flag& solicited) {
     HeldWork held;
-    held.work = Work::write(add_pieces(held, source, inlined ? Role::inlined : Role::source), target);
+    held.work = Work::write(add_pieces(held, source, "source", is_on(inlined) ? Role::inlined : Role::source),
+                            to_remote(target, "target"));
     set_delivery(held.work, immediate, inlined, solicited);
     return finish(held, id, signaled, fenced, destination);
 }
 
-HeldWork make_read(const Local& into, const RemoteBuffer& source, nb::handle id, bool signaled, bool fenced,
+HeldWork make_read(const Local& into, const Remote& source, nb::handle id, const Flag& signaled, const Flag& fenced,
                    const Destination& destination) {
     HeldWork held;
-    held.work = Work::read(add_pieces(held, into, Role::destination), source);
+    held.work = Work::read(add_pieces(held, into, "into", Role::destination), to_remote(source, "source"));
     return finish(held, id, signaled, fenced, destination);
 }
 
-HeldWork make_fetch_add(const OnePiece& old, const RemoteBuffer& word, const Integer& addend, nb::handle id,
-                        bool signaled, bool fenced, const Destination& destination) {
+HeldWork make_fetch_add(const OnePiece& old, const Remote& word, const Integer& addend, nb::handle id,
+                        const Flag& signaled, const Flag& fenced, const Destination& destination) {
     HeldWork held;
-    held.work = Work::fetch_add(add_piece(held, old, Role::destination), word, to_operand(addend, "addend"));
+    held.work = Work::fetch_add(add_piece(held, old, "old", Role::destination), to_remote(word, "word"),
+                                to_operand(addend, "addend"));
     return finish(held, id, signaled, fenced, destination);
 }
 
-HeldWork make_compare_swap(const OnePiece& old, const RemoteBuffer& word, const Integer& expected,
-                           const Integer& desired, nb::handle id, bool signaled, bool fenced,
-                           const Destination& destination) {
+HeldWork make_compare_swap(const OnePiece& old, const Remote& word, const Integer& expected, const Integer& desired,
+                           nb::handle id, const Flag& signaled, const Flag& fenced, const Destination& destination) {
     HeldWork held;
-    held.work = Work::compare_swap(add_piece(held, old, Role::destination), word, to_operand(expected, "expected"),
-                                   to_operand(desired, "desired"));
+    held.work = Work::compare_swap(add_piece(held, old, "old", Role::destination), to_remote(word, "word"),
+                                   to_operand(expected, "expected"), to_operand(desired, "desired"));
     return finish(held, id, signaled, fenced, destination);
 }
 
-HeldWork make_invalidate(const Integer& key, nb::handle id, bool signaled, bool fenced) {
+HeldWork make_invalidate(const Integer& key, nb::handle id, const Flag& signaled, const Flag& fenced) {
     HeldWork held;
     held.work = Work::invalidate(to<std::uint32_t>(key, "key"));
     return finish(held, id, signaled, fenced, Py_None);
 }
 
-HeldWork make_bind(nb::handle window, nb::handle local, nb::handle access, nb::handle id, bool signaled) {
+HeldWork make_bind(nb::handle window, nb::handle local, nb::handle access, nb::handle id, nb::handle signaled) {
     HeldWork held;
-    const Slice part = add_piece(held, local, Role::source);
+    const Slice part = add_piece(held, local, "part", Role::source);
     const auto region = held.needs.back().holder->as<MemoryRegion>();
     if (region->registration == nullptr) throw invalid("MemoryWindow.bind", "a buffer of a pool cannot take windows");
     held.needs.push_back(link_to(window, "window"));
@@ -148,16 +162,16 @@ HeldWork make_bind(nb::handle window, nb::handle local, nb::handle access, nb::h
     // The window lets go of an earlier region, which may be the end of that.
     held.work = in_turn(
         [&] { return bound->bind(*region->registration, part.address - region->remote.address, part.length, rights); });
-    return finish(held, id, signaled, false, Py_None);
+    return finish(held, id, signaled, Py_False, Py_None);
 }
 
 // With no `skips`, a list layout.
 HeldWork make_layout(nb::handle owner, nb::handle locals, nb::handle skips, nb::handle rounds, nb::handle rights,
-                     nb::handle id, bool signaled) {
+                     nb::handle id, nb::handle signaled) {
     HeldWork held;
     Link key = link_to(owner, "key");
     const auto access = to<Access>(rights, "access");
-    const std::vector<Slice>& slices = keep(held, add_list(held, locals, Role::source));
+    const std::vector<Slice>& slices = keep(held, add_list(held, locals, "each piece", Role::source));
     std::vector<mlx5::Stride> strides;
     for (const nb::handle skip : skips) strides.push_back({slices.at(strides.size()), to<std::uint32_t>(skip, "skip")});
     const auto indirect = key.holder->as<mlx5::IndirectKey>();
@@ -168,7 +182,7 @@ HeldWork make_layout(nb::handle owner, nb::handle locals, nb::handle skips, nb::
     for (const Link& need : held.needs) regions.push_back({Ref(need.object.get()), need.holder});
     key.holder->use(std::move(regions));
     held.needs.push_back(std::move(key));
-    return finish(held, id, signaled, false, Py_None);
+    return finish(held, id, signaled, Py_False, Py_None);
 }
 
 nb::str describe(const Request& request, const char* kind, std::uint64_t length) {
@@ -213,17 +227,18 @@ solicited: wake a peer that has armed its queue for solicited work only.)" + 1)
         .def_static("send", make_send, "source"_a = nb::none(), nb::kw_only(), id, signaled, fenced, destination,
                     immediate, inlined, solicited, "invalidate"_a = nb::none(),
                     "A message for the peer's next Receive. `invalidate` revokes one of the peer's keys.")
-        .def_static("write", make_write, "source"_a.none(), "target"_a, nb::kw_only(), id, signaled, fenced,
+        .def_static("write", make_write, "source"_a.none(), "target"_a.none(), nb::kw_only(), id, signaled, fenced,
                     destination, immediate, inlined, solicited, "Copies all of `source` to the start of `target`.")
-        .def_static("read", make_read, "into"_a, "source"_a, nb::kw_only(), id, signaled, fenced, destination,
-                    "Fills all of `into` from the start of `source`.")
-        .def_static("fetch_add", make_fetch_add, "old"_a, "word"_a, "addend"_a, nb::kw_only(), id, signaled, fenced,
-                    destination, "Adds to the aligned 8 bytes at `word`, and stores their former value in `old`.")
+        .def_static("read", make_read, "into"_a.none(), "source"_a.none(), nb::kw_only(), id, signaled, fenced,
+                    destination, "Fills all of `into` from the start of `source`.")
+        .def_static("fetch_add", make_fetch_add, "old"_a.none(), "word"_a.none(), "addend"_a.none(), nb::kw_only(), id,
+                    signaled, fenced, destination,
+                    "Adds to the aligned 8 bytes at `word`, and stores their former value in `old`.")
         .def_static(
-            "compare_swap", make_compare_swap, "old"_a, "word"_a, "expected"_a, "desired"_a, nb::kw_only(), id,
-            signaled, fenced, destination,
+            "compare_swap", make_compare_swap, "old"_a.none(), "word"_a.none(), "expected"_a.none(), "desired"_a.none(),
+            nb::kw_only(), id, signaled, fenced, destination,
             "Replaces the aligned 8 bytes at `word` if they are `expected`, and stores their former value in `old`.")
-        .def_static("invalidate", make_invalidate, "key"_a, nb::kw_only(), id, signaled, fenced,
+        .def_static("invalidate", make_invalidate, "key"_a.none(), nb::kw_only(), id, signaled, fenced,
                     "Revokes the key of a local window or indirect key.")
         .def_prop_ro(
             "id", [](const HeldWork& self) { return self.id.or_none(); }, "What its completion will carry.")
@@ -236,7 +251,7 @@ solicited: wake a peer that has armed its queue for solicited work only.)" + 1)
             "__init__",
             [](HeldReceive* self, const Local& into, nb::handle tag) {
                 HeldReceive held;
-                held.into = add_pieces(held, into, Role::destination);
+                held.into = add_pieces(held, into, "into", Role::destination);
                 held.id = Ref(tag);
                 new (self) HeldReceive(std::move(held));
             },
@@ -246,7 +261,7 @@ solicited: wake a peer that has armed its queue for solicited work only.)" + 1)
         .def("__repr__", [](const HeldReceive& self) { return describe(self, "Receive", self.into.length()); });
 
     module.def("bind_window", make_bind, "window"_a, "local"_a, "access"_a, "id"_a.none(), "signaled"_a);
-    module.def("set_layout", make_layout, "key"_a, "pieces"_a, "skips"_a, "rounds"_a, "access"_a, "id"_a.none(),
+    module.def("set_layout", make_layout, "key"_a.none(), "pieces"_a, "skips"_a, "rounds"_a, "access"_a, "id"_a.none(),
                "signaled"_a);
 }
 

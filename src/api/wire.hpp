@@ -1,12 +1,19 @@
 // Little-endian fields of the stored formats, which docs/cpp.md describes.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "anyverbs/base.hpp"
 
 namespace anyverbs::detail {
+
+// In GCC 12, std::ranges::copy goes byte by byte.
+inline void copy_bytes(std::span<const std::byte> from, std::byte* to) noexcept {
+    std::copy(from.begin(), from.end(), to);
+}
 
 template <class Number>
 void store(std::byte* at, Number value) noexcept {

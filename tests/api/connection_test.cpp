@@ -48,7 +48,7 @@ TEST(Connections, CarryMessagesOfAnySizeUpToTheClose) {
 
 // Soft-RoCE reads at most 8 MiB at a time.
 TEST(Connections, CarryAMessageLargerThanTheirBuffers) {
-    static constexpr std::size_t size = 9 * mib + 1;
+    static constexpr std::size_t size = 21 * mib + 1;
     connected([](Connection& connection, Channel&) { connection.send(pattern(size, 1), patience()); },
               [](Connection& connection, Channel&) {
                   std::vector<std::byte> message = connection.receive(patience());
@@ -292,13 +292,13 @@ TEST(Connections, FlushToAMarkWhileLaterMessagesWait) {
 TEST(Connections, DeliverALongMessageToAPeerThatMakesNoCall) {
     connected(
         [](Connection& connection, Channel& peer) {
-            connection.send(pattern(5 * mib, 1), patience());
+            connection.send(pattern(9 * mib, 1), patience());
             EXPECT_TRUE(connection.close());
             peer.barrier();
         },
         [](Connection& connection, Channel& peer) {
             peer.barrier();
-            EXPECT_EQ(connection.receive(patience()), pattern(5 * mib, 1));
+            EXPECT_EQ(connection.receive(patience()), pattern(9 * mib, 1));
         });
 }
 

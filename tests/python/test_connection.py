@@ -236,7 +236,7 @@ def test_tasks_wait_for_tickets_in_any_order():
 
 
 def test_a_flush_does_not_wait_for_later_messages():
-    near, far = connect_pair(linger=0)
+    near, far = connect_pair(linger=0, receive_buffer=0)
 
     async def main():
         near.send(bytes(100_000))
@@ -253,7 +253,7 @@ def test_a_flush_does_not_wait_for_later_messages():
 
 def test_a_linger_that_runs_out_gives_a_warning():
     for close in av.Connection.close, lambda connection: asyncio.run(connection.close_async()):
-        near, far = connect_pair(linger=0.01)
+        near, far = connect_pair(linger=0.01, receive_buffer=0)
         near.send(bytes(100_000))
         with pytest.warns(RuntimeWarning, match="linger of 0.01 s"):
             close(near)
@@ -262,7 +262,7 @@ def test_a_linger_that_runs_out_gives_a_warning():
 
 
 def test_the_exit_warns_of_a_linger_that_runs_out():
-    with av.listen() as listener:
+    with av.listen(receive_buffer=0) as listener:
         script = "c = av.connect('', int(sys.argv[1]), linger=0.01); input(); c.send(bytes(100_000))"
         peer = start(script, listener.local_address.port)
         with listener.accept(PATIENCE):
@@ -270,7 +270,7 @@ def test_the_exit_warns_of_a_linger_that_runs_out():
 
 
 def test_sizes_may_have_units():
-    near, _far = connect_pair(send_buffer="0.25m", receive_buffer="4 MiB", linger=0)
+    near, _far = connect_pair(send_buffer="0.25m", receive_buffer="0 MiB", linger=0)
     for _ in range(2):
         near.send(bytes(128 << 10), 0)
     with pytest.raises(av.TimedOutError):
@@ -290,7 +290,7 @@ def test_the_exit_waits_for_a_connection_that_a_daemon_thread_holds():
         connection.send(bytes(1 << 20))
         print(flush=True)
         """
-    with av.listen() as listener:
+    with av.listen(receive_buffer=0) as listener:
         peer = start(script, listener.local_address.port)
         connection = listener.accept(PATIENCE)
     peer.stdout.readline()

@@ -12,11 +12,10 @@ MODULES = [anyverbs, anyverbs.cm, anyverbs.mlx5, anyverbs.efa]
 PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
 
 
-def test_the_stub_is_that_of_the_module(tmp_path):
-    """To renew it: python -m nanobind.stubgen -m anyverbs._native -o python/anyverbs/_native.pyi"""
-    fresh = tmp_path / "_native.pyi"
-    subprocess.run([sys.executable, "-m", "nanobind.stubgen", "-q", "-m", "anyverbs._native", "-o", fresh], check=True)
-    assert fresh.read_text() == (ROOT / "python/anyverbs/_native.pyi").read_text()
+def test_the_stub_is_that_of_the_module():
+    """stub.py says how to renew it."""
+    fresh = subprocess.run([sys.executable, ROOT / "tests/python/stub.py"], check=True, stdout=subprocess.PIPE, text=True)
+    assert fresh.stdout == (ROOT / "python/anyverbs/_native.pyi").read_text()
 
 
 def own_members(kind):

@@ -38,7 +38,7 @@ if __name__ == "__main__":
 
 
 def expect_late(connection, messages):
-    """The sender has had the time to end, and a long message is read only when the receiver asks."""
+    """The sender has had the time to end, and with no buffer a long message is read only when the receiver asks."""
     for _ in range(messages):
         time.sleep(0.4)
         assert connection.receive(PATIENCE) == bytes(100_000)
@@ -57,7 +57,7 @@ def expect_late(connection, messages):
 )
 def test_a_workers_messages_outlast_it(tmp_path, method, place, work, messages):
     (tmp_path / "worker.py").write_text(WORKER)
-    with av.listen() as listener:
+    with av.listen(receive_buffer=0) as listener:
         command = [sys.executable, tmp_path / "worker.py", str(listener.local_address.port), method, place, work]
         program = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
         with listener.accept(PATIENCE) as connection:
@@ -73,7 +73,7 @@ import anyverbs
 connection = anyverbs.connect("", int(sys.argv[1]))
 threading.Thread(target=connection.receive, daemon=True).start()
 """
-    with av.listen() as listener:
+    with av.listen(receive_buffer=0) as listener:
         command = [sys.executable, "-c", script, str(listener.local_address.port)]
         program = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
         with listener.accept(PATIENCE) as connection:
@@ -82,7 +82,7 @@ threading.Thread(target=connection.receive, daemon=True).start()
 
 
 def test_closing_warns_of_a_message_that_the_peer_left_unread():
-    with av.listen() as listener:
+    with av.listen(receive_buffer=0) as listener:
         peer = start(
             "import os; c = av.connect('', int(sys.argv[1])); print(flush=True); input(); os._exit(0)",
             listener.local_address.port,

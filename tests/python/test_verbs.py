@@ -44,13 +44,12 @@ def test_a_profile_can_be_demanded_in_any_letter_case():
         (lambda x: x.near.connect("peer"), TypeError, "peer must be of the type Address"),
         (lambda x: x.near.modify(colour=1), TypeError, "no attribute colour"),
         (lambda x: x.near.modify(path_mtu=1500), ValueError, "1500 is not one of 256"),
-        (lambda x: x.near.post(7), TypeError, "post.. takes a Work"),
+        (lambda x: x.near.post(7), TypeError, "requests must be a Work"),
         (lambda x: x.near.post([Work.send(), Receive()]), TypeError, "each request"),
         (lambda x: x.sent.poll(0), ValueError, "at least 1"),
         (lambda x: x.sent.next(-1), ValueError, "seconds"),
         (lambda x: x.sent.next(float("nan")), ValueError, "seconds"),
         (lambda x: x.register(b"1234").slice(2, 3), ValueError, "3 bytes at offset 2"),
-        (lambda x: x.register(b""), ValueError, "at least one byte"),
         (lambda _: Work.send(b"1234"), TypeError, "registered memory.*inline=True"),
         (lambda _: Work.send(immediate=1 << 32), ValueError, "immediate"),
         (lambda _: av.Address.from_bytes(bytes(40)), ValueError, "EBADMSG"),
@@ -144,7 +143,7 @@ def test_failed_work_raises_only_when_checked(link):
     link.near.post(Work.write(link.register(b"nope"), target.remote(), id="mine", signaled=False))
     done = link.sent.next(PATIENCE)
     assert repr(done) == "<Completion REMOTE_ACCESS_ERROR id='mine'>"
-    with pytest.raises(av.WorkError, match=r"REMOTE_ACCESS_ERROR.*without the right") as failure:
+    with pytest.raises(av.WorkError, match=r"REMOTE_ACCESS_ERROR for id 'mine'.*lacks IBV_ACCESS_REMOTE_WRITE") as failure:
         done.check()
     copy = pickle.loads(pickle.dumps(failure.value))
     assert (copy.id, copy.status, str(copy)) == ("mine", Status.REMOTE_ACCESS_ERROR, str(failure.value))

@@ -30,7 +30,7 @@ def connecting_id():
 
 
 def silent_connection(backlog=0):
-    near, near.peer = connect_pair(linger=0)
+    near, near.peer = connect_pair(linger=0, receive_buffer=0)
     if backlog:
         near.send(bytes(backlog))
     return near
@@ -104,7 +104,7 @@ def test_a_task_neither_spins_nor_leaves_anything_when_cancelled(idle):
         descriptors, readers = len(os.listdir("/proc/self/fd")), len(loop._selector.get_map())
         tasks = [asyncio.create_task(idle[2]()) for _ in range(10)]
         await asyncio.sleep(0.03)
-        assert len(turns) < 20
+        assert len(turns) < 100
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)

@@ -107,10 +107,11 @@ void Batch::add_tensor(const MemoryRegion& region, const RemoteTensor& ours, con
                        const std::optional<Pages>& pages) {
     check_match(ours, theirs, pages.has_value());
     contents_.tensors.push_back(ours.name);
-    const auto require = [&](Access right, std::string& objection) {
-        if (has(theirs.access, right) || !objection.empty()) return;
-        objection =
-            fmt::format("the peer has registered tensor {:?} without the access {}", ours.name, to_string(right));
+    const auto require = [&](Access right, std::optional<Error>& objection) {
+        if (has(theirs.access, right) || objection) return;
+        objection.emplace(
+            call, EINVAL,
+            fmt::format("the peer has registered tensor {:?} without the access {}", ours.name, to_string(right)));
     };
     require(Access::remote_read, contents_.against_reading);
     require(Access::remote_write, contents_.against_writing);
@@ -165,10 +166,11 @@ void Batch::add_pages(const Extent& local, const RemoteBuffer& remote, const Pag
 }
 
 void Batch::end_piece(const Extent& local) {
-    if (!local.is_writable && contents_.against_reading.empty()) {
-        contents_.against_reading =
+    if (!local.is_writable && !contents_.against_reading) {
+        contents_.against_reading.emplace(
+            call, EFAULT,
             fmt::format("{} is read-only here. Register writable memory with the access local_write",
-                        contents_.name_of(contents_.pieces));
+                        contents_.name_of(contents_.pieces)));
     }
     ++contents_.pieces;
 }

@@ -14,7 +14,7 @@ public:
     Buffer(std::pmr::memory_resource* source, std::size_t size)
         : memory_(static_cast<std::byte*>(source->allocate(size)), {source, size}) {}
 
-    [[nodiscard]] MutableBytes bytes() const { return {memory_.get(), memory_.get_deleter().size}; }
+    [[nodiscard]] MutableBytes bytes() const { return {memory_.get(), memory_ ? memory_.get_deleter().size : 0}; }
 
 private:
     struct GiveBack {

@@ -72,7 +72,7 @@ std::size_t Connection::receive_into(MutableBytes buffer, Timeout timeout) {
         fail(call, EMSGSIZE, "the message has {} bytes, and the buffer only {}. It can still be received",
              message.size(), buffer.size());
     }
-    std::ranges::copy(message, buffer.begin());
+    copy_bytes(message, buffer.data());
     session->pop();
     return message.size();
 }

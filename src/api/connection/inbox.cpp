@@ -36,61 +36,78 @@ void Inbox::release_oldest() {
 
 void Inbox::take_oldest() {
     const Arrival& arrival = oldest();
-    const Bytes body = body_of(arrival);
+    if (arrival.kind != Kind::part && !unannounced_.empty())
+        fail("Connection", EPROTO, "the peer left a message unfinished");
     if (arrival.kind == Kind::short_message) {
+        const Bytes body = body_of(arrival);
         taken_.push_back({{std::pmr::new_delete_resource(), body.size()}, 0});
-        std::ranges::copy(body, taken_.back().buffer.bytes().begin());
+        copy_bytes(body, taken_.back().buffer.bytes().data());
+        taken_bytes_ += body.size() + bookkeeping;
     } else {
-        const RemoteBuffer source = RemoteBuffer::parse(body);
-        if (source.length == 0) fail("Connection", EPROTO, "the peer announced a long message that is empty");
-        const bool is_read = arrival.kind == Kind::long_message;
-        taken_.push_back({buffers_.take(source.length), fetched_ + coming_.size() + 1});
-        coming_.push_back(
-            {taken_.back().buffer.bytes(), is_read ? std::optional(source) : std::nullopt, announced_bytes_});
-        if (is_read) announced_bytes_ += source.length;
+        take_long(arrival);
     }
-    taken_bytes_ += taken_.back().buffer.bytes().size() + bookkeeping;
     release_oldest();
+}
+
+void Inbox::take_long(const Arrival& arrival) {
+    constexpr std::size_t form = RemoteBuffer::serialized_size;
+    const Bytes body = body_of(arrival);
+    const bool is_part = arrival.kind == Kind::part;
+    if (body.size() != (is_part ? form + 8 : form))
+        fail("Connection", EPROTO, "the peer announced a long message wrongly");
+    const RemoteBuffer source = RemoteBuffer::parse(body.first(form));
+    const std::uint64_t left = !unannounced_.empty() ? unannounced_.size()
+                               : is_part             ? load<std::uint64_t>(&body[form])
+                                                     : source.length;
+    if (source.length == 0 || source.length > left)
+        fail("Connection", EPROTO, "the peer announced a part that does not fit its message");
+    if (unannounced_.empty()) {
+        taken_.push_back({buffers_.take(left), UINT64_MAX});
+        taken_bytes_ += left + bookkeeping;
+        unannounced_ = taken_.back().buffer.bytes();
+    }
+    const std::span room = std::exchange(unannounced_, unannounced_.subspan(source.length)).first(source.length);
+    const Move move{reinterpret_cast<std::uintptr_t>(room.data()),
+                    source.address,
+                    room.size(),
+                    buffers_.local_key(room),
+                    source.key,
+                    0};
+    coming_.push_back(
+        {room, is_part ? transfers_.add(Transfers::Lane::mail, {.kind = Job::Kind::read, .only = move}) : 0});
+    if (unannounced_.empty()) taken_.back().whole_at = fetched_ + coming_.size();
 }
 
 void Inbox::take_in(std::uint64_t until) {
     try {
-        while (released_ < until && taken_bytes_ < budget_) take_oldest();
-    } catch (const Error&) {  // The message stays where it is, and peek() reports why.
+        while (released_ < until && (taken_bytes_ < budget_ || !unannounced_.empty())) take_oldest();
+    } catch (const Error&) {  // The message stays where it is, and fetch_next() reports why.
         take_cause();
     }
 }
 
 void Inbox::fetch_long() {
     take_in(last_long_);
-    for (Coming& message : coming_) {
-        if (!message.source || peer_copied_ <= message.start) continue;
-        const std::uint64_t ready = std::min<std::uint64_t>(peer_copied_ - message.start, message.room.size());
-        if (ready == message.asked) continue;
-        const Move part{reinterpret_cast<std::uintptr_t>(message.room.data()) + message.asked,
-                        message.source->address + message.asked,
-                        ready - message.asked,
-                        buffers_.local_key(message.room),
-                        message.source->key,
-                        0};
-        message.last_read = transfers_.add(Transfers::Lane::mail, {.kind = Job::Kind::read, .only = part});
-        message.asked = ready;
-    }
     note_whole();
+}
+
+bool Inbox::fetch_next() {
+    if (released_ == arrived_ || (!taken_.empty() && unannounced_.empty())) return false;
+    take_oldest();
+    return true;
 }
 
 void Inbox::note_whole() {
     for (; !coming_.empty(); coming_.pop_front(), ++fetched_) {
-        const Coming& message = coming_.front();
-        const bool is_whole = message.source ? message.asked == message.room.size() &&
-                                                   message.last_read <= transfers_.succeeded(Transfers::Lane::mail)
-                                             : std::cmp_greater(peer_written_, fetched_);
-        if (!is_whole) break;
+        const Ticket read = coming_.front().read;
+        if (read != 0 ? read > transfers_.succeeded(Transfers::Lane::mail)
+                      : std::cmp_less_equal(peer_written_, fetched_))
+            break;
     }
     granted_ = std::max(granted_, fetched_);
 }
 
-// Only the oldest long message has one. Each notice repeats it, in case an earlier one was lost.
+// Only an offer with nothing before it has one. Each notice repeats it, in case an earlier one was lost.
 Bytes Inbox::grant() {
     if (!awaits_write()) return {};
     granted_ = fetched_ + 1;
@@ -99,12 +116,10 @@ Bytes Inbox::grant() {
     return grant_;
 }
 
-std::optional<Bytes> Inbox::peek(bool may_fetch) {
+std::optional<Bytes> Inbox::peek() {
     if (taken_.empty()) {
-        if (released_ == arrived_) return std::nullopt;
-        if (oldest().kind == Kind::short_message) return body_of(oldest());
-        if (!may_fetch) return std::nullopt;
-        take_oldest();
+        if (released_ == arrived_ || oldest().kind != Kind::short_message) return std::nullopt;
+        return body_of(oldest());
     }
     if (taken_.front().whole_at > fetched_) return std::nullopt;
     return taken_.front().buffer.bytes();
@@ -120,6 +135,7 @@ void Inbox::pop() {
 bool Inbox::close(std::optional<std::uint32_t> sent) {
     note_whole();
     coming_.clear();
+    unannounced_ = {};
     const auto unread = std::ranges::find_if(taken_, [&](const Taken& message) { return message.whole_at > fetched_; });
     std::uint64_t kept = released_;
     while (unread == taken_.end() && kept < arrived_ && arrivals_[kept % window].kind == Kind::short_message) ++kept;

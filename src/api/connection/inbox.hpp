@@ -16,7 +16,6 @@ public:
 
     // It keeps the receive, or posts it again. False if the peer had no credit for it.
     bool arrive(const protocol::Header& header, unsigned rail, std::uint32_t slot, std::uint32_t length);
-    void note_copied(std::uint64_t bytes) { peer_copied_ = std::max(peer_copied_, bytes); }
     void note_written(std::uint32_t offer) {
         peer_written_ = std::max(peer_written_, protocol::widen(peer_written_, offer));
     }
@@ -24,15 +23,13 @@ public:
     void fetch() {
         if (last_long_ > released_ || !coming_.empty()) fetch_long();
     }
-    // Whether fetch() or a notice has yet to ask for the oldest long message.
-    [[nodiscard]] bool has_unasked() const {
-        return !coming_.empty() && (awaits_write() ? granted_ == fetched_ : coming_.front().asked == 0);
-    }
     // Moves all messages out of their receives as far as the budget goes, so that the peer can send more.
     void take_in() { take_in(arrived_); }
 
     // The next message, if all of it is here. It stays valid until any other call.
-    std::optional<Bytes> peek(bool may_fetch);
+    std::optional<Bytes> peek();
+    // Starts on the next message if it is long, whatever the budget. False if there is nothing to start on.
+    bool fetch_next();
     void pop();
 
     // Fills in its part of a header that is about to be sent.
@@ -61,24 +58,22 @@ private:
     };
     struct Taken {
         Buffer buffer;
-        std::uint64_t whole_at;  // It is whole once this many long messages are.
+        std::uint64_t whole_at;  // It is whole once this many parts and offers are.
     };
-    // A long message that is not whole yet.
+    // A part or an offer that is not whole yet.
     struct Coming {
         MutableBytes room;
-        std::optional<RemoteBuffer> source;  // An offer has none.
-        std::uint64_t start;                 // Among the bytes that the peer copies.
-        std::uint64_t asked = 0;
-        Ticket last_read = 0;
+        Ticket read;  // An offer has none.
     };
 
     [[nodiscard]] Arrival& oldest() { return arrivals_[released_ % protocol::window]; }
     [[nodiscard]] Bytes body_of(const Arrival& arrival) const {
         return rails_[arrival.rail].received(arrival.slot, arrival.length).subspan(protocol::Header::size);
     }
-    [[nodiscard]] bool awaits_write() const { return !coming_.empty() && !coming_.front().source; }
+    [[nodiscard]] bool awaits_write() const { return !coming_.empty() && coming_.front().read == 0; }
     void release_oldest();
     void take_oldest();
+    void take_long(const Arrival& arrival);
     void take_in(std::uint64_t until);
     void fetch_long();
     void note_whole();
@@ -95,11 +90,10 @@ private:
     std::deque<Taken> taken_;      // Older than all arrivals.
     std::size_t taken_bytes_ = 0;
 
+    std::span<std::byte> unannounced_;  // The rest of the last message taken, if more of its parts are to come.
     std::deque<Coming> coming_;
     std::uint64_t fetched_ = 0;
     std::uint64_t granted_ = 0;
-    std::uint64_t announced_bytes_ = 0;
-    std::uint64_t peer_copied_ = 0;
     std::int64_t peer_written_ = 0;
     std::uint32_t told_released_ = 0;
     std::uint32_t told_fetched_ = 0;

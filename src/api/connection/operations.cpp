@@ -91,9 +91,8 @@ Ticket Session::start_send(const Slice& message, bool is_fenced, std::uint64_t i
 Ticket Session::start(Kind kind, Batch batch) {
     const char* call = kind == Kind::write ? "Connection::start_write" : "Connection::start_read";
     Inside::BatchContents& contents = Inside::contents(batch);
-    if (const std::string& objection = kind == Kind::write ? contents.against_writing : contents.against_reading;
-        !objection.empty())
-        fail(call, EINVAL, "{}", objection);
+    if (const auto& objection = kind == Kind::write ? contents.against_writing : contents.against_reading)
+        throw Error(call, objection->code().value(), objection->cause());
     check_startable(call, kind, contents.moves);
     const std::optional<std::vector<std::byte>> notification = std::exchange(contents.notification, std::nullopt);
     // The notification comes first, since it may find no memory. It waits for a ticket that nothing else can take.

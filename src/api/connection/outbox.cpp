@@ -10,9 +10,7 @@ using protocol::window;
 namespace {
 
 constexpr std::size_t most_long = 8;
-// A long message is copied in parts, and each costs a notice.
-constexpr std::size_t most_parts = 8;
-constexpr std::size_t least_part = 1 << 20;
+constexpr std::size_t part_size = 4 << 20;
 
 }  // namespace
 
@@ -23,31 +21,42 @@ void Outbox::open() {
 
 bool Outbox::has_room(std::size_t size) const {
     const bool has_buffer = size <= protocol::longest_body || outgoing_.empty() ||
-                            (outgoing_.size() < most_long && outgoing_bytes_ + size <= budget_);
+                            (outgoing_messages_ < most_long && outgoing_bytes_ + size <= budget_);
     return slotted_ == accepted_ && has_free_slot() && has_buffer;
 }
 
 void Outbox::add(Bytes message, Barrier barrier) {
     if (message.size() <= protocol::longest_body) return accept(Kind::short_message, message, barrier);
-    outgoing_.push_back({buffers_.take(message.size())});
-    outgoing_bytes_ += uncopied_ = message.size();
+    copying_ = {buffers_.take(message.size()), barrier, message.size(), long_accepted()};
+    outgoing_bytes_ += message.size();
+    ++outgoing_messages_;
     copy_more(message);
-    accept(Kind::long_message, buffers_.remote(outgoing_.back().copy.bytes()).serialize(), barrier);
 }
 
 bool Outbox::copy_more(Bytes message) {
-    if (uncopied_ == 0) return false;
-    const std::size_t done = message.size() - uncopied_;
-    const std::size_t part =
-        std::min(uncopied_, std::max(least_part, (message.size() / most_parts + 4095) & ~std::size_t{4095}));
-    std::ranges::copy(message.subspan(done, part), outgoing_.back().copy.bytes().subspan(done).begin());
-    uncopied_ -= part;
-    copied_ += part;
+    if (copying_.left == 0) return false;
+    const std::size_t length = std::min(copying_.left, part_size);
+    std::size_t place = copying_.used;
+    if (copying_.free_places.empty()) {
+        copying_.used += length;
+    } else {
+        place = copying_.free_places.back();
+        copying_.free_places.pop_back();
+    }
+    const std::span part = copying_.message.bytes().subspan(place, length);
+    copy_bytes(message.last(copying_.left).first(length), part.data());
+    copying_.left -= length;
+    outgoing_.push_back({copying_.left == 0 ? std::move(copying_.message) : Buffer(), place});
+
+    std::array<std::byte, RemoteBuffer::serialized_size + 8> body;
+    copy_bytes(buffers_.remote(part).serialize(), body.data());
+    store(&body[RemoteBuffer::serialized_size], std::uint64_t{message.size()});
+    accept(Kind::part, body, copying_.barrier);
     return true;
 }
 
 void Outbox::offer(const Slice& message, Ticket ticket) {
-    outgoing_.push_back({{}, message, ticket});
+    outgoing_.push_back({{}, 0, message, ticket});
     accept(Kind::offer, RemoteBuffer{.length = message.length}.serialize(), {ticket - 1, false});
 }
 
@@ -62,7 +71,7 @@ void Outbox::accept(Kind kind, Bytes body, Barrier barrier) {
 
 void Outbox::put_in_slot(Kind kind, Bytes body, Barrier barrier) {
     const std::size_t place = slotted_ % window;
-    std::ranges::copy(body, slots_.as().subspan(place * slot_size + Header::size).begin());
+    copy_bytes(body, &slots_.as()[place * slot_size + Header::size]);
     letters_[place] = {
         Letter::State::unsent, kind, 0, static_cast<std::uint32_t>(Header::size + body.size()), slotted_++, barrier};
 }
@@ -104,7 +113,6 @@ void Outbox::complete(const Completion& completion) {
 }
 
 void Outbox::tell(Header& header) {
-    header.copied = told_copied_ = copied_;
     if (header.kind == Kind::notice) header.number = static_cast<std::uint32_t>(told_written_ = written());
     if (header.kind == Kind::goodbye) header.number = static_cast<std::uint32_t>(accepted_);
 }
@@ -112,12 +120,13 @@ void Outbox::tell(Header& header) {
 bool Outbox::hear_news(const Header& header) {
     const std::int64_t released = protocol::widen(peer_released_, header.released);
     const std::int64_t fetched = protocol::widen(fetched_, header.fetched);
-    if (std::cmp_greater(released, posted_) || std::cmp_greater(fetched, long_accepted() - (uncopied_ != 0 ? 1 : 0)))
-        return false;
+    if (std::cmp_greater(released, posted_) || std::cmp_greater(fetched, long_accepted())) return false;
     if (std::cmp_greater(released, peer_released_)) peer_released_ = released;
     for (; std::cmp_less(fetched_, fetched); ++fetched_, outgoing_.pop_front()) {
         const Outgoing& oldest = outgoing_.front();
-        outgoing_bytes_ -= oldest.copy.bytes().size();
+        if (copying_.left != 0 && fetched_ >= copying_.first_part) copying_.free_places.push_back(oldest.place);
+        outgoing_bytes_ -= oldest.message.bytes().size();
+        if (!oldest.message.bytes().empty()) --outgoing_messages_;
         if (oldest.ticket == 0) continue;
         if (written() <= fetched_) return false;  // The device may still be reading it.
         transfers_.release(oldest.ticket);

@@ -54,7 +54,7 @@ public:
 
     // Fills in its part of a header that is about to be sent.
     void tell(protocol::Header& header);
-    [[nodiscard]] bool owes_notice() const { return told_copied_ != copied_ || told_written_ != written(); }
+    [[nodiscard]] bool owes_notice() const { return told_written_ != written(); }
 
     [[nodiscard]] std::uint64_t accepted() const { return accepted_; }
     [[nodiscard]] std::uint64_t delivered() const { return std::max(delivered_, peer_released_); }
@@ -79,11 +79,22 @@ private:
         std::vector<std::byte> body;
         Barrier barrier;
     };
-    // A long message that the peer does not have yet: a copy, or else an offer.
+    // A part or an offer that the peer does not have yet.
     struct Outgoing {
-        Buffer copy;
+        Buffer message;  // With its last part.
+        std::size_t place = 0;
         Slice offered{};
         Ticket ticket = 0;
+    };
+    // The long message that is being copied. The place of a part that has been read is used again, since it is likely
+    // to be in a cache.
+    struct Copying {
+        Buffer message;
+        Barrier barrier{};
+        std::size_t left = 0;
+        std::uint64_t first_part = 0;
+        std::size_t used = 0;
+        std::vector<std::size_t> free_places{};
     };
 
     [[nodiscard]] bool has_free_slot() const {
@@ -119,9 +130,8 @@ private:
     std::deque<Outgoing> outgoing_;
     std::size_t outgoing_bytes_ = 0;
     std::uint64_t fetched_ = 0;
-    std::size_t uncopied_ = 0;  // Of the latest.
-    std::uint64_t copied_ = 0;
-    std::uint64_t told_copied_ = 0;
+    std::size_t outgoing_messages_ = 0;
+    Copying copying_;
     // The numbers, from 1, of the last two offers that have had a grant, and the write of the last.
     std::uint64_t granted_ = 0;
     std::uint64_t granted_before_ = 0;

@@ -4,9 +4,9 @@
 // it. So messages are numbered, and sent again if their rail is lost; and all other news is a count that only grows,
 // or is repeated after a loss.
 //
-// A short message travels in its packet. A long one stays with its sender, who sends its RemoteBuffer, and the receiver
-// reads it. Registered memory that is sent without a copy may not be readable, so it is only offered: the receiver
-// grants room, and the sender writes it there.
+// A short message travels in its packet. A long one is copied in parts, which stay with the sender until the
+// receiver has read them. Registered memory that is sent without a copy may not be readable, so it is only offered: the
+// receiver grants room, and the sender writes it there.
 #pragma once
 
 #include <algorithm>
@@ -35,36 +35,34 @@ inline constexpr std::uint32_t receive_slots = window + 16;
 
 enum class Kind : std::uint8_t {
     short_message,
-    long_message,  // Its RemoteBuffer.
-    offer,         // A RemoteBuffer that has only its length.
-    notice,        // Nothing, or a grant: the number of a long message, and a RemoteBuffer.
-    question,      // Keys of a domain that spans rails.
-    answer,        // For each of those, whether it is known, and the key on each rail.
+    part,      // Its RemoteBuffer, and the length of its message.
+    offer,     // A RemoteBuffer that has only its length.
+    notice,    // Nothing, or a grant: the number of an offer, and a RemoteBuffer.
+    question,  // Keys of a domain that spans rails.
+    answer,    // For each of those, whether it is known, and the key on each rail.
     goodbye,
 };
 
 struct Header {
-    static constexpr std::size_t size = 24;
+    static constexpr std::size_t size = 16;
 
     Kind kind = Kind::notice;
     std::uint8_t lost = 0;  // A bit for each rail whose queue pair its sender has closed.
     // Of a message, its place, from 0. Of a notice, the last offer that has been written. Of a goodbye, the count of
     // messages.
     std::uint32_t number = 0;
-    std::uint32_t released = 0;  // Messages that have left their receives.
-    std::uint32_t fetched = 0;   // Long messages and offers that have arrived whole.
-    std::uint64_t copied = 0;    // The bytes of all long messages that can be read yet.
+    std::uint32_t released = 0;  // Messages that have left their receives. Each part counts as one.
+    std::uint32_t fetched = 0;   // Parts and offers that have arrived whole.
 
     void put(std::byte* at) const noexcept {
         store(at, static_cast<std::uint32_t>(kind) | std::uint32_t{lost} << 8U);
         store(at + 4, number);
         store(at + 8, released);
         store(at + 12, fetched);
-        store(at + 16, copied);
     }
     static Header at(const std::byte* from) noexcept {
-        return {static_cast<Kind>(from[0]),    load<std::uint8_t>(from + 1),   load<std::uint32_t>(from + 4),
-                load<std::uint32_t>(from + 8), load<std::uint32_t>(from + 12), load<std::uint64_t>(from + 16)};
+        return {static_cast<Kind>(from[0]), load<std::uint8_t>(from + 1), load<std::uint32_t>(from + 4),
+                load<std::uint32_t>(from + 8), load<std::uint32_t>(from + 12)};
     }
 };
 

@@ -122,7 +122,7 @@ void Rail::send_control(const protocol::Header& header, Bytes body) {
     const std::span packet =
         memory_.as().subspan((receive_slots + slot) * slot_size, protocol::Header::size + body.size());
     header.put(packet.data());
-    std::ranges::copy(body, packet.begin() + protocol::Header::size);
+    copy_bytes(body, packet.data() + protocol::Header::size);
     send(memory_.slice(packet),
          tag(header.kind == protocol::Kind::goodbye ? Purpose::goodbye : Purpose::control, slot));
 }

@@ -60,7 +60,7 @@ void Session::meet() {
     }
     if (!meeting_->has_peer_left() || std::exchange(knows_peer_left_, true)) return;
     reap();  // Its goodbye may be there.
-    broken_ |= meeting_->is_sure() || heard_goodbye_.has_value();
+    broken_ |= meeting_->is_sure() || heard_goodbye_ || closing_;
     if (!broken_) probe();
 }
 
@@ -213,7 +213,6 @@ void Session::arrive(unsigned rail, const Completion& completion) {
     if (!outbox_.hear(told)) return note_breach("acknowledged more than was sent");
     established_ = true;  // Data can overtake the connection manager's last word.
     rails_.note_lost_at_peer(told.lost);
-    inbox_.note_copied(told.copied);
     if (told.kind < Kind::notice) {
         if (!inbox_.arrive(told, rail, value_of(completion), completion.length()))
             note_breach("sent more than it had credit for");
@@ -276,9 +275,8 @@ void Session::send(Bytes message, Outbox::Barrier barrier) {
 }
 
 std::optional<Bytes> Session::peek() {
-    const std::optional<Bytes> message = inbox_.peek(is_open());
-    // With no budget, only this call starts on a long message.
-    if (!message && inbox_.has_unasked()) advance();
+    const std::optional<Bytes> message = inbox_.peek();
+    if (!message && is_open() && inbox_.fetch_next()) advance();
     return message;
 }
 
