@@ -7,6 +7,7 @@ from pathlib import Path
 
 from bench import plots, report
 from bench.cluster_rows import cluster_rows
+from bench.connection_rows import connection_rows
 from bench.cpp_rows import cpp_rows
 from bench.endpoint_rows import endpoint_rows
 from bench.growth_rows import growth_rows
@@ -31,6 +32,7 @@ _GROUPS = (
     all_rows,
     growth_rows,
     cpp_rows,
+    connection_rows,
     endpoint_rows,
     triggered_rows,
     inspect_rows,

@@ -113,12 +113,16 @@ class Instruments:
     def api_overhead(self, mode: str) -> dict[str, float]:
         return _figures(run([*self.launcher, self.build / "bench/api-overhead", mode], self.cpus[0]))
 
+    def python(self, program: str, *arguments: object, cores: int = 2) -> dict[str, float]:
+        """The interpreter is the one that ./dev has set up. UCX, which NIXL uses, must not take shared memory."""
+        confined = ["taskset", "-c", ",".join(map(str, self.cpus[:cores]))]
+        variables = ["env", f"PYTHONPATH={self.build / 'python'}", "UCX_TLS=rc"]
+        python = [self.build.parent / "python-tools/bin/python", Path(__file__).parent / "programs" / program]
+        return _figures(run([*confined, *self.launcher, *variables, *python, *arguments]))
+
     def python_writes(self, library: str, mode: str, size: int, writes: int, memory: str = "shareable") -> float:
-        """Writes per second. The interpreter is the one that ./dev has set up."""
-        python = ["env", f"PYTHONPATH={self.build / 'python'}", self.build.parent / "python-tools/bin/python"]
-        program = [Path(__file__).parent / "programs/python_writes.py", library, mode, size, writes]
         options = ["--memory", memory, "--cpus", *self.cpus]
-        return _figures(run([*self.launcher, *python, *program, *options]))["writes_per_second"]
+        return self.python("python_writes.py", library, mode, size, writes, *options)["writes_per_second"]
 
     def mlx5_direct(self, what: str, *arguments: object) -> dict[str, float]:
         return _figures(run([*self.launcher, self.build / "bench/mlx5-direct", what, *self.cpus, *arguments]))

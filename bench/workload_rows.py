@@ -34,7 +34,7 @@ def _pages_row(use: Instruments, operation: str) -> Row:
         f"pages-{operation}",
         f"{operation.capitalize()}s of {size_name(page)} pages, scattered over 1 GiB",
         GB_PER_S,
-        lambda: use.scale("pages", operation, page, GIB, *use.cpus)["bytes_per_second"],
+        lambda: use.scale("pages", operation, page, GIB, *use.cpus, 1)["bytes_per_second"],
         Baseline("UCX tagged sends", lambda: use.ucx_stream(page, GIB // page, cold_bytes=GIB)),
         at_least(1.5),
         is_two_core=True,

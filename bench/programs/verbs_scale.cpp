@@ -99,11 +99,18 @@ constexpr const char* usage =
     "       verbs-scale all-to-all PROCESSES ROUNDS\n"
     "       verbs-scale threads local|send|write CPU...\n"
     "       verbs-scale growth mappings|descriptors|timers|waiting|connect|check COUNT\n"
-    "       verbs-scale pages write|read PAGE_BYTES REGION_BYTES CPU PEER_CPU\n"
+    "       verbs-scale pages write|read PAGE_BYTES REGION_BYTES CPU PEER_CPU PASSES\n"
+    "       verbs-scale pieces write|read CPU PEER_CPU PASSES BYTES...\n"
     "       verbs-scale register BYTES\n"
     "       verbs-scale limits";
 
 void measure(const std::vector<std::string_view>& words) {
+    const auto load_from = [&](std::size_t first) {
+        return PageLoad{
+            words[1] == "read",
+            {parse_number(words[first], 0, CPU_SETSIZE - 1), parse_number(words[first + 1], 0, CPU_SETSIZE - 1)},
+            parse_number(words[first + 2], 1, 1000)};
+    };
     if (words.size() == 3 && words[0] == "growth") return measure_growth(words[1], parse_number(words[2], 2, 65'536));
     // The hard limit too, so that no library can raise it.
     const rlimit descriptors{.rlim_cur = 1024, .rlim_max = 1024};
@@ -120,12 +127,14 @@ void measure(const std::vector<std::string_view>& words) {
         for (const std::string_view word : std::span(words).subspan(2))
             cpus.push_back(parse_number(word, 0, CPU_SETSIZE - 1));
         measure_threads(words[1], cpus);
-    } else if (words.size() == 6 && words[0] == "pages" && (words[1] == "write" || words[1] == "read")) {
-        measure_pages(
-            {.reads = words[1] == "read",
-             .page_bytes = parse_number(words[2], 8, 1U << 30U),
-             .region_bytes = parse_number(words[3], 8, std::size_t{1} << 40U),
-             .cpus = {parse_number(words[4], 0, CPU_SETSIZE - 1), parse_number(words[5], 0, CPU_SETSIZE - 1)}});
+    } else if (words.size() == 7 && words[0] == "pages" && (words[1] == "write" || words[1] == "read")) {
+        PageLoad load = load_from(4);
+        load.scatter_pages(parse_number(words[2], 8, 1U << 30U), parse_number(words[3], 8, std::size_t{1} << 40U));
+        measure_pages(load);
+    } else if (words.size() > 5 && words[0] == "pieces" && (words[1] == "write" || words[1] == "read")) {
+        PageLoad load = load_from(2);
+        for (std::size_t i = 5; i != words.size(); ++i) load.add_piece(parse_number(words[i], 8, 1U << 30U));
+        measure_pages(load);
     } else if (words.size() == 2 && words[0] == "register") {
         measure_registration(parse_number(words[1], 1, std::size_t{1} << 40U));
     } else if (words.size() == 1 && words[0] == "limits") {

@@ -21,9 +21,13 @@ struct MeshShape {
 
 struct PageLoad {
     bool reads;
-    std::size_t page_bytes;
-    std::size_t region_bytes;
     std::array<std::size_t, 2> cpus;  // Of the requester, and of its target.
+    std::size_t passes;
+    std::vector<std::pair<std::size_t, std::size_t>> pieces{};  // Offsets and lengths, which together fill the region.
+
+    // Each of these appends to `pieces`. The order of pages is that of `anyverbs bench --cold`.
+    void scatter_pages(std::size_t page_bytes, std::size_t region_bytes);
+    void add_piece(std::size_t bytes);
 };
 
 inline constexpr std::size_t max_mesh_processes = 128;

@@ -22,6 +22,7 @@ from anyverbs._attributes import (
     LinkLayer,
     NodeType,
     PortAttributes,
+    PortFlags,
     PortState,
     TransportType,
 )
@@ -112,6 +113,7 @@ __all__ = [
     "Owner",
     "Path",
     "PortAttributes",
+    "PortFlags",
     "PortState",
     "ProtectionDomain",
     "QueuePair",

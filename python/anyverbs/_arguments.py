@@ -64,7 +64,9 @@ def _guard(function: Callable[..., Any]) -> Callable[..., Any]:
     return functools.wraps(function)(call_async if inspect.iscoroutinefunction(function) else call)
 
 
-def _blame(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any], error: Exception) -> None:
+def _blame(
+    function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any], error: Exception
+) -> None:
     try:
         given = inspect.signature(function).bind(*arguments, **keywords).arguments
         hints = typing.get_type_hints(function)

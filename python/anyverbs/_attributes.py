@@ -95,6 +95,35 @@ class DeviceFlags(Flags):
     MANAGED_FLOW_STEERING = 1 << 29
 
 
+class PortFlags(Flags):
+    """ibv_port_cap_flags."""
+
+    SM = 1 << 1
+    NOTICE_SUP = 1 << 2
+    TRAP_SUP = 1 << 3
+    OPT_IPD_SUP = 1 << 4
+    AUTO_MIGR_SUP = 1 << 5
+    SL_MAP_SUP = 1 << 6
+    MKEY_NVRAM = 1 << 7
+    PKEY_NVRAM = 1 << 8
+    LED_INFO_SUP = 1 << 9
+    SYS_IMAGE_GUID_SUP = 1 << 11
+    PKEY_SW_EXT_PORT_TRAP_SUP = 1 << 12
+    EXTENDED_SPEEDS_SUP = 1 << 14
+    CAP_MASK2_SUP = 1 << 15
+    CM_SUP = 1 << 16
+    SNMP_TUNNEL_SUP = 1 << 17
+    REINIT_SUP = 1 << 18
+    DEVICE_MGMT_SUP = 1 << 19
+    VENDOR_CLASS_SUP = 1 << 20
+    DR_NOTICE_SUP = 1 << 21
+    CAP_MASK_NOTICE_SUP = 1 << 22
+    BOOT_MGMT_SUP = 1 << 23
+    LINK_LATENCY_SUP = 1 << 24
+    CLIENT_REG_SUP = 1 << 25
+    IP_BASED_GIDS = 1 << 26
+
+
 class Hex(int):
     """A number that reads better in hexadecimal."""
 
@@ -185,14 +214,14 @@ class PortAttributes:
     lmc: int
     gid_tbl_len: int
     pkey_tbl_len: int
-    port_cap_flags: int
+    port_cap_flags: PortFlags
     active_width: int
     active_speed: int
     phys_state: int
 
 
 def make_port_attributes(found: dict[str, Any]) -> PortAttributes:
-    found = convert(found, state=PortState, link_layer=LinkLayer, port_cap_flags=Hex)
+    found = convert(found, state=PortState, link_layer=LinkLayer, port_cap_flags=PortFlags)
     return PortAttributes(**convert(found, active_mtu=mtu_bytes, max_mtu=mtu_bytes))
 
 

@@ -81,7 +81,9 @@ def start_batch(connection: "Connection", writes: bool, local: Any, remote: Any,
         raise InvalidArgumentError(errno.EINVAL, "names", f"it chooses among tensors, and {ours} has none")
     if remote is None and isinstance(local, Iterable) and not isinstance(local, MemoryRegion | Slice | str | bytes):
         if "pages" in given:
-            raise InvalidArgumentError(errno.EINVAL, "pages", "a list of pieces has none. Give one region and one buffer")
+            raise InvalidArgumentError(
+                errno.EINVAL, "pages", "a list of pieces has none. Give one region and one buffer"
+            )
         local = list(local)
     elif "pages" in given and "page_size" not in given:
         raise InvalidArgumentError(errno.EINVAL, "page_size", "the pages of a region need it. Give their size in bytes")

@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 Message = Buffer | MemoryRegion | Slice | RemoteBuffer | RemoteTensors
 _REGISTERED = (MemoryRegion, Slice)
+_LONGEST_NATIVE_WAIT = 0.05  # Ctrl-C and close() wait this long at most.
 
 _made: weakref.WeakValueDictionary[int, "Connection"] = weakref.WeakValueDictionary()
 
@@ -232,7 +233,7 @@ class Connection(Owner):
 
     def wait(self, ticket: int, timeout: float | None = None) -> None:
         """Waits until the operation with that ticket has finished."""
-        self._wait("Connection.wait", timeout, _native.try_wait, ticket)
+        self._wait("Connection.wait", timeout, _drive, ticket, deadline_after(timeout))
 
     async def wait_async(self, ticket: int, timeout: float | None = None) -> None:
         """wait(), for asyncio."""
@@ -365,6 +366,10 @@ class Connection(Owner):
 
     def _details(self) -> str:
         return f"{self.local_address} to {self.peer_address}" if self.is_connected else "not connected"
+
+
+def _drive(connection: Connection, ticket: int, deadline: float) -> bool:
+    return _native.try_wait(connection, ticket, min(max(deadline - time.monotonic(), 0), _LONGEST_NATIVE_WAIT))
 
 
 @contextmanager

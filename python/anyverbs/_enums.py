@@ -5,9 +5,9 @@ import errno
 from typing import Any, Self
 
 
-def _format(member: int, form: str) -> str:
+def _format(member: int, format_spec: str) -> str:
     """By name, also in a column of some width, unless a kind of number is asked for."""
-    return format(int(member) if form.endswith(tuple("bdnoxX")) else repr(member), form)
+    return format(int(member) if format_spec.endswith(tuple("bdnoxX")) else repr(member), format_spec)
 
 
 class Choice(enum.IntEnum):

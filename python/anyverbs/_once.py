@@ -1,4 +1,4 @@
-"""The native module can be loaded only once in a process. A later import of the package gets the first one's modules."""
+"""The native module can be loaded only once in a process. A later import gets the modules of the first."""
 
 import importlib.util
 import sys

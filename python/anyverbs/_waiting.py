@@ -1,6 +1,6 @@
 """Every wait of the package.
 
-The native module never waits for an event. A wait tries a call, and sleeps on the object's descriptor until it is
+The native module never waits long for an event. A wait tries a call, and sleeps on the object's descriptor until it is
 worth trying again. So sleeping is Python's own, which releases the GIL and runs signal handlers; and a wait that is
 interrupted or cancelled has taken nothing.
 
@@ -36,7 +36,7 @@ _Place: TypeAlias = list[Any]
 _Key: TypeAlias = tuple[int, str, object]
 
 _SPIN_SECONDS = 50e-6  # Several round trips, and about what a sleep and a wake-up cost.
-_SLEEPS_BETWEEN_SPINS = 32
+_RAREST_SPIN = 1024  # In waits.
 _LONGEST_SLEEP_MS = 2**31 - 1
 
 # By the id of a source, its waiters and how to ring the alarm of each.
@@ -266,22 +266,30 @@ async def wait_async(
     deadline, loop = deadline_after(timeout), asyncio.get_running_loop()
     key = id(source), call, loop
     line = _lines.get(key)
-    if (line is None or not line.places or rank is not None) and (result := attempt()) is not None and result is not False:
+    if (
+        (line is None or not line.places or rank is not None)
+        and (result := attempt()) is not None
+        and result is not False
+    ):
         return result
 
     line = line or _Line(key, loop)
     place, timer, expired = line.join(rank or 0), None, timeout == 0
     try:
         # A few turns of the loop cost less than sleeping, as long as they are usually enough.
-        if arm is not None and not expired and line.sleeps % _SLEEPS_BETWEEN_SPINS == 0:
-            spin_end = min(monotonic() + _SPIN_SECONDS, deadline)
+        if arm is not None and not expired and (line.sleeps.bit_count() <= 1 or line.sleeps % _RAREST_SPIN == 0):
+            start = monotonic()
             while line.places[0] is place:
                 await _give_way()
                 if line.places[0] is place and (result := attempt()) is not None and result is not False:
-                    line.sleeps = 0
+                    line.sleeps = 0 if monotonic() - start < 4 * _SPIN_SECONDS else line.sleeps + 1
+                    if line.sleeps:  # Others want this core. The reader keeps the line, and with it that count.
+                        with suppress(OSError):
+                            line.watch(source, arm)
                     return result
-                if monotonic() >= spin_end:
+                if monotonic() - start >= _SPIN_SECONDS:
                     break
+                os.sched_yield()  # The peer may need this core.
         line.sleeps += 1
 
         def expire() -> None:
@@ -311,7 +319,11 @@ async def wait_async(
             else:
                 wake(source, but=line)
                 await _give_way()
-            if (line.places[0] is place or rank is not None) and (result := attempt()) is not None and result is not False:
+            if (
+                (line.places[0] is place or rank is not None)
+                and (result := attempt()) is not None
+                and result is not False
+            ):
                 return result
     except BaseException:
         line.expects_more = False

@@ -51,6 +51,7 @@ class ContextFlags(Flags):
     CQE_128B_PAD = 32
     PACKET_BASED_CREDIT_MODE = 64
     REAL_TIME_TS = 128
+    BLUEFLAME = 256
 
 
 @dataclass(frozen=True)

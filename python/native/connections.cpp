@@ -197,10 +197,21 @@ void bind_streams(nb::module_& module) {
             names.append(to_str(name));
         return Any(names);
     });
-    module.def("try_wait", [](const Holder& owner, nb::handle number) {
-        const auto ticket = to<Ticket>(number, "ticket");
-        return progress_waiting(owner, [&](Connection& connection) { return connection.try_wait(ticket); });
-    });
+    // A long transfer is driven faster from here than from Python, so this one call does wait, for a moment.
+    module.def(
+        "try_wait",
+        [](const Holder& owner, nb::handle number, double seconds) {
+            const auto ticket = to<Ticket>(number, "ticket");
+            const auto time = std::chrono::duration_cast<Timeout>(std::chrono::duration<double>(seconds));
+            return progress_waiting(owner, [&](Connection& connection) {
+                constexpr Timeout with_gil = std::chrono::microseconds(40);
+                if (connection.try_wait(ticket, std::min(time, with_gil))) return true;
+                if (time <= with_gil) return false;
+                MayWait::let_go();
+                return connection.try_wait(ticket, time - with_gil);
+            });
+        },
+        "connection"_a, "ticket"_a.none(), "seconds"_a = 0.0);
     module.def("connection_defaults", [] {
         using Seconds = std::chrono::duration<double>;
         const ConnectionOptions usual;

@@ -39,7 +39,18 @@ def make_samples():
         *(av.DeviceMemory(link.device, 64), av.ThreadDomain(link.device), av.Work.send(), av.Receive(), cm.Id()),
         *(link.run(av.Work.write(region, region.remote())), link.near.attributes.ah_attr, cm.EventChannel()),
         *(mlx5.IndirectKey(link.domain, 4), stream, pair, pair.sends, triggered.Memory(64), triggered.List()),
-        *(triggered.Condition.EQUAL, IPv6Address("ff0e::1"), av.Access.LOCAL_WRITE, av.State.INIT, av.OperationKind.SEND, 0, "", 0.0, False, bytearray(b"x")),
+        *(
+            triggered.Condition.EQUAL,
+            IPv6Address("ff0e::1"),
+            av.Access.LOCAL_WRITE,
+            av.State.INIT,
+            av.OperationKind.SEND,
+            0,
+            "",
+            0.0,
+            False,
+            bytearray(b"x"),
+        ),
     ]
     return {type(value): value for value in values}, link
 

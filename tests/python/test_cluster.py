@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import PATIENCE
+from harness import PATIENCE, ROOT
 
 SERVER = """
 import anyverbs as av
@@ -86,3 +86,38 @@ def test_closing_ends_what_a_program_has_left_behind(anyverbs_cluster):
     cluster.close()
     with os.fdopen(reading) as pipe:
         assert select.select([pipe], [], [], PATIENCE)[0]
+
+
+@pytest.mark.parametrize("nic", ["generic", "efa"])
+def test_three_workers_pull_a_trainers_weights(anyverbs_cluster, nic):
+    printed = anyverbs_cluster(4, nic=nic).run([sys.executable, ROOT / "examples/python/weights.py"])
+    assert printed == ["3 workers have the weights\n", *["pulled 16 tensors, all correct\n"] * 3]
+
+
+@pytest.mark.parametrize("nic", ["mlx5", "efa"])
+def test_a_kv_cache_arrives_although_a_rail_fails(anyverbs_cluster, nic):
+    cluster = anyverbs_cluster(2, nic=f"{nic},{nic}", fault=f"port-down host=0 device={nic}_0 op=write nth=50")
+    printed = cluster.run([sys.executable, ROOT / "examples/python/kv_rails.py"])
+    assert printed[1] == f"request 7 has its 512 pages, all correct. Rails left: {nic}_1\n"
+
+
+def test_a_host_that_dies_is_noticed(anyverbs_cluster):
+    waiter = """
+import anyverbs as av
+with av.listen("", 7471, peer_timeout=1) as listener:
+    print(flush=True)
+    connection = listener.accept()
+    try:
+        for message in connection:
+            print(flush=True)
+    except av.DisconnectedError as error:
+        print(error.strerror)
+"""
+    sleeper = "import anyverbs as av; c = av.connect('host0', 7471); c.send(b''); c.receive()"
+    cluster = anyverbs_cluster(2)
+    server = cluster.start(0, [sys.executable, "-c", waiter], stdout=subprocess.PIPE, text=True)
+    server.stdout.readline()
+    cluster.start(1, [sys.executable, "-c", sleeper])
+    server.stdout.readline()
+    cluster.fault("host-down host=1")
+    assert server.communicate(timeout=PATIENCE)[0] == "Connection reset by peer\n"

@@ -14,7 +14,9 @@ PUBLIC = {name: getattr(module, name) for module in MODULES for name in module._
 
 def test_the_stub_is_that_of_the_module():
     """stub.py says how to renew it."""
-    fresh = subprocess.run([sys.executable, ROOT / "tests/python/stub.py"], check=True, stdout=subprocess.PIPE, text=True)
+    fresh = subprocess.run(
+        [sys.executable, ROOT / "tests/python/stub.py"], check=True, stdout=subprocess.PIPE, text=True
+    )
     assert fresh.stdout == (ROOT / "python/anyverbs/_native.pyi").read_text()
 
 
@@ -43,3 +45,18 @@ def test_the_code_on_a_page_runs(page, tmp_path):
     result = subprocess.run([sys.executable, tmp_path / "page.py"], capture_output=True, text=True, timeout=100)
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout.splitlines() == re.findall(r"print\(.*\)  # (.*)", code) != []
+
+
+def test_every_keyword_is_typed_by_name():
+    """So that a type checker catches a misspelt one."""
+    functions = [member for member in PUBLIC.values() if inspect.isfunction(member)]
+    for kind in filter(inspect.isclass, PUBLIC.values()):
+        functions += [member for member in vars(kind).values() if inspect.isfunction(member)]
+    open_ended = [
+        (function.__qualname__, parameter.annotation)
+        for function in functions
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.kind is parameter.VAR_KEYWORD and function.__module__.startswith("anyverbs")
+    ]
+    assert open_ended
+    assert [name for name, annotation in open_ended if not re.match(r"\*|(typing\.)?Unpack", str(annotation))] == []

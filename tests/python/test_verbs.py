@@ -143,7 +143,9 @@ def test_failed_work_raises_only_when_checked(link):
     link.near.post(Work.write(link.register(b"nope"), target.remote(), id="mine", signaled=False))
     done = link.sent.next(PATIENCE)
     assert repr(done) == "<Completion REMOTE_ACCESS_ERROR id='mine'>"
-    with pytest.raises(av.WorkError, match=r"REMOTE_ACCESS_ERROR for id 'mine'.*lacks IBV_ACCESS_REMOTE_WRITE") as failure:
+    with pytest.raises(
+        av.WorkError, match=r"REMOTE_ACCESS_ERROR for id 'mine'.*lacks IBV_ACCESS_REMOTE_WRITE"
+    ) as failure:
         done.check()
     copy = pickle.loads(pickle.dumps(failure.value))
     assert (copy.id, copy.status, str(copy)) == ("mine", Status.REMOTE_ACCESS_ERROR, str(failure.value))

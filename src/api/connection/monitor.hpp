@@ -33,14 +33,17 @@ public:
             if (done()) return true;
             monitor_.session_.poll();
             if (done()) return true;
-            const Clock::time_point start = Clock::now();
-            const Deadline deadline(timeout, start);
-            for (Clock::time_point now = start;; now = Clock::now()) {
+            Clock::time_point last_news = Clock::now();
+            const Deadline deadline(timeout, last_news);
+            std::uint64_t known = monitor_.session_.changes();
+            for (Clock::time_point now = last_news;; now = Clock::now()) {
                 monitor_.look(now, hungry);
                 if (done()) return true;
                 if (monitor_.session_.has_ended()) monitor_.session_.raise();
                 if (deadline.passed(now)) return false;
-                monitor_.pause(lock_, now - start >= spin_time, deadline);
+                if (std::exchange(known, monitor_.session_.changes()) != monitor_.session_.changes())
+                    last_news = Clock::now();
+                monitor_.pause(lock_, now - last_news >= spin_time, deadline);
             }
         }
 
