@@ -74,10 +74,13 @@ void add_gpu_work(Subject& subject, const Setting& on) {
     }
 }
 
-// EFA has neither connected queue pairs nor the connection manager, on which two of the suites stand.
+// EFA has neither connected queue pairs nor the connection manager, on which the verbs suite and most of the API's
+// stand.
 void add_device_work(Subject& subject, const Setting& on) {
     subject.suites.push_back({"endpoint", on.launch({"tests/endpoint-tests"}), on.is("generic") ? "Datagram*" : "*"});
     if (on.is("efa")) {
+        subject.suites.push_back(
+            {"api", on.launch({"tests/api-tests"}), "Connections.*:Transfers.*:Regions.*:Tensors.*"});
         // Those left out change the settings of the software NIC.
         subject.suites.push_back(
             {"efa", on.launch({"tests/efa-tests"}), "-Profiles.*:Reordering.*:*.OneGid*:*OnEachDevice"});

@@ -50,7 +50,8 @@ public:
     }
     bool try_send(Bytes message, Timeout timeout = no_wait);
 
-    // Sends registered memory with no copy, and returns when the peer has it. After a timeout it goes on.
+    // Sends registered memory, with no copy above 8 KiB. It returns when that may be used again. A timeout stops
+    // nothing.
     void send(const Slice& message, Timeout timeout = forever) { wait(start(Work::send(message)), timeout); }
 
     // A timeout consumes nothing.

@@ -66,9 +66,9 @@ private:
     friend class Batch;
 
     template <class Tensor>
-    void add_any(const ProtectionDomain& domain, std::string name, Tensor& tensor, Access access) {
+    void add_any(const ProtectionDomain& domain, const std::string& name, Tensor& tensor, Access access) {
         if constexpr (requires { tensor.ndim; }) {
-            add(std::move(name), MemoryRegion::of_tensor(domain, tensor, access),
+            add(name, MemoryRegion::of_tensor(domain, tensor, access),
                 detail::name_of_type(tensor.dtype.code, tensor.dtype.bits, tensor.dtype.lanes),
                 {tensor.shape, tensor.shape + tensor.ndim},
                 {tensor.strides, tensor.strides + (tensor.strides != nullptr ? tensor.ndim : 0)});
@@ -85,8 +85,7 @@ private:
             } else {
                 region = MemoryRegion(domain, tensor, access);
             }
-            add(std::move(name), std::move(region), detail::name_of_type(code, 8 * sizeof(Number), 1),
-                {std::ssize(tensor)});
+            add(name, std::move(region), detail::name_of_type(code, 8 * sizeof(Number), 1), {std::ssize(tensor)});
         }
     }
 

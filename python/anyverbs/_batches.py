@@ -49,7 +49,22 @@ class Transfer(int):
     @property
     def done(self) -> bool:
         """Whether it has finished. It raises what wait() would."""
-        return _native.try_wait(self._connection, self)
+        return self._connection._has_finished(self)
+
+    # Each connection numbers its own from 1, and asyncio.gather() awaits only one of those that are equal.
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Transfer) and other._connection is not self._connection:
+            return False
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = int.__hash__
+    __str__ = int.__repr__
+
+    def __repr__(self) -> str:
+        return f"<Transfer {int(self)} of {self._connection!r}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
@@ -62,6 +77,8 @@ def transfer_of(connection: "Connection", ticket: int) -> Transfer:
 
 
 def as_buffer(message: Any) -> Any:
+    if isinstance(message, Tensors):
+        raise TypeError("Tensors are not a message. Send their remote(), or write them")
     return bytes(message) if isinstance(message, RemoteBuffer | RemoteTensors) else message
 
 
@@ -72,7 +89,10 @@ def start_batch(connection: "Connection", writes: bool, local: Any, remote: Any,
     given = _convert(options)
     if isinstance(local, Tensors | Mapping):
         if not isinstance(remote, RemoteTensors):
-            raise TypeError(f"{theirs} must be a RemoteTensors if {ours} has tensors, not {type(remote).__name__}")
+            raise TypeError(
+                f"{theirs} must be a RemoteTensors if {ours} has tensors, not {type(remote).__name__}. "
+                "The peer's Tensors.remote() gives one"
+            )
         if not isinstance(local, Tensors):
             names = given.get("names", local)
             local = Tensors(connection.domain, {name: local[name] for name in names if name in local})
@@ -99,13 +119,16 @@ def _convert(options: Mapping[str, Any]) -> dict[str, Any]:
         given[name] = _listed(given[name], name)
     if not all(isinstance(name, str) for name in given.get("names", ())):
         raise TypeError("each of names must be a str")
+    for name in given.keys() & {"pages", "remote_pages"}:
+        if negative := [page for page in given[name] if isinstance(page, int) and page < 0]:
+            raise InvalidArgumentError(errno.EINVAL, name, f"it has {negative[0]}, but pages are numbered from 0")
     if "pages" not in given and (idle := given.keys() & {"remote_pages", "page_size"}):
         raise InvalidArgumentError(errno.EINVAL, min(idle), "it means nothing without pages. Give those too")
     if "page_size" in given:
         given["page_size"] = in_bytes(given["page_size"], "page_size")
     if "notify" in given:
-        if isinstance(given["notify"], str):
-            raise TypeError("notify must be bytes or another buffer, not str. Encode it")
+        if isinstance(given["notify"], str | int):
+            raise TypeError(f"notify must be bytes or another buffer, not {type(given['notify']).__name__}. Encode it")
         given["notify"] = as_buffer(given["notify"])
     return given
 

@@ -16,7 +16,7 @@ from anyverbs._batches import BatchOptions, Here, There, Transfer, as_buffer, st
 from anyverbs._buffers import Buffer
 from anyverbs._devices import ProtectionDomain
 from anyverbs._enums import Access
-from anyverbs._errors import ClosedError, DisconnectedError, Error, TimedOutError, WorkError
+from anyverbs._errors import ClosedError, DisconnectedError, Error, InvalidArgumentError, TimedOutError, WorkError
 from anyverbs._exits import ExitHook
 from anyverbs._hosts import SocketAddress
 from anyverbs._memory import MemoryRegion
@@ -45,6 +45,7 @@ class Connection(Owner):
     _linger: float | None
     _process = 0
     _knows_of_loss = False  # The program has accepted that messages may be lost, or has been told.
+    _flushed = 0  # The ticket up to which operations had finished when it was closed.
     _words: list[MemoryRegion]  # Idle places for the results of atomics.
 
     def __init__(self) -> None:
@@ -53,7 +54,7 @@ class Connection(Owner):
     def send(self, message: Message, timeout: float | None = None) -> None:
         """Copies a message of any size, and returns when it is on its way. It arrives after earlier writes.
 
-        A region or a slice is not copied: the call returns when the peer has it, and after a timeout the send goes on.
+        A region or a slice of over 8 KiB is not copied, so the call waits for the peer. After a timeout theirs goes on.
         """
         if isinstance(message, _REGISTERED):
             self.wait(self._begin(Work.send(message), timeout), timeout)
@@ -176,8 +177,7 @@ class Connection(Owner):
         self, source: Here, target: There = None, timeout: float | None = None, **options: Unpack[BatchOptions]
     ) -> None:
         """write(), for asyncio."""
-        deadline_after(timeout)
-        await self.wait_async(start_batch(self, True, source, target, options), timeout)
+        await self._move_async(True, source, target, timeout, options)
 
     def read(
         self, into: Here, source: There = None, timeout: float | None = None, **options: Unpack[BatchOptions]
@@ -190,8 +190,7 @@ class Connection(Owner):
         self, into: Here, source: There = None, timeout: float | None = None, **options: Unpack[BatchOptions]
     ) -> None:
         """read(), for asyncio."""
-        deadline_after(timeout)
-        await self.wait_async(start_batch(self, False, into, source, options), timeout)
+        await self._move_async(False, into, source, timeout, options)
 
     def start_write(self, source: Here, target: There = None, **options: Unpack[BatchOptions]) -> Transfer:
         """write(), but it returns at once, and goes on while the program computes."""
@@ -233,11 +232,13 @@ class Connection(Owner):
 
     def wait(self, ticket: int, timeout: float | None = None) -> None:
         """Waits until the operation with that ticket has finished."""
-        self._wait("Connection.wait", timeout, _drive, ticket, deadline_after(timeout))
+        if not self._was_flushed(ticket):
+            self._wait("Connection.wait", timeout, _drive, ticket, deadline_after(timeout))
 
     async def wait_async(self, ticket: int, timeout: float | None = None) -> None:
         """wait(), for asyncio."""
-        await self._wait_async("Connection.wait", timeout, _native.try_wait, ticket, rank=ticket)
+        if not self._was_flushed(ticket):
+            await self._wait_async("Connection.wait", timeout, _native.try_wait, ticket, rank=ticket)
 
     def flush(self, timeout: float | None = None) -> None:
         """Waits until every earlier operation has finished and every earlier message is in the peer's memory."""
@@ -306,8 +307,12 @@ class Connection(Owner):
     @contextmanager
     def _closing(self) -> Iterator[None]:
         knew = self._knows_of_loss
+        started = 0
+        with suppress(Error):
+            started = _native.mark(self)[0]
         try:
             yield
+            self._flushed = started
         except (TimedOutError, DisconnectedError, WorkError) as error:
             self._knows_of_loss = knew
             self._warn_of_loss(has_ended=not isinstance(error, TimedOutError))
@@ -348,6 +353,27 @@ class Connection(Owner):
         except (DisconnectedError, WorkError):
             self._knows_of_loss = True
             raise
+
+    async def _move_async(
+        self, writes: bool, local: Here, remote: There, timeout: float | None, options: BatchOptions
+    ) -> None:
+        deadline = deadline_after(timeout)
+        if options.get("notify") is None:
+            ticket = start_batch(self, writes, local, remote, options)
+        else:  # Its message takes its turn among the sends of earlier tasks.
+            ticket = await self._wait_async("Connection.send", timeout, start_batch, writes, local, remote, options)
+            timeout = timeout and max(deadline - time.monotonic(), 0)
+        await self.wait_async(ticket, timeout)
+
+    def _was_flushed(self, ticket: int) -> bool:
+        if not isinstance(ticket, Transfer):
+            return False
+        if ticket._connection is not self:
+            raise InvalidArgumentError(errno.EINVAL, "ticket", f"{ticket!r} is another connection's. Call its wait()")
+        return ticket <= self._flushed
+
+    def _has_finished(self, ticket: int) -> bool:
+        return self._was_flushed(ticket) or _native.try_wait(self, ticket)
 
     def _begin(self, work: Work, timeout: float | None) -> int:
         deadline_after(timeout)  # A bad one must start nothing.

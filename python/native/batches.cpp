@@ -51,8 +51,11 @@ Batch of_pairs(Request& request, nb::handle pairs) {
         const auto refuse = [&](const char* part, nb::handle value, const char* wanted) {
             throw_wrong_type(fmt::format("{}piece {}", part, index).c_str(), value, wanted);
         };
-        if ((!PyTuple_Check(pair.ptr()) && !PyList_Check(pair.ptr())) || nb::len(pair) != 2)
-            refuse("", pair, "a pair (local, remote)");
+        if (!PyTuple_Check(pair.ptr()) && !PyList_Check(pair.ptr())) refuse("", pair, "a pair (local, remote)");
+        if (nb::len(pair) != 2) {
+            throw nb::type_error(
+                fmt::format("piece {} must be a pair (local, remote), and has {} items", index, nb::len(pair)).c_str());
+        }
         const nb::object local = pair[0];
         const nb::object remote = pair[1];
         std::optional<HeldSlice> held = to_slice(local);

@@ -44,6 +44,17 @@ struct Connection : anyverbs::Connection {
     }
 };
 
+Holder hold(anyverbs::Connection made) {
+    Holder holder = Holder::of(Connection(std::move(made)));
+    holder.stop_with([](void* connection) {
+        try {
+            may_wait([&] { static_cast<Connection*>(connection)->disconnect(); });
+        } catch (const Error&) {  // It is the parent's.
+        }
+    });
+    return holder;
+}
+
 // Makes a call, and then releases the work that has finished, even if it finished by ending the connection.
 template <class Call>
 auto progress(const Holder& holder, Call call) {
@@ -54,6 +65,7 @@ auto progress(const Holder& holder, Call call) {
     try {
         return call(*releasing.connection);
     } catch (const Error& error) {
+        holder.require_open();
         if (error.status() == Status::success) throw;
         raise_work_error(error, Ledger::id_of(error.id()));
     }
@@ -144,13 +156,12 @@ void bind_streams(nb::module_& module) {
         "host"_a, "port"_a.none(), "options"_a);
     module.def("try_accept", [](const Holder& listener) {
         auto accepted = call_waiting<Listener>(listener, &Listener::try_accept, no_wait);
-        return accepted ? Any(nb::cast(Holder::of(Connection{std::move(*accepted)}))) : Any(nb::none());
+        return accepted ? Any(nb::cast(hold(std::move(*accepted)))) : Any(nb::none());
     });
     module.def(
         "start_connect",
         [](const char* host, nb::handle port, const nb::tuple& options) {
-            return Holder::of(
-                Connection{start_connect(host, to<std::uint16_t>(port, "port"), to_connection_options(options))});
+            return hold(start_connect(host, to<std::uint16_t>(port, "port"), to_connection_options(options)));
         },
         "host"_a, "port"_a.none(), "options"_a);
     module.def("try_establish", [](const Holder& owner) {

@@ -92,16 +92,22 @@ Mapping mapping_of(const Holder& owner, const std::optional<RemoteBuffer>& part 
     return {region->keep, {start, range.length}, region->writable};
 }
 
-// The view holds a Mapping, and so stays valid after the region is closed.
+// NumPy releases the view at once, and keeps only the exporter. So the memory must last as long as that, closed or not.
+int export_part(Holder& region, const std::optional<RemoteBuffer>& part, Py_buffer* view, int flags) {
+    const Mapping mapping = mapping_of(region, part);
+    region.keep_for_life(mapping.keep);
+    return export_mapping(nb::cast(mapping).ptr(), view, flags);
+}
+
 template <class T>
 int export_memory(PyObject* self, Py_buffer* view, int flags) try {
     view->obj = nullptr;
     if (!nb::inst_ready(self)) throw Error("MemoryRegion", EBADF, "it was never opened");
-    const T& exporter = *nb::inst_ptr<T>(self);
+    T& exporter = *nb::inst_ptr<T>(self);
     if constexpr (std::is_same_v<T, HeldSlice>) {
-        return export_mapping(nb::cast(mapping_of(*exporter.source.holder, exporter.range)).ptr(), view, flags);
+        return export_part(*exporter.source.holder, exporter.range, view, flags);
     } else {
-        return export_mapping(nb::cast(mapping_of(exporter)).ptr(), view, flags);
+        return export_part(exporter, std::nullopt, view, flags);
     }
 } catch (const Error& error) {
     const nb::object exception = to_exception(error);

@@ -31,6 +31,7 @@ Holder::Holder(Holder&& other) noexcept
       raw_(other.raw_),
       ledger_(std::move(other.ledger_)),
       used_(std::move(other.used_)),
+      stop_(other.stop_),
       closed_(std::exchange(other.closed_, true)),
       at_once_(other.at_once_) {}
 
@@ -53,6 +54,7 @@ void Holder::destroy() {
     closed_ = true;
     std::unique_ptr<Ledger> work = std::move(ledger_);
     const std::vector<Link> used = std::exchange(used_, {});
+    if (stop_ != nullptr && object_.use_count() > 1) stop_(std::shared_ptr(object_).get());
     object_.reset();
     work.reset();
     for (const Link& other : used) other.holder->remove_user();

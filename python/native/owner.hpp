@@ -61,12 +61,17 @@ public:
     // A closed object lasts while posted work or another owner uses it, unless peers can reach memory through it.
     void close();
     void close_at_once() { at_once_ = true; }
+    // For an object that works on while another thread's call holds it: how destroying it stops that.
+    void stop_with(void (*stop)(void*)) { stop_ = stop; }
     void add_user() { ++users_; }
     void remove_user() {
         if (--users_ == 0 && closed_) destroy();
     }
     // Uses these until it is destroyed, in place of those before.
     void use(std::vector<Link> others);
+
+    // Holds this even when it is closed, until the Python object is freed.
+    void keep_for_life(std::shared_ptr<const void> memory) { for_life_ = std::move(memory); }
 
     // The work that was posted to it.
     Ledger& ledger();
@@ -84,6 +89,8 @@ private:
     const void* raw_;
     std::unique_ptr<Ledger> ledger_;
     std::vector<Link> used_;
+    std::shared_ptr<const void> for_life_;
+    void (*stop_)(void*) = nullptr;
     std::size_t users_ = 0;
     bool closed_ = false;
     bool at_once_ = false;

@@ -232,7 +232,7 @@ OtherRaw* depend(Child<Raw>& node, const Owner<OtherRaw>& other) {
     return other.raw();
 }
 
-// Leaves a pool at most 64 MiB of wholly free regions.
+// Gives back a pool's wholly free regions.
 void trim(const MemoryPool& pool);
 
 // The domain that ids and connections share on a device.

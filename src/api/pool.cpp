@@ -154,7 +154,7 @@ MemoryPool::MemoryPool(const ProtectionDomain& domain, Access access) {
 void detail::trim(const MemoryPool& pool) {
     auto& node = node_of<PoolNode>(pool);
     const std::lock_guard guard(node.mutex);
-    node.trim(most_idle);
+    node.trim(0);
 }
 
 Slice MemoryPool::slice(Bytes inside) const {

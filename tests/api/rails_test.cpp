@@ -160,6 +160,49 @@ TEST_P(SoftwareRails, NoticeAPeerThatFallsSilent) {
     }
 }
 
+TEST_P(SoftwareRails, CarryAGoodbyeIfTheFirstHasJustFailed) {
+    const Cluster& cluster = GetParam();
+    if (!cluster.has_hosts) GTEST_SKIP() << "it needs a partition";
+    ConnectionOptions options = cluster.on_all();
+    options.peer_timeout = 10s;
+    cluster.play(
+        options, options,
+        [](Connection& connection, Channel& peer) {
+            connection.send("ready", patience());
+            EXPECT_ERROR(EPIPE, "peer has closed", connection.receive(patience()));
+            peer.barrier();
+        },
+        [&](Connection& connection, Channel& peer) {
+            connection.receive(patience());
+            const Fault fault("partition host=1 device=" + cluster.device(0));
+            connection.disconnect();
+            peer.barrier();
+        });
+}
+
+TEST_P(SoftwareRails, AreNotHeldUpByASlowOne) {
+    const Cluster& cluster = GetParam();
+    if (!cluster.has_hosts) GTEST_SKIP() << "it needs a latency";
+    cluster.play(
+        cluster.on_all(), cluster.on_all(),
+        [](Connection& connection, Channel& peer) {
+            const MemoryRegion region = open_memory(connection, 3 * mib);
+            connection.send(region.remote(), patience());
+            connection.receive(patience());
+            EXPECT_TRUE(holds(region.as(), 1));
+            peer.barrier();
+        },
+        [&](Connection& connection, Channel& peer) {
+            const MemoryRegion region = open_memory(connection, 3 * mib);
+            fill(region.as(), 1);
+            const RemoteBuffer remote = connection.receive_remote(patience());
+            const Fault fault("latency=50s host=1 device=" + cluster.device(1));
+            connection.write(Batch(region, remote).notify("done"), patience());
+            EXPECT_EQ(connection.devices(), (Names{cluster.device(0), cluster.device(2)}));
+            peer.barrier();
+        });
+}
+
 TEST(SoftwareRail, OptionsAndMemoryThatDoNotFitAreRefused) {
     in_a_process([] {
         setenv("ANYVERBS_NIC", "mlx5,mlx5,efa", 1);

@@ -6,8 +6,10 @@ import errno
 import gc
 import mmap
 import pickle
+import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -109,7 +111,7 @@ def test_pages_of_tensors_and_of_regions(pair):
     ("options", "words"),
     [
         ({"pages": [4], "page_size": 16}, "no page 4 here: it holds 4 pages"),
-        ({"pages": [-1], "page_size": 16}, "each of pages.*-1 is not from 0"),
+        ({"pages": [-1], "page_size": 16}, "pages.*-1, but pages are numbered from 0"),
         ({"pages": [True, False], "page_size": 16}, "mask"),
         ({"pages": [0]}, "page_size"),
         ({"remote_pages": [0]}, "without pages"),
@@ -180,6 +182,95 @@ def test_regions_are_sequences_of_bytes(connections):
     assert view.tobytes() == b"456789"
     with pytest.raises(av.ClosedError):
         memoryview(region)
+
+
+@pytest.mark.parametrize("view", [np.frombuffer, lambda region: np.ndarray(512, buffer=region[:])])
+def test_an_array_of_a_region_outlasts_its_closing(connections, view):
+    pool = av.MemoryPool(connections[0].domain)
+    with pool.allocate(4096) as block, av.MemoryRegion.allocate(connections[0].domain, 4096) as region:
+        arrays = view(block), view(region)
+    del block, region
+    other = np.frombuffer(pool.allocate(4096))
+    other[:] = 1
+    for values in arrays:
+        values[:] = 7
+    assert set(other) == {1}
+
+
+def test_transfers_of_different_connections_are_told_apart():
+    pairs = [connect_pair() for _ in range(3)]
+    targets = [far.register(bytearray(8), BOTH_WAYS) for _, far in pairs]
+    source = pairs[0][0].register(b"12345678")
+
+    async def main():
+        with av.Fault("delay=200ms op=write nth=3"):
+            transfers = [near.start_write(source, to.remote()) for (near, _), to in zip(pairs, targets, strict=True)]
+            await asyncio.gather(*transfers)
+            assert [transfer.done for transfer in transfers] == [True] * 3
+        return transfers
+
+    transfers = asyncio.run(main())
+    assert (len(set(transfers)), transfers[0]) == (3, 1)
+    with pytest.raises(av.InvalidArgumentError, match="another connection's"):
+        pairs[0][0].wait(transfers[1])
+    pairs[0][0].close()
+    assert transfers[0].done
+
+
+def test_a_notification_keeps_its_place_among_the_sends_of_tasks(connections):
+    near, far = connections
+    expected = [bytes([n]) for n in range(40)]
+
+    async def main():
+        sends = asyncio.gather(*map(near.send_async, expected), near.write_async([], notify=b"last"))
+        await asyncio.sleep(0)
+        received = [await far.receive_async(PATIENCE) for _ in range(41)]
+        await sends
+        return received
+
+    assert asyncio.run(main()) == [*expected, b"last"]
+
+
+@pytest.mark.parametrize("size", [0, 8, 1 << 20])
+def test_notifications_and_regions_wait_for_room_as_sends_do(size):
+    near, far = connect_pair(receive_buffer="1M", linger=0)
+    region = near.register(bytes(8))
+    count = 0
+    while (count := count + 1) < 100:
+        last = near.start_write([], notify=bytes(size)) if size else near.start(av.Work.send(region))
+        try:
+            last.wait(0.2)
+        except TimeoutError:
+            break
+    assert count <= 33
+    assert [len(far.receive(PATIENCE)) for _ in range(count)] == [size or 8] * count
+    last.wait(PATIENCE)
+
+
+def test_both_sides_send_a_region_behind_a_full_window(pair):
+    def send(connection):
+        for _ in range(32):
+            connection.send(b"short", PATIENCE)
+        full.wait()
+        connection.send(connection.register(bytes(100_000)), PATIENCE)
+        return [len(connection.receive(PATIENCE)) for _ in range(33)]
+
+    full = threading.Barrier(2)
+    with ThreadPoolExecutor() as threads:
+        assert list(threads.map(send, pair)) == [[5] * 32 + [100_000]] * 2
+
+
+def test_closing_stops_a_transfer_that_another_thread_waits_for():
+    near, far = connect_pair(linger=0)
+    source, values = far.register(np.ones(1 << 24, np.uint8), BOTH_WAYS), np.zeros(1 << 24, np.uint8)
+    transfer = near.start_read([(near.register(values), source.remote())] * 10_000)
+    with ThreadPoolExecutor() as threads:
+        waiter = threads.submit(transfer.wait)
+        time.sleep(0.01)
+        near.close()
+        values[:: 1 << 16] = 0
+        assert isinstance(waiter.exception(PATIENCE), av.ClosedError)
+    assert not values[:: 1 << 16].any()
 
 
 def test_a_slice_may_exceed_one_request(connections):

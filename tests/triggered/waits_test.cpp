@@ -46,7 +46,7 @@ TEST(Waits, ReleaseOnErrorsInEvenAndOddLaps) {
             EXPECT_EQ(std::pair(completion.status(), completion.id()), std::pair(Status::flushed, n + 0UL));
         }
         side.finish(List().send(side.pair, bad).wait(side.pair.sends()));
-        EXPECT_REFUSED(EIO, "work 50", side.pair.sends().retire());
+        EXPECT_REFUSED(EIO, "with id 50", side.pair.sends().retire());
         EXPECT_REFUSED(EINVAL, "Call reset()", side.pair.connect(side.other.address));
     };
     between({.send_depth = 1}, sender, idle);

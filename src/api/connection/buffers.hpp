@@ -32,7 +32,8 @@ public:
     explicit Buffers(const Rails& rails) : rails_(rails) {}
 
     Buffer take(std::size_t size) {
-        if (!pool_) pool_ = MemoryPool(rails_.domain(), Access::remote_read | Access::remote_write);
+        const Access written = rails_.can_write() ? Access::remote_write : Access::local_write;
+        if (!pool_) pool_ = MemoryPool(rails_.domain(), Access::remote_read | written);
         last_use_ = Clock::now();
         return {pool_.raw(), size};
     }

@@ -36,7 +36,7 @@ public:
         if (!by_hand_) rails.adopt(std::move(line_));
     }
 
-    Stage advance(Rails& rails) override {
+    bool advance(Rails& rails) override {
         while (step_ < Step::hello && id_.try_finish() && !has_peer_left_ && !has_left_) finish_step(rails);
         if (by_hand_ && (step_ == Step::hello || (passive_ && step_ == Step::connection))) exchange_hellos(rails);
         while (const auto event = step_ >= Step::hello ? id_.try_next_event() : std::nullopt) {
@@ -44,8 +44,7 @@ public:
             has_peer_left_ |= event->type == cm::EventType::disconnected;
             if (is_removal ? is_sure() : !has_left_) event->check();
         }
-        if (step_ == Step::done) return passive_ && by_hand_ ? Stage::accepted : Stage::made;
-        return rails.are_joined() ? Stage::accepted : Stage::under_way;
+        return step_ == Step::done && !(passive_ && by_hand_);
     }
     [[nodiscard]] bool is_sure() const override { return !by_hand_ || step_ != Step::done; }
     // It fails if the connection was never made, and has flushed the queue pair even then.

@@ -124,7 +124,7 @@ bool Connection::try_wait(Ticket ticket, Timeout timeout) {
     if (ticket > session->started()) {
         fail("Connection::wait", EINVAL, "there is no ticket {}: the latest is {}", ticket, session->started());
     }
-    return session.wait(timeout, false, [&] { return session->succeeded() >= ticket; });
+    return session.wait(timeout, false, [&] { return session->has_finished(ticket); });
 }
 
 Ticket Connection::finished() const {

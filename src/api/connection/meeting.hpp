@@ -11,15 +11,13 @@ namespace anyverbs::detail {
 
 class Meeting {
 public:
-    // A passive side is `accepted` when its rails are joined, and its peer's may not be yet.
-    enum class Stage : std::uint8_t { under_way, accepted, made };
-
     virtual ~Meeting() = default;
 
     // Once, first. Throws only for what is wrong on this side.
     virtual void begin(Rails& rails) = 0;
     // Takes what has come, and does the next steps. Throws if they fail, or the only device has been removed.
-    virtual Stage advance(Rails& rails) = 0;
+    // True once both ends have joined their rails. A passive side that has joined by hand cannot tell.
+    virtual bool advance(Rails& rails) = 0;
     // Whether the peer's end has been closed, or its process has ended.
     [[nodiscard]] bool has_peer_left() const { return has_peer_left_; }
     // Whether that proves the end. Otherwise only a device that carries no rail may have gone.

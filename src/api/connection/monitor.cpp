@@ -162,7 +162,7 @@ void Monitor::look(Clock::time_point now, bool hungry) {
     } else {
         session_.poll();
     }
-    if (hungry) session_.take_in();
+    if (hungry || session_.is_backed_up()) session_.take_in();
 }
 
 void Monitor::pause(std::unique_lock<Mutex>& lock, bool may_sleep, const Deadline& deadline) {

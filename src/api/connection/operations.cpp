@@ -26,7 +26,8 @@ std::optional<Kind> kind_of(ibv_wr_opcode opcode) {
 void Session::check_startable(const char* call, Kind kind, std::span<const Move> moves) {
     if (!is_open()) raise();
     const std::string& device = node_of<DomainNode>(domain()).device->info.name;
-    if (kind == Kind::write && !can_write_) fail(call, EOPNOTSUPP, "{} has no RDMA write. Let the peer read", device);
+    if (kind == Kind::write && !rails_.can_write())
+        fail(call, EOPNOTSUPP, "{} has no RDMA write. Let the peer read", device);
     if ((kind == Kind::fetch_add || kind == Kind::compare_swap) && !has_atomics_)
         fail(call, EOPNOTSUPP, "{} has no atomics", device);
     for (std::size_t i = 0; rails_.spanned() != nullptr && i != moves.size(); ++i) {
@@ -80,7 +81,7 @@ Ticket Session::start_send(const Slice& message, bool is_fenced, std::uint64_t i
                     {&whole, message.length != 0 ? 1U : 0U});
     const Ticket ticket = transfers_.add(program, {.id = id, .unfinished = is_copied ? 0U : 1U});
     if (is_copied) {
-        outbox_.add({reinterpret_cast<const void*>(message.address), message.length}, {ticket - 1, true});
+        outbox_.add({reinterpret_cast<const void*>(message.address), message.length}, {ticket - 1, true}, ticket);
     } else {
         outbox_.offer(message, ticket);
     }
@@ -96,7 +97,7 @@ Ticket Session::start(Kind kind, Batch batch) {
     check_startable(call, kind, contents.moves);
     const std::optional<std::vector<std::byte>> notification = std::exchange(contents.notification, std::nullopt);
     // The notification comes first, since it may find no memory. It waits for a ticket that nothing else can take.
-    if (notification) outbox_.add(*notification, {started() + 1, kind == Kind::write});
+    if (notification) outbox_.add(*notification, {started() + 1, kind == Kind::write}, started() + 1);
     const Ticket ticket =
         transfers_.add(program, {.kind = kind, .batch = std::move(contents), .id = Inside::id(batch)});
     while (notification && outbox_.copy_more(*notification)) {

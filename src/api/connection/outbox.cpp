@@ -25,9 +25,15 @@ bool Outbox::has_room(std::size_t size) const {
     return slotted_ == accepted_ && has_free_slot() && has_buffer;
 }
 
-void Outbox::add(Bytes message, Barrier barrier) {
-    if (message.size() <= protocol::longest_body) return accept(Kind::short_message, message, barrier);
-    copying_ = {buffers_.take(message.size()), barrier, message.size(), long_accepted()};
+void Outbox::add(Bytes message, Barrier barrier, Ticket ticket) {
+    const bool is_long = message.size() > protocol::longest_body;
+    Buffer buffer = is_long ? buffers_.take(message.size()) : Buffer();
+    if (ticket != 0 && !has_room(message.size())) {
+        forget_holds();
+        holds_.push_back({ticket, accepted_ + 1, is_long ? long_accepted() : 0});
+    }
+    if (!is_long) return accept(Kind::short_message, message, barrier);
+    copying_ = {std::move(buffer), barrier, message.size(), long_accepted()};
     outgoing_bytes_ += message.size();
     ++outgoing_messages_;
     copy_more(message);

@@ -29,11 +29,19 @@ public:
     // Whether send() may take a message. The two below take one even if not.
     [[nodiscard]] bool has_room(std::size_t size) const;
     // Of a long message it copies only the first part, so that the peer can read that meanwhile. Call copy_more() with
-    // the same message until it is false.
-    void add(Bytes message, Barrier barrier);
+    // the same message until it is false. If there was no room, it holds `ticket` back for as long as send() would
+    // wait.
+    void add(Bytes message, Barrier barrier, Ticket ticket);
     bool copy_more(Bytes message);
     // The placeholder with that ticket is released when the peer has the bytes.
     void offer(const Slice& message, Ticket ticket);
+
+    [[nodiscard]] bool holds_back(Ticket ticket) {
+        forget_holds();
+        return !holds_.empty() && holds_.front().ticket <= ticket;
+    }
+    // Whether some ticket may be waiting for the peer to receive.
+    [[nodiscard]] bool is_backed_up() { return !waiting_.empty() || holds_back(UINT64_MAX); }
 
     // `base` gives a header with all that is not the outbox's.
     template <class Base>
@@ -79,6 +87,12 @@ private:
         std::vector<std::byte> body;
         Barrier barrier;
     };
+    // It lasts until so many letters have had a slot, and the peer has so many parts and offers.
+    struct Hold {
+        Ticket ticket;
+        std::uint64_t slotted;
+        std::uint64_t fetched;
+    };
     // A part or an offer that the peer does not have yet.
     struct Outgoing {
         Buffer message;  // With its last part.
@@ -104,6 +118,10 @@ private:
     [[nodiscard]] std::uint64_t written() const {
         return write_ <= transfers_.succeeded(Transfers::Lane::mail) ? granted_ : granted_before_;
     }
+    void forget_holds() {
+        while (!holds_.empty() && holds_.front().slotted <= slotted_ && holds_.front().fetched <= fetched_)
+            holds_.pop_front();
+    }
     void accept(protocol::Kind kind, Bytes body, Barrier barrier);
     void put_in_slot(protocol::Kind kind, Bytes body, Barrier barrier);
     Letter* next_to_post();
@@ -119,6 +137,7 @@ private:
 
     std::array<Letter, protocol::window> letters_{};
     std::deque<Waiting> waiting_;
+    std::deque<Hold> holds_;
     // Counts of messages, each at most the one before.
     std::uint64_t accepted_ = 0;
     std::uint64_t slotted_ = 0;

@@ -1,4 +1,4 @@
-// What the two ends of a Connection say to each other. docs/cpp.md describes it too.
+// What the two ends of a Connection say to each other. docs/connection.md describes it too.
 //
 // Each packet is a send that begins with a Header. Packets may overtake each other, and a rail may fail with some on
 // it. So messages are numbered, and sent again if their rail is lost; and all other news is a count that only grows,

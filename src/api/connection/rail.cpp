@@ -43,7 +43,8 @@ std::uint8_t ack_timeout_within(Timeout time) {
 }
 
 Rail::Rail(Device device, std::uint8_t port, const Descriptor& poller)
-    : device_(std::move(device)),
+    : poller_(poller.get()),
+      device_(std::move(device)),
       is_srd_(efa::is_supported(device_)),
       longest_operation_(longest_operation_of(device_, port)),
       channel_(device_),
@@ -170,6 +171,8 @@ void Rail::close() noexcept {
 void Rail::take_event() try {
     if (channel_.try_next_event() != nullptr) completions_.arm();
 } catch (const Error&) {
+    // The channel of a card that has been removed stays ready for ever.
+    epoll_ctl(poller_, EPOLL_CTL_DEL, channel_.descriptor(), nullptr);
     has_failed_ = true;
 }
 

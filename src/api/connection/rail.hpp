@@ -97,6 +97,7 @@ private:
     std::size_t poll(std::span<Completion> into) noexcept;
     void note_refusal(std::size_t count) noexcept;
 
+    int poller_;
     Device device_;
     bool is_srd_;
     std::uint32_t longest_operation_;

@@ -1,5 +1,7 @@
 #include "api/connection/rails.hpp"
 
+#include "anyverbs/efa.hpp"
+
 namespace anyverbs::detail {
 namespace {
 
@@ -12,6 +14,8 @@ constexpr std::size_t place_of_card(unsigned rail) { return 8 + rail * Rails::ca
 void Rails::use(ProtectionDomain domain) {
     domain_ = std::move(domain);
     spanned_ = node_of<DomainNode>(domain_).rails.get();
+    const Device device = domain_.device();
+    can_write_ = !efa::is_supported(device) || efa::capabilities(device).write;
 }
 
 void Rails::adopt(std::unique_ptr<Rail> rail) {

@@ -28,6 +28,8 @@ public:
     // Where the program's memory is registered. It is empty until the devices are known.
     [[nodiscard]] const ProtectionDomain& domain() const { return domain_; }
     void use(ProtectionDomain domain);
+    // The first EFAs cannot, and refuse a region that asks for that right.
+    [[nodiscard]] bool can_write() const { return can_write_; }
     // The only rail, which is connected.
     void adopt(std::unique_ptr<Rail> rail);
     // Makes a rail on each device of the domain. Both throw if that leaves none.
@@ -70,6 +72,7 @@ private:
     unsigned count_ = 0;
     std::uint8_t lost_ = 0;
     std::uint8_t lost_at_peer_ = 0;
+    bool can_write_ = true;
     bool keep_order_ = false;
     bool peer_spans_ = false;
 };

@@ -2,8 +2,6 @@
 
 #include <thread>
 
-#include "anyverbs/efa.hpp"
-
 namespace anyverbs::detail {
 
 using protocol::Header;
@@ -45,16 +43,14 @@ Session::~Session() {
 
 void Session::open_outbox() {
     if (outbox_.is_open() || !rails_.domain() || ended_) return;
-    const Device device = rails_.domain().device();
-    can_write_ = !efa::is_supported(device) || efa::capabilities(device).write;
-    has_atomics_ = device.attributes().orig_attr.atomic_cap != IBV_ATOMIC_NONE;
+    has_atomics_ = rails_.domain().device().attributes().orig_attr.atomic_cap != IBV_ATOMIC_NONE;
     outbox_.open();
 }
 
 void Session::meet() {
-    const Meeting::Stage stage = meeting_->advance(rails_);
+    const bool is_made = meeting_->advance(rails_);
     open_outbox();
-    if (stage == Meeting::Stage::made && !std::exchange(established_, true)) {
+    if (is_made && !std::exchange(established_, true)) {
         ++changes_;
         owes_notice_ = !meeting_->is_sure();  // With rails made by hand, the passive side waits for our first packet.
     }
@@ -169,7 +165,6 @@ void Session::handle_trouble() {
             transfers_.strand(index);
             outbox_.repeat_those_on(index);
             keys_.ask_again();
-            goodbye_posted_ = goodbye_arrived_;
             owes_notice_ = true;
             ++changes_;
             index = 0;  // What it still had may have told of others.
@@ -261,15 +256,17 @@ void Session::send_control() {
         owes_notice_ = false;
         rail.send_control(header(Kind::notice), inbox_.grant());
     }
-    if (closing_ && !goodbye_posted_ && rail.can_send_control() &&
-        (rails_.keep_order() || outbox_.has_none_in_flight())) {
-        goodbye_posted_ = true;
-        rail.send_control(header(Kind::goodbye), {});
-    }
+    if (!closing_ || (!rails_.keep_order() && !outbox_.has_none_in_flight())) return;
+    // On each rail, since there is no time to find out whether one has just failed.
+    rails_.for_each_live([&](unsigned index, Rail& each) {
+        if ((goodbyes_posted_ >> index & 1U) != 0 || !each.can_send_control()) return;
+        goodbyes_posted_ |= 1U << index;
+        each.send_control(header(Kind::goodbye), {});
+    });
 }
 
 void Session::send(Bytes message, Outbox::Barrier barrier) {
-    outbox_.add(message, barrier);
+    outbox_.add(message, barrier, 0);
     advance();
     while (outbox_.copy_more(message)) poll();
 }

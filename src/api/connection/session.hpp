@@ -18,7 +18,7 @@ public:
     Session& operator=(const Session&) = delete;
     ~Session();
 
-    // Takes completions, and posts what they make room for. It makes no system call.
+    // Takes completions, and posts what they make room for. Short messages and operations need no system call.
     void poll();
     // The same, with the news of the meeting.
     void poll_events();
@@ -58,6 +58,8 @@ public:
     [[nodiscard]] Slice scratch(std::size_t word);
     [[nodiscard]] Ticket started() const { return transfers_.started(Transfers::Lane::program); }
     [[nodiscard]] Ticket succeeded() const { return transfers_.succeeded(Transfers::Lane::program); }
+    [[nodiscard]] bool has_finished(Ticket ticket) { return succeeded() >= ticket && !outbox_.holds_back(ticket); }
+    [[nodiscard]] bool is_backed_up() { return outbox_.is_backed_up(); }
 
     [[nodiscard]] bool can_send(std::size_t size) const { return established_ && is_open() && outbox_.has_room(size); }
     void send(Bytes message) { send(message, {started(), true}); }
@@ -103,7 +105,6 @@ private:
     Inbox inbox_;
     Outbox outbox_;
     MemoryRegion scratch_;
-    bool can_write_ = true;
     bool has_atomics_ = false;
 
     std::uint64_t changes_ = 0;
@@ -112,7 +113,7 @@ private:
     bool owes_notice_ = false;
     bool knows_peer_left_ = false;
     bool closing_ = false;
-    bool goodbye_posted_ = false;
+    std::uint8_t goodbyes_posted_ = 0;  // A bit for each rail.
     bool goodbye_arrived_ = false;
     std::optional<std::uint32_t> heard_goodbye_;  // With the count of the peer's messages.
     bool broken_ = false;                         // It must end.

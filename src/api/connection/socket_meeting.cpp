@@ -90,7 +90,7 @@ public:
         }
     }
 
-    Stage advance(Rails& rails) override {
+    bool advance(Rails& rails) override {
         if (!has_peer_left_) {
             int error = send_hello();
             if (error == 0) error = line_.read();
@@ -99,7 +99,7 @@ public:
             has_peer_left_ = error != 0;
         }
         is_joined_ = rails.are_joined();
-        return !is_joined_ ? Stage::under_way : passive_ ? Stage::accepted : Stage::made;
+        return is_joined_ && !passive_;
     }
     [[nodiscard]] bool is_sure() const override { return !is_joined_; }
     void leave() noexcept override {

@@ -31,6 +31,15 @@ static_assert(seats == 64 * std::tuple_size_v<decltype(settings::Topology::membe
 
 std::string door_name(std::uint32_t seat) { return fmt::format("switch/{}", seat); }
 
+// All rails to a process share a cable. A path that has once been delayed keeps its own, so as to hold up no other.
+struct CableName {
+    std::uint8_t host;
+    std::uint32_t seat;
+    std::uint32_t path = 0;
+
+    [[nodiscard]] std::uint64_t key() const noexcept { return std::uint64_t{path} << 32 | (host * seats + seat); }
+};
+
 struct Outgoing {
     explicit Outgoing(Descriptor connected) : socket(std::move(connected)) {}
 
@@ -100,10 +109,11 @@ public:
     }
 
 private:
+    [[nodiscard]] CableName choose_cable(Place from, Place to, std::uint32_t seat, bool is_delayed) const noexcept;
     Outgoing* find(const Addresses& addresses, std::uint32_t qpn) noexcept;
     void send_to(Place from, Place to, std::uint32_t seat, const Burst& burst) noexcept;
     void send_to_members(Place from, const Burst& burst) noexcept;
-    [[gnu::cold]] Outgoing* connect(std::uint8_t host, std::uint32_t seat) noexcept;
+    [[gnu::cold]] Outgoing* connect(CableName cable) noexcept;
     void introduce(Outgoing& peer) noexcept;
     void accept();
     void hear(Incoming& peer);
@@ -122,14 +132,22 @@ private:
     Timer retry_;
     Timer next_due_;
     std::uint64_t due_ns_ = UINT64_MAX;
-    std::unordered_map<std::uint32_t, Outgoing> outgoing_;  // By host and seat.
+    std::unordered_map<std::uint64_t, Outgoing> outgoing_;
+    bool has_delayed_ = false;
     std::list<Incoming> incoming_;
     bool reading_ = false;
 };
 
+CableName SwitchMedium::choose_cable(Place from, Place to, std::uint32_t seat, bool is_delayed) const noexcept {
+    const CableName own{to.host, seat, 1U + (from.rail << 8U | to.rail)};
+    return is_delayed || (has_delayed_ && outgoing_.contains(own.key())) ? own : CableName{to.host, seat};
+}
+
 Outgoing* SwitchMedium::find(const Addresses& addresses, std::uint32_t qpn) noexcept {
+    const auto from = place_of(addresses.local);
     const auto to = place_of(addresses.remote);
-    const auto found = to ? outgoing_.find(to->host * seats + seat_of(qpn)) : outgoing_.end();
+    const auto found =
+        from && to ? outgoing_.find(choose_cable(*from, *to, seat_of(qpn), false).key()) : outgoing_.end();
     return found != outgoing_.end() ? &found->second : nullptr;
 }
 
@@ -156,8 +174,9 @@ void SwitchMedium::send(std::span<const Burst> bursts) noexcept {
 void SwitchMedium::send_to(Place from, Place to, std::uint32_t seat, const Burst& burst) noexcept {
     const settings::Crossing crossing = core_.topology.cross(from, to);
     if (crossing.stopped_by != nullptr) return;
-    const auto found = outgoing_.find(to.host * seats + seat);
-    Outgoing* peer = found != outgoing_.end() ? &found->second : connect(to.host, seat);
+    const CableName cable = choose_cable(from, to, seat, crossing.latency_ns != 0);
+    const auto found = outgoing_.find(cable.key());
+    Outgoing* peer = found != outgoing_.end() ? &found->second : connect(cable);
     if (peer == nullptr) return;
     if (!peer->cable.write(burst, crossing.latency_ns)) ++worker_.counters.wire.overload;
     if (const char byte = 0; peer->cable.must_wake()) send_message(peer->socket, &byte, sizeof byte);
@@ -173,10 +192,11 @@ void SwitchMedium::send_to_members(Place from, const Burst& burst) noexcept {
     }
 }
 
-Outgoing* SwitchMedium::connect(std::uint8_t host, std::uint32_t seat) noexcept {
-    const std::uint32_t name = host * seats + seat;
+Outgoing* SwitchMedium::connect(CableName cable) noexcept {
+    const std::uint64_t name = cable.key();
+    has_delayed_ |= cable.path != 0;
     try {
-        Descriptor socket = Rendezvous(core_.settings.site_of(host)).connect(door_name(seat));
+        Descriptor socket = Rendezvous(core_.settings.site_of(cable.host)).connect(door_name(cable.seat));
         if (!socket) return nullptr;
         Outgoing& peer = outgoing_.try_emplace(name, std::move(socket)).first->second;
         peer.watch.emplace(core_.reactor, peer.socket.get(), [this, name, &peer] {
