@@ -55,7 +55,7 @@ def test_private_exports_are_under_every_private_node(libraries):
 
 
 def test_core_exports_only_what_our_other_libraries_need(libraries):
-    entries = ("locate_view", "last_cause", "offer_all_profiles", "join_fabric")
+    entries = ("locate_view", "last_cause", "work_cause", "offer_all_profiles", "join_fabric")
     entries += ("add_fault", "remove_fault", "count_fault", "hold_topology", "hand_over_topology")
     expected = {f"anyverbs_entries_{name}" for name in NAMES} | {f"anyverbs_{name}" for name in entries}
     assert exports(libraries / "libanyverbs-nic.so") == expected

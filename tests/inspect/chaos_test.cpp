@@ -161,6 +161,21 @@ TEST_F(Chaos, AWriteThatHasOvertakenMayHaveItsBufferReused) {
     EXPECT_FALSE(says(text, "error ["));
 }
 
+TEST_F(Chaos, AWriteThatHasOvertakenIsNotTakenForAChangedBuffer) {
+    const Settings checked{{"CHAOS", "read-order"}, {"CHECK", "1"}};
+    const std::string text = stderr_of([] {
+        const Loopback pair;
+        fill(pair.a.bytes(64, 8), 1);
+        for (int round = 0; round != 100; ++round) {
+            pair.a.post(pair.a.work(IBV_WR_RDMA_READ));
+            pair.a.post(pair.a.work(IBV_WR_RDMA_WRITE, 8, 64));
+            pair.a.sent();
+            pair.a.sent();
+        }
+    });
+    EXPECT_FALSE(says(text, "buffer-changed"));
+}
+
 TEST_F(Chaos, FillsTheUndefinedFieldsOfAnErrorCompletion) {
     in_a_process([] {
         const Loopback pair;

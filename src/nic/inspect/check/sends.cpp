@@ -16,8 +16,9 @@ constexpr std::uint32_t most_watched = 32;  // So that the receiver of a long bu
 constexpr std::uint32_t timeouts_forgiven = 4;
 constexpr std::uint32_t most_doublings = 12;
 
-// Nothing if some of it is not plain memory, or is not there.
+// Nothing if some of it is not plain memory or is not there, or if --chaos has sent it ahead and left it empty.
 [[gnu::always_inline]] inline std::optional<std::uint64_t> digest_of(Work& work, const QueuePair& owner) noexcept {
+    if (work.length == 0) return std::nullopt;
     std::uint64_t digest = 0;
     for (const ibv_sge& entry : buffers_of(owner, work)) {
         if (entry.length == 0) continue;
