@@ -15,19 +15,19 @@ _LOADS = {
 def _transfer_rows(use: Instruments, load: str) -> list[Row]:
     title, sizes = _LOADS[load]
 
-    def moved_by(library: str) -> Measure:
-        return lambda: use.python("transfers.py", library, load, *sizes)["bytes_per_second"]
+    def moved_by(library: str, cores: str = "free") -> Measure:
+        return lambda: use.python("transfers.py", cores, library, load, *sizes)["bytes_per_second"]
 
-    def row(name: str, rival: str, theirs: Measure, bound: float) -> Row:
-        baseline = Baseline(rival, theirs)
-        name = f"connection-{load}-{name}"
-        return Row(name, title, GB_PER_S, moved_by("anyverbs"), baseline, at_least(bound), True, rounds=FEW_ROUNDS)
+    def row(name: str, rival: str, theirs: Measure, bound: float, cores: str = "free") -> Row:
+        ours, baseline = moved_by("anyverbs", cores), Baseline(rival, theirs)
+        name, what = f"connection-{load}-{name}", title if cores == "free" else "The same, pinned"
+        return Row(name, what, GB_PER_S, ours, baseline, at_least(bound), True, rounds=FEW_ROUNDS)
 
-    in_c = ["pages", "write", *sizes, *use.cpus, 7] if load == "pages" else ["pieces", "read", *use.cpus, 7, *sizes]
+    in_c = ["pages", "write", *sizes, *use.cpus, 21] if load == "pages" else ["pieces", "read", *use.cpus, 21, *sizes]
     return [
         row("mooncake", "Mooncake", moved_by("mooncake"), 1),
         row("nixl", "NIXL", moved_by("nixl"), 1),
-        row("c", "verbs in C", lambda: use.scale(*in_c)["bytes_per_second"], 0.9),
+        row("c", "verbs in C", lambda: use.scale(*in_c)["bytes_per_second"], 0.9, "pinned"),
     ]
 
 

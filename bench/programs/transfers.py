@@ -1,7 +1,7 @@
 """Moves a KV cache's pages or a state dict between two processes, with anyverbs, Mooncake or NIXL.
 
-Usage: transfers.py LIBRARY pages PAGE_BYTES REGION_BYTES
-       transfers.py LIBRARY tensors SIZE...
+Usage: transfers.py free|pinned LIBRARY pages PAGE_BYTES REGION_BYTES
+       transfers.py free|pinned LIBRARY tensors SIZE...
 
 Pages are written, and tensors are read. The memory is registered beforehand, and each pass is one call of the library.
 """
@@ -11,6 +11,7 @@ import importlib
 import math
 import mmap
 import multiprocessing
+import os
 import statistics
 import sys
 import time
@@ -19,7 +20,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection as Pipe
 from typing import Any
 
-PASSES = 7
+PASSES = 21
 Move = Callable[[], None]
 
 
@@ -110,7 +111,9 @@ def content_of(number: int, size: int) -> bytes:
     return (bytes(range(1, 252))[number % 200 :] * (size // 50 + 1))[:size]
 
 
-def take_part(is_active: bool, pipe: Pipe, library: str, load: str, sizes: list[int]) -> None:
+def take_part(is_active: bool, pipe: Pipe, is_pinned: bool, library: str, load: str, sizes: list[int]) -> None:
+    if is_pinned:
+        os.sched_setaffinity(0, [(min if is_active else max)(os.sched_getaffinity(0))])
     page_bytes = sizes.pop(0) if load == "pages" else 0
     side = Side(is_active, pipe, [mmap.mmap(-1, size, mmap.MAP_PRIVATE) for size in sizes], page_bytes)
     for number, buffer in enumerate(side.buffers if is_active == (load == "pages") else []):
@@ -131,7 +134,7 @@ def take_part(is_active: bool, pipe: Pipe, library: str, load: str, sizes: list[
 
 
 def main() -> int | None:
-    arguments = sys.argv[1], sys.argv[2], [int(word) for word in sys.argv[3:]]
+    arguments = sys.argv[1] == "pinned", sys.argv[2], sys.argv[3], [int(word) for word in sys.argv[4:]]
     context = multiprocessing.get_context("spawn")
     near, far = context.Pipe()
     passive = context.Process(target=take_part, args=(False, far, *arguments), daemon=True)

@@ -280,6 +280,7 @@ async def wait_async(
         if arm is not None and not expired and (line.sleeps.bit_count() <= 1 or line.sleeps % _RAREST_SPIN == 0):
             start = monotonic()
             while line.places[0] is place:
+                os.sched_yield()  # The peer may need this core.
                 await _give_way()
                 if line.places[0] is place and (result := attempt()) is not None and result is not False:
                     line.sleeps = 0 if monotonic() - start < 4 * _SPIN_SECONDS else line.sleeps + 1
@@ -289,7 +290,6 @@ async def wait_async(
                     return result
                 if monotonic() - start >= _SPIN_SECONDS:
                     break
-                os.sched_yield()  # The peer may need this core.
         line.sleeps += 1
 
         def expire() -> None:

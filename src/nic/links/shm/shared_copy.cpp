@@ -26,9 +26,11 @@ bool SharedCopy::worth_asking(std::uint32_t length) noexcept {
 }
 
 void SharedCopy::note_help(bool came) noexcept {
-    // A helper that had to be woken often arrives only for the next copy.
-    backoff_ = came ? 0 : std::min(backoff_ + 1 + backoff_ / 2, longest_backoff);
-    copies_to_skip_ = backoff_ > misses_forgiven ? backoff_ : 0;
+    if (came) backoff_ = misses_ = 0;
+    // A helper that had to be woken often arrives only for the next copy, so each attempt takes a few in a row.
+    if (came || ++misses_ <= misses_forgiven) return;
+    misses_ = 0;
+    copies_to_skip_ = backoff_ = std::min(2 * backoff_ + 4, longest_backoff);
 }
 
 // Half for each: finer parts would cost more in system calls than their balance could save.

@@ -47,6 +47,7 @@ private:
     std::uint32_t late_for_qpn_ = 0;
     std::uint64_t late_for_address_ = 0;
     std::uint64_t late_since_ns_ = 0;
+    std::uint32_t misses_ = 0;
     std::uint32_t backoff_ = 0;
     std::uint32_t copies_to_skip_ = 0;
 };
