@@ -37,7 +37,13 @@ public:
     }
 
     bool advance(Rails& rails) override {
-        while (step_ < Step::hello && id_.try_finish() && !has_peer_left_ && !has_left_) finish_step(rails);
+        while (step_ < Step::hello && id_.try_finish()) {
+            if (has_peer_left_ || has_left_) {
+                step_ = Step::abandoned;  // A later event may still say why.
+            } else {
+                finish_step(rails);
+            }
+        }
         if (by_hand_ && (step_ == Step::hello || (passive_ && step_ == Step::connection))) exchange_hellos(rails);
         while (const auto event = step_ >= Step::hello ? id_.try_next_event() : std::nullopt) {
             const bool is_removal = event->type == cm::EventType::device_removal;
@@ -62,7 +68,7 @@ public:
     [[nodiscard]] SocketAddress peer_address() const override { return id_.peer_address(); }
 
 private:
-    enum class Step : std::uint8_t { address, route, connection, hello, done };
+    enum class Step : std::uint8_t { address, route, connection, hello, done, abandoned };
 
     [[nodiscard]] bool peer_wants_hand() const {
         return id_.last_event().parameters.private_data[protocol::greeting.size()] != std::byte{};
