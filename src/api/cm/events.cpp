@@ -1,4 +1,6 @@
 // Event channels, and what events mean.
+#include <poll.h>
+
 #include "api/cm/nodes.hpp"
 #include "api/waiting.hpp"
 
@@ -85,6 +87,9 @@ std::shared_ptr<EventChannelNode> EventChannelNode::open() {
 }
 
 std::optional<cm::Event> detail::take_event(const std::shared_ptr<EventChannelNode>& channel, bool apart) {
+    // rdma-core allocates even when there is no event, and a Connection asks between its messages.
+    if (pollfd watched{.fd = channel->raw->fd, .events = POLLIN}; !verbs().is_software() && ::poll(&watched, 1, 0) == 0)
+        return std::nullopt;
     // These come before the lock, which destroying an id takes.
     cm::Event event;
     std::shared_ptr<IdNode> request;
