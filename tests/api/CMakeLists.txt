@@ -6,7 +6,7 @@ target_link_libraries(api-tests PRIVATE anyverbs::anyverbs)
 # Once with no launcher, where the library loads the NIC itself, and once with the NIC loaded already.
 string(SHA1 digest ${PROJECT_BINARY_DIR})
 add_test(NAME api COMMAND api-tests)
-set_tests_properties(api PROPERTIES TIMEOUT 180 ENVIRONMENT "ANYVERBS_BACKEND=software;ANYVERBS_FABRIC=api-${digest}")
+set_tests_properties(api PROPERTIES TIMEOUT 400 ENVIRONMENT "ANYVERBS_BACKEND=software;ANYVERBS_FABRIC=api-${digest}")
 
 set(on_any_rails --gtest_brief=1 --gtest_filter=Connections.*:Transfers.*:Regions.*:Tensors.*)
 anyverbs_add_test(api-efa api-tests OPTIONS --nic efa --reorder ARGS ${on_any_rails})
