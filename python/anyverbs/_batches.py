@@ -119,9 +119,6 @@ def _convert(options: Mapping[str, Any]) -> dict[str, Any]:
         given[name] = _listed(given[name], name)
     if not all(isinstance(name, str) for name in given.get("names", ())):
         raise TypeError("each of names must be a str")
-    for name in given.keys() & {"pages", "remote_pages"}:
-        if negative := [page for page in given[name] if isinstance(page, int) and page < 0]:
-            raise InvalidArgumentError(errno.EINVAL, name, f"it has {negative[0]}, but pages are numbered from 0")
     if "pages" not in given and (idle := given.keys() & {"remote_pages", "page_size"}):
         raise InvalidArgumentError(errno.EINVAL, min(idle), "it means nothing without pages. Give those too")
     if "page_size" in given:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from anyverbs import _native
@@ -81,12 +82,16 @@ class Tensors(Owner):
         except BaseException:
             self.close()
             raise
-        self._remote = RemoteTensors.from_bytes(_native.describe_tensors(self))
 
     def remote(self) -> RemoteTensors:
         """Their description, for a peer."""
         _ = self.raw  # It raises if they are closed.
         return self._remote
+
+    @cached_property
+    def _remote(self) -> RemoteTensors:
+        """A mapping that is registered for one call never needs it."""
+        return RemoteTensors.from_bytes(_native.describe_tensors(self))
 
     def _add(self, domain: ProtectionDomain, name: str, tensor: Any, access: Access | None) -> None:
         if not isinstance(name, str):

@@ -18,17 +18,22 @@ detail::Extent add_local(Request& request, HeldSlice held) {
 }
 
 std::vector<std::uint64_t> to_numbers(nb::handle list, const char* name) {
+    const std::string each = fmt::format("each of {}", name);
+    const nb::int_ zero(0);
     std::vector<std::uint64_t> numbers;
-    for (const nb::handle number : list) numbers.push_back(to<std::uint64_t>(number, name));
+    for (const nb::handle number : list) {
+        if (PyLong_Check(number.ptr()) && nb::borrow(number) < zero)
+            throw invalid(name, fmt::format("it has {}, but pages are numbered from 0", nb::str(number).c_str()));
+        numbers.push_back(to<std::uint64_t>(number, each.c_str()));
+    }
     return numbers;
 }
 
 std::optional<Pages> to_pages(const nb::dict& options) {
     const nb::handle local = item(options, "pages");
     if (!local.is_valid()) return std::nullopt;
-    Pages pages{to_numbers(local, "each of pages")};
-    if (const nb::handle remote = item(options, "remote_pages"))
-        pages.remote = to_numbers(remote, "each of remote_pages");
+    Pages pages{to_numbers(local, "pages")};
+    if (const nb::handle remote = item(options, "remote_pages")) pages.remote = to_numbers(remote, "remote_pages");
     if (const nb::handle size = item(options, "page_size")) pages.size = to<std::uint64_t>(size, "page_size");
     return pages;
 }

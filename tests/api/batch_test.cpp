@@ -4,25 +4,12 @@
 #include <thread>
 
 #include "api/connections.hpp"
+#include "api/dl_tensor.hpp"
 
 namespace anyverbs::test {
 namespace {
 
 constexpr Access both_ways = Access::remote_read | Access::remote_write;
-
-// The fields of a DLTensor that matter here.
-struct Tensor {
-    void* data;
-    int ndim;
-    struct {
-        std::uint8_t code;
-        std::uint8_t bits;
-        std::uint16_t lanes;
-    } dtype;
-    const std::int64_t* shape;
-    const std::int64_t* strides;
-    std::uint64_t byte_offset;
-};
 
 void await_close(Connection& connection) { EXPECT_ERROR(EPIPE, "peer has closed", connection.receive(patience())); }
 

@@ -1,4 +1,5 @@
 // The C++ API on a GPU's memory, with the reliable endpoint of the first device: SRD or DC.
+#include "api/dl_tensor.hpp"
 #include "endpoint/side.hpp"
 #include "gpu/checks.hpp"
 
@@ -6,19 +7,6 @@ namespace anyverbs::test {
 namespace {
 
 const auto* const environment = testing::AddGlobalTestEnvironment(new NeedsGpu);
-
-// The fields of a DLTensor that matter here.
-struct Tensor {
-    void* data;
-    int ndim;
-    struct {
-        std::uint8_t bits;
-        std::uint16_t lanes;
-    } dtype;
-    const std::int64_t* shape;
-    const std::int64_t* strides;
-    std::uint64_t byte_offset;
-};
 
 constexpr std::size_t long_transfer = mib + 5;
 
@@ -35,7 +23,7 @@ TEST(GpuTensors, RegisterIfTheyAreContiguous) {
         const Side side;
         const cuda::Buffer buffer(mib);
         const std::array<std::int64_t, 2> shape{3, 5};
-        Tensor tensor{buffer.data(), 2, {16, 1}, shape.data(), nullptr, 256};
+        Tensor tensor{buffer.data(), 2, {2, 16, 1}, shape.data(), nullptr, 256};
         const MemoryRegion region = MemoryRegion::of_tensor(side.domain, tensor);
         EXPECT_EQ(region.slice().address, buffer.address() + 256);
         EXPECT_EQ(region.size(), 30);
