@@ -19,7 +19,7 @@ forbid_includes("src/nic;src/abi" "anyverbs|api|provider|cli|bench")
 forbid_includes("src/settings;src/locks" "anyverbs|api|provider|cli|bench|nic|abi")
 
 # Lowest first. The folders inside `profiles` and `links` are all on one level, and may not include each other.
-set(layers base protocol memory queues transport objects "profiles|links" cm inspect assembly)
+set(layers base protocol ethernet memory queues transport objects "profiles|links" cm inspect assembly)
 
 # Sets `level` to the position of the layer that a path under src/nic is in, and `unit` to its folder.
 function(place_of path)

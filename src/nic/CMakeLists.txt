@@ -1,7 +1,7 @@
 # The layers, lowest first. cmake/CheckLayers.cmake refuses an include that goes up.
 target_sources(anyverbs-nic PRIVATE ../locks/biased_lock.cpp)
-foreach(folder base protocol memory queues transport objects profiles/generic profiles/mlx5 profiles/efa links/shm
-               links/roce cm inspect assembly)
+foreach(folder base protocol ethernet memory queues transport objects profiles/generic profiles/mlx5 profiles/efa links/shm
+               links/roce links/eswitch cm inspect assembly)
     add_subdirectory(${folder})
 endforeach()
 

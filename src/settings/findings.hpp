@@ -19,11 +19,12 @@ enum class FindingKind : std::uint8_t {
     leak,
     missing_fence,
     misuse,
+    privilege,
 };
 
-inline constexpr std::array<std::string_view, 11> finding_names{
+inline constexpr std::array<std::string_view, 12> finding_names{
     "buffer-changed", "region-in-use",         "stale-region", "overlapping-receives", "cq-overrun", "peer-mismatch",
-    "bad-handle",     "unacknowledged-events", "leak",         "missing-fence",        "misuse"};
+    "bad-handle",     "unacknowledged-events", "leak",         "missing-fence",        "misuse",     "privilege"};
 
 constexpr std::uint32_t bit_of(FindingKind kind) noexcept { return 1U << static_cast<unsigned>(kind); }
 

@@ -1,6 +1,7 @@
 // Simulated hosts: their names and addresses. It needs no C++ runtime, so that the preloaded view can use it too.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string_view>
@@ -25,6 +26,11 @@ inline constexpr std::uint32_t rail_netmask = 0xffffff00;
 
 constexpr std::uint32_t address_of(Place place) noexcept {
     return first_rail_network | std::uint32_t{place.rail} << 8 | (place.host + 1U);
+}
+
+// Of an Ethernet port of a simulated host, or of the machine itself.
+constexpr std::array<std::uint8_t, 6> mac_of(std::optional<std::uint8_t> host, std::uint8_t rail) noexcept {
+    return {2, 'a', 'n', 'y', static_cast<std::uint8_t>(host ? *host + 1 : 0), static_cast<std::uint8_t>(rail + 1)};
 }
 
 constexpr std::optional<Place> place_at(std::uint32_t address) noexcept {

@@ -3,6 +3,7 @@
 #include <arpa/inet.h>
 #include <ifaddrs.h>
 #include <net/if.h>
+#include <netpacket/packet.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
@@ -79,6 +80,9 @@ Interface read_interface(std::string_view name, std::vector<std::string>& names)
         found.is_up = (entry->ifa_flags & IFF_UP) != 0;
         found.has_carrier = (entry->ifa_flags & lower_up) != 0;
         if (const auto address = address_in(entry->ifa_addr)) found.addresses.push_back(*address);
+        const auto* link = reinterpret_cast<const sockaddr_ll*>(entry->ifa_addr);
+        if (link != nullptr && link->sll_family == AF_PACKET && link->sll_halen == found.mac.size())
+            std::copy_n(&link->sll_addr[0], found.mac.size(), found.mac.begin());
     }
     found.index = if_nametoindex(found.name.c_str());
     found.mtu = mtu_of(found.name);

@@ -20,6 +20,7 @@ struct Interface {
     std::string name;
     std::uint32_t index;
     std::uint32_t mtu;
+    std::array<std::uint8_t, 6> mac;  // Zeros unless it is Ethernet.
     bool is_up;
     bool has_carrier;
     // As Soft-RoCE numbers them: the link-local address, then IPv4, then the rest of IPv6. Where there is no

@@ -1,5 +1,5 @@
 // What all the processes and commands of a fabric share: its hosts' devices, and the fault rules that hold for all.
-// It exists once the fabric has a simulated host or such a rule, and for as long as any of them holds it.
+// It exists once the fabric has a simulated host, such a rule or raw packets, and for as long as any of them holds it.
 #pragma once
 
 #include <array>
@@ -15,7 +15,7 @@ namespace anyverbs::settings {
 
 // All zeros is an empty one.
 struct Topology {
-    static constexpr std::uint64_t format = 1;  // Change it with the layout.
+    static constexpr std::uint64_t format = 2;  // Change it with the layout, and with that of the Ethernet switch.
     // One for each simulated host, and the last for the processes that are on none.
     static constexpr std::size_t rows = max_hosts + 1;
     static constexpr std::size_t row_of(std::optional<std::uint8_t> host) noexcept { return host.value_or(max_hosts); }

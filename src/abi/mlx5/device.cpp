@@ -31,10 +31,15 @@ void describe(const nic::Device& device, mlx5dv_context& result) noexcept {
     result.version = 0;
     result.flags = MLX5DV_CONTEXT_FLAGS_CQE_V1 | MLX5DV_CONTEXT_FLAGS_CQE_128B_PAD |
                    MLX5DV_CONTEXT_FLAGS_PACKET_BASED_CREDIT_MODE | newer::with_blue_flame;
+    if (device.is_ethernet()) result.flags |= MLX5DV_CONTEXT_FLAGS_MPW_ALLOWED;
     serve(MLX5DV_CONTEXT_MASK_CQE_COMPRESION, result.cqe_comp_caps, {});
     serve(MLX5DV_CONTEXT_MASK_SWP, result.sw_parsing_caps, {});
-    serve(MLX5DV_CONTEXT_MASK_STRIDING_RQ, result.striding_rq_caps, {});
-    serve(MLX5DV_CONTEXT_MASK_TUNNEL_OFFLOADS, result.tunnel_offloads_caps, 0);
+    serve(MLX5DV_CONTEXT_MASK_STRIDING_RQ, result.striding_rq_caps,
+          device.is_ethernet() ? nic::mlx5::stride_limits : mlx5dv_striding_rq_caps{});
+    serve(MLX5DV_CONTEXT_MASK_TUNNEL_OFFLOADS, result.tunnel_offloads_caps,
+          device.is_ethernet()
+              ? MLX5DV_RAW_PACKET_CAP_TUNNELED_OFFLOAD_VXLAN | MLX5DV_RAW_PACKET_CAP_TUNNELED_OFFLOAD_GRE
+              : 0);
     serve(MLX5DV_CONTEXT_MASK_DYN_BFREGS, result.max_dynamic_bfregs, device.caps().max_qp);
     serve(MLX5DV_CONTEXT_MASK_CLOCK_INFO_UPDATE, result.max_clock_info_update_nsec, clock_info_lifetime_ns);
     serve(MLX5DV_CONTEXT_MASK_FLOW_ACTION_FLAGS, result.flow_action_flags, 0);

@@ -55,6 +55,14 @@ ibv_qp* mlx5dv_create_qp(ibv_context* context, ibv_qp_init_attr_ex* qp_attr, mlx
     });
 }
 
+ibv_wq* mlx5dv_create_wq(ibv_context* context, ibv_wq_init_attr* wq_init_attr, mlx5dv_wq_init_attr* mlx5_wq_attr) {
+    return returning_pointer(__func__, [&] {
+        nic::Context& owner = mlx5_context(context);
+        return make_work_queue(owner, *given(wq_init_attr, "wq_init_attr"),
+                               mlx5_wq_attr != nullptr ? nic::mlx5::plan_strides(*mlx5_wq_attr) : std::nullopt);
+    });
+}
+
 int mlx5dv_dci_stream_id_reset(ibv_qp* qp, std::uint16_t stream_id) {
     return returning_errno(__func__, [&] { on_mlx5(nic::QueuePair::from(given(qp, "qp"))).reset_stream(stream_id); });
 }
@@ -69,14 +77,15 @@ int mlx5dv_map_ah_to_qp(ibv_ah* ah, std::uint32_t /*qp_num*/) {
 
 int mlx5dv_init_obj(mlx5dv_obj* obj, std::uint64_t obj_type) {
     return returning_errno(__func__, [&] {
-        constexpr std::uint64_t offered =
-            MLX5DV_OBJ_QP | MLX5DV_OBJ_CQ | MLX5DV_OBJ_SRQ | MLX5DV_OBJ_DM | MLX5DV_OBJ_AH | MLX5DV_OBJ_PD;
+        constexpr std::uint64_t offered = MLX5DV_OBJ_QP | MLX5DV_OBJ_CQ | MLX5DV_OBJ_SRQ | MLX5DV_OBJ_RWQ |
+                                          MLX5DV_OBJ_DM | MLX5DV_OBJ_AH | MLX5DV_OBJ_PD;
         if (given(obj, "obj"); (obj_type & ~offered) != 0 || obj_type == 0)
-            nic::refuse(EOPNOTSUPP, "obj_type {:#x} is not supported: QP, CQ, SRQ, DM, AH and PD are", obj_type);
+            nic::refuse(EOPNOTSUPP, "obj_type {:#x} is not supported: QP, CQ, SRQ, RWQ, DM, AH and PD are", obj_type);
         const auto asked = [&](std::uint64_t bit) { return (obj_type & bit) != 0; };
         if (asked(MLX5DV_OBJ_QP)) nic::mlx5::export_to(object_in<nic::QueuePair>(obj->qp), *obj->qp.out);
         if (asked(MLX5DV_OBJ_CQ)) nic::mlx5::export_to(object_in<nic::CompletionQueue>(obj->cq), *obj->cq.out);
         if (asked(MLX5DV_OBJ_SRQ)) nic::mlx5::export_to(object_in<nic::SharedReceiveQueue>(obj->srq), *obj->srq.out);
+        if (asked(MLX5DV_OBJ_RWQ)) nic::mlx5::export_to(object_in<nic::WorkQueue>(obj->rwq), *obj->rwq.out);
         if (asked(MLX5DV_OBJ_AH)) {
             auto& address = object_in<nic::AddressHandle>(obj->ah);
             nic::mlx5::export_to(address, *obj->ah.out);

@@ -5,6 +5,7 @@
 #include <net/if_arp.h>
 #include <netinet/in.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <optional>
@@ -55,8 +56,8 @@ constexpr Interface interface_at(settings::Place place, bool is_infiniband) {
                    .address = settings::address_of(place),
                    .netmask = settings::rail_netmask,
                    .hardware_type = ARPHRD_ETHER,
-                   .hardware_bytes = 6,
-                   .hardware_address = {2, 'a', 'n', 'y', host, port}};
+                   .hardware_bytes = 6};
+    std::ranges::copy(settings::mac_of(place.host, place.rail), made.hardware_address.begin());
     if (is_infiniband) {
         made.name = {'i', 'b', digit};
         made.mtu = 4092;

@@ -56,9 +56,9 @@ Result read_field(ibv_cq_ex* cq) {
     return CompletionQueue::from(cq).current.wc.*field;
 }
 
-template <class Result>
-Result read_zero(ibv_cq_ex* /*cq*/) {
-    return 0;
+template <auto field, class Result>
+Result read_fact(ibv_cq_ex* cq) {
+    return nic::FrameFacts::in(CompletionQueue::from(cq).current).*field;
 }
 
 // By the position of its bit in wc_flags.
@@ -110,9 +110,9 @@ void install_readers(ibv_cq_ex& cq, std::uint64_t asked) noexcept {
             const std::uint64_t age = nic::now_ns() - CompletionQueue::from(self).current.timestamp_ns;
             return nic::now_ns(CLOCK_REALTIME) - age;
         });
-    // Only raw packet queue pairs and tag matching give these a value.
-    install_reader<IBV_WC_EX_WITH_CVLAN>(cq.read_cvlan, asked, read_zero);
-    install_reader<IBV_WC_EX_WITH_FLOW_TAG>(cq.read_flow_tag, asked, read_zero);
+    install_reader<IBV_WC_EX_WITH_CVLAN>(cq.read_cvlan, asked, read_fact<&nic::FrameFacts::vlan>);
+    install_reader<IBV_WC_EX_WITH_FLOW_TAG>(cq.read_flow_tag, asked, read_fact<&nic::FrameFacts::tag>);
+    // Only tag matching gives this a value.
     install_reader<IBV_WC_EX_WITH_TM_INFO>(cq.read_tm_info, asked,
                                            [](ibv_cq_ex*, ibv_wc_tm_info* info) { *info = {}; });
 }

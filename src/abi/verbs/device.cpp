@@ -52,6 +52,7 @@ ibv_context* ibv_open_device(ibv_device* device) {
         install_memory_operations(context.handle.verbs);
         install_completion_operations(context.handle.verbs);
         install_queue_operations(context.handle.verbs);
+        install_ethernet_operations(context.handle.verbs);
         install_checks(*context.verbs());
         return context.verbs();
     });
@@ -96,6 +97,7 @@ void ibv_ack_async_event(ibv_async_event* event) {
             return acknowledge(nic::CompletionQueue::from(about.cq), about.cq->async_events_completed);
         case IBV_EVENT_SRQ_LIMIT_REACHED:
             return acknowledge(nic::SharedReceiveQueue::from(about.srq), about.srq->events_completed);
+        case IBV_EVENT_WQ_FATAL: return acknowledge(nic::WorkQueue::from(about.wq), about.wq->events_completed);
         case IBV_EVENT_QP_FATAL:
         case IBV_EVENT_QP_REQ_ERR:
         case IBV_EVENT_QP_ACCESS_ERR:

@@ -11,6 +11,7 @@
 #include "nic/objects/context.hpp"
 #include "nic/objects/domains.hpp"
 #include "nic/objects/qp_plan.hpp"
+#include "nic/transport/frame_queue.hpp"
 
 namespace anyverbs::abi {
 
@@ -40,6 +41,7 @@ T& make(Arguments&&... arguments) {
 
 // `granted` holds those that were asked for, and receives the capacities that the queue pair really has.
 ibv_qp* make_queue_pair(nic::Context& context, const nic::QueuePairPlan& plan, ibv_qp_cap& granted);
+ibv_wq* make_work_queue(nic::Context& context, ibv_wq_init_attr& wanted, std::optional<nic::Strides> strides);
 ibv_cq_ex* make_completion_queue(nic::Context& context, const ibv_cq_init_attr_ex& wanted,
                                  nic::EntryFormat format = {});
 
@@ -60,7 +62,7 @@ int destroy(const char* call, Handle* handle) noexcept {
         const nic::ObjectKind kind = object.kind();
         const nic::GpuCopier& gpu = object.core().gpu;
         object.destroy();
-        if (kind == nic::ObjectKind::queue_pair) gpu.drain();
+        if (kind == nic::ObjectKind::queue_pair || kind == nic::ObjectKind::work_queue) gpu.drain();
         if (kind == nic::ObjectKind::protection_domain) nic::end_surveys();
     });
 }

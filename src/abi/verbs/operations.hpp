@@ -14,6 +14,7 @@ void install_device_operations(verbs_context& context) noexcept;
 void install_memory_operations(verbs_context& context) noexcept;
 void install_completion_operations(verbs_context& context) noexcept;
 void install_queue_operations(verbs_context& context) noexcept;
+void install_ethernet_operations(verbs_context& context) noexcept;
 void install_work_builders(nic::QueuePair& queue_pair) noexcept;
 void install_mlx5_builders(nic::QueuePair& queue_pair) noexcept;
 void install_efa_setters(nic::QueuePair& queue_pair) noexcept;

@@ -173,14 +173,15 @@ int ibv_get_pkey_index(ibv_context* context, std::uint8_t port_num, __be16 pkey)
     });
 }
 
-// The ports of this host reach each other as over loopback, whose MAC address is all zeros.
 int ibv_resolve_eth_l2_from_gid(ibv_context* context, ibv_ah_attr* attr, std::uint8_t* eth_mac, std::uint16_t* vid) {
     return -returning_errno(__func__, [&] {
         const nic::Path path = device_of(context).resolve(*given(attr, "attr"));
         if (path.destination == nic::wire_port && !device_of(context).host())
             nic::refuse(EOPNOTSUPP, "another host's MAC address is the kernel's to find");
         if (path.destination == nic::no_port && !path.multicast) nic::refuse(EHOSTUNREACH, "no port has that GID");
-        std::memset(eth_mac, 0, ETHERNET_LL_SIZE);
+        const nic::Device& device = device_of(context);
+        std::ranges::copy(path.destination == device.port() ? device.mac() : nic::mac_of(path.destination_gid),
+                          eth_mac);
         if (vid != nullptr) *vid = 0xffff;  // No VLAN.
     });
 }

@@ -63,7 +63,7 @@ ibv_qp* abi::make_queue_pair(nic::Context& context, const nic::QueuePairPlan& pl
     if (queue_pair.batch() != nullptr) install_work_builders(queue_pair);
     if (nic::check::Checker* checker = nic::check::Checker::if_any()) {
         const Guard guard(checker->core.control);
-        nic::check::despite_memory([&] { checker->overruns.on_created(queue_pair, granted); });
+        nic::check::despite_memory([&] { checker->on_created(queue_pair, granted); });
     }
     granted = queue_pair.attributes().cap;
     return queue_pair.verbs();

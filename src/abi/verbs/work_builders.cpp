@@ -31,7 +31,7 @@ void set_inline_data(ibv_qp_ex* qp, void* address, std::size_t length) {
     batch_of(qp).set_inline({&piece, 1});
 }
 
-void unsupported(ibv_qp_ex* qp) { batch_of(qp).mistake(EOPNOTSUPP, "flush and TSO are not supported"); }
+void unsupported(ibv_qp_ex* qp) { batch_of(qp).mistake(EOPNOTSUPP, "flush is not supported"); }
 
 }  // namespace
 
@@ -69,7 +69,9 @@ void install_work_builders(nic::QueuePair& queue_pair) noexcept {
     slots.wr_bind_mw = [](ibv_qp_ex* qp, ibv_mw* mw, uint32_t rkey, const ibv_mw_bind_info* info) {
         add(qp, IBV_WR_BIND_MW).bind_mw = {mw, rkey, *info};
     };
-    slots.wr_send_tso = [](ibv_qp_ex* qp, void*, std::uint16_t, std::uint16_t) { unsupported(qp); };
+    slots.wr_send_tso = [](ibv_qp_ex* qp, void* header, std::uint16_t length, std::uint16_t mss) {
+        batch_of(qp).add_tso(header, length, mss);
+    };
     void (*const wr_flush)(ibv_qp_ex*, uint32_t, uint64_t, std::size_t, std::uint8_t,
                            std::uint8_t) = [](ibv_qp_ex* qp, auto...) { unsupported(qp); };
     std::memcpy(reinterpret_cast<std::byte*>(&queue_pair.handle) + newer::wr_flush_offset, &wr_flush, sizeof wr_flush);

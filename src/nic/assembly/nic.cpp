@@ -24,6 +24,7 @@
 #include "nic/inspect/check/checker.hpp"
 #include "nic/inspect/inspector.hpp"
 #include "nic/inspect/status.hpp"
+#include "nic/links/eswitch/switch.hpp"
 #include "nic/links/roce/steering.hpp"
 #include "nic/links/roce/switch_medium.hpp"
 #include "nic/links/shm/cancellable.hpp"
@@ -232,11 +233,23 @@ void Nic::connect(Worker& worker) {
     worker.refresh();
 }
 
+// Meeting a process takes descriptors, and so the control lock, in the middle of a send.
+void Nic::join_ethernet() {
+    const Exclusive all(core);
+    Worker& worker = core.workers.first();
+    if (worker.frames) return;
+    start();
+    core.workers.join_control();
+    worker.frames = eswitch::open(worker);
+    worker.refresh();
+}
+
 // The thread has ended, or never existed in this process.
 void Nic::stop() noexcept {
     core.reactor.close();
     core.control.timers.cancel_all();
     if (Inspector* inspector = Inspector::if_any()) inspector->on_stop();
+    core.workers.first().frames.reset();
     core.topology.stop();
     status_.reset();
     interface_watch_.stop();

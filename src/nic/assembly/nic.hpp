@@ -50,6 +50,7 @@ private:
 
     void start() override;
     void connect(Worker& worker) override;
+    void join_ethernet() override;
     void finish_unmappings() noexcept override;
     void keep_thread_running() noexcept override { thread_.outrank_caller(); }
     void follow_interface() noexcept override;

@@ -25,6 +25,7 @@ public:
     void ring() const noexcept;
 
     [[nodiscard]] settings::Topology* topology() const noexcept { return memory_.as<settings::Topology>(); }
+    [[nodiscard]] const Descriptor& file() const noexcept { return file_; }
     [[nodiscard]] const Descriptor& door() const noexcept { return door_; }
     // Nobody reads it, so it must be watched for edges.
     [[nodiscard]] const Descriptor& bell() const noexcept { return bell_; }

@@ -18,8 +18,9 @@ class Device;
 template <class T, class... Candidates>
 concept one_of = (std::is_same_v<std::remove_const_t<T>, Candidates> || ...);
 template <class T>
-concept VerbsHandle = one_of<T, ibv_context, ibv_pd, ibv_mr, ibv_mw, ibv_cq, ibv_cq_ex, ibv_qp, ibv_srq, ibv_ah,
-                             ibv_comp_channel, ibv_xrcd, ibv_td, ibv_dm, mlx5dv_mkey>;
+concept VerbsHandle =
+    one_of<T, ibv_context, ibv_pd, ibv_mr, ibv_mw, ibv_cq, ibv_cq_ex, ibv_qp, ibv_srq, ibv_ah, ibv_comp_channel,
+           ibv_xrcd, ibv_td, ibv_dm, ibv_flow, ibv_counters, ibv_wq, ibv_rwq_ind_table, mlx5dv_mkey>;
 
 // Without the control lock. Under --check, refuses a handle that is destroyed, or was never ours.
 void vet_handle(const void* handle, const char* name);
@@ -46,6 +47,8 @@ public:
             concern(handle->context, "lkey", handle->lkey);
         } else if constexpr (one_of<Handle, ibv_srq>) {
             concern(handle->context, "srq", handle->handle);
+        } else if constexpr (one_of<Handle, ibv_wq>) {
+            concern(handle->context, "wq", handle->wq_num);
         } else if constexpr (one_of<Handle, ibv_cq>) {
             concern(handle->context, "cq", handle->handle);
         } else if constexpr (!one_of<Handle, mlx5dv_mkey>) {

@@ -1,5 +1,7 @@
 #include "nic/inspect/capture.hpp"
 
+#include <algorithm>
+
 #include "nic/inspect/capture/segment.hpp"
 #include "nic/inspect/inspector.hpp"
 #include "nic/objects/queue_pair.hpp"
@@ -30,8 +32,14 @@ void Capture::on_verdict(const QpContext& owner, const Work& work, const Cookie&
     }
 }
 
-// What goes to the network is recorded there, as it is.
+void Capture::on_frame(std::span<const std::byte> frame) noexcept {
+    const auto turn = take_turn();
+    if (!file_.has_stopped()) std::ranges::copy(frame, file_.add(turn, frame.size()).begin());
+}
+
+// What goes to the network or to the Ethernet switch is recorded there, as it is.
 bool Capture::records(const QpContext& owner, const Work& work) const noexcept {
+    if (owner.transport() == TransportType::raw) return false;
     const Path& path = is_addressed(owner.transport()) ? work.path : owner.path();
     return !file_.has_stopped() && path.destination != wire_port && !(path.multicast && owner.device().is_on_wire());
 }

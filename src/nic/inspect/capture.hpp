@@ -27,6 +27,7 @@ public:
     // `response` holds what an accepted request has fetched, or is null.
     void on_verdict(const QpContext& owner, const Work& work, const Cookie& cookie, Verdict verdict,
                     const std::byte* response) noexcept;
+    void on_frame(std::span<const std::byte> frame) noexcept;
     // In the child of a fork.
     void after_fork_child() noexcept { file_.after_fork_child(); }
 

@@ -295,14 +295,15 @@ SendStatus Inspector::transmit(QpContext& owner, Work& work, std::uint32_t posit
         note.tried = note.lost = false;
         return SendStatus::lost;
     }
-    return owner.transport() == TransportType::ud ? transmit_datagram(owner, work, route, transfer, first_try)
-                                                  : pass_on(owner, work, route, transfer);
+    return is_one_of<TransportType::ud, TransportType::raw>(owner.transport())
+               ? transmit_datagram(owner, work, route, transfer, first_try)
+               : pass_on(owner, work, route, transfer);
 }
 
 SendStatus Inspector::transmit_datagram(QpContext& owner, Work& work, Route& route, Transfer& transfer,
                                         bool first_try) noexcept {
     LateDatagram& late = faults_->late_datagram;
-    if (first_try && !late.is_kept() && work.remote_queue != multicast_qpn && reorders(owner, work)) {
+    if (first_try && !late.is_kept() && LateDatagram::can_keep(work, transfer.request) && reorders(owner, work)) {
         wake_at(faults_->late_until_ns = now_ns() + longest_overtaking_ns);
         return late.keep(work, transfer) ? SendStatus::finished : SendStatus::faulted;
     }
@@ -320,6 +321,10 @@ SendStatus Inspector::pass_on(QpContext& owner, const Work& work, Route& route, 
     const SendStatus status = route.transmit(transfer);
     if (status <= SendStatus::in_flight) capture_->on_request(owner, work, transfer, status);
     return status;
+}
+
+void Inspector::on_frame(std::span<const std::byte> frame) noexcept {
+    if (capture_) capture_->on_frame(frame);
 }
 
 void Inspector::on_verdict(const QpContext& owner, const Work& work, std::uint32_t position, const Cookie& cookie,

@@ -63,6 +63,7 @@ public:
                         Transfer& transfer) noexcept override;
     void on_verdict(const QpContext& owner, const Work& work, std::uint32_t position, const Cookie& cookie,
                     Verdict verdict, const std::byte* response) noexcept override;
+    void on_frame(std::span<const std::byte> frame) noexcept override;
     void on_part_done(const QpContext& owner, Work& work, std::uint32_t position) noexcept override;
     ibv_recv_wr* post_receives(ReceiveQueue& queue, ibv_recv_wr* chain, std::uint32_t scratch) noexcept override;
     ibv_wc_status on_receive(const Device& device, const QpContext* target, ReceiveQueue& receives, std::uint32_t index,

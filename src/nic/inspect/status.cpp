@@ -4,6 +4,7 @@
 #include <array>
 #include <cerrno>
 #include <cstring>
+#include <tuple>
 #include <vector>
 
 #include "nic/base/refusal.hpp"
@@ -22,8 +23,8 @@ using settings::QueueStatus;
 
 constexpr std::uint64_t pause_ns = 200'000'000;
 
-constexpr std::array type_names{"RC", "UC", "UD", "XRC-SEND", "XRC-RECV", "DCI", "DCT", "SRD"};
-static_assert(type_names.size() == static_cast<std::size_t>(QpKind::srd) + 1);
+constexpr std::array type_names{"RC", "UC", "UD", "XRC-SEND", "XRC-RECV", "DCI", "DCT", "SRD", "RAW", "RSS"};
+static_assert(type_names.size() == static_cast<std::size_t>(QpKind::rss) + 1);
 
 template <std::size_t Size>
 void set_text(std::array<char, Size>& field, const char* text) noexcept {
@@ -51,7 +52,7 @@ std::uint32_t unfinished_in(const QueuePair& pair) noexcept {
     return count;
 }
 
-QueuePairStatus status_of(QueuePair& pair) noexcept {
+QueuePairStatus status_of(QueuePair& pair) {
     const Traffic& traffic = pair.traffic();
     const ResponderRecord& record = pair.record();  // Another process may have changed an XRC target.
     const std::uint8_t state = std::min<std::uint8_t>(record.state, IBV_QPS_ERR);
@@ -70,7 +71,11 @@ QueuePairStatus status_of(QueuePair& pair) noexcept {
     set_text(status.device, pair.device().name);
     set_text(status.type, type_names[static_cast<std::size_t>(pair.qp_kind())]);
     set_text(status.state, name_of(static_cast<ibv_qp_state>(state)));
-    if (is_addressed(pair.transport()) || state < IBV_QPS_RTR) return status;
+    if (pair.qp_kind() == QpKind::rss) {
+        std::tie(status.receives.used, status.receives.size) = pair.frame_target()->fill();
+        status.state = {'-'};
+    }
+    if (is_addressed(pair.transport()) || pair.transport() == TransportType::raw || state < IBV_QPS_RTR) return status;
 
     status.peer = pair.attributes().dest_qp_num & low_24_bits;
     if (pair.path().destination == wire_port) {

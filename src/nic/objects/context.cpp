@@ -19,6 +19,9 @@ void remark_if_fatal(const Device& device, ibv_event_type event, std::uint32_t n
             return remark(
                 "qp {:#x}: {}, because {}. It is now in ERR", number, name_of(event),
                 event == IBV_EVENT_QP_FATAL ? "its completion queue has overrun" : "it has refused a request");
+        case IBV_EVENT_WQ_FATAL:
+            return remark("wq {:#x}: IBV_EVENT_WQ_FATAL, because its completion queue has overrun. It is now in ERR",
+                          number);
         case IBV_EVENT_DEVICE_FATAL:
             return remark("{}: IBV_EVENT_DEVICE_FATAL, from a fault rule. Its objects can only be destroyed",
                           &device.name[0]);

@@ -23,7 +23,11 @@ struct KindFacts {
 constexpr std::array<KindFacts, object_kinds> kind_facts{{
     {"DevX object", "", nullptr},
     {"DevX channel", "", nullptr},
-    {"queue pair", "multicast attachments", nullptr},  // Its numbers run out instead.
+    {"flow", "", nullptr},
+    {"queue pair", "multicast attachments and flows", nullptr},  // Its numbers run out instead.
+    {"set of flow counters", "flows", nullptr},
+    {"indirection table", "queue pairs", &Caps::max_rss_tables},
+    {"work queue", "entries of indirection tables", &Caps::max_wq},
     {"completion counter", "queue pairs", &Caps::max_counters, &Caps::max_counters},
     {"memory window", "", &Caps::max_mw, &Caps::max_mw},
     {"indirect key", "", nullptr},
@@ -32,7 +36,8 @@ constexpr std::array<KindFacts, object_kinds> kind_facts{{
     {"memory region", "bound memory windows", &Caps::max_mr},
     {"buffer", "", nullptr},
     {"device memory block", "memory regions", nullptr, &Caps::max_device_memory},
-    {"completion queue", "the send and receive queues of queue pairs, or shared receive queues", &Caps::max_cq},
+    {"completion queue", "the send and receive queues of queue pairs, shared receive queues or work queues",
+     &Caps::max_cq},
     {"completion channel", "completion queues", nullptr},
     {"UMEM", "rings, doorbell records and keys", nullptr},
     {"UAR", "queues", nullptr},

@@ -27,7 +27,11 @@ class Registry;
 enum class ObjectKind : std::uint8_t {
     vendor_object,
     vendor_channel,
+    flow,
     queue_pair,
+    flow_counters,
+    indirection_table,
+    work_queue,
     completion_counter,
     window,
     indirect_key,

@@ -6,7 +6,7 @@
 namespace anyverbs::nic {
 
 QueuePairPlan Profile::plan_queue_pair(const Device& device, const ibv_qp_init_attr_ex& wanted) const {
-    return plan_common_part(device, wanted, standard_kind(wanted.qp_type));
+    return plan_common_part(device, wanted, standard_kind(wanted));
 }
 
 std::unique_ptr<Requester> Profile::make_requester(QpContext& owner) const {

@@ -13,7 +13,7 @@ namespace anyverbs::nic {
 
 // These refuse what the device cannot make. A profile adds its own rules to the first.
 QueuePairPlan plan_common_part(const Device& device, const ibv_qp_init_attr_ex& wanted, QpKind kind);
-QpKind standard_kind(ibv_qp_type type);
+QpKind standard_kind(const ibv_qp_init_attr_ex& wanted);
 
 void check_limit(const char* name, std::uint32_t value, std::uint32_t limit);
 

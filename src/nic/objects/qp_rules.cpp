@@ -71,6 +71,7 @@ int attributes_lacked_by(QpKind kind) noexcept {
         case QpKind::xrc_send: return of_responder;
         case QpKind::xrc_target: return of_requester;
         case QpKind::uc: return of_reliability;
+        case QpKind::raw: return ~IBV_QP_PORT;
         case QpKind::ud:
         case QpKind::srd: return of_reliability | of_connection;
         default: return 0;
@@ -126,6 +127,7 @@ void check_in_any_state(const Device& device, const ibv_qp_attr& wanted, int mas
 int checked_mask(const Device& device, QpKind kind, ibv_qp_state from, ibv_qp_state to, int mask) {
     if (const int lacking = mask & ~device.caps().qp_attributes; lacking != 0)
         refuse(EOPNOTSUPP, "{} does not have {}", device.caps().name, names_in(lacking));
+    if (kind == QpKind::raw && (mask & IBV_QP_RATE_LIMIT) != 0) refuse(EOPNOTSUPP, "packet pacing is not supported");
     const TransportType transport = transport_of(kind);
     const bool datagram = kind == QpKind::ud || kind == QpKind::srd;
     auto masks = transport == TransportType::dc ? dc_masks_of(kind, from, to) : masks_of(from, to, datagram);
@@ -138,6 +140,7 @@ int checked_mask(const Device& device, QpKind kind, ibv_qp_state from, ibv_qp_st
     int allowed = ((masks->required | masks->optional) & ~lacked) | IBV_QP_STATE;
     if (kind == QpKind::srd && from == IBV_QPS_RTR && to == IBV_QPS_RTS) allowed |= IBV_QP_RNR_RETRY;
     if (transport == TransportType::dc) masks->required |= IBV_QP_STATE;
+    if (kind == QpKind::raw && from != IBV_QPS_RESET) allowed = IBV_QP_STATE;
 
     const int missing = masks->required & ~lacked & ~mask;
     const int surplus = mask & ~allowed;

@@ -33,9 +33,10 @@ QueuePairParts::QueuePairParts(Context& context, const ibv_qp_init_attr_ex& want
       xrc_domain(use_in<XrcDomain>(context, wanted.xrcd)),
       send_cq(use_in<CompletionQueue>(context, wanted.send_cq)),
       receive_cq(use_in<CompletionQueue>(context, wanted.recv_cq)),
-      srq(use_in<SharedReceiveQueue>(context, wanted.srq)) {}
+      srq(use_in<SharedReceiveQueue>(context, wanted.srq)),
+      rss_table(use_in<IndirectionTable>(context, wanted.rwq_ind_tbl)) {}
 
-QpResources QueuePairParts::resources(const Profile& profile) const noexcept {
+QpResources QueuePairParts::resources(const Context& context) const noexcept {
     return {.pdn = protection ? protection->number() : 0,
             .known_senders = protection ? &protection->known_senders() : nullptr,
             .xrc_domain = xrc_domain ? xrc_domain->identity() : 0,
@@ -43,17 +44,20 @@ QpResources QueuePairParts::resources(const Profile& profile) const noexcept {
             .receive_completions = receive_cq.get(),
             .shared_queue = srq.get(),
             .allocator = protection ? protection->queue_allocator() : nullptr,
-            .wqe_format = profile.wqe_format()};
+            .wqe_format = context.profile().wqe_format(),
+            .transport_domain = &context};
 }
 
 QueuePair::QueuePair(Context& context, const QueuePairPlan& plan)
     : Object(context, ObjectKind::queue_pair),
       QueuePairParts(context, plan.verbs),
-      QpContext(context.registry().core, context.device(), plan, resources(context.profile())),
+      QpContext(context.registry().core, context.device(), plan, resources(context)),
       idle_cq_(use_in<CompletionQueue>(context, plan.idle_cq)) {
     const ibv_qp_init_attr_ex& wanted = plan.verbs;
     if ((wanted.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0) batch_ = std::make_unique<WorkBatch>(*this, plan);
     if (sends()) vendor_rings = context.profile().place_work_rings(*this, protection->allocator());
+    if (rss_table) frame_target_ = std::make_unique<FrameTarget>(*this, rss_table->queues(), wanted.rx_hash_conf);
+    if (plan.kind == QpKind::raw && wanted.cap.max_recv_wr != 0) frame_target_ = std::make_unique<FrameTarget>(*this);
     ibv_qp& qp = *verbs();
     qp.context = context.verbs();
     qp.qp_context = wanted.qp_context;
@@ -69,6 +73,7 @@ QueuePair::QueuePair(Context& context, const ibv_qp_open_attr& wanted) : QueuePa
 }
 
 void QueuePair::prepare_to_attach() {
+    if (transport() == TransportType::raw) core().host.join_ethernet();
     if (!opens_) return;
     core().wait_until([this] {
         core().host.start();
@@ -194,7 +199,12 @@ void QueuePair::carry_out(const Transition& transition) noexcept {
     change_state(transition.to, transition.attributes, transition.path, transition.mask);
 }
 
+void QueuePair::check_has_state() const {
+    if (rss_table) refuse(EOPNOTSUPP, "an RSS queue pair has no state. Move its work queues with ibv_modify_wq");
+}
+
 void QueuePair::modify(ibv_qp_attr wanted, int mask) {
+    check_has_state();
     check_in_any_state(device(), wanted, mask);
     context().profile().adapt_change(*this, wanted, mask);
     if ((mask & IBV_QP_AV) != 0 && !is_addressed(transport()))
@@ -224,6 +234,7 @@ void QueuePair::modify_on_card(const ibv_qp_attr& wanted, int mask) {
 }
 
 void QueuePair::query(int mask, ibv_qp_attr& result, ibv_qp_init_attr& creation) {
+    check_has_state();
     if (const int lacked = mask & ~(IBV_QP_RATE_LIMIT - 1); lacked != 0)
         refuse(EOPNOTSUPP, "no device can be asked for {}. Name only the attributes that you need", names_in(lacked));
     const Guard guard(lock_worker(), std::adopt_lock);

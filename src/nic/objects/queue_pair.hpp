@@ -11,6 +11,8 @@
 #include "nic/objects/completion_counter.hpp"
 #include "nic/objects/shared_receive_queue.hpp"
 #include "nic/objects/work_batch.hpp"
+#include "nic/objects/work_queue.hpp"
+#include "nic/transport/frame_target.hpp"
 #include "nic/transport/qp_context.hpp"
 
 namespace anyverbs::nic {
@@ -25,13 +27,14 @@ struct QueuePairHandle {
 struct QueuePairParts {
     QueuePairParts(Context& context, const ibv_qp_init_attr_ex& wanted);
 
-    [[nodiscard]] QpResources resources(const Profile& profile) const noexcept;
+    [[nodiscard]] QpResources resources(const Context& context) const noexcept;
 
     Use<ProtectionDomain> protection;
     Use<XrcDomain> xrc_domain;
     Use<CompletionQueue> send_cq;
     Use<CompletionQueue> receive_cq;
     Use<SharedReceiveQueue> srq;
+    Use<IndirectionTable> rss_table;
 };
 
 class QueuePair : public Exposed<QueuePairHandle, QueuePair>, public Object, private QueuePairParts, public QpContext {
@@ -62,7 +65,9 @@ public:
 
     // Null unless it was made for the ibv_wr_* calls.
     [[nodiscard]] WorkBatch* batch() const noexcept { return batch_.get(); }
-    [[nodiscard]] std::uint32_t users() const noexcept override { return memberships; }
+    // Null unless it receives raw packets.
+    [[nodiscard]] FrameTarget* frame_target() const noexcept { return frame_target_.get(); }
+    [[nodiscard]] std::uint32_t users() const noexcept override { return memberships + Object::users(); }
     void after_fork_child() noexcept override;
 
     std::unique_ptr<WorkSource> vendor_rings;  // Made early if the program supplies their memory.
@@ -85,12 +90,14 @@ private:
     // Refuses a transition that is not allowed.
     Transition check_transition(const ibv_qp_attr& wanted, int mask);
     void carry_out(const Transition& transition) noexcept;
+    void check_has_state() const;
     [[nodiscard]] Path checked_path(const ibv_ah_attr& address) const;
 
     Use<CompletionQueue> idle_cq_;
     std::set<std::pair<GidKey, std::uint16_t>> groups_;  // The kernel tells attachments apart by their LIDs too.
     std::optional<std::uint32_t> opens_;                 // The number of the target that it is a further handle on.
     std::unique_ptr<WorkBatch> batch_;
+    std::unique_ptr<FrameTarget> frame_target_;
     std::vector<Use<CompletionCounter>> counters_in_use_;
 };
 

@@ -23,12 +23,16 @@ Object* Registry::find(std::uint32_t number) const noexcept {
     return found != numbered_.end() ? found->second : nullptr;
 }
 
-void Registry::for_each_queue_pair(const std::function<void(QueuePair&)>& action) const {
+void Registry::for_each(ObjectKind kind, const std::function<void(Object&)>& action) const {
     for (Context* context = contexts.first(); context != nullptr; context = contexts.after(*context)) {
         for (Object* object = context->objects.first(); object != nullptr; object = context->objects.after(*object)) {
-            if (object->kind() == ObjectKind::queue_pair) action(static_cast<QueuePair&>(*object));
+            if (object->kind() == kind) action(*object);
         }
     }
+}
+
+void Registry::for_each_queue_pair(const std::function<void(QueuePair&)>& action) const {
+    for_each(ObjectKind::queue_pair, [&](Object& object) { action(static_cast<QueuePair&>(object)); });
 }
 
 void Registry::raise_on_contexts(const Device& device, ibv_event_type event) const noexcept {

@@ -38,6 +38,7 @@ public:
     // Null if no object has it.
     [[nodiscard]] Object* find(std::uint32_t number) const noexcept;
 
+    void for_each(ObjectKind kind, const std::function<void(Object&)>& action) const;
     // Inherited ones and further handles on XRC targets too.
     void for_each_queue_pair(const std::function<void(QueuePair&)>& action) const;
     // An event of the port or the device.

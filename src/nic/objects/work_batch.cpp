@@ -1,6 +1,7 @@
 #include "nic/objects/work_batch.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "nic/base/explain.hpp"
@@ -18,12 +19,13 @@ WorkBatch::WorkBatch(QueuePair& owner, const QueuePairPlan& plan)
       operations_(owner.device().caps().has_every_builder ? builder_flags(owner.device().caps(), owner.transport())
                                                           : plan.verbs.send_ops_flags),
       too_much_(owner.device().caps().errno_over_capacity),
-      stride_(sizeof(BuiltRequest) +
+      header_room_(round_up<std::uint32_t>(plan.verbs.max_tso_header, word)),
+      stride_(sizeof(BuiltRequest) + header_room_ +
               std::max<std::size_t>({capacity_.max_send_sge * sizeof(ibv_sge),
                                      sizeof(ibv_sge) + round_up(capacity_.max_inline_data + 1, word),
                                      plan.options.longest_wqe})),
       memory_(nullptr, QueueMemory::Purpose::queue_pair, capacity_.max_send_wr * stride_),
-      setters_(is_point_to_point(owner.transport()) ? data : data | address) {}
+      setters_(is_addressed(owner.transport()) || owner.transport() == TransportType::xrc ? data | address : data) {}
 
 void WorkBatch::start() noexcept {
     building_.lock();
@@ -46,6 +48,15 @@ BuiltRequest& WorkBatch::add(ibv_wr_opcode opcode) noexcept {
     BuiltRequest& request = begin(opcode);
     if (error_ == 0 && opcode != IBV_WR_BIND_MW && opcode != IBV_WR_LOCAL_INV) awaited_ = setters_;
     return request;
+}
+
+// The send queue refuses a header that is too long.
+void WorkBatch::add_tso(const void* header, std::uint16_t header_length, std::uint16_t mss) noexcept {
+    BuiltRequest& request = add(IBV_WR_TSO);
+    if (error_ != 0) return;
+    std::byte* copy = header != nullptr ? reinterpret_cast<std::byte*>(&request) + stride_ - header_room_ : nullptr;
+    if (copy != nullptr) std::memcpy(copy, header, std::min<std::uint32_t>(header_length, header_room_));
+    request.tso = {copy, header_length, mss};
 }
 
 std::byte* WorkBatch::add_wqe(std::uint64_t operations) noexcept {

@@ -29,6 +29,7 @@ public:
 
     // Begins a request. After a mistake the result is a dummy, and post() reports the first mistake.
     BuiltRequest& add(ibv_wr_opcode opcode) noexcept;
+    void add_tso(const void* header, std::uint16_t header_length, std::uint16_t mss) noexcept;
     // The same for a WQE in the vendor's format, which needs one of `operations`. Returns the place for it, or null.
     std::byte* add_wqe(std::uint64_t operations) noexcept;
     [[nodiscard]] BuiltRequest& current() noexcept { return *current_; }
@@ -58,7 +59,8 @@ private:
     QueuePair& owner_;
     ibv_qp_cap capacity_;
     std::uint64_t operations_;
-    int too_much_;  // The errno for too many entries or inline bytes.
+    int too_much_;               // The errno for too many entries or inline bytes.
+    std::uint32_t header_room_;  // For TSO, at the end of each request.
     std::size_t stride_;
     QueueMemory memory_;
     locks::BiasedLock building_;

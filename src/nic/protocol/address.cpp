@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "nic/base/system.hpp"
+#include "nic/protocol/checksum.hpp"
 #include "nic/protocol/gid.hpp"
 
 namespace anyverbs::nic {
@@ -40,13 +41,21 @@ std::uint8_t packet_type(ibv_gid_type type, const ibv_gid& address) noexcept {
     return is_ipv4(address) ? 0xa : 0x9;
 }
 
+Mac mac_of(const ibv_gid& gid) noexcept {
+    const auto& bytes = gid.raw;
+    if (is_multicast(gid)) {
+        return is_ipv4(gid) ? Mac{1, 0, 0x5e, static_cast<std::uint8_t>(bytes[13] & 0x7f), bytes[14], bytes[15]}
+                            : Mac{0x33, 0x33, bytes[12], bytes[13], bytes[14], bytes[15]};
+    }
+    if (const std::optional<Place> place = place_of(gid)) return settings::mac_of(place->host, place->rail);
+    for (std::uint8_t position = 0; position != settings::max_nics; ++position) {
+        if (same_gid(gid, default_gid({}, position, is_ipv4(gid) ? 2 : 0))) return settings::mac_of({}, position);
+    }
+    return {2, 0, bytes[12], bytes[13], bytes[14], bytes[15]};
+}
+
 std::uint16_t ipv4_checksum(const iphdr& header) noexcept {
-    std::array<std::uint16_t, sizeof header / 2> words{};
-    std::memcpy(words.data(), &header, sizeof header);
-    std::uint32_t sum = 0;
-    for (const std::uint16_t word : words) sum += word;
-    while (sum > 0xffff) sum = (sum & 0xffff) + (sum >> 16);
-    return static_cast<std::uint16_t>(~sum);
+    return Checksum().add(std::as_bytes(std::span(&header, 1))).result();
 }
 
 ibv_grh make_grh(const ibv_gid& source, bool over_udp, const Path& path, std::uint32_t payload_length,

@@ -7,6 +7,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <utility>
 
 #include "settings/hosts.hpp"
 
@@ -40,10 +41,19 @@ constexpr std::uint64_t default_guid(HostId host, std::uint8_t position) noexcep
 }
 ibv_gid default_gid(HostId host, std::uint8_t position, std::uint32_t index) noexcept;
 
-// No frame is sent by its MAC, so this is made up from the address.
-constexpr std::array<std::uint8_t, 6> mac_of(const ibv_gid& gid) noexcept {
-    return {2, 0, gid.raw[12], gid.raw[13], gid.raw[14], gid.raw[15]};
+using Mac = std::array<std::uint8_t, 6>;
+inline constexpr std::uint32_t largest_ethernet_mtu = 9000;
+
+// The host and the position of the port that would have that MAC.
+constexpr std::optional<std::pair<HostId, std::uint8_t>> port_with(const Mac& mac) noexcept {
+    const HostId host = mac[4] != 0 ? HostId(mac[4] - 1) : std::nullopt;
+    const auto position = static_cast<std::uint8_t>(mac[5] - 1);
+    const bool is_ours =
+        mac[4] <= settings::max_hosts && position < settings::max_nics && mac == settings::mac_of(host, position);
+    return is_ours ? std::optional(std::pair(host, position)) : std::nullopt;
 }
+// Where frames to that address go. For a host on a real network it is made up, since the kernel sends those.
+Mac mac_of(const ibv_gid& gid) noexcept;
 
 // The port of a simulated host that has that address.
 std::optional<Place> place_of(const ibv_gid& gid) noexcept;

@@ -15,6 +15,10 @@ inline constexpr std::uint32_t max_sge_count = 32;
 inline constexpr std::uint32_t longest_message = 1U << 31;
 inline constexpr std::uint32_t longest_datagram = 8928;
 inline constexpr std::uint32_t deepest_read_queue = 16;
+inline constexpr std::uint32_t longest_tso = 256 << 10;
+inline constexpr std::uint32_t longest_tso_header = 256;
+inline constexpr std::uint32_t largest_rss_table = 2048;
+inline constexpr std::uint64_t rss_fields = (IBV_RX_HASH_IPSEC_SPI - 1) | std::uint64_t{IBV_RX_HASH_INNER};
 
 // What a card's own code for an error depends on.
 struct FailedWork {
@@ -37,6 +41,8 @@ struct Caps {
     std::uint32_t max_mr = 196608;
     std::uint32_t max_mw = 65535;
     std::uint32_t max_ah = 1 << 20;
+    std::uint32_t max_wq = 65536;
+    std::uint32_t max_rss_tables = 65536;
     std::uint32_t max_counters = 0;
     std::uint32_t max_wr = 32768;
     std::uint32_t max_srq_wr = 32768;
@@ -88,6 +94,8 @@ struct Caps {
     // send before RTS, looks at a full queue again under its completion queue's lock, and gives no length in the
     // completion of a send or a write.
     bool has_connectx_library = false;
+    bool steers_multicast_last =
+        false;                  // A flow rule for multicast alone comes after all others, whatever its priority.
     bool needs_setters = true;  // An ibv_wr_* request is complete only with its data, and its address if it needs one.
     bool pins_queues = true;    // They count for --memlock.
     bool checks_address_domain = true;   // An address handle must be of the queue pair's protection domain.

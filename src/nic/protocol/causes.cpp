@@ -48,6 +48,7 @@ const char* name_of(ibv_event_type event) noexcept {
         case IBV_EVENT_CQ_ERR: return "IBV_EVENT_CQ_ERR";
         case IBV_EVENT_QP_REQ_ERR: return "IBV_EVENT_QP_REQ_ERR";
         case IBV_EVENT_QP_ACCESS_ERR: return "IBV_EVENT_QP_ACCESS_ERR";
+        case IBV_EVENT_WQ_FATAL: return "IBV_EVENT_WQ_FATAL";
         case IBV_EVENT_DEVICE_FATAL: return "IBV_EVENT_DEVICE_FATAL";
         default: return "IBV_EVENT_QP_FATAL";
     }

@@ -51,6 +51,19 @@ void add_infiniband_features(const Caps& limits, ibv_device_attr_ex& extended) n
     extended.max_dm_size = limits.max_device_memory;
 }
 
+void add_ethernet_features(const Caps& limits, ibv_device_attr_ex& extended) noexcept {
+    constexpr std::uint32_t raw_packets = 1U << IBV_QPT_RAW_PACKET;
+    extended.orig_attr.device_cap_flags |= IBV_DEVICE_RAW_IP_CSUM | IBV_DEVICE_MANAGED_FLOW_STEERING;
+    extended.device_cap_flags_ex = extended.orig_attr.device_cap_flags | IBV_DEVICE_RAW_SCATTER_FCS;
+    extended.raw_packet_caps =
+        IBV_RAW_PACKET_CAP_CVLAN_STRIPPING | IBV_RAW_PACKET_CAP_SCATTER_FCS | IBV_RAW_PACKET_CAP_IP_CSUM;
+    extended.tso_caps = {longest_tso, raw_packets};
+    extended.rss_caps = {raw_packets, limits.max_rss_tables, largest_rss_table,
+                         limits.has_connectx_library ? rss_fields : rss_fields & ~IBV_RX_HASH_INNER,
+                         IBV_RX_HASH_FUNC_TOEPLITZ};
+    extended.max_wq_type_rq = limits.max_wq;
+}
+
 }  // namespace
 
 Device::Device(std::uint8_t position, std::string_view verbs_name, const Caps& caps, const settings::Settings& settings)
@@ -113,6 +126,7 @@ ibv_device_attr_ex Device::attributes() const noexcept {
     basic.max_pkeys = 1;
     extended.phys_port_cnt_ex = basic.phys_port_cnt = 1;
     if (!limits.has_own_fabric) add_infiniband_features(limits, extended);
+    if (is_ethernet()) add_ethernet_features(limits, extended);
     limits.amend(extended);
     return extended;
 }
@@ -179,6 +193,12 @@ std::optional<std::uint8_t> Device::find_gid(const ibv_gid& wanted, ibv_gid_type
 
 void Device::require(bool has_it, const char* feature) const {
     if (!has_it) refuse(EOPNOTSUPP, "{} has no {}. Choose another kind of device with --nic", &name[0], feature);
+}
+
+void Device::require_raw_packets() const {
+    require(!caps_->has_own_fabric, "raw packets");
+    if (!is_ethernet())
+        refuse(EOPNOTSUPP, "{} is on InfiniBand, and raw packets need Ethernet. Run with --link ethernet", &name[0]);
 }
 
 void Device::check_source(const ibv_ah_attr& address) const {

@@ -3,6 +3,7 @@
 
 #include <infiniband/verbs.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <optional>
@@ -46,6 +47,15 @@ public:
     // The largest that leaves a packet room for so many bytes of headers beyond the standard's.
     [[nodiscard]] ibv_mtu mtu(std::uint32_t extra_headers = 0) const noexcept;
 
+    // These two are for raw packets.
+    [[nodiscard]] Mac mac() const noexcept {
+        return interface() != nullptr && interface()->mac != Mac{} ? interface()->mac
+                                                                   : settings::mac_of(host_, position_of(port_));
+    }
+    [[nodiscard]] std::uint32_t ethernet_mtu() const noexcept {
+        return interface() != nullptr ? std::min(interface()->mtu, largest_ethernet_mtu) : largest_ethernet_mtu;
+    }
+
     [[nodiscard]] Condition condition() const noexcept { return std::atomic_ref(condition_); }
     void set_condition(Condition condition) noexcept { std::atomic_ref(condition_).store(condition); }
 
@@ -68,6 +78,7 @@ public:
 
     // Refuses, naming `feature`, unless this device has it.
     void require(bool has_it, const char* feature) const;
+    void require_raw_packets() const;
 
 private:
     [[nodiscard]] PortId port_at(const ibv_ah_attr& address) const noexcept;

@@ -9,16 +9,25 @@
 
 namespace anyverbs::nic {
 
-// As ibv_qp_type, with the meanings of IBV_QPT_DRIVER told apart.
-enum class QpKind : std::uint8_t { rc, uc, ud, xrc_send, xrc_target, dc_initiator, dc_target, srd };
+// As ibv_qp_type, with the meanings of IBV_QPT_DRIVER and of IBV_QPT_RAW_PACKET told apart.
+enum class QpKind : std::uint8_t { rc, uc, ud, xrc_send, xrc_target, dc_initiator, dc_target, srd, raw, rss };
 
 constexpr TransportType transport_of(QpKind kind) noexcept {
     using enum TransportType;
-    constexpr std::array transports{rc, uc, ud, xrc, xrc, dc, dc, srd};
+    constexpr std::array transports{rc, uc, ud, xrc, xrc, dc, dc, srd, raw, raw};
     return transports[static_cast<std::size_t>(kind)];
 }
 
-// What vendors' creation calls add.
+struct FrameOptions {
+    bool strips_vlan = false;
+    bool scatters_fcs = false;
+    bool sees_tunnels = false;  // Its checksums, and its hash if it asks, are of the inner headers.
+    // What has been sent through its own context.
+    bool hears_own_unicast = false;
+    bool hears_own_multicast = false;
+};
+
+// What raw packets and vendors' creation calls add.
 struct QpOptions {
     std::uint64_t dc_key = 0;
     std::uint32_t send_blocks = 0;       // Of the vendor's send ring.
@@ -29,7 +38,8 @@ struct QpOptions {
     std::uint8_t receive_scatter = 0;
     std::uint8_t response_scatter = 0;
     bool unsolicited_writes = false;
-    bool inline_writes = false;               // On a device that otherwise has inline data only in sends.
+    bool inline_writes = false;  // On a device that otherwise has inline data only in sends.
+    FrameOptions frames;
     std::optional<std::uint32_t> user_index;  // For its completions in a ring, if the program has chosen it.
 };
 

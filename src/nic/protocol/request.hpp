@@ -50,7 +50,7 @@ constexpr QueueAddress queue_address(PortId port, std::uint32_t qpn) noexcept {
 constexpr std::uint32_t qpn_of(QueueAddress address) noexcept { return address & low_24_bits; }
 constexpr PortId port_of(QueueAddress address) noexcept { return static_cast<PortId>(address >> 24); }
 
-enum class TransportType : std::uint8_t { uc, rc, xrc, dc, srd, ud };
+enum class TransportType : std::uint8_t { uc, rc, xrc, dc, srd, ud, raw };
 
 // A set of transports, so that their order means nothing.
 template <TransportType... members>
@@ -58,7 +58,7 @@ constexpr bool is_one_of(TransportType transport) noexcept {
     return ((transport == members) || ...);
 }
 constexpr bool is_reliable(TransportType transport) noexcept {
-    return !is_one_of<TransportType::uc, TransportType::ud>(transport);
+    return !is_one_of<TransportType::uc, TransportType::ud, TransportType::raw>(transport);
 }
 // Each request names its destination, and the responder keeps nothing about the sender.
 constexpr bool is_addressed(TransportType transport) noexcept {
@@ -106,7 +106,7 @@ struct Request {
     QueueAddress source;
     std::uint32_t psn;
     std::uint32_t length;
-    std::uint32_t immediate;  // Or the key to invalidate.
+    std::uint32_t immediate;  // Or the key to invalidate, or the Offloads of a frame.
 
     // A send in one segment needs nothing from here on, but an addressed one its access key.
     std::uint32_t total;

@@ -23,7 +23,8 @@ struct OpcodeFacts {
 
 constexpr auto opcode_facts = [] {
     std::array<OpcodeFacts, IBV_WR_ATOMIC_WRITE + 1> facts{};
-    facts[IBV_WR_SEND] = {Operation::send, 0, any, IBV_QP_EX_WITH_SEND};
+    facts[IBV_WR_SEND] = {Operation::send, 0, any | on(TransportType::raw), IBV_QP_EX_WITH_SEND};
+    facts[IBV_WR_TSO] = {Operation::send, 0, on(TransportType::raw), IBV_QP_EX_WITH_TSO};
     facts[IBV_WR_SEND_WITH_IMM] = {Operation::send, Request::with_immediate, any, IBV_QP_EX_WITH_SEND_WITH_IMM};
     facts[IBV_WR_SEND_WITH_INV] = {Operation::send, Request::with_invalidate, ordered, IBV_QP_EX_WITH_SEND_WITH_INV};
     facts[IBV_WR_RDMA_WRITE] = {Operation::write, 0, writing, IBV_QP_EX_WITH_RDMA_WRITE};

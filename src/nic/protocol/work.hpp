@@ -14,6 +14,17 @@
 
 namespace anyverbs::nic {
 
+// What a raw packet send asks of the card. It lies where other work has its immediate data.
+struct Offloads {
+    std::uint16_t mss;  // Unless it is zero, the payload is cut into frames of so many bytes.
+    std::uint16_t header_length : 14;
+    std::uint16_t network_checksum : 1;
+    std::uint16_t transport_checksum : 1;
+
+    static Offloads in(std::uint32_t immediate) noexcept { return std::bit_cast<Offloads>(immediate); }
+    [[nodiscard]] bool is_tso() const noexcept { return mss != 0 && header_length != 0; }
+};
+
 struct Work {
     enum Mark : std::uint8_t {
         wqe = 1,        // Its data is a WQE in the vendor's format, whose data segments start `data_unit` units in.
@@ -22,6 +33,7 @@ struct Work {
         scattered = 8,  // What it fetches goes to its completion, and not straight to its entries.
         partial = 16,   // The hooks have narrowed or replaced it, and give the rest once this is done.
         doomed = 32,    // It has a bad lkey for what it fetches, which a card finds only when the answer comes.
+        headed = 64,    // Each of its frames begins with the header at `header_place`, which its length leaves out.
     };
 
     std::uint64_t wr_id;
@@ -39,7 +51,10 @@ struct Work {
     std::uint32_t length;
     std::uint32_t immediate;
     std::uint64_t remote_address;
-    std::uint32_t key;
+    union {
+        std::uint32_t key;
+        std::uint32_t header_place;  // In its data.
+    };
     std::uint32_t remote_queue;  // The queue pair, if the work is addressed; the shared receive queue for XRC.
     std::uint64_t access_key;
     std::uint16_t stream;

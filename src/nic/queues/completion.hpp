@@ -6,6 +6,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "nic/memory/io_vector.hpp"
@@ -22,11 +23,12 @@ struct Origin {
         std::uint16_t ring_index;      // For ConnectX's format: where the WQE was...
         std::uint16_t address_number;  // For EFA: of the sender, even if the receiver has no handle for it.
     };
-    std::uint8_t ring_opcode;  // ...and a sender's opcode.
+    std::uint8_t ring_opcode;  // ...and a sender's opcode, or `of_frame`.
     std::uint8_t held;         // The length of its HeldPayload, if it has one, or `orphaned`.
     bool unsolicited;
     bool solicited;  // Set only for an exported ring, or a queue that is armed.
 
+    static constexpr std::uint8_t of_frame = UINT8_MAX;
     static constexpr std::uint8_t orphaned = UINT8_MAX;  // On EFA: its queue pair has been destroyed.
 };
 
@@ -37,6 +39,47 @@ struct Completion {
 
     [[nodiscard]] bool is_receive() const noexcept { return (wc.opcode & ~1) == IBV_WC_RECV; }
     void release_slots() const noexcept { *origin.released += origin.slots; }
+};
+
+// What a card tells of a frame that it has received. It is kept in fields that mean nothing on Ethernet.
+struct FrameFacts {
+    enum Flag : std::uint8_t {
+        ipv4 = 1,
+        ipv6 = 2,
+        tcp = 4,
+        udp = 8,
+        network_is_right = 16,  // These two are of its checksums.
+        transport_is_right = 32,
+        vlan_is_stripped = 64,
+        tunnelled = 128,  // The other flags are of its inner headers.
+    };
+
+    std::uint32_t tag;
+    std::uint32_t hash;
+    std::uint16_t vlan;
+    std::uint8_t flags;
+    std::optional<std::uint16_t> stride;  // Its first, in a multi-packet receive.
+
+    // Zeros for any other completion.
+    static FrameFacts in(const Completion& completion) noexcept {
+        const ibv_wc& wc = completion.wc;
+        if (completion.origin.ring_opcode != Origin::of_frame) return {};
+        return {wc.imm_data, wc.src_qp, wc.pkey_index, wc.sl,
+                wc.dlid_path_bits != 0 ? std::optional(wc.slid) : std::nullopt};
+    }
+    void store(ibv_wc& wc, Origin& origin) const noexcept {
+        origin.ring_opcode = Origin::of_frame;
+        wc.imm_data = tag;
+        wc.src_qp = hash;
+        wc.pkey_index = vlan;
+        wc.sl = flags;
+        wc.slid = stride.value_or(0);
+        wc.dlid_path_bits = stride ? 1 : 0;
+    }
+    [[nodiscard]] bool has(Flag flag) const noexcept { return (flags & flag) != 0; }
+    [[nodiscard]] bool has_right_ipv4_checksums() const noexcept {
+        return has(ipv4) && has(network_is_right) && has(transport_is_right);
+    }
 };
 
 // ConnectX puts a small payload in the completion, and the buffer gets it only from the call that polls.

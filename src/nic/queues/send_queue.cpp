@@ -7,6 +7,7 @@
 
 #include "nic/base/explain.hpp"
 #include "nic/base/held.hpp"
+#include "nic/ethernet/offloads.hpp"
 #include "nic/memory/io_vector.hpp"
 #include "nic/protocol/responder_record.hpp"
 #include "nic/queues/address_vector.hpp"
@@ -16,11 +17,15 @@ namespace {
 
 constexpr std::uint32_t word = 8;
 
-std::size_t data_room(const QueuePairPlan& plan) noexcept {
-    const ibv_qp_cap& capacity = plan.verbs.cap;
-    if (plan.options.longest_wqe != 0) return plan.options.longest_wqe;
+std::size_t payload_room(const ibv_qp_cap& capacity) noexcept {
     return std::max<std::size_t>(
         {capacity.max_send_sge * sizeof(ibv_sge), round_up(capacity.max_inline_data, word), sizeof(ibv_sge)});
+}
+
+std::size_t data_room(const QueuePairPlan& plan) noexcept {
+    return std::max<std::size_t>(
+        plan.options.longest_wqe,
+        payload_room(plan.verbs.cap) + round_up<std::uint32_t>(plan.verbs.max_tso_header, word));
 }
 
 }  // namespace
@@ -34,6 +39,8 @@ SendQueue::SendQueue(const Device& device, const QueuePairPlan& plan, std::uint3
       pdn_(pdn),
       response_room_(plan.options.response_scatter != 0 ? HeldPayload::room : 0),
       max_datagram_(device.caps().has_own_fabric ? device.caps().max_datagram : bytes_of(device.mtu())),
+      max_tso_header_(plan.verbs.max_tso_header),
+      header_place_(static_cast<std::uint16_t>(payload_room(plan.verbs.cap))),
       stride_(sizeof(Work) + data_room(plan) + response_room_),
       operations_(builder_flags(device.caps(), transport_of(plan.kind))),
       caps_(device.caps()),
@@ -46,7 +53,8 @@ SendQueue::SendQueue(const Device& device, const QueuePairPlan& plan, std::uint3
 void SendQueue::widen(std::uint32_t longest_wqe) {
     constexpr std::uint32_t least_room_for_ring = 64;
     const std::uint32_t mask = std::bit_ceil(depth_ + least_room_for_ring) - 1;
-    const std::size_t stride = sizeof(Work) + round_up<std::size_t>(longest_wqe, cache_line) + response_room_;
+    const std::size_t stride =
+        std::max(stride_, sizeof(Work) + round_up<std::size_t>(longest_wqe, cache_line) + response_room_);
     QueueMemory memory(nullptr, QueueMemory::Purpose::queue_pair, (mask + 1) * stride);
     for (std::uint32_t index = released_; index != posted_; ++index) {
         std::byte* sge = memory.data() + (index & mask) * stride;
@@ -183,8 +191,56 @@ inline int SendQueue::describe_payload(const ibv_send_wr& wr, Work& work, std::u
         copy_sges(work.sges().data(), sges.data(), work.num_sge);
     }
 
+    if (rarely(transport_ == TransportType::raw)) return describe_frames(wr, work, length, qpn);
     set_length(work, length, qpn);
     return 0;
+}
+
+int SendQueue::describe_frames(const ibv_send_wr& wr, Work& work, std::uint64_t length,
+                               std::uint32_t qpn) const noexcept {
+    const std::uint16_t sums = (wr.send_flags & IBV_SEND_IP_CSUM) != 0 ? 1 : 0;
+    Offloads offloads{.network_checksum = sums, .transport_checksum = sums};
+    if (wr.opcode == IBV_WR_TSO) {
+        if (wr.tso.hdr == nullptr || wr.tso.hdr_sz < ethernet::header_length || wr.tso.hdr_sz > max_tso_header_) {
+            return explained(EINVAL,
+                             "qp {:#x}: send refused: the TSO header has {} bytes. It needs at least {}, and "
+                             "max_tso_header, from ibv_create_qp_ex, is {}",
+                             qpn, wr.tso.hdr != nullptr ? wr.tso.hdr_sz : 0, ethernet::header_length, max_tso_header_);
+        }
+        if (wr.tso.mss == 0)
+            work.status = explained(IBV_WC_LOC_QP_OP_ERR, "qp {:#x}: the mss of a TSO request is 0", qpn);
+        offloads.mss = wr.tso.mss;
+        offloads.header_length = wr.tso.hdr_sz;
+        work.header_place = header_place_;
+        std::memcpy(work.data() + header_place_, wr.tso.hdr, wr.tso.hdr_sz);
+    } else if (wr.num_sge == 0) {
+        return explained(EINVAL, "qp {:#x}: send refused: a frame needs at least one entry", qpn);
+    }
+    set_frames(work, offloads, length, qpn);
+    return 0;
+}
+
+void SendQueue::set_frames(Work& work, Offloads offloads, std::uint64_t length, std::uint32_t qpn) const noexcept {
+    work.immediate = std::bit_cast<std::uint32_t>(offloads);
+    if (offloads.header_length != 0) work.marks |= Work::headed;
+    const std::uint64_t shortest =
+        offloads.header_length + (offloads.mss != 0 && length != 0 ? (length - 1) % offloads.mss + 1 : length);
+    if (rarely(length > longest_tso)) {
+        work.status =
+            explained(IBV_WC_LOC_LEN_ERR, "qp {:#x}: a request for {} bytes of frames is over the limit of {}", qpn,
+                      length, longest_tso);
+    } else if (rarely(shortest < ethernet::header_length)) {
+        work.status =
+            explained(IBV_WC_LOC_LEN_ERR, "qp {:#x}: a frame of {} bytes is shorter than its Ethernet header of {}",
+                      qpn, shortest, ethernet::header_length);
+    } else if (rarely(offloads.is_tso()) &&
+               !ethernet::can_head_segments({work.data() + work.header_place, offloads.header_length})) {
+        work.status = explained(IBV_WC_LOC_QP_OP_ERR,
+                                "qp {:#x}: the {} bytes of a TSO header must be just the Ethernet, IP and TCP headers",
+                                qpn, unsigned{offloads.header_length});
+    } else {
+        work.length = static_cast<std::uint32_t>(length);
+    }
 }
 
 void SendQueue::set_length(Work& work, std::uint64_t length, std::uint32_t qpn,

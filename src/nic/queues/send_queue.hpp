@@ -93,6 +93,9 @@ public:
     void set_length(Work& work, std::uint64_t length, std::uint32_t qpn,
                     std::uint32_t atomic_length = 8) const noexcept;
 
+    // In place of that, for raw packet work whose header, if it has one, is in its place.
+    void set_frames(Work& work, Offloads offloads, std::uint64_t length, std::uint32_t qpn) const noexcept;
+
     // Slots that no polled completion has freed yet.
     [[nodiscard]] std::uint32_t held() const noexcept { return posted_ - released_; }
     [[nodiscard]] bool full() const noexcept { return held() == depth_; }
@@ -113,6 +116,7 @@ public:
 private:
     int append_blindly(const ibv_send_wr& wr, std::uint32_t qpn) noexcept;
     int describe_payload(const ibv_send_wr& wr, Work& work, std::uint32_t qpn) const noexcept;
+    int describe_frames(const ibv_send_wr& wr, Work& work, std::uint64_t length, std::uint32_t qpn) const noexcept;
     int describe_destination(const Destination& destination, Work& work, std::uint32_t qpn) const noexcept;
     int describe_memory(const ibv_send_wr& wr, Work& work, std::uint32_t qpn) const noexcept;
     [[nodiscard]] int check_plain(const ibv_send_wr& wr, std::uint32_t qpn) const noexcept;
@@ -126,6 +130,8 @@ private:
     std::uint32_t pdn_;
     std::uint32_t response_room_;
     std::uint32_t max_datagram_;
+    std::uint16_t max_tso_header_;
+    std::uint16_t header_place_;
     std::size_t stride_;
     std::uint64_t operations_;
     const Caps& caps_;

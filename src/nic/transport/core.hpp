@@ -36,6 +36,8 @@ public:
     virtual void start() = 0;
     // Gives a new worker its links.
     virtual void connect(Worker& worker) = 0;
+    // Without a lock. Starts, and gives the first worker its `frames`, unless it has them.
+    virtual void join_ethernet() = 0;
     // Under the control lock. Carries out any munmap of registered memory that has had to wait.
     virtual void finish_unmappings() noexcept = 0;
     // Without a lock. Sees to it that the calling thread, if it never sleeps, cannot starve the NIC thread.

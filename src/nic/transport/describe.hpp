@@ -45,9 +45,10 @@ inline void record_destination(const Destination& destination, const Path& path,
 
 inline bool resolve_work(Work& work, const QpContext& owner, std::uint32_t offset, std::uint32_t length,
                          IoVector& iov) noexcept {
-    if (rarely(work.is(Work::partial) || work.is(Work::doomed))) {
+    if (rarely(work.is(Work::partial) || work.is(Work::doomed) || work.is(Work::headed))) {
         if (work.is(Work::doomed)) return iov.add(nullptr, length), true;
-        offset += work.front_length;
+        if (work.is(Work::partial)) offset += work.front_length;
+        if (work.is(Work::headed)) iov.add(work.data() + work.header_place, Offloads::in(work.immediate).header_length);
     }
     if (work.is_inline) {
         iov.add(work.data() + offset, length);

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string_view>
 
 #include "nic/protocol/work.hpp"
@@ -41,6 +42,8 @@ public:
                                 Transfer& transfer) noexcept = 0;
     virtual void on_verdict(const QpContext& owner, const Work& work, std::uint32_t position, const Cookie& cookie,
                             Verdict verdict, const std::byte* response) noexcept = 0;
+    // A frame leaves its port.
+    virtual void on_frame(std::span<const std::byte> frame) noexcept = 0;
     // Work that was narrowed has been acknowledged, and becomes the rest.
     virtual void on_part_done(const QpContext& owner, Work& work, std::uint32_t position) noexcept = 0;
 

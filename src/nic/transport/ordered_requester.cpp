@@ -267,6 +267,7 @@ inline Route* OrderedRequester::find_route(const Work& work, Transfer& transfer,
     Request& request = transfer.request;
     if (is_point_to_point(request.transport)) return route_.get() != nullptr ? route_.get() : route_to_peer();
     if (request.transport == TransportType::ud) return address_datagram(work, owner_, transfer, header);
+    if (request.transport == TransportType::raw) return worker_.frames.get();
     if (request.transport == TransportType::dc) {
         describe_destination(work, request);
         if (in_flight_ != 0) request.flags |= Request::chained;
@@ -420,6 +421,7 @@ inline bool OrderedRequester::report(Work& work, ibv_wc_status status) noexcept 
         if (status != IBV_WC_SUCCESS) wc.vendor_err = vendor_error_of(owner_, work, status);
         if (!rarely(work.marks != 0 || owner_.send_completions().is_exported())) return;
         if (work.is(Work::wqe) && work.is(Work::from_ring)) wc.wr_id = 0;  // The library has noted none.
+        if (work.is(Work::headed) && Offloads::in(work.immediate).is_tso()) wc.opcode = IBV_WC_TSO;
         if (work.is(Work::raw)) wc.opcode = IBV_WC_DRIVER2;
         if (work.is(Work::scattered) && status == IBV_WC_SUCCESS) hold_response(work, origin);
         origin.ring_index = work.ring_index;

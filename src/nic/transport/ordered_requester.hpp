@@ -1,4 +1,5 @@
-// The requester of RC, UC, UD, XRC and DC. It takes work in order, and hands it to a route segment by segment.
+// The requester of RC, UC, UD, XRC, DC and raw packets. It takes work in order, and hands it to a route segment by
+// segment.
 #pragma once
 
 #include <infiniband/verbs.h>

@@ -34,8 +34,6 @@ auto responder_rules(const ibv_qp_attr& attributes) noexcept {
                       attributes.min_rnr_timer);
 }
 
-bool accepts_requests(ibv_qp_state state) noexcept { return state >= IBV_QPS_RTR && state <= IBV_QPS_SQE; }
-
 }  // namespace
 
 QpContext::QpContext(Core& core, const Device& device, const QueuePairPlan& plan, const QpResources& resources)
@@ -61,7 +59,7 @@ QpContext::~QpContext() = default;
 // The shared queue comes first, since a proxy takes the queue pair's worker for that of its receives.
 void QpContext::take_worker(Workers::Need need) {
     Workers& workers = core().workers;
-    const bool needs_first = device_.is_on_wire() || is_xrc_target();
+    const bool needs_first = device_.is_on_wire() || is_xrc_target() || transport_ == TransportType::raw;
     workers.place({shared_queue(), resources_.receive_completions, resources_.send_completions, this},
                   needs_first ? Workers::Need::first : need);
     try {
@@ -200,7 +198,7 @@ void QpContext::choose_paths() noexcept {
     fast_rc_ =
         sends_fast_ && transport_ == TransportType::rc ? dynamic_cast<OrderedRequester*>(requester_.get()) : nullptr;
     posts_receives_fast_ = state() != IBV_QPS_RESET && state() != IBV_QPS_ERR && rings_ == nullptr && !inspected &&
-                           !device_.is_on_wire() && own_receives_.max_sge() != 0;
+                           !device_.is_on_wire() && transport_ != TransportType::raw && own_receives_.max_sge() != 0;
     receives_plainly_ = !inspected && options_.receive_scatter == 0;
     expected_send_.kind = 0;
 }
@@ -469,8 +467,9 @@ void QpContext::empty_queues(bool for_good) noexcept {
     if (resources_.receive_completions != nullptr &&
         (receives().outstanding() != receives().fetched() || receives().has_ring()) &&
         (shared_queue() != nullptr || !is_put_off(receive_completions(), own_receives_.released()))) {
-        receive_completions().purge(
-            [this](const Completion& entry) { return entry.wc.qp_num == number() && receives().owns(entry); });
+        receive_completions().purge([this](const Completion& entry) {
+            return receives().owns(entry) && (shared_queue() == nullptr || entry.wc.qp_num == number());
+        });
     }
     if (Hooks* hooks = worker().hooks) hooks->on_emptied(*this);
     send_queue_.clear();

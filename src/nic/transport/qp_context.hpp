@@ -14,6 +14,7 @@
 #include "nic/queues/send_queue.hpp"
 #include "nic/transport/core.hpp"
 #include "nic/transport/cq_context.hpp"
+#include "nic/transport/frame_losses.hpp"
 #include "nic/transport/known_senders.hpp"
 #include "nic/transport/requester.hpp"
 #include "nic/transport/srq_context.hpp"
@@ -57,7 +58,10 @@ struct QpResources {
     SrqContext* shared_queue;
     const QueueAllocator* allocator;
     const WqeFormat* wqe_format;
+    const void* transport_domain;  // A card does not give a frame back to the one that has sent it, unless asked.
 };
+
+constexpr bool accepts_requests(ibv_qp_state state) noexcept { return state >= IBV_QPS_RTR && state <= IBV_QPS_SQE; }
 
 // All of it needs the worker's lock, except where it says otherwise.
 class QpContext : public WorkerUser {
@@ -82,6 +86,7 @@ public:
     [[nodiscard]] bool knows_host(const ibv_gid& host) const noexcept {
         return resources_.known_senders->knows_host(host);
     }
+    [[nodiscard]] const void* transport_domain() const noexcept { return resources_.transport_domain; }
     [[nodiscard]] bool signals_all() const noexcept { return signal_all_; }
     [[nodiscard]] bool blocks_own_multicast() const noexcept { return blocks_own_multicast_; }
     [[nodiscard]] const WqeFormat& wqe_format() const noexcept { return *resources_.wqe_format; }
@@ -130,6 +135,10 @@ public:
                                                  ibv_wc_status status) const noexcept;
     [[gnu::cold, gnu::noinline]] void note_flush() noexcept;
     [[gnu::cold, gnu::noinline]] void note_no_receive(std::uint32_t sender) const noexcept;
+    bool is_first_of_its_kind(FrameLoss loss) const noexcept {
+        const unsigned bit = 1U << static_cast<unsigned>(loss);
+        return (std::exchange(losses_told_, losses_told_ | bit) & bit) == 0;
+    }
     // A fault rule has changed the device's condition.
     void follow_device() noexcept;
 
@@ -242,6 +251,7 @@ private:
     std::uint64_t ordinal_ = 0;
     mutable FirstError first_error_;
     mutable bool told_of_no_receive_ = false;
+    mutable std::uint8_t losses_told_ = 0;
     std::unique_ptr<Timer> flush_timer_;  // Once it has rings.
     std::uint64_t flush_pause_ns_ = 0;
 };

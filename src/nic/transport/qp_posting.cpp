@@ -15,7 +15,7 @@ namespace anyverbs::nic {
 inline int QpContext::prepare_to_post() noexcept {
     if (rarely(state() < IBV_QPS_RTS || !sends() || refuses_sends_)) {
         return explained(EINVAL, "qp {:#x}: send refused: {}{}", number(),
-                         !sends()             ? "an XRC or DC target has no send queue"
+                         !sends()             ? "this type of queue pair has no send queue"
                          : record_ == nullptr ? "the queue pair stayed with the parent process at fork"
                                               : "it needs RTS, and the state is ",
                          sends() && record_ != nullptr ? name_of(state()) : "");
@@ -154,7 +154,11 @@ int QpContext::queue_and_run(const BuiltRequest* chain) noexcept {
 
 [[gnu::flatten]] int QpContext::post_and_unlock(ibv_recv_wr* chain, ibv_recv_wr** refused) noexcept {
     const Guard guard(worker(), std::adopt_lock);
-    if (state() >= IBV_QPS_RTR) worker().judge_arrivals(own_receives_, device_);
+    if (rarely(transport_ == TransportType::raw)) {
+        worker().judge_frames(own_receives_);
+    } else if (state() >= IBV_QPS_RTR) {
+        worker().judge_arrivals(own_receives_, device_);
+    }
     if (rarely(state() == IBV_QPS_RESET || state() == IBV_QPS_ERR)) return post_unusual_receive(chain, refused);
     // One without a receive queue has one of depth zero.
     chain = rarely(worker().hooks != nullptr)
@@ -175,7 +179,8 @@ int QpContext::refuse_receive(ibv_recv_wr* left_over, ibv_recv_wr** refused) noe
     *refused = left_over;
     if (shared_queue() != nullptr || resources_.receive_completions == nullptr) {
         return explained(device_.caps().has_connectx_library ? ENOMEM : EINVAL,
-                         "qp {:#x}: receive refused: it has no receive queue. Use ibv_post_srq_recv", number());
+                         "qp {:#x}: receive refused: it has no receive queue. Use {}", number(),
+                         qp_kind_ == QpKind::rss ? "ibv_post_wq_recv" : "ibv_post_srq_recv");
     }
     if (!takes_receives())
         return explained(EINVAL, "qp {:#x}: receive refused: the state is {}. Move it to INIT first", number(),

@@ -93,6 +93,11 @@ void OrderedRequester::give_up(ibv_wc_status status, std::uint32_t end) noexcept
 
 void OrderedRequester::explain_loss(const Work& work, const Request& request) noexcept {
     if (std::exchange(told_of_loss_, true)) return;
+    if (request.transport == TransportType::raw) {
+        return explain(
+            "qp {:#x}: a frame is lost, and completes all the same: {}", owner_.number(),
+            owner_.device().condition() != Condition::active ? "our port is down" : "a fault rule has dropped it");
+    }
     explain("qp {:#x}: a message to {} is lost, and completes all the same: {}", owner_.number(),
             describe_peer(owner_, work).view(), why_silent(owner_, work, request).view());
 }

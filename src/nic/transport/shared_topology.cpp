@@ -1,8 +1,10 @@
 #include "nic/transport/shared_topology.hpp"
 
+#include <cerrno>
 #include <exception>
 
 #include "nic/base/explain.hpp"
+#include "nic/base/refusal.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -14,14 +16,17 @@ constexpr std::uint64_t retry_ns = 50'000'000;
 }  // namespace
 
 SharedTopology::SharedTopology(const settings::Settings& settings, Reactor& reactor, TimerQueue& timers)
-    : settings_(settings), reactor_(reactor), retry_(timers, [this] { note_news(); }) {}
+    : settings_(settings),
+      reactor_(reactor),
+      retry_(timers, [this] { note_news(); }),
+      is_needed_(settings.host.has_value()) {}
 
 void SharedTopology::look() noexcept {
     if (is_started_ ? door_watch_.has_value() : get() != nullptr) return;
     try {
         using enum TopologyHolder::Outcome;
         const auto outcome =
-            holder_.door() ? held : holder_.obtain(settings_.fabric, is_started_ && settings_.host, patience_ns);
+            holder_.door() ? held : holder_.obtain(settings_.fabric, is_started_ && is_needed_, patience_ns);
         if (outcome == no_answer && is_started_) retry_.start(retry_ns);
         if (outcome != held) return;
         rules_.attach(get());
@@ -31,8 +36,16 @@ void SharedTopology::look() noexcept {
             equipment = settings::Topology::Equipment::of(settings_);
         is_started_ ? watch() : holder_.leave_door();
     } catch (const std::exception& error) {
-        if (settings_.host) complain(error.what());
+        if (is_needed_) complain(error.what());
     }
+}
+
+const Descriptor& SharedTopology::hold() {
+    is_needed_ = true;
+    look();
+    if (!holder_.file())
+        refuse(ETIMEDOUT, "the other processes of fabric {} do not answer. Let a stopped one go on", settings_.fabric);
+    return holder_.file();
 }
 
 void SharedTopology::watch() {

@@ -19,6 +19,8 @@ public:
     // Looks for it, unless this process has it. Only one whose NIC thread is running can hold it for others, or make
     // it.
     void look() noexcept;
+    // Once started. Makes it if there is none, and gives its file. Refuses if it cannot be had.
+    const Descriptor& hold();
     // These two follow the reactor's opening and closing.
     void start() noexcept;
     void stop() noexcept;
@@ -54,6 +56,7 @@ private:
     std::optional<Watch> bell_watch_;
     Timer retry_;
     bool is_started_ = false;
+    bool is_needed_;
     std::atomic<bool> has_news_{false};
 };
 

@@ -42,7 +42,7 @@ bool Worker::try_lock_for(int pauses, long pause_ns) noexcept {
     return try_lock_for(pauses, pause_ns);
 }
 
-void Worker::refresh() noexcept { is_plain_ = local && !wire && hooks == nullptr && next_in_group_ == this; }
+void Worker::refresh() noexcept { is_plain_ = local && !wire && !frames && hooks == nullptr && next_in_group_ == this; }
 
 bool Worker::progress_group(PollMode mode) noexcept {
     if (hooks != nullptr && core.is_started()) hooks->progress(mode);
@@ -51,6 +51,7 @@ bool Worker::progress_group(PollMode mode) noexcept {
         if (mode == PollMode::quick) member.note_poll();
         if (member.local) busy |= member.local->progress(mode);
         if (member.wire) busy |= member.wire->progress(mode);
+        if (member.frames) busy |= member.frames->progress(mode);
     });
     for_each_in_group([&](Worker& member) { busy = member.finish_turn(busy); });
     return busy;
@@ -90,6 +91,10 @@ void Worker::catch_up() noexcept {
 // Looking at the wire takes a system call, so that is done only for a queue that has run dry.
 void Worker::judge_closely(const ReceiveQueue& queue, const Device& device) noexcept {
     if (local->outnumbers(queue.waiting()) || (device.is_on_wire() && queue.waiting() == 0)) catch_up();
+}
+
+void Worker::judge_frames(const ReceiveQueue& queue) const noexcept {
+    if (FrameSwitch* first = core.workers.first().frames.get()) first->judge_arrivals(queue.waiting());
 }
 
 void Worker::run_later(Sender& sender) noexcept {
@@ -141,8 +146,11 @@ void Worker::set_poll_state(PollState next) noexcept {
     if (!local || next == poll_state()) return;
     if (next == PollState::asleep) ++sleeps_;
     if (wire) wire->set_polled(next == PollState::polled);
-    record->poll_state.store(sleeps_ * poll_state_values + static_cast<std::uint32_t>(next), std::memory_order_relaxed);
-    // Pairs with the fence in ChannelEnd::wake(): either the peer sees this, or our next look sees its work.
+    const std::uint32_t word = sleeps_ * poll_state_values + static_cast<std::uint32_t>(next);
+    record->poll_state.store(word, std::memory_order_relaxed);
+    if (frames) frames->show_poll_state(word);
+    // Pairs with the fences in ChannelEnd::wake() and Peers::wake_if_asleep(): either the peer sees this, or our next
+    // look sees its work.
     std::atomic_thread_fence(std::memory_order_seq_cst);
 }
 

@@ -13,6 +13,7 @@
 #include "nic/base/timers.hpp"
 #include "nic/memory/key_table.hpp"
 #include "nic/transport/counters.hpp"
+#include "nic/transport/frame_switch.hpp"
 #include "nic/transport/hooks.hpp"
 
 namespace anyverbs::nic {
@@ -59,6 +60,8 @@ public:
         if (rarely(local && (local->may_outnumber(queue.fetched()) || device.is_on_wire())))
             judge_closely(queue, device);
     }
+    // The same for a queue that takes frames. This worker shares the first one's lock.
+    void judge_frames(const ReceiveQueue& queue) const noexcept;
     // For a sender that could go on, but has had its share of this call.
     void run_later(Sender& sender) noexcept;
     void announce_completions() noexcept;
@@ -127,8 +130,9 @@ public:
     IntrusiveList<Sender> runnable;
     IntrusiveList<CqContext> unannounced;  // Empty whenever the lock is free.
     TimerQueue timers;
-    std::unique_ptr<LocalLink> local;  // Null until the core has started, and always for the control worker.
-    std::unique_ptr<Link> wire;        // Only the first worker has one, and only with --net.
+    std::unique_ptr<LocalLink> local;     // Null until the core has started, and always for the control worker.
+    std::unique_ptr<Link> wire;           // Only the first worker has one, and only with --net.
+    std::unique_ptr<FrameSwitch> frames;  // The same, once the process has made a raw packet queue pair.
     Counters& counters;
     std::uint64_t bytes_copied = 0;  // By the slow path. It bounds a turn.
     // The reactor will wake the NIC thread within two ticks of the program's last poll, so until then it need not tick.

@@ -16,7 +16,7 @@ namespace anyverbs::nic {
 
 class Workers {
 public:
-    // Whether the queues need the first worker, which has the wire, XRC, multicast, doorbells and hooks.
+    // Whether the queues need the first worker, which has the wire, raw packets, XRC, multicast, doorbells and hooks.
     enum class Need : std::uint8_t { any, own, first };
 
     explicit Workers(Core& core);

@@ -25,6 +25,16 @@ Checker::Checker(Registry& of) : registry(of), core(of.core), findings(core.sett
     };
 }
 
+void Checker::on_created(QueuePair& queue_pair, const ibv_qp_cap& wanted) {
+    overruns.on_created(queue_pair, wanted);
+    if (queue_pair.transport() != TransportType::raw) return;
+    findings.add(
+        Severity::advice, FindingKind::privilege, {{"created", handles.creation_of(queue_pair.verbs())}},
+        "qp {:#x} is for raw packets. That needs no privilege here, but a card refuses it with EPERM unless the "
+        "process has CAP_NET_RAW. Run `setcap cap_net_raw+ep` on the program there",
+        queue_pair.number());
+}
+
 void Checker::on_emptied(QueuePair& queue_pair) noexcept {
     sends.forget(queue_pair);
     receives.forget_peer_of(queue_pair.number());

@@ -42,6 +42,8 @@ public:
     }
 
     // It has been reset, or is being destroyed.
+    // `wanted` has the capacities that the program has asked for.
+    void on_created(QueuePair& queue_pair, const ibv_qp_cap& wanted);
     void on_emptied(QueuePair& queue_pair) noexcept;
     void on_destroyed(Object& object) noexcept;
     void on_closing(const Context& context);

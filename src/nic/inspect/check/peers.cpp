@@ -9,7 +9,8 @@ namespace anyverbs::nic::check {
 namespace {
 
 bool has_visible_peer(const QueuePair& owner) noexcept {
-    return !is_addressed(owner.transport()) && owner.path().destination < wire_port;
+    return !is_addressed(owner.transport()) && owner.transport() != TransportType::raw &&
+           owner.path().destination < wire_port;
 }
 
 // Null unless it is connected to the owner.

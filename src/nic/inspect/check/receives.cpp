@@ -122,7 +122,7 @@ void Receives::check_unchanged(const Note& note, std::uint64_t wr_id, const Requ
     }
     if (request.operation != Operation::send) return checker_.landings.on_peer_write();
     const std::uint64_t reach = std::uint64_t{request.total} + header_room(request);
-    const bool sees_writes = has_sequence || request.transport == TransportType::ud;
+    const bool sees_writes = has_sequence || is_one_of<TransportType::ud, TransportType::raw>(request.transport);
     for (const auto& [claim, offset] : note.watched) {
         const Change change = checker_.landings.change_in(claim, reach - std::min(reach, offset));
         if (change == Change::none || (change == Change::by_program_or_peer && !sees_writes)) continue;

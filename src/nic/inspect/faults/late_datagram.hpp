@@ -1,9 +1,11 @@
-// A datagram that has completed, and waits for another to overtake it. Needs the control lock.
+// A datagram or a frame that has completed, and waits for another to overtake it. Needs the control lock.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
+#include "nic/ethernet/headers.hpp"
 #include "nic/protocol/work.hpp"
 #include "nic/transport/link.hpp"
 
@@ -17,6 +19,7 @@ public:
     virtual ~LateDatagram() = default;
 
     [[nodiscard]] bool is_kept() const noexcept { return is_kept_; }
+    static bool can_keep(const Work& work, const Request& request) noexcept;
     // False if its memory has gone.
     bool keep(const Work& work, const Transfer& transfer) noexcept;
     void forget() noexcept {
@@ -37,7 +40,7 @@ private:
     bool is_kept_ = false;
     Work work_{};
     Request request_{};
-    std::array<std::byte, grh_length + longest_datagram> bytes_{};
+    std::array<std::byte, std::max(grh_length + longest_datagram, ethernet::longest_frame)> bytes_{};
 };
 
 }  // namespace anyverbs::nic

@@ -79,6 +79,9 @@ void Outages::announce(const Device& device, Condition before) noexcept {
     registry_.for_each_queue_pair([&](QpContext& queue_pair) {
         if (&queue_pair.device() == &device) queue_pair.follow_device();
     });
+    registry_.for_each(ObjectKind::work_queue, [&](Object& queue) {
+        if (condition == Condition::dead && &queue.device() == &device) static_cast<WorkQueue&>(queue).fail(false);
+    });
 }
 
 }  // namespace anyverbs::nic

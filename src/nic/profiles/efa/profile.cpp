@@ -20,7 +20,7 @@ public:
 
     [[nodiscard]] QueuePairPlan plan_queue_pair(const Device& device,
                                                 const ibv_qp_init_attr_ex& wanted) const override {
-        return efa::plan_queue_pair(device, wanted, standard_kind(wanted.qp_type), 0);
+        return efa::plan_queue_pair(device, wanted, standard_kind(wanted), 0);
     }
     [[nodiscard]] std::uint32_t completion_queue_size(std::uint32_t wanted) const noexcept override {
         return std::bit_ceil(wanted);

@@ -42,6 +42,24 @@ std::uint8_t opcode_of(const Completion& completion) noexcept {
     return (wc.wc_flags & IBV_WC_WITH_IMM) != 0 ? MLX5_CQE_RESP_SEND_IMM : MLX5_CQE_RESP_SEND;
 }
 
+void describe_frame(const Completion& completion, mlx5_cqe64& entry) noexcept {
+    constexpr std::size_t hash_offset = 12;
+    const FrameFacts facts = FrameFacts::in(completion);
+    const auto bits = [&](FrameFacts::Flag flag, unsigned value) { return facts.has(flag) ? value : 0; };
+    const __be32 hash = htobe32(facts.hash);
+    std::memcpy(reinterpret_cast<std::byte*>(&entry) + hash_offset, &hash, sizeof hash);
+    entry.sop_drop_qpn = htobe32(facts.tag);
+    entry.vlan_info = htobe16(facts.vlan);
+    entry.hds_ip_ext = MLX5_CQE_L2_OK | bits(FrameFacts::network_is_right, MLX5_CQE_L3_OK) |
+                       bits(FrameFacts::transport_is_right, MLX5_CQE_L4_OK);
+    entry.l4_hdr_type_etc = bits(FrameFacts::vlan_is_stripped, 1) |
+                            bits(FrameFacts::ipv6, MLX5_CQE_L3_HDR_TYPE_IPV6 << 2) |
+                            bits(FrameFacts::ipv4, MLX5_CQE_L3_HDR_TYPE_IPV4 << 2) | bits(FrameFacts::tcp, 1 << 4) |
+                            bits(FrameFacts::udp, 2 << 4);
+    entry.rsvd0[0] = bits(FrameFacts::tunnelled, 1);
+    if (facts.stride) entry.wqe_id = std::exchange(entry.wqe_counter, htobe16(*facts.stride));
+}
+
 mlx5_cqe64 to_entry(const Completion& completion, const QpContext* source) noexcept {
     const ibv_wc& wc = completion.wc;
     mlx5_cqe64 entry{};
@@ -55,12 +73,13 @@ mlx5_cqe64 to_entry(const Completion& completion, const QpContext* source) noexc
             static_cast<std::uint8_t>(wc.vendor_err);
         return entry;
     }
+    entry.byte_cnt = htobe32(wc.byte_len);
+    entry.timestamp = htobe64(completion.timestamp_ns);
+    if (completion.origin.ring_opcode == Origin::of_frame) return describe_frame(completion, entry), entry;
     const std::uint32_t with_header = (wc.wc_flags & IBV_WC_GRH) != 0 ? 1U << 28 : 0;
     entry.slid = htobe16(wc.slid);
     entry.flags_rqpn = htobe32(with_header | std::uint32_t{wc.sl} << 24 | wc.src_qp);
     entry.imm_inval_pkey = (wc.wc_flags & IBV_WC_WITH_INV) != 0 ? htobe32(wc.invalidated_rkey) : wc.imm_data;
-    entry.byte_cnt = htobe32(wc.byte_len);
-    entry.timestamp = htobe64(completion.timestamp_ns);
     return entry;
 }
 

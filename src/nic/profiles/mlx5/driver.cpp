@@ -73,7 +73,7 @@ void amend(ibv_device_attr_ex& reported) noexcept {
     basic.max_qp_wr /= 4;  // What the largest ring holds of an RC queue pair's entries. Shorter ones can be more.
     basic.device_cap_flags &= ~IBV_DEVICE_CURR_QP_STATE_MOD;
     basic.device_cap_flags |= IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_BAD_PKEY_CNTR | IBV_DEVICE_BAD_QKEY_CNTR;
-    reported.device_cap_flags_ex = basic.device_cap_flags;
+    reported.device_cap_flags_ex = (reported.device_cap_flags_ex & ~std::uint64_t{UINT32_MAX}) | basic.device_cap_flags;
     reported.odp_caps.per_transport_caps.uc_odp_caps = 0;
     reported.odp_caps.per_transport_caps.ud_odp_caps = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_SRQ_RECV;
 }

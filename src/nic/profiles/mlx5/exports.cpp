@@ -22,7 +22,8 @@ struct ExportedAddress final : VendorPart {
 void export_to(QueuePair& queue_pair, mlx5dv_qp& description) {
     const Exclusive all(queue_pair.core());
     queue_pair.check_not_inherited();
-    if (!queue_pair.sends()) refuse(EINVAL, "an XRC or DC target has no rings. Export its shared receive queue");
+    if (!queue_pair.sends())
+        refuse(EINVAL, "this type of queue pair has no rings. Export its shared receive queue, or its work queues");
     if (!queue_pair.vendor_rings) queue_pair.vendor_rings = std::make_unique<QueuePairRings>(queue_pair, nullptr);
     auto& rings = static_cast<QueuePairRings&>(*queue_pair.vendor_rings);
     if (queue_pair.rings() == nullptr) rings.open();
@@ -55,6 +56,12 @@ void export_to(SharedReceiveQueue& queue, mlx5dv_srq& description) {
     ring.describe(description, receives.outstanding());
     description.comp_mask &= MLX5DV_SRQ_MASK_SRQN;
     if (description.comp_mask != 0) description.srqn = queue.number();
+}
+
+void export_to(WorkQueue& queue, mlx5dv_rwq& description) {
+    const Exclusive all(queue.core());
+    if (!queue.ring) queue.ring = std::make_unique<WorkQueueRing>(queue.receives(), queue.options.strides.has_value());
+    static_cast<WorkQueueRing&>(*queue.ring).describe(description);
 }
 
 void export_to(AddressHandle& address, mlx5dv_ah& description) {

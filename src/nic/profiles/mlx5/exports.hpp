@@ -12,6 +12,7 @@ namespace anyverbs::nic::mlx5 {
 void export_to(QueuePair& queue_pair, mlx5dv_qp& description);
 void export_to(CompletionQueue& queue, mlx5dv_cq& description);
 void export_to(SharedReceiveQueue& queue, mlx5dv_srq& description);
+void export_to(WorkQueue& queue, mlx5dv_rwq& description);
 void export_to(AddressHandle& address, mlx5dv_ah& description);
 
 }  // namespace anyverbs::nic::mlx5

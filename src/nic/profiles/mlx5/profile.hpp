@@ -26,6 +26,7 @@ inline constexpr Caps caps{
     .has_vendor_rings = true,
     .has_every_builder = true,
     .has_connectx_library = true,
+    .steers_multicast_last = true,
     .checks_address_domain = false,  // The address is copied into the WQE, where it belongs to nobody.
 };
 

@@ -22,7 +22,7 @@ bool has(const mlx5dv_qp_init_attr& extras, std::uint64_t bit) noexcept { return
 QpKind kind_of(const ibv_qp_init_attr_ex& wanted, const mlx5dv_qp_init_attr& extras) {
     if (has(extras, MLX5DV_QP_INIT_ATTR_MASK_DC) != (wanted.qp_type == IBV_QPT_DRIVER))
         refuse(EINVAL, "IBV_QPT_DRIVER and mlx5dv_create_qp's MLX5DV_QP_INIT_ATTR_MASK_DC each need the other");
-    if (wanted.qp_type != IBV_QPT_DRIVER) return standard_kind(wanted.qp_type);
+    if (wanted.qp_type != IBV_QPT_DRIVER) return standard_kind(wanted);
     if (extras.dc_init_attr.dc_type == MLX5DV_DCTYPE_DCI) return QpKind::dc_initiator;
     if (extras.dc_init_attr.dc_type == MLX5DV_DCTYPE_DCT) return QpKind::dc_target;
     refuse(EINVAL, "dc_type is {}, and must be MLX5DV_DCTYPE_DCT or MLX5DV_DCTYPE_DCI",
@@ -48,7 +48,7 @@ void check_flags(std::uint32_t flags, QpKind kind) {
         refuse(EINVAL, "create_flags both disable and allow scatter to CQE");
     if (set(MLX5DV_QP_CREATE_SIG_PIPELINING)) refuse(EOPNOTSUPP, "there is no signature offload, and so no pipelining");
     if (set(out_of_order_placement)) refuse(EOPNOTSUPP, "the device does not place data out of order");
-    if (set(for_raw_packets))
+    if (set(for_raw_packets) && transport_of(kind) != TransportType::raw)
         refuse(EINVAL, "create_flags {:#x} are only for raw packet queue pairs", flags & for_raw_packets);
     if (set(MLX5DV_QP_CREATE_PACKET_BASED_CREDIT_MODE) && kind != QpKind::rc)
         refuse(EINVAL, "MLX5DV_QP_CREATE_PACKET_BASED_CREDIT_MODE is only for RC");
@@ -100,6 +100,8 @@ std::uint32_t longest_header(const QueuePairPlan& plan) noexcept {
                                          ? plan.verbs.send_ops_flags
                                      : transport == TransportType::ud ? 0
                                                                       : with_windows;
+    if (transport == TransportType::raw)
+        return wqe_unit + sizeof(mlx5_wqe_eth_seg) + round_up<std::uint32_t>(plan.verbs.max_tso_header, wqe_unit);
     const std::uint32_t address = is_addressed(transport)           ? sizeof(mlx5_wqe_av)
                                   : transport == TransportType::xrc ? wqe_unit
                                                                     : 0;
@@ -153,6 +155,9 @@ QueuePairPlan plan_queue_pair(const Device& device, const ibv_qp_init_attr_ex& w
         refuse(EINVAL, "a DC initiator does not receive: max_recv_wr and max_recv_sge must be 0");
 
     QueuePairPlan plan = plan_common_part(device, wanted, kind);
+    plan.options.frames.sees_tunnels = (flags & MLX5DV_QP_CREATE_TUNNEL_OFFLOADS) != 0;
+    plan.options.frames.hears_own_unicast = (flags & MLX5DV_QP_CREATE_TIR_ALLOW_SELF_LOOPBACK_UC) != 0;
+    plan.options.frames.hears_own_multicast = (flags & MLX5DV_QP_CREATE_TIR_ALLOW_SELF_LOOPBACK_MC) != 0;
     if (transport_of(kind) == TransportType::dc) {
         plan.idle_cq = kind == QpKind::dc_target ? wanted.send_cq : wanted.recv_cq;
         if (plan.idle_cq == nullptr) refuse_null(kind == QpKind::dc_target ? "send_cq" : "recv_cq");
@@ -170,6 +175,23 @@ QueuePairPlan plan_queue_pair(const Device& device, const ibv_qp_init_attr_ex& w
     }
     plan_sizes(plan, wanted.cap);
     return plan;
+}
+
+std::optional<Strides> plan_strides(const mlx5dv_wq_init_attr& extras) {
+    if (extras.comp_mask > MLX5DV_WQ_INIT_ATTR_MASK_STRIDING_RQ)
+        refuse(EINVAL, "the comp_mask {:#x} of the mlx5 attributes has unknown bits", extras.comp_mask);
+    if (extras.comp_mask == 0) return std::nullopt;
+    const auto power = [](const char* name, std::uint32_t log, std::uint32_t least, std::uint32_t most) {
+        if (log < least || log > most) refuse(EINVAL, "{} is {}, and must be {} to {}", name, log, least, most);
+        return 1U << log;
+    };
+    const mlx5dv_striding_rq_init_attr& wanted = extras.striding_rq_attrs;
+    return Strides{
+        power("single_stride_log_num_of_bytes", wanted.single_stride_log_num_of_bytes,
+              stride_limits.min_single_stride_log_num_of_bytes, stride_limits.max_single_stride_log_num_of_bytes),
+        power("single_wqe_log_num_of_strides", wanted.single_wqe_log_num_of_strides,
+              stride_limits.min_single_wqe_log_num_of_strides, stride_limits.max_single_wqe_log_num_of_strides),
+        wanted.two_byte_shift_en != 0 ? 2U : 0U};
 }
 
 }  // namespace anyverbs::nic::mlx5

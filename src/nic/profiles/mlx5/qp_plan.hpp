@@ -4,8 +4,10 @@
 #include <infiniband/mlx5dv.h>
 
 #include <cstdint>
+#include <optional>
 
 #include "nic/objects/qp_plan.hpp"
+#include "nic/transport/frame_queue.hpp"
 
 namespace anyverbs::nic::mlx5 {
 
@@ -16,5 +18,10 @@ inline constexpr std::uint64_t key_operations =
 
 QueuePairPlan plan_queue_pair(const Device& device, const ibv_qp_init_attr_ex& wanted,
                               const mlx5dv_qp_init_attr& extras);
+
+inline constexpr mlx5dv_striding_rq_caps stride_limits{6, 13, 9, 16, 1U << IBV_QPT_RAW_PACKET};
+
+// Nothing unless the work queue is to be a multi-packet one.
+std::optional<Strides> plan_strides(const mlx5dv_wq_init_attr& extras);
 
 }  // namespace anyverbs::nic::mlx5

@@ -196,4 +196,14 @@ void SharedRing::describe(mlx5dv_srq& description, std::uint32_t outstanding) co
     description.tail = (description.head - outstanding - 1) & (count_ - 1);
 }
 
+WorkQueueRing::WorkQueueRing(ReceiveQueue& queue, bool has_strides)
+    : count_(queue.depth()),
+      stride_((queue.max_sge() + (has_strides ? 1 : 0)) * wqe_unit),
+      memory_(nullptr, QueueMemory::Purpose::queue_pair, std::size_t{count_} * stride_, page_size()),
+      receives_(memory_, count_, stride_, record_,
+                has_strides ? ReceiveRing::Kind::shared_cycle : ReceiveRing::Kind::bare) {
+    receives_.format();
+    queue.use_ring(receives_);
+}
+
 }  // namespace anyverbs::nic::mlx5

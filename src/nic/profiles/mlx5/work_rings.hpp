@@ -1,5 +1,5 @@
-// The send and receive rings of a queue pair, and the ring of a shared receive queue. Either mlx5dv_init_obj gives them
-// out, or a DevX program has made them.
+// The send and receive rings of a queue pair, and the rings of shared receive queues and work queues. Either
+// mlx5dv_init_obj gives them out, or a DevX program has made them.
 #pragma once
 
 #include <infiniband/mlx5dv.h>
@@ -82,6 +82,23 @@ private:
     std::uint32_t stride_;
     RingMemory memory_;
     DoorbellRecord record_;
+    ReceiveRing receives_;
+};
+
+class WorkQueueRing final : public VendorPart {
+public:
+    // From now on, the queue's receives also come from it.
+    WorkQueueRing(ReceiveQueue& queue, bool has_strides);
+
+    void describe(mlx5dv_rwq& description) const noexcept {
+        description = {memory_.data(), record_.words(), count_, stride_, 0};
+    }
+
+private:
+    std::uint32_t count_;
+    std::uint32_t stride_;
+    RingMemory memory_;
+    DoorbellRecord record_{nullptr};
     ReceiveRing receives_;
 };
 

@@ -17,6 +17,7 @@ inline constexpr std::uint32_t longest_wqe = 63 * wqe_unit;  // The control segm
 inline constexpr std::uint32_t longest_entry = 1024;         // In a send ring. The library lets inline data fill it.
 inline constexpr std::uint32_t longest_copy = 16 << 20;
 inline constexpr std::uint8_t copy_opmod = 1;
+inline constexpr std::uint8_t multi_packet_opmod = 1;  // Of TSO: its data is whole frames, of `mss` bytes each.
 inline constexpr std::uint32_t most_umr_entries = 52;
 inline constexpr std::uint16_t first_roce_source_port = 0xc000;
 inline constexpr std::uint8_t wait_opcode = 0x0f;
@@ -32,6 +33,18 @@ struct XrcSegment {
     __be32 shared_queue;
     std::array<std::uint8_t, 12> reserved;
 };
+
+// The header, if there is one, begins in its last two bytes.
+struct EthernetSegment {
+    std::array<std::uint8_t, 4> reserved1;
+    std::uint8_t checksums;
+    std::uint8_t reserved2;
+    __be16 mss;
+    std::array<std::uint8_t, 4> reserved3;
+    __be16 header_length;
+    std::array<std::byte, 2> header;
+};
+static_assert(offsetof(EthernetSegment, header) == offsetof(mlx5_wqe_eth_seg, inline_hdr_start));
 
 struct WaitSegment {
     std::array<std::uint8_t, 8> reserved;

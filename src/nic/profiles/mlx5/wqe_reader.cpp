@@ -64,6 +64,7 @@ public:
 
         const auto code = static_cast<std::uint8_t>(head);
         if (code == MLX5_OPCODE_NOP) return nullptr;
+        if (owner_.transport() == TransportType::raw) return read_frames(code, head >> 24);
         if (code == MLX5_OPCODE_UMR) return read_umr();
         if (code == MLX5_OPCODE_MMO && head >> 24 == copy_opmod) return read_copy();
         if (code == dump_opcode) return read_dump();
@@ -81,7 +82,9 @@ public:
         work_.immediate = code == MLX5_OPCODE_SEND_INVAL ? be32toh(control->imm) : control->imm;
         if (const char* cause = read_destination()) return cause;
         if (const char* cause = read_remote_memory()) return cause;
-        return read_data();
+        if (const char* cause = read_data()) return cause;
+        owner_.send_queue().set_length(work_, data_length_, owner_.number(), atomic_length_);
+        return nullptr;
     }
 
 private:
@@ -91,6 +94,28 @@ private:
     const T* take(std::uint32_t size = sizeof(T)) noexcept {
         if (size > end_ - position_) return nullptr;
         return reinterpret_cast<const T*>(work_.data() + std::exchange(position_, position_ + size));
+    }
+
+    const char* read_frames(std::uint8_t code, std::uint32_t opmod) noexcept {
+        const bool is_cut = code == MLX5_OPCODE_TSO;
+        if (is_cut ? opmod > multi_packet_opmod : code != MLX5_OPCODE_SEND || opmod != 0)
+            return "a raw packet queue pair does not have its opcode and opmod";
+        work_.header_place = position_ + offsetof(EthernetSegment, header);
+        const auto* segment = take<EthernetSegment>();
+        if (segment == nullptr) return too_short;
+        const std::uint32_t header_length = be16toh(segment->header_length);
+        if (take<std::byte>(round_up(work_.header_place + header_length, wqe_unit) - position_) == nullptr)
+            return "its inline header is longer than its DS";
+        if (is_cut && (segment->mss == 0 || (header_length == 0) != (opmod == multi_packet_opmod)))
+            return "TSO needs an mss and an inline header, and a multi-packet send an mss and no header";
+        if (const char* cause = read_data()) return cause;
+        work_.operation = Operation::send;
+        const Offloads offloads{.mss = is_cut ? be16toh(segment->mss) : std::uint16_t{0},
+                                .header_length = static_cast<std::uint16_t>(header_length),
+                                .network_checksum = (segment->checksums & MLX5_ETH_WQE_L3_CSUM) != 0,
+                                .transport_checksum = (segment->checksums & MLX5_ETH_WQE_L4_CSUM) != 0};
+        owner_.send_queue().set_frames(work_, offloads, data_length_, owner_.number());
+        return nullptr;
     }
 
     const char* read_umr() noexcept {
@@ -208,15 +233,13 @@ private:
 
     const char* read_data() noexcept {
         work_.data_unit = static_cast<std::uint8_t>(position_ / wqe_unit);
-        std::uint64_t length = 0;
         for (std::uint32_t count = 1; position_ != end_; ++count) {
             const Segment segment = segment_at(work_.data() + position_);
             if (take<std::byte>(segment.size) == nullptr) return "its inline data is longer than its DS";
             if (segment.bytes != nullptr && fetches(work_.operation)) return "a read or an atomic cannot be inline";
             if (count == max_sge_count) return "it has more than 31 data segments";
-            length += segment.entry.length;
+            data_length_ += segment.entry.length;
         }
-        owner_.send_queue().set_length(work_, length, owner_.number(), atomic_length_);
         return nullptr;
     }
 
@@ -224,6 +247,7 @@ private:
     const QpContext& owner_;
     std::uint32_t end_;
     std::uint32_t position_ = 0;
+    std::uint64_t data_length_ = 0;
     std::uint32_t atomic_length_ = sizeof(std::uint64_t);
 };
 

@@ -46,6 +46,19 @@ void write_window_work(const Work& work, std::uint32_t qpn, UmrWqe& wqe) noexcep
     wqe.key.start_addr = htobe64((binding.access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : binding.iova);
 }
 
+// Gives its length.
+std::uint32_t write_ethernet_segment(const Work& work, std::byte* place) noexcept {
+    const Offloads offloads = work.status == IBV_WC_SUCCESS ? Offloads::in(work.immediate) : Offloads{};
+    const EthernetSegment segment{.checksums = static_cast<std::uint8_t>(
+                                      offloads.network_checksum != 0 ? MLX5_ETH_WQE_L3_CSUM | MLX5_ETH_WQE_L4_CSUM : 0),
+                                  .mss = htobe16(offloads.mss),
+                                  .header_length = htobe16(offloads.header_length)};
+    std::memcpy(place, &segment, sizeof segment);
+    if (offloads.header_length != 0)
+        std::memcpy(place + offsetof(EthernetSegment, header), work.data() + work.header_place, offloads.header_length);
+    return round_up<std::uint32_t>(offsetof(EthernetSegment, header) + offloads.header_length, wqe_unit);
+}
+
 }  // namespace
 
 std::uint8_t wqe_opcode(const Work& work) noexcept {
@@ -53,6 +66,7 @@ std::uint8_t wqe_opcode(const Work& work) noexcept {
     const bool immediate = (work.flags & Request::with_immediate) != 0;
     switch (work.operation) {
         case Operation::send:
+            if (work.is(Work::headed)) return MLX5_OPCODE_TSO;
             if ((work.flags & Request::with_invalidate) != 0) return MLX5_OPCODE_SEND_INVAL;
             return immediate ? MLX5_OPCODE_SEND_IMM : MLX5_OPCODE_SEND;
         case Operation::write: return immediate ? MLX5_OPCODE_RDMA_WRITE_IMM : MLX5_OPCODE_RDMA_WRITE;
@@ -80,6 +94,7 @@ std::uint32_t write_wqe(Work& work, TransportType transport, const Device& devic
         std::memcpy(wqe + length, &segment, sizeof segment);
         length += sizeof segment;
     };
+    if (transport == TransportType::raw) length += write_ethernet_segment(work, wqe + length);
     if (transport == TransportType::xrc) put(XrcSegment{htobe32(work.remote_queue)});
     if (is_addressed(transport)) {
         mlx5_wqe_av vector = address_vector(device, work.path);

@@ -93,7 +93,7 @@ void query_roce_address(const Device& device, Input input, Output output) {
     const std::uint32_t index = input.within(roce_address_index, 0, device.gid_table_length() - 1);
     if (!device.has_gid(index)) return;
     const ibv_gid gid = device.gid(index);
-    const auto mac = mac_of(gid);
+    const auto mac = device.mac();
     const bool over_udp = device.gid_type(index) == IBV_GID_TYPE_ROCE_V2;
     const Output address = output.from(header::context);
     address.copy(source_l3_address, std::as_bytes(std::span(gid.raw)));

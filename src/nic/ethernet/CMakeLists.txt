@@ -1,0 +1,2 @@
+target_sources(anyverbs-nic PRIVATE
+    flow_rule.cpp headers.cpp offloads.cpp rss.cpp)
