@@ -12,7 +12,7 @@ set(package ${CMAKE_CURRENT_BINARY_DIR}/anyverbs)
 set(hot native/gil.cpp native/ledger.cpp native/posting.cpp)
 set(cold native/boundary.cpp native/connections.cpp native/devices.cpp native/memory.cpp native/owner.cpp
          native/pin.cpp native/queues.cpp native/work.cpp native/endpoint.cpp native/triggered.cpp native/ids.cpp
-         native/batches.cpp)
+         native/batches.cpp native/ethernet.cpp)
 nanobind_add_module(anyverbs-python NB_DOMAIN anyverbs NB_SUPPRESS_WARNINGS NOMINSIZE PROTECT_STACK ${hot} ${cold})
 set_target_properties(anyverbs-python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
 target_link_libraries(anyverbs-python PRIVATE anyverbs-api-objects anyverbs-fmt)

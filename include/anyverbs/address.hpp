@@ -25,6 +25,7 @@ enum class Transport : std::uint8_t {
     dc_initiator = 5,  // mlx5
     dc_target = 6,     // mlx5
     srd = 7,           // EFA
+    raw_packet = 8,    // Ethernet frames: see ethernet.hpp.
 };
 
 std::string to_string(Transport transport);

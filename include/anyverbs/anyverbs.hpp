@@ -12,6 +12,7 @@
 #include "anyverbs/efa.hpp"
 #include "anyverbs/endpoint.hpp"
 #include "anyverbs/error.hpp"
+#include "anyverbs/ethernet.hpp"
 #include "anyverbs/fault.hpp"
 #include "anyverbs/memory.hpp"
 #include "anyverbs/mlx5.hpp"

@@ -23,6 +23,7 @@ enum class Opcode {
     fetch_add = IBV_WC_FETCH_ADD,
     bind = IBV_WC_BIND_MW,
     invalidate = IBV_WC_LOCAL_INV,
+    segmented_send = IBV_WC_TSO,
     receive = IBV_WC_RECV,
     receive_write = IBV_WC_RECV_RDMA_WITH_IMM,  // A peer's write with an immediate.
     layout = IBV_WC_DRIVER1,                    // Of an mlx5::IndirectKey.
@@ -51,6 +52,17 @@ public:
     // The numbers of the local queue pair, and of a datagram's sender.
     [[nodiscard]] std::uint32_t queue_pair() const noexcept { return raw_.qp_num; }
     [[nodiscard]] std::uint32_t source() const noexcept { return raw_.src_qp; }
+
+    // Of a raw packet: whether it is IPv4 with TCP or UDP, and the device has found both checksums right.
+    [[nodiscard]] bool checksums_ok() const noexcept { return (raw_.wc_flags & IBV_WC_IP_CSUM_OK) != 0; }
+    // These need CompletionQueueOptions::frames, and are otherwise zero: the tag of its flow, the VLAN tag that has
+    // been stripped, and where it begins in a multi-packet receive.
+    [[nodiscard]] std::uint32_t tag() const noexcept { return (raw_.wc_flags & of_frame) != 0 ? raw_.imm_data : 0; }
+    [[nodiscard]] std::uint16_t vlan() const noexcept { return (raw_.wc_flags & of_frame) != 0 ? raw_.pkey_index : 0; }
+    [[nodiscard]] std::uint32_t offset() const noexcept { return (raw_.wc_flags & of_frame) != 0 ? raw_.src_qp : 0; }
+    // False while its multi-packet receive will take more frames. The last completion may have no frame, and length 0.
+    [[nodiscard]] bool is_last() const noexcept { return !ok() || (raw_.wc_flags & receive_goes_on) == 0; }
+
     [[nodiscard]] const ibv_wc& raw() const noexcept { return raw_; }
 
     // Throws EIO, with the status, the id and the cause, if the work failed.
@@ -61,6 +73,11 @@ public:
     }
 
 private:
+    friend detail::Inside;
+    // Flags of our own.
+    static constexpr unsigned of_frame = 1U << 30;
+    static constexpr unsigned receive_goes_on = 1U << 31;
+
     [[noreturn]] void raise() const;
 
     ibv_wc raw_;
@@ -86,6 +103,7 @@ struct CompletionQueueOptions {
     const CompletionChannel* channel = nullptr;
     int vector = 0;
     const ProtectionDomain* parent_domain = nullptr;
+    bool frames = false;  // It is only for raw packets, and tells more of each: see Completion::tag().
 };
 
 class CompletionQueue : public Owner<ibv_cq> {
@@ -95,8 +113,8 @@ public:
 
     // Takes the completions that are there. Returns how many, or a negative number if the queue is closed or broken.
     [[nodiscard]] int poll(std::span<Completion> into) noexcept {
-        if (raw() == nullptr) [[unlikely]]
-            return -EBADF;
+        if (raw() == nullptr || has_frames_) [[unlikely]]
+            return raw() == nullptr ? -EBADF : poll_frames(into);
         return ibv_poll_cq(raw(), static_cast<int>(into.size()), reinterpret_cast<ibv_wc*>(into.data()));
     }
 
@@ -113,6 +131,11 @@ public:
 
     [[nodiscard]] std::uint32_t depth() const;
     void resize(std::uint32_t depth);
+
+private:
+    int poll_frames(std::span<Completion> into) noexcept;
+
+    bool has_frames_ = false;
 };
 
 }  // namespace anyverbs

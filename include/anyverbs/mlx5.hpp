@@ -15,7 +15,7 @@ namespace mlx5 {
 // The values are those of mlx5dv_qp_create_flags.
 enum class CreateFlags : std::uint32_t {
     none = 0,
-    tunnel_offloads = 1,  // The first three are for raw-packet queue pairs, and refused on others.
+    tunnel_offloads = 1,  // The first three are only for Transport::raw_packet and RSS.
     allow_self_loopback_unicast = 2,
     allow_self_loopback_multicast = 4,
     disable_scatter_to_cqe = 8,

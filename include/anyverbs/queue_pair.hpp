@@ -82,9 +82,14 @@ struct QueuePairOptions {
     mlx5::CreateFlags mlx5_flags = mlx5::CreateFlags::none;
     mlx5::SendOps mlx5_send_ops = mlx5::SendOps::none;
     bool unsolicited_writes = false;  // SRD: a peer's write with an immediate consumes no receive.
+
+    // These three are for raw packets.
+    bool strips_vlan = false;       // Takes the VLAN tag out of each frame, and gives it as Completion::vlan().
+    bool scatters_fcs = false;      // Leaves the frame check sequence at the end of each frame.
+    std::uint16_t header_size = 0;  // The longest header of Work::segmented().
 };
 
-// A connected transport starts in `init`, where it takes receives, and needs connect(). UD, SRD and DC start ready.
+// A connected transport starts in `init`, where it takes receives, and needs connect(). All others start ready.
 // Once close() returns, the device has finished with the memory of all its work, and no more completions come.
 class QueuePair : public Owner<ibv_qp> {
 public:

@@ -124,6 +124,18 @@ public:
     Work& fenced(bool on = true) noexcept { return flag(IBV_SEND_FENCE, on); }
     Work& solicited(bool on = true) noexcept { return flag(IBV_SEND_SOLICITED, on); }
 
+    // For a raw packet: the device fills in its IP, TCP and UDP checksums.
+    Work& checksummed(bool on = true) noexcept { return flag(IBV_SEND_IP_CSUM, on); }
+    // For a raw packet send, which then has only TCP's payload: the device cuts it into segments of `mss` bytes, and
+    // makes their headers and checksums from `header`. That must last until the work has been posted.
+    Work& segmented(Bytes header, std::uint16_t mss) noexcept {
+        if (request_.opcode != IBV_WR_SEND && request_.opcode != IBV_WR_TSO) extra_.kind = Kind::contradictory;
+        request_.opcode = IBV_WR_TSO;
+        request_.tso = {const_cast<std::byte*>(header.data()),
+                        static_cast<std::uint16_t>(header.size() < UINT16_MAX ? header.size() : UINT16_MAX), mss};
+        return checksummed();
+    }
+
     // The destination, which UD, SRD and DC work must have. The handle must stay open until the work completes.
     Work& to(const AddressHandle& peer) noexcept { return to(peer, peer.number(), peer.key()); }
     // Another queue pair behind the same port.
@@ -214,6 +226,7 @@ public:
 private:
     friend QueuePair;
     friend SharedReceiveQueue;
+    friend detail::Inside;
 
     ibv_recv_wr* link(Receive* next) noexcept {
         request_.next = next != nullptr ? &next->request_ : nullptr;

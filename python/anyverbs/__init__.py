@@ -10,7 +10,7 @@ asyncio whose name ends in _async.
 import sys
 
 from anyverbs import _once  # isort: skip
-from anyverbs import _arguments, _native, cm, efa, mlx5, triggered
+from anyverbs import _arguments, _native, cm, efa, ethernet, mlx5, triggered
 from anyverbs._addresses import Address, AddressHandle, Path, Route
 from anyverbs._attributes import (
     Atomics,
@@ -149,6 +149,7 @@ __all__ = [
     "connect_async",
     "devices",
     "efa",
+    "ethernet",
     "join_fabric",
     "listen",
     "mlx5",
@@ -156,5 +157,5 @@ __all__ = [
     "use",
 ]
 
-_arguments.name_wrong_arguments(sys.modules[__name__], cm, efa, mlx5, triggered)
+_arguments.name_wrong_arguments(sys.modules[__name__], cm, efa, ethernet, mlx5, triggered)
 _once.remember()

@@ -39,6 +39,7 @@ class CompletionQueue(_native.CompletionQueueBase):
     """Where requests end. A failed completion is returned like any other: call its check().
 
     By default it has a channel of its own. With a shared `channel`, wait on that, and poll here.
+    With `frames` it is only for raw packets, and its completions have their `tag`, `vlan` and `offset`.
     """
 
     _shares_channel = False
@@ -51,9 +52,9 @@ class CompletionQueue(_native.CompletionQueueBase):
         channel: CompletionChannel | None = None,
         vector: int = 0,
         parent_domain: ProtectionDomain | None = None,
+        frames: bool = False,
     ) -> None:
-        options = {"depth": depth, "channel": channel, "vector": vector, "parent_domain": parent_domain}
-        super().__init__(_native.create_completion_queue(device, options))
+        super().__init__(_native.create_completion_queue(device, locals()))
         self._shares_channel = channel is not None
         remember(self)
 

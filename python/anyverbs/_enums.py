@@ -76,7 +76,7 @@ class Access(Flags):
 
 
 class Transport(Choice):
-    """The kind of a queue pair. DC needs an mlx5 device, and SRD an EFA."""
+    """The kind of a queue pair. DC needs an mlx5 device, SRD an EFA, and RAW_PACKET an Ethernet port."""
 
     RC = 0
     UC = 1
@@ -86,6 +86,7 @@ class Transport(Choice):
     DC_INITIATOR = 5
     DC_TARGET = 6
     SRD = 7
+    RAW_PACKET = 8
 
 
 class State(Report):
@@ -133,6 +134,7 @@ class Opcode(Report):
     FETCH_ADD = 4
     BIND = 5
     INVALIDATE = 6
+    SEGMENTED_SEND = 7
     RECEIVE = 128
     RECEIVE_WRITE = 129
     LAYOUT = 135

@@ -77,10 +77,13 @@ class QueuePairOptions:
     mlx5_flags: CreateFlags
     mlx5_send_ops: SendOps
     unsolicited_writes: bool
+    strips_vlan: bool
+    scatters_fcs: bool
+    header_size: int
 
 
 def _make_options(found: dict[str, Any]) -> QueuePairOptions:
-    found = convert(found, transport=Transport, key=Hex, unsolicited_writes=bool)
+    found = convert(found, transport=Transport, key=Hex, unsolicited_writes=bool, strips_vlan=bool, scatters_fcs=bool)
     return QueuePairOptions(**convert(found, mlx5_flags=CreateFlags, mlx5_send_ops=SendOps))
 
 
@@ -159,7 +162,7 @@ def name_attributes(found: dict[str, Any]) -> dict[str, Any]:
 
 
 class QueuePair(_native.WorkQueueBase):
-    """A send queue and a receive queue. RC, UC and XRC ones need connect(); UD, SRD and DC ones start ready.
+    """A send queue and a receive queue. RC, UC and XRC ones need connect(); all others start ready.
 
     domain: an XrcDomain makes an XRC target, which takes no completion queues.
     completions, receives: where sends end, and where receives do if that is elsewhere.
@@ -172,6 +175,8 @@ class QueuePair(_native.WorkQueueBase):
     ack_timeout: 4.096 microseconds times 2 to this power; 0 is for ever.
     rnr_retries, rnr_timer: for when the peer has no receive posted. 7 is for ever, and the code 12 is 0.64 ms.
     unsolicited_writes: on SRD, a peer's write with an immediate consumes no receive.
+    strips_vlan, scatters_fcs: for raw packets, as those of ethernet.WorkQueue.
+    header_size: for raw packets, the longest `header` of Work.send().
     """
 
     def __init__(
@@ -199,6 +204,9 @@ class QueuePair(_native.WorkQueueBase):
         mlx5_flags: CreateFlags = CreateFlags.NONE,
         mlx5_send_ops: SendOps = SendOps.NONE,
         unsolicited_writes: bool = False,
+        strips_vlan: bool = False,
+        scatters_fcs: bool = False,
+        header_size: int = 0,
     ) -> None:
         options = locals() | {"transport": Transport.of(transport), "path": fields_of(path or Path(), Path, "path")}
         super().__init__(_native.create_queue_pair(domain, options))

@@ -17,7 +17,7 @@ __all__ = ["Capabilities", "ContextFlags", "CreateFlags", "IndirectKey", "SendOp
 
 
 class CreateFlags(Flags):
-    """mlx5dv_qp_create_flags, for QueuePair(mlx5_flags=). The first three are for raw packets, and are refused."""
+    """mlx5dv_qp_create_flags, for QueuePair(mlx5_flags=). The first three are only for raw packets."""
 
     NONE = 0
     TUNNEL_OFFLOADS = 1

@@ -147,8 +147,8 @@ NB_MODULE(_native, module) {  // NOLINT(readability-identifier-naming)
     hooks = nb::object(nb::module_::import_("anyverbs._hooks").attr("__dict__")).attr("copy")().release().ptr();
     anyverbs::detail::on_waiting = MayWait::let_go;
     nb::register_exception_translator(translate);
-    for (const auto bind : {bind_owner, bind_memory, bind_work, bind_posting, bind_devices, bind_queues, bind_ids,
-                            bind_tensors, bind_connections, bind_endpoints, bind_triggered}) {
+    for (const auto bind : {bind_owner, bind_memory, bind_work, bind_posting, bind_devices, bind_queues, bind_ethernet,
+                            bind_ids, bind_tensors, bind_connections, bind_endpoints, bind_triggered}) {
         bind(module);
     }
 }

@@ -134,6 +134,7 @@ void bind_memory(nb::module_& module);
 void bind_work(nb::module_& module);
 void bind_posting(nb::module_& module);
 void bind_queues(nb::module_& module);
+void bind_ethernet(nb::module_& module);
 void bind_ids(nb::module_& module);
 void bind_tensors(nb::module_& module);
 void bind_connections(nb::module_& module);

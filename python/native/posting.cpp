@@ -120,6 +120,7 @@ void post(WorkQueueBase& self, const Requests& given) {
         objects = {PySequence_Fast_ITEMS(list.ptr()), static_cast<std::size_t>(PySequence_Fast_GET_SIZE(list.ptr()))};
     }
     if (self.is<SharedReceiveQueue>()) return post_all<Receive, SharedReceiveQueue>(self, objects);
+    if (self.is<ethernet::WorkQueue>()) return post_all<Receive, ethernet::WorkQueue>(self, objects);
     if (!objects.empty() && Py_TYPE(objects[0]) == receive_type) return post_all<Receive, QueuePair>(self, objects);
     post_all<Work, QueuePair>(self, objects);
 }
@@ -137,7 +138,7 @@ nb::typed<nb::list, HeldCompletion> poll(const CompletionQueueBase& self, const 
         const int count = self.peek<CompletionQueue>().poll({found.data(), room});
         if (count < 0 && result.empty()) throw Error("ibv_poll_cq", EIO, "the queue is broken. Did it overrun?");
         for (int i = 0; i < count; ++i) {
-            Ref id = Ledger::settle(found[i].id());
+            Ref id = found[i].is_last() ? Ledger::settle(found[i].id()) : Ref(Ledger::id_of(found[i].id()));
             const nb::object object = nb::inst_alloc(completion_type);
             new (nb::inst_ptr<HeldCompletion>(object)) HeldCompletion{found[i], std::move(id)};
             nb::inst_mark_ready(object);
@@ -209,6 +210,21 @@ void bind_posting(nb::module_& module) {
         .def_prop_ro(
             "vendor_error", [](Self self) { return self.completion.raw().vendor_err; },
             "The device's own code for a failure.")
+        .def_prop_ro(
+            "checksums_ok", [](Self self) { return self.completion.checksums_ok(); },
+            "Of a raw packet: whether it is IPv4 with TCP or UDP, and the device has found both checksums right.")
+        .def_prop_ro(
+            "tag", [](Self self) { return self.completion.tag(); },
+            "Of a raw packet, on a queue with `frames`: the tag of its flow.")
+        .def_prop_ro(
+            "vlan", [](Self self) { return self.completion.vlan(); },
+            "Of a raw packet, on a queue with `frames`: the VLAN tag that has been stripped.")
+        .def_prop_ro(
+            "offset", [](Self self) { return self.completion.offset(); },
+            "Where the frame begins in a multi-packet receive.")
+        .def_prop_ro(
+            "is_last", [](Self self) { return self.completion.is_last(); },
+            "False while its multi-packet receive will take more frames. The last completion may have the length 0.")
         .def("check", check, "Returns itself, or raises WorkError, with the cause, if the work failed.")
         .def("__repr__",
              [](nb::handle self) { return nb::str(call_hook("describe_completion", nb::make_tuple(self))); });

@@ -62,7 +62,10 @@ constexpr Field fields[] = {ANYVERBS_FIELD(transport),
                             ANYVERBS_FIELD(rnr_timer),
                             ANYVERBS_FIELD(mlx5_flags),
                             ANYVERBS_FIELD(mlx5_send_ops),
-                            ANYVERBS_FIELD(unsolicited_writes)};
+                            ANYVERBS_FIELD(unsolicited_writes),
+                            ANYVERBS_FIELD(strips_vlan),
+                            ANYVERBS_FIELD(scatters_fcs),
+                            ANYVERBS_FIELD(header_size)};
 }  // namespace options
 
 template <class T>
@@ -102,9 +105,9 @@ void bind_completion_queues(nb::module_& module) {
     module.def("create_completion_queue", [](const Holder& device, nb::handle given) {
         const auto channel = optional_owner<CompletionChannel>(item(given, "channel"), "channel");
         const auto parent = optional_owner<ProtectionDomain>(item(given, "parent_domain"), "parent_domain");
-        return Holder::of(
-            CompletionQueue(*device.as<Device>(), {to<std::uint32_t>(given["depth"], "depth"), channel.get(),
-                                                   to<int>(given["vector"], "vector"), parent.get()}));
+        return Holder::of(CompletionQueue(*device.as<Device>(), {to<std::uint32_t>(given["depth"], "depth"),
+                                                                 channel.get(), to<int>(given["vector"], "vector"),
+                                                                 parent.get(), to<bool>(given["frames"], "frames")}));
     });
     module.def("arm_completions",
                [](const Holder& queue, bool solicited) { queue.as<CompletionQueue>()->arm(solicited); });

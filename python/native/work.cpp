@@ -15,6 +15,7 @@ using Local = Typed<nb::detail::const_name("anyverbs.Local")>;
 using OnePiece = Typed<nb::detail::const_name("anyverbs.MemoryRegion | Slice")>;
 using Destination = Typed<nb::detail::const_name("anyverbs.AddressHandle | int")>;
 
+using Header = Typed<nb::detail::const_name("bytes | bytearray | memoryview")>;
 using Remote = Typed<nb::detail::const_name("RemoteBuffer")>;
 using Flag = Typed<nb::detail::const_name("bool")>;
 
@@ -104,11 +105,18 @@ void set_delivery(Work& work, nb::handle immediate, const Flag& inlined, const F
 
 HeldWork make_send(const Source& source, nb::handle id, const Flag& signaled, const Flag& fenced,
                    const Destination& destination, const Integer& immediate, const Flag& inlined, const Flag& solicited,
-                   const Integer& invalidate) {
+                   const Integer& invalidate, const Flag& checksummed, const Header& header, const Integer& mss) {
     HeldWork held;
     held.work = Work::send(add_pieces(held, source, "source", is_on(inlined) ? Role::inlined : Role::source));
     set_delivery(held.work, immediate, inlined, solicited);
     if (!invalidate.is_none()) held.work.invalidating(to<std::uint32_t>(invalidate, "invalidate"));
+    held.work.checksummed(is_on(checksummed));
+    if (header.is_none() != mss.is_none()) throw invalid("Work.send", "header and mss go together");
+    if (!header.is_none()) {
+        const auto pin = Pin::lasting(header, Pin::Need::read);
+        held.kept.push_back(pin);
+        held.work.segmented(pin->bytes, to<std::uint16_t>(mss, "mss"));
+    }
     return finish(held, id, signaled, fenced, destination);
 }
 
@@ -193,7 +201,7 @@ nb::str describe_work(const HeldWork& held) {
     // By ibv_wr_opcode. What comes after these is a layout, whose list is not one of slices.
     static constexpr std::array kinds{"Work.write",  "Work.write",        "Work.send",      "Work.send",
                                       "Work.read",   "Work.compare_swap", "Work.fetch_add", "Work.invalidate",
-                                      "Work (bind)", "Work.send"};
+                                      "Work (bind)", "Work.send",         "Work.send"};
     const ibv_send_wr& request = held.work.raw();
     if (request.opcode >= kinds.size()) return describe(held, "Work (layout)", 0);
     std::uint64_t length = 0;
@@ -225,8 +233,13 @@ immediate: 32 bits for the peer's completion. A write that has them consumes a r
 inline: copy the bytes during the post. The limit is the queue pair's inline_size.
 solicited: wake a peer that has armed its queue for solicited work only.)" + 1)
         .def_static("send", make_send, "source"_a = nb::none(), nb::kw_only(), id, signaled, fenced, destination,
-                    immediate, inlined, solicited, "invalidate"_a = nb::none(),
-                    "A message for the peer's next Receive. `invalidate` revokes one of the peer's keys.")
+                    immediate, inlined, solicited, "invalidate"_a = nb::none(), "checksummed"_a = false,
+                    "header"_a = nb::none(), "mss"_a = nb::none(), R"(
+A message for the peer's next Receive, or a raw packet. `invalidate` revokes one of the peer's keys.
+
+checksummed: the device fills in the IP, TCP and UDP checksums of a raw packet.
+header, mss: `source` is only TCP's payload. The device cuts it into segments of `mss` bytes, and makes their headers
+    and checksums from `header`.)" + 1)
         .def_static("write", make_write, "source"_a.none(), "target"_a.none(), nb::kw_only(), id, signaled, fenced,
                     destination, immediate, inlined, solicited, "Copies all of `source` to the start of `target`.")
         .def_static("read", make_read, "into"_a.none(), "source"_a.none(), nb::kw_only(), id, signaled, fenced,

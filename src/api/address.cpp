@@ -59,7 +59,8 @@ ibv_ah_attr LocalEnd::route_to(const Address& peer) const {
 }
 
 std::string to_string(Transport transport) {
-    constexpr std::array names{"rc", "uc", "ud", "xrc_initiator", "xrc_target", "dc_initiator", "dc_target", "srd"};
+    constexpr std::array names{"rc",           "uc",        "ud",  "xrc_initiator", "xrc_target",
+                               "dc_initiator", "dc_target", "srd", "raw_packet"};
     const auto index = static_cast<std::size_t>(transport);
     return index < names.size() ? names[index] : fmt::format("transport {}", index);
 }

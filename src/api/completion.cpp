@@ -56,6 +56,7 @@ std::string to_string(Opcode opcode) {
         case Opcode::fetch_add: return "fetch_add";
         case Opcode::bind: return "bind";
         case Opcode::invalidate: return "invalidate";
+        case Opcode::segmented_send: return "segmented_send";
         case Opcode::receive: return "receive";
         case Opcode::receive_write: return "receive_write";
         case Opcode::layout: return "layout";
@@ -109,13 +110,18 @@ CompletionQueue::CompletionQueue(const Device& device, const CompletionQueueOpti
     node->channel->served_in = forks;
 
     ibv_cq* made = nullptr;
-    if (options.parent_domain != nullptr) {
+    has_frames_ = node->has_frames = options.frames;
+    if (options.parent_domain != nullptr || options.frames) {
+        constexpr std::uint64_t of_frames =
+            IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_QP_NUM | IBV_WC_EX_WITH_CVLAN | IBV_WC_EX_WITH_FLOW_TAG;
         ibv_cq_init_attr_ex attributes{.cqe = options.depth,
                                        .channel = events,
                                        .comp_vector = static_cast<std::uint32_t>(options.vector),
-                                       .wc_flags = IBV_WC_STANDARD_FLAGS,
-                                       .comp_mask = IBV_CQ_INIT_ATTR_MASK_PD,
-                                       .parent_domain = depend<DomainNode>(*node, *options.parent_domain)};
+                                       .wc_flags = options.frames ? of_frames : std::uint64_t{IBV_WC_STANDARD_FLAGS}};
+        if (options.parent_domain != nullptr) {
+            attributes.comp_mask = IBV_CQ_INIT_ATTR_MASK_PD;
+            attributes.parent_domain = depend<DomainNode>(*node, *options.parent_domain);
+        }
         made = ibv_cq_ex_to_cq(ibv_create_cq_ex(device.raw(), &attributes));
     } else {
         made = verbs().ibv_create_cq(device.raw(), static_cast<int>(options.depth), nullptr, events, options.vector);

@@ -14,6 +14,7 @@ ibv_qp_init_attr_ex plan_queue_pair(QueuePairNode& node, const ProtectionDomain&
 bool would_scatter(const QueuePairNode& node);
 
 // These set the node's handle and builders.
+void create_standard_queue_pair(QueuePairNode& node, ibv_qp_init_attr_ex& attributes);
 void create_mlx5_queue_pair(QueuePairNode& node, ibv_qp_init_attr_ex& attributes);
 void create_srd_queue_pair(QueuePairNode& node, ibv_qp_init_attr_ex& attributes);
 
@@ -30,6 +31,9 @@ void finish_queue_pair(QueuePair& owner, const std::shared_ptr<QueuePairNode>& n
 
 // The ibv_mtu for a size in bytes. Throws EINVAL if there is none.
 ibv_mtu mtu_code(std::uint32_t bytes);
+
+// Throws EOPNOTSUPP, naming the feature, for any other kind of device.
+void require_mlx5(const char* call, const DeviceNode& device, const char* feature);
 
 // What the user can do about a device that is not of a kind.
 inline const char* remedy_for_kind(const DeviceNode& device) {

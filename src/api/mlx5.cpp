@@ -27,14 +27,8 @@ bool is_mlx5(const DeviceNode& device) {
     return verbs().has(Library::mlx5) && verbs().mlx5dv_is_supported(device.raw->device);
 }
 
-void require_mlx5(const char* call, const DeviceNode& device, const char* feature) {
-    if (device.info.name.starts_with("mlx5")) verbs(Library::mlx5);  // Says so if only the library is missing.
-    if (is_mlx5(device)) return;
-    fail(call, EOPNOTSUPP, "{} has no {}: that needs an mlx5 device. {}", device.info.name, feature,
-         remedy_for_kind(device));
-}
-
 std::uint64_t standard_operations(const QueuePairNode& node) {
+    if (node.options.transport == Transport::raw_packet) return IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_TSO;
     std::uint64_t operations = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
     if (node.options.transport == Transport::ud) return operations;
     operations |= IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM | IBV_QP_EX_WITH_SEND_WITH_INV |
@@ -66,6 +60,13 @@ Work layout_work(KeyNode& key, Inside::Kind kind, const void* entries, std::size
 }
 
 }  // namespace
+
+void detail::require_mlx5(const char* call, const DeviceNode& device, const char* feature) {
+    if (device.info.name.starts_with("mlx5")) verbs(Library::mlx5);  // Says so if only the library is missing.
+    if (is_mlx5(device)) return;
+    fail(call, EOPNOTSUPP, "{} has no {}: that needs an mlx5 device. {}", device.info.name, feature,
+         remedy_for_kind(device));
+}
 
 bool detail::would_scatter(const QueuePairNode& node) {
     const Transport transport = node.options.transport;

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <memory>
 #include <optional>
+#include <unordered_map>
 #include <vector>
 
 #include "anyverbs/batch.hpp"
@@ -53,6 +54,7 @@ struct Handle : Node {
 };
 
 struct DomainNode;
+class MultiPacketRing;
 class RailDomains;
 
 struct DeviceNode : Handle<ibv_context> {
@@ -118,8 +120,11 @@ struct CompletionsNode : Child<ibv_cq> {
     using Child::Child;
 
     bool shares_channel = false;
-    ChannelNode* channel = nullptr;  // Null on a device that has no completion events.
-    Mutex sleeping;                  // Held by the one waiter that sleeps on the channel.
+    bool has_frames = false;
+    std::atomic<bool> is_used{false};               // By any queue, ever.
+    std::shared_ptr<MultiPacketRing> multi_packet;  // If it serves one.
+    ChannelNode* channel = nullptr;                 // Null on a device that has no completion events.
+    Mutex sleeping;                                 // Held by the one waiter that sleeps on the channel.
 };
 
 struct SharedReceivesNode : Protected<ibv_srq> {
@@ -137,7 +142,8 @@ struct QueuePairNode : Child<ibv_qp> {
     std::uint32_t psn = 0;
     std::optional<Address> peer;
     Mutex mutex;
-    std::vector<std::pair<Gid, std::uint16_t>> groups;  // Under `mutex`.
+    std::vector<std::pair<Gid, std::uint16_t>> groups;           // Under `mutex`.
+    std::unordered_map<ibv_flow*, std::shared_ptr<Node>> flows;  // The same.
 
     std::uint64_t operations = 0;  // What its builders can do: ibv_qp_create_send_ops_flags.
     ibv_qp_ex* builders = nullptr;
@@ -161,6 +167,13 @@ struct Inside {
     static ibv_send_wr& request(Work& work) noexcept { return work.request_; }
     static Work::Extra& extra(Work& work) noexcept { return work.extra_; }
     static const Work::Extra& extra(const Work& work) noexcept { return work.extra_; }
+
+    static ibv_recv_wr* link(std::span<Receive> batch) noexcept { return Receive::link(batch); }
+    static std::size_t index(std::span<Receive> batch, const ibv_recv_wr* request) noexcept {
+        return Receive::index(batch, request);
+    }
+    static constexpr unsigned of_frame = Completion::of_frame;
+    static constexpr unsigned receive_goes_on = Completion::receive_goes_on;
 
     using BatchContents = Batch::Contents;
     static BatchContents& contents(Batch& batch) noexcept { return batch.contents_; }
@@ -226,6 +239,8 @@ OtherRaw* depend(Child<Raw>& node, const Owner<OtherRaw>& other) {
     }
     if constexpr (std::is_same_v<Kind, DomainNode>) needed->check_single();
     if constexpr (std::is_same_v<Kind, CompletionsNode>) {
+        if (needed->multi_packet) fail(Kind::name, EINVAL, "it is a multi-packet queue's, and can serve nothing else");
+        needed->is_used = true;
         if (needed->channel != nullptr) needed->channel->served_in = forks;
     }
     node.needs.push_back(std::move(needed));

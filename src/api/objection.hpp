@@ -3,6 +3,8 @@
 
 #include <cerrno>
 
+#include "anyverbs/work.hpp"
+
 namespace anyverbs::detail {
 
 struct Objection {
@@ -20,5 +22,8 @@ inline constexpr Objection inlined_beyond_cpu{
     "inline them"};
 inline constexpr Objection needless_destination{
     EISCONN, "a connected queue pair sends only to its peer, so its work takes no to()"};
+
+// For a post that has accepted so many, and goes no further. Posted::check() then gives the cause.
+Posted object(std::size_t accepted, Objection objection) noexcept;
 
 }  // namespace anyverbs::detail

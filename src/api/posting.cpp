@@ -18,12 +18,6 @@ constexpr int most_strides = 128;
 
 thread_local Objection last_objection;
 
-Posted object(std::size_t accepted, Objection objection) noexcept {
-    take_cause();
-    last_objection = objection;
-    return {accepted, objection.error};
-}
-
 std::uint64_t builder_flag(ibv_wr_opcode opcode) noexcept {
     static_assert(IBV_QP_EX_WITH_RDMA_WRITE == 1U << IBV_WR_RDMA_WRITE && IBV_QP_EX_WITH_SEND == 1U << IBV_WR_SEND &&
                   IBV_QP_EX_WITH_SEND_WITH_INV == 1U << IBV_WR_SEND_WITH_INV);
@@ -107,6 +101,7 @@ void build(const QueuePairNode& node, const Work& work) noexcept {
     pair->wr_flags = request.send_flags;
     switch (request.opcode) {
         case IBV_WR_SEND: ibv_wr_send(pair); break;
+        case IBV_WR_TSO: ibv_wr_send_tso(pair, request.tso.hdr, request.tso.hdr_sz, request.tso.mss); break;
         case IBV_WR_SEND_WITH_IMM: ibv_wr_send_imm(pair, request.imm_data); break;
         case IBV_WR_SEND_WITH_INV: ibv_wr_send_inv(pair, request.invalidate_rkey); break;
         case IBV_WR_RDMA_WRITE: ibv_wr_rdma_write(pair, rdma_key, rdma_address); break;
@@ -144,6 +139,12 @@ void build(const QueuePairNode& node, const Work& work) noexcept {
 }
 
 }  // namespace
+
+Posted detail::object(std::size_t accepted, Objection objection) noexcept {
+    take_cause();
+    last_objection = objection;
+    return {accepted, objection.error};
+}
 
 Posted QueuePair::post_translated(std::span<const Work> batch) noexcept {
     if (raw() == nullptr) return {0, EBADF};

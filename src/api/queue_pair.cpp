@@ -21,6 +21,7 @@ ibv_qp_type type_of(Transport transport) {
         case Transport::rc: return IBV_QPT_RC;
         case Transport::uc: return IBV_QPT_UC;
         case Transport::ud: return IBV_QPT_UD;
+        case Transport::raw_packet: return IBV_QPT_RAW_PACKET;
         case Transport::xrc_initiator: return IBV_QPT_XRC_SEND;
         case Transport::xrc_target: fail(creating, EINVAL, "an XRC target is made from its XrcDomain");
         case Transport::dc_initiator:
@@ -56,6 +57,9 @@ void check_options(const DeviceNode& device, const QueuePairOptions& options) {
     if (options.unsolicited_writes && options.transport != Transport::srd) {
         fail(creating, EINVAL, "unsolicited_writes is only for SRD");
     }
+    if ((options.strips_vlan || options.scatters_fcs || options.header_size != 0) &&
+        options.transport != Transport::raw_packet)
+        fail(creating, EINVAL, "strips_vlan, scatters_fcs and header_size are only for raw packets");
 }
 
 void remember(QueuePairNode& node, const QueuePairOptions& options) {
@@ -66,7 +70,11 @@ void remember(QueuePairNode& node, const QueuePairOptions& options) {
     node.psn = static_cast<std::uint32_t>(Clock::now().time_since_epoch().count()) & 0xffffffU;
 }
 
-void create_standard(QueuePairNode& node, ibv_qp_init_attr_ex& attributes) {
+ibv_gid raw_gid(const Gid& gid) { return std::bit_cast<ibv_gid>(gid); }
+
+}  // namespace
+
+void detail::create_standard_queue_pair(QueuePairNode& node, ibv_qp_init_attr_ex& attributes) {
     ibv_context* context = node.device->raw;
     ibv_qp* made = nullptr;
     if (attributes.comp_mask == IBV_QP_INIT_ATTR_PD) {
@@ -79,17 +87,14 @@ void create_standard(QueuePairNode& node, ibv_qp_init_attr_ex& attributes) {
     if (const int error = errno; made == nullptr) {
         const std::string& name = node.device->info.name;
         refused(creating, error,
-                error == EOPNOTSUPP
+                error == EPERM ? "raw packets need CAP_NET_RAW"
+                : error == EOPNOTSUPP
                     ? fmt::format("{} has no {} queue pairs", name, to_string(node.options.transport))
                     : fmt::format("perhaps {} has no room for these depths and pieces with an inline_size of {}", name,
                                   node.options.inline_size));
     }
     node.own(creating, made, verbs().ibv_destroy_qp);
 }
-
-ibv_gid raw_gid(const Gid& gid) { return std::bit_cast<ibv_gid>(gid); }
-
-}  // namespace
 
 ibv_mtu detail::mtu_code(std::uint32_t bytes) {
     if (!std::has_single_bit(bytes) || bytes < 256 || bytes > 4096) {
@@ -107,6 +112,14 @@ ibv_qp_init_attr_ex detail::plan_queue_pair(QueuePairNode& node, const Protectio
                                    .qp_type = type_of(options.transport),
                                    .comp_mask = IBV_QP_INIT_ATTR_PD,
                                    .pd = depend<DomainNode>(node, domain)};
+    if (options.transport == Transport::raw_packet) {
+        attributes.comp_mask |= IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_MAX_TSO_HEADER;
+        attributes.create_flags = (options.strips_vlan ? IBV_QP_CREATE_CVLAN_STRIPPING : 0) |
+                                  (options.scatters_fcs ? IBV_QP_CREATE_SCATTER_FCS : 0);
+        attributes.max_tso_header = options.header_size;
+    } else if (node_of<CompletionsNode>(sends).has_frames || node_of<CompletionsNode>(receives).has_frames) {
+        fail(creating, EINVAL, "a completion queue with `frames` is only for raw packets");
+    }
     if (has_send_queue(options.transport)) {
         attributes.cap.max_send_wr = options.send_depth;
         attributes.cap.max_send_sge = options.send_pieces;
@@ -136,7 +149,8 @@ void detail::finish_queue_pair(QueuePair& owner, const std::shared_ptr<QueuePair
     const Transport transport = options.transport;
     Inside::Kind direct = Inside::Kind::none;
     if (transport == Transport::ud || transport == Transport::srd) direct = Inside::Kind::datagram;
-    if (transport == Transport::rc || transport == Transport::uc || transport == Transport::xrc_initiator) {
+    if (transport == Transport::rc || transport == Transport::uc || transport == Transport::xrc_initiator ||
+        transport == Transport::raw_packet) {
         direct = Inside::Kind::ordinary;
     }
     give(owner, node);
@@ -144,7 +158,10 @@ void detail::finish_queue_pair(QueuePair& owner, const std::shared_ptr<QueuePair
 }
 
 QueuePairNode::~QueuePairNode() {
-    if (mutex.is_torn()) abandon(groups);
+    if (mutex.is_torn()) {
+        abandon(groups);
+        abandon(flows);
+    }
     if (!may_destroy()) return;
     for (const auto& [group, lid] : groups) {
         const ibv_gid gid = raw_gid(group);
@@ -163,7 +180,7 @@ QueuePair detail::make_idle_queue_pair(const ProtectionDomain& domain, const Com
     } else if (options.transport == Transport::srd) {
         create_srd_queue_pair(*node, attributes);
     } else {
-        create_standard(*node, attributes);
+        create_standard_queue_pair(*node, attributes);
     }
     QueuePair pair;
     finish_queue_pair(pair, node, attributes.cap);
@@ -172,8 +189,8 @@ QueuePair detail::make_idle_queue_pair(const ProtectionDomain& domain, const Com
 
 State detail::first_state_of(Transport transport) {
     if (transport == Transport::dc_target) return State::ready_to_receive;
-    const bool needs_no_peer =
-        transport == Transport::ud || transport == Transport::srd || transport == Transport::dc_initiator;
+    const bool needs_no_peer = transport == Transport::ud || transport == Transport::srd ||
+                               transport == Transport::dc_initiator || transport == Transport::raw_packet;
     return needs_no_peer ? State::ready_to_send : State::init;
 }
 
@@ -189,7 +206,7 @@ QueuePair::QueuePair(const XrcDomain& domain, const QueuePairOptions& options) {
     node->options.transport = Transport::xrc_target;
     ibv_qp_init_attr_ex attributes{
         .qp_type = IBV_QPT_XRC_RECV, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .xrcd = depend<XrcDomainNode>(*node, domain)};
-    create_standard(*node, attributes);
+    create_standard_queue_pair(*node, attributes);
     finish_queue_pair(*this, node, {});
     move_to(State::init);
 }
@@ -200,6 +217,9 @@ const QueuePairOptions& QueuePair::options() const { return node_of<QueuePairNod
 
 Address QueuePair::address() const {
     const auto& node = node_of<QueuePairNode>(*this);
+    if (node.options.transport == Transport::raw_packet)
+        fail("QueuePair::address", EOPNOTSUPP,
+             "raw packets go by their own headers. The port's MAC is ethernet::mac()");
     const LocalEnd local(owner_of<Device>(node.device), node.options.path);
     const auto port_mtu = static_cast<std::uint16_t>(128U << local.port.active_mtu);
     return {.transport = node.options.transport,

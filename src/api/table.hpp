@@ -24,7 +24,8 @@ namespace anyverbs::detail {
     X(ibv_free_device_list) X(ibv_get_async_event) X(ibv_get_cq_event) X(ibv_get_device_guid)                        \
     X(ibv_get_device_index) X(ibv_get_device_list) X(ibv_get_device_name) X(ibv_modify_qp) X(ibv_modify_srq)         \
     X(ibv_open_device) X(ibv_qp_to_qp_ex) X(ibv_query_device) X(_ibv_query_gid_table) X(ibv_query_port)              \
-    X(ibv_query_qp) X(ibv_query_srq) X(ibv_reg_dmabuf_mr) X(ibv_reg_mr_iova2) X(ibv_resize_cq)
+    X(ibv_query_qp) X(ibv_query_srq) X(ibv_reg_dmabuf_mr) X(ibv_reg_mr_iova2) X(ibv_resize_cq)                 \
+    X(_ibv_query_gid_ex) X(ibv_resolve_eth_l2_from_gid)
 #define ANYVERBS_RDMACM(X)                                                                                           \
     X(rdma_accept) X(rdma_ack_cm_event) X(rdma_bind_addr) X(rdma_connect) X(rdma_create_event_channel)               \
     X(rdma_create_id) X(rdma_create_qp) X(rdma_destroy_event_channel) X(rdma_destroy_id) X(rdma_destroy_qp)          \
@@ -33,7 +34,7 @@ namespace anyverbs::detail {
     X(rdma_reject) X(rdma_resolve_addr) X(rdma_resolve_route) X(rdma_set_option)
 #define ANYVERBS_MLX5(X)                                                                                             \
     X(mlx5dv_create_mkey) X(mlx5dv_create_qp) X(mlx5dv_destroy_mkey) X(mlx5dv_is_supported)                          \
-    X(mlx5dv_qp_ex_from_ibv_qp_ex) X(mlx5dv_query_device) X(mlx5dv_init_obj)
+    X(mlx5dv_qp_ex_from_ibv_qp_ex) X(mlx5dv_query_device) X(mlx5dv_init_obj) X(mlx5dv_create_wq)
 #define ANYVERBS_EFA(X) X(efadv_create_qp_ex) X(efadv_query_ah) X(efadv_query_device)
 #define ANYVERBS_SOFTWARE(X) X(anyverbs_join_fabric) X(anyverbs_last_cause) X(anyverbs_offer_all_profiles) \
     X(anyverbs_work_cause)

@@ -33,6 +33,7 @@ Masks masks_of(Transport transport) {
         case Transport::xrc_target: return {guarded, peer | responder, IBV_QP_SQ_PSN | IBV_QP_TIMEOUT};
         case Transport::dc_initiator: return {port, IBV_QP_AV | IBV_QP_PATH_MTU, requester};
         case Transport::dc_target: return {guarded, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_MIN_RNR_TIMER, 0};
+        case Transport::raw_packet: return {IBV_QP_PORT, 0, 0};
         default: return {port | IBV_QP_QKEY, 0, IBV_QP_SQ_PSN};
     }
 }
@@ -128,8 +129,8 @@ void QueuePair::connect(const Address& peer) {
     auto& node = node_of<QueuePairNode>(*this);
     const Transport transport = node.options.transport;
     if (!is_connected(transport)) {
-        fail(call, EINVAL, "{} has no connections. Give each request a destination with Work::to()",
-             to_string(transport));
+        fail(call, EINVAL, "{} has no connections. Give each request a destination {}", to_string(transport),
+             transport == Transport::raw_packet ? "in its Ethernet header" : "with Work::to()");
     }
     if (peer.transport != partner_of(transport)) {
         fail(call, EINVAL, "{} connects to {}, but the peer is {}", to_string(transport),
@@ -172,8 +173,11 @@ void QueuePair::move_to(State goal) {
     if (transport == Transport::srd && efa::capabilities(owner_of<Device>(node.device)).rnr_retry) {
         masks.ready_to_send |= IBV_QP_RNR_RETRY;
     }
-    attributes = attributes_of(node, address());
-    if (now == State::error || (goal < now && goal < State::ready_to_send)) step(State::reset);
+    attributes = transport == Transport::raw_packet ? ibv_qp_attr{.port_num = node.options.path.port}
+                                                    : attributes_of(node, address());
+    const bool must_start_over =
+        now == State::error || (now == State::send_error && transport == Transport::raw_packet);
+    if (must_start_over || (goal < now && goal < State::ready_to_send)) step(State::reset);
     if (now == State::reset) step(State::init, masks.init);
     if (goal == State::error) return step(goal);
     if (now == State::init && goal > now) step(State::ready_to_receive, masks.ready_to_receive);

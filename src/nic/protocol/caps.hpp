@@ -16,7 +16,7 @@ inline constexpr std::uint32_t longest_message = 1U << 31;
 inline constexpr std::uint32_t longest_datagram = 8928;
 inline constexpr std::uint32_t deepest_read_queue = 16;
 inline constexpr std::uint32_t longest_tso = 256 << 10;
-inline constexpr std::uint32_t longest_tso_header = 256;
+inline constexpr std::uint32_t longest_tso_header = 960;
 inline constexpr std::uint32_t largest_rss_table = 2048;
 inline constexpr std::uint64_t rss_fields = (IBV_RX_HASH_IPSEC_SPI - 1) | std::uint64_t{IBV_RX_HASH_INNER};
 

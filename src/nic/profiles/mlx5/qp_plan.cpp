@@ -125,6 +125,8 @@ void plan_sizes(QueuePairPlan& plan, const ibv_qp_cap& wanted) {
     const std::uint32_t header = longest_header(plan);
     check_limit("max_inline_data, for a queue pair with these operations,", wanted.max_inline_data,
                 longest_entry - header - inline_header);
+    check_limit("max_send_sge, for a queue pair with these operations,", granted.max_send_sge,
+                (longest_entry - header) / wqe_unit);
     const std::uint32_t data = std::max(granted.max_send_sge * wqe_unit,
                                         wanted.max_inline_data != 0 ? wanted.max_inline_data + inline_header : 0);
     const std::uint32_t entry = round_up(header + data, wqe_block);
