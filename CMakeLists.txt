@@ -22,7 +22,7 @@ endif()
 if(BUILD_TESTING)
     include(cmake/Cuda.cmake)
     add_subdirectory(examples/bugs)
-    foreach(suite support verbs nic cm mlx5 efa roce cli abi api endpoint network hosts gpu triggered bench package
+    foreach(suite support verbs nic cm mlx5 efa ethernet roce cli abi api endpoint network hosts gpu triggered bench package
                   inspect soak fuzz kit)
         add_subdirectory(tests/${suite})
     endforeach()

@@ -13,6 +13,10 @@ add_executable(api-overhead programs/api_overhead.cpp)
 target_link_libraries(api-overhead PRIVATE anyverbs::anyverbs)
 set_target_properties(api-overhead PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bench")
 
+add_executable(frames programs/frames.cpp)
+target_link_libraries(frames PRIVATE anyverbs::anyverbs)
+set_target_properties(frames PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bench")
+
 add_executable(mlx5-direct programs/mlx5_direct.cpp)
 target_link_libraries(mlx5-direct PRIVATE ibverbs mlx5)
 set_target_properties(mlx5-direct PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bench")

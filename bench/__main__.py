@@ -10,6 +10,7 @@ from bench.cluster_rows import cluster_rows
 from bench.connection_rows import connection_rows
 from bench.cpp_rows import cpp_rows
 from bench.endpoint_rows import endpoint_rows
+from bench.frame_rows import frame_rows
 from bench.growth_rows import growth_rows
 from bench.inspect_rows import inspect_rows
 from bench.instruments import Instruments
@@ -30,6 +31,7 @@ _GROUPS = (
     network_rows,
     cluster_rows,
     all_rows,
+    frame_rows,
     growth_rows,
     cpp_rows,
     connection_rows,

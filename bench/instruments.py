@@ -127,6 +127,10 @@ class Instruments:
     def mlx5_direct(self, what: str, *arguments: object) -> dict[str, float]:
         return _figures(run([*self.launcher, self.build / "bench/mlx5-direct", what, *self.cpus, *arguments]))
 
+    def frame_rate(self, rules: int) -> float:
+        """Messages that arrive each second. Without rules they are UD sends."""
+        return _figures(run([*self.launcher, self.build / "bench/frames", *self.cpus, rules]))["messages_per_second"]
+
     def triggered(self, program: str, *arguments: str) -> dict[str, float]:
         return _figures(run([*self.launcher, self.build / "bench" / program, *arguments]))
 

@@ -174,9 +174,13 @@ class Work:
     """
 
     @staticmethod
-    def send(source: anyverbs.Local | anyverbs.Buffer | None = None, *, id: object | None = None, signaled: bool = True, fenced: bool = False, to: anyverbs.AddressHandle | int | None = None, immediate: int | None = None, inline: bool = False, solicited: bool = False, invalidate: int | None = None) -> Work:
+    def send(source: anyverbs.Local | anyverbs.Buffer | None = None, *, id: object | None = None, signaled: bool = True, fenced: bool = False, to: anyverbs.AddressHandle | int | None = None, immediate: int | None = None, inline: bool = False, solicited: bool = False, invalidate: int | None = None, checksummed: bool = False, header: bytes | bytearray | memoryview | None = None, mss: int | None = None) -> Work:
         """
-        A message for the peer's next Receive. `invalidate` revokes one of the peer's keys.
+        A message for the peer's next Receive, or a raw packet. `invalidate` revokes one of the peer's keys.
+
+        checksummed: the device fills in the IP, TCP and UDP checksums of a raw packet.
+        header, mss: `source` is only TCP's payload. The device cuts it into segments of `mss` bytes, and makes their headers
+            and checksums from `header`.
         """
 
     @staticmethod
@@ -276,6 +280,32 @@ class Completion:
     @property
     def vendor_error(self) -> int:
         """The device's own code for a failure."""
+
+    @property
+    def checksums_ok(self) -> bool:
+        """
+        Of a raw packet: whether it is IPv4 with TCP or UDP, and the device has found both checksums right.
+        """
+
+    @property
+    def tag(self) -> int:
+        """Of a raw packet, on a queue with `frames`: the tag of its flow."""
+
+    @property
+    def vlan(self) -> int:
+        """
+        Of a raw packet, on a queue with `frames`: the VLAN tag that has been stripped.
+        """
+
+    @property
+    def offset(self) -> int:
+        """Where the frame begins in a multi-packet receive."""
+
+    @property
+    def is_last(self) -> bool:
+        """
+        False while its multi-packet receive will take more frames. The last completion may have the length 0.
+        """
 
     def check(self) -> Self:
         """
@@ -398,6 +428,22 @@ def create_address_handle(arg0: Owner, arg1: object, arg2: object, /) -> Owner: 
 def create_routed_handle(arg0: Owner, arg1: object, arg2: object, arg3: object, /) -> Owner: ...
 
 def handle_key(arg: Owner, /) -> int: ...
+
+def mac(arg0: Owner, arg1: object, /) -> bytes: ...
+
+def create_flow(arg0: Owner, arg1: object, /) -> Owner: ...
+
+def create_flow_counter(arg: Owner, /) -> Owner: ...
+
+def read_flow_counter(arg: Owner, /) -> Any: ...
+
+def create_work_queue(arg0: Owner, arg1: Owner, arg2: object, /) -> Owner: ...
+
+def work_queue_options(arg: Owner, /) -> Any: ...
+
+def reset_work_queue(arg: Owner, /) -> None: ...
+
+def create_rss(arg0: Owner, arg1: object, arg2: object, /) -> Owner: ...
 
 def cm_devices() -> Any: ...
 

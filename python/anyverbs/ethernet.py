@@ -123,7 +123,7 @@ def _parse_mac(given: _MaskedMac) -> Any:
     if given is None or (isinstance(given, bytes | bytearray | memoryview) and len(bytes(given)) == 6):
         return given and bytes(given)
     cause = f"{given!r} is not a MAC. Give six bytes, or text such as '02:00:00:00:00:01'"
-    raise InvalidArgumentError("Flow", errno.EINVAL, cause)
+    raise InvalidArgumentError(errno.EINVAL, "Flow", cause)
 
 
 def _fields_of(match: Match | None, name: str) -> dict[str, Any]:
@@ -221,7 +221,7 @@ class RssQueuePair(Owner):
         port: int = 1,
     ) -> None:
         if key is not None and len(key := bytes(memoryview(key))) != _KEY_BYTES:
-            raise InvalidArgumentError("RssQueuePair", errno.EINVAL, f"the key has {len(key)} bytes, but must have 40")
+            raise InvalidArgumentError(errno.EINVAL, "RssQueuePair", f"the key has {len(key)} bytes, but must have 40")
         self._queues = tuple(queues)
         options = {"fields": fields, "key": key, "mlx5_flags": mlx5_flags, "port": port}
         super().__init__(_native.create_rss(domain, self._queues, options))

@@ -20,6 +20,10 @@ endfunction()
 add_fuzz_target(fault-rule fault_rule_target.cpp)
 target_link_libraries(fuzz-fault-rule PRIVATE anyverbs-settings)
 
+add_fuzz_target(frame frame_target.cpp)
+target_link_libraries(fuzz-frame PRIVATE test-frames)
+anyverbs_embed_core(fuzz-frame)
+
 add_fuzz_target(wqe wqe_target.cpp)
 add_fuzz_target(devx devx_target.cpp)
 foreach(target fuzz-wqe fuzz-devx)

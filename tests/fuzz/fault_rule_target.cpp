@@ -11,10 +11,6 @@ namespace {
 using settings::FaultAction;
 using settings::FaultRule;
 
-void insist(bool holds, const char* rule) {
-    if (!holds) throw std::logic_error(std::string("not true: ") + rule);
-}
-
 void check(const FaultRule& rule) {
     insist(rule.share >= 0 && rule.share <= 1, "a share is at most the whole");
     insist(rule.until_ns == 0 || rule.until_ns > rule.from_ns, "a period ends after it starts");

@@ -3,11 +3,17 @@
 
 #include <cstdint>
 #include <span>
+#include <stdexcept>
+#include <string>
 #include <vector>
 
 namespace anyverbs::fuzz {
 
 using Input = std::vector<std::uint8_t>;
+
+inline void insist(bool holds, const char* rule) {
+    if (!holds) throw std::logic_error(std::string("not true: ") + rule);
+}
 
 // Throws if a rule is broken.
 void run(std::span<const std::uint8_t> input);

@@ -84,3 +84,19 @@ def test_on_mlx5(fabric, port, case):
 def test_on_efa(fabric, port, case):
     fabric.nic = "efa"
     perftest(fabric, port, f"{case} -x 0")
+
+
+MACS = ["02:61:6e:79:01:01", "02:61:6e:79:02:01"]  # Of host0 and host1.
+
+
+@pytest.mark.parametrize("nic", ["generic", "mlx5"])
+@pytest.mark.parametrize("tool", ["raw_ethernet_bw", "raw_ethernet_lat"])
+def test_raw_ethernet(fabric, tool, nic):
+    fabric.nic, fabric.link = nic, "ethernet"
+    common = ["stdbuf", "-oL", tool, "-F", "-s", 64, "-n", 200]
+    server = fabric.start(*common, "--server", "-B", MACS[0], "-E", MACS[1], host=0)
+    server.wait_until(lambda: "#bytes" in server.output, "make its rule")
+    client_output = fabric.run(*common, "--client", "-B", MACS[1], "-E", MACS[0], host=1)
+    for output in (server.finish(), client_output):
+        assert re.search(r"^ 64 +200 ", output, re.MULTILINE)
+    fabric.assert_carried(requests=200, receives=200)

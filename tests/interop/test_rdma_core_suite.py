@@ -15,12 +15,16 @@ RUNS = {
     "infiniband": ("generic", "infiniband", 135),
     "ethernet": ("generic", "ethernet", 135),
     "mlx5": ("mlx5", "infiniband", 165),
+    "mlx5-ethernet": ("mlx5", "ethernet", 185),
     "efa": ("efa", "infiniband", 55),
 }
-LEAST_PASSES = 185
+LEAST_PASSES = 202
+# The suite skips raw packets unless it seems to be root.
+AS_ROOT = ["unshare", "--user", "--map-root-user"]
 
-VENDOR_FILES = [
+WHOLE_FILES = [
     *(("mlx5", f"test_mlx5_{name}") for name in ("dc", "devx", "mkey", "raw_wqe", "rdmacm", "uar")),
+    *((run, file) for run in ("ethernet", "mlx5-ethernet") for file in ("test_flow", "test_rss_traffic")),
     ("efa", "test_efa_srd"),
     ("efa", "test_efadv"),
 ]
@@ -36,7 +40,8 @@ def results(stage, new_fabric):
         for run, (nic, link, _) in RUNS.items():
             fabric = fabrics.enter_context(new_fabric())
             fabric.nic, fabric.link = nic, link
-            started[run] = fabric, fabric.start("/usr/bin/python3", runner)
+            as_root = AS_ROOT if link == "ethernet" else []
+            started[run] = fabric, fabric.start(*as_root, "/usr/bin/python3", runner, client="python3")
         for run, (fabric, suite) in started.items():
             suite.wait(TIME_LIMIT_S)
             assert re.search(r"^\d+ pass, \d+ skip", suite.output, re.MULTILINE), f"the {run} run did not reach its end"
@@ -65,7 +70,7 @@ def test_passes_all_that_soft_roce_does(results):
     assert not missing, "\n".join(missing)
 
 
-@pytest.mark.parametrize(("run", "file"), VENDOR_FILES)
+@pytest.mark.parametrize(("run", "file"), WHOLE_FILES)
 def test_passes_the_whole_file_but_for_signature_offloads(results, run, file):
     rows = {test: row for test, row in results[run].items() if f".{file}." in test and ".test_mkey_sig_" not in test}
     assert rows

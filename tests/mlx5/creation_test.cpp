@@ -83,7 +83,7 @@ TEST(Mlx5Device, AdvertisesNoOffloadThatItLacks) {
     });
 }
 
-TEST(Mlx5Device, RefusesFlowsRawPacketsCryptoAndVfio) {
+TEST(Mlx5Device, RefusesItsOwnSteeringCryptoAndVfio) {
     ONLY_ON_ANYVERBS();
     in_a_workshop([](const Workshop& shop) {
         ibv_context* const context = shop.context();
@@ -93,7 +93,7 @@ TEST(Mlx5Device, RefusesFlowsRawPacketsCryptoAndVfio) {
         Blueprint raw = shop.sender({.kind = Kind::ud});
         raw.common.qp_type = IBV_QPT_RAW_PACKET;
         raw.common.comp_mask = IBV_QP_INIT_ATTR_PD;
-        EXPECT_EQ(refusal(raw.create()), EOPNOTSUPP);
+        EXPECT_EQ(refusal(raw.create()), shop.device.ethernet() ? 0 : EOPNOTSUPP);
 
         mlx5dv_dek_init_attr secret{.pd = shop.device.pd.get()};
         EXPECT_EQ(errno_of(mlx5dv_dek_create(context, &secret)), EOPNOTSUPP);

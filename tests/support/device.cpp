@@ -59,6 +59,14 @@ void Destroy::operator()(ibv_qp* qp) const { destroyed(ibv_destroy_qp(qp), "ibv_
 void Destroy::operator()(ibv_srq* srq) const { destroyed(ibv_destroy_srq(srq), "ibv_destroy_srq"); }
 void Destroy::operator()(ibv_ah* ah) const { destroyed(ibv_destroy_ah(ah), "ibv_destroy_ah"); }
 void Destroy::operator()(ibv_xrcd* xrcd) const { destroyed(ibv_close_xrcd(xrcd), "ibv_close_xrcd"); }
+void Destroy::operator()(ibv_flow* flow) const { destroyed(ibv_destroy_flow(flow), "ibv_destroy_flow"); }
+void Destroy::operator()(ibv_wq* queue) const { destroyed(ibv_destroy_wq(queue), "ibv_destroy_wq"); }
+void Destroy::operator()(ibv_counters* counters) const {
+    destroyed(ibv_destroy_counters(counters), "ibv_destroy_counters");
+}
+void Destroy::operator()(ibv_rwq_ind_table* table) const {
+    destroyed(ibv_destroy_rwq_ind_table(table), "ibv_destroy_rwq_ind_table");
+}
 void Destroy::operator()(ibv_cq_ex* cq) const { (*this)(ibv_cq_ex_to_cq(cq)); }
 void Destroy::operator()(ibv_comp_channel* channel) const {
     destroyed(ibv_destroy_comp_channel(channel), "ibv_destroy_comp_channel");

@@ -35,6 +35,10 @@ struct Destroy {
     void operator()(ibv_srq* srq) const;
     void operator()(ibv_ah* ah) const;
     void operator()(ibv_xrcd* xrcd) const;
+    void operator()(ibv_flow* flow) const;
+    void operator()(ibv_counters* counters) const;
+    void operator()(ibv_wq* queue) const;
+    void operator()(ibv_rwq_ind_table* table) const;
 };
 
 template <class T>

@@ -1,9 +1,11 @@
 #include "nic/base/topology_holder.hpp"
 
+#include <fcntl.h>
 #include <sys/eventfd.h>
 
 #include <array>
 #include <cerrno>
+#include <filesystem>
 #include <utility>
 
 #include "nic/base/refusal.hpp"
@@ -17,6 +19,8 @@ using settings::Topology;
 constexpr std::string_view door_name = "topology";
 constexpr long pause_ns = 100'000;
 
+std::string file_name() { return fmt::format("anyverbs-topology-{}", Topology::format); }
+
 }  // namespace
 
 TopologyHolder::Outcome TopologyHolder::obtain(std::string_view fabric, bool create, std::uint64_t patience_ns) {
@@ -26,7 +30,7 @@ TopologyHolder::Outcome TopologyHolder::obtain(std::string_view fabric, bool cre
         if (!question_ && !create) return Outcome::none;
         if (question_ && take_answer()) return Outcome::held;
         if (Descriptor door = question_ || !create ? Descriptor() : rendezvous.claim(door_name)) {
-            file_ = make_memory_file("anyverbs-topology", sizeof(Topology));
+            if (!file_) file_ = make_memory_file(file_name().c_str(), sizeof(Topology));
             bell_ = Descriptor::checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event descriptor");
             memory_ = Mapping(file_, sizeof(Topology));
             door_ = std::move(door);
@@ -50,6 +54,17 @@ bool TopologyHolder::take_answer() {
     door_ = std::move(files[1]);
     bell_ = std::move(files[2]);
     return true;
+}
+
+void TopologyHolder::borrow_file() {
+    if (!question_) return;
+    const std::string wanted = fmt::format("/memfd:{} (deleted)", file_name());
+    std::error_code ignored;
+    for (const auto& entry :
+         std::filesystem::directory_iterator(fmt::format("/proc/{}/fd", peer_pid(question_)), ignored)) {
+        if (std::filesystem::read_symlink(entry, ignored) == wanted)
+            file_ = Descriptor(open(entry.path().c_str(), O_RDWR | O_CLOEXEC));
+    }
 }
 
 void TopologyHolder::hand_over() const {
