@@ -13,7 +13,7 @@ TIME_LIMIT_S = 400
 # For each run of the suite: the NIC, its link, and the fewest passes.
 RUNS = {
     "infiniband": ("generic", "infiniband", 135),
-    "ethernet": ("generic", "ethernet", 135),
+    "ethernet": ("generic", "ethernet", 150),
     "mlx5": ("mlx5", "infiniband", 165),
     "mlx5-ethernet": ("mlx5", "ethernet", 185),
     "efa": ("efa", "infiniband", 55),

@@ -37,8 +37,10 @@ def test_everything_public_has_a_docstring_and_is_in_the_reference():
     assert sorted({name for name, _ in found if name.removesuffix("_async") not in reference}) == []
 
 
-@pytest.mark.parametrize("page", ["docs/python-tutorial.md", "README.md"])
-def test_the_code_on_a_page_runs(page, tmp_path):
+@pytest.mark.parametrize("page", ["docs/python-tutorial.md", "docs/ethernet.md", "README.md"])
+def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
+    if "ethernet" in page:
+        monkeypatch.setenv("ANYVERBS_LINK", "ethernet")
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
     code = "\n".join(blocks)
     (tmp_path / "page.py").write_text(code)
