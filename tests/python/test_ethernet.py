@@ -170,7 +170,8 @@ def test_top_shows_the_traffic():
         subprocess.run([PROGRAM, "top", "--json"], check=True)
     """).stdout
     pairs = [pair for process in json.loads(output)["processes"] for pair in process["queue_pairs"]]
-    assert sorted((pair["type"], pair["requests"], pair["receives"]) for pair in pairs) == [
+    rows = sorted((pair["type"], pair["requests"], pair["receives"]) for pair in pairs)
+    assert rows == [
         ("RAW", 0, 1),
         ("RAW", 1, 0),
     ]
