@@ -55,10 +55,15 @@ public:
 
     // Of a raw packet: whether it is IPv4 with TCP or UDP, and the device has found both checksums right.
     [[nodiscard]] bool checksums_ok() const noexcept { return (raw_.wc_flags & IBV_WC_IP_CSUM_OK) != 0; }
-    // These need CompletionQueueOptions::frames, and are otherwise zero: the tag of its flow, the VLAN tag that has
-    // been stripped, and where it begins in a multi-packet receive.
-    [[nodiscard]] std::uint32_t tag() const noexcept { return (raw_.wc_flags & of_frame) != 0 ? raw_.imm_data : 0; }
-    [[nodiscard]] std::uint16_t vlan() const noexcept { return (raw_.wc_flags & of_frame) != 0 ? raw_.pkey_index : 0; }
+    // These two need CompletionQueueOptions::frames: the tag of its flow, and the VLAN tag that has been stripped. A
+    // card gives zero if there was none.
+    [[nodiscard]] std::optional<std::uint32_t> tag() const noexcept {
+        return (raw_.wc_flags & of_frame) != 0 ? std::optional(raw_.imm_data) : std::nullopt;
+    }
+    [[nodiscard]] std::optional<std::uint16_t> vlan() const noexcept {
+        return (raw_.wc_flags & of_frame) != 0 ? std::optional(raw_.pkey_index) : std::nullopt;
+    }
+    // Where the frame begins in a multi-packet receive.
     [[nodiscard]] std::uint32_t offset() const noexcept { return (raw_.wc_flags & of_frame) != 0 ? raw_.src_qp : 0; }
     // False while its multi-packet receive will take more frames. The last completion may have no frame, and length 0.
     [[nodiscard]] bool is_last() const noexcept { return !ok() || (raw_.wc_flags & receive_goes_on) == 0; }

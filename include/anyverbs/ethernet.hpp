@@ -40,9 +40,9 @@ struct Match {
     // Each is an address or a network, such as "10.1.2.3", "10.0.0.0/8" or "::/0".
     std::string source_ip{};
     std::string destination_ip{};
-    std::optional<Masked<std::uint8_t>> traffic_class{};  // Of IPv4, unless there is an IPv6 address or a flow label.
-    std::optional<Masked<std::uint32_t>> flow_label{};  // Only IPv6 has it.
-    std::optional<Protocol> protocol{};                 // Any number will do. The named ones match in both versions.
+    std::optional<Masked<std::uint8_t>> traffic_class{};  // Of IPv4, unless another field is of IPv6.
+    std::optional<Masked<std::uint32_t>> flow_label{};    // Only IPv6 has it.
+    std::optional<Protocol> protocol{};                   // Any number will do. The named ones match in both versions.
     // These two need tcp or udp.
     std::optional<Masked<std::uint16_t>> source_port{};
     std::optional<Masked<std::uint16_t>> destination_port{};
@@ -103,7 +103,7 @@ struct WorkQueueOptions {
     bool strips_vlan = false;
     bool scatters_fcs = false;
     // Both make an mlx5 multi-packet queue, where each receive is one piece of `strides` times `stride_size` bytes and
-    // takes many frames. Its completion queue must have `frames`, and serve nothing else.
+    // takes many frames. Its completion queue must have `frames` and serve nothing else, and grows to fit.
     std::uint32_t stride_size = 0;
     std::uint32_t strides = 0;
 };

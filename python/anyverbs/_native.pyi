@@ -1,5 +1,5 @@
 import builtins
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import anyverbs
@@ -33,7 +33,9 @@ class Owner:
 
 def use(arg0: Owner, arg1: object, /) -> None: ...
 
-def forget_work(arg: Owner, /) -> None: ...
+def posted_work(arg: Owner, /) -> list[int]: ...
+
+def forget_work(arg: Sequence[int], /) -> None: ...
 
 class RemoteBuffer:
     """
@@ -288,13 +290,15 @@ class Completion:
         """
 
     @property
-    def tag(self) -> int:
-        """Of a raw packet, on a queue with `frames`: the tag of its flow."""
+    def tag(self) -> int | None:
+        """
+        Of a raw packet, on a queue with `frames`: the tag of its flow, or 0. Otherwise None.
+        """
 
     @property
-    def vlan(self) -> int:
+    def vlan(self) -> int | None:
         """
-        Of a raw packet, on a queue with `frames`: the VLAN tag that has been stripped.
+        Of a raw packet, on a queue with `frames`: the VLAN tag that has been stripped, or 0. Otherwise None.
         """
 
     @property

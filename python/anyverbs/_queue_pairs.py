@@ -241,15 +241,15 @@ class QueuePair(_native.WorkQueueBase):
 
     def connect(self, peer: Address) -> None:
         """Makes an RC, UC or XRC queue pair ready. The peer must do the same before anything is sent to it."""
-        before = self.state
+        before, posted = self.state, _native.posted_work(self)
         _native.connect(self, fields_of(peer, Address, "peer"))
-        self._moved(before)
+        self._moved(before, posted)
 
     def move_to(self, state: State | str) -> None:
         """Goes to a state by way of those between. ERROR flushes all outstanding work, and RESET forgets it."""
-        before = self.state
+        before, posted = self.state, _native.posted_work(self)
         _native.move_to(self, State.of(state))
-        self._moved(before)
+        self._moved(before, posted)
 
     def modify(self, **changes: Unpack[Changes]) -> None:
         """ibv_modify_qp, for all else. The keywords are fields of QueuePairAttributes, and the mask follows them."""
@@ -265,9 +265,9 @@ class QueuePair(_native.WorkQueueBase):
                 cause = f"{attributes['path_mtu']} is not one of {', '.join(map(str, _MTU_CODES))} bytes"
                 raise InvalidArgumentError(errno.EINVAL, "path_mtu", cause)
             attributes["path_mtu"] = _MTU_CODES[attributes["path_mtu"]]
+        discarded = _native.posted_work(self) if attributes.get("qp_state") is State.RESET else []
         _native.modify(self, attributes, sum(1 << MASK_BITS[name] for name in attributes))
-        if attributes.get("qp_state") is State.RESET:
-            _native.forget_work(self)
+        _native.forget_work(discarded)
 
     def attach(self, group: IPv6Address | str, lid: int = 0) -> None:
         """Joins a UD multicast group, given its GID. Closing the queue pair detaches it."""
@@ -277,11 +277,13 @@ class QueuePair(_native.WorkQueueBase):
         """Leaves a UD multicast group."""
         _native.set_membership(self, {"gid": IPv6Address(group).packed, "lid": lid}, False)
 
-    def _moved(self, before: State) -> None:
+    def _moved(self, before: State, posted: list[int]) -> None:
         """Releases the work that a way through RESET has discarded."""
         now = self.state
-        if now < before and (before is State.ERROR or now < State.READY_TO_SEND):
-            _native.forget_work(self)
+        is_raw = self.options.transport is Transport.RAW_PACKET
+        starts_over = before is State.ERROR or (before is State.SEND_ERROR and is_raw)
+        if now < before and (starts_over or now < State.READY_TO_SEND):
+            _native.forget_work(posted)
 
     def _details(self) -> str:
         return f"{self.options.transport.name} number={self.number:#x} {self.state.name}"

@@ -98,7 +98,7 @@ class Match:
 
     vlan: the whole tag. Its low 12 bits are the VLAN's number.
     source_ip, destination_ip: an address or a network, such as "10.1.2.3", "10.0.0.0/8" or "::/0".
-    traffic_class, protocol: for IPv4, unless the match has an IPv6 address. TCP, UDP and GRE match in both versions.
+    traffic_class, protocol: for IPv4, unless another field is of IPv6. TCP, UDP and GRE match in both versions.
     source_port, destination_port: these need the protocol TCP or UDP.
     """
 
@@ -126,6 +126,12 @@ def _parse_mac(given: _MaskedMac) -> Any:
     raise InvalidArgumentError(errno.EINVAL, "Flow", cause)
 
 
+def _network_text(given: _Network) -> str:
+    if given is not None and not str(given).strip():
+        raise InvalidArgumentError(errno.EINVAL, "Flow", "an IP address is empty. To match any, leave it out")
+    return "" if given is None else str(given).strip()
+
+
 def _fields_of(match: Match | None, name: str) -> dict[str, Any]:
     if not isinstance(match, Match | None):
         raise TypeError(f"{name} must be a Match, not {type(match).__name__}")
@@ -133,8 +139,8 @@ def _fields_of(match: Match | None, name: str) -> dict[str, Any]:
         vars(match or Match()),
         destination_mac=_parse_mac,
         source_mac=_parse_mac,
-        source_ip=lambda given: "" if given is None else str(given).strip(),
-        destination_ip=lambda given: "" if given is None else str(given).strip(),
+        source_ip=_network_text,
+        destination_ip=_network_text,
         protocol=lambda given: Protocol.of(given) if isinstance(given, str) else given,
     )
 
@@ -175,7 +181,7 @@ class WorkQueue(_native.WorkQueueBase):
     strips_vlan: takes the VLAN tag out of each frame, and gives it as Completion.vlan.
     scatters_fcs: leaves the four bytes of the frame check sequence at the end of each frame.
     stride_size, strides: both make an mlx5 multi-packet queue, where each Receive is one piece of their product, and
-        takes many frames. Its completion queue must have `frames`, and serve nothing else.
+        takes many frames. Its completion queue must have `frames` and serve nothing else, and grows to fit.
     """
 
     def __init__(
@@ -200,7 +206,9 @@ class WorkQueue(_native.WorkQueueBase):
 
     def reset(self) -> None:
         """Forgets its receives and its completions, and makes it ready again after an error."""
+        discarded = _native.posted_work(self)
         _native.reset_work_queue(self)
+        _native.forget_work(discarded)
 
 
 class RssQueuePair(Owner):

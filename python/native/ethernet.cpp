@@ -103,10 +103,7 @@ void bind_ethernet(nb::module_& module) {
     });
     module.def("work_queue_options",
                [](const Holder& queue) { return to_dict(&queue.as<WorkQueue>()->options(), work_queue::fields); });
-    module.def("reset_work_queue", [](Holder& queue) {
-        call_waiting<WorkQueue>(queue, &WorkQueue::reset);
-        queue.forget_work();
-    });
+    module.def("reset_work_queue", [](Holder& queue) { call_waiting<WorkQueue>(queue, &WorkQueue::reset); });
     module.def("create_rss", create_rss);
 }
 

@@ -110,6 +110,14 @@ inline void Ledger::release(Entry entry) {  // NOLINT(performance-unnecessary-va
     for (const Link& need : entry.request->needs) need.holder->remove_user();
 }
 
+std::vector<Ledger::Tag> Ledger::tags() const {
+    std::vector<Tag> all;
+    for (const Entry& entry : entries_) {
+        if (entry.tag != 0) all.push_back(entry.tag);
+    }
+    return all;
+}
+
 // Releasing one may run any code, which may post more.
 void Ledger::release_all() {
     std::vector<Entry> dropped;

@@ -37,6 +37,7 @@ public:
     static Ref settle(Tag tag);
     // None if it has been released.
     static Any id_of(Tag tag);
+    [[nodiscard]] std::vector<Tag> tags() const;
     // For a queue that has dropped its work.
     void release_all();
 

@@ -2,6 +2,7 @@
 
 #include <cxxabi.h>
 #include <fmt/core.h>
+#include <nanobind/stl/vector.h>
 
 #include "ledger.hpp"
 
@@ -71,7 +72,9 @@ Ledger& Holder::ledger() {
     return *ledger_;
 }
 
-void Holder::forget_work() { ledger_.reset(); }
+std::vector<std::uint64_t> Holder::posted_work() const {
+    return ledger_ != nullptr ? ledger_->tags() : std::vector<std::uint64_t>();
+}
 
 int Holder::traverse(visitproc visit, void* argument) const {
     for (const Link& other : used_) {
@@ -119,7 +122,10 @@ void bind_owner(nb::module_& module) {
         others.push_back(link_to(other, "owner"));
         user.use(std::move(others));
     });
-    module.def("forget_work", &Holder::forget_work);
+    module.def("posted_work", &Holder::posted_work);
+    module.def("forget_work", [](const std::vector<Ledger::Tag>& tags) {
+        for (const Ledger::Tag tag : tags) Ledger::settle(tag);
+    });
 }
 
 }  // namespace anyverbs::python

@@ -75,7 +75,8 @@ public:
 
     // The work that was posted to it.
     Ledger& ledger();
-    void forget_work();
+    // The tags of that work. Take them before a reset, since another thread may post while that goes on.
+    [[nodiscard]] std::vector<std::uint64_t> posted_work() const;
 
     int traverse(visitproc visit, void* argument) const;
     void destroy();

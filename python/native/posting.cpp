@@ -214,11 +214,11 @@ void bind_posting(nb::module_& module) {
             "checksums_ok", [](Self self) { return self.completion.checksums_ok(); },
             "Of a raw packet: whether it is IPv4 with TCP or UDP, and the device has found both checksums right.")
         .def_prop_ro(
-            "tag", [](Self self) { return self.completion.tag(); },
-            "Of a raw packet, on a queue with `frames`: the tag of its flow.")
+            "tag", [](Self self) { return or_none(self.completion.tag()); },
+            "Of a raw packet, on a queue with `frames`: the tag of its flow, or 0. Otherwise None.")
         .def_prop_ro(
-            "vlan", [](Self self) { return self.completion.vlan(); },
-            "Of a raw packet, on a queue with `frames`: the VLAN tag that has been stripped.")
+            "vlan", [](Self self) { return or_none(self.completion.vlan()); },
+            "Of a raw packet, on a queue with `frames`: the VLAN tag that has been stripped, or 0. Otherwise None.")
         .def_prop_ro(
             "offset", [](Self self) { return self.completion.offset(); },
             "Where the frame begins in a multi-packet receive.")

@@ -66,9 +66,13 @@ TEST(RawRings, SendAFrameWithAnInlineHeader) {
         sent.take(MLX5_CQE_REQ);
 
         const Cqe cqe = received.take(MLX5_CQE_RESP_SEND);
+        CompletionRing own_sends(receiver.sent.get());
+        must(receiver.work_for(frame).post(receiver.qp.get()));
+        const std::uint64_t user_index = own_sends.take().field(33, 3);
         Frame expected = Packet{.to = receiver.mac}.frame();
         EXPECT_TRUE(same(receiver.inbox.region.bytes(0, cqe.length()), expected));
         EXPECT_EQ(cqe.qp_number(), 0xabcdefU) << "the flow's tag";
+        EXPECT_EQ(cqe.field(33, 3), user_index) << "as in its other completions";
         EXPECT_EQ(cqe.field(28, 1), unsigned{MLX5_CQE_L2_OK | MLX5_CQE_L3_OK | MLX5_CQE_L4_OK});
         EXPECT_EQ(cqe.field(29, 1), 0x29U) << "UDP, IPv4 and a stripped VLAN";
         EXPECT_EQ(cqe.field(30, 2), 0x123U);

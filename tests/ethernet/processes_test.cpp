@@ -84,6 +84,27 @@ TEST(Processes, GoOnSendingPastAReceiverThatHasStopped) {
     });
 }
 
+TEST(Processes, ReachAStoppedReceiverAfterTheFirstProcessHasGone) {
+    in_a_process([] {
+        Child first(holding(0));
+        first.channel().hear<Mac>();
+        Child stopped([](Channel& parent) {
+            Station receiver;
+            receiver.steer(Rule().port(1));
+            parent.tell(receiver.mac);
+            parent.barrier();
+            receiver.inbox.take();
+        });
+        const Mac mac = stopped.channel().hear<Mac>();
+        first.kill();
+        stopped.stop();
+        const Station sender;
+        sender.send({.to = mac, .port = 1});
+        stopped.resume();
+        stopped.channel().barrier();
+    });
+}
+
 TEST(Processes, LoseFramesToFaults) {
     in_two_processes(
         [](Channel& peer) {

@@ -78,8 +78,8 @@ TEST(Mlx5Device, AdvertisesNoOffloadThatItLacks) {
         EXPECT_EQ(found.cqe_comp_caps.max_num, 0U);
         EXPECT_EQ(found.sig_caps.block_prot, 0U);
         EXPECT_EQ(found.crypto_caps.flags, 0U);
-        EXPECT_EQ(found.tunnel_offloads_caps, 0U);
-        EXPECT_EQ(found.striding_rq_caps.supported_qpts, 0U);
+        EXPECT_EQ(found.tunnel_offloads_caps != 0, shop.device.ethernet());
+        EXPECT_EQ(found.striding_rq_caps.supported_qpts != 0, shop.device.ethernet());
     });
 }
 

@@ -84,9 +84,11 @@ def segment():
 
 def refuse():
     pair = Station().pair
+    Flow(pair, Match(ether_type=0x86DD, protocol=58))
     for words, options in {
         "'02:00' is not a MAC": {"match": Match(source_mac="02:00")},
         "'host.example'": {"match": Match(source_ip="host.example")},
+        "is empty": {"match": Match(source_ip=" ")},
         "70000": {"match": Match(protocol="udp", source_port=70000)},
         "needs the protocol": {"inner": Match(source_port=1)},
         "tag_id is 0x1000000": {"tag": 1 << 24},
@@ -120,11 +122,67 @@ def test_a_multi_packet_receive_keeps_its_buffer_to_the_end():
         queue = ethernet.WorkQueue(receiver.domain, receiver.completions, stride_size=64, strides=512)
         receiver.post(queue, 64 * 512)
         Flow(rss := ethernet.RssQueuePair(receiver.domain, [queue]), kind="all_default")
-        for port in range(256):
-            sender.send(udp(receiver.mac, port))
-            assert (receiver.take(), receiver.last.is_last) == (udp(receiver.mac, port), port == 255)
+        frames = [udp(receiver.mac, port, bytes(20)) for port in range(512)]
+        for frame in frames:
+            sender.send(frame)
+        subprocess.run(["sleep", "0.05"], check=True)  # So that all of them wait in the completion queue.
+        for frame in frames:
+            assert (receiver.take(), receiver.last.is_last) == (frame, frame is frames[-1])
             del receiver.last
     """)
+
+
+def test_a_multi_packet_queue_flushes_in_error_and_survives_resets_beside_posts():
+    run("""
+        sender, receiver = Station(), Station()
+        receiver.completions = av.CompletionQueue(receiver.device, frames=True)
+        queue = ethernet.WorkQueue(receiver.domain, receiver.completions, stride_size=64, strides=512)
+        Flow(rss := ethernet.RssQueuePair(receiver.domain, [queue]), kind="all_default")
+        queue.post(Receive(av.MemoryRegion(sender.domain, bytearray(64 * 512))))
+        sender.send(udp(receiver.mac))
+        assert not receiver.completions.next(PATIENCE).ok
+        receiver.post(queue, 64 * 512)
+        assert receiver.completions.next(PATIENCE).status is av.Status.FLUSHED
+
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor(1) as other:
+            for port in range(3000):
+                resetting = other.submit(queue.reset)
+                receiver.post(queue, 64 * 512)
+                resetting.result()
+                receiver.post(queue, 64 * 512)
+                sender.send(udp(receiver.mac, port))
+                assert receiver.take() == udp(receiver.mac, port)
+    """)
+
+
+def test_recovery_from_a_failed_send_releases_the_receives():
+    run("""
+        station = Station()
+        inbox = bytearray(100)
+        station.pair.post(Receive(av.MemoryRegion(station.domain, inbox)))
+        with pytest.raises(av.WorkError):
+            station.send(b"short")
+        station.pair.move_to("ready_to_send")
+        gc.collect()
+        inbox.clear()
+    """)
+
+
+def test_a_duplicate_is_not_lost_to_a_busy_receiver():
+    run(
+        """
+        sender, receiver = Station(send_depth=4096), Station()
+        counter = ethernet.FlowCounter(receiver.device)
+        for priority in range(3):
+            Flow(receiver.pair, priority=priority, traps=False, counter=counter)
+        frame = av.MemoryRegion(sender.domain, udp(receiver.mac))
+        sender.pair.post([Work.send(frame, signaled=i == 1999) for i in range(2000)])
+        sender.completions.next(PATIENCE).check()
+        assert counter.read().frames == 3 * 2 * 2000
+        """,
+        "--fault=duplicate",
+    )
 
 
 def test_infiniband_has_none(link):

@@ -1,5 +1,6 @@
 // Flow rules and their counters.
 #include <arpa/inet.h>
+#include <linux/if_ether.h>
 
 #include <algorithm>
 #include <charconv>
@@ -151,10 +152,11 @@ private:
     void add_network(const Match& match, std::optional<Protocol> protocol, std::uint32_t level) {
         const Network source = parse_network("source_ip", match.source_ip);
         const Network destination = parse_network("destination_ip", match.destination_ip);
-        const bool is_ipv6 = source.version == 6 || destination.version == 6 || match.flow_label;
+        const bool is_ipv6 = source.version == 6 || destination.version == 6 || match.flow_label ||
+                             (match.ether_type && match.ether_type->value == ETH_P_IPV6);
         if (is_ipv6 && (source.version == 4 || destination.version == 4))
             fail(creating, EINVAL,
-                 "one match has an IPv4 address, and an IPv6 address or a flow_label. Make two flows");
+                 "one match has an IPv4 address, and an address, flow_label or ether_type of IPv6. Make two flows");
         const auto fill = [&](auto& spec, auto& value_protocol, auto& mask_protocol) {
             std::memcpy(&spec.val.src_ip, source.value.data(), sizeof spec.val.src_ip);
             std::memcpy(&spec.mask.src_ip, source.mask.data(), sizeof spec.mask.src_ip);

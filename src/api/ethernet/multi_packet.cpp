@@ -46,8 +46,9 @@ void MultiPacketRing::describe(ibv_wc& completion) noexcept {
     }
 }
 
-void MultiPacketRing::rewind() noexcept {
+void MultiPacketRing::start_over(const std::function<void()>& reset) {
     const std::lock_guard guard(mutex_);
+    reset();
     posted_ = finished_ = next_stride_ = 0;
 }
 

@@ -5,6 +5,7 @@
 #include <infiniband/mlx5dv.h>
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "api/forks.hpp"
@@ -19,8 +20,8 @@ public:
     int post(const ibv_recv_wr& receive) noexcept;
     // Fills in the id, the length and the place of the queue's next completion.
     void describe(ibv_wc& completion) noexcept;
-    // After the queue has been reset.
-    void rewind() noexcept;
+    // `reset` resets the queue. No post or poll comes in between.
+    void start_over(const std::function<void()>& reset);
 
 private:
     mlx5dv_rwq ring_{};

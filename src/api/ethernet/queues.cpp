@@ -86,6 +86,13 @@ ibv_wq* create_multi_packet(const DeviceNode& device, const CompletionsNode& com
     return verbs().mlx5dv_create_wq(device.raw, &attributes, &extra);
 }
 
+// Each stride may hold a frame, and so make a completion.
+void make_room_for_strides(const DeviceNode& device, const CompletionQueue& completions, std::uint64_t strides) {
+    check_limit("WorkQueue", "depth times strides", strides, device.limits.max_cqe, "its completion queue");
+    if (strides > completions.depth())
+        check("ibv_resize_cq", verbs().ibv_resize_cq(completions.raw(), static_cast<int>(strides)));
+}
+
 std::shared_ptr<Child<ibv_rwq_ind_table>> make_table(const std::shared_ptr<DeviceNode>& device,
                                                      std::span<const WorkQueue* const> queues) {
     constexpr const char* call = "ibv_create_rwq_ind_table";
@@ -150,6 +157,7 @@ WorkQueue::WorkQueue(const ProtectionDomain& domain, const CompletionQueue& comp
     ibv_wq* made =
         has_strides ? create_multi_packet(device, sink, options, attributes) : ibv_create_wq(device.raw, &attributes);
     queue->own("ibv_create_wq", made, ibv_destroy_wq);
+    if (has_strides) make_room_for_strides(device, completions, std::uint64_t{attributes.max_wr} * options.strides);
     depend<CompletionsNode>(*queue, completions);
     check("ibv_modify_wq", move_queue(made, IBV_WQS_RDY));
     if (has_strides)
@@ -181,9 +189,11 @@ const WorkQueueOptions& WorkQueue::options() const { return node_of<WorkQueueNod
 void WorkQueue::reset() {
     const auto& node = node_of<WorkQueueNode>(*this);
     before_waiting();
-    check("ibv_modify_wq", move_queue(raw(), IBV_WQS_RESET));
-    check("ibv_modify_wq", move_queue(raw(), IBV_WQS_RDY));
-    if (node.ring) node.ring->rewind();
+    const auto cycle = [this] {
+        check("ibv_modify_wq", move_queue(raw(), IBV_WQS_RESET));
+        check("ibv_modify_wq", move_queue(raw(), IBV_WQS_RDY));
+    };
+    node.ring ? node.ring->start_over(cycle) : cycle();
 }
 
 RssQueuePair::RssQueuePair(const ProtectionDomain& domain, std::span<const WorkQueue* const> queues,

@@ -50,18 +50,18 @@ bool TopologyHolder::take_answer() {
     if (format != Topology::format) refuse(EPROTO, "another version of anyverbs is on this fabric. Use one version");
     if (!files.back()) refuse(EMFILE, "cannot join the fabric: too many open files. Raise the limit with `ulimit -n`");
     memory_ = Mapping(files[0], sizeof(Topology));
-    file_ = std::move(files[0]);
+    if (!file_) file_ = std::move(files[0]);
     door_ = std::move(files[1]);
     bell_ = std::move(files[2]);
     return true;
 }
 
-void TopologyHolder::borrow_file() {
-    if (!question_) return;
+void TopologyHolder::borrow_file(const Descriptor& socket) {
+    if (file_ || !socket) return;
     const std::string wanted = fmt::format("/memfd:{} (deleted)", file_name());
     std::error_code ignored;
     for (const auto& entry :
-         std::filesystem::directory_iterator(fmt::format("/proc/{}/fd", peer_pid(question_)), ignored)) {
+         std::filesystem::directory_iterator(fmt::format("/proc/{}/fd", peer_pid(socket)), ignored)) {
         if (std::filesystem::read_symlink(entry, ignored) == wanted)
             file_ = Descriptor(open(entry.path().c_str(), O_RDWR | O_CLOEXEC));
     }

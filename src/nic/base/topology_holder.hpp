@@ -17,8 +17,10 @@ public:
     // Gets it from a holder, or with `create` makes it if there is none. After no_answer, the next call goes on with
     // the same question, and does not wait.
     Outcome obtain(std::string_view fabric, bool create, std::uint64_t patience_ns);
-    // After no_answer: takes file() alone from the process that made the door, which may be at a breakpoint.
-    void borrow_file();
+    // Unless it has file(), takes that alone from the listener at the other end, which may be at a breakpoint.
+    void borrow_file(const Descriptor& socket);
+    // The same from the process that made the door, after no_answer.
+    void borrow_file() { borrow_file(question_); }
     // Answers those who are at the door.
     void hand_over() const;
     // For a process that cannot answer. It can still read the topology, and ring.

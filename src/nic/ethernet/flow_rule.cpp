@@ -238,7 +238,7 @@ FlowRule::FlowRule(const ibv_flow_attr& wanted, const Caps& caps) {
         Match& match = matches.emplace_back(reader.match);
         const bool is_trap = (wanted.flags & IBV_FLOW_ATTR_FLAGS_DONT_TRAP) == 0;
         match.stage = is_trap && reader.is_for_multicast && caps.steers_multicast_last
-                          ? multicast_stage
+                          ? std::uint8_t{multicast_stage}
                           : static_cast<std::uint8_t>(2 * wanted.priority + (is_trap ? 1 : 0));
         match.is_egress = (wanted.flags & IBV_FLOW_ATTR_FLAGS_EGRESS) != 0;
         delivers = !drops && !match.is_egress;

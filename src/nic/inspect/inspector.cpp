@@ -309,8 +309,10 @@ SendStatus Inspector::transmit_datagram(QpContext& owner, Work& work, Route& rou
     }
     const SendStatus status = pass_on(owner, work, route, transfer);
     if (status != SendStatus::finished) return status;
-    if (faults_->rules.fire(Occasion::of(owner, work), FaultAction::duplicate) != nullptr)
+    if (faults_->rules.fire(Occasion::of(owner, work), FaultAction::duplicate) != nullptr) {
+        transfer.is_duplicate = true;
         pass_on(owner, work, route, transfer);
+    }
     late.run();
     return status;
 }

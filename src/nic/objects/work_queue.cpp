@@ -13,6 +13,7 @@ namespace anyverbs::nic {
 namespace {
 
 constexpr std::array state_names{"RESET", "RDY", "ERR"};
+constexpr std::uint64_t flush_pause_ns = 10'000'000;
 
 std::uint32_t flags_of(const ibv_wq_init_attr& wanted) noexcept {
     return (wanted.comp_mask & IBV_WQ_INIT_ATTR_FLAGS) != 0 ? wanted.create_flags : 0;
@@ -82,11 +83,15 @@ void WorkQueue::attach() {
         core().workers.release(*this);
         throw;
     }
+    flush_timer_.emplace(worker().timers, [this] {
+        if (state_ == IBV_WQS_ERR) flush();
+    });
     set_handle(handle.handle, handle.wq_num = number_);
 }
 
 void WorkQueue::detach() noexcept {
     const Exclusive all(core());
+    flush_timer_.reset();
     empty();
     registry().release_number(number_);
     core().workers.release(*this);
@@ -156,6 +161,8 @@ void WorkQueue::flush() noexcept {
         if (index == no_receive) break;
         queue.fail(index, *completions, IBV_WC_WR_FLUSH_ERR, number_);
     }
+    // No doorbell announces a receive that the program writes to the ring.
+    if (queue.has_ring()) flush_timer_->start(flush_pause_ns);
 }
 
 void WorkQueue::empty() noexcept {

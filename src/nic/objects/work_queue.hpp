@@ -50,6 +50,7 @@ private:
     void flush() noexcept;
     void empty() noexcept;
 
+    std::optional<Timer> flush_timer_;
     std::uint32_t number_ = 0;
     ibv_wq_state state_ = IBV_WQS_RESET;  // The handle has only what the program has asked for.
 };

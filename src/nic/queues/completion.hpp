@@ -76,6 +76,15 @@ struct FrameFacts {
         wc.slid = stride.value_or(0);
         wc.dlid_path_bits = stride ? 1 : 0;
     }
+    // One field of ConnectX's CQE is both. The queue's own number moves to vendor_err, which success leaves unused.
+    static void show_tag_as_number(ibv_wc& wc, std::uint32_t its_tag) noexcept {
+        wc.vendor_err = wc.qp_num;
+        wc.qp_num = its_tag;
+    }
+    static std::uint32_t queue_of(const Completion& shown) noexcept {
+        const bool has_moved = shown.origin.ring_opcode == Origin::of_frame && shown.wc.vendor_err != 0;
+        return has_moved ? shown.wc.vendor_err : shown.wc.qp_num;
+    }
     [[nodiscard]] bool has(Flag flag) const noexcept { return (flags & flag) != 0; }
     [[nodiscard]] bool has_right_ipv4_checksums() const noexcept {
         return has(ipv4) && has(network_is_right) && has(transport_is_right);

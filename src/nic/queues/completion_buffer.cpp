@@ -152,10 +152,11 @@ Line CompletionBuffer::describe_overrun() const noexcept {
     std::uint32_t others = 0;
     for (std::uint32_t index = head_; index != tail_; ++index) {
         const Completion& entry = at(index);
+        const std::uint32_t qpn = FrameFacts::queue_of(entry);
         Source* source = std::ranges::find_if(sources, [&](const Source& known) {
-            return known.count == 0 || (known.qpn == entry.wc.qp_num && known.receives == entry.is_receive());
+            return known.count == 0 || (known.qpn == qpn && known.receives == entry.is_receive());
         });
-        if (source != sources.end()) *source = {entry.wc.qp_num, entry.is_receive(), source->count + 1};
+        if (source != sources.end()) *source = {qpn, entry.is_receive(), source->count + 1};
         others += source == sources.end() ? 1 : 0;
     }
     Line line;

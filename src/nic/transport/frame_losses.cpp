@@ -25,7 +25,7 @@ Line cause_of(const QpContext& queue_pair, FrameLoss loss, const Mac& destinatio
                             ethernet::longest_frame_for(device.ethernet_mtu()));
         case FrameLoss::port_down: return line.add("the port is down");
         case FrameLoss::no_rule:
-            line.add("no flow rule matches it. The receiver must call ibv_create_flow first");
+            line.add("no flow rule matches it. The receiver needs one that does, from ibv_create_flow");
             if (!is_multicast && destination != device.mac())
                 line.add(", and a receiver on this port gets only multicast and what is sent to {}",
                          text_of(device.mac()).view());

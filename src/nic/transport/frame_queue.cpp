@@ -118,7 +118,7 @@ inline void FrameQueue::complete(const Arrival& arrival, std::uint32_t length) n
     if (options.strides) facts.stride = static_cast<std::uint16_t>(next_stride_);
     push(strides, [&](ibv_wc& wc, Origin& origin) {
         wc.byte_len = options.strides ? strides << stride_count_shift | (options.strides->shift + length) : length;
-        if (target.device().caps().has_connectx_library) wc.qp_num = arrival.tag;  // One field of a CQE is both.
+        if (target.device().caps().has_connectx_library) FrameFacts::show_tag_as_number(wc, arrival.tag);
         if (options.flags_checksums && facts.has_right_ipv4_checksums()) wc.wc_flags = IBV_WC_IP_CSUM_OK;
         facts.store(wc, origin);
     });

@@ -60,8 +60,9 @@ struct Transfer {
     Sender& sender;
     std::uint32_t epoch;
     std::uint32_t work;
-    bool alone;                // The sender has nothing in flight, or promises no order.
-    bool has_company = false;  // The program does not wait for each request before it posts the next.
+    bool alone;                 // The sender has nothing in flight, or promises no order.
+    bool has_company = false;   // The program does not wait for each request before it posts the next.
+    bool is_duplicate = false;  // Nobody will try it again, so it should go even where others would wait.
 };
 
 enum class SendStatus : std::uint8_t {

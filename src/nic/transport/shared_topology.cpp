@@ -43,7 +43,7 @@ void SharedTopology::look() noexcept {
 const Descriptor& SharedTopology::hold() {
     is_needed_ = true;
     look();
-    if (!holder_.file()) holder_.borrow_file();
+    holder_.borrow_file();
     if (!holder_.file())
         refuse(ETIMEDOUT, "the other processes of fabric {} do not answer. Let a stopped one go on", settings_.fabric);
     return holder_.file();

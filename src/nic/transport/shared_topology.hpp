@@ -21,6 +21,8 @@ public:
     void look() noexcept;
     // Once started. Makes it if there is none, and gives its file. Refuses if it cannot be had.
     const Descriptor& hold();
+    // Before that, for a process that is known to have the file.
+    void borrow_from(const Descriptor& socket) { holder_.borrow_file(socket); }
     // These two follow the reactor's opening and closing.
     void start() noexcept;
     void stop() noexcept;

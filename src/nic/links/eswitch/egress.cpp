@@ -33,6 +33,7 @@ SendStatus Egress::transmit(Transfer& transfer) noexcept {
     const QpContext& owner = *worker_.core.queues.find_qp(qpn_of(request.source));
     const Offloads offloads = Offloads::in(request.immediate);
     SendStatus status = SendStatus::when_roomy;
+    may_wait_ = !transfer.is_duplicate;
     try {
         peers_.refresh();
         status = rarely(offloads.mss != 0)
@@ -170,7 +171,7 @@ bool Egress::cross_network(const Device& from) noexcept {
 inline bool Egress::must_wait_for(const Hit& hit) noexcept {
     Peer& peer = *hit.peer;
     if (!rarely(!peer.ring.is_within(window))) return false;
-    if (hit.delay_ns == 0 || !peer.ring.is_within(UINT32_MAX)) {
+    if (may_wait_ && (hit.delay_ns == 0 || !peer.ring.is_within(UINT32_MAX))) {
         const std::uint64_t now = now_ns();
         if (peer.awaited_since_ns == 0 || peer.awaited_at != peer.ring.frames_read()) {
             peer.awaited_since_ns = now;

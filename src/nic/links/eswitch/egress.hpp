@@ -52,7 +52,8 @@ private:
 
     Worker& worker_;
     Peers& peers_;
-    std::uint32_t host_;  // Its row of the Topology.
+    std::uint32_t host_;    // Its row of the Topology.
+    bool may_wait_ = true;  // These two are of the frame at hand.
     std::vector<Hit> hits_;
     IntrusiveList<Sender> waiting_;
     Timer retry_;

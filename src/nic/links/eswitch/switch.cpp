@@ -14,10 +14,18 @@
 namespace anyverbs::nic::eswitch {
 namespace {
 
+// Any process with a seat has it, and need not answer.
+const Descriptor& find_file(Core& core) {
+    const Rendezvous fabric(core.settings.fabric);
+    for (std::uint32_t seat = 0; seat != seats && core.topology.get() == nullptr; ++seat)
+        core.topology.borrow_from(fabric.connect(door_name(seat)));
+    return core.topology.hold();
+}
+
 // The seat is whoever's has claimed its door, so the kernel frees it after `kill -9`.
 class Tenancy {
 public:
-    explicit Tenancy(Core& core) : file_(core.topology.hold()) {
+    explicit Tenancy(Core& core) : file_(find_file(core)) {
         resize_memory_file(file_, table_offset(seats));
         board_ = Mapping(file_, sizeof(Board), board_offset);
         const Rendezvous fabric(core.settings.fabric);

@@ -63,8 +63,8 @@ void describe_frame(const Completion& completion, mlx5_cqe64& entry) noexcept {
 mlx5_cqe64 to_entry(const Completion& completion, const QpContext* source) noexcept {
     const ibv_wc& wc = completion.wc;
     mlx5_cqe64 entry{};
-    entry.srqn_uidx =
-        htobe32((source != nullptr ? source->options().user_index : std::nullopt).value_or(index_of(wc.qp_num)));
+    entry.srqn_uidx = htobe32((source != nullptr ? source->options().user_index : std::nullopt)
+                                  .value_or(index_of(FrameFacts::queue_of(completion))));
     entry.sop_drop_qpn = htobe32(std::uint32_t{completion.origin.ring_opcode} << 24 | wc.qp_num);
     entry.wqe_counter = htobe16(completion.origin.ring_index);
     if (wc.status != IBV_WC_SUCCESS) {
@@ -120,7 +120,7 @@ void CompletionRing::open(CqContext& owner, Uar* uar) {
 
 void CompletionRing::write(std::uint32_t index, const Completion& completion, const HeldPayload& payload,
                            bool solicited) noexcept {
-    mlx5_cqe64 fields = to_entry(completion, owner_->core().queues.find_qp(completion.wc.qp_num));
+    mlx5_cqe64 fields = to_entry(completion, owner_->core().queues.find_qp(FrameFacts::queue_of(completion)));
     unsigned last = opcode_of(completion) << 4 | (solicited ? 2 : 0) | ((index & count_) != 0 ? 1 : 0);
     const std::uint32_t length = completion.origin.held;
     if (length > room_in_entry) {
