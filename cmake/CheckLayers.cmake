@@ -1,5 +1,6 @@
 # Run with cmake -P. The code above the verbs ABI must run on real hardware, and the code below must be reachable only
-# through that ABI, so neither may include the other's headers. Inside the NIC, a folder includes only lower layers.
+# through that ABI, so neither may include the other's headers. Inside the NIC, and among the public headers, a folder
+# includes only lower layers.
 cmake_minimum_required(VERSION 3.25)
 
 function(forbid_includes folders forbidden)
@@ -18,7 +19,26 @@ forbid_includes("include;src/api;src/provider;src/cli;src/bench;examples;python"
 forbid_includes("src/nic;src/abi" "anyverbs|api|provider|cli|bench")
 forbid_includes("src/settings;src/locks" "anyverbs|api|provider|cli|bench|nic|abi")
 
-# Lowest first. The folders inside `profiles` and `links` are all on one level, and may not include each other.
+# A folder of public headers includes only itself and the folders named, and never an entry header above them.
+function(allow_public_includes folder lower)
+    file(GLOB headers ${SOURCE_DIR}/include/anyverbs/${folder}/*.hpp)
+    foreach(header IN LISTS headers)
+        file(STRINGS ${header} lines REGEX "^ *# *include *(\"|<anyverbs/)")
+        list(FILTER lines EXCLUDE REGEX "[\"<]anyverbs/(${folder}${lower})/[a-z0-9_]+\\.hpp")
+        if(lines)
+            message(SEND_ERROR "${header} may include only anyverbs/(${folder}${lower})/: ${lines}")
+        endif()
+    endforeach()
+endfunction()
+
+allow_public_includes(base "")
+allow_public_includes(kernel "")
+allow_public_includes(verbs "|base")
+allow_public_includes(vendors "|verbs|base")
+allow_public_includes(connection "|vendors|verbs|base")
+
+# The layers of the NIC, lowest first. The folders inside `profiles` and `links` are all on one level, and may not
+# include each other.
 set(layers base protocol ethernet memory queues transport objects "profiles|links" cm inspect assembly)
 
 # Sets `level` to the position of the layer that a path under src/nic is in, and `unit` to its folder.

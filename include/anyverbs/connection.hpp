@@ -7,8 +7,8 @@
 #include <string_view>
 #include <vector>
 
-#include "anyverbs/batch.hpp"
-#include "anyverbs/cm.hpp"
+#include "anyverbs/connection/batch.hpp"
+#include "anyverbs/verbs/cm.hpp"
 
 namespace anyverbs {
 

@@ -6,8 +6,8 @@
 #include <optional>
 #include <string>
 
-#include "anyverbs/address.hpp"
-#include "anyverbs/work.hpp"
+#include "anyverbs/verbs/address.hpp"
+#include "anyverbs/verbs/work.hpp"
 
 namespace anyverbs {
 

@@ -8,7 +8,8 @@
 #include <span>
 #include <string>
 
-#include "anyverbs/queue_pair.hpp"
+#include "anyverbs/vendors/mlx5.hpp"
+#include "anyverbs/verbs/queue_pair.hpp"
 
 namespace anyverbs {
 namespace ethernet {

@@ -6,8 +6,9 @@
 #include <functional>
 #include <string>
 
-#include "anyverbs/queue_pair.hpp"
 #include "anyverbs/triggered_kernel.hpp"
+#include "anyverbs/vendors/mlx5.hpp"
+#include "anyverbs/verbs/queue_pair.hpp"
 
 namespace anyverbs::detail {
 

@@ -1,4 +1,4 @@
-#include "anyverbs/address.hpp"
+#include "anyverbs/verbs/address.hpp"
 
 #include <arpa/inet.h>
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <span>
 
-#include "anyverbs/work.hpp"
+#include "anyverbs/verbs/work.hpp"
 
 namespace anyverbs::detail {
 

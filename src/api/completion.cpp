@@ -1,4 +1,4 @@
-#include "anyverbs/completion.hpp"
+#include "anyverbs/verbs/completion.hpp"
 
 #include <thread>
 

@@ -1,4 +1,4 @@
-#include "anyverbs/device.hpp"
+#include "anyverbs/verbs/device.hpp"
 
 #include <endian.h>
 #include <fcntl.h>

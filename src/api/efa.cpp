@@ -1,4 +1,4 @@
-#include "anyverbs/efa.hpp"
+#include "anyverbs/vendors/efa.hpp"
 
 #include "api/creation.hpp"
 #include "api/efa_direct.hpp"

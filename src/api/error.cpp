@@ -1,9 +1,9 @@
-#include "anyverbs/error.hpp"
+#include "anyverbs/base/error.hpp"
 
 #include <cstring>
 #include <utility>
 
-#include "anyverbs/memory.hpp"
+#include "anyverbs/verbs/memory.hpp"
 #include "api/failure.hpp"
 #include "api/table.hpp"
 

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <string>
 
-#include "anyverbs/error.hpp"
+#include "anyverbs/base/error.hpp"
 
 namespace anyverbs::detail {
 

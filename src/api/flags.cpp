@@ -1,8 +1,8 @@
 // Flags by their names.
 #include <fmt/core.h>
 
-#include "anyverbs/memory.hpp"
-#include "anyverbs/mlx5.hpp"
+#include "anyverbs/vendors/mlx5.hpp"
+#include "anyverbs/verbs/memory.hpp"
 
 namespace anyverbs {
 namespace {

@@ -1,8 +1,8 @@
 // The serialised forms of RemoteBuffer and Address. Each starts with a letter and a version.
 #include <cstring>
 
-#include "anyverbs/address.hpp"
-#include "anyverbs/memory.hpp"
+#include "anyverbs/verbs/address.hpp"
+#include "anyverbs/verbs/memory.hpp"
 #include "api/failure.hpp"
 #include "api/wire.hpp"
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "anyverbs/base.hpp"
+#include "anyverbs/base/types.hpp"
 
 namespace anyverbs::detail {
 

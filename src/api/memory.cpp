@@ -1,4 +1,4 @@
-#include "anyverbs/memory.hpp"
+#include "anyverbs/verbs/memory.hpp"
 
 #include <sys/mman.h>
 #include <sys/resource.h>

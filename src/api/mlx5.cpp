@@ -1,4 +1,4 @@
-#include "anyverbs/mlx5.hpp"
+#include "anyverbs/vendors/mlx5.hpp"
 
 #include "api/beyond_cpu.hpp"
 #include "api/creation.hpp"

@@ -7,8 +7,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "anyverbs/batch.hpp"
-#include "anyverbs/queue_pair.hpp"
+#include "anyverbs/connection/batch.hpp"
+#include "anyverbs/verbs/queue_pair.hpp"
 #include "api/failure.hpp"
 #include "api/forks.hpp"
 #include "api/table.hpp"

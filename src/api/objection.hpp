@@ -3,7 +3,7 @@
 
 #include <cerrno>
 
-#include "anyverbs/work.hpp"
+#include "anyverbs/verbs/work.hpp"
 
 namespace anyverbs::detail {
 

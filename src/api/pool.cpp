@@ -3,7 +3,7 @@
 #include <map>
 #include <set>
 
-#include "anyverbs/memory.hpp"
+#include "anyverbs/verbs/memory.hpp"
 #include "api/node.hpp"
 
 namespace anyverbs {

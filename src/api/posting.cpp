@@ -1,7 +1,8 @@
 // The work that ibv_post_send cannot take as it is: what needs the ibv_wr_* builders, and what is wrong.
 #include <array>
 
-#include "anyverbs/queue_pair.hpp"
+#include "anyverbs/vendors/mlx5.hpp"
+#include "anyverbs/verbs/queue_pair.hpp"
 #include "api/node.hpp"
 #include "api/objection.hpp"
 

@@ -1,5 +1,5 @@
 // Making queue pairs. Their states are in transitions.cpp, and their work in posting.cpp.
-#include "anyverbs/queue_pair.hpp"
+#include "anyverbs/verbs/queue_pair.hpp"
 
 #include <algorithm>
 #include <bit>

@@ -1,7 +1,7 @@
 // From a Path and an Address to what the verbs call an address vector.
 #pragma once
 
-#include "anyverbs/address.hpp"
+#include "anyverbs/verbs/address.hpp"
 
 namespace anyverbs::detail {
 

@@ -1,4 +1,4 @@
-#include "anyverbs/queue_pair.hpp"
+#include "anyverbs/verbs/queue_pair.hpp"
 #include "api/node.hpp"
 
 namespace anyverbs {

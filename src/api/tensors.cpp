@@ -1,4 +1,4 @@
-#include "anyverbs/tensors.hpp"
+#include "anyverbs/connection/tensors.hpp"
 
 #include <array>
 #include <unordered_set>

@@ -1,8 +1,8 @@
 // The states of a queue pair, and the attributes that each transport needs to reach them.
 #include <algorithm>
 
-#include "anyverbs/efa.hpp"
-#include "anyverbs/queue_pair.hpp"
+#include "anyverbs/vendors/efa.hpp"
+#include "anyverbs/verbs/queue_pair.hpp"
 #include "api/creation.hpp"
 #include "api/route.hpp"
 

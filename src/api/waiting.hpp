@@ -12,8 +12,8 @@
 #include <thread>
 #include <utility>
 
-#include "anyverbs/base.hpp"
-#include "anyverbs/error.hpp"
+#include "anyverbs/base/error.hpp"
+#include "anyverbs/base/types.hpp"
 
 namespace anyverbs::detail {
 

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <span>
 
-#include "anyverbs/base.hpp"
+#include "anyverbs/base/types.hpp"
 
 namespace anyverbs::detail {
 

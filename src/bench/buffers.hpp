@@ -1,7 +1,7 @@
 // The registered buffers that messages come from or go to.
 #pragma once
 
-#include <anyverbs/memory.hpp>
+#include <anyverbs/verbs/memory.hpp>
 #include <cstddef>
 #include <cstdint>
 #include <span>

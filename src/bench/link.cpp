@@ -3,7 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <anyverbs/efa.hpp>
+#include <anyverbs/vendors/efa.hpp>
 #include <atomic>
 #include <stdexcept>
 #include <utility>

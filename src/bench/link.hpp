@@ -1,7 +1,7 @@
 // One side of a trial: its queue pair and buffers, and the loops that are timed.
 #pragma once
 
-#include <anyverbs/queue_pair.hpp>
+#include <anyverbs/verbs/queue_pair.hpp>
 #include <array>
 #include <chrono>
 #include <cstdint>

@@ -1,7 +1,7 @@
 // What `anyverbs bench` prints.
 #pragma once
 
-#include <anyverbs/device.hpp>
+#include <anyverbs/verbs/device.hpp>
 #include <cstddef>
 #include <string>
 #include <vector>

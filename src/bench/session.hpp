@@ -1,7 +1,7 @@
 // The initiator leads a series of trials, and the target follows.
 #pragma once
 
-#include <anyverbs/device.hpp>
+#include <anyverbs/verbs/device.hpp>
 #include <cstdint>
 #include <string>
 #include <vector>

@@ -1,7 +1,7 @@
 // The tables that fi_open_ops gives on libfabric's own efa provider, with the layouts of its fi_ext_efa.h.
 #include <cstring>
 
-#include "anyverbs/efa.hpp"
+#include "anyverbs/vendors/efa.hpp"
 #include "api/endpoint/queues.hpp"
 #include "provider/objects.hpp"
 

@@ -5,8 +5,8 @@
 #include <thread>
 #include <vector>
 
-#include "anyverbs/efa.hpp"
-#include "anyverbs/mlx5.hpp"
+#include "anyverbs/vendors/efa.hpp"
+#include "anyverbs/vendors/mlx5.hpp"
 #include "side.hpp"
 
 namespace anyverbs::test {

@@ -1,6 +1,6 @@
 // What a program sees of the faults of calls and of work requests.
 #include <algorithm>
-#include <anyverbs/error.hpp>
+#include <anyverbs/base/error.hpp>
 #include <anyverbs/fault.hpp>
 #include <iostream>
 

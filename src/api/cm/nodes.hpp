@@ -7,7 +7,7 @@
 #include <deque>
 #include <string_view>
 
-#include "anyverbs/cm.hpp"
+#include "anyverbs/verbs/cm.hpp"
 #include "api/node.hpp"
 
 namespace anyverbs::detail {

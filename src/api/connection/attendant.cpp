@@ -7,7 +7,7 @@
 #include <set>
 #include <unordered_map>
 
-#include "anyverbs/error.hpp"
+#include "anyverbs/base/error.hpp"
 #include "api/forks.hpp"
 
 namespace anyverbs::detail {

@@ -1,5 +1,5 @@
 // From pieces, pages and tensors to the ranges that a connection moves.
-#include "anyverbs/batch.hpp"
+#include "anyverbs/connection/batch.hpp"
 
 #include <fmt/format.h>
 

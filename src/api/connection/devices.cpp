@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "anyverbs/backend.hpp"
-#include "anyverbs/efa.hpp"
+#include "anyverbs/vendors/efa.hpp"
 #include "api/connection/meeting.hpp"
 
 namespace anyverbs::detail {

@@ -14,7 +14,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "anyverbs/base.hpp"
+#include "anyverbs/base/types.hpp"
 #include "api/wire.hpp"
 
 namespace anyverbs::detail::protocol {

@@ -3,7 +3,7 @@
 #include <bit>
 #include <random>
 
-#include "anyverbs/efa.hpp"
+#include "anyverbs/vendors/efa.hpp"
 #include "api/node.hpp"
 
 namespace anyverbs::detail {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "anyverbs/cm.hpp"
+#include "anyverbs/verbs/cm.hpp"
 #include "api/connection/protocol.hpp"
 #include "api/waiting.hpp"
 

@@ -1,6 +1,6 @@
 #include "api/connection/rails.hpp"
 
-#include "anyverbs/efa.hpp"
+#include "anyverbs/vendors/efa.hpp"
 
 namespace anyverbs::detail {
 namespace {

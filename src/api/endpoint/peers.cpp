@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstring>
 
-#include "anyverbs/efa.hpp"
+#include "anyverbs/vendors/efa.hpp"
 #include "api/endpoint/queues.hpp"
 #include "api/wire.hpp"
 

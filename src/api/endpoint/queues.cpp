@@ -5,7 +5,8 @@
 
 #include <algorithm>
 
-#include "anyverbs/efa.hpp"
+#include "anyverbs/vendors/efa.hpp"
+#include "anyverbs/vendors/mlx5.hpp"
 #include "api/creation.hpp"
 #include "api/wire.hpp"
 

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "anyverbs/efa.hpp"
+#include "anyverbs/vendors/efa.hpp"
 
 namespace anyverbs::detail {
 namespace {

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "anyverbs/efa.hpp"
+#include "anyverbs/vendors/efa.hpp"
 #include "api/beyond_cpu.hpp"
 #include "api/triggered/stream.hpp"
 #include "api/waiting.hpp"

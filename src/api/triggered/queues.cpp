@@ -4,7 +4,8 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "anyverbs/efa.hpp"
+#include "anyverbs/vendors/efa.hpp"
+#include "anyverbs/vendors/mlx5.hpp"
 #include "api/creation.hpp"
 #include "api/waiting.hpp"
 

@@ -7,10 +7,10 @@
 #include <cstdint>
 #include <optional>
 
-#include "anyverbs/address.hpp"
-#include "anyverbs/completion.hpp"
-#include "anyverbs/mlx5.hpp"
-#include "anyverbs/work.hpp"
+#include "anyverbs/verbs/address.hpp"
+#include "anyverbs/verbs/completion.hpp"
+#include "anyverbs/verbs/mlx5_flags.hpp"
+#include "anyverbs/verbs/work.hpp"
 
 namespace anyverbs {
 

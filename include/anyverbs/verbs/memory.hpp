@@ -10,8 +10,8 @@
 #include <optional>
 #include <string>
 
-#include "anyverbs/base.hpp"
-#include "anyverbs/device.hpp"
+#include "anyverbs/base/types.hpp"
+#include "anyverbs/verbs/device.hpp"
 
 namespace anyverbs {
 

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "anyverbs/queue_pair.hpp"
+#include "anyverbs/verbs/queue_pair.hpp"
 
 struct rdma_cm_id;
 struct rdma_event_channel;

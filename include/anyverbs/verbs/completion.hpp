@@ -8,9 +8,9 @@
 #include <cstdint>
 #include <optional>
 
-#include "anyverbs/base.hpp"
-#include "anyverbs/device.hpp"
-#include "anyverbs/error.hpp"
+#include "anyverbs/base/error.hpp"
+#include "anyverbs/base/types.hpp"
+#include "anyverbs/verbs/device.hpp"
 
 namespace anyverbs {
 

@@ -10,8 +10,8 @@
 #include <string_view>
 #include <vector>
 
-#include "anyverbs/base.hpp"
-#include "anyverbs/error.hpp"
+#include "anyverbs/base/error.hpp"
+#include "anyverbs/base/types.hpp"
 
 namespace anyverbs {
 

@@ -8,8 +8,8 @@
 #include <cstdint>
 #include <cstring>
 
-#include "anyverbs/address.hpp"
-#include "anyverbs/memory.hpp"
+#include "anyverbs/verbs/address.hpp"
+#include "anyverbs/verbs/memory.hpp"
 
 namespace anyverbs {
 

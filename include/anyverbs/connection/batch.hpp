@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "anyverbs/memory.hpp"
-#include "anyverbs/tensors.hpp"
+#include "anyverbs/connection/tensors.hpp"
+#include "anyverbs/verbs/memory.hpp"
 
 namespace anyverbs {
 

@@ -8,8 +8,8 @@
 #include <optional>
 #include <string>
 
-#include "anyverbs/base.hpp"
-#include "anyverbs/device.hpp"
+#include "anyverbs/base/types.hpp"
+#include "anyverbs/verbs/device.hpp"
 
 namespace anyverbs {
 
@@ -25,7 +25,7 @@ enum class Transport : std::uint8_t {
     dc_initiator = 5,  // mlx5
     dc_target = 6,     // mlx5
     srd = 7,           // EFA
-    raw_packet = 8,    // Ethernet frames: see ethernet.hpp.
+    raw_packet = 8,    // Ethernet frames: see anyverbs/ethernet.hpp.
 };
 
 std::string to_string(Transport transport);

@@ -6,8 +6,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "anyverbs/error.hpp"
-#include "anyverbs/memory.hpp"
+#include "anyverbs/base/error.hpp"
+#include "anyverbs/verbs/memory.hpp"
 
 namespace anyverbs {
 
