@@ -41,7 +41,7 @@ Line cause_of(const QpContext& queue_pair, FrameLoss loss, const Mac& destinatio
         case FrameLoss::not_ready:
             return queue_pair.qp_kind() == QpKind::rss ? line.add("its work queue is not in IBV_WQS_RDY")
                                                        : line.add("the queue pair is not in RTR or RTS");
-        case FrameLoss::no_receive: return line.add("no receive is posted. Post receives sooner");
+        case FrameLoss::none_posted: return line.add("no receive is posted. Post receives sooner");
     }
     return line;
 }

@@ -19,7 +19,7 @@ enum class FrameLoss : std::uint8_t {
     // Of the queue pair that a rule has given it to.
     own_context,
     not_ready,
-    no_receive,
+    none_posted,
 };
 
 // Of the frame it reads only the length and the destination.

@@ -65,7 +65,7 @@ inline bool FrameQueue::take_receive(const Arrival& arrival, std::uint32_t lengt
     next_stride_ = 0;
     if (rarely((held_ = receives_.take()) == no_receive)) {
         ++target.worker().counters.wire.no_queue;
-        return explain_loss(target, FrameLoss::no_receive, arrival.frame), false;
+        return explain_loss(target, FrameLoss::none_posted, arrival.frame), false;
     }
     Hooks* hooks = target.worker().hooks;
     if (!rarely(hooks != nullptr)) return true;
