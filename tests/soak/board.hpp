@@ -1,6 +1,8 @@
 // The memory that the supervisor and its workers share. It has no locks, so any worker may be killed at any moment.
 #pragma once
 
+#include <netinet/in.h>
+
 #include <array>
 #include <atomic>
 #include <cstdint>
@@ -10,24 +12,45 @@
 
 namespace anyverbs::soak {
 
+// Each island is a fabric of its own, and is named for what lies between its hosts.
 struct Post {
-    unsigned host;
-    bool veteran;  // It is never killed, so its memory and descriptors show any leak.
-    bool direct_copy;
+    Path island;
+    unsigned host = 0;
+    bool veteran = false;  // It is never killed, so its memory and descriptors show any leak.
+    bool direct_copy = true;
 };
 
-inline constexpr std::array<Post, 6> posts{{
-    {.host = 0, .veteran = true, .direct_copy = true},
-    {.host = 0, .veteran = false, .direct_copy = true},
-    {.host = 0, .veteran = false, .direct_copy = true},
-    {.host = 0, .veteran = false, .direct_copy = false},
-    {.host = 1, .veteran = true, .direct_copy = true},
-    {.host = 1, .veteran = false, .direct_copy = true},
+inline constexpr std::array<Post, 10> posts{{
+    {.island = Path::one_host, .veteran = true},
+    {.island = Path::one_host},
+    {.island = Path::one_host},
+    {.island = Path::one_host, .direct_copy = false},
+    {.island = Path::simulated_hosts, .veteran = true},
+    {.island = Path::simulated_hosts},
+    {.island = Path::simulated_hosts, .host = 1},
+    {.island = Path::roce, .veteran = true},
+    {.island = Path::roce},
+    {.island = Path::roce, .host = 1},
 }};
 
+// Calls `visit` with each pair of posts of one island, and each post with itself.
+constexpr void for_each_pair(auto visit) {
+    for (unsigned first = 0; first < posts.size(); ++first) {
+        for (unsigned second = first; second < posts.size(); ++second) {
+            if (posts.at(first).island == posts.at(second).island) visit(first, second);
+        }
+    }
+}
+
+inline constexpr std::size_t lane_count = [] {
+    std::size_t count = 0;
+    for_each_pair([&](unsigned, unsigned) { ++count; });
+    return count;
+}();
+
 // The route that an operation is eligible for. The NIC may still choose the ring.
-enum class Route : std::uint8_t { ring, mapped, cross_memory, nic_thread, wire };
-inline constexpr std::array route_names{"ring", "mapped", "cross-memory", "NIC thread", "RoCE"};
+enum class Route : std::uint8_t { ring, mapped, cross_memory, nic_thread, simulated, wire };
+inline constexpr std::array route_names{"ring", "mapped", "cross-memory", "NIC thread", "simulated", "RoCE"};
 
 // What an end tells its peer.
 struct Card {
@@ -35,6 +58,7 @@ struct Card {
     test::Address receiver;
     std::uint32_t shared_queue;
     test::Remote window;
+    sockaddr_in listener;
 };
 
 enum class Stage : std::uint8_t {
@@ -60,6 +84,7 @@ struct alignas(64) End {
 struct Lane {
     Plan plan;
     std::atomic<bool> disturbed;  // Set before anything that excuses an error completion.
+    std::atomic<bool> hurried;    // A rest is due, so a stream is to move to ERR instead of going on to its end.
     std::array<End, 2> ends;
 };
 
@@ -74,16 +99,20 @@ using Count = std::atomic<std::uint64_t>;
 
 struct Tally {
     std::array<std::array<Count, route_names.size()>, type_names.size()> operations;  // That succeeded.
+    std::array<Count, trait_names.size()> operations_with;
     std::array<Count, mishap_names.size()> mishaps;
     std::array<Count, remap_names.size()> remaps;
     Count bytes;
     Count failed;  // Operations that a disturbance ended with an error or a flush.
     Count lost;    // Messages of UC and UD, where the rules allow it.
     Count forks;
+    Count joins;
+    Count connections;  // Ends that the connection manager connected.
+    Count disconnections;
 };
 
 struct Board {
-    std::array<Lane, posts.size() * (posts.size() + 1) / 2> lanes;
+    std::array<Lane, lane_count> lanes;
     Tally tally;
     // The supervisor raises a flag, and that worker lowers it when it has measured itself.
     std::array<std::atomic<bool>, posts.size()> measuring;

@@ -1,11 +1,14 @@
-// The verbs objects of one end of a session. It hides how the six types are created, connected and addressed.
+// What one end of a session has on the NIC: a region, with its layout, and the queues that use it.
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <optional>
 
 #include "soak/board.hpp"
 #include "soak/memory.hpp"
-#include "support/endpoint.hpp"
+#include "soak/queues.hpp"
+#include "soak/rendezvous.hpp"
 
 namespace anyverbs::soak {
 
@@ -14,22 +17,25 @@ public:
     // Bytes after the longest message, which nothing may write.
     static constexpr std::uint32_t margin = 16;
 
-    Connection(const test::Device& device, const Plan& plan, unsigned end);
+    Connection(const Adapter& device, const Lane& lane, unsigned end);
 
     [[nodiscard]] Card card() const;
-    void connect(const Card& peer);
+    // Neither this nor disconnect() waits. Each is called until it returns true.
+    bool connect(const Card& peer);
+    void expect_connected();
+    // Unless it insists, it does not stay for the connection manager's answer.
+    bool disconnect(bool insists, Tally& tally);
 
     void post(const Operation& operation, bool fenced);
     void post_receive(std::uint32_t slot);
-    [[nodiscard]] ibv_cq* completions() const { return cq_.get(); }
-    [[nodiscard]] ibv_comp_channel* channel() const { return channel_.get(); }
+    [[nodiscard]] Queues& queues() const { return *queues_; }
 
+    void join_hub();
+    [[nodiscard]] bool has_joined() const { return has_joined_; }
     void deregister() { region_.reset(); }
     void remap(Remap how) { memory_.undergo(how); }
     [[nodiscard]] bool has_lost_window() const { return memory_.has_lost_window(); }
     [[nodiscard]] test::Bytes successor() const { return memory_.successor(); }
-    void move_to(ibv_qp_state state);
-    void destroy_queue_pairs();
 
     [[nodiscard]] test::Bytes memory() const { return memory_.bytes(); }
     [[nodiscard]] test::Bytes window() const { return memory_.bytes(0, plan_.window); }
@@ -43,28 +49,19 @@ private:
     [[nodiscard]] test::Bytes slot(std::uint32_t number) const {
         return memory_.bytes(buffers_ + number * stride_, stride_);
     }
-    [[nodiscard]] ibv_qp* receiver() const { return target_ ? target_.get() : qp_.get(); }
-    [[nodiscard]] test::Pieces pieces(test::Bytes bytes, std::uint32_t split) const;
-    void create_queue_pairs();
-    void create_xrc();
-    void bring_up(ibv_qp* qp, ibv_qp_type type, const test::Address& peer);
+    [[nodiscard]] std::uint64_t iova_of(test::Bytes part) const { return iova_ + (part.data() - memory().data()); }
 
-    const test::Device& device_;
     const Plan& plan_;
-    test::Options options_;
     std::size_t stride_;
     std::size_t buffers_;
     Memory memory_;
+    std::uint64_t iova_;  // What the NIC calls the first byte, wherever the memory has moved since.
     test::Owned<ibv_mr> region_;
-    std::uint32_t local_key_;
-    test::Owned<ibv_comp_channel> channel_;
-    test::Owned<ibv_cq> cq_;
-    test::Owned<ibv_xrcd> xrc_domain_;
-    test::Owned<ibv_srq> srq_;
-    test::Owned<ibv_ah> ah_;
-    test::Owned<ibv_qp> qp_;
-    test::Owned<ibv_qp> target_;  // XRC and DC receive through a queue pair of their own.
-    Card peer_{};
+    std::uint32_t local_key_ = 0;
+    std::optional<Rendezvous> rendezvous_;
+    std::unique_ptr<Queues> queues_;
+    test::Remote peers_window_{};
+    bool has_joined_ = false;
 };
 
 }  // namespace anyverbs::soak

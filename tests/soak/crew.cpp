@@ -25,8 +25,11 @@ std::string path_of(const test::Descriptor& file) { return "/proc/self/fd/" + st
 
 }  // namespace
 
-Crew::Crew(Board& board, const Network* network)
-    : board_(board), network_(network), counters_(memfd_create("counters", MFD_CLOEXEC)) {
+Crew::Crew(Board& board, const Network* network, bool simulates_hosts)
+    : board_(board),
+      network_(network),
+      simulates_hosts_(simulates_hosts),
+      counters_(memfd_create("counters", MFD_CLOEXEC)) {
     test::must(prctl(PR_SET_CHILD_SUBREAPER, 1));
     mallopt(M_ARENA_MAX, 1);  // Only the first arena can be trimmed before a worker measures itself.
     random_bytes(0);          // Made once, for all.
@@ -48,18 +51,29 @@ void Crew::start(unsigned post, std::uint64_t seed) {
     }
     pids_ = {};
     prctl(PR_SET_PDEATHSIG, SIGKILL);
+    settle(posts.at(post), seed);
+    work(board_, post, seed);
+    std::exit(0);  // Not _exit: the sanitizers give their verdict in exit handlers.
+}
+
+// The NIC reads its settings when the first device is opened.
+void Crew::settle(const Post& post, std::uint64_t seed) const {
+    const char* const fabric = std::getenv("ANYVERBS_FABRIC");
+    const std::string island = "-" + std::to_string(static_cast<int>(post.island));
+    setenv("ANYVERBS_FABRIC", ((fabric != nullptr ? fabric : "soak") + island).c_str(), 1);
     setenv("ANYVERBS_NIC", "mlx5,efa,generic", 1);
     setenv("ANYVERBS_QUIET", "on", 0);  // Most errors are caused on purpose.
     setenv("ANYVERBS_REORDER", seed % 2 == 0 ? "on" : "off", 1);
     setenv("ANYVERBS_COUNTERS", path_of(counters_).c_str(), 1);
-    if (!posts.at(post).direct_copy) setenv("ANYVERBS_DIRECT_COPY", "off", 1);
+    if (!post.direct_copy) setenv("ANYVERBS_DIRECT_COPY", "off", 1);
     unsetenv("ANYVERBS_NET");
-    if (network_ != nullptr) {
-        network_->enter(posts.at(post).host);
+    unsetenv("ANYVERBS_HOST");
+    if (!offers(post.island)) return;
+    if (post.island == Path::simulated_hosts) setenv("ANYVERBS_HOST", std::to_string(post.host).c_str(), 1);
+    if (post.island == Path::roce) {
+        network_->enter(post.host);
         setenv("ANYVERBS_NET", Network::interface, 1);
     }
-    work(board_, post, seed);
-    std::exit(0);  // Not _exit: the sanitizers give their verdict in exit handlers.
 }
 
 void Crew::signal(unsigned post, int number) const { test::must(::kill(pids_.at(post), number)); }

@@ -15,8 +15,8 @@ namespace anyverbs::soak {
 
 class Crew {
 public:
-    // Without a network, all are on this host.
-    Crew(Board& board, const Network* network);
+    // An island whose hosts cannot be had is on one host.
+    Crew(Board& board, const Network* network, bool simulates_hosts);
     Crew(const Crew&) = delete;
     Crew& operator=(const Crew&) = delete;
     ~Crew();
@@ -32,11 +32,16 @@ public:
     std::string dismiss();
 
     [[nodiscard]] pid_t pid(unsigned post) const { return pids_.at(post); }
-    [[nodiscard]] bool on_two_hosts() const { return network_ != nullptr; }
+    [[nodiscard]] bool offers(Path path) const {
+        return path == Path::one_host || (path == Path::roce ? network_ != nullptr : simulates_hosts_);
+    }
 
 private:
+    void settle(const Post& post, std::uint64_t seed) const;
+
     Board& board_;
     const Network* network_;
+    bool simulates_hosts_;
     test::Descriptor counters_;
     std::array<pid_t, posts.size()> pids_{};
 };

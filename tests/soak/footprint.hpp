@@ -15,6 +15,6 @@ inline constexpr bool sanitized = false;
 
 Footprint measure_footprint();
 std::string describe(const Footprint& footprint);
-bool is_flat(const Footprint& first, const Footprint& later);
+bool is_flat(const Footprint& first, const Footprint& later, bool has_workers);
 
 }  // namespace anyverbs::soak

@@ -20,7 +20,8 @@ namespace {
 constexpr const char* usage =
     "Usage: ./dev soak [DURATION] [--seed N] [--operations N] [--kills N] [--one-host]\n"
     "  DURATION is in seconds, or ends in s, m or h (30m). N may end in k or M (million).\n"
-    "  With --operations or --kills, the run ends when it has reached both, and fails if the time is up first.\n";
+    "  With --operations or --kills, the run ends when it has reached both, and fails if the time is up first.\n"
+    "  With --operations, some sessions are long streams of small operations.\n";
 
 using Units = std::map<std::string, std::uint64_t>;
 
@@ -62,13 +63,14 @@ void soak(const Arguments& arguments) {
     } catch (const std::exception& error) {
         std::cout << "Skipped: the RoCE link, because " << error.what() << '\n';
     }
-    std::cout << "Seed " << arguments.goal.seed << ", " << posts.size() << " workers on "
-              << (network ? "two hosts\n" : "one host\n");
+    std::cout << "Seed " << arguments.goal.seed << ", " << posts.size() << " workers\n";
     const test::Mapping shared(sizeof(Board), test::Memory::shared_anonymous);
     Board& board = *new (shared.data()) Board{};
-    Crew crew(board, network ? &*network : nullptr);
+    Crew crew(board, network ? &*network : nullptr, !arguments.one_host);
     const Deeds deeds = Supervisor(board, crew, arguments.goal).run();
-    report(board.tally, deeds, crew.dismiss(), network.has_value());
+    report(board.tally, deeds, crew.dismiss());
+    if (const std::string unused = unused_kind(board.tally, crew); !unused.empty())
+        throw std::runtime_error("the run was too short, or the NIC has changed: nothing used " + unused);
     std::cout << "Passed: no byte wrong, no completion lost or doubled, no hang, memory and descriptors flat\n";
 }
 

@@ -32,9 +32,8 @@ Memory::Memory(std::size_t size, std::size_t window, bool shareable) : window_(w
         must(ftruncate(file_, static_cast<off_t>(size)));
     }
     bytes_ = map(nullptr, size, 0, file_);
-    origin_ = reinterpret_cast<std::uintptr_t>(bytes_.data());
     static std::atomic<std::size_t> made{0};
-    recent_windows.at(made++ % recent_windows.size()) = origin_;
+    recent_windows.at(made++ % recent_windows.size()) = reinterpret_cast<std::uintptr_t>(bytes_.data());
 }
 
 Memory::~Memory() {

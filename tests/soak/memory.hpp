@@ -22,8 +22,8 @@ public:
     [[nodiscard]] test::Bytes bytes(std::size_t offset = 0, std::size_t length = std::dynamic_extent) const {
         return bytes_.subspan(offset, length);
     }
-    // Where those bytes were when they were registered.
-    [[nodiscard]] std::uint64_t address_of(test::Bytes part) const { return origin_ + (part.data() - bytes_.data()); }
+    // The memfd behind shareable memory.
+    [[nodiscard]] int file() const { return file_; }
 
     void undergo(Remap remap);
     // The region still has it, and only the peer can see that.
@@ -39,7 +39,6 @@ private:
     int file_ = -1;
     std::size_t window_;
     test::Bytes bytes_;
-    std::uint64_t origin_;
     test::Bytes decoy_;
     bool has_lost_window_ = false;
 };

@@ -4,8 +4,6 @@
 #include <sstream>
 #include <vector>
 
-#include "soak/dice.hpp"
-
 namespace anyverbs::soak {
 namespace {
 
@@ -17,6 +15,7 @@ struct Scale {
 
 // The largest is longer than what the NIC copies in one turn.
 constexpr Scale tiny{40, 1024, 24};
+constexpr Scale streaming{40, 1024, 1000};
 constexpr Scale small{300, 256, 48};
 constexpr Scale medium{9'000, 32, 32};
 constexpr Scale large{150'000, 8, 12};
@@ -55,32 +54,80 @@ const std::uint8_t* random_bytes(std::uint64_t choice) {
     return &pool[choice % starts];
 }
 
-Plan::Plan(std::uint64_t from_seed, bool between_hosts) : seed(from_seed), on_wire(between_hosts) {
+Plan::Plan(std::uint64_t from_seed, Setting setting) : seed(from_seed), path(setting.path) {
     Dice dice(seed);
-    type = dice.among({Type::rc, Type::rc, Type::rc, Type::uc, Type::ud, Type::xrc, Type::dc, Type::srd});
-    nic = type == Type::srd ? Nic::efa : type == Type::dc || on_wire || dice.one_in(3) ? Nic::mlx5 : Nic::generic;
-    shareable = {dice.one_in(2), dice.one_in(2)};
+    choose_objects(dice, setting);
+    choose_traffic(dice);
+    choose_troubles(dice);
+}
+
+void Plan::choose_objects(Dice& dice, Setting setting) {
+    type = dice.among({Type::rc, Type::rc, Type::rc, Type::rc, Type::uc, Type::ud, Type::xrc, Type::dc, Type::srd});
+    const bool has_devx = type == Type::rc && dice.one_in(4);
+    const unsigned devx_ends = has_devx ? 1 + dice.below(3) : 0;
+    devx = {(devx_ends & 1U) != 0, (devx_ends & 2U) != 0};
+    managed = type == Type::rc && !has_devx && dice.one_in(3);
+    const bool needs_mlx5 = type == Type::dc || has_devx || managed || on_wire();
+    nic = type == Type::srd ? Nic::efa : needs_mlx5 || dice.one_in(3) ? Nic::mlx5 : Nic::generic;
+    stream = setting.stream_odds != 0 && path == Path::one_host && !has_devx && dice.one_in(setting.stream_odds);
+    for (const unsigned end : {0U, 1U}) {
+        // In a stream, a system call for each operation would take most of the run's time.
+        shareable.at(end) = stream || dice.one_in(2);
+        dma_buf.at(end) = shareable.at(end) && dice.one_in(stream ? 16 : 4);
+    }
     builders = type == Type::dc || type == Type::srd || dice.one_in(2);
-    shared_receives = type == Type::xrc || type == Type::dc || (type == Type::rc && dice.one_in(3));
+    shared_receives = type == Type::xrc || type == Type::dc || (type == Type::rc && !has_devx && dice.one_in(3));
+    // XRC and DevX always use the NIC's first worker.
+    const bool has_worker = setting.has_workers && type != Type::xrc && !has_devx;
+    own_thread = has_worker && dice.one_in(2);
+    thread_domain = own_thread && nic != Nic::efa && !shared_receives && dice.one_in(2);
+    joins = has_worker && dice.one_in(3);
+}
+
+void Plan::choose_traffic(Dice& dice) {
     credits = !reliable() || !dice.one_in(4);
     mtu = dice.among({IBV_MTU_1024, IBV_MTU_4096});
 
-    const Scale scale = dice.among({tiny, tiny, tiny, tiny, small, small, small, small, medium, medium, large, huge});
+    const Scale scale =
+        stream ? streaming
+               : dice.among({tiny, tiny, tiny, tiny, small, small, small, small, medium, medium, large, huge});
     longest = type == Type::ud ? std::min(scale.longest, longest_datagram) : scale.longest;
-    depth = dice.one_in(8) ? dice.up_to(scale.depth) : scale.depth;
-    receives = dice.one_in(8) ? dice.up_to(scale.depth) : scale.depth;
+    depth = !stream && dice.one_in(8) ? dice.up_to(scale.depth) : scale.depth;
+    receives = !stream && dice.one_in(8) ? dice.up_to(scale.depth) : scale.depth;
+    if (has(Trait::devx)) receives = std::min(receives, devx_receives);
     window = atomic_bytes + depth * longest;
-    run = dice.among({1U, depth, 4 * depth, 4 * depth});
+    run = stream ? 4 * depth : dice.among({1U, depth, 4 * depth, 4 * depth});
     // Each full queue and each change of route costs a round trip, and with few cores that is a turn of all workers.
     operations = 1 + dice.below(scale.round_trips * std::min({depth, receives, 2 * run}));
+}
 
+void Plan::choose_troubles(Dice& dice) {
     mishap =
         dice.one_in(3) ? dice.among({Mishap::deregister, Mishap::fail, Mishap::reset, Mishap::destroy}) : Mishap::none;
     mishap_end = dice.below(2);
     mishap_after = dice.below(operations);
-    patient = dice.one_in(on_wire ? 100 : 2);  // The wire's timeouts take seconds.
+    patient = dice.one_in(on_wire() ? 100 : path == Path::one_host ? 2 : 10);  // The wire's timeouts take seconds.
     for (Remap& remap : remaps) remap = dice.one_in(4) ? Remap(1 + dice.below(remap_names.size() - 1)) : Remap::none;
+    for (const unsigned end : {0U, 1U}) {
+        // mlx5 could no longer scatter a small message from its CQE to the iova.
+        const bool moves = remaps.at(end) == Remap::move || remaps.at(end) == Remap::unmap;
+        if (moves && dma_buf.at(end) && nic == Nic::mlx5) remaps.at(end) = Remap::none;
+    }
     remap_after = dice.below(operations);
+    join_after = dice.below(operations);
+}
+
+bool Plan::has(Trait trait) const {
+    switch (trait) {
+        case Trait::own_thread: return own_thread;
+        case Trait::group: return joins;
+        case Trait::simulated_hosts: return path == Path::simulated_hosts;
+        case Trait::devx: return devx[0] || devx[1];
+        case Trait::dma_buf: return dma_buf[0] || dma_buf[1];
+        case Trait::managed: return managed;
+        case Trait::stream: return stream;
+    }
+    return false;
 }
 
 Operation Plan::operation(unsigned end, std::uint32_t index) const {
@@ -116,12 +163,15 @@ Operation Plan::operation(unsigned end, std::uint32_t index) const {
 
 std::string Plan::describe() const {
     std::ostringstream text;
-    text << type_names.at(static_cast<std::size_t>(type)) << (on_wire ? " between hosts" : " on one host")
-         << ", device " << static_cast<int>(nic) << ", shareable " << shareable[0] << shareable[1] << ", builders "
-         << builders << ", shared receives " << shared_receives << ", credits " << credits << ", " << operations
-         << " operations of up to " << longest << " bytes, depth " << depth << ", " << receives << " receives, mishap "
-         << mishap_names.at(static_cast<std::size_t>(mishap)) << " at end " << mishap_end << " after " << mishap_after
-         << ", patient " << patient << ", remappings " << remap_names.at(static_cast<std::size_t>(remaps[0])) << " and "
+    text << type_names.at(static_cast<std::size_t>(type)) << ' ' << path_names.at(static_cast<std::size_t>(path))
+         << ", device " << static_cast<int>(nic) << ", shareable " << shareable[0] << shareable[1] << ", dma-buf "
+         << dma_buf[0] << dma_buf[1] << ", DevX " << devx[0] << devx[1] << ", connection manager " << managed
+         << ", own thread " << own_thread << ", thread domain " << thread_domain << ", joins " << joins << " after "
+         << join_after << ", builders " << builders << ", shared receives " << shared_receives << ", credits "
+         << credits << ", " << operations << " operations of up to " << longest << " bytes, depth " << depth << ", "
+         << receives << " receives, mishap " << mishap_names.at(static_cast<std::size_t>(mishap)) << " at end "
+         << mishap_end << " after " << mishap_after << ", patient " << patient << ", remappings "
+         << remap_names.at(static_cast<std::size_t>(remaps[0])) << " and "
          << remap_names.at(static_cast<std::size_t>(remaps[1])) << " after " << remap_after;
     return text.str();
 }

@@ -8,6 +8,8 @@
 #include <cstdint>
 #include <string>
 
+#include "soak/dice.hpp"
+
 namespace anyverbs::soak {
 
 enum class Type : std::uint8_t { rc, uc, ud, xrc, dc, srd };
@@ -15,6 +17,23 @@ inline constexpr std::array type_names{"RC", "UC", "UD", "XRC", "DC", "SRD"};
 
 // In the order of the devices.
 enum class Nic : std::uint8_t { mlx5, efa, generic };
+
+// How the two ends reach each other.
+enum class Path : std::uint8_t { one_host, simulated_hosts, roce };
+inline constexpr std::array path_names{"on one host", "between simulated hosts", "over RoCE"};
+
+// What a lane allows its sessions.
+struct Setting {
+    Path path;
+    bool has_workers;           // Its devices give each completion queue a worker of the NIC, and not all the same one.
+    std::uint32_t stream_odds;  // One session in so many is a stream, or none if it is 0.
+};
+
+// What a session may have besides its type. The report counts each.
+enum class Trait : std::uint8_t { own_thread, group, simulated_hosts, devx, dma_buf, managed, stream };
+inline constexpr std::array trait_names{
+    "A thread's own queues", "Workers joined in a group", "Simulated hosts", "DevX queue pair",
+    "dma-buf region",        "Connection manager",        "Long stream"};
 
 // What one end does to its own objects in the middle of the traffic.
 enum class Mishap : std::uint8_t { none, deregister, fail, reset, destroy };
@@ -51,20 +70,38 @@ struct Plan {
     // A window's cell 0 has words for compare-and-swap, then as many for fetch-and-add. No write touches them. After
     // it come `depth` cells of the longest length.
     static constexpr std::uint32_t atomic_bytes = 64;
+    static constexpr std::uint32_t devx_receives = 64;
+    static constexpr std::uint8_t rnr_timer = 6;
 
     Plan() = default;
-    Plan(std::uint64_t from_seed, bool between_hosts);
+    Plan(std::uint64_t from_seed, Setting setting);
 
     [[nodiscard]] bool reliable() const { return type != Type::uc && type != Type::ud; }
     [[nodiscard]] bool ordered() const { return type != Type::srd; }
+    [[nodiscard]] bool on_wire() const { return path == Path::roce; }
+    [[nodiscard]] bool has(Trait trait) const;
+    // Numbers are reused, so each session has its own key and sequence, by which it refuses the strays of an earlier
+    // one.
+    [[nodiscard]] std::uint32_t qkey() const { return seed >> 33; }
+    [[nodiscard]] std::uint32_t psn() const { return seed & 0xffffff; }
+    // Only on the wire does a peer that is stopped, or short of a core, use up the retries.
+    [[nodiscard]] std::uint8_t timeout() const { return on_wire() ? 17 : path == Path::one_host ? 10 : 14; }
     [[nodiscard]] Operation operation(unsigned end, std::uint32_t index) const;
     [[nodiscard]] std::string describe() const;
 
     std::uint64_t seed;
-    bool on_wire;
+    Path path;
     Type type;
     Nic nic;
     std::array<bool, 2> shareable;
+    std::array<bool, 2> dma_buf;
+    std::array<bool, 2> devx;
+    bool managed;     // The connection manager connects it.
+    bool stream;      // It is long and deep, and its operations are small.
+    bool own_thread;  // Each end is made and used by one thread only.
+    bool thread_domain;
+    bool joins;  // Each end joins its worker to those of other sessions, in mid-traffic.
+    std::uint32_t join_after;
     bool builders;
     bool shared_receives;
     bool credits;  // A sender waits for receives. Otherwise it meets RNR.
@@ -81,6 +118,11 @@ struct Plan {
     std::array<Remap, 2> remaps;
     std::uint32_t remap_after;
     bool patient;  // A survivor waits for the NIC to fail its work, rather than flushing it.
+
+private:
+    void choose_objects(Dice& dice, Setting setting);
+    void choose_traffic(Dice& dice);
+    void choose_troubles(Dice& dice);
 };
 
 // Random bytes, from which payloads and the first contents of a window are cut.

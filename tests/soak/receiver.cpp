@@ -16,7 +16,7 @@ Receiver::Receiver(Lane& lane, unsigned end, Connection& connection, Tally& tall
       tally_(tally),
       is_posted_(plan_.receives),
       arrived_(plan_.operations),
-      loss_excused_(plan_.on_wire && !plan_.reliable()) {
+      loss_excused_(plan_.on_wire() && !plan_.reliable()) {
     skip_to_missing_message();
 }
 

@@ -1,5 +1,6 @@
 #include "soak/report.hpp"
 
+#include <algorithm>
 #include <iomanip>
 #include <iostream>
 #include <numeric>
@@ -32,8 +33,27 @@ std::uint64_t total_operations(const Tally& tally) {
     return total;
 }
 
-void report(const Tally& tally, const Deeds& deeds, const std::string& counters, bool on_two_hosts) {
-    std::string unused;
+std::string unused_kind(const Tally& tally, const Crew& crew) {
+    for (std::size_t type = 0; type < type_names.size(); ++type) {
+        const auto& by_route = tally.operations.at(type);
+        if (std::accumulate(by_route.begin(), by_route.end(), std::uint64_t{0}) == 0) return type_names.at(type);
+    }
+    for (std::size_t route = 0; route < route_names.size(); ++route) {
+        const Path path = Route(route) == Route::wire        ? Path::roce
+                          : Route(route) == Route::simulated ? Path::simulated_hosts
+                                                             : Path::one_host;
+        const auto is_unused = [&](const auto& by_route) { return by_route.at(route) == 0; };
+        if (crew.offers(path) && std::ranges::all_of(tally.operations, is_unused)) return route_names.at(route);
+    }
+    // Simulated hosts are also a route, and a stream is only a longer session.
+    for (const Trait trait : {Trait::own_thread, Trait::group, Trait::devx, Trait::dma_buf, Trait::managed}) {
+        const auto index = static_cast<std::size_t>(trait);
+        if (tally.operations_with.at(index) == 0) return trait_names.at(index);
+    }
+    return {};
+}
+
+void report(const Tally& tally, const Deeds& deeds, const std::string& counters) {
     std::array<std::uint64_t, route_names.size()> totals{};
     std::cout << "\nOperations that succeeded, by type and by the route open to them:\n";
     print_row("", route_names, "all");
@@ -42,12 +62,16 @@ void report(const Tally& tally, const Deeds& deeds, const std::string& counters,
         const std::uint64_t total = std::accumulate(by_route.begin(), by_route.end(), std::uint64_t{0});
         print_row(type_names.at(type), by_route, total);
         for (std::size_t route = 0; route < totals.size(); ++route) totals.at(route) += by_route.at(route);
-        if (total == 0) unused = type_names.at(type);
     }
     print_row("all", totals, total_operations(tally));
-    for (std::size_t route = 0; route < totals.size(); ++route) {
-        if (totals.at(route) == 0 && (on_two_hosts || Route(route) != Route::wire)) unused = route_names.at(route);
+
+    std::cout << "\nOperations in sessions that had each of these, and kills that cut such a session short:\n";
+    for (std::size_t trait = 0; trait < trait_names.size(); ++trait) {
+        std::cout << std::left << std::setw(26) << trait_names.at(trait) << std::right << std::setw(14)
+                  << tally.operations_with.at(trait) << std::setw(8) << deeds.kills_with.at(trait) << '\n';
     }
+    std::cout << tally.joins << " queue pairs joined workers; the connection manager connected " << tally.connections
+              << " ends, and told " << tally.disconnections << " of their disconnection\n";
 
     std::cout << '\n' << tally.bytes / test::mib << " MiB in " << deeds.sessions << " sessions\n";
     std::cout << deeds.kills << " kills, " << deeds.execs << " execs, " << deeds.stops << " stops, " << tally.forks
@@ -63,8 +87,7 @@ void report(const Tally& tally, const Deeds& deeds, const std::string& counters,
               << sum_of(counters, "mapped") << " mapped and " << sum_of(counters, "cross_memory") << " cross-memory; "
               << sum_of(counters, "sent") << " packets, " << sum_of(counters, "resent") << " resent\n";
     if (sum_of(counters, "cross_memory") == 0) std::cout << "Skipped: cross-memory copies. See `anyverbs doctor`\n";
-    if (sum_of(counters, "mapped") == 0) unused = "the mapped route";
-    if (!unused.empty()) violation("the run was too short, or the NIC has changed: nothing used " + unused);
+    if (sum_of(counters, "mapped") == 0) violation("the run was too short, or the NIC has changed: no byte was mapped");
 }
 
 }  // namespace anyverbs::soak

@@ -8,11 +8,15 @@
 
 namespace anyverbs::soak {
 
+class Crew;
 struct Deeds;
 
 std::uint64_t total_operations(const Tally& tally);
 
-// Prints them, and throws if a type or a route was never used. `counters` has the lines that --counters wrote.
-void report(const Tally& tally, const Deeds& deeds, const std::string& counters, bool on_two_hosts);
+// The name of a type, route or trait that no operation has used although the crew could, or else nothing.
+std::string unused_kind(const Tally& tally, const Crew& crew);
+
+// Prints them. `counters` has the lines that --counters wrote, and it throws if they show no mapped bytes.
+void report(const Tally& tally, const Deeds& deeds, const std::string& counters);
 
 }  // namespace anyverbs::soak

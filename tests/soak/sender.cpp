@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 #include <utility>
 
 namespace anyverbs::soak {
@@ -95,10 +96,11 @@ void Sender::retire(const Flight& oldest) {
 }
 
 Route Sender::route_of(const Operation& operation) const {
-    if (plan_.on_wire) return Route::wire;
+    if (plan_.path != Path::one_host) return plan_.on_wire() ? Route::wire : Route::simulated;
     if (operation.takes_receive()) return Route::ring;
     const unsigned own = lane_.ends.at(end_).post;
     const unsigned peer = lane_.ends.at(1 - end_).post;
+    if (plan_.dma_buf.at(1 - end_)) return Route::nic_thread;
     if (plan_.shareable.at(1 - end_) || own == peer) return Route::mapped;
     const bool direct = posts.at(own).direct_copy && posts.at(peer).direct_copy && !operation.is_atomic();
     return direct ? Route::cross_memory : Route::nic_thread;
@@ -108,6 +110,11 @@ void Sender::publish() {
     if (untallied_bytes_ == 0) return;
     lane_.ends.at(end_).succeeded = succeeded_;
     tally_.bytes += std::exchange(untallied_bytes_, 0);
+    const std::uint32_t count = std::accumulate(untallied_.begin(), untallied_.end(), 0U);
+    for (std::size_t trait = 0; trait < trait_names.size(); ++trait) {
+        const bool is_yet_to_come = Trait(trait) == Trait::group && !connection_.has_joined();
+        if (plan_.has(Trait(trait)) && !is_yet_to_come) tally_.operations_with.at(trait) += count;
+    }
     auto& by_route = tally_.operations.at(static_cast<std::size_t>(plan_.type));
     for (std::size_t route = 0; route < untallied_.size(); ++route) {
         if (untallied_.at(route) != 0) by_route.at(route) += std::exchange(untallied_.at(route), 0);

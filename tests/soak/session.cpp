@@ -24,7 +24,7 @@ Session::Session(const Devices& devices, Lane& lane, unsigned end, Tally& tally)
       own_(lane.ends.at(end)),
       peer_(lane.ends.at(1 - end)),
       tally_(tally),
-      connection_(devices.at(static_cast<std::size_t>(plan_.nic)), plan_, end),
+      connection_(devices.at(static_cast<std::size_t>(plan_.nic)), lane, end),
       sender_(lane, end, connection_, tally),
       receiver_(lane, end, connection_, tally),
       mishap_due_(plan_.mishap != Mishap::none && plan_.mishap_end == end) {
@@ -43,10 +43,8 @@ bool Session::step() {
         changed = set_up();
     } else if (own_.stage != Stage::quiet) {
         changed = exchange();
-    } else if (peer_.stage == Stage::quiet || peer_.stage == Stage::closed) {
-        close();
     } else {
-        changed = false;
+        changed = take_leave();
     }
     if (changed) last_change_ = now;
     return changed;
@@ -57,8 +55,8 @@ bool Session::set_up() {
         fall_quiet();
         return true;
     }
-    if (peer_.stage < Stage::created) return false;
-    connection_.connect(peer_.card);
+    if (peer_.stage < Stage::created || !connection_.connect(peer_.card)) return false;
+    if (plan_.managed) ++tally_.connections;
     receiver_.post_all();
     own_.stage = Stage::ready;
     return true;
@@ -70,21 +68,27 @@ bool Session::exchange() {
     peer_was_ready_ |= peer_.stage >= Stage::ready;
     if (!flushing_ && peer_was_ready_) {
         changed |= sender_.post_until(mishap_due_ ? plan_.mishap_after : plan_.operations);
+        if (plan_.joins && !connection_.has_joined() && sender_.posted() >= plan_.join_after) {
+            connection_.join_hub();
+            ++tally_.joins;
+        }
         if (remap_due_ && sender_.posted() >= plan_.remap_after) remap();
         if (mishap_due_ && sender_.posted() == plan_.mishap_after) {
             cause_mishap();
             return true;
         }
+        if (lane_.hurried && !lane_.disturbed.exchange(true)) flush();
     }
     if (lane_.disturbed) return changed || wind_down();
 
     const bool gives_up = !plan_.reliable() && !changed && stalled_for(time_to_give_up);
-    if (gives_up && plan_.on_wire) sender_.write_off_credits();
+    if (gives_up && plan_.on_wire()) sender_.write_off_credits();
     if (own_.stage == Stage::ready && sender_.all_succeeded()) {
         own_.stage = Stage::sent;
     } else if (own_.stage == Stage::sent && peer_has_sent &&
                (receiver_.has_all() || plan_.reliable() || (gives_up && receiver_.may_lose()))) {
         receiver_.expect_until(plan_.operations);
+        connection_.expect_connected();
         own_.stage = Stage::finished;
     } else if (own_.stage == Stage::finished && (peer_.stage >= Stage::finished || peer_.stage == Stage::closed)) {
         fall_quiet();
@@ -95,20 +99,14 @@ bool Session::exchange() {
 }
 
 bool Session::poll() {
-    ibv_cq* cq = connection_.completions();
-    if (void* context = nullptr; armed_ && test::readable_within({}, connection_.channel()->fd)) {
-        test::must(ibv_get_cq_event(connection_.channel(), &cq, &context));
-        ibv_ack_cq_events(cq, 1);
-        armed_ = false;
-    }
+    connection_.queues().take_event();
     // As many as the queue holds, so all that had come before this call.
     std::array<ibv_wc, 32> completions;
     std::uint32_t total = 0;
-    for (int count = 1; count != 0 && total < plan_.depth + plan_.receives; total += count) {
-        count = ibv_poll_cq(cq, completions.size(), completions.data());
-        if (count < 0) violation("ibv_poll_cq returned " + std::to_string(count));
+    for (std::size_t count = 1; count != 0 && total < plan_.depth + plan_.receives; total += count) {
+        count = connection_.queues().poll(completions);
         for (const ibv_wc& completion : std::span(completions).first(count)) {
-            if (completion.wr_id >> 32 == 0) {
+            if (completion.wr_id < first_receive_id) {
                 sender_.complete(completion);
             } else {
                 receiver_.complete(completion);
@@ -120,12 +118,7 @@ bool Session::poll() {
     return total != 0;
 }
 
-int Session::arm() {
-    if (own_.stage == Stage::quiet) return -1;
-    test::must(ibv_req_notify_cq(connection_.completions(), 0));
-    armed_ = true;
-    return connection_.channel()->fd;
-}
+int Session::arm() { return own_.stage == Stage::quiet ? -1 : connection_.queues().arm(); }
 
 void Session::remap() {
     remap_due_ = false;
@@ -145,7 +138,7 @@ void Session::cause_mishap() {
     } else if (plan_.mishap == Mishap::fail) {
         flush();
     } else {
-        if (plan_.mishap == Mishap::reset) connection_.move_to(IBV_QPS_RESET);
+        if (plan_.mishap == Mishap::reset) connection_.queues().move_to(IBV_QPS_RESET);
         fall_quiet();
     }
 }
@@ -153,7 +146,7 @@ void Session::cause_mishap() {
 void Session::flush() {
     flushing_ = true;
     receiver_.stop_posting();
-    connection_.move_to(IBV_QPS_ERR);
+    connection_.queues().move_to(IBV_QPS_ERR);
 }
 
 // Work that never completes keeps the session here, where the supervisor reports it.
@@ -173,11 +166,19 @@ bool Session::wind_down() {
 }
 
 void Session::fall_quiet() {
-    connection_.destroy_queue_pairs();
+    connection_.queues().destroy_queue_pairs();
     // If the NIC reads these buffers now, the peer finds zeros.
     std::ranges::fill(connection_.all_buffers(), 0);
     if (lane_.disturbed) seal(connection_.memory());
     own_.stage = Stage::quiet;
+}
+
+// A patient survivor stays until the connection manager reports that its peer has gone.
+bool Session::take_leave() {
+    if (!connection_.disconnect(!lane_.disturbed || (plan_.patient && peer_was_ready_), tally_)) return false;
+    if (peer_.stage != Stage::quiet && peer_.stage != Stage::closed) return false;
+    close();
+    return true;
 }
 
 void Session::close() {

@@ -13,7 +13,7 @@
 namespace anyverbs::soak {
 
 // In the order of Nic.
-using Devices = std::array<test::Device, 3>;
+using Devices = std::array<Adapter, 3>;
 
 class Session {
 public:
@@ -37,6 +37,7 @@ private:
     bool exchange();
     bool wind_down();
     bool poll();
+    bool take_leave();
     void remap();
     void cause_mishap();
     void flush();
@@ -62,7 +63,6 @@ private:
     bool peer_was_ready_ = false;
     bool caused_mishap_ = false;
     bool flushing_ = false;
-    bool armed_ = false;
     bool over_ = false;
 };
 

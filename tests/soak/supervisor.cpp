@@ -1,5 +1,6 @@
 #include "soak/supervisor.hpp"
 
+#include <algorithm>
 #include <csignal>
 #include <iostream>
 #include <sstream>
@@ -15,7 +16,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto tick = 1ms;
+constexpr auto tick = 2ms;
 constexpr test::Clock::duration first_rest = 3s;  // Each later one comes when the run is twice as old.
 
 bool is_idle(const Lane& lane) { return lane.ends[0].stage == Stage::closed && lane.ends[1].stage == Stage::closed; }
@@ -44,18 +45,18 @@ std::uint64_t progress_of(const Lane& lane) {
 Supervisor::Supervisor(Board& board, Crew& crew, const Goal& goal)
     : board_(board), crew_(crew), goal_(goal), dice_(goal.seed) {
     auto* lane = board.lanes.begin();
-    for (unsigned first = 0; first < posts.size(); ++first) {
-        for (unsigned second = first; second < posts.size(); ++second, ++lane) {
-            lane->ends[0].post = first;
-            lane->ends[1].post = second;
-        }
-    }
+    for_each_pair([&](unsigned first, unsigned second) {
+        lane->ends[0].post = first;
+        lane->ends[1].post = second;
+        ++lane;
+    });
 }
 
 Deeds Supervisor::run() {
     for (unsigned post = 0; post < posts.size(); ++post) crew_.start(post, dice_.bits());
     const bool counts = goal_.operations != 0 || goal_.kills != 0;
-    for (auto next_rest = first_rest; !(counts && reached_counts()); std::this_thread::sleep_for(tick)) {
+    for (auto next_rest = first_rest; !(counts && reached_counts() && unused_kind(board_.tally, crew_).empty());
+         std::this_thread::sleep_for(tick)) {
         const auto now = test::Clock::now();
         if (now - start_ >= goal_.duration) break;
         if (now - start_ >= next_rest) {
@@ -94,11 +95,22 @@ bool Supervisor::tend_lanes(bool inviting) {
     return any;
 }
 
+// The queue pairs of a device that exchanges packets all use the NIC's first worker.
+bool Supervisor::has_workers(unsigned post) const {
+    return posts.at(post).island == Path::one_host || !crew_.offers(posts.at(post).island);
+}
+
 void Supervisor::invite(std::size_t number) {
     Lane& lane = board_.lanes.at(number);
-    const bool on_wire = crew_.on_two_hosts() && posts.at(lane.ends[0].post).host != posts.at(lane.ends[1].post).host;
-    lane.plan = {Dice(goal_.seed, ++watches_.at(number).sessions * watches_.size() + number).bits(), on_wire};
-    lane.disturbed = false;
+    const Post& first = posts.at(lane.ends[0].post);
+    const Path island = crew_.offers(first.island) ? first.island : Path::one_host;
+    // On a busy machine only a worker that talks to itself can keep a stream going without waiting for a core.
+    const std::uint32_t stream_odds = lane.ends[0].post == lane.ends[1].post ? 2 : 16;
+    const Setting setting{.path = first.host == posts.at(lane.ends[1].post).host ? Path::one_host : island,
+                          .has_workers = has_workers(lane.ends[0].post),
+                          .stream_odds = goal_.operations != 0 ? stream_odds : 0};
+    lane.plan = {Dice(goal_.seed, ++watches_.at(number).sessions * watches_.size() + number).bits(), setting};
+    lane.disturbed = lane.hurried = false;
     for (End& end : lane.ends) end.posted = end.succeeded = end.heard = 0;
     for (End& end : lane.ends) end.stage = Stage::invited;
     ++deeds_.sessions;
@@ -107,16 +119,15 @@ void Supervisor::invite(std::size_t number) {
 // A stop lasts until the next trouble, which may be the stopped worker's death.
 void Supervisor::make_trouble() {
     const unsigned post = dice_.below(posts.size());
-    if (!posts.at(post).veteran && dice_.one_in(2)) {
-        replace(post);
-    }
+    if (!posts.at(post).veteran && !dice_.one_in(4)) replace(post);
     resume();
     if (dice_.one_in(4)) {
         stopped_ = dice_.below(posts.size());
         crew_.signal(*stopped_, SIGSTOP);
         ++deeds_.stops;
     }
-    next_trouble_ = test::Clock::now() + 1ms * dice_.below(120);
+    // On a busy machine a kill takes long, and that time counts towards the pause.
+    next_trouble_ = std::max(next_trouble_, test::Clock::now() - 1s) + 1ms * dice_.below(140);
 }
 
 void Supervisor::replace(unsigned post) {
@@ -128,17 +139,29 @@ void Supervisor::replace(unsigned post) {
         }
     };
     for_each_end([](Lane& lane, End&) { lane.disturbed = true; });
-    if (dice_.one_in(4)) {
+    if (dice_.one_in(6)) {
         if (stopped_ == post) resume();
         crew_.exec(post, [this] { resume(); });  // A writer that was stopped in mid-copy goes on.
         ++deeds_.execs;
     } else {
         if (stopped_ == post) stopped_.reset();
+        count_kill(post);
         crew_.kill(post);
-        ++deeds_.kills;
     }
     for_each_end([](Lane&, End& end) { end.stage = Stage::closed; });
     crew_.start(post, dice_.bits());
+}
+
+void Supervisor::count_kill(unsigned post) {
+    ++deeds_.kills;
+    for (std::size_t trait = 0; trait < trait_names.size(); ++trait) {
+        const auto is_cut_short = [&](const Lane& lane) {
+            return lane.plan.has(Trait(trait)) && std::ranges::any_of(lane.ends, [&](const End& end) {
+                       return end.post == post && end.stage >= Stage::created;
+                   });
+        };
+        if (std::ranges::any_of(board_.lanes, is_cut_short)) ++deeds_.kills_with.at(trait);
+    }
 }
 
 void Supervisor::resume() {
@@ -149,6 +172,7 @@ void Supervisor::resume() {
 // Lets all sessions end, so that what the veterans then hold is the NIC's alone.
 void Supervisor::rest() {
     resume();
+    for (Lane& lane : board_.lanes) lane.hurried = lane.plan.stream;
     while (tend_lanes(false)) std::this_thread::sleep_for(tick);
     std::cout << std::chrono::round<std::chrono::seconds>(test::Clock::now() - start_).count()
               << " s: " << total_operations(board_.tally) << " operations, " << deeds_.kills << " kills\n";
@@ -161,7 +185,8 @@ void Supervisor::rest() {
         std::cout << "  worker " << post << ": " << describe(now) << std::endl;
         std::optional<Footprint>& first = first_footprints_.at(post);
         if (!first) first = now;
-        if (!is_flat(*first, now)) violation("worker " + std::to_string(post) + " has grown from " + describe(*first));
+        if (!is_flat(*first, now, has_workers(post)))
+            violation("worker " + std::to_string(post) + " has grown from " + describe(*first));
     }
 }
 

@@ -13,7 +13,8 @@ namespace anyverbs::soak {
 
 struct Goal {
     std::chrono::seconds duration{30 * 60};
-    // If either is given, the run ends as soon as it has both, and fails if the time is up first.
+    // If either is given, the run ends as soon as it has both and has used every kind of session,
+    // and fails if the time is up first.
     std::uint64_t operations = 0;
     std::uint64_t kills = 0;
     std::uint64_t seed = 1;
@@ -24,6 +25,7 @@ struct Deeds {
     std::uint64_t execs = 0;
     std::uint64_t kills = 0;
     std::uint64_t stops = 0;
+    std::array<std::uint64_t, trait_names.size()> kills_with{};  // Those that cut short a session with that trait.
 };
 
 class Supervisor {
@@ -45,9 +47,11 @@ private:
     [[nodiscard]] bool reached_counts() const;
     // Returns whether any session is going on.
     bool tend_lanes(bool inviting);
+    [[nodiscard]] bool has_workers(unsigned post) const;
     void invite(std::size_t number);
     void make_trouble();
     void replace(unsigned post);
+    void count_kill(unsigned post);
     void resume();
     void rest();
 
@@ -59,7 +63,7 @@ private:
     Time start_ = test::Clock::now();
     Time next_trouble_ = start_;
     std::optional<unsigned> stopped_;
-    std::array<Watch, std::tuple_size_v<decltype(Board::lanes)>> watches_;
+    std::array<Watch, lane_count> watches_;
     std::array<std::optional<Footprint>, posts.size()> first_footprints_;
 };
 

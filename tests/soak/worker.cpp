@@ -20,6 +20,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr unsigned thread_count = 2;
+constexpr unsigned stream_steps = 16;  // In a row, while they get somewhere.
 
 [[noreturn]] void die(const std::string& where, const std::exception& error) {
     std::fprintf(stderr, "soak: process %d, %s:\n  %s\n", getpid(), where.c_str(), error.what());
@@ -30,11 +31,21 @@ constexpr unsigned thread_count = 2;
 struct Seat {
     Seat(Lane& in, unsigned at) : lane(in), end(at) {}
 
+    // The supervisor changes the plan only while the end is closed, so the caller holds `turn` and asks before each
+    // step.
+    [[nodiscard]] bool is_for(unsigned thread) const {
+        if (lane.ends.at(end).stage == Stage::closed) return false;
+        return !lane.plan.own_thread || (lane.plan.seed >> (lane.plan.stream ? 0 : end)) % thread_count == thread;
+    }
+
     bool step(const Devices& devices, Tally& tally) {
         std::atomic<Stage>& stage = lane.ends.at(end).stage;
         try {
             if (!session && stage == Stage::invited) session.emplace(devices, lane, end, tally);
             if (!session || !session->step()) return false;
+            for (unsigned steps = 1; lane.plan.stream && steps < stream_steps && !session->is_over(); ++steps) {
+                if (!session->step()) break;
+            }
         } catch (const std::exception& error) {
             die("end " + std::to_string(end) + " of workers " + std::to_string(lane.ends[0].post) + " and " +
                     std::to_string(lane.ends[1].post) + (lane.disturbed ? ", disturbed, " : ", ") +
@@ -55,20 +66,26 @@ struct Seat {
 };
 
 // Threads that poll do the NIC's work themselves. While all of them sleep, it falls to the NIC's thread.
-void drive(Board& board, const Devices& devices, std::deque<Seat>& seats, const std::atomic<bool>& sleepy) {
+void drive(Board& board, const Devices& devices, std::deque<Seat>& seats, const std::atomic<bool>& sleepy,
+           unsigned thread) {
     std::vector<pollfd> events;
+    long idle_turns = 0;
     while (!board.over) {
         bool busy = false;
         for (Seat& seat : seats) {
-            if (const std::unique_lock turn(seat.turn, std::try_to_lock); turn) busy |= seat.step(devices, board.tally);
+            const std::unique_lock turn(seat.turn, std::try_to_lock);
+            if (turn && seat.is_for(thread)) busy |= seat.step(devices, board.tally);
         }
+        idle_turns = busy ? 0 : idle_turns + 1;
         if (busy) continue;
         events.clear();
         for (Seat& seat : seats) {
             const std::unique_lock turn(seat.turn, std::try_to_lock);
-            if (turn && seat.session && sleepy) events.push_back({seat.session->arm(), POLLIN, 0});
+            if (turn && seat.session && sleepy && seat.is_for(thread))
+                events.push_back({seat.session->arm(), POLLIN, 0});
         }
-        const timespec pause{0, sleepy ? 2'000'000 : 500'000};  // No event announces a change on the board.
+        // No event announces a change on the board.
+        const timespec pause{0, std::min(idle_turns, 4L) * (sleepy ? 2'000'000 : 500'000)};
         ppoll(events.data(), events.size(), &pause, nullptr);
     }
 }
@@ -79,7 +96,7 @@ void drive(Board& board, const Devices& devices, std::deque<Seat>& seats, const 
     std::this_thread::sleep_for(1ms * dice.below(30));
     // The sanitizers' own locks may have been held by a thread that is not in the child.
     if (!sanitized && dice.one_in(2)) {
-        Lane lane{.plan = {dice.bits(), false}, .ends = {{{.post = post}, {.post = post}}}};
+        Lane lane{.plan = {dice.bits(), {Path::one_host}}, .ends = {{{.post = post}, {.post = post}}}};
         for (End& end : lane.ends) end.stage = Stage::invited;
         std::array<Seat, 2> seats{{{lane, 0}, {lane, 1}}};
         while (lane.ends[0].stage != Stage::closed || lane.ends[1].stage != Stage::closed) {
@@ -115,7 +132,7 @@ void attend(Board& board, unsigned post, Dice& dice, const Devices& devices, std
 void work(Board& board, unsigned post, std::uint64_t seed) {
     const std::string name = "worker " + std::to_string(post);
     try {
-        const Devices devices{test::Device(0), test::Device(1), test::Device(2)};
+        const Devices devices{Adapter(Nic::mlx5), Adapter(Nic::efa), Adapter(Nic::generic)};
         std::deque<Seat> seats;
         for (Lane& lane : board.lanes) {
             for (const unsigned end : {0U, 1U}) {
@@ -125,7 +142,8 @@ void work(Board& board, unsigned post, std::uint64_t seed) {
         Dice dice(seed);
         std::atomic<bool> sleepy = dice.one_in(2);
         std::array<std::jthread, thread_count> threads;
-        for (std::jthread& thread : threads) thread = std::jthread([&] { drive(board, devices, seats, sleepy); });
+        for (unsigned thread = 0; thread < thread_count; ++thread)
+            threads.at(thread) = std::jthread([&, thread] { drive(board, devices, seats, sleepy, thread); });
         try {
             attend(board, post, dice, devices, sleepy);
         } catch (const std::exception& error) {
