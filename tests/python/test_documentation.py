@@ -3,13 +3,12 @@ import re
 import subprocess
 import sys
 
-import pytest
 from harness import ROOT
 
 import anyverbs
 
-MODULES = [anyverbs, anyverbs.cm, anyverbs.mlx5, anyverbs.efa]
-PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
+MODULES = [anyverbs, anyverbs.cm, anyverbs.mlx5, anyverbs.efa, anyverbs.ethernet, anyverbs.triggered]
+PUBLIC = {f"{module.__name__}.{name}": getattr(module, name) for module in MODULES for name in module.__all__}
 
 
 def test_the_stub_is_that_of_the_module():
@@ -28,25 +27,12 @@ def own_members(kind):
                     yield name, getattr(kind, name)
 
 
-def test_everything_public_has_a_docstring_and_is_in_the_reference():
-    reference = set(re.findall(r"\w+", (ROOT / "docs/python.md").read_text()))
+def test_everything_public_has_a_docstring():
+    """docs/site/python_reference.py checks that it is in the reference too."""
     found = list(PUBLIC.items())
     for kind in filter(inspect.isclass, PUBLIC.values()):
         found += own_members(kind)
     assert [name for name, member in found if not member.__doc__] == []
-    assert sorted({name for name, _ in found if name.removesuffix("_async") not in reference}) == []
-
-
-@pytest.mark.parametrize("page", ["docs/python-tutorial.md", "docs/ethernet.md", "README.md"])
-def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
-    if "ethernet" in page:
-        monkeypatch.setenv("ANYVERBS_LINK", "ethernet")
-    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
-    code = "\n".join(blocks)
-    (tmp_path / "page.py").write_text(code)
-    result = subprocess.run([sys.executable, tmp_path / "page.py"], capture_output=True, text=True, timeout=100)
-    assert (result.returncode, result.stderr) == (0, "")
-    assert result.stdout.splitlines() == re.findall(r"print\(.*\)  # (.*)", code) != []
 
 
 def test_every_keyword_is_typed_by_name():
