@@ -160,9 +160,9 @@ class Connection(Owner):
     ) -> None:
         """Returns when the bytes are in the peer's memory. It takes one of:
 
-        A region or a slice, all of which goes to the start of a RemoteBuffer.
-        A list of such (local, remote) pairs, and no `target`.
-        Tensors, or a mapping that is registered for this call, and the peer's RemoteTensors.
+        - A region or a slice, all of which goes to the start of a RemoteBuffer.
+        - A list of such (local, remote) pairs, and no `target`.
+        - Tensors, or a mapping that is registered for this call, and the peer's RemoteTensors.
 
         names: only the tensors with these names. By default all, which both sides must then have.
         pages: only the pages with these numbers. They have `page_size` bytes, or lie along each tensor's first axis.

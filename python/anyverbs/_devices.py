@@ -21,28 +21,48 @@ from anyverbs._waiting import wait, wait_async
 
 
 class DeviceEventType(Report):
-    """ibv_event_type."""
+    """What a DeviceEvent reports, as in ibv_event_type."""
 
     CQ_ERR = 0
+    """A completion queue has failed, usually by overflowing."""
     QP_FATAL = 1
+    """A queue pair went to ERROR for a reason that no completion could report."""
     QP_REQ_ERR = 2
+    """A queue pair went to ERROR because a peer's request was invalid."""
     QP_ACCESS_ERR = 3
+    """A queue pair went to ERROR because a peer's request lacked a right."""
     COMM_EST = 4
+    """A first message reached a queue pair in READY_TO_RECEIVE."""
     SQ_DRAINED = 5
+    """A queue pair in SEND_DRAINED has finished the sends that had begun."""
     PATH_MIG = 6
+    """A connection has moved to its alternate path."""
     PATH_MIG_ERR = 7
+    """A connection could not move to its alternate path."""
     DEVICE_FATAL = 8
+    """The device has failed."""
     PORT_ACTIVE = 9
+    """A port has come up."""
     PORT_ERR = 10
+    """A port has gone down."""
     LID_CHANGE = 11
+    """A port has a new LID."""
     PKEY_CHANGE = 12
+    """A port's table of partition keys has changed."""
     SM_CHANGE = 13
+    """A port has a new subnet manager."""
     SRQ_ERR = 14
+    """A shared receive queue has failed."""
     SRQ_LIMIT_REACHED = 15
+    """A shared receive queue has fewer receives left than the limit that it was armed with."""
     QP_LAST_WQE_REACHED = 16
+    """A queue pair in ERROR will take no more receives from its shared receive queue."""
     CLIENT_REREGISTER = 17
+    """The subnet manager asks programs to renew their subscriptions, such as multicast groups."""
     GID_CHANGE = 18
+    """A port's GID table has changed."""
     WQ_FATAL = 19
+    """A work queue has failed."""
 
 
 @dataclass(frozen=True)

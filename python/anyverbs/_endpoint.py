@@ -21,20 +21,23 @@ _DEFAULTS = _native.endpoint_defaults()
 
 
 class EndpointType(Choice):
-    """RELIABLE is SRD on EFA and DC on mlx5, with no promised order. DATAGRAM is UD, and may lose messages."""
+    """Whether an Endpoint may lose messages."""
 
     RELIABLE = 0
+    """SRD on EFA and DC on mlx5. Messages arrive in no promised order."""
     DATAGRAM = 1
+    """UD on any device. Messages may be lost, and there are no reads or writes."""
 
 
 class OperationKind(Choice):
-    """What an event is about. REMOTE_WRITE is a peer's write with an immediate."""
+    """The kind of operation that an EndpointEvent reports."""
 
     READ = 0x104
     WRITE = 0x204
     RECEIVE = 0x402
     SEND = 0x802
     REMOTE_WRITE = 0x2004
+    """A peer's write with an immediate."""
 
 
 @dataclass(frozen=True)

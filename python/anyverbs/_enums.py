@@ -55,50 +55,80 @@ class Backend(enum.StrEnum):
     """Which verbs libraries serve this process. The last three are the software NIC with that default device."""
 
     AUTOMATIC = enum.auto()
+    """Hardware if the system's rdma-core lists a device, and otherwise the software NIC."""
     HARDWARE = enum.auto()
+    """The system's rdma-core, whatever its devices are."""
     SOFTWARE = enum.auto()
+    """The software NIC, with its first device as the default."""
     GENERIC = enum.auto()
+    """The software NIC, with its generic device as the default."""
     MLX5 = enum.auto()
+    """The software NIC, with its ConnectX-like device as the default."""
     EFA = enum.auto()
+    """The software NIC, with its EFA-like device as the default."""
 
 
 class Access(Flags):
     """What may be done to memory besides reading it locally. Remote writes and atomics imply LOCAL_WRITE."""
 
     NONE = 0
+    """The local device may only read the memory."""
     LOCAL_WRITE = 1
+    """The local device may write it, as a receive or a read does."""
     REMOTE_WRITE = 2
+    """A peer that has the key may write it."""
     REMOTE_READ = 4
+    """A peer that has the key may read it."""
     REMOTE_ATOMIC = 8
+    """A peer that has the key may apply atomic operations to it."""
     BIND_WINDOWS = 16
+    """A MemoryWindow may be bound to it."""
     ON_DEMAND = 64
+    """The device finds its pages as it uses them, so registering pins nothing."""
     RELAXED_ORDERING = 1 << 20
+    """The device may write its bytes in any order."""
 
 
 class Transport(Choice):
     """The kind of a queue pair. DC needs an mlx5 device, SRD an EFA, and RAW_PACKET an Ethernet port."""
 
     RC = 0
+    """Reliable connected: one peer, with ordered sends, reads, writes and atomics."""
     UC = 1
+    """Unreliable connected: one peer, with sends and writes that may be lost."""
     UD = 2
+    """Unreliable datagram: sends of at most one MTU to any peer, which may be lost."""
     XRC_INITIATOR = 3
+    """The sending side of extended RC, which reaches many shared receive queues through one connection."""
     XRC_TARGET = 4
+    """The receiving side of extended RC."""
     DC_INITIATOR = 5
+    """The sending side of the dynamically connected transport: it is reliable, and each request names its peer."""
     DC_TARGET = 6
+    """The receiving side of the dynamically connected transport."""
     SRD = 7
+    """Scalable reliable datagram: each request names its peer, and they arrive in any order."""
     RAW_PACKET = 8
+    """Whole Ethernet frames."""
 
 
 class State(Report):
-    """Of a queue pair."""
+    """The state of a queue pair, as in ibv_qp_state."""
 
     RESET = 0
+    """It holds no work and takes none."""
     INIT = 1
+    """It takes receives, but no message reaches it yet."""
     READY_TO_RECEIVE = 2
+    """RTR: it receives, but cannot send yet."""
     READY_TO_SEND = 3
+    """RTS: it sends and receives."""
     SEND_DRAINED = 4
+    """SQD: it finishes the sends that have begun, and starts no others."""
     SEND_ERROR = 5
+    """SQE: a send of an unreliable transport has failed. Later sends are flushed, and receives go on."""
     ERROR = 6
+    """It has stopped, and all its work completes as FLUSHED."""
 
 
 class Status(Report):
@@ -106,26 +136,43 @@ class Status(Report):
 
     SUCCESS = 0
     LOCAL_LENGTH_ERROR = 1
+    """The message is longer than the receive, or than the transport allows."""
     LOCAL_OPERATION_ERROR = 2
+    """The local queue pair cannot carry out this request."""
     LOCAL_PROTECTION_ERROR = 4
+    """A local buffer lies outside its region, or the region lacks the right."""
     FLUSHED = 5
+    """The queue pair went to an error state first. Look for an earlier failure."""
     BIND_ERROR = 6
+    """A memory window could not be bound."""
     BAD_RESPONSE = 7
+    """The peer's answer does not fit the request."""
     LOCAL_ACCESS_ERROR = 8
+    """A peer's write with an immediate was refused access to memory here."""
     REMOTE_INVALID_REQUEST = 9
+    """The peer found the request invalid, for example a message that is longer than its receive."""
     REMOTE_ACCESS_ERROR = 10
+    """The remote key is wrong, lacks the right, or does not cover the range."""
     REMOTE_OPERATION_ERROR = 11
+    """The peer failed for a reason of its own, for example a bad buffer in its receive."""
     RETRIES_EXCEEDED = 12
+    """The peer never answered. It may be gone, not ready, or connected with other attributes."""
     RNR_RETRIES_EXCEEDED = 13
+    """The peer had no receive posted, at every try. RNR means "receiver not ready"."""
     REMOTE_INVALID_DESTINATION = 15
+    """On SRD, the peer has no such queue pair, or that has another key."""
     REMOTE_ABORT = 16
+    """The peer abandoned the operation."""
     FATAL_ERROR = 19
+    """The device has failed."""
     RESPONSE_TIMEOUT = 20
+    """The peer's response did not come in time."""
     GENERAL_ERROR = 21
+    """A failure that no other status describes."""
 
 
 class Opcode(Report):
-    """What a completion is of. RECEIVE_WRITE is a peer's write with an immediate."""
+    """The kind of request that a completion reports."""
 
     SEND = 0
     WRITE = 1
@@ -133,8 +180,13 @@ class Opcode(Report):
     COMPARE_SWAP = 3
     FETCH_ADD = 4
     BIND = 5
+    """The binding of a MemoryWindow."""
     INVALIDATE = 6
+    """The revoking of a local key."""
     SEGMENTED_SEND = 7
+    """A raw packet that the device cut into TCP segments."""
     RECEIVE = 128
     RECEIVE_WRITE = 129
+    """A peer's write with an immediate."""
     LAYOUT = 135
+    """The setting of an mlx5.IndirectKey's layout."""

@@ -22,33 +22,53 @@ __all__ = ["Event", "EventChannel", "EventType", "Id", "Parameters", "PortSpace"
 
 
 class PortSpace(Choice):
-    """rdma_port_space. TCP is for RC, and UDP for UD."""
+    """The set of port numbers that an Id uses, which also chooses its transport, as in rdma_port_space."""
 
     IPOIB = 0x0002
+    """UD that shares the multicast groups of IP over InfiniBand."""
     TCP = 0x0106
+    """Connections over RC. Despite the name, no TCP is used."""
     UDP = 0x0111
+    """Datagrams over UD."""
     IB = 0x013F
+    """InfiniBand's own service numbers."""
 
 
 class EventType(Report):
-    """rdma_cm_event_type."""
+    """What an Event reports, as in rdma_cm_event_type."""
 
     ADDRESS_RESOLVED = 0
+    """A local device that reaches the peer's IP address has been found."""
     ADDRESS_ERROR = 1
+    """The peer's IP address could not be resolved."""
     ROUTE_RESOLVED = 2
+    """A path to the peer has been found, so the id can connect."""
     ROUTE_ERROR = 3
+    """No path to the peer was found."""
     CONNECT_REQUEST = 4
+    """A peer asks a listener for a connection."""
     CONNECT_RESPONSE = 5
+    """The peer has accepted an id that has no queue pair of its own."""
     CONNECT_ERROR = 6
+    """Setting up the connection has failed."""
     UNREACHABLE = 7
+    """The peer did not answer."""
     REJECTED = 8
+    """The peer rejected the request, or nobody listens there."""
     ESTABLISHED = 9
+    """The connection is ready. For UD, the peer's queue pair has been found."""
     DISCONNECTED = 10
+    """The connection has ended."""
     DEVICE_REMOVAL = 11
+    """The id's device has gone. Close the id."""
     MULTICAST_JOIN = 12
+    """The id has joined a multicast group."""
     MULTICAST_ERROR = 13
+    """The id could not join a multicast group, or has lost it."""
     ADDRESS_CHANGE = 14
+    """The id's network interface has a new hardware address."""
     TIMEWAIT_EXIT = 15
+    """No packet of the ended connection can still arrive, so its queue pair may be used again."""
 
 
 class Parameters(TypedDict, total=False):

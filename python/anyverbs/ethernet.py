@@ -55,16 +55,16 @@ class Protocol(Choice):
 
 
 class FlowKind(Choice):
-    """NORMAL steers by its match. The others have no match and no action.
-
-    ALL_DEFAULT gets all that no other rule traps, and MULTICAST_DEFAULT the multicast among that. SNIFFER gets a copy
-    of all that the port sends and receives.
-    """
+    """Which frames a Flow gets. Only NORMAL has a match or an action."""
 
     NORMAL = 0
+    """The frames that fit its match."""
     ALL_DEFAULT = 1
+    """All frames that no other rule traps."""
     MULTICAST_DEFAULT = 2
+    """The multicast frames that no other rule traps."""
     SNIFFER = 3
+    """A copy of all that the port sends and receives."""
 
 
 class HashFields(Flags):

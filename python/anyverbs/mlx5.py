@@ -17,41 +17,62 @@ __all__ = ["Capabilities", "ContextFlags", "CreateFlags", "IndirectKey", "SendOp
 
 
 class CreateFlags(Flags):
-    """mlx5dv_qp_create_flags, for QueuePair(mlx5_flags=). The first three are only for raw packets."""
+    """Options for QueuePair(mlx5_flags=), as in mlx5dv_qp_create_flags. The first three are only for raw packets."""
 
     NONE = 0
     TUNNEL_OFFLOADS = 1
+    """Checksums, segmentation and RSS also work on the headers inside a tunnel."""
     ALLOW_SELF_LOOPBACK_UNICAST = 2
+    """It may receive unicast frames that the same open device has sent."""
     ALLOW_SELF_LOOPBACK_MULTICAST = 4
+    """It may receive multicast frames that the same open device has sent."""
     DISABLE_SCATTER_TO_CQE = 8
+    """Small messages never travel inside their completion."""
     ALLOW_SCATTER_TO_CQE = 16
+    """Small messages may travel inside their completion. This is safe only for host memory."""
     PACKET_BASED_CREDITS = 32
+    """RC's flow control counts packets instead of messages."""
     SIGNATURE_PIPELINING = 64
+    """The send queue stops after a signature error. The software NIC refuses this."""
     OUT_OF_ORDER_PLACEMENT = 128
+    """The device may place received data out of order. The software NIC refuses this."""
 
 
 class SendOps(Flags):
-    """mlx5dv_qp_create_send_ops_flags, for QueuePair(mlx5_send_ops=). The last three serve raw handles only."""
+    """Further requests that QueuePair(mlx5_send_ops=) allows, as in mlx5dv_qp_create_send_ops_flags."""
 
     NONE = 0
     INTERLEAVED_LAYOUT = 1
+    """Giving an IndirectKey a repeating layout."""
     LIST_LAYOUT = 2
+    """Giving an IndirectKey a list of pieces."""
     CONFIGURE_KEY = 4
+    """mlx5dv_wr_mkey_configure(), through the raw handle only."""
     RAW_WQE = 8
+    """mlx5dv_wr_raw_wqe(), through the raw handle only."""
     MEMCPY = 16
+    """mlx5dv_wr_memcpy(), through the raw handle only."""
 
 
 class ContextFlags(Flags):
-    """mlx5dv_context_flags."""
+    """The optional features of an mlx5 device, as in mlx5dv_context_flags."""
 
     CQE_V1 = 1
+    """Completion entries have the format of version 1."""
     MPW_ALLOWED = 4
+    """One send entry may hold several packets."""
     ENHANCED_MPW = 8
+    """It has the enhanced form of such entries."""
     CQE_128B_COMP = 16
+    """Completion entries of 128 bytes can be compressed."""
     CQE_128B_PAD = 32
+    """Completion entries can be padded to 128 bytes."""
     PACKET_BASED_CREDIT_MODE = 64
+    """It has CreateFlags.PACKET_BASED_CREDITS."""
     REAL_TIME_TS = 128
+    """Timestamps can be in real time."""
     BLUEFLAME = 256
+    """A request can be written straight to the device, together with its doorbell."""
 
 
 @dataclass(frozen=True)

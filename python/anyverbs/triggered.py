@@ -36,20 +36,27 @@ _LONGEST_BLOCK = 0.02  # Between looks at Python's signals.
 
 
 class Condition(Choice):
-    """Of a 32-bit word and a value. These are CUDA's GEQ, which lets a counter wrap, EQ, AND and NOR."""
+    """How a wait compares a 32-bit word with a value."""
 
     AT_LEAST = 0
+    """CUDA's GEQ: the signed difference is not negative, so a counter may wrap."""
     EQUAL = 1
+    """CUDA's EQ: the two are equal."""
     ANY_SET = 2
+    """CUDA's AND: some bit is set in both."""
     ANY_CLEAR = 3
+    """CUDA's NOR: some bit is clear in both."""
 
 
 class Placement(Choice):
-    """Where flags lie. GPU needs gdrcopy, and PREFER_GPU falls back to the host."""
+    """Which memory holds flags."""
 
     HOST = 0
+    """The host's memory."""
     GPU = 1
+    """The GPU's memory. This needs gdrcopy."""
     PREFER_GPU = 2
+    """The GPU's memory where that works, and otherwise the host's."""
 
 
 def why_no_cuda() -> str:
