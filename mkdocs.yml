@@ -7,7 +7,7 @@ use_directory_urls: false  # So that the pages also open straight from the disk.
 
 exclude_docs: |
   /site/*
-  !/site/manual.css
+  !/site/manual.*
 not_in_nav: /repository/
 validation:
   omitted_files: warn
@@ -35,12 +35,14 @@ theme:
       scheme: slate
       toggle: {icon: material/weather-sunny, name: Switch to light}
 extra_css: [site/manual.css]
+extra_javascript: [site/manual.js]
 
 markdown_extensions:
   - attr_list
   - md_in_html
   - tables
-  - pymdownx.highlight
+  - pymdownx.highlight:
+      pygments_lang_class: true
   - pymdownx.superfences
   - toc:
       permalink: true
@@ -64,13 +66,11 @@ plugins:
             extensions: [docs/site/python_model.py]
             docstring_style: null
             filters: ["!^_", "^__(len|getitem|iter|aiter|await|bytes|contains)__$"]
-            line_length: 100
+            line_length: 100  # ruff does the wrapping.
             members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_if_no_docstring: true
-            show_labels: true
-            show_root_full_path: false
             show_root_heading: true
             show_signature_annotations: true
             show_source: false
@@ -79,8 +79,8 @@ plugins:
 
 nav:
   - Home:
-      - index.md
-      - Overview: repository/README.md
+      - Welcome: index.md
+      - README: repository/README.md
       - install.md
       - tested.md
       - performance.md
@@ -131,7 +131,7 @@ nav:
   - Reference:
       - Command:
           - The anyverbs command: command.md
-          - bench.md
+          - anyverbs bench: bench.md
       - Python:
           - All names: reference/python.md
           - reference/python/connections.md

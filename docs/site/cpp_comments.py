@@ -30,4 +30,6 @@ def convert(lines: list[str]) -> list[str]:
 
 
 if __name__ == "__main__":
-    print("\n".join(convert(Path(sys.argv[1]).read_text().splitlines())))
+    # Doxygen would make a dead link for a private nested class.
+    header = re.sub(r"(?ms)^private:$.*?(?=^(};|public:|protected:))", "", Path(sys.argv[1]).read_text())
+    print("\n".join(convert(header.splitlines())))

@@ -49,3 +49,8 @@ class AsUsersSeeIt(griffe.Extension):  # type: ignore[misc, unused-ignore]
         classes = [pkg.modules_collection[item.canonical_path] for item in exported(pkg) if item.is_class]
         for kind in classes:
             absorb_private_bases(kind, {kind.path for kind in classes})
+
+    def on_attribute(self, *, attr: griffe.Attribute, **_: object) -> None:
+        """What a constructor assigns to an attribute is no default value."""
+        if attr.labels == {"instance-attribute"}:
+            attr.value = None

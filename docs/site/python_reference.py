@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeAlias
 
 import griffe
 from mkdocs.config.defaults import MkDocsConfig
@@ -23,7 +24,7 @@ MODULES = {
 TOPICS = {
     "connections": ("Connections", "_listener _connection _batches _tensors _hosts"),
     "devices": ("Backends and devices", "_backend Backend _devices _attributes Owner"),
-    "memory": ("Memory", "_memory _buffers Access Slice RemoteBuffer"),
+    "memory": ("Memory", "_memory _buffers _sizes Access Slice RemoteBuffer"),
     "queues": ("Queues and work", ""),
     "endpoint": ("Direct endpoint", "_endpoint"),
     "errors": ("Errors", "_errors"),
@@ -32,7 +33,32 @@ TOPICS = {
 TITLES = {page: title for page, (title, _) in TOPICS.items()} | MODULES
 ENUM_OPTIONS = "    options:\n      separate_signature: false\n      show_labels: false\n"
 
-Item = griffe.Object | griffe.Alias
+Item: TypeAlias = griffe.Object | griffe.Alias
+
+
+def types_in(item: Item) -> Iterator[str]:
+    """The paths of all that the parameters of a function, or of a class's methods, are annotated with."""
+    if item.is_class:
+        for name, member in item.members.items():
+            if name == "__init__" or not name.startswith("_"):
+                yield from types_in(member)
+    elif item.is_function:
+        for annotation in (parameter.annotation for parameter in item.parameters):
+            parts = annotation.iterate(flat=True) if isinstance(annotation, griffe.Expr) else []
+            yield from (part.canonical_path for part in parts if isinstance(part, griffe.ExprName))
+
+
+def private_types(package: griffe.Module, items: list[Item]) -> list[Item]:
+    """The aliases and sets of keywords that the signatures of `items` use, and that no module exports."""
+    paths = {path for item in items for path in types_in(item) if path.startswith("anyverbs.")}
+    paths = {package.modules_collection[path].canonical_path for path in paths}
+    return [package.modules_collection[path] for path in sorted(paths - {item.canonical_path for item in items})]
+
+
+def page_of(item: Item) -> str:
+    origin = set(item.canonical_path.split("."))
+    owners = {page: own.split() for page, (_, own) in TOPICS.items()} | {name: [name] for name in MODULES}
+    return next((page for page, own in owners.items() if origin.intersection(own)), "queues")
 
 
 def public_items() -> dict[str, list[Item]]:
@@ -41,11 +67,9 @@ def public_items() -> dict[str, list[Item]]:
     items = [package[name] for name in package.exports if name not in MODULES]
     items += [item for name, item in package["pytest_plugin"].functions.items() if name.startswith("anyverbs_")]
     items += [package["_cluster.Cluster"], package["_cluster.ClusterFault"]]
-    pages: dict[str, list[Item]] = {page: [] for page in TOPICS}
-    for item in sorted(items, key=lambda item: not item.is_function):
-        origin = set(item.canonical_path.split("."))
-        pages[next((page for page, (_, own) in TOPICS.items() if origin & set(own.split())), "queues")].append(item)
-    return pages | {name: [package[name][member] for member in package[name].exports] for name in MODULES}
+    items += [package[name][member] for name in MODULES for member in package[name].exports]
+    items = sorted(items, key=lambda item: not item.is_function) + private_types(package, items)
+    return {page: [item for item in items if page_of(item) == page] for page in TITLES}
 
 
 def is_enum(item: Item) -> bool:
@@ -53,7 +77,10 @@ def is_enum(item: Item) -> bool:
 
 
 def page_text(page: str, items: list[Item]) -> str:
-    text = f"# {TITLES[page]}\n\n"
+    # Every member is a heading, so without a low weight they would bury the guides in the results of a search.
+    text = f"---\nsearch:\n  boost: 0.1\n---\n# {TITLES[page]}\n\n"
+    if page == "testing":
+        text += "Do not call the three fixtures. Name one as a parameter of a test, and pytest supplies it.\n\n"
     if page in MODULES:
         text += f"These names are in the module `anyverbs.{page}`.\n\n"
         text += f"::: anyverbs.{page}\n    options:\n      members: false\n      show_root_heading: false\n"
@@ -64,7 +91,7 @@ def page_text(page: str, items: list[Item]) -> str:
 def index_text(pages: dict[str, list[Item]]) -> str:
     text = "\n## Every name, by topic\n\n| Topic | Names |\n|---|---|\n"
     for page, items in pages.items():
-        names = ", ".join(f"[`{item.name}`][{item.path}]" for item in items)
+        names = ", ".join(f"[`{item.name}`][{item.path}]" for item in items if "._" not in item.path)
         text += f"| [{TITLES[page]}](python/{page}.md) | {names} |\n"
     return text
 

@@ -22,6 +22,7 @@ UNSEARCHED = "---\nsearch:\n  exclude: true\nhide: [toc]\n---\n"
 
 FENCE = r"^ *(?P<fence>`{3,})(?s:.*?)^ *(?P=fence)$"
 LINK = re.compile(rf"{FENCE}|`[^`]*`|\]\((?P<target>[^\s():#]+)(?P<anchor>#[^\s()]*)?\)", re.MULTILINE)
+NAMED_BY_FILE = re.compile(rf"{FENCE}|\[(?P<name>[a-z/-]+\.md)\]\((?P<page>[\w./-]*(?P=name))", re.MULTILINE)
 ROW = re.compile(rf"{FENCE}|(?P<row>^ *\|.*)", re.MULTILINE)
 
 
@@ -56,6 +57,17 @@ def relink(text: str, folder: Path, page: str, locate: Callable[[Path], str]) ->
     return LINK.sub(replace, text)
 
 
+def name_links(text: str, folder: Path) -> str:
+    """A link whose text is a page's file name gets the page's title, since the site shows no file names."""
+
+    def replace(match: re.Match[str]) -> str:
+        path = folder / (match["page"] or "")
+        title = re.match("# (.*)", path.read_text()) if path.is_file() else None
+        return f"[{title[1]}]({match['page']}" if title else match[0]
+
+    return NAMED_BY_FILE.sub(replace, text)
+
+
 def unescape_bars(text: str) -> str:
     """In a table, GitHub wants a backslash before a bar in code, and Python-Markdown would show that backslash."""
 
@@ -84,4 +96,4 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
         locate(path)
     while waiting:
         folder, file, text = waiting.pop()
-        file.content_string = unescape_bars(relink(text, folder, file.src_uri, locate))
+        file.content_string = unescape_bars(relink(name_links(text, folder), folder, file.src_uri, locate))
