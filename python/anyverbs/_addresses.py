@@ -104,7 +104,7 @@ class AddressHandle(Owner):
 
     @property
     def number(self) -> int:
-        """Of the peer's queue pair."""
+        """The number of the peer's queue pair."""
         return _native.number(self)
 
     @property

@@ -270,7 +270,7 @@ def make_device_attributes(found: dict[str, Any]) -> DeviceAttributes:
 
 @dataclass(frozen=True)
 class PortAttributes:
-    """As ibv_query_port(3) describes them, but with the MTUs in bytes."""
+    """The state and limits of a port, as ibv_query_port(3) describes them, but with the MTUs in bytes."""
 
     state: PortState
     link_layer: LinkLayer

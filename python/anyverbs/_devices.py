@@ -131,7 +131,7 @@ class ThreadDomain(Owner):
 
 
 class ProtectionDomain(Owner):
-    """Memory can be used only through the queue pairs of its own domain."""
+    """A group of regions and queue pairs. A region can be used only through the queue pairs of its own domain."""
 
     def __init__(self, device: Device) -> None:
         super().__init__(_native.create_domain(device))

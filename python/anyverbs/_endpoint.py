@@ -140,7 +140,7 @@ class AddressTable(Owner):
 
 
 class Endpoint(Owner):
-    """It has its table's domain, type and path.
+    """Reaches the peers of an AddressTable without connecting to them. It has its table's domain, type and path.
 
     Starting an operation never waits: False means that there is no room, so poll and try again. What was started ends
     exactly once, and keeps its memory alive until then. `id` comes back in its event; with `silent`, only a failure

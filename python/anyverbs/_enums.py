@@ -52,7 +52,7 @@ class Flags(enum.IntFlag):
 
 
 class Backend(enum.StrEnum):
-    """Which verbs libraries serve this process. The last three are the software NIC with that default device."""
+    """Which verbs libraries serve this process."""
 
     AUTOMATIC = enum.auto()
     """Hardware if the system's rdma-core lists a device, and otherwise the software NIC."""

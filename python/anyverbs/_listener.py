@@ -23,7 +23,7 @@ _SEND_BUFFER, _RECEIVE_BUFFER, _LINGER, _PEER_TIMEOUT = _native.connection_defau
 
 
 class Listener(Owner):
-    """What listen() gives."""
+    """Accepts connections, as a listening socket does. listen() makes one."""
 
     _linger: float | None
 
@@ -65,7 +65,10 @@ def listen(
     devices: Devices = None,
     peer_timeout: float | None = _PEER_TIMEOUT,
 ) -> Listener:
-    """An empty host is every IPv4 address, and port 0 is any free port. The options are those of connect()."""
+    """Starts to listen for connections. The options are those of connect().
+
+    An empty host is every IPv4 address, and port 0 is any free port.
+    """
     options = _options(send_buffer, receive_buffer, linger, devices, peer_timeout)
     listener = adopt(Listener, _native.listen(look_up(host), port, options))
     listener._linger = linger
@@ -83,7 +86,9 @@ def connect(
     devices: Devices = None,
     peer_timeout: float | None = _PEER_TIMEOUT,
 ) -> Connection:
-    """Returns when the peer has accepted. An empty host is this machine. Raises RefusedError if nobody listens.
+    """Connects to a listener, and returns when that has accepted.
+
+    An empty host is this machine. Raises RefusedError if nobody listens.
 
     send_buffer: send() waits while this many bytes of large messages are on their way.
     receive_buffer: a side that waits to send takes in up to this many bytes, so that both can send before they receive.

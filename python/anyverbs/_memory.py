@@ -20,7 +20,7 @@ class DeviceMemory(Owner):
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """Its size in bytes."""
         return _native.device_memory_size(self)
 
     def write(self, offset: int, source: Buffer) -> None:
@@ -75,7 +75,7 @@ class MemoryRegion(_native.RegionBase):
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """Its size in bytes."""
         return self.remote().length
 
     @property

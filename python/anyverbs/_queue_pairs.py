@@ -25,7 +25,7 @@ class SharedReceiveQueueAttributes(NamedTuple):
 
 
 class SharedReceiveQueue(_native.WorkQueueBase):
-    """Receives for many queue pairs. An XRC queue needs both `xrc_domain` and `completions`."""
+    """A receive queue that many queue pairs share. An XRC queue needs both `xrc_domain` and `completions`."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class SharedReceiveQueue(_native.WorkQueueBase):
 
     @property
     def number(self) -> int:
-        """Of an XRC queue: what a peer passes as `to`."""
+        """The number of an XRC queue, which a peer passes as `to`."""
         return _native.number(self)
 
     def _details(self) -> str:

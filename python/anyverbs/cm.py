@@ -126,7 +126,7 @@ class Event:
         return self
 
     def destination(self, domain: ProtectionDomain) -> AddressHandle:
-        """For UD: what to pass as `to`."""
+        """The destination to pass as `to` in UD work."""
         return AddressHandle.from_route(domain, self.route, self.number, self.key)
 
 
@@ -197,7 +197,7 @@ class Id(Owner):
         super().close()
 
     def bind(self, host: str = "", port: int = 0) -> None:
-        """An empty host is every IPv4 address, and port 0 is any free port."""
+        """Takes a local address. An empty host is every IPv4 address, and port 0 is any free port."""
         _native.bind(self, look_up(host), port)
 
     def listen(self, backlog: int = 128) -> None:
@@ -205,7 +205,7 @@ class Id(Owner):
         _native.listen_on_id(self, backlog)
 
     def next_request(self, timeout: float | None = None) -> "Id":
-        """Of a synchronous listener: waits for a request, and returns its id. Its last_event is the request."""
+        """Waits for a request to a synchronous listener, and returns a new id whose last_event is that request."""
         return wait("Id.next_request", self, self._try_next_request, timeout)
 
     async def next_request_async(self, timeout: float | None = None) -> "Id":
@@ -253,7 +253,7 @@ class Id(Owner):
         _native.disconnect(self)
 
     def join_multicast(self, group: str, *, send_only: bool = False, timeout: float | None = None) -> None:
-        """For UD. Its own queue pair is attached to the group unless `send_only`."""
+        """Joins a UD multicast group. Its own queue pair is attached to the group unless `send_only`."""
         self._step(timeout, _native.join_multicast, look_up(group), send_only)
 
     async def join_multicast_async(self, group: str, *, send_only: bool = False, timeout: float | None = None) -> None:
@@ -265,7 +265,7 @@ class Id(Owner):
         _native.leave_multicast(self, look_up(group))
 
     def finish(self, timeout: float | None = None) -> None:
-        """Of a synchronous id: waits for the step that is under way, and raises if it failed."""
+        """Waits for the step that a synchronous id has under way, and raises if it failed."""
         wait("Id.finish", self, lambda: _native.try_finish(self), timeout)
 
     async def finish_async(self, timeout: float | None = None) -> None:
@@ -278,7 +278,7 @@ class Id(Owner):
         return _make_event(_native.last_event(self))
 
     def next_event(self, timeout: float | None = None) -> Event:
-        """Of a synchronous id: waits for an event that no step waits for, such as DISCONNECTED."""
+        """Waits for an event of a synchronous id that no step waits for, such as DISCONNECTED."""
         return wait("Id.next_event", self, lambda: _try_next_event(self), timeout)
 
     async def next_event_async(self, timeout: float | None = None) -> Event:

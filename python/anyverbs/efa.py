@@ -15,7 +15,10 @@ __all__ = ["Capabilities", "capabilities", "handle_number", "is_supported"]
 
 @dataclass(frozen=True)
 class Capabilities:
-    """From efadv_query_device(3). The last two say whether the QueuePair options of those names work."""
+    """The limits and features of an EFA device, from efadv_query_device(3).
+
+    `rnr_retry` and `unsolicited_writes` say whether the matching options of QueuePair work.
+    """
 
     max_send_depth: int
     max_receive_depth: int

@@ -146,7 +146,7 @@ def _fields_of(match: Match | None, name: str) -> dict[str, Any]:
 
 
 class Counts(NamedTuple):
-    """The bytes include the four of each frame's FCS."""
+    """What a FlowCounter has counted. The bytes include the four of each frame's check sequence."""
 
     frames: int
     bytes: int

@@ -77,7 +77,7 @@ class ContextFlags(Flags):
 
 @dataclass(frozen=True)
 class Capabilities:
-    """From mlx5dv_query_device(3)."""
+    """The limits and features of an mlx5 device, from mlx5dv_query_device(3)."""
 
     flags: ContextFlags
     tunnel_offloads: int
@@ -133,7 +133,7 @@ class IndirectKey(Owner):
 
     @property
     def size(self) -> int:
-        """Of the latest layout, in bytes."""
+        """The size of the latest layout, in bytes."""
         return self.remote().length
 
     def slice(self, offset: int = 0, length: int | None = None) -> Slice:

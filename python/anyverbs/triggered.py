@@ -179,7 +179,7 @@ class QueuePair(Owner):
 
     @property
     def shared_queue(self) -> int:
-        """Of an XRC target: what a peer passes as `to`."""
+        """The number of an XRC target's shared receive queue, which a peer passes as `to`."""
         return _native.triggered_shared_queue(self)
 
     @property
