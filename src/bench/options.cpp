@@ -8,22 +8,13 @@
 #include <stdexcept>
 #include <string_view>
 
+#include "bench/command_line.hpp"
 #include "settings/quantities.hpp"
 #include "settings/settings.hpp"
 #include "settings/spelling.hpp"
 
 namespace anyverbs::bench {
 namespace {
-
-constexpr const char* footer = R"(Examples:
-  anyverbs bench
-  anyverbs bench write --shareable --size 8-64M
-  anyverbs bench send --size 64K,1M --cold --consume --json
-  anyverbs bench --listen 7471                On one host...
-  anyverbs bench --connect 192.0.2.1:7471     ...and on another
-
-It uses RDMA hardware where there is some, and otherwise the software NIC, which obeys the
-variables of `anyverbs run`. To demand the software NIC: anyverbs run -- anyverbs bench)";
 
 template <class... Arguments>
 [[noreturn]] void refuse(fmt::format_string<Arguments...> text, Arguments&&... arguments) {
@@ -122,37 +113,8 @@ void parse_address(const std::string& text, Options& options) {
 }  // namespace
 
 std::optional<Options> parse_options(int argc, char** argv) {
-    Options options;
-    std::vector<std::string> operations(operation_names.begin(), operation_names.end());
-    std::vector<std::string> sizes{"8", "512", "4K", "64K", "1M"};
-    std::vector<std::string> cpus;
-    std::string time = "100ms";
-    std::string address;
-
-    CLI::App app("Measures latency, rate and bandwidth between two processes, and checks the data.", "anyverbs bench");
-    app.allow_extras()->footer(footer)->option_defaults()->ignore_case();
-    const auto list = [&](const char* name, std::vector<std::string>& words, const char* help, const char* type) {
-        return app.add_option(name, words, help)->delimiter(',')->allow_extra_args(false)->type_name(type);
-    };
-    const std::array measuring{
-        app.add_option("OPERATION", operations, "send, write or read. Default: all three")
-            ->delimiter(',')
-            ->type_name(""),
-        list("--size", sizes, "Sizes, or ranges that double, such as 8-64M. Default: 8,512,4K,64K,1M", "SIZE,"),
-        app.add_flag("--shareable", options.workload.shareable, "Use shareable memory in place of ordinary memory"),
-        app.add_flag("--cold", options.workload.cold, "Go round 128 MiB of buffers in place of reusing one"),
-        app.add_flag("--consume", options.workload.consume, "The receiver reads every byte that it gets"),
-        app.add_option("--time", time, "The least that each measurement lasts. Default: 100ms")->type_name("TIME"),
-        app.add_flag("--json", options.json, "Print JSON in place of the table"),
-    };
-    const std::array one_host{
-        app.add_option("--device", options.device, "Default: the first whose port is active")->type_name("NAME"),
-        list("--cpus", cpus, "Where the two processes run. Default: the first two allowed", "A,B"),
-    };
-    CLI::Option* listen = app.add_option("--listen", address, "Serve one run from another host");
-    CLI::Option* connect = app.add_option("--connect", address, "Measure against a host that listens");
-    for (CLI::Option* two_hosts : {listen, connect}) two_hosts->type_name("[HOST:]PORT");
-
+    CLI::App app("", "anyverbs bench");
+    CommandLine given(app);
     try {
         app.parse(argc, argv);
     } catch (const CLI::Success& request) {
@@ -165,22 +127,23 @@ std::optional<Options> parse_options(int argc, char** argv) {
         if (word != "--") refuse_option(app, word);
     }
 
-    if (*listen && *connect) refuse("give --listen on one host and --connect on the other, not both.");
-    for (const CLI::Option* option : measuring) {
-        if (*option && *listen) refuse("{} belongs to the side that has --connect.", option->get_name());
+    Options options = given.options;
+    if (*given.listen && *given.connect) refuse("give --listen on one host and --connect on the other, not both.");
+    for (const CLI::Option* option : given.measuring) {
+        if (*option && *given.listen) refuse("{} belongs to the side that has --connect.", option->get_name());
     }
-    if (*listen || *connect) {
-        for (const CLI::Option* option : one_host) {
+    if (*given.listen || *given.connect) {
+        for (const CLI::Option* option : given.one_host) {
             if (*option) refuse("{} is for one host. Between two, the address picks the device.", option->get_name());
         }
-        options.form = *listen ? Options::Form::listen : Options::Form::connect;
-        parse_address(address, options);
+        options.form = *given.listen ? Options::Form::listen : Options::Form::connect;
+        parse_address(given.address, options);
     } else {
-        options.cpus = choose_cpus(cpus);
+        options.cpus = choose_cpus(given.cpus);
     }
-    std::ranges::transform(operations, std::back_inserter(options.operations), parse_operation);
-    options.sizes = parse_sizes(sizes);
-    options.time = parse_time(time);
+    std::ranges::transform(given.operations, std::back_inserter(options.operations), parse_operation);
+    options.sizes = parse_sizes(given.sizes);
+    options.time = parse_time(given.time);
     settings::from_environment();  // Or the NIC of each process would report a bad variable too.
     return options;
 }

@@ -2,6 +2,7 @@
 // Each returns the exit status, or throws an exception whose text is for the user.
 #pragma once
 
+#include <array>
 #include <span>
 #include <string>
 #include <vector>
@@ -18,6 +19,9 @@ struct RunOptions {
 
 // `command` is a null-terminated argument list. It replaces this process, unless the run needs a supervisor.
 int run(settings::Settings settings, const RunOptions& options, char* const* command);
+
+inline constexpr std::array ssh_options{"--fabric", "--nic", "--link"};
+inline constexpr std::array fault_actions{"set", "list", "lift", "hold"};
 
 // These two read their own words.
 int ssh(std::span<char*> words);

@@ -1,4 +1,4 @@
-// The command line of `anyverbs`.
+// Reads the command line of `anyverbs`, and calls the subcommand.
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cerrno>
@@ -6,16 +6,18 @@
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
-#include <initializer_list>
 #include <span>
 #include <stdexcept>
 #include <string>
 #include <system_error>
 #include <vector>
 
+#include "cli/command_line.hpp"
 #include "cli/commands.hpp"
+#include "cli/completion.hpp"
 #include "cli/hosts.hpp"
 #include "cli/idle_options.hpp"
+#include "cli/manual.hpp"
 #include "settings/lists.hpp"
 #include "settings/quantities.hpp"
 #include "settings/settings.hpp"
@@ -25,57 +27,6 @@ namespace anyverbs::cli {
 namespace {
 
 using settings::Option;
-
-constexpr const char* examples = R"(Examples:
-  anyverbs run -- ib_send_lat              Start a server in one terminal...
-  anyverbs run -- ib_send_lat 127.0.0.1    ...and its client in another
-  anyverbs run --link ethernet -- ibv_devinfo -v
-  anyverbs run --fabric job-17 --check -- ./my_tests
-  anyverbs run --fault 'status=RETRY_EXC_ERR op=write nth=100' -- ./my_tests
-  anyverbs run -- gdb --args ./my_program
-  anyverbs run --nic efa --reorder --seed 7 -- ./my_tests
-  anyverbs run --pcap traffic.pcap -- ./my_tests
-  anyverbs run --hosts 4 --nic mlx5 -- ./my_job    Once on each of four simulated hosts
-  anyverbs fault set partition host=1
-  anyverbs top
-  anyverbs devices --nic mlx5 --nic efa
-
-`anyverbs run --help` lists the options.)";
-
-constexpr const char* run_footer = R"(COMMAND and its children see the software NIC in place of any RDMA hardware.
-Its exit status and signals pass through. An option overrides its variable.
-
-Example:
-  anyverbs run --link ethernet -- ibv_rc_pingpong -g 0)";
-
-constexpr const char* ssh_footer =
-    R"(It takes ssh's own options, and ignores all but -n, and also takes --fabric, --nic and --link.
-The command keeps the environment and the folder. Where a launcher wants one word, use anyverbs-ssh.
-
-Example:
-  anyverbs run --host 0 -- mpiexec -launcher-exec anyverbs-ssh -hosts host0,host1 ./program)";
-
-constexpr const char* fault_footer =
-    R"(A rule is written as for `anyverbs run --fault`, and holds for every process of the fabric.
-
-Examples:
-  anyverbs fault set partition host=1          Prints the rule's id
-  anyverbs fault set 'latency=2ms host=0 peer=2|3'
-  anyverbs fault list
-  anyverbs fault lift 1)";
-
-constexpr const char* top_footer = R"(It needs no option on the programs, and shows only those of this user.
-q or Ctrl-C ends it. To a file or a pipe it prints everything, once a second.)";
-
-// Shows the program after the options of `run`, which CLI11 never sees.
-class HelpFormatter : public CLI::Formatter {
-public:
-    std::string make_usage(const CLI::App* app, std::string name) const override {
-        if (app->get_name() == "ssh") return "Usage: anyverbs ssh [OPTIONS] HOST [COMMAND...]\n";
-        if (app->get_name() == "run") return "Usage: anyverbs run [OPTIONS] [--] COMMAND [ARGUMENT...]\n";
-        return Formatter::make_usage(app, name);
-    }
-};
 
 bool takes_value(std::string_view word) {
     return settings::folded(word) == "--hosts" ||
@@ -111,21 +62,6 @@ std::size_t count_own_words(std::span<char*> words) {
         value_due = !value_due && takes_value(word);
     }
     return words.size();
-}
-
-void add_option(CLI::App& subcommand, const Option& option, const std::string& purpose) {
-    const std::string help = purpose + "\nVariable: " + option.variable;
-    CLI::Option* added = option.is_flag()
-                             ? subcommand.add_flag(option.name)->description(help)
-                             : subcommand.add_option(option.name)->description(help)->type_name(option.placeholder);
-    added->ignore_case()->take_all();
-}
-
-void add_options(CLI::App& subcommand, std::initializer_list<const char*> names) {
-    for (const char* name : names) {
-        const Option& option = settings::option(name);
-        add_option(subcommand, option, option.help);
-    }
 }
 
 // The program and its children may change folder, and /dev/stdin means another file to each.
@@ -201,6 +137,12 @@ int once_written(int status) {
     throw std::system_error(errno, std::generic_category(), "cannot write the output");
 }
 
+std::vector<std::string> subcommand_names() {
+    std::vector<std::string> names;
+    for (const Command& subcommand : describe().subcommands) names.push_back(subcommand.name);
+    return names;
+}
+
 // `chosen` is the subcommand that the word follows, if any.
 [[noreturn]] void refuse_word(const std::string& word, const CLI::App* chosen) {
     if (word == "--" && chosen == nullptr) throw std::invalid_argument("to run a program: anyverbs run -- COMMAND");
@@ -216,7 +158,7 @@ int once_written(int status) {
         throw std::invalid_argument(name + " is not an option of " + chosen->get_name() + ".");
     }
     if (chosen != nullptr) throw std::invalid_argument("unexpected argument '" + word + "'.");
-    const std::string hint = settings::suggestion(word, {"run", "ssh", "fault", "top", "devices", "doctor", "bench"});
+    const std::string hint = settings::suggestion(word, subcommand_names());
     throw std::invalid_argument("unknown subcommand '" + word + "'." +
                                 (hint.empty() ? " To run a program: anyverbs run -- " + word : hint));
 }
@@ -232,40 +174,8 @@ std::string named_fabric() {
 }
 
 int dispatch(std::span<char*> words) {
-    CLI::App app("Runs RDMA programs on a software NIC: no hardware, root, kernel module or daemon.", "anyverbs");
-    app.formatter(std::make_shared<HelpFormatter>());
-    app.ignore_case()->allow_extras()->require_subcommand(0, 1)->footer("");
-    app.set_version_flag("--version", "anyverbs " ANYVERBS_VERSION, "Print the version and exit");
-    CLI::App* run_command = app.add_subcommand("run", "Run a program on the software NIC")->footer(run_footer);
-    CLI::App* ssh_command =
-        app.add_subcommand("ssh", "Run a command on a simulated host, as a launcher's remote shell");
-    CLI::App* fault_command = app.add_subcommand("fault", "Set, list and lift the fault rules of a running job");
-    CLI::App* top_command = app.add_subcommand("top", "Watch the running programs and their queue pairs");
-    CLI::App* devices_command = app.add_subcommand("devices", "List the devices that a program would see");
-    CLI::App* doctor_command = app.add_subcommand("doctor", "Show which routes this machine allows, with remedies");
-    CLI::App* bench_command = app.add_subcommand("bench", "Measure latency and bandwidth");
-    for (const Option& option : settings::options()) add_option(*run_command, option, option.help);
-    std::string hosts;
-    run_command->add_option("--hosts", hosts, "Run the program once on each of so many simulated hosts")
-        ->type_name("COUNT")
-        ->ignore_case()
-        ->take_last();
-    ssh_command->footer(ssh_footer);
-    std::vector<std::string> fault_words;
-    fault_command->footer(fault_footer)
-        ->add_option("ACTION", fault_words, "set RULE, list, lift ID... (or all), or hold");
-    add_option(*fault_command, settings::option("--fabric"), "The fabric of the job (default: default)");
-    add_options(*devices_command, {"--fabric", "--host", "--nic", "--link", "--net"});
-    add_options(*doctor_command, {"--fabric", "--host", "--nic", "--link", "--net", "--direct-copy"});
-    add_option(*top_command->footer(top_footer), settings::option("--fabric"), "Show only this fabric (default: all)");
-    bool json = false;
-    top_command->add_flag("--json", json, "Print one snapshot as JSON, and exit")->ignore_case();
-    for (CLI::App* command : {devices_command, doctor_command, fault_command})
-        command->add_flag("--json", json, "Print JSON")->ignore_case();
-    bool once = false;
-    top_command->add_flag("--once", once, "Print the tables once, and exit")->ignore_case();
-    app.footer(examples);
-
+    CommandLine line;
+    CLI::App& app = line.app;
     const std::size_t own_words = count_own_words(words);
     try {
         app.parse(static_cast<int>(own_words), words.data());
@@ -277,27 +187,35 @@ int dispatch(std::span<char*> words) {
     }
     if (!app.remaining().empty()) refuse_word(app.remaining().front(), nullptr);
     if (app.get_subcommands().empty())
-        throw std::invalid_argument("give a subcommand: run, ssh, fault, top, devices, doctor or bench.");
+        throw std::invalid_argument("give a subcommand: " + CLI::detail::join(subcommand_names(), ", ") + ".");
     const CLI::App* chosen = app.get_subcommands().front();
     if (!chosen->remaining().empty()) refuse_word(chosen->remaining().front(), chosen);
 
-    if (chosen == bench_command) return bench(words.subspan(own_words));
-    if (chosen == ssh_command) {
+    if (chosen == line.completion) {
+        std::fputs(completion_script(describe(), line.shell).c_str(), stdout);
+        return once_written(0);
+    }
+    if (chosen == line.write_manual) {
+        write_manual(describe(), line.folder);
+        return 0;
+    }
+    if (chosen == line.bench) return bench(words.subspan(own_words));
+    if (chosen == line.ssh) {
         const std::string_view first = own_words == words.size() ? "" : words[own_words];
         if (first != "--help" && first != "-h") return ssh(words.subspan(own_words));
         return once_written(std::fputs(chosen->help("anyverbs").c_str(), stdout) < 0 ? EXIT_FAILURE : 0);
     }
-    const RunOptions run_options{.hosts = chosen == run_command ? count_of_hosts(*chosen, hosts) : 0};
+    const RunOptions run_options{.hosts = chosen == line.run ? count_of_hosts(*chosen, line.hosts) : 0};
     export_options(*chosen);
     refuse_contradictions(*chosen);
-    if (chosen == fault_command) return once_written(fault(named_fabric(), fault_words, json));
-    if (chosen == top_command) return top(named_fabric(), json, once);
+    if (chosen == line.fault) return once_written(fault(named_fabric(), line.fault_words, line.json));
+    if (chosen == line.top) return top(named_fabric(), line.json, line.once);
     settings::Settings settings = settings::from_environment();
-    if (chosen != run_command && settings.host) {
+    if (chosen != line.run && settings.host) {
         if (const auto fabric = Fabric::hold(settings.fabric, false)) take_equipment(settings, *fabric);
     }
-    if (chosen == devices_command) return once_written(list_devices(settings, json));
-    if (chosen == doctor_command) return once_written(diagnose(settings, json));
+    if (chosen == line.devices) return once_written(list_devices(settings, line.json));
+    if (chosen == line.doctor) return once_written(diagnose(settings, line.json));
 
     std::span<char*> command = words.subspan(own_words);
     if (!command.empty() && std::string_view(command.front()) == "--") command = command.subspan(1);

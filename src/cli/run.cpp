@@ -81,7 +81,7 @@ void admit_sanitizers() {
 
 // Our libfabric provider is beside the libraries, if it was built. The user's folders stay first.
 void offer_provider() {
-    const std::string library = library_path(preloaded.front());
+    const std::string library = preloadable_path(preloaded.front());
     const std::string folder = library.substr(0, library.rfind('/'));
     const std::string path(variable("FI_PROVIDER_PATH"));
     if (access((folder + "/libanyverbs-fi.so").c_str(), R_OK) != 0) return;

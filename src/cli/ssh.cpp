@@ -25,7 +25,7 @@ bool takes_next_word(std::string_view word) { return word.find_first_of("BbcDEeF
 
 void take_own_option(std::string_view word, std::span<char*>& rest) {
     const std::string name = settings::folded(word.substr(0, word.find('=')));
-    if (name != "--fabric" && name != "--nic" && name != "--link")
+    if (std::ranges::count(ssh_options, name) == 0)
         throw std::invalid_argument("ssh has --fabric, --nic and --link, and no " + name +
                                     ". Give the rest to the `anyverbs run` that starts the launcher.");
     std::string value(word.substr(std::min(name.size() + 1, word.size())));
