@@ -88,6 +88,14 @@ struct Lane {
     std::array<End, 2> ends;
 };
 
+// It only grows during a session, but for the step to closed.
+inline std::uint64_t progress_of(const Lane& lane) {
+    std::uint64_t sum = 0;
+    for (const End& end : lane.ends)
+        sum += static_cast<unsigned>(end.stage.load()) + end.posted + end.succeeded + end.heard;
+    return sum;
+}
+
 struct Footprint {
     long descriptors;
     long shared_mappings;

@@ -1,6 +1,7 @@
 #include "soak/connection.hpp"
 
 #include "soak/devx_queues.hpp"
+#include "soak/raw_queues.hpp"
 #include "soak/verbs_queues.hpp"
 
 namespace anyverbs::soak {
@@ -30,6 +31,8 @@ Connection::Connection(const Adapter& device, const Lane& lane, unsigned end)
     if (plan_.managed) rendezvous_.emplace(device, lane, end);
     if (plan_.devx.at(end)) {
         queues_ = std::make_unique<DevxQueues>(device, plan_);
+    } else if (plan_.type == Type::raw) {
+        queues_ = std::make_unique<RawQueues>(device, plan_, end);
     } else {
         queues_ = std::make_unique<VerbsQueues>(device, plan_, rendezvous_ ? &*rendezvous_ : nullptr);
     }

@@ -31,7 +31,6 @@ public:
     // Ends the run, and waits for all to exit cleanly. Returns the lines that their NICs wrote for --counters.
     std::string dismiss();
 
-    [[nodiscard]] pid_t pid(unsigned post) const { return pids_.at(post); }
     [[nodiscard]] bool offers(Path path) const {
         return path == Path::one_host || (path == Path::roce ? network_ != nullptr : simulates_hosts_);
     }

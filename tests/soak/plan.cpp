@@ -28,7 +28,7 @@ constexpr std::uint32_t words = Plan::atomic_bytes / 16;
 
 ibv_wr_opcode choose_message(Type type, Dice& dice) {
     constexpr auto send = IBV_WR_SEND_WITH_IMM;
-    if (type == Type::ud) return send;
+    if (type == Type::ud || type == Type::raw) return send;
     // Where messages may be lost or reordered, only their immediate data tells which is which.
     const auto plain = type == Type::uc || type == Type::srd ? send : IBV_WR_SEND;
     return dice.among({send, plain, plain, IBV_WR_RDMA_WRITE_WITH_IMM});
@@ -63,12 +63,14 @@ Plan::Plan(std::uint64_t from_seed, Setting setting) : seed(from_seed), path(set
 
 void Plan::choose_objects(Dice& dice, Setting setting) {
     type = dice.among({Type::rc, Type::rc, Type::rc, Type::rc, Type::uc, Type::ud, Type::xrc, Type::dc, Type::srd});
+    if (setting.has_frames && dice.one_in(3)) type = Type::raw;
     const bool has_devx = type == Type::rc && dice.one_in(4);
     const unsigned devx_ends = has_devx ? 1 + dice.below(3) : 0;
     devx = {(devx_ends & 1U) != 0, (devx_ends & 2U) != 0};
     managed = type == Type::rc && !has_devx && dice.one_in(3);
     const bool needs_mlx5 = type == Type::dc || has_devx || managed || on_wire();
     nic = type == Type::srd ? Nic::efa : needs_mlx5 || dice.one_in(3) ? Nic::mlx5 : Nic::generic;
+    if (type == Type::raw) nic = Nic::generic;  // The one device that is not on the wire.
     stream = setting.stream_odds != 0 && path == Path::one_host && !has_devx && dice.one_in(setting.stream_odds);
     for (const unsigned end : {0U, 1U}) {
         // In a stream, a system call for each operation would take most of the run's time.
@@ -91,7 +93,7 @@ void Plan::choose_traffic(Dice& dice) {
     const Scale scale =
         stream ? streaming
                : dice.among({tiny, tiny, tiny, tiny, small, small, small, small, medium, medium, large, huge});
-    longest = type == Type::ud ? std::min(scale.longest, longest_datagram) : scale.longest;
+    longest = is_datagram() ? std::min(scale.longest, longest_datagram) : scale.longest;
     depth = !stream && dice.one_in(8) ? dice.up_to(scale.depth) : scale.depth;
     receives = !stream && dice.one_in(8) ? dice.up_to(scale.depth) : scale.depth;
     if (has(Trait::devx)) receives = std::min(receives, devx_receives);
@@ -134,7 +136,7 @@ Operation Plan::operation(unsigned end, std::uint32_t index) const {
     Dice dice(seed, 1 + end + 2 * std::uint64_t{index});
     // The last is a message, so that the peer can tell when all before it have landed.
     const bool last = index + 1 == operations;
-    const bool is_message = type == Type::ud || Dice(~seed, end + 2 * (index / run)).one_in(2);
+    const bool is_message = is_datagram() || Dice(~seed, end + 2 * (index / run)).one_in(2);
     Operation made{.index = index,
                    .opcode = last         ? IBV_WR_SEND_WITH_IMM
                              : is_message ? choose_message(type, dice)
@@ -156,7 +158,8 @@ Operation Plan::operation(unsigned end, std::uint32_t index) const {
     if (made.is_read() && made.length <= atomic_bytes && dice.one_in(4 * run)) made.cell = made.offset = 0;
     made.payload = random_bytes(dice.bits());
     const bool plain_only = type == Type::srd && !made.is_send();
-    made.is_inline = !plain_only && !made.is_read() && made.length <= inline_bytes && dice.one_in(2);
+    made.is_inline =
+        !plain_only && type != Type::raw && !made.is_read() && made.length <= inline_bytes && dice.one_in(2);
     made.split = !plain_only && dice.one_in(4) ? dice.below(made.length) : 0;
     return made;
 }

@@ -12,8 +12,8 @@
 
 namespace anyverbs::soak {
 
-enum class Type : std::uint8_t { rc, uc, ud, xrc, dc, srd };
-inline constexpr std::array type_names{"RC", "UC", "UD", "XRC", "DC", "SRD"};
+enum class Type : std::uint8_t { rc, uc, ud, xrc, dc, srd, raw };
+inline constexpr std::array type_names{"RC", "UC", "UD", "XRC", "DC", "SRD", "Raw"};
 
 // In the order of the devices.
 enum class Nic : std::uint8_t { mlx5, efa, generic };
@@ -26,6 +26,7 @@ inline constexpr std::array path_names{"on one host", "between simulated hosts",
 struct Setting {
     Path path;
     bool has_workers;           // Its devices give each completion queue a worker of the NIC, and not all the same one.
+    bool has_frames;            // Its ends are two processes on one Ethernet port.
     std::uint32_t stream_odds;  // One session in so many is a stream, or none if it is 0.
 };
 
@@ -76,7 +77,8 @@ struct Plan {
     Plan() = default;
     Plan(std::uint64_t from_seed, Setting setting);
 
-    [[nodiscard]] bool reliable() const { return type != Type::uc && type != Type::ud; }
+    [[nodiscard]] bool reliable() const { return type != Type::uc && !is_datagram(); }
+    [[nodiscard]] bool is_datagram() const { return type == Type::ud || type == Type::raw; }
     [[nodiscard]] bool ordered() const { return type != Type::srd; }
     [[nodiscard]] bool on_wire() const { return path == Path::roce; }
     [[nodiscard]] bool has(Trait trait) const;

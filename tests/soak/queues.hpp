@@ -1,4 +1,4 @@
-// The queues of one end of a session. Behind this are either verbs objects or the rings of DevX.
+// The queues of one end of a session. Behind this are verbs objects, the rings of DevX, or a raw packet queue pair.
 #pragma once
 
 #include <cstdint>

@@ -83,7 +83,7 @@ void Receiver::complete(const ibv_wc& completion) {
     }
 
     const Operation operation = identify(completion);
-    const std::uint32_t header = plan_.type == Type::ud ? sizeof(ibv_grh) : 0;
+    const std::uint32_t header = plan_.is_datagram() ? sizeof(ibv_grh) : 0;
     if (completion.byte_len != header + operation.length)
         violation(operation, "it came with " + std::to_string(completion.byte_len) + " bytes");
     const test::Bytes buffer = connection_.receive_buffer(slot).subspan(header);

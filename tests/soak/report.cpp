@@ -4,6 +4,7 @@
 #include <iomanip>
 #include <iostream>
 #include <numeric>
+#include <sstream>
 
 #include "soak/model.hpp"
 #include "soak/supervisor.hpp"
@@ -27,6 +28,16 @@ void print_row(const std::string& title, const auto& cells, const auto& total) {
 
 }  // namespace
 
+std::string describe_hang(const Lane& lane) {
+    std::ostringstream text;
+    text << "a session hangs" << (lane.disturbed ? " after a disturbance: " : ": ") << lane.plan.describe();
+    for (const End& end : lane.ends) {
+        text << "\n  worker " << end.post << " is at stage " << static_cast<unsigned>(end.stage.load()) << ", with "
+             << end.posted << " posted, " << end.succeeded << " succeeded and " << end.heard << " heard";
+    }
+    return text.str();
+}
+
 std::uint64_t total_operations(const Tally& tally) {
     std::uint64_t total = 0;
     for (const auto& by_route : tally.operations) total = std::accumulate(by_route.begin(), by_route.end(), total);
@@ -35,6 +46,7 @@ std::uint64_t total_operations(const Tally& tally) {
 
 std::string unused_kind(const Tally& tally, const Crew& crew) {
     for (std::size_t type = 0; type < type_names.size(); ++type) {
+        if (Type(type) == Type::raw && !crew.offers(Path::roce)) continue;  // Only that island is on Ethernet.
         const auto& by_route = tally.operations.at(type);
         if (std::accumulate(by_route.begin(), by_route.end(), std::uint64_t{0}) == 0) return type_names.at(type);
     }
@@ -82,7 +94,7 @@ void report(const Tally& tally, const Deeds& deeds, const std::string& counters)
     std::cout << "Regions went on after";
     for (std::size_t remap = 1; remap < remap_names.size(); ++remap)
         std::cout << (remap == 1 ? " " : ", ") << tally.remaps.at(remap) << ' ' << remap_names.at(remap);
-    std::cout << '\n' << tally.lost << " messages of UC and UD were lost where the rules allow it\n";
+    std::cout << '\n' << tally.lost << " messages of UC, UD and raw queue pairs were lost where the rules allow it\n";
     std::cout << "The NICs that lived to the end counted " << sum_of(counters, "ring") << " bytes by ring, "
               << sum_of(counters, "mapped") << " mapped and " << sum_of(counters, "cross_memory") << " cross-memory; "
               << sum_of(counters, "sent") << " packets, " << sum_of(counters, "resent") << " resent\n";

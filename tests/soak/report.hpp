@@ -1,4 +1,4 @@
-// The counts of a run.
+// What a run prints: its counts, or the state of a session that hangs.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,8 @@ namespace anyverbs::soak {
 
 class Crew;
 struct Deeds;
+
+std::string describe_hang(const Lane& lane);
 
 std::uint64_t total_operations(const Tally& tally);
 

@@ -35,7 +35,7 @@ Session::Session(const Devices& devices, Lane& lane, unsigned end, Tally& tally)
 
 bool Session::step() {
     const auto now = test::Clock::now();
-    if (plan_.type == Type::ud && now - last_step_ > long_absence) receiver_.excuse_loss();
+    if (plan_.is_datagram() && now - last_step_ > long_absence) receiver_.excuse_loss();
     last_step_ = now;
 
     bool changed = true;

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <csignal>
 #include <iostream>
-#include <sstream>
 #include <thread>
 #include <utility>
 
@@ -20,25 +19,6 @@ constexpr auto tick = 2ms;
 constexpr test::Clock::duration first_rest = 3s;  // Each later one comes when the run is twice as old.
 
 bool is_idle(const Lane& lane) { return lane.ends[0].stage == Stage::closed && lane.ends[1].stage == Stage::closed; }
-
-// It only grows during a session, but for the step to closed.
-std::uint64_t progress_of(const Lane& lane) {
-    std::uint64_t sum = 0;
-    for (const End& end : lane.ends)
-        sum += static_cast<unsigned>(end.stage.load()) + end.posted + end.succeeded + end.heard;
-    return sum;
-}
-
-[[noreturn]] void report_hang(const Lane& lane, const Crew& crew) {
-    std::ostringstream text;
-    text << "a session hangs" << (lane.disturbed ? " after a disturbance: " : ": ") << lane.plan.describe();
-    for (const End& end : lane.ends) {
-        text << "\n  worker " << end.post << " (process " << crew.pid(end.post) << ") is at stage "
-             << static_cast<unsigned>(end.stage.load()) << ", with " << end.posted << " posted, " << end.succeeded
-             << " succeeded and " << end.heard << " heard";
-    }
-    violation(text.str());
-}
 
 }  // namespace
 
@@ -90,7 +70,7 @@ bool Supervisor::tend_lanes(bool inviting) {
         any = true;
         if (const std::uint64_t progress = progress_of(lane); std::exchange(watch.progress, progress) != progress)
             watch.since = now;
-        if (now - watch.since > test::patience()) report_hang(lane, crew_);
+        if (now - watch.since > test::patience()) violation(describe_hang(lane));
     }
     return any;
 }
@@ -104,10 +84,13 @@ void Supervisor::invite(std::size_t number) {
     Lane& lane = board_.lanes.at(number);
     const Post& first = posts.at(lane.ends[0].post);
     const Path island = crew_.offers(first.island) ? first.island : Path::one_host;
+    const bool is_one_worker = lane.ends[0].post == lane.ends[1].post;
     // On a busy machine only a worker that talks to itself can keep a stream going without waiting for a core.
-    const std::uint32_t stream_odds = lane.ends[0].post == lane.ends[1].post ? 2 : 16;
-    const Setting setting{.path = first.host == posts.at(lane.ends[1].post).host ? Path::one_host : island,
+    const std::uint32_t stream_odds = is_one_worker ? 2 : 16;
+    const Path path = first.host == posts.at(lane.ends[1].post).host ? Path::one_host : island;
+    const Setting setting{.path = path,
                           .has_workers = has_workers(lane.ends[0].post),
+                          .has_frames = island == Path::roce && path == Path::one_host && !is_one_worker,
                           .stream_odds = goal_.operations != 0 ? stream_odds : 0};
     lane.plan = {Dice(goal_.seed, ++watches_.at(number).sessions * watches_.size() + number).bits(), setting};
     lane.disturbed = lane.hurried = false;

@@ -8,10 +8,14 @@
 #include <deque>
 #include <mutex>
 #include <optional>
+#include <stdexcept>
 #include <thread>
+#include <utility>
 
+#include "cm/ids.hpp"
 #include "soak/dice.hpp"
 #include "soak/footprint.hpp"
+#include "soak/report.hpp"
 #include "soak/session.hpp"
 
 namespace anyverbs::soak {
@@ -90,20 +94,30 @@ void drive(Board& board, const Devices& devices, std::deque<Seat>& seats, const 
     }
 }
 
-// A forked child holds a session with itself, on the devices that it inherited.
+// Nobody supervises a child, so it watches for a hang itself.
+void hold_session_alone(const Devices& devices, unsigned post, std::uint64_t seed, Tally& tally) {
+    Lane lane{.plan = {seed, {Path::one_host}}, .ends = {{{.post = post}, {.post = post}}}};
+    for (End& end : lane.ends) end.stage = Stage::invited;
+    std::array<Seat, 2> seats{{{lane, 0}, {lane, 1}}};
+    std::uint64_t progress = 0;
+    auto since = test::Clock::now();
+    while (lane.ends[0].stage != Stage::closed || lane.ends[1].stage != Stage::closed) {
+        // This is for a call that never returns.
+        alarm(2 * std::chrono::ceil<std::chrono::seconds>(test::patience()).count());
+        const bool busy = seats[0].step(devices, tally);
+        if (!seats[1].step(devices, tally) && !busy) std::this_thread::sleep_for(200us);
+        const auto now = test::Clock::now();
+        if (std::exchange(progress, progress_of(lane)) != progress_of(lane)) since = now;
+        if (now - since > test::patience())
+            die("a child of worker " + std::to_string(post), std::runtime_error(describe_hang(lane)));
+    }
+}
+
+// Half the children hold a session with themselves, on the devices that they inherited.
 [[noreturn]] void live_as_child(const Devices& devices, unsigned post, Dice& dice, Tally& tally) {
-    alarm(std::chrono::ceil<std::chrono::seconds>(test::patience()).count());
     std::this_thread::sleep_for(1ms * dice.below(30));
     // The sanitizers' own locks may have been held by a thread that is not in the child.
-    if (!sanitized && dice.one_in(2)) {
-        Lane lane{.plan = {dice.bits(), {Path::one_host}}, .ends = {{{.post = post}, {.post = post}}}};
-        for (End& end : lane.ends) end.stage = Stage::invited;
-        std::array<Seat, 2> seats{{{lane, 0}, {lane, 1}}};
-        while (lane.ends[0].stage != Stage::closed || lane.ends[1].stage != Stage::closed) {
-            const bool busy = seats[0].step(devices, tally);
-            if (!seats[1].step(devices, tally) && !busy) std::this_thread::sleep_for(200us);
-        }
-    }
+    if (!sanitized && dice.one_in(2)) hold_session_alone(devices, post, dice.bits(), tally);
     _exit(0);
 }
 
@@ -133,6 +147,7 @@ void work(Board& board, unsigned post, std::uint64_t seed) {
     const std::string name = "worker " + std::to_string(post);
     try {
         const Devices devices{Adapter(Nic::mlx5), Adapter(Nic::efa), Adapter(Nic::generic)};
+        const test::Events manager;  // It starts the connection manager before any thread can fork.
         std::deque<Seat> seats;
         for (Lane& lane : board.lanes) {
             for (const unsigned end : {0U, 1U}) {
