@@ -16,7 +16,7 @@ def test_help_has_examples_and_every_variable(anyverbs):
 
 def test_help_lists_each_subcommand(anyverbs):
     listed = re.findall(r"(?m)^  (\w+)  +[A-Z]", anyverbs.output("--help"))
-    assert listed == ["run", "ssh", "fault", "top", "devices", "doctor", "bench"]
+    assert listed == ["run", "ssh", "fault", "top", "devices", "doctor", "bench", "completion"]
 
 
 @pytest.mark.parametrize("subcommand", [(), ("run",), ("top",), ("bench",)], ids="".join)
@@ -89,6 +89,8 @@ def test_version(anyverbs):
         ("devices --pcap traffic.pcap", "--pcap is not an option of devices"),
         ("devices --direct-copy=off", "--direct-copy is not an option of devices"),
         ("doctor --check", "--check is not an option of doctor"),
+        ("completion", "SHELL is required"),
+        ("completion fish", "no completion for 'fish': use bash or zsh"),
         ("devices all", "unexpected argument 'all'"),
     ],
 )

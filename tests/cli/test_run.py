@@ -110,14 +110,6 @@ def test_installation_has_no_symbolic_link_and_can_be_linked_against(installed, 
     assert f"{libraries}/libibverbs.so.1" in subprocess.check_output(link, text=True)
 
 
-@pytest.mark.parametrize("name", ["with space", "with:colon"])
-def test_path_that_cannot_be_preloaded_is_refused(anyverbs, installed, name):
-    anyverbs.path = installed.rename(installed.with_name(name)) / "bin/anyverbs"
-    for result in anyverbs("run", "echo", "started"), anyverbs("doctor"):
-        assert (result.returncode, result.stdout) == (1, "")
-        assert "a space or a colon" in result.stderr
-
-
 def test_command_copied_without_its_libraries(anyverbs, tmp_path):
     anyverbs.path = shutil.copy(anyverbs.path, tmp_path)
     result = anyverbs("run", "true")

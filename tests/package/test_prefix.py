@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from main_job import attempt, check_bench, check_perftest
+from main_job import check_bench, check_perftest, check_two_hosts
 
 
 @pytest.fixture
@@ -21,9 +21,11 @@ def test_it_works_where_it_was_put_and_after_a_move(prefix):
     check_bench([link])
 
 
-def test_a_space_in_the_prefix_stops_only_preloading(prefix):
-    command = prefix.rename(prefix.with_name("with space")) / "bin/anyverbs"
-    check_bench([command])
-    refused = attempt(command, "run", "true")
-    assert refused.returncode == 1
-    assert "LD_PRELOAD cannot hold a space" in refused.stderr
+@pytest.mark.parametrize("name", ["with space", "with:colon"])
+def test_it_works_under_a_path_that_ld_preload_cannot_hold(prefix, tmp_path, name):
+    moved = prefix.rename(prefix.with_name(name))
+    launcher = ["env", f"TMPDIR={tmp_path}", moved / "bin/anyverbs"]
+    check_perftest(launcher, moved)
+    check_two_hosts(launcher)
+    check_bench(launcher)
+    check_bench([*launcher, "run", "--", launcher[-1]])
