@@ -1,6 +1,7 @@
 // Threads that share no queue do not wait for each other, and those that come to share one lose nothing.
 #include <sys/syscall.h>
 
+#include <array>
 #include <atomic>
 #include <thread>
 
@@ -119,11 +120,18 @@ TEST(Huge, EveryOneOf65536QueuePairsReachesAnotherProcess) {
         const auto cq = device.create_cq(2 * count);
         ibv_qp_init_attr_ex description = describe_qp(options, device.pd.get(), cq.get(), cq.get());
         std::vector<Owned<ibv_qp>> queue_pairs;
-        for (std::size_t i = 0; i < count; ++i) {
-            ibv_qp* qp = queue_pairs.emplace_back(create_qp(device.context.get(), description)).get();
-            bring_up(qp, device, options, other.exchange(device.address(qp->qp_num)));
-            must(post_receive(qp, {memory.piece(16 * i, 8)}));
-            store_word(memory.bytes(16 * i + 8), i);
+        // Each exchange waits until the other process has had a core, which on a busy machine takes a millisecond.
+        std::array<Address, 1024> batch{};
+        while (queue_pairs.size() < count) {
+            std::size_t i = queue_pairs.size();
+            for (Address& ours : batch)
+                ours = device.address(queue_pairs.emplace_back(create_qp(device.context.get(), description))->qp_num);
+            for (const Address& theirs : other.exchange(batch)) {
+                bring_up(queue_pairs[i].get(), device, options, theirs);
+                must(post_receive(queue_pairs[i].get(), {memory.piece(16 * i, 8)}));
+                store_word(memory.bytes(16 * i + 8), i);
+                ++i;
+            }
         }
         EXPECT_EQ(refusal(ibv_create_qp_ex(device.context.get(), &description)), ENOMEM);
         other.barrier();
