@@ -140,9 +140,12 @@ struct EndpointNode final : ParentsNode, Lingerer {
     // ConnectX may acknowledge bytes that are not in memory yet, but answers a read only after what came before it. So
     // this follows a request that has the context `unconfirmed` with an empty read, whose end stands for both.
     void confirm(OperationKind kind, Peer peer, const OperationOptions& given);
-    [[nodiscard]] std::string cause_of(const EndpointEvent& event) const;
     void flush_sends();
     void flush_receives();
+
+    // events.cpp
+    void note_refusal(std::uint64_t id, std::uint32_t queue_pair);
+    [[nodiscard]] std::string cause_of(const EndpointEvent& event) const;
 
     const std::shared_ptr<PeersNode> peers;
     const EndpointLimits limits;
