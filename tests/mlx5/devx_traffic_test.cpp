@@ -149,27 +149,38 @@ TEST(DevxTraffic, AMessageOverLogMsgMaxFails) {
     });
 }
 
+// A DC initiator, and a target on the same device that takes its receives from `shared`.
+struct DcPair {
+    DcPair(DevxSide& on, const DevxRmp& shared)
+        : side(on), target(side.device, describe_dct(side.device, arrivals.created.number(), shared.created.number())) {
+        must(target.error);
+        initiator.connect(side.card().address);
+    }
+
+    void send(const ibv_sge& piece) {
+        initiator.sends.post(initiator.wqe(MLX5_OPCODE_SEND).toward(route.get(), target.number()).pointer(piece));
+        side.cq.ring.take(MLX5_CQE_REQ);
+    }
+
+    DevxSide& side;
+    DevxCq arrivals{side.device, *side.uar};
+    Created target;
+    DevxQp initiator{side.device, *side.uar, side.cq.created.number(), {.initiator = true}};
+    ibv_ah_attr attributes = side.device.route_to(side.card().address);
+    Owned<ibv_ah> route = own(ibv_create_ah(side.device.pd.get(), &attributes));
+};
+
 TEST(DevxTraffic, AListFollowsItsLinksAndACycleDoesNot) {
     for (const bool cyclic : {false, true}) {
         with_devx([cyclic](DevxSide& side) {
             DevxRmp shared(side.device, cyclic);
-            DevxCq arrivals(side.device, *side.uar);
-            const Created target(side.device,
-                                 describe_dct(side.device, arrivals.created.number(), shared.created.number()));
-            must(target.error);
-            DevxQp initiator(side.device, *side.uar, side.cq.created.number(), {.initiator = true});
-            initiator.connect(side.card().address);
-            ibv_ah_attr attributes = side.device.route_to(side.card().address);
-            const auto route = own(ibv_create_ah(side.device.pd.get(), &attributes));
+            DcPair pair(side, shared);
             for (unsigned turn = 0; turn != 40; ++turn) {
                 const unsigned slot = (cyclic ? turn : 7 * turn) % 16;
                 shared.receive(slot, side.memory.piece(kib + std::size_t{slot} * 64, 64), 7 * (turn + 1) % 16);
                 fill(side.memory.bytes(0, 64), turn);
-                initiator.sends.post(initiator.wqe(MLX5_OPCODE_SEND)
-                                         .toward(route.get(), target.number())
-                                         .pointer(side.memory.piece(0, 64)));
-                side.cq.ring.take(MLX5_CQE_REQ);
-                ASSERT_EQ(arrivals.ring.take(MLX5_CQE_RESP_SEND).counter() % 16, slot);
+                pair.send(side.memory.piece(0, 64));
+                ASSERT_EQ(pair.arrivals.ring.take(MLX5_CQE_RESP_SEND).counter() % 16, slot);
                 ASSERT_TRUE(holds(side.memory.bytes(kib + std::size_t{slot} * 64, 64), turn));
             }
         });
@@ -181,23 +192,14 @@ TEST(DevxTraffic, ABasicCycleHasEntriesWithoutAHeader) {
         DevxRmp shared(side.device, true);
         shared.created = Created(side.device, Mailbox(shared.command).set({0x120, 1}, 1).set({0x38c, 4}, 4));
         must(shared.created.error);
-        DevxCq arrivals(side.device, *side.uar);
-        const Created target(side.device,
-                             describe_dct(side.device, arrivals.created.number(), shared.created.number()));
-        must(target.error);
-        DevxQp initiator(side.device, *side.uar, side.cq.created.number(), {.initiator = true});
-        initiator.connect(side.card().address);
-        ibv_ah_attr attributes = side.device.route_to(side.card().address);
-        const auto route = own(ibv_create_ah(side.device.pd.get(), &attributes));
+        DcPair pair(side, shared);
         for (unsigned turn = 0; turn != 20; ++turn) {
             const std::size_t landing = kib + std::size_t{turn} * 64;
             write_receive(shared.memory.bytes(std::size_t{turn % 16} * 16), side.memory.piece(landing, 64),
                           shared.memory.record(), turn + 1);
             fill(side.memory.bytes(0, 64), turn);
-            initiator.sends.post(
-                initiator.wqe(MLX5_OPCODE_SEND).toward(route.get(), target.number()).pointer(side.memory.piece(0, 64)));
-            side.cq.ring.take(MLX5_CQE_REQ);
-            arrivals.ring.take(MLX5_CQE_RESP_SEND);
+            pair.send(side.memory.piece(0, 64));
+            pair.arrivals.ring.take(MLX5_CQE_RESP_SEND);
             ASSERT_TRUE(holds(side.memory.bytes(landing, 64), turn));
         }
     });

@@ -1,8 +1,8 @@
 # The RoCEv2 link over a simulated network and clock, and the requester and the responder alone. These link the core's
 # objects, to replace its sockets or a whole link.
 
-add_executable(roce-tests paths_test.cpp protocol_test.cpp requester_test.cpp responder_test.cpp simulation.cpp
-                          fuzz_targets.cpp)
+add_executable(roce-tests paths_test.cpp protocol_test.cpp packets_test.cpp listening_test.cpp requester_test.cpp
+                          responder_test.cpp simulation.cpp fuzz_targets.cpp)
 anyverbs_compile_as_test(roce-tests)
 target_precompile_headers(roce-tests REUSE_FROM test-headers)
 target_link_libraries(roce-tests PRIVATE GTest::gtest_main)

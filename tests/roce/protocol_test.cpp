@@ -1,42 +1,23 @@
-#include <fcntl.h>
+// What each transport delivers over a network that loses, delays and repeats packets.
 #include <gtest/gtest.h>
-#include <poll.h>
-#include <rdma/rdma_cma.h>
 
 #include <algorithm>
 #include <array>
-#include <atomic>
-#include <cstring>
 #include <deque>
 #include <set>
 #include <span>
 #include <thread>
 #include <vector>
 
-#include "nic/cm/mad.hpp"
-#include "nic/links/roce/icrc.hpp"
 #include "nic/links/roce/packet.hpp"
 #include "nic/links/roce/rx_connection.hpp"
+#include "payloads.hpp"
 #include "simulation.hpp"
 
 namespace anyverbs::simulation {
 namespace {
 
 using namespace nic::roce;
-
-void fill(std::span<std::byte> bytes, std::uint64_t seed) {
-    std::minstd_rand random(seed + 1);
-    for (std::size_t at = 0; at < bytes.size(); at += 61) bytes[at] = static_cast<std::byte>(random());
-    if (!bytes.empty()) bytes.back() = static_cast<std::byte>(seed | 1);
-}
-
-bool same(const std::byte* a, const std::byte* b, std::size_t length) { return std::memcmp(a, b, length) == 0; }
-
-std::uint64_t word_at(const std::byte* place) {
-    std::uint64_t word = 0;
-    std::memcpy(&word, place, sizeof word);
-    return word;
-}
 
 class Reliable : public testing::TestWithParam<TransportType> {
 protected:
@@ -329,55 +310,6 @@ TEST(Wire, UcLosesWholeMessagesAndDamagesNone) {
     }
 }
 
-TEST(Wire, DropsAndCountsWhatItMustNotTake) {
-    Network& network = Network::get();
-    Pair pair(TransportType::rc);
-    network.reset({}, 0);
-    const Bytes ones(8, std::byte{1});
-    Packet write = pair.request(Kind::write, 0);
-    write.total = write.length = ones.size();
-    write.payload = ones.data();
-    Bytes bytes(100);
-    bytes.resize(std::copy(ones.begin(), ones.end(), write_headers(write, bytes.data())) - bytes.data());
-
-    network.inject(std::span(bytes).first(20));
-    network.inject_raw(std::span(bytes).first(5));
-    network.inject(Bytes(5000));
-    EXPECT_EQ(Network::counters().malformed, 3U);
-    network.inject_raw(bytes);
-    EXPECT_EQ(Network::counters().bad_icrc, 1U);
-    network.inject(write, nic::mapped_gid(htobe32(0xc0000301)));
-    EXPECT_EQ(Network::counters().not_allowed, 1U);
-    network.inject(write, nic::mapped_gid(htobe32(0xc0000202)));  // Allowed, but not the peer.
-    EXPECT_EQ(Network::counters().no_queue, 1U);
-    write.psn = 500;
-    network.inject(write);
-    EXPECT_EQ(Network::counters().out_of_window, 1U);
-    EXPECT_EQ(pair.far()[0], std::byte{});
-
-    write.psn = 0;
-    network.inject(write);
-    EXPECT_EQ(pair.far()[0], std::byte{1});
-}
-
-TEST(Wire, AnAcknowledgementOfWhatHasNotBeenSentIsDropped) {
-    constexpr std::uint32_t packets = 200;  // More than the first window.
-    Network& network = Network::get();
-    Pair pair(TransportType::rc);
-    network.reset({.loss = 1}, 0);
-    fill(pair.near, 1);
-    pair.post(IBV_WR_RDMA_WRITE, 0, 0, 0, packets * 1024);
-    network.inject({.transport = TransportType::rc,
-                    .kind = Kind::acknowledge,
-                    .syndrome = syndrome::accepted,
-                    .destination = pair.sender->qp_num,
-                    .psn = packets - 1});
-    EXPECT_EQ(Network::counters().out_of_window, 1U);
-    network.reset({}, 0);
-    ASSERT_TRUE(pair.await(1));
-    EXPECT_TRUE(same(pair.near.data(), pair.far().data(), packets * std::size_t{1024}));
-}
-
 // The responder is then ahead of all that the requester sends at first, and says so.
 TEST(Wire, GoesOnAfterAStaleNotReady) {
     Network& network = Network::get();
@@ -434,162 +366,6 @@ TEST(Wire, UnfinishedEfaDatagramsAreBounded) {
     part.first = false;
     for (part.psn = 1; part.psn <= 2; ++part.psn) network.inject(part);
     EXPECT_EQ(Network::counters().malformed, 1U);
-}
-
-// A listener, with the far host as its client.
-class Listening : public testing::Test {
-protected:
-    static constexpr std::uint16_t port = 7001;
-    static constexpr int half_open_limit = 1024;
-
-    void SetUp() override {
-        fcntl(channel->fd, F_SETFL, O_NONBLOCK);
-        sockaddr_in address{.sin_family = AF_INET, .sin_port = htobe16(port)};
-        ASSERT_EQ(rdma_create_id(channel, ids.data(), nullptr, RDMA_PS_TCP), 0);
-        ASSERT_EQ(rdma_bind_addr(ids[0], reinterpret_cast<sockaddr*>(&address)), 0);
-        ASSERT_EQ(rdma_listen(ids[0], 2 * half_open_limit), 0);
-        network.reset({.loss = 1}, 0);
-    }
-    void TearDown() override {
-        network.reset({.loss = 1}, 0);
-        for (; !ids.empty(); ids.pop_back()) rdma_destroy_id(ids.back());
-        rdma_destroy_event_channel(channel);
-        network.reset({}, 0);
-    }
-
-    void request_from(std::uint32_t sender) {
-        network.inject_management(nic::cm::encode(
-            {.message = {.kind = nic::cm::MessageKind::request, .sender = sender, .path = {.mtu = IBV_MTU_1024}},
-             .service_id = nic::cm::service_id_of(RDMA_PS_TCP, port)}));
-        for (rdma_cm_event* event = nullptr; rdma_get_cm_event(channel, &event) == 0; rdma_ack_cm_event(event))
-            ids.push_back(event->id);
-    }
-
-    Network& network = Network::get();
-    const Pair starts_the_link{TransportType::ud, {}, 4096};
-    rdma_event_channel* channel = rdma_create_event_channel();
-    std::vector<rdma_cm_id*> ids{nullptr};
-};
-
-// Messages are repeated in real time, and given up by the simulated clock.
-TEST_F(Listening, AReceiptPutsOffTheDeadlineOnlyOnce) {
-    constexpr std::uint32_t client = 999;
-    std::atomic<std::uint32_t> server = 0;
-    std::atomic<int> replies = 0;
-    const auto gives_up_after = [&](std::uint64_t seconds) {
-        network.run(seconds * 1000 * millisecond);
-        pollfd events{.fd = channel->fd, .events = POLLIN};
-        for (const int before = replies; replies == before;) {
-            if (poll(&events, 1, 1) == 1) return true;
-        }
-        return false;
-    };
-    request_from(client);
-    ASSERT_EQ(ids.size(), 2U);
-    network.set_tap([&](std::span<const std::byte> bytes) {
-        const Packet packet = *parse(bytes);
-        const nic::cm::Message message = nic::cm::decode({packet.payload, packet.length})->message;
-        if (message.receiver != client) return false;
-        server = message.sender;
-        ++replies;
-        return false;
-    });
-    rdma_conn_param parameters{.qp_num = 7};
-    EXPECT_EQ(rdma_accept(ids[1], &parameters), 0);
-    for (int copy = 0; copy < 2; ++copy) {
-        network.inject_management(
-            nic::cm::encode({.message = {.kind = nic::cm::MessageKind::receipt, .sender = client, .receiver = server},
-                             .about = nic::cm::Mad::About::reply}));
-    }
-    EXPECT_FALSE(gives_up_after(15 + 59));
-    EXPECT_TRUE(gives_up_after(2));
-    network.set_tap(nullptr);
-    rdma_cm_event* event = nullptr;
-    ASSERT_EQ(rdma_get_cm_event(channel, &event), 0);
-    EXPECT_EQ(event->event, RDMA_CM_EVENT_UNREACHABLE);
-    rdma_ack_cm_event(event);
-}
-
-TEST_F(Listening, HalfOpenConnectionsAreBounded) {
-    for (std::uint32_t sender = 1000; sender < 1000 + half_open_limit + 10; ++sender) request_from(sender);
-    EXPECT_EQ(ids.size(), 1 + half_open_limit);
-    EXPECT_EQ(Network::counters().overload, 10U);
-}
-
-TEST(Wire, ADuplicateReadIsHeldToItsKey) {
-    Network& network = Network::get();
-    Pair pair(TransportType::rc);
-    network.reset({}, 0);
-    int responses = 0;
-    network.set_tap([&](std::span<const std::byte> bytes) {
-        responses += parse(bytes)->kind == Kind::read_response ? 1 : 0;
-        return false;
-    });
-    Packet read = pair.request(Kind::read, 0);
-    read.total = 100;
-    network.inject(read);
-    network.inject(read);
-    EXPECT_EQ(responses, 2);
-    read.remote_address -= 8;
-    network.inject(read);
-    EXPECT_EQ(responses, 2);
-    network.reset({}, 0);
-}
-
-TEST(Wire, TheIcrcNoticesAnyChangedBitWhateverTheIpv4Id) {
-    const ibv_gid from = Network::far_host();
-    Bytes packet(64, std::byte{7});
-    write_icrc({from, from, 49152, 0xbeef}, packet);
-    EXPECT_TRUE(has_valid_icrc({from, from, 49152, 0}, packet));
-    EXPECT_FALSE(has_valid_icrc({from, from, 49153, 0}, packet));
-    for (std::size_t bit = 0; bit < 8 * packet.size(); ++bit) {
-        Bytes changed = packet;
-        changed[bit / 8] ^= static_cast<std::byte>(1 << bit % 8);
-        const bool is_congestion_mark = bit / 8 == 4;
-        EXPECT_EQ(has_valid_icrc({from, from, 49152, 0}, changed), is_congestion_mark) << bit;
-    }
-}
-
-// Two CRCs of one length differ by the bare remainder of the bytes that differ, which is easy to work out bit by bit.
-TEST(Wire, TheIcrcIsRightForEveryLength) {
-    const ibv_gid from = Network::far_host();
-    std::minstd_rand random(1);
-    for (std::size_t length = 0; length <= longest_payload; length += length < 600 ? 1 : 46) {
-        Bytes blank(base_header + length + icrc_size);
-        Bytes filled = blank;
-        std::uint32_t remainder = 0;
-        for (std::byte& byte : std::span(filled).subspan(base_header, length)) {
-            byte = static_cast<std::byte>(random());
-            remainder ^= std::to_integer<std::uint32_t>(byte);
-            for (int bit = 0; bit < 8; ++bit) remainder = remainder >> 1 ^ ((remainder & 1) != 0 ? 0xedb88320 : 0);
-        }
-        for (Bytes* packet : {&blank, &filled}) write_icrc({from, from, 49152, 0}, *packet);
-        ASSERT_EQ((word_at(&*(blank.end() - 8)) ^ word_at(&*(filled.end() - 8))) >> 32, remainder) << length;
-    }
-}
-
-TEST(Wire, SurvivesSeededMutations) {
-    for (const auto& [target, rounds] :
-         {std::pair{&fuzz_packet, 20'000}, {&fuzz_management, 300}, {&fuzz_responder, 600}}) {
-        std::minstd_rand random(1);
-        const std::vector<Bytes> seeds = seeds_for(target);
-        for (int round = 0; round < rounds; ++round) {
-            Bytes input = seeds[round % seeds.size()];
-            // Mostly where the headers are.
-            for (int changes = round < static_cast<int>(seeds.size()) ? 0 : 1 + static_cast<int>(random() % 6);
-                 changes > 0; --changes) {
-                std::size_t at = random() % input.size();
-                for (int tries = 0; tries < 200 && input[at] == std::byte{}; ++tries) at = random() % input.size();
-                input[(at + random() % 24) % input.size()] = static_cast<std::byte>(random());
-            }
-            target(input);
-        }
-    }
-    // The targets abort on a broken promise. What is left to show is that the link still works.
-    Pair pair(TransportType::rc);
-    pair.post(IBV_WR_RDMA_READ, 0, 0, 0, 5000);
-    ASSERT_TRUE(pair.await(1));
-    EXPECT_EQ(pair.sent[0].status, IBV_WC_SUCCESS);
 }
 
 }  // namespace
