@@ -6,7 +6,7 @@ set_target_properties(anyverbs-nic PROPERTIES
     CXX_VISIBILITY_PRESET hidden
     VISIBILITY_INLINES_HIDDEN ON
     LINK_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/core.map)
-target_link_libraries(anyverbs-nic PRIVATE anyverbs-settings anyverbs-fmt Threads::Threads)
+target_link_libraries(anyverbs-nic PRIVATE anyverbs-settings anyverbs-fmt Threads::Threads ${CMAKE_DL_LIBS})
 
 # For its carry-less-multiply CRC-32. The static library, where there is one, keeps the core free of dependencies.
 find_library(DEFLATE_LIBRARY NAMES libdeflate.a deflate REQUIRED)

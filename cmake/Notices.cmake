@@ -1,12 +1,15 @@
 # The licences of the libraries that are compiled into ours, from where their packages put them.
-set(notices
-    fmt /usr/share/doc/libfmt-dev/copyright
-    CLI11 /usr/share/doc/libcli11-dev/copyright
-    libdeflate /usr/share/doc/libdeflate-dev/copyright)
-if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-    string(REGEX MATCH "^[0-9]+" gcc_major ${CMAKE_CXX_COMPILER_VERSION})
-    list(APPEND notices libbacktrace /usr/share/doc/libgcc-${gcc_major}-dev/copyright)
+set(notices "")
+set(packages fmt libfmt-dev CLI11 libcli11-dev libdeflate libdeflate-dev)
+if(BACKTRACE_LIBRARY MATCHES "/([0-9]+)/libbacktrace.a$")
+    list(APPEND packages libbacktrace libgcc-${CMAKE_MATCH_1}-dev)
 endif()
+while(packages)
+    list(POP_FRONT packages library package)
+    find_file(NOTICE_OF_${library} copyright PATHS ${CMAKE_PREFIX_PATH} /usr PATH_SUFFIXES share/doc/${package}
+              NO_DEFAULT_PATH)
+    list(APPEND notices ${library} ${NOTICE_OF_${library}})
+endwhile()
 
 set(component "")
 if(SKBUILD)

@@ -22,6 +22,9 @@ endif()
 # Designated initialisers of the verbs structs leave most fields zero on purpose.
 set(warnings -Wall -Wextra -Wshadow -Wformat=2 -Wimplicit-fallthrough -Wnon-virtual-dtor -Woverloaded-virtual
              -Wno-missing-field-initializers)
+if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 21)
+    list(APPEND warnings -Wno-unnecessary-virtual-specifier)  # GCC asks for those destructors.
+endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
 include_directories(${PROJECT_SOURCE_DIR}/src)
 

@@ -3,7 +3,7 @@
 if(ANYVERBS_PYTHON)
     set(Python_EXECUTABLE ${ANYVERBS_PYTHON})
 endif()
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
@@ -13,7 +13,10 @@ set(hot native/gil.cpp native/ledger.cpp native/posting.cpp)
 set(cold native/boundary.cpp native/connections.cpp native/devices.cpp native/memory.cpp native/owner.cpp
          native/pin.cpp native/queues.cpp native/work.cpp native/endpoint.cpp native/triggered.cpp native/ids.cpp
          native/batches.cpp native/ethernet.cpp)
-nanobind_add_module(anyverbs-python NB_DOMAIN anyverbs NB_SUPPRESS_WARNINGS NOMINSIZE PROTECT_STACK ${hot} ${cold})
+nanobind_add_module(anyverbs-python STABLE_ABI NB_DOMAIN anyverbs NB_SUPPRESS_WARNINGS NOMINSIZE PROTECT_STACK
+                    ${hot} ${cold})
+get_target_property(nanobind_library anyverbs-python LINK_LIBRARIES)
+list(FILTER nanobind_library INCLUDE REGEX ^nanobind)
 set_target_properties(anyverbs-python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
 target_link_libraries(anyverbs-python PRIVATE anyverbs-api-objects anyverbs-fmt)
 target_link_options(anyverbs-python PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/native/exports.map)
@@ -22,8 +25,8 @@ add_dependencies(anyverbs-python anyverbs)
 
 # Debug information for the templates, or optimising what only sets up, would double the time to build.
 target_compile_options(anyverbs-python PRIVATE -g1 -fno-plt)
-target_compile_options(nanobind-static-ps PRIVATE -g1 -fno-plt -w)
-set_target_properties(nanobind-static-ps PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(${nanobind_library} PRIVATE -g1 -fno-plt -w)
+set_target_properties(${nanobind_library} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 set_source_files_properties(${cold} PROPERTIES COMPILE_OPTIONS -O1)
 
 # Some distributions of Python bring a C++ runtime that is older than the compiler's.
@@ -34,7 +37,6 @@ endif()
 # The component `python` is all that a wheel has besides the sources.
 install(TARGETS anyverbs-python LIBRARY DESTINATION . COMPONENT python EXCLUDE_FROM_ALL)
 install(PROGRAMS $<TARGET_FILE:anyverbs> DESTINATION bin COMPONENT python EXCLUDE_FROM_ALL)
-install(TARGETS anyverbs-api LIBRARY DESTINATION lib COMPONENT python EXCLUDE_FROM_ALL)  # For `anyverbs bench`.
 install(DIRECTORY ${ANYVERBS_LIBRARY_DIR}/ DESTINATION ${ANYVERBS_LIBRARY_SUBDIR}
         USE_SOURCE_PERMISSIONS COMPONENT python EXCLUDE_FROM_ALL)
 

@@ -104,7 +104,7 @@ Any try_receive(const Holder& owner) {
         while (const std::optional<std::size_t> size = may_wait([&] { return connection.try_peek(); })) {
             auto message = nb::steal<Any>(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(*size)));
             if (!message.is_valid()) nb::raise_python_error();
-            const MutableBytes room(PyBytes_AS_STRING(message.ptr()), *size);
+            const MutableBytes room(PyBytes_AsString(message.ptr()), *size);
             try {
                 const std::size_t taken = may_wait([&] { return connection.receive_into(room, no_wait); });
                 return taken == *size ? message : Any(to_bytes(room.first(taken)));

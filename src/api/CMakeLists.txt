@@ -1,7 +1,7 @@
 # The C++ API. It links to no verbs library, but loads them at run time (table.hpp).
 
-# A module that carries the API inside it links these objects, and has the software NIC in anyverbs/ or lib/anyverbs/
-# beside it. Everything else links anyverbs::anyverbs.
+# A module that carries the API inside it links these objects, and has the software NIC beside it, or there in
+# anyverbs/ or lib/anyverbs/. Everything else links anyverbs::anyverbs.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_library(anyverbs-api-objects OBJECT ${sources})
 set_target_properties(anyverbs-api-objects PROPERTIES VISIBILITY_INLINES_HIDDEN ON)

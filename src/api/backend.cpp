@@ -70,8 +70,8 @@ const std::array<char, PATH_MAX> own_file = []() noexcept {
 std::string software_folder() {
     const std::string file = own_file.data();
     const std::string home = file.substr(0, file.rfind('/'));
-    for (const char* below : {"/anyverbs/", "/" ANYVERBS_LIBRARY_SUBDIR "/"}) {
-        if (access((home + below + "libibverbs.so.1").c_str(), F_OK) == 0) return home + below;
+    for (const char* below : {"/anyverbs/", "/" ANYVERBS_LIBRARY_SUBDIR "/", "/"}) {
+        if (access((home + below + "libanyverbs-nic.so").c_str(), F_OK) == 0) return home + below;
     }
     fail("use", ENODEV, "the software NIC is in neither {0}/anyverbs nor {0}/{1}. Install all of anyverbs", home,
          ANYVERBS_LIBRARY_SUBDIR);

@@ -6,6 +6,7 @@
 #include "anyverbs/verbs/memory.hpp"
 #include "api/failure.hpp"
 #include "api/table.hpp"
+#include "settings/errno_names.hpp"
 
 namespace anyverbs {
 namespace {
@@ -68,7 +69,7 @@ Error::Error(std::string call, int number, std::string cause, Status status, std
       cause_(std::move(cause)),
       status_(status),
       id_(id) {
-    const char* name = strerrorname_np(number);
+    const char* name = settings::errno_name(number);
     text_ = id != 0 ? fmt::format("{} with id {}: ", call_, id) : call_ + ": ";
     text_ +=
         status != Status::success ? to_string(status) : fmt::format("{} ({})", code().message(), name ? name : "?");

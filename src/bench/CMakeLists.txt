@@ -2,10 +2,12 @@
 find_package(CLI11 REQUIRED)
 
 add_executable(anyverbs-bench buffers.cpp line.cpp link.cpp main.cpp options.cpp report.cpp session.cpp)
-set_target_properties(anyverbs-bench PROPERTIES
-    RUNTIME_OUTPUT_DIRECTORY ${ANYVERBS_LIBRARY_DIR}
-    INSTALL_RPATH $ORIGIN/.. BUILD_WITH_INSTALL_RPATH ON)
-target_link_libraries(anyverbs-bench PRIVATE anyverbs::anyverbs anyverbs-fmt anyverbs-settings CLI11::CLI11)
+set_target_properties(anyverbs-bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${ANYVERBS_LIBRARY_DIR})
+# It carries the API and the C++ runtime inside it, so that a wheel needs neither as a library.
+target_link_libraries(anyverbs-bench PRIVATE anyverbs-api-objects anyverbs-fmt anyverbs-settings CLI11::CLI11)
+if(NOT ANYVERBS_SANITIZE)
+    target_link_options(anyverbs-bench PRIVATE -static-libstdc++ LINKER:--exclude-libs,ALL)
+endif()
 target_compile_options(anyverbs-bench PRIVATE -g1)
 add_dependencies(anyverbs anyverbs-bench)
 

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "settings/errno_names.hpp"
 #include "settings/spelling.hpp"
 
 namespace anyverbs::settings {
@@ -77,8 +78,8 @@ int errno_named(std::string_view name) {
     const std::string wanted = folded(name) == "enotsup" ? "eopnotsupp" : folded(name);
     std::vector<std::string> all;
     for (int code = 1; code <= last_errno; ++code) {
-        if (strerrorname_np(code) == nullptr) continue;
-        all.emplace_back(strerrorname_np(code));
+        if (errno_name(code) == nullptr) continue;
+        all.emplace_back(errno_name(code));
         if (wanted == folded(all.back()) || wanted == std::to_string(code)) return code;
     }
     throw std::invalid_argument("use an errno such as ENOMEM, or its number from 1 to 133." + suggestion(name, all));

@@ -50,3 +50,15 @@ def check_bench(launcher):
     result = attempt(*launcher, "bench", "write", "--size", "4K", "--time", "1ms", "--json")
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["results"][0]["bytes_per_second"] > 0
+
+
+def check_two_hosts(launcher):
+    """Stock perftest, with its server on one simulated host and its client on another."""
+    script = """
+        tool="ib_write_bw --rdma_cm --CPU-freq --size 4096 --iters 20"
+        if [ "$ANYVERBS_HOST" = 0 ]; then exec $tool; fi
+        until $tool host0; do sleep 0.05; done
+    """
+    result = attempt(*launcher, "run", "--hosts", "2", "--require-traffic", "--", "sh", "-c", script)
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"(?m)^host1: +4096 +20 ", result.stdout)

@@ -64,8 +64,6 @@ def test_it_is_whole_and_needs_only_the_runtimes(installed):
         listing = subprocess.run(["readelf", "--dynamic", binary], capture_output=True, text=True, check=True).stdout
         needed = set(re.findall(r"Shared library: \[(.*)\]", listing)) - {Path(name).name for name in names}
         allowed = {"libc", "libm", "libgcc_s", "ld-linux"}
-        if Path(binary).name.startswith(("anyverbs-bench", "libanyverbs.so")):  # No user's process loads these.
-            allowed.add("libstdc")
         assert {re.match(r"ld-linux|\w+", name)[0] for name in needed} <= allowed, binary
 
 

@@ -125,7 +125,7 @@ void NicThread::run() noexcept {
     ask_for_prompt_wakeups();
     valgrind::keep_thread_reachable();
     first_();
-    id_ = gettid();
+    id_ = own_thread_id();
     DoorbellWatch watch(core_.doorbells, core_.reactor);
     Worker& control = core_.control;
     std::uint64_t next_count_ns = now_ns() + long_sleep_ms * millisecond;

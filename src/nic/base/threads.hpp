@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -55,7 +56,7 @@ void wait_for(Condition condition) {
 
 // As gettid(), without a system call each time.
 inline pid_t own_thread_id() noexcept {
-    return rarely(known_thread_id == 0) ? known_thread_id = gettid() : known_thread_id;
+    return rarely(known_thread_id == 0) ? known_thread_id = static_cast<pid_t>(syscall(SYS_gettid)) : known_thread_id;
 }
 // In the child of a fork.
 inline void forget_thread_id() noexcept { known_thread_id = 0; }

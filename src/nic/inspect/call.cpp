@@ -12,6 +12,7 @@
 #include "nic/inspect/inspector.hpp"
 #include "nic/inspect/probes.hpp"
 #include "nic/objects/queue_pair.hpp"
+#include "settings/errno_names.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -85,7 +86,7 @@ int Call::refused(int code, std::string_view cause, bool over_limit) const noexc
     } else if (device_ != nullptr) {
         line.add("{}: ", &device_->name[0]);
     }
-    const char* error = strerrorname_np(code);  // It lacks only that one of the kernel's own.
+    const char* error = settings::errno_name(code);  // It lacks only that one of the kernel's own.
     line.add("{} refused ({}): {}", name_, error != nullptr ? error : "ENOTSUPP", cause);
 
     std::optional<Routine> routine;

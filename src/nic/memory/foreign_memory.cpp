@@ -140,7 +140,7 @@ std::shared_ptr<ForeignMemory> ForeignMemory::of_dma_buf(GpuCopier& copier, cons
             error == ENOMEM ? ENOMEM : EOPNOTSUPP,
             "descriptor {} cannot be mapped{}: {}. For a GPU's memory, give its device pointer as the iova, or use a "
             "driver for CUDA 13.3 or later",
-            part.file, writable ? " for writing" : "", strerrordesc_np(error));
+            part.file, writable ? " for writing" : "", std::strerror(error));
     }
     memory->is_imitation = !is_dma_buf(part.file);
     return memory;

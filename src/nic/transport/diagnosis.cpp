@@ -60,7 +60,7 @@ Line why_host_is_silent(const QpContext& owner, const Path& path) noexcept {
     if (const int error = owner.worker().wire->last_send_error(); error == EMSGSIZE) {
         return line.add("a link on the way is too narrow for its packets. Lower path_mtu, or raise that link's MTU");
     } else if (error != 0) {
-        return line.add("this host has refused to send on {}: {}", interface, strerrordesc_np(error));
+        return line.add("this host has refused to send on {}: {}", interface, std::strerror(error));
     }
     return line.add(
         "it is gone, not in RTR, or expects another peer or sequence number; or its --allow, a firewall or a smaller "

@@ -80,7 +80,7 @@ bool File::open() noexcept {
     constexpr int flags = O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC | O_NONBLOCK | O_NOCTTY;
     file_ = Descriptor(static_cast<int>(syscall(SYS_openat, AT_FDCWD, path_.c_str(), flags, 0666)));
     struct stat status {};
-    if (!file_ || syscall(SYS_fstat, file_.get(), &status) != 0) return stop(strerrordesc_np(errno));
+    if (!file_ || syscall(SYS_fstat, file_.get(), &status) != 0) return stop(std::strerror(errno));
     if (!S_ISREG(status.st_mode)) return stop("it is not a regular file. Name one, and follow it with `tail -f`");
     flock(file_.get(), LOCK_SH | LOCK_NB);  // Keeps another launcher from emptying it.
     if (status.st_size == 0) return write_header();
@@ -97,7 +97,7 @@ bool File::write_header() noexcept {
     const bool written = fcntl(file_.get(), F_SETFL, 0) == 0 &&
                          syscall(SYS_pwrite64, file_.get(), &header, sizeof header, 0) == sizeof header &&
                          fcntl(file_.get(), F_SETFL, O_APPEND) == 0;
-    return written || stop(strerrordesc_np(errno));
+    return written || stop(std::strerror(errno));
 }
 
 // The lock only orders records, since each write is whole without it. So a holder that has been stopped is waited for
@@ -138,12 +138,12 @@ void File::flush() noexcept {
     if (const char* fault = check_operation(start + length)) return void(stop(fault));
 
     const long written = syscall(SYS_write, file_.get(), &records_[0], length);
-    if (written < 0) return void(stop(strerrordesc_np(errno)));
+    if (written < 0) return void(stop(std::strerror(errno)));
     if (static_cast<std::size_t>(written) == length) {
         whole_until_ = std::max<long>(lseek(file_.get(), 0, SEEK_CUR), 0);
     } else {
         if (locked_) cut_torn_record(size());
-        stop(strerrordesc_np(ENOSPC));
+        stop(std::strerror(ENOSPC));
     }
 }
 

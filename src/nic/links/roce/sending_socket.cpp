@@ -1,6 +1,6 @@
 #include "nic/links/roce/sending_socket.hpp"
 
-#include <netinet/udp.h>
+#include <linux/udp.h>
 #include <poll.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -82,7 +82,7 @@ msghdr SendingSocket::describe(const Shape& shape, std::span<const std::byte> by
         letter.add_control(message, level, ipv4 ? IP_TOS : IPV6_TCLASS, int{addresses.traffic_class});
     if (addresses.hop_limit != 0)
         letter.add_control(message, level, ipv4 ? IP_TTL : IPV6_HOPLIMIT, int{addresses.hop_limit});
-    if (shape.segment_size != 0) letter.add_control(message, SOL_UDP, UDP_SEGMENT, shape.segment_size);
+    if (shape.segment_size != 0) letter.add_control(message, IPPROTO_UDP, UDP_SEGMENT, shape.segment_size);
     return message;
 }
 
@@ -127,7 +127,7 @@ std::size_t SendingSocket::survive_failure(const Burst& burst) noexcept {
         last_error_ns_ = now_ns();
         if (std::exchange(last_error_, error) == error) return 1;
         explain("a packet of {} bytes cannot be sent on {}: {}", burst.packet_size, interface_.name.c_str(),
-                strerrordesc_np(error));
+                std::strerror(error));
     }
     return 1;
 }

@@ -1,7 +1,7 @@
 #include "nic/links/roce/shared_port.hpp"
 
+#include <linux/udp.h>
 #include <netinet/in.h>
-#include <netinet/udp.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -23,6 +23,8 @@
 
 namespace anyverbs::nic::roce {
 namespace {
+
+constexpr int ipv6_multicast_all = 29;  // glibc 2.28 lacks the name.
 
 constexpr std::uint32_t protocol = 2;  // Changes with the seats, the steering or the sockets' options.
 constexpr std::uint64_t timeout_ns = 5'000'000'000;
@@ -58,9 +60,9 @@ Descriptor bind_port(const settings::Interface& interface, bool shared) {
     set_option(socket, SOL_IPV6, IPV6_V6ONLY, 0);
     set_option(socket, SOL_SOCKET, SO_REUSEPORT, shared ? 1 : 0);
     set_option(socket, SOL_IP, IP_MULTICAST_ALL, 0);
-    set_option(socket, SOL_IPV6, IPV6_MULTICAST_ALL, 0);
-    set_option(socket, SOL_UDP, UDP_GRO, 1);
-    set_option(socket, SOL_UDP, UDP_NO_CHECK6_RX, 1);  // RoCE devices leave the UDP checksum zero, over IPv6 too.
+    set_option(socket, SOL_IPV6, ipv6_multicast_all, 0);
+    set_option(socket, IPPROTO_UDP, UDP_GRO, 1);
+    set_option(socket, IPPROTO_UDP, UDP_NO_CHECK6_RX, 1);  // RoCE devices leave the UDP checksum zero, over IPv6 too.
     if (bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0) return socket;
     if (errno != EADDRINUSE) refuse_errno("bind UDP port 4791");
     return {};

@@ -3,8 +3,8 @@
 #include "nic/links/roce/udp_medium.hpp"
 
 #include <linux/sock_diag.h>
+#include <linux/udp.h>
 #include <netinet/in.h>
-#include <netinet/udp.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -165,7 +165,7 @@ public:
         Descriptor socket = open_udp_socket(ipv4 ? AF_INET : AF_INET6, interface_);
         set_option(socket, SOL_SOCKET, SO_REUSEPORT, 1);
         set_option(socket, SOL_SOCKET, SO_RCVBUF, group_buffer);
-        set_option(socket, SOL_UDP, UDP_NO_CHECK6_RX, 1);
+        set_option(socket, IPPROTO_UDP, UDP_NO_CHECK6_RX, 1);
         ask_for_local_addresses(socket, true);
         const SocketAddress address = socket_address(group, udp_port, interface_.index);
         group_req request{.gr_interface = interface_.index};
@@ -254,7 +254,7 @@ private:
                     length,
                     {&buffers_[index * longest_datagram], length}};
         for (cmsghdr* entry = CMSG_FIRSTHDR(&message); entry != nullptr; entry = CMSG_NXTHDR(&message, entry)) {
-            if (entry->cmsg_level == SOL_UDP && entry->cmsg_type == UDP_GRO) {
+            if (entry->cmsg_level == IPPROTO_UDP && entry->cmsg_type == UDP_GRO) {
                 std::memcpy(&burst.packet_size, CMSG_DATA(entry), sizeof burst.packet_size);
             } else if (entry->cmsg_level == SOL_SOCKET && entry->cmsg_type == SCM_TIMESTAMPNS) {
                 timespec arrival{};

@@ -56,7 +56,7 @@ Node::Node(Core& core, NodeChoice choice)
 
 void Node::vouch_with_this_thread() noexcept {
     Directory& own = file_.directory();
-    own.life = static_cast<std::uint32_t>(gettid());
+    own.life = static_cast<std::uint32_t>(own_thread_id());
     robust_head_.list.next = &robust_entry_;
     robust_entry_.next = &robust_head_.list;
     robust_head_.futex_offset = static_cast<long>(address_of(&own.life) - address_of(&robust_entry_));

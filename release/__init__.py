@@ -1,0 +1,1 @@
+"""`./dev release`: builds and tests what users install."""

@@ -1,0 +1,81 @@
+"""The machines that a release is for, and how to compile for each."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from release import supplies
+
+GLIBC = "2.28"
+
+# Headers and static libraries. Those of libc come from the older sysroot, and the kernel's from here.
+_LIBRARIES = (
+    *("libibverbs-dev", "librdmacm-dev", "libfabric-dev", "linux-libc-dev"),
+    *("libfmt-dev", "libfmt9", "libcli11-dev", "libdeflate-dev"),
+    *("libgcc-12-dev", "gcc-12-base"),  # For libbacktrace.
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    machine: str
+    compiler: str  # Packages of conda-forge.
+    drivers: tuple[str, str] = ("gcc", "g++")
+
+    @property
+    def debian_name(self) -> str:
+        return {"x86_64": "amd64", "aarch64": "arm64"}[self.machine]
+
+    @property
+    def is_foreign(self) -> bool:
+        return self.machine != "x86_64"
+
+    @property
+    def wheel_platform(self) -> str:
+        return f"manylinux_{GLIBC.replace('.', '_')}_{self.machine}"
+
+    @property
+    def triple(self) -> str:
+        return f"{self.machine}-conda-linux-gnu"
+
+    def toolchain_file(self) -> Path:
+        sysroot_package = f"sysroot_linux-{'aarch64' if self.is_foreign else '64'}={GLIBC}"
+        compiler = supplies.conda(f"compiler-{self.name}", *self.compiler.split(), sysroot_package)
+        libraries = supplies.debian(f"libraries-{self.machine}", self.debian_name, *_LIBRARIES) / "usr"
+        multiarch = f"{self.machine}-linux-gnu"
+        of_gcc = libraries / "lib/gcc" / multiarch / "12"
+        settings: dict[str, object] = {
+            "CMAKE_CXX_COMPILER": compiler / f"bin/{self.triple}-{self.drivers[1]}",
+            "CMAKE_ASM_COMPILER": compiler / f"bin/{self.triple}-{self.drivers[0]}",
+            "CMAKE_CXX_STANDARD_INCLUDE_DIRECTORIES": f"{libraries}/include;{libraries}/include/{multiarch}",
+            "CMAKE_CXX_FLAGS_RELEASE": "-O2 -DNDEBUG",  # As the benchmarks are built.
+            "CMAKE_LIBRARY_ARCHITECTURE": multiarch,
+            "CMAKE_PREFIX_PATH": libraries,
+            "BACKTRACE_LIBRARY": of_gcc / "libbacktrace.a",
+            "BACKTRACE_HEADER": of_gcc / "include/backtrace.h",
+            "CPACK_DEBIAN_PACKAGE_ARCHITECTURE": self.debian_name,
+            "CPACK_DEBIAN_PACKAGE_DEPENDS": f"libc6 (>= {GLIBC}), libgcc-s1 (>= 8), libstdc++6 (>= 12)",
+        }
+        if self.is_foreign:
+            sysroot = compiler / self.triple / "sysroot"
+            search = f"LD_LIBRARY_PATH={compiler / self.triple}/lib"
+            settings |= {
+                "CMAKE_SYSTEM_NAME": "Linux",
+                "CMAKE_SYSTEM_PROCESSOR": self.machine,
+                "CMAKE_CROSSCOMPILING_EMULATOR": f"{supplies.qemu()};-L;{sysroot};-E;{search}",
+            }
+        file = supplies.WORK / f"{self.name}.cmake"
+        text = "".join(f"set({name} [[{value}]])\n" for name, value in settings.items())
+        if not file.exists() or file.read_text() != text:
+            file.write_text(text)
+        return file
+
+
+# The oldest GCC to be had for each, since the C++ API needs a libstdc++ that is about as new.
+X86_64 = Target("x86_64", "x86_64", "gxx_impl_linux-64=12")
+AARCH64 = Target("aarch64", "aarch64", "gxx_impl_linux-aarch64=14")
+# These are built and tested, and not released.
+OTHER_COMPILERS = (
+    Target("newest-gcc", "x86_64", "gxx_impl_linux-64=16"),
+    Target("clang", "x86_64", "clangxx_impl_linux-64=22", ("clang", "clang++")),
+)

@@ -1,0 +1,102 @@
+"""The aarch64 artefacts under qemu-user, among Debian's own aarch64 programs."""
+
+import re
+import shutil
+import subprocess
+import tarfile
+import zipfile
+
+import pytest
+from main_job import attempt
+
+from release import supplies
+from release.supplies import ROOT, run
+
+PACKAGES = [
+    *("perftest", "python3", "dash", "coreutils"),
+    *(
+        "libgtest-dev",
+        "libgmock-dev",
+        "libibverbs-dev",
+        "librdmacm-dev",
+        "libfmt-dev",
+        "libcli11-dev",
+        "libdeflate-dev",
+    ),
+]
+
+
+@pytest.fixture(scope="module")
+def system():
+    return supplies.debian("system-aarch64", "arm64", *PACKAGES, dependencies=True)
+
+
+@pytest.fixture(scope="module")
+def emulator(system):
+    """What goes before a command."""
+    return ["env", f"QEMU_LD_PREFIX={system}", f"QEMU_EXECVE={supplies.qemu()}", supplies.qemu()]
+
+
+@pytest.fixture(scope="module")
+def archive(artefact, tmp_path_factory):
+    home = tmp_path_factory.mktemp("archive")
+    with tarfile.open(artefact("*-linux-aarch64.tar.gz")) as opened:
+        opened.extractall(home)
+    return next(home.iterdir())
+
+
+def check_two_hosts(emulator, system, launcher):
+    script = f"""
+        tool="{system}/usr/bin/ib_write_bw --rdma_cm --CPU-freq --size 4096 --iters 20"
+        if [ "$ANYVERBS_HOST" = 0 ]; then exec $tool; fi
+        until $tool host0; do :; done
+    """
+    options = ["--hosts", "2", "--require-traffic"]
+    result = attempt(*emulator, launcher, "run", *options, "--", system / "bin/dash", "-c", script)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert re.search(r"(?m)^host1: +4096 +20 ", result.stdout)
+
+
+def test_the_debian_package_runs_perftest_between_two_hosts(artefact, emulator, system, tmp_path):
+    run("dpkg-deb", "--extract", artefact("*_arm64.deb"), tmp_path)
+    check_two_hosts(emulator, system, tmp_path / "usr/bin/anyverbs")
+
+
+@pytest.mark.parametrize("tool", ["ib_send_lat", "ib_write_bw", "ib_read_bw", "ib_atomic_lat"])
+def test_the_archive_runs_perftest(emulator, system, archive, tool):
+    script = f"""
+        tool="{system}/usr/bin/{tool} --rdma_cm --CPU-freq --iters 20"
+        $tool >/dev/null & until $tool 127.0.0.1; do :; done; wait $!
+    """
+    result = attempt(*emulator, archive / "bin/anyverbs", "run", "--", system / "bin/dash", "-c", script)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert re.search(r"(?m)^ \d+ +20 ", result.stdout)
+
+
+@pytest.mark.parametrize("abi", ["cp311", "abi3"])
+def test_a_wheel(artefact, emulator, system, abi, tmp_path):
+    with zipfile.ZipFile(artefact(f"*-{abi}-*_aarch64.whl")) as wheel:
+        for entry in wheel.infolist():
+            (tmp_path / wheel.extract(entry, tmp_path)).chmod(entry.external_attr >> 16 & 0o777 or 0o755)
+    newer = abi == "abi3"
+    home = supplies.conda("python-aarch64", "python=3.14", platform="linux-aarch64") if newer else system / "usr"
+    example = shutil.copy(ROOT / "examples/python/hello.py", tmp_path)
+    result = attempt(*emulator, home / "bin/python3", example)
+    assert "arrived over" in result.stdout, result.stderr
+    check_two_hosts(emulator, system, tmp_path / "anyverbs/bin/anyverbs")
+
+
+def test_the_verbs_suite(emulator, system, archive):
+    build = supplies.WORK / "tests-aarch64"
+    settings = {
+        "SYSTEM_NAME": "Linux",
+        "SYSTEM_PROCESSOR": "aarch64",
+        "SYSROOT": system,
+        "CXX_COMPILER": "aarch64-linux-gnu-g++",
+        "ASM_COMPILER": "aarch64-linux-gnu-gcc",
+    }
+    run("cmake", "-S", ROOT, "-B", build, "-GNinja", *(f"-DCMAKE_{name}={value}" for name, value in settings.items()))
+    run("cmake", "--build", build, "--target", "verbs-tests")
+    suite = [build / "tests/verbs/verbs-tests", "--gtest_brief=1"]
+    launcher = [archive / "bin/anyverbs", "run", "--quiet", "--fabric", archive.parent.name, "--"]
+    subprocess.run([*emulator, *launcher, *suite], check=True, timeout=900)

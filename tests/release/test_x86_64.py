@@ -1,0 +1,72 @@
+"""Each artefact, outside the checkout and under a path with a space."""
+
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+
+import pytest
+from main_job import attempt, check_bench, check_perftest, check_two_hosts
+
+from release import supplies
+from release.supplies import ROOT, run
+from release.targets import OTHER_COMPILERS
+
+
+def check_launcher(launcher, home):
+    check_perftest([launcher], home)
+    check_two_hosts([launcher])
+    check_bench([launcher])
+
+
+@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
+@pytest.mark.parametrize("python", ["cp311-cp311", "cp312-abi3"])
+def test_auditwheel_agrees_with_the_tag(artefact, python, machine):
+    wheel = artefact(f"*-{python}-manylinux_2_28_{machine}.whl")
+    verdict = " ".join(run(sys.executable, "-m", "auditwheel", "show", wheel).split())
+    found = re.search(rf'is consistent with the following platform tag: "manylinux_2_(\d+)_{machine}"', verdict)
+    assert found and int(found[1]) <= 28, verdict
+
+
+@pytest.mark.parametrize("version", ["3.11", "3.12", "3.13", "3.14"])
+def test_a_wheel(artefact, version, tmp_path):
+    folder, home = artefact("*_x86_64.whl").parent, tmp_path / "with space"
+    run(supplies.python(version), "-m", "venv", home)
+    only_python = {"PATH": str(home / "bin")}  # So, no compiler.
+    subprocess.run(["pip", "install", "--no-index", "--find-links", folder, "anyverbs"], env=only_python, check=True)
+    example = shutil.copy(ROOT / "examples/python/hello.py", tmp_path)
+    assert "arrived over" in attempt(home / "bin/python", example).stdout
+    check_launcher(home / "bin/anyverbs", home)
+
+
+@pytest.fixture(params=["archive", "deb"])
+def prefix(request, artefact, tmp_path):
+    home = tmp_path / "with space"
+    if request.param == "deb":
+        run("dpkg-deb", "--extract", artefact("*_amd64.deb"), home)
+        return home / "usr"
+    with tarfile.open(artefact("*-linux-x86_64.tar.gz")) as archive:
+        archive.extractall(home)
+    (top,) = home.iterdir()
+    return top
+
+
+def test_a_package(prefix, tmp_path):
+    check_launcher(prefix / "bin/anyverbs", prefix)
+    assert (prefix / "share/man/man1").is_dir()
+    notices = {path.name for path in (prefix / "share/doc/anyverbs/third-party").iterdir()}
+    assert notices == {"fmt", "CLI11", "libdeflate", "libbacktrace"}
+
+    source, binary = shutil.copytree(ROOT / "examples/cpp", tmp_path / "source"), tmp_path / "binary"
+    run("cmake", "-S", source, "-B", binary, "-GNinja", f"-DCMAKE_PREFIX_PATH={prefix}")
+    run("cmake", "--build", binary, "--target", "hello")
+    assert attempt(binary / "hello").stdout.startswith("The sum is 500500")
+
+
+@pytest.mark.parametrize("target", OTHER_COMPILERS, ids=lambda target: target.name)
+def test_another_compiler(target):
+    build = supplies.WORK / target.name
+    if not (build / "bin/anyverbs").exists():
+        pytest.skip("`./dev release compilers` has not run")
+    check_launcher(build / "bin/anyverbs", build)
