@@ -16,6 +16,21 @@
 namespace anyverbs::test {
 namespace {
 
+TEST(Fork, MayMeetTheFirstCallOfAnotherThread) {
+#ifdef ANYVERBS_SANITIZED
+    GTEST_SKIP() << "the sanitizers' own locks do not survive a fork beside a busy thread";
+#endif
+    const auto first_call = [] { rdma_destroy_event_channel(rdma_create_event_channel()); };
+    for (int round = 0; round != 100 && !HasFailure(); ++round) {
+        in_a_process([&] {
+            const Device device;
+            std::jthread other([&] { usleep(round % 10 * 20), first_call(); });
+            usleep(60);
+            in_a_process(first_call);
+        });
+    }
+}
+
 Id resolving(const Events& events) {
     Id id = events.create();
     must(rdma_resolve_addr(id.get(), nullptr, Ip(local_host(), 7471).get(), 2000));

@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <mutex>
 #include <utility>
 
 #include "abi/entry.hpp"
@@ -31,8 +32,12 @@ void check_verb(int result, const char* verb) {
 }
 
 Library& Library::obtain() {
-    static Library* const library = nic::race_detector::made(new Library(nic::Nic::obtain()));
-    return nic::race_detector::found(library);
+    // Unlike the guard of a static, this starts again in a child that was forked while another thread was in it.
+    static std::once_flag once;
+    std::call_once(once, [] {
+        if (the_library == nullptr) nic::race_detector::made(new Library(nic::Nic::obtain()));
+    });
+    return nic::race_detector::found(the_library.load());
 }
 
 Library::Library(nic::Nic& own)
@@ -48,6 +53,7 @@ Library::Library(nic::Nic& own)
 }
 
 void Library::after_fork_child() noexcept {
+    the_library = this;
     for (OpenDevice& device : devices_) device.xrcd = nullptr;
     opening_.unlock();
     const nic::Guard guard(lock);

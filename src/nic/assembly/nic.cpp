@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cstdint>
 #include <cstdlib>
+#include <mutex>
 #include <utility>
 
 #include "nic/assembly/guest/guest.hpp"
@@ -63,6 +64,8 @@ const Profile& profile_of(settings::NicKind kind) {
     }
 }
 
+constinit bool has_followed_fork = false;
+
 capture::File* capture_file() noexcept {
     const Inspector* inspector = Inspector::if_any();
     return inspector != nullptr && inspector->capture() != nullptr ? &inspector->capture()->file() : nullptr;
@@ -77,8 +80,12 @@ capture::File* capture_file() noexcept {
 }  // namespace
 
 Nic& Nic::obtain() {
-    static Nic* const made = race_detector::made(new Nic(read_settings()));
-    return race_detector::found(made);
+    // Unlike the guard of a static, this starts again in a child that was forked while another thread was in it.
+    static std::once_flag once;
+    std::call_once(once, [] {
+        if (!has_followed_fork) race_detector::made(new Nic(read_settings()));
+    });
+    return race_detector::found(&existing());
 }
 
 bool Nic::offer_all_profiles() noexcept {
@@ -113,7 +120,10 @@ Nic::Nic(settings::Settings chosen)
             instance->forking_.reset();
             instance->lifecycle_.unlock();
         },
-        [] { instance->after_fork_child(); });
+        [] {
+            has_followed_fork = true;
+            instance->after_fork_child();
+        });
     std::atexit([] { instance->finish_at_exit(); });
     guest::move_in();
 }

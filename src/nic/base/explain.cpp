@@ -121,7 +121,8 @@ void print_line(fmt::string_view text, fmt::format_args arguments) noexcept {
 }
 
 void enable_explanations(Explain wanted) noexcept {
-    [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, [] { repeats.after_fork_child(); });
+    static std::once_flag once;
+    std::call_once(once, [] { pthread_atfork(nullptr, nullptr, [] { repeats.after_fork_child(); }); });
     level = wanted;
 }
 

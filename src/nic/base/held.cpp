@@ -93,10 +93,12 @@ void on_exit_with(int status, void* /*unused*/) {
 
 Store& obtain_store() noexcept {
     static Store store;
-    [[maybe_unused]] static const int once = [] {
+    static std::once_flag once;
+    std::call_once(once, [] {
         the_store = &store;
-        return on_exit(on_exit_with, nullptr) | pthread_atfork(nullptr, nullptr, [] { new (&store) Store{}; });
-    }();
+        on_exit(on_exit_with, nullptr);
+        pthread_atfork(nullptr, nullptr, [] { new (&store) Store{}; });
+    });
     return store;
 }
 
