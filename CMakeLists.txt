@@ -23,7 +23,7 @@ if(BUILD_TESTING)
     include(cmake/Cuda.cmake)
     add_subdirectory(examples/bugs)
     foreach(suite support verbs nic cm mlx5 efa ethernet roce cli abi api endpoint network hosts gpu triggered bench package
-                  inspect soak fuzz kit)
+                  inspect soak fuzz kit docs)
         add_subdirectory(tests/${suite})
     endforeach()
     if(NOT ANYVERBS_SANITIZE)

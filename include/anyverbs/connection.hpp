@@ -138,6 +138,7 @@ public:
     [[nodiscard]] SocketAddress peer_address() const;
 };
 
+// Waits on a port, and gives a Connection for each peer that connects. listen() makes one.
 class Listener : public Owner<rdma_cm_id> {
 public:
     Connection accept(Timeout timeout = forever);

@@ -25,6 +25,7 @@ namespace anyverbs::bench {
 namespace {
 
 constexpr std::chrono::seconds connect_time{20};
+constexpr std::chrono::seconds listener_time{5};
 
 void require(bool succeeded, const char* what) {
     if (!succeeded) throw std::system_error(errno, std::generic_category(), what);
@@ -107,9 +108,21 @@ Connection accept_one(const Options& options) {
     return listener.accept();
 }
 
+// The two ends are often started together.
+Connection dial(const Options& options) {
+    using Clock = std::chrono::steady_clock;
+    for (const auto end = Clock::now() + listener_time;; usleep(50'000)) {
+        try {
+            return connect(options.host, options.port, connect_time);
+        } catch (const Error& error) {
+            if (error.code().value() != ECONNREFUSED || Clock::now() >= end) throw;
+        }
+    }
+}
+
 void between_hosts(const Options& options) {
     const bool listens = options.form == Options::Form::listen;
-    Connection connection = listens ? accept_one(options) : connect(options.host, options.port, connect_time);
+    Connection connection = listens ? accept_one(options) : dial(options);
     const ProtectionDomain domain = connection.domain();
     const std::unique_ptr<Line> line = line_over(std::move(connection));
     try {

@@ -2,7 +2,6 @@ import asyncio
 import gc
 import mmap
 import os
-import re
 import subprocess
 import sys
 import weakref
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import EVERYTHING, PATIENCE, ROOT
+from harness import EVERYTHING, PATIENCE
 
 import anyverbs as av
 from anyverbs import Receive, Work, triggered
@@ -185,8 +184,3 @@ def test_a_reset_lets_go_of_its_work_and_connects_again():
     pair.post(Receive(av.MemoryRegion(domain, inbox), id="new"))
     pair.post(Work.send(av.MemoryRegion(domain, b"anew")))
     assert (pair.receives.next(PATIENCE).id, inbox) == ("new", b"anew")
-
-
-def test_the_code_on_its_page_runs():
-    (code,) = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/triggered.md").read_text(), re.MULTILINE | re.DOTALL)
-    assert run_python(code).splitlines() == re.findall(r"print\(.*\)  # (.*)", code) != []

@@ -111,6 +111,7 @@ struct CompletionQueueOptions {
     bool frames = false;  // It is only for raw packets, and tells more of each: see Completion::tag().
 };
 
+// Where the device reports work that has ended, whether it succeeded or failed.
 class CompletionQueue : public Owner<ibv_cq> {
 public:
     CompletionQueue() = default;

@@ -43,6 +43,7 @@ struct DeviceEvent {
 
 std::string to_string(const DeviceEvent& event);
 
+// An open RDMA card, or a device of the software NIC.
 class Device : public Owner<ibv_context> {
 public:
     // With no name: the device of the demanded profile, or else the first whose port 1 is active, or else the first.
@@ -89,6 +90,7 @@ public:
     virtual void deallocate(void* memory, std::uint64_t resource_type) noexcept = 0;
 };
 
+// Groups memory regions with the queue pairs that may use them.
 class ProtectionDomain : public Owner<ibv_pd> {
 public:
     ProtectionDomain() = default;

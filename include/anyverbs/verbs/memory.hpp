@@ -123,6 +123,7 @@ public:
     void read(std::size_t offset, MutableBytes bytes) const;
 };
 
+// Memory that the device may use. Work names a part of it by slice(), and a peer by remote().
 class MemoryRegion : public Owner<ibv_mr> {
 public:
     MemoryRegion() = default;
