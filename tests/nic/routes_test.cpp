@@ -304,24 +304,24 @@ TEST(SystemCalls, AreNotMadePerSmallSend) {
 TEST(Huge, TwoGibibytesIsTheLongestMessage) {
     static constexpr std::size_t longest = 2048UL * mib;
     static constexpr std::size_t stride = 64UL * mib - 1;
-    across(
-        {.bytes = longest},
-        [](Side& side) {
-            ASSERT_EQ(side.device.port.max_msg_sz, longest);
-            for (std::size_t at = 0; at < longest; at += stride) {
-                fill(side.bytes(at, 32), 1, at);
-            }
-            side.run(side.work(IBV_WR_SEND, longest));
-            side.run(side.work(IBV_WR_RDMA_WRITE).from({side.memory.piece(0, longest), side.memory.piece(0, 1)}),
-                     IBV_WC_LOC_LEN_ERR);
-        },
-        [](Side& side) {
-            side.receive(longest);
-            EXPECT_EQ(side.received().byte_len, longest);
-            for (std::size_t at = 0; at < longest; at += stride) {  // The last sample ends with the message.
-                EXPECT_TRUE(holds(side.bytes(at, 32), 1, at)) << at;
-            }
-        });
+    // Registering for writes would give the sender 2 GiB of pages of its own, which takes seconds of processor time.
+    const Part sender = connected({.bytes = longest, .mr_access = 0}, [](Side& side) {
+        ASSERT_EQ(side.device.port.max_msg_sz, longest);
+        for (std::size_t at = 0; at < longest; at += stride) {
+            fill(side.bytes(at, 32), 1, at);
+        }
+        side.run(side.work(IBV_WR_SEND, longest));
+        side.run(side.work(IBV_WR_RDMA_WRITE).from({side.memory.piece(0, longest), side.memory.piece(0, 1)}),
+                 IBV_WC_LOC_LEN_ERR);
+    });
+    const Part receiver = connected({.bytes = longest}, [](Side& side) {
+        side.receive(longest);
+        EXPECT_EQ(side.received().byte_len, longest);
+        for (std::size_t at = 0; at < longest; at += stride) {  // The last sample ends with the message.
+            EXPECT_TRUE(holds(side.bytes(at, 32), 1, at)) << at;
+        }
+    });
+    in_two_processes(sender, receiver);
 }
 
 TEST(SharedRegions, TakeABoundedNumberOfMappingsAndGiveThemBack) {
