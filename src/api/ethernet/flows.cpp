@@ -111,8 +111,8 @@ public:
                                        .priority = options.priority,
                                        .num_of_specs = count_,
                                        .port = port,
-                                       .flags = (options.traps ? 0U : IBV_FLOW_ATTR_FLAGS_DONT_TRAP) |
-                                                (options.egress ? IBV_FLOW_ATTR_FLAGS_EGRESS : 0U)};
+                                       .flags = (options.traps ? 0U : unsigned{IBV_FLOW_ATTR_FLAGS_DONT_TRAP}) |
+                                                (options.egress ? unsigned{IBV_FLOW_ATTR_FLAGS_EGRESS} : 0U)};
         std::memcpy(bytes_.data(), &attributes, sizeof attributes);
     }
 
