@@ -119,9 +119,8 @@ public:
         return completion.origin.released == &released_;
     }
 
-    // Whether a receive waits here. The first also looks in the ring.
+    // Whether a receive waits here or in the ring.
     [[nodiscard]] bool has_any() noexcept { return !rarely(list_.waiting == 0) || fetch(); }
-    [[nodiscard]] bool has_fetched() const noexcept { return list_.waiting != 0; }
     // If one does: the first entry of the oldest, or null.
     [[nodiscard]] const ibv_sge* next_entry() const noexcept {
         return rarely(at(list_.oldest).num_sge == 0) ? nullptr : at(list_.oldest).sges().data();
