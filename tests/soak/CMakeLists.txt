@@ -1,4 +1,4 @@
-# The endurance run, on the ABI of rdma-core alone. Unlike the other tests it is optimised, since its model sets its pace.
+# The endurance run, on the ABI of rdma-core alone. Unlike other tests it is optimised, as its model sets its pace.
 find_library(SYSTEM_EFA efa REQUIRED)
 find_library(SYSTEM_MLX5 mlx5 REQUIRED)
 find_library(SYSTEM_RDMACM rdmacm REQUIRED)

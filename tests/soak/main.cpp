@@ -67,8 +67,10 @@ void soak(const Arguments& arguments) {
     const test::Mapping shared(sizeof(Board), test::Memory::shared_anonymous);
     Board& board = *new (shared.data()) Board{};
     Crew crew(board, network ? &*network : nullptr, !arguments.one_host);
-    const Deeds deeds = Supervisor(board, crew, arguments.goal).run();
+    Supervisor supervisor(board, crew, arguments.goal);
+    const Deeds deeds = supervisor.run();
     report(board.tally, deeds, crew.dismiss());
+    if (!supervisor.reached_counts()) throw std::runtime_error("the time was up before the counts were reached");
     if (const std::string unused = unused_kind(board.tally, crew); !unused.empty())
         throw std::runtime_error("the run was too short, or the NIC has changed: nothing used " + unused);
     std::cout << "Passed: no byte wrong, no completion lost or doubled, no hang, memory and descriptors flat\n";

@@ -115,7 +115,8 @@ void Plan::choose_troubles(Dice& dice) {
         const bool moves = remaps.at(end) == Remap::move || remaps.at(end) == Remap::unmap;
         if (moves && dma_buf.at(end) && nic == Nic::mlx5) remaps.at(end) = Remap::none;
     }
-    remap_after = dice.below(operations);
+    // After a remapping, each operation may take a system call, so a stream has it near its end.
+    remap_after = operations - 1 - dice.below(stream ? std::min(operations, run) : operations);
     join_after = dice.below(operations);
 }
 

@@ -83,10 +83,13 @@ bool Session::exchange() {
 
     const bool gives_up = !plan_.reliable() && !changed && stalled_for(time_to_give_up);
     if (gives_up && plan_.on_wire()) sender_.write_off_credits();
+    // A poll by verbs finds every message that has been acknowledged. A CQE may reach a ring later, as on a card, so
+    // there a lost message shows as a hang.
+    const bool all_are_due = plan_.reliable() && !plan_.devx.at(end_);
     if (own_.stage == Stage::ready && sender_.all_succeeded()) {
         own_.stage = Stage::sent;
     } else if (own_.stage == Stage::sent && peer_has_sent &&
-               (receiver_.has_all() || plan_.reliable() || (gives_up && receiver_.may_lose()))) {
+               (receiver_.has_all() || all_are_due || (gives_up && receiver_.may_lose()))) {
         receiver_.expect_until(plan_.operations);
         connection_.expect_connected();
         own_.stage = Stage::finished;

@@ -13,8 +13,8 @@ namespace anyverbs::soak {
 
 struct Goal {
     std::chrono::seconds duration{30 * 60};
-    // If either is given, the run ends as soon as it has both and has used every kind of session,
-    // and fails if the time is up first.
+    // If either is given, the run ends as soon as it has both, and has used every kind of session. It fails if the
+    // time is up first.
     std::uint64_t operations = 0;
     std::uint64_t kills = 0;
     std::uint64_t seed = 1;
@@ -34,6 +34,7 @@ public:
 
     // Throws at the first violation.
     Deeds run();
+    [[nodiscard]] bool reached_counts() const;
 
 private:
     using Time = test::Clock::time_point;
@@ -44,7 +45,6 @@ private:
         Time since;
     };
 
-    [[nodiscard]] bool reached_counts() const;
     // Returns whether any session is going on.
     bool tend_lanes(bool inviting);
     [[nodiscard]] bool has_workers(unsigned post) const;

@@ -24,7 +24,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr unsigned thread_count = 2;
-constexpr unsigned stream_steps = 16;  // In a row, while they get somewhere.
+constexpr unsigned stream_steps = 48;  // In a row, while they get somewhere.
 
 [[noreturn]] void die(const std::string& where, const std::exception& error) {
     std::fprintf(stderr, "soak: process %d, %s:\n  %s\n", getpid(), where.c_str(), error.what());
@@ -35,8 +35,7 @@ constexpr unsigned stream_steps = 16;  // In a row, while they get somewhere.
 struct Seat {
     Seat(Lane& in, unsigned at) : lane(in), end(at) {}
 
-    // The supervisor changes the plan only while the end is closed, so the caller holds `turn` and asks before each
-    // step.
+    // The caller holds `turn`. The plan may be read only while the end is not closed.
     [[nodiscard]] bool is_for(unsigned thread) const {
         if (lane.ends.at(end).stage == Stage::closed) return false;
         return !lane.plan.own_thread || (lane.plan.seed >> (lane.plan.stream ? 0 : end)) % thread_count == thread;
