@@ -57,7 +57,7 @@ const std::uint8_t* random_bytes(std::uint64_t choice) {
 Plan::Plan(std::uint64_t from_seed, Setting setting) : seed(from_seed), path(setting.path) {
     Dice dice(seed);
     choose_objects(dice, setting);
-    choose_traffic(dice);
+    choose_traffic(dice, setting);
     choose_troubles(dice);
 }
 
@@ -86,13 +86,15 @@ void Plan::choose_objects(Dice& dice, Setting setting) {
     joins = has_worker && dice.one_in(3);
 }
 
-void Plan::choose_traffic(Dice& dice) {
+void Plan::choose_traffic(Dice& dice, Setting setting) {
     credits = !reliable() || !dice.one_in(4);
     mtu = dice.among({IBV_MTU_1024, IBV_MTU_4096});
 
-    const Scale scale =
-        stream ? streaming
-               : dice.among({tiny, tiny, tiny, tiny, small, small, small, small, medium, medium, large, huge});
+    Scale scale = stream
+                      ? streaming
+                      : dice.among({tiny, tiny, tiny, tiny, small, small, small, small, medium, medium, large, huge});
+    // A run that is after a count has fewer large sessions, whose page faults take much of the time.
+    if (setting.stream_odds != 0 && scale.longest > medium.longest && !dice.one_in(5)) scale = small;
     longest = is_datagram() ? std::min(scale.longest, longest_datagram) : scale.longest;
     depth = !stream && dice.one_in(8) ? dice.up_to(scale.depth) : scale.depth;
     receives = !stream && dice.one_in(8) ? dice.up_to(scale.depth) : scale.depth;

@@ -123,7 +123,7 @@ struct Plan {
 
 private:
     void choose_objects(Dice& dice, Setting setting);
-    void choose_traffic(Dice& dice);
+    void choose_traffic(Dice& dice, Setting setting);
     void choose_troubles(Dice& dice);
 };
 

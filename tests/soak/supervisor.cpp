@@ -85,7 +85,7 @@ void Supervisor::invite(std::size_t number) {
     const Path island = crew_.offers(first.island) ? first.island : Path::one_host;
     const bool is_one_worker = lane.ends[0].post == lane.ends[1].post;
     // On a busy machine only a worker that talks to itself can keep a stream going without waiting for a core.
-    const std::uint32_t stream_odds = is_one_worker ? 2 : 16;
+    const std::uint32_t stream_odds = is_one_worker ? 2 : 8;
     const Path path = first.host == posts.at(lane.ends[1].post).host ? Path::one_host : island;
     const Setting setting{.path = path,
                           .has_workers = has_workers(lane.ends[0].post),

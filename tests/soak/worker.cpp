@@ -4,11 +4,14 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <deque>
 #include <mutex>
 #include <optional>
 #include <stdexcept>
+#include <string_view>
+#include <system_error>
 #include <thread>
 #include <utility>
 
@@ -26,7 +29,12 @@ using namespace std::chrono_literals;
 constexpr unsigned thread_count = 2;
 constexpr unsigned stream_steps = 48;  // In a row, while they get somewhere.
 
+std::atomic<bool> is_in_exec{false};
+
 [[noreturn]] void die(const std::string& where, const std::exception& error) {
+    // The kernel starts no thread for a process that is in execve, so a call for which the NIC needs one fails.
+    const bool lacks_thread = std::string_view(error.what()).ends_with(std::generic_category().message(EAGAIN));
+    while (lacks_thread && is_in_exec) pause();
     std::fprintf(stderr, "soak: process %d, %s:\n  %s\n", getpid(), where.c_str(), error.what());
     _exit(1);
 }
@@ -122,7 +130,10 @@ void hold_session_alone(const Devices& devices, unsigned post, std::uint64_t see
 
 void attend(Board& board, unsigned post, Dice& dice, const Devices& devices, std::atomic<bool>& sleepy) {
     for (pid_t child = 0; !board.over || child != 0; std::this_thread::sleep_for(10ms)) {
-        if (board.leaving.at(post)) exec_successor();
+        if (board.leaving.at(post)) {
+            is_in_exec = true;
+            exec_successor();
+        }
         if (board.measuring.at(post)) {
             board.footprints.at(post) = measure_footprint();
             board.measuring.at(post) = false;
