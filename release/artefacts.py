@@ -53,7 +53,7 @@ def _builder(version: str) -> Path:
     """That version of Python, with what pyproject.toml needs to build."""
     python = supplies.python(version)
     pins = [line for line in run(sys.executable, "-m", "pip", "freeze").split() if line.startswith(("nanob", "scikit"))]
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--quiet", *pins)
+    run(python, "-m", "pip", "install", "--quiet", *pins)
     return python
 
 
@@ -66,7 +66,7 @@ def make_wheel(target: Target, version: str) -> None:
         "_PYTHON_HOST_PLATFORM": f"linux-{target.machine}",
         "SETUPTOOLS_EXT_SUFFIX": f".cpython-{version.replace('.', '')}-{target.machine}-linux-gnu.so",
     }
-    pip = [sys.executable, "-m", "pip", "--python", _builder(version)]
+    pip = [_builder(version), "-m", "pip"]
     with tempfile.TemporaryDirectory() as folder:
         run(*pip, "wheel", "--no-deps", "--no-build-isolation", *options, "--wheel-dir", folder, SOURCE, env=machine)
         (made,) = Path(folder).iterdir()

@@ -53,7 +53,7 @@ def conda(name: str, *packages: str, platform: str = "linux-64") -> Path:
 
 def python(version: str) -> Path:
     """An interpreter, with its headers."""
-    return conda(f"python-{version}", f"python={version}") / "bin/python"
+    return conda(f"python-{version}", f"python={version}", "pip") / "bin/python"
 
 
 def debian(name: str, architecture: str, *packages: str, dependencies: bool = False) -> Path:

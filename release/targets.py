@@ -19,7 +19,7 @@ _LIBRARIES = (
 class Target:
     name: str
     machine: str
-    compiler: str  # Packages of conda-forge.
+    compiler: str  # A package of conda-forge.
     drivers: tuple[str, str] = ("gcc", "g++")
 
     @property
@@ -38,9 +38,15 @@ class Target:
     def triple(self) -> str:
         return f"{self.machine}-conda-linux-gnu"
 
+    def _prefix(self) -> Path:
+        sysroot = f"sysroot_linux-{'aarch64' if self.is_foreign else '64'}={GLIBC}"
+        return supplies.conda(f"compiler-{self.name}", self.compiler, sysroot)
+
+    def sysroot(self) -> Path:
+        return self._prefix() / self.triple / "sysroot"
+
     def toolchain_file(self) -> Path:
-        sysroot_package = f"sysroot_linux-{'aarch64' if self.is_foreign else '64'}={GLIBC}"
-        compiler = supplies.conda(f"compiler-{self.name}", *self.compiler.split(), sysroot_package)
+        compiler = self._prefix()
         libraries = supplies.debian(f"libraries-{self.machine}", self.debian_name, *_LIBRARIES) / "usr"
         multiarch = f"{self.machine}-linux-gnu"
         of_gcc = libraries / "lib/gcc" / multiarch / "12"
@@ -49,6 +55,7 @@ class Target:
             "CMAKE_ASM_COMPILER": compiler / f"bin/{self.triple}-{self.drivers[0]}",
             "CMAKE_CXX_STANDARD_INCLUDE_DIRECTORIES": f"{libraries}/include;{libraries}/include/{multiarch}",
             "CMAKE_CXX_FLAGS_RELEASE": "-O2 -DNDEBUG",  # As the benchmarks are built.
+            **{f"CMAKE_{kind}_LINKER_FLAGS_RELEASE": "-Wl,--strip-debug" for kind in ("EXE", "SHARED", "MODULE")},
             "CMAKE_LIBRARY_ARCHITECTURE": multiarch,
             "CMAKE_PREFIX_PATH": libraries,
             "BACKTRACE_LIBRARY": of_gcc / "libbacktrace.a",
@@ -57,12 +64,11 @@ class Target:
             "CPACK_DEBIAN_PACKAGE_DEPENDS": f"libc6 (>= {GLIBC}), libgcc-s1 (>= 8), libstdc++6 (>= 12)",
         }
         if self.is_foreign:
-            sysroot = compiler / self.triple / "sysroot"
             search = f"LD_LIBRARY_PATH={compiler / self.triple}/lib"
             settings |= {
                 "CMAKE_SYSTEM_NAME": "Linux",
                 "CMAKE_SYSTEM_PROCESSOR": self.machine,
-                "CMAKE_CROSSCOMPILING_EMULATOR": f"{supplies.qemu()};-L;{sysroot};-E;{search}",
+                "CMAKE_CROSSCOMPILING_EMULATOR": f"{supplies.qemu()};-L;{self.sysroot()};-E;{search}",
             }
         file = supplies.WORK / f"{self.name}.cmake"
         text = "".join(f"set({name} [[{value}]])\n" for name, value in settings.items())

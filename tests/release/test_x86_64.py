@@ -11,7 +11,7 @@ from main_job import attempt, check_bench, check_perftest, check_two_hosts
 
 from release import supplies
 from release.supplies import ROOT, run
-from release.targets import OTHER_COMPILERS
+from release.targets import OTHER_COMPILERS, X86_64
 
 
 def check_launcher(launcher, home):
@@ -38,6 +38,15 @@ def test_a_wheel(artefact, version, tmp_path):
     example = shutil.copy(ROOT / "examples/python/hello.py", tmp_path)
     assert "arrived over" in attempt(home / "bin/python", example).stdout
     check_launcher(home / "bin/anyverbs", home)
+
+
+def test_a_wheel_on_the_oldest_glibc(artefact, tmp_path):
+    python = supplies.python("3.11")
+    run(python, "-m", "pip", "install", "--no-index", "--target", tmp_path, artefact("*-cp311-*_x86_64.whl"))
+    libraries = X86_64.sysroot() / "lib64"
+    loader = [libraries / "ld-linux-x86-64.so.2", "--library-path", f"{libraries}:{python.parents[1] / 'lib'}"]
+    result = attempt(*loader, python, shutil.copy(ROOT / "tests/release/pinned_pages.py", tmp_path))
+    assert result.stdout == "glibc 2.28 kept\n", result.stderr
 
 
 @pytest.fixture(params=["archive", "deb"])
