@@ -94,6 +94,10 @@ bool Cancellable::apply(const Request& request, std::byte* address, std::byte* b
 
 void Cancellable::prepare() noexcept {}
 
+bool Cancellable::copy_in_loop(std::byte* to, const std::byte* from, std::size_t length) const noexcept {
+    return copy(to, from, length);
+}
+
 bool Cancellable::copy(std::byte* to, const std::byte* from, std::size_t length) const noexcept {
     if (is_cancelled()) return false;
     copy_bytes(to, from, length);
