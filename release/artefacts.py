@@ -45,7 +45,9 @@ def make_sdist() -> None:
 
 def _fresh_configuration(target: Target) -> Path:
     folder = WORK / target.name
-    (folder / "CMakeCache.txt").unlink(missing_ok=True)
+    # With the second, scikit-build-core would see another Python, and delete the compiled objects.
+    for name in ("CMakeCache.txt", ".skbuild-info.json"):
+        (folder / name).unlink(missing_ok=True)
     return folder
 
 
