@@ -2,6 +2,7 @@
 
 import argparse
 import platform
+import shutil
 import subprocess
 import sys
 
@@ -38,6 +39,8 @@ def main() -> int:
         parser.error(f"there is no part '{unknown[0]}'. Choose from: {', '.join(_PARTS)}")
     if platform.machine() != "x86_64":
         parser.error(f"a release is built on x86_64, and this machine is {platform.machine()}. Use `pip install .`")
+    if is_whole := set(parts) == set(_PARTS):
+        shutil.rmtree(artefacts.DIST, ignore_errors=True)
     try:
         if parts != ["test"]:
             artefacts.make_sdist()
@@ -52,7 +55,8 @@ def main() -> int:
         return 1
     if "test" not in parts:
         return 0
-    return subprocess.run([sys.executable, "-m", "pytest", "-q", "-ra", ROOT / "tests/release"], check=False).returncode
+    tests = [sys.executable, "-m", "pytest", "-q", "-ra", str(ROOT / "tests/release")]
+    return subprocess.run([*tests, "--whole"] if is_whole else tests, check=False).returncode
 
 
 if __name__ == "__main__":

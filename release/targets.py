@@ -19,8 +19,9 @@ _LIBRARIES = (
 class Target:
     name: str
     machine: str
-    compiler: str  # A package of conda-forge.
+    compiler: str  # Packages of conda-forge.
     drivers: tuple[str, str] = ("gcc", "g++")
+    link_option: str = "-Wl,--strip-debug"
 
     @property
     def debian_name(self) -> str:
@@ -40,7 +41,13 @@ class Target:
 
     def _prefix(self) -> Path:
         sysroot = f"sysroot_linux-{'aarch64' if self.is_foreign else '64'}={GLIBC}"
-        return supplies.conda(f"compiler-{self.name}", self.compiler, sysroot)
+        prefix = supplies.conda(f"compiler-{self.name}", *self.compiler.split(), sysroot)
+        # conda's GCC would have each binary look for libraries in its own folder, on every machine.
+        for specs in prefix.glob("lib/gcc/*/*/specs"):
+            if (search := f"%{{!static:-rpath {prefix}/lib}}") in (text := specs.read_text()):
+                specs.unlink()  # It may be a hard link into conda's cache.
+                specs.write_text(text.replace(search, ""))
+        return prefix
 
     def sysroot(self) -> Path:
         return self._prefix() / self.triple / "sysroot"
@@ -55,7 +62,7 @@ class Target:
             "CMAKE_ASM_COMPILER": compiler / f"bin/{self.triple}-{self.drivers[0]}",
             "CMAKE_CXX_STANDARD_INCLUDE_DIRECTORIES": f"{libraries}/include;{libraries}/include/{multiarch}",
             "CMAKE_CXX_FLAGS_RELEASE": "-O2 -DNDEBUG",  # As the benchmarks are built.
-            **{f"CMAKE_{kind}_LINKER_FLAGS_RELEASE": "-Wl,--strip-debug" for kind in ("EXE", "SHARED", "MODULE")},
+            **{f"CMAKE_{kind}_LINKER_FLAGS_RELEASE": self.link_option for kind in ("EXE", "SHARED", "MODULE")},
             "CMAKE_LIBRARY_ARCHITECTURE": multiarch,
             "CMAKE_PREFIX_PATH": libraries,
             "BACKTRACE_LIBRARY": of_gcc / "libbacktrace.a",
@@ -83,5 +90,5 @@ AARCH64 = Target("aarch64", "aarch64", "gxx_impl_linux-aarch64=14")
 # These are built and tested, and not released.
 OTHER_COMPILERS = (
     Target("newest-gcc", "x86_64", "gxx_impl_linux-64=16"),
-    Target("clang", "x86_64", "clangxx_impl_linux-64=22", ("clang", "clang++")),
+    Target("clang", "x86_64", "clangxx_impl_linux-64=22 lld=22", ("clang", "clang++"), "-fuse-ld=lld"),
 )

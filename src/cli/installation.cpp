@@ -34,12 +34,18 @@ const std::string& own_prefix() {
     return prefix;
 }
 
-bool is_preloadable(std::string_view path) { return path.find_first_of(preload_separators) == std::string_view::npos; }
+// The loader would expand a `$LIB`.
+bool is_preloadable(std::string_view path) {
+    return path.find_first_of(preload_separators) == std::string_view::npos && path.find('$') == std::string_view::npos;
+}
 
 // Whoever can replace the link chooses the code that the user's programs load.
 bool lets_others_rename(std::string folder) {
+    struct stat root {};  // Its owner has another number in a user namespace.
+    if (stat("/", &root) != 0) return true;
     for (struct stat status{}; !folder.empty(); folder = parent_of(folder)) {
         if (stat(folder.c_str(), &status) != 0) return true;
+        if (status.st_uid != root.st_uid && status.st_uid != geteuid()) return true;
         if ((status.st_mode & (S_IWGRP | S_IWOTH)) != 0 && (status.st_mode & S_ISVTX) == 0) return true;
     }
     return false;
@@ -63,7 +69,7 @@ std::string link_below(const char* temporary, const std::string& target) {
     std::error_code error;
     const std::string base = std::filesystem::canonical(temporary, error);
     if (error) throw std::runtime_error(error.message());
-    if (!is_preloadable(base)) throw std::runtime_error("its path has a space or a colon too");
+    if (!is_preloadable(base)) throw std::runtime_error("its path has a space, a colon or a dollar sign too");
     if (lets_others_rename(base)) throw std::runtime_error("other users could replace a link there");
     constexpr unsigned max_names = 100;
     for (unsigned attempt = 0; attempt < max_names; ++attempt) {

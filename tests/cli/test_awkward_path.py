@@ -94,12 +94,16 @@ def test_unsafe_folder_or_wrong_link_is_passed_over(anyverbs, prefix, tmp_path, 
     assert (second.parent != first.parent, second.parents[1], second.readlink()) == (True, tmp_path, prefix)
 
 
-@pytest.mark.parametrize("name", ["absent", "another space", "open/below"])
+@pytest.mark.parametrize("name", ["absent", "another space", "open/below", "foreign", "$LIB"])
 def test_unfit_tmpdir_gives_way_to_tmp(anyverbs, tmp_path, name):
     if name != "absent":
         (tmp_path / name).mkdir(parents=True)
     if name == "open/below":
         (tmp_path / "open").chmod(0o777)
+    if name == "foreign":
+        if os.geteuid() != 0:
+            pytest.skip("only root can give a folder away")
+        os.chown(tmp_path / name, 12345, -1)
     link = link_of(anyverbs, TMPDIR=str(tmp_path / name))
     link.unlink()
     assert link.parents[1] == Path("/tmp").resolve()

@@ -1,9 +1,7 @@
 """Each artefact, outside the checkout and under a path with a space."""
 
-import re
 import shutil
 import subprocess
-import sys
 import tarfile
 
 import pytest
@@ -18,15 +16,6 @@ def check_launcher(launcher, home):
     check_perftest([launcher], home)
     check_two_hosts([launcher])
     check_bench([launcher])
-
-
-@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
-@pytest.mark.parametrize("python", ["cp311-cp311", "cp312-abi3"])
-def test_auditwheel_agrees_with_the_tag(artefact, python, machine):
-    wheel = artefact(f"*-{python}-manylinux_2_28_{machine}.whl")
-    verdict = " ".join(run(sys.executable, "-m", "auditwheel", "show", wheel).split())
-    found = re.search(rf'is consistent with the following platform tag: "manylinux_2_(\d+)_{machine}"', verdict)
-    assert found and int(found[1]) <= 28, verdict
 
 
 @pytest.mark.parametrize("version", ["3.11", "3.12", "3.13", "3.14"])

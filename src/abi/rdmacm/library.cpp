@@ -4,10 +4,10 @@
 #include <pthread.h>
 
 #include <atomic>
-#include <mutex>
 #include <utility>
 
 #include "abi/entry.hpp"
+#include "nic/base/once.hpp"
 #include "nic/base/race_detector.hpp"
 #include "nic/cm/id.hpp"
 #include "nic/inspect/check/checker.hpp"
@@ -32,9 +32,8 @@ void check_verb(int result, const char* verb) {
 }
 
 Library& Library::obtain() {
-    // Unlike the guard of a static, this starts again in a child that was forked while another thread was in it.
-    static std::once_flag once;
-    std::call_once(once, [] {
+    static constinit nic::Once once;
+    once.run([] {
         if (the_library == nullptr) nic::race_detector::made(new Library(nic::Nic::obtain()));
     });
     return nic::race_detector::found(the_library.load());

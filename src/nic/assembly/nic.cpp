@@ -13,6 +13,7 @@
 #include "nic/assembly/guest/guest.hpp"
 #include "nic/base/explain.hpp"
 #include "nic/base/fault_guard.hpp"
+#include "nic/base/once.hpp"
 #include "nic/base/race_detector.hpp"
 #include "nic/base/refusal.hpp"
 #include "nic/base/rendezvous.hpp"
@@ -80,9 +81,8 @@ capture::File* capture_file() noexcept {
 }  // namespace
 
 Nic& Nic::obtain() {
-    // Unlike the guard of a static, this starts again in a child that was forked while another thread was in it.
-    static std::once_flag once;
-    std::call_once(once, [] {
+    static constinit Once once;
+    once.run([] {
         if (!has_followed_fork) race_detector::made(new Nic(read_settings()));
     });
     return race_detector::found(&existing());
