@@ -30,16 +30,16 @@ std::string describe(const Footprint& footprint) {
            std::to_string(footprint.private_kib) + " KiB private";
 }
 
-// A peer that has just been replaced may not have been met yet. It takes two descriptors, two mappings of its
-// directory, and two for each channel: one each way between each of the NIC's workers at either end. Those are one for
-// each of a process's five sessions and the first, or else two. The connection manager takes up to two descriptors
-// more. The wire remembers DC and SRD peers for a while. The NIC's tables are touched as numbers are handed out.
+// A peer that has just been replaced may not have been met yet. It takes two descriptors each for the link, the
+// connection manager and raw packets. It takes two mappings of its directory, and two for each channel: one each way
+// between each of the NIC's workers at either end. Those are the first and one for each of a process's five sessions,
+// or else two. The wire remembers DC and SRD peers for a while. The NIC's tables are touched as numbers are handed out.
 bool is_flat(const Footprint& first, const Footprint& later, bool has_workers) {
     const long peers = has_workers ? 4 : 3;
     const long workers = has_workers ? 6 : 2;
     constexpr long slack_kib = 8192;
     constexpr long tables_kib = 24L * 1024;
-    return later.descriptors <= first.descriptors + 4 * peers &&
+    return later.descriptors <= first.descriptors + 6 * peers &&
            later.shared_mappings <= first.shared_mappings + (2 + 4 * workers * workers) * peers &&
            later.heap_kib <= first.heap_kib + slack_kib &&
            later.private_kib <= first.private_kib + tables_kib + slack_kib;
