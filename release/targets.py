@@ -68,10 +68,12 @@ class Target:
             "BACKTRACE_LIBRARY": of_gcc / "libbacktrace.a",
             "BACKTRACE_HEADER": of_gcc / "include/backtrace.h",
             "CPACK_DEBIAN_PACKAGE_ARCHITECTURE": self.debian_name,
-            "CPACK_DEBIAN_PACKAGE_DEPENDS": f"libc6 (>= {GLIBC}), libgcc-s1 (>= 8), libstdc++6 (>= 12)",
+            "CPACK_DEBIAN_PACKAGE_DEPENDS": f"libc6 (>= {GLIBC}), libgcc-s1 (>= 8)",
+            # Only the C++ API needs it.
+            "CPACK_DEBIAN_PACKAGE_RECOMMENDS": f"libstdc++6 (>= {14 if self.is_foreign else 12})",
         }
         if self.is_foreign:
-            search = f"LD_LIBRARY_PATH={compiler / self.triple}/lib"
+            search = f"LD_LIBRARY_PATH={next(compiler.glob('lib/gcc/*/*/libgcc_s.so.1')).parent}"
             settings |= {
                 "CMAKE_SYSTEM_NAME": "Linux",
                 "CMAKE_SYSTEM_PROCESSOR": self.machine,

@@ -10,10 +10,11 @@ thread_local MayWait* outermost = nullptr;
 // A thread state is made under a lock of the interpreter's, without the GIL. The child of a fork takes that lock before
 // Python 3.11 has renewed it, and would wait for ever.
 std::mutex arriving;
+PyInterpreterState* interpreter = nullptr;
 
 PyThreadState* arrive() {
     const std::lock_guard guard(arriving);
-    return PyThreadState_New(PyInterpreterState_Main());
+    return PyThreadState_New(interpreter);
 }
 
 }  // namespace
@@ -43,11 +44,11 @@ void visit_python(const std::function<void()>& call) {
     if (state == nullptr) throw std::bad_alloc();
     reacquire(state);
     call();
-    PyThreadState_Clear(state);
-    PyThreadState_DeleteCurrent();
+    PyGILState_Release(PyGILState_UNLOCKED);  // In the stable ABI, only this deletes a state before the GIL goes.
 }
 
 void keep_visitors_from_forks() {
+    interpreter = PyInterpreterState_Get();
     const auto lock = nb::cpp_function([] {
         const WithoutGil waiting;  // Under tracemalloc, the thread that arrives needs the GIL.
         arriving.lock();

@@ -72,7 +72,10 @@ std::shared_ptr<T> lend(T* object) {
                     return 0;
                 };
                 if (MayWait::defer(destroy, last) || Py_IsInitialized() == 0) return;
-                PyGILState_Check() != 0 ? destroy(last) : Py_AddPendingCall(destroy, last);
+                if (PyGILState_GetThisThreadState() == nullptr) return void(Py_AddPendingCall(destroy, last));
+                const PyGILState_STATE before = PyGILState_Ensure();
+                destroy(last);
+                PyGILState_Release(before);
             }};
 }
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <memory_resource>
 
 #include "work.hpp"
 
@@ -110,19 +111,25 @@ void post_all(Holder& holder, std::span<PyObject*> objects) {
     throw_refusal(posted);
 }
 
-void post(WorkQueueBase& self, const Requests& given) {
-    PyObject* one = given.ptr();
-    std::span<PyObject*> objects(&one, 1);
-    nb::object list;
-    if (Py_TYPE(one) != work_type && Py_TYPE(one) != receive_type) {
-        const bool listed = PyList_CheckExact(one) || PyTuple_CheckExact(one);
-        list = listed ? nb::borrow(one) : call_hook("list_requests", nb::make_tuple(given));
-        objects = {PySequence_Fast_ITEMS(list.ptr()), static_cast<std::size_t>(PySequence_Fast_GET_SIZE(list.ptr()))};
-    }
+void post_each(WorkQueueBase& self, std::span<PyObject*> objects) {
     if (self.is<SharedReceiveQueue>()) return post_all<Receive, SharedReceiveQueue>(self, objects);
     if (self.is<ethernet::WorkQueue>()) return post_all<Receive, ethernet::WorkQueue>(self, objects);
     if (!objects.empty() && Py_TYPE(objects[0]) == receive_type) return post_all<Receive, QueuePair>(self, objects);
     post_all<Work, QueuePair>(self, objects);
+}
+
+void post(WorkQueueBase& self, const Requests& given) {
+    PyObject* one = given.ptr();
+    if (Py_TYPE(one) == work_type || Py_TYPE(one) == receive_type) return post_each(self, {&one, 1});
+    const bool listed = PyList_CheckExact(one) || PyTuple_CheckExact(one);
+    const nb::tuple all(listed ? nb::borrow(one) : call_hook("list_requests", nb::make_tuple(given)));
+    // The stable ABI does not show a sequence's own array.
+    std::array<PyObject*, 256> room;
+    std::pmr::monotonic_buffer_resource memory(room.data(), sizeof room);
+    std::pmr::vector<PyObject*> objects(&memory);
+    objects.reserve(all.size());
+    for (const nb::handle item : all) objects.push_back(item.ptr());
+    post_each(self, objects);
 }
 
 nb::typed<nb::list, HeldCompletion> poll(const CompletionQueueBase& self, const Integer& most) {

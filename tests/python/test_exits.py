@@ -82,9 +82,10 @@ threading.Thread(target=connection.receive, daemon=True).start()
 
 
 def test_closing_warns_of_a_message_that_the_peer_left_unread():
-    with av.listen(receive_buffer=0) as listener:
+    with av.listen() as listener:
         peer = start(
-            "import os; c = av.connect('', int(sys.argv[1])); print(flush=True); input(); os._exit(0)",
+            "import os; c = av.connect('', int(sys.argv[1]), receive_buffer=0)\n"
+            "print(flush=True); input(); os._exit(0)",
             listener.local_address.port,
         )
         connection = listener.accept(PATIENCE)

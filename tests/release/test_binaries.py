@@ -10,8 +10,9 @@ from release.supplies import run
 
 WHEELS = [f"*-{abi}-manylinux_2_28_{machine}.whl" for abi in ("cp311", "abi3") for machine in ("x86_64", "aarch64")]
 PACKAGES = ["*-linux-x86_64.tar.gz", "*-linux-aarch64.tar.gz", "*_amd64.deb", "*_arm64.deb"]
-# Those of the oldest glibc, and of the libstdc++ that the Debian packages depend on.
-NEWEST = {"GLIBC": (2, 28), "GLIBCXX": (3, 4, 30), "CXXABI": (1, 3, 13)}
+# Those of the oldest glibc, and of the libstdc++ that the Debian packages recommend.
+OF_X86_64 = {"GLIBC": (2, 28), "GLIBCXX": (3, 4, 30), "CXXABI": (1, 3, 13)}
+OF_AARCH64 = {"GLIBC": (2, 28), "GLIBCXX": (3, 4, 33), "CXXABI": (1, 3, 15)}
 
 
 @pytest.mark.parametrize("pattern", WHEELS)
@@ -32,5 +33,7 @@ def test_they_need_nothing_new_and_nothing_of_the_builder(artefact, pattern, tmp
     for binary in binaries:
         listing = run("readelf", "--dynamic", "--version-info", binary)
         assert set(re.findall(r"Library r(?:un)?path: \[(.*)\]", listing)) <= {"$ORIGIN"}, binary
-        for library, version in re.findall(rf"Name: ({'|'.join(NEWEST)})_([\d.]+)", listing):
-            assert tuple(map(int, version.split("."))) <= NEWEST[library], (binary, library)
+        assert "libstdc++" not in listing or binary.name.startswith("libanyverbs.so"), binary
+        newest = OF_AARCH64 if re.search("aarch64|arm64", pattern) else OF_X86_64
+        for library, version in re.findall(rf"Name: ({'|'.join(newest)})_([\d.]+)", listing):
+            assert tuple(map(int, version.split("."))) <= newest[library], (binary, library)

@@ -8,7 +8,8 @@
 namespace anyverbs::nic {
 namespace {
 
-alignas(cache_line) thread_local std::array<std::byte, PinnedMemory::longest_use> copy;
+// With any more alignment, dlopen finds no room for our thread-local storage on aarch64.
+alignas(std::max_align_t) thread_local std::array<std::byte, PinnedMemory::longest_use> copy;
 
 }  // namespace
 
