@@ -13,16 +13,8 @@ from release import supplies
 from release.supplies import ROOT, run
 
 PACKAGES = [
-    *("perftest", "python3", "dash", "coreutils"),
-    *(
-        "libgtest-dev",
-        "libgmock-dev",
-        "libibverbs-dev",
-        "librdmacm-dev",
-        "libfmt-dev",
-        "libcli11-dev",
-        "libdeflate-dev",
-    ),
+    *("perftest", "python3", "dash", "coreutils", "libgtest-dev", "libgmock-dev", "libfabric-dev"),
+    *("libibverbs-dev", "librdmacm-dev", "libfmt-dev", "libcli11-dev", "libdeflate-dev"),
 ]
 
 

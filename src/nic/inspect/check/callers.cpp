@@ -38,7 +38,9 @@ std::string name_of(const Frame& frame) {
     return frame.function.empty() || frame.function == "main" ? last_part(place_of(frame)) : frame.function;
 }
 
+// Our APIs make the calls that their user asks for, wherever they were built.
 bool is_users(const Frame& frame) {
+    if (has(frame.module, "/anyverbs/_native.") || has(frame.module, "/libanyverbs.so")) return true;
     if (!frame.file.empty() && access(frame.file.c_str(), F_OK) == 0) return true;
     return frame.is_in_program && !frame.module.starts_with("/usr/bin/") && !frame.module.starts_with("/usr/sbin/");
 }
