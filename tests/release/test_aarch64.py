@@ -16,6 +16,13 @@ PACKAGES = [
     *("perftest", "python3", "dash", "coreutils", "libgtest-dev", "libgmock-dev", "libfabric-dev"),
     *("libibverbs-dev", "librdmacm-dev", "libfmt-dev", "libcli11-dev", "libdeflate-dev"),
 ]
+# qemu-user stands in for the kernel's madvise, mprotect, brk and shmdt, and aborts in the child of a threaded fork.
+BEYOND_QEMU = [
+    *("Fork.ChildOpensItsOwnDeviceAndConnectsToItsParent", "Regions.ReadOnlyPrivateMemory"),
+    *("OnDemand.AbsentPagesFailTheRequestNotTheProcess", "OnDemand.PagesComeOnlyWithUseOrAdvice"),
+    *("Pinning.DetachedSegmentIsKept", "Pinning.FreedBlocksThatGoBackToTheKernelAreKept"),
+    *("Pinning.ProtectionDisturbsNothing", "Pinning.RegistrationMakesEveryPagePresent", "Pinning/*/SeveralMappings"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +96,6 @@ def test_the_verbs_suite(emulator, system, archive):
     }
     run("cmake", "-S", ROOT, "-B", build, "-GNinja", *(f"-DCMAKE_{name}={value}" for name, value in settings.items()))
     run("cmake", "--build", build, "--target", "verbs-tests")
-    suite = [build / "tests/verbs/verbs-tests", "--gtest_brief=1"]
+    suite = [build / "tests/verbs/verbs-tests", "--gtest_brief=1", f"--gtest_filter=-{':'.join(BEYOND_QEMU)}"]
     launcher = [archive / "bin/anyverbs", "run", "--quiet", "--fabric", archive.parent.name, "--"]
     subprocess.run([*emulator, *launcher, *suite], check=True, timeout=900)

@@ -2,6 +2,8 @@
 // so that this builds with any headers; tests/abi checks them against those of version 65.
 #pragma once
 
+#include <infiniband/verbs.h>
+
 #include <cstddef>
 #include <cstdint>
 
@@ -42,7 +44,8 @@ struct CounterAttachment {
     std::uint32_t op_mask;
 };
 
-inline constexpr std::size_t wr_flush_offset = 352;        // In struct ibv_qp_ex.
+// That struct holds a mutex, whose size depends on the processor.
+inline constexpr std::size_t wr_flush_offset = offsetof(ibv_qp_ex, wr_atomic_write) + sizeof(void*);
 inline constexpr std::size_t active_speed_ex_offset = 52;  // In struct ibv_port_attr.
 
 }  // namespace anyverbs::abi::newer
