@@ -9,8 +9,6 @@ set_target_properties(anyverbs PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BIN
 target_compile_definitions(anyverbs PRIVATE
     ANYVERBS_VERSION="${PROJECT_VERSION}" ANYVERBS_LIBRARY_SUBDIR="${ANYVERBS_LIBRARY_SUBDIR}")
 target_link_libraries(anyverbs PRIVATE anyverbs-settings anyverbs-fmt CLI11::CLI11 Threads::Threads ${CMAKE_DL_LIBS})
-# clang calls it to exchange a small struct, and it does so without a lock.
-target_link_libraries(anyverbs PRIVATE $<$<CXX_COMPILER_ID:Clang>:atomic>)
 add_dependencies(anyverbs anyverbs-libraries)
 
 # Optimising the argument parser takes far longer than it will ever run.
