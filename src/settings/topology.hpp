@@ -20,7 +20,8 @@ struct Topology {
     static constexpr std::size_t rows = max_hosts + 1;
     static constexpr std::size_t row_of(std::optional<std::uint8_t> host) noexcept { return host.value_or(max_hosts); }
 
-    struct alignas(std::uint32_t) Equipment {  // Otherwise clang would call libatomic to exchange one.
+    // Without the alignment, clang would call libatomic to exchange one.
+    struct alignas(std::uint32_t) Equipment {
         std::uint8_t count;  // Zero for a host that has never been used.
         LinkLayer link;
         std::uint16_t kinds;  // Two bits for each device.
