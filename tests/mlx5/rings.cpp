@@ -112,8 +112,9 @@ Bytes CompletionRing::entry(std::uint32_t number) const {
 }
 
 bool CompletionRing::ready() const {
-    // Acquire pairs with the NIC's store of this byte, which follows the rest of the entry and the payload.
-    const unsigned last = __atomic_load_n(&entry(consumed).back(), __ATOMIC_ACQUIRE);
+    // Acquire pairs with the NIC's store of this word, which follows the rest of the entry and the payload.
+    const auto* word = reinterpret_cast<const __be32*>(entry(consumed).last(sizeof(__be32)).data());
+    const unsigned last = be32toh(__atomic_load_n(word, __ATOMIC_ACQUIRE)) & 0xffU;
     return last >> 4U != MLX5_CQE_INVALID && (last & 1U) == consumed / view.cqe_cnt % 2;
 }
 
