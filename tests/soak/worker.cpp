@@ -15,6 +15,7 @@
 #include <thread>
 #include <utility>
 
+#include "cm/ids.hpp"
 #include "soak/dice.hpp"
 #include "soak/footprint.hpp"
 #include "soak/report.hpp"
@@ -156,6 +157,7 @@ void work(Board& board, unsigned post, std::uint64_t seed) {
     const std::string name = "worker " + std::to_string(post);
     try {
         const Devices devices{Adapter(Nic::mlx5), Adapter(Nic::efa), Adapter(Nic::generic)};
+        const test::Events manager;  // It starts the connection manager before any thread can fork.
         std::deque<Seat> seats;
         for (Lane& lane : board.lanes) {
             for (const unsigned end : {0U, 1U}) {
