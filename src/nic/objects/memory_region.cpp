@@ -1,5 +1,3 @@
-#include "nic/objects/memory_objects.hpp"
-
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,6 +6,7 @@
 #include "nic/base/refusal.hpp"
 #include "nic/base/valgrind.hpp"
 #include "nic/objects/context.hpp"
+#include "nic/objects/memory_objects.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -89,62 +88,7 @@ std::uint32_t share(SharedFiles& files, const Registration& registration,
     }
 }
 
-ShareableBuffer allocate(const Context& context, std::size_t size) {
-    Core& core = context.registry().core;
-    const Guard guard(core.control);
-    return {core.shared_files, size};
-}
-
-std::size_t device_memory_size(const Context& context, const ibv_alloc_dm_attr& attributes) {
-    const std::uint32_t limit = context.device().caps().max_device_memory;
-    if (attributes.comp_mask != 0) refuse(EINVAL, "comp_mask is {:#x}, and must be 0", attributes.comp_mask);
-    if (attributes.log_align_req > 12)
-        refuse(EINVAL, "log_align_req {} is over the limit of 12", attributes.log_align_req);
-    if (attributes.length > limit) refuse(EINVAL, "{} bytes are more than the device's {}", attributes.length, limit);
-    return attributes.length;
-}
-
 }  // namespace
-
-DeviceMemory::DeviceMemory(Context& context, const ibv_alloc_dm_attr& attributes)
-    : Object(context, ObjectKind::device_memory), buffer_(allocate(context, device_memory_size(context, attributes))) {
-    handle.context = context.verbs();
-    handle.comp_mask = IBV_DM_MASK_HANDLE;
-}
-
-void DeviceMemory::attach() {
-    const std::uint64_t left = device().caps().max_device_memory - registry().device_memory_used;
-    if (buffer_.size() > left) refuse(ENOMEM, "{} bytes are asked for, and {} are left", buffer_.size(), left);
-    registry().device_memory_used += round_up(buffer_.size(), cache_line);
-    set_handle(handle.handle, core().next_serial());
-}
-
-void DeviceMemory::detach() noexcept { registry().device_memory_used -= round_up(buffer_.size(), cache_line); }
-
-std::byte* DeviceMemory::part(std::uint64_t offset, std::uint64_t length, int error) const {
-    if (offset > buffer_.size() || length > buffer_.size() - offset) {
-        refuse(error, "{} bytes from offset {} are not within the block's {}", length, offset, buffer_.size());
-    }
-    return buffer_.data() + offset;
-}
-
-std::byte* DeviceMemory::words(std::uint64_t offset, std::uint64_t length) const {
-    std::byte* address = part(offset, length, EFAULT);
-    if ((offset | length) % 4 != 0) refuse(EINVAL, "offset {} and length {} must be multiples of 4", offset, length);
-    return address;
-}
-
-Buffer::Buffer(ProtectionDomain& domain, std::size_t size)
-    : Object(domain.context(), ObjectKind::buffer), domain_(&domain), memory_(allocate(context(), size)) {}
-
-void Buffer::check_holds(const ProtectionDomain& domain, std::uint64_t address, std::uint64_t length) const {
-    if (&domain != domain_) refuse(EINVAL, "the buffer was allocated for another protection domain");
-    const std::uint64_t offset = address - address_of(data());
-    if (offset > memory_.size() || length > memory_.size() - offset) {
-        refuse(EINVAL, "{} bytes at {:#x} are not within the buffer's {} at {:#x}", length, address, memory_.size(),
-               address_of(data()));
-    }
-}
 
 MemoryRegion::MemoryRegion(ProtectionDomain& domain, const Registration& wanted, std::optional<std::uint8_t> tag)
     : Object(domain.context(), ObjectKind::region),
@@ -374,89 +318,6 @@ void MemoryRegion::advise(ProtectionDomain& domain, ibv_advise_mr_advice advice,
             refuse(EFAULT, "the {} bytes at {:#x} are unmapped or protected", range.length, range.addr);
         }
     }
-}
-
-MemoryWindow::MemoryWindow(ProtectionDomain& domain, ibv_mw_type type)
-    : Object(domain.context(), ObjectKind::window), domain_(&domain) {
-    if (type != IBV_MW_TYPE_1 && type != IBV_MW_TYPE_2)
-        refuse(EINVAL, "window type {} is not 1 or 2", static_cast<int>(type));
-    handle.context = context().verbs();
-    handle.pd = &domain.handle;
-    handle.type = type;
-}
-
-int MemoryWindow::check_plain_bind(const ibv_mw_bind_info& wanted) noexcept {
-    const MemoryRegion* region = wanted.mr != nullptr ? &MemoryRegion::from(wanted.mr) : nullptr;
-    if (((wanted.mw_access_flags | (region != nullptr ? region->access() : 0)) & IBV_ACCESS_ZERO_BASED) != 0)
-        return explained(EINVAL, "ibv_bind_mw: neither a type 1 window nor its region can have IBV_ACCESS_ZERO_BASED");
-    return region != nullptr && region->is_null() ? explained(EOPNOTSUPP, "ibv_bind_mw: the region is the null one")
-                                                  : 0;
-}
-
-void MemoryWindow::attach() {
-    handle.rkey = first_key_ = core().keys.reserve(*this);
-    set_handle(handle.handle, slot_of(first_key_));
-}
-
-void MemoryWindow::detach() noexcept {
-    const Exclusive all(core());
-    unbind();
-    core().keys.release(first_key_);
-}
-
-void MemoryWindow::unbind() noexcept {
-    core().keys.disable(first_key_);
-    region_ = {};
-}
-
-bool MemoryWindow::bind(const WindowBinding& binding, std::uint32_t domain, std::uint32_t qpn) noexcept {
-    const auto refused = [&](const char* cause) {
-        return explained(false, "qp {:#x}: cannot bind rkey {:#x}: {}", qpn, binding.new_key, cause);
-    };
-    const bool type_2 = handle.type == IBV_MW_TYPE_2;
-    if (domain_->number() != domain) return refused("the window is of another protection domain");
-    if (type_2 && region_) return refused("a type 2 window must be invalidated before it is bound again");
-    if (type_2 && binding.length == 0) return refused("a type 2 window cannot be empty");
-    if (!type_2 && (binding.access & IBV_ACCESS_ZERO_BASED) != 0) return refused("only type 2 can be zero-based");
-    if (binding.length == 0) {
-        unbind();
-        return true;
-    }
-
-    const std::uint32_t needed =
-        IBV_ACCESS_MW_BIND | ((binding.access & remote_changes) != 0 ? IBV_ACCESS_LOCAL_WRITE : 0);
-    auto* region = core().keys.owner<MemoryRegion>(binding.region_key);
-    if (region == nullptr) return refused("what it is bound to is not a registered memory region");
-    IoVector unused;
-    if (!core().keys.resolve({binding.region_key, domain, 0, needed, binding.iova, binding.length}, 0, 0, unused,
-                             qpn)) {
-        return false;
-    }
-    unbind();
-    region_ = Use(region);
-    KeyRecord record = core().keys.record(binding.region_key);
-    record.address = record.translate(binding.iova);
-    record.key = binding.new_key;
-    record.access = binding.access & remote_rights;
-    record.bound_qpn = type_2 ? qpn : 0;
-    record.iova = (binding.access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : binding.iova;
-    record.length = binding.length;
-    record.kind = KeyKind::window;
-    core().keys.enable(record, core().keys.pin_of(binding.region_key), core().keys.foreign_of(binding.region_key));
-    return true;
-}
-
-bool MemoryWindow::invalidate(std::uint32_t key, std::uint32_t domain, std::uint32_t qpn, bool by_peer) noexcept {
-    const KeyRecord& record = core().keys.record(key);
-    if (handle.type != IBV_MW_TYPE_2 || domain_->number() != domain || (region_ && record.key != key)) {
-        return KeyOwner::invalidate(key, domain, qpn, by_peer);
-    }
-    if (by_peer && region_ && record.bound_qpn != qpn) {
-        return explained(false, "qp {:#x}: its peer cannot invalidate {:#x}, which is bound to qp {:#x}", qpn, key,
-                         record.bound_qpn);
-    }
-    unbind();
-    return true;
 }
 
 }  // namespace anyverbs::nic
