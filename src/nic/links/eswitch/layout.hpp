@@ -28,7 +28,8 @@ struct alignas(apart) Station {
 };
 
 // How far one end of a ring has come. They are never reset, so a seat can change hands at any moment.
-struct RingMark {
+// Without the alignment, clang would call libatomic to load one.
+struct alignas(std::uint64_t) RingMark {
     std::uint32_t bytes;
     std::uint32_t frames;
 };
