@@ -117,11 +117,11 @@ def failure_under(rule, hosts, start_job):
     return job.output
 
 
-# How each launcher says so. Open MPI has two ways: it may first miss its daemon, or first its ssh.
+# How each launcher says so. Open MPI and Intel MPI have two ways: they may first miss their daemon, or first their ssh.
 DEATH_NOTICES = {
     "open_mpi-ucx": r"ORTE has lost communication with a remote daemon|ORTE was unable to reliably start",
     "mpich-ucx": r"\[mpiexec@host0\] .*process manager error",
-    "intel_mpi": r"[Dd]ownstream from host host1",
+    "intel_mpi": r"[Dd]ownstream from host host1|\[mpiexec@host0\] control_cb .*assert \(!closed\) failed",
 }
 
 
