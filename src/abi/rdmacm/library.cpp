@@ -43,10 +43,10 @@ Library::Library(nic::Nic& own)
     : lock(own.core.control), manager(own.connections), ledger(own.core.settings), devices_(own.core.devices.size()) {
     exists = true;
     // Registered after the NIC's handlers, so ours takes its mutex first, and runs last in the child.
-    static Library* self = nullptr;
-    self = this;
-    const int result = pthread_atfork([] { self->opening_.lock(); }, [] { self->opening_.unlock(); },
-                                      [] { self->after_fork_child(); });
+    static std::atomic<Library*> self{nullptr};
+    self = nic::race_detector::made(this);
+    const int result = pthread_atfork([] { nic::race_detector::found(self.load()).opening_.lock(); },
+                                      [] { self.load()->opening_.unlock(); }, [] { self.load()->after_fork_child(); });
     if (result != 0) nic::refuse(result, "a fork handler could not be registered");
     the_library = this;
 }

@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "nic/base/held.hpp"
+#include "nic/base/once.hpp"
 #include "nic/base/system.hpp"
 #include "nic/base/work_causes.hpp"
 
@@ -121,8 +122,8 @@ void print_line(fmt::string_view text, fmt::format_args arguments) noexcept {
 }
 
 void enable_explanations(Explain wanted) noexcept {
-    static std::once_flag once;
-    std::call_once(once, [] { pthread_atfork(nullptr, nullptr, [] { repeats.after_fork_child(); }); });
+    static constinit Once once;
+    once.run([] { pthread_atfork(nullptr, nullptr, [] { repeats.after_fork_child(); }); });
     level = wanted;
 }
 

@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "nic/base/explain.hpp"
+#include "nic/base/once.hpp"
 #include "nic/base/supervised.hpp"
 #include "nic/base/system.hpp"
 
@@ -93,8 +94,8 @@ void on_exit_with(int status, void* /*unused*/) {
 
 Store& obtain_store() noexcept {
     static Store store;
-    static std::once_flag once;
-    std::call_once(once, [] {
+    static constinit Once once;
+    once.run([] {
         the_store = &store;
         on_exit(on_exit_with, nullptr);
         pthread_atfork(nullptr, nullptr, [] { new (&store) Store{}; });

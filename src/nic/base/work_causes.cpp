@@ -9,6 +9,7 @@
 #include <new>
 
 #include "nic/base/explain.hpp"
+#include "nic/base/once.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -27,8 +28,8 @@ constinit std::uint64_t count = 0;
 
 // A signal handler may have interrupted the holder, so it gives up in the end.
 std::unique_lock<std::mutex> hold() noexcept {
-    static std::once_flag once;
-    std::call_once(once, [] { pthread_atfork(nullptr, nullptr, [] { new (&mutex) std::mutex; }); });
+    static constinit Once once;
+    once.run([] { pthread_atfork(nullptr, nullptr, [] { new (&mutex) std::mutex; }); });
     std::unique_lock lock(mutex, std::try_to_lock);
     for (int tries = 0; !lock && tries != 1000; ++tries) {
         sched_yield();
