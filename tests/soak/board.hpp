@@ -99,6 +99,8 @@ inline std::uint64_t progress_of(const Lane& lane) {
 struct Footprint {
     long descriptors;
     long shared_mappings;
+    long shared_files;
+    long threads;
     long heap_kib;
     long private_kib;
 };
@@ -126,7 +128,7 @@ struct Board {
     std::array<std::atomic<bool>, posts.size()> measuring;
     std::array<Footprint, posts.size()> footprints;
     std::array<std::atomic<bool>, posts.size()> leaving;  // That worker is to exec.
-    std::atomic<bool> over;
+    std::array<std::atomic<bool>, posts.size()> over;     // That worker is to exit.
 };
 
 }  // namespace anyverbs::soak

@@ -101,15 +101,24 @@ void Crew::exec(unsigned post, const std::function<void()>& meanwhile) {
 void Crew::check() {
     int status = 0;
     for (pid_t ended = 0; (ended = waitpid(-1, &status, WNOHANG)) > 0;) {
-        const bool was_worker = std::ranges::count(pids_, ended) != 0;
+        const std::size_t post = std::ranges::find(pids_, ended) - pids_.begin();
         std::ranges::replace(pids_, ended, 0);
-        if (status != 0 || (was_worker && !board_.over))
+        if (status != 0 || (post != posts.size() && !board_.over.at(post)))
             violation("process " + std::to_string(ended) + " ended with wait status " + std::to_string(status));
     }
 }
 
+void Crew::dismiss_all_but_veterans() {
+    for (unsigned post = 0; post < posts.size(); ++post) {
+        if (posts.at(post).veteran) continue;
+        board_.over.at(post) = true;
+        if (!test::happens_within(2 * test::patience(), [&] { return check(), pids_.at(post) == 0; }))
+            violation("worker " + std::to_string(post) + " hangs on its way out");
+    }
+}
+
 std::string Crew::dismiss() {
-    board_.over = true;
+    for (std::atomic<bool>& over : board_.over) over = true;
     const auto all_gone = [this] {
         check();
         siginfo_t child{};

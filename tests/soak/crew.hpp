@@ -28,6 +28,8 @@ public:
     void exec(unsigned post, const std::function<void()>& meanwhile);
     // Throws if a worker has ended, or a killed worker's child has failed.
     void check();
+    // Waits for them to exit cleanly.
+    void dismiss_all_but_veterans();
     // Ends the run, and waits for all to exit cleanly. Returns the lines that their NICs wrote for --counters.
     std::string dismiss();
 

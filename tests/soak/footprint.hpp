@@ -15,6 +15,7 @@ inline constexpr bool sanitized = false;
 
 Footprint measure_footprint();
 std::string describe(const Footprint& footprint);
-bool is_flat(const Footprint& first, const Footprint& later, bool has_workers);
+bool is_flat(const Footprint& first, const Footprint& later, bool has_workers, bool has_random_keys);
+bool is_rid_of_peers(const Footprint& fresh, const Footprint& later);
 
 }  // namespace anyverbs::soak

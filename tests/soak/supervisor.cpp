@@ -34,6 +34,9 @@ Supervisor::Supervisor(Board& board, Crew& crew, const Goal& goal)
 
 Deeds Supervisor::run() {
     for (unsigned post = 0; post < posts.size(); ++post) crew_.start(post, dice_.bits());
+    for (unsigned post = 0; post < posts.size(); ++post) {
+        if (posts.at(post).veteran) fresh_footprints_.at(post) = footprint_of(post);
+    }
     const bool counts = goal_.operations != 0 || goal_.kills != 0;
     for (auto next_rest = first_rest; !(counts && reached_counts() && unused_kind(board_.tally, crew_).empty());
          std::this_thread::sleep_for(tick)) {
@@ -47,6 +50,7 @@ Deeds Supervisor::run() {
         if (now >= next_trouble_) make_trouble();
     }
     rest();
+    leave_veterans_alone();
     return deeds_;
 }
 
@@ -160,16 +164,36 @@ void Supervisor::rest() {
               << " s: " << total_operations(board_.tally) << " operations, " << deeds_.kills << " kills\n";
     for (unsigned post = 0; post < posts.size(); ++post) {
         if (!posts.at(post).veteran) continue;
-        board_.measuring.at(post) = true;
-        if (!test::happens_within(test::patience(), [&] { return !board_.measuring.at(post); }))
-            violation("worker " + std::to_string(post) + " hangs");
-        const Footprint now = board_.footprints.at(post);
+        const Footprint now = footprint_of(post);
         std::cout << "  worker " << post << ": " << describe(now) << std::endl;
         std::optional<Footprint>& first = first_footprints_.at(post);
         if (!first) first = now;
-        if (!is_flat(*first, now, has_workers(post)))
+        if (!is_flat(*first, now, has_workers(post), posts.at(post).island == Path::roce))
             violation("worker " + std::to_string(post) + " has grown from " + describe(*first));
     }
+}
+
+// With no peer left there is little to allow for, so even a short run shows what each death has left behind.
+void Supervisor::leave_veterans_alone() {
+    crew_.dismiss_all_but_veterans();
+    std::cout << "With no peer left:\n";
+    for (unsigned post = 0; post < posts.size(); ++post) {
+        if (!posts.at(post).veteran) continue;
+        const Footprint& fresh = fresh_footprints_.at(post);
+        Footprint now{};
+        const bool is_rid =
+            test::happens_within(test::patience(), [&] { return is_rid_of_peers(fresh, now = footprint_of(post)); });
+        std::cout << "  worker " << post << ": " << describe(now) << std::endl;
+        if (!is_rid)
+            violation("worker " + std::to_string(post) + " holds on to its peers. It began with " + describe(fresh));
+    }
+}
+
+Footprint Supervisor::footprint_of(unsigned post) {
+    board_.measuring.at(post) = true;
+    if (!test::happens_within(test::patience(), [&] { return crew_.check(), !board_.measuring.at(post); }))
+        violation("worker " + std::to_string(post) + " hangs");
+    return board_.footprints.at(post);
 }
 
 }  // namespace anyverbs::soak

@@ -54,6 +54,8 @@ private:
     void count_kill(unsigned post);
     void resume();
     void rest();
+    void leave_veterans_alone();
+    Footprint footprint_of(unsigned post);
 
     Board& board_;
     Crew& crew_;
@@ -64,6 +66,7 @@ private:
     Time next_trouble_ = start_;
     std::optional<unsigned> stopped_;
     std::array<Watch, lane_count> watches_;
+    std::array<Footprint, posts.size()> fresh_footprints_{};  // Before any session.
     std::array<std::optional<Footprint>, posts.size()> first_footprints_;
 };
 

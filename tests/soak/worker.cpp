@@ -15,7 +15,6 @@
 #include <thread>
 #include <utility>
 
-#include "cm/ids.hpp"
 #include "soak/dice.hpp"
 #include "soak/footprint.hpp"
 #include "soak/report.hpp"
@@ -78,10 +77,10 @@ struct Seat {
 
 // Threads that poll do the NIC's work themselves. While all of them sleep, it falls to the NIC's thread.
 void drive(Board& board, const Devices& devices, std::deque<Seat>& seats, const std::atomic<bool>& sleepy,
-           unsigned thread) {
+           unsigned post, unsigned thread) {
     std::vector<pollfd> events;
     long idle_turns = 0;
-    while (!board.over) {
+    while (!board.over.at(post)) {
         bool busy = false;
         for (Seat& seat : seats) {
             const std::unique_lock turn(seat.turn, std::try_to_lock);
@@ -129,7 +128,7 @@ void hold_session_alone(const Devices& devices, unsigned post, std::uint64_t see
 }
 
 void attend(Board& board, unsigned post, Dice& dice, const Devices& devices, std::atomic<bool>& sleepy) {
-    for (pid_t child = 0; !board.over || child != 0; std::this_thread::sleep_for(10ms)) {
+    for (pid_t child = 0; !board.over.at(post) || child != 0; std::this_thread::sleep_for(10ms)) {
         if (board.leaving.at(post)) {
             is_in_exec = true;
             exec_successor();
@@ -157,7 +156,6 @@ void work(Board& board, unsigned post, std::uint64_t seed) {
     const std::string name = "worker " + std::to_string(post);
     try {
         const Devices devices{Adapter(Nic::mlx5), Adapter(Nic::efa), Adapter(Nic::generic)};
-        const test::Events manager;  // It starts the connection manager before any thread can fork.
         std::deque<Seat> seats;
         for (Lane& lane : board.lanes) {
             for (const unsigned end : {0U, 1U}) {
@@ -168,7 +166,7 @@ void work(Board& board, unsigned post, std::uint64_t seed) {
         std::atomic<bool> sleepy = dice.one_in(2);
         std::array<std::jthread, thread_count> threads;
         for (unsigned thread = 0; thread < thread_count; ++thread)
-            threads.at(thread) = std::jthread([&, thread] { drive(board, devices, seats, sleepy, thread); });
+            threads.at(thread) = std::jthread([&, thread] { drive(board, devices, seats, sleepy, post, thread); });
         try {
             attend(board, post, dice, devices, sleepy);
         } catch (const std::exception& error) {
