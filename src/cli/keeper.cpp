@@ -163,7 +163,7 @@ private:
         is_ending_ = false;
         if (kill_at_ns_ || down != swept_) {
             const bool is_late = kill_at_ns_ && now >= *kill_at_ns_;
-            for (const auto& [pid, host] : living_descendants(programs_)) {
+            for (const auto& [pid, host] : parent_.descendants().living(programs_)) {
                 const bool is_down = host && down[*host];
                 if (is_down) killed_.set(*host);
                 const bool is_doomed = is_down || kill_at_ns_;
@@ -184,7 +184,7 @@ private:
             const settings::SharedRule* rule = fabric_.rules().find(id);
             if (rule != nullptr && rule->times_fired(now_ns()) == 0) output_.say(never_fired(*rule));
         }
-        if (const auto left = job_.is_labelled ? left_running() : std::nullopt)
+        if (const auto left = job_.is_labelled ? parent_.descendants().left_running() : std::nullopt)
             output_.say(*left + " What they print from now on is lost.");
     }
 

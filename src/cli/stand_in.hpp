@@ -6,6 +6,8 @@
 #include <csignal>
 #include <functional>
 
+#include "cli/descendants.hpp"
+
 namespace anyverbs::cli {
 
 class StandIn {
@@ -14,10 +16,12 @@ public:
     StandIn();
 
     [[nodiscard]] const sigset_t& signals() const { return blocked_; }
+    [[nodiscard]] const Descendants& descendants() const { return descendants_; }
     // `become` returns only if the program cannot be started. The program does not outlive this process.
     pid_t start(const std::function<int()>& become) const;
 
 private:
+    Descendants descendants_;
     sigset_t blocked_{};
     sigset_t before_{};
     void (*on_child_)(int);

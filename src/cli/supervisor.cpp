@@ -11,13 +11,13 @@
 #include <cstdio>
 #include <cstdlib>
 #include <new>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <system_error>
 
 #include "cli/child.hpp"
-#include "cli/descendants.hpp"
 #include "cli/stand_in.hpp"
 #include "settings/run_record.hpp"
 
@@ -63,8 +63,9 @@ void hand_up(const RunRecord& record, RunRecord& outer) {
     }
 }
 
-void sum_up(std::span<const settings::FaultRule> rules, const RunRecord& record, bool is_inspected) {
-    if (const auto left = left_running()) {
+void sum_up(std::span<const settings::FaultRule> rules, const RunRecord& record, bool is_inspected,
+            const std::optional<std::string>& left) {
+    if (left) {
         std::fprintf(stderr, "anyverbs: %s What they do from now on is not counted.\n", left->c_str());
     } else if (is_inspected && record.processes == 0) {
         std::fputs("anyverbs: no process of this run used the software NIC.\n", stderr);
@@ -109,6 +110,7 @@ int supervise(const settings::Settings& settings, bool uses_seed, const std::fun
     for (const int stream : {STDIN_FILENO, STDOUT_FILENO}) close(stream);
 
     const int status = await(program, parent.signals());
+    const auto left = parent.descendants().left_running();
     const bool never_started = WIFEXITED(status) && (WEXITSTATUS(status) | 1) == 127 && record.processes == 0;
     if (outer != nullptr) hand_up(record, *outer);
     if (status != 0) print_held(record);
@@ -116,7 +118,7 @@ int supervise(const settings::Settings& settings, bool uses_seed, const std::fun
     const bool owns_rules = outer == nullptr || outer->rules_digest != record.rules_digest;
     const bool is_inspected = settings.check || settings.chaos != 0 || !settings.faults.empty();
     if (!never_started)
-        sum_up(std::span(settings.faults).first(owns_rules ? settings.faults.size() : 0), record, is_inspected);
+        sum_up(std::span(settings.faults).first(owns_rules ? settings.faults.size() : 0), record, is_inspected, left);
     if (!never_started && (status != 0 || record.errors != 0)) tell_how_to_repeat(settings, uses_seed, record);
     return status == 0 && record.errors != 0 ? status_check_failed : follow_end(status);
 }

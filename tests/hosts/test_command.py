@@ -73,6 +73,17 @@ def test_a_failure_ends_the_others_and_all_that_they_have_started(start, ending,
     assert not any(is_alive(line.split()[1]) for line in lines)
 
 
+@pytest.mark.parametrize("options", ["--hosts 2", "--check"])
+def test_what_the_shell_had_started_is_left_alone(anyverbs, options):
+    line = f"sleep 600 >&- 2>&- & echo $!; exec '{anyverbs.path}' run {options} false"
+    result = subprocess.run(["sh", "-c", line], env=anyverbs.environment, capture_output=True, text=True, check=False)
+    server = int(result.stdout)
+    assert is_alive(server)
+    os.kill(server, signal.SIGKILL)
+    assert result.returncode == 1
+    assert "left processes" not in result.stderr
+
+
 @pytest.mark.parametrize("closing", ["<&-", ">&-", "<&- >&- 2>&-"])
 @pytest.mark.parametrize("where", ["--host 1", "--hosts 2"])
 def test_a_standard_stream_may_be_closed(anyverbs, where, closing):

@@ -88,9 +88,12 @@ def test_nested_run_counts_in_the_outer_one(anyverbs):
 def test_processes_that_outlive_the_program_are_mentioned(anyverbs):
     waits_for_supervisor = "(while kill -0 $PPID; do sleep 0.05; done) >&- 2>&- & printf $!"
     result = anyverbs("run", "--check", "sh", "-c", waits_for_supervisor)
-    assert "left processes running" in result.stderr
-    if os.path.exists("/proc/thread-self/children"):
-        assert f": sh (pid {result.stdout})." in result.stderr
+    assert f"left processes running: sh (pid {result.stdout})." in result.stderr
+
+
+def test_a_helper_that_ends_with_the_program_is_not_mentioned(anyverbs):
+    script = "import os\nreading, writing = os.pipe()\nif os.fork() == 0: os.close(writing), os.read(reading, 1), os._exit(0)"
+    assert "left processes" not in anyverbs("run", "--check", *python(script)).stderr
 
 
 def test_hangup_of_the_terminal_reaches_the_program(anyverbs):
