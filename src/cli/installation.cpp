@@ -51,6 +51,14 @@ bool lets_others_rename(std::string folder) {
     return false;
 }
 
+// A child may become another user.
+bool lets_others_pass(std::string folder) {
+    for (struct stat status{}; !folder.empty(); folder = parent_of(folder)) {
+        if (stat(folder.c_str(), &status) != 0 || (status.st_mode & S_IXOTH) == 0) return false;
+    }
+    return true;
+}
+
 // False if the name is taken by anything but a folder that only this user can change.
 bool claim_folder(const std::string& folder) {
     constexpr mode_t mode = 0711;  // A child may become another user.
@@ -87,8 +95,13 @@ std::string link_below(const char* temporary, const std::string& target) {
 // path through /proc would end with its descriptor. A link depends on nothing that a child can change.
 std::string preloadable_prefix() {
     if (is_preloadable(own_prefix())) return own_prefix();
+    std::array<const char*, 2> places{std::getenv("TMPDIR"), "/tmp"};
+    std::error_code absent;
+    if (places[0] != nullptr && lets_others_pass(own_prefix()) &&
+        !lets_others_pass(std::filesystem::canonical(places[0], absent)))
+        std::swap(places[0], places[1]);
     std::string causes;
-    for (const char* temporary : std::array<const char*, 2>{std::getenv("TMPDIR"), "/tmp"}) {
+    for (const char* temporary : places) {
         if (temporary == nullptr || *temporary == '\0') continue;
         try {
             return link_below(temporary, own_prefix());

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -105,6 +106,15 @@ def test_unfit_tmpdir_gives_way_to_tmp(anyverbs, tmp_path, name):
             pytest.skip("only root can give a folder away")
         os.chown(tmp_path / name, 12345, -1)
     link = link_of(anyverbs, TMPDIR=str(tmp_path / name))
+    link.unlink()
+    assert link.parents[1] == Path("/tmp").resolve()
+
+
+def test_the_link_is_as_open_to_other_users_as_the_installation(anyverbs, prefix):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        Path(folder).chmod(0o755)
+        anyverbs.path = shutil.copytree(prefix, Path(folder, prefix.name), symlinks=True) / "bin/anyverbs"
+        link = link_of(anyverbs)
     link.unlink()
     assert link.parents[1] == Path("/tmp").resolve()
 
