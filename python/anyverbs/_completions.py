@@ -62,21 +62,19 @@ class CompletionQueue(_native.CompletionQueueBase):
         """Waits for one completion."""
         if timeout is None and (ready := self.poll(1)):
             return ready[0]
-        return self.wait(1, timeout)[0]
+        return self._wait("CompletionQueue.next", 1, timeout)[0]
 
     async def next_async(self, timeout: float | None = None) -> Completion:
         """next(), for asyncio."""
-        return (await self.wait_async(1, timeout))[0]
+        return (await self._wait_async("CompletionQueue.next", 1, timeout))[0]
 
     def wait(self, limit: int = 64, timeout: float | None = None) -> list[Completion]:
         """Waits for the first completion, and takes up to `limit`."""
-        return wait("CompletionQueue.wait", self, lambda: self.poll(limit) or None, timeout, self._own_arm())
+        return self._wait("CompletionQueue.wait", limit, timeout)
 
     async def wait_async(self, limit: int = 64, timeout: float | None = None) -> list[Completion]:
         """wait(), for asyncio."""
-        return await wait_async(
-            "CompletionQueue.wait", self, lambda: self.poll(limit) or None, timeout, self._own_arm()
-        )
+        return await self._wait_async("CompletionQueue.wait", limit, timeout)
 
     def arm(self, *, solicited_only: bool = False) -> None:
         """Asks for an event at the next completion. In your own event loop: arm, poll, and only then sleep."""
@@ -95,10 +93,16 @@ class CompletionQueue(_native.CompletionQueueBase):
         """Changes its depth, and keeps what it holds."""
         _native.resize(self, depth)
 
-    def _own_arm(self) -> Arm:
+    def _wait(self, call: str, limit: int, timeout: float | None) -> list[Completion]:
+        return wait(call, self, lambda: self.poll(limit) or None, timeout, self._own_arm(call))
+
+    async def _wait_async(self, call: str, limit: int, timeout: float | None) -> list[Completion]:
+        return await wait_async(call, self, lambda: self.poll(limit) or None, timeout, self._own_arm(call))
+
+    def _own_arm(self, call: str) -> Arm:
         if self._shares_channel:
             cause = "this queue shares a channel. Call arm() and poll() here, and wait with the channel's next_event()"
-            raise InvalidArgumentError(errno.EINVAL, "CompletionQueue.wait", cause)
+            raise InvalidArgumentError(errno.EINVAL, call, cause)
         return self.arm
 
     def _details(self) -> str:

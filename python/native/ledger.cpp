@@ -122,9 +122,7 @@ std::vector<Ledger::Tag> Ledger::tags() const {
 void Ledger::release_all() {
     std::vector<Entry> dropped;
     dropped.reserve(entries_.size());
-    for (const Entry& entry : entries_) {
-        if (entry.tag != 0) dropped.push_back(take(entry.tag));
-    }
+    for (const Tag tag : tags()) dropped.push_back(take(tag));
     unsignaled_ = 0;
     for (Entry& entry : dropped) release(std::move(entry));
 }

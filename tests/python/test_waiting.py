@@ -60,6 +60,13 @@ def idle(request):
     return owner, getattr(owner, name), getattr(owner, name + "_async")
 
 
+def test_a_timeout_names_the_call_that_was_made():
+    queue = av.CompletionQueue(av.Device())
+    for call in (lambda: queue.next(0), lambda: asyncio.run(queue.next_async(0))):
+        with pytest.raises(TimeoutError, match=r"CompletionQueue\.next"):
+            call()
+
+
 def test_a_wait_takes_a_timeout(idle):
     _, wait, wait_async = idle
     for call in (wait, lambda timeout: asyncio.run(wait_async(timeout=timeout))):
