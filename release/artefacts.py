@@ -4,6 +4,7 @@ import shutil
 import sys
 import tarfile
 import tempfile
+from importlib import metadata
 from pathlib import Path
 
 from release import supplies
@@ -54,7 +55,7 @@ def _fresh_configuration(target: Target) -> Path:
 def _builder(version: str) -> Path:
     """That version of Python, with what pyproject.toml needs to build."""
     python = supplies.python(version)
-    pins = [line for line in run(sys.executable, "-m", "pip", "freeze").split() if line.startswith(("nanob", "scikit"))]
+    pins = [f"{name}=={metadata.version(name)}" for name in ("nanobind", "scikit-build-core")]
     run(python, "-m", "pip", "install", "--quiet", *pins)
     return python
 

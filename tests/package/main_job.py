@@ -52,13 +52,13 @@ def check_bench(launcher):
     assert json.loads(result.stdout)["results"][0]["bytes_per_second"] > 0
 
 
-def check_two_hosts(launcher):
-    """Stock perftest, with its server on one simulated host and its client on another."""
-    script = """
-        tool="ib_write_bw --rdma_cm --CPU-freq --size 4096 --iters 20"
+def check_two_hosts(launcher, root=Path("/")):
+    """Stock perftest, with its server on one simulated host and its client on another. `root` has the programs."""
+    script = f"""
+        tool="{root / "usr/bin/ib_write_bw"} --rdma_cm --CPU-freq --size 4096 --iters 20"
         if [ "$ANYVERBS_HOST" = 0 ]; then exec $tool; fi
-        until $tool host0; do sleep 0.05; done
+        until $tool host0; do {root / "bin/sleep"} 0.05; done
     """
-    result = attempt(*launcher, "run", "--hosts", "2", "--require-traffic", "--", "sh", "-c", script)
+    result = attempt(*launcher, "run", "--hosts", "2", "--require-traffic", "--", root / "bin/sh", "-c", script)
     assert result.returncode == 0, result.stderr
     assert re.search(r"(?m)^host1: +4096 +20 ", result.stdout)

@@ -1,4 +1,4 @@
-"""The aarch64 artefacts under qemu-user, among Debian's own aarch64 programs."""
+"""The aarch64 artefacts under QEMU, among Debian's own aarch64 programs."""
 
 import re
 import shutil
@@ -7,10 +7,12 @@ import tarfile
 import zipfile
 
 import pytest
-from main_job import attempt
+from main_job import attempt, check_two_hosts
+from virtual_machine import run_in_machine
 
 from release import supplies
 from release.supplies import ROOT, run
+from release.targets import AARCH64
 
 PACKAGES = [
     *("perftest", "python3", "dash", "coreutils", "libgtest-dev", "libgmock-dev", "libfabric-dev"),
@@ -44,21 +46,9 @@ def archive(artefact, tmp_path_factory):
     return next(home.iterdir())
 
 
-def check_two_hosts(emulator, system, launcher):
-    script = f"""
-        tool="{system}/usr/bin/ib_write_bw --rdma_cm --CPU-freq --size 4096 --iters 20"
-        if [ "$ANYVERBS_HOST" = 0 ]; then exec $tool; fi
-        until $tool host0; do :; done
-    """
-    options = ["--hosts", "2", "--require-traffic"]
-    result = attempt(*emulator, launcher, "run", *options, "--", system / "bin/dash", "-c", script)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert re.search(r"(?m)^host1: +4096 +20 ", result.stdout)
-
-
 def test_the_debian_package_runs_perftest_between_two_hosts(artefact, emulator, system, tmp_path):
     run("dpkg-deb", "--extract", artefact("*_arm64.deb"), tmp_path)
-    check_two_hosts(emulator, system, tmp_path / "usr/bin/anyverbs")
+    check_two_hosts([*emulator, tmp_path / "usr/bin/anyverbs"], system)
 
 
 @pytest.mark.parametrize("tool", ["ib_send_lat", "ib_write_bw", "ib_read_bw", "ib_atomic_lat"])
@@ -82,10 +72,20 @@ def test_a_wheel(artefact, emulator, system, abi, tmp_path):
     example = shutil.copy(ROOT / "examples/python/hello.py", tmp_path)
     result = attempt(*emulator, home / "bin/python3", example)
     assert "arrived over" in result.stdout, result.stderr
-    check_two_hosts(emulator, system, tmp_path / "anyverbs/bin/anyverbs")
+    check_two_hosts([*emulator, tmp_path / "anyverbs/bin/anyverbs"], system)
 
 
-def test_the_verbs_suite(emulator, system, archive):
+def test_the_cpp_library(emulator, archive, tmp_path):
+    options = [f"--toolchain={AARCH64.toolchain_file()}", f"-Danyverbs_DIR={archive}/lib/cmake/anyverbs"]
+    run("cmake", "-S", ROOT / "examples/cpp", "-B", tmp_path, "-GNinja", *options)
+    run("cmake", "--build", tmp_path, "--target", "hello")
+    runtime = next(AARCH64.sysroot().parents[1].glob("lib/gcc/*/*/libstdc++.so.6")).parent  # Debian's is too old.
+    result = attempt(*emulator, "-E", f"LD_LIBRARY_PATH={runtime}", tmp_path / "hello")
+    assert result.stdout.startswith("The sum is 500500"), result.stderr
+
+
+@pytest.fixture(scope="module")
+def verbs_suite(system):
     build = supplies.WORK / "tests-aarch64"
     settings = {
         "SYSTEM_NAME": "Linux",
@@ -96,6 +96,18 @@ def test_the_verbs_suite(emulator, system, archive):
     }
     run("cmake", "-S", ROOT, "-B", build, "-GNinja", *(f"-DCMAKE_{name}={value}" for name, value in settings.items()))
     run("cmake", "--build", build, "--target", "verbs-tests")
-    suite = [build / "tests/verbs/verbs-tests", "--gtest_brief=1", f"--gtest_filter=-{':'.join(BEYOND_QEMU)}"]
+    return build / "tests/verbs/verbs-tests"
+
+
+def test_the_verbs_suite(emulator, archive, verbs_suite):
+    suite = [verbs_suite, "--gtest_brief=1", f"--gtest_filter=-{':'.join(BEYOND_QEMU)}"]
     launcher = [archive / "bin/anyverbs", "run", "--quiet", "--fabric", archive.parent.name, "--"]
     subprocess.run([*emulator, *launcher, *suite], check=True, timeout=900)
+
+
+def test_the_rest_of_the_verbs_suite_under_a_kernel(system, archive, verbs_suite, tmp_path):
+    root = tmp_path / "root"
+    shutil.copytree(archive, root / "anyverbs", symlinks=True)
+    run("aarch64-linux-gnu-strip", "--strip-debug", "-o", root / "suite", verbs_suite)
+    script = f"/anyverbs/bin/anyverbs run --quiet -- /suite --gtest_color=no '--gtest_filter={':'.join(BEYOND_QEMU)}'"
+    assert "[  PASSED  ] 10 tests" in run_in_machine(root, system, script)

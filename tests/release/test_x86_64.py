@@ -11,6 +11,15 @@ from release import supplies
 from release.supplies import ROOT, run
 from release.targets import OTHER_COMPILERS, X86_64
 
+# A card would want a privilege for this.
+SCRIPT_WITH_ADVICE = """
+import os
+os.environ["ANYVERBS_LINK"] = "ethernet"
+import anyverbs as av
+domain = av.ProtectionDomain(av.Device())
+av.QueuePair(domain, av.CompletionQueue(domain.device), transport=av.Transport.RAW_PACKET)
+"""
+
 
 def check_launcher(launcher, home):
     check_perftest([launcher], home)
@@ -27,6 +36,14 @@ def test_a_wheel(artefact, version, tmp_path):
     example = shutil.copy(ROOT / "examples/python/hello.py", tmp_path)
     assert "arrived over" in attempt(home / "bin/python", example).stdout
     check_launcher(home / "bin/anyverbs", home)
+
+
+def test_advice_reaches_the_user_of_a_wheel_with_a_suppression_that_lasts(artefact, tmp_path):
+    python = supplies.python("3.14")
+    run(python, "-m", "pip", "install", "--no-index", "--target", tmp_path, artefact("*-abi3-*_x86_64.whl"))
+    (tmp_path / "job.py").write_text(SCRIPT_WITH_ADVICE)
+    result = attempt(tmp_path / "anyverbs/bin/anyverbs", "run", "--check", "--", python, tmp_path / "job.py")
+    assert ":^_native.abi3.so$  # In a file for --suppress" in result.stderr
 
 
 def test_a_wheel_on_the_oldest_glibc(artefact, tmp_path):
@@ -60,6 +77,10 @@ def test_a_package(prefix, tmp_path):
     run("cmake", "-S", source, "-B", binary, "-GNinja", f"-DCMAKE_PREFIX_PATH={prefix}")
     run("cmake", "--build", binary, "--target", "hello")
     assert attempt(binary / "hello").stdout.startswith("The sum is 500500")
+
+
+def test_apt_accepts_the_debian_package(artefact):
+    assert "Inst anyverbs " in run("apt-get", "install", "--simulate", "--reinstall", artefact("*_amd64.deb"))
 
 
 @pytest.mark.parametrize("target", OTHER_COMPILERS, ids=lambda target: target.name)

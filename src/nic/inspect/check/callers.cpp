@@ -21,6 +21,10 @@ bool is_plumbing(const Frame& frame) noexcept {
            has(frame.file, "include/infiniband/") || has(frame.file, "include/rdma/") || has(frame.module, "/libc.so");
 }
 
+bool is_in_our_api(const Frame& frame) noexcept {
+    return has(frame.module, "/anyverbs/_native.") || has(frame.module, "/libanyverbs.so");
+}
+
 }  // namespace
 
 const Frame* caller_in(std::span<const Frame> frames) noexcept {
@@ -33,14 +37,15 @@ std::string place_of(const Frame& frame) {
                               : fmt::format("{}:{}", frame.file, frame.line);
 }
 
-// All of the main thread's traces have main() in them.
+// All of the main thread's traces have main() in them. An offset in our own API would change with each release.
 std::string name_of(const Frame& frame) {
+    if (frame.function.empty() && is_in_our_api(frame)) return last_part(frame.module);
     return frame.function.empty() || frame.function == "main" ? last_part(place_of(frame)) : frame.function;
 }
 
 // Our APIs make the calls that their user asks for, wherever they were built.
 bool is_users(const Frame& frame) {
-    if (has(frame.module, "/anyverbs/_native.") || has(frame.module, "/libanyverbs.so")) return true;
+    if (is_in_our_api(frame)) return true;
     if (!frame.file.empty() && access(frame.file.c_str(), F_OK) == 0) return true;
     return frame.is_in_program && !frame.module.starts_with("/usr/bin/") && !frame.module.starts_with("/usr/sbin/");
 }
