@@ -92,7 +92,7 @@ def test_processes_that_outlive_the_program_are_mentioned(anyverbs):
 
 
 def test_a_helper_that_ends_with_the_program_is_not_mentioned(anyverbs):
-    script = "import os\nreading, writing = os.pipe()\nif os.fork() == 0: os.close(writing), os.read(reading, 1), os._exit(0)"
+    script = "from multiprocessing import resource_tracker; resource_tracker.ensure_running()"
     assert "left processes" not in anyverbs("run", "--check", *python(script)).stderr
 
 
