@@ -30,21 +30,8 @@ def run_in_machine(root, system, script):
     (root / "init").chmod(0o755)
     image = root.with_name("initrd")
     supplies.run("sh", "-c", 'find . | cpio --create --format=newc --owner=0:0 >"$0"', image, cwd=root)
-    machine = [
-        "qemu-system-aarch64",
-        "-M",
-        "virt",
-        "-cpu",
-        "neoverse-n1",
-        "-smp",
-        "2",
-        "-m",
-        "4G",
-        "-nic",
-        "none",
-        "-nographic",
-        "-no-reboot",
-    ]
+    machine = ["qemu-system-aarch64", "-M", "virt", "-cpu", "neoverse-n1", "-smp", "2", "-m", "4G"]
+    machine += ["-nic", "none", "-nographic", "-no-reboot"]
     boot = ["-kernel", next(kernel.glob("boot/vmlinuz-*")), "-initrd", image, "-append", "quiet panic=-1"]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
     console = subprocess.run([*machine, *boot], **pipes, text=True, timeout=900, check=True).stdout
