@@ -7,6 +7,7 @@
 #include <atomic>
 #include <csignal>
 #include <cstring>
+#include <optional>
 #include <set>
 #include <thread>
 #include <vector>
@@ -29,6 +30,39 @@ TEST(Fork, MayMeetTheFirstCallOfAnotherThread) {
             in_a_process(first_call);
         });
     }
+}
+
+// glibc lets other threads run while it is in one of the program's fork handlers.
+TEST(Fork, MayHaveBegunBeforeTheFirstCallOfAnotherThread) {
+    ONLY_ON_ANYVERBS();
+#ifdef ANYVERBS_SANITIZED
+    GTEST_SKIP() << "the sanitizers' own locks do not survive a fork beside a busy thread";
+#endif
+    in_a_process([] {
+        static std::atomic<int> step{0};
+        const auto dawdle = [] {
+            int fresh = 0;
+            if (step.compare_exchange_strong(fresh, 1))
+                happens_within(std::chrono::seconds(1), [] { return step == 2; });
+        };
+        must(pthread_atfork(dawdle, nullptr, nullptr));
+        std::optional<Events> events;
+        Id listener;
+        std::jthread other([&] {
+            wait_until([] { return step == 1; });
+            listener = events.emplace().create();
+            must(rdma_bind_addr(listener.get(), Ip(local_host(), 0).get()));
+            step = 2;
+        });
+        in_a_process([&] {
+            // A child that had missed its fork handlers would take the parent's id for its own.
+            if (step == 2) {
+                EXPECT_NE(rdma_listen(listener.get(), 1), 0);
+            }
+            const Events own;
+            must(rdma_bind_addr(own.create().get(), Ip(local_host(), 0).get()));
+        });
+    });
 }
 
 Id resolving(const Events& events) {

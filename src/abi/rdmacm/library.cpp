@@ -1,13 +1,12 @@
 #include "abi/rdmacm/library.hpp"
 
 #include <fcntl.h>
-#include <pthread.h>
 
 #include <atomic>
 #include <utility>
 
 #include "abi/entry.hpp"
-#include "nic/base/once.hpp"
+#include "nic/base/forks.hpp"
 #include "nic/base/race_detector.hpp"
 #include "nic/cm/id.hpp"
 #include "nic/inspect/check/checker.hpp"
@@ -32,10 +31,11 @@ void check_verb(int result, const char* verb) {
 }
 
 Library& Library::obtain() {
-    static constinit nic::Once once;
-    once.run([] {
-        if (the_library == nullptr) nic::race_detector::made(new Library(nic::Nic::obtain()));
-    });
+    if (the_library == nullptr) {
+        nic::Nic& own = nic::Nic::obtain();
+        const auto no_fork = nic::hold_up_forks();
+        if (the_library == nullptr) the_library = nic::race_detector::made(new Library(own));
+    }
     return nic::race_detector::found(the_library.load());
 }
 
@@ -43,16 +43,11 @@ Library::Library(nic::Nic& own)
     : lock(own.core.control), manager(own.connections), ledger(own.core.settings), devices_(own.core.devices.size()) {
     exists = true;
     // Registered after the NIC's handlers, so ours takes its mutex first, and runs last in the child.
-    static std::atomic<Library*> self{nullptr};
-    self = nic::race_detector::made(this);
-    const int result = pthread_atfork([] { nic::race_detector::found(self.load()).opening_.lock(); },
-                                      [] { self.load()->opening_.unlock(); }, [] { self.load()->after_fork_child(); });
-    if (result != 0) nic::refuse(result, "a fork handler could not be registered");
-    the_library = this;
+    nic::follow_forks({[] { the_library.load()->opening_.lock(); }, [] { the_library.load()->opening_.unlock(); },
+                       [] { the_library.load()->after_fork_child(); }});
 }
 
 void Library::after_fork_child() noexcept {
-    the_library = this;
     for (OpenDevice& device : devices_) device.xrcd = nullptr;
     opening_.unlock();
     const nic::Guard guard(lock);

@@ -1,8 +1,6 @@
 
 #include "nic/assembly/nic.hpp"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
@@ -13,7 +11,7 @@
 #include "nic/assembly/guest/guest.hpp"
 #include "nic/base/explain.hpp"
 #include "nic/base/fault_guard.hpp"
-#include "nic/base/once.hpp"
+#include "nic/base/forks.hpp"
 #include "nic/base/race_detector.hpp"
 #include "nic/base/refusal.hpp"
 #include "nic/base/rendezvous.hpp"
@@ -65,8 +63,6 @@ const Profile& profile_of(settings::NicKind kind) {
     }
 }
 
-constinit bool has_followed_fork = false;
-
 capture::File* capture_file() noexcept {
     const Inspector* inspector = Inspector::if_any();
     return inspector != nullptr && inspector->capture() != nullptr ? &inspector->capture()->file() : nullptr;
@@ -81,10 +77,12 @@ capture::File* capture_file() noexcept {
 }  // namespace
 
 Nic& Nic::obtain() {
-    static constinit Once once;
-    once.run([] {
-        if (!has_followed_fork) race_detector::made(new Nic(read_settings()));
-    });
+    static constinit std::atomic<bool> is_made{false};
+    if (!is_made) {
+        const auto no_fork = hold_up_forks();
+        if (!is_made) race_detector::made(new Nic(read_settings()));
+        is_made = true;
+    }
     return race_detector::found(&existing());
 }
 
@@ -111,19 +109,15 @@ Nic::Nic(settings::Settings chosen)
     if (settings.check || settings.chaos != 0 || !settings.faults.empty() || !settings.pcap.empty())
         Inspector::obtain(registry);
     follow_topology();
-    pthread_atfork(
-        [] {
-            instance->lifecycle_.lock();
-            instance->forking_.emplace(instance->core);
-        },
-        [] {
-            instance->forking_.reset();
-            instance->lifecycle_.unlock();
-        },
-        [] {
-            has_followed_fork = true;
-            instance->after_fork_child();
-        });
+    const auto before = [] {
+        instance->lifecycle_.lock();
+        instance->forking_.emplace(instance->core);
+    };
+    const auto in_parent = [] {
+        instance->forking_.reset();
+        instance->lifecycle_.unlock();
+    };
+    follow_forks({before, in_parent, [] { instance->after_fork_child(); }});
     std::atexit([] { instance->finish_at_exit(); });
     guest::move_in();
 }

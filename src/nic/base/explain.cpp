@@ -14,7 +14,6 @@
 #include <utility>
 
 #include "nic/base/held.hpp"
-#include "nic/base/once.hpp"
 #include "nic/base/system.hpp"
 #include "nic/base/work_causes.hpp"
 
@@ -96,6 +95,10 @@ private:
 };
 constinit Repeats repeats;
 
+[[gnu::constructor(101)]] void start_afresh_after_forks() noexcept {
+    pthread_atfork(nullptr, nullptr, [] { repeats.after_fork_child(); });
+}
+
 [[gnu::destructor(101)]] void sum_up_last_of_all() noexcept { repeats.sum_up(); }
 
 }  // namespace
@@ -121,11 +124,7 @@ void print_line(fmt::string_view text, fmt::format_args arguments) noexcept {
     errno = saved_errno;
 }
 
-void enable_explanations(Explain wanted) noexcept {
-    static constinit Once once;
-    once.run([] { pthread_atfork(nullptr, nullptr, [] { repeats.after_fork_child(); }); });
-    level = wanted;
-}
+void enable_explanations(Explain wanted) noexcept { level = wanted; }
 
 Explain explanation_level() noexcept { return level; }
 

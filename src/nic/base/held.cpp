@@ -14,7 +14,6 @@
 #include <utility>
 
 #include "nic/base/explain.hpp"
-#include "nic/base/once.hpp"
 #include "nic/base/supervised.hpp"
 #include "nic/base/system.hpp"
 
@@ -82,7 +81,8 @@ struct Store {
 };
 
 // Null until a line is held.
-std::atomic<Store*> the_store{nullptr};
+Store only_store;                        // Not a static of a function, whose guard could stay taken in a forked child.
+std::atomic<Store*> the_store{nullptr};  // Null until a line has been held.
 
 void on_exit_with(int status, void* /*unused*/) {
     Store& store = *the_store;
@@ -92,15 +92,15 @@ void on_exit_with(int status, void* /*unused*/) {
     if (guard) store.remove_if([](const Held&) { return true; });
 }
 
-Store& obtain_store() noexcept {
-    static Store store;
-    static constinit Once once;
-    once.run([] {
-        the_store = &store;
-        on_exit(on_exit_with, nullptr);
-        pthread_atfork(nullptr, nullptr, [] { new (&store) Store{}; });
+[[gnu::constructor(101)]] void forget_lines_after_forks() noexcept {
+    pthread_atfork(nullptr, nullptr, [] {
+        if (Store* store = the_store) new (store) Store{};
     });
-    return store;
+}
+
+Store& obtain_store() noexcept {
+    if (the_store == nullptr && the_store.exchange(&only_store) == nullptr) on_exit(on_exit_with, nullptr);
+    return only_store;
 }
 
 // The wait for a recovery must not start again with each try, nor with each other queue pair that has the same trouble.

@@ -9,7 +9,6 @@
 #include <new>
 
 #include "nic/base/explain.hpp"
-#include "nic/base/once.hpp"
 
 namespace anyverbs::nic {
 namespace {
@@ -26,10 +25,12 @@ constinit std::mutex mutex;
 constinit std::array<Entry, 64> entries{};  // A ring.
 constinit std::uint64_t count = 0;
 
+[[gnu::constructor(101)]] void free_mutex_after_forks() noexcept {
+    pthread_atfork(nullptr, nullptr, [] { new (&mutex) std::mutex; });
+}
+
 // A signal handler may have interrupted the holder, so it gives up in the end.
 std::unique_lock<std::mutex> hold() noexcept {
-    static constinit Once once;
-    once.run([] { pthread_atfork(nullptr, nullptr, [] { new (&mutex) std::mutex; }); });
     std::unique_lock lock(mutex, std::try_to_lock);
     for (int tries = 0; !lock && tries != 1000; ++tries) {
         sched_yield();

@@ -12,6 +12,7 @@
 #include <string_view>
 #include <utility>
 
+#include "nic/base/forks.hpp"
 #include "nic/base/supervised.hpp"
 #include "nic/base/system.hpp"
 #include "nic/base/threads.hpp"
@@ -155,19 +156,18 @@ Printer::Printer(const settings::Settings& settings)
         self->queueing_.unlock();
         self->printing_.unlock();
     };
-    pthread_atfork(
-        [] {
-            self->printing_.lock();
-            self->queueing_.lock();
-        },
-        unlock,
-        [] {
-            self->queued_.clear();
-            self->briefs_.clear();
-            self->suppressed_ = 0;
-            self->is_behind_ = false;
-            unlock();
-        });
+    const auto lock = [] {
+        self->printing_.lock();
+        self->queueing_.lock();
+    };
+    const auto start_afresh = [] {
+        self->queued_.clear();
+        self->briefs_.clear();
+        self->suppressed_ = 0;
+        self->is_behind_ = false;
+        unlock();
+    };
+    follow_forks({lock, unlock, start_afresh});  // It is made together with the NIC, while forks are held up.
 }
 
 void Printer::queue(Finding finding) {
