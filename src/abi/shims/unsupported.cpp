@@ -13,8 +13,7 @@ using namespace anyverbs;
 long refuse(const char* function, long result) {
     try {
         // It may be the first call of all.
-        static const settings::Explain level = settings::from_environment().explanations();
-        nic::enable_explanations(level);
+        nic::enable_explanations(settings::from_environment().explanations());
     } catch (const std::exception&) {  // Listing the devices reports bad settings.
     }
     nic::Call(function).refused(EOPNOTSUPP, "it is not implemented");

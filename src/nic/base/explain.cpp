@@ -30,17 +30,18 @@ struct Cause {
 };
 
 // Not a thread_local: the fault guard puts all of ours in the loader's small reserve, which dlopen must find room in.
+constinit pthread_key_t cause_key{};
+
+[[gnu::constructor(101)]] void make_cause_key() noexcept {
+    pthread_key_create(&cause_key, [](void* cause) { delete static_cast<Cause*>(cause); });
+}
+
 // Null if there is no memory.
 Cause* last_cause(bool make) noexcept {
-    static const pthread_key_t key = [] {
-        pthread_key_t made{};
-        pthread_key_create(&made, [](void* cause) { delete static_cast<Cause*>(cause); });
-        return made;
-    }();
-    auto* cause = static_cast<Cause*>(pthread_getspecific(key));
+    auto* cause = static_cast<Cause*>(pthread_getspecific(cause_key));
     if (cause != nullptr || !make) return cause;
     std::unique_ptr<Cause> fresh(new (std::nothrow) Cause{});
-    return pthread_setspecific(key, fresh.get()) == 0 ? fresh.release() : nullptr;
+    return pthread_setspecific(cause_key, fresh.get()) == 0 ? fresh.release() : nullptr;
 }
 
 class Repeats {
