@@ -1,7 +1,5 @@
 #include "cli/descendants.hpp"
 
-#include <fmt/format.h>
-#include <fmt/ranges.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -13,7 +11,6 @@
 #include <fstream>
 #include <sstream>
 #include <string>
-#include <thread>
 
 #include "cli/collector.hpp"
 #include "settings/hosts.hpp"
@@ -38,9 +35,23 @@ std::optional<std::uint8_t> mark_of(pid_t pid) {
     return static_cast<std::uint8_t>(limit.rlim_cur - first_mark);
 }
 
-bool has_children() {
-    siginfo_t ignored{};
-    return waitid(P_ALL, 0, &ignored, WEXITED | WNOHANG | WNOWAIT) == 0;
+// The kernel's line reads "PID (NAME) STATE PARENT ...", and the name may hold anything.
+std::multimap<pid_t, pid_t> living_by_parent() {
+    std::multimap<pid_t, pid_t> found;
+    std::error_code unreadable;
+    for (const auto& entry : std::filesystem::directory_iterator("/proc", unreadable)) {
+        const pid_t pid = std::atoi(entry.path().filename().c_str());
+        std::string line;
+        if (pid != 0) std::getline(std::ifstream(entry.path() / "stat"), line, '\0');
+        std::istringstream fields(line.substr(line.rfind(')') + 1));
+        char state = 0;
+        pid_t parent = 0;
+        // A process whose first thread has ended shows as a zombie too.
+        if (fields >> state >> parent &&
+            (state != 'Z' || std::filesystem::hard_link_count(entry.path() / "task", unreadable) > 3))
+            found.emplace(parent, pid);
+    }
+    return found;
 }
 
 std::optional<std::uint8_t> host_in_environment(pid_t pid) {
@@ -50,48 +61,37 @@ std::optional<std::uint8_t> host_in_environment(pid_t pid) {
     return settings::host_in(entries);
 }
 
+std::optional<std::string> name_children() {
+    pid_t ended = 0;
+    while ((ended = waitpid(-1, nullptr, WNOHANG)) > 0) {
+    }
+    if (ended != 0) return std::nullopt;
+    constexpr int most_named = 4;
+    std::ifstream children("/proc/thread-self/children");
+    std::string names;
+    int count = 0;
+    bool has_collector = false;
+    for (pid_t pid = 0; children >> pid;) {
+        std::string name = name_of(pid);
+        has_collector |= name == collector_name;
+        if (name.empty() || name == collector_name || ++count > most_named) continue;
+        std::ranges::replace_if(
+            name, [](char letter) { return letter < ' ' || letter > '~'; }, '?');
+        names.append(count == 1 ? ": " : ", ").append(name).append(" (pid ").append(std::to_string(pid)).append(")");
+    }
+    if (count == 0 && has_collector) return std::nullopt;
+    if (count > most_named) names += " and " + std::to_string(count - most_named) + " more";
+    return "the program has left processes running" + names + ".";
+}
+
 }  // namespace
 
-Descendants::Descendants() {
-    if (!has_children()) return;
-    const auto by_parent = living_by_parent();
-    std::vector<pid_t> parents{getpid()};
-    for (std::size_t i = 0; i < parents.size(); ++i) {
-        for (auto [child, end] = by_parent.equal_range(parents[i]); child != end; ++child) {
-            parents.push_back(child->second.pid);
-            inherited_.push_back(child->second);
-        }
-    }
-}
-
-// The kernel's line reads "PID (NAME) STATE PARENT ...", and the name may hold anything.
-std::multimap<pid_t, Descendants::Process> Descendants::living_by_parent() const {
-    constexpr int fields_before_start = 17;
-    std::multimap<pid_t, Process> found;
-    std::error_code unreadable;
-    for (const auto& entry : std::filesystem::directory_iterator("/proc", unreadable)) {
-        Process process{.pid = std::atoi(entry.path().filename().c_str()), .started = 0};
-        std::string line;
-        if (process.pid != 0) std::getline(std::ifstream(entry.path() / "stat"), line, '\0');
-        std::istringstream fields(line.substr(line.rfind(')') + 1));
-        char state = 0;
-        pid_t parent = 0;
-        fields >> state >> parent;
-        for (int i = 0; i != fields_before_start; ++i) fields >> line;
-        if (!(fields >> process.started) || std::ranges::count(inherited_, process) != 0) continue;
-        // A process whose first thread has ended shows as a zombie too.
-        if (state != 'Z' || std::filesystem::hard_link_count(entry.path() / "task", unreadable) > 3)
-            found.emplace(parent, process);
-    }
-    return found;
-}
-
-std::vector<Descendant> Descendants::living(const std::map<pid_t, std::uint8_t>& children) const {
-    const auto by_parent = living_by_parent();
+std::vector<Descendant> living_descendants(const std::map<pid_t, std::uint8_t>& children) {
+    const std::multimap<pid_t, pid_t> by_parent = living_by_parent();
     std::vector<Descendant> found{{getpid(), std::nullopt}};
     for (std::size_t i = 0; i < found.size(); ++i) {
         for (auto [child, end] = by_parent.equal_range(found[i].pid); child != end; ++child) {
-            const pid_t pid = child->second.pid;
+            const pid_t pid = child->second;
             if (name_of(pid) == collector_name) continue;
             const auto host = children.contains(pid) ? children.at(pid) : host_in_environment(pid);
             found.push_back({pid, host ? host : found[i].host ? found[i].host : mark_of(pid)});
@@ -108,29 +108,11 @@ void mark_descendants(std::uint8_t host) {
     setrlimit(marked_limit, &limit);
 }
 
-// Some helpers end only once their program has, as does the resource tracker of Python's multiprocessing.
-std::optional<std::string> Descendants::left_running() const {
-    using namespace std::chrono_literals;
-    std::vector<std::string> names;
-    for (const auto deadline = std::chrono::steady_clock::now() + 500ms;; std::this_thread::sleep_for(5ms)) {
-        while (waitpid(-1, nullptr, WNOHANG) > 0) {
-        }
-        if (!has_children()) return std::nullopt;
-        names.clear();
-        const auto by_parent = living_by_parent();
-        for (auto [child, end] = by_parent.equal_range(getpid()); child != end; ++child) {
-            std::string name = name_of(child->second.pid);
-            std::ranges::replace_if(
-                name, [](char letter) { return letter < ' ' || letter > '~'; }, '?');
-            if (name != collector_name) names.push_back(fmt::format("{} (pid {})", name, child->second.pid));
-        }
-        if (names.empty()) return std::nullopt;
-        if (std::chrono::steady_clock::now() > deadline) break;
+std::optional<std::string> left_running(const std::function<void(int)>& wait) {
+    using Clock = std::chrono::steady_clock;
+    for (const auto deadline = Clock::now() + std::chrono::milliseconds(500);; wait(5)) {
+        if (auto named = name_children(); !named || Clock::now() > deadline) return named;
     }
-    const std::size_t count = names.size();
-    names.resize(std::min<std::size_t>(count, 4));
-    return fmt::format("the program has left processes running: {}{}.", fmt::join(names, ", "),
-                       count > names.size() ? fmt::format(" and {} more", count - names.size()) : "");
 }
 
 }  // namespace anyverbs::cli

@@ -60,8 +60,9 @@ public:
         close(STDIN_FILENO);
         if (!job_.is_labelled) close(STDOUT_FILENO);
         for (int wait_ms = 0; !is_over(); wait_ms = end_what_must_end()) serve(wait_ms);
+        const auto left = job_.is_labelled ? left_running([this](int wait_ms) { serve(wait_ms); }) : std::nullopt;
         output_.finish();
-        sum_up();
+        sum_up(left);
         write_rest();
         if (const int error = output_.error(); error != 0 && error != EPIPE) {
             output_.say(std::string("cannot write the output: ") + std::strerror(error));
@@ -163,7 +164,7 @@ private:
         is_ending_ = false;
         if (kill_at_ns_ || down != swept_) {
             const bool is_late = kill_at_ns_ && now >= *kill_at_ns_;
-            for (const auto& [pid, host] : parent_.descendants().living(programs_)) {
+            for (const auto& [pid, host] : living_descendants(programs_)) {
                 const bool is_down = host && down[*host];
                 if (is_down) killed_.set(*host);
                 const bool is_doomed = is_down || kill_at_ns_;
@@ -179,13 +180,12 @@ private:
 
     [[nodiscard]] bool is_over() const { return programs_.empty() && !is_ending_ && (!kill_at_ns_ || was_warned_); }
 
-    void sum_up() {
+    void sum_up(const std::optional<std::string>& left) {
         for (const std::uint32_t id : rule_ids_) {
             const settings::SharedRule* rule = fabric_.rules().find(id);
             if (rule != nullptr && rule->times_fired(now_ns()) == 0) output_.say(never_fired(*rule));
         }
-        if (const auto left = job_.is_labelled ? parent_.descendants().left_running() : std::nullopt)
-            output_.say(*left + " What they print from now on is lost.");
+        if (left) output_.say(*left + " What they print from now on is lost.");
     }
 
     const Job& job_;

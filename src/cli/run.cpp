@@ -21,6 +21,7 @@
 #include "cli/keeper.hpp"
 #include "cli/outputs.hpp"
 #include "cli/run_counts.hpp"
+#include "cli/stand_in.hpp"
 #include "cli/supervisor.hpp"
 #include "settings/run_record.hpp"
 #include "settings/spelling.hpp"
@@ -162,6 +163,8 @@ int become(char* const* command) {
 int run(settings::Settings settings, const RunOptions& options, char* const* command) {
     fill_closed_streams();
     warn_of_mistyped_variables();
+    const bool is_inspected = settings.check || settings.chaos != 0 || !settings.faults.empty();
+    if (is_inspected || settings.host || required_traffic() != 0) StandIn::leave_children_behind();
     std::optional<Fabric> fabric = settings.host ? Fabric::hold(settings.fabric, true) : std::nullopt;
     if (!options.is_remote_shell) forget_departures();
     if (fabric) take_equipment(settings, *fabric);
@@ -174,8 +177,7 @@ int run(settings::Settings settings, const RunOptions& options, char* const* com
     if (variable("ANYVERBS_EXPLAIN").empty()) setenv("ANYVERBS_EXPLAIN", "failures", 1);
     choose_seed(settings);
     const RunCounts counts(settings);
-    const bool needs_verdict =
-        settings.check || settings.chaos != 0 || !settings.faults.empty() || counts.needs_verdict();
+    const bool needs_verdict = is_inspected || counts.needs_verdict();
     const bool uses_seed = settings.uses_seed();
     const Job job = fabric ? plan_job(settings, options.hosts, *fabric) : Job{};
     const auto start = [&] {

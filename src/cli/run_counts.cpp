@@ -95,11 +95,14 @@ void print_usual_causes() {
 
 }  // namespace
 
-RunCounts::RunCounts(const settings::Settings& settings) : has_hosts_(settings.host.has_value()) {
-    const char* variable = settings::option("--require-traffic").variable;
-    if (const char* text = std::getenv(variable); text != nullptr && *text != '\0')
-        required_bytes_ = settings::parse_required_traffic(text);
-    unsetenv(variable);
+std::uint64_t required_traffic() {
+    const char* text = std::getenv(settings::option("--require-traffic").variable);
+    return text != nullptr && *text != '\0' ? settings::parse_required_traffic(text) : 0;
+}
+
+RunCounts::RunCounts(const settings::Settings& settings)
+    : required_bytes_(required_traffic()), has_hosts_(settings.host.has_value()) {
+    unsetenv(settings::option("--require-traffic").variable);
 
     if (!needs_verdict() && settings.counters.empty()) return;
     try {

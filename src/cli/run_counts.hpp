@@ -8,6 +8,9 @@
 
 namespace anyverbs::cli {
 
+// The bytes that --require-traffic asks for, until a RunCounts has been made.
+std::uint64_t required_traffic();
+
 class RunCounts {
 public:
     // Before the program starts, and before this process becomes a subreaper. Starts a collector if the run needs one

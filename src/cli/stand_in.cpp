@@ -34,7 +34,7 @@ StandIn::StandIn() {
     prctl(PR_SET_CHILD_SUBREAPER, 1);
 }
 
-pid_t StandIn::start(const std::function<int()>& become) const {
+pid_t StandIn::fork_program() const {
     const pid_t parent = getpid();
     const auto program = static_cast<pid_t>(checked(fork(), "fork"));
     if (program != 0) return program;
@@ -42,12 +42,41 @@ pid_t StandIn::start(const std::function<int()>& become) const {
     if (getppid() != parent) _exit(EXIT_FAILURE);
     std::signal(SIGCHLD, on_child_);
     sigprocmask(SIG_SETMASK, &before_, nullptr);
+    return 0;
+}
+
+pid_t StandIn::start(const std::function<int()>& become) const {
+    if (const pid_t program = fork_program()) return program;
     try {
         _exit(become());
     } catch (const std::exception& failure) {
         std::fprintf(stderr, "anyverbs: %s\n", failure.what());
     }
     _exit(EXIT_FAILURE);
+}
+
+int StandIn::await(pid_t program) const {
+    for (;;) {
+        siginfo_t signal{};
+        if (sigwaitinfo(&blocked_, &signal) < 0) continue;
+        if (must_pass_on(signal.si_signo, signal.si_code, signal.si_pid, program)) kill(program, signal.si_signo);
+        int status = 0;
+        for (pid_t child = 0; (child = waitpid(-1, &status, WNOHANG | WUNTRACED)) > 0;) {
+            if (child != program) continue;
+            if (!WIFSTOPPED(status)) return status;
+            follow_stop(status);
+        }
+    }
+}
+
+void StandIn::leave_children_behind() {
+    if (siginfo_t any{}; waitid(P_ALL, 0, &any, WEXITED | WNOHANG | WNOWAIT) != 0) return;
+    const StandIn parent;
+    prctl(PR_SET_CHILD_SUBREAPER, 0);
+    const pid_t rest = parent.fork_program();
+    if (rest == 0) return;
+    for (const int stream : {STDIN_FILENO, STDOUT_FILENO}) close(stream);
+    _exit(follow_end(parent.await(rest)));
 }
 
 // What a terminal sends reaches the program by itself, except the hangup that goes only to a session's leader.

@@ -6,8 +6,6 @@
 #include <csignal>
 #include <functional>
 
-#include "cli/descendants.hpp"
-
 namespace anyverbs::cli {
 
 class StandIn {
@@ -16,12 +14,18 @@ public:
     StandIn();
 
     [[nodiscard]] const sigset_t& signals() const { return blocked_; }
-    [[nodiscard]] const Descendants& descendants() const { return descendants_; }
     // `become` returns only if the program cannot be started. The program does not outlive this process.
     pid_t start(const std::function<int()>& become) const;
+    // Passes signals on until the program ends, and gives its status as waitpid() does.
+    [[nodiscard]] int await(pid_t program) const;
+
+    // A shell's children become ours in `server & exec anyverbs run`, and must not be taken for part of the job. If
+    // there are any, this returns in a new process that has none, and the old one stands in for that.
+    static void leave_children_behind();
 
 private:
-    Descendants descendants_;
+    [[nodiscard]] pid_t fork_program() const;
+
     sigset_t blocked_{};
     sigset_t before_{};
     void (*on_child_)(int);

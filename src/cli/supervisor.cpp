@@ -7,7 +7,6 @@
 
 #include <cerrno>
 #include <cinttypes>
-#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <new>
@@ -18,6 +17,7 @@
 #include <system_error>
 
 #include "cli/child.hpp"
+#include "cli/descendants.hpp"
 #include "cli/stand_in.hpp"
 #include "settings/run_record.hpp"
 
@@ -36,20 +36,6 @@ RunRecord& share_record() {
     if (memory == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
     setenv(settings::run_record_variable, (std::to_string(getpid()) + "/fd/" + std::to_string(file)).c_str(), 1);
     return *new (memory) RunRecord;
-}
-
-int await(pid_t program, const sigset_t& signals) {
-    for (;;) {
-        siginfo_t signal{};
-        if (sigwaitinfo(&signals, &signal) < 0) continue;
-        if (must_pass_on(signal.si_signo, signal.si_code, signal.si_pid, program)) kill(program, signal.si_signo);
-        int status = 0;
-        for (pid_t child = 0; (child = waitpid(-1, &status, WNOHANG | WUNTRACED)) > 0;) {
-            if (child != program) continue;
-            if (!WIFSTOPPED(status)) return status;
-            follow_stop(status);
-        }
-    }
 }
 
 void hand_up(const RunRecord& record, RunRecord& outer) {
@@ -109,8 +95,8 @@ int supervise(const settings::Settings& settings, bool uses_seed, const std::fun
     // Whoever is at the other end of a pipe must see the program close it.
     for (const int stream : {STDIN_FILENO, STDOUT_FILENO}) close(stream);
 
-    const int status = await(program, parent.signals());
-    const auto left = parent.descendants().left_running();
+    const int status = parent.await(program);
+    const auto left = left_running([](int wait_ms) { usleep(1000 * wait_ms); });
     const bool never_started = WIFEXITED(status) && (WEXITSTATUS(status) | 1) == 127 && record.processes == 0;
     if (outer != nullptr) hand_up(record, *outer);
     if (status != 0) print_held(record);

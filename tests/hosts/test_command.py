@@ -74,14 +74,25 @@ def test_a_failure_ends_the_others_and_all_that_they_have_started(start, ending,
 
 
 @pytest.mark.parametrize("options", ["--hosts 2", "--check"])
-def test_what_the_shell_had_started_is_left_alone(anyverbs, options):
-    line = f"sleep 600 >&- 2>&- & echo $!; exec '{anyverbs.path}' run {options} false"
-    result = subprocess.run(["sh", "-c", line], env=anyverbs.environment, capture_output=True, text=True, check=False)
-    server = int(result.stdout)
+@pytest.mark.parametrize("then", ["wait", "exit"], ids=["child", "daemon"])
+def test_what_the_shell_had_started_is_left_alone(anyverbs, options, then, tmp_path):
+    line = f"""
+        (until [ -e go ]; do sleep 0.01; done; sleep 600 & echo $! >server; {then}) >/dev/null 2>&1 &
+        exec '{anyverbs.path}' run {options} sh -c 'touch go; until [ -s server ]; do sleep 0.01; done; exit 3'
+    """
+    result = subprocess.run(
+        ["sh", "-c", line], env=anyverbs.environment, cwd=tmp_path, capture_output=True, check=False
+    )
+    server = int((tmp_path / "server").read_text())
     assert is_alive(server)
     os.kill(server, signal.SIGKILL)
-    assert result.returncode == 1
-    assert "left processes" not in result.stderr
+    assert result.returncode == 3
+    assert b"left processes" not in result.stderr
+
+
+def test_late_output_is_either_shown_or_missed_aloud(anyverbs):
+    result = anyverbs("run", "--hosts", "1", "sh", "-c", "(sleep 0.1; echo late) &")
+    assert "late" in result.stdout or "is lost" in result.stderr
 
 
 @pytest.mark.parametrize("closing", ["<&-", ">&-", "<&- >&- 2>&-"])
