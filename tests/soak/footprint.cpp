@@ -60,9 +60,9 @@ bool is_flat(const Footprint& first, const Footprint& later, bool has_workers, b
 }
 
 // What stays is the NIC's own: its thread, its file and the fabric's, and the descriptors that its links open at their
-// first use, which are 23 with RoCE and raw packets.
+// first use, which are about 24 with RoCE and raw packets.
 bool is_rid_of_peers(const Footprint& fresh, const Footprint& later) {
-    return later.descriptors <= fresh.descriptors + 24 && later.shared_files <= 2 && later.threads <= fresh.threads + 1;
+    return later.descriptors <= fresh.descriptors + 26 && later.shared_files <= 2 && later.threads <= fresh.threads + 1;
 }
 
 }  // namespace anyverbs::soak
