@@ -25,6 +25,8 @@ add_dependencies(anyverbs-python anyverbs)
 
 # Debug information for the templates, or optimising what only sets up, would double the time to build.
 target_compile_options(anyverbs-python PRIVATE -g1 -fno-plt)
+# It would load neighbouring fields together just after they were stored apart, which stalls posting.
+target_compile_options(anyverbs-python PRIVATE -fno-tree-slp-vectorize)
 target_compile_options(${nanobind_library} PRIVATE -g1 -fno-plt -w)
 set_target_properties(${nanobind_library} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 set_source_files_properties(${cold} PROPERTIES COMPILE_OPTIONS -O1)

@@ -96,7 +96,8 @@ inline Ledger* Ledger::holder_of(Tag tag) {
                                                                                                       : nullptr;
 }
 
-inline Ledger::Entry Ledger::take(Tag tag) {
+// A call would return the entry through memory, and stall its reader.
+[[gnu::always_inline]] inline Ledger::Entry Ledger::take(Tag tag) {
     Ledger* ledger = holder_of(tag);
     if (ledger == nullptr) return {};
     const std::uint32_t place = tag % max_places;
