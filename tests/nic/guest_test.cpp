@@ -74,6 +74,43 @@ TEST_F(OtherDescriptors, MayBeClosedOneByOne) {
     });
 }
 
+// The NIC thread gets descriptors whenever a peer comes.
+void expect_peer_met_despite(const std::function<void(const std::set<int>&)>& close_all_but) {
+    const auto closing = [&](Channel& other) {
+        const std::set<int> own = open_descriptors();
+        const Device device;
+        Endpoint end(device);
+        other.tell(end.card());
+        end.connect(other.hear<Card>());
+        other.barrier();
+        while (!other.has_news()) close_all_but(own);
+        other.barrier();
+    };
+    const auto coming = [](Channel& other) {
+        const Device device;
+        Endpoint end(device);
+        const auto card = other.hear<Card>();
+        other.tell(end.card());
+        other.barrier();
+        end.connect(card);
+        end.run(end.work(IBV_WR_ATOMIC_FETCH_AND_ADD));
+        other.barrier();
+    };
+    for (int round = 0; round != 40 && !testing::Test::HasFailure(); ++round) in_two_processes(closing, coming);
+}
+
+TEST_F(OtherDescriptors, MayBeClosedWhileAPeerComes) {
+    expect_peer_met_despite([](const std::set<int>& own) {
+        for (int number = 0; number != 40; ++number) {
+            if (!own.contains(number)) close(number);
+        }
+    });
+}
+
+TEST_F(OtherDescriptors, MayBeClosedAsARangeWhileAPeerComes) {
+    expect_peer_met_despite([](const std::set<int>& own) { closefrom(*own.rbegin() + 1); });
+}
+
 TEST_F(OtherDescriptors, MayBeClosedAsARange) {
     expect_undisturbed_by([](int number, std::vector<Descriptor>& files) {
         const int own = fcntl(STDIN_FILENO, F_DUPFD, 900);

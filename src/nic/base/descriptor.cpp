@@ -7,6 +7,8 @@
 #include <unistd.h>
 
 #include <array>
+#include <cerrno>
+#include <ctime>
 
 #include "nic/base/libc_hooks.hpp"
 #include "nic/base/refusal.hpp"
@@ -20,6 +22,15 @@ using Block = std::array<std::atomic<Descriptor*>, numbers_in_block>;
 // Nothing is published through these but the fact that a number is ours, so any order will do.
 constinit Block first_block{};
 constinit std::array<std::atomic<Block*>, 1024> blocks{&first_block};
+
+// Handovers, counted as in a sequence lock. All accesses are sequentially consistent.
+constinit std::atomic<std::uint64_t> begun{0};
+constinit std::atomic<std::uint64_t> ended{0};
+[[gnu::tls_model("initial-exec")]] constinit thread_local unsigned own_handovers = 0;
+
+[[gnu::constructor(101)]] void end_handovers_after_forks() noexcept {
+    pthread_atfork(nullptr, nullptr, [] { ended = begun - own_handovers; });
+}
 
 std::atomic<Descriptor*>* find_entry(unsigned number) noexcept {
     Block* block = number / numbers_in_block < blocks.size() ? blocks[number / numbers_in_block].load() : nullptr;
@@ -49,6 +60,16 @@ void close_uncancelled(int fd) noexcept {
 
 }  // namespace
 
+Descriptor::Handover::Handover() noexcept {
+    ++own_handovers;
+    ++begun;
+}
+
+Descriptor::Handover::~Handover() {
+    ++ended;
+    --own_handovers;
+}
+
 Descriptor::Descriptor(int fd) noexcept {
     const int higher = fd >= 0 && fd <= STDERR_FILENO ? fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1) : -1;
     if (higher >= 0) close_uncancelled(fd);
@@ -65,6 +86,7 @@ Descriptor& Descriptor::operator=(Descriptor other) noexcept {
 Descriptor::~Descriptor() {
     const int fd = let_go();
     if (fd < 0) return;
+    const Handover handover;
     list(fd, nullptr);
     close_uncancelled(fd);
 }
@@ -77,6 +99,19 @@ Descriptor Descriptor::checked(int fd, const char* what) {
 bool Descriptor::is_ours(unsigned number) noexcept {
     const auto* entry = find_entry(number);
     return entry != nullptr && entry->load() != nullptr;
+}
+
+Descriptor::Holder Descriptor::holder_of(unsigned number) noexcept {
+    constexpr int most_tries = 2000;
+    constexpr timespec pause{.tv_sec = 0, .tv_nsec = 50'000};
+    for (int tries = 0;; ++tries) {
+        const std::uint64_t before = ended;
+        if (is_ours(number)) return Holder::us;
+        if (own_handovers != 0) return Holder::program;  // It is our own close().
+        if (direct_call(SYS_fcntl, number, F_GETFD) == -EBADF) return Holder::nobody;
+        if (begun == before || tries == most_tries || !is_own_process()) return Holder::program;
+        direct_call(SYS_nanosleep, &pause, 0);
+    }
 }
 
 std::optional<unsigned> Descriptor::first_of_ours(unsigned first, unsigned last) noexcept {

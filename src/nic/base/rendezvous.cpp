@@ -43,6 +43,7 @@ private:
 };
 
 Descriptor open_socket(int type) {
+    const Descriptor::Handover handover;
     return Descriptor::checked(socket(AF_UNIX, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "create a Unix socket");
 }
 
@@ -132,11 +133,11 @@ Descriptor Rendezvous::connect(std::string_view name) const {
 Descriptor Rendezvous::accept(const Descriptor& listener) {
     // Those who have looked at the badge are still in its backlog.
     while (own_badge() && geteuid() != 0 &&
-           Descriptor(static_cast<int>(syscall(SYS_accept4, own_badge().get(), nullptr, nullptr, SOCK_CLOEXEC)))) {
+           Descriptor::from_call(SYS_accept4, own_badge().get(), nullptr, nullptr, SOCK_CLOEXEC)) {
     }
     while (true) {
-        Descriptor socket(
-            static_cast<int>(syscall(SYS_accept4, listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)));
+        Descriptor socket =
+            Descriptor::from_call(SYS_accept4, listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
         if (!socket && errno == EAGAIN) return {};
         if (!socket && errno != ECONNABORTED) refuse_errno("accept a peer");
         if (socket && is_this_user(socket)) return socket;
@@ -209,6 +210,7 @@ Received receive_message(const Descriptor& socket, void* message, std::size_t le
     header.msg_iovlen = 1;
     header.msg_control = space.bytes.data();
     header.msg_controllen = space.bytes.size();
+    const Descriptor::Handover handover;
     long got = syscall(SYS_recvmsg, socket.get(), &header, MSG_CMSG_CLOEXEC);
     // A peer that closes with messages unread is reported once, ahead of the messages that it did send.
     if (got < 0 && errno == ECONNRESET) got = syscall(SYS_recvmsg, socket.get(), &header, MSG_CMSG_CLOEXEC);

@@ -59,6 +59,7 @@ Mapping::~Mapping() {
 }
 
 Descriptor make_memory_file(const char* label, std::size_t length) {
+    const Descriptor::Handover handover;
     auto file = Descriptor::checked(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING), "create shared memory");
     // Cut short, it would give SIGBUS to every process that maps it.
     if (fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) != 0) refuse_errno("seal shared memory");

@@ -23,7 +23,7 @@ namespace {
 
 // Empty if it cannot be read.
 std::string_view read_text(const char* path, std::array<char, 512>& text) noexcept {
-    const Descriptor file(static_cast<int>(syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC)));
+    const auto file = Descriptor::from_call(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC);
     return {text.data(),
             static_cast<std::size_t>(
                 file ? std::max<long>(syscall(SYS_read, file.get(), text.data(), text.size() - 1), 0) : 0)};

@@ -14,7 +14,9 @@
 namespace anyverbs::nic::guest {
 
 std::optional<long> on_close(const SystemCall& call) noexcept {
-    if (Descriptor::is_ours(static_cast<unsigned>(call.arguments[0])) && is_own_process()) return 0;
+    const Descriptor::Holder holder = Descriptor::holder_of(static_cast<unsigned>(call.arguments[0]));
+    if (holder == Descriptor::Holder::nobody) return -EBADF;  // It could be ours by the time that the call is made.
+    if (holder == Descriptor::Holder::us && is_own_process()) return 0;
     return std::nullopt;
 }
 
@@ -26,6 +28,8 @@ std::optional<long> on_close_range(const SystemCall& call) noexcept {
     // A program with one thread shares its table with nobody that it knows of.
     if ((flags & unshare_first) != 0 && Nic::existing().core.is_started() && count_threads().count == 2)
         flags &= ~unshare_first;
+    // The NIC thread must not get a number of the range meanwhile, but that is worth only a short wait.
+    const Exclusive all(Nic::existing().core, 500, 50'000);
     // Any other flag only marks them.
     while (const std::optional<unsigned> ours =
                (flags & ~unshare_first) == 0 ? Descriptor::first_of_ours(first, last) : std::nullopt) {
