@@ -81,18 +81,23 @@ void expect_peer_met_despite(const std::function<void(const std::set<int>&)>& cl
         const Device device;
         Endpoint end(device);
         other.tell(end.card());
+        while (!other.has_news()) {
+            close_all_but(own);
+            const Descriptor file(memfd_create("log", 0));  // It gets any number that was closed by mistake.
+            ASSERT_EQ(lseek(file.get(), 0, SEEK_END), 0);
+        }
         end.connect(other.hear<Card>());
         other.barrier();
-        while (!other.has_news()) close_all_but(own);
+        end.run(end.work(IBV_WR_ATOMIC_FETCH_AND_ADD));
         other.barrier();
     };
     const auto coming = [](Channel& other) {
         const Device device;
         Endpoint end(device);
-        const auto card = other.hear<Card>();
+        end.connect(other.hear<Card>());
+        usleep(1000);  // The greeting is taken in the background.
         other.tell(end.card());
         other.barrier();
-        end.connect(card);
         end.run(end.work(IBV_WR_ATOMIC_FETCH_AND_ADD));
         other.barrier();
     };
