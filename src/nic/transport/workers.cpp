@@ -179,12 +179,14 @@ void Workers::unlock_all() noexcept {
     for_each([this](Worker& worker) {
         if (locked_[worker.leader_.load()->index]) worker.announce_completions();
     });
+    // After a join, the loop releases the control lock too, and the next holder of that uses `locked_`.
+    const auto locked = locked_;
+    locked_.reset();
     for (std::uint32_t index = count(); index-- != 0;) {
         Worker& worker = *all_[index];
-        if (!locked_[index]) continue;
+        if (!locked[index]) continue;
         worker.leader_ == &worker ? worker.own_lock_.unlock_unearned() : worker.own_lock_.unlock_for_all();
     }
-    locked_.reset();
 }
 
 Exclusive::Exclusive(Core& core) noexcept : core_(core) {
