@@ -318,6 +318,8 @@ def test_terminal_shows_the_busiest_and_fits_its_window(anyverbs, stage):
 def test_terminal_is_restored(anyverbs, key, status):
     with Screen(anyverbs) as screen:
         assert termios.tcgetattr(screen.device) != screen.usual_mode
+        for _ in range(2):  # Under ThreadSanitizer, a signal that comes before the first wait is sometimes lost.
+            screen.lines()
         if key:
             os.write(screen.keyboard, key)
         else:
