@@ -80,7 +80,6 @@ struct Store {
     }
 };
 
-// Null until a line is held.
 Store only_store;                        // Not a static of a function, whose guard could stay taken in a forked child.
 std::atomic<Store*> the_store{nullptr};  // Null until a line has been held.
 
